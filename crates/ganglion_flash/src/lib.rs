@@ -1,0 +1,1 @@
+//! Aligned asynchronous reads from flash for the Ganglion engine.

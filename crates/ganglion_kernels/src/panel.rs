@@ -1,0 +1,93 @@
+//! The panel: sixteen rows of a matrix, interleaved so that each vector lane owns one row.
+//!
+//! A lane never meets another, so an output is summed in the same order whatever the vector width
+//! and however many tokens share the pass.
+//!
+//! Each GGUF block is cut into fields, and each field into units of 1, 2 or 4 bytes. A panel holds
+//! its blocks in order, a block its fields, and a field its units, with the sixteen rows' copies of
+//! a unit side by side. Codes go in units of four bytes, the operand of one lane of `vpdpbusd`,
+//! `vpmaddubsw` or `sdot`. Only the fifth bits of `Q5_0` and the signs of `Q8_0` are rewritten, so a
+//! panel is exactly as large as its rows.
+
+use crate::Format;
+
+/// The number of rows in a panel.
+pub const PANEL_ROWS: usize = 16;
+
+/// A block's fields in GGUF's order, as (bytes in the field, bytes in its unit).
+const fn fields(format: Format) -> &'static [(usize, usize)] {
+    match format {
+        Format::F32 => &[(4, 4)],
+        Format::F16 | Format::Bf16 => &[(2, 2)],
+        // Scale; codes.
+        Format::Q8_0 => &[(2, 2), (32, 4)],
+        Format::Q4_0 => &[(2, 2), (16, 4)],
+        // Scale; fifth bits; low nibbles.
+        Format::Q5_0 => &[(2, 2), (4, 4), (16, 4)],
+        // Scale of scales and scale of minima; 6-bit scales and minima; codes.
+        Format::Q4K => &[(4, 2), (12, 1), (128, 4)],
+        // Low nibbles; upper two bits; scales; scale of scales.
+        Format::Q6K => &[(128, 4), (64, 4), (16, 1), (2, 2)],
+    }
+}
+
+/// Lays up to sixteen GGUF `rows` out as one `panel`. Rows that are missing become zeros.
+///
+/// # Panics
+///
+/// If there are more than sixteen rows, or one is not a sixteenth of the panel's size.
+pub fn interleave<'a>(format: Format, rows: impl IntoIterator<Item = &'a [u8]>, panel: &mut [u8]) {
+    let size = format.block_bytes();
+    let mut recoded = [0; 256];
+    panel.fill(0);
+    for (lane, row) in rows.into_iter().enumerate() {
+        assert!(
+            lane < PANEL_ROWS && row.len() * PANEL_ROWS == panel.len(),
+            "rows must fit the panel"
+        );
+        for (block, target) in row.chunks_exact(size).zip(panel.chunks_exact_mut(size * PANEL_ROWS))
+        {
+            let mut block = recode(format, block, &mut recoded[..size]);
+            let mut target = target;
+            for &(bytes, unit) in fields(format) {
+                let (field, units);
+                (field, block) = block.split_at(bytes);
+                (units, target) = target.split_at_mut(bytes * PANEL_ROWS);
+                match unit {
+                    1 => scatter::<1>(field, lane, units),
+                    2 => scatter::<2>(field, lane, units),
+                    _ => scatter::<4>(field, lane, units),
+                }
+            }
+        }
+    }
+}
+
+fn scatter<const UNIT: usize>(field: &[u8], lane: usize, units: &mut [u8]) {
+    let lanes = units.as_chunks_mut::<UNIT>().0.as_chunks_mut::<PANEL_ROWS>().0;
+    for (unit, lanes) in field.as_chunks::<UNIT>().0.iter().zip(lanes) {
+        lanes[lane] = *unit;
+    }
+}
+
+/// Rewrites the parts of a block that the kernels want otherwise than GGUF has them.
+fn recode<'a>(format: Format, block: &'a [u8], recoded: &'a mut [u8]) -> &'a [u8] {
+    match format {
+        // Codes are unsigned in every format.
+        Format::Q8_0 => {
+            recoded.copy_from_slice(block);
+            recoded[2..].iter_mut().for_each(|code| *code ^= 0x80);
+            recoded
+        }
+        // Weight 4q + j has its fifth bit at bit q of byte j, one shift from where it is needed.
+        Format::Q5_0 => {
+            recoded.copy_from_slice(block);
+            let bits = u32::from_le_bytes([block[2], block[3], block[4], block[5]]);
+            for (j, byte) in recoded[2..6].iter_mut().enumerate() {
+                *byte = (0..8).map(|q| ((bits >> (4 * q + j)) as u8 & 1) << q).sum();
+            }
+            recoded
+        }
+        _ => block,
+    }
+}

@@ -1,0 +1,1 @@
+//! Model architectures, checkpoint readers and the pack file of the Ganglion engine.

@@ -1,0 +1,1 @@
+//! Trace records of the Ganglion engine, and their export.
