@@ -1,0 +1,205 @@
+//! Where each weight lies in a pack.
+//!
+//! An [`Extent`] is the unit of reading, and a [`Tensor`] or a [`Vector`] is found by its offset in
+//! one. Whatever every token needs shares the fixed extent; each [`Cluster`] has its own.
+
+use std::ops::Range;
+
+use ganglion_kernels::Format;
+use serde::{Deserialize, Serialize};
+
+/// What the offset of every [`Extent`] is a multiple of.
+pub const EXTENT_ALIGN: u64 = 4096;
+
+/// What the offset of every [`Tensor`] and [`Vector`] in its extent is a multiple of.
+pub const TENSOR_ALIGN: u64 = 64;
+
+/// Where all of a model's weights lie.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Layout {
+    /// Holds all that is not a cluster or an untied embedding table.
+    pub fixed: Extent,
+    /// The [`checksum`](crate::checksum()) of the fixed extent.
+    pub fixed_checksum: u32,
+    /// Where a token's embedding is found.
+    pub embedding: Embedding,
+    /// The weights of the norm before the output matrix.
+    pub final_norm: Vector,
+    /// The output matrix, `vocab × hidden`.
+    pub output: Tensor,
+    /// The layers, first to last.
+    pub layers: Vec<LayerLayout>,
+}
+
+impl Layout {
+    /// Every cluster, in the order of the file.
+    pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
+        self.layers.iter().flat_map(|layer| &layer.clusters)
+    }
+
+    /// Every extent with its checksum, in the order of the file.
+    pub fn extents(&self) -> impl Iterator<Item = (Extent, u32)> {
+        let table = match self.embedding {
+            Embedding::Tied => None,
+            Embedding::Table { extent, checksum, .. } => Some((extent, checksum)),
+        };
+        let clusters = self.clusters().map(|cluster| (cluster.extent, cluster.checksum));
+        [(self.fixed, self.fixed_checksum)].into_iter().chain(table).chain(clusters)
+    }
+}
+
+/// A run of bytes in a pack. Reading on to the next multiple of [`EXTENT_ALIGN`] stays in the pack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Extent {
+    /// Bytes from the start of the pack.
+    pub offset: u64,
+    /// The size in bytes, without the padding.
+    pub len: u64,
+}
+
+impl Extent {
+    /// The size with the padding.
+    pub const fn padded_len(self) -> u64 {
+        self.len.next_multiple_of(EXTENT_ALIGN)
+    }
+
+    /// The offset just past the padding.
+    pub const fn padded_end(self) -> u64 {
+        self.offset + self.padded_len()
+    }
+}
+
+/// A matrix, in the panels that [`ganglion_kernels::interleave`] makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tensor {
+    /// How the weights are encoded.
+    pub format: Format,
+    /// The number of outputs.
+    pub rows: usize,
+    /// The number of inputs, a multiple of the format's block length.
+    pub cols: usize,
+    /// Bytes from the start of its extent.
+    pub offset: u64,
+}
+
+impl Tensor {
+    /// The size, the rows that pad the last panel included.
+    pub const fn bytes(&self) -> u64 {
+        let panels = self.rows.div_ceil(ganglion_kernels::PANEL_ROWS);
+        panels as u64 * self.format.panel_bytes(self.cols) as u64
+    }
+
+    /// Its bytes in an extent that has been read into memory.
+    pub const fn range(&self) -> Range<usize> {
+        self.offset as usize..(self.offset + self.bytes()) as usize
+    }
+}
+
+/// Little-endian `f32` values in the fixed extent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vector {
+    /// The number of values.
+    pub len: usize,
+    /// Bytes from the start of the fixed extent.
+    pub offset: u64,
+}
+
+impl Vector {
+    /// The size.
+    pub const fn bytes(&self) -> u64 {
+        self.len as u64 * size_of::<f32>() as u64
+    }
+
+    /// Its bytes in the fixed extent, once that has been read into memory.
+    pub const fn range(&self) -> Range<usize> {
+        self.offset as usize..(self.offset + self.bytes()) as usize
+    }
+}
+
+/// Where a token's embedding is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Embedding {
+    /// It is the token's row of [`Layout::output`].
+    Tied,
+    /// It is a row of a table that can stay on flash, since a token needs only one panel of it.
+    Table {
+        /// Holds the table and nothing else.
+        extent: Extent,
+        /// The table, `vocab × hidden`.
+        tensor: Tensor,
+        /// The [`checksum`](crate::checksum()) of the extent.
+        checksum: u32,
+    },
+}
+
+/// Where a layer's weights lie. All but the clusters are in the fixed extent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LayerLayout {
+    /// The weights of the norm before the mixer.
+    pub mixer_norm: Vector,
+    /// `heads * head_dim × hidden`.
+    pub query: Projection,
+    /// `kv_heads * head_dim × hidden`.
+    pub key: Projection,
+    /// `kv_heads * head_dim × hidden`.
+    pub value: Projection,
+    /// `hidden × heads * head_dim`.
+    pub output: Projection,
+    /// The weights of the norm before the feed-forward network.
+    pub ffn_norm: Vector,
+    /// `experts × hidden` in [`Format::F32`], if the layer has [`Routing`](crate::Routing).
+    pub router: Option<Tensor>,
+    /// Ordered by expert, then by first neuron. They cover every neuron once.
+    #[serde(with = "crate::pack::cluster_table")]
+    pub clusters: Vec<Cluster>,
+}
+
+/// A matrix, and what is added to its product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Projection {
+    /// The matrix.
+    pub weight: Tensor,
+    /// A value for each row.
+    pub bias: Option<Vector>,
+}
+
+/// A run of one expert's neurons with their weights: the unit of reading, caching and computing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cluster {
+    /// The expert, which is 0 in a dense layer.
+    pub expert: usize,
+    /// The first neuron, counted within the expert.
+    pub first_neuron: usize,
+    /// The number of neurons.
+    pub neurons: usize,
+    /// Holds the three tensors.
+    pub extent: Extent,
+    /// How the weights are arranged in the extent.
+    pub layout: ClusterLayout,
+    /// The neurons' rows of the gate matrix, `neurons × hidden`.
+    pub gate: Tensor,
+    /// The neurons' rows of the up matrix, `neurons × hidden`.
+    pub up: Tensor,
+    /// The neurons' columns of the down matrix, `hidden × neurons`.
+    pub down: Tensor,
+    /// The [`checksum`](crate::checksum()) of the extent.
+    pub checksum: u32,
+}
+
+/// How a cluster's weights are arranged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClusterLayout {
+    /// Three matrices in panels, read and computed whole.
+    Panels,
+}

@@ -1,0 +1,35 @@
+//! All that a pack says about itself.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Architecture, Layout};
+
+/// What a model computes, and where its weights lie.
+///
+/// Every manifest that this crate hands out has been checked: its shapes agree with each other,
+/// its tensors lie inside their extents, and its extents inside the pack.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// What the model computes.
+    pub architecture: Architecture,
+    /// Where its weights lie.
+    pub layout: Layout,
+}
+
+impl Manifest {
+    /// The size of all the weights, with the padding between extents.
+    pub fn weight_bytes(&self) -> u64 {
+        self.layout.extents().map(|(extent, _)| extent.padded_len()).sum()
+    }
+}
+
+/// The tokenizer, chat template and settings of a model, verbatim and by file name.
+///
+/// A checkpoint gives whichever it has of `tokenizer.json`, `tokenizer_config.json`,
+/// `special_tokens_map.json`, `generation_config.json`, `config.json` and `chat_template.jinja`.
+/// A GGUF file gives `gguf_tokenizer.json`: one JSON object of all its `tokenizer.*` keys.
+pub type TextFiles = BTreeMap<String, Vec<u8>>;
