@@ -1,1 +1,23 @@
-//! Tokenizers, chat templates and sampling for the Ganglion engine.
+//! Everything between a user's words and a model's logits: tokenizers, chat templates, sampling
+//! and stop strings.
+//!
+//! A [`TextModel`] is loaded once from a model's own files and shared. A reply then takes three
+//! small values, each of which owns its state: a [`Sampler`] turns logits into a token, a
+//! [`StreamDecoder`] turns tokens into whole characters, and a [`StopFilter`] decides which of
+//! those are shown.
+
+mod chat;
+mod error;
+mod file;
+mod model;
+mod sampling;
+mod stop;
+mod stream;
+
+pub use chat::{Chat, EncodedChat, Message};
+pub use error::TextError;
+pub use file::decode_text_file;
+pub use model::TextModel;
+pub use sampling::{Sampler, Sampling, SamplingError, token_probability};
+pub use stop::{Filtered, StopFilter};
+pub use stream::StreamDecoder;

@@ -1,0 +1,122 @@
+//! A conversation as a chat template sees it. Templates read whatever fields they like, so all but
+//! the few that every template shares are kept as JSON.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{TextError, file};
+
+/// The input of a chat template.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[non_exhaustive]
+pub struct Chat {
+    /// The turns so far.
+    pub messages: Vec<Message>,
+    /// JSON schemas of the tools that the model may call.
+    #[serde(default)]
+    pub tools: Option<Vec<Value>>,
+    /// Whether to open the assistant's turn at the end. True unless said otherwise.
+    #[serde(default = "yes", deserialize_with = "yes_if_null")]
+    pub add_generation_prompt: bool,
+    /// Further template variables, such as `enable_thinking` or `documents`. In a messages file
+    /// these are all the other keys.
+    #[serde(flatten)]
+    pub variables: Map<String, Value>,
+    /// A fixed time for `strftime_now`, shown in UTC. Without one it gives the local time.
+    #[serde(skip)]
+    pub clock: Option<SystemTime>,
+}
+
+impl Chat {
+    /// A chat that waits for the assistant's reply.
+    pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
+        Self {
+            messages: messages.into_iter().collect(),
+            tools: None,
+            add_generation_prompt: true,
+            variables: Map::new(),
+            clock: None,
+        }
+    }
+
+    /// Reads a messages file, in any encoding that [`decode_text_file`](crate::decode_text_file)
+    /// reads.
+    ///
+    /// # Errors
+    ///
+    /// [`TextError::Encoding`] or [`TextError::NotAChat`].
+    pub fn from_json(bytes: &[u8]) -> Result<Self, TextError> {
+        serde_json::from_str(&file::decode(bytes)?)
+            .map_err(|error| TextError::NotAChat { cause: error.to_string() })
+    }
+}
+
+impl Default for Chat {
+    fn default() -> Self {
+        Self::new([])
+    }
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn yes_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(true))
+}
+
+/// One turn of a [`Chat`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who speaks: `system`, `user`, `assistant`, `tool`, or whatever else the template knows.
+    pub role: String,
+    /// A string, a list of parts or null. Templates can tell null from a field that is absent.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub content: Option<Value>,
+    /// The other fields, such as `tool_calls`.
+    #[serde(flatten)]
+    pub fields: Map<String, Value>,
+}
+
+impl Message {
+    /// A message of plain text.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: Some(content.into().into()), fields: Map::new() }
+    }
+
+    /// Instructions for the model.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new("system", content)
+    }
+
+    /// What the user says.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new("user", content)
+    }
+
+    /// What the model said.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new("assistant", content)
+    }
+
+    /// The content, if it is a string.
+    pub fn text(&self) -> Option<&str> {
+        self.content.as_ref()?.as_str()
+    }
+}
+
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(deserializer).map(Some)
+}
+
+/// A [`Chat`] in the model's own format.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct EncodedChat {
+    /// What the template wrote.
+    pub text: String,
+    /// The prompt.
+    pub tokens: Vec<u32>,
+}

@@ -1,0 +1,127 @@
+//! Sampling without a random state. Each token gets Gumbel noise hashed from the seed, the position
+//! and its own id, and the highest noisy logit wins.
+//!
+//! That draws exactly from the softmax, yet the choice is a pure function of the settings, the
+//! logits and the history: it does not matter in which order, or how often, positions are sampled.
+//! A draft model meets the same noise as its target, so the two agree wherever their logits nearly
+//! do.
+
+mod noise;
+mod scan;
+mod settings;
+mod shortlist;
+
+use noise::Race;
+pub use settings::Sampling;
+use shortlist::Shortlist;
+
+/// Why no token could be chosen.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SamplingError {
+    /// A setting is out of range.
+    #[error("{name} is {value}, but must be {expected}")]
+    Setting {
+        /// The field of [`Sampling`].
+        name: &'static str,
+        /// What it was set to.
+        value: f32,
+        /// What it may be.
+        expected: &'static str,
+    },
+    /// A logit is NaN or positive infinity.
+    #[error(
+        "the logit of token {token} is {value}; the weights may be damaged, so convert the model again"
+    )]
+    InvalidLogit {
+        /// The first such token.
+        token: u32,
+        /// Its logit.
+        value: f32,
+    },
+    /// There are no logits, or all are negative infinity.
+    #[error("every token is ruled out, so none can be sampled")]
+    NoCandidate,
+}
+
+/// Chooses tokens from logits. It holds only settings and scratch, and allocates on its first call.
+#[derive(Debug, Clone)]
+pub struct Sampler {
+    settings: Sampling,
+    penalized: Vec<f32>,
+    shortlist: Shortlist,
+}
+
+impl Sampler {
+    /// A sampler with these settings.
+    pub fn new(settings: Sampling) -> Self {
+        Self { settings, penalized: Vec::new(), shortlist: Shortlist::default() }
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Sampling {
+        &self.settings
+    }
+
+    /// Chooses the token that follows `history`, the prompt included. A logit of negative infinity
+    /// rules its token out.
+    ///
+    /// # Errors
+    ///
+    /// If the settings are not [valid](Sampling::validate), a logit is NaN or positive infinity,
+    /// or every token is ruled out.
+    pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32, SamplingError> {
+        let settings = &self.settings;
+        settings.validate()?;
+        let logits = penalize(settings, logits, history, &mut self.penalized);
+        let best = scan::argmax(logits)?;
+        if settings.is_greedy() {
+            return Ok(best.token);
+        }
+        let race = Race::new(settings, history.len(), best);
+        Ok(if settings.truncates() {
+            race.run(self.shortlist.select(settings, logits, best.logit).iter().copied())
+        } else {
+            race.run(candidates(logits, 0))
+        })
+    }
+}
+
+/// The softmax probability of `token`, at temperature 1 and with nothing cut off: how sure the
+/// model is. It is 0 if the token or the logits are invalid.
+pub fn token_probability(logits: &[f32], token: u32) -> f32 {
+    match (scan::argmax(logits), logits.get(token as usize)) {
+        (Ok(best), Some(logit)) => (logit - best.logit).exp() / scan::mass(logits, best.logit, 1.0),
+        _ => 0.0,
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Candidate {
+    token: u32,
+    logit: f32,
+}
+
+fn candidates(logits: &[f32], first_token: usize) -> impl Iterator<Item = Candidate> {
+    logits.iter().zip(first_token as u32..).map(|(&logit, token)| Candidate { token, logit })
+}
+
+/// Lowers the logit of each recent token once, however often it occurred.
+fn penalize<'a>(
+    settings: &Sampling,
+    logits: &'a [f32],
+    history: &[u32],
+    scratch: &'a mut Vec<f32>,
+) -> &'a [f32] {
+    let penalty = settings.repetition_penalty;
+    if penalty == 1.0 {
+        return logits;
+    }
+    logits.clone_into(scratch);
+    for &token in history.iter().rev().take(settings.repetition_window) {
+        if let Some(&logit) = logits.get(token as usize) {
+            scratch[token as usize] = if logit < 0.0 { logit * penalty } else { logit / penalty };
+        }
+    }
+    scratch
+}

@@ -1,0 +1,128 @@
+//! The knobs, which mean what they mean in `transformers` and apply in its order: repetition
+//! penalty, temperature, top-k, top-p, min-p.
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::SamplingError;
+
+/// How a [`Sampler`](super::Sampler) chooses.
+///
+/// ```
+/// # use ganglion_text::Sampling;
+/// let settings = Sampling::default().with_temperature(1.0).with_seed(7);
+/// assert!(settings.validate().is_ok());
+/// ```
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Divides the logits. 0 takes the likeliest token, and the lowest id among equals.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens. 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest likeliest tokens that hold this share of the probability. 1 keeps all.
+    pub top_p: f32,
+    /// Keeps the tokens that are at least this likely, relative to the likeliest. 0 keeps all.
+    pub min_p: f32,
+    /// Divides a recent token's logit, or multiplies it if it is negative. 1 changes nothing.
+    pub repetition_penalty: f32,
+    /// How many of the last tokens count as recent.
+    pub repetition_window: usize,
+    /// Decides the noise.
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    /// Temperature 0.7, top-k 40 and top-p 0.95, with seed 0.
+    fn default() -> Self {
+        Self {
+            temperature: 0.7,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            repetition_window: 64,
+            seed: 0,
+        }
+    }
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub fn greedy() -> Self {
+        Self::default().with_temperature(0.0)
+    }
+
+    /// Sets [`temperature`](Self::temperature).
+    #[must_use]
+    pub fn with_temperature(self, temperature: f32) -> Self {
+        Self { temperature, ..self }
+    }
+
+    /// Sets [`top_k`](Self::top_k).
+    #[must_use]
+    pub fn with_top_k(self, top_k: usize) -> Self {
+        Self { top_k, ..self }
+    }
+
+    /// Sets [`top_p`](Self::top_p).
+    #[must_use]
+    pub fn with_top_p(self, top_p: f32) -> Self {
+        Self { top_p, ..self }
+    }
+
+    /// Sets [`min_p`](Self::min_p).
+    #[must_use]
+    pub fn with_min_p(self, min_p: f32) -> Self {
+        Self { min_p, ..self }
+    }
+
+    /// Sets [`repetition_penalty`](Self::repetition_penalty).
+    #[must_use]
+    pub fn with_repetition_penalty(self, repetition_penalty: f32) -> Self {
+        Self { repetition_penalty, ..self }
+    }
+
+    /// Sets [`repetition_window`](Self::repetition_window).
+    #[must_use]
+    pub fn with_repetition_window(self, repetition_window: usize) -> Self {
+        Self { repetition_window, ..self }
+    }
+
+    /// Sets [`seed`](Self::seed).
+    #[must_use]
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Sets a seed that differs from call to call, and can be read back to repeat the result.
+    #[must_use]
+    pub fn with_random_seed(self) -> Self {
+        self.with_seed(RandomState::new().hash_one(()))
+    }
+
+    /// Checks that every setting is in range.
+    ///
+    /// # Errors
+    ///
+    /// [`SamplingError::Setting`], for the first that is not.
+    pub fn validate(&self) -> Result<(), SamplingError> {
+        let check = |name, value: f32, in_range: bool, expected| {
+            let valid = in_range && value.is_finite();
+            valid.then_some(()).ok_or(SamplingError::Setting { name, value, expected })
+        };
+        let Self { temperature, top_p, min_p, repetition_penalty: penalty, .. } = *self;
+        check("temperature", temperature, temperature >= 0.0, "0 (greedy) or more")?;
+        check("top_p", top_p, (0.0..=1.0).contains(&top_p), "from 0 to 1 (off)")?;
+        check("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 (off) to 1")?;
+        check("repetition_penalty", penalty, penalty > 0.0, "above 0 (1 is off)")
+    }
+
+    /// A subnormal temperature counts as 0, since its reciprocal can overflow.
+    pub(super) fn is_greedy(&self) -> bool {
+        self.temperature < f32::MIN_POSITIVE
+    }
+
+    pub(super) fn truncates(&self) -> bool {
+        self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0
+    }
+}

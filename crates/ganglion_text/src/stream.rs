@@ -1,0 +1,75 @@
+//! Tokens in, whole characters out. A token may end in the middle of a character; those bytes wait
+//! for the next one.
+
+use crate::TextModel;
+
+/// Decodes a reply one token at a time.
+///
+/// The chunks, with [`finish`](Self::finish), join to [`TextModel::decode`] of the same tokens
+/// less the control tokens. Only bytes that can never form a character become U+FFFD.
+#[derive(Debug, Clone, Default)]
+pub struct StreamDecoder {
+    pending: Vec<u8>,
+    chunk: String,
+    started: bool,
+    shows_control: bool,
+}
+
+impl StreamDecoder {
+    /// A decoder for a text of its own, such as a chat reply. The space that SentencePiece puts
+    /// before the first word is dropped.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A decoder for text that carries on from a raw prompt, where a leading space is real.
+    pub fn continuing() -> Self {
+        Self { started: true, ..Self::default() }
+    }
+
+    /// Spells out control tokens instead of hiding them.
+    #[must_use]
+    pub fn with_control_tokens(self) -> Self {
+        Self { shows_control: true, ..self }
+    }
+
+    /// Takes a token, and returns the characters that it completes. An id outside the vocabulary
+    /// has no text.
+    pub fn push(&mut self, model: &TextModel, token: u32) -> &str {
+        self.chunk.clear();
+        if self.shows_control || !model.is_control(token) {
+            model.append_token_bytes(token, &mut self.pending);
+        }
+        if !self.started && !self.pending.is_empty() {
+            self.started = true;
+            if model.pads_first_word() && self.pending[0] == b' ' {
+                self.pending.remove(0);
+            }
+        }
+        self.release_whole_characters();
+        &self.chunk
+    }
+
+    /// Ends the reply. Returns U+FFFD if it broke off inside a character, and otherwise nothing.
+    pub fn finish(&mut self) -> &str {
+        let broken = !self.pending.is_empty();
+        self.pending.clear();
+        if broken { "\u{FFFD}" } else { "" }
+    }
+
+    fn release_whole_characters(&mut self) {
+        let mut released = 0;
+        for run in self.pending.utf8_chunks() {
+            self.chunk.push_str(run.valid());
+            released += run.valid().len();
+            let rest = str::from_utf8(&self.pending[released..]);
+            let unfinished =
+                rest.is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none());
+            if !run.invalid().is_empty() && !unfinished {
+                self.chunk.push(char::REPLACEMENT_CHARACTER);
+                released += run.invalid().len();
+            }
+        }
+        self.pending.drain(..released);
+    }
+}
