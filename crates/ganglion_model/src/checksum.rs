@@ -1,5 +1,10 @@
 //! CRC-32, which is fast enough to check every read, and linear enough to sum out of order.
 
+use std::{
+    io,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
 use crc32fast::Hasher;
 
 /// The checksum of an extent's `len` bytes, its padding left out: zlib's CRC-32.
@@ -20,5 +25,64 @@ impl Checksum {
     /// The checksum of all that was appended.
     pub fn finish(self) -> u32 {
         self.0.finalize()
+    }
+}
+
+impl io::Write for Checksum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A [`checksum`] of `len` zeros, parts of which any thread replaces, once and in any order.
+///
+/// A CRC is the CRC of as many zeros, exclusive-or what each part adds: its bare remainder, shifted
+/// by the number of bytes that follow it.
+pub(crate) struct ScatteredChecksum {
+    len: u64,
+    sum: AtomicU32,
+}
+
+impl ScatteredChecksum {
+    pub fn new(len: u64) -> Self {
+        Self { len, sum: AtomicU32::new(!shift(!0, len)) }
+    }
+
+    pub fn add(&self, offset: u64, part: &[u8]) {
+        // The hasher inverts its state on the way in and out.
+        let mut bare = Hasher::new_with_initial(!0);
+        bare.update(part);
+        let following = self.len - offset - part.len() as u64;
+        self.sum.fetch_xor(shift(!bare.finalize(), following), Ordering::Relaxed);
+    }
+
+    pub fn finish(self) -> u32 {
+        self.sum.into_inner()
+    }
+}
+
+fn shift(remainder: u32, bytes: u64) -> u32 {
+    let mut hasher = Hasher::new_with_initial(remainder);
+    hasher.combine(&Hasher::new_with_initial_len(0, bytes));
+    hasher.finalize()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_in_any_order_give_the_published_check_value() {
+        let sum = ScatteredChecksum::new(9);
+        sum.add(6, b"789");
+        sum.add(0, b"12");
+        sum.add(2, b"3456");
+        assert_eq!(sum.finish(), 0xCBF4_3926);
+        assert_eq!(checksum(b"123456789"), 0xCBF4_3926);
     }
 }

@@ -33,3 +33,9 @@ impl Manifest {
 /// `special_tokens_map.json`, `generation_config.json`, `config.json` and `chat_template.jinja`.
 /// A GGUF file gives `gguf_tokenizer.json`: one JSON object of all its `tokenizer.*` keys.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;
+
+/// The largest text file. The largest tokenizers in use take a quarter of it.
+pub(crate) const MAX_TEXT_BYTES: u64 = 128 << 20;
+
+/// The most text files that a pack may hold.
+pub(crate) const MAX_TEXT_FILES: usize = 16;

@@ -1,0 +1,141 @@
+//! Positional reads and writes that leave nothing in the page cache.
+//!
+//! A memory limit counts the pages that a process has read or dirtied, so a pass over a large file
+//! asks for a little ahead of itself and gives back what lies behind.
+
+use std::{
+    borrow::Borrow,
+    fs::File,
+    io::{self, Read},
+    ops::Range,
+};
+
+/// How far a [`RangeReader`] has the system read ahead.
+const READ_AHEAD: u64 = 1 << 20;
+
+/// The largest unit in which a system caches a file. It is only dropped whole.
+const LARGEST_FOLIO: u64 = 2 << 20;
+
+/// Reads a range of a file from start to end. A file that ends early is an error.
+pub(crate) struct RangeReader<F: Borrow<File>> {
+    file: F,
+    left: Range<u64>,
+    /// The part that may be in the page cache on our account.
+    cached: Range<u64>,
+}
+
+impl<F: Borrow<File>> RangeReader<F> {
+    pub fn new(file: F, range: Range<u64>) -> Self {
+        cache::take_over(file.borrow());
+        Self { file, cached: range.start..range.start, left: range }
+    }
+
+    fn release_up_to(&mut self, end: u64) {
+        let start = self.cached.start - self.cached.start % LARGEST_FOLIO;
+        cache::release(self.file.borrow(), start..end);
+        self.cached.start = end;
+    }
+}
+
+impl<F: Borrow<File>> Read for RangeReader<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = (self.left.end - self.left.start).min(buffer.len() as u64);
+        if len == 0 {
+            return Ok(0);
+        }
+        if self.left.start + len + READ_AHEAD / 2 > self.cached.end {
+            let end = self.left.end.min(self.left.start + len + READ_AHEAD);
+            self.release_up_to(self.left.start);
+            cache::prefetch(self.file.borrow(), self.cached.end..end);
+            self.cached.end = self.cached.end.max(end);
+        }
+        let read = read_at(self.file.borrow(), &mut buffer[..len as usize], self.left.start)?;
+        if read == 0 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file has shrunk"));
+        }
+        self.left.start += read as u64;
+        Ok(read)
+    }
+}
+
+impl<F: Borrow<File>> Drop for RangeReader<F> {
+    fn drop(&mut self) {
+        self.release_up_to(self.cached.end.next_multiple_of(LARGEST_FOLIO));
+    }
+}
+
+/// Writes all of `bytes` at `offset`. Threads may share the file.
+pub(crate) fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
+    while !bytes.is_empty() {
+        #[cfg(unix)]
+        let written = std::os::unix::fs::FileExt::write_at(file, bytes, offset);
+        #[cfg(windows)]
+        let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
+        match written {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => (bytes, offset) = (&bytes[written..], offset + written as u64),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}
+
+/// Waits for what was written to reach the disk, and drops it from the page cache.
+pub(crate) fn flush(file: &File) -> io::Result<()> {
+    // There the cache is bypassed, and a sync would empty the drive's own.
+    if !cfg!(target_vendor = "apple") {
+        file.sync_data()?;
+        cache::release(file, 0..i64::MAX as u64);
+    }
+    Ok(())
+}
+
+/// Advice to the page cache. A system may ignore it, so its failures are ignored too.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(crate) mod cache {
+    use std::{fs::File, num::NonZeroU64, ops::Range};
+
+    use rustix::fs::{Advice, fadvise};
+
+    /// Turns off the system's own read-ahead, which can be many megabytes.
+    pub fn take_over(file: &File) {
+        _ = fadvise(file, 0, None, Advice::Random);
+    }
+
+    pub fn prefetch(file: &File, range: Range<u64>) {
+        advise(file, range, Advice::WillNeed);
+    }
+
+    pub fn release(file: &File, range: Range<u64>) {
+        advise(file, range, Advice::DontNeed);
+    }
+
+    fn advise(file: &File, range: Range<u64>, advice: Advice) {
+        if let Some(len) = NonZeroU64::new(range.end.saturating_sub(range.start)) {
+            _ = fadvise(file, range.start, Some(len), advice);
+        }
+    }
+}
+
+/// Apple's systems can bypass the page cache, and Windows does not charge it to the process.
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+pub(crate) mod cache {
+    use std::{fs::File, ops::Range};
+
+    pub fn take_over(_file: &File) {
+        #[cfg(target_vendor = "apple")]
+        let _ = rustix::fs::fcntl_nocache(_file, true);
+    }
+
+    pub fn prefetch(_: &File, _: Range<u64>) {}
+
+    pub fn release(_: &File, _: Range<u64>) {}
+}

@@ -1,0 +1,140 @@
+//! What can go wrong. Every message names the file, the cause and the next step.
+
+use std::io;
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be read or converted.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A model, or one of its files, is not there.
+    #[error("{file}: not found. {advice}")]
+    Missing {
+        /// A path, hub id or URL.
+        file: String,
+        /// The next step.
+        advice: String,
+    },
+    /// A file ends before its header says that it does.
+    #[error(
+        "{file} is truncated: it has {found} bytes, and needs at least {needed}. \
+         Download, copy or convert it again"
+    )]
+    Truncated {
+        /// A path or URL.
+        file: String,
+        /// The least size that it should have.
+        needed: u64,
+        /// Its size.
+        found: u64,
+    },
+    /// A file contradicts itself, its format or its checksums.
+    #[error("{file} is damaged: {problem}. Download, copy or convert it again")]
+    Damaged {
+        /// A path or URL.
+        file: String,
+        /// What was found.
+        problem: String,
+    },
+    /// A file or a request is of a kind that cannot be served.
+    #[error("{file}: {problem}. {advice}")]
+    Unsupported {
+        /// A path, hub id or URL.
+        file: String,
+        /// What was found.
+        problem: String,
+        /// The next step.
+        advice: String,
+    },
+    /// The hub could not be reached, or refused.
+    #[error("cannot download {file}: {problem}. {advice}")]
+    Download {
+        /// A hub id or URL.
+        file: String,
+        /// What happened.
+        problem: String,
+        /// The next step.
+        advice: String,
+    },
+    /// The pack would not fit.
+    #[error(
+        "{file} needs {} MiB, and its disk has {} MiB free. Free some space, or use another \
+         disk (GANGLION_CACHE moves the cache)",
+        needed.div_ceil(1 << 20),
+        free >> 20
+    )]
+    NoSpace {
+        /// The pack's path.
+        file: String,
+        /// Its size in bytes.
+        needed: u64,
+        /// The bytes that are free.
+        free: u64,
+    },
+    /// The operating system refused.
+    #[error("cannot {action} {file}: {cause}. {}", advice_for(cause))]
+    Io {
+        /// What was tried.
+        action: &'static str,
+        /// A path.
+        file: String,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The cancel flag was set.
+    #[error("the conversion was cancelled")]
+    Cancelled,
+}
+
+fn advice_for(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "Free some space",
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+            "Check its permissions, or use another folder"
+        }
+        _ => "Check the path and its disk, then try again",
+    }
+}
+
+impl Error {
+    pub(crate) fn missing(file: impl ToString, advice: impl ToString) -> Self {
+        Self::Missing { file: file.to_string(), advice: advice.to_string() }
+    }
+
+    pub(crate) fn damaged(file: impl ToString, problem: impl ToString) -> Self {
+        Self::Damaged { file: file.to_string(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn unsupported(
+        file: impl ToString,
+        problem: impl ToString,
+        advice: impl ToString,
+    ) -> Self {
+        let (file, problem, advice) = (file.to_string(), problem.to_string(), advice.to_string());
+        Self::Unsupported { file, problem, advice }
+    }
+
+    /// For `map_err`. One of our own errors that travelled through [`io::Read`] comes out as it was.
+    pub(crate) fn io(action: &'static str, file: impl ToString) -> impl Fn(io::Error) -> Self {
+        move |cause| match cause.downcast::<Self>() {
+            Ok(ours) => ours,
+            Err(cause) => Self::Io { action, file: file.to_string(), cause },
+        }
+    }
+
+    /// Fails unless a file of `found` bytes reaches to `needed`.
+    pub(crate) fn check_len(file: &str, needed: u64, found: u64) -> Result<()> {
+        if needed > found {
+            return Err(Self::Truncated { file: file.to_owned(), needed, found });
+        }
+        Ok(())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}
