@@ -1,1 +1,44 @@
-//! Aligned asynchronous reads from flash for the Ganglion engine.
+//! Asynchronous reads from flash, straight into memory that a budget can account for.
+//!
+//! An [`Arena`] hands out [`Slot`]s. A [`Flash`] takes a slot, fills it by direct I/O, with no copy
+//! and no page cache, and hands it back. Any number of threads then share its bytes through
+//! [`Lease`]s. Since a slot has one owner at a time and a leased slot is never written, safe code
+//! cannot race with the device. [`Pages`] is memory for everything that is not read from flash.
+//!
+//! ```
+//! use ganglion_flash::{Arena, Flash, Options, Read};
+//! # use std::io::Write;
+//! # let mut file = tempfile::tempfile()?;
+//! # file.write_all(b"header, then the pack")?;
+//!
+//! // The file holds "header, then the pack"; the window is its last 13 bytes.
+//! let mut flash = Flash::open(&file, 8, 13, Options::default())?;
+//! let arena = Arena::new(1 << 30)?;
+//! let slot = arena.slot(flash.slot_bytes_at(9, 4)).expect("the arena is empty");
+//!
+//! flash.submit(Read { id: 7, offset: 9, len: 4, slot })?;
+//! flash.flush();
+//!
+//! let landed = flash.wait().expect("a read is in flight");
+//! landed.result?;
+//! assert_eq!((landed.id, landed.slot.bytes()), (7, &b"pack"[..]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod device;
+mod flash;
+mod measure;
+mod memory;
+mod options;
+mod random;
+mod read;
+mod source;
+
+pub use flash::{Flash, slot_bytes};
+pub use measure::measure;
+pub use memory::{Arena, Lease, Pages, Slot, page_size};
+pub use options::{Backend, Fallback, Options};
+pub use read::{Landed, Read, Refusal, Refused};
+
+/// Direct reads begin and end at multiples of this many bytes, in the file and in memory.
+pub const ALIGN: usize = 4096;

@@ -1,0 +1,69 @@
+//! The back ends: things that take transfers, and give them back finished.
+//!
+//! A device can wrap another, as [`Shuffle`] does, to change when or how its transfers land.
+
+mod shuffle;
+mod threads;
+mod transfer;
+#[cfg(target_os = "linux")]
+mod uring;
+
+use std::io;
+
+use shuffle::Shuffle;
+use threads::Threads;
+pub(crate) use transfer::Transfer;
+
+use crate::source::Source;
+use crate::{Backend, Fallback, Options};
+
+/// Carries out transfers. It is never given more at a time than the depth that it was made for, so
+/// it needs to allocate nothing after that.
+pub(crate) trait Device: Send + Sync {
+    /// Queues a transfer.
+    fn submit(&mut self, transfer: Transfer);
+
+    /// Starts the queued transfers, in order.
+    fn flush(&mut self);
+
+    /// A finished transfer, if there is one.
+    fn poll(&mut self) -> Option<Transfer>;
+
+    /// Blocks until a transfer finishes, unless the device holds none. All have been flushed.
+    fn wait(&mut self) -> Option<Transfer>;
+}
+
+/// The device that `options` ask for, and which back end it turned out to be.
+pub(crate) fn open(
+    source: &Source,
+    options: &Options,
+    fallbacks: &mut Vec<Fallback>,
+) -> io::Result<(Box<dyn Device>, Backend)> {
+    let ring = match options.backend {
+        Backend::IoUring => Some(open_ring(source, options.depth)?),
+        // A buffered read is a copy, which io_uring would make on a thread that has other work.
+        Backend::Auto if cfg!(target_os = "linux") && source.is_direct() => {
+            let ring = open_ring(source, options.depth);
+            ring.map_err(|cause| fallbacks.push(Fallback::Threads(cause))).ok()
+        }
+        Backend::Auto | Backend::Threads => None,
+    };
+    let (mut device, backend): (Box<dyn Device>, _) = match ring {
+        Some(ring) => (ring, Backend::IoUring),
+        None => (Box::new(Threads::new(source, options.depth, options.readers)?), Backend::Threads),
+    };
+    if let Some(seed) = options.shuffle {
+        device = Box::new(Shuffle::new(device, options.depth, seed));
+    }
+    Ok((device, backend))
+}
+
+#[cfg(target_os = "linux")]
+fn open_ring(source: &Source, depth: usize) -> io::Result<Box<dyn Device>> {
+    Ok(Box::new(uring::Ring::new(source.try_clone()?, depth)?))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn open_ring(_source: &Source, _depth: usize) -> io::Result<Box<dyn Device>> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "this system has no io_uring"))
+}

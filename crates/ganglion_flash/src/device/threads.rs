@@ -1,0 +1,90 @@
+//! The back end that works everywhere: a few threads that block, so that the caller need not.
+
+use std::io;
+use std::thread::{self, JoinHandle};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+
+use super::{Device, Transfer};
+use crate::source::Source;
+
+const STACK_BYTES: usize = 64 << 10;
+
+pub(super) struct Threads {
+    queued: Vec<Transfer>,
+    /// Transfers that were sent to the readers and have not been taken back.
+    outstanding: usize,
+    /// Both channels have room for the whole depth, so sending never blocks.
+    work: Sender<Transfer>,
+    finished: Receiver<Transfer>,
+    /// Dropped after the channels, whose closing is what tells the readers to stop.
+    _readers: Vec<Reader>,
+}
+
+impl Threads {
+    pub fn new(source: &Source, depth: usize, count: usize) -> io::Result<Self> {
+        // Declared first so that, on an early return too, it is dropped after the channels.
+        let mut readers = Vec::with_capacity(count);
+        let (work, inbox) = bounded(depth);
+        let (outbox, finished) = bounded(depth);
+        for index in 0..count {
+            readers.push(Reader::spawn(index, source.try_clone()?, inbox.clone(), outbox.clone())?);
+        }
+        let queued = Vec::with_capacity(depth);
+        Ok(Self { queued, outstanding: 0, work, finished, _readers: readers })
+    }
+}
+
+impl Device for Threads {
+    fn submit(&mut self, transfer: Transfer) {
+        self.queued.push(transfer);
+    }
+
+    fn flush(&mut self) {
+        for transfer in self.queued.drain(..) {
+            self.outstanding += usize::from(self.work.send(transfer).is_ok());
+        }
+    }
+
+    fn poll(&mut self) -> Option<Transfer> {
+        self.finished.try_recv().ok().inspect(|_| self.outstanding -= 1)
+    }
+
+    fn wait(&mut self) -> Option<Transfer> {
+        self.outstanding = self.outstanding.checked_sub(1)?;
+        self.finished.recv().ok()
+    }
+}
+
+/// A thread that sleeps until there is a transfer to carry out. Dropping it joins the thread.
+struct Reader(Option<JoinHandle<()>>);
+
+impl Reader {
+    fn spawn(
+        index: usize,
+        source: Source,
+        inbox: Receiver<Transfer>,
+        outbox: Sender<Transfer>,
+    ) -> io::Result<Self> {
+        let builder = thread::Builder::new().name(format!("flash reader {index}"));
+        let thread = builder.stack_size(STACK_BYTES).spawn(move || {
+            for mut transfer in inbox {
+                while !transfer.is_finished() {
+                    let (offset, memory) = transfer.next_piece(source.piece_bytes());
+                    let outcome = source.read_at(offset, memory);
+                    transfer.advance(outcome, source.is_direct());
+                }
+                if outbox.send(transfer).is_err() {
+                    break;
+                }
+            }
+        })?;
+        Ok(Self(Some(thread)))
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        _ = self.0.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,187 @@
+//! The queue that callers see: it checks each read, and leaves the reading to a device.
+
+use std::fs::File;
+use std::{fmt, io};
+
+use crate::device::{self, Device, Transfer};
+use crate::source::Source;
+use crate::{ALIGN, Backend, Fallback, Landed, Options, Read, Refusal, Refused, page_size};
+
+const MAX_DEPTH: usize = 4096;
+
+/// The capacity of a slot for `len` bytes that start at a multiple of [`ALIGN`] in their file.
+pub fn slot_bytes(len: usize) -> usize {
+    len.checked_next_multiple_of(page_size()).unwrap_or(usize::MAX)
+}
+
+/// Asynchronous reads from a window of a file.
+///
+/// [`submit`](Self::submit) some reads, [`flush`](Self::flush) them, and take them back from
+/// [`poll`](Self::poll) or [`wait`](Self::wait) in whatever order they land. Each call may come from
+/// a different thread. Dropping it waits for the reads that the device has begun.
+pub struct Flash {
+    device: Box<dyn Device>,
+    window_start: u64,
+    window_len: u64,
+    depth: usize,
+    in_flight: usize,
+    bytes_read: u64,
+    backend: Backend,
+    direct: bool,
+    page_cache_bytes: usize,
+    fallbacks: Vec<Fallback>,
+}
+
+impl Flash {
+    /// Opens the `len` bytes of `file` that start at `offset`, which needs no alignment.
+    ///
+    /// The file is opened afresh where the system allows it, so the caller's handle keeps its flags
+    /// and may be closed.
+    pub fn open(file: &File, offset: u64, len: u64, options: Options) -> io::Result<Self> {
+        let size = file.metadata()?.len();
+        let end = offset.saturating_add(len);
+        if end > size {
+            let message = format!("the file is truncated: it has {size} bytes, and needs {end}");
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
+        }
+
+        let depth = options.depth.clamp(1, MAX_DEPTH);
+        let options = Options { depth, readers: options.readers.clamp(1, depth), ..options };
+        let mut fallbacks = Vec::new();
+        let mut source = Source::buffered(file)?;
+        if options.direct {
+            match source.to_direct(offset) {
+                Ok(direct) => source = direct,
+                Err(cause) => fallbacks.push(Fallback::Buffered(cause)),
+            }
+        }
+        let (device, backend) = device::open(&source, &options, &mut fallbacks)?;
+        let at_once = if backend == Backend::Threads { options.readers } else { depth };
+
+        Ok(Self {
+            device,
+            window_start: offset,
+            window_len: len,
+            depth,
+            in_flight: 0,
+            bytes_read: 0,
+            backend,
+            direct: source.is_direct(),
+            page_cache_bytes: at_once * source.page_cache_bytes(),
+            fallbacks,
+        })
+    }
+
+    /// The capacity of a slot for `len` bytes that start at a multiple of [`ALIGN`] in the window.
+    pub fn slot_bytes(&self, len: usize) -> usize {
+        self.slot_bytes_at(0, len)
+    }
+
+    /// The capacity of a slot for `len` bytes that start at `offset` in the window.
+    pub fn slot_bytes_at(&self, offset: u64, len: usize) -> usize {
+        let lead = self.window_start.wrapping_add(offset) % ALIGN as u64;
+        slot_bytes(len.saturating_add(lead as usize))
+    }
+
+    /// Queues a read, to be started by the next [`flush`](Self::flush).
+    pub fn submit(&mut self, read: Read) -> Result<(), Refused> {
+        if let Err(reason) = self.check(&read) {
+            return Err(Refused { read, reason });
+        }
+        let Read { id, offset, len, slot } = read;
+        let buffer = slot.into_buffer().map_err(|slot| Refused {
+            read: Read { id, offset, len, slot },
+            reason: Refusal::Leased,
+        })?;
+        self.device.submit(Transfer::new(id, self.window_start + offset, len, buffer));
+        self.in_flight += 1;
+        Ok(())
+    }
+
+    /// Starts the queued reads, together and in order, so that the kernel can merge adjacent ones.
+    /// A read that cannot be started lands with the error.
+    pub fn flush(&mut self) {
+        self.device.flush();
+    }
+
+    /// A read that has landed, if any has. It never blocks, and finding none takes no system call.
+    pub fn poll(&mut self) -> Option<Landed> {
+        self.device.poll().map(|transfer| self.land(transfer))
+    }
+
+    /// Flushes, then blocks until a read lands. Returns `None` if none is in flight.
+    pub fn wait(&mut self) -> Option<Landed> {
+        self.device.flush();
+        self.device.wait().map(|transfer| self.land(transfer))
+    }
+
+    /// How many reads have been submitted and not yet handed back.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// How many reads may be in flight at once.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// The length of the window in bytes.
+    pub fn window_len(&self) -> u64 {
+        self.window_len
+    }
+
+    /// All that was read for the reads that have landed, with the padding that aligns them.
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read
+    }
+
+    /// The back end in use, which is never [`Backend::Auto`].
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// Whether reads bypass the page cache.
+    pub fn is_direct(&self) -> bool {
+        self.direct
+    }
+
+    /// The most page cache that reads occupy at any moment, for a budget to allow for. It is zero
+    /// when the system vouches that reads are direct.
+    pub fn page_cache_bytes(&self) -> usize {
+        self.page_cache_bytes
+    }
+
+    /// What was asked for and not to be had. It is settled at opening, for the caller to say once.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
+    }
+
+    fn check(&self, read: &Read) -> Result<(), Refusal> {
+        let needed = self.slot_bytes_at(read.offset, read.len);
+        if read.offset.saturating_add(read.len as u64) > self.window_len {
+            Err(Refusal::OutsideWindow)
+        } else if read.slot.capacity() < needed {
+            Err(Refusal::SlotTooSmall { needed })
+        } else if self.in_flight == self.depth {
+            Err(Refusal::QueueFull)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn land(&mut self, transfer: Transfer) -> Landed {
+        self.in_flight -= 1;
+        self.bytes_read += transfer.bytes_read();
+        transfer.land()
+    }
+}
+
+impl fmt::Debug for Flash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Flash")
+            .field("backend", &self.backend)
+            .field("direct", &self.direct)
+            .field("in_flight", &self.in_flight)
+            .finish_non_exhaustive()
+    }
+}

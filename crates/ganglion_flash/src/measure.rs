@@ -1,0 +1,69 @@
+//! How fast the storage is right now, through the same path that weights take.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::time::{Duration, Instant};
+
+use crate::random::Random;
+use crate::{ALIGN, Arena, Flash, Read, Slot};
+
+/// Keeps `depth` random reads of `read_bytes` in flight for about `duration`, and returns the bytes
+/// that they delivered per second.
+///
+/// `flash` must be idle, and is idle again afterwards. Its own depth caps `depth`. The reads take
+/// one slot of memory each.
+pub fn measure(
+    flash: &mut Flash,
+    read_bytes: usize,
+    depth: usize,
+    duration: Duration,
+) -> io::Result<f64> {
+    let invalid = |message| io::Error::new(io::ErrorKind::InvalidInput, message);
+    if flash.in_flight() > 0 {
+        return Err(invalid("cannot measure while other reads are in flight"));
+    }
+    let Some(last_offset) = flash.window_len().checked_sub(read_bytes as u64) else {
+        return Err(invalid("cannot measure reads that are larger than the file"));
+    };
+
+    // Each call goes its own way, or the second would find the first's blocks in the drive's cache.
+    let mut random = Random(RandomState::new().hash_one(0));
+    let mut read_into = |slot| {
+        let offset = random.below(last_offset / ALIGN as u64 + 1) * ALIGN as u64;
+        Read { id: 0, offset, len: read_bytes, slot }
+    };
+
+    let depth = depth.clamp(1, flash.depth());
+    let slot_bytes = flash.slot_bytes(read_bytes.max(1));
+    let arena = Arena::new(slot_bytes.saturating_mul(depth))?;
+    let mut slots: Vec<Slot> = (0..depth).map_while(|_| arena.slot(slot_bytes)).collect();
+
+    let rate = run(flash, &mut slots, &mut read_into, Duration::ZERO)
+        .and_then(|_page_faults_included| run(flash, &mut slots, &mut read_into, duration));
+    while flash.wait().is_some() {}
+    rate
+}
+
+/// Reads into every slot once, and again for as long as `duration` has not passed.
+fn run(
+    flash: &mut Flash,
+    slots: &mut Vec<Slot>,
+    read_into: &mut impl FnMut(Slot) -> Read,
+    duration: Duration,
+) -> io::Result<f64> {
+    let start = Instant::now();
+    let mut bytes = 0;
+    for slot in slots.drain(..) {
+        flash.submit(read_into(slot))?;
+    }
+    while let Some(landed) = flash.wait() {
+        landed.result?;
+        bytes += landed.slot.bytes().len() as u64;
+        if start.elapsed() < duration {
+            flash.submit(read_into(landed.slot))?;
+        } else {
+            slots.push(landed.slot);
+        }
+    }
+    Ok(bytes as f64 / start.elapsed().as_secs_f64())
+}

@@ -1,0 +1,132 @@
+//! An anonymous mapping, and what each system calls the few things that we ask of it.
+
+#![expect(unsafe_code, reason = "discarding pages changes memory behind the compiler's back")]
+
+use std::io;
+use std::ops::Range;
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+use memmap2::Advice;
+use memmap2::{MmapOptions, MmapRaw};
+
+/// The size of a transparent huge page where ordinary pages are 4 KiB.
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+
+/// The system's page size in bytes: 4 KiB on most machines, 16 KiB on many phones.
+pub fn page_size() -> usize {
+    cfg_select! {
+        unix => rustix::param::page_size(),
+        _ => 4096,
+    }
+}
+
+/// Zeroed address space that costs no memory until it is touched, and then only small pages
+/// unless huge ones are [advised](Self::advise_huge). Ranges are in bytes from its start.
+pub(super) struct Mapping {
+    map: MmapRaw,
+    /// Bytes skipped so that a mapping with room for a huge page starts at the boundary of one.
+    padding: usize,
+}
+
+impl Mapping {
+    pub fn new(len: usize) -> io::Result<Self> {
+        let align = if len < HUGE_PAGE { page_size() } else { HUGE_PAGE };
+        let padded = len.checked_add(align - page_size()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let map = MmapRaw::from(MmapOptions::new().len(padded).no_reserve_swap().map_anon()?);
+        let padding = map.as_ptr().addr().wrapping_neg() % align;
+        let mapping = Self { map, padding };
+        mapping.forbid_huge();
+        Ok(mapping)
+    }
+
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.padding + offset)
+    }
+}
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+impl Mapping {
+    /// Allows or forbids huge pages in `range`. Only allowing is optional: if forbidding fails
+    /// because the process may not split its mappings any further, it is applied to all of this
+    /// one, which needs no split.
+    pub fn advise_huge(&self, range: Range<usize>, huge: bool) {
+        let advice = if huge { Advice::HugePage } else { Advice::NoHugePage };
+        if self.advise(advice, range).is_err() && !huge {
+            self.forbid_huge();
+        }
+    }
+
+    fn forbid_huge(&self) {
+        // A kernel that refuses this has no huge pages to forbid.
+        _ = self.map.advise(Advice::NoHugePage);
+    }
+
+    /// Faults `range` in with one call, and says whether the system could.
+    pub fn populate(&self, range: Range<usize>) -> bool {
+        self.advise(Advice::PopulateWrite, range).is_ok()
+    }
+
+    /// Returns the pages of `range` to the system.
+    ///
+    /// # Safety
+    ///
+    /// `range` is whole pages of this mapping, and nothing refers to them.
+    pub unsafe fn discard(&self, range: Range<usize>) {
+        use rustix::mm::{Advice, madvise};
+
+        // A huge page that is partly unmapped stays allocated until memory runs short. Calling a
+        // part of it cold has the kernel split it now.
+        for edge in [range.start, range.end - page_size()] {
+            // SAFETY: The page is in the mapping, and this advice leaves its contents alone.
+            _ = unsafe { madvise(self.at(edge).cast(), page_size(), Advice::LinuxCold) };
+        }
+        // SAFETY: The caller vouches that nobody sees these pages turn to zeros.
+        _ = unsafe { madvise(self.at(range.start).cast(), range.len(), Advice::LinuxDontNeed) };
+    }
+
+    fn advise(&self, advice: Advice, range: Range<usize>) -> io::Result<()> {
+        self.map.advise_range(advice, self.padding + range.start, range.len())
+    }
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+impl Mapping {
+    pub fn advise_huge(&self, _range: Range<usize>, _huge: bool) {}
+
+    fn forbid_huge(&self) {}
+
+    pub fn populate(&self, _range: Range<usize>) -> bool {
+        false
+    }
+
+    /// Returns the pages of `range` to the system.
+    ///
+    /// # Safety
+    ///
+    /// `range` is whole pages of this mapping, and nothing refers to them.
+    pub unsafe fn discard(&self, range: Range<usize>) {
+        let (start, len) = (self.at(range.start).cast(), range.len());
+        #[cfg(unix)]
+        {
+            use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
+            // `MADV_DONTNEED` is only a hint here, so fresh pages are mapped over the old ones.
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: The caller vouches that the range is ours and unused.
+            _ = unsafe { mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED) };
+        }
+        #[cfg(windows)]
+        {
+            use windows_sys::Win32::System::Memory::{
+                MEM_RESET, PAGE_READWRITE, VirtualAlloc, VirtualUnlock,
+            };
+
+            // SAFETY: The caller vouches that the range is ours and unused. Unlocking pages that
+            // are not locked takes them out of the working set.
+            unsafe {
+                VirtualAlloc(start, len, MEM_RESET, PAGE_READWRITE);
+                VirtualUnlock(start, len);
+            }
+        }
+    }
+}

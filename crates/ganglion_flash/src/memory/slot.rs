@@ -1,0 +1,120 @@
+//! A buffer with one owner and any number of readers.
+//!
+//! A slot and its leases share one reference count. The slot is written only while that count is
+//! one, and its pages are released only when it reaches zero.
+
+#![expect(unsafe_code, reason = "slots are views of a raw mapping")]
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use super::arena::Claim;
+
+/// A page-aligned buffer in an [`Arena`](super::Arena), for a [`Flash`](crate::Flash) to fill.
+///
+/// Its memory returns to the system as soon as it and all its leases are dropped.
+pub struct Slot {
+    view: Lease,
+}
+
+impl Slot {
+    pub(super) fn new(claim: Claim) -> Self {
+        Self { view: Lease { claim: Arc::new(claim), filled: 0..0 } }
+    }
+
+    /// The size of the buffer in bytes, which is what it costs in memory.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.view.claim.len()
+    }
+
+    /// Exactly the bytes that the last read asked for: none if it failed, or there has been none.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.view
+    }
+
+    /// Shares [`bytes`](Self::bytes) without borrowing the slot, and without allocating.
+    #[inline]
+    pub fn lease(&self) -> Lease {
+        self.view.clone()
+    }
+
+    /// Whether a lease exists, in which case the slot cannot be read into.
+    #[inline]
+    pub fn is_leased(&self) -> bool {
+        Arc::strong_count(&self.view.claim) > 1
+    }
+
+    /// Takes the slot for writing, unless it is leased.
+    pub(crate) fn into_buffer(mut self) -> Result<Buffer, Self> {
+        // Unlike a look at the count, this orders the last lease's reads before our writes.
+        match Arc::get_mut(&mut self.view.claim) {
+            Some(_) => Ok(Buffer { claim: self.view.claim }),
+            None => Err(self),
+        }
+    }
+}
+
+impl fmt::Debug for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slot")
+            .field("capacity", &self.capacity())
+            .field("filled", &self.view.filled)
+            .field("is_leased", &self.is_leased())
+            .finish()
+    }
+}
+
+/// A shared view of a [`Slot`]'s bytes, which neither change nor go away while it exists.
+#[derive(Clone)]
+pub struct Lease {
+    claim: Arc<Claim>,
+    /// Always inside the claim.
+    filled: Range<usize>,
+}
+
+impl Deref for Lease {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: The claim keeps the range mapped. Only a `Buffer` writes to it, and none can
+        // exist while this handle does.
+        unsafe {
+            slice::from_raw_parts(self.claim.as_ptr().add(self.filled.start), self.filled.len())
+        }
+    }
+}
+
+impl AsRef<[u8]> for Lease {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+/// A slot while it is being filled: the only handle to its claim.
+pub(crate) struct Buffer {
+    claim: Arc<Claim>,
+}
+
+impl Buffer {
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: The claim keeps the range mapped, and no other handle to it exists or can be made.
+        unsafe { slice::from_raw_parts_mut(self.claim.as_ptr(), self.claim.len()) }
+    }
+
+    /// Ends the writing, and makes `filled` the slot's bytes.
+    pub fn into_slot(self, filled: Range<usize>) -> Slot {
+        assert!(filled.start <= filled.end && filled.end <= self.claim.len());
+        Slot { view: Lease { claim: self.claim, filled } }
+    }
+}
