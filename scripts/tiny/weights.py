@@ -32,7 +32,7 @@ def draw(config: Config, rng: np.random.Generator) -> Weights:
     embedding_gain = 1 / config.get("embedding_multiplier", 1)
 
     def matrix(*shape: int, gain: float = 1) -> Floats:
-        return rng.normal(0, gain / shape[-1] ** 0.5, shape).astype(np.float32)
+        return np.asarray(rng.normal(0, gain / shape[-1] ** 0.5, shape), np.float32)
 
     def norm() -> Floats:
         return rng.uniform(0.5, 1.5, hidden).astype(np.float32)
