@@ -10,7 +10,7 @@ use std::io::{self, BufWriter, Write};
 use crate::log::{Log, THREAD_LANES};
 use crate::record::{Args, Kind, Record, Timestamp};
 
-/// Viewers give thread 0 a meaning of its own, so lanes count from 1.
+/// Thread 0 is the idle task to a viewer, so lanes count from 1.
 const FIRST_THREAD_TID: usize = 1;
 const FIRST_FLASH_TID: usize = FIRST_THREAD_TID + THREAD_LANES;
 

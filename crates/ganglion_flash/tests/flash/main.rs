@@ -1,0 +1,11 @@
+//! The crate as its users see it, against real files.
+
+mod allocation;
+#[cfg(target_os = "linux")]
+mod fallbacks;
+mod queue;
+mod reading;
+#[cfg(target_os = "linux")]
+mod residency;
+mod slots;
+mod support;

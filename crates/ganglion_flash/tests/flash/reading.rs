@@ -1,0 +1,95 @@
+//! The right bytes arrive, or an error does.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use ganglion_flash::{Flash, Options, Read, measure, slot_bytes};
+
+use crate::support::{Fixture, KIB, MIB};
+
+#[test]
+fn reads_give_the_files_bytes_at_any_alignment_of_window_and_offset() {
+    let fixture = Fixture::new(100_003);
+    for options in fixture.every_way() {
+        for start in [0, 4, 4095, 4096, 12_289] {
+            let window = &fixture.bytes[start..];
+            let (offset, len) = (start as u64, window.len() as u64);
+            let mut flash = Flash::open(&fixture.file, offset, len, options.clone()).unwrap();
+            let tail = [(window.len() - 1, 1), (window.len(), 0), (0, window.len())];
+            for (offset, len) in
+                [(0, 0), (0, 1), (0, 4096), (4095, 2), (8192, 9000)].into_iter().chain(tail)
+            {
+                let slot = fixture.fetch(&mut flash, offset, len);
+                assert!(
+                    slot.bytes() == &window[offset..][..len],
+                    "{options:?} {start} {offset} {len}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_read_too_long_for_one_call_lands_once_and_whole() {
+    let fixture = Fixture::new(35 * MIB);
+    for options in fixture.every_way() {
+        let mut flash = fixture.open(options);
+        flash.submit(fixture.read(&flash, 7, 34 * MIB)).unwrap();
+        flash.flush();
+        let landed = std::iter::repeat_with(|| flash.poll()).flatten().next().unwrap();
+        assert!(landed.slot.bytes() == &fixture.bytes[7..][..34 * MIB]);
+        assert!(flash.wait().is_none());
+        assert_eq!(flash.bytes_read(), (34 * MIB + 4096) as u64);
+    }
+}
+
+#[test]
+fn only_an_unaligned_window_needs_a_larger_slot() {
+    let fixture = Fixture::new(MIB);
+    let open = |start| Flash::open(&fixture.file, start, 4096, Options::default()).unwrap();
+    assert_eq!(slot_bytes(832 * KIB), 832 * KIB);
+    assert_eq!(open(8192).slot_bytes(832 * KIB), 832 * KIB);
+    assert_eq!(open(4).slot_bytes(832 * KIB), 832 * KIB + ganglion_flash::page_size());
+}
+
+#[test]
+fn a_window_past_the_end_of_the_file_is_refused_as_truncated() {
+    let fixture = Fixture::new(5000);
+    for (offset, len) in [(0, 5001), (5001, 0), (u64::MAX, u64::MAX)] {
+        let error = Flash::open(&fixture.file, offset, len, Options::default()).unwrap_err();
+        assert!(error.to_string().contains("truncated"), "{error}");
+    }
+}
+
+#[test]
+fn a_file_cut_short_after_opening_fails_that_read_and_not_the_next() {
+    for options in Fixture::new(1).every_way() {
+        for cut in [10_000, 8192, 100] {
+            let fixture = Fixture::new(64 * KIB);
+            let mut flash = fixture.open(options.clone());
+            let slot = fixture.fetch(&mut flash, 4096, 16 * KIB);
+            fixture.file.set_len(cut).unwrap();
+
+            flash.submit(Read { id: 1, offset: 4096, len: 16 * KIB, slot }).unwrap();
+            let landed = flash.wait().unwrap();
+            let error = landed.result.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+            assert!(error.to_string().contains("truncated"), "{error}");
+            assert!(landed.slot.bytes().is_empty());
+            assert_eq!(fixture.fetch(&mut flash, 0, 100).bytes(), &fixture.bytes[..100]);
+        }
+    }
+}
+
+#[test]
+fn measuring_gives_a_rate_and_leaves_nothing_in_flight() {
+    let fixture = Fixture::new(MIB + 1);
+    for options in fixture.every_way() {
+        let mut flash = fixture.open(Options { depth: 2, ..options });
+        let rate = measure(&mut flash, 64 * KIB, 8, Duration::from_millis(2)).unwrap();
+        assert!(rate.is_finite() && rate > 0.0);
+        assert!(flash.bytes_read() >= 4 * 64 * KIB as u64);
+        assert_eq!(flash.in_flight(), 0);
+        assert!(measure(&mut flash, 2 * MIB, 1, Duration::ZERO).is_err());
+    }
+}

@@ -1,0 +1,96 @@
+//! What is resident, by the kernel's own account.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use ganglion_flash::{Arena, Options, Pages, Slot, page_size};
+
+use crate::support::{Fixture, KIB, MIB, skip};
+
+const SLOT: usize = 832 * KIB;
+
+fn resident_bytes(start: *const u8, len: usize) -> usize {
+    let mut entries = vec![0; len.div_ceil(page_size()) * 8];
+    let first = start.addr() / page_size() * 8;
+    File::open("/proc/self/pagemap").unwrap().read_exact_at(&mut entries, first as u64).unwrap();
+    let present = |entry: &&[u8; 8]| u64::from_ne_bytes(**entry) >> 63 == 1;
+    entries.as_chunks().0.iter().filter(present).count() * page_size()
+}
+
+/// Whether a fault or `khugepaged` may put a huge page at `address`.
+fn may_be_huge(address: *const u8) -> bool {
+    let holds_address = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let bound = |hex| usize::from_str_radix(hex, 16).ok();
+        Some((bound(start)?..bound(end)?).contains(&address.addr()))
+    };
+    let areas = fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut area = areas.lines().skip_while(|line| holds_address(line) != Some(true));
+    let flags = area.find(|line| line.starts_with("VmFlags:")).unwrap();
+    assert_ne!(flags.contains(" hg"), flags.contains(" nh"), "left to the system: {flags}");
+    flags.contains(" hg")
+}
+
+fn has_huge_pages() -> bool {
+    let found = Path::new("/sys/kernel/mm/transparent_hugepage").exists();
+    if !found {
+        skip("transparent huge pages");
+    }
+    found
+}
+
+#[test]
+fn resident_memory_follows_the_live_slots() {
+    let fixture = Fixture::new(SLOT);
+    let mut flash = fixture.open(Options::default());
+    let mut slots: Vec<Slot> = (0..20).map(|_| fixture.fetch(&mut flash, 0, SLOT)).collect();
+    let base = slots[0].bytes().as_ptr();
+    let check = |slots: &[Slot]| {
+        let (live, resident) = (slots.len() * SLOT, resident_bytes(base, 256 * MIB));
+        assert!((live..=live + Arena::SLACK_BYTES).contains(&resident), "{resident} for {live}");
+        assert!(slots.iter().all(|slot| slot.bytes() == fixture.bytes));
+    };
+    check(&slots);
+
+    slots = slots.into_iter().step_by(3).collect();
+    check(&slots);
+    slots.clear();
+    check(&slots);
+    for _ in 0..6 {
+        slots.push(fixture.fetch(&mut flash, 0, SLOT));
+        check(&slots);
+    }
+}
+
+#[test]
+fn a_block_may_be_huge_only_while_it_has_no_hole() {
+    if !has_huge_pages() {
+        return;
+    }
+    let arena = Arena::new(64 * MIB).unwrap();
+    let mut slots: Vec<Slot> = (0..7).map(|_| arena.slot(SLOT).unwrap()).collect();
+    let base = slots[0].bytes().as_ptr();
+    let blocks = || [0, 1, 2, 3].map(|block| may_be_huge(base.wrapping_add(block * 2 * MIB)));
+    assert_eq!(blocks(), [true, true, true, false]);
+
+    // The third slot straddles the first two blocks.
+    slots.drain(1..3);
+    assert_eq!(blocks(), [false, false, true, false]);
+    slots.extend(arena.slot(SLOT));
+    assert_eq!(blocks(), [false, false, true, false]);
+    slots.extend(arena.slot(SLOT));
+    assert_eq!(blocks(), [true, true, true, false]);
+}
+
+#[test]
+fn pages_are_resident_once_populated_and_huge_only_where_that_fits() {
+    let len = 2 * MIB + page_size();
+    let mut pages = Pages::new(len).unwrap();
+    assert_eq!(resident_bytes(pages.as_ptr(), len), 0);
+    pages.populate();
+    assert_eq!(resident_bytes(pages.as_ptr(), len), len);
+    if has_huge_pages() {
+        assert!(may_be_huge(&pages[0]) && !may_be_huge(&pages[2 * MIB]));
+    }
+}
