@@ -9,7 +9,6 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
-import transformers
 from gguf import GGMLQuantizationType as Format
 from tiny import ASSETS, Config, Weights, blocks, export, vocabulary, weights
 from tiny.reference import Reference
@@ -152,7 +151,6 @@ def make_blocks(seed: int) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    transformers.logging.disable_progress_bar()
     make_blocks(seed=1)
     make_rope_variants(ASSETS / "tiny-llama", make_model("tiny-llama", LLAMA, seed=2))
     make_model("tiny-granite", GRANITE, seed=3)

@@ -5,6 +5,7 @@ could pick the other through rounding alone.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +27,10 @@ class Reference:
     """The checkpoint in a folder, loaded as any user of `transformers` would load it."""
 
     def __init__(self, folder: Path) -> None:
-        self.model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
+        self.model, report = loaded
         assert not any(report.values()), report
         self.router_margins: list[float] = []
         for name, module in self.model.named_modules():

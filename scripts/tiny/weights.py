@@ -35,7 +35,7 @@ def draw(config: Config, rng: np.random.Generator) -> Weights:
         return np.asarray(rng.normal(0, gain / shape[-1] ** 0.5, shape), np.float32)
 
     def norm() -> Floats:
-        return rng.uniform(0.5, 1.5, hidden).astype(np.float32)
+        return np.asarray(rng.uniform(0.5, 1.5, hidden), np.float32)
 
     def attention() -> Weights:
         projections = {

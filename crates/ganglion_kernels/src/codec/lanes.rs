@@ -8,6 +8,9 @@ use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 /// The number of lanes.
 pub(super) const LANES: usize = 8;
 
+/// A float whose last bit is worth one, as is that of its sum with any small number.
+const ROUNDER: f32 = (3 << 22) as f32;
+
 /// One float for each of eight groups of weights.
 #[derive(Clone, Copy)]
 #[repr(align(32))]
@@ -52,9 +55,7 @@ impl Lanes {
     /// The nearest integer from `low` to `high`.
     #[inline(always)]
     pub fn round_within(self, low: f32, high: f32) -> Self {
-        /// Floats of this size have no bits left for a fraction.
-        const SHIFT: f32 = 12_582_912.0;
-        self.max(low).min(high) + SHIFT - SHIFT
+        self.max(low).min(high) + ROUNDER - ROUNDER
     }
 
     /// The quotient, or zero where the divisor is so small that it might overflow.
@@ -83,16 +84,10 @@ impl Lanes {
     pub fn to_bytes(self) -> [u8; LANES] {
         let mut bytes = [0; LANES];
         for (byte, value) in bytes.iter_mut().zip(self.0) {
-            // The sum's last bit is worth one. A cast would have to saturate, lane by lane.
-            *byte = (value + 12_582_912.0).to_bits() as u8;
+            // A cast would have to saturate, which is done one lane at a time.
+            *byte = (value + ROUNDER).to_bits() as u8;
         }
         bytes
-    }
-
-    /// The sum of the lanes, from first to last.
-    #[inline(always)]
-    pub fn sum(self) -> f32 {
-        self.0.into_iter().sum()
     }
 
     /// The lane that is farthest from zero.
