@@ -5,9 +5,9 @@
 use std::io;
 use std::ops::Range;
 
-#[cfg(any(target_os = "linux", target_os = "android"))]
-use memmap2::Advice;
 use memmap2::{MmapOptions, MmapRaw};
+#[cfg(any(target_os = "linux", target_os = "android"))]
+use rustix::mm::{Advice, madvise};
 
 /// The size of a transparent huge page where ordinary pages are 4 KiB.
 pub(super) const HUGE_PAGE: usize = 2 << 20;
@@ -50,20 +50,23 @@ impl Mapping {
     /// because the process may not split its mappings any further, it is applied to all of this
     /// one, which needs no split.
     pub fn advise_huge(&self, range: Range<usize>, huge: bool) {
-        let advice = if huge { Advice::HugePage } else { Advice::NoHugePage };
-        if self.advise(advice, range).is_err() && !huge {
+        let advice = if huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        if !self.hint(advice, range) && !huge {
             self.forbid_huge();
         }
     }
 
     fn forbid_huge(&self) {
         // A kernel that refuses this has no huge pages to forbid.
-        _ = self.map.advise(Advice::NoHugePage);
+        // SAFETY: The range is the whole mapping, and this advice changes no byte.
+        _ = unsafe {
+            madvise(self.map.as_mut_ptr().cast(), self.map.len(), Advice::LinuxNoHugepage)
+        };
     }
 
     /// Faults `range` in with one call, and says whether the system could.
     pub fn populate(&self, range: Range<usize>) -> bool {
-        self.advise(Advice::PopulateWrite, range).is_ok()
+        self.hint(Advice::LinuxPopulateWrite, range)
     }
 
     /// Returns the pages of `range` to the system.
@@ -72,20 +75,19 @@ impl Mapping {
     ///
     /// `range` is whole pages of this mapping, and nothing refers to them.
     pub unsafe fn discard(&self, range: Range<usize>) {
-        use rustix::mm::{Advice, madvise};
-
         // A huge page that is partly unmapped stays allocated until memory runs short. Calling a
         // part of it cold has the kernel split it now.
         for edge in [range.start, range.end - page_size()] {
-            // SAFETY: The page is in the mapping, and this advice leaves its contents alone.
-            _ = unsafe { madvise(self.at(edge).cast(), page_size(), Advice::LinuxCold) };
+            self.hint(Advice::LinuxCold, edge..edge + page_size());
         }
         // SAFETY: The caller vouches that nobody sees these pages turn to zeros.
         _ = unsafe { madvise(self.at(range.start).cast(), range.len(), Advice::LinuxDontNeed) };
     }
 
-    fn advise(&self, advice: Advice, range: Range<usize>) -> io::Result<()> {
-        self.map.advise_range(advice, self.padding + range.start, range.len())
+    /// Gives advice that changes no byte, and says whether it was taken.
+    fn hint(&self, advice: Advice, range: Range<usize>) -> bool {
+        // SAFETY: Such advice only changes how the memory is backed.
+        unsafe { madvise(self.at(range.start).cast(), range.len(), advice) }.is_ok()
     }
 }
 

@@ -64,6 +64,14 @@ fn resident_memory_follows_the_live_slots() {
 }
 
 #[test]
+fn a_slot_is_resident_once_populated() {
+    let slot = Arena::new(MIB).unwrap().slot(SLOT).unwrap();
+    assert_eq!(resident_bytes(slot.bytes().as_ptr(), SLOT), 0);
+    slot.populate();
+    assert_eq!(resident_bytes(slot.bytes().as_ptr(), SLOT), SLOT);
+}
+
+#[test]
 fn a_block_may_be_huge_only_while_it_has_no_hole() {
     if !has_huge_pages() {
         return;
