@@ -1,9 +1,29 @@
-//! Block formats, matrix products, attention and norms for the Ganglion engine.
+//! The arithmetic of the Ganglion engine: slices in, slices out.
+//!
+//! [`Kernels`] is an instruction set that this CPU has, and its methods are the kernels. Each is
+//! written once, over vectors of sixteen lanes in which a lane owns an output. An output is
+//! therefore summed in one order, and has the same bits whatever the instruction set, the batch
+//! or the share of the work that a thread was given.
+//!
+//! Kernels trust their shapes, which are checked when a model is opened, and panic on a mismatch.
 
+mod attention;
 mod codec;
+mod dispatch;
+mod elementwise;
 mod format;
+mod grid;
+mod inputs;
+mod math;
+mod matmul;
 mod panel;
+mod simd;
 
+pub use attention::{Attention, HeadPage, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
 pub use codec::{dequantize, quantize};
+pub use dispatch::Kernels;
 pub use format::Format;
+pub use grid::GridMut;
+pub use inputs::{InputBlock, Inputs};
+pub use matmul::Matrix;
 pub use panel::{PANEL_ROWS, interleave};

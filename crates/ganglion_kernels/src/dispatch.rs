@@ -1,0 +1,84 @@
+//! Choosing an instruction set at run time.
+
+use crate::simd::{Kernel, Simd, scalar::Scalar};
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{avx2::Avx2, avx512::Avx512};
+
+/// The kernels, for one instruction set that this CPU has.
+///
+/// All instruction sets give the same bits, and differ only in speed.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernels(Isa);
+
+#[derive(Clone, Copy, Debug)]
+enum Isa {
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+}
+
+impl Kernels {
+    /// Plain Rust, which runs anywhere.
+    pub const SCALAR: Self = Self(Isa::Scalar);
+
+    /// The fastest kernels for this CPU.
+    pub fn detect() -> Self {
+        Self::available().next().unwrap_or(Self::SCALAR)
+    }
+
+    /// All the kernels that this CPU can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Isa::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Isa::Avx2),
+            Some(Isa::Scalar),
+        ]
+        .into_iter()
+        .flatten()
+        .map(Self)
+    }
+
+    /// The instruction set's name, in lower case.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Isa::Scalar => "scalar",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) => "avx512",
+        }
+    }
+
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.0 {
+            Isa::Scalar => Scalar.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(simd) => simd.run(kernel),
+        }
+    }
+
+    /// Runs plain loops, which the compiler vectorises for this instruction set.
+    ///
+    /// `body` must be `#[inline(always)]`. Rust neither reorders nor fuses float operations, so
+    /// its result does not depend on the instruction set.
+    pub(crate) fn vectorized<R>(self, body: impl FnOnce() -> R) -> R {
+        struct Plain<F>(F);
+
+        impl<R, F: FnOnce() -> R> Kernel for Plain<F> {
+            type Output = R;
+
+            #[inline(always)]
+            fn run<S: Simd>(self, _: S) -> R {
+                self.0()
+            }
+        }
+
+        self.run(Plain(body))
+    }
+}

@@ -1,0 +1,122 @@
+//! A matrix product's inputs: rows of activations, as floats and rounded to eight bits.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Kernels, math::ROUNDER};
+
+/// 32 activations as signed bytes, with the sums that undo a weight format's offsets.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct InputBlock {
+    /// The codes, four to an element.
+    pub(crate) quads: [i32; 8],
+    pub(crate) scale: f32,
+    /// The sum of the rounded activations, negated.
+    pub(crate) negated_sum: f32,
+    /// -8 times the sum of the codes.
+    pub(crate) offset: i32,
+    /// -8 times the sum of the first 16 codes.
+    pub(crate) half_offset: i32,
+}
+
+impl InputBlock {
+    /// The number of activations in a block.
+    pub const LEN: usize = 32;
+
+    /// The number of blocks in a row of `cols`. Only float weights have rows that leave a remainder.
+    pub const fn count(cols: usize) -> usize {
+        cols / Self::LEN
+    }
+
+    #[inline(always)]
+    fn new(values: &[f32; Self::LEN]) -> Self {
+        // Compared as integers, magnitudes vectorise and a NaN wins.
+        let largest =
+            f32::from_bits(values.iter().fold(0, |max, value| max.max(value.abs().to_bits())));
+        let factor = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
+        let mut codes = [0_i8; Self::LEN];
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = (value * factor + ROUNDER).to_bits() as i8;
+        }
+        let sum_of = |codes: &[i8]| codes.iter().map(|&code| i32::from(code)).sum::<i32>();
+        let (half, sum, scale) = (sum_of(&codes[..16]), sum_of(&codes), largest / 127.0);
+        Self {
+            quads: bytemuck::cast(codes),
+            scale,
+            negated_sum: -scale * sum as f32,
+            offset: -8 * sum,
+            half_offset: -8 * half,
+        }
+    }
+}
+
+impl Kernels {
+    /// Rounds a row of activations to eight bits, with a scale for every 32.
+    pub fn round_inputs(self, values: &[f32], blocks: &mut [InputBlock]) {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for (block, values) in blocks.iter_mut().zip(values.as_chunks().0) {
+                    *block = InputBlock::new(values);
+                }
+            },
+        );
+    }
+}
+
+/// Some rows of a buffer of activations. Float weights read the values, and others the blocks.
+#[derive(Clone, Copy, Debug)]
+pub struct Inputs<'a> {
+    values: &'a [f32],
+    blocks: &'a [InputBlock],
+    cols: usize,
+    rows: Rows<'a>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Rows<'a> {
+    From(usize),
+    Picked(&'a [u32]),
+}
+
+impl<'a> Inputs<'a> {
+    /// Rows of `cols` values, and the same rows as [`Kernels::round_inputs`] left them.
+    pub fn new(values: &'a [f32], blocks: &'a [InputBlock], cols: usize) -> Self {
+        Self { values, blocks, cols, rows: Rows::From(0) }
+    }
+
+    /// The buffer's rows from `first` on.
+    pub fn starting_at(self, first: usize) -> Self {
+        Self { rows: Rows::From(first), ..self }
+    }
+
+    /// The buffer's rows with these indices.
+    pub fn picked(self, rows: &'a [u32]) -> Self {
+        Self { rows: Rows::Picked(rows), ..self }
+    }
+
+    pub(crate) fn cols(&self) -> usize {
+        self.cols
+    }
+
+    #[inline(always)]
+    pub(crate) fn values(&self, row: usize) -> &'a [f32] {
+        &self.values[self.span(row, self.cols)]
+    }
+
+    #[inline(always)]
+    pub(crate) fn blocks(&self, row: usize) -> &'a [InputBlock] {
+        &self.blocks[self.span(row, InputBlock::count(self.cols))]
+    }
+
+    #[inline(always)]
+    fn span(&self, row: usize, width: usize) -> Range<usize> {
+        let row = match self.rows {
+            Rows::From(first) => first + row,
+            Rows::Picked(rows) => rows[row] as usize,
+        };
+        row * width..(row + 1) * width
+    }
+}

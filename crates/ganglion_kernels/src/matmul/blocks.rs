@@ -1,0 +1,170 @@
+//! The block family: every quantized format as unsigned codes, scales and offsets.
+//!
+//! A weight is `scale * (code - zero) - minimum`. A format only says where in a panel's block
+//! those are, so it costs no code for any one instruction set. Offsets here are into a panel's
+//! block, sixteen times what they are in GGUF's.
+
+use crate::{
+    Format, PANEL_ROWS,
+    simd::{Simd, unit},
+};
+
+/// The low nibble of each byte.
+pub(super) const NIBBLES: i32 = 0x0f0f_0f0f;
+
+/// A quantized format. A block is cut into spans of 32 weights, and a span into 8 quads.
+pub(crate) trait Blocks {
+    const FORMAT: Format;
+    /// The width of a code.
+    const BITS: usize;
+    /// The code that stands for zero: 0, or a power of two from 8 up.
+    const ZERO: usize;
+    /// How many groups of weights in a span have a scale of their own: 1 or 2.
+    const GROUPS: usize = 1;
+
+    /// Four codes for each row.
+    fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints;
+
+    /// Each row's scale, for the `group`th group of the block.
+    #[inline(always)]
+    fn scale<S: Simd>(simd: S, block: &[u8], _group: usize) -> S::Floats {
+        simd.load_f16(unit(block, 0, 0))
+    }
+
+    /// What each row subtracts from every weight of a span.
+    #[inline(always)]
+    fn minimum<S: Simd>(_simd: S, _block: &[u8], _span: usize) -> Option<S::Floats> {
+        None
+    }
+}
+
+/// The low (`half` 0) or high (`half` 1) nibbles of a unit of the field at GGUF's `offset`.
+#[inline(always)]
+fn nibbles<S: Simd>(simd: S, block: &[u8], offset: usize, index: usize, half: usize) -> S::Ints {
+    let bytes = simd.load_ints(unit(block, offset * PANEL_ROWS, index));
+    simd.and(simd.shift_right(bytes, 4 * half), NIBBLES)
+}
+
+/// Moves the bits at `from` in each byte of a unit to just above the nibble, and keeps `mask`.
+#[inline(always)]
+fn upper_bits<S: Simd>(simd: S, bytes: &[u8; 64], from: usize, mask: i32) -> S::Ints {
+    let bytes = simd.load_ints(bytes);
+    simd.and(
+        simd.shift_right(
+            simd.shift_left(bytes, 4_usize.saturating_sub(from)),
+            from.saturating_sub(4),
+        ),
+        mask,
+    )
+}
+
+pub(crate) struct Q8_0;
+
+impl Blocks for Q8_0 {
+    const FORMAT: Format = Format::Q8_0;
+    const BITS: usize = 8;
+    const ZERO: usize = 128;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        simd.load_ints(unit(block, 2 * PANEL_ROWS, quad))
+    }
+}
+
+pub(crate) struct Q4_0;
+
+impl Blocks for Q4_0 {
+    const FORMAT: Format = Format::Q4_0;
+    const BITS: usize = 4;
+    const ZERO: usize = 8;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        nibbles(simd, block, 2, quad % 4, quad / 4)
+    }
+}
+
+pub(crate) struct Q5_0;
+
+impl Blocks for Q5_0 {
+    const FORMAT: Format = Format::Q5_0;
+    const BITS: usize = 5;
+    const ZERO: usize = 16;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        let fifth = upper_bits(simd, unit(block, 2 * PANEL_ROWS, 0), quad, 0x1010_1010);
+        simd.or(nibbles(simd, block, 6, quad % 4, quad / 4), fifth)
+    }
+}
+
+pub(crate) struct Q4K;
+
+impl Q4K {
+    /// A span's scale (`which` 0) or minimum (`which` 1): six bits, times the block's `f16`.
+    ///
+    /// The first four of each have a byte apiece, whose top two bits belong to the last four.
+    #[inline(always)]
+    fn factor<S: Simd>(simd: S, block: &[u8], span: usize, which: usize) -> S::Floats {
+        let own = simd.load_u8(unit(block, 4 * PANEL_ROWS, 4 * which + span % 4));
+        let bits = if span < 4 {
+            simd.and(own, 0x3f)
+        } else {
+            let shared = simd.load_u8(unit(block, 4 * PANEL_ROWS, 8 + span % 4));
+            simd.or(
+                simd.and(simd.shift_right(shared, 4 * which), 0x0f),
+                simd.and(simd.shift_right(own, 2), 0x30),
+            )
+        };
+        simd.mul(simd.load_f16(unit(block, 0, which)), simd.convert(bits))
+    }
+}
+
+impl Blocks for Q4K {
+    const FORMAT: Format = Format::Q4K;
+    const BITS: usize = 4;
+    const ZERO: usize = 0;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
+        nibbles(simd, block, 16, span / 2 * 8 + quad, span % 2)
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(simd: S, block: &[u8], group: usize) -> S::Floats {
+        Self::factor(simd, block, group, 0)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Simd>(simd: S, block: &[u8], span: usize) -> Option<S::Floats> {
+        Some(Self::factor(simd, block, span, 1))
+    }
+}
+
+pub(crate) struct Q6K;
+
+impl Blocks for Q6K {
+    const FORMAT: Format = Format::Q6K;
+    const BITS: usize = 6;
+    const ZERO: usize = 32;
+    const GROUPS: usize = 2;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
+        let (half, quarter) = (span / 4, span % 4);
+        let low = nibbles(simd, block, 0, half * 16 + quarter % 2 * 8 + quad, quarter / 2);
+        let high = upper_bits(
+            simd,
+            unit(block, 128 * PANEL_ROWS, half * 8 + quad),
+            2 * quarter,
+            0x3030_3030,
+        );
+        simd.or(low, high)
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(simd: S, block: &[u8], group: usize) -> S::Floats {
+        let own = simd.convert(simd.load_i8(unit(block, 192 * PANEL_ROWS, group)));
+        simd.mul(simd.load_f16(unit(block, 208 * PANEL_ROWS, 0)), own)
+    }
+}

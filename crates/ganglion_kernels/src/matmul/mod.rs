@@ -1,0 +1,215 @@
+//! Matrix products, for one token or many.
+//!
+//! A product is cut into tiles of a panel or two by a few tokens, whose sums stay in registers.
+//! The tiling decides how fast an output is computed, never what it is.
+
+#![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
+
+mod blocks;
+mod float;
+mod quantized;
+
+use std::marker::PhantomData;
+
+use crate::{
+    Format, GridMut, Inputs, Kernels, PANEL_ROWS,
+    simd::{Kernel, Simd},
+};
+
+/// How far ahead of a single panel's stream to prefetch, in bytes.
+const PREFETCH_DISTANCE: usize = 2048;
+
+/// Weights laid out in panels.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix<'a> {
+    format: Format,
+    cols: usize,
+    bytes: &'a [u8],
+}
+
+impl<'a> Matrix<'a> {
+    /// Strips whose height is a multiple of this are computed at full speed.
+    pub const STRIP_ROWS: usize = 2 * PANEL_ROWS;
+
+    /// The matrix that starts at `bytes`, which may be at any alignment and run on past its end.
+    pub fn new(format: Format, cols: usize, bytes: &'a [u8]) -> Self {
+        Self { format, cols, bytes }
+    }
+
+    /// The same matrix from row `first` on, which must start a panel.
+    pub fn starting_at(self, first: usize) -> Self {
+        assert!(first.is_multiple_of(PANEL_ROWS), "row {first} is inside a panel");
+        Self { bytes: &self.bytes[self.format.matrix_bytes(first, self.cols)..], ..self }
+    }
+}
+
+/// The code for one [`Format`].
+trait Weights {
+    /// `P` panels times the `T` inputs from `first`, prefetching as many bytes from `ahead`.
+    fn product<S: Simd, const P: usize, const T: usize>(
+        simd: S,
+        panels: [&[u8]; P],
+        inputs: &Inputs,
+        first: usize,
+        ahead: *const u8,
+    ) -> [[S::Floats; P]; T];
+
+    /// The weights of one row of a panel.
+    fn row<S: Simd>(simd: S, panel: &[u8], lane: usize, out: &mut [f32]);
+}
+
+/// Evaluates `$body` with `$weights` naming the [`Weights`] of `$format`.
+macro_rules! with_weights {
+    ($format:expr, $weights:ident => $body:expr) => {
+        with_weights!($format, $weights, $body;
+            F32 => float::Floats<4, false>, F16 => float::Floats<2, false>, Bf16 => float::Floats<2, true>,
+            Q8_0 => blocks::Q8_0, Q4_0 => blocks::Q4_0, Q5_0 => blocks::Q5_0, Q4K => blocks::Q4K, Q6K => blocks::Q6K)
+    };
+    ($format:expr, $weights:ident, $body:expr; $($variant:ident => $type:ty),*) => {
+        match $format {
+            $(Format::$variant => {
+                type $weights = $type;
+                $body
+            })*
+        }
+    };
+}
+
+impl Kernels {
+    /// Sets `out[t][r]` to row `r` of `matrix` times input `t`, for all of `out`.
+    ///
+    /// # Panics
+    ///
+    /// If the widths differ, or the matrix or the inputs have too few rows.
+    pub fn matmul(self, matrix: Matrix, inputs: Inputs, mut out: GridMut) {
+        assert_eq!(matrix.cols, inputs.cols(), "the matrix and its inputs differ in width");
+        let size = matrix.format.panel_bytes(matrix.cols);
+        let operands = &mut Operands { bytes: matrix.bytes, size, inputs, out: &mut out };
+        with_weights!(matrix.format, W => self.run(Product::<W>(operands, PhantomData)));
+    }
+
+    /// Decodes one row of `matrix` into `out`, as for an embedding.
+    pub fn matrix_row(self, matrix: Matrix, row: usize, out: &mut [f32]) {
+        let lane = row % PANEL_ROWS;
+        let panel = &matrix.starting_at(row - lane).bytes[..matrix.format.panel_bytes(matrix.cols)];
+        with_weights!(matrix.format, W => self.run(Row::<W> { panel, lane, out, weights: PhantomData }));
+    }
+}
+
+struct Operands<'a, 'b> {
+    bytes: &'a [u8],
+    /// The size of a panel.
+    size: usize,
+    inputs: Inputs<'a>,
+    out: &'a mut GridMut<'b>,
+}
+
+struct Product<'r, 'a, 'b, W>(&'r mut Operands<'a, 'b>, PhantomData<W>);
+
+impl<W: Weights> Kernel for Product<'_, '_, '_, W> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(operands, weights) = self;
+        let (tokens, panels) = (operands.out.rows(), operands.out.cols().div_ceil(PANEL_ROWS));
+        // A few tokens wait on memory, which is fastest as one stream. More wait on arithmetic.
+        let paired = S::PAIRS && tokens > 3;
+        for panel in (0..panels).step_by(if paired { 2 } else { 1 }) {
+            let mut first = 0;
+            while first < tokens {
+                // Tiles of even size, so that none is left with a single token.
+                let left = tokens - first;
+                let count = if left >= 2 * S::TOKENS {
+                    S::TOKENS
+                } else if left > S::TOKENS {
+                    left.div_ceil(2)
+                } else {
+                    left
+                };
+                let at = (panel, first);
+                match count {
+                    1 => simd.run(Tile::<W, 1, 1> { operands, at, weights }),
+                    2 if S::TOKENS >= 2 => simd.run(Tile::<W, 1, 2> { operands, at, weights }),
+                    3 if paired => simd.run(Tile::<W, 2, 3> { operands, at, weights }),
+                    3 if S::TOKENS >= 3 => simd.run(Tile::<W, 1, 3> { operands, at, weights }),
+                    4 if paired => simd.run(Tile::<W, 2, 4> { operands, at, weights }),
+                    4 if S::TOKENS >= 4 && !S::PAIRS => {
+                        simd.run(Tile::<W, 1, 4> { operands, at, weights });
+                    }
+                    5 if paired => simd.run(Tile::<W, 2, 5> { operands, at, weights }),
+                    6 if paired => simd.run(Tile::<W, 2, 6> { operands, at, weights }),
+                    _ => unreachable!("no tile has {count} tokens"),
+                }
+                first += count;
+            }
+        }
+    }
+}
+
+struct Tile<'r, 'a, 'b, W, const P: usize, const T: usize> {
+    operands: &'r mut Operands<'a, 'b>,
+    /// The first panel and the first token.
+    at: (usize, usize),
+    weights: PhantomData<W>,
+}
+
+impl<W: Weights, const P: usize, const T: usize> Kernel for Tile<'_, '_, '_, W, P, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let (Operands { bytes, size, inputs, out }, (panel, first)) = (self.operands, self.at);
+        // A pair that hangs over the edge computes the last panel twice.
+        let last = (out.cols() - 1) / PANEL_ROWS;
+        let mut panels: [&[u8]; P] = [&[]; P];
+        for p in 0..P {
+            panels[p] = &bytes[(panel + p).min(last) * *size..][..*size];
+        }
+        let ahead =
+            panels[0].as_ptr().wrapping_add(if P == 1 { PREFETCH_DISTANCE } else { P * *size });
+        let totals = W::product::<S, P, T>(simd, panels, inputs, first, ahead);
+        for t in 0..T {
+            let row = out.row(first + t);
+            for p in 0..P {
+                let values = simd.store(totals[t][p]);
+                let rest = row.get_mut((panel + p) * PANEL_ROWS..).unwrap_or_default();
+                match rest.first_chunk_mut() {
+                    Some(whole) => *whole = values,
+                    None => store_part(values, rest),
+                }
+            }
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn store_part(values: [f32; PANEL_ROWS], out: &mut [f32]) {
+    out.copy_from_slice(&values[..out.len()]);
+}
+
+/// Prefetches `bytes` from `address`, and returns their end.
+#[inline(always)]
+fn prefetch<S: Simd>(simd: S, address: *const u8, bytes: usize) -> *const u8 {
+    for line in 0..bytes.div_ceil(64) {
+        simd.prefetch(address.wrapping_add(64 * line));
+    }
+    address.wrapping_add(bytes)
+}
+
+struct Row<'a, W> {
+    panel: &'a [u8],
+    lane: usize,
+    out: &'a mut [f32],
+    weights: PhantomData<W>,
+}
+
+impl<W: Weights> Kernel for Row<'_, W> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        W::row(simd, self.panel, self.lane, self.out);
+    }
+}

@@ -1,0 +1,177 @@
+//! AVX2 with FMA and F16C: a vector is two registers.
+
+#![expect(unsafe_code, reason = "intrinsics")]
+#![expect(clippy::undocumented_unsafe_blocks, reason = "one argument covers them all: see `Avx2`")]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Kernel, LANES, Simd};
+
+/// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
+///
+/// That is all that the `unsafe` blocks below need: none of them accesses memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c"))
+        .then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type Floats = [__m256; 2];
+    type Ints = [__m256i; 2];
+
+    const TOKENS: usize = 4;
+    const PAIRS: bool = false;
+    const QUERIES: usize = 2;
+    const NARROW: bool = true;
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        unsafe { enabled(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        [unsafe { _mm256_set1_ps(value) }; 2]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        let halves: [__m128i; 2] = cast(*bytes);
+        unsafe { [_mm256_cvtph_ps(halves[0]), _mm256_cvtph_ps(halves[1])] }
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        let halves: [__m128i; 2] = cast(*bytes);
+        cast(self.shift_left(
+            unsafe { [_mm256_cvtepu16_epi32(halves[0]), _mm256_cvtepu16_epi32(halves[1])] },
+            16,
+        ))
+    }
+
+    #[inline(always)]
+    fn store(self, values: Self::Floats) -> [f32; LANES] {
+        cast(values)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        unsafe { [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        unsafe { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn splat_int(self, value: i32) -> Self::Ints {
+        [unsafe { _mm256_set1_epi32(value) }; 2]
+    }
+
+    #[inline(always)]
+    fn load_ints(self, bytes: &[u8; 4 * LANES]) -> Self::Ints {
+        cast(*bytes)
+    }
+
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        let halves: [i64; 2] = cast(*bytes);
+        unsafe {
+            [
+                _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(halves[0])),
+                _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(halves[1])),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        let halves: [i64; 2] = cast(*bytes);
+        unsafe {
+            [
+                _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[0])),
+                _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[1])),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        unsafe { [_mm256_add_epi32(a[0], b[0]), _mm256_add_epi32(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn and(self, a: Self::Ints, mask: i32) -> Self::Ints {
+        let [mask, _] = self.splat_int(mask);
+        unsafe { [_mm256_and_si256(a[0], mask), _mm256_and_si256(a[1], mask)] }
+    }
+
+    #[inline(always)]
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        unsafe { [_mm256_or_si256(a[0], b[0]), _mm256_or_si256(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        let [bits, _] = self.splat_int(bits as i32);
+        unsafe { [_mm256_sllv_epi32(a[0], bits), _mm256_sllv_epi32(a[1], bits)] }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        let [bits, _] = self.splat_int(bits as i32);
+        unsafe { [_mm256_srlv_epi32(a[0], bits), _mm256_srlv_epi32(a[1], bits)] }
+    }
+
+    #[inline(always)]
+    fn convert(self, a: Self::Ints) -> Self::Floats {
+        unsafe { [_mm256_cvtepi32_ps(a[0]), _mm256_cvtepi32_ps(a[1])] }
+    }
+
+    #[inline(always)]
+    fn reinterpret(self, a: Self::Ints) -> Self::Floats {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
+        let [quad, _] = self.splat_int(quad);
+        unsafe {
+            [
+                _mm256_add_epi16(sum[0], _mm256_maddubs_epi16(codes[0], quad)),
+                _mm256_add_epi16(sum[1], _mm256_maddubs_epi16(codes[1], quad)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn widen(self, sum: Self::Ints) -> Self::Ints {
+        let [ones, _] = self.splat_int(0x0001_0001);
+        unsafe { [_mm256_madd_epi16(sum[0], ones), _mm256_madd_epi16(sum[1], ones)] }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,150 @@
+//! AVX-512 with VNNI: a vector is one register.
+
+#![expect(unsafe_code, reason = "intrinsics")]
+#![expect(
+    clippy::undocumented_unsafe_blocks,
+    reason = "one argument covers them all: see `Avx512`"
+)]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Kernel, LANES, Simd};
+
+/// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
+///
+/// That is all that the `unsafe` blocks below need: none of them accesses memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni"))
+        .then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+
+    const TOKENS: usize = 6;
+    const PAIRS: bool = true;
+    const QUERIES: usize = 6;
+    const NARROW: bool = false;
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<K: Kernel>(simd: Avx512, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        unsafe { enabled(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        unsafe { _mm512_cvtph_ps(cast(*bytes)) }
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        cast(self.shift_left(unsafe { _mm512_cvtepu16_epi32(cast(*bytes)) }, 16))
+    }
+
+    #[inline(always)]
+    fn store(self, values: Self::Floats) -> [f32; LANES] {
+        cast(values)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        unsafe { _mm512_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        unsafe { _mm512_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn splat_int(self, value: i32) -> Self::Ints {
+        unsafe { _mm512_set1_epi32(value) }
+    }
+
+    #[inline(always)]
+    fn load_ints(self, bytes: &[u8; 4 * LANES]) -> Self::Ints {
+        cast(*bytes)
+    }
+
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        unsafe { _mm512_cvtepu8_epi32(cast(*bytes)) }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        unsafe { _mm512_cvtepi8_epi32(cast(*bytes)) }
+    }
+
+    #[inline(always)]
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        unsafe { _mm512_add_epi32(a, b) }
+    }
+
+    #[inline(always)]
+    fn and(self, a: Self::Ints, mask: i32) -> Self::Ints {
+        unsafe { _mm512_and_si512(a, self.splat_int(mask)) }
+    }
+
+    #[inline(always)]
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        unsafe { _mm512_or_si512(a, b) }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        unsafe { _mm512_sllv_epi32(a, self.splat_int(bits as i32)) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        unsafe { _mm512_srlv_epi32(a, self.splat_int(bits as i32)) }
+    }
+
+    #[inline(always)]
+    fn convert(self, a: Self::Ints) -> Self::Floats {
+        unsafe { _mm512_cvtepi32_ps(a) }
+    }
+
+    #[inline(always)]
+    fn reinterpret(self, a: Self::Ints) -> Self::Floats {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
+        unsafe { _mm512_dpbusd_epi32(sum, codes, self.splat_int(quad)) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

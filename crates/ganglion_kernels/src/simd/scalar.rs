@@ -1,0 +1,102 @@
+//! Plain Rust: the reference for the other instruction sets, and the fallback.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{Kernel, LANES, Simd, unit};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scalar;
+
+impl Simd for Scalar {
+    type Floats = [f32; LANES];
+    type Ints = [i32; LANES];
+
+    const TOKENS: usize = 1;
+    const PAIRS: bool = false;
+    const QUERIES: usize = 1;
+    const NARROW: bool = false;
+
+    #[inline(never)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        kernel.run(self)
+    }
+
+    fn splat(self, value: f32) -> Self::Floats {
+        [value; LANES]
+    }
+
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        *values
+    }
+
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        from_fn(|i| f16::from_le_bytes(*unit(bytes, 0, i)).to_f32())
+    }
+
+    fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        from_fn(|i| bf16::from_le_bytes(*unit(bytes, 0, i)).to_f32())
+    }
+
+    fn store(self, values: Self::Floats) -> [f32; LANES] {
+        values
+    }
+
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        from_fn(|i| a[i].mul_add(b[i], c[i]))
+    }
+
+    fn splat_int(self, value: i32) -> Self::Ints {
+        [value; LANES]
+    }
+
+    fn load_ints(self, bytes: &[u8; 4 * LANES]) -> Self::Ints {
+        from_fn(|i| i32::from_le_bytes(*unit(bytes, 0, i)))
+    }
+
+    fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        bytes.map(i32::from)
+    }
+
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        bytes.map(|byte| i32::from(byte.cast_signed()))
+    }
+
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    fn and(self, a: Self::Ints, mask: i32) -> Self::Ints {
+        a.map(|lane| lane & mask)
+    }
+
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        from_fn(|i| a[i] | b[i])
+    }
+
+    fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        a.map(|lane| lane << bits)
+    }
+
+    fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        a.map(|lane| (lane.cast_unsigned() >> bits).cast_signed())
+    }
+
+    fn convert(self, a: Self::Ints) -> Self::Floats {
+        a.map(|lane| lane as f32)
+    }
+
+    fn reinterpret(self, a: Self::Ints) -> Self::Floats {
+        a.map(|lane| f32::from_bits(lane.cast_unsigned()))
+    }
+
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
+        let inputs = quad.to_le_bytes().map(|byte| i32::from(byte.cast_signed()));
+        from_fn(|i| sum[i] + (0..4).map(|j| (codes[i] >> (8 * j) & 0xff) * inputs[j]).sum::<i32>())
+    }
+}

@@ -1,0 +1,78 @@
+//! Row operations, against their definitions in double precision.
+
+mod common;
+
+use common::{bits, dot, noise};
+use ganglion_kernels::Kernels;
+
+/// No multiple of any vector's length.
+const LEN: usize = 102;
+
+/// Checks `operation` against `expected`, and that every instruction set gives the same bits.
+fn check(operation: impl Fn(Kernels, &mut [f32]), expected: impl Fn(&[f64], usize) -> f64) {
+    let input = noise(1, LEN);
+    let run = |kernels| {
+        let mut row = input.clone();
+        operation(kernels, &mut row);
+        row
+    };
+    let (scalar, wide) =
+        (run(Kernels::SCALAR), input.iter().map(|&x| f64::from(x)).collect::<Vec<_>>());
+    for (i, &got) in scalar.iter().enumerate() {
+        assert!(
+            (f64::from(got) - expected(&wide, i)).abs() < 1e-6,
+            "{i}: {got} for {}",
+            expected(&wide, i)
+        );
+    }
+    Kernels::available().for_each(|kernels| assert_eq!(bits(&run(kernels)), bits(&scalar)));
+}
+
+#[test]
+fn the_norm_divides_by_the_root_mean_square() {
+    let values = noise(2, LEN);
+    let root = (dot(&values, &values) / LEN as f64 + 0.25).sqrt();
+    check(
+        |kernels, row| kernels.rms_norm(&values, &noise(1, LEN), 0.25, row),
+        |x, i| x[i] * f64::from(values[i]) / root,
+    );
+}
+
+#[test]
+fn swiglu_gates_by_silu() {
+    check(
+        |kernels, row| kernels.swiglu(row, &[2.0; LEN]),
+        |x, i| 2.0 * x[i] / (1.0 + (-x[i]).exp()),
+    );
+}
+
+#[test]
+fn a_quarter_turn_swaps_a_heads_halves() {
+    let rotation = [[0.0; 17], [1.0; 17]].concat();
+    check(
+        |kernels, row| kernels.rotate(row, &rotation),
+        |x, i| if i % 34 < 17 { -x[i + 17] } else { x[i - 17] },
+    );
+}
+
+#[test]
+fn exact_sums_keep_a_small_term_between_large_ones_that_cancel() {
+    let small = noise(2, LEN);
+    let operation = |kernels: Kernels, row: &mut [f32]| {
+        let mut sums = [0; LEN];
+        for (terms, scale) in [(&[1e6; LEN][..], 1.0), (&small, 0.5), (&[1e6; LEN], -1.0)] {
+            assert!(kernels.add_exact(&mut sums, terms, scale));
+        }
+        kernels.drain_exact(&mut sums, 3.0, row);
+        assert_eq!(sums, [0; LEN]);
+    };
+    check(operation, |x, i| x[i] + 1.5 * f64::from(small[i]));
+}
+
+#[test]
+fn exact_sums_report_what_they_cannot_hold() {
+    for term in [f32::NAN, f32::INFINITY, -4e7] {
+        Kernels::available()
+            .for_each(|kernels| assert!(!kernels.add_exact(&mut [0; 2], &[1.0, term], 1.0)));
+    }
+}

@@ -1,0 +1,171 @@
+//! Matrix products, against the `gguf` package's weights multiplied in double precision.
+
+mod common;
+
+use bytemuck::Zeroable;
+use common::{bits, dot, noise};
+use ganglion_kernels::{
+    Format, GridMut, InputBlock, Inputs, Kernels, Matrix, PANEL_ROWS, interleave,
+};
+use half::{bf16, f16};
+use safetensors::SafeTensors;
+
+const ROWS: usize = 19;
+const COLS: usize = 512;
+
+struct Weights {
+    format: Format,
+    panels: Vec<u8>,
+    values: Vec<f32>,
+}
+
+impl Weights {
+    fn new(format: Format, rows: &[u8], values: Vec<f32>) -> Self {
+        let mut panels = vec![0; format.matrix_bytes(ROWS, COLS)];
+        let size = format.panel_bytes(COLS);
+        for (panel, rows) in panels.chunks_mut(size).zip(rows.chunks(size)) {
+            interleave(format, rows.chunks(size / PANEL_ROWS), panel);
+        }
+        Self { format, panels, values }
+    }
+
+    fn of(format: Format) -> Self {
+        // Multiples of 1/128, which every float format holds exactly.
+        let exact: Vec<f32> =
+            noise(1, ROWS * COLS).iter().map(|x| (x * 128.0).round() / 128.0).collect();
+        let bytes: Vec<u8> = match format {
+            Format::F32 => exact.iter().flat_map(|x| x.to_le_bytes()).collect(),
+            Format::F16 => exact.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect(),
+            Format::Bf16 => exact.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect(),
+            _ => {
+                let file = std::fs::read(concat!(
+                    env!("CARGO_MANIFEST_DIR"),
+                    "/../../assets/blocks.safetensors"
+                ))
+                .unwrap();
+                let file = SafeTensors::deserialize(&file).unwrap();
+                let tensor =
+                    |part| file.tensor(&format!("{format}.{part}").to_lowercase()).unwrap().data();
+                let values =
+                    tensor("values").as_chunks().0.iter().map(|&x| f32::from_le_bytes(x)).collect();
+                return Self::new(format, tensor("bytes"), values);
+            }
+        };
+        Self::new(format, &bytes, exact)
+    }
+
+    fn matrix(&self) -> Matrix<'_> {
+        Matrix::new(self.format, COLS, &self.panels)
+    }
+
+    fn times(&self, kernels: Kernels, inputs: &[f32]) -> Vec<f32> {
+        let mut blocks = vec![InputBlock::zeroed(); inputs.len() / InputBlock::LEN];
+        kernels.round_inputs(inputs, &mut blocks);
+        let mut out = vec![f32::NAN; inputs.len() / COLS * ROWS];
+        kernels.matmul(
+            self.matrix(),
+            Inputs::new(inputs, &blocks, COLS),
+            GridMut::new(&mut out, ROWS),
+        );
+        out
+    }
+
+    fn assert_products(&self, kernels: Kernels, inputs: &[f32], tolerance: f64) {
+        for (input, out) in inputs.chunks(COLS).zip(self.times(kernels, inputs).chunks(ROWS)) {
+            for (row, &got) in self.values.chunks(COLS).zip(out) {
+                let (expected, size) =
+                    (dot(row, input), (dot(row, row) * dot(input, input)).sqrt());
+                let error = (f64::from(got) - expected).abs();
+                assert!(
+                    error <= tolerance * size,
+                    "{} on {}: {got} for {expected}",
+                    self.format,
+                    kernels.name()
+                );
+            }
+        }
+    }
+}
+
+fn every_case() -> impl Iterator<Item = (Weights, Kernels)> {
+    Format::ALL
+        .iter()
+        .flat_map(|&format| Kernels::available().map(move |kernels| (Weights::of(format), kernels)))
+}
+
+#[test]
+fn a_panel_keeps_every_weight() {
+    for (weights, kernels) in every_case() {
+        for (row, expected) in weights.values.chunks(COLS).enumerate() {
+            let mut out = [0.0; COLS];
+            kernels.matrix_row(weights.matrix(), row, &mut out);
+            assert_eq!(out, expected, "{} on {}", weights.format, kernels.name());
+        }
+    }
+}
+
+#[test]
+fn products_lose_nothing_when_the_inputs_fit_in_eight_bits() {
+    let mut inputs: Vec<f32> = noise(2, 7 * COLS).iter().map(|x| (x * 127.0).round()).collect();
+    inputs.iter_mut().step_by(InputBlock::LEN).for_each(|x| *x = -127.0);
+    for (weights, kernels) in every_case() {
+        weights.assert_products(kernels, &inputs, 2e-7);
+    }
+}
+
+#[test]
+fn products_of_any_inputs_are_off_by_their_rounding_at_most() {
+    for (weights, kernels) in every_case() {
+        weights.assert_products(kernels, &noise(3, 5 * COLS), 1e-3);
+    }
+}
+
+#[test]
+fn the_largest_codes_and_inputs_do_not_overflow() {
+    for &format in Format::ALL.iter().filter(|format| format.is_quantized()) {
+        // Every code bit set, and scales of one.
+        let mut block =
+            vec![if format == Format::Q8_0 { 0x7f } else { 0xff }; format.block_bytes()];
+        let scales = match format {
+            Format::Q4K => 0..4,
+            Format::Q6K => 208..210,
+            _ => 0..2,
+        };
+        block[scales].as_chunks_mut().0.fill(f16::ONE.to_le_bytes());
+        let rows = block.repeat(ROWS * COLS / format.block_len());
+        let mut values = vec![0.0; ROWS * COLS];
+        ganglion_kernels::dequantize(format, &rows, &mut values);
+        let weights = Weights::new(format, &rows, values);
+        for kernels in Kernels::available() {
+            weights.assert_products(kernels, &[[127.0; COLS], [-127.0; COLS]].concat(), 1e-6);
+        }
+    }
+}
+
+#[test]
+fn every_batch_and_instruction_set_gives_the_bits_of_scalar_tokens_taken_one_by_one() {
+    let inputs = noise(4, 15 * COLS);
+    for (weights, kernels) in every_case() {
+        let alone: Vec<f32> =
+            inputs.chunks(COLS).flat_map(|input| weights.times(Kernels::SCALAR, input)).collect();
+        for tokens in 1..=15 {
+            let together = weights.times(kernels, &inputs[..tokens * COLS]);
+            assert_eq!(
+                bits(&together),
+                bits(&alone[..tokens * ROWS]),
+                "{} on {}",
+                weights.format,
+                kernels.name()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_nan_input_is_not_rounded_away() {
+    let mut inputs = noise(5, COLS);
+    inputs[77] = f32::NAN;
+    for (weights, kernels) in every_case() {
+        assert!(weights.times(kernels, &inputs).iter().all(|out| out.is_nan()));
+    }
+}
