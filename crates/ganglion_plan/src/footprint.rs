@@ -1,0 +1,121 @@
+//! What one model takes in memory.
+
+use ganglion_flash::{ALIGN, page_size, slot_bytes};
+use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS};
+use ganglion_model::{Attention, Embedding, Extent, Manifest, Mixer, Pack};
+
+/// The entity, the manifest's entry and the arena's record of one cluster.
+const CLUSTER_RECORD_BYTES: usize = 768;
+
+/// The clusters that need slots of one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SlotClass {
+    /// The size of a slot.
+    pub slot_bytes: usize,
+    /// The number of clusters.
+    pub clusters: usize,
+}
+
+impl SlotClass {
+    /// The fewest slots that a class runs with: one to compute from while another is read into.
+    pub fn least_slots(&self) -> usize {
+        self.clusters.min(2)
+    }
+}
+
+/// The sizes of a model's parts, in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// The weights that every token needs, and the records that describe the rest.
+    pub fixed: usize,
+    /// An embedding table that can be left on flash, or zero.
+    pub table: usize,
+    /// One page of the KV cache, for all layers.
+    pub kv_page: usize,
+    /// The clusters, by size.
+    pub classes: Vec<SlotClass>,
+    /// Whether the pack starts off a block boundary in its file, so that reads span a block more.
+    skewed: bool,
+}
+
+impl Footprint {
+    /// The footprint of a pack that is, or will be, a file of its own.
+    pub fn of_manifest(manifest: &Manifest, kv: KvFormat) -> Self {
+        Self::new(manifest, kv, false)
+    }
+
+    /// The footprint of an open pack.
+    pub fn of_pack(pack: &Pack, kv: KvFormat) -> Self {
+        Self::new(pack.manifest(), kv, !pack.offset().is_multiple_of(ALIGN as u64))
+    }
+
+    fn new(Manifest { architecture, layout, .. }: &Manifest, kv: KvFormat, skewed: bool) -> Self {
+        let mut this = Self { fixed: 0, table: 0, kv_page: 0, classes: Vec::new(), skewed };
+        this.fixed = this.slot_bytes(layout.fixed);
+        if let Embedding::Table { extent, tensor, .. } = layout.embedding {
+            this.table = this.slot_bytes(extent);
+            this.fixed += slot_bytes(tensor.format.panel_bytes(tensor.cols) + ALIGN);
+        }
+        for layer in &architecture.layers {
+            let Mixer::Attention(attention) = layer.mixer;
+            this.kv_page += attention.kv_heads * head_page(&attention, kv).bytes();
+            // Norms and biases are copied out of the fixed extent, which may not be aligned.
+            let vectors = 3 * architecture.hidden + 3 * attention.heads * attention.head_dim;
+            this.fixed += vectors * size_of::<f32>();
+        }
+        this.kv_page = this.kv_page.next_multiple_of(page_size());
+        for cluster in layout.clusters() {
+            this.fixed += CLUSTER_RECORD_BYTES;
+            match this.class_of(cluster.extent) {
+                Some(class) => this.classes[class].clusters += 1,
+                None => this
+                    .classes
+                    .push(SlotClass { slot_bytes: this.slot_bytes(cluster.extent), clusters: 1 }),
+            }
+        }
+        this
+    }
+
+    /// The size of the slot that `extent` is read into.
+    pub fn slot_bytes(&self, extent: Extent) -> usize {
+        slot_bytes(extent.len as usize + if self.skewed { ALIGN } else { 0 })
+    }
+
+    /// The index in [`classes`](Self::classes) for a cluster's extent.
+    pub fn class_of(&self, extent: Extent) -> Option<usize> {
+        self.classes.iter().position(|class| class.slot_bytes == self.slot_bytes(extent))
+    }
+
+    /// The cache that holds every cluster.
+    pub fn whole_cache(&self) -> usize {
+        self.classes.iter().map(|class| class.slot_bytes * class.clusters).sum()
+    }
+
+    /// The smallest cache that the model runs with.
+    pub fn least_cache(&self) -> usize {
+        self.classes.iter().map(|class| class.slot_bytes * class.least_slots()).sum()
+    }
+
+    /// The KV cache for this many positions.
+    pub fn kv_cache(&self, positions: usize) -> usize {
+        positions.div_ceil(PAGE_POSITIONS).saturating_mul(self.kv_page)
+    }
+
+    /// How many slots each class gets of a `cache` of this size: its least, and an equal share of
+    /// its other clusters.
+    pub fn slots(&self, cache: usize) -> impl Iterator<Item = usize> {
+        let wanted = self.whole_cache() - self.least_cache();
+        let granted = cache.saturating_sub(self.least_cache()).min(wanted);
+        self.classes.iter().map(move |class| {
+            let others = (class.clusters - class.least_slots()) as u128;
+            class.least_slots() + (others * granted as u128 / wanted.max(1) as u128) as usize
+        })
+    }
+}
+
+/// The layout of each of a layer's heads in a page of the KV cache.
+pub fn head_page(attention: &Attention, format: KvFormat) -> HeadPage {
+    HeadPage { format, head_dim: attention.head_dim }
+}

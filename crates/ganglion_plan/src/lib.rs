@@ -1,0 +1,14 @@
+//! Deciding where a memory budget goes, from a model's metadata alone.
+//!
+//! A [`Workload`] says what is to be run. It knows the least budget that would do, and turns any
+//! larger one into a [`Plan`], which the runtime keeps to.
+
+mod bytes;
+mod footprint;
+mod plan;
+mod scratch;
+
+pub use bytes::Bytes;
+pub use footprint::{Footprint, SlotClass, head_page};
+pub use plan::{Breakdown, Plan, PlanError, Workload};
+pub use scratch::{MAX_DRAFT, Shape, TILE_ROWS, Widths};

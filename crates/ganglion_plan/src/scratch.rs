@@ -1,0 +1,92 @@
+//! The size of a step's activations.
+
+use ganglion_flash::page_size;
+use ganglion_kernels::{Attention, InputBlock};
+use ganglion_model::{Manifest, Mixer};
+
+/// The most tokens that are drafted for one pass.
+pub const MAX_DRAFT: usize = 15;
+
+/// The most rows that a thread takes through a cluster at a time.
+pub const TILE_ROWS: usize = 48;
+
+/// How much a step holds at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shape {
+    /// The number of tokens.
+    pub rows: usize,
+    /// The number of those that get logits.
+    pub outputs: usize,
+}
+
+impl Shape {
+    /// Whether `other` fits in this.
+    pub fn holds(self, other: Self) -> bool {
+        other.rows <= self.rows && other.outputs <= self.outputs
+    }
+
+    /// The smallest shape that holds both.
+    pub fn union(self, other: Self) -> Self {
+        Self { rows: self.rows.max(other.rows), outputs: self.outputs.max(other.outputs) }
+    }
+}
+
+/// The widest that each kind of row gets, in any layer of any model that shares the scratch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Widths {
+    /// The residual stream.
+    pub hidden: usize,
+    /// All the query heads.
+    pub queries: usize,
+    /// All the key heads, or all the value heads.
+    pub keys: usize,
+    /// The sines and cosines of all rotary embeddings.
+    pub rotations: usize,
+    /// A router's scores.
+    pub experts: usize,
+    /// A cluster's neurons.
+    pub neurons: usize,
+    /// The logits.
+    pub vocab: usize,
+}
+
+impl Widths {
+    /// How many separately mapped buffers the scratch may be, each rounded up to a page.
+    const BUFFERS: usize = 16;
+
+    pub(crate) fn widen_for(&mut self, Manifest { architecture, layout, .. }: &Manifest) {
+        self.hidden = self.hidden.max(architecture.hidden);
+        self.vocab = self.vocab.max(architecture.vocab);
+        self.rotations = self
+            .rotations
+            .max(architecture.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum());
+        self.neurons =
+            layout.clusters().fold(self.neurons, |widest, cluster| widest.max(cluster.neurons));
+        for layer in &architecture.layers {
+            let Mixer::Attention(attention) = layer.mixer;
+            self.queries = self.queries.max(attention.heads * attention.head_dim);
+            self.keys = self.keys.max(attention.kv_heads * attention.head_dim);
+            self.experts = self.experts.max(layer.ffn.experts());
+        }
+    }
+
+    /// The size of the activations of a step.
+    pub fn step_bytes(&self, shape: Shape) -> usize {
+        // The residual, its norm, the mixer's output, and the clusters' sums in 64 bits; queries
+        // and what they mix; keys and values; scores, and three numbers for each choice.
+        let floats =
+            5 * self.hidden + 2 * self.queries + 2 * self.keys + self.rotations + 4 * self.experts;
+        let blocks = InputBlock::count(self.hidden) + InputBlock::count(self.queries);
+        let row = floats * size_of::<f32>() + blocks * size_of::<InputBlock>();
+        shape.rows.next_multiple_of(MAX_DRAFT + 1) * row
+            + shape.outputs * self.vocab * size_of::<f32>()
+            + (Self::BUFFERS + shape.rows / (MAX_DRAFT + 1)) * page_size()
+    }
+
+    /// The number of floats, and of input blocks, that one thread works in.
+    pub fn workspace(&self) -> (usize, usize) {
+        let cluster = TILE_ROWS * (2 * self.neurons + self.hidden);
+        (cluster.max(Attention::SCRATCH), TILE_ROWS * InputBlock::count(self.neurons))
+    }
+}

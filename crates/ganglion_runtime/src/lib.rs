@@ -1,0 +1,1 @@
+//! The ECS schedule that runs the Ganglion engine.
