@@ -14,8 +14,12 @@ pub(super) type Codes = (f32, f32);
 /// Eight groups of `N` weights, a group to a lane.
 pub(super) struct Groups<const N: usize> {
     pub values: [Lanes; N],
-    /// How much each value's squared error counts.
+    /// How much each value's squared error counts: one, plus its size relative to its group's.
+    ///
+    /// Plain squared error clips large weights too readily for a language model's good, and
+    /// weighting by the square neglects the small ones.
     pub importance: [Lanes; N],
+    /// The ends of each group's range, widened to include zero.
     pub least: Lanes,
     pub greatest: Lanes,
 }
