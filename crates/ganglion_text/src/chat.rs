@@ -73,8 +73,8 @@ fn yes_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Er
 pub struct Message {
     /// Who speaks: `system`, `user`, `assistant`, `tool`, or whatever else the template knows.
     pub role: String,
-    /// A string, a list of parts or null. Templates can tell null from a field that is absent.
-    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    /// A string or a list of parts. A message that only calls tools may have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub content: Option<Value>,
     /// The other fields, such as `tool_calls`.
     #[serde(flatten)]
@@ -106,10 +106,6 @@ impl Message {
     pub fn text(&self) -> Option<&str> {
         self.content.as_ref()?.as_str()
     }
-}
-
-fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
-    Value::deserialize(deserializer).map(Some)
 }
 
 /// A [`Chat`] in the model's own format.

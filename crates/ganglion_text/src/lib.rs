@@ -9,10 +9,13 @@
 mod chat;
 mod error;
 mod file;
+mod load;
 mod model;
 mod sampling;
 mod stop;
 mod stream;
+mod template;
+mod tokenizer;
 
 pub use chat::{Chat, EncodedChat, Message};
 pub use error::TextError;

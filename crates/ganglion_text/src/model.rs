@@ -1,64 +1,170 @@
 //! A model's side of the conversation: its tokenizer, its chat template and its end tokens.
-#![allow(unused_variables, reason = "the tokenizer is not connected")]
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::time::SystemTime;
 
-use crate::{Chat, EncodedChat, TextError};
+use crate::load::{self, Parts};
+use crate::template::{Quoted, Quoter, Template};
+use crate::tokenizer::Kind;
+use crate::{Chat, EncodedChat, Message, StreamDecoder, TextError};
+
+/// Covers the template engine's tables, the time zone, small strings and rounding to pages.
+const FIXED_BYTES: usize = 192 << 10;
+/// A template's source, and its syntax tree and instructions while it renders.
+const BYTES_PER_TEMPLATE_BYTE: usize = 32;
 
 /// A tokenizer, a chat template and the tokens that end a reply.
-#[derive(Debug)]
-pub struct TextModel(std::convert::Infallible);
+///
+/// It does not change once loaded, so one can be shared between threads and sequences.
+pub struct TextModel {
+    parts: Parts,
+    vocab_len: usize,
+}
 
 impl TextModel {
-    /// Loads a model's verbatim files, by name.
+    /// Loads a model's verbatim files, by name. Nothing of them is borrowed.
+    ///
+    /// That is `tokenizer.json` with whichever exist of `tokenizer_config.json`,
+    /// `special_tokens_map.json`, `generation_config.json`, `config.json` and
+    /// `chat_template.jinja`; or else `gguf_tokenizer.json`, one JSON object of a GGUF file's
+    /// `tokenizer.*` keys and its `general.name`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no tokenizer, a file is damaged, or it asks for something unsupported.
     pub fn from_files(files: &BTreeMap<String, Vec<u8>>) -> Result<Self, TextError> {
-        Err(TextError::NoTokenizer)
+        let parts = load::load(files)?;
+        let vocab_len = parts.tokenizer.vocabulary().used_len();
+        let mut model = Self { parts, vocab_len };
+        let end_of_turn = model.end_of_turn();
+        let ends = &mut model.parts.ends;
+        ends.extend(end_of_turn);
+        ends.retain(|&token| (token as usize) < vocab_len);
+        ends.sort_unstable();
+        ends.dedup();
+        Ok(model)
     }
-    /// Tokenizes text as it stands, control tokens included.
+
+    /// Tokenizes text as it stands, control tokens included. BOS comes first if the model wants one
+    /// and the text does not start with it.
+    ///
+    /// # Errors
+    ///
+    /// [`TextError::TooCostly`], if the model's split pattern backtracks without end.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, TextError> {
-        match self.0 {}
+        let mut tokens = self.parts.tokenizer.encode(text, &[])?;
+        self.add_prefix(&mut tokens);
+        tokens.extend(&self.parts.suffix);
+        Ok(tokens)
     }
-    /// Renders a chat and tokenizes it.
+
+    /// Renders a chat with the model's template, and tokenizes it. Only the template can write a
+    /// control token: one inside a message, a tool or a variable stays text.
+    ///
+    /// # Errors
+    ///
+    /// If there is no template, or it rejects the chat, fails or runs too long.
     pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat, TextError> {
-        match self.0 {}
+        let Quoted { text, offsets } = self.render(chat)?;
+        let mut tokens = self.parts.tokenizer.encode(&text, &offsets)?;
+        if self.parts.prefixes_chats {
+            self.add_prefix(&mut tokens);
+        }
+        Ok(EncodedChat { text, tokens })
     }
-    /// The text of these tokens, control tokens included.
+
+    /// The text of these tokens, control tokens included. Broken characters become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        match self.0 {}
+        let mut decoder = StreamDecoder::new().with_control_tokens();
+        let text =
+            tokens.iter().fold(String::new(), |text, &token| text + decoder.push(self, token));
+        text + decoder.finish()
     }
+
+    /// Appends the bytes that a token stands for, which need not be whole characters.
+    pub fn append_token_bytes(&self, token: u32, bytes: &mut Vec<u8>) {
+        self.parts.tokenizer.append_bytes(token, bytes);
+    }
+
     /// Whether the model has a chat template.
     pub fn has_template(&self) -> bool {
-        match self.0 {}
+        self.parts.template.is_some()
     }
-    /// One more than the highest token id.
+
+    /// One more than the highest token id. A model's logits past this are padding.
     pub fn vocab_len(&self) -> usize {
-        match self.0 {}
+        self.vocab_len
     }
+
     /// Whether this token ends a reply.
     pub fn is_end(&self, token: u32) -> bool {
-        match self.0 {}
+        self.parts.ends.contains(&token)
     }
-    /// The tokens that end a reply.
+
+    /// The tokens that end a reply, in order of id: all that the files name, and the one with which
+    /// the template closes the assistant's turn.
     pub fn end_tokens(&self) -> &[u32] {
-        match self.0 {}
+        &self.parts.ends
     }
+
     /// Whether this token is markup, not text.
     pub fn is_control(&self, token: u32) -> bool {
-        match self.0 {}
+        self.parts.tokenizer.vocabulary().kind(token) == Kind::Control
     }
-    /// Equal for two models whose ids mean the same tokens.
+
+    /// A hash of what each id stands for, whichever format it was read from. One model can draft
+    /// for another if theirs are equal. It is computed anew on each call.
     pub fn vocab_fingerprint(&self) -> u64 {
-        match self.0 {}
+        let fnv = |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x0100_0000_01B3);
+        let mut bytes = Vec::new();
+        (0..self.vocab_len as u32).fold(0xCBF2_9CE4_8422_2325, |hash, token| {
+            bytes.clear();
+            self.append_token_bytes(token, &mut bytes);
+            bytes.iter().fold(fnv(hash, bytes.len() as u64), |hash, &byte| fnv(hash, byte.into()))
+        })
     }
-    /// An upper estimate of the memory that this holds.
+
+    /// An upper estimate of the heap that this holds, or needs to run its template, apart from the
+    /// text being encoded. The same files always give the same figure.
     pub fn heap_bytes(&self) -> usize {
-        match self.0 {}
+        let template = self.parts.template.as_ref().map_or(0, Template::source_bytes);
+        FIXED_BYTES + self.parts.tokenizer.heap_bytes() + BYTES_PER_TEMPLATE_BYTE * template
     }
-    /// Appends the bytes that a token stands for.
-    pub fn append_token_bytes(&self, token: u32, bytes: &mut Vec<u8>) {
-        match self.0 {}
-    }
+
     pub(crate) fn pads_first_word(&self) -> bool {
-        match self.0 {}
+        self.parts.tokenizer.spelling.pads_first_word
+    }
+
+    fn add_prefix(&self, tokens: &mut Vec<u32>) {
+        if !tokens.starts_with(&self.parts.prefix) {
+            tokens.splice(..0, self.parts.prefix.iter().copied());
+        }
+    }
+
+    fn render(&self, chat: &Chat) -> Result<Quoted, TextError> {
+        let template = self.parts.template.as_ref().ok_or(TextError::NoTemplate)?;
+        template.render(chat, &self.parts.named, &Quoter(&self.parts.tokenizer))
+    }
+
+    /// The control token that the template writes straight after the assistant's last words.
+    fn end_of_turn(&self) -> Option<u32> {
+        const REPLY: &str = "The last words of a reply";
+        let mut chat = Chat::new([Message::user("Hello"), Message::assistant(REPLY)]);
+        chat.add_generation_prompt = false;
+        chat.clock = Some(SystemTime::UNIX_EPOCH);
+        let text = self.render(&chat).ok()?.text;
+        self.parts.tokenizer.leading_control(text.rsplit_once(REPLY)?.1.trim_start())
+    }
+}
+
+impl fmt::Debug for TextModel {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter
+            .debug_struct("TextModel")
+            .field("vocab_len", &self.vocab_len)
+            .field("has_template", &self.has_template())
+            .field("end_tokens", &self.end_tokens())
+            .finish_non_exhaustive()
     }
 }

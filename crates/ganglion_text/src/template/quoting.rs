@@ -1,0 +1,87 @@
+//! Keeps a control token that a user typed from becoming the real one.
+//!
+//! A template can move its input anywhere, so the input carries its own label: a mark after the
+//! first character of each control token. Once rendered, the marks are taken out and their places
+//! noted. The tokenizer then sees the very text that the reference sees, and only declines to match
+//! a control token at those places.
+
+use serde_json::Value;
+
+use crate::tokenizer::Tokenizer;
+
+/// A noncharacter, which Unicode sets aside for a program's own use.
+pub(super) const MARK: char = '\u{FDD0}';
+/// Follows a [`MARK`] that was in the input already.
+pub(super) const ESCAPE: char = '\u{FDD1}';
+
+pub(crate) struct Quoter<'a>(pub(crate) &'a Tokenizer);
+
+/// Rendered text, with the offsets at which a control token is only being quoted.
+pub(crate) struct Quoted {
+    pub(crate) text: String,
+    pub(crate) offsets: Vec<usize>,
+}
+
+impl Quoter<'_> {
+    /// Marks every string in `value`, and returns roughly its size as JSON.
+    pub(super) fn mark(&self, value: &mut Value) -> usize {
+        self.mark_value(value, false)
+    }
+
+    fn mark_value(&self, value: &mut Value, is_part: bool) -> usize {
+        let punctuation = 4;
+        punctuation
+            + match value {
+                Value::String(text) => {
+                    *text = self.mark_text(text, is_part);
+                    text.len()
+                }
+                Value::Array(items) => {
+                    items.iter_mut().map(|item| self.mark_value(item, false)).sum()
+                }
+                Value::Object(fields) => {
+                    let mut size = 0;
+                    for (key, mut field) in std::mem::take(fields) {
+                        size += key.len() + self.mark_value(&mut field, key == "text");
+                        fields.insert(self.mark_text(&key, false), field);
+                    }
+                    size
+                }
+                _ => 0,
+            }
+    }
+
+    /// Templates join a message's parts, so in a part even the beginning of a token is marked.
+    fn mark_text(&self, text: &str, is_part: bool) -> String {
+        let trimmed = text.trim_end();
+        let mut marked = String::with_capacity(text.len());
+        for (at, character) in text.char_indices() {
+            marked.push(character);
+            let unfinished = || at < trimmed.len() && self.0.begins_control(&trimmed[at..]);
+            if character == MARK {
+                marked.push(ESCAPE);
+            } else if self.0.leading_control(&text[at..]).is_some() || is_part && unfinished() {
+                // Doubled, so that it cannot be taken for an escaped mark whatever follows.
+                marked.extend([MARK, MARK]);
+            }
+        }
+        marked
+    }
+}
+
+impl Quoted {
+    pub(super) fn unmark(marked: &str) -> Self {
+        let mut quoted = Self { text: String::with_capacity(marked.len()), offsets: Vec::new() };
+        let mut characters = marked.chars().peekable();
+        while let Some(character) = characters.next() {
+            if character != MARK || characters.next_if_eq(&ESCAPE).is_some() {
+                quoted.text.push(character);
+            } else {
+                characters.next_if_eq(&MARK);
+                quoted.offsets.extend(quoted.text.char_indices().next_back().map(|(at, _)| at));
+            }
+        }
+        quoted.offsets.dedup();
+        quoted
+    }
+}
