@@ -1,18 +1,52 @@
-//! Model architectures, checkpoint readers and the pack file of the Ganglion engine.
+//! Models for the Ganglion engine: architectures as data, and the one file format that it reads.
+//!
+//! A [`Source`] is a hub id, a folder of safetensors, a GGUF file or a pack. It is converted once,
+//! streaming, into a [`Pack`], whose [`Manifest`] says what the model computes ([`Architecture`])
+//! and where its weights lie ([`Layout`]). The manifest is known before any weight is read, so a
+//! model that will not fit can be refused before it is downloaded.
+//!
+//! ```no_run
+//! use ganglion_model::{Cache, Conversion, Source};
+//!
+//! let source = Source::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let cache = Cache::from_env()?;
+//! let pack = match cache.find(&source, None)? {
+//!     Some(pack) => pack,
+//!     None => {
+//!         println!("converting to {} MiB", source.manifest(None)?.weight_bytes() >> 20);
+//!         cache.convert(&source, Conversion::default())?
+//!     }
+//! };
+//! println!("{} clusters", pack.manifest().layout.clusters().count());
+//! # Ok::<(), ganglion_model::Error>(())
+//! ```
+//!
+//! Downloading needs the cargo feature `hub`. Without it, a hub id works only for a model that
+//! `huggingface_hub` has on disk.
 
 mod architecture;
+mod cache;
 mod checksum;
+mod convert;
 mod disk;
 mod error;
+mod family;
+mod hub;
 mod layout;
 mod manifest;
 mod pack;
+mod quant;
 mod source;
 mod validate;
 
 pub use architecture::*;
+pub use cache::Cache;
 pub use checksum::{Checksum, checksum};
+pub use convert::{CONVERSION_BYTES, Conversion, Progress};
 pub use error::{Error, Result};
+pub use hub::HubSettings;
 pub use layout::*;
 pub use manifest::{Manifest, TextFiles};
 pub use pack::{Pack, header::PACK_VERSION};
+pub use quant::{Quant, UnknownQuant};
+pub use source::Source;

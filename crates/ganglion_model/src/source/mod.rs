@@ -1,1 +1,127 @@
+//! A source is whatever the user calls a model: a hub id, a folder, a GGUF file or a pack.
+//!
+//! It is read no further than each question needs. Opening one only tells its kind, its manifest
+//! takes the settings and the tensors' headers, and only conversion touches a weight.
+
+pub(crate) mod blob;
+pub(crate) mod checkpoint;
+mod gguf;
+mod json;
+pub(crate) mod original;
+pub(crate) mod safetensors;
 pub(crate) mod sniff;
+
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+};
+
+use blob::{Blob, LocalFile, LocalFolder};
+use original::{Location, Original};
+use sniff::FileKind;
+
+use crate::{
+    Conversion, Error, HubSettings, Manifest, Pack, Quant, Result, TextFiles, convert,
+    hub::{self, Repository},
+};
+
+/// A model, in any form that is or can become a pack.
+pub struct Source {
+    name: String,
+    pub(crate) kind: Kind,
+}
+
+pub(crate) enum Kind {
+    Pack(PathBuf),
+    Original(Box<Original>),
+}
+
+impl Source {
+    /// Finds out what `model` is, without using the network. A path wins over a hub id.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(model, HubSettings::from_env())
+    }
+
+    /// As [`open`](Self::open), with settings for the hub other than the environment's.
+    pub fn open_with(model: impl AsRef<Path>, hub: HubSettings) -> Result<Self> {
+        let path = model.as_ref();
+        let name = path.display().to_string();
+        let location = match path.metadata() {
+            Ok(metadata) if metadata.is_dir() => Location::Folder(LocalFolder::new(path), None),
+            Ok(_) => match sniff::identify(&name, &LocalFile::open(path)?.head()?)? {
+                FileKind::Pack => return Ok(Self { name, kind: Kind::Pack(path.to_owned()) }),
+                FileKind::Gguf => Location::Gguf(gguf::Parts::of(path)),
+                FileKind::Safetensors => Location::Folder(
+                    LocalFolder::new(path.parent().unwrap_or(path)),
+                    path.file_name().map(|name| name.to_string_lossy().into_owned()),
+                ),
+            },
+            Err(_) if hub::is_id(&name) => Location::Hub(Repository::new(&name, hub)),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                let advice = "Check the path, or give a hub id such as owner/name";
+                return Err(Error::missing(name, advice));
+            }
+            Err(cause) => return Err(Error::io("open", name)(cause)),
+        };
+        Ok(Self { name, kind: Kind::Original(Box::new(Original::new(location))) })
+    }
+
+    /// The path or hub id that it was opened by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether it is a hub id, so that converting it may download it.
+    pub fn is_hub(&self) -> bool {
+        matches!(&self.kind, Kind::Original(model) if matches!(model.location, Location::Hub(_)))
+    }
+
+    /// The manifest that its pack will have, from metadata alone. The checksums are zero, unless
+    /// the source is itself a pack.
+    pub fn manifest(&self, quant: Option<Quant>) -> Result<Manifest> {
+        match &self.kind {
+            Kind::Pack(path) => Ok(open_pack(path, quant)?.manifest().clone()),
+            Kind::Original(model) => convert::arrange(model.checkpoint()?, model.quant(quant)),
+        }
+    }
+
+    /// Reads the tokenizer's files. This needs neither weights nor a supported architecture.
+    pub fn text_files(&self) -> Result<TextFiles> {
+        match &self.kind {
+            Kind::Pack(path) => Pack::open(path)?.text_files(),
+            Kind::Original(model) => model.text_files(),
+        }
+    }
+
+    /// Writes its pack to `path`, which changes only once the pack is whole. A pack is copied.
+    pub fn convert(&self, path: impl AsRef<Path>, conversion: Conversion<'_>) -> Result<Pack> {
+        let path = path.as_ref();
+        match &self.kind {
+            Kind::Pack(from) => {
+                convert::copy(&open_pack(from, conversion.quant)?, path, conversion)
+            }
+            Kind::Original(model) => {
+                if same_file::is_same_file(path, &self.name).unwrap_or(false) {
+                    let problem = "the pack would replace the model that it is made from";
+                    return Err(Error::unsupported(&self.name, problem, "Give it another path"));
+                }
+                convert::convert(model, path, conversion, || None)
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Source").field(&self.name).finish()
+    }
+}
+
+pub(crate) fn open_pack(path: &Path, quant: Option<Quant>) -> Result<Pack> {
+    let Some(quant) = quant else { return Pack::open(path) };
+    Err(Error::unsupported(
+        path.display(),
+        format!("a pack cannot be converted to {quant}"),
+        "Leave the quantization out, or start from the original model",
+    ))
+}

@@ -1,0 +1,70 @@
+//! How many neurons a cluster has: enough for flash to read it at full speed, and few enough for
+//! threads to share a layer.
+
+use ganglion_kernels::{Format, PANEL_ROWS};
+
+use crate::Ffn;
+
+const IDEAL_BYTES: f64 = (896 << 10) as f64;
+
+/// A dense layer has at least this many clusters, if the blocks of its down matrix allow.
+const DENSE_CLUSTERS: usize = 6;
+
+/// Clusters of unequal widths must be this many times nearer to the ideal size to be chosen.
+const UNEQUAL_PENALTY: f64 = 1.5;
+
+/// The same for an odd number in a dense layer, which leaves one of two threads waiting.
+const ODD_PENALTY: f64 = 1.25;
+
+/// The width of all of an expert's clusters but the last, which has what remains.
+pub(super) fn cluster_width(ffn: Ffn, hidden: usize, [gate, up, down]: [Format; 3]) -> usize {
+    let step = down.block_len().max(PANEL_ROWS);
+    let is_dense = ffn.routing.is_none();
+    let widest =
+        if is_dense { ffn.neurons / DENSE_CLUSTERS } else { ffn.neurons.next_multiple_of(step) };
+    let cost = |width: usize| {
+        let width = width.min(ffn.neurons);
+        let bytes = width as f64 * (gate.row_bytes(hidden) + up.row_bytes(hidden)) as f64
+            + hidden as f64 * down.row_bytes(width) as f64;
+        let mut cost = (bytes / IDEAL_BYTES).max(IDEAL_BYTES / bytes);
+        if !ffn.neurons.is_multiple_of(width) {
+            cost *= UNEQUAL_PENALTY;
+        }
+        if is_dense && ffn.neurons.div_ceil(width) % 2 == 1 {
+            cost *= ODD_PENALTY;
+        }
+        cost
+    };
+    (step..=widest).step_by(step).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(step)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Activation, Routing};
+
+    fn width(hidden: usize, neurons: usize, experts: usize, format: Format) -> usize {
+        let routing = (experts > 1).then_some(Routing { experts, active: 1, normalize: true });
+        cluster_width(Ffn { neurons, activation: Activation::Silu, routing }, hidden, [format; 3])
+    }
+
+    #[test]
+    fn a_small_expert_is_one_cluster_and_a_large_one_several() {
+        assert_eq!(width(1024, 512, 32, Format::Q4_0), 512);
+        assert_eq!(width(1024, 512, 32, Format::F16), 128);
+        assert_eq!(width(4096, 14336, 8, Format::Q4_0), 128);
+    }
+
+    #[test]
+    fn a_dense_layer_has_at_least_six_equal_clusters() {
+        assert_eq!(width(2048, 8192, 1, Format::Q4_0), 256);
+        assert_eq!(width(576, 1536, 1, Format::Q4_0), 256);
+        assert_eq!(width(64, 256, 1, Format::F32), 32);
+    }
+
+    #[test]
+    fn no_cluster_splits_a_block() {
+        assert_eq!(width(8192, 28672, 1, Format::Q6K), 256);
+        assert_eq!(width(256, 512, 1, Format::Q4K), 256);
+    }
+}

@@ -1,0 +1,117 @@
+//! Conversion lays the whole pack out from metadata, then reads the source once, in order, and
+//! writes each piece to its place. It holds a few megabytes whatever the size of the model.
+
+mod arrange;
+mod cluster_width;
+pub(crate) mod partial;
+mod pieces;
+mod pipeline;
+mod targets;
+mod transcode;
+mod writer;
+
+use std::{
+    io::Read,
+    num::NonZero,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+};
+
+pub(crate) use arrange::arrange;
+use partial::Partial;
+use writer::PackWriter;
+
+use crate::{EXTENT_ALIGN, Error, Pack, Quant, Result, source::original::Original};
+
+/// The most memory that a conversion adds to the process, the page cache that it uses included.
+pub const CONVERSION_BYTES: u64 = 20 << 20;
+
+/// How far a conversion has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// Bytes of the source's weights that have been converted.
+    pub done: u64,
+    /// Bytes of the source's weights in all.
+    pub total: u64,
+}
+
+/// How to convert a model.
+pub struct Conversion<'a> {
+    /// How to store floats. With `None`, a GGUF file keeps its formats and other sources get
+    /// [`Quant::Q4KM`].
+    pub quant: Option<Quant>,
+    /// The most threads that quantize at once. The pack does not depend on it.
+    pub threads: usize,
+    /// Called on the converting thread, first with nothing done and last with everything.
+    pub progress: Option<&'a mut dyn FnMut(Progress)>,
+    /// Set it to end the conversion with [`Error::Cancelled`].
+    pub cancel: Option<&'a AtomicBool>,
+}
+
+impl Default for Conversion<'_> {
+    fn default() -> Self {
+        let threads = thread::available_parallelism().map_or(1, NonZero::get);
+        Self { quant: None, threads, progress: None, cancel: None }
+    }
+}
+
+impl Conversion<'_> {
+    fn report(&mut self, done: u64, total: u64) -> Result<()> {
+        if let Some(progress) = &mut self.progress {
+            progress(Progress { done, total });
+        }
+        check_cancel(self.cancel)
+    }
+}
+
+pub(crate) fn check_cancel(cancel: Option<&AtomicBool>) -> Result<()> {
+    match cancel {
+        Some(flag) if flag.load(Ordering::Relaxed) => Err(Error::Cancelled),
+        _ => Ok(()),
+    }
+}
+
+/// Converts `model` to `path`, unless another process has made the pack by the time that it is our
+/// turn: `made_meanwhile` is asked then.
+pub(crate) fn convert(
+    model: &Original,
+    path: &Path,
+    mut conversion: Conversion,
+    made_meanwhile: impl FnOnce() -> Option<Pack>,
+) -> Result<Pack> {
+    let checkpoint = model.checkpoint()?;
+    let manifest = arrange(checkpoint, model.quant(conversion.quant))?;
+    let file = Partial::create(path, || check_cancel(conversion.cancel))?;
+    if let Some(pack) = made_meanwhile() {
+        return Ok(pack);
+    }
+    file.reserve(EXTENT_ALIGN + manifest.weight_bytes())?;
+
+    let mut pack = PackWriter::new(&file, &manifest);
+    model.copy_text(&mut pack)?;
+    pipeline::write_weights(checkpoint, &manifest.layout, &pack, &mut conversion)?;
+    pack.finish(manifest)?;
+    if model.has_changed() {
+        let problem = "it changed while it was being read";
+        return Err(Error::unsupported(&checkpoint.name, problem, "Try again once it is whole"));
+    }
+    file.commit()?;
+    Pack::open(path)
+}
+
+pub(crate) fn copy(pack: &Pack, path: &Path, mut conversion: Conversion) -> Result<Pack> {
+    let file = Partial::create(path, || check_cancel(conversion.cancel))?;
+    file.reserve(pack.len())?;
+    let (mut reader, mut buffer) = (pack.reader(), vec![0; 1 << 20]);
+    for offset in (0..pack.len()).step_by(buffer.len()) {
+        conversion.report(offset, pack.len())?;
+        buffer.truncate((pack.len() - offset).min(buffer.len() as u64) as usize);
+        reader.read_exact(&mut buffer).map_err(Error::io("read", pack.name()))?;
+        file.write_at(&buffer, offset)?;
+        file.flush_if_due()?;
+    }
+    conversion.report(pack.len(), pack.len())?;
+    file.commit()?;
+    Pack::open(path)
+}

@@ -1,0 +1,156 @@
+//! A file that has its name only once it is whole.
+//!
+//! Until then it is `NAME.partial`, which is also its own lock. Whoever holds the lock may write,
+//! rename or remove it. One that nobody holds was left by a process that died, and the next
+//! conversion takes it over.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
+    thread,
+    time::Duration,
+};
+
+use same_file::Handle;
+
+use crate::{Error, Result, disk};
+
+pub(crate) const SUFFIX: &str = ".partial";
+
+/// How many bytes may be written between flushes.
+const FLUSH_BYTES: u64 = 4 << 20;
+
+const LOCK_POLL: Duration = Duration::from_millis(50);
+
+pub(super) struct Partial {
+    file: File,
+    path: PathBuf,
+    target: PathBuf,
+    name: String,
+    unflushed: AtomicU64,
+    is_whole: bool,
+    /// Dropped last, when they are empty again.
+    _folders: NewFolders,
+}
+
+impl Partial {
+    /// Starts `target`. While another process is writing it, waits and calls `keep_waiting`.
+    pub fn create(target: &Path, keep_waiting: impl Fn() -> Result<()>) -> Result<Self> {
+        let name = target.display().to_string();
+        if target.file_name().is_none() || target.metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(Error::unsupported(
+                name,
+                "this is not a file",
+                "Give the pack another path",
+            ));
+        }
+        let mut path = target.as_os_str().to_owned();
+        path.push(SUFFIX);
+        let path = PathBuf::from(path);
+        let folder = target.parent().unwrap_or(target);
+        let is_new = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+        let _folders =
+            NewFolders(folder.ancestors().take_while(is_new).map(Path::to_owned).collect());
+
+        let file = loop {
+            fs::create_dir_all(folder).map_err(Error::io("create", folder.display()))?;
+            let file =
+                File::options().read(true).write(true).create(true).truncate(false).open(&path);
+            match file.and_then(|file| claim(file, &path)).map_err(Error::io("create", &name))? {
+                Some(file) => break file,
+                None => keep_waiting()?,
+            }
+            thread::sleep(LOCK_POLL);
+        };
+        disk::cache::take_over(&file);
+        let (target, unflushed) = (target.to_owned(), AtomicU64::new(0));
+        Ok(Self { file, path, target, name, unflushed, is_whole: false, _folders })
+    }
+
+    /// The name that it will have.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Makes the file `len` zeros, if its disk has room for them.
+    pub fn reserve(&self, len: u64) -> Result<()> {
+        let failed = Error::io("write", &self.name);
+        self.file.set_len(0).map_err(&failed)?;
+        // A file system that cannot tell may report no size at all.
+        let stats = fs4::statvfs(&self.path).ok().filter(|stats| stats.total_space() > 0);
+        if let Some(free) = stats.map(|stats| stats.available_space()).filter(|&free| free < len) {
+            return Err(Error::NoSpace { file: self.name.clone(), needed: len, free });
+        }
+        // Scattered writes would otherwise leave the clusters in fragments. Not every file system can.
+        _ = fs4::FileExt::allocate(&self.file, len);
+        self.file.set_len(len).map_err(&failed)
+    }
+
+    pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        disk::write_at(&self.file, bytes, offset).map_err(Error::io("write", &self.name))?;
+        self.unflushed.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Keeps what has been written from piling up in the page cache.
+    pub fn flush_if_due(&self) -> Result<()> {
+        if self.unflushed.load(Ordering::Relaxed) < FLUSH_BYTES {
+            return Ok(());
+        }
+        self.unflushed.store(0, Ordering::Relaxed);
+        disk::flush(&self.file).map_err(Error::io("write", &self.name))
+    }
+
+    pub fn commit(mut self) -> Result<()> {
+        (disk::flush(&self.file).and_then(|()| self.file.sync_all()))
+            .and_then(|()| fs::rename(&self.path, &self.target))
+            .map_err(Error::io("write", &self.name))?;
+        self.is_whole = true;
+        Ok(())
+    }
+}
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        if !self.is_whole {
+            _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Removes the partial file at `path`, unless a living process is writing it.
+pub(crate) fn remove_abandoned(path: &Path) {
+    let file = File::options().read(true).write(true).open(path);
+    if let Ok(file) = file
+        && file.try_lock().is_ok()
+        && is_at(&file, path).unwrap_or(false)
+    {
+        _ = fs::remove_file(path);
+    }
+}
+
+/// Takes the lock of `file`, which was opened from `path`.
+fn claim(file: File, path: &Path) -> io::Result<Option<File>> {
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(None),
+        // A file system without locks is no reason to refuse a conversion.
+        Ok(()) | Err(TryLockError::Error(_)) => Ok(is_at(&file, path)?.then_some(file)),
+    }
+}
+
+/// The lock's last holder may have renamed or removed the file since it was opened.
+fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+    let held = Handle::from_file(file.try_clone()?)?;
+    Ok(Handle::from_path(path).is_ok_and(|named| named == held))
+}
+
+/// Folders that were made for the file, innermost first. Those that stay empty are removed.
+struct NewFolders(Vec<PathBuf>);
+
+impl Drop for NewFolders {
+    fn drop(&mut self) {
+        _ = self.0.iter().try_for_each(fs::remove_dir);
+    }
+}

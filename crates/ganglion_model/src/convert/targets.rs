@@ -1,0 +1,57 @@
+//! Where the rows of a checkpoint's matrix go in the pack.
+
+use ganglion_kernels::Format;
+
+use crate::{
+    Cluster, Embedding, Extent, Layout, Tensor, Vector,
+    family::{Role, Slot},
+};
+
+/// A tensor of the pack, and the corner of the checkpoint's matrix at which it starts.
+pub(super) struct Target {
+    pub extent: Extent,
+    pub tensor: Tensor,
+    pub first_row: usize,
+    pub first_col: usize,
+}
+
+/// The tensors that together hold one expert's matrix in `slot`.
+pub(super) fn targets(layout: &Layout, slot: Slot, expert: usize) -> Vec<Target> {
+    let layer = &layout.layers[slot.layer];
+    let whole = |extent, tensor| Target { extent, tensor, first_row: 0, first_col: 0 };
+    let matrix = |tensor| vec![whole(layout.fixed, tensor)];
+    let vector =
+        |Vector { len, offset }| matrix(Tensor { format: Format::F32, rows: len, cols: 1, offset });
+    let bias = |bias: Option<Vector>| bias.map(vector).unwrap_or_default();
+
+    let clusters = &layer.clusters[layer.clusters.partition_point(|c| c.expert < expert)..];
+    let clusters = clusters.iter().take_while(|cluster| cluster.expert == expert);
+    let rows =
+        |c: &Cluster, tensor| Target { first_row: c.first_neuron, ..whole(c.extent, tensor) };
+    let cols = |c: &Cluster| Target { first_col: c.first_neuron, ..whole(c.extent, c.down) };
+
+    match slot.role {
+        Role::Embedding => match layout.embedding {
+            Embedding::Table { extent, tensor, .. } => vec![whole(extent, tensor)],
+            Embedding::Tied => Vec::new(),
+        },
+        Role::FinalNorm => vector(layout.final_norm),
+        Role::Output => matrix(layout.output),
+        Role::MixerNorm => vector(layer.mixer_norm),
+        Role::Query => matrix(layer.query.weight),
+        Role::QueryBias => bias(layer.query.bias),
+        Role::Key => matrix(layer.key.weight),
+        Role::KeyBias => bias(layer.key.bias),
+        Role::Value => matrix(layer.value.weight),
+        Role::ValueBias => bias(layer.value.bias),
+        Role::MixerOutput => matrix(layer.output.weight),
+        Role::MixerOutputBias => bias(layer.output.bias),
+        Role::FfnNorm => vector(layer.ffn_norm),
+        Role::Router => layer.router.map(matrix).unwrap_or_default(),
+        Role::Gate => clusters.map(|cluster| rows(cluster, cluster.gate)).collect(),
+        Role::Up => clusters.map(|cluster| rows(cluster, cluster.up)).collect(),
+        Role::Down => clusters.map(cols).collect(),
+        // A checkpoint lists its two halves instead.
+        Role::GateUp => Vec::new(),
+    }
+}

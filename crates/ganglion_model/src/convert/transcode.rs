@@ -1,0 +1,76 @@
+//! Turns a piece of a checkpoint into panels of the pack.
+
+use ganglion_kernels::{PANEL_ROWS, dequantize, interleave, quantize};
+
+use super::{
+    pieces::{Matrix, Piece},
+    targets::targets,
+    writer::PackWriter,
+};
+use crate::{Layout, Result};
+
+/// Weights are quantized this many at a time, which is whole blocks of every format.
+const BATCH: usize = 8192;
+
+/// One thread's buffers.
+#[derive(Default)]
+pub(super) struct Transcoder {
+    floats: Vec<f32>,
+    /// The piece's rows in their new format.
+    encoded: Vec<u8>,
+    /// One target's share of them.
+    panels: Vec<u8>,
+}
+
+impl Transcoder {
+    /// Converts and writes the piece whose rows are `source`.
+    pub fn write(
+        &mut self,
+        piece: &Piece,
+        source: &[u8],
+        layout: &Layout,
+        pack: &PackWriter,
+    ) -> Result<()> {
+        let &Matrix { slot, expert, cols, from, to, paired_head, .. } = piece.matrix;
+        let mut encoded = source;
+        if from != to {
+            self.encoded.resize(piece.rows.len() * to.row_bytes(cols), 0);
+            let batches = self.encoded.chunks_mut(to.row_bytes(BATCH));
+            for (input, output) in source.chunks(from.row_bytes(BATCH)).zip(batches) {
+                self.floats.resize(input.len() / from.block_bytes() * from.block_len(), 0.0);
+                dequantize(from, input, &mut self.floats);
+                quantize(to, &self.floats, output);
+            }
+            encoded = &self.encoded;
+        }
+
+        for target in targets(layout, slot, expert) {
+            let start = piece.rows.start.max(target.first_row);
+            let end = piece.rows.end.min(target.first_row + target.tensor.rows);
+            if start >= end {
+                continue;
+            }
+            let row = |row: usize| {
+                let row = paired_head.map_or(row, |head| paired_row(row, head)) - piece.rows.start;
+                let start = row * to.row_bytes(cols) + to.row_bytes(target.first_col);
+                &encoded[start..][..to.row_bytes(target.tensor.cols)]
+            };
+            let panel_bytes = to.panel_bytes(target.tensor.cols);
+            self.panels.resize(to.matrix_bytes(end - start, target.tensor.cols), 0);
+            let firsts = (start..end).step_by(PANEL_ROWS);
+            for (first, panel) in firsts.zip(self.panels.chunks_exact_mut(panel_bytes)) {
+                interleave(to, (first..end.min(first + PANEL_ROWS)).map(row), panel);
+            }
+            let skipped = ((start - target.first_row) / PANEL_ROWS) as u64 * panel_bytes as u64;
+            pack.write_weights(target.extent, target.tensor.offset + skipped, &self.panels)?;
+        }
+        Ok(())
+    }
+}
+
+/// Where a file that pairs rows `2i` and `2i + 1` of a head keeps the pack's `row`, whose pairs are
+/// `i` and `i + head / 2`.
+fn paired_row(row: usize, head: usize) -> usize {
+    let within = row % head;
+    row - within + 2 * (within % (head / 2)) + within / (head / 2)
+}

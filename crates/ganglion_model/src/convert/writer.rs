@@ -1,0 +1,94 @@
+//! Writes a pack's parts, and keeps their checksums.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+use super::partial::Partial;
+use crate::{
+    Checksum, EXTENT_ALIGN, Embedding, Error, Extent, Layout, Manifest, Result, checksum,
+    checksum::ScatteredChecksum,
+    pack::header::{Header, Index, Section},
+    source::blob::TextSink,
+};
+
+/// Takes the text files first, then the weights in any order, from any thread.
+pub(super) struct PackWriter<'a> {
+    pub file: &'a Partial,
+    /// By the offset of their extents.
+    checksums: BTreeMap<u64, ScatteredChecksum>,
+    text_files: Vec<(String, Extent, Checksum)>,
+    /// Where the next byte of text goes.
+    end: u64,
+}
+
+impl<'a> PackWriter<'a> {
+    pub fn new(file: &'a Partial, manifest: &Manifest) -> Self {
+        let extents = manifest.layout.extents().map(|(extent, _)| extent);
+        let checksums = extents.map(|at| (at.offset, ScatteredChecksum::new(at.len))).collect();
+        Self {
+            file,
+            checksums,
+            text_files: Vec::new(),
+            end: EXTENT_ALIGN + manifest.weight_bytes(),
+        }
+    }
+
+    pub fn write_weights(&self, extent: Extent, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.checksums[&extent.offset].add(offset, bytes);
+        self.file.write_at(bytes, extent.offset + offset)
+    }
+
+    /// Writes the index and the header.
+    pub fn finish(self, mut manifest: Manifest) -> Result<()> {
+        let sums = self.checksums.into_values().map(ScatteredChecksum::finish);
+        checksums_mut(&mut manifest.layout).zip(sums).for_each(|(field, sum)| *field = sum);
+        let section = |(name, extent, sum): (_, _, Checksum)| {
+            (name, Section { extent, checksum: sum.finish() })
+        };
+        let text_files = self.text_files.into_iter().map(section).collect();
+
+        let mut bytes = serde_json::to_vec(&Index { manifest, text_files })
+            .map_err(|cause| Error::io("write", self.file.name())(cause.into()))?;
+        let extent = Extent { offset: self.end, len: bytes.len() as u64 };
+        let index = Section { extent, checksum: checksum(&bytes) };
+        let pack_len = (extent.offset + extent.len).next_multiple_of(EXTENT_ALIGN);
+        bytes.resize((pack_len - extent.offset) as usize, 0);
+        self.file.write_at(&bytes, extent.offset)?;
+        self.file.write_at(&Header { pack_len, index }.encode(), 0)
+    }
+}
+
+/// In the order of [`Layout::extents`].
+fn checksums_mut(layout: &mut Layout) -> impl Iterator<Item = &mut u32> {
+    let table = match &mut layout.embedding {
+        Embedding::Tied => None,
+        Embedding::Table { checksum, .. } => Some(checksum),
+    };
+    let clusters = layout.layers.iter_mut().flat_map(|layer| &mut layer.clusters);
+    [&mut layout.fixed_checksum].into_iter().chain(table).chain(clusters.map(|c| &mut c.checksum))
+}
+
+impl TextSink for PackWriter<'_> {
+    fn begin(&mut self, name: &str) {
+        let extent = Extent { offset: self.end, len: 0 };
+        self.text_files.push((name.to_owned(), extent, Checksum::default()));
+    }
+}
+
+impl Write for PackWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (_, extent, sum) = self.text_files.last_mut().ok_or(io::ErrorKind::InvalidInput)?;
+        self.file.write_at(bytes, self.end)?;
+        self.file.flush_if_due()?;
+        sum.update(bytes);
+        extent.len += bytes.len() as u64;
+        self.end += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

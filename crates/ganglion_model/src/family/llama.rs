@@ -1,0 +1,28 @@
+//! Llama, and the models that share its code, such as SmolLM2.
+
+use super::{
+    Family, Role, Settings,
+    decoder::{self, Variation},
+    settings::Key,
+};
+use crate::{Architecture, Result};
+
+pub(super) const FAMILY: Family = Family {
+    name: Key("llama", "llama"),
+    gguf_pairs_adjacent: true,
+    tensors: &[
+        ("mlp.gate_proj.weight", Role::Gate),
+        ("mlp.up_proj.weight", Role::Up),
+        ("mlp.down_proj.weight", Role::Down),
+        ("ffn_gate.weight", Role::Gate),
+        ("ffn_up.weight", Role::Up),
+        ("ffn_down.weight", Role::Down),
+    ],
+    describe,
+};
+
+fn describe(settings: &Settings) -> Result<Architecture> {
+    // GGUF files call Mixtral `llama` too.
+    settings.refuse(&[decoder::EXPERTS])?;
+    decoder::describe(settings, Variation::default())
+}

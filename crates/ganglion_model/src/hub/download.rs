@@ -1,0 +1,124 @@
+//! A file on the hub, streamed by range requests. A broken connection resumes where it stopped.
+
+use std::{
+    io::{self, Read},
+    ops::Range,
+    sync::atomic::AtomicBool,
+};
+
+use ureq::{Body, BodyReader, http::Response};
+
+use super::client::{self, Client, Failure, RETRIES, header};
+use crate::{
+    Result,
+    source::blob::{Blob, Stream},
+};
+
+pub(super) struct RemoteFile {
+    client: Client,
+    name: String,
+    /// Asked anew for each range, since the signed address that it redirects to expires.
+    url: String,
+    len: u64,
+}
+
+impl RemoteFile {
+    pub fn open(client: Client, name: String, url: String) -> Result<Self> {
+        let len = client.retry(&name, RETRIES, None, || {
+            let mut response = client.get(&name, &url, Some("bytes=0-0"))?;
+            let (_, len) = span(&name, &response)?;
+            // A connection is only used again once its body has been read.
+            _ = response.body_mut().as_reader().take(2).read_to_end(&mut Vec::new());
+            Ok(len)
+        })?;
+        Ok(Self { client, name, url, len })
+    }
+
+    /// A body that starts with the first byte of `range`.
+    fn connect(&self, range: &Range<u64>) -> Result<BodyReader<'static>, Failure> {
+        let wanted = format!("bytes={}-{}", range.start, range.end - 1);
+        let response = self.client.get(&self.name, &self.url, Some(&wanted))?;
+        let (start, len) = span(&self.name, &response)?;
+        if start > range.start || len != self.len {
+            return Err(Failure::Passing(
+                "the hub sent other bytes than were asked for".to_owned(),
+            ));
+        }
+        // A server may ignore the range, and send the whole file.
+        let mut body = response.into_body().into_reader();
+        io::copy(&mut body.by_ref().take(range.start - start), &mut io::sink()).map_err(passing)?;
+        Ok(body)
+    }
+}
+
+/// Where in the file a response's body starts, and the size of the file.
+fn span(name: &str, response: &Response<Body>) -> Result<(u64, u64), Failure> {
+    let partial = || {
+        let (range, len) =
+            header(response, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+        Some((range.split_once('-')?.0.parse().ok()?, len.parse().ok()?))
+    };
+    let span = match response.status().as_u16() {
+        206 => partial(),
+        // Not even the first byte is there.
+        416 => Some((0, 0)),
+        _ => response.body().content_length().map(|len| (0, len)),
+    };
+    span.ok_or_else(|| {
+        Failure::Lasting(client::failed(name, "its size is not given", "Check HF_ENDPOINT"))
+    })
+}
+
+fn passing(cause: io::Error) -> Failure {
+    Failure::Passing(cause.to_string())
+}
+
+impl Blob for RemoteFile {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn stream<'a>(
+        &'a self,
+        left: Range<u64>,
+        cancel: Option<&'a AtomicBool>,
+    ) -> Result<Stream<'a>> {
+        Ok(Box::new(Download { file: self, left, cancel, body: None }))
+    }
+}
+
+struct Download<'a> {
+    file: &'a RemoteFile,
+    left: Range<u64>,
+    cancel: Option<&'a AtomicBool>,
+    body: Option<BodyReader<'static>>,
+}
+
+impl Read for Download<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = (self.left.end - self.left.start).min(buffer.len() as u64) as usize;
+        if len == 0 {
+            return Ok(0);
+        }
+        let file = self.file;
+        let read = file.client.retry(&file.name, RETRIES, self.cancel, || {
+            let mut body = self.body.take().map_or_else(|| file.connect(&self.left), Ok)?;
+            let read = body.read(&mut buffer[..len]).map_err(passing)?;
+            if read == 0 {
+                return Err(Failure::Passing("the connection closed early".to_owned()));
+            }
+            self.body = Some(body);
+            Ok(read)
+        })?;
+        self.left.start += read as u64;
+        if let Some(mut body) = self.body.take_if(|_| self.left.is_empty()) {
+            // Meeting the end of the body hands its connection back.
+            _ = body.read(&mut [0]);
+        }
+        Ok(read)
+    }
+}

@@ -1,0 +1,136 @@
+//! A checkpoint is an architecture with a place in some file for each of its matrices.
+//!
+//! Readers of formats list named tensors. Here they are given roles and checked against the
+//! architecture, so that conversion needs to know nothing of where they came from.
+
+use std::{collections::HashMap, sync::Arc};
+
+use ganglion_kernels::Format;
+
+use super::blob::Blob;
+use crate::{
+    Architecture, Error, Result,
+    family::{Dialect, Family, Role, Settings, Slot},
+};
+
+/// A tensor as its file lists it.
+pub(super) struct Entry {
+    pub name: String,
+    /// An index into [`Checkpoint::files`].
+    pub file: usize,
+    pub offset: u64,
+    pub format: Format,
+    /// The length of a row comes last.
+    pub dims: Vec<u64>,
+}
+
+/// Where the rows of a slot lie.
+#[derive(Clone, Copy)]
+pub(crate) struct Stored {
+    /// An index into [`Checkpoint::files`].
+    pub file: usize,
+    pub offset: u64,
+    /// Bytes from one expert's rows to the next's.
+    pub stride: u64,
+    pub format: Format,
+}
+
+pub(crate) struct Checkpoint {
+    /// What to call it in a message.
+    pub name: String,
+    pub architecture: Architecture,
+    pub files: Vec<Arc<dyn Blob>>,
+    /// Has [`Role::Embedding`] only if the table is stored apart from [`Role::Output`], and never
+    /// [`Role::GateUp`].
+    pub tensors: HashMap<Slot, Stored>,
+    /// Whether the embedding table is meant to equal the output matrix.
+    pub tied: bool,
+    /// Whether the rows that RoPE turns are ordered for adjacent pairs.
+    pub pairs_adjacent: bool,
+}
+
+impl Checkpoint {
+    pub(super) fn new(name: &str, family: &Family, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            name: name.to_owned(),
+            architecture: family.describe(settings)?,
+            files: Vec::new(),
+            tensors: HashMap::new(),
+            tied: settings.ties_embedding()?.unwrap_or(false),
+            pairs_adjacent: settings.dialect == Dialect::Gguf && family.gguf_pairs_adjacent,
+        })
+    }
+
+    /// Takes `entry` to fill `slot`, which is `None` for a name that the family does not have.
+    pub(super) fn add(&mut self, slot: Option<Slot>, entry: &Entry) -> Result<()> {
+        let Entry { name, file, offset, format, dims } = entry;
+        let blob = &self.files[*file];
+        let model = &self.architecture;
+        let Some(slot) = slot.filter(|slot| slot.layer < model.layers.len()) else {
+            let problem =
+                format!("the tensor `{name}` has no place in this `{}` model", model.name);
+            return Err(Error::unsupported(blob.name(), problem, "Choose another model"));
+        };
+        let damaged =
+            |problem| Error::damaged(blob.name(), format!("the tensor `{name}` {problem}"));
+
+        let shape = slot.shape(model);
+        let expected = [shape.experts, shape.rows, shape.cols].map(|dim| dim as u64);
+        let squeeze =
+            |dims: &[u64]| dims.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
+        let (found, expected) = (squeeze(dims), squeeze(&expected));
+        if found != expected {
+            return Err(damaged(format!("is {found:?}, but the settings make it {expected:?}")));
+        }
+        if !shape.cols.is_multiple_of(format.block_len()) {
+            return Err(damaged(format!("has rows that split a block of {format}")));
+        }
+        let stride = shape.rows as u64 * format.row_bytes(shape.cols) as u64;
+        let end = offset.saturating_add(shape.experts as u64 * stride);
+        Error::check_len(blob.name(), end, blob.len())?;
+
+        let stored = Stored { file: *file, offset: *offset, stride, format: *format };
+        let filled: &[_] = match slot.role {
+            Role::GateUp => &[
+                (Role::Gate, stored),
+                (Role::Up, Stored { offset: offset + stride / 2, ..stored }),
+            ],
+            role => &[(role, stored)],
+        };
+        for &(role, stored) in filled {
+            if self.tensors.insert(role.of(slot.layer), stored).is_some() {
+                return Err(damaged(format!("is a second copy of {}", role.of(slot.layer))));
+            }
+        }
+        Ok(())
+    }
+
+    /// Settles what the settings and the tensors decide together.
+    pub(super) fn finish(mut self, settings: &Settings) -> Result<Self> {
+        // Where a tied model stores both matrices, `transformers` uses both.
+        let (embedding, output) = (Role::Embedding.of(0), Role::Output.of(0));
+        let may_tie = self.tied || settings.dialect == Dialect::Gguf;
+        if may_tie && !self.tensors.contains_key(&output) {
+            let table = self.tensors.remove(&embedding).ok_or_else(|| self.lacks(embedding))?;
+            self.tensors.insert(output, table);
+        } else if !self.tied && !self.tensors.contains_key(&embedding) {
+            return Err(self.lacks(embedding));
+        }
+
+        let Some(biased) = settings.has_attention_bias()? else { return Ok(self) };
+        let layers = 0..self.architecture.layers.len();
+        let mut biases = layers.flat_map(|layer| Role::BIASES.map(|role| role.of(layer)));
+        match biases.find(|slot| self.tensors.contains_key(slot) != biased) {
+            Some(slot) if biased => Err(self.lacks(slot)),
+            Some(slot) => {
+                let problem = format!("it has {slot}, though `attention_bias` is not true");
+                Err(Error::unsupported(self.name, problem, "Correct its config.json"))
+            }
+            None => Ok(self),
+        }
+    }
+
+    pub fn lacks(&self, slot: Slot) -> Error {
+        Error::damaged(&self.name, format!("it lacks {slot}"))
+    }
+}

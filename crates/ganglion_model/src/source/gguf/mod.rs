@@ -1,0 +1,117 @@
+//! A GGUF model, in one file or split over several.
+
+mod cursor;
+mod header;
+
+use std::{
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use ganglion_kernels::dequantize;
+use header::Header;
+use serde_json::Value;
+
+use super::{
+    blob::{Blob, LocalFile, TextSink},
+    checkpoint::{Checkpoint, Entry},
+};
+use crate::{
+    Error, Result,
+    family::{Dialect, Family, Role, Settings},
+    validate,
+};
+
+/// Divides RoPE's frequencies: how GGUF stores Llama 3's scaling.
+const ROPE_DIVISORS: &str = "rope_freqs.weight";
+
+/// A model's files.
+pub(crate) struct Parts {
+    pub first: PathBuf,
+    pub rest: Vec<PathBuf>,
+}
+
+impl Parts {
+    /// `path` alone, unless it is named as in `model-00002-of-00003.gguf`.
+    pub fn of(path: &Path) -> Self {
+        let number = |digits: &str| digits.parse::<u16>().ok().filter(|_| digits.len() == 5);
+        let split = || {
+            let (start, count) =
+                path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+            let (stem, index) = start.rsplit_once('-')?;
+            let part = |index| path.with_file_name(format!("{stem}-{index:05}-of-{count}.gguf"));
+            let count = number(index).and(number(count))?;
+            Some(Self { first: part(1), rest: (2..=count).map(part).collect() })
+        };
+        split().unwrap_or_else(|| Self { first: path.to_owned(), rest: Vec::new() })
+    }
+}
+
+pub(super) fn read(Parts { first, rest }: &Parts) -> Result<Checkpoint> {
+    let first: Arc<dyn Blob> = Arc::new(LocalFile::open(first)?);
+    let file = first.name();
+    let header = Header::read(&*first, &mut io::sink())?;
+    let count = header.metadata.get("split.count").and_then(Value::as_u64).unwrap_or(1);
+    if count.max(1) != 1 + rest.len() as u64 {
+        let advice = format!("Keep them together, named as in model-00001-of-{count:05}.gguf");
+        return Err(Error::unsupported(file, format!("this is one of {count} parts"), advice));
+    }
+
+    let name = header.metadata.get("general.architecture").and_then(Value::as_str);
+    let name = name.ok_or_else(|| Error::damaged(file, "`general.architecture` is not set"))?;
+    let family = Family::find(file, Dialect::Gguf, name)?;
+    let own = |(key, value): (&String, &Value)| {
+        Some((key.strip_prefix(name)?.strip_prefix('.')?.to_owned(), value.clone()))
+    };
+    let values = header.metadata.iter().filter_map(own).collect();
+    let mut settings = Settings { file: file.to_owned(), dialect: Dialect::Gguf, values };
+
+    let mut entries = header.entries(0)?;
+    let mut files = vec![first.clone()];
+    for path in rest {
+        let blob = LocalFile::open(path)?;
+        entries.extend(Header::read(&blob, &mut io::sink())?.entries(files.len())?);
+        files.push(Arc::new(blob));
+    }
+    // The key is optional, and llama.cpp does not go by it.
+    let table =
+        entries.iter().find(|entry| family.slot(&entry.name) == Some(Role::Embedding.of(0)));
+    if let Some(&rows) = table.and_then(|table| table.dims.first()) {
+        settings.values.insert("vocab_size".to_owned(), rows.into());
+    }
+
+    let mut checkpoint = Checkpoint { files, ..Checkpoint::new(file, family, &settings)? };
+    for entry in &entries {
+        match &*entry.name {
+            ROPE_DIVISORS => divide_frequencies(&mut checkpoint, entry)?,
+            name => checkpoint.add(family.slot(name), entry)?,
+        }
+    }
+    checkpoint.finish(&settings)
+}
+
+fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> {
+    let blob = &checkpoint.files[entry.file];
+    for rope in &mut checkpoint.architecture.ropes {
+        let pairs = rope.frequencies.len();
+        if entry.dims != [pairs as u64] || entry.format.is_quantized() {
+            let problem = format!("`{ROPE_DIVISORS}` is not {pairs} floats");
+            return Err(Error::damaged(blob.name(), problem));
+        }
+        let end = entry.offset.saturating_add(entry.format.row_bytes(pairs) as u64);
+        let mut divisors = vec![0.0; pairs];
+        dequantize(entry.format, &blob.read(entry.offset..end)?, &mut divisors);
+        rope.frequencies.iter_mut().zip(divisors).for_each(|(value, divisor)| *value /= divisor);
+    }
+    validate::architecture(&checkpoint.architecture)
+        .map_err(|problem| Error::damaged(blob.name(), problem))
+}
+
+pub(super) fn copy_text(parts: &Parts, sink: &mut dyn TextSink) -> Result<()> {
+    let blob = LocalFile::open(&parts.first)?;
+    sink.begin("gguf_tokenizer.json");
+    let mut out = BufWriter::with_capacity(64 << 10, sink);
+    Header::read(&blob, &mut out)?;
+    out.flush().map_err(Error::io("copy", blob.name()))
+}

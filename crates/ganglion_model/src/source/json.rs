@@ -1,0 +1,32 @@
+//! JSON files as editors and Python save them.
+
+use serde::de::DeserializeOwned;
+
+use super::{blob::Blob, sniff};
+use crate::{Error, Result};
+
+/// The largest `config.json` or shard index.
+const MAX_JSON_BYTES: u64 = 32 << 20;
+
+pub(super) fn read<T: DeserializeOwned>(blob: &dyn Blob) -> Result<T> {
+    let damaged = |problem: String| Error::damaged(blob.name(), problem);
+    if blob.len() > MAX_JSON_BYTES {
+        return Err(damaged(format!("it is over {} MiB long", MAX_JSON_BYTES >> 20)));
+    }
+    let bytes = blob.read(0..blob.len())?;
+    sniff::refuse_stand_in(blob.name(), &bytes[..bytes.len().min(sniff::HEAD_BYTES as usize)])?;
+    let text = decode(bytes).ok_or_else(|| damaged("it is neither UTF-8 nor UTF-16".to_owned()))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|problem| damaged(format!("its JSON cannot be read: {problem}")))
+}
+
+/// JSON begins with an ASCII character, so a zero byte betrays UTF-16 even without a mark.
+fn decode(bytes: Vec<u8>) -> Option<String> {
+    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
+        [0xFF, 0xFE, ..] | [_, 0, ..] => u16::from_le_bytes,
+        [0xFE, 0xFF, ..] | [0, _, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    let units = bytes.as_chunks().0.iter().copied().map(unit);
+    char::decode_utf16(units).collect::<Result<_, _>>().ok()
+}

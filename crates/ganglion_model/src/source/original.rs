@@ -1,0 +1,132 @@
+//! A model as its publisher made it, before it is a pack.
+
+use std::{
+    io::{self, Write},
+    mem,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+    time::UNIX_EPOCH,
+};
+
+use super::{
+    blob::{LocalFolder, TextSink},
+    checkpoint::Checkpoint,
+    gguf,
+    safetensors::{self, Shards},
+};
+use crate::{Quant, Result, TextFiles, hub::Repository};
+
+pub(crate) struct Original {
+    pub location: Location,
+    /// The checkpoint, and the files' stamp from before it was read.
+    read: OnceLock<(Checkpoint, String)>,
+}
+
+pub(crate) enum Location {
+    Gguf(gguf::Parts),
+    /// A folder, and the safetensors file in it if one was named.
+    Folder(LocalFolder, Option<String>),
+    Hub(Repository),
+}
+
+impl Original {
+    pub fn new(location: Location) -> Self {
+        Self { location, read: OnceLock::new() }
+    }
+
+    /// What a request for `quant` comes to. `None` keeps every tensor as it is.
+    pub fn quant(&self, quant: Option<Quant>) -> Option<Quant> {
+        match self.location {
+            Location::Gguf(_) => quant,
+            Location::Folder(..) | Location::Hub(_) => quant.or(Some(Quant::Q4KM)),
+        }
+    }
+
+    pub fn checkpoint(&self) -> Result<&Checkpoint> {
+        if let Some((checkpoint, _)) = self.read.get() {
+            return Ok(checkpoint);
+        }
+        let stamp = self.stamp();
+        let checkpoint = match &self.location {
+            Location::Gguf(parts) => gguf::read(parts)?,
+            Location::Folder(folder, chosen) => safetensors::read(folder, chosen.as_deref())?,
+            Location::Hub(repository) => safetensors::read(repository.revision()?, None)?,
+        };
+        Ok(&self.read.get_or_init(|| (checkpoint, stamp)).0)
+    }
+
+    pub fn copy_text(&self, sink: &mut dyn TextSink) -> Result<()> {
+        match &self.location {
+            Location::Gguf(parts) => gguf::copy_text(parts, sink),
+            Location::Folder(folder, _) => safetensors::copy_text(folder, sink),
+            Location::Hub(repository) => safetensors::copy_text(repository.revision()?, sink),
+        }
+    }
+
+    pub fn text_files(&self) -> Result<TextFiles> {
+        let mut collected = Collected::default();
+        self.copy_text(&mut collected)?;
+        collected.begin("");
+        Ok(collected.files)
+    }
+
+    /// Whether its files differ from those that [`checkpoint`](Self::checkpoint) read.
+    pub fn has_changed(&self) -> bool {
+        self.read.get().is_some_and(|(_, stamp)| *stamp != self.stamp())
+    }
+
+    /// Changes whenever one of its files on disk is written to, replaced, added or removed.
+    pub fn stamp(&self) -> String {
+        let describe = |path: &Path| {
+            let metadata = path.metadata().ok()?;
+            let modified =
+                metadata.modified().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
+            let (name, nanos) =
+                (path.file_name()?.display(), modified.unwrap_or_default().as_nanos());
+            Some(format!("{name} {} {nanos}\n", metadata.len()))
+        };
+        self.local_files().iter().filter_map(|path| describe(path)).collect()
+    }
+
+    fn local_files(&self) -> Vec<PathBuf> {
+        match &self.location {
+            Location::Gguf(parts) => {
+                [&parts.first].into_iter().chain(&parts.rest).cloned().collect()
+            }
+            Location::Folder(folder, chosen) => {
+                let shards = Shards::find(folder, chosen.as_deref()).map(|shards| shards.files);
+                let shards = shards.iter().flatten().map(String::as_str);
+                let others = safetensors::TEXT_FILES.into_iter().chain([safetensors::INDEX]);
+                shards.chain(others).map(|file| folder.path.join(file)).collect()
+            }
+            Location::Hub(_) => Vec::new(),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Collected {
+    files: TextFiles,
+    name: String,
+    bytes: Vec<u8>,
+}
+
+impl TextSink for Collected {
+    fn begin(&mut self, name: &str) {
+        let finished = mem::replace(&mut self.name, name.to_owned());
+        if !finished.is_empty() {
+            self.bytes.shrink_to_fit();
+            self.files.insert(finished, mem::take(&mut self.bytes));
+        }
+    }
+}
+
+impl Write for Collected {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,231 @@
+//! A `transformers` checkpoint: `config.json`, and weights in one safetensors file or several.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, Read},
+    path::{Component, Path},
+};
+
+use ganglion_kernels::Format;
+use serde::Deserialize;
+use serde_json::{Map, Value, value::RawValue};
+
+use super::{
+    blob::{Blob, Folder, TextSink},
+    checkpoint::{Checkpoint, Entry},
+    json,
+    sniff::{self, FileKind},
+};
+use crate::{
+    Error, Result,
+    family::{Dialect, Family, Settings, split_layer},
+};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+const WEIGHTS: &str = "model.safetensors";
+
+pub(crate) const TEXT_FILES: [&str; 6] = [
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    CONFIG,
+    "chat_template.jinja",
+];
+
+/// What comes before the text model's tensors' names, alone or beside a vision or audio model.
+const PREFIXES: [&str; 5] = [
+    "language_model.model.",
+    "language_model.",
+    "model.language_model.",
+    "model.text_model.",
+    "model.",
+];
+
+const MAX_HEADER_BYTES: u64 = 32 << 20;
+
+const ORIGINAL_WEIGHTS: &str =
+    "Use the model's original weights in safetensors, or a GGUF file of it";
+
+/// The files that hold the weights.
+pub(crate) struct Shards {
+    pub files: BTreeSet<String>,
+    /// The file of each tensor, if there is an index.
+    index: Option<BTreeMap<String, String>>,
+}
+
+impl Shards {
+    /// `chosen` is a file that the user named: the whole checkpoint, unless it is in the index.
+    pub fn find(folder: &dyn Folder, chosen: Option<&str>) -> Result<Self> {
+        let single = |file: &str| Self { files: [file.to_owned()].into(), index: None };
+        let indexed = folder.contains(INDEX).then(|| Self::indexed(folder)).transpose()?;
+        let has_single = folder.contains(WEIGHTS);
+        match (indexed, chosen) {
+            (Some(shards), Some(file)) if shards.files.contains(file) => Ok(shards),
+            (_, Some(file)) => Ok(single(file)),
+            // An index can outlive shards that were merged into one file.
+            (Some(shards), _) if !has_single || shards.files.iter().any(|f| folder.contains(f)) => {
+                Ok(shards)
+            }
+            _ if has_single => Ok(single(WEIGHTS)),
+            _ => Err(lacks(folder, WEIGHTS)),
+        }
+    }
+
+    fn indexed(folder: &dyn Folder) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let blob = folder.open(INDEX)?;
+        let Index { weight_map } = json::read(&*blob)?;
+        let files: BTreeSet<_> = weight_map.values().cloned().collect();
+        let stays_inside = |file: &str| {
+            let mut parts = Path::new(file).components();
+            !file.contains('\\')
+                && parts.all(|p| matches!(p, Component::Normal(_) | Component::CurDir))
+        };
+        if let Some(file) = files.iter().find(|file| !stays_inside(file)) {
+            let problem = format!("it names `{file}`, which is outside its folder");
+            return Err(Error::damaged(blob.name(), problem));
+        }
+        Ok(Self { files, index: Some(weight_map) })
+    }
+}
+
+pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoint> {
+    let (family, settings) = read_config(folder)?;
+    let mut checkpoint = Checkpoint::new(folder.name(), family, &settings)?;
+    let layers = checkpoint.architecture.layers.len();
+    let Shards { files, index } = Shards::find(folder, chosen)?;
+    for (file, shard) in files.iter().enumerate() {
+        let blob = folder.open(shard)?;
+        checkpoint.files.push(blob.clone());
+        let (data, tensors) = read_header(&*blob)?;
+        for (name, tensor) in tensors {
+            let short =
+                PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(&name);
+            let slot = family.slot(short);
+            // Other modalities, and layers past the last, which predict further tokens.
+            let is_text_model = match split_layer(short) {
+                Some((layer, name)) => layer < layers && !name.ends_with("rotary_emb.inv_freq"),
+                None => slot.is_some() || short == "norm.bias" || short == "lm_head.bias",
+            };
+            if is_text_model && index.as_ref().is_none_or(|index| index.get(&name) == Some(shard)) {
+                checkpoint.add(slot, &tensor.entry(&*blob, name, file, data)?)?;
+            }
+        }
+    }
+    checkpoint.finish(&settings)
+}
+
+fn read_config(folder: &dyn Folder) -> Result<(&'static Family, Settings)> {
+    if !folder.contains(CONFIG) {
+        return Err(lacks(folder, CONFIG));
+    }
+    let blob = folder.open(CONFIG)?;
+    let file = blob.name().to_owned();
+    let mut values: Map<String, Value> = json::read(&*blob)?;
+    if let Some(quantization) = values.get("quantization_config").filter(|value| !value.is_null()) {
+        let method = quantization["quant_method"].as_str().unwrap_or("another tool");
+        let problem = format!("weights quantized by {method} are not supported");
+        return Err(Error::unsupported(file, problem, ORIGINAL_WEIGHTS));
+    }
+    if let Some(Value::Object(mut text)) = values.remove("text_config") {
+        if let Some(tied) = values.remove("tie_word_embeddings") {
+            text.entry("tie_word_embeddings").or_insert(tied);
+        }
+        values = text;
+    }
+    let name = values.get("model_type").and_then(Value::as_str);
+    let name = name.ok_or_else(|| Error::damaged(&file, "`model_type` is not set"))?;
+    let family = Family::find(&file, Dialect::Transformers, name)?;
+    Ok((family, Settings { file, dialect: Dialect::Transformers, values }))
+}
+
+/// Says what the folder holds in place of `file`.
+fn lacks(folder: &dyn Folder, file: &str) -> Error {
+    let mut files = folder.list();
+    files.sort();
+    let ending = |suffix| files.iter().find(|name| name.ends_with(suffix));
+    let pickle =
+        files.iter().find(|name| name.starts_with("pytorch_model") || name.ends_with(".pth"));
+    let advice = match (ending(".safetensors"), ending(".gguf"), pickle) {
+        (Some(other), ..) if other.contains("-of-") && file == WEIGHTS => format!("Add {INDEX}"),
+        (Some(other), ..) if file == WEIGHTS => format!("To use {other}, give its path on disk"),
+        (None, Some(other), _) => format!("To use {other}, give its path on disk"),
+        (None, None, Some(other)) => format!("{other} is not supported. {ORIGINAL_WEIGHTS}"),
+        _ => sniff::SUPPORTED.to_owned(),
+    };
+    Error::unsupported(folder.name(), format!("there is no {file}"), advice)
+}
+
+#[derive(Deserialize)]
+struct TensorInfo {
+    dtype: String,
+    shape: Vec<u64>,
+    data_offsets: (u64, u64),
+}
+
+impl TensorInfo {
+    fn entry(self, blob: &dyn Blob, name: String, file: usize, data: u64) -> Result<Entry> {
+        let format = match &*self.dtype {
+            "F32" => Format::F32,
+            "F16" => Format::F16,
+            "BF16" => Format::Bf16,
+            other => {
+                let problem = format!("the tensor `{name}` is {other}, not F32, F16 or BF16");
+                return Err(Error::unsupported(blob.name(), problem, ORIGINAL_WEIGHTS));
+            }
+        };
+        let (start, end) = self.data_offsets;
+        let size = format.block_bytes() as u64;
+        let bytes = self.shape.iter().try_fold(size, |bytes, &dim| bytes.checked_mul(dim));
+        if bytes.and_then(|bytes| start.checked_add(bytes)) != Some(end) {
+            let problem = format!("the offsets of the tensor `{name}` do not suit its shape");
+            return Err(Error::damaged(blob.name(), problem));
+        }
+        Ok(Entry { name, file, offset: data.saturating_add(start), format, dims: self.shape })
+    }
+}
+
+/// Where the data starts, and the tensors in it.
+fn read_header(blob: &dyn Blob) -> Result<(u64, Vec<(String, TensorInfo)>)> {
+    let damaged = |problem: String| Error::damaged(blob.name(), problem);
+    let head = blob.head()?;
+    sniff::refuse_stand_in(blob.name(), &head)?;
+    Error::check_len(blob.name(), 9, blob.len())?;
+    let len = u64::from_le_bytes(std::array::from_fn(|i| head[i]));
+    if !matches!(sniff::identify(blob.name(), &head)?, FileKind::Safetensors)
+        || len > MAX_HEADER_BYTES
+    {
+        return Err(damaged(format!("its header claims to be {len} bytes long")));
+    }
+    let bytes = blob.read(8..8 + len)?;
+    let unreadable = |problem| damaged(format!("its header cannot be read: {problem}"));
+    let mut raw: BTreeMap<String, &RawValue> =
+        serde_json::from_slice(&bytes).map_err(unreadable)?;
+    raw.remove("__metadata__");
+    let parse = |(name, raw): (_, &RawValue)| Ok((name, serde_json::from_str(raw.get())?));
+    Ok((8 + len, raw.into_iter().map(parse).collect::<Result<_, _>>().map_err(unreadable)?))
+}
+
+pub(super) fn copy_text(folder: &dyn Folder, sink: &mut dyn TextSink) -> Result<()> {
+    if !TEXT_FILES.iter().any(|name| folder.contains(name)) {
+        return Err(lacks(folder, TOKENIZER));
+    }
+    for name in TEXT_FILES.into_iter().filter(|name| folder.contains(name)) {
+        let blob = folder.open(name)?;
+        blob.check_text_len()?;
+        let mut stream = blob.stream(0..blob.len(), None)?;
+        let mut head = Vec::new();
+        let failed = Error::io("read", blob.name());
+        stream.by_ref().take(sniff::HEAD_BYTES).read_to_end(&mut head).map_err(&failed)?;
+        sniff::refuse_stand_in(blob.name(), &head)?;
+        sink.begin(name);
+        io::copy(&mut head.chain(stream), sink).map_err(&failed)?;
+    }
+    Ok(())
+}
