@@ -3,12 +3,16 @@
 //! A [`Workload`] says what is to be run. It knows the least budget that would do, and turns any
 //! larger one into a [`Plan`], which the runtime keeps to.
 
+mod budget;
 mod bytes;
 mod footprint;
+mod machine;
 mod plan;
 mod scratch;
 
+pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
 pub use footprint::{Footprint, SlotClass, head_page};
+pub use machine::MachineMemory;
 pub use plan::{Breakdown, Plan, PlanError, Workload};
 pub use scratch::{MAX_DRAFT, Shape, TILE_ROWS, Widths};
