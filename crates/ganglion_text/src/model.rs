@@ -10,7 +10,7 @@ use crate::tokenizer::Kind;
 use crate::{Chat, EncodedChat, Message, StreamDecoder, TextError};
 
 /// Covers the template engine's tables, the time zone, small strings and rounding to pages.
-const FIXED_BYTES: usize = 192 << 10;
+const FIXED_BYTES: usize = 320 << 10;
 /// A template's source, and its syntax tree and instructions while it renders.
 const BYTES_PER_TEMPLATE_BYTE: usize = 32;
 

@@ -110,7 +110,12 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
             added_normalized: AddedSet::new([]),
             controls: AddedSet::new(added.iter().filter(|token| token.control).cloned()),
             steps: family.steps,
-            bpe: Bpe::new(vocabulary, family.merges, family.fallback, family.whole_words),
+            bpe: Bpe {
+                vocabulary,
+                merges: family.merges,
+                fallback: family.fallback,
+                whole_words: family.whole_words,
+            },
             spelling: family.spelling,
         },
     })

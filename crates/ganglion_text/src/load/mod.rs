@@ -1,6 +1,7 @@
 //! From a model's files to the [`Parts`] of a [`TextModel`](crate::TextModel). Each format is read
 //! as its own reference reads it: `transformers` for a folder, llama.cpp for GGUF.
 
+mod configs;
 mod gguf;
 mod gguf_presets;
 mod json;

@@ -10,6 +10,27 @@ use super::TOKENIZER;
 use crate::TextError;
 use crate::tokenizer::{GPT2_WORDS, Matches, Padding, Pattern, Rewrite, Spelling, Step};
 
+/// Each step is a level of recursion.
+const MAX_STEPS: usize = 32;
+/// How many times longer the stages together may make a text.
+const MAX_GROWTH: usize = 64;
+
+pub(super) fn check_bounds(rewrites: &[Rewrite], steps: &[Step]) -> Result<(), TextError> {
+    let replaced = rewrites.iter().map(|rewrite| match rewrite {
+        Rewrite::Replace { from, to } => to.len().div_ceil(from.len()).max(1),
+        Rewrite::Nfc | Rewrite::Prepend(_) => 1,
+    });
+    let respelled = steps.iter().map(|step| if matches!(step, Step::Split { .. }) { 1 } else { 3 });
+    if steps.len() > MAX_STEPS
+        || replaced.chain(respelled).fold(1, usize::saturating_mul) > MAX_GROWTH
+    {
+        let supported =
+            format!("at most {MAX_STEPS} steps, which lengthen a text at most {MAX_GROWTH} times");
+        return Err(TextError::unsupported(TOKENIZER, "too much rewriting of the text", supported));
+    }
+    Ok(())
+}
+
 #[derive(Deserialize)]
 #[serde(tag = "type")]
 pub(super) enum NormalizerSpec {
@@ -36,7 +57,7 @@ impl NormalizerSpec {
     pub(super) fn append_to(self, rewrites: &mut Vec<Rewrite>) {
         match self {
             Self::Sequence { normalizers } => {
-                normalizers.into_iter().for_each(|spec| spec.append_to(rewrites))
+                normalizers.into_iter().for_each(|spec| spec.append_to(rewrites));
             }
             Self::Nfc => rewrites.push(Rewrite::Nfc),
             Self::Prepend { prepend } => rewrites.push(Rewrite::Prepend(prepend)),
@@ -198,7 +219,7 @@ impl DecoderSpec {
             |feature| Err(TextError::unsupported(TOKENIZER, feature, "GPT-2's or Llama's decoder"));
         match self {
             Self::Sequence { decoders } => {
-                decoders.into_iter().try_for_each(|spec| spec.apply_to(spelling))?
+                decoders.into_iter().try_for_each(|spec| spec.apply_to(spelling))?;
             }
             Self::ByteLevel => spelling.byte_level = true,
             Self::Metaspace(spec) => {
@@ -212,7 +233,7 @@ impl DecoderSpec {
             Self::ByteFallback => spelling.byte_tokens = true,
             Self::Fuse => {}
             Self::Strip { content: ' ', start: start @ (0 | 1), stop: 0 } => {
-                spelling.pads_first_word = start == 1
+                spelling.pads_first_word = start == 1;
             }
             Self::Strip { .. } => {
                 return refuse("a decoder that strips more than a leading space".into());

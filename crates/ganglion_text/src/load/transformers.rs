@@ -3,11 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
+use super::configs::{Ids, TemplateSpec, named_tokens};
 use super::json::Object;
 use super::merge_list::{self, Repeats};
-use super::stages::{DecoderSpec, NormalizerSpec, PostProcessorSpec, PreTokenizerSpec};
+use super::stages::{self, DecoderSpec, NormalizerSpec, PostProcessorSpec, PreTokenizerSpec};
 use super::{Files, Parts, TOKENIZER, read_text};
 use crate::TextError;
 use crate::template::Template;
@@ -17,8 +16,6 @@ use crate::tokenizer::{
 };
 
 const TEMPLATE: &str = "chat_template.jinja";
-/// Each step is a level of recursion.
-const MAX_STEPS: usize = 32;
 
 pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
     let text = read_text(files, TOKENIZER)?.ok_or(TextError::NoTokenizer)?;
@@ -140,7 +137,7 @@ fn read_bpe(model: &Object, vocabulary: Vocabulary) -> Result<Bpe, TextError> {
         fuse_unknown: model.flag("fuse_unk")?,
         drop_first: unknown.is_none(),
     };
-    Ok(Bpe::new(vocabulary, merges, fallback, model.flag("ignore_merges")?))
+    Ok(Bpe { vocabulary, merges, fallback, whole_words: model.flag("ignore_merges")? })
 }
 
 fn assemble(spec: &Object, bpe: Bpe, added: &[AddedToken]) -> Result<Tokenizer, TextError> {
@@ -152,10 +149,7 @@ fn assemble(spec: &Object, bpe: Bpe, added: &[AddedToken]) -> Result<Tokenizer, 
     if let Some(section) = spec.get::<PreTokenizerSpec>("pre_tokenizer")? {
         section.append_to(&mut steps)?;
     }
-    if steps.len() > MAX_STEPS {
-        let feature = format!("{} pre-tokenizer steps", steps.len());
-        return Err(TextError::unsupported(TOKENIZER, feature, format!("at most {MAX_STEPS}")));
-    }
+    stages::check_bounds(&normalizer.0, &steps)?;
     match spec.get::<DecoderSpec>("decoder")? {
         Some(section) => section.apply_to(&mut spelling)?,
         None if matches!(steps.last(), Some(Step::Bytes)) => spelling.byte_level = true,
@@ -176,64 +170,4 @@ fn assemble(spec: &Object, bpe: Bpe, added: &[AddedToken]) -> Result<Tokenizer, 
         bpe,
         spelling,
     })
-}
-
-/// `bos_token` and its like. Flags such as `add_bos_token` are not tokens, and fall out.
-fn named_tokens(config: &Object) -> impl Iterator<Item = (String, String)> {
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Named {
-        Text(String),
-        Added { content: String },
-    }
-    config.fields().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, value)| {
-        let (Named::Text(content) | Named::Added { content }) = serde_json::from_str(value).ok()?;
-        Some((key.to_owned(), content))
-    })
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected an id or a list of ids")]
-enum Ids {
-    One(i64),
-    Several(Vec<i64>),
-}
-
-impl Ids {
-    /// Some configs write -1 for none.
-    fn into_valid(self) -> impl Iterator<Item = u32> {
-        let ids = match self {
-            Self::One(id) => vec![id],
-            Self::Several(ids) => ids,
-        };
-        ids.into_iter().filter_map(|id| id.try_into().ok())
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a template or a list of named templates")]
-enum TemplateSpec {
-    One(String),
-    Listed(Vec<NamedTemplate>),
-    Mapped(BTreeMap<String, String>),
-}
-
-#[derive(Deserialize)]
-struct NamedTemplate {
-    name: String,
-    template: String,
-}
-
-impl TemplateSpec {
-    fn build(self, file: &'static str) -> Option<Template> {
-        let by_name = match self {
-            Self::One(source) => BTreeMap::from([("default".into(), source)]),
-            Self::Listed(list) => {
-                list.into_iter().map(|named| (named.name, named.template)).collect()
-            }
-            Self::Mapped(map) => map,
-        };
-        let source = |name| by_name.get(name).map(String::as_str);
-        Template::new(file, source("default"), source("tool_use"))
-    }
 }

@@ -66,7 +66,7 @@ impl Writer<'_, '_, '_> {
             ValueKind::Number => self.json += &float(f64::try_from(value.clone())?),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
-                self.collection(value, depth)?
+                self.collection(value, depth)?;
             }
             kind => return Err(refuse(format!("a value that is {kind}"))),
         }

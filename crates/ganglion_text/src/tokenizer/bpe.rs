@@ -1,18 +1,22 @@
 //! Byte-pair encoding of one word: its characters form a linked list, and a heap yields the best
 //! pair of neighbours until none can merge.
+//!
+//! A word can be a whole document, so it is merged a window at a time, each window starting over
+//! from a token near the end of the last. That is exact: a row of tokens is the encoding of its text
+//! if every two neighbours are the encoding of theirs, and so it is enough that the token at each
+//! seam comes out the same from both sides.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::merges::Bonds;
 use super::{Kind, Merges, Vocabulary};
 
 /// The id of a character that the vocabulary lacks.
 const MISSING: u32 = u32::MAX;
 /// The link before the first symbol, and from one that has been merged away.
 const NOWHERE: u32 = u32::MAX;
-/// A word is merged in parts of at least this many characters.
-const PART: usize = 64;
+/// Characters merged at a time, at 32 bytes or so each.
+const WINDOW: usize = 4096;
 
 /// What becomes of a character that the vocabulary lacks, tried in this order.
 #[derive(Debug, Default)]
@@ -29,11 +33,10 @@ pub(crate) struct Fallback {
 #[derive(Debug)]
 pub(crate) struct Bpe {
     pub(crate) vocabulary: Vocabulary,
-    merges: Merges,
-    bonds: Bonds,
-    fallback: Fallback,
+    pub(crate) merges: Merges,
+    pub(crate) fallback: Fallback,
     /// A word that is a token is taken whole, whatever the merges would make of it.
-    whole_words: bool,
+    pub(crate) whole_words: bool,
 }
 
 /// Buffers that are reused from word to word.
@@ -63,75 +66,72 @@ struct Proposal {
 }
 
 impl Bpe {
-    pub(crate) fn new(
-        vocabulary: Vocabulary,
-        merges: Merges,
-        fallback: Fallback,
-        whole_words: bool,
-    ) -> Self {
-        Self { bonds: Bonds::new(&vocabulary), vocabulary, merges, fallback, whole_words }
-    }
-
     pub(super) fn encode(&self, word: &str, scratch: &mut Scratch, tokens: &mut Vec<u32>) {
-        if self.whole_words
-            && let Some(id) = self.text_id(word)
-        {
-            return tokens.push(id);
+        match self.whole_words.then(|| self.text_id(word)).flatten() {
+            Some(id) => tokens.push(id),
+            None => self.encode_in_windows(word, WINDOW, scratch, tokens),
         }
-        let mut last = ' ';
-        for character in word.chars() {
-            let id = self.text_id(character.encode_utf8(&mut [0; 4])).unwrap_or(MISSING);
-            if id == MISSING && self.fallback.drop_first && self.byte_ids(character).is_none() {
-                continue;
-            }
-            if scratch.symbols.len() >= PART
-                && id != MISSING
-                && !self.bonds.may_join(last, character)
-            {
-                self.flush(scratch, tokens);
-            }
-            scratch.push(id);
-            scratch.part.push(character);
-            last = character;
-        }
-        self.flush(scratch, tokens);
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        self.vocabulary.heap_bytes() + self.merges.heap_bytes() + self.bonds.heap_bytes()
+        self.vocabulary.heap_bytes() + self.merges.heap_bytes()
     }
 
-    fn text_id(&self, text: &str) -> Option<u32> {
-        self.vocabulary.id(text).filter(|&id| self.vocabulary.kind(id) != Kind::Control)
-    }
-
-    /// Merges the part that has been gathered, and moves its tokens out.
-    fn flush(&self, scratch: &mut Scratch, tokens: &mut Vec<u32>) {
-        let end = scratch.symbols.len() as u32;
-        scratch.push(MISSING);
-        self.merge(scratch, end);
-        let (mut index, mut after_unknown) = (0, false);
-        while index != end {
-            let Symbol { id, start, next, .. } = scratch.symbols[index as usize];
-            let character = scratch.part[start as usize..].chars().next().unwrap_or_default();
-            let was_unknown = std::mem::take(&mut after_unknown);
-            if id != MISSING {
-                tokens.push(id);
-            } else if let Some(ids) = self.byte_ids(character) {
-                tokens.extend(ids);
-            } else {
-                after_unknown = self.fallback.fuse_unknown;
-                tokens.extend(self.fallback.unknown.filter(|_| !was_unknown));
-            }
-            index = next;
-        }
-        scratch.symbols.clear();
+    fn encode_in_windows(
+        &self,
+        word: &str,
+        window: usize,
+        scratch: &mut Scratch,
+        tokens: &mut Vec<u32>,
+    ) {
+        let first_token = tokens.len();
+        let mut characters = word.chars().filter(|&character| !self.drops(character)).peekable();
+        let (mut seam_len, mut after_unknown) = (None, false);
         scratch.part.clear();
+        while characters.peek().is_some() {
+            scratch.part.extend(characters.by_ref().take(window));
+            self.merge(scratch);
+            if seam_len.is_some_and(|len| {
+                scratch.merged().next().is_some_and(|(_, text)| text.len() != len)
+            }) {
+                tokens.truncate(first_token);
+                return self.encode_in_windows(word, window.saturating_mul(8), scratch, tokens);
+            }
+            let overlap = if characters.peek().is_some() { window / 4 } else { 0 };
+            let mut settled = 0;
+            seam_len = None;
+            for (id, text) in scratch.merged() {
+                if settled + text.len() + overlap > scratch.part.len() {
+                    seam_len = Some(text.len());
+                    break;
+                }
+                settled += text.len();
+                let was_unknown = std::mem::take(&mut after_unknown);
+                if id != MISSING {
+                    tokens.push(id);
+                } else if let Some(ids) = self.byte_ids(text) {
+                    tokens.extend(ids);
+                } else {
+                    after_unknown = self.fallback.fuse_unknown;
+                    tokens.extend(self.fallback.unknown.filter(|_| !was_unknown));
+                }
+            }
+            scratch.part.drain(..settled);
+        }
     }
 
-    /// `end` is the index of a last symbol that only marks where the text ends.
-    fn merge(&self, scratch: &mut Scratch, end: u32) {
+    /// Merges `scratch.part` into `scratch.symbols`, whose last only marks where the text ends.
+    fn merge(&self, scratch: &mut Scratch) {
         let Scratch { part, symbols, queue } = scratch;
+        let characters = part.char_indices().map(|(start, character)| {
+            (start, self.text_id(&part[start..start + character.len_utf8()]).unwrap_or(MISSING))
+        });
+        symbols.clear();
+        for ((start, id), index) in characters.chain([(part.len(), MISSING)]).zip(0u32..) {
+            let previous = index.checked_sub(1).unwrap_or(NOWHERE);
+            symbols.push(Symbol { id, start: start as u32, previous, next: index + 1 });
+        }
+        let end = symbols.len() as u32 - 1;
         let propose = |symbols: &[Symbol], left: u32| {
             let first = symbols.get(left as usize).filter(|first| first.next != end)?;
             let second = symbols[first.next as usize];
@@ -154,19 +154,68 @@ impl Bpe {
         }
     }
 
-    fn byte_ids(&self, character: char) -> Option<Vec<u32>> {
-        if !self.fallback.bytes {
-            return None;
-        }
+    fn text_id(&self, text: &str) -> Option<u32> {
+        self.vocabulary.id(text).filter(|&id| self.vocabulary.kind(id) != Kind::Control)
+    }
+
+    fn byte_ids(&self, text: &str) -> Option<Vec<u32>> {
         let id = |byte| self.vocabulary.id(&format!("<0x{byte:02X}>"));
-        character.encode_utf8(&mut [0; 4]).bytes().map(id).collect()
+        self.fallback.bytes.then(|| text.bytes().map(id).collect())?
+    }
+
+    fn drops(&self, character: char) -> bool {
+        let mut buffer = [0; 4];
+        let text = character.encode_utf8(&mut buffer);
+        self.fallback.drop_first && self.text_id(text).is_none() && self.byte_ids(text).is_none()
     }
 }
 
 impl Scratch {
-    fn push(&mut self, id: u32) {
-        let index = self.symbols.len() as u32;
-        let previous = index.checked_sub(1).unwrap_or(NOWHERE);
-        self.symbols.push(Symbol { id, start: self.part.len() as u32, previous, next: index + 1 });
+    /// The id and text of each symbol that is left.
+    fn merged(&self) -> impl Iterator<Item = (u32, &str)> {
+        let next = |symbol: &Symbol| self.symbols.get(symbol.next as usize);
+        std::iter::successors(self.symbols.first(), move |symbol| next(symbol)).filter_map(
+            move |symbol| {
+                Some((symbol.id, &self.part[symbol.start as usize..next(symbol)?.start as usize]))
+            },
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::tokenizer::Census;
+
+    proptest! {
+        #[test]
+        fn small_windows_give_the_tokens_of_merging_all_at_once(
+            longer in prop::collection::btree_map("[aé]{2,4}", 0u8..4, 0..16),
+            word in "[aé]{0,120}",
+            window in 4usize..12,
+        ) {
+            let scored = [("a", 0), ("é", 0)].into_iter().chain(longer.iter().map(|(text, &score)| (&**text, score)));
+            let (texts, scores): (Vec<_>, Vec<_>) = scored.unzip();
+            let id = |text: &str| texts.iter().position(|&token| token == text);
+
+            let mut pieces: Vec<String> = word.chars().map(String::from).collect();
+            let score = |pair: &[String]| Some(Reverse(scores[id(&pair.concat())?]));
+            while let Some((_, at)) = pieces.windows(2).zip(0..).filter_map(|(pair, at)| Some((score(pair)?, at))).min() {
+                let right = pieces.remove(at + 1);
+                pieces[at] += &right;
+            }
+
+            let mut census = Census::default();
+            (0..).zip(&texts).for_each(|(id, text)| census.count(id, text));
+            let mut vocabulary = Vocabulary::with_room(&census);
+            prop_assert!((0..).zip(&texts).all(|(id, text)| vocabulary.define(id, text, Kind::Merged)));
+            let merges = Merges::scored(scores.iter().copied().map(f32::from));
+            let bpe = Bpe { vocabulary, merges, fallback: Fallback::default(), whole_words: false };
+            let mut tokens = Vec::new();
+            bpe.encode_in_windows(&word, window, &mut Scratch::default(), &mut tokens);
+            prop_assert_eq!(tokens.iter().map(|&id| texts[id as usize]).collect::<Vec<_>>(), pieces);
+        }
     }
 }

@@ -66,37 +66,3 @@ impl Merges {
         }
     }
 }
-
-/// The pairs of characters that touch inside some token, as a Bloom filter. No merge can cross a
-/// pair that is not in it, so a long word can be cut there without changing its tokens.
-#[derive(Debug)]
-pub(super) struct Bonds(Vec<u64>);
-
-impl Bonds {
-    const LOG2_BITS: u32 = 18;
-
-    pub(super) fn new(vocabulary: &Vocabulary) -> Self {
-        let mut words = vec![0; (1 << Self::LOG2_BITS) / 64];
-        for text in vocabulary.ids().map(|id| vocabulary.text(id)) {
-            for (left, right) in text.chars().zip(text.chars().skip(1)) {
-                let bit = Self::bit(left, right);
-                words[bit / 64] |= 1 << (bit % 64);
-            }
-        }
-        Self(words)
-    }
-
-    pub(super) fn may_join(&self, left: char, right: char) -> bool {
-        let bit = Self::bit(left, right);
-        self.0[bit / 64] & (1 << (bit % 64)) != 0
-    }
-
-    pub(super) fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.0)
-    }
-
-    fn bit(left: char, right: char) -> usize {
-        let key = u64::from(left) << 32 | u64::from(right);
-        (key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - Self::LOG2_BITS)) as usize
-    }
-}

@@ -63,7 +63,7 @@ impl Tokenizer {
             match fragment {
                 Fragment::Token(id) => tokens.push(id),
                 Fragment::Text(range) => {
-                    self.encode_between_tokens(text, range, quoted, &mut tokens)?
+                    self.encode_between_tokens(text, range, quoted, &mut tokens)?;
                 }
             }
         }

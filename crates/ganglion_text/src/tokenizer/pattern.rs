@@ -12,6 +12,8 @@ use regex_syntax::hir::{self, Hir, HirKind};
 use crate::TextError;
 
 const MAX_PATTERN_BYTES: usize = 2048;
+/// Syntax that means one thing to `regex_syntax`, and another to the reference's Oniguruma.
+const DIALECT: [&str; 4] = [r"\w", r"\W", ":]]", "[[:"];
 /// Real patterns take under 20.
 const MAX_STEPS_PER_BYTE: usize = 2048;
 
@@ -71,7 +73,8 @@ impl Class {
 impl Pattern {
     pub(crate) fn new(file: &'static str, source: &str) -> Result<Self, TextError> {
         let mut pattern = Self { nodes: vec![Node::Accept], start: ACCEPT };
-        let start = (source.len() <= MAX_PATTERN_BYTES)
+        let is_dialect = DIALECT.iter().any(|syntax| source.contains(syntax));
+        let start = (source.len() <= MAX_PATTERN_BYTES && !is_dialect)
             .then(|| regex_syntax::parse(&name_look_aheads(source)).ok())
             .flatten()
             .and_then(|hir| pattern.compile(&hir, ACCEPT));

@@ -1,0 +1,10 @@
+//! The public API against its references. The scripts in `tests/fixtures` record what
+//! `transformers` and llama.cpp answer.
+
+mod chats;
+mod fixtures;
+mod loading;
+mod sampling;
+mod shared_data;
+mod streaming;
+mod tokenizing;
