@@ -1,1 +1,27 @@
-//! The ECS schedule that runs the Ganglion engine.
+//! The Ganglion engine as a Bevy schedule.
+//!
+//! Weights stay on flash in neuron clusters, and come into a cache as tokens need them. Clusters,
+//! cache segments, reads and compute queues are entities, and the stages of a token are systems.
+//! The graph is in `schedule.rs`, with a module for each stage under `token` and `layer`. The state
+//! is in `world`, and the choices that only affect speed are in `policy`.
+//!
+//! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
+
+mod error;
+mod executor;
+mod layer;
+mod policy;
+mod request;
+mod runtime;
+mod schedule;
+mod token;
+mod world;
+
+pub use error::Error;
+pub use executor::Executor;
+pub use policy::Retention;
+pub use request::{
+    Cancel, Counters, Draft, FinishReason, Generation, Request, Task, Update, Usage,
+};
+pub use runtime::{Config, Runtime};
+pub use schedule::{Layer, LayerSet, Token, TokenSet};

@@ -36,6 +36,11 @@ impl<'a> Matrix<'a> {
         Self { format, cols, bytes }
     }
 
+    /// The length of a row.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
     /// The same matrix from row `first` on, which must start a panel.
     pub fn starting_at(self, first: usize) -> Self {
         assert!(first.is_multiple_of(PANEL_ROWS), "row {first} is inside a panel");

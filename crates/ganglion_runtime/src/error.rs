@@ -1,0 +1,79 @@
+//! What can go wrong in loading a model and in running a request.
+
+use std::{io, sync::Arc};
+
+use ganglion_text::SamplingError;
+use thiserror::Error;
+
+/// Why a model could not be loaded, or a request could not go on.
+#[derive(Clone, Debug, Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no token to start from.
+    #[error("the prompt is empty: it has 0 tokens, and needs at least 1")]
+    EmptyPrompt,
+    /// The prompt does not fit the context.
+    #[error(
+        "the prompt has {tokens} tokens, but the context holds {context}: shorten the prompt, or allow a longer context or more memory"
+    )]
+    PromptTooLong {
+        /// The length of the prompt.
+        tokens: usize,
+        /// The length of the context.
+        context: usize,
+    },
+    /// A token has no embedding.
+    #[error(
+        "token {token} is outside the model's vocabulary of {vocab}: check that the tokenizer is the model's own"
+    )]
+    UnknownToken {
+        /// The token.
+        token: u32,
+        /// The number of tokens that the model has.
+        vocab: usize,
+    },
+    /// Drafts were asked for that the runtime was not set up to make.
+    #[error("drafting was asked for, but the engine was not loaded with that kind of draft")]
+    NoDraft,
+    /// The live sequences together need more KV cache than the budget has.
+    #[error(
+        "the memory budget has no room for the KV caches of all the requests: run fewer at once"
+    )]
+    NoRoom,
+    /// The system refused memory or a thread.
+    #[error("the system refused memory that the budget allows ({0}): lower the budget")]
+    Memory(Arc<io::Error>),
+    /// The pack could not be read.
+    #[error("cannot read {pack}: {cause}")]
+    Read {
+        /// The pack's name.
+        pack: String,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// Weights do not match their checksum.
+    #[error(
+        "{pack} is damaged at byte {offset}, where the weights do not match their checksum: delete it and convert the model again"
+    )]
+    Damaged {
+        /// The pack's name.
+        pack: String,
+        /// Where the damaged extent starts.
+        offset: u64,
+    },
+    /// The model's arithmetic gave a number that is not finite.
+    #[error("the model computed a value that is not finite: its weights are probably damaged")]
+    NotFinite,
+    /// No token could be chosen.
+    #[error(transparent)]
+    Sampling(#[from] SamplingError),
+    /// The schedule has a cycle, or systems whose order is ambiguous.
+    #[error("the engine's schedule is invalid: {0}")]
+    Schedule(String),
+}
+
+impl Error {
+    pub(crate) fn memory(cause: io::Error) -> Self {
+        Self::Memory(Arc::new(cause))
+    }
+}

@@ -1,0 +1,80 @@
+//! What runs a layer's systems, and the threads that it runs them on.
+//!
+//! Bevy's multi-threaded executor parks its threads between systems, which costs more than a small
+//! model's whole layer. The default here keeps a private pool of workers close at hand instead.
+
+mod graph;
+mod parallel;
+mod pool;
+#[cfg(test)]
+mod tests;
+mod wait;
+
+use std::sync::Arc;
+
+use bevy_ecs::{
+    prelude::*,
+    schedule::{MultiThreadedExecutor, SingleThreadedExecutor},
+};
+pub(crate) use pool::Pool;
+pub(crate) use wait::{Patience, spin_lock};
+
+use crate::Error;
+
+/// What runs the [`Layer`](crate::Layer) schedule. Kernels use the engine's workers under each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Executor {
+    /// The engine's own workers. A schedule with run conditions, commands, or exclusive or
+    /// non-send systems is still run correctly, but one system at a time.
+    #[default]
+    Pool,
+    /// Bevy's single-threaded executor.
+    SingleThreaded,
+    /// Bevy's multi-threaded executor, which uses the global compute pool and sets it up if need be.
+    MultiThreaded,
+}
+
+/// Present when the layer schedule is to run on the pool.
+#[derive(Resource)]
+struct PoolEdges(graph::Edges);
+
+impl Executor {
+    pub(crate) fn install(self, schedule: &mut Schedule, world: &mut World) {
+        match self {
+            Self::MultiThreaded => schedule.set_executor(MultiThreadedExecutor::new()),
+            Self::Pool | Self::SingleThreaded => {
+                schedule.set_executor(SingleThreadedExecutor::new())
+            }
+        };
+        if self == Self::Pool {
+            let edges = graph::Edges::default();
+            schedule.add_build_pass(edges.clone());
+            world.insert_resource(PoolEdges(edges));
+        }
+    }
+}
+
+/// Builds `schedule` if it has changed, and fits an executor on `pool` to the new graph.
+pub(crate) fn prepare(
+    schedule: &mut Schedule,
+    world: &mut World,
+    pool: &Arc<Pool>,
+) -> Result<(), Error> {
+    if !schedule.is_changed() {
+        return Ok(());
+    }
+    build(schedule, world)?;
+    if let Some(PoolEdges(edges)) = world.get_resource() {
+        let nodes = graph::nodes(schedule, edges).unwrap_or_default();
+        schedule.set_executor(parallel::PoolExecutor::new(Arc::clone(pool), nodes));
+        // At once, so that the executor's first build is the one that its nodes came from.
+        build(schedule, world)?;
+    }
+    Ok(())
+}
+
+fn build(schedule: &mut Schedule, world: &mut World) -> Result<(), Error> {
+    let built = schedule.initialize(world);
+    built.map(drop).map_err(|error| Error::Schedule(error.to_string(schedule.graph(), world)))
+}

@@ -1,0 +1,252 @@
+//! The workers, which take both systems and kernel tiles.
+//!
+//! A thread with work to share posts a job on a board, and works on it too. Idle workers watch the
+//! boards: they spin at first, since the next job is usually microseconds away, then yield their
+//! core, and at last sleep. Nothing is allocated.
+
+#![expect(unsafe_code, reason = "jobs borrow from the stack of the thread that posts them")]
+
+use std::{
+    any::Any,
+    cell::Cell,
+    panic::{self, AssertUnwindSafe},
+    ptr,
+    sync::{
+        Arc, Condvar, Mutex, PoisonError,
+        atomic::{
+            AtomicBool, AtomicPtr, AtomicU64, AtomicUsize,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+        },
+    },
+};
+
+use bevy_tasks::{TaskPool, TaskPoolBuilder};
+use crossbeam_utils::CachePadded;
+
+use super::wait::{Patience, spin_lock};
+
+thread_local! {
+    static WORKER: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Does one piece of a job, and says whether there was one. It is given the board's offers.
+type Job<'a> = &'a (dyn Fn(&AtomicU64) -> bool + Sync);
+
+#[derive(Default)]
+struct Board {
+    /// Whether a thread is using the board.
+    taken: AtomicBool,
+    /// Not zero while the job may have pieces to hand out. Its bits are the job's own.
+    offers: AtomicU64,
+    /// Null, or a [`Job`] that stays alive until this is null again and `visitors` is zero.
+    job: AtomicPtr<Job<'static>>,
+    visitors: AtomicUsize,
+    /// What a piece panicked with, for the thread that posted the job.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Board {
+    /// Does up to `pieces` pieces of the job, and says whether it did any.
+    fn visit(&self, pieces: usize) -> bool {
+        if self.offers.load(Relaxed) == 0 {
+            return false;
+        }
+        self.visitors.fetch_add(1, SeqCst);
+        // SAFETY: `Pool::post` clears the pointer, then waits for the visitors, before its job dies.
+        // Both sides are sequentially consistent, so it sees this visit or this sees null.
+        let job = unsafe { self.job.load(SeqCst).as_ref() };
+        let worked = job.is_some_and(|job| self.work(*job, pieces));
+        self.visitors.fetch_sub(1, Release);
+        worked
+    }
+
+    fn work(&self, job: Job, pieces: usize) -> bool {
+        let work = || (0..pieces).take_while(|_| job(&self.offers)).count() > 0;
+        panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+            *spin_lock(&self.panic) = Some(payload);
+            true
+        })
+    }
+}
+
+struct Shared {
+    systems: CachePadded<Board>,
+    tiles: Box<[CachePadded<Board>]>,
+    sleepers: CachePadded<AtomicUsize>,
+    bed: Mutex<()>,
+    alarm: Condvar,
+    closed: AtomicBool,
+}
+
+impl Shared {
+    /// Systems come first, since they start reads and make more tiles.
+    fn work(&self) -> bool {
+        self.systems.visit(usize::MAX) || self.tiles.iter().any(|board| board.visit(usize::MAX))
+    }
+
+    fn serve(&self) {
+        let mut patience = Patience::default();
+        while !self.closed.load(Relaxed) {
+            if self.work() {
+                patience = Patience::default();
+            } else if !patience.wait() {
+                self.sleep();
+                patience = Patience::default();
+            }
+        }
+    }
+
+    fn sleep(&self) {
+        let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
+        self.sleepers.fetch_add(1, SeqCst);
+        let mut boards = self.tiles.iter().chain([&self.systems]);
+        if boards.all(|board| board.offers.load(SeqCst) == 0) && !self.closed.load(SeqCst) {
+            drop(self.alarm.wait(bed));
+        }
+        self.sleepers.fetch_sub(1, SeqCst);
+    }
+
+    fn wake(&self) {
+        if self.sleepers.load(SeqCst) > 0 {
+            let _bed = self.bed.lock();
+            self.alarm.notify_all();
+        }
+    }
+}
+
+/// Threads that share work with the one that calls.
+pub(crate) struct Pool {
+    shared: Arc<Shared>,
+    /// Joins the workers when it is dropped.
+    _workers: Option<TaskPool>,
+}
+
+impl Pool {
+    /// A pool that makes `threads` in all, the caller included.
+    pub fn new(threads: usize) -> Self {
+        let shared = Arc::new(Shared {
+            systems: CachePadded::default(),
+            tiles: (0..threads).map(|_| CachePadded::default()).collect(),
+            sleepers: CachePadded::default(),
+            bed: Mutex::default(),
+            alarm: Condvar::new(),
+            closed: AtomicBool::new(false),
+        });
+        let workers = (threads > 1).then(|| {
+            let pool = TaskPoolBuilder::new()
+                .num_threads(threads - 1)
+                .thread_name("ganglion worker".into())
+                .build();
+            for index in 1..threads {
+                let shared = Arc::clone(&shared);
+                let worker = async move {
+                    WORKER.set(index);
+                    shared.serve();
+                };
+                pool.spawn(worker).detach();
+            }
+            pool
+        });
+        Self { shared, _workers: workers }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.tiles.len()
+    }
+
+    /// The calling thread's number, which is 0 for any that is not a worker.
+    pub fn worker() -> usize {
+        WORKER.get()
+    }
+
+    /// Calls `work` on every tile, on whichever threads are free, and returns when all are done.
+    pub fn for_each<I>(&self, tiles: I, work: impl Fn(I::Item) + Sync)
+    where
+        I: Iterator<Item: Send> + Send,
+    {
+        let mut tiles = tiles.fuse();
+        let (Some(first), second) = (tiles.next(), tiles.next()) else { return };
+        let boards = &self.shared.tiles;
+        let mut boards = boards.iter().cycle().skip(Self::worker()).take(boards.len());
+        let board = if second.is_some() && self.threads() > 1 {
+            boards.find(|board| !board.taken.swap(true, Acquire))
+        } else {
+            None
+        };
+        let rest = second.into_iter().chain(tiles);
+        let Some(board) = board else { return [first].into_iter().chain(rest).for_each(work) };
+
+        let rest = CachePadded::new(Mutex::new(rest));
+        let job = |offers: &AtomicU64| {
+            let tile = spin_lock(&rest).next();
+            if tile.is_none() {
+                offers.store(0, Relaxed);
+            }
+            tile.map(&work).is_some()
+        };
+        self.post(board, &job, 1, || {
+            work(first);
+            while job(&board.offers) {}
+        });
+    }
+
+    /// Does one tile of another thread's, and says whether there was one.
+    pub fn help(&self) -> bool {
+        self.shared.tiles.iter().any(|board| board.visit(1))
+    }
+
+    /// Offers `job` to the workers while the caller does `own`, and then helps until it is `done`.
+    pub(super) fn share_systems(
+        &self,
+        job: Job,
+        own: impl FnOnce(&AtomicU64),
+        done: impl Fn() -> bool,
+    ) {
+        let board = &self.shared.systems;
+        assert!(!board.taken.swap(true, Acquire), "a pool runs one schedule at a time");
+        self.post(board, job, 0, || {
+            own(&board.offers);
+            let mut patience = Patience::default();
+            while !done() {
+                if self.shared.work() {
+                    patience = Patience::default();
+                } else {
+                    patience.wait_or_nap();
+                }
+            }
+        });
+    }
+
+    /// Sets `bits` in a job's offers.
+    pub(super) fn offer(&self, offers: &AtomicU64, bits: u64) {
+        offers.fetch_or(bits, SeqCst);
+        self.shared.wake();
+    }
+
+    /// Keeps `job` on a board that the caller has taken, for as long as `own` runs.
+    fn post(&self, board: &Board, job: Job, offers: u64, own: impl FnOnce()) {
+        board.job.store(ptr::from_ref(&job).cast_mut().cast(), Release);
+        if offers != 0 {
+            self.offer(&board.offers, offers);
+        }
+        let outcome = panic::catch_unwind(AssertUnwindSafe(own));
+        board.job.store(ptr::null_mut(), SeqCst);
+        let mut patience = Patience::default();
+        while board.visitors.load(SeqCst) != 0 {
+            patience.wait_or_nap();
+        }
+        board.offers.store(0, Relaxed);
+        let panic = spin_lock(&board.panic).take();
+        board.taken.store(false, Release);
+        if let Some(payload) = outcome.err().or(panic) {
+            panic::resume_unwind(payload);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, SeqCst);
+        self.shared.wake();
+    }
+}

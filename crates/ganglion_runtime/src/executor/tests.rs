@@ -1,0 +1,142 @@
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::{
+        Arc, Barrier, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+    time::Duration,
+};
+
+use bevy_ecs::prelude::*;
+
+use super::{Executor, Pool, prepare};
+
+#[derive(Default, Resource)]
+struct Log(Mutex<String>);
+
+fn note(letter: char) -> impl Fn(Res<Log>) {
+    move |log| log.0.lock().unwrap().push(letter)
+}
+
+struct Rig {
+    world: World,
+    schedule: Schedule,
+    pool: Arc<Pool>,
+}
+
+impl Rig {
+    fn new(threads: usize) -> Self {
+        let (mut world, mut schedule) = (World::new(), Schedule::default());
+        world.init_resource::<Log>();
+        Executor::Pool.install(&mut schedule, &mut world);
+        Self { world, schedule, pool: Arc::new(Pool::new(threads)) }
+    }
+
+    fn run(&mut self) -> String {
+        prepare(&mut self.schedule, &mut self.world, &self.pool).unwrap();
+        self.schedule.run(&mut self.world);
+        std::mem::take(&mut self.world.resource::<Log>().0.lock().unwrap())
+    }
+}
+
+#[test]
+fn every_tile_is_done_once() {
+    for threads in 1..=4 {
+        let pool = Pool::new(threads);
+        let mut counts = vec![0; 200];
+        for len in 0..=200 {
+            pool.for_each(counts[..len].iter_mut(), |count| *count += 1);
+        }
+        assert_eq!(counts, (1..=200).rev().collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn sleeping_workers_wake_for_tiles() {
+    let (pool, meeting, met) = (Pool::new(3), Barrier::new(3), AtomicUsize::new(0));
+    thread::sleep(Duration::from_millis(50));
+    pool.for_each(0..3, |_| {
+        meeting.wait();
+        met.fetch_add(1, SeqCst);
+    });
+    assert_eq!(met.into_inner(), 3);
+}
+
+#[test]
+fn a_panic_on_a_worker_reaches_the_caller_and_leaves_the_pool_usable() {
+    let (pool, meeting) = (Pool::new(2), Barrier::new(2));
+    let fail_on_the_worker = |_| {
+        meeting.wait();
+        assert_eq!(Pool::worker(), 0);
+    };
+    assert!(
+        panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(0..2, fail_on_the_worker))).is_err()
+    );
+    pool.for_each(0..2, |_| _ = meeting.wait());
+}
+
+#[test]
+fn systems_keep_to_their_edges() {
+    for threads in 1..=4 {
+        let mut rig = Rig::new(threads);
+        rig.schedule.add_systems(
+            (note('a'), ((note('b'), note('c')).chain(), note('x')), note('d')).chain(),
+        );
+        for _ in 0..500 {
+            assert!(["axbcd", "abxcd", "abcxd"].contains(&rig.run().as_str()));
+        }
+    }
+}
+
+#[test]
+fn branches_run_side_by_side() {
+    let (mut rig, meeting) = (Rig::new(2), Arc::new(Barrier::new(2)));
+    let meet = || {
+        let meeting = Arc::clone(&meeting);
+        move || _ = meeting.wait()
+    };
+    rig.schedule.add_systems((note('a'), (meet(), meet()), note('b')).chain());
+    assert_eq!(rig.run(), "ab");
+}
+
+#[test]
+fn unordered_systems_that_conflict_take_turns() {
+    #[derive(Resource)]
+    struct Total(u32);
+
+    let add = |mut total: ResMut<Total>| {
+        let before = total.0;
+        thread::sleep(Duration::from_millis(1));
+        total.0 = before + 1;
+    };
+    let mut rig = Rig::new(3);
+    rig.world.insert_resource(Total(0));
+    rig.schedule.add_systems((add, add, add));
+    (0..10).for_each(|_| _ = rig.run());
+    assert_eq!(rig.world.resource::<Total>().0, 30);
+}
+
+#[test]
+fn run_conditions_and_commands_added_later_are_honoured() {
+    let mut rig = Rig::new(2);
+    rig.schedule.add_systems(note('a'));
+    assert_eq!(rig.run(), "a");
+    rig.schedule.add_systems(note('x').run_if(|| false));
+    assert_eq!(rig.run(), "a");
+
+    let mut rig = Rig::new(2);
+    rig.schedule.add_systems(|mut commands: Commands| {
+        commands.insert_resource(Log(Mutex::new("new".into())));
+    });
+    assert_eq!(rig.run(), "new");
+}
+
+#[test]
+fn a_panicking_system_ends_the_run() {
+    let mut rig = Rig::new(2);
+    let fail = || assert_eq!(Pool::worker(), usize::MAX);
+    rig.schedule.add_systems(((note('a'), fail), note('b')).chain());
+    assert!(panic::catch_unwind(AssertUnwindSafe(|| rig.run())).is_err());
+    assert!(!rig.world.resource::<Log>().0.lock().unwrap().contains('b'));
+}

@@ -1,0 +1,12 @@
+//! Dense compute: the hot segment's clusters, which need nothing from flash.
+
+use bevy_ecs::prelude::*;
+
+use crate::world::{Dense, FeedForward, XpuQueue};
+
+pub(crate) fn compute_hot(
+    ffn: FeedForward,
+    mut queue: Single<&mut XpuQueue, With<Dense>>,
+) -> Result {
+    ffn.drain(&mut queue, "dense compute")
+}

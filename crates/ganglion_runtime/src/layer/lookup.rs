@@ -1,0 +1,43 @@
+//! Lookup: sorting the needed clusters by where they are.
+
+use bevy_ecs::prelude::*;
+
+use crate::world::{
+    Awaited, Dense, NeuronCluster, Reader, Residency, Routes, Sparse, Standing, Step, XpuQueue,
+};
+
+/// Puts hot clusters on the dense queue and streamed ones on the sparse queue, and awaits the rest.
+pub(crate) fn look_up(
+    step: Step,
+    routes: Res<Routes>,
+    clusters: Query<&NeuronCluster>,
+    mut reader: Reader,
+    mut dense: Single<&mut XpuQueue, With<Dense>>,
+    mut sparse: Single<&mut XpuQueue, (With<Sparse>, Without<Dense>)>,
+    mut awaited: ResMut<Awaited>,
+) -> Result {
+    reader.poll()?;
+    awaited.0.clear();
+    let mut counters = *reader.counters()?;
+    for (expert, members) in step.layer()?.experts.iter().enumerate() {
+        for &cluster in members.iter().filter(|_| !routes.of(expert).is_empty()) {
+            let shape = clusters.get(cluster)?.shape;
+            let (mut residency, _) = reader.cache.clusters.get_mut(cluster)?;
+            let standing = residency
+                .standing_mut()
+                .map(|standing| std::mem::replace(standing, Standing::Used));
+            let guessed = standing == Some(Standing::Ahead);
+            match &*residency {
+                Residency::Hot(slot) => dense.push(shape, slot),
+                Residency::Streamed(slot, _) => sparse.push(shape, slot),
+                Residency::Flash | Residency::Reading(_) => awaited.0.push(cluster),
+            }
+            counters.lookups += 1;
+            counters.hits += u64::from(residency.slot().is_some() && !guessed);
+            counters.useful_prefetches += u64::from(guessed);
+            counters.weight_bytes += shape.extent.len;
+        }
+    }
+    *reader.counters()? = counters;
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! Prefetch: acting on a policy's guesses about later layers.
+
+use bevy_ecs::prelude::*;
+
+use crate::world::{Awaited, Compute, Guesses, Reader};
+
+/// Submits guesses behind the demands. Those that find no slot are tried again as slots come free.
+pub(crate) fn prefetch(
+    awaited: Res<Awaited>,
+    compute: Res<Compute>,
+    mut guesses: ResMut<Guesses>,
+    mut reader: Reader,
+) -> Result {
+    if guesses.0.is_empty() {
+        return Ok(());
+    }
+    let _span = compute.recorder.span("prefetch", [("clusters", guesses.0.len())]);
+    reader.fetch(&awaited.0, &mut guesses.0)
+}

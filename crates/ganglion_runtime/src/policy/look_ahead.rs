@@ -1,0 +1,99 @@
+//! Prefetch by asking the next layer's router about this layer's input.
+//!
+//! The residual stream changes little from one layer to the next, so that finds most of the
+//! experts. A wrong guess delays the reads behind it, so a decoding step makes only its surest.
+//! Dense layers need no guessing, and are read ahead as far as there are slots.
+
+use bevy_app::{App, Plugin};
+use bevy_ecs::prelude::*;
+use ganglion_kernels::GridMut;
+
+use crate::{
+    Layer, LayerSet,
+    layer::{predict::live_rows, prefetch::prefetch},
+    world::{
+        BAND_ROWS, CacheSegment, Choice, Compute, Guesses, LayerId, Normed, Residency, Step,
+        choose_experts,
+    },
+};
+
+/// How many missing experts to guess for each row.
+const GUESSES_PER_ROW: usize = 2;
+/// How many of a dense model's missing clusters to list, which is more than there are slots for.
+const DENSE_GUESSES: usize = 64;
+
+pub(crate) struct LookAheadPlugin;
+
+impl Plugin for LookAheadPlugin {
+    fn build(&self, app: &mut App) {
+        app.add_systems(Layer, guess.in_set(LayerSet::Prefetch).before(prefetch));
+    }
+}
+
+#[derive(Default)]
+struct Scratch {
+    rows: Vec<u32>,
+    scores: Vec<f32>,
+    choices: Vec<Choice>,
+    wanted: Vec<bool>,
+}
+
+fn guess(
+    step: Step,
+    compute: Res<Compute>,
+    normed: Res<Normed>,
+    segments: Query<&CacheSegment>,
+    clusters: Query<&Residency>,
+    mut guesses: ResMut<Guesses>,
+    mut scratch: Local<Scratch>,
+) -> Result {
+    guesses.0.clear();
+    let model = step.model()?;
+    let mut classes = model.segments.iter().zip(&model.footprint.classes);
+    if classes.all(|(pair, class)| {
+        segments.get(pair.hot).is_ok_and(|hot| hot.clusters.len() == class.clusters)
+    }) {
+        return Ok(());
+    }
+    let _span = compute.recorder.span("guess", step.args());
+    let missing = |cluster: &Entity| matches!(clusters.get(*cluster), Ok(Residency::Flash));
+    let next = LayerId(step.layer_id().0 + 1);
+
+    // Past the last layer comes the next token's first.
+    let upcoming = model.layers.iter().cycle().skip(next.0).take(model.layers.len() - 1);
+    let dense = upcoming.take_while(|layer| layer.router.is_none());
+    guesses.0.extend(dense.flat_map(|layer| layer.clusters()).filter(missing).take(DENSE_GUESSES));
+
+    let Some(layer) = model.layers.get(next.0) else { return Ok(()) };
+    let (Some(routing), Some(router)) = (layer.spec.ffn.routing, layer.router) else {
+        return Ok(());
+    };
+    let Scratch { rows, scores, choices, wanted } = &mut *scratch;
+    let inputs = normed.0.inputs(step.batch.rows(), router.cols);
+    rows.clear();
+    rows.extend(live_rows(&step, next)?);
+    wanted.clear();
+    wanted.resize(routing.experts, false);
+    for band in rows.chunks(BAND_ROWS) {
+        scores.resize(band.len() * routing.experts, 0.0);
+        compute.kernels.matmul(
+            step.matrix(router)?,
+            inputs.picked(band),
+            GridMut::new(scores, routing.experts),
+        );
+        for (&row, scores) in band.iter().zip(scores.chunks(routing.experts)) {
+            choices.clear();
+            choose_experts(routing, row, scores, choices);
+            let experts = choices.iter().map(|choice| choice.expert as usize);
+            for expert in experts
+                .filter(|&expert| layer.experts[expert].iter().any(missing))
+                .take(GUESSES_PER_ROW)
+            {
+                wanted[expert] = true;
+            }
+        }
+    }
+    let experts = layer.experts.iter().zip(&*wanted).filter(|(_, wanted)| **wanted);
+    guesses.0.extend(experts.flat_map(|(members, _)| members.iter().copied()).filter(missing));
+    Ok(())
+}

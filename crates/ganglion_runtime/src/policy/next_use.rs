@@ -1,0 +1,56 @@
+//! Keep what is expected to be needed soonest.
+//!
+//! An expert that a share `p` of tokens choose is next needed in `1 / p` tokens, counted from when
+//! its layer comes round. A dense layer's clusters are all needed by every token, so the choice
+//! there is only where the misses fall: evenly over the layers, so that flash never waits.
+
+use bevy_ecs::prelude::*;
+
+use crate::world::{Heat, Routes, Settings, Step};
+
+/// How much of each average one token replaces.
+const RATES: [f32; 2] = [1.0 / 6.0, 1.0 / 64.0];
+/// How much each average counts.
+const BLEND: [f32; 2] = [0.3, 0.7];
+
+/// The share of tokens that needed a cluster, lately and over a longer time.
+#[derive(Component, Default)]
+pub(super) struct Frequency([f32; 2]);
+
+pub(super) fn score_by_next_use(
+    step: Step,
+    settings: Res<Settings>,
+    routes: Res<Routes>,
+    mut clusters: Query<(&mut Heat, &mut Frequency)>,
+    mut passes: Local<f64>,
+) -> Result {
+    if step.batch.model != settings.model {
+        return Ok(());
+    }
+    let (layer, layers) = (step.layer()?, step.model()?.layers.len() as f64);
+    let depth = step.layer_id().0 as f64 / layers;
+    let Some(routing) = layer.spec.ffn.routing else {
+        let count = layer.experts[0].len() as f64;
+        for (index, cluster) in layer.clusters().enumerate() {
+            // The golden ratio spreads a last, partly kept rank over the layers too.
+            let offset = (depth * layers * 0.618_034).fract();
+            clusters.get_mut(cluster)?.0.0 = 2.0 - (index as f64 + offset) / count;
+        }
+        return Ok(());
+    };
+
+    *passes += 1.0 / layers;
+    let tokens = routes.rows.len() / routing.active;
+    // A prompt's tokens say less about the reply than its own do, so they count for no more than a few.
+    let kept = RATES.map(|rate| (1.0 - rate).powi(tokens.min(16) as i32));
+    for (expert, members) in layer.experts.iter().enumerate() {
+        let share = routes.of(expert).len() as f32 / tokens.max(1) as f32;
+        for &cluster in members {
+            let (mut heat, mut frequency) = clusters.get_mut(cluster)?;
+            frequency.0 = [0, 1].map(|i| frequency.0[i] * kept[i] + share * (1.0 - kept[i]));
+            let chance = frequency.0[0] * BLEND[0] + frequency.0[1] * BLEND[1];
+            heat.0 = -(*passes + 1.0 / f64::from(chance.max(1e-6)));
+        }
+    }
+    Ok(())
+}

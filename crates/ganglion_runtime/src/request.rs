@@ -1,0 +1,218 @@
+//! What goes into the engine's world, and what comes out.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use bevy_ecs::prelude::*;
+use crossbeam_channel::Sender;
+use ganglion_text::{Sampling, StreamDecoder};
+
+use crate::Error;
+
+/// A sequence to run. It ends with one [`Update::Finished`] or [`Update::Failed`].
+#[derive(Debug)]
+pub struct Request {
+    /// The tokens to start from. Whatever prefix they share with an earlier request is reused.
+    pub prompt: Vec<u32>,
+    /// What to do with them.
+    pub task: Task,
+    /// Where results go. The engine waits while this is full, and cancels if it is closed.
+    pub updates: Sender<Update>,
+    /// Ends the request within a layer.
+    pub cancel: Cancel,
+}
+
+/// What a [`Request`] is for.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Task {
+    /// Continue the prompt, with an [`Update::Token`] for each token.
+    Generate(Generation),
+    /// Send an [`Update::Logits`] for each position of the prompt, from this one on.
+    Score {
+        /// The first position.
+        from: usize,
+    },
+}
+
+/// How to continue a prompt.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Generation {
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// The most tokens to generate. `None` is as many as the context has room for.
+    pub max_tokens: Option<usize>,
+    /// Strings that end the reply, and are left out of it.
+    pub stops: Vec<String>,
+    /// Whether to carry on past the model's end tokens.
+    pub ignore_end: bool,
+    /// How tokens become text.
+    pub decoder: StreamDecoder,
+    /// Where guesses about the next tokens come from. They change the speed, never the text.
+    pub draft: Option<Draft>,
+}
+
+/// A source of guesses, several of which one pass over the weights can confirm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Draft {
+    /// What followed the last few tokens when they came up before.
+    Lookup,
+    /// The runtime's draft model.
+    Model,
+}
+
+/// A flag that any thread can raise to end a request.
+#[derive(Clone, Component, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    /// Raises the flag.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the flag has been raised.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl From<Arc<AtomicBool>> for Cancel {
+    fn from(flag: Arc<AtomicBool>) -> Self {
+        Self(flag)
+    }
+}
+
+/// News of a [`Request`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Update {
+    /// A token was generated. An end token counts.
+    Token {
+        /// The token.
+        id: u32,
+        /// The whole characters that it releases, which may be none.
+        text: String,
+        /// The time since the pass that gave the token before, or since the request began.
+        latency: Duration,
+    },
+    /// The model's scores for the token after `position`.
+    Logits {
+        /// A position in the prompt.
+        position: usize,
+        /// A score for each of the architecture's `vocab` tokens.
+        logits: Vec<f32>,
+    },
+    /// The request is over.
+    Finished {
+        /// Text that had been held back as the possible start of a stop string or a character.
+        text: String,
+        /// Why it is over.
+        reason: FinishReason,
+        /// What it took.
+        usage: Usage,
+    },
+    /// The request cannot go on. The runtime still takes others.
+    Failed(Error),
+}
+
+/// Why a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// The model wrote an end token or a stop string, or the prompt has been scored.
+    Stop,
+    /// The reply reached its limit, or the end of the context.
+    Length,
+    /// The request was cancelled.
+    Cancelled,
+}
+
+/// What a request took. Decoding is all that comes after the first token.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// How much of the prompt was already in the KV cache.
+    pub reused_tokens: usize,
+    /// The length of the reply.
+    pub generated_tokens: usize,
+    /// How many tokens were drafted.
+    pub drafted_tokens: usize,
+    /// How many of those were right.
+    pub accepted_tokens: usize,
+    /// The time to the first token.
+    pub prefill_time: Duration,
+    /// The time from the first token to the last.
+    pub decode_time: Duration,
+    /// What the cache did while decoding.
+    pub decode: Counters,
+    /// What the cache has done since the model was opened, loading included.
+    pub lifetime: Counters,
+}
+
+impl Usage {
+    /// The prompt's tokens that were computed, over the time to the first token.
+    pub fn prefill_tokens_per_second(&self) -> f64 {
+        rate(self.prompt_tokens - self.reused_tokens, self.prefill_time)
+    }
+
+    /// The tokens after the first, over their time. Zero if there were none.
+    pub fn decode_tokens_per_second(&self) -> f64 {
+        rate(self.generated_tokens.saturating_sub(1), self.decode_time)
+    }
+}
+
+fn rate(count: usize, time: Duration) -> f64 {
+    if time.is_zero() { 0.0 } else { count as f64 / time.as_secs_f64() }
+}
+
+/// Counts of what a model's cache has done.
+#[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// How many times a layer needed a cluster.
+    pub lookups: u64,
+    /// How many of those took no read. A cluster that was prefetched is a miss.
+    pub hits: u64,
+    /// How many clusters were dropped from memory.
+    pub evictions: u64,
+    /// How many clusters were read on a guess.
+    pub prefetches: u64,
+    /// How many guesses were right.
+    pub useful_prefetches: u64,
+    /// How many reads landed after one that was submitted later.
+    pub overtaken_reads: u64,
+    /// All that was read from flash.
+    pub flash_bytes: u64,
+    /// The size of the weights that were computed with, counted once for each pass.
+    pub weight_bytes: u64,
+}
+
+impl Counters {
+    /// The share of lookups that were hits, from 0 to 1. It is 1 if there were none.
+    pub fn hit_rate(&self) -> f64 {
+        if self.lookups == 0 { 1.0 } else { self.hits as f64 / self.lookups as f64 }
+    }
+
+    pub(crate) fn since(self, earlier: Self) -> Self {
+        Self {
+            lookups: self.lookups - earlier.lookups,
+            hits: self.hits - earlier.hits,
+            evictions: self.evictions - earlier.evictions,
+            prefetches: self.prefetches - earlier.prefetches,
+            useful_prefetches: self.useful_prefetches - earlier.useful_prefetches,
+            overtaken_reads: self.overtaken_reads - earlier.overtaken_reads,
+            flash_bytes: self.flash_bytes - earlier.flash_bytes,
+            weight_bytes: self.weight_bytes - earlier.weight_bytes,
+        }
+    }
+}

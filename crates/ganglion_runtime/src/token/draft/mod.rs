@@ -1,0 +1,172 @@
+//! Draft: guessing at the next tokens, so that one pass over the weights can yield several.
+//!
+//! Guesses go on the end of the sequence, where the next step takes them like any other tokens.
+//! A draft model makes them in steps of its own, through the same schedule.
+
+mod lookup;
+mod pace;
+
+use std::time::Duration;
+
+use bevy_ecs::prelude::*;
+use ganglion_plan::MAX_DRAFT;
+use ganglion_text::token_probability;
+use pace::{Grade, Pace};
+
+use crate::{
+    Draft,
+    world::{Drafter, KvCache, Logits, Model, Reply, Sequence, Settings, Step, Writer},
+};
+
+/// After this many passes without a guess one is made anyway, to see if things have changed.
+const RETRY_AFTER: usize = 16;
+
+/// On a live sequence whose tokens are guessed at.
+#[derive(Component)]
+pub(crate) struct Drafting {
+    source: Draft,
+    pace: Pace,
+    /// The guesses for the coming pass.
+    grades: Vec<Grade>,
+    /// Whether guessing has begun for that pass.
+    opened: bool,
+    passes_without: usize,
+}
+
+impl Drafting {
+    pub fn new(source: Draft) -> Self {
+        Self {
+            source,
+            pace: Pace::default(),
+            grades: Vec::with_capacity(MAX_DRAFT),
+            opened: false,
+            passes_without: 0,
+        }
+    }
+
+    /// Takes in a pass, which spent `checking` of its `elapsed` time in the main model.
+    pub fn learn(&mut self, accepted: usize, checking: Duration, elapsed: Duration) {
+        self.pace.learn(&self.grades, accepted, checking, elapsed);
+        self.passes_without = if self.grades.is_empty() { self.passes_without + 1 } else { 0 };
+        self.grades.clear();
+        self.opened = false;
+    }
+
+    /// Whether to add a guess that has this `chance`, to a sequence that ends at `limit`.
+    fn wants(&self, chance: f32, sequence: &Sequence, limit: usize) -> bool {
+        let retry = sequence.drafted == 0 && self.passes_without >= RETRY_AFTER;
+        sequence.drafted < MAX_DRAFT
+            && sequence.tokens.len() + 1 < limit
+            && (retry || self.pace.is_worth(chance))
+    }
+
+    fn push(&mut self, sequence: &mut Sequence, token: u32, grade: Grade) {
+        self.grades.push(grade);
+        sequence.tokens.push(token);
+        sequence.drafted += 1;
+    }
+}
+
+/// Looks up guesses for each sequence that has a new token, or sets the draft model to work.
+pub(crate) fn open_drafts(
+    mut commands: Commands,
+    settings: Res<Settings>,
+    models: Query<&Model>,
+    mut targets: Query<(Entity, &mut Sequence, &mut Drafting, &Reply, &Writer), Without<Drafter>>,
+    mut drafters: Query<(&mut Sequence, &mut KvCache, &mut Drafter)>,
+) -> Result {
+    for (.., mut drafter) in &mut drafters {
+        if !targets.contains(drafter.target) {
+            (drafter.target, drafter.chance) = (Entity::PLACEHOLDER, None);
+        }
+    }
+    for (target, mut sequence, mut drafting, reply, writer) in &mut targets {
+        if reply.decode_from.is_none() || std::mem::replace(&mut drafting.opened, true) {
+            continue;
+        }
+        let Some(model) = settings.draft.filter(|_| drafting.source == Draft::Model) else {
+            look_up(&mut sequence, &mut drafting, writer.limit);
+            continue;
+        };
+        let architecture = &models.get(model)?.architecture;
+        let known = sequence.tokens.iter().all(|&token| (token as usize) < architecture.vocab);
+        if !known
+            || !drafting.wants(
+                drafting.pace.blind_chance(),
+                &sequence,
+                writer.limit.min(architecture.context),
+            )
+        {
+            continue;
+        }
+
+        // Its own drafter, or else one that an earlier reply has left.
+        let usable = drafters
+            .iter_mut()
+            .filter(|(.., drafter)| [target, Entity::PLACEHOLDER].contains(&drafter.target));
+        let drafter = Drafter { target, chance: Some(1.0) };
+        if let Some((mut own, mut kv, mut old)) =
+            usable.max_by_key(|(.., drafter)| drafter.target == target)
+        {
+            let reusable = own.reusable(&kv, &sequence.tokens);
+            kv.rewind(reusable);
+            own.tokens.clone_from(&sequence.tokens);
+            *old = drafter;
+        } else {
+            commands
+                .spawn((Sequence { model, tokens: sequence.tokens.clone(), drafted: 0 }, drafter));
+        }
+    }
+    Ok(())
+}
+
+fn look_up(sequence: &mut Sequence, drafting: &mut Drafting, limit: usize) {
+    let mut chance = 1.0;
+    while let Some((token, matched)) = lookup::continuation(&sequence.tokens) {
+        let grade = Grade::new((matched - 1) as f32 / (lookup::SURE_MATCH - 1) as f32);
+        chance *= drafting.pace.chance(grade);
+        if !drafting.wants(chance, sequence, limit) {
+            break;
+        }
+        drafting.push(sequence, token, grade);
+    }
+}
+
+/// Samples the draft model's next guess as the main model will, and decides whether to go on.
+pub(crate) fn extend_drafts(
+    step: Step,
+    settings: Res<Settings>,
+    logits: Res<Logits>,
+    models: Query<&Model>,
+    mut targets: Query<(&mut Sequence, &mut Drafting, &mut Writer), Without<Drafter>>,
+    mut drafters: Query<(&mut Sequence, &mut Drafter)>,
+) -> Result {
+    let architecture = &step.model()?.architecture;
+    let shared = architecture
+        .vocab
+        .min(models.get(settings.model)?.architecture.vocab)
+        .min(settings.text.vocab_len());
+    for run in step.batch.runs.iter().filter(|run| !run.outputs.is_empty()) {
+        let Ok((mut own, mut drafter)) = drafters.get_mut(run.sequence) else { continue };
+        let (mut sequence, mut drafting, mut writer) = targets.get_mut(drafter.target)?;
+        let row = &logits.0.rows(run.outputs.end, architecture.vocab)
+            [run.outputs.start * architecture.vocab..][..shared];
+        let (Some(chance), Ok(token)) =
+            (drafter.chance.take(), writer.sampler.sample(row, &own.tokens))
+        else {
+            continue;
+        };
+
+        let grade = Grade::new(token_probability(row, token));
+        let chance = chance * drafting.pace.chance(grade);
+        drafting.push(&mut sequence, token, grade);
+        own.tokens.push(token);
+        let more = drafting.wants(
+            chance * drafting.pace.blind_chance(),
+            &sequence,
+            writer.limit.min(architecture.context),
+        );
+        drafter.chance = more.then_some(chance);
+    }
+    Ok(())
+}

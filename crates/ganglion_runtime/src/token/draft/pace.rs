@@ -1,0 +1,124 @@
+//! How far to draft.
+//!
+//! One more guess is worth making while the tokens that it is expected to add outweigh the time
+//! that it takes, at the reply's present speed. Both sides of that are learnt as the reply goes.
+
+use std::time::Duration;
+
+/// How much of what has been learnt is kept from one pass to the next.
+const MEMORY: f32 = 0.95;
+const GRADES: usize = 5;
+
+/// How sure a guess's source was of it, from 0 to 1, in a few steps.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grade(usize);
+
+impl Grade {
+    pub fn new(confidence: f32) -> Self {
+        Self(((confidence * GRADES as f32) as usize).min(GRADES - 1))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pace {
+    /// For each grade, how many guesses were right and how many were checked.
+    record: [(f32, f32); GRADES],
+    /// Decayed sums over passes.
+    passes: f32,
+    tokens: f32,
+    guesses: f32,
+    guesses_squared: f32,
+    /// Seconds in the main model, and those times the number of guesses.
+    checking: f32,
+    checking_by_guesses: f32,
+    /// Seconds in all.
+    elapsed: f32,
+}
+
+impl Pace {
+    /// The chance that a guess of this grade is right, given that those before it are.
+    pub fn chance(&self, Grade(grade): Grade) -> f32 {
+        let prior = 0.25 + 0.7 * grade as f32 / (GRADES - 1) as f32;
+        let (right, checked) = self.record[grade];
+        (right + 4.0 * prior) / (checked + 4.0)
+    }
+
+    /// The chance that a guess that has not been made yet will be right.
+    pub fn blind_chance(&self) -> f32 {
+        let (right, checked) =
+            self.record.iter().fold((0.0, 0.0), |sum, grade| (sum.0 + grade.0, sum.1 + grade.1));
+        (right + 3.0) / (checked + 4.0)
+    }
+
+    /// Whether a guess with this `chance` of adding a token pays for itself.
+    pub fn is_worth(&self, chance: f32) -> bool {
+        if self.passes == 0.0 {
+            return chance > 0.3;
+        }
+        let (guesses, pass) = (self.guesses / self.passes, self.checking / self.passes);
+        // The slope of a pass's time against its guesses, drawn towards a twentieth of a pass
+        // while the passes have been too alike to tell.
+        let (spread, pull) = (self.guesses_squared - guesses * self.guesses, 8.0);
+        let row = (self.checking_by_guesses - guesses * self.checking + pull * pass / 20.0)
+            / (spread + pull);
+        let making = (self.elapsed - self.checking) / self.guesses.max(1.0);
+        chance * self.elapsed / self.tokens > row.max(0.0) + making
+    }
+
+    /// Takes in a pass that checked `grades`, of which the first `accepted` were right.
+    pub fn learn(
+        &mut self,
+        grades: &[Grade],
+        accepted: usize,
+        checking: Duration,
+        elapsed: Duration,
+    ) {
+        for (index, &Grade(grade)) in grades.iter().enumerate().take(accepted + 1) {
+            let (right, checked) = &mut self.record[grade];
+            (*right, *checked) =
+                (*right * MEMORY + f32::from(index < accepted), *checked * MEMORY + 1.0);
+        }
+        let (guesses, checking) = (grades.len() as f32, checking.as_secs_f32());
+        for (sum, term) in [
+            (&mut self.passes, 1.0),
+            (&mut self.tokens, accepted as f32 + 1.0),
+            (&mut self.guesses, guesses),
+            (&mut self.guesses_squared, guesses * guesses),
+            (&mut self.checking, checking),
+            (&mut self.checking_by_guesses, checking * guesses),
+            (&mut self.elapsed, elapsed.as_secs_f32()),
+        ] {
+            *sum = *sum * MEMORY + term;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Passes of 100 ms, plus `row_ms` for each guess, that give two tokens each.
+    fn pace(row_ms: u64) -> Pace {
+        let mut pace = Pace::default();
+        for guesses in (1..8).cycle().take(70) {
+            let time = Duration::from_millis(100 + row_ms * guesses as u64);
+            pace.learn(&vec![Grade::new(0.5); guesses], 1, time, time);
+        }
+        pace
+    }
+
+    #[test]
+    fn long_shots_are_taken_only_where_rows_are_cheap() {
+        // A token takes 52 ms and a row 1 ms; then 130 ms and 40 ms.
+        assert!(pace(1).is_worth(0.05) && !pace(1).is_worth(0.01));
+        assert!(pace(40).is_worth(0.35) && !pace(40).is_worth(0.25));
+    }
+
+    #[test]
+    fn a_grade_that_keeps_failing_loses_its_credit() {
+        let (mut pace, sure) = (Pace::default(), Grade::new(1.0));
+        assert!(pace.chance(sure) > 0.9);
+        (0..50).for_each(|_| pace.learn(&[sure], 0, Duration::ZERO, Duration::ZERO));
+        assert!(pace.chance(sure) < 0.2);
+    }
+}

@@ -1,0 +1,10 @@
+//! The systems of the [`Token`](crate::Token) schedule, a module for each stage.
+
+pub(crate) mod admit;
+pub(crate) mod batch;
+pub(crate) mod draft;
+pub(crate) mod embed;
+pub(crate) mod layers;
+pub(crate) mod logits;
+pub(crate) mod reserve;
+pub(crate) mod sample;

@@ -1,0 +1,129 @@
+//! Reserve: keeping to the budget.
+//!
+//! The KV cache, the activations and the cached clusters share one pool. The cache has whatever
+//! the other two leave, and gives memory up before they take it.
+
+use std::io;
+
+use bevy_ecs::prelude::*;
+use ganglion_plan::{Shape, Widths};
+
+use crate::{
+    Error,
+    world::{
+        Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Logits, Model, Normed, Reader,
+        Reserved, Residual, Routes, Settings, Sums,
+    },
+};
+
+/// The size of the stream segments while decoding: enough to keep flash busy through attention.
+const DECODE_STREAM_BYTES: usize = 10 << 20;
+
+/// Sets each segment's capacity for this step, and evicts what no longer fits.
+pub(crate) fn resize_cache(
+    batch: Res<Batch>,
+    settings: Res<Settings>,
+    compute: Res<Compute>,
+    fault: Res<Fault>,
+    models: Query<&Model>,
+    caches: Query<&KvCache>,
+    mut reserved: ResMut<Reserved>,
+    mut reader: Reader,
+) -> Result {
+    let (plan, model) = (&settings.plan, models.get(settings.model)?);
+    let mut kv_bytes: usize = models.iter().map(Model::kv_bytes).sum();
+    for run in &batch.runs {
+        kv_bytes += caches.get(run.sequence)?.pages_short(run.rows.len())
+            * models.get(batch.model)?.footprint.kv_page;
+    }
+    let cache_beside = |shape: Shape| {
+        let left = plan.pool.checked_sub(kv_bytes + plan.widths.step_bytes(shape));
+        left.filter(|&left| left >= model.footprint.least_cache())
+    };
+    // A prompt's chunks keep their activations from one to the next, if there is still room.
+    let needed = batch.shape().union(plan.decode);
+    let keep =
+        needed != plan.decode && reserved.now.holds(needed) && cache_beside(reserved.now).is_some();
+    reserved.next = if keep { reserved.now } else { needed };
+    let Some(cache) = cache_beside(reserved.next) else {
+        fault.raise(Error::NoRoom);
+        return Ok(());
+    };
+    compute.recorder.counter("cache bytes", cache.min(model.footprint.whole_cache()) as f64);
+
+    let classes = model.footprint.classes.iter().zip(&model.segments);
+    for ((class, &pair), slots) in classes.zip(model.footprint.slots(cache)) {
+        let wanted = if batch.rows() > plan.decode.rows {
+            // This layer's clusters and the next one's, so that the policy sees all that it could keep.
+            2 * model.layers.iter().map(|layer| layer.clusters().count()).max().unwrap_or(0)
+        } else {
+            DECODE_STREAM_BYTES / class.slot_bytes
+        };
+        let stream =
+            if slots == class.clusters { 0 } else { wanted.min(slots / 2).max(2).min(slots) };
+        reader.cache.segments.get_mut(pair.stream)?.capacity = stream;
+        reader.cache.segments.get_mut(pair.hot)?.capacity = slots - stream;
+        reader.cache.rank(pair)?;
+        reader.shrink(settings.model, pair)?;
+    }
+    Ok(())
+}
+
+/// Allocates what the cache has made room for.
+pub(crate) fn allocate(
+    batch: Res<Batch>,
+    settings: Res<Settings>,
+    fault: Res<Fault>,
+    models: Query<&Model>,
+    mut caches: Query<&mut KvCache>,
+    mut reserved: ResMut<Reserved>,
+    mut activations: Activations,
+) -> Result {
+    if reserved.now != reserved.next {
+        reserved.now = Shape::default();
+        match activations.resize(&settings.plan.widths, reserved.next) {
+            Ok(()) => reserved.now = reserved.next,
+            Err(cause) => fault.raise(Error::memory(cause)),
+        }
+    }
+    for run in &batch.runs {
+        if let Err(error) =
+            caches.get_mut(run.sequence)?.reserve(run.rows.len(), models.get(batch.model)?)
+        {
+            fault.raise(error);
+        }
+    }
+    Ok(())
+}
+
+#[derive(bevy_ecs::system::SystemParam)]
+pub(crate) struct Activations<'w> {
+    residual: ResMut<'w, Residual>,
+    normed: ResMut<'w, Normed>,
+    heads: ResMut<'w, Heads>,
+    routes: ResMut<'w, Routes>,
+    sums: ResMut<'w, Sums>,
+    logits: ResMut<'w, Logits>,
+}
+
+impl Activations<'_> {
+    /// Keeps within [`Widths::step_bytes`], even while it changes over.
+    fn resize(&mut self, widths: &Widths, Shape { rows, outputs }: Shape) -> io::Result<()> {
+        (*self.residual, *self.normed, *self.heads, *self.routes, *self.sums, *self.logits) =
+            Default::default();
+        self.residual.0 = Buffer::new(rows * widths.hidden)?;
+        self.normed.0 = InputBuffer::new(rows, widths.hidden)?;
+        *self.heads = Heads {
+            queries: Buffer::new(rows * widths.queries)?,
+            keys: Buffer::new(rows * widths.keys)?,
+            values: Buffer::new(rows * widths.keys)?,
+            mixed: InputBuffer::new(rows, widths.queries)?,
+            output: Buffer::new(rows * widths.hidden)?,
+            rotations: Buffer::new(rows * widths.rotations)?,
+        };
+        self.routes.scores = Buffer::new(rows * widths.experts)?;
+        *self.sums = Sums::new(rows, widths.hidden)?;
+        self.logits.0 = Buffer::new(outputs * widths.vocab)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Sample: what comes of a step.
+//!
+//! A drafted token stands only if it is the one that is sampled, and sampling depends on nothing
+//! but the logits, the history and the seed. So drafts cannot change the text.
+
+use bevy_ecs::prelude::*;
+
+use super::draft::Drafting;
+use crate::{
+    Counters, FinishReason, Update,
+    world::{
+        Batch, Compute, Drafter, Fault, KvCache, Logits, Reply, Sequence, Settings, Step, Writer,
+    },
+};
+
+/// Fails the batch's sequences if anything went wrong, and otherwise counts their rows as cached.
+pub(crate) fn settle(
+    mut commands: Commands,
+    mut batch: ResMut<Batch>,
+    mut fault: ResMut<Fault>,
+    mut sequences: Query<(&mut KvCache, Option<&Drafter>)>,
+    replies: Query<&Reply>,
+) -> Result {
+    let Some(error) = fault.take() else {
+        for run in &batch.runs {
+            sequences.get_mut(run.sequence)?.0.advance(run.rows.len());
+        }
+        return Ok(());
+    };
+    for run in batch.runs.drain(..) {
+        let drafter = sequences.get(run.sequence)?.1;
+        if drafter.is_some() {
+            commands.entity(run.sequence).despawn();
+        }
+        let owner = drafter.map_or(run.sequence, |drafter| drafter.target);
+        if let Ok(reply) = replies.get(owner) {
+            reply.fail(commands.entity(owner), error.clone());
+        }
+    }
+    Ok(())
+}
+
+/// Reports the logits of the sequences that are being scored.
+pub(crate) fn send_logits(
+    mut commands: Commands,
+    step: Step,
+    logits: Res<Logits>,
+    counters: Query<&Counters>,
+    mut sequences: Query<(&Sequence, &KvCache, &mut Reply), Without<Writer>>,
+) -> Result {
+    let (vocab, &counters) = (step.model()?.architecture.vocab, counters.get(step.batch.model)?);
+    for run in &step.batch.runs {
+        let Ok((sequence, kv, mut reply)) = sequences.get_mut(run.sequence) else { continue };
+        let rows = logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start);
+        let mut updates = (run.first_output()..)
+            .zip(rows)
+            .map(|(position, row)| Update::Logits { position, logits: row.to_vec() });
+        let heard = updates.all(|update| reply.updates.send(update).is_ok());
+        if !heard || kv.len() == sequence.tokens.len() {
+            reply.lap(counters);
+            let reason = if heard { FinishReason::Stop } else { FinishReason::Cancelled };
+            reply.finish(commands.entity(run.sequence), None, reason, counters);
+        }
+    }
+    Ok(())
+}
+
+/// Chooses each sequence's next token, and one more for each drafted token that proves right.
+pub(crate) fn sample(
+    mut commands: Commands,
+    step: Step,
+    settings: Res<Settings>,
+    compute: Res<Compute>,
+    logits: Res<Logits>,
+    counters: Query<&Counters>,
+    mut sequences: Query<(
+        &mut Sequence,
+        &mut KvCache,
+        &mut Reply,
+        &mut Writer,
+        Option<&mut Drafting>,
+    )>,
+) -> Result {
+    let _span = compute.recorder.span("sample", []);
+    let (vocab, &counters) = (step.model()?.architecture.vocab, counters.get(step.batch.model)?);
+    for run in step.batch.runs.iter().filter(|run| !run.outputs.is_empty()) {
+        let Ok((mut sequence, mut kv, mut reply, mut writer, drafting)) =
+            sequences.get_mut(run.sequence)
+        else {
+            continue;
+        };
+        let (decoding, mut latency) = (reply.decode_from.is_some(), reply.lap(counters));
+        let (lap, drafted) = (latency, std::mem::take(&mut sequence.drafted));
+        let (mut accepted, mut outcome) = (0, Ok(None));
+
+        for row in logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start) {
+            let position = run.first_output() + accepted + 1;
+            // The vocabulary may be padded past the tokenizer's.
+            let id = match writer
+                .sampler
+                .sample(&row[..vocab.min(settings.text.vocab_len())], &sequence.tokens[..position])
+            {
+                Ok(id) => id,
+                Err(error) => {
+                    outcome = Err(error);
+                    break;
+                }
+            };
+            let (text, stopped) = writer.write(&settings.text, id);
+            let heard = reply
+                .updates
+                .send(Update::Token { id, text, latency: std::mem::take(&mut latency) })
+                .is_ok();
+            reply.usage.generated_tokens += 1;
+            let end = [
+                (stopped, FinishReason::Stop),
+                (position + 1 == writer.limit, FinishReason::Length),
+                (!heard, FinishReason::Cancelled),
+            ];
+            let end = end.into_iter().find_map(|(reached, reason)| reached.then_some(reason));
+            if end.is_some() || sequence.tokens.get(position) != Some(&id) {
+                sequence.tokens.truncate(position);
+                sequence.tokens.push(id);
+                kv.rewind(position);
+                outcome = Ok(end);
+                break;
+            }
+            accepted += 1;
+        }
+
+        reply.usage.drafted_tokens += drafted;
+        reply.usage.accepted_tokens += accepted;
+        if let Some(mut drafting) = drafting.filter(|_| decoding) {
+            drafting.learn(accepted, step.batch.started.elapsed(), lap);
+        }
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(reason)) => {
+                reply.finish(commands.entity(run.sequence), Some(&mut writer), reason, counters);
+            }
+            Err(error) => reply.fail(commands.entity(run.sequence), error.into()),
+        }
+    }
+    Ok(())
+}

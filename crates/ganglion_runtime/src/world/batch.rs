@@ -1,0 +1,128 @@
+//! One step's work: rows of (sequence, position), prefill and decode mixed.
+
+use std::{
+    ops::Range,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
+};
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_kernels::Matrix;
+use ganglion_model::Tensor;
+use ganglion_plan::Shape;
+
+use super::{Fixed, LayerId, Model, ModelLayer, matrix};
+use crate::{Error, executor::spin_lock};
+
+#[derive(Resource)]
+pub(crate) struct Batch {
+    /// The model that all the rows go through.
+    pub model: Entity,
+    pub runs: Vec<Run>,
+    /// Each row's token.
+    pub tokens: Vec<u32>,
+    /// The rows that get logits.
+    pub outputs: Vec<u32>,
+    pub started: Instant,
+}
+
+impl Batch {
+    pub fn new(model: Entity) -> Self {
+        Self {
+            model,
+            runs: Vec::new(),
+            tokens: Vec::new(),
+            outputs: Vec::new(),
+            started: Instant::now(),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape { rows: self.rows(), outputs: self.outputs.len() }
+    }
+}
+
+/// Consecutive positions of one sequence.
+#[derive(Clone, Debug)]
+pub(crate) struct Run {
+    pub sequence: Entity,
+    /// The position of its first row.
+    pub position: usize,
+    pub rows: Range<usize>,
+    /// Its part of [`Batch::outputs`], which are its last rows.
+    pub outputs: Range<usize>,
+}
+
+impl Run {
+    /// The position of the first row that gets logits.
+    pub fn first_output(&self) -> usize {
+        self.position + self.rows.len() - self.outputs.len()
+    }
+}
+
+/// The layer that the [`Layer`](crate::Layer) schedule is being run for.
+#[derive(Default, Resource)]
+pub(crate) struct CurrentLayer(pub LayerId);
+
+/// The first error of this step, which fails every sequence in the batch. Any thread may raise one.
+#[derive(Default, Resource)]
+pub(crate) struct Fault {
+    raised: AtomicBool,
+    error: Mutex<Option<Error>>,
+}
+
+impl Fault {
+    pub fn raise(&self, error: Error) {
+        spin_lock(&self.error).get_or_insert(error);
+        self.raised.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    pub fn take(&mut self) -> Option<Error> {
+        *self.raised.get_mut() = false;
+        spin_lock(&self.error).take()
+    }
+}
+
+/// Where the step has got to: its batch, its model and its layer.
+#[derive(SystemParam)]
+pub(crate) struct Step<'w, 's> {
+    pub batch: Res<'w, Batch>,
+    current: Res<'w, CurrentLayer>,
+    models: Query<'w, 's, &'static Model>,
+    fixed: Query<'w, 's, &'static Fixed>,
+}
+
+impl Step<'_, '_> {
+    pub fn model(&self) -> Result<&Model> {
+        Ok(self.models.get(self.batch.model)?)
+    }
+
+    pub fn layer_id(&self) -> LayerId {
+        self.current.0
+    }
+
+    pub fn layer(&self) -> Result<&ModelLayer> {
+        Ok(self.model()?.layer(self.layer_id()))
+    }
+
+    /// A matrix of the fixed segment.
+    pub fn matrix(&self, tensor: Tensor) -> Result<Matrix<'_>> {
+        Ok(matrix(tensor, self.fixed.get(self.model()?.fixed)?.0.bytes()))
+    }
+
+    /// The arguments of a span in a trace.
+    pub fn args(&self) -> [(&'static str, usize); 2] {
+        [("layer", self.layer_id().0), ("rows", self.batch.rows())]
+    }
+}

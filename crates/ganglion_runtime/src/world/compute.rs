@@ -1,0 +1,106 @@
+//! The kernels and the threads, and how rows and matrices are shared out between them.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bevy_ecs::prelude::*;
+use bytemuck::Zeroable;
+use crossbeam_utils::CachePadded;
+use ganglion_kernels::{GridMut, InputBlock, Inputs, Kernels, Matrix};
+use ganglion_plan::MAX_DRAFT;
+use ganglion_trace::Recorder;
+
+use crate::{
+    Config,
+    executor::{Pool, spin_lock},
+};
+
+/// How many rows a thread takes at a time in work that goes row by row. Decoding is one band.
+pub(crate) const BAND_ROWS: usize = MAX_DRAFT + 1;
+/// How many rows go through a matrix together, so that their inputs stay in a core's own cache.
+const PRODUCT_ROWS: usize = 96;
+/// The fewest multiply-adds that are worth handing to another thread.
+const LEAST_TILE: usize = 1 << 15;
+
+#[derive(Resource)]
+pub(crate) struct Compute {
+    pub kernels: Kernels,
+    pub pool: Arc<Pool>,
+    pub recorder: Recorder,
+    workspaces: Vec<CachePadded<Mutex<Workspace>>>,
+}
+
+/// One thread's scratch.
+pub(crate) struct Workspace {
+    pub floats: Vec<f32>,
+    pub blocks: Vec<InputBlock>,
+}
+
+/// A matrix, its inputs, and where their product goes.
+pub(crate) type Product<'a> = (Matrix<'a>, Inputs<'a>, GridMut<'a>);
+
+impl Compute {
+    pub fn new(config: &Config) -> Self {
+        let (floats, blocks) = config.plan.widths.workspace();
+        let workspace = |_| {
+            Mutex::new(Workspace {
+                floats: vec![0.0; floats],
+                blocks: vec![InputBlock::zeroed(); blocks],
+            })
+            .into()
+        };
+        Self {
+            kernels: config.kernels,
+            pool: Arc::new(Pool::new(config.plan.threads)),
+            recorder: config.recorder.clone(),
+            workspaces: (0..config.plan.threads).map(workspace).collect(),
+        }
+    }
+
+    /// The calling thread's scratch. Threads outside the pool take turns with one.
+    pub fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        spin_lock(&self.workspaces[Pool::worker()])
+    }
+
+    /// Computes the products on all the threads.
+    ///
+    /// Tiles shrink towards the end of each matrix, so that most of it is read in long streams
+    /// and yet the threads finish together.
+    pub fn multiply<const N: usize>(&self, products: [Product; N]) {
+        let threads = self.pool.threads();
+        let tiles = products.into_iter().flat_map(|(matrix, inputs, out)| {
+            let band = out.rows().div_ceil(out.rows().div_ceil(PRODUCT_ROWS).max(1)).max(1);
+            let least = LEAST_TILE.div_ceil(band * matrix.cols());
+            let width = move |left: usize| {
+                left.div_ceil(2 * threads - 1).max(least).next_multiple_of(Matrix::STRIP_ROWS)
+            };
+            out.bands(band).flat_map(move |(row, out)| {
+                out.strips(width)
+                    .map(move |(col, out)| (matrix.starting_at(col), inputs.starting_at(row), out))
+            })
+        });
+        self.pool.for_each(tiles, |(matrix, inputs, out)| self.kernels.matmul(matrix, inputs, out));
+    }
+
+    /// Normalises each row of `source` into `values`, and rounds it into `blocks`.
+    pub fn normalize(
+        &self,
+        source: &[f32],
+        weights: &[f32],
+        epsilon: f32,
+        (values, blocks): (&mut [f32], &mut [InputBlock]),
+    ) {
+        for (source, values) in source.chunks(weights.len()).zip(values.chunks_mut(weights.len())) {
+            self.kernels.rms_norm(source, weights, epsilon, values);
+        }
+        self.round(values, weights.len(), blocks);
+    }
+
+    /// Rounds rows of `cols` values to eight bits.
+    pub fn round(&self, values: &[f32], cols: usize, blocks: &mut [InputBlock]) {
+        for (values, blocks) in
+            values.chunks(cols).zip(blocks.chunks_mut(InputBlock::count(cols).max(1)))
+        {
+            self.kernels.round_inputs(values, blocks);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Spawning a model: its fixed weights, segments, clusters and I/O requests.
+
+use std::{io, sync::Arc};
+
+use bevy_ecs::prelude::*;
+use ganglion_flash::{Arena, Flash, Landed, Options, Read, Slot};
+use ganglion_model::{Embedding, Extent, Manifest, Pack};
+use ganglion_plan::{Footprint, head_page};
+
+use super::{
+    CacheSegment, EmbeddingTable, Fixed, FlashExtent, FlashQueue, Hot, IoRequest, LayerId, Model,
+    ModelLayer, NeuronCluster, Residency, SegmentPair, Stream, model::floats,
+};
+use crate::{Config, Counters, Error};
+
+/// Spawns the model of `pack`. A draft model is read whole, whatever the plan says.
+pub(crate) fn load(
+    world: &mut World,
+    pack: &Pack,
+    config: &Config,
+    is_draft: bool,
+    notices: &mut Vec<String>,
+) -> Result<Entity, Error> {
+    let Manifest { architecture, layout, .. } = pack.manifest();
+    let footprint = Footprint::of_pack(pack, config.plan.kv);
+    let flash = open(pack, config.flash.clone())?;
+    for notice in flash.fallbacks().iter().map(ToString::to_string) {
+        if !notices.contains(&notice) {
+            notices.push(notice);
+        }
+    }
+    let arena = Arena::new(footprint.fixed + footprint.table + footprint.whole_cache())
+        .map_err(Error::memory)?;
+    let idle = (0..flash.depth()).map(|_| world.spawn(IoRequest::default()).id()).collect();
+    let mut queue =
+        FlashQueue { pack: pack.name().into(), flash, arena, idle, submitted: 0, latest_landed: 0 };
+
+    let fixed = read_one(&mut queue, &footprint, layout.fixed, layout.fixed_checksum)?;
+    let table = match layout.embedding {
+        Embedding::Tied => None,
+        Embedding::Table { extent, tensor, checksum } if is_draft || config.plan.holds_table => {
+            Some(EmbeddingTable::InMemory(
+                tensor,
+                read_one(&mut queue, &footprint, extent, checksum)?,
+            ))
+        }
+        Embedding::Table { extent, tensor, .. } => {
+            let flash = Box::new(open(pack, Options { depth: 1, ..config.flash.clone() })?);
+            Some(EmbeddingTable::OnFlash { tensor, extent, flash, slot: None })
+        }
+    };
+
+    let segments: Vec<_> = (footprint.classes.iter())
+        .map(|class| SegmentPair {
+            hot: world.spawn((CacheSegment::new(class.slot_bytes, class.clusters), Hot)).id(),
+            stream: world.spawn((CacheSegment::new(class.slot_bytes, class.clusters), Stream)).id(),
+        })
+        .collect();
+    let whole = is_draft || config.plan.holds_model;
+    let extents =
+        layout.clusters().filter(|_| whole).map(|cluster| (cluster.extent, cluster.checksum));
+    let mut slots = read_all(&mut queue, &footprint, &extents.collect::<Vec<_>>())?.into_iter();
+
+    let (mut layers, mut kv_offset) = (Vec::new(), 0);
+    for (index, (&spec, layout)) in architecture.layers.iter().zip(&layout.layers).enumerate() {
+        let mut layer = ModelLayer::new(spec, layout, fixed.bytes(), kv_offset);
+        kv_offset +=
+            layer.attention().kv_heads * head_page(layer.attention(), config.plan.kv).bytes();
+        for &shape in &layout.clusters {
+            let class = footprint
+                .class_of(shape.extent)
+                .expect("the footprint has a class for each cluster");
+            let cluster = NeuronCluster { layer: LayerId(index), shape, segments: segments[class] };
+            layer.experts[shape.expert].push(spawn_cluster(world, cluster, slots.next()));
+        }
+        layers.push(layer);
+    }
+
+    let final_norm = floats(layout.final_norm, fixed.bytes());
+    let segment = CacheSegment { capacity: 1, ..CacheSegment::new(fixed.capacity(), 0) };
+    let model = Model {
+        architecture: architecture.clone(),
+        footprint,
+        layers,
+        final_norm,
+        output: layout.output,
+        fixed: world.spawn((segment, Fixed(fixed))).id(),
+        fixed_bytes: layout.fixed.len,
+        segments,
+        kv_pages: Arc::default(),
+    };
+    let counters = Counters { flash_bytes: queue.flash.bytes_read(), ..Counters::default() };
+    let mut entity = world.spawn((model, queue, counters));
+    if let Some(table) = table {
+        entity.insert(table);
+    }
+    Ok(entity.id())
+}
+
+/// Spawns a cluster: in its hot segment if it has been read, and otherwise on flash.
+fn spawn_cluster(world: &mut World, cluster: NeuronCluster, slot: Option<Slot>) -> Entity {
+    let hot = slot.is_some().then_some(cluster.segments.hot);
+    let place = FlashExtent {
+        extent: cluster.shape.extent,
+        unverified: hot.is_none().then_some(cluster.shape.checksum),
+    };
+    let entity = world.spawn((cluster, place, slot.map_or(Residency::Flash, Residency::Hot))).id();
+    if let Some(mut hot) = hot.and_then(|hot| world.get_mut::<CacheSegment>(hot)) {
+        hot.clusters.push(entity);
+        hot.capacity += 1;
+    }
+    entity
+}
+
+fn open(pack: &Pack, options: Options) -> Result<Flash, Error> {
+    let flash = Flash::open(pack.file(), pack.offset(), pack.len(), options);
+    flash.map_err(|cause| Error::Read { pack: pack.name().into(), cause: Arc::new(cause) })
+}
+
+fn read_one(
+    queue: &mut FlashQueue,
+    footprint: &Footprint,
+    extent: Extent,
+    checksum: u32,
+) -> Result<Slot, Error> {
+    Ok(read_all(queue, footprint, &[(extent, checksum)])?.remove(0))
+}
+
+/// Reads each extent into a new slot and checks it, keeping the device's queue full.
+fn read_all(
+    queue: &mut FlashQueue,
+    footprint: &Footprint,
+    extents: &[(Extent, u32)],
+) -> Result<Vec<Slot>, Error> {
+    let mut slots: Vec<Option<Slot>> = extents.iter().map(|_| None).collect();
+    let mut unread = (0..).zip(extents);
+    loop {
+        for (id, &(extent, _)) in
+            unread.by_ref().take(queue.flash.depth() - queue.flash.in_flight())
+        {
+            let slot = queue.arena.slot(footprint.slot_bytes(extent));
+            let slot = slot.ok_or_else(|| Error::memory(io::ErrorKind::OutOfMemory.into()))?;
+            let read = Read { id, offset: extent.offset, len: extent.len as usize, slot };
+            queue.flash.submit(read).map_err(|refused| queue.read_error(refused.into()))?;
+        }
+        let Some(Landed { id, slot, result }) = queue.flash.wait() else {
+            return Ok(slots.into_iter().flatten().collect());
+        };
+        let (extent, checksum) = extents[id as usize];
+        queue.check(result.map(|()| slot.bytes()), extent, Some(checksum))?;
+        slots[id as usize] = Some(slot);
+    }
+}

@@ -1,0 +1,86 @@
+//! The engine's state.
+//!
+//! | Entity | Components |
+//! |---|---|
+//! | model | [`Model`], [`FlashQueue`], [`Counters`](crate::Counters) |
+//! | neuron cluster | [`NeuronCluster`], [`FlashExtent`], [`Residency`], [`Heat`] |
+//! | cache segment | [`CacheSegment`], and [`Fixed`], [`Hot`] or [`Stream`] |
+//! | I/O request | [`IoRequest`] |
+//! | XPU queue | [`XpuQueue`], and [`Dense`] or [`Sparse`] |
+//! | sequence | [`Sequence`], [`KvCache`], and [`Reply`] while it is live |
+//!
+//! What lasts for one step is in resources: the [`Batch`] and its activations.
+
+mod activations;
+mod batch;
+mod cache;
+mod cluster;
+mod compute;
+mod io;
+mod kv;
+mod load;
+mod model;
+mod queue;
+mod reply;
+mod routes;
+mod segment;
+mod sequence;
+mod sums;
+
+use std::sync::Arc;
+
+pub(crate) use activations::*;
+pub(crate) use batch::*;
+use bevy_app::App;
+use bevy_ecs::prelude::*;
+pub(crate) use cache::*;
+pub(crate) use cluster::*;
+pub(crate) use compute::*;
+use ganglion_plan::Plan;
+use ganglion_text::TextModel;
+pub(crate) use io::*;
+pub(crate) use kv::*;
+pub(crate) use load::load;
+pub(crate) use model::*;
+pub(crate) use queue::*;
+pub(crate) use reply::*;
+pub(crate) use routes::*;
+pub(crate) use segment::*;
+pub(crate) use sequence::*;
+pub(crate) use sums::*;
+
+use crate::Request;
+
+/// What the runtime was set up with.
+#[derive(Resource)]
+pub(crate) struct Settings {
+    pub plan: Plan,
+    pub max_rows: usize,
+    pub text: Arc<TextModel>,
+    /// The model that answers.
+    pub model: Entity,
+    /// The model that guesses what it will say.
+    pub draft: Option<Entity>,
+}
+
+/// Requests that have not been admitted yet.
+#[derive(Default, Resource)]
+pub(crate) struct Inbox(pub Vec<Request>);
+
+/// Adds the state that does not depend on the model.
+pub(crate) fn resources(app: &mut App) {
+    app.init_resource::<Inbox>()
+        .init_resource::<Fault>()
+        .init_resource::<CurrentLayer>()
+        .init_resource::<Reserved>()
+        .init_resource::<Residual>()
+        .init_resource::<Normed>()
+        .init_resource::<Heads>()
+        .init_resource::<Logits>()
+        .init_resource::<Routes>()
+        .init_resource::<Sums>()
+        .init_resource::<Awaited>()
+        .init_resource::<Guesses>();
+    app.world_mut().spawn((XpuQueue::default(), Dense));
+    app.world_mut().spawn((XpuQueue::default(), Sparse));
+}

@@ -1,0 +1,121 @@
+//! A model: its shapes, and the way to its weights.
+
+use std::sync::Arc;
+
+use bevy_ecs::prelude::*;
+use ganglion_flash::{Flash, Slot};
+use ganglion_kernels::Matrix;
+use ganglion_model::{
+    Architecture, Attention, Extent, LayerLayout, LayerSpec, Mixer, Tensor, Vector,
+};
+use ganglion_plan::Footprint;
+
+use super::{LayerId, SegmentPair};
+
+#[derive(Component)]
+pub(crate) struct Model {
+    pub architecture: Architecture,
+    pub footprint: Footprint,
+    pub layers: Vec<ModelLayer>,
+    pub final_norm: Vec<f32>,
+    pub output: Tensor,
+    /// Its [`Fixed`](super::Fixed) segment.
+    pub fixed: Entity,
+    /// The size of the weights in it.
+    pub fixed_bytes: u64,
+    /// Its other segments, for each of the footprint's classes.
+    pub segments: Vec<SegmentPair>,
+    /// Cloned by each of its KV pages, and so counts them.
+    pub kv_pages: Arc<()>,
+}
+
+impl Model {
+    pub fn layer(&self, layer: LayerId) -> &ModelLayer {
+        &self.layers[layer.0]
+    }
+
+    /// The size of all the KV pages that exist.
+    pub fn kv_bytes(&self) -> usize {
+        (Arc::strong_count(&self.kv_pages) - 1) * self.footprint.kv_page
+    }
+}
+
+pub(crate) struct ModelLayer {
+    pub spec: LayerSpec,
+    pub mixer_norm: Vec<f32>,
+    pub query: Linear,
+    pub key: Linear,
+    pub value: Linear,
+    pub output: Linear,
+    pub ffn_norm: Vec<f32>,
+    pub router: Option<Tensor>,
+    /// Where its heads start in a KV page.
+    pub kv_offset: usize,
+    /// Each expert's clusters. A dense layer has one expert.
+    pub experts: Vec<Vec<Entity>>,
+}
+
+impl ModelLayer {
+    pub fn new(spec: LayerSpec, layout: &LayerLayout, fixed: &[u8], kv_offset: usize) -> Self {
+        let [query, key, value, output] = [layout.query, layout.key, layout.value, layout.output]
+            .map(|projection| Linear {
+                weight: projection.weight,
+                bias: projection.bias.map(|bias| floats(bias, fixed)),
+            });
+        let (mixer_norm, ffn_norm) =
+            (floats(layout.mixer_norm, fixed), floats(layout.ffn_norm, fixed));
+        let experts = vec![Vec::new(); spec.ffn.experts()];
+        Self {
+            spec,
+            mixer_norm,
+            query,
+            key,
+            value,
+            output,
+            ffn_norm,
+            router: layout.router,
+            kv_offset,
+            experts,
+        }
+    }
+
+    pub fn attention(&self) -> &Attention {
+        let Mixer::Attention(attention) = &self.spec.mixer;
+        attention
+    }
+
+    /// Every cluster, in the order of the pack.
+    pub fn clusters(&self) -> impl Iterator<Item = Entity> {
+        self.experts.iter().flatten().copied()
+    }
+}
+
+/// A matrix in the fixed segment, and what is added to its product.
+pub(crate) struct Linear {
+    pub weight: Tensor,
+    pub bias: Option<Vec<f32>>,
+}
+
+/// An embedding table that is not the output matrix.
+#[derive(Component)]
+pub(crate) enum EmbeddingTable {
+    InMemory(Tensor, Slot),
+    /// Read a panel at a time, on a queue of its own so that no cluster's read is in the way.
+    OnFlash {
+        tensor: Tensor,
+        extent: Extent,
+        flash: Box<Flash>,
+        /// The buffer, between reads.
+        slot: Option<Slot>,
+    },
+}
+
+/// A tensor of the extent that `bytes` holds.
+pub(crate) fn matrix(tensor: Tensor, bytes: &[u8]) -> Matrix<'_> {
+    Matrix::new(tensor.format, tensor.cols, &bytes[tensor.range()])
+}
+
+/// Copies a vector out of the fixed extent, which may lie at any alignment.
+pub(super) fn floats(vector: Vector, fixed: &[u8]) -> Vec<f32> {
+    fixed[vector.range()].as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}

@@ -1,0 +1,127 @@
+//! XPU queues: clusters that are in memory, waiting to be computed.
+
+use std::ops::Range;
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_flash::{Lease, Slot};
+use ganglion_kernels::{GridMut, InputBlock, Inputs};
+use ganglion_model::{Activation, Cluster, ClusterLayout};
+use ganglion_plan::TILE_ROWS;
+
+use super::{Compute, Fault, Normed, Routes, Step, Sums, Workspace, matrix};
+use crate::Error;
+
+#[derive(Component, Default)]
+pub(crate) struct XpuQueue {
+    pending: Vec<Work>,
+}
+
+/// The queue for the hot segment's clusters.
+#[derive(Component)]
+pub(crate) struct Dense;
+
+/// The queue for the clusters that are streamed.
+#[derive(Component)]
+pub(crate) struct Sparse;
+
+struct Work {
+    /// Keeps the slot from being reused.
+    weights: Lease,
+    shape: Cluster,
+}
+
+impl XpuQueue {
+    pub fn push(&mut self, shape: Cluster, slot: &Slot) {
+        self.pending.push(Work { weights: slot.lease(), shape });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+}
+
+/// Takes the routed rows through clusters. It only reads the world, so queues can run side by side.
+#[derive(SystemParam)]
+pub(crate) struct FeedForward<'w, 's> {
+    pub step: Step<'w, 's>,
+    pub compute: Res<'w, Compute>,
+    pub fault: Res<'w, Fault>,
+    normed: Res<'w, Normed>,
+    routes: Res<'w, Routes>,
+    sums: Res<'w, Sums>,
+}
+
+impl FeedForward<'_, '_> {
+    /// Computes all that is in `queue`, on all the threads. `name` is for the trace.
+    pub fn drain(&self, queue: &mut XpuQueue, name: &'static str) -> Result {
+        if queue.is_empty() {
+            return Ok(());
+        }
+        let _span = self.compute.recorder.span(name, self.step.args());
+        let inputs =
+            self.normed.0.inputs(self.step.batch.rows(), self.step.model()?.architecture.hidden);
+        let activation = self.step.layer()?.spec.ffn.activation;
+        let routes = &*self.routes;
+        let tiles = queue.pending.iter().flat_map(|work| {
+            even_parts(routes.of(work.shape.expert)).map(move |part| (work, part))
+        });
+        self.compute
+            .pool
+            .for_each(tiles, |(work, part)| self.compute_tile(work, activation, inputs, part));
+        queue.pending.clear();
+        Ok(())
+    }
+
+    /// `down · (activation(gate · x) * (up · x))`, for a `part` of the routes.
+    fn compute_tile(
+        &self,
+        Work { weights, shape }: &Work,
+        activation: Activation,
+        inputs: Inputs,
+        part: Range<usize>,
+    ) {
+        let args =
+            [("layer", self.step.layer_id().0), ("expert", shape.expert), ("rows", part.len())];
+        let _span = self.compute.recorder.span("cluster", args);
+        let ClusterLayout::Panels = shape.layout;
+        let (kernels, rows) = (self.compute.kernels, &self.routes.rows[part.clone()]);
+        let (neurons, hidden) = (shape.neurons, shape.down.rows);
+        let Workspace { floats, blocks } = &mut *self.compute.workspace();
+        let (gates, floats) = floats.split_at_mut(rows.len() * neurons);
+        let (ups, floats) = floats.split_at_mut(rows.len() * neurons);
+        let outputs = &mut floats[..rows.len() * hidden];
+        let blocks = &mut blocks[..rows.len() * InputBlock::count(neurons)];
+
+        kernels.matmul(
+            matrix(shape.gate, weights),
+            inputs.picked(rows),
+            GridMut::new(gates, neurons),
+        );
+        kernels.matmul(matrix(shape.up, weights), inputs.picked(rows), GridMut::new(ups, neurons));
+        match activation {
+            Activation::Silu => kernels.swiglu(gates, ups),
+        }
+        self.compute.round(gates, neurons, blocks);
+        kernels.matmul(
+            matrix(shape.down, weights),
+            Inputs::new(gates, blocks, neurons),
+            GridMut::new(outputs, hidden),
+        );
+
+        for ((&row, &weight), output) in
+            rows.iter().zip(&self.routes.weights[part]).zip(outputs.chunks(hidden))
+        {
+            if !self.sums.add(kernels, row as usize, output, weight) {
+                self.fault.raise(Error::NotFinite);
+            }
+        }
+    }
+}
+
+/// Cuts `range` into as few tiles as will do, of about the same size.
+fn even_parts(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    // A multiple of every instruction set's tile of tokens.
+    let size =
+        range.len().div_ceil(range.len().div_ceil(TILE_ROWS).max(1)).next_multiple_of(12).max(1);
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}

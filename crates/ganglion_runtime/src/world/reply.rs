@@ -1,0 +1,93 @@
+//! A live request: what it asked for, and the way back to whoever asked.
+
+use std::time::{Duration, Instant};
+
+use bevy_ecs::prelude::*;
+use crossbeam_channel::Sender;
+use ganglion_text::{Sampler, StopFilter, StreamDecoder, TextModel};
+
+use crate::{Counters, Error, FinishReason, Generation, Update, Usage};
+
+/// On every sequence that is live.
+#[derive(Component)]
+pub(crate) struct Reply {
+    pub updates: Sender<Update>,
+    pub usage: Usage,
+    /// The first position that wants logits.
+    pub first_output: usize,
+    /// When the request began, or the last pass that gave it a token ended.
+    pub clock: Instant,
+    /// The model's counters at the first token.
+    pub decode_from: Option<Counters>,
+}
+
+impl Reply {
+    /// Accounts for a pass that has given logits, and returns the time since the one before.
+    pub fn lap(&mut self, counters: Counters) -> Duration {
+        let now = Instant::now();
+        let time = now - std::mem::replace(&mut self.clock, now);
+        if self.decode_from.is_some() {
+            self.usage.decode_time += time;
+        } else {
+            (self.usage.prefill_time, self.decode_from) = (time, Some(counters));
+        }
+        time
+    }
+
+    /// Sends the last update, and leaves the sequence for a later request to reuse.
+    pub fn finish(
+        &self,
+        mut entity: EntityCommands,
+        writer: Option<&mut Writer>,
+        reason: FinishReason,
+        counters: Counters,
+    ) {
+        let decode = counters.since(self.decode_from.unwrap_or(counters));
+        let usage = Usage { decode, lifetime: counters, ..self.usage };
+        let text = writer.map(Writer::finish).unwrap_or_default();
+        _ = self.updates.send(Update::Finished { text, reason, usage });
+        entity.retain::<super::Sequence>();
+    }
+
+    pub fn fail(&self, mut entity: EntityCommands, error: Error) {
+        _ = self.updates.send(Update::Failed(error));
+        entity.despawn();
+    }
+}
+
+/// On a live sequence that generates: it chooses tokens and turns them into text.
+#[derive(Component)]
+pub(crate) struct Writer {
+    pub sampler: Sampler,
+    /// The length at which the sequence ends.
+    pub limit: usize,
+    ignore_end: bool,
+    decoder: StreamDecoder,
+    stops: StopFilter,
+}
+
+impl Writer {
+    pub fn new(generation: Generation, limit: usize) -> Self {
+        let Generation { sampling, stops, ignore_end, decoder, .. } = generation;
+        Self {
+            sampler: Sampler::new(sampling),
+            limit,
+            ignore_end,
+            decoder,
+            stops: StopFilter::new(stops),
+        }
+    }
+
+    /// The text that `token` releases, and whether it ends the reply.
+    pub fn write(&mut self, text: &TextModel, token: u32) -> (String, bool) {
+        if !self.ignore_end && text.is_end(token) {
+            return (String::new(), true);
+        }
+        let filtered = self.stops.push(self.decoder.push(text, token));
+        (filtered.text.to_owned(), filtered.stopped)
+    }
+
+    fn finish(&mut self) -> String {
+        self.stops.push(self.decoder.finish()).text.to_owned() + self.stops.finish()
+    }
+}
