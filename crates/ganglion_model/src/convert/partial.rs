@@ -154,3 +154,17 @@ impl Drop for NewFolders {
         _ = self.0.iter().try_for_each(fs::remove_dir);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_the_disk_has_no_room_for_is_refused_and_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = Partial::create(&folder.path().join("new/model.pack"), || Ok(())).unwrap();
+        assert!(matches!(file.reserve(1 << 60), Err(Error::NoSpace { .. })));
+        drop(file);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
+}

@@ -1,0 +1,13 @@
+//! Models as users bring them, converted and checked against `transformers` and the formats' rules.
+
+mod cache;
+mod checkpoints;
+mod fixtures;
+mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
+mod logits;
+#[cfg(feature = "hub")]
+mod mock_hub;
+mod packs;
+mod writers;
