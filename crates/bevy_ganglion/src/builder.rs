@@ -1,0 +1,254 @@
+//! Describing an engine, and all that can be asked of a model without running it.
+
+use std::{
+    num::NonZero,
+    path::{Path, PathBuf},
+    thread,
+};
+
+use ganglion_kernels::KvFormat;
+use ganglion_model::{Quant, Source};
+use ganglion_runtime::Draft;
+
+use crate::{
+    Budget, Bytes, Cancel, Engine, Error, ErrorKind, ModelInfo, ModelSource, PreparedEngine,
+    Progress, Result, Tokenizer, Tuning,
+    demand::{Demand, check_conversion},
+    progress::Watcher,
+    source::Found,
+};
+
+/// The settings of an [`Engine`], from [`Engine::builder`].
+#[derive(Debug)]
+#[must_use]
+pub struct EngineBuilder {
+    model: ModelSource,
+    draft_model: Option<ModelSource>,
+    quant: Option<Quant>,
+    cache: Option<PathBuf>,
+    budget: Budget,
+    settings: Settings,
+    watcher: Watcher,
+}
+
+/// The settings that outlast the finding of the model.
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
+    pub context: Option<usize>,
+    pub threads: usize,
+    pub kv_cache: KvCacheFormat,
+    pub draft: Option<Draft>,
+    pub host: Bytes,
+    pub trace: Option<Bytes>,
+    pub tuning: Tuning,
+}
+
+/// How the KV cache stores keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KvCacheFormat {
+    /// Half-precision floats.
+    #[default]
+    F16,
+    /// Bytes with a scale. It takes about half the memory, and changes the logits slightly.
+    Q8,
+}
+
+impl KvCacheFormat {
+    pub(crate) fn into_kernels(self) -> KvFormat {
+        match self {
+            Self::F16 => KvFormat::F16,
+            Self::Q8 => KvFormat::Q8,
+        }
+    }
+}
+
+impl EngineBuilder {
+    pub(crate) fn new(model: ModelSource) -> Self {
+        Self {
+            model,
+            draft_model: None,
+            quant: None,
+            cache: None,
+            budget: Budget::Auto,
+            settings: Settings { threads: cores(), ..Settings::default() },
+            watcher: Watcher::default(),
+        }
+    }
+
+    /// The most memory that the engine takes at any moment, conversion included. The default is
+    /// [`Budget::Auto`].
+    pub fn memory(self, budget: impl Into<Budget>) -> Self {
+        Self { budget: budget.into(), ..self }
+    }
+
+    /// How much of the budget to leave for the rest of the process. The default is none.
+    pub fn host_memory(mut self, reserved: Bytes) -> Self {
+        self.settings.host = reserved;
+        self
+    }
+
+    /// The most tokens in a prompt and its reply together. The default is as many as the model and
+    /// the budget allow, and at least 512.
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.settings.context = Some(tokens);
+        self
+    }
+
+    /// How many threads compute. The default, and the most, is one for each core available.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = threads.clamp(1, cores());
+        self
+    }
+
+    /// How weights that arrive as floats are stored. By default a GGUF file stays as it is, and a
+    /// checkpoint gets about 4.5 bits a weight. A pack cannot be given one.
+    pub fn quant(self, quant: Quant) -> Self {
+        Self { quant: Some(quant), ..self }
+    }
+
+    /// How keys and values are stored.
+    pub fn kv_cache(mut self, format: KvCacheFormat) -> Self {
+        self.settings.kv_cache = format;
+        self
+    }
+
+    /// Guesses the next tokens from what followed the last few before, so that one pass over the
+    /// weights can confirm several. This changes the speed, never the text.
+    pub fn draft_by_lookup(mut self) -> Self {
+        self.settings.draft = Some(Draft::Lookup);
+        Self { draft_model: None, ..self }
+    }
+
+    /// Guesses with a smaller model of the same vocabulary, which is held whole inside the budget.
+    pub fn draft_model(mut self, model: impl Into<ModelSource>) -> Self {
+        self.settings.draft = Some(Draft::Model);
+        Self { draft_model: Some(model.into()), ..self }
+    }
+
+    /// Where converted models are kept. The default is `GANGLION_CACHE`, or else `ganglion` in the
+    /// user's cache folder.
+    pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache: Some(folder.into()), ..self }
+    }
+
+    /// Reports on any conversion, on the thread that waits for it.
+    pub fn on_progress(mut self, report: impl FnMut(Progress<'_>) + Send + 'static) -> Self {
+        self.watcher.progress = Some(Box::new(report));
+        self
+    }
+
+    /// A flag that ends any conversion, and leaves nothing of it behind.
+    pub fn cancel_on(mut self, cancel: Cancel) -> Self {
+        self.watcher.cancel = cancel;
+        self
+    }
+
+    /// Records a [`Trace`](crate::Trace) in this much of the budget. A mebibyte holds about 9,000
+    /// records.
+    pub fn trace(mut self, capacity: Bytes) -> Self {
+        self.settings.trace = Some(capacity);
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn tuning(mut self, tuning: Tuning) -> Self {
+        self.settings.tuning = tuning;
+        self
+    }
+
+    /// Converts the model unless that has been done, loads it, and starts the engine.
+    ///
+    /// # Errors
+    ///
+    /// As [`prepare`](Self::prepare) and [`PreparedEngine::load`].
+    pub fn build(self) -> Result<Engine> {
+        self.prepare()?.load()
+    }
+
+    /// Does the part of [`build`](Self::build) that needs no weights.
+    ///
+    /// # Errors
+    ///
+    /// If the model or its tokenizer is missing, damaged or unsupported, or the budget too small.
+    pub fn prepare(self) -> Result<PreparedEngine> {
+        let budget = self.resolve_budget()?;
+        let (model, draft) = (self.find()?, self.find_draft()?);
+        PreparedEngine::new(model, draft, budget, self.settings, self.watcher)
+    }
+
+    /// Describes the model, and the memory that it needs with these settings. No weight is read.
+    ///
+    /// # Errors
+    ///
+    /// If the model or its tokenizer is missing, damaged or unsupported.
+    pub fn inspect(&self) -> Result<ModelInfo> {
+        let (model, draft) = (self.find()?, self.find_draft()?);
+        let (demand, manifest, tokenizer) = Demand::assess(&model, draft.as_ref(), &self.settings)?;
+        Ok(ModelInfo::new(&model, &manifest, &tokenizer, demand.needs()))
+    }
+
+    /// Loads the tokenizer alone. This needs neither weights nor a supported architecture.
+    ///
+    /// # Errors
+    ///
+    /// If the tokenizer is missing, damaged or unsupported.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(self.find()?.tokenizer()?.0)
+    }
+
+    /// Reads the whole of the model's pack, and compares it with its checksums.
+    ///
+    /// # Errors
+    ///
+    /// If it is damaged, or the model has not been converted.
+    pub fn verify(&self) -> Result<()> {
+        let model = self.find()?;
+        let message = "only a pack has checksums to verify: run or pack this model first";
+        let unconverted = || Error::new(ErrorKind::NotFound, message).about(model.name());
+        model.pack().ok_or_else(unconverted)?.verify().map_err(Error::model)
+    }
+
+    /// Converts the model to a pack at `path`, which changes only once the pack is whole. Returns
+    /// its size.
+    ///
+    /// # Errors
+    ///
+    /// As [`prepare`](Self::prepare), or if the pack cannot be written.
+    pub fn write_pack(mut self, path: impl AsRef<Path>) -> Result<Bytes> {
+        let budget = self.resolve_budget()?;
+        let model = self.find()?;
+        model.manifest()?;
+        let text_bytes = model.tokenizer()?.1;
+        check_conversion(budget, self.settings.host, text_bytes)?;
+        let (source, quant) = match model {
+            Found::Unconverted { source, quant, .. } => (source, quant),
+            Found::Pack(pack) => {
+                let embedded = || Error::new(ErrorKind::Unsupported, "it is a pack already");
+                let copy = pack.path().ok_or_else(|| embedded().about(pack.name()))?;
+                (Source::open(copy).map_err(Error::model)?, None)
+            }
+        };
+        let threads = self.settings.threads;
+        let pack = self.watcher.watch(&source, quant, threads, |how| source.convert(path, how))?;
+        Ok(Bytes(pack.len()))
+    }
+
+    fn find(&self) -> Result<Found> {
+        self.model.find(self.quant, self.cache.as_deref())
+    }
+
+    fn find_draft(&self) -> Result<Option<Found>> {
+        self.draft_model.as_ref().map(|model| model.find(None, self.cache.as_deref())).transpose()
+    }
+
+    fn resolve_budget(&self) -> Result<Bytes> {
+        self.budget.resolve().map_err(|cause| {
+            Error::new(ErrorKind::System, format_args!("{cause}: give the budget as a size"))
+        })
+    }
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}

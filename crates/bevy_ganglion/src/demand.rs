@@ -1,0 +1,150 @@
+//! All that a budget has to cover, known from metadata alone.
+//!
+//! The runtime's own needs are a [`Workload`]. Here they are joined by the library's: the tokenizer,
+//! a trace, prompts and replies, and the page cache of reads that cannot be direct. Before the
+//! runtime starts, the same budget has to hold a conversion and the loading of the tokenizer. None
+//! of this depends on whether the model has been converted, so neither does the least budget.
+
+use ganglion_flash::page_size;
+use ganglion_model::{CONVERSION_BYTES, Manifest};
+use ganglion_plan::{Bytes, Plan, PlanError, Workload};
+
+use crate::{
+    Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer, builder::Settings, source::Found,
+};
+
+/// What a token of context takes on its way in and out: text, the template's copies, ids.
+const BYTES_PER_TOKEN: usize = 64;
+/// The peak of loading a tokenizer, beyond what it keeps, for each byte of its files.
+const LOADING_FACTOR: usize = 3;
+/// The page cache that one reader thread can hold, less a page for alignment.
+const READER_CACHE_BYTES: usize = 1 << 20;
+
+/// What a model and its settings ask of a budget.
+#[derive(Debug)]
+pub(crate) struct Demand {
+    /// Has reserved the host's share, the tokenizer and the trace.
+    workload: Workload,
+    /// The context that the least budget is for.
+    least_context: usize,
+    /// The logits that are in flight while a text is scored.
+    logits: usize,
+    /// The peak before the runtime starts.
+    start: Bytes,
+}
+
+impl Demand {
+    /// Reads a model's metadata and its tokenizer, and those of a draft model.
+    pub fn assess(
+        model: &Found,
+        draft: Option<&Found>,
+        settings: &Settings,
+    ) -> Result<(Self, Manifest, Tokenizer)> {
+        let manifest = model.manifest()?;
+        let (tokenizer, file_bytes) = model.tokenizer()?;
+        let held = tokenizer.0.heap_bytes();
+        let mut loading = LOADING_FACTOR * file_bytes;
+
+        let kv = settings.kv_cache.into_kernels();
+        let mut workload = match model.pack() {
+            Some(pack) => Workload::of_pack(pack, kv),
+            None => Workload::of_manifest(&manifest, kv),
+        };
+        if let Some(draft) = draft {
+            workload = workload.with_draft_model(&draft.manifest()?);
+            let (theirs, file_bytes) = draft.tokenizer()?;
+            check_vocabularies(draft.name(), &theirs, &tokenizer)?;
+            loading = loading.max(LOADING_FACTOR * file_bytes + theirs.0.heap_bytes());
+        }
+        workload.context = settings.context;
+        workload.threads = settings.threads;
+        workload.drafts = settings.draft.is_some();
+        workload.reserved = sum([settings.host, held.into(), settings.trace.unwrap_or_default()]);
+
+        let passing = Bytes(CONVERSION_BYTES).max(loading.into());
+        let least_context = match workload.plan(Bytes(0)) {
+            Err(PlanError::BudgetTooSmall { context, .. }) => context,
+            other => other.map_err(Error::plan)?.context,
+        };
+        let this = Self {
+            workload,
+            least_context,
+            // One being written, one being read, and those that wait between.
+            logits: (Scores::QUEUE + 2) * manifest.architecture.vocab * size_of::<f32>(),
+            start: whole_mib(sum([settings.host, held.into(), passing])),
+        };
+        Ok((this, manifest, tokenizer))
+    }
+
+    /// The least budget, and where it goes.
+    pub fn needs(&self) -> MemoryNeeds {
+        let workload = self.workload(1, 0);
+        let least = workload.least_memory().max(self.start);
+        let parts = workload.breakdown();
+        let named = sum([parts.fixed, parts.kv_cache, parts.cache]);
+        MemoryNeeds {
+            least,
+            context: self.least_context,
+            whole_model: workload.whole_model_memory().max(least),
+            fixed_weights: parts.fixed,
+            kv_cache: parts.kv_cache,
+            streaming: parts.cache,
+            other: Bytes(least.0.saturating_sub(named.0)),
+        }
+    }
+
+    /// Divides `budget`, with room for the page cache of as many `readers` as it can afford, and
+    /// says how many that is. A read that is direct needs no room, and asks for none.
+    pub fn plan(&self, budget: Bytes, readers: usize) -> Result<(Plan, usize)> {
+        let least = self.needs().least;
+        if budget < least {
+            let context = self.least_context;
+            return Err(Error::plan(PlanError::BudgetTooSmall { budget, least, context }));
+        }
+        let affordable = |&readers: &usize| self.workload(readers, 0).least_memory() <= budget;
+        let readers = (0..=readers).rfind(affordable).unwrap_or(0);
+        let rough = self.workload(readers, 0).plan(budget).map_err(Error::plan)?;
+        // A context that the budget chose is known only now, and its prompts need room too.
+        let plan = self.workload(readers, rough.context).plan(budget).unwrap_or(rough);
+        Ok((plan, readers))
+    }
+
+    fn workload(&self, readers: usize, context: usize) -> Workload {
+        let mut workload = self.workload.clone();
+        let text = BYTES_PER_TOKEN.saturating_mul(context.max(self.least_context));
+        let page_cache = readers * (READER_CACHE_BYTES + page_size());
+        workload.reserved =
+            sum([workload.reserved, text.max(self.logits).into(), page_cache.into()]);
+        workload
+    }
+}
+
+/// Refuses a budget that cannot hold a conversion and the tokenizer that is checked before it.
+pub(crate) fn check_conversion(budget: Bytes, host: Bytes, text_bytes: usize) -> Result<()> {
+    let passing = Bytes(CONVERSION_BYTES).max(((LOADING_FACTOR + 1) * text_bytes).into());
+    let least = whole_mib(sum([host, passing]));
+    if budget < least {
+        let message = format!(
+            "a memory budget of {budget} is too small: converting this model needs at least {least}"
+        );
+        return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
+    }
+    Ok(())
+}
+
+fn check_vocabularies(draft: &str, theirs: &Tokenizer, ours: &Tokenizer) -> Result<()> {
+    if theirs.0.vocab_fingerprint() != ours.0.vocab_fingerprint() {
+        let message = "its vocabulary is not the model's, so it cannot draft for it: \
+                       choose a smaller model of the same family, or draft by lookup";
+        return Err(Error::new(ErrorKind::Unsupported, message).about(draft));
+    }
+    Ok(())
+}
+
+fn sum<const N: usize>(parts: [Bytes; N]) -> Bytes {
+    Bytes(parts.iter().fold(0, |sum, part| sum.saturating_add(part.0)))
+}
+
+fn whole_mib(bytes: Bytes) -> Bytes {
+    Bytes::mib(bytes.0.div_ceil(1 << 20))
+}

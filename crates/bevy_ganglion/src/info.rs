@@ -1,0 +1,125 @@
+//! What a model is, and what it needs.
+
+use std::{collections::HashMap, path::PathBuf};
+
+use ganglion_model::{Embedding, Layout, Manifest, Mixer, Tensor};
+
+use crate::{Bytes, Tokenizer, source::Found};
+
+/// A model's description, from [`EngineBuilder::inspect`](crate::EngineBuilder::inspect).
+///
+/// Where layers differ, a figure is the largest of any layer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// The family, as `transformers` spells its `model_type`.
+    pub architecture: String,
+    /// The number of weights in its matrices.
+    pub parameters: u64,
+    /// The number of layers.
+    pub layers: usize,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// The number of query heads.
+    pub heads: usize,
+    /// The number of key and value heads.
+    pub kv_heads: usize,
+    /// The number of experts in a layer, which is 1 in a dense model.
+    pub experts: usize,
+    /// How many of them a token passes through.
+    pub active_experts: usize,
+    /// The number of logits.
+    pub vocab: usize,
+    /// The longest sequence that it was made for.
+    pub longest_context: usize,
+    /// Whether it has a chat template.
+    pub has_template: bool,
+    /// The number of clusters: the units in which weights are read and cached.
+    pub clusters: usize,
+    /// The size of its weights once converted.
+    pub weights: Bytes,
+    /// How much of that is in each format, largest first.
+    pub formats: Vec<(String, Bytes)>,
+    /// Its pack, if it is one or has been converted to one.
+    pub pack: Option<PathBuf>,
+    /// The memory that it needs with the builder's settings.
+    pub memory: MemoryNeeds,
+}
+
+/// The budgets that a model can run in. The four parts add up to [`least`](Self::least).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryNeeds {
+    /// The least budget that is accepted. It is the same before and after conversion.
+    pub least: Bytes,
+    /// The least budget with which no weight is read after the start.
+    pub whole_model: Bytes,
+    /// The context that these figures are for, in tokens.
+    pub context: usize,
+    /// The weights that always stay in memory, a draft model's included.
+    pub fixed_weights: Bytes,
+    /// The KV cache when the context is full.
+    pub kv_cache: Bytes,
+    /// The fewest buffers that the other weights can stream through.
+    pub streaming: Bytes,
+    /// The tokenizer, activations, threads and the host's share; or what a conversion needs, if
+    /// that is more than running does.
+    pub other: Bytes,
+}
+
+impl ModelInfo {
+    pub(crate) fn new(
+        model: &Found,
+        manifest: &Manifest,
+        tokenizer: &Tokenizer,
+        memory: MemoryNeeds,
+    ) -> Self {
+        let Manifest { architecture, layout, .. } = manifest;
+        let attention = architecture.layers.iter().map(|layer| match layer.mixer {
+            Mixer::Attention(attention) => attention,
+        });
+        let routing = architecture.layers.iter().filter_map(|layer| layer.ffn.routing);
+
+        let mut sizes = HashMap::new();
+        for tensor in matrices(layout) {
+            *sizes.entry(tensor.format).or_insert(0) += tensor.bytes();
+        }
+        let mut formats: Vec<_> =
+            sizes.into_iter().map(|(format, size)| (format.to_string(), Bytes(size))).collect();
+        formats.sort_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
+
+        Self {
+            architecture: architecture.name.clone(),
+            parameters: matrices(layout)
+                .map(|tensor| tensor.rows as u64 * tensor.cols as u64)
+                .sum(),
+            layers: architecture.layers.len(),
+            hidden: architecture.hidden,
+            heads: attention.clone().map(|attention| attention.heads).max().unwrap_or(0),
+            kv_heads: attention.map(|attention| attention.kv_heads).max().unwrap_or(0),
+            experts: routing.clone().map(|routing| routing.experts).max().unwrap_or(1),
+            active_experts: routing.map(|routing| routing.active).max().unwrap_or(1),
+            vocab: architecture.vocab,
+            longest_context: architecture.context,
+            has_template: tokenizer.has_template(),
+            clusters: layout.clusters().count(),
+            weights: Bytes(manifest.weight_bytes()),
+            formats,
+            pack: model.pack().and_then(|pack| pack.path()).map(Into::into),
+            memory,
+        }
+    }
+}
+
+fn matrices(layout: &Layout) -> impl Iterator<Item = Tensor> {
+    let table = match layout.embedding {
+        Embedding::Tied => None,
+        Embedding::Table { tensor, .. } => Some(tensor),
+    };
+    let fixed = layout.layers.iter().flat_map(|layer| {
+        let projections = [layer.query, layer.key, layer.value, layer.output];
+        projections.map(|projection| projection.weight).into_iter().chain(layer.router)
+    });
+    let clusters = layout.clusters().flat_map(|cluster| [cluster.gate, cluster.up, cluster.down]);
+    table.into_iter().chain([layout.output]).chain(fixed).chain(clusters)
+}

@@ -1,0 +1,64 @@
+//! Run a language model that is larger than the memory you can give it.
+//!
+//! An [`Engine`] keeps a model's weights on flash and reads the ones that each token needs, inside a
+//! memory budget. It works on threads of its own, and uses no CPU while it has nothing to do.
+//!
+//! ```no_run
+//! use bevy_ganglion::prelude::*;
+//!
+//! let engine = Engine::builder("granite.pack").memory(Bytes::mib(384)).build()?;
+//! for piece in engine.generate(Request::user("Why is the sky blue?"))? {
+//!     print!("{}", piece?.text());
+//! }
+//! # Ok::<(), bevy_ganglion::Error>(())
+//! ```
+//!
+//! The budget changes the speed, never the answer. Nothing here prints, exits or installs a global.
+//!
+//! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
+//! no C compiler and no network stack.
+
+mod builder;
+mod cancel;
+mod demand;
+mod engine;
+mod error;
+mod info;
+mod prepared;
+mod progress;
+mod reply;
+mod request;
+mod scores;
+mod source;
+mod thread;
+mod tokenizer;
+mod trace;
+mod tuning;
+mod usage;
+
+pub use builder::{EngineBuilder, KvCacheFormat};
+pub use cancel::Cancel;
+pub use engine::Engine;
+pub use error::{Error, ErrorKind, Result};
+pub use ganglion_model::{Quant, UnknownQuant};
+pub use ganglion_plan::{Budget, Bytes, ParseSizeError};
+pub use ganglion_text::{Chat, Message, Sampling};
+pub use info::{MemoryNeeds, ModelInfo};
+pub use prepared::PreparedEngine;
+pub use progress::Progress;
+pub use reply::{Completion, FinishReason, Piece, Reply};
+pub use request::Request;
+pub use scores::{Logits, Scores};
+pub use source::ModelSource;
+pub use tokenizer::{EncodedChat, Tokenizer};
+pub use trace::Trace;
+#[doc(hidden)]
+pub use tuning::Tuning;
+pub use usage::Usage;
+
+/// What most programs need.
+///
+/// [`Message`] is left out, since Bevy's own prelude has one.
+pub mod prelude {
+    pub use crate::{Budget, Bytes, Chat, Engine, FinishReason, Request, Sampling};
+}

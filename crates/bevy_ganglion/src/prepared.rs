@@ -1,0 +1,133 @@
+//! An engine whose budget has been settled, and whose weights have not been touched.
+//!
+//! Whatever can be refused is refused at this stage, before a download of gigabytes.
+
+use std::path::Path;
+
+use ganglion_flash::{Backend, Flash, Options};
+use ganglion_model::Pack;
+use ganglion_runtime::{Config, Runtime};
+use ganglion_trace::Recorder;
+
+use crate::{
+    Bytes, Engine, Error, Request, Result, Tokenizer, Trace, builder::Settings, demand::Demand,
+    progress::Watcher, source::Found, thread::EngineThread,
+};
+
+/// A model that is known to fit its budget, from [`prepare`](crate::EngineBuilder::prepare).
+#[derive(Debug)]
+#[must_use]
+pub struct PreparedEngine {
+    model: Found,
+    draft: Option<Found>,
+    tokenizer: Tokenizer,
+    demand: Demand,
+    /// Its plan allows for reads that go through the page cache, since that is not known yet.
+    config: Config,
+    settings: Settings,
+    watcher: Watcher,
+}
+
+impl PreparedEngine {
+    pub(crate) fn new(
+        model: Found,
+        draft: Option<Found>,
+        budget: Bytes,
+        settings: Settings,
+        watcher: Watcher,
+    ) -> Result<Self> {
+        let (demand, _, tokenizer) = Demand::assess(&model, draft.as_ref(), &settings)?;
+        let (plan, _) = demand.plan(budget, Options::default().readers)?;
+        let mut config = Config::new(plan);
+        settings.tuning.apply(&mut config)?;
+        Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })
+    }
+
+    /// The model's tokenizer and chat template.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The context that the engine will have, in tokens.
+    pub fn context(&self) -> usize {
+        self.config.plan.context
+    }
+
+    /// The memory budget that the engine will keep to.
+    pub fn memory(&self) -> Bytes {
+        self.config.plan.budget
+    }
+
+    /// The number of threads that will compute.
+    pub fn threads(&self) -> usize {
+        self.config.plan.threads
+    }
+
+    /// The path of the model's pack, once it has one.
+    pub fn pack_path(&self) -> Option<&Path> {
+        self.model.pack()?.path()
+    }
+
+    /// Finds out now whether the engine will take `request`, and returns the length of its prompt.
+    ///
+    /// # Errors
+    ///
+    /// As [`Engine::generate`].
+    pub fn check(&self, request: &Request) -> Result<usize> {
+        request.encode(&self.tokenizer, self.context()).map(|tokens| tokens.len())
+    }
+
+    /// Downloads and converts whatever has not been, without loading it.
+    ///
+    /// # Errors
+    ///
+    /// If the weights cannot be read, the pack cannot be written, or the conversion is cancelled.
+    pub fn convert(mut self) -> Result<Self> {
+        let threads = self.threads();
+        let mut convert =
+            |model: Found| model.into_pack(&mut self.watcher, threads).map(Found::Pack);
+        self.model = convert(self.model)?;
+        self.draft = self.draft.map(convert).transpose()?;
+        Ok(self)
+    }
+
+    /// Converts whatever has not been, reads the weights that stay in memory, and starts the engine.
+    ///
+    /// # Errors
+    ///
+    /// As [`convert`](Self::convert), or if the pack is damaged or the system refuses memory.
+    pub fn load(self) -> Result<Engine> {
+        let Self { model, draft, tokenizer, demand, mut config, settings, mut watcher } = self;
+        let (budget, context) = (config.plan.budget, config.plan.context);
+        let mut convert = |model: Found| model.into_pack(&mut watcher, config.plan.threads);
+        let (pack, draft) = (convert(model)?, draft.map(convert).transpose()?);
+
+        let cached = draft.iter().chain([&pack]).any(|pack| uses_page_cache(pack, &config.flash));
+        let (plan, readers) = demand.plan(budget, if cached { config.flash.readers } else { 0 })?;
+        config.plan = plan;
+        config.plan.context = context;
+        if cached {
+            // Each read in flight holds page cache, so there may be only as many as were paid for.
+            config.flash.readers = readers;
+            match config.flash.backend {
+                Backend::IoUring => config.flash.depth = readers,
+                _ => config.flash.backend = Backend::Threads,
+            }
+        }
+        let trace = settings.trace.map(|capacity| Trace(Recorder::new(capacity.to_usize())));
+        config.recorder = trace.clone().map_or_else(Recorder::off, |trace| trace.0);
+
+        let text = tokenizer.0.clone();
+        let load =
+            move || Runtime::new(&pack, draft.as_ref(), text, config).map_err(Error::runtime);
+        let (thread, notices) = EngineThread::spawn(load)?;
+        Ok(Engine { thread, tokenizer, budget, context, draft: settings.draft, trace, notices })
+    }
+}
+
+/// Whether reading `pack` takes page cache. A failure is left for the runtime to report.
+fn uses_page_cache(pack: &Pack, options: &Options) -> bool {
+    let options = Options { backend: Backend::Threads, readers: 1, ..options.clone() };
+    !Flash::open(pack.file(), pack.offset(), pack.len(), options)
+        .is_ok_and(|flash| flash.page_cache_bytes() == 0)
+}

@@ -1,0 +1,151 @@
+//! A reply, read while it is being written.
+
+use std::{iter::FusedIterator, time::Duration};
+
+use ganglion_runtime::Update;
+
+use crate::{Cancel, Result, Usage, thread::Updates};
+
+/// A reply in progress: a blocking iterator over its [`Piece`]s.
+///
+/// The engine does not wait for it to be read. Dropping it cancels the reply.
+#[derive(Debug)]
+#[must_use = "dropping a reply cancels it"]
+pub struct Reply {
+    updates: Updates,
+    prompt_tokens: Vec<u32>,
+    tokens: Vec<u32>,
+    text: String,
+    end: Option<Result<(FinishReason, Usage)>>,
+}
+
+/// A part of a [`Reply`]: one token, or the text that was still held back at the end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    text: String,
+    token: Option<(u32, Duration)>,
+}
+
+/// A whole reply.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// All the text, without any stop string or end token.
+    pub text: String,
+    /// The prompt as the model saw it.
+    pub prompt_tokens: Vec<u32>,
+    /// All that was generated, with any stop string or end token.
+    pub tokens: Vec<u32>,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// What it took.
+    pub usage: Usage,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// The model wrote an end token or a stop string.
+    Stop,
+    /// The reply reached its limit, or the end of the context.
+    Length,
+    /// The reply was cancelled, or its engine dropped.
+    Cancelled,
+}
+
+impl FinishReason {
+    /// `"stop"`, `"length"` or `"cancelled"`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    fn of(reason: ganglion_runtime::FinishReason) -> Self {
+        match reason {
+            ganglion_runtime::FinishReason::Length => Self::Length,
+            ganglion_runtime::FinishReason::Cancelled => Self::Cancelled,
+            _ => Self::Stop,
+        }
+    }
+}
+
+impl Piece {
+    /// Whole characters to show. There may be none: part of a character, or what could be the start
+    /// of a stop string, waits for a later piece.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The token that was generated.
+    pub fn token(&self) -> Option<u32> {
+        self.token.map(|(token, _)| token)
+    }
+
+    /// How long the token took, by the engine's clock. The first one's includes the prefill.
+    pub fn latency(&self) -> Option<Duration> {
+        self.token.map(|(_, latency)| latency)
+    }
+}
+
+impl Reply {
+    pub(crate) fn new(updates: Updates, prompt_tokens: Vec<u32>) -> Self {
+        Self { updates, prompt_tokens, tokens: Vec::new(), text: String::new(), end: None }
+    }
+
+    /// A flag with which any thread can end this reply within a layer.
+    pub fn canceller(&self) -> Cancel {
+        self.updates.cancel.clone()
+    }
+
+    /// Waits for the end, and returns the whole reply, with the pieces that were already read.
+    ///
+    /// # Errors
+    ///
+    /// If the reply failed, whether or not the iterator has said so.
+    pub fn finish(mut self) -> Result<Completion> {
+        let (finish_reason, usage) = loop {
+            match self.end.take() {
+                Some(end) => break end?,
+                None => _ = self.next(),
+            }
+        };
+        let Self { text, prompt_tokens, tokens, .. } = self;
+        Ok(Completion { text, prompt_tokens, tokens, finish_reason, usage })
+    }
+}
+
+impl Iterator for Reply {
+    type Item = Result<Piece>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.end.is_none() {
+            let piece = match self.updates.next() {
+                Ok(Update::Token { id, text, latency }) => {
+                    self.tokens.push(id);
+                    Piece { text, token: Some((id, latency)) }
+                }
+                Ok(Update::Finished { text, reason, usage }) => {
+                    self.end = Some(Ok((FinishReason::of(reason), Usage(usage))));
+                    if text.is_empty() {
+                        break;
+                    }
+                    Piece { text, token: None }
+                }
+                Ok(_) => continue,
+                Err(error) => {
+                    self.end = Some(Err(error.clone()));
+                    return Some(Err(error));
+                }
+            };
+            self.text.push_str(&piece.text);
+            return Some(Ok(piece));
+        }
+        None
+    }
+}
+
+impl FusedIterator for Reply {}

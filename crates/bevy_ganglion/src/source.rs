@@ -1,0 +1,126 @@
+//! Where a model comes from, and how much of it has been read.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use ganglion_model::{Cache, Manifest, Pack, Quant, Source, TextFiles};
+
+use crate::{Error, ErrorKind, Result, Tokenizer, progress::Watcher};
+
+/// A hub id, a folder of safetensors, a GGUF file or a pack. Strings and paths convert to it.
+///
+/// A name that could be either is a path if that exists, and otherwise a hub id.
+#[derive(Clone, Debug)]
+pub struct ModelSource(Place);
+
+#[derive(Clone, Debug)]
+enum Place {
+    Named(PathBuf),
+    Embedded { file: Arc<File>, offset: u64, len: u64 },
+}
+
+impl ModelSource {
+    /// A pack that takes `len` bytes of another file from `offset`, such as an asset in an APK. It
+    /// needs no alignment, and must not be compressed.
+    pub fn embedded(file: File, offset: u64, len: u64) -> Self {
+        Self(Place::Embedded { file: Arc::new(file), offset, len })
+    }
+
+    /// Finds the model's pack if it has one. This never uses the network.
+    pub(crate) fn find(&self, quant: Option<Quant>, cache: Option<&Path>) -> Result<Found> {
+        match &self.0 {
+            Place::Named(name) => find_named(name, quant, cache).map_err(Error::model),
+            Place::Embedded { .. } if quant.is_some() => {
+                let message = "an embedded pack cannot be converted: leave the quantization out";
+                Err(Error::new(ErrorKind::Unsupported, message))
+            }
+            Place::Embedded { file, offset, len } => {
+                let file = file.try_clone().map_err(|cause| {
+                    Error::new(ErrorKind::System, format_args!("cannot open the pack: {cause}"))
+                })?;
+                Pack::from_file(file, *offset, *len).map(Found::Pack).map_err(Error::model)
+            }
+        }
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for ModelSource {
+    fn from(name: P) -> Self {
+        Self(Place::Named(name.as_ref().to_owned()))
+    }
+}
+
+fn find_named(
+    name: &Path,
+    quant: Option<Quant>,
+    cache: Option<&Path>,
+) -> ganglion_model::Result<Found> {
+    let source = Source::open(name)?;
+    let cache = match cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder))) {
+        Ok(cache) => cache,
+        // A phone has no home folder, and a pack needs none.
+        Err(error) if quant.is_none() => return Pack::open(name).map(Found::Pack).or(Err(error)),
+        Err(error) => return Err(error),
+    };
+    Ok(match cache.find(&source, quant)? {
+        Some(pack) => Found::Pack(pack),
+        None => Found::Unconverted { source, quant, cache },
+    })
+}
+
+/// A model that has been located, and of which no weight has been read.
+#[derive(Debug)]
+pub(crate) enum Found {
+    Pack(Pack),
+    Unconverted { source: Source, quant: Option<Quant>, cache: Cache },
+}
+
+impl Found {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Pack(pack) => pack.name(),
+            Self::Unconverted { source, .. } => source.name(),
+        }
+    }
+
+    pub fn pack(&self) -> Option<&Pack> {
+        match self {
+            Self::Pack(pack) => Some(pack),
+            Self::Unconverted { .. } => None,
+        }
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        match self {
+            Self::Pack(pack) => Ok(pack.manifest().clone()),
+            Self::Unconverted { source, quant, .. } => {
+                source.manifest(*quant).map_err(Error::model)
+            }
+        }
+    }
+
+    /// The tokenizer, and the size of the files that it was loaded from.
+    pub fn tokenizer(&self) -> Result<(Tokenizer, usize)> {
+        let files = self.text_files().map_err(Error::model)?;
+        Ok((Tokenizer::from_files(self.name(), &files)?, files.values().map(Vec::len).sum()))
+    }
+
+    pub fn into_pack(self, watcher: &mut Watcher, threads: usize) -> Result<Pack> {
+        match self {
+            Self::Pack(pack) => Ok(pack),
+            Self::Unconverted { source, quant, cache } => {
+                watcher.watch(&source, quant, threads, |how| cache.convert(&source, how))
+            }
+        }
+    }
+
+    fn text_files(&self) -> ganglion_model::Result<TextFiles> {
+        match self {
+            Self::Pack(pack) => pack.text_files(),
+            Self::Unconverted { source, .. } => source.text_files(),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Text to tokens and back, as the model's own files say.
+
+use std::sync::Arc;
+
+use ganglion_model::TextFiles;
+use ganglion_text::{Chat, TextModel};
+
+use crate::{Error, Result};
+
+/// A model's tokenizer and chat template. Clones share one copy.
+#[derive(Clone, Debug)]
+pub struct Tokenizer(pub(crate) Arc<TextModel>);
+
+/// A [`Chat`] in the model's own format.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EncodedChat {
+    /// What the template wrote.
+    pub text: String,
+    /// The prompt.
+    pub tokens: Vec<u32>,
+}
+
+impl Tokenizer {
+    pub(crate) fn from_files(model: &str, files: &TextFiles) -> Result<Self> {
+        let text = TextModel::from_files(files).map_err(|error| Error::text(error).about(model))?;
+        Ok(Self(Arc::new(text)))
+    }
+
+    /// Tokenizes text as it stands, control tokens included, after BOS if the model wants one.
+    ///
+    /// # Errors
+    ///
+    /// If the tokenizer cannot get through the text in reasonable time.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.0.encode_raw(text).map_err(Error::text)
+    }
+
+    /// Renders a chat with the model's template, and tokenizes it. A control token inside a
+    /// message stays text.
+    ///
+    /// # Errors
+    ///
+    /// If there is no template, or it rejects the chat.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat> {
+        let encoded = self.0.encode_chat(chat).map_err(Error::text)?;
+        Ok(EncodedChat { text: encoded.text, tokens: encoded.tokens })
+    }
+
+    /// The text of these tokens, control tokens included.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        self.0.decode(tokens)
+    }
+
+    /// Whether the model has a chat template.
+    pub fn has_template(&self) -> bool {
+        self.0.has_template()
+    }
+
+    /// One more than the highest token id.
+    pub fn vocab_len(&self) -> usize {
+        self.0.vocab_len()
+    }
+}

@@ -1,0 +1,143 @@
+//! `ganglion bench`: a model's speed on this device, beside what the hardware could deliver.
+
+mod limits;
+mod report;
+
+use std::{
+    num::NonZero,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bevy_ganglion::{Engine, PreparedEngine, Request, Sampling, Usage};
+use clap::{Args, builder::RangedU64ValueParser};
+
+use crate::{
+    failure::{Failure, Result},
+    input::TextInput,
+    loading::{self, DEFAULT_MODEL, Loading},
+    options::Generating,
+    output::{self, mebibytes, note},
+    process,
+};
+use report::{Latency, Report, ratio};
+
+const PROMPT: &str = include_str!("prompt.txt");
+const PROMPT_TOKENS: usize = 128;
+/// A buffer below this may lie largely in the CPU's cache.
+const TRUSTED_BUFFER_BYTES: usize = 128 << 20;
+
+/// Time a model on this device, beside the limits of its memory and flash
+#[derive(Args)]
+pub struct Bench {
+    /// A hub id, a folder, a GGUF file or a pack
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// Cut or repeat the prompt to this many tokens [default: 128, or all of a prompt file]
+    #[arg(long, value_name = "N")]
+    prefill: Option<NonZero<usize>>,
+    /// How many tokens to generate
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..))]
+    max_tokens: usize,
+    /// A text to continue, in place of the built-in one
+    #[arg(long, value_name = "F")]
+    prompt_file: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: Generating,
+}
+
+impl Bench {
+    pub fn execute(self) -> Result {
+        let loading = Loading::start(self.engine.apply(loading::builder(&self.model)))?;
+        let request = self.request(&loading.engine)?;
+        let loading = loading.convert()?;
+        let (threads, budget) = (loading.engine.threads(), loading.engine.memory());
+        let pack = loading.engine.pack_path().unwrap_or(&self.model).to_owned();
+
+        let dram_limit = measure_memory(&loading.engine)?;
+        let flash_before = measure_flash(&pack)?;
+        process::reset_peak();
+        let (usage, latencies) = generate(loading.finish()?, request)?;
+        let peak_rss_bytes = process::peak_resident();
+        let flash_after = measure_flash(&pack)?;
+
+        let rate = |bytes: u64| ratio(bytes as f64 / 1e9, usage.decode_time().as_secs_f64());
+        let (dram, flash) = (rate(usage.decode_weight_bytes()), rate(usage.decode_flash_bytes()));
+        let report = Report {
+            kernels: self.engine.running.tuning().kernels_name()?,
+            threads,
+            memory_bytes: budget.0,
+            peak_rss_bytes,
+            prefill_tokens: usage.prompt_tokens(),
+            prefill_tok_s: usage.prefill_tokens_per_second(),
+            decode_tokens: usage.generated_tokens(),
+            decode_tok_s: usage.decode_tokens_per_second(),
+            dram_gb_s: dram,
+            dram_limit_gb_s: dram_limit,
+            dram_share: ratio(dram, dram_limit),
+            flash_gb_s: flash,
+            flash_limit_before_gb_s: flash_before,
+            flash_limit_after_gb_s: flash_after,
+            flash_share: ratio(flash, flash_before.midpoint(flash_after)),
+            flash_mib_per_token: ratio(
+                mebibytes(usage.decode_flash_bytes()),
+                latencies.len() as f64,
+            ),
+            cache_hit_rate: usage.cache_hit_rate(),
+            drafted_tokens: usage.drafted_tokens(),
+            accepted_tokens: usage.accepted_tokens(),
+            latency: Latency::of(latencies),
+        };
+        if self.json { output::print_json(&report) } else { report.print_table() }
+    }
+
+    /// A greedy continuation that goes on to its full length.
+    fn request(&self, engine: &PreparedEngine) -> Result<Request> {
+        let (text, usual_len) = match &self.prompt_file {
+            Some(path) => (TextInput::open(path)?.text()?, None),
+            None => (PROMPT.trim_end().to_owned(), Some(PROMPT_TOKENS)),
+        };
+        let tokens = engine.tokenizer().encode(&text)?;
+        let len = self.prefill.map(NonZero::get).or(usual_len).unwrap_or(tokens.len());
+        let (reply, context) = (self.max_tokens, engine.context());
+        if len.saturating_add(reply) > context {
+            return Err(Failure::Error(format!(
+                "a prompt of {len} tokens and a reply of {reply} do not fit a context of \
+                 {context}: lower --prefill or -n, or raise --ctx or --memory"
+            )));
+        }
+        let request = Request::tokens(tokens.into_iter().cycle().take(len).collect::<Vec<_>>());
+        engine.check(&request)?;
+        Ok(request.sampling(Sampling::greedy()).max_tokens(reply).ignore_end(true))
+    }
+}
+
+/// Returns the usage, and the latency of each token after the first. The engine is dropped.
+fn generate(engine: Engine, request: Request) -> Result<(Usage, Vec<Duration>)> {
+    let mut reply = engine.generate(request)?;
+    let pieces = reply.by_ref().map_while(Result::ok);
+    let latencies = pieces.filter_map(|piece| piece.latency()).skip(1).collect();
+    Ok((reply.finish()?.usage, latencies))
+}
+
+/// In GB/s, in what the budget has to spare before the model is loaded.
+fn measure_memory(engine: &PreparedEngine) -> Result<f64> {
+    let taken = process::resident().unwrap_or(0) + process::OWN_MEMORY.0;
+    let spare = engine.memory().0.saturating_sub(taken).max(1 << 20);
+    let buffer = spare.min(limits::MEMORY_BUFFER_BYTES as u64) as usize;
+    if buffer < TRUSTED_BUFFER_BYTES {
+        note("note: in so small a budget, the CPU's cache may flatter the memory's limit");
+    }
+    let rate = limits::memory_bandwidth(buffer, engine.threads());
+    Ok(rate.map_err(|cause| Failure::Error(format!("cannot measure the memory: {cause}")))? / 1e9)
+}
+
+/// In GB/s.
+fn measure_flash(pack: &Path) -> Result<f64> {
+    let rate = limits::flash_bandwidth(pack);
+    Ok(rate.map_err(|cause| Failure::io("read", pack.display(), cause))? / 1e9)
+}

@@ -1,0 +1,9 @@
+//! One module for each subcommand: its arguments, and what it does with them.
+
+pub mod bench;
+pub mod chat;
+pub mod inspect;
+pub mod pack;
+pub mod perplexity;
+pub mod run;
+pub mod tokenize;

@@ -1,0 +1,35 @@
+//! `ganglion pack`: a model as one file that needs no conversion.
+
+use std::path::PathBuf;
+
+use bevy_ganglion::Cancel;
+use clap::Args;
+
+use crate::{
+    failure::Result,
+    interrupt, loading,
+    options::Resources,
+    output::{mebibytes, note},
+};
+
+/// Convert a model to a pack: one file that runs as it is, on any CPU
+#[derive(Args)]
+pub struct Pack {
+    /// A hub id, a folder, a GGUF file or a pack
+    model: PathBuf,
+    /// Where to write the pack
+    #[arg(short, long, value_name = "F.pack")]
+    output: PathBuf,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+impl Pack {
+    pub fn execute(self) -> Result {
+        let cancel = Cancel::new();
+        let builder = self.resources.apply(loading::builder(&self.model)).cancel_on(cancel.clone());
+        let size = interrupt::cancelling(cancel, || builder.write_pack(&self.output))?;
+        note(format_args!("Wrote {} ({:.1} MiB)", self.output.display(), mebibytes(size.0)));
+        Ok(())
+    }
+}

@@ -1,0 +1,194 @@
+//! `ganglion run`: one prompt, one reply.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+};
+
+use bevy_ganglion::{
+    Bytes, Completion, ErrorKind, FinishReason, Message, PreparedEngine, Request, Trace,
+};
+use clap::Args;
+use serde_json::json;
+
+use crate::{
+    failure::{Failure, Result},
+    input::TextInput,
+    interrupt,
+    loading::{self, DEFAULT_MODEL, Loading},
+    options::{Generating, Replying, note_missing_template},
+    output::{self, mebibytes, note},
+    process,
+};
+
+/// Reply to one prompt
+#[derive(Args)]
+pub struct Run {
+    /// A hub id, a folder, a GGUF file or a pack
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// The prompt [default: standard input]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file that holds the prompt
+    #[arg(long, value_name = "F", conflicts_with = "prompt")]
+    prompt_file: Option<PathBuf>,
+    /// Take the prompt as it stands, special tokens included, instead of as a user's turn
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+    /// Carry on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Print one JSON object at the end, instead of streaming the text
+    #[arg(long)]
+    json: bool,
+    /// Write a Chrome trace of the run
+    #[arg(long, value_name = "F.json")]
+    trace: Option<PathBuf>,
+    /// How much of the budget the trace may take
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "trace")]
+    trace_memory: Bytes,
+    #[command(flatten)]
+    reply: Replying,
+    #[command(flatten)]
+    engine: Generating,
+}
+
+impl Run {
+    pub fn execute(mut self) -> Result {
+        let sampling = self.reply.sampling()?;
+        let input = self.open_prompt()?;
+        let mut builder = self.engine.apply(loading::builder(&self.model));
+        if let Some(path) = &self.trace {
+            check_folder_of(path)?;
+            builder = builder.trace(self.trace_memory);
+        }
+        let loading = Loading::start(builder)?;
+        let request = self.request(input, &loading.engine)?;
+        let request = self.reply.limit(request).sampling(sampling).ignore_end(self.ignore_eos);
+
+        let engine = loading.finish()?;
+        let reply = engine.generate(request)?;
+        let completion = interrupt::cancelling(reply.canceller(), || {
+            if self.json { Ok(reply.finish()?) } else { output::stream(reply) }
+        })?;
+
+        // The file takes page cache, for which the budget has room once the engine is gone.
+        let (trace, context) = (engine.trace(), engine.context());
+        drop(engine);
+        if let Some((trace, path)) = trace.zip(self.trace.as_deref()) {
+            write_trace(&trace, path)?;
+        }
+        if self.json {
+            print_json(&completion, sampling.seed)?;
+        } else {
+            note_statistics(&completion, sampling.seed, context);
+        }
+        match completion.finish_reason {
+            FinishReason::Cancelled => Err(Failure::Interrupted),
+            _ => Ok(()),
+        }
+    }
+
+    fn open_prompt(&mut self) -> Result<TextInput> {
+        match (self.prompt.take(), &self.prompt_file) {
+            (Some(text), _) => Ok(TextInput::from_argument(text)),
+            (None, Some(path)) => TextInput::open(path),
+            (None, None) if io::stdin().is_terminal() => Err(Failure::Usage(
+                "there is no prompt: give -p TEXT or --prompt-file F, or pipe one in".to_owned(),
+            )),
+            (None, None) => TextInput::open(Path::new("-")),
+        }
+    }
+
+    /// Reads the prompt, unless its start is too long already.
+    fn request(&self, mut input: TextInput, engine: &PreparedEngine) -> Result<Request> {
+        if !self.raw {
+            note_missing_template(engine.tokenizer());
+        }
+        loop {
+            let request = match input.text()? {
+                text if text.is_empty() => Request::tokens([]),
+                text if self.raw => Request::raw(text),
+                text => self.reply.request_for(&[Message::user(text)], engine.tokenizer()),
+            };
+            match engine.check(&request) {
+                Ok(_) if input.is_whole() => return Ok(request),
+                Ok(_) => input.read_more()?,
+                Err(error) => {
+                    let too_long = matches!(error.kind(), ErrorKind::PromptTooLong { .. });
+                    return Err(if too_long && !input.is_whole() {
+                        Failure::in_file(input.name(), format!("in its first part alone, {error}"))
+                    } else {
+                        error.into()
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Finds a mistyped path before the run, without making a file that a failed run would leave.
+fn check_folder_of(path: &Path) -> Result {
+    let folder = path.with_file_name(".").metadata();
+    folder.map(drop).map_err(|cause| Failure::io("write", path.display(), cause))
+}
+
+fn write_trace(trace: &Trace, path: &Path) -> Result {
+    File::create(path)
+        .and_then(|file| trace.write_chrome(file))
+        .map_err(|cause| Failure::io("write", path.display(), cause))?;
+    if let dropped @ 1.. = trace.dropped() {
+        note(format_args!(
+            "note: the trace lacks its last {dropped} records: raise --trace-memory"
+        ));
+    }
+    Ok(())
+}
+
+fn print_json(completion: &Completion, seed: u64) -> Result {
+    let usage = &completion.usage;
+    output::print_json(&json!({
+        "text": completion.text,
+        "prompt_tokens": completion.prompt_tokens,
+        "tokens": completion.tokens,
+        "finish_reason": completion.finish_reason.as_str(),
+        "prefill_tok_s": usage.prefill_tokens_per_second(),
+        "decode_tok_s": usage.decode_tokens_per_second(),
+        "peak_rss_bytes": process::peak_resident(),
+        "flash_bytes": usage.lifetime_flash_bytes(),
+        "cache_hit_rate": usage.cache_hit_rate(),
+        "decode_flash_bytes": usage.decode_flash_bytes(),
+        "drafted_tokens": usage.drafted_tokens(),
+        "accepted_tokens": usage.accepted_tokens(),
+        "seed": seed,
+    }))
+}
+
+fn note_statistics(
+    Completion { usage, finish_reason, .. }: &Completion,
+    seed: u64,
+    context: usize,
+) {
+    let (prompt, reply) = (usage.prompt_tokens(), usage.generated_tokens());
+    note(format_args!(
+        "\nprompt: {prompt} tokens at {:.1}/s; reply: {reply} tokens at {:.1}/s; seed {seed}",
+        usage.prefill_tokens_per_second(),
+        usage.decode_tokens_per_second(),
+    ));
+    let peak =
+        process::peak_resident().map(|peak| format!("; peak memory {:.0} MiB", mebibytes(peak)));
+    note(format_args!(
+        "flash: {:.0} MiB read; cache hits {:.0}%{}",
+        mebibytes(usage.lifetime_flash_bytes()),
+        100.0 * usage.cache_hit_rate(),
+        peak.unwrap_or_default(),
+    ));
+    if let drafted @ 1.. = usage.drafted_tokens() {
+        note(format_args!("drafts: {} of {drafted} tokens accepted", usage.accepted_tokens()));
+    }
+    if *finish_reason == FinishReason::Length && prompt + reply >= context {
+        note(format_args!("note: the reply stopped at the end of the context, {context} tokens"));
+    }
+}

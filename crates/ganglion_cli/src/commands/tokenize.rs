@@ -1,0 +1,68 @@
+//! `ganglion tokenize`: what a model would be given.
+
+use std::path::PathBuf;
+
+use bevy_ganglion::Chat;
+use clap::Args;
+use serde_json::json;
+
+use crate::{
+    failure::{Failure, Result},
+    input::TextInput,
+    loading, output,
+};
+
+/// Print the token ids of a text or a chat. Only the tokenizer's files are needed
+#[derive(Args)]
+pub struct Tokenize {
+    /// A hub id, a folder, a GGUF file or a pack
+    model: PathBuf,
+    #[command(flatten)]
+    input: Input,
+    /// Print one JSON object, with the text beside the ids
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+struct Input {
+    /// A text, taken as it stands
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file that holds such a text
+    #[arg(long, value_name = "F")]
+    prompt_file: Option<PathBuf>,
+    /// A JSON object with a list of "messages", to render with the model's chat template
+    #[arg(long, value_name = "F.json")]
+    messages: Option<PathBuf>,
+}
+
+impl Tokenize {
+    pub fn execute(self) -> Result {
+        let Input { prompt, prompt_file, messages } = self.input;
+        let mut input = match messages.as_ref().or(prompt_file.as_ref()) {
+            Some(path) => TextInput::open(path)?,
+            None => TextInput::from_argument(prompt.unwrap_or_default()),
+        };
+        let text = input.whole_text()?;
+        let tokenizer = loading::builder(&self.model).tokenizer()?;
+
+        let (tokens, text) = if messages.is_some() {
+            let chat = Chat::from_json(text.as_bytes());
+            let chat = chat.map_err(|error| Failure::in_file(input.name(), error))?;
+            let encoded = tokenizer.encode_chat(&chat);
+            let encoded = encoded.map_err(|error| Failure::in_file(input.name(), error))?;
+            (encoded.tokens, encoded.text)
+        } else {
+            let tokens = tokenizer.encode(&text)?;
+            let text = tokenizer.decode(&tokens);
+            (tokens, text)
+        };
+
+        if self.json {
+            return output::print_json(&json!({ "tokens": tokens, "text": text }));
+        }
+        output::print(tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(" ") + "\n")
+    }
+}

@@ -1,0 +1,56 @@
+//! The ways in which a command ends early, and the exit code of each.
+
+use std::{fmt::Display, io, process::ExitCode};
+
+use bevy_ganglion::ErrorKind;
+
+use crate::{interrupt, output::note};
+
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// The command was called wrongly.
+    Usage(String),
+    /// It could not do what was asked.
+    Error(String),
+    /// The user pressed Ctrl-C.
+    Interrupted,
+    /// Whoever was reading standard output has seen enough.
+    OutputClosed,
+}
+
+impl Failure {
+    /// Something is wrong with what `file` holds.
+    pub fn in_file(file: impl Display, problem: impl Display) -> Self {
+        Self::Error(format!("{file}: {problem}"))
+    }
+
+    pub fn io(action: &str, file: impl Display, cause: io::Error) -> Self {
+        Self::Error(format!("cannot {action} {file}: {cause}. Check the path, then try again"))
+    }
+
+    pub fn report(self) -> ExitCode {
+        if let Self::Usage(message) | Self::Error(message) = &self {
+            note(format_args!("error: {message}"));
+        }
+        ExitCode::from(match self {
+            Self::OutputClosed => 0,
+            Self::Error(_) => 1,
+            Self::Usage(_) => 2,
+            Self::Interrupted => interrupt::EXIT_CODE,
+        })
+    }
+}
+
+impl From<bevy_ganglion::Error> for Failure {
+    fn from(error: bevy_ganglion::Error) -> Self {
+        match error.kind() {
+            ErrorKind::Cancelled => Self::Interrupted,
+            ErrorKind::BudgetTooSmall { least, .. } => {
+                Self::Error(format!("{error}. Try --memory {least}"))
+            }
+            _ => Self::Error(error.to_string()),
+        }
+    }
+}

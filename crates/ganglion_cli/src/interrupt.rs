@@ -1,0 +1,33 @@
+//! Ctrl-C cancels the work that is in hand, so that it can tidy up. With none in hand, or pressed a
+//! second time, it ends the process.
+
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+use bevy_ganglion::Cancel;
+
+/// What a shell reports for a process that Ctrl-C has ended.
+pub const EXIT_CODE: u8 = 130;
+
+static IN_HAND: Mutex<Option<Cancel>> = Mutex::new(None);
+
+/// Runs `work`, during which Ctrl-C raises `cancel`.
+pub fn cancelling<T>(cancel: Cancel, work: impl FnOnce() -> T) -> T {
+    static INSTALL: Once = Once::new();
+    // Without a handler Ctrl-C still ends the process, and the next run tidies up.
+    INSTALL.call_once(|| _ = ctrlc::set_handler(handle));
+    *in_hand() = Some(cancel);
+    let outcome = work();
+    *in_hand() = None;
+    outcome
+}
+
+fn handle() {
+    match in_hand().take() {
+        Some(cancel) => cancel.cancel(),
+        None => std::process::exit(EXIT_CODE.into()),
+    }
+}
+
+fn in_hand() -> MutexGuard<'static, Option<Cancel>> {
+    IN_HAND.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,43 @@
+//! From a command's options to a running engine, by way of Ctrl-C, a progress bar and a tidy heap.
+
+use std::path::Path;
+
+use bevy_ganglion::{Cancel, Engine, EngineBuilder, PreparedEngine};
+
+use crate::{failure::Result, interrupt, output::note, process, progress};
+
+/// The model of the commands that can do without one being named.
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+/// A builder whose budget covers the whole process.
+pub fn builder(model: &Path) -> EngineBuilder {
+    Engine::builder(model).host_memory(process::OWN_MEMORY).on_progress(progress::reporter())
+}
+
+/// An engine on its way, for which nothing has been written yet.
+pub struct Loading {
+    pub engine: PreparedEngine,
+    cancel: Cancel,
+}
+
+impl Loading {
+    pub fn start(builder: EngineBuilder) -> Result<Self> {
+        let cancel = Cancel::new();
+        Ok(Self { engine: builder.cancel_on(cancel.clone()).prepare()?, cancel })
+    }
+
+    /// Converts the model if it needs that.
+    pub fn convert(self) -> Result<Self> {
+        let Self { engine, cancel } = self;
+        process::release_heap();
+        let engine = interrupt::cancelling(cancel.clone(), || engine.convert())?;
+        process::release_heap();
+        Ok(Self { engine, cancel })
+    }
+
+    pub fn finish(self) -> Result<Engine> {
+        let engine = self.convert()?.engine.load()?;
+        engine.notices().iter().for_each(|notice| note(format_args!("note: {notice}")));
+        Ok(engine)
+    }
+}

@@ -1,0 +1,47 @@
+//! The `ganglion` command. Each subcommand is a module of [`commands`], built on
+//! [`bevy_ganglion::Engine`] as any other program would be.
+//!
+//! Results go to standard output, and everything else to standard error.
+
+mod commands;
+mod failure;
+mod input;
+mod interrupt;
+mod loading;
+mod options;
+mod output;
+mod process;
+mod progress;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use commands::{bench, chat, inspect, pack, perplexity, run, tokenize};
+
+/// Run language models that are larger than the memory you give them.
+#[derive(Parser)]
+#[command(name = "ganglion", version, max_term_width = 100)]
+enum Command {
+    Run(run::Run),
+    Chat(chat::Conversation),
+    Pack(pack::Pack),
+    Perplexity(perplexity::Perplexity),
+    Tokenize(tokenize::Tokenize),
+    Inspect(inspect::Inspect),
+    Bench(bench::Bench),
+}
+
+fn main() -> ExitCode {
+    process::keep_heap_small();
+    let outcome = match Command::parse() {
+        Command::Run(command) => command.execute(),
+        Command::Chat(command) => command.execute(),
+        Command::Pack(command) => command.execute(),
+        Command::Perplexity(command) => command.execute(),
+        Command::Tokenize(command) => command.execute(),
+        Command::Inspect(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+    };
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

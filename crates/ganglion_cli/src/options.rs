@@ -1,0 +1,187 @@
+//! The groups of options that several commands share.
+
+use std::{num::NonZero, path::PathBuf};
+
+use bevy_ganglion::{
+    Budget, Chat, EngineBuilder, KvCacheFormat, Message, Quant, Request, Sampling, Tokenizer,
+    Tuning,
+};
+use clap::{Args, ValueEnum};
+
+use crate::{
+    failure::{Failure, Result},
+    output::note,
+};
+
+/// The options of every command that converts or runs a model.
+#[derive(Args)]
+#[command(next_help_heading = "Engine")]
+pub struct Resources {
+    /// The most memory that the process may take, as 384MiB, 1.5GB or 50% [default: three quarters
+    /// of what is free]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Budget>,
+    /// How many threads compute [default and most: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZero<usize>>,
+    /// How to store weights that arrive as floats: f32, f16, bf16, q8_0, q5_0, q4_0 or q4_k_m
+    /// [default: a GGUF file stays as it is, and a checkpoint gets 4 bits]
+    #[arg(long, value_name = "FORMAT")]
+    #[expect(clippy::doc_markdown, reason = "this is help text")]
+    quant: Option<Quant>,
+}
+
+impl Resources {
+    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+        let builder = builder.memory(self.memory.unwrap_or_default());
+        let builder =
+            self.threads.map(NonZero::get).into_iter().fold(builder, EngineBuilder::threads);
+        self.quant.into_iter().fold(builder, EngineBuilder::quant)
+    }
+}
+
+/// The options of every command that runs a model.
+#[derive(Args)]
+pub struct Running {
+    #[command(flatten)]
+    resources: Resources,
+    /// How the KV cache is stored. q8 takes half the memory, and changes the answer slightly
+    #[arg(long, value_name = "FORMAT", default_value = "f16", ignore_case = true)]
+    kv_cache: KvCache,
+
+    #[arg(long, hide = true)]
+    kernels: Option<String>,
+    #[arg(long, hide = true)]
+    io: Option<String>,
+    #[arg(long, hide = true)]
+    retention: Option<String>,
+    #[arg(long, hide = true)]
+    no_prefetch: bool,
+    #[arg(long, hide = true)]
+    max_rows: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvCache {
+    F16,
+    Q8,
+}
+
+impl Running {
+    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+        let format = match self.kv_cache {
+            KvCache::F16 => KvCacheFormat::F16,
+            KvCache::Q8 => KvCacheFormat::Q8,
+        };
+        self.resources.apply(builder).kv_cache(format).tuning(self.tuning())
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        Tuning {
+            kernels: self.kernels.clone(),
+            io: self.io.clone(),
+            retention: self.retention.clone(),
+            no_prefetch: self.no_prefetch,
+            max_rows: self.max_rows,
+        }
+    }
+}
+
+/// The options of every command that generates.
+#[derive(Args)]
+pub struct Generating {
+    #[command(flatten)]
+    pub running: Running,
+    /// The most tokens in a prompt and its reply [default: as many as the model and the budget
+    /// allow, and at least 512]
+    #[arg(long, value_name = "N")]
+    ctx: Option<NonZero<usize>>,
+    /// Guess tokens ahead with a smaller model, or by `lookup` in the text so far. This changes the
+    /// speed, never the text
+    #[arg(long, value_name = "MODEL|lookup")]
+    draft: Option<PathBuf>,
+}
+
+impl Generating {
+    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+        let builder = self.running.apply(builder);
+        let builder = self.ctx.map(NonZero::get).into_iter().fold(builder, EngineBuilder::context);
+        match &self.draft {
+            Some(draft) if draft == "lookup" => builder.draft_by_lookup(),
+            Some(draft) => builder.draft_model(draft),
+            None => builder,
+        }
+    }
+}
+
+/// The options that shape a reply.
+#[derive(Args)]
+#[command(next_help_heading = "Reply")]
+pub struct Replying {
+    /// Instructions for the model, as a system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens to generate [default: until the model stops, or the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    pub max_tokens: Option<usize>,
+    /// The temperature. 0 always takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature)]
+    temp: f32,
+    /// Keep this many of the likeliest tokens. 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = Sampling::default().top_k)]
+    top_k: usize,
+    /// Keep the likeliest tokens that hold this share of the probability. 1 keeps all
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
+    top_p: f32,
+    /// Keep the tokens that are at least this likely, relative to the likeliest. 0 keeps all
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
+    min_p: f32,
+    /// Make recent tokens less likely. 1 changes nothing
+    #[arg(long, value_name = "R", default_value_t = Sampling::default().repetition_penalty)]
+    repeat_penalty: f32,
+    /// The same seed gives the same text [default: a random one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// End the reply just before this string. May be given more than once
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    stop: Vec<String>,
+}
+
+impl Replying {
+    /// The sampler's settings, with a new seed unless one was given.
+    pub fn sampling(&self) -> Result<Sampling> {
+        // A seed of 32 bits survives a JSON reader that has only doubles.
+        let random = || Sampling::default().with_random_seed().seed >> 32;
+        let sampling = Sampling::default()
+            .with_temperature(self.temp)
+            .with_top_k(self.top_k)
+            .with_top_p(self.top_p)
+            .with_min_p(self.min_p)
+            .with_repetition_penalty(self.repeat_penalty)
+            .with_seed(self.seed.unwrap_or_else(random));
+        sampling.validate().map(|()| sampling).map_err(|error| Failure::Usage(error.to_string()))
+    }
+
+    /// A request for the reply to `turns`. Without a template they are run together, raw.
+    pub fn request_for(&self, turns: &[Message], tokenizer: &Tokenizer) -> Request {
+        let messages = self.system.iter().map(Message::system).chain(turns.iter().cloned());
+        let chat = Chat::new(messages);
+        if tokenizer.has_template() {
+            return Request::chat(chat);
+        }
+        Request::raw(chat.messages.iter().filter_map(Message::text).collect::<Vec<_>>().join("\n"))
+    }
+
+    /// Adds the limits to a request.
+    pub fn limit(&self, request: Request) -> Request {
+        let request = self.max_tokens.into_iter().fold(request, Request::max_tokens);
+        self.stop.iter().fold(request, Request::stop)
+    }
+}
+
+/// Says so if [`Replying::request_for`] will have no template to use.
+pub fn note_missing_template(tokenizer: &Tokenizer) {
+    if !tokenizer.has_template() {
+        note("note: the model has no chat template, so the prompt is run raw");
+    }
+}

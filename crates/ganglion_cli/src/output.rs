@@ -1,0 +1,50 @@
+//! The two streams. Neither panics when it is closed, as `println!` would.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use bevy_ganglion::{Completion, Reply};
+use serde::Serialize;
+
+use crate::failure::{Failure, Result};
+
+/// Writes a line to standard error.
+pub fn note(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Writes to standard output, at once.
+pub fn print(text: impl Display) -> Result {
+    let mut out = io::stdout().lock();
+    write!(out, "{text}").and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::BrokenPipe => Failure::OutputClosed,
+        _ => Failure::io("write to", "standard output", cause),
+    })
+}
+
+/// Writes one line of JSON to standard output.
+pub fn print_json(value: &impl Serialize) -> Result {
+    let json = serde_json::to_string(value).map_err(|cause| Failure::Error(cause.to_string()))?;
+    print(format_args!("{json}\n"))
+}
+
+/// Writes rows of a label and a value, with the values lined up.
+pub fn print_table(rows: &[(&str, String)]) -> Result {
+    let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    rows.iter().try_for_each(|(label, value)| print(format_args!("{label:width$}  {value}\n")))
+}
+
+/// Writes a reply as it comes, and ends the line.
+pub fn stream(mut reply: Reply) -> Result<Completion> {
+    for piece in reply.by_ref().map_while(Result::ok) {
+        print(piece.text())?;
+    }
+    print('\n')?;
+    Ok(reply.finish()?)
+}
+
+pub fn mebibytes(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}

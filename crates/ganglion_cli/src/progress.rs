@@ -1,0 +1,61 @@
+//! Showing a conversion: a bar on a terminal, and a few plain lines in a log.
+
+use std::io::{self, IsTerminal};
+
+use bevy_ganglion::Progress;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::output::{mebibytes, note};
+
+const BAR: &str = "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+/// A log gets a line for each of this many parts.
+const PARTS: u64 = 4;
+
+/// A callback for [`on_progress`](bevy_ganglion::EngineBuilder::on_progress).
+pub fn reporter() -> impl FnMut(Progress<'_>) + Send {
+    let mut shown: Option<Meter> = None;
+    move |progress| {
+        let (done, total) = (progress.done.0, progress.total.0);
+        let meter = shown.get_or_insert_with(|| {
+            let verb =
+                if progress.is_download { "Downloading and converting" } else { "Converting" };
+            note(format_args!("{verb} {} ({:.0} MiB)", progress.model, mebibytes(total).ceil()));
+            Meter::new(total)
+        });
+        meter.show(done, total);
+        if done == total {
+            shown = None;
+        }
+    }
+}
+
+enum Meter {
+    /// It clears itself when it is dropped.
+    Bar(ProgressBar),
+    Lines {
+        parts_done: u64,
+    },
+}
+
+impl Meter {
+    fn new(total: u64) -> Self {
+        match ProgressStyle::with_template(BAR) {
+            Ok(style) if io::stderr().is_terminal() => {
+                Self::Bar(ProgressBar::new(total).with_style(style))
+            }
+            _ => Self::Lines { parts_done: 0 },
+        }
+    }
+
+    fn show(&mut self, done: u64, total: u64) {
+        match self {
+            Self::Bar(bar) => bar.set_position(done),
+            Self::Lines { parts_done } => {
+                let parts = done * PARTS / total.max(1);
+                if parts > std::mem::replace(parts_done, parts) {
+                    note(format_args!("  {}%", 100 * parts / PARTS));
+                }
+            }
+        }
+    }
+}
