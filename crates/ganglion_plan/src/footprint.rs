@@ -17,13 +17,6 @@ pub struct SlotClass {
     pub clusters: usize,
 }
 
-impl SlotClass {
-    /// The fewest slots that a class runs with: one to compute from while another is read into.
-    pub fn least_slots(&self) -> usize {
-        self.clusters.min(2)
-    }
-}
-
 /// The sizes of a model's parts, in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -93,9 +86,9 @@ impl Footprint {
         self.classes.iter().map(|class| class.slot_bytes * class.clusters).sum()
     }
 
-    /// The smallest cache that the model runs with.
+    /// The smallest cache that the model runs with: a slot of each size.
     pub fn least_cache(&self) -> usize {
-        self.classes.iter().map(|class| class.slot_bytes * class.least_slots()).sum()
+        self.classes.iter().map(|class| class.slot_bytes).sum()
     }
 
     /// The KV cache for this many positions.
@@ -103,14 +96,14 @@ impl Footprint {
         positions.div_ceil(PAGE_POSITIONS).saturating_mul(self.kv_page)
     }
 
-    /// How many slots each class gets of a `cache` of this size: its least, and an equal share of
+    /// How many slots each class gets of a `cache` of this size: one, and an equal share of
     /// its other clusters.
     pub fn slots(&self, cache: usize) -> impl Iterator<Item = usize> {
         let wanted = self.whole_cache() - self.least_cache();
         let granted = cache.saturating_sub(self.least_cache()).min(wanted);
         self.classes.iter().map(move |class| {
-            let others = (class.clusters - class.least_slots()) as u128;
-            class.least_slots() + (others * granted as u128 / wanted.max(1) as u128) as usize
+            let others = (class.clusters - 1) as u128;
+            1 + (others * granted as u128 / wanted.max(1) as u128) as usize
         })
     }
 }

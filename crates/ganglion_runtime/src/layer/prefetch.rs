@@ -14,6 +14,6 @@ pub(crate) fn prefetch(
     if guesses.0.is_empty() {
         return Ok(());
     }
-    let _span = compute.recorder.span("prefetch", [("clusters", guesses.0.len())]);
+    let _span = compute.recorder.span("fetch ahead", [("clusters", guesses.0.len())]);
     reader.fetch(&awaited.0, &mut guesses.0)
 }

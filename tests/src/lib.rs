@@ -1,0 +1,171 @@
+//! A rig for running models through the runtime, with every setting exposed.
+
+mod expected;
+mod promise;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use crossbeam_channel::Receiver;
+pub use expected::Expected;
+use ganglion_kernels::KvFormat;
+use ganglion_model::{Cache, Conversion, Pack, Quant, Source};
+use ganglion_plan::{Bytes, Footprint, Workload};
+use ganglion_runtime::{
+    Cancel, Config, Error, FinishReason, Generation, Request, Runtime, Task, Update, Usage,
+};
+use ganglion_text::{Sampling, TextModel};
+pub use promise::assert_scheduling_changes_no_bit;
+use tempfile::TempDir;
+
+/// The path of a file in `assets/`.
+pub fn asset(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../assets").join(name)
+}
+
+/// A converted model.
+pub struct Model {
+    /// Its pack.
+    pub pack: Pack,
+    /// Its tokenizer.
+    pub text: Arc<TextModel>,
+    _folder: Option<TempDir>,
+}
+
+impl Model {
+    /// Converts a checkpoint on disk, into a pack that lasts as long as this.
+    pub fn convert(path: &Path, quant: Option<Quant>) -> Self {
+        let folder = TempDir::new().unwrap();
+        let pack = Source::open(path)
+            .unwrap()
+            .convert(folder.path().join("model.pack"), conversion(quant));
+        Self::new(pack.unwrap(), Some(folder))
+    }
+
+    /// Converts one of the tiny models in `assets/`.
+    pub fn tiny(name: &str, quant: Option<Quant>) -> Self {
+        Self::convert(&asset(name), quant)
+    }
+
+    /// A model from the hub, through the user's cache of packs.
+    pub fn real(id: &str, quant: Option<Quant>) -> Self {
+        let (source, cache) = (Source::open(id).unwrap(), Cache::from_env().unwrap());
+        let found = cache.find(&source, quant).unwrap();
+        Self::new(found.unwrap_or_else(|| cache.convert(&source, conversion(quant)).unwrap()), None)
+    }
+
+    /// Wraps an open pack, and the folder that it is in if that is to be deleted.
+    pub fn new(pack: Pack, folder: Option<TempDir>) -> Self {
+        let text = Arc::new(TextModel::from_files(&pack.text_files().unwrap()).unwrap());
+        Self { pack, text, _folder: folder }
+    }
+
+    /// Running this model on two threads, with a context of `context`.
+    pub fn workload(&self, context: usize) -> Workload {
+        let mut workload = Workload::of_pack(&self.pack, KvFormat::F16);
+        (workload.context, workload.threads) = (Some(context), 2);
+        workload
+    }
+
+    /// Settings for the least budget plus room for a `share` of the other clusters, from 0 to 1.
+    ///
+    /// The pool is set to the byte, since a tiny model fits in the rounding of a real budget.
+    pub fn config(&self, workload: &Workload, share: f64) -> Config {
+        let mut plan = workload.plan(Bytes::mib(1 << 14)).unwrap();
+        if share < 1.0 {
+            let (footprint, parts) =
+                (Footprint::of_pack(&self.pack, plan.kv), workload.breakdown());
+            let others = (footprint.whole_cache() - footprint.least_cache()) as f64 * share;
+            plan.pool = plan.widths.step_bytes(plan.decode)
+                + parts.kv_cache.to_usize()
+                + parts.cache.to_usize()
+                + others as usize;
+            (plan.holds_model, plan.holds_table) = (false, false);
+        }
+        Config::new(plan)
+    }
+
+    /// Loads the model.
+    pub fn start(&self, config: Config) -> Runtime {
+        Runtime::new(&self.pack, None, Arc::clone(&self.text), config).unwrap()
+    }
+
+    /// Loads the model with a context of `context`, and room for a `share` of its clusters.
+    pub fn start_with(&self, context: usize, share: f64) -> Runtime {
+        self.start(self.config(&self.workload(context), share))
+    }
+}
+
+fn conversion(quant: Option<Quant>) -> Conversion<'static> {
+    Conversion { quant, ..Conversion::default() }
+}
+
+/// All that came of a request.
+#[derive(Debug)]
+pub struct Outcome {
+    /// The tokens that were generated.
+    pub tokens: Vec<u32>,
+    /// Their text.
+    pub text: String,
+    /// A row for each position that was scored.
+    pub logits: Vec<Vec<f32>>,
+    /// Why it ended.
+    pub reason: FinishReason,
+    /// What it took.
+    pub usage: Usage,
+}
+
+impl Outcome {
+    /// Reads the updates of a request that has ended.
+    pub fn collect(updates: &Receiver<Update>) -> Result<Self, Error> {
+        let (mut tokens, mut all, mut rows) = (Vec::new(), String::new(), Vec::new());
+        loop {
+            match updates.try_recv().expect("a request ends with its outcome") {
+                Update::Token { id, text, .. } => {
+                    tokens.push(id);
+                    all += &text;
+                }
+                Update::Logits { logits, .. } => rows.push(logits),
+                Update::Finished { text, reason, usage } => {
+                    return Ok(Self { tokens, text: all + &text, logits: rows, reason, usage });
+                }
+                Update::Failed(error) => return Err(error),
+                other => panic!("unexpected {other:?}"),
+            }
+        }
+    }
+
+    /// The logits as their bits, so that equality is exact.
+    pub fn bits(&self) -> Vec<u32> {
+        self.logits.iter().flatten().map(|logit| logit.to_bits()).collect()
+    }
+}
+
+/// Queues a request, and returns where its updates go and its flag.
+pub fn submit(runtime: &mut Runtime, prompt: &[u32], task: Task) -> (Receiver<Update>, Cancel) {
+    let ((updates, receiver), cancel) = (crossbeam_channel::unbounded(), Cancel::default());
+    runtime.submit(Request { prompt: prompt.to_vec(), task, updates, cancel: cancel.clone() });
+    (receiver, cancel)
+}
+
+/// Runs one request to its end.
+pub fn run(runtime: &mut Runtime, prompt: &[u32], task: Task) -> Result<Outcome, Error> {
+    let (updates, _) = submit(runtime, prompt, task);
+    while runtime.step() {}
+    Outcome::collect(&updates)
+}
+
+/// The logits of every position of `tokens`.
+pub fn score(runtime: &mut Runtime, tokens: &[u32]) -> Outcome {
+    run(runtime, tokens, Task::Score { from: 0 }).unwrap()
+}
+
+/// Exactly `count` greedy tokens.
+pub fn greedy(count: usize) -> Generation {
+    let mut generation = Generation::default();
+    (generation.sampling, generation.max_tokens, generation.ignore_end) =
+        (Sampling::greedy(), Some(count), true);
+    generation
+}

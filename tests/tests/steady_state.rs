@@ -1,0 +1,52 @@
+//! Decoding allocates nothing and spawns nothing in the layer loop.
+
+#![expect(unsafe_code, reason = "an allocator that counts")]
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+};
+
+use bevy_ecs::prelude::*;
+use ganglion_runtime::{Task, Token, TokenSet};
+use ganglion_tests::{Model, greedy, submit};
+
+static COUNTING: AtomicBool = AtomicBool::new(false);
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(usize::from(COUNTING.load(SeqCst)), SeqCst);
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn the_layer_loop_allocates_nothing_while_clusters_stream() {
+    let mut runtime = Model::tiny("tiny-granite.gguf", None).start_with(128, 0.2);
+    let count = |on: bool| move |_: &mut World| COUNTING.store(on, SeqCst);
+    let start = count(true).after(TokenSet::Embed).before(TokenSet::Layers);
+    runtime
+        .app_mut()
+        .add_systems(Token, (start, count(false).after(TokenSet::Layers).before(TokenSet::Logits)));
+    let _updates = submit(&mut runtime, &[7; 70], Task::Generate(greedy(58)));
+    (0..32).for_each(|_| assert!(runtime.step()));
+    assert!(ALLOCATIONS.swap(0, SeqCst) > 0, "the first steps fill the cache");
+
+    let entities = runtime.app_mut().world().entities().len();
+    (0..20).for_each(|_| assert!(runtime.step()));
+    assert_eq!(ALLOCATIONS.load(SeqCst), 0);
+    assert_eq!(runtime.app_mut().world().entities().len(), entities);
+}
