@@ -9,8 +9,8 @@ use crate::{Model, score};
 
 /// Scores `tokens` under many schedules, and compares each one's logits with the plainest's.
 ///
-/// Every value of every setting is met with every value of every other, the thread count apart,
-/// which goes round by itself.
+/// Each back end meets each budget and each chunking. The other settings go round at rates of their
+/// own, so that they come in many combinations.
 pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
     let mut workload = model.workload(tokens.len());
     workload.threads = 1;

@@ -1,0 +1,79 @@
+"""Check promise 1 on real models: each run finishes under a kernel limit of its own --memory.
+
+usage: budget.py GANGLION CAPPED SCRATCH_PARENT
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+QUESTION = ["-p", "Why is the sky blue?", "--temp", "0"]
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        sys.exit(f"budget: {message}")
+
+
+@dataclass
+class Machine:
+    """A machine that starts with no model on it."""
+
+    ganglion: str
+    capped: str
+    home: Path
+
+    def call(self, *command: str) -> subprocess.CompletedProcess[str]:
+        folders = {"GANGLION_CACHE": str(self.home / "packs"), "HF_HOME": str(self.home / "hub")}
+        return subprocess.run(command, env=os.environ | folders, capture_output=True, text=True, check=False)
+
+    def run(self, model: str, mib: int, *flags: str) -> str:
+        """The reply, from a run that must keep within `mib`."""
+        command = [self.ganglion, "run", model, "--memory", f"{mib}MiB", "--json", *flags]
+        done = self.call(self.capped, str(mib), "--", *command)
+        require(done.returncode == 0, f"{model} in {mib} MiB: {done.stderr[-600:]}")
+        result = json.loads(done.stdout)
+        peak, tokens = result["peak_rss_bytes"] / 2**20, len(result["prompt_tokens"]) + len(result["tokens"])
+        print(f"{model}: {peak:.1f} of {mib} MiB at the peak, for {tokens} tokens", flush=True)
+        require(peak <= mib, "the peak is over the budget")
+        return str(result["text"])
+
+    def least(self, model: str) -> int:
+        """The budget that a refusal names, in MiB."""
+        before = set(self.home.rglob("*"))
+        done = self.call(self.ganglion, "run", model, "--memory", "20MiB", *QUESTION)
+        named = re.findall(r"at least (\d+)MiB", done.stderr)
+        require(done.returncode != 0 and len(named) == 1, f"20 MiB was not refused with the least: {done.stderr}")
+        require(set(self.home.rglob("*")) == before, "a refusal left files behind")
+        return int(named[0])
+
+
+def check(machine: Machine) -> None:
+    # A long prompt, and a reply to the end of the context.
+    filling = ["-p", "Tell me about tides. " * 40, "--ignore-eos", "--ctx", "512"]
+
+    machine.run(SMOL, machine.least(SMOL), *filling)
+
+    least = machine.least(GRANITE)
+    first = machine.run(GRANITE, 384, *QUESTION)
+    require("scatter" in first.lower(), f"a poor answer: {first}")
+    require(machine.run(GRANITE, 384, *QUESTION) == first, "the second run's answer differs")
+    require(machine.least(GRANITE) == least, "converting changed the least budget")
+    machine.run(GRANITE, least, *filling)
+
+    plain = machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48")
+    require(machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48", "--draft", SMOL) == plain, "drafting changed the text")
+
+
+if __name__ == "__main__":
+    binary, limiter, parent = sys.argv[1:]
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        check(Machine(binary, limiter, Path(folder)))
