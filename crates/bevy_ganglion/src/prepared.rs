@@ -104,8 +104,11 @@ impl PreparedEngine {
 
         let cached = draft.iter().chain([&pack]).any(|pack| uses_page_cache(pack, &config.flash));
         let (plan, readers) = demand.plan(budget, if cached { config.flash.readers } else { 0 })?;
-        config.plan = plan;
-        config.plan.context = context;
+        // More room can mean a shorter context, if it lets an embedding table in.
+        if plan.context >= context {
+            config.plan = plan;
+            config.plan.context = context;
+        }
         if cached {
             // Each read in flight holds page cache, so there may be only as many as were paid for.
             config.flash.readers = readers;

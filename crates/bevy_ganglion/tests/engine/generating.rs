@@ -1,0 +1,132 @@
+use std::thread;
+
+use bevy_ganglion::{ErrorKind, Message, Quant, prelude::*};
+
+use crate::support::{Cache, Expected, asset};
+
+/// A reply that would go on to the end of the context.
+fn endless() -> Request {
+    Request::raw("Once").ignore_end(true)
+}
+
+#[test]
+fn greedy_replies_are_those_of_transformers() {
+    let cache = Cache::new();
+    for model in ["tiny-llama", "tiny-granite"] {
+        let expected = Expected::of(model);
+        expected.assert_reply_of(&cache.builder(model).quant(Quant::F32).build().unwrap());
+        expected.assert_reply_of(&cache.builder(&format!("{model}.gguf")).build().unwrap());
+    }
+}
+
+#[test]
+fn drafts_do_not_change_the_reply() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-granite"));
+    let builder = || cache.builder("tiny-granite.gguf");
+    expected.assert_reply_of(&builder().draft_by_lookup().build().unwrap());
+    expected.assert_reply_of(&builder().draft_model(asset("tiny-llama")).build().unwrap());
+}
+
+#[test]
+fn the_pieces_join_to_the_decoding_of_the_tokens() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-llama"));
+    let engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    let mut reply = engine.generate(expected.request()).unwrap();
+    let text: String = reply.by_ref().map(|piece| piece.unwrap().text().to_owned()).collect();
+    assert_eq!(text, engine.tokenizer().decode(&expected.greedy));
+
+    let completion = reply.finish().unwrap();
+    assert_eq!((completion.text, completion.finish_reason), (text, FinishReason::Length));
+    assert_eq!((completion.usage.prompt_tokens(), completion.usage.generated_tokens()), (16, 24));
+}
+
+#[test]
+fn scores_are_the_logits_of_transformers() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-granite"));
+    let mut engine = cache.builder("tiny-granite.gguf").build().unwrap();
+    let rows: Vec<_> =
+        expected.logits.chunks(expected.logits.len() / expected.tokens.len()).collect();
+    let mut positions = Vec::new();
+    for logits in engine.score(&expected.tokens[..20], 17).unwrap().map(Result::unwrap) {
+        let errors = logits.values().iter().zip(rows[logits.position()]).map(|(a, b)| a - b);
+        assert!(errors.map(f32::abs).fold(0.0, f32::max) < 0.05);
+        positions.push(logits.position());
+    }
+    assert_eq!(positions, [17, 18, 19]);
+}
+
+#[test]
+fn scores_that_are_abandoned_do_not_hold_up_the_engine() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-llama"));
+    let mut engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    engine.score(&expected.tokens, 0).unwrap().next().unwrap().unwrap();
+    expected.assert_reply_of(&engine);
+}
+
+#[test]
+fn a_conversation_reuses_its_earlier_turns() {
+    let cache = Cache::new();
+    let engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    let mut chat = Chat::new([Message::user("Hello")]);
+    let usage = |chat: &Chat| {
+        engine.generate(Request::chat(chat.clone()).max_tokens(1)).unwrap().finish().unwrap().usage
+    };
+    let first = usage(&chat);
+    chat.messages.extend([Message::assistant("Yes?"), Message::user("Goodbye")]);
+    assert_eq!((first.reused_tokens(), usage(&chat).reused_tokens()), (0, first.prompt_tokens()));
+}
+
+#[test]
+fn another_thread_can_cancel_a_reply() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-llama"));
+    let mut engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    let reply = engine.generate(endless()).unwrap();
+    let cancel = reply.canceller();
+    // The engine waits for these to be read, so the reply cannot end before it is cancelled.
+    let scores = engine.score(&expected.tokens, 0).unwrap();
+    thread::spawn(move || cancel.cancel()).join().unwrap();
+    drop(scores);
+    assert_eq!(reply.finish().unwrap().finish_reason, FinishReason::Cancelled);
+    expected.assert_reply_of(&engine);
+}
+
+#[test]
+fn dropping_the_engine_cancels_its_replies() {
+    let cache = Cache::new();
+    let engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    let reply = engine.generate(endless()).unwrap();
+    drop(engine);
+    assert_eq!(reply.finish().unwrap().finish_reason, FinishReason::Cancelled);
+}
+
+#[test]
+fn threads_that_share_an_engine_get_the_replies_that_they_would_alone() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-granite"));
+    let engine = cache.builder("tiny-granite.gguf").build().unwrap();
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| expected.assert_reply_of(&engine));
+        }
+    });
+}
+
+#[test]
+fn a_request_that_cannot_run_is_refused_and_the_next_one_works() {
+    let cache = Cache::new();
+    let engine = cache.builder("tiny-llama.gguf").context(40).build().unwrap();
+    let kind =
+        |request| engine.generate(request).and_then(|reply| reply.finish()).unwrap_err().kind();
+    for len in [40, 41] {
+        let too_long = kind(Request::tokens(vec![5; len]));
+        assert!(
+            matches!(too_long, ErrorKind::PromptTooLong { tokens, context: 40, .. } if tokens == len)
+        );
+    }
+    assert_eq!(kind(Request::tokens([])), ErrorKind::InvalidInput);
+    assert_eq!(kind(Request::tokens([330])), ErrorKind::InvalidInput);
+    assert_eq!(
+        kind(endless().sampling(Sampling::default().with_top_p(2.0))),
+        ErrorKind::InvalidInput
+    );
+    Expected::of("tiny-llama").assert_reply_of(&engine);
+}

@@ -1,0 +1,56 @@
+use std::{fs, path::PathBuf};
+
+use bevy_ganglion::{EngineBuilder, prelude::*};
+use safetensors::SafeTensors;
+use tempfile::TempDir;
+
+pub fn asset(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "../../assets", name].iter().collect()
+}
+
+/// A cache folder of a test's own.
+pub struct Cache(pub TempDir);
+
+impl Cache {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn builder(&self, model: &str) -> EngineBuilder {
+        Engine::builder(asset(model)).cache_folder(self.0.path()).memory(Bytes::mib(64))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        fs::read_dir(&self.0).unwrap().next().is_none()
+    }
+}
+
+/// What `transformers` computes with a model.
+pub struct Expected {
+    pub tokens: Vec<u32>,
+    pub logits: Vec<f32>,
+    pub greedy: Vec<u32>,
+}
+
+impl Expected {
+    pub fn of(model: &str) -> Self {
+        let bytes = fs::read(asset(model).join("expected.safetensors")).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let words = |name| -> Vec<u32> {
+            let data = file.tensor(name).unwrap().data();
+            data.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
+        };
+        let logits = words("logits").into_iter().map(f32::from_bits).collect();
+        Self { tokens: words("tokens"), logits, greedy: words("greedy") }
+    }
+
+    /// The request whose reply should be [`greedy`](Self::greedy).
+    pub fn request(&self) -> Request {
+        let request = Request::tokens(&self.tokens[..16]).sampling(Sampling::greedy());
+        request.max_tokens(self.greedy.len()).ignore_end(true)
+    }
+
+    pub fn assert_reply_of(&self, engine: &Engine) {
+        assert_eq!(engine.generate(self.request()).unwrap().finish().unwrap().tokens, self.greedy);
+    }
+}

@@ -1,0 +1,135 @@
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{Sandbox, len};
+
+const RUN: &str = "run granite.gguf -p Hello -n 24 --ignore-eos";
+
+#[test]
+fn json_has_the_promised_keys() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.json(RUN);
+    assert!(run["text"].is_string());
+    assert_eq!((len(&run["tokens"]), &run["finish_reason"]), (24, &json!("length")));
+    assert_eq!(run["prompt_tokens"][0], 1, "the template opens with <|im_start|>");
+    for key in ["prefill_tok_s", "decode_tok_s", "flash_bytes"] {
+        assert!(run[key].as_f64().unwrap() > 0.0, "{key}");
+    }
+    assert_eq!(run["cache_hit_rate"], 1.0, "the model is held whole");
+    for key in ["decode_flash_bytes", "drafted_tokens", "accepted_tokens"] {
+        assert_eq!(run[key], 0, "{key}");
+    }
+}
+
+#[test]
+fn text_goes_to_standard_output_and_statistics_to_standard_error() {
+    let sandbox = Sandbox::new();
+    let streamed = sandbox.run(&format!("{RUN} --seed 5")).succeeded();
+    let whole = sandbox.json(&format!("{RUN} --seed 5"));
+    assert_eq!(streamed.stdout, format!("{}\n", whole["text"].as_str().unwrap()));
+    assert!(streamed.stderr.contains("Converting") && streamed.stderr.contains("seed 5"));
+}
+
+#[test]
+fn the_reported_seed_repeats_a_run_and_another_does_not() {
+    let sandbox = Sandbox::new();
+    let run = |more: &str| sandbox.json(&format!("{RUN} --temp 5{more}"));
+    let (first, second) = (run(""), run(""));
+    assert_ne!(first["tokens"], second["tokens"]);
+    assert_eq!(run(&format!(" --seed {}", first["seed"]))["tokens"], first["tokens"]);
+    let drafted = run(&format!(" --seed {} --draft llama --threads 1", first["seed"]));
+    assert_eq!(drafted["tokens"], first["tokens"]);
+}
+
+#[test]
+fn a_stop_string_cuts_the_text_just_before_it() {
+    let sandbox = Sandbox::new();
+    let greedy = format!("{RUN} --temp 0");
+    let whole = sandbox.json(&greedy)["text"].as_str().unwrap().to_owned();
+    let is_plain = |stop: &&str| stop.bytes().all(|byte| byte.is_ascii_graphic());
+    let stop = (8..whole.len()).find_map(|at| whole.get(at..at + 2).filter(is_plain)).unwrap();
+
+    let run = sandbox.json(&format!("{greedy} --stop never-said --stop {stop}"));
+    assert_eq!(run["text"], whole.split(stop).next().unwrap());
+    assert_eq!(run["finish_reason"], "stop");
+}
+
+#[test]
+fn a_reply_ends_with_the_context() {
+    let run = Sandbox::new().json("run granite.gguf -p Hello --raw --ctx 20 --ignore-eos");
+    assert_eq!(len(&run["prompt_tokens"]) + len(&run["tokens"]), 20);
+    assert_eq!(run["finish_reason"], "length");
+}
+
+#[test]
+fn a_prompt_is_the_same_however_it_arrives() {
+    let (sandbox, prompt) = (Sandbox::new(), "-café🙂");
+    let run = |input: &str, source: &str| {
+        sandbox.pipe(input, &format!("run llama -n 1 --json{source}")).json()["prompt_tokens"]
+            .take()
+    };
+    let expected = run("", &format!(" -p {prompt}"));
+    assert_eq!(run(prompt, ""), expected);
+
+    let marked = format!("\u{feff}{prompt}");
+    let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect::<Vec<_>>();
+    for bytes in
+        [prompt.into(), marked.clone().into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
+    {
+        sandbox.write("prompt.txt", bytes);
+        assert_eq!(run("", " --prompt-file prompt.txt"), expected);
+    }
+}
+
+#[test]
+fn only_a_raw_prompt_can_hold_a_control_token() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.json("run llama -n 1 -p <|endoftext|> --raw")["prompt_tokens"], json!([0]));
+    let turn = sandbox.json("run llama -n 1 -p <|endoftext|>");
+    assert!(!turn["prompt_tokens"].as_array().unwrap().contains(&json!(0)));
+}
+
+#[test]
+fn a_model_without_a_template_runs_raw_and_says_so() {
+    let sandbox = Sandbox::new();
+    sandbox.edit("llama/tokenizer_config.json", "chat_template", "unused");
+    let outcome = sandbox.run("run llama -n 1 -p <|im_start|> --json");
+    assert!(outcome.stderr.contains("no chat template"), "{outcome:?}");
+    assert_eq!(outcome.json()["prompt_tokens"], json!([1]));
+}
+
+#[test]
+fn a_closed_standard_output_ends_the_run_quietly() {
+    let sandbox = Sandbox::new();
+    sandbox.run(RUN).succeeded();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = sandbox.command(RUN).stdout(writer).output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
+}
+
+#[test]
+fn a_trace_is_a_list_of_chrome_events() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("{RUN} --trace trace.json --trace-memory 1MiB")).succeeded();
+    let trace: Value =
+        serde_json::from_slice(&fs::read(sandbox.path("trace.json")).unwrap()).unwrap();
+    assert!(trace["traceEvents"].as_array().unwrap().iter().any(|event| event["ph"] == "X"));
+}
+
+#[test]
+fn the_least_budget_is_exactly_what_inspect_says() {
+    let sandbox = Sandbox::new();
+    let least = || sandbox.json("inspect granite.gguf")["least_memory_bytes"].as_u64().unwrap();
+    let before = least();
+    let spelled = format!("{}MiB", before >> 20);
+    sandbox.run(&format!("{RUN} --memory {}B", before - 1)).assert_refused(1, &[&spelled]);
+    assert!(!sandbox.has_cache());
+
+    let run = sandbox.json(&format!("{RUN} --memory {spelled}"));
+    if cfg!(target_os = "linux") {
+        assert!((1 << 20..=before).contains(&run["peak_rss_bytes"].as_u64().unwrap()), "{run}");
+    }
+    assert_eq!(least(), before);
+}

@@ -1,0 +1,105 @@
+use std::{
+    fs,
+    io::Write,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A folder to work in, with copies of the models `llama/` and `granite.gguf`, and its own cache.
+pub struct Sandbox(TempDir);
+
+/// How a command ended.
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let this = Self(TempDir::new().unwrap());
+        let assets = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../assets");
+        fs::copy(assets.join("tiny-granite.gguf"), this.path("granite.gguf")).unwrap();
+        fs::create_dir(this.path("llama")).unwrap();
+        for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+        {
+            fs::copy(assets.join("tiny-llama").join(name), this.path("llama").join(name)).unwrap();
+        }
+        this
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn edit(&self, name: &str, from: &str, to: &str) {
+        let text = fs::read_to_string(self.path(name)).unwrap();
+        assert!(text.contains(from), "{name} lacks {from}");
+        self.write(name, text.replace(from, to));
+    }
+
+    pub fn has_cache(&self) -> bool {
+        self.path("cache").exists()
+    }
+
+    /// `ganglion` with these arguments, which are separated by single spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ganglion"));
+        command.args(arguments.split(' ')).current_dir(&self.0);
+        command.env("GANGLION_CACHE", "cache").env("HF_HOME", "hub").env("HF_HUB_OFFLINE", "1");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Outcome {
+        self.pipe("", arguments)
+    }
+
+    pub fn pipe(&self, input: &str, arguments: &str) -> Outcome {
+        let mut child = self.command(arguments).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    pub fn json(&self, arguments: &str) -> Value {
+        self.run(&format!("{arguments} --json")).json()
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.succeeded().stdout).unwrap()
+    }
+
+    /// Asserts that it printed nothing but a message with all these words.
+    #[track_caller]
+    pub fn assert_refused(&self, code: i32, words: &[&str]) {
+        assert_eq!((self.code, self.stdout.as_str()), (Some(code), ""), "{self:?}");
+        assert!(words.iter().all(|word| self.stderr.contains(word)), "{self:?}");
+    }
+}
+
+pub fn len(array: &Value) -> usize {
+    array.as_array().unwrap().len()
+}
