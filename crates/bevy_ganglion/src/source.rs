@@ -73,6 +73,7 @@ fn find_named(
 
 /// A model that has been located, and of which no weight has been read.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "an engine has one or two")]
 pub(crate) enum Found {
     Pack(Pack),
     Unconverted { source: Source, quant: Option<Quant>, cache: Cache },
