@@ -1,7 +1,7 @@
 //! Prefetch by asking the next layer's router about this layer's input.
 //!
 //! The residual stream changes little from one layer to the next, so that finds most of the
-//! experts. A wrong guess delays the reads behind it, so a decoding step makes only its surest.
+//! experts. A wrong guess delays the reads behind it, so only the surest are made.
 //! Dense layers need no guessing, and are read ahead as far as there are slots.
 
 use bevy_app::{App, Plugin};
@@ -17,8 +17,9 @@ use crate::{
     },
 };
 
-/// How many missing experts to guess for each row.
-const GUESSES_PER_ROW: usize = 2;
+/// The share of a row's guessed experts that are read, best first. On Granite the fifth of eight is
+/// right 94% of the time, and the eighth 58%.
+const SURE_SHARE: f32 = 0.6;
 /// How many of a dense model's missing clusters to list, which is more than there are slots for.
 const DENSE_GUESSES: usize = 64;
 
@@ -70,6 +71,7 @@ fn guess(
     };
     let Scratch { rows, scores, choices, wanted } = &mut *scratch;
     let inputs = normed.0.inputs(step.batch.rows(), router.cols);
+    let sure = (routing.active as f32 * SURE_SHARE).ceil() as usize;
     rows.clear();
     rows.extend(live_rows(&step, next)?);
     wanted.clear();
@@ -84,13 +86,7 @@ fn guess(
         for (&row, scores) in band.iter().zip(scores.chunks(routing.experts)) {
             choices.clear();
             choose_experts(routing, row, scores, choices);
-            let experts = choices.iter().map(|choice| choice.expert as usize);
-            for expert in experts
-                .filter(|&expert| layer.experts[expert].iter().any(missing))
-                .take(GUESSES_PER_ROW)
-            {
-                wanted[expert] = true;
-            }
+            choices[..sure].iter().for_each(|choice| wanted[choice.expert as usize] = true);
         }
     }
     let experts = layer.experts.iter().zip(&*wanted).filter(|(_, wanted)| **wanted);

@@ -9,13 +9,13 @@ use bevy_ecs::prelude::*;
 use crate::world::{Heat, Routes, Settings, Step};
 
 /// How much of each average one token replaces.
-const RATES: [f32; 2] = [1.0 / 6.0, 1.0 / 64.0];
+const RATES: [f32; 3] = [1.0, 1.0 / 12.0, 1.0 / 64.0];
 /// How much each average counts.
-const BLEND: [f32; 2] = [0.3, 0.7];
+const BLEND: [f32; 3] = [0.1, 0.35, 0.55];
 
-/// The share of tokens that needed a cluster, lately and over a longer time.
+/// The share of tokens that needed a cluster, in the last step, lately, and over a longer time.
 #[derive(Component, Default)]
-pub(super) struct Frequency([f32; 2]);
+pub(super) struct Frequency([f32; 3]);
 
 pub(super) fn score_by_next_use(
     step: Step,
@@ -47,8 +47,8 @@ pub(super) fn score_by_next_use(
         let share = routes.of(expert).len() as f32 / tokens.max(1) as f32;
         for &cluster in members {
             let (mut heat, mut frequency) = clusters.get_mut(cluster)?;
-            frequency.0 = [0, 1].map(|i| frequency.0[i] * kept[i] + share * (1.0 - kept[i]));
-            let chance = frequency.0[0] * BLEND[0] + frequency.0[1] * BLEND[1];
+            frequency.0 = [0, 1, 2].map(|i| frequency.0[i] * kept[i] + share * (1.0 - kept[i]));
+            let chance: f32 = frequency.0.iter().zip(BLEND).map(|(share, part)| share * part).sum();
             heat.0 = -(*passes + 1.0 / f64::from(chance.max(1e-6)));
         }
     }
