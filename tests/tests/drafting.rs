@@ -8,7 +8,7 @@ use ganglion_tests::{Expected, Model, greedy, run};
 use ganglion_text::Sampling;
 
 fn start(model: &Model, draft: &Model, share: f64) -> Runtime {
-    let config = model.config(&model.workload(256).with_draft_model(draft.pack.manifest()), share);
+    let config = model.config(&model.workload(256).with_draft_model(draft.workload(256)), share);
     Runtime::new(&model.pack, Some(&draft.pack), Arc::clone(&model.text), config).unwrap()
 }
 

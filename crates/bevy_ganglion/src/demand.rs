@@ -46,12 +46,13 @@ impl Demand {
         let mut loading = LOADING_FACTOR * file_bytes;
 
         let kv = settings.kv_cache.into_kernels();
-        let mut workload = match model.pack() {
+        let workload_of = |model: &Found, manifest: &Manifest| match model.pack() {
             Some(pack) => Workload::of_pack(pack, kv),
-            None => Workload::of_manifest(&manifest, kv),
+            None => Workload::of_manifest(manifest, kv),
         };
+        let mut workload = workload_of(model, &manifest);
         if let Some(draft) = draft {
-            workload = workload.with_draft_model(&draft.manifest()?);
+            workload = workload.with_draft_model(workload_of(draft, &draft.manifest()?));
             let (theirs, file_bytes) = draft.tokenizer()?;
             check_vocabularies(draft.name(), &theirs, &tokenizer)?;
             loading = loading.max(LOADING_FACTOR * file_bytes + theirs.0.heap_bytes());

@@ -17,8 +17,8 @@ pub struct InputBlock {
     pub(crate) negated_sum: f32,
     /// -8 times the sum of the codes.
     pub(crate) offset: i32,
-    /// -8 times the sum of the first 16 codes.
-    pub(crate) half_offset: i32,
+    /// The same for each half of them.
+    pub(crate) half_offsets: [i32; 2],
 }
 
 impl InputBlock {
@@ -47,7 +47,7 @@ impl InputBlock {
             scale,
             negated_sum: -scale * sum as f32,
             offset: -8 * sum,
-            half_offset: -8 * half,
+            half_offsets: [-8 * half, -8 * (sum - half)],
         }
     }
 }

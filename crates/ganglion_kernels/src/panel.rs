@@ -6,8 +6,8 @@
 //! Each GGUF block is cut into fields, and each field into units of 1, 2 or 4 bytes. A panel holds
 //! its blocks in order, a block its fields, and a field its units, with the sixteen rows' copies of
 //! a unit side by side. Codes go in units of four bytes, the operand of one lane of `vpdpbusd`,
-//! `vpmaddubsw` or `sdot`. Only the fifth bits of `Q5_0` and the signs of `Q8_0` are rewritten, so a
-//! panel is exactly as large as its rows.
+//! `vpmaddubsw` or `sdot`. Codes are first put in one arrangement, whatever their width, so that
+//! every run of 32 is unpacked by the same fixed shifts. A panel is exactly as large as its rows.
 
 use crate::Format;
 
@@ -88,6 +88,35 @@ fn recode<'a>(format: Format, block: &'a [u8], recoded: &'a mut [u8]) -> &'a [u8
             }
             recoded
         }
+        // GGUF pairs each run of 32 with the next in the two nibbles.
+        Format::Q4K => {
+            recoded.copy_from_slice(block);
+            for (span, nibbles) in recoded[16..].as_chunks_mut().0.iter_mut().enumerate() {
+                *nibbles = fold_nibbles(&block[16 + span / 2 * 32..], span % 2);
+            }
+            recoded
+        }
+        // Weight 16u + 4q + j of a run has its upper two bits at bit 2q of byte 4u + j.
+        Format::Q6K => {
+            recoded.copy_from_slice(block);
+            for span in 0..8 {
+                let (half, quarter) = (span / 4, span % 4);
+                let nibbles = fold_nibbles(&block[half * 64 + quarter % 2 * 32..], quarter / 2);
+                recoded[span * 16..][..16].copy_from_slice(&nibbles);
+                let upper = &block[128 + half * 32..][..32];
+                for (at, byte) in recoded[128 + span * 8..][..8].iter_mut().enumerate() {
+                    let bits = |q: usize| upper[at / 4 * 16 + 4 * q + at % 4] >> (2 * quarter) & 3;
+                    *byte = (0..4).map(|q| bits(q) << (2 * q)).sum();
+                }
+            }
+            recoded
+        }
         _ => block,
     }
+}
+
+/// Packs the low (`half` 0) or high (1) nibbles of 32 bytes as `Q4_0` does: weight `i` with `i + 16`.
+fn fold_nibbles(bytes: &[u8], half: usize) -> [u8; 16] {
+    let bytes = &bytes[..32];
+    std::array::from_fn(|i| bytes[i] >> (4 * half) & 0x0f | bytes[i + 16] >> (4 * half) << 4)
 }

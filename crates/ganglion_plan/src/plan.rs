@@ -114,8 +114,7 @@ impl Workload {
     }
 
     fn new(manifest: &Manifest, model: Footprint, kv: KvFormat) -> Self {
-        let mut widths = Widths::default();
-        widths.widen_for(manifest);
+        let widths = Widths::of(manifest);
         let longest_context = manifest.architecture.context;
         Self {
             model,
@@ -130,11 +129,15 @@ impl Workload {
         }
     }
 
-    /// Adds a draft model, which is held in memory whole.
+    /// Adds the model of another workload as a draft model, which is held in memory whole.
     #[must_use]
-    pub fn with_draft_model(mut self, manifest: &Manifest) -> Self {
-        self.widths.widen_for(manifest);
-        Self { draft: Some(Footprint::of_manifest(manifest, self.kv)), drafts: true, ..self }
+    pub fn with_draft_model(self, draft: Self) -> Self {
+        Self {
+            draft: Some(draft.model),
+            widths: self.widths.max(draft.widths),
+            drafts: true,
+            ..self
+        }
     }
 
     /// Where the least budget goes.

@@ -2,7 +2,7 @@
 
 use ganglion_flash::page_size;
 use ganglion_kernels::{Attention, InputBlock};
-use ganglion_model::{Manifest, Mixer};
+use ganglion_model::{LayerSpec, Manifest, Mixer};
 
 /// The most tokens that are drafted for one pass.
 pub const MAX_DRAFT: usize = 15;
@@ -55,19 +55,31 @@ impl Widths {
     /// How many separately mapped buffers the scratch may be, each rounded up to a page.
     const BUFFERS: usize = 16;
 
-    pub(crate) fn widen_for(&mut self, Manifest { architecture, layout, .. }: &Manifest) {
-        self.hidden = self.hidden.max(architecture.hidden);
-        self.vocab = self.vocab.max(architecture.vocab);
-        self.rotations = self
-            .rotations
-            .max(architecture.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum());
-        self.neurons =
-            layout.clusters().fold(self.neurons, |widest, cluster| widest.max(cluster.neurons));
-        for layer in &architecture.layers {
+    pub(crate) fn of(Manifest { architecture, layout, .. }: &Manifest) -> Self {
+        let layer = |layer: &LayerSpec| {
             let Mixer::Attention(attention) = layer.mixer;
-            self.queries = self.queries.max(attention.heads * attention.head_dim);
-            self.keys = self.keys.max(attention.kv_heads * attention.head_dim);
-            self.experts = self.experts.max(layer.ffn.experts());
+            let (queries, keys) =
+                (attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim);
+            Self { queries, keys, experts: layer.ffn.experts(), ..Self::default() }
+        };
+        Self {
+            hidden: architecture.hidden,
+            vocab: architecture.vocab,
+            rotations: architecture.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum(),
+            neurons: layout.clusters().map(|cluster| cluster.neurons).max().unwrap_or(0),
+            ..architecture.layers.iter().map(layer).fold(Self::default(), Self::max)
+        }
+    }
+
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            hidden: self.hidden.max(other.hidden),
+            queries: self.queries.max(other.queries),
+            keys: self.keys.max(other.keys),
+            rotations: self.rotations.max(other.rotations),
+            experts: self.experts.max(other.experts),
+            neurons: self.neurons.max(other.neurons),
+            vocab: self.vocab.max(other.vocab),
         }
     }
 

@@ -38,11 +38,11 @@ pub(crate) trait Blocks {
     }
 }
 
-/// The low (`half` 0) or high (`half` 1) nibbles of a unit of the field at GGUF's `offset`.
+/// The low four bits of a quad's codes, from the field at GGUF's `offset`.
 #[inline(always)]
-fn nibbles<S: Simd>(simd: S, block: &[u8], offset: usize, index: usize, half: usize) -> S::Ints {
-    let bytes = simd.load_ints(unit(block, offset * PANEL_ROWS, index));
-    simd.and(simd.shift_right(bytes, 4 * half), NIBBLES)
+fn nibbles<S: Simd>(simd: S, block: &[u8], offset: usize, span: usize, quad: usize) -> S::Ints {
+    let bytes = simd.load_ints(unit(block, offset * PANEL_ROWS, 4 * span + quad % 4));
+    simd.and(simd.shift_right(bytes, quad / 4 * 4), NIBBLES)
 }
 
 /// Moves the bits at `from` in each byte of a unit to just above the nibble, and keeps `mask`.
@@ -80,7 +80,7 @@ impl Blocks for Q4_0 {
 
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
-        nibbles(simd, block, 2, quad % 4, quad / 4)
+        nibbles(simd, block, 2, 0, quad)
     }
 }
 
@@ -94,7 +94,7 @@ impl Blocks for Q5_0 {
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
         let fifth = upper_bits(simd, unit(block, 2 * PANEL_ROWS, 0), quad, 0x1010_1010);
-        simd.or(nibbles(simd, block, 6, quad % 4, quad / 4), fifth)
+        simd.or(nibbles(simd, block, 6, 0, quad), fifth)
     }
 }
 
@@ -127,7 +127,7 @@ impl Blocks for Q4K {
 
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
-        nibbles(simd, block, 16, span / 2 * 8 + quad, span % 2)
+        nibbles(simd, block, 16, span, quad)
     }
 
     #[inline(always)]
@@ -151,15 +151,11 @@ impl Blocks for Q6K {
 
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
-        let (half, quarter) = (span / 4, span % 4);
-        let low = nibbles(simd, block, 0, half * 16 + quarter % 2 * 8 + quad, quarter / 2);
-        let high = upper_bits(
-            simd,
-            unit(block, 128 * PANEL_ROWS, half * 8 + quad),
-            2 * quarter,
-            0x3030_3030,
-        );
-        simd.or(low, high)
+        let upper = unit(block, 128 * PANEL_ROWS, 2 * span + quad / 4);
+        simd.or(
+            nibbles(simd, block, 0, span, quad),
+            upper_bits(simd, upper, quad % 4 * 2, 0x3030_3030),
+        )
     }
 
     #[inline(always)]

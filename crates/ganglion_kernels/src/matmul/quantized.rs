@@ -88,11 +88,8 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
         let mut sums = [[simd.splat_int(0); P]; T];
         if B::ZERO > 0 {
             for (sums, x) in sums.iter_mut().zip(self.x) {
-                let offset = match (B::GROUPS, group) {
-                    (1, _) => simd.splat_int(x.offset),
-                    (_, 0) => simd.splat_int(x.half_offset),
-                    _ => simd.splat_int(x.offset - x.half_offset),
-                };
+                let offset =
+                    simd.splat_int(if B::GROUPS == 1 { x.offset } else { x.half_offsets[group] });
                 *sums = [simd.shift_left(offset, (B::ZERO / 8).ilog2() as usize); P];
             }
         }

@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "intrinsics")]
 #![expect(clippy::undocumented_unsafe_blocks, reason = "one argument covers them all: see `Avx2`")]
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 
@@ -158,8 +158,8 @@ impl Simd for Avx2 {
         let [quad, _] = self.splat_int(quad);
         unsafe {
             [
-                _mm256_add_epi16(sum[0], _mm256_maddubs_epi16(codes[0], quad)),
-                _mm256_add_epi16(sum[1], _mm256_maddubs_epi16(codes[1], quad)),
+                pin(_mm256_add_epi16(sum[0], _mm256_maddubs_epi16(codes[0], quad))),
+                pin(_mm256_add_epi16(sum[1], _mm256_maddubs_epi16(codes[1], quad))),
             ]
         }
     }
@@ -174,4 +174,13 @@ impl Simd for Avx2 {
     fn prefetch(self, address: *const u8) {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
+}
+
+/// Hides a running sum from the optimiser, which would otherwise regroup a tile's additions token
+/// by token, and spill all the codes to do so.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut sum: __m256i) -> __m256i {
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }

@@ -53,14 +53,13 @@ impl Pace {
     /// Whether a guess with this `chance` of adding a token pays for itself.
     pub fn is_worth(&self, chance: f32) -> bool {
         if self.passes == 0.0 {
-            return chance > 0.3;
+            return chance > 0.15;
         }
-        let (guesses, pass) = (self.guesses / self.passes, self.checking / self.passes);
-        // The slope of a pass's time against its guesses, drawn towards a twentieth of a pass
-        // while the passes have been too alike to tell.
-        let (spread, pull) = (self.guesses_squared - guesses * self.guesses, 8.0);
-        let row = (self.checking_by_guesses - guesses * self.checking + pull * pass / 20.0)
-            / (spread + pull);
+        let guesses = self.guesses / self.passes;
+        // The slope of a pass's time against its guesses. While the passes have been too alike to
+        // tell, it is drawn towards zero, and the longer drafts that follow settle the matter.
+        let spread = self.guesses_squared - guesses * self.guesses;
+        let row = (self.checking_by_guesses - guesses * self.checking) / (spread + 8.0);
         let making = (self.elapsed - self.checking) / self.guesses.max(1.0);
         chance * self.elapsed / self.tokens > row.max(0.0) + making
     }
