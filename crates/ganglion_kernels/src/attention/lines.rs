@@ -69,7 +69,7 @@ impl LineProduct<'_> {
         }
         for (k, line) in lines.iter().enumerate() {
             if first == 0 {
-                simd.prefetch(self.ahead.as_ptr().wrapping_add(k * BYTES));
+                simd.prefetch(self.ahead.as_ptr().wrapping_add(k * BYTES), false);
             }
             for half in 0..2 {
                 let elements = if BYTES == LINE {

@@ -39,7 +39,7 @@ impl<const BYTES: usize, const BRAIN: bool> Weights for Floats<BYTES, BRAIN> {
 
         let mut totals = [[simd.splat(0.0); P]; T];
         for col in 0..cols {
-            ahead = prefetch(simd, ahead, P * BYTES * PANEL_ROWS);
+            ahead = prefetch::<S, T>(simd, ahead, P * BYTES * PANEL_ROWS);
             for p in 0..P {
                 let weights = Self::column(simd, &columns[p][col]);
                 for t in 0..T {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How far ahead of a single panel's stream to prefetch, in bytes.
-const PREFETCH_DISTANCE: usize = 2048;
+const PREFETCH_DISTANCE: usize = 4096;
 
 /// Weights laid out in panels.
 #[derive(Clone, Copy, Debug)]
@@ -194,11 +194,12 @@ fn store_part(values: [f32; PANEL_ROWS], out: &mut [f32]) {
     out.copy_from_slice(&values[..out.len()]);
 }
 
-/// Prefetches `bytes` from `address`, and returns their end.
+/// Prefetches `bytes` from `address` for a tile of `T` tokens, and returns their end.
 #[inline(always)]
-fn prefetch<S: Simd>(simd: S, address: *const u8, bytes: usize) -> *const u8 {
+fn prefetch<S: Simd, const T: usize>(simd: S, address: *const u8, bytes: usize) -> *const u8 {
     for line in 0..bytes.div_ceil(64) {
-        simd.prefetch(address.wrapping_add(64 * line));
+        // A tile of one token is the only one of its panel.
+        simd.prefetch(address.wrapping_add(64 * line), T == 1);
     }
     address.wrapping_add(bytes)
 }

@@ -34,7 +34,7 @@ impl<B: Blocks> Weights for B {
                 *block = &block[index * size..][..size];
             }
             for span in 0..spans {
-                ahead = prefetch(simd, ahead, P * size / spans);
+                ahead = prefetch::<S, T>(simd, ahead, P * size / spans);
                 let mut x = [&rows[0][index * spans + span]; T];
                 for t in 1..T {
                     x[t] = &rows[t][index * spans + span];

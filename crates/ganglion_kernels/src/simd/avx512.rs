@@ -144,7 +144,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    fn prefetch(self, address: *const u8, once: bool) {
+        super::prefetch_x86(address, once);
     }
 }

@@ -63,8 +63,10 @@ pub(crate) trait Simd: Copy {
     }
 
     /// Hints that `address` will soon be read. Any address is allowed.
+    ///
+    /// What is read only `once` is kept from pushing other data out of the outer caches.
     #[inline(always)]
-    fn prefetch(self, _address: *const u8) {}
+    fn prefetch(self, _address: *const u8, _once: bool) {}
 }
 
 /// Work that is generic over the instruction set.
@@ -79,4 +81,20 @@ pub(crate) trait Kernel {
 #[inline(always)]
 pub(crate) fn unit<const N: usize>(bytes: &[u8], offset: usize, index: usize) -> &[u8; N] {
     &bytes[offset..].as_chunks().0[index]
+}
+
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "intrinsics")]
+#[inline(always)]
+fn prefetch_x86(address: *const u8, once: bool) {
+    use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T0, _mm_prefetch};
+
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        if once {
+            _mm_prefetch::<_MM_HINT_NTA>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        }
+    }
 }

@@ -16,24 +16,25 @@ pub(crate) fn look_up(
     mut sparse: Single<&mut XpuQueue, (With<Sparse>, Without<Dense>)>,
     mut awaited: ResMut<Awaited>,
 ) -> Result {
-    reader.poll()?;
     awaited.0.clear();
     let mut counters = *reader.counters()?;
     for (expert, members) in step.layer()?.experts.iter().enumerate() {
         for &cluster in members.iter().filter(|_| !routes.of(expert).is_empty()) {
             let shape = clusters.get(cluster)?.shape;
             let (mut residency, _) = reader.cache.clusters.get_mut(cluster)?;
-            let standing = residency
-                .standing_mut()
-                .map(|standing| std::mem::replace(standing, Standing::Used));
-            let guessed = standing == Some(Standing::Ahead);
+            let guessed =
+                residency.standing_mut().is_some_and(|standing| *standing == Standing::Ahead);
+            let hit = residency.slot().is_some() && !guessed;
             match &*residency {
                 Residency::Hot(slot) => dense.push(shape, slot),
-                Residency::Streamed(slot, _) => sparse.push(shape, slot),
-                Residency::Flash | Residency::Reading(_) => awaited.0.push(cluster),
+                Residency::Streamed(slot, _) if hit => sparse.push(shape, slot),
+                _ => awaited.0.push(cluster),
+            }
+            if let Some(standing) = residency.standing_mut() {
+                *standing = if hit { Standing::Used } else { Standing::Awaited };
             }
             counters.lookups += 1;
-            counters.hits += u64::from(residency.slot().is_some() && !guessed);
+            counters.hits += u64::from(hit);
             counters.useful_prefetches += u64::from(guessed);
             counters.weight_bytes += shape.extent.len;
         }

@@ -11,9 +11,9 @@ pub(crate) fn prefetch(
     mut guesses: ResMut<Guesses>,
     mut reader: Reader,
 ) -> Result {
-    if guesses.0.is_empty() {
+    if guesses.clusters.is_empty() {
         return Ok(());
     }
-    let _span = compute.recorder.span("fetch ahead", [("clusters", guesses.0.len())]);
-    reader.fetch(&awaited.0, &mut guesses.0)
+    let _span = compute.recorder.span("fetch ahead", [("clusters", guesses.clusters.len())]);
+    reader.fetch(&awaited.0, &mut guesses).map(drop)
 }

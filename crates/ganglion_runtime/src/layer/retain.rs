@@ -10,7 +10,7 @@ pub(crate) fn retain(step: Step, clusters: Query<&NeuronCluster>, mut cache: Cac
         for &cluster in &cache.segments.get(pair.stream)?.clusters {
             let passed = clusters.get(cluster)?.layer == step.layer_id();
             if let Some(standing) = cache.clusters.get_mut(cluster)?.0.standing_mut()
-                && (passed || *standing == Standing::Used)
+                && (passed || *standing != Standing::Ahead)
             {
                 *standing = Standing::Ranked;
             }

@@ -4,7 +4,10 @@ use bevy_ecs::prelude::*;
 
 use crate::{
     executor::Patience,
-    world::{Awaited, Dense, FeedForward, Guesses, NeuronCluster, Reader, Sparse, XpuQueue},
+    world::{
+        Awaited, Dense, FeedForward, Guesses, NeuronCluster, Reader, Residency, Sparse, Standing,
+        XpuQueue,
+    },
 };
 
 /// Computes the clusters that were in the stream segment already.
@@ -25,31 +28,38 @@ pub(crate) fn compute_arrivals(
     mut awaited: ResMut<Awaited>,
     mut guesses: ResMut<Guesses>,
 ) -> Result {
-    if awaited.0.is_empty() && guesses.0.is_empty() {
+    if awaited.0.is_empty() && guesses.clusters.is_empty() {
         return Ok(());
     }
     let _span = ffn.compute.recorder.span("sparse compute", ffn.step.args());
     loop {
-        // Leased first, so that the reads below cannot take their slots.
-        awaited.0.retain(|&cluster| {
-            let slot =
-                reader.cache.clusters.get(cluster).ok().and_then(|(residency, _)| residency.slot());
-            slot.zip(clusters.get(cluster).ok())
-                .map(|(slot, cluster)| queue.push(cluster.shape, slot))
-                .is_none()
-        });
-        let arrived = !queue.is_empty();
-        if !ffn.fault.is_raised() {
-            reader.fetch(&awaited.0, &mut guesses.0)?;
-        }
-        ffn.drain(&mut queue, "sparse compute: arrivals")?;
-        if arrived {
-            reader.poll()?;
-        } else if awaited.0.is_empty() || ffn.fault.is_raised() {
+        reader.poll()?;
+        let unhindered = ffn.fault.is_raised() || reader.fetch(&awaited.0, &mut guesses)?;
+        if awaited.0.is_empty() || ffn.fault.is_raised() {
             return Ok(());
+        }
+        // While reads wait for slots, free some before the device runs out of work.
+        let mut room = if unhindered {
+            usize::MAX
         } else {
+            reader.in_flight()?.max(ffn.compute.pool.threads())
+        };
+        awaited.0.retain(|&cluster| {
+            if room > 0
+                && let Ok((mut residency, _)) = reader.cache.clusters.get_mut(cluster)
+                && let Residency::Streamed(slot, standing) = &mut *residency
+                && let Ok(cluster) = clusters.get(cluster)
+            {
+                queue.push(cluster.shape, slot);
+                (*standing, room) = (Standing::Used, room - 1);
+                return false;
+            }
+            true
+        });
+        if queue.is_empty() {
             wait_for_a_read(&ffn, &mut reader)?;
         }
+        ffn.drain(&mut queue, "sparse compute: arrivals")?;
     }
 }
 

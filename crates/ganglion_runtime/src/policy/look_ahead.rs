@@ -48,7 +48,8 @@ fn guess(
     mut guesses: ResMut<Guesses>,
     mut scratch: Local<Scratch>,
 ) -> Result {
-    guesses.0.clear();
+    guesses.clusters.clear();
+    guesses.deferred = false;
     let model = step.model()?;
     let mut classes = model.segments.iter().zip(&model.footprint.classes);
     if classes.all(|(pair, class)| {
@@ -63,7 +64,9 @@ fn guess(
     // Past the last layer comes the next token's first.
     let upcoming = model.layers.iter().cycle().skip(next.0).take(model.layers.len() - 1);
     let dense = upcoming.take_while(|layer| layer.router.is_none());
-    guesses.0.extend(dense.flat_map(|layer| layer.clusters()).filter(missing).take(DENSE_GUESSES));
+    guesses
+        .clusters
+        .extend(dense.flat_map(|layer| layer.clusters()).filter(missing).take(DENSE_GUESSES));
 
     let Some(layer) = model.layers.get(next.0) else { return Ok(()) };
     let (Some(routing), Some(router)) = (layer.spec.ffn.routing, layer.router) else {
@@ -72,6 +75,9 @@ fn guess(
     let Scratch { rows, scores, choices, wanted } = &mut *scratch;
     let inputs = normed.0.inputs(step.batch.rows(), router.cols);
     let sure = (routing.active as f32 * SURE_SHARE).ceil() as usize;
+    // A few guesses fill the gap while attention runs. Sent sooner they would hold up this layer's
+    // reads, on a device that serves its queue together. A prefill's keep the queue from running dry.
+    guesses.deferred = step.batch.rows() <= BAND_ROWS;
     rows.clear();
     rows.extend(live_rows(&step, next)?);
     wanted.clear();
@@ -90,6 +96,8 @@ fn guess(
         }
     }
     let experts = layer.experts.iter().zip(&*wanted).filter(|(_, wanted)| **wanted);
-    guesses.0.extend(experts.flat_map(|(members, _)| members.iter().copied()).filter(missing));
+    guesses
+        .clusters
+        .extend(experts.flat_map(|(members, _)| members.iter().copied()).filter(missing));
     Ok(())
 }

@@ -1,10 +1,19 @@
 //! Least recently used: the baseline.
 
+use bevy_app::App;
 use bevy_ecs::prelude::*;
 
-use crate::world::{Heat, Routes, Step};
+use crate::{
+    Layer, LayerSet,
+    layer::retain::retain,
+    world::{Heat, Routes, Step},
+};
 
-pub(super) fn score_by_recency(
+pub(super) fn plugin(app: &mut App) {
+    app.add_systems(Layer, score_by_recency.in_set(LayerSet::Retain).before(retain));
+}
+
+fn score_by_recency(
     step: Step,
     routes: Res<Routes>,
     mut clusters: Query<&mut Heat>,

@@ -8,10 +8,7 @@ mod lru;
 mod next_use;
 
 use bevy_app::{App, Plugin};
-use bevy_ecs::prelude::*;
 pub(crate) use look_ahead::LookAheadPlugin;
-
-use crate::{Layer, LayerSet, layer::retain::retain};
 
 /// Which clusters the cache keeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,13 +23,9 @@ pub enum Retention {
 
 impl Plugin for Retention {
     fn build(&self, app: &mut App) {
-        let score = match self {
-            Self::NextUse => next_use::score_by_next_use.into_configs(),
-            Self::Lru => lru::score_by_recency.into_configs(),
-        };
-        app.add_systems(Layer, score.in_set(LayerSet::Retain).before(retain));
-        if *self == Self::NextUse {
-            app.register_required_components::<crate::world::NeuronCluster, next_use::Frequency>();
+        match self {
+            Self::NextUse => next_use::plugin(app),
+            Self::Lru => lru::plugin(app),
         }
     }
 }

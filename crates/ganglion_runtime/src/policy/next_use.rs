@@ -4,9 +4,14 @@
 //! its layer comes round. A dense layer's clusters are all needed by every token, so the choice
 //! there is only where the misses fall: evenly over the layers, so that flash never waits.
 
+use bevy_app::App;
 use bevy_ecs::prelude::*;
 
-use crate::world::{Heat, Routes, Settings, Step};
+use crate::{
+    Layer, LayerSet, Token, TokenSet,
+    layer::retain::retain,
+    world::{Heat, Model, NeuronCluster, Routes, Settings, Step},
+};
 
 /// How much of each average one token replaces.
 const RATES: [f32; 3] = [1.0, 1.0 / 12.0, 1.0 / 64.0];
@@ -15,31 +20,42 @@ const BLEND: [f32; 3] = [0.1, 0.35, 0.55];
 
 /// The share of tokens that needed a cluster, in the last step, lately, and over a longer time.
 #[derive(Component, Default)]
-pub(super) struct Frequency([f32; 3]);
+struct Frequency([f32; 3]);
 
-pub(super) fn score_by_next_use(
+pub(super) fn plugin(app: &mut App) {
+    app.register_required_components::<NeuronCluster, Frequency>()
+        .add_systems(Token, score_dense_layers.run_if(run_once).before(TokenSet::Admit))
+        .add_systems(Layer, score_experts.in_set(LayerSet::Retain).before(retain));
+}
+
+/// Ranks dense clusters above every expert, and by their place in their layer.
+fn score_dense_layers(models: Query<&Model>, mut clusters: Query<&mut Heat>) -> Result {
+    let layers = models.iter().flat_map(|model| model.layers.iter().enumerate());
+    for (depth, layer) in layers.filter(|(_, layer)| layer.router.is_none()) {
+        // The golden ratio spreads a last, partly kept rank over the layers too.
+        let offset = (depth as f64 * 0.618_034).fract();
+        for (index, cluster) in layer.clusters().enumerate() {
+            clusters.get_mut(cluster)?.0 =
+                2.0 - (index as f64 + offset) / layer.experts[0].len() as f64;
+        }
+    }
+    Ok(())
+}
+
+/// Scores this layer's experts by the pass in which each is next expected, negated.
+fn score_experts(
     step: Step,
     settings: Res<Settings>,
     routes: Res<Routes>,
     mut clusters: Query<(&mut Heat, &mut Frequency)>,
     mut passes: Local<f64>,
 ) -> Result {
-    if step.batch.model != settings.model {
-        return Ok(());
-    }
-    let (layer, layers) = (step.layer()?, step.model()?.layers.len() as f64);
-    let depth = step.layer_id().0 as f64 / layers;
-    let Some(routing) = layer.spec.ffn.routing else {
-        let count = layer.experts[0].len() as f64;
-        for (index, cluster) in layer.clusters().enumerate() {
-            // The golden ratio spreads a last, partly kept rank over the layers too.
-            let offset = (depth * layers * 0.618_034).fract();
-            clusters.get_mut(cluster)?.0.0 = 2.0 - (index as f64 + offset) / count;
-        }
+    let layer = step.layer()?;
+    let Some(routing) = layer.spec.ffn.routing.filter(|_| step.batch.model == settings.model)
+    else {
         return Ok(());
     };
-
-    *passes += 1.0 / layers;
+    *passes += 1.0 / step.model()?.layers.len() as f64;
     let tokens = routes.rows.len() / routing.active;
     // A prompt's tokens say less about the reply than its own do, so they count for no more than a few.
     let kept = RATES.map(|rate| (1.0 - rate).powi(tokens.min(16) as i32));

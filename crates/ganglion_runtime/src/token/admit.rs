@@ -73,7 +73,9 @@ pub(crate) fn admit(
                 continue;
             }
             if let Some(source) = generation.draft {
-                entity.insert(Drafting::new(source));
+                // More rows make a mixture read more experts, so only a dense model's reads are saved.
+                let dense = model.layers.iter().all(|layer| layer.router.is_none());
+                entity.insert(Drafting::new(source, dense && !settings.plan.holds_model));
             }
             entity.insert(Writer::new(generation, usage.prompt_tokens + tokens));
         }

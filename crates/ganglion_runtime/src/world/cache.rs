@@ -3,16 +3,18 @@
 //! Policies write [`Heat`] and nothing else. However they score, the segments keep to their
 //! capacity and a slot that is leased is not reused.
 
-use std::mem;
+use std::{cmp::Ordering, mem};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Slot;
 
 use super::{CacheSegment, Heat, Residency, SegmentPair, Standing};
 
+type Clusters<'w, 's> = Query<'w, 's, (&'static mut Residency, &'static Heat)>;
+
 #[derive(SystemParam)]
 pub(crate) struct Cache<'w, 's> {
-    pub clusters: Query<'w, 's, (&'static mut Residency, &'static Heat)>,
+    pub clusters: Clusters<'w, 's>,
     pub segments: Query<'w, 's, &'static mut CacheSegment>,
 }
 
@@ -26,30 +28,46 @@ impl Cache<'_, '_> {
             .sum())
     }
 
-    /// Evicts the streamed cluster with the weakest claim, if that is no more than `most`.
+    /// Frees the slot of the streamed cluster with the weakest claim, if that is no more than `most`.
+    ///
+    /// One that has not been ranked yet gets its chance at the hot segment first, or a layer with
+    /// more misses than slots would never get into the cache.
     pub fn evict(&mut self, pair: SegmentPair, most: Standing) -> Result<Option<Slot>> {
-        let mut stream = self.segments.get_mut(pair.stream)?;
+        let [mut hot, mut stream] = self.segments.get_many_mut([pair.hot, pair.stream])?;
         let claims =
             stream.clusters.iter().filter_map(|&cluster| match self.clusters.get(cluster) {
                 Ok((Residency::Streamed(slot, standing), heat))
                     if *standing <= most && !slot.is_leased() =>
                 {
-                    Some((cluster, *standing, heat.0))
+                    Some((*standing, (cluster, heat.0)))
                 }
                 _ => None,
             });
-        let Some((cluster, ..)) = claims.min_by(|a, b| a.1.cmp(&b.1).then(a.2.total_cmp(&b.2)))
+        let Some((standing, weakest)) =
+            claims.min_by(|a, b| a.0.cmp(&b.0).then(by_heat(&a.1, &b.1)))
         else {
             return Ok(None);
         };
-        stream.remove(cluster);
-        Ok(take_slot(&mut self.clusters.get_mut(cluster)?.0))
+        let rival = (standing == Standing::Used).then(|| coldest(&self.clusters, &hot)).flatten();
+        let victim = match rival {
+            Some(rival)
+                if by_heat(&rival, &weakest).is_lt() && !is_leased(&self.clusters, rival.0) =>
+            {
+                transfer(&mut self.clusters, weakest.0, [&mut stream, &mut hot], Residency::Hot)?;
+                hot.remove(rival.0);
+                rival.0
+            }
+            _ => {
+                stream.remove(weakest.0);
+                weakest.0
+            }
+        };
+        Ok(take_slot(&mut self.clusters.get_mut(victim)?.0))
     }
 
     /// Fills the hot segment with the hottest clusters in memory, and no more than it may hold.
     pub fn rank(&mut self, pair: SegmentPair) -> Result {
         let [mut hot, mut stream] = self.segments.get_many_mut([pair.hot, pair.stream])?;
-        let by_heat = |a: &(Entity, f64), b: &(Entity, f64)| a.1.total_cmp(&b.1);
         loop {
             let candidates =
                 stream.clusters.iter().filter_map(|&cluster| match self.clusters.get(cluster) {
@@ -65,12 +83,7 @@ impl Cache<'_, '_> {
                 transfer(&mut self.clusters, cluster, [&mut stream, &mut hot], Residency::Hot)?;
                 continue;
             }
-
-            let members = hot
-                .clusters
-                .iter()
-                .filter_map(|&cluster| Some((cluster, self.clusters.get(cluster).ok()?.1.0)));
-            match members.min_by(by_heat) {
+            match coldest(&self.clusters, &hot) {
                 Some(coldest)
                     if overfull
                         || hottest.is_some_and(|hottest| by_heat(&hottest, &coldest).is_gt()) =>
@@ -84,9 +97,25 @@ impl Cache<'_, '_> {
     }
 }
 
+fn by_heat(a: &(Entity, f64), b: &(Entity, f64)) -> Ordering {
+    a.1.total_cmp(&b.1)
+}
+
+fn coldest(clusters: &Clusters, segment: &CacheSegment) -> Option<(Entity, f64)> {
+    segment
+        .clusters
+        .iter()
+        .filter_map(|&cluster| Some((cluster, clusters.get(cluster).ok()?.1.0)))
+        .min_by(by_heat)
+}
+
+fn is_leased(clusters: &Clusters, cluster: Entity) -> bool {
+    clusters.get(cluster).is_ok_and(|(residency, _)| residency.slot().is_some_and(Slot::is_leased))
+}
+
 /// Moves a cluster to another segment. Its weights stay where they are.
 fn transfer(
-    clusters: &mut Query<(&'static mut Residency, &'static Heat)>,
+    clusters: &mut Clusters,
     cluster: Entity,
     [from, to]: [&mut CacheSegment; 2],
     place: impl FnOnce(Slot) -> Residency,

@@ -73,6 +73,8 @@ pub(crate) enum Standing {
     Used,
     /// It was read on a guess, for a layer that is still to come.
     Ahead,
+    /// This layer is waiting to compute it, so no read may take its slot.
+    Awaited,
 }
 
 /// How much the retention policy wants a cluster kept. Only the order matters.

@@ -68,13 +68,18 @@ pub(crate) enum Urgency {
     Prefetch,
 }
 
-/// The clusters that this layer needs, and that are not in memory yet.
+/// The clusters that this layer has to read, or had read ahead, and has not computed yet.
 #[derive(Default, Resource)]
 pub(crate) struct Awaited(pub Vec<Entity>);
 
-/// The clusters that the prefetch policy expects later layers to need, most urgent first.
+/// What the prefetch policy expects later layers to need.
 #[derive(Default, Resource)]
-pub(crate) struct Guesses(pub VecDeque<Entity>);
+pub(crate) struct Guesses {
+    /// The most urgent first.
+    pub clusters: VecDeque<Entity>,
+    /// Whether to read them only once this layer's own reads have landed.
+    pub deferred: bool,
+}
 
 /// Starts reads for the batch's model, and takes them in as they land.
 #[derive(SystemParam)]
@@ -93,21 +98,30 @@ impl Reader<'_, '_> {
         Ok(self.models.get_mut(self.batch.model)?.1)
     }
 
+    /// How many reads have yet to land.
+    pub fn in_flight(&self) -> Result<usize> {
+        Ok(self.models.get(self.batch.model)?.0.flash.in_flight())
+    }
+
     /// Starts reading the `awaited` clusters and then, once they are all under way, the `guesses`.
-    /// What there is no slot for yet is left for the next call.
-    pub fn fetch(&mut self, awaited: &[Entity], guesses: &mut VecDeque<Entity>) -> Result {
-        let mut unhindered = true;
+    /// Returns false if some read has to wait for a slot, and so for the next call.
+    pub fn fetch(&mut self, awaited: &[Entity], guesses: &mut Guesses) -> Result<bool> {
+        let (mut unhindered, mut landed) = (true, true);
         for &cluster in awaited {
             unhindered &= self.start(cluster, Urgency::Demand)?;
+            landed &= self.cache.clusters.get(cluster)?.0.slot().is_some();
         }
-        while unhindered && let Some(&guess) = guesses.front() {
+        while unhindered
+            && (landed || !guesses.deferred)
+            && let Some(&guess) = guesses.clusters.front()
+        {
             unhindered = self.start(guess, Urgency::Prefetch)?;
             if unhindered {
-                guesses.pop_front();
+                guesses.clusters.pop_front();
             }
         }
         self.models.get_mut(self.batch.model)?.0.flash.flush();
-        Ok(())
+        Ok(unhindered)
     }
 
     /// Queues a read of `cluster`, if it needs one. Returns false if that has to wait.
@@ -120,7 +134,7 @@ impl Reader<'_, '_> {
             self.extents.get(cluster)?;
         let Some(&request) = queue.idle.last() else { return Ok(false) };
         let (standing, may_evict) = match urgency {
-            Urgency::Demand => (Standing::Used, Standing::Ahead),
+            Urgency::Demand => (Standing::Awaited, Standing::Ahead),
             Urgency::Prefetch => (Standing::Ahead, Standing::Used),
         };
         let slot = if self.cache.room(segments)? > 0 {
@@ -205,7 +219,7 @@ impl Reader<'_, '_> {
                 *residency = Residency::Flash;
                 self.cache.segments.get_mut(cluster.segments.stream)?.remove(read.cluster);
                 // A guess that failed is read again if it turns out to be needed.
-                if standing == Standing::Used {
+                if standing == Standing::Awaited {
                     self.fault.raise(error);
                 }
             }

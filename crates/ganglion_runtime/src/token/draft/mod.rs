@@ -34,10 +34,10 @@ pub(crate) struct Drafting {
 }
 
 impl Drafting {
-    pub fn new(source: Draft) -> Self {
+    pub fn new(source: Draft, streaming: bool) -> Self {
         Self {
             source,
-            pace: Pace::default(),
+            pace: Pace::new(streaming),
             grades: Vec::with_capacity(MAX_DRAFT),
             opened: false,
             passes_without: 0,

@@ -7,6 +7,9 @@ use std::time::Duration;
 
 /// How much of what has been learnt is kept from one pass to the next.
 const MEMORY: f32 = 0.95;
+/// How much more a saved pass is worth than its time when it would have read from flash, which
+/// costs energy and is shared with the rest of the device. Near the best length the speed is flat.
+const READ_PREMIUM: f32 = 2.5;
 const GRADES: usize = 5;
 
 /// How sure a guess's source was of it, from 0 to 1, in a few steps.
@@ -21,6 +24,8 @@ impl Grade {
 
 #[derive(Debug, Default)]
 pub(super) struct Pace {
+    /// Whether each pass reads from flash.
+    streaming: bool,
     /// For each grade, how many guesses were right and how many were checked.
     record: [(f32, f32); GRADES],
     /// Decayed sums over passes.
@@ -36,6 +41,10 @@ pub(super) struct Pace {
 }
 
 impl Pace {
+    pub fn new(streaming: bool) -> Self {
+        Self { streaming, ..Self::default() }
+    }
+
     /// The chance that a guess of this grade is right, given that those before it are.
     pub fn chance(&self, Grade(grade): Grade) -> f32 {
         let prior = 0.25 + 0.7 * grade as f32 / (GRADES - 1) as f32;
@@ -61,7 +70,8 @@ impl Pace {
         let spread = self.guesses_squared - guesses * self.guesses;
         let row = (self.checking_by_guesses - guesses * self.checking) / (spread + 8.0);
         let making = (self.elapsed - self.checking) / self.guesses.max(1.0);
-        chance * self.elapsed / self.tokens > row.max(0.0) + making
+        let premium = if self.streaming { READ_PREMIUM } else { 1.0 };
+        premium * chance * self.elapsed / self.tokens > row.max(0.0) + making
     }
 
     /// Takes in a pass that checked `grades`, of which the first `accepted` were right.
