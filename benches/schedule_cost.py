@@ -13,7 +13,7 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
-ARITHMETIC = {"embed", "project", "attend", "output", "predict", "cluster", "merge", "logits", "sample"}
+ARITHMETIC = {"embed", "rotations", "project", "attend", "output", "predict", "cluster", "merge", "logits", "sample"}
 
 
 def covered(spans: list[tuple[float, float]]) -> float:

@@ -8,7 +8,8 @@
 //!                                         └─► DenseCompute ───────────────────────┘
 //! ```
 //!
-//! No system waits for one that is not before it, so any executor can run them.
+//! No system waits for one that is not before it, so any executor can run them. While the whole
+//! model is in memory, `Fetch`, `Prefetch`, `SparseCompute` and `Retain` are skipped.
 
 use bevy_app::{App, Plugin};
 use bevy_ecs::{
@@ -16,7 +17,7 @@ use bevy_ecs::{
     schedule::{LogLevel, ScheduleBuildSettings, ScheduleLabel, SingleThreadedExecutor},
 };
 
-use crate::{Executor, layer, token, world};
+use crate::{Executor, executor::WhileStreaming, layer, token, world};
 
 /// Advances every live sequence by one step: a chunk of its prompt, or its next token.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, ScheduleLabel)]
@@ -117,6 +118,7 @@ fn layer_schedule() -> Schedule {
     schedule.configure_sets((
         (Attention, Predict, Lookup, (Fetch, Prefetch).chain(), Merge, Retain).chain(),
         (DenseCompute, SparseCompute).after(Lookup).before(Merge),
+        (Fetch, Prefetch, SparseCompute, Retain).in_set(WhileStreaming),
     ));
     schedule.add_systems((
         (attention::project, attention::attend, attention::add_output).chain().in_set(Attention),

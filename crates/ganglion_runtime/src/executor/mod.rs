@@ -35,12 +35,24 @@ pub enum Executor {
     MultiThreaded,
 }
 
+/// Whether some cluster is outside the hot segments.
+#[derive(Default, Resource)]
+pub(crate) struct Streaming(pub bool);
+
+/// The systems that run only while [`Streaming`]. A model in memory then has no fork in its layers.
+///
+/// This is the one run condition that the pool's executor can follow, since it knows what it means.
+#[derive(Clone, Debug, Hash, PartialEq, Eq, SystemSet)]
+pub(crate) struct WhileStreaming;
+
 /// Present when the layer schedule is to run on the pool.
 #[derive(Resource)]
 struct PoolEdges(graph::Edges);
 
 impl Executor {
     pub(crate) fn install(self, schedule: &mut Schedule, world: &mut World) {
+        world.init_resource::<Streaming>();
+        schedule.configure_sets(WhileStreaming.run_if(|streaming: Res<Streaming>| streaming.0));
         match self {
             Self::MultiThreaded => schedule.set_executor(MultiThreadedExecutor::new()),
             Self::Pool | Self::SingleThreaded => {
@@ -66,8 +78,9 @@ pub(crate) fn prepare(
     }
     build(schedule, world)?;
     if let Some(PoolEdges(edges)) = world.get_resource() {
-        let nodes = graph::nodes(schedule, edges).unwrap_or_default();
-        schedule.set_executor(parallel::PoolExecutor::new(Arc::clone(pool), nodes));
+        let graphs = [false, true]
+            .map(|streaming| graph::nodes(schedule, edges, streaming).unwrap_or_default());
+        schedule.set_executor(parallel::PoolExecutor::new(Arc::clone(pool), graphs));
         // At once, so that the executor's first build is the one that its nodes came from.
         build(schedule, world)?;
     }

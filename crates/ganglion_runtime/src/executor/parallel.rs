@@ -27,12 +27,13 @@ use bevy_ecs::{
     world::unsafe_world_cell::UnsafeWorldCell,
 };
 
-use super::{Pool, graph::Node};
+use super::{Pool, Streaming, graph::Node};
 
 pub(super) struct PoolExecutor {
     pool: Arc<Pool>,
-    /// Empty if the schedule is not the build that these were made from.
-    nodes: Vec<Node>,
+    /// The nodes while not [`Streaming`], and while so. Empty if the schedule is not the build that
+    /// these were made from.
+    graphs: [Vec<Node>; 2],
     /// How many of each node's dependencies have yet to finish in this run.
     waiting: Vec<AtomicU32>,
     initialized: bool,
@@ -40,17 +41,17 @@ pub(super) struct PoolExecutor {
 }
 
 impl PoolExecutor {
-    /// An executor for the build that `nodes` came from, which must be the next one that it is given.
-    pub fn new(pool: Arc<Pool>, nodes: Vec<Node>) -> Self {
-        let waiting = nodes.iter().map(|_| AtomicU32::new(0)).collect();
-        Self { pool, nodes, waiting, initialized: false, fallback: SingleThreadedExecutor::new() }
+    /// An executor for the build that `graphs` came from, which must be the next one that it is given.
+    pub fn new(pool: Arc<Pool>, graphs: [Vec<Node>; 2]) -> Self {
+        let waiting = graphs[1].iter().map(|_| AtomicU32::new(0)).collect();
+        Self { pool, graphs, waiting, initialized: false, fallback: SingleThreadedExecutor::new() }
     }
 }
 
 impl SystemExecutor for PoolExecutor {
     fn init(&mut self, schedule: &SystemSchedule) {
         if mem::replace(&mut self.initialized, true) {
-            self.nodes.clear();
+            self.graphs = Default::default();
         }
         self.fallback.init(schedule);
     }
@@ -62,23 +63,24 @@ impl SystemExecutor for PoolExecutor {
         skip: Option<&FixedBitSet>,
         on_error: ErrorHandler,
     ) {
-        if self.nodes.is_empty() || skip.is_some() {
+        let nodes = &self.graphs[usize::from(world.resource::<Streaming>().0)];
+        if nodes.is_empty() || skip.is_some() {
             return self.fallback.run(schedule, world, skip, on_error);
         }
         let mut roots = 0;
-        for (index, (node, waiting)) in self.nodes.iter().zip(&mut self.waiting).enumerate() {
+        for (index, (node, waiting)) in nodes.iter().zip(&mut self.waiting).enumerate() {
             *waiting.get_mut() = node.dependencies;
             roots |= u64::from(node.dependencies == 0) << index;
         }
         let run = Run {
-            executor: self,
+            pool: &self.pool,
+            nodes,
+            waiting: &self.waiting,
             // SAFETY: the systems are only run, never replaced.
             systems: Systems(unsafe { schedule.systems_mut() }.as_mut_ptr()),
             world: world.as_unsafe_world_cell(),
             on_error,
-            ends: AtomicU32::new(
-                self.nodes.iter().filter(|node| node.dependents == 0).count() as u32
-            ),
+            ends: AtomicU32::new(nodes.iter().filter(|node| node.dependents == 0).count() as u32),
             panicked: AtomicBool::new(false),
         };
         self.pool.share_systems(
@@ -99,7 +101,9 @@ struct Systems(*mut SystemWithAccess);
 unsafe impl Sync for Systems {}
 
 struct Run<'a> {
-    executor: &'a PoolExecutor,
+    pool: &'a Pool,
+    nodes: &'a [Node],
+    waiting: &'a [AtomicU32],
     systems: Systems,
     world: UnsafeWorldCell<'a>,
     on_error: ErrorHandler,
@@ -113,7 +117,7 @@ impl Run<'_> {
     fn follow(&self, mut ready: u64, offers: &AtomicU64) -> bool {
         let mut worked = false;
         while let Some(index) = self.claim(ready, offers) {
-            let node = &self.executor.nodes[index];
+            let node = &self.nodes[index];
             self.run(node);
             (worked, ready) = (true, 0);
             let mut dependents = node.dependents;
@@ -123,9 +127,8 @@ impl Run<'_> {
             while dependents != 0 {
                 let next = dependents.trailing_zeros() as usize;
                 dependents &= dependents - 1;
-                let only = self.executor.nodes[next].dependencies == 1;
-                ready |= u64::from(only || self.executor.waiting[next].fetch_sub(1, AcqRel) == 1)
-                    << next;
+                let only = self.nodes[next].dependencies == 1;
+                ready |= u64::from(only || self.waiting[next].fetch_sub(1, AcqRel) == 1) << next;
             }
         }
         worked
@@ -136,7 +139,7 @@ impl Run<'_> {
         let keep = ready != 0 && ready.trailing_zeros() < offers.load(Relaxed).trailing_zeros();
         let rest = if keep { ready & (ready - 1) } else { ready };
         if rest != 0 {
-            self.executor.pool.offer(offers, rest);
+            self.pool.offer(offers, rest);
         }
         let take_first = |offers: u64| (offers != 0).then(|| offers & (offers - 1));
         let from =

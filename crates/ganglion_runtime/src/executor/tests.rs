@@ -10,7 +10,7 @@ use std::{
 
 use bevy_ecs::prelude::*;
 
-use super::{Executor, Pool, prepare};
+use super::{Executor, Pool, Streaming, WhileStreaming, prepare};
 
 #[derive(Default, Resource)]
 struct Log(Mutex<String>);
@@ -27,9 +27,13 @@ struct Rig {
 
 impl Rig {
     fn new(threads: usize) -> Self {
+        Self::with(Executor::Pool, threads)
+    }
+
+    fn with(executor: Executor, threads: usize) -> Self {
         let (mut world, mut schedule) = (World::new(), Schedule::default());
         world.init_resource::<Log>();
-        Executor::Pool.install(&mut schedule, &mut world);
+        executor.install(&mut schedule, &mut world);
         Self { world, schedule, pool: Arc::new(Pool::new(threads)) }
     }
 
@@ -139,4 +143,18 @@ fn a_panicking_system_ends_the_run() {
     rig.schedule.add_systems(((note('a'), fail), note('b')).chain());
     assert!(panic::catch_unwind(AssertUnwindSafe(|| rig.run())).is_err());
     assert!(!rig.world.resource::<Log>().0.lock().unwrap().contains('b'));
+}
+
+#[test]
+fn streaming_systems_are_skipped_and_the_order_around_them_is_kept() {
+    for executor in [Executor::Pool, Executor::SingleThreaded] {
+        let mut rig = Rig::with(executor, 3);
+        rig.schedule.add_systems(
+            (note('a'), (note('x'), note('x')).in_set(WhileStreaming), note('b')).chain(),
+        );
+        for streaming in [false, true].repeat(100) {
+            rig.world.insert_resource(Streaming(streaming));
+            assert_eq!(rig.run(), if streaming { "axxb" } else { "ab" });
+        }
+    }
 }

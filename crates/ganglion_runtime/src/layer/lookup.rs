@@ -2,26 +2,26 @@
 
 use bevy_ecs::prelude::*;
 
+use crate::Counters;
 use crate::world::{
-    Awaited, Dense, NeuronCluster, Reader, Residency, Routes, Sparse, Standing, Step, XpuQueue,
+    Awaited, Dense, NeuronCluster, Residency, Routes, Sparse, Standing, Step, XpuQueue,
 };
 
 /// Puts hot clusters on the dense queue and streamed ones on the sparse queue, and awaits the rest.
 pub(crate) fn look_up(
     step: Step,
     routes: Res<Routes>,
-    clusters: Query<&NeuronCluster>,
-    mut reader: Reader,
+    mut clusters: Query<(&NeuronCluster, &mut Residency)>,
+    mut counters: Query<&mut Counters>,
     mut dense: Single<&mut XpuQueue, With<Dense>>,
     mut sparse: Single<&mut XpuQueue, (With<Sparse>, Without<Dense>)>,
     mut awaited: ResMut<Awaited>,
 ) -> Result {
     awaited.0.clear();
-    let mut counters = *reader.counters()?;
+    let counters = &mut *counters.get_mut(step.batch.model)?;
     for (expert, members) in step.layer()?.experts.iter().enumerate() {
         for &cluster in members.iter().filter(|_| !routes.of(expert).is_empty()) {
-            let shape = clusters.get(cluster)?.shape;
-            let (mut residency, _) = reader.cache.clusters.get_mut(cluster)?;
+            let (&NeuronCluster { shape, .. }, mut residency) = clusters.get_mut(cluster)?;
             let guessed =
                 residency.standing_mut().is_some_and(|standing| *standing == Standing::Ahead);
             let hit = residency.slot().is_some() && !guessed;
@@ -39,6 +39,5 @@ pub(crate) fn look_up(
             counters.weight_bytes += shape.extent.len;
         }
     }
-    *reader.counters()? = counters;
     Ok(())
 }

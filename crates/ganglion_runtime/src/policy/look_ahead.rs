@@ -12,8 +12,7 @@ use crate::{
     Layer, LayerSet,
     layer::{predict::live_rows, prefetch::prefetch},
     world::{
-        BAND_ROWS, CacheSegment, Choice, Compute, Guesses, LayerId, Normed, Residency, Step,
-        choose_experts,
+        BAND_ROWS, Choice, Compute, Guesses, LayerId, Normed, Residency, Step, choose_experts,
     },
 };
 
@@ -43,7 +42,6 @@ fn guess(
     step: Step,
     compute: Res<Compute>,
     normed: Res<Normed>,
-    segments: Query<&CacheSegment>,
     clusters: Query<&Residency>,
     mut guesses: ResMut<Guesses>,
     mut scratch: Local<Scratch>,
@@ -51,12 +49,6 @@ fn guess(
     guesses.clusters.clear();
     guesses.deferred = false;
     let model = step.model()?;
-    let mut classes = model.segments.iter().zip(&model.footprint.classes);
-    if classes.all(|(pair, class)| {
-        segments.get(pair.hot).is_ok_and(|hot| hot.clusters.len() == class.clusters)
-    }) {
-        return Ok(());
-    }
     let _span = compute.recorder.span("guess", step.args());
     let missing = |cluster: &Entity| matches!(clusters.get(*cluster), Ok(Residency::Flash));
     let next = LayerId(step.layer_id().0 + 1);

@@ -10,7 +10,7 @@ use bevy_ecs::prelude::*;
 use crate::{
     Layer, LayerSet, Token, TokenSet,
     layer::retain::retain,
-    world::{Heat, Model, NeuronCluster, Routes, Settings, Step},
+    world::{Heat, Model, NeuronCluster, Routes, Step},
 };
 
 /// How much of each average one token replaces.
@@ -45,14 +45,12 @@ fn score_dense_layers(models: Query<&Model>, mut clusters: Query<&mut Heat>) -> 
 /// Scores this layer's experts by the pass in which each is next expected, negated.
 fn score_experts(
     step: Step,
-    settings: Res<Settings>,
     routes: Res<Routes>,
     mut clusters: Query<(&mut Heat, &mut Frequency)>,
     mut passes: Local<f64>,
 ) -> Result {
     let layer = step.layer()?;
-    let Some(routing) = layer.spec.ffn.routing.filter(|_| step.batch.model == settings.model)
-    else {
+    let Some(routing) = layer.spec.ffn.routing else {
         return Ok(());
     };
     *passes += 1.0 / step.model()?.layers.len() as f64;

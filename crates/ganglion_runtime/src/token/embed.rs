@@ -72,9 +72,11 @@ fn read_panel<'a>(
 /// Finds each row's sines and cosines, once for all the layers.
 pub(crate) fn find_rotations(
     step: Step,
+    compute: Res<Compute>,
     settings: Res<Settings>,
     mut heads: ResMut<Heads>,
 ) -> Result {
+    let _span = compute.recorder.span("rotations", []);
     let stride = settings.plan.widths.rotations;
     let positions =
         step.batch.runs.iter().flat_map(|run| run.position..run.position + run.rows.len());

@@ -10,6 +10,7 @@ use ganglion_plan::{Shape, Widths};
 
 use crate::{
     Error,
+    executor::Streaming,
     world::{
         Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Logits, Model, Normed, Reader,
         Reserved, Residual, Routes, Settings, Sums,
@@ -28,6 +29,7 @@ pub(crate) fn resize_cache(
     models: Query<&Model>,
     caches: Query<&KvCache>,
     mut reserved: ResMut<Reserved>,
+    mut streaming: ResMut<Streaming>,
     mut reader: Reader,
 ) -> Result {
     let (plan, model) = (&settings.plan, models.get(settings.model)?);
@@ -51,6 +53,7 @@ pub(crate) fn resize_cache(
     };
     compute.recorder.counter("cache bytes", cache.min(model.footprint.whole_cache()) as f64);
 
+    streaming.0 = false;
     let classes = model.footprint.classes.iter().zip(&model.segments);
     for ((class, &pair), slots) in classes.zip(model.footprint.slots(cache)) {
         let wanted = if batch.rows() > plan.decode.rows {
@@ -65,6 +68,9 @@ pub(crate) fn resize_cache(
         reader.cache.segments.get_mut(pair.hot)?.capacity = slots - stream;
         reader.cache.rank(pair)?;
         reader.shrink(settings.model, pair)?;
+        // A draft model is always whole.
+        let whole = reader.cache.segments.get(pair.hot)?.clusters.len() == class.clusters;
+        streaming.0 |= !whole && batch.model == settings.model;
     }
     Ok(())
 }

@@ -94,10 +94,6 @@ pub(crate) struct Reader<'w, 's> {
 }
 
 impl Reader<'_, '_> {
-    pub fn counters(&mut self) -> Result<Mut<'_, Counters>> {
-        Ok(self.models.get_mut(self.batch.model)?.1)
-    }
-
     /// How many reads have yet to land.
     pub fn in_flight(&self) -> Result<usize> {
         Ok(self.models.get(self.batch.model)?.0.flash.in_flight())
