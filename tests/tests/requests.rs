@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use ganglion_model::Embedding;
 use ganglion_runtime::{Error, FinishReason, Runtime, Task};
 use ganglion_tests::{Expected, Model, Outcome, greedy, run, submit};
 
@@ -136,4 +137,58 @@ fn a_flipped_bit_is_an_error_and_never_a_token() {
 
     case.rewrite(&whole);
     case.assert_works(&mut runtime);
+}
+
+#[test]
+fn a_damaged_embedding_table_is_refused_even_when_it_stays_on_flash() {
+    let case = Case { model: Model::tiny("tiny-llama.gguf", None), ..Case::new() };
+    let Embedding::Table { extent, .. } = case.model.pack.manifest().layout.embedding else {
+        panic!("it is tied")
+    };
+    let mut damaged = case.bytes();
+    damaged[(extent.offset + extent.len) as usize - 1] ^= 1;
+    case.rewrite(&damaged);
+    for share in [0.0, 1.0] {
+        let config = case.model.config(&case.model.workload(64), share);
+        let loaded = Runtime::new(&case.model.pack, None, Arc::clone(&case.model.text), config);
+        assert!(matches!(loaded, Err(Error::Damaged { offset, .. }) if offset == extent.offset));
+    }
+}
+
+#[test]
+fn reads_that_failed_for_one_request_are_not_held_against_the_next() {
+    let case = Case::new();
+    let whole = case.bytes();
+    for seed in 0..6 {
+        let mut config = case.model.config(&case.model.workload(64), 0.5);
+        config.flash.shuffle = Some(seed);
+        let mut runtime = case.model.start(config);
+        case.rewrite(&whole[..4096]);
+        assert!(matches!(case.generate(&mut runtime), Err(Error::Read { .. })));
+        case.rewrite(&whole);
+        case.assert_works(&mut runtime);
+    }
+}
+
+#[test]
+fn a_request_that_has_no_room_waits_or_fails_alone() {
+    let case = Case::new();
+    let alone = |prompt: &[u32], count| {
+        run(&mut case.model.start_with(128, 1.0), prompt, Task::Generate(greedy(count)))
+            .unwrap()
+            .tokens
+    };
+    // The budget has four pages. The first reply needs them all in the end, or else only two.
+    for (count, both_finish) in [(88, false), (20, true)] {
+        let mut runtime = case.model.start_with(128, 0.0);
+        let (first, _) = submit(&mut runtime, &[7; 40], Task::Generate(greedy(count)));
+        assert!(runtime.step());
+        let (second, _) = submit(&mut runtime, &[9; 120], Task::Generate(greedy(8)));
+        while runtime.step() {}
+        assert_eq!(Outcome::collect(&first).unwrap().tokens, alone(&[7; 40], count));
+        match Outcome::collect(&second) {
+            Ok(second) => assert!(both_finish && second.tokens == alone(&[9; 120], 8)),
+            Err(error) => assert!(!both_finish && matches!(error, Error::NoRoom), "{error}"),
+        }
+    }
 }

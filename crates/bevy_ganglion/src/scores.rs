@@ -8,7 +8,15 @@ use crate::{Engine, Result, thread::Updates};
 
 /// A blocking iterator over the [`Logits`] of a run of positions, in order.
 ///
-/// Logits are large, so the engine waits for each to be taken. Dropping this cancels the rest.
+/// Logits are large, so the engine waits for each to be taken. Dropping this cancels the rest,
+/// and must come before the engine is used again:
+///
+/// ```compile_fail,E0505
+/// # fn wrong(mut engine: bevy_ganglion::Engine) {
+/// let scores = engine.score(&[1, 2, 3], 0);
+/// drop(engine);
+/// # }
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping the scores cancels them"]
 pub struct Scores<'engine> {
@@ -66,3 +74,8 @@ impl Iterator for Scores<'_> {
 }
 
 impl FusedIterator for Scores<'_> {}
+
+/// Makes the engine's borrow last until this is dropped, and not only until its last use.
+impl Drop for Scores<'_> {
+    fn drop(&mut self) {}
+}

@@ -13,8 +13,8 @@ use crate::{Bytes, Footprint, MAX_DRAFT, Shape, Widths};
 
 /// The context that a budget must have room for when none is asked for.
 const LEAST_CONTEXT: usize = 512;
-/// The ECS world, the I/O queues and the sampler.
-const ENGINE_BYTES: usize = 2 << 20;
+/// The ECS world and the I/O queues.
+const ENGINE_BYTES: usize = 3 << 19;
 /// What a thread touches of its stack and its allocator's arena.
 const THREAD_BYTES: usize = 192 << 10;
 /// One part in this many of a budget is left for page tables, which a cgroup counts.
@@ -232,7 +232,7 @@ impl Workload {
         let (floats, blocks) = self.widths.workspace();
         let thread = THREAD_BYTES + floats * size_of::<f32>() + blocks * size_of::<InputBlock>();
         let threads = thread.saturating_mul(self.threads.max(1));
-        (ENGINE_BYTES + Arena::SLACK_BYTES)
+        (ENGINE_BYTES + Arena::SLACK_BYTES + self.widths.sampler_bytes())
             .saturating_add(threads)
             .saturating_add(self.reserved.to_usize())
     }

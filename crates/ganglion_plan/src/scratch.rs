@@ -96,6 +96,11 @@ impl Widths {
             + (Self::BUFFERS + shape.rows / (MAX_DRAFT + 1)) * page_size()
     }
 
+    /// The most that a reply's sampler holds: a copy of the logits, and a list of candidates.
+    pub fn sampler_bytes(&self) -> usize {
+        3 * self.vocab * size_of::<f32>()
+    }
+
     /// The number of floats, and of input blocks, that one thread works in.
     pub fn workspace(&self) -> (usize, usize) {
         let cluster = TILE_ROWS * (2 * self.neurons + self.hidden);

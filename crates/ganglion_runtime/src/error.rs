@@ -14,7 +14,7 @@ pub enum Error {
     EmptyPrompt,
     /// The prompt does not fit the context.
     #[error(
-        "the prompt has {tokens} tokens, but the context holds {context}: shorten the prompt, or allow a longer context or more memory"
+        "the prompt has {tokens} tokens, but the context holds {context}, reply included: shorten the prompt, or allow a longer context or more memory"
     )]
     PromptTooLong {
         /// The length of the prompt.

@@ -98,8 +98,8 @@ fn token_schedule() -> Schedule {
     schedule.add_systems((
         (admit::end_cancelled, admit::admit).chain().in_set(Admit),
         draft::open_drafts.in_set(Draft),
-        batch::choose_rows.in_set(Batch),
-        (reserve::resize_cache, reserve::allocate.run_if(batch::is_viable)).chain().in_set(Reserve),
+        (batch::choose_rows, batch::make_room).chain_ignore_deferred().in_set(Batch),
+        (reserve::resize_cache, reserve::allocate).chain().in_set(Reserve),
         (embed::embed, embed::find_rotations).chain().in_set(Embed),
         layers::run_layers.in_set(Layers),
         logits::score_vocabulary.in_set(Logits),

@@ -92,9 +92,9 @@ fn prefetch_x86(address: *const u8, once: bool) {
     // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
     unsafe {
         if once {
-            _mm_prefetch::<_MM_HINT_NTA>(address.cast())
+            _mm_prefetch::<_MM_HINT_NTA>(address.cast());
         } else {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+            _mm_prefetch::<_MM_HINT_T0>(address.cast());
         }
     }
 }

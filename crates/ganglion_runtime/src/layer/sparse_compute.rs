@@ -35,7 +35,12 @@ pub(crate) fn compute_arrivals(
     loop {
         reader.poll()?;
         let unhindered = ffn.fault.is_raised() || reader.fetch(&awaited.0, &mut guesses)?;
-        if awaited.0.is_empty() || ffn.fault.is_raised() {
+        if ffn.fault.is_raised() {
+            // What is still in flight may fail too, and is no fault of the next request's.
+            while reader.wait()? {}
+            return Ok(());
+        }
+        if awaited.0.is_empty() {
             return Ok(());
         }
         // While reads wait for slots, free some before the device runs out of work.

@@ -8,7 +8,10 @@ use std::time::Instant;
 use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
 
-use crate::world::{Batch, Drafter, Fault, KvCache, Model, Reply, Run, Sequence, Settings};
+use crate::{
+    Error,
+    world::{Batch, Drafter, Fault, KvCache, Ledger, Reply, Run, Sequence},
+};
 
 /// Whether the step has rows, and nothing has gone wrong with it.
 pub(crate) fn is_viable(batch: Res<Batch>, fault: Res<Fault>) -> bool {
@@ -25,8 +28,7 @@ pub(crate) struct Pending {
 
 /// Fills the batch for the draft model while it is drafting, and otherwise for the main one.
 pub(crate) fn choose_rows(
-    settings: Res<Settings>,
-    models: Query<&Model>,
+    ledger: Ledger,
     sequences: Query<(Entity, &Sequence, &KvCache, AnyOf<(&Reply, &Drafter)>)>,
     mut batch: ResMut<Batch>,
     mut pending: Local<Vec<Pending>>,
@@ -51,32 +53,51 @@ pub(crate) fn choose_rows(
     // Replies that are streaming come before prompts.
     pending.sort_unstable_by_key(|pending| (pending.end - pending.position, pending.sequence));
 
+    let settings = &*ledger.settings;
     let Batch { model, runs, tokens, outputs, started } = &mut *batch;
     (*model, *started) =
         (settings.draft.filter(|_| drafting).unwrap_or(settings.model), Instant::now());
     runs.clear();
     tokens.clear();
     outputs.clear();
-    let allowance = allowance(&settings, &models, models.get(*model)?, &pending)?;
+    let (footprint, kv_page) = (
+        &ledger.models.get(settings.model)?.footprint,
+        ledger.models.get(*model)?.footprint.kv_page,
+    );
+    let spare_cache = footprint.whole_cache() - footprint.least_cache();
+    // What the step may take in all, by leaving the cache its least.
+    let mut free = ledger.free().saturating_sub(footprint.least_cache());
+
     for &Pending { sequence, position, end, first_output } in &*pending {
+        let (_, Sequence { tokens: all, drafted, .. }, kv, _) = sequences.get(sequence)?;
         let shape = |rows: usize| Shape {
             rows: tokens.len() + rows,
             outputs: outputs.len() + (position + rows).saturating_sub(first_output.max(position)),
         };
-        let fits = |rows: &usize| {
-            let shape = shape(*rows);
-            shape.rows <= settings.max_rows
-                && settings.plan.widths.step_bytes(shape.union(settings.plan.decode)) <= allowance
+        // Activations may take what nothing else wants, or else a third of the cache.
+        let fits = |&rows: &usize| {
+            let (left, bytes) = (
+                free.saturating_sub(kv.pages_short(rows) * kv_page),
+                ledger.step_bytes(shape(rows)),
+            );
+            bytes <= left
+                && (settings.plan.decode.holds(shape(rows))
+                    || bytes <= (left / 3).max(left.saturating_sub(spare_cache)))
         };
-        let most = (1..=(end - position).min(settings.max_rows)).take_while(fits).count();
-        let drafted = sequences.get(sequence)?.1.drafted > 0;
-        let rows = match most {
+        let wanted = end - position;
+        let rows = if *drafted > 0 {
             // Guesses are checked all at once.
-            _ if drafted && runs.is_empty() => end - position,
-            most if most == 0 || (drafted && most < end - position) => continue,
-            most => (end - position).div_ceil((end - position).div_ceil(most)),
+            Some(wanted).filter(fits)
+        } else {
+            let most = (1..=wanted.min(settings.max_rows.saturating_sub(tokens.len())))
+                .take_while(fits)
+                .last();
+            most.map(|most| wanted.div_ceil(wanted.div_ceil(most)))
         };
+        let Some(rows) = rows else { continue };
+
         let shape = shape(rows);
+        free -= kv.pages_short(rows) * kv_page;
         runs.push(Run {
             sequence,
             position,
@@ -84,26 +105,29 @@ pub(crate) fn choose_rows(
             outputs: outputs.len()..shape.outputs,
         });
         outputs.extend((shape.rows - (shape.outputs - outputs.len())) as u32..shape.rows as u32);
-        tokens.extend(&sequences.get(sequence)?.1.tokens[position..][..rows]);
+        tokens.extend(&all[position..][..rows]);
     }
     Ok(())
 }
 
-/// How much the step's activations may take: what nothing else wants, or else a third of the cache.
-fn allowance(
-    settings: &Settings,
-    models: &Query<&Model>,
-    running: &Model,
-    pending: &[Pending],
-) -> Result<usize> {
-    let footprint = &models.get(settings.model)?.footprint;
-    let growth = pending.iter().map(|pending| {
-        running.footprint.kv_cache(pending.end - pending.position) + running.footprint.kv_page
-    });
-    let free =
-        settings.plan.pool.saturating_sub(models.iter().map(Model::kv_bytes).chain(growth).sum());
-    let spare = free
-        .saturating_sub(footprint.whole_cache())
-        .max(free.saturating_sub(footprint.least_cache()) / 3);
-    Ok(spare.max(settings.plan.widths.step_bytes(settings.plan.decode)))
+/// If no live sequence had room for a row, frees the KV caches that are only kept to save time.
+/// Failing that, it ends the request that has the least to lose.
+pub(crate) fn make_room(
+    mut commands: Commands,
+    batch: Res<Batch>,
+    replies: Query<(Entity, &Reply)>,
+    dispensable: Query<Entity, (With<Sequence>, Without<Reply>)>,
+) {
+    if !batch.runs.is_empty() {
+        return;
+    }
+    let Some((youngest, reply)) =
+        replies.iter().min_by_key(|(_, reply)| reply.usage.generated_tokens)
+    else {
+        return;
+    };
+    if dispensable.is_empty() {
+        reply.fail(commands.entity(youngest), Error::NoRoom);
+    }
+    dispensable.iter().for_each(|sequence| commands.entity(sequence).despawn());
 }

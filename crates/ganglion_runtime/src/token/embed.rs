@@ -1,14 +1,15 @@
 //! Embed: from tokens and positions to the first layer's input.
 
-use std::io;
-
 use bevy_ecs::prelude::*;
-use ganglion_flash::{ALIGN, Arena, Flash, Read, Slot};
+use ganglion_flash::ALIGN;
 use ganglion_kernels::{Matrix, PANEL_ROWS};
 
 use crate::{
     Counters,
-    world::{Compute, EmbeddingTable, Fault, FlashQueue, Heads, Residual, Settings, Step, matrix},
+    world::{
+        Compute, EmbeddingTable, Fault, FlashQueue, Heads, Residual, Settings, Step, matrix,
+        read_now,
+    },
 };
 
 /// Starts each row of the residual stream as its token's embedding.
@@ -39,7 +40,7 @@ pub(crate) fn embed(
                 let size = tensor.format.panel_bytes(hidden);
                 let offset = extent.offset + tensor.offset + (token / PANEL_ROWS * size) as u64;
                 let before = flash.bytes_read();
-                match read_panel(flash, &queue.arena, slot, offset, size) {
+                match read_now(flash, &queue.arena, (slot, size + ALIGN), (offset, size)) {
                     Ok(panel) => kernels.matrix_row(
                         Matrix::new(tensor.format, hidden, panel),
                         token % PANEL_ROWS,
@@ -53,20 +54,6 @@ pub(crate) fn embed(
         row.iter_mut().for_each(|value| *value *= model.architecture.embedding_scale);
     }
     Ok(())
-}
-
-fn read_panel<'a>(
-    flash: &mut Flash,
-    arena: &Arena,
-    buffer: &'a mut Option<Slot>,
-    offset: u64,
-    len: usize,
-) -> io::Result<&'a [u8]> {
-    let slot =
-        buffer.take().or_else(|| arena.slot(len + ALIGN)).ok_or(io::ErrorKind::OutOfMemory)?;
-    flash.submit(Read { id: 0, offset, len, slot })?;
-    let landed = flash.wait().ok_or(io::ErrorKind::Interrupted)?;
-    landed.result.map(|()| buffer.insert(landed.slot).bytes())
 }
 
 /// Finds each row's sines and cosines, once for all the layers.

@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 use crate::{
     Cancel, Layer,
     executor::prepare,
-    world::{Batch, Compute, CurrentLayer, Fault, LayerId, Model},
+    world::{Batch, Compute, CurrentLayer, Drafter, Fault, LayerId, Model},
 };
 
 /// Runs each layer in turn. If every sequence is cancelled on the way, it empties the batch.
@@ -23,8 +23,11 @@ pub(crate) fn run_layers(world: &mut World) -> Result {
             world.resource::<Fault>().raise(error);
         }
         for layer in (0..layers).map(LayerId) {
-            let cancelled =
-                |sequence| world.get::<Cancel>(sequence).is_some_and(Cancel::is_cancelled);
+            let cancelled = |sequence| {
+                let owner =
+                    world.get::<Drafter>(sequence).map_or(sequence, |drafter| drafter.target);
+                world.get::<Cancel>(owner).is_some_and(Cancel::is_cancelled)
+            };
             if world.resource::<Batch>().runs.iter().all(|run| cancelled(run.sequence)) {
                 return world.resource_mut::<Batch>().runs.clear();
             }

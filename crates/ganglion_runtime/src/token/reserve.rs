@@ -12,8 +12,8 @@ use crate::{
     Error,
     executor::Streaming,
     world::{
-        Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Logits, Model, Normed, Reader,
-        Reserved, Residual, Routes, Settings, Sums,
+        Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Ledger, Logits, Model, Normed,
+        Reader, Reserved, Residual, Routes, Settings, Sums,
     },
 };
 
@@ -23,34 +23,25 @@ const DECODE_STREAM_BYTES: usize = 10 << 20;
 /// Sets each segment's capacity for this step, and evicts what no longer fits.
 pub(crate) fn resize_cache(
     batch: Res<Batch>,
-    settings: Res<Settings>,
+    ledger: Ledger,
     compute: Res<Compute>,
-    fault: Res<Fault>,
-    models: Query<&Model>,
     caches: Query<&KvCache>,
     mut reserved: ResMut<Reserved>,
     mut streaming: ResMut<Streaming>,
     mut reader: Reader,
 ) -> Result {
-    let (plan, model) = (&settings.plan, models.get(settings.model)?);
-    let mut kv_bytes: usize = models.iter().map(Model::kv_bytes).sum();
+    let (settings, plan) = (&ledger.settings, &ledger.settings.plan);
+    let (model, running) = (ledger.models.get(settings.model)?, ledger.models.get(batch.model)?);
+    let mut free = ledger.free();
     for run in &batch.runs {
-        kv_bytes += caches.get(run.sequence)?.pages_short(run.rows.len())
-            * models.get(batch.model)?.footprint.kv_page;
+        free -= caches.get(run.sequence)?.pages_short(run.rows.len()) * running.footprint.kv_page;
     }
-    let cache_beside = |shape: Shape| {
-        let left = plan.pool.checked_sub(kv_bytes + plan.widths.step_bytes(shape));
-        left.filter(|&left| left >= model.footprint.least_cache())
-    };
     // A prompt's chunks keep their activations from one to the next, if there is still room.
     let needed = batch.shape().union(plan.decode);
-    let keep =
-        needed != plan.decode && reserved.now.holds(needed) && cache_beside(reserved.now).is_some();
+    let room = ledger.step_bytes(reserved.now) + model.footprint.least_cache() <= free;
+    let keep = needed.rows > plan.decode.rows && reserved.now.holds(needed) && room;
     reserved.next = if keep { reserved.now } else { needed };
-    let Some(cache) = cache_beside(reserved.next) else {
-        fault.raise(Error::NoRoom);
-        return Ok(());
-    };
+    let cache = free - ledger.step_bytes(reserved.next);
     compute.recorder.counter("cache bytes", cache.min(model.footprint.whole_cache()) as f64);
 
     streaming.0 = false;
@@ -69,7 +60,7 @@ pub(crate) fn resize_cache(
         reader.cache.rank(pair)?;
         reader.shrink(settings.model, pair)?;
         // A draft model is always whole.
-        let whole = reader.cache.segments.get(pair.hot)?.clusters.len() == class.clusters;
+        let whole = reader.cache.segments.get(pair.hot)?.len() == class.clusters;
         streaming.0 |= !whole && batch.model == settings.model;
     }
     Ok(())

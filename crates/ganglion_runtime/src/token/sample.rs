@@ -7,10 +7,8 @@ use bevy_ecs::prelude::*;
 
 use super::draft::Drafting;
 use crate::{
-    Counters, FinishReason, Update,
-    world::{
-        Batch, Compute, Drafter, Fault, KvCache, Logits, Reply, Sequence, Settings, Step, Writer,
-    },
+    Counters, Error, FinishReason, Update,
+    world::{Batch, Compute, Fault, KvCache, Logits, Reply, Sequence, Settings, Step, Writer},
 };
 
 /// Fails the batch's sequences if anything went wrong, and otherwise counts their rows as cached.
@@ -18,23 +16,20 @@ pub(crate) fn settle(
     mut commands: Commands,
     mut batch: ResMut<Batch>,
     mut fault: ResMut<Fault>,
-    mut sequences: Query<(&mut KvCache, Option<&Drafter>)>,
+    mut caches: Query<&mut KvCache>,
     replies: Query<&Reply>,
 ) -> Result {
     let Some(error) = fault.take() else {
         for run in &batch.runs {
-            sequences.get_mut(run.sequence)?.0.advance(run.rows.len());
+            caches.get_mut(run.sequence)?.advance(run.rows.len());
         }
         return Ok(());
     };
     for run in batch.runs.drain(..) {
-        let drafter = sequences.get(run.sequence)?.1;
-        if drafter.is_some() {
-            commands.entity(run.sequence).despawn();
-        }
-        let owner = drafter.map_or(run.sequence, |drafter| drafter.target);
-        if let Ok(reply) = replies.get(owner) {
-            reply.fail(commands.entity(owner), error.clone());
+        match replies.get(run.sequence) {
+            Ok(reply) => reply.fail(commands.entity(run.sequence), error.clone()),
+            // A reply can do without its drafts.
+            Err(_) => commands.entity(run.sequence).despawn(),
         }
     }
     Ok(())
@@ -52,6 +47,10 @@ pub(crate) fn send_logits(
     for run in &step.batch.runs {
         let Ok((sequence, kv, mut reply)) = sequences.get_mut(run.sequence) else { continue };
         let rows = logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start);
+        if rows.clone().flatten().any(|logit| !logit.is_finite()) {
+            reply.fail(commands.entity(run.sequence), Error::NotFinite);
+            continue;
+        }
         let mut updates = (run.first_output()..)
             .zip(rows)
             .map(|(position, row)| Update::Logits { position, logits: row.to_vec() });

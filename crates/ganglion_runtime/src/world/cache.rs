@@ -3,12 +3,12 @@
 //! Policies write [`Heat`] and nothing else. However they score, the segments keep to their
 //! capacity and a slot that is leased is not reused.
 
-use std::{cmp::Ordering, mem};
+use std::{cmp::Reverse, mem};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Slot;
 
-use super::{CacheSegment, Heat, Residency, SegmentPair, Standing};
+use super::{CacheSegment, Heat, Member, Residency, SegmentPair, Standing};
 
 type Clusters<'w, 's> = Query<'w, 's, (&'static mut Residency, &'static Heat)>;
 
@@ -22,10 +22,7 @@ impl Cache<'_, '_> {
     /// How many more slots the pair may hold. It is negative if they hold too many.
     pub fn room(&self, pair: SegmentPair) -> Result<isize> {
         let segments = self.segments.get_many([pair.hot, pair.stream])?;
-        Ok(segments
-            .iter()
-            .map(|segment| segment.capacity as isize - segment.clusters.len() as isize)
-            .sum())
+        Ok(segments.iter().map(|segment| segment.capacity as isize - segment.len() as isize).sum())
     }
 
     /// Frees the slot of the streamed cluster with the weakest claim, if that is no more than `most`.
@@ -34,32 +31,28 @@ impl Cache<'_, '_> {
     /// more misses than slots would never get into the cache.
     pub fn evict(&mut self, pair: SegmentPair, most: Standing) -> Result<Option<Slot>> {
         let [mut hot, mut stream] = self.segments.get_many_mut([pair.hot, pair.stream])?;
-        let claims =
-            stream.clusters.iter().filter_map(|&cluster| match self.clusters.get(cluster) {
-                Ok((Residency::Streamed(slot, standing), heat))
-                    if *standing <= most && !slot.is_leased() =>
-                {
-                    Some((*standing, (cluster, heat.0)))
-                }
-                _ => None,
-            });
+        let claims = claims(&self.clusters, &stream).filter(|&(standing, _)| standing <= most);
         let Some((standing, weakest)) =
-            claims.min_by(|a, b| a.0.cmp(&b.0).then(by_heat(&a.1, &b.1)))
+            claims.min_by_key(|&(standing, member)| (standing, Reverse(member)))
         else {
             return Ok(None);
         };
-        let rival = (standing == Standing::Used).then(|| coldest(&self.clusters, &hot)).flatten();
+        let rival =
+            (standing == Standing::Used).then(|| coldest(&self.clusters, &mut hot)).flatten();
         let victim = match rival {
-            Some(rival)
-                if by_heat(&rival, &weakest).is_lt() && !is_leased(&self.clusters, rival.0) =>
-            {
-                transfer(&mut self.clusters, weakest.0, [&mut stream, &mut hot], Residency::Hot)?;
-                hot.remove(rival.0);
-                rival.0
+            Some(rival) if rival > weakest && !is_leased(&self.clusters, rival.cluster) => {
+                hot.remove(rival.cluster);
+                transfer(
+                    &mut self.clusters,
+                    weakest.cluster,
+                    [&mut stream, &mut hot],
+                    Residency::Hot,
+                )?;
+                rival.cluster
             }
             _ => {
-                stream.remove(weakest.0);
-                weakest.0
+                stream.remove(weakest.cluster);
+                weakest.cluster
             }
         };
         Ok(take_slot(&mut self.clusters.get_mut(victim)?.0))
@@ -68,45 +61,42 @@ impl Cache<'_, '_> {
     /// Fills the hot segment with the hottest clusters in memory, and no more than it may hold.
     pub fn rank(&mut self, pair: SegmentPair) -> Result {
         let [mut hot, mut stream] = self.segments.get_many_mut([pair.hot, pair.stream])?;
+        hot.stale = true;
         loop {
-            let candidates =
-                stream.clusters.iter().filter_map(|&cluster| match self.clusters.get(cluster) {
-                    Ok((Residency::Streamed(_, Standing::Ranked), heat)) => Some((cluster, heat.0)),
-                    _ => None,
-                });
-            let hottest = candidates.max_by(by_heat);
-            let overfull = hot.clusters.len() > hot.capacity;
-            if hottest.is_none() && !overfull {
+            while hot.len() > hot.capacity
+                && let Some(coldest) = coldest(&self.clusters, &mut hot)
+            {
+                let demote = |slot| Residency::Streamed(slot, Standing::Ranked);
+                transfer(&mut self.clusters, coldest.cluster, [&mut hot, &mut stream], demote)?;
+            }
+            let ranked = claims(&self.clusters, &stream)
+                .filter(|&(standing, _)| standing == Standing::Ranked);
+            let Some(hottest) = ranked.map(|(_, member)| member).min() else { return Ok(()) };
+            if hot.len() == hot.capacity
+                && coldest(&self.clusters, &mut hot).is_none_or(|coldest| coldest <= hottest)
+            {
                 return Ok(());
             }
-            if let Some((cluster, _)) = hottest.filter(|_| hot.clusters.len() < hot.capacity) {
-                transfer(&mut self.clusters, cluster, [&mut stream, &mut hot], Residency::Hot)?;
-                continue;
-            }
-            match coldest(&self.clusters, &hot) {
-                Some(coldest)
-                    if overfull
-                        || hottest.is_some_and(|hottest| by_heat(&hottest, &coldest).is_gt()) =>
-                {
-                    let demote = |slot| Residency::Streamed(slot, Standing::Ranked);
-                    transfer(&mut self.clusters, coldest.0, [&mut hot, &mut stream], demote)?;
-                }
-                _ => return Ok(()),
-            }
+            transfer(&mut self.clusters, hottest.cluster, [&mut stream, &mut hot], Residency::Hot)?;
         }
     }
 }
 
-fn by_heat(a: &(Entity, f64), b: &(Entity, f64)) -> Ordering {
-    a.1.total_cmp(&b.1)
+/// The clusters of a stream segment that have landed and are not in use.
+fn claims<'a>(
+    clusters: &'a Clusters,
+    stream: &'a CacheSegment,
+) -> impl Iterator<Item = (Standing, Member)> + 'a {
+    stream.clusters().filter_map(|cluster| match clusters.get(cluster) {
+        Ok((Residency::Streamed(slot, standing), &Heat(heat))) if !slot.is_leased() => {
+            Some((*standing, Member { cluster, heat }))
+        }
+        _ => None,
+    })
 }
 
-fn coldest(clusters: &Clusters, segment: &CacheSegment) -> Option<(Entity, f64)> {
-    segment
-        .clusters
-        .iter()
-        .filter_map(|&cluster| Some((cluster, clusters.get(cluster).ok()?.1.0)))
-        .min_by(by_heat)
+fn coldest(clusters: &Clusters, segment: &mut CacheSegment) -> Option<Member> {
+    segment.coldest(|cluster| clusters.get(cluster).map_or(f64::MIN, |(_, heat)| heat.0))
 }
 
 fn is_leased(clusters: &Clusters, cluster: Entity) -> bool {
@@ -120,11 +110,11 @@ fn transfer(
     [from, to]: [&mut CacheSegment; 2],
     place: impl FnOnce(Slot) -> Residency,
 ) -> Result {
-    let (mut residency, _) = clusters.get_mut(cluster)?;
+    let (mut residency, heat) = clusters.get_mut(cluster)?;
     *residency =
         place(take_slot(&mut residency).ok_or("a cluster that is not in memory cannot be moved")?);
     from.remove(cluster);
-    to.clusters.push(cluster);
+    to.insert(cluster, heat.0);
     Ok(())
 }
 

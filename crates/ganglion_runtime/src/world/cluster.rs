@@ -44,7 +44,7 @@ pub(crate) enum Residency {
     Reading(Standing),
     /// In the stream segment, until another read takes the slot.
     Streamed(Slot, Standing),
-    /// In the hot segment, which reads never take from.
+    /// In the hot segment, until a hotter cluster takes its place.
     Hot(Slot),
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, sync::Arc};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
-use ganglion_flash::{Arena, Flash, Landed, Read};
+use ganglion_flash::{Arena, Flash, Landed, Read, Slot};
 use ganglion_model::{Extent, checksum};
 use ganglion_trace::Timestamp;
 
@@ -40,11 +40,31 @@ impl FlashQueue {
         expected: Option<u32>,
     ) -> Result<(), Error> {
         let bytes = outcome.map_err(|cause| self.read_error(cause))?;
-        if expected.is_some_and(|expected| checksum(bytes) != expected) {
-            return Err(Error::Damaged { pack: self.pack.clone(), offset: extent.offset });
-        }
-        Ok(())
+        expected.map_or(Ok(()), |expected| self.compare(extent, checksum(bytes), expected))
     }
+
+    pub fn compare(&self, extent: Extent, checksum: u32, expected: u32) -> Result<(), Error> {
+        if checksum == expected {
+            Ok(())
+        } else {
+            Err(Error::Damaged { pack: self.pack.clone(), offset: extent.offset })
+        }
+    }
+}
+
+/// Reads `len` bytes at `offset` from an idle device and waits for them. They go into `buffer`,
+/// which is given a slot of `slot_bytes` if it has none.
+pub(crate) fn read_now<'a>(
+    flash: &mut Flash,
+    arena: &Arena,
+    (buffer, slot_bytes): (&'a mut Option<Slot>, usize),
+    (offset, len): (u64, usize),
+) -> io::Result<&'a [u8]> {
+    let slot =
+        buffer.take().or_else(|| arena.slot(slot_bytes)).ok_or(io::ErrorKind::OutOfMemory)?;
+    flash.submit(Read { id: 0, offset, len, slot })?;
+    let landed = flash.wait().ok_or(io::ErrorKind::Interrupted)?;
+    landed.result.map(|()| buffer.insert(landed.slot).bytes())
 }
 
 /// A place in the device's queue. These entities are spawned once and reused.
@@ -104,7 +124,7 @@ impl Reader<'_, '_> {
     pub fn fetch(&mut self, awaited: &[Entity], guesses: &mut Guesses) -> Result<bool> {
         let (mut unhindered, mut landed) = (true, true);
         for &cluster in awaited {
-            unhindered &= self.start(cluster, Urgency::Demand)?;
+            unhindered = unhindered && self.start(cluster, Urgency::Demand)?;
             landed &= self.cache.clusters.get(cluster)?.0.slot().is_some();
         }
         while unhindered
@@ -151,8 +171,9 @@ impl Reader<'_, '_> {
         counters.prefetches += u64::from(urgency == Urgency::Prefetch);
         let (number, started) = (queue.submitted, self.compute.recorder.now());
         self.requests.get_mut(request)?.0 = Some(PendingRead { cluster, urgency, number, started });
-        self.cache.segments.get_mut(segments.stream)?.clusters.push(cluster);
-        *self.cache.clusters.get_mut(cluster)?.0 = Residency::Reading(standing);
+        let (mut residency, heat) = self.cache.clusters.get_mut(cluster)?;
+        self.cache.segments.get_mut(segments.stream)?.insert(cluster, heat.0);
+        *residency = Residency::Reading(standing);
         Ok(true)
     }
 
@@ -215,7 +236,7 @@ impl Reader<'_, '_> {
                 *residency = Residency::Flash;
                 self.cache.segments.get_mut(cluster.segments.stream)?.remove(read.cluster);
                 // A guess that failed is read again if it turns out to be needed.
-                if standing == Standing::Awaited {
+                if read.urgency == Urgency::Demand {
                     self.fault.raise(error);
                 }
             }

@@ -4,12 +4,12 @@ use std::{io, sync::Arc};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Flash, Landed, Options, Read, Slot};
-use ganglion_model::{Embedding, Extent, Manifest, Pack};
+use ganglion_model::{Checksum, Embedding, Extent, Manifest, Pack};
 use ganglion_plan::{Footprint, head_page};
 
 use super::{
-    CacheSegment, EmbeddingTable, Fixed, FlashExtent, FlashQueue, Hot, IoRequest, LayerId, Model,
-    ModelLayer, NeuronCluster, Residency, SegmentPair, Stream, model::floats,
+    CacheSegment, EmbeddingTable, Fixed, FlashExtent, FlashQueue, Heat, Hot, IoRequest, LayerId,
+    Model, ModelLayer, NeuronCluster, Residency, SegmentPair, Stream, model::floats, read_now,
 };
 use crate::{Config, Counters, Error};
 
@@ -44,7 +44,15 @@ pub(crate) fn load(
                 read_one(&mut queue, &footprint, extent, checksum)?,
             ))
         }
-        Embedding::Table { extent, tensor, .. } => {
+        Embedding::Table { extent, tensor, checksum } => {
+            let piece = layout.clusters().next().map_or(extent, |cluster| cluster.extent);
+            check_in_pieces(
+                &mut queue,
+                footprint.slot_bytes(piece),
+                piece.padded_len(),
+                extent,
+                checksum,
+            )?;
             let flash = Box::new(open(pack, Options { depth: 1, ..config.flash.clone() })?);
             Some(EmbeddingTable::OnFlash { tensor, extent, flash, slot: None })
         }
@@ -77,7 +85,8 @@ pub(crate) fn load(
     }
 
     let final_norm = floats(layout.final_norm, fixed.bytes());
-    let segment = CacheSegment { capacity: 1, ..CacheSegment::new(fixed.capacity(), 0) };
+    let mut segment = CacheSegment::new(fixed.capacity(), 0);
+    segment.capacity = 1;
     let model = Model {
         architecture: architecture.clone(),
         footprint,
@@ -106,7 +115,7 @@ fn spawn_cluster(world: &mut World, cluster: NeuronCluster, slot: Option<Slot>) 
     };
     let entity = world.spawn((cluster, place, slot.map_or(Residency::Flash, Residency::Hot))).id();
     if let Some(mut hot) = hot.and_then(|hot| world.get_mut::<CacheSegment>(hot)) {
-        hot.clusters.push(entity);
+        hot.insert(entity, Heat::default().0);
         hot.capacity += 1;
     }
     entity
@@ -124,6 +133,25 @@ fn read_one(
     checksum: u32,
 ) -> Result<Slot, Error> {
     Ok(read_all(queue, footprint, &[(extent, checksum)])?.remove(0))
+}
+
+/// Checks an extent that stays on flash, through one of the slots that clusters will use.
+fn check_in_pieces(
+    queue: &mut FlashQueue,
+    slot_bytes: usize,
+    piece: u64,
+    extent: Extent,
+    expected: u32,
+) -> Result<(), Error> {
+    let (mut buffer, mut sum) = (None, Checksum::default());
+    for start in (0..extent.len).step_by(piece as usize) {
+        let read = (extent.offset + start, piece.min(extent.len - start) as usize);
+        match read_now(&mut queue.flash, &queue.arena, (&mut buffer, slot_bytes), read) {
+            Ok(bytes) => sum.update(bytes),
+            Err(cause) => return Err(queue.read_error(cause)),
+        }
+    }
+    queue.compare(extent, sum.finish(), expected)
 }
 
 /// Reads each extent into a new slot and checks it, keeping the device's queue full.

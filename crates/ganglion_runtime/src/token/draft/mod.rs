@@ -73,12 +73,16 @@ pub(crate) fn open_drafts(
     settings: Res<Settings>,
     models: Query<&Model>,
     mut targets: Query<(Entity, &mut Sequence, &mut Drafting, &Reply, &Writer), Without<Drafter>>,
-    mut drafters: Query<(&mut Sequence, &mut KvCache, &mut Drafter)>,
+    mut drafters: Query<(Entity, &mut Sequence, &mut KvCache, &mut Drafter)>,
 ) -> Result {
-    for (.., mut drafter) in &mut drafters {
-        if !targets.contains(drafter.target) {
-            (drafter.target, drafter.chance) = (Entity::PLACEHOLDER, None);
-        }
+    // One whose reply is over is kept for the next, which may share its prefix.
+    let mut idle = drafters.iter_mut().filter(|(.., drafter)| !targets.contains(drafter.target));
+    if let Some((.., mut kept)) = idle.next() {
+        (kept.target, kept.chance) = (Entity::PLACEHOLDER, None);
+    }
+    for (entity, .., mut surplus) in idle {
+        surplus.target = entity;
+        commands.entity(entity).despawn();
     }
     for (target, mut sequence, mut drafting, reply, writer) in &mut targets {
         if reply.decode_from.is_none() || std::mem::replace(&mut drafting.opened, true) {
@@ -105,7 +109,7 @@ pub(crate) fn open_drafts(
             .iter_mut()
             .filter(|(.., drafter)| [target, Entity::PLACEHOLDER].contains(&drafter.target));
         let drafter = Drafter { target, chance: Some(1.0) };
-        if let Some((mut own, mut kv, mut old)) =
+        if let Some((_, mut own, mut kv, mut old)) =
             usable.max_by_key(|(.., drafter)| drafter.target == target)
         {
             let reusable = own.reusable(&kv, &sequence.tokens);
