@@ -102,6 +102,14 @@ pub struct Plan {
     pub holds_model: bool,
 }
 
+impl Plan {
+    /// How much of a model's clusters to read at the start: all, or what leaves a prompt some room.
+    pub fn first_cache(&self, model: &Footprint) -> usize {
+        let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(LEAST_CONTEXT)) };
+        self.pool.saturating_sub(self.widths.step_bytes(self.decode) + kv)
+    }
+}
+
 impl Workload {
     /// Running a model that may not have been converted yet, on one thread.
     pub fn of_manifest(manifest: &Manifest, kv: KvFormat) -> Self {

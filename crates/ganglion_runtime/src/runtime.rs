@@ -67,7 +67,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Reads the fixed weights of `pack`, and all the rest if the plan has room for them.
+    /// Reads the fixed weights of `pack`, and as many clusters as the plan has room for.
     ///
     /// A `draft` model must share the vocabulary of `text`.
     ///

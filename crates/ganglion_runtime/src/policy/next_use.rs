@@ -42,7 +42,8 @@ fn score_dense_layers(models: Query<&Model>, mut clusters: Query<&mut Heat>) -> 
     Ok(())
 }
 
-/// Scores this layer's experts by the pass in which each is next expected, negated.
+/// Scores this layer's experts by the pass in which each is next expected, negated. Those that
+/// were loaded at the start are thus kept until the first prompt has reached them.
 fn score_experts(
     step: Step,
     routes: Res<Routes>,

@@ -78,11 +78,7 @@ pub(crate) enum Standing {
 }
 
 /// How much the retention policy wants a cluster kept. Only the order matters.
-#[derive(Clone, Component, Copy, Debug)]
+///
+/// It is zero until the cluster's layer has first been scored.
+#[derive(Clone, Component, Copy, Debug, Default)]
 pub(crate) struct Heat(pub f64);
-
-impl Default for Heat {
-    fn default() -> Self {
-        Self(f64::MIN)
-    }
-}

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Flash, Landed, Options, Read, Slot};
-use ganglion_model::{Checksum, Embedding, Extent, Manifest, Pack};
+use ganglion_model::{Checksum, Cluster, Embedding, Extent, Layout, Manifest, Pack};
 use ganglion_plan::{Footprint, head_page};
 
 use super::{
@@ -64,10 +64,11 @@ pub(crate) fn load(
             stream: world.spawn((CacheSegment::new(class.slot_bytes, class.clusters), Stream)).id(),
         })
         .collect();
-    let whole = is_draft || config.plan.holds_model;
-    let extents =
-        layout.clusters().filter(|_| whole).map(|cluster| (cluster.extent, cluster.checksum));
-    let mut slots = read_all(&mut queue, &footprint, &extents.collect::<Vec<_>>())?.into_iter();
+    let cache = if is_draft { usize::MAX } else { config.plan.first_cache(&footprint) };
+    let first = first_clusters(layout, &footprint, cache);
+    let extents: Vec<_> = first.iter().map(|cluster| (cluster.extent, cluster.checksum)).collect();
+    let slots = read_all(&mut queue, &footprint, &extents)?;
+    let mut slots = first.iter().zip(slots).peekable();
 
     let (mut layers, mut kv_offset) = (Vec::new(), 0);
     for (index, (&spec, layout)) in architecture.layers.iter().zip(&layout.layers).enumerate() {
@@ -79,7 +80,9 @@ pub(crate) fn load(
                 .class_of(shape.extent)
                 .expect("the footprint has a class for each cluster");
             let cluster = NeuronCluster { layer: LayerId(index), shape, segments: segments[class] };
-            layer.experts[shape.expert].push(spawn_cluster(world, cluster, slots.next()));
+            let slot =
+                slots.next_if(|(first, _)| first.extent == shape.extent).map(|(_, slot)| slot);
+            layer.experts[shape.expert].push(spawn_cluster(world, cluster, slot));
         }
         layers.push(layer);
     }
@@ -104,6 +107,27 @@ pub(crate) fn load(
         entity.insert(table);
     }
     Ok(entity.id())
+}
+
+/// The clusters that fill a `cache` of this size at the start, in the order of the pack: the same
+/// share of each layer. A prompt needs nearly all of them, and so has that much less to wait for.
+fn first_clusters<'a>(layout: &'a Layout, footprint: &Footprint, cache: usize) -> Vec<&'a Cluster> {
+    let mut ranked = Vec::new();
+    for layer in &layout.layers {
+        let place = |(index, cluster)| (index as f32 / layer.clusters.len() as f32, cluster);
+        ranked.extend(layer.clusters.iter().enumerate().map(place));
+    }
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut room: Vec<usize> = footprint.slots(cache).collect();
+    let mut first = Vec::new();
+    for (_, cluster) in ranked {
+        if let Some(class) = footprint.class_of(cluster.extent).filter(|&class| room[class] > 0) {
+            room[class] -= 1;
+            first.push(cluster);
+        }
+    }
+    first.sort_by_key(|cluster| cluster.extent.offset);
+    first
 }
 
 /// Spawns a cluster: in its hot segment if it has been read, and otherwise on flash.
