@@ -23,6 +23,7 @@ mod chrome;
 mod log;
 mod record;
 mod recorder;
+pub mod recording;
 
 pub use record::Timestamp;
 pub use recorder::{Recorder, Span};

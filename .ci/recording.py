@@ -1,0 +1,123 @@
+"""Check the recording format against NumPy itself, in both directions.
+
+usage: recording.py COPY_RECORDING    the built example of that name
+       recording.py --fixture FILE    writes the sample that the Rust tests keep as version1.npz
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, Any]
+HEADER = {
+    "format": "ganglion recording",
+    "version": 1,
+    "model": 'tiny "é"',
+    "hidden": 2,
+    "output_bytes": 5 << 30,
+    "first_cache_bytes": 8192,
+}
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        sys.exit(f"recording: {message}")
+
+
+def header(**changes: object) -> Any:
+    text = json.dumps(HEADER | changes, ensure_ascii=False, separators=(",", ":"))
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def sample() -> Arrays:
+    """A prompt of two rows, a step that only resizes the cache, and an abandoned one."""
+    columns: dict[str, dict[str, list[Any]]] = {
+        "<i8": {
+            "layer_experts": [1, 3],
+            "layer_active": [0, 2],
+            "layer_fixed_bytes": [10, 20],
+            "cluster_layer": [0, 1, 1, 1],
+            "cluster_expert": [0, 0, 1, 2],
+            "cluster_bytes": [100, 200, 200, 200],
+            "cluster_slot_bytes": [4096] * 4,
+            "cluster_class": [0, 1, 1, 1],
+            "step_cache_bytes": [-1, 6 << 30, 0],
+            "step_row_offsets": [0, 2, 2, 3],
+            "step_record_offsets": [0, 2, 2, 3],
+            "row_token": [2**32 - 1, -1, 0],
+            "record_choice_offsets": [0, 0, 2, 3],
+            "record_next_score_offsets": [0, 6, 6, 6],
+            "record_score_offsets": [0, 0, 6, 6],
+            "record_input_offsets": [0, 0, 4, 4],
+        },
+        "bool": {"step_decode": [False, False, True]},
+        "<u4": {
+            "row_sequence": [7] * 3,
+            "row_position": [0, 1, 2],
+            "choice_row": [1, 1, 0],
+            "choice_expert": [2, 0, 0],
+        },
+        "<f4": {
+            "choice_weight": [0.75, 0.25, 1],
+            "next_scores": [1, 2, 3, 4, 5, 6],
+            "scores": [0.5] * 6,
+            "inputs": [-1, 1, -2, 2],
+        },
+    }
+    arrays = {name: np.array(values, dtype) for dtype, group in columns.items() for name, values in group.items()}
+    return {"header": header()} | arrays
+
+
+def main(program: str, folder: Path) -> None:
+    def copy(arrays: Arrays, save: Any = np.savez) -> str:
+        """What the program says when it copies `arrays` to out.rec."""
+        save(folder / "in.npz", **arrays)
+        done = subprocess.run([program, folder / "in.npz", folder / "out.rec"], capture_output=True, text=True)
+        require(done.returncode in (0, 1), f"a crash: {done.stderr}")
+        return done.stderr
+
+    expected = sample()
+    widened = {name: array.astype(float if array.dtype.kind == "f" else int) for name, array in expected.items()}
+    for arrays in expected, widened | {"notes": np.eye(2)}:
+        require(copy(arrays) == "", "a file that NumPy saved was refused")
+        with np.load(folder / "out.rec") as copied:
+            require(set(copied) == set(expected), f"the arrays are {list(copied)}")
+            for name, array in expected.items():
+                require(copied[name].dtype == array.dtype and np.array_equal(copied[name], array), f"{name} differs")
+
+    require("savez_compressed" in copy(expected, np.savez_compressed), "compression is not refused by name")
+    require("neither a recording" in copy({"weights": np.eye(2)}), "another archive is not refused")
+    require("version 2" in copy({"header": header(version=2)}), "a newer version is not refused")
+    mistakes: list[tuple[str, Any, str]] = [
+        ("choice_expert", [3, 0, 0], "expert 3 of 3"),
+        ("choice_row", [1, 0, 0], "row order"),
+        ("choice_row", [1.0, 1.0, 0.0], "integers"),
+        ("cluster_layer", [0, 1, 1, 2], "cluster 3"),
+        ("cluster_class", [0, 1, 1, 2**40], "class"),
+        ("layer_experts", [1, 2**40], "no cluster"),
+        ("step_row_offsets", [0, 2**60, 2, 3], "step_row_offsets"),
+        ("step_row_offsets", [0, 2, 1, 3], "from 2 to 1"),
+        ("step_record_offsets", [0, 3, 3, 3], "more than the model's 2 layers"),
+        ("record_input_offsets", [0, 1, 4, 4], "1 inputs"),
+        ("row_token", [0, -2, 0], "-2"),
+        ("row_position", [0, 1], "too short"),
+        ("inputs", [0.0] * 5, "too many"),
+        ("scores", np.ones((2, 3)), "one-dimensional"),
+    ]
+    for name, values, message in mistakes:
+        said = copy(expected | {name: np.array(values)})
+        require(message in said, f"with {name} = {values}: {said or 'accepted'}")
+    print(f"NumPy {np.__version__} and Ganglion read each other's recordings")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--fixture":
+        np.savez(sys.argv[2], **sample())
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(sys.argv[1], Path(scratch))

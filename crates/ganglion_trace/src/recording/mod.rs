@@ -1,0 +1,166 @@
+//! Which clusters each token needed: record a run once, and replay it under many policies.
+//!
+//! A [`RecordingWriter`] streams a run into a file that `numpy.load` opens. [`Recording::open`]
+//! reads that file, or a route trace in CSV. `docs/recording-format.md` describes both.
+//!
+//! ```
+//! use ganglion_trace::recording::*;
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("run.npz");
+//! let cluster = |expert| ClusterShape { layer: 0, expert, bytes: 900, slot_bytes: 1024, class: 0 };
+//! let geometry = Geometry {
+//!     model: "two experts".into(),
+//!     hidden: 64,
+//!     layers: vec![LayerShape { experts: 2, active: 1, fixed_bytes: 4096 }],
+//!     clusters: vec![cluster(0), cluster(1)],
+//!     output_bytes: 8192,
+//!     first_cache_bytes: None,
+//! };
+//! let mut writer = RecordingWriter::create(&path, &geometry)?;
+//! writer.begin_step(&[Row { sequence: 0, position: 0, token: Some(7) }], true, None)?;
+//! writer.layer(&[Choice { row: 0, expert: 1, weight: 1.0 }], &[], &[], &[])?;
+//! writer.finish()?;
+//!
+//! assert_eq!(Recording::open(&path)?.steps[0].layers[0].choices[0].expert, 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod check;
+mod disk;
+mod error;
+mod format;
+mod npy;
+mod reader;
+mod route_csv;
+mod writer;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use error::Problem;
+pub use error::RecordingError;
+pub use writer::RecordingWriter;
+
+/// A whole run. In one that was [opened](Self::open), every index is in range and every array has
+/// the length that its documentation gives.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recording {
+    /// The model's shapes and sizes.
+    pub geometry: Geometry,
+    /// The passes through the model, in order.
+    pub steps: Vec<Step>,
+}
+
+impl Recording {
+    /// Reads a recording or a route trace in CSV, which it tells apart by their content.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, RecordingError> {
+        let path = path.as_ref();
+        Self::read(path).map_err(|problem| problem.at(path))
+    }
+
+    fn read(path: &Path) -> Result<Self, Problem> {
+        let mut file = File::open(path).map_err(Problem::Read)?;
+        let mut bytes = Vec::new();
+        (&mut file).take(4096).read_to_end(&mut bytes).map_err(Problem::Read)?;
+        if bytes.starts_with(b"PK\x03\x04") {
+            return reader::read(file);
+        }
+        route_csv::recognize(&bytes)?;
+        file.read_to_end(&mut bytes).map_err(Problem::Read)?;
+        route_csv::read(&bytes)
+    }
+}
+
+/// All that a cache needs to know of a model, without its weights.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Geometry {
+    /// The model's name, which may be any text.
+    pub model: String,
+    /// The width of a router's input, or 0 if it is not known.
+    pub hidden: usize,
+    /// At least one.
+    pub layers: Vec<LayerShape>,
+    /// In the order of the pack. Each expert of a mixture has at least one.
+    pub clusters: Vec<ClusterShape>,
+    /// The fixed weights outside the layers.
+    pub output_bytes: u64,
+    /// The size of the cache that was filled at load. With `None` it started empty.
+    pub first_cache_bytes: Option<u64>,
+}
+
+/// One layer of a [`Geometry`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayerShape {
+    /// How many experts it has. A dense layer has one.
+    pub experts: usize,
+    /// How many of them a token chooses, or 0 in a dense layer.
+    pub active: usize,
+    /// Its weights that always stay in memory.
+    pub fixed_bytes: u64,
+}
+
+/// One cluster of a [`Geometry`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClusterShape {
+    /// An index into [`Geometry::layers`].
+    pub layer: usize,
+    /// The expert that it is, or is a slice of.
+    pub expert: usize,
+    /// What a miss reads from flash. Never 0.
+    pub bytes: u64,
+    /// What it takes of the cache: `bytes` or more.
+    pub slot_bytes: u64,
+    /// Clusters of a class share slots. Less than the number of clusters.
+    pub class: usize,
+}
+
+/// One pass of a batch through the model.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    /// The batch. A step without rows only changes `cache_bytes`.
+    pub rows: Vec<Row>,
+    /// Whether it counts as decode rather than prefill.
+    pub decode: bool,
+    /// The size that the cache had during the step, if it is known.
+    pub cache_bytes: Option<u64>,
+    /// One for each layer from the first. Fewer than the model's if the step was abandoned.
+    pub layers: Vec<LayerRecord>,
+}
+
+/// One token of a [`Step`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row {
+    /// The conversation that it belongs to.
+    pub sequence: u32,
+    /// Its place in that sequence.
+    pub position: u32,
+    /// Its id, if it is known.
+    pub token: Option<u32>,
+}
+
+/// What one layer's router saw and chose in a [`Step`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LayerRecord {
+    /// By row, best first. A row may have none, and has at most [`LayerShape::active`], or one in
+    /// a dense layer.
+    pub choices: Vec<Choice>,
+    /// The next layer's router on this layer's input: `[rows][next layer's experts]`, or empty.
+    pub next_scores: Vec<f32>,
+    /// This layer's router: `[rows][experts]`, or empty.
+    pub scores: Vec<f32>,
+    /// The router's input: `[rows][hidden]`, or empty.
+    pub inputs: Vec<f32>,
+}
+
+/// An expert that a row needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    /// An index into [`Step::rows`].
+    pub row: u32,
+    /// Less than [`LayerShape::experts`].
+    pub expert: u32,
+    /// The expert's share of the row's output, or NaN if it is not known.
+    pub weight: f32,
+}

@@ -1,0 +1,187 @@
+//! Reads format 1. The columns are read side by side, so each value is in memory only once.
+
+use std::fs::File;
+
+use rawzip::{CompressionMethod, FileReader, ZipArchive, ZipReader, ZipVerifier};
+use serde_json::Value;
+
+use super::error::{Problem, ensure};
+use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS, UNKNOWN};
+use super::npy::Array;
+use super::{Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step, check};
+
+type Entry<'a> = Array<ZipVerifier<ZipReader<&'a FileReader>>>;
+
+pub(super) fn read(file: File) -> Result<Recording, Problem> {
+    let size = file.metadata().map_err(Problem::Read)?.len();
+    let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
+    let archive = ZipArchive::from_file(file, &mut buffer).map_err(broken)?;
+
+    let mut found = vec![None; COLUMNS.len()];
+    let mut entries = archive.entries(&mut buffer);
+    while let Some(entry) = entries.next_entry().map_err(broken)? {
+        let path = entry.file_path();
+        let name = path.as_bytes().strip_suffix(b".npy");
+        if let Some(index) = COLUMNS.iter().position(|it| Some(it.0.as_bytes()) == name) {
+            if entry.compression_method() != CompressionMethod::STORE {
+                return Err(Problem::Compressed);
+            }
+            found[index] = Some(entry.wayfinder());
+        }
+    }
+    let open = |index: usize| {
+        let (name, dtype) = COLUMNS[index];
+        let place = found[index].ok_or_else(|| Problem::Damaged(format!("it lacks `{name}`")))?;
+        let entry = archive.get_entry(place).map_err(broken)?;
+        let size = place.compressed_size_hint().min(size);
+        Array::open(name, dtype, entry.verifying_reader(entry.reader()), size)
+            .map_err(Problem::Damaged)
+    };
+
+    found[Column::Header as usize].ok_or(Problem::Foreign)?;
+    let header = header(open(Column::Header as usize)?)?;
+    let arrays = (0..COLUMNS.len()).map(open).collect::<Result<_, _>>()?;
+    Columns { arrays, reached: [0; COLUMNS.len()] }.recording(header).map_err(Problem::Damaged)
+}
+
+fn broken(error: rawzip::Error) -> Problem {
+    Problem::Damaged(format!("its archive is cut short or broken ({error})"))
+}
+
+/// The version is looked at first, since a later one may have other fields and arrays.
+fn header(mut array: Entry) -> Result<Header, Problem> {
+    let bytes: Result<Vec<u8>, _> = (0..array.left()).map(|_| array.integer()).collect();
+    let bytes = array.finish().and(bytes).map_err(Problem::Damaged)?;
+    let json: Value = serde_json::from_slice(&bytes).map_err(|_| Problem::Foreign)?;
+    match json["version"].as_u64() {
+        _ if json["format"] != format::NAME => Err(Problem::Foreign),
+        Some(version) if version > format::VERSION => Err(Problem::Version(version)),
+        Some(format::VERSION) => serde_json::from_value(json)
+            .map_err(|error| Problem::Damaged(format!("in its header, {error}"))),
+        _ => Err(Problem::Damaged("its header has no valid version".into())),
+    }
+}
+
+struct Columns<'a> {
+    arrays: Vec<Entry<'a>>,
+    /// The last value read from each array of offsets.
+    reached: [usize; COLUMNS.len()],
+}
+
+impl Columns<'_> {
+    fn recording(mut self, header: Header) -> Result<Recording, String> {
+        let geometry = self.geometry(header)?;
+        check::geometry(&geometry)?;
+        for (offsets, _) in STEP_OFFSETS.into_iter().chain(RECORD_OFFSETS) {
+            let name = COLUMNS[offsets as usize].0;
+            ensure!(self.integer::<i64>(offsets)? == 0, "`{name}` does not start at 0");
+        }
+        let steps = (0..self.left(Column::StepDecode))
+            .map(|index| self.step(&geometry).map_err(|error| format!("in step {index}, {error}")))
+            .collect::<Result<_, _>>()?;
+        self.arrays[Column::Header as usize + 1..].iter_mut().try_for_each(Array::finish)?;
+        Ok(Recording { geometry, steps })
+    }
+
+    fn geometry(&mut self, header: Header) -> Result<Geometry, String> {
+        let layers = self.repeat(self.left(Column::LayerExperts), |this| {
+            Ok(LayerShape {
+                experts: this.integer(Column::LayerExperts)?,
+                active: this.integer(Column::LayerActive)?,
+                fixed_bytes: this.integer(Column::LayerFixedBytes)?,
+            })
+        })?;
+        let clusters = self.repeat(self.left(Column::ClusterLayer), |this| {
+            Ok(ClusterShape {
+                layer: this.integer(Column::ClusterLayer)?,
+                expert: this.integer(Column::ClusterExpert)?,
+                bytes: this.integer(Column::ClusterBytes)?,
+                slot_bytes: this.integer(Column::ClusterSlotBytes)?,
+                class: this.integer(Column::ClusterClass)?,
+            })
+        })?;
+        let Header { model, hidden, output_bytes, first_cache_bytes, .. } = header;
+        Ok(Geometry { model, hidden, layers, clusters, output_bytes, first_cache_bytes })
+    }
+
+    fn step(&mut self, geometry: &Geometry) -> Result<Step, String> {
+        let decode = self.integer::<u8>(Column::StepDecode)? != 0;
+        let cache_bytes = self.optional(Column::StepCacheBytes)?;
+        let [rows, records] = self.runs(STEP_OFFSETS)?;
+        let rows = self.repeat(rows, |this| {
+            Ok(Row {
+                sequence: this.integer(Column::RowSequence)?,
+                position: this.integer(Column::RowPosition)?,
+                token: this.optional(Column::RowToken)?,
+            })
+        })?;
+        let layers = (0..records).map(|index| self.record(geometry, rows.len(), index));
+        let layers = layers.collect::<Result<_, _>>()?;
+        Ok(Step { rows, decode, cache_bytes, layers })
+    }
+
+    fn record(&mut self, of: &Geometry, rows: usize, index: usize) -> Result<LayerRecord, String> {
+        let [choices, next_scores, scores, inputs] = self.runs(RECORD_OFFSETS)?;
+        let choices = self.repeat(choices, |this| {
+            Ok(Choice {
+                row: this.integer(Column::ChoiceRow)?,
+                expert: this.integer(Column::ChoiceExpert)?,
+                weight: this.arrays[Column::ChoiceWeight as usize].float()?,
+            })
+        })?;
+        check::layer(
+            (&of.layers, of.hidden),
+            rows,
+            index,
+            &choices,
+            [next_scores, scores, inputs],
+        )?;
+        let mut floats = |column, len| self.repeat(len, |it| it.arrays[column as usize].float());
+        Ok(LayerRecord {
+            choices,
+            next_scores: floats(Column::NextScores, next_scores)?,
+            scores: floats(Column::Scores, scores)?,
+            inputs: floats(Column::Inputs, inputs)?,
+        })
+    }
+
+    /// The length of the next run of each column, which has that many values left.
+    fn runs<const N: usize>(&mut self, of: [(Column, Column); N]) -> Result<[usize; N], String> {
+        let mut runs = [0; N];
+        for (run, (offsets, values)) in runs.iter_mut().zip(of) {
+            let end: usize = self.integer(offsets)?;
+            let start = std::mem::replace(&mut self.reached[offsets as usize], end);
+            *run = end.checked_sub(start).filter(|&run| run <= self.left(values)).ok_or_else(
+                || format!("`{}` goes from {start} to {end}", COLUMNS[offsets as usize].0),
+            )?;
+        }
+        Ok(runs)
+    }
+
+    fn repeat<T>(
+        &mut self,
+        len: usize,
+        mut read: impl FnMut(&mut Self) -> Result<T, String>,
+    ) -> Result<Vec<T>, String> {
+        let mut values = Vec::new();
+        ensure!(values.try_reserve_exact(len).is_ok(), "{len} values do not fit in memory");
+        for _ in 0..len {
+            values.push(read(self)?);
+        }
+        Ok(values)
+    }
+
+    fn optional<T: TryFrom<i64>>(&mut self, column: Column) -> Result<Option<T>, String> {
+        let (value, name) = (self.integer(column)?, COLUMNS[column as usize].0);
+        let known = (value != UNKNOWN).then(|| T::try_from(value));
+        known.transpose().map_err(|_| format!("`{name}` holds {value}, out of range"))
+    }
+
+    fn integer<T: TryFrom<i128>>(&mut self, column: Column) -> Result<T, String> {
+        self.arrays[column as usize].integer()
+    }
+
+    fn left(&self, column: Column) -> usize {
+        self.arrays[column as usize].left()
+    }
+}
