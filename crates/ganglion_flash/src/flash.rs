@@ -135,6 +135,12 @@ impl Flash {
         self.bytes_read
     }
 
+    /// How many reads landed later than [`Options::simulate`] called for, because the real storage
+    /// was slower. If many did, timings are that storage's and not the model's.
+    pub fn late_reads(&self) -> u64 {
+        self.device.late_reads()
+    }
+
     /// The back end in use, which is never [`Backend::Auto`].
     pub fn backend(&self) -> Backend {
         self.backend

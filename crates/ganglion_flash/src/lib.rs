@@ -29,6 +29,7 @@ mod device;
 mod flash;
 mod measure;
 mod memory;
+mod model;
 mod options;
 mod random;
 mod read;
@@ -37,6 +38,7 @@ mod source;
 pub use flash::{Flash, slot_bytes};
 pub use measure::measure;
 pub use memory::{Arena, Lease, Pages, Slot, page_size};
+pub use model::{FlashModel, InvalidModel};
 pub use options::{Backend, Fallback, Options};
 pub use read::{Landed, Read, Refusal, Refused};
 

@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use crate::FlashModel;
+
 /// How to [open](crate::Flash::open) a file. Name the fields that matter, and take the rest from
 /// `..Default::default()`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,16 +15,29 @@ pub struct Options {
     /// How many threads [`Backend::Threads`] starts, if the depth has work for them. The default
     /// is 4.
     pub readers: usize,
+    /// The core that those threads keep to, where the system allows it. By default they roam.
+    pub reader_core: Option<usize>,
     /// Whether to bypass the page cache where the file allows it. The default is to.
     pub direct: bool,
     /// A seed for holding landed reads back and releasing them in random order. This is slow, and
     /// is for testing that nothing depends on the order.
     pub shuffle: Option<u64>,
+    /// Slower storage to imitate. The real bytes are read, and land in order, no sooner than the
+    /// model says. See [`Flash::late_reads`](crate::Flash::late_reads).
+    pub simulate: Option<FlashModel>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { backend: Backend::Auto, depth: 64, readers: 4, direct: true, shuffle: None }
+        Self {
+            backend: Backend::Auto,
+            depth: 64,
+            readers: 4,
+            reader_core: None,
+            direct: true,
+            shuffle: None,
+            simulate: None,
+        }
     }
 }
 

@@ -2,9 +2,12 @@
 //!
 //! A [`Workload`] says what is to be run. It knows the least budget that would do, and turns any
 //! larger one into a [`Plan`], which the runtime keeps to.
+//!
+//! A [`DeviceProfile`] says how fast a machine's flash and memory are.
 
 mod budget;
 mod bytes;
+mod device;
 mod footprint;
 mod machine;
 mod plan;
@@ -12,6 +15,7 @@ mod scratch;
 
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
+pub use device::{DeviceProfile, Origin, ProfileError};
 pub use footprint::{Footprint, SlotClass, head_page};
 pub use machine::MachineMemory;
 pub use plan::{Breakdown, Plan, PlanError, Workload};

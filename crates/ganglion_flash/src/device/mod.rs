@@ -1,16 +1,19 @@
 //! The back ends: things that take transfers, and give them back finished.
 //!
-//! A device can wrap another, as [`Shuffle`] does, to change when or how its transfers land.
+//! A device can wrap another, as [`Shuffle`] and [`Simulated`] do, to change when its transfers land.
 
 mod shuffle;
+mod simulated;
 mod threads;
 mod transfer;
 #[cfg(target_os = "linux")]
 mod uring;
 
 use std::io;
+use std::time::Instant;
 
 use shuffle::Shuffle;
+use simulated::Simulated;
 use threads::Threads;
 pub(crate) use transfer::Transfer;
 
@@ -31,6 +34,11 @@ pub(crate) trait Device: Send + Sync {
 
     /// Blocks until a transfer finishes, unless the device holds none. All have been flushed.
     fn wait(&mut self) -> Option<Transfer>;
+
+    /// How many transfers have landed later than a simulation called for.
+    fn late_reads(&self) -> u64 {
+        0
+    }
 }
 
 /// The device that `options` ask for, and which back end it turned out to be.
@@ -50,8 +58,11 @@ pub(crate) fn open(
     };
     let (mut device, backend): (Box<dyn Device>, _) = match ring {
         Some(ring) => (ring, Backend::IoUring),
-        None => (Box::new(Threads::new(source, options.depth, options.readers)?), Backend::Threads),
+        None => (Box::new(Threads::new(source, options)?), Backend::Threads),
     };
+    if let Some(model) = options.simulate.clone() {
+        device = Box::new(Simulated::new(device, options.depth, model, Instant::now()));
+    }
     if let Some(seed) = options.shuffle {
         device = Box::new(Shuffle::new(device, options.depth, seed));
     }

@@ -57,4 +57,8 @@ impl Device for Shuffle {
         self.gather(|inner| inner.wait());
         self.release()
     }
+
+    fn late_reads(&self) -> u64 {
+        self.inner.late_reads()
+    }
 }

@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::{Device, Transfer};
+use crate::Options;
 use crate::source::Source;
 
 const STACK_BYTES: usize = 64 << 10;
@@ -22,13 +23,20 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    pub fn new(source: &Source, depth: usize, count: usize) -> io::Result<Self> {
+    pub fn new(source: &Source, options: &Options) -> io::Result<Self> {
+        let &Options { depth, readers: count, reader_core: core, .. } = options;
         // Declared first so that, on an early return too, it is dropped after the channels.
         let mut readers = Vec::with_capacity(count);
         let (work, inbox) = bounded(depth);
         let (outbox, finished) = bounded(depth);
         for index in 0..count {
-            readers.push(Reader::spawn(index, source.try_clone()?, inbox.clone(), outbox.clone())?);
+            readers.push(Reader::spawn(
+                index,
+                core,
+                source.try_clone()?,
+                inbox.clone(),
+                outbox.clone(),
+            )?);
         }
         let queued = Vec::with_capacity(depth);
         Ok(Self { queued, outstanding: 0, work, finished, _readers: readers })
@@ -62,12 +70,16 @@ struct Reader(Option<JoinHandle<()>>);
 impl Reader {
     fn spawn(
         index: usize,
+        core: Option<usize>,
         source: Source,
         inbox: Receiver<Transfer>,
         outbox: Sender<Transfer>,
     ) -> io::Result<Self> {
         let builder = thread::Builder::new().name(format!("flash reader {index}"));
         let thread = builder.stack_size(STACK_BYTES).spawn(move || {
+            if let Some(core) = core {
+                keep_to(core);
+            }
             for mut transfer in inbox {
                 while !transfer.is_finished() {
                     let (offset, memory) = transfer.next_piece(source.piece_bytes());
@@ -88,3 +100,18 @@ impl Drop for Reader {
         _ = self.0.take().map(JoinHandle::join);
     }
 }
+
+/// Pins the calling thread. One that the system will not pin still reads.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn keep_to(core: usize) {
+    use rustix::thread::{CpuSet, sched_setaffinity};
+
+    if core < CpuSet::MAX_CPU {
+        let mut cores = CpuSet::new();
+        cores.set(core);
+        _ = sched_setaffinity(None, &cores);
+    }
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+fn keep_to(_core: usize) {}

@@ -15,6 +15,8 @@ pub(super) const MAX_RETRIES: u32 = 1000;
 
 pub(crate) struct Transfer {
     id: u64,
+    /// For a device that wraps another to know the transfer by, since ids need not differ.
+    pub ticket: u64,
     buffer: Buffer,
     /// The aligned offset in the file of the buffer's first byte.
     base: u64,
@@ -32,7 +34,17 @@ impl Transfer {
     pub fn new(id: u64, offset: u64, len: usize, buffer: Buffer) -> Self {
         let lead = (offset % ALIGN as u64) as usize;
         let (base, wanted) = (offset - lead as u64, lead..lead + len);
-        Self { id, buffer, base, wanted, filled: 0, bytes_read: 0, retries: 0, error: None }
+        Self {
+            id,
+            ticket: 0,
+            buffer,
+            base,
+            wanted,
+            filled: 0,
+            bytes_read: 0,
+            retries: 0,
+            error: None,
+        }
     }
 
     /// The offset in the file and the memory for the next piece, of `max_len` bytes at most.
@@ -44,6 +56,11 @@ impl Transfer {
     /// The offset in the file of the next piece.
     pub fn position(&self) -> u64 {
         self.base + self.filled as u64
+    }
+
+    /// The size of the aligned blocks around the wanted bytes.
+    pub fn padded_len(&self) -> u64 {
+        self.wanted.end.next_multiple_of(ALIGN) as u64
     }
 
     /// Takes in what came of reading the piece.
@@ -99,13 +116,19 @@ pub(super) fn is_transient(error: &io::Error) -> bool {
 }
 
 #[cfg(test)]
+impl Transfer {
+    pub fn example(id: u64, offset: u64, len: usize) -> Self {
+        let slot = crate::Arena::new(1 << 20).unwrap().slot(1 << 16).unwrap();
+        Self::new(id, offset, len, slot.into_buffer().unwrap())
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Arena;
 
     fn transfer(offset: u64, len: usize) -> Transfer {
-        let slot = Arena::new(1 << 20).unwrap().slot(1 << 16).unwrap();
-        Transfer::new(0, offset, len, slot.into_buffer().unwrap())
+        Transfer::example(0, offset, len)
     }
 
     fn piece(transfer: &mut Transfer) -> (u64, usize) {

@@ -76,10 +76,6 @@ impl Claim {
     pub fn len(&self) -> usize {
         self.range.len()
     }
-
-    pub fn populate(&self) {
-        self.arena.mapping.populate(self.range.clone());
-    }
 }
 
 impl Drop for Claim {

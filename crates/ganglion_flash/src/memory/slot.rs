@@ -47,12 +47,6 @@ impl Slot {
         Arc::strong_count(&self.view.claim) > 1
     }
 
-    /// Makes the slot resident now, where the system can. Otherwise the first read into it does, and
-    /// with io_uring that happens on the thread that flushes.
-    pub fn populate(&self) {
-        self.view.claim.populate();
-    }
-
     /// Takes the slot for writing, unless it is leased.
     pub(crate) fn into_buffer(mut self) -> Result<Buffer, Self> {
         // Unlike a look at the count, this orders the last lease's reads before our writes.

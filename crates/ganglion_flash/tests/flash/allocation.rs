@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use ganglion_flash::{Options, Read};
 
-use crate::support::{Fixture, KIB, MIB};
+use crate::support::{Fixture, KIB, MIB, simulated};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -33,7 +33,7 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn submitting_polling_and_leasing_allocate_nothing() {
     let fixture = Fixture::new(MIB);
-    for options in fixture.every_way() {
+    for options in fixture.every_way().into_iter().chain([simulated(Options::default())]) {
         let mut flash = fixture.open(Options { depth: 8, ..options });
         let mut slots: Vec<_> = (0..8).map(|_| fixture.arena.slot(64 * KIB).unwrap()).collect();
 

@@ -2,10 +2,11 @@
 
 #![expect(unsafe_code, reason = "these tests ask the kernel what no safe call does")]
 
-use std::thread;
+use std::{fs, thread};
 
 use ganglion_flash::{Backend, Fallback, Options, page_size};
 use rustix::fs::{Advice, fadvise, fcntl_getfl};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::support::{Fixture, KIB, MIB, skip};
 
@@ -89,6 +90,31 @@ fn a_batch_that_the_kernel_refuses_lands_as_errors_beside_the_reads_it_took() {
         assert!(landed[0].slot.bytes() == &fixture.bytes[..MIB]);
         assert_eq!(landed[1].result.as_ref().unwrap_err().raw_os_error(), Some(libc::EPERM));
     });
+}
+
+#[test]
+fn readers_keep_to_their_core_and_read_all_the_same_without_it() {
+    let fixture = Fixture::new(64 * KIB);
+    let allowed = sched_getaffinity(None).unwrap();
+    let core = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap();
+    if allowed.count() == 1 {
+        return skip("a second core");
+    }
+    let pinned_readers = || {
+        let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+        let statuses = tasks.flat_map(|task| fs::read_to_string(task.path().join("status")));
+        let pinned = format!("Cpus_allowed_list:\t{core}\n");
+        statuses.filter(|it| it.contains("flash reader") && it.contains(&pinned)).count()
+    };
+    // Every reader lives to the end, since one that was joined can linger in `/proc`.
+    let mut open = Vec::new();
+    for (core, pinned) in [(usize::MAX, 0), (CpuSet::MAX_CPU - 1, 0), (core, 1)] {
+        let one = Options { backend: Backend::Threads, readers: 1, ..Default::default() };
+        let mut flash = fixture.open(Options { reader_core: Some(core), ..one });
+        assert_eq!(fixture.fetch(&mut flash, 3, 9000).bytes(), &fixture.bytes[3..9003]);
+        assert_eq!(pinned_readers(), pinned);
+        open.push(flash);
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{hint, iter, thread};
 
 use ganglion_flash::{Flash, Options, Read, Refusal};
 
-use crate::support::{Fixture, KIB, MIB};
+use crate::support::{Fixture, KIB, MIB, simulated};
 
 const READS: usize = 16;
 const LEN: usize = 128 * KIB;
@@ -109,6 +109,17 @@ fn a_shuffled_order_depends_on_the_seed_alone() {
     for options in fixture.every_way() {
         assert_eq!(order(&options, 1), first);
         assert_ne!(order(&options, 2), first);
+    }
+}
+
+#[test]
+fn a_simulated_device_lands_the_files_bytes_in_order() {
+    let fixture = Fixture::new(READS * LEN);
+    for options in fixture.every_way() {
+        let mut flash = fixture.open(simulated(options));
+        submit_all(&fixture, &mut flash);
+        assert!(poll_all(&fixture, &mut flash).is_sorted());
+        assert!(fixture.fetch(&mut flash, 5, LEN).bytes() == &fixture.bytes[5..][..LEN]);
     }
 }
 

@@ -64,11 +64,9 @@ fn resident_memory_follows_the_live_slots() {
 }
 
 #[test]
-fn a_slot_is_resident_once_populated() {
+fn a_slot_costs_nothing_until_it_is_read_into() {
     let slot = Arena::new(MIB).unwrap().slot(SLOT).unwrap();
     assert_eq!(resident_bytes(slot.bytes().as_ptr(), SLOT), 0);
-    slot.populate();
-    assert_eq!(resident_bytes(slot.bytes().as_ptr(), SLOT), SLOT);
 }
 
 #[test]

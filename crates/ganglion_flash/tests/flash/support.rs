@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::time::Duration;
 
-use ganglion_flash::{Arena, Backend, Flash, Options, Read, Slot};
+use ganglion_flash::{Arena, Backend, Flash, FlashModel, Options, Read, Slot};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -68,6 +69,11 @@ impl Fixture {
         landed.result.unwrap();
         landed.slot
     }
+}
+
+/// `options`, for a simulated device that no disk keeps up with.
+pub fn simulated(options: Options) -> Options {
+    Options { simulate: Some(FlashModel::new(Duration::ZERO, [(1, u64::MAX)]).unwrap()), ..options }
 }
 
 /// Says that a check could not be made here. CI must make them all.

@@ -1,0 +1,45 @@
+//! Making a profile of the machine at hand.
+
+use std::{fs::File, io, time::Duration};
+
+use ganglion_flash::{ALIGN, Flash, FlashModel, Options, measure};
+
+use super::{DeviceProfile, Origin};
+
+const READ_KIB: [usize; 7] = [4, 16, 64, 256, 512, 1024, 4096];
+/// The most that the reads in flight take of memory. It is enough to keep any drive busy.
+const IN_FLIGHT_BYTES: usize = 64 << 20;
+
+impl DeviceProfile {
+    /// Measures the storage under `file` with random reads, for `each` at every size from 4 KiB
+    /// to 4 MiB and once more for the latency. `command` is recorded as what was run.
+    ///
+    /// The file should be written throughout and larger than the drive's own cache, as a pack is.
+    /// `memory_bandwidth` is in bytes a second.
+    ///
+    /// # Errors
+    ///
+    /// If the file is under 4 MiB, or a read fails.
+    pub fn measure(
+        file: &File,
+        name: impl Into<String>,
+        command: impl Into<String>,
+        memory_bandwidth: f64,
+        each: Duration,
+    ) -> io::Result<Self> {
+        let mut flash = Flash::open(file, 0, file.metadata()?.len(), Options::default())?;
+        let mut table = Vec::new();
+        // The largest go first, so that a file that is too small is refused at once.
+        for bytes in READ_KIB.into_iter().rev().map(|kib| kib << 10) {
+            let rate = measure(&mut flash, bytes, IN_FLIGHT_BYTES / bytes, each)?;
+            table.push((bytes as u64, (rate / 1e5).ceil() as u64 * 100_000));
+        }
+        let queue = FlashModel::new(Duration::ZERO, table.clone()).map_err(io::Error::other)?;
+
+        let alone = Duration::from_secs_f64(ALIGN as f64 / measure(&mut flash, ALIGN, 1, each)?);
+        let latency = alone.saturating_sub(queue.service_time(ALIGN as u64));
+        let latency = Duration::from_micros(latency.as_micros() as u64);
+        let flash = FlashModel::new(latency, table).map_err(io::Error::other)?;
+        Ok(Self::new(name, Origin::Measured { command: command.into() }, flash, memory_bandwidth))
+    }
+}
