@@ -8,13 +8,14 @@ use std::{
     sync::Arc,
 };
 
-use crossbeam_channel::Receiver;
+use async_channel::Receiver;
 pub use expected::Expected;
 use ganglion_kernels::KvFormat;
 use ganglion_model::{Cache, Conversion, Pack, Quant, Source};
 use ganglion_plan::{Bytes, Footprint, Workload};
 use ganglion_runtime::{
-    Cancel, Config, Error, FinishReason, Generation, Request, Runtime, Task, Update, Usage,
+    Cancel, Config, Error, FinishReason, Generation, Owner, Priority, Request, Runtime, Task,
+    Update, Usage,
 };
 use ganglion_text::{Sampling, TextModel};
 pub use promise::assert_scheduling_changes_no_bit;
@@ -145,8 +146,20 @@ impl Outcome {
 
 /// Queues a request, and returns where its updates go and its flag.
 pub fn submit(runtime: &mut Runtime, prompt: &[u32], task: Task) -> (Receiver<Update>, Cancel) {
-    let ((updates, receiver), cancel) = (crossbeam_channel::unbounded(), Cancel::default());
-    runtime.submit(Request { prompt: prompt.to_vec(), task, updates, cancel: cancel.clone() });
+    submit_as(runtime, prompt, task, Priority::Normal, None)
+}
+
+/// Queues a request with a priority, as a turn of `owner`'s conversation.
+pub fn submit_as(
+    runtime: &mut Runtime,
+    prompt: &[u32],
+    task: Task,
+    priority: Priority,
+    owner: Option<&Owner>,
+) -> (Receiver<Update>, Cancel) {
+    let ((updates, receiver), cancel) = (async_channel::unbounded(), Cancel::default());
+    let (prompt, owner) = (prompt.to_vec(), owner.cloned());
+    runtime.submit(Request { prompt, task, updates, cancel: cancel.clone(), priority, owner });
     (receiver, cancel)
 }
 

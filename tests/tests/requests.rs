@@ -169,26 +169,3 @@ fn reads_that_failed_for_one_request_are_not_held_against_the_next() {
         case.assert_works(&mut runtime);
     }
 }
-
-#[test]
-fn a_request_that_has_no_room_waits_or_fails_alone() {
-    let case = Case::new();
-    let alone = |prompt: &[u32], count| {
-        run(&mut case.model.start_with(128, 1.0), prompt, Task::Generate(greedy(count)))
-            .unwrap()
-            .tokens
-    };
-    // The budget has four pages. The first reply needs them all in the end, or else only two.
-    for (count, both_finish) in [(88, false), (20, true)] {
-        let mut runtime = case.model.start_with(128, 0.0);
-        let (first, _) = submit(&mut runtime, &[7; 40], Task::Generate(greedy(count)));
-        assert!(runtime.step());
-        let (second, _) = submit(&mut runtime, &[9; 120], Task::Generate(greedy(8)));
-        while runtime.step() {}
-        assert_eq!(Outcome::collect(&first).unwrap().tokens, alone(&[7; 40], count));
-        match Outcome::collect(&second) {
-            Ok(second) => assert!(both_finish && second.tokens == alone(&[9; 120], 8)),
-            Err(error) => assert!(!both_finish && matches!(error, Error::NoRoom), "{error}"),
-        }
-    }
-}

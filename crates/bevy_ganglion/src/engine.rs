@@ -1,6 +1,6 @@
 //! A loaded model, behind blocking calls.
 
-use crossbeam_channel::{bounded, unbounded};
+use async_channel::{bounded, unbounded};
 use ganglion_plan::Bytes;
 use ganglion_runtime::{Draft, Task};
 

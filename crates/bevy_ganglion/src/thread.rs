@@ -13,7 +13,7 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use ganglion_runtime::{Request, Runtime, Task, Update};
+use ganglion_runtime::{Priority, Request, Runtime, Task, Update};
 
 use crate::{Cancel, Error, ErrorKind, Result};
 
@@ -62,14 +62,21 @@ impl EngineThread {
         &self,
         prompt: Vec<u32>,
         task: Task,
-        channel: (Sender<Update>, Receiver<Update>),
+        channel: (async_channel::Sender<Update>, async_channel::Receiver<Update>),
     ) -> Result<Updates> {
         let (updates, receiver) = channel;
         let cancel = Cancel::new();
         let mut live = self.live.lock().unwrap_or_else(PoisonError::into_inner);
         live.retain(|flag| flag.strong_count() > 0);
         live.push(Arc::downgrade(&cancel.0));
-        let request = Request { prompt, task, updates, cancel: cancel.0.clone().into() };
+        let request = Request {
+            prompt,
+            task,
+            updates,
+            cancel: cancel.0.clone().into(),
+            priority: Priority::Normal,
+            owner: None,
+        };
         self.requests.send(request).map_err(|_| self.fate.error())?;
         Ok(Updates { receiver, cancel, fate: self.fate.clone() })
     }
@@ -94,7 +101,7 @@ fn serve(runtime: &mut Runtime, inbox: &Receiver<Request>) {
 /// The receiving end of one request. Dropping it cancels the request.
 #[derive(Debug)]
 pub(crate) struct Updates {
-    receiver: Receiver<Update>,
+    receiver: async_channel::Receiver<Update>,
     pub cancel: Cancel,
     fate: Fate,
 }
@@ -102,7 +109,7 @@ pub(crate) struct Updates {
 impl Updates {
     /// Waits for the next update, which is never [`Update::Failed`].
     pub fn next(&self) -> Result<Update> {
-        match self.receiver.recv().map_err(|_| self.fate.error())? {
+        match self.receiver.recv_blocking().map_err(|_| self.fate.error())? {
             Update::Failed(error) => Err(Error::runtime(error)),
             update => Ok(update),
         }

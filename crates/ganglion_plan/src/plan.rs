@@ -183,12 +183,17 @@ impl Workload {
             return Err(PlanError::BudgetTooSmall { budget, least, context: least_context });
         }
         let usable = budget.to_usize() - budget.to_usize() / KERNEL_SHARE;
-        let mut spare = usable - self.least_usable();
+        let spare = usable - self.least_usable();
         let mut pool = usable - self.fixed() - self.overhead();
         let holds_table = spare >= self.left_on_flash();
-        if holds_table {
-            (spare, pool) = (spare - self.model.table, pool - self.model.table);
-        }
+        // Memory that a larger budget would give to the table is not promised to the context, so
+        // that raising a budget never shortens it.
+        let spare = if holds_table {
+            pool -= self.model.table;
+            spare - self.model.table
+        } else {
+            spare.min(self.left_on_flash() - self.model.table)
+        };
         let pages = least_context.div_ceil(PAGE_POSITIONS) + spare / self.kv_cache(1);
         let decode = self.decode();
         Ok(Plan {

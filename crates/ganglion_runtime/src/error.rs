@@ -35,11 +35,12 @@ pub enum Error {
     /// Drafts were asked for that the runtime was not set up to make.
     #[error("drafting was asked for, but the engine was not loaded with that kind of draft")]
     NoDraft,
-    /// The live sequences together need more KV cache than the budget has.
-    #[error(
-        "the memory budget has no room for the KV caches of all the requests: run fewer at once"
-    )]
+    /// The plan's pool is too small for its own context.
+    #[error("the memory budget has no room for this request's KV cache: allow more memory")]
     NoRoom,
+    /// The load's watcher asked for it to stop.
+    #[error("loading was cancelled")]
+    Cancelled,
     /// The system refused memory or a thread.
     #[error("the system refused memory that the budget allows ({0}): lower the budget")]
     Memory(Arc<io::Error>),

@@ -7,21 +7,27 @@
 //!
 //! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
 
+mod config;
 mod error;
 mod executor;
 mod layer;
 mod policy;
 mod request;
 mod runtime;
+mod saved_kv;
 mod schedule;
+mod submit;
 mod token;
 mod world;
 
+pub use config::{Config, Interrupt, LoadWatcher};
 pub use error::Error;
 pub use executor::Executor;
 pub use policy::Retention;
 pub use request::{
-    Cancel, Counters, Draft, FinishReason, Generation, Request, Task, Update, Usage,
+    Cancel, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task, Update,
+    Usage,
 };
-pub use runtime::{Config, Runtime};
+pub use runtime::Runtime;
+pub use saved_kv::SavedKv;
 pub use schedule::{Layer, LayerSet, Token, TokenSet};

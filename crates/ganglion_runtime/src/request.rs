@@ -2,14 +2,14 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
 };
 
+use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use crossbeam_channel::Sender;
 use ganglion_text::{Sampling, StreamDecoder};
 
 use crate::Error;
@@ -23,8 +23,39 @@ pub struct Request {
     pub task: Task,
     /// Where results go. The engine waits while this is full, and cancels if it is closed.
     pub updates: Sender<Update>,
-    /// Ends the request: within a layer, or with the step if it shares that with another.
+    /// Ends the request within a layer.
     pub cancel: Cancel,
+    /// Its claim against other requests.
+    pub priority: Priority,
+    /// The conversation that it is a turn of.
+    pub owner: Option<Owner>,
+}
+
+/// A request's claim against the others. It changes when text comes, never what it is.
+///
+/// A higher one is started first, and is the last to give up its KV cache when memory is short.
+/// While it is being served, lower ones take part in one step of four.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// For what nobody is waiting for.
+    Low,
+    /// The default.
+    #[default]
+    Normal,
+    /// For what the user is waiting for.
+    High,
+}
+
+/// A conversation's identity. The KV cache of its last request is kept while a clone of this lives,
+/// and memory allows.
+#[derive(Clone, Debug, Default)]
+pub struct Owner(Arc<()>);
+
+impl Owner {
+    pub(crate) fn downgrade(&self) -> Weak<()> {
+        Arc::downgrade(&self.0)
+    }
 }
 
 /// What a [`Request`] is for.

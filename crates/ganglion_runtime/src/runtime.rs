@@ -1,67 +1,34 @@
 //! The engine's world, and the handle that steps it.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use ganglion_flash::Options;
-use ganglion_kernels::Kernels;
 use ganglion_model::Pack;
 use ganglion_plan::Plan;
 use ganglion_text::TextModel;
-use ganglion_trace::Recorder;
 
 use crate::{
-    Error, Executor, Request, Retention, Token,
+    Config, Error, Request, Token,
     policy::LookAheadPlugin,
+    saved_kv::fingerprint,
     schedule::SchedulePlugin,
-    world::{Batch, Compute, Inbox, Reply, Settings, load},
+    submit::spawn_request,
+    world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, hold_table, load},
 };
-
-/// How a [`Runtime`] runs. Nothing here but the plan's KV format changes a result.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Config {
-    /// Where the memory goes. It must have been made for the packs that are run.
-    pub plan: Plan,
-    /// The instruction set.
-    pub kernels: Kernels,
-    /// What runs a layer's systems.
-    pub executor: Executor,
-    /// How flash is read.
-    pub flash: Options,
-    /// Which clusters are kept.
-    pub retention: Retention,
-    /// Whether clusters are read ahead of their layer.
-    pub prefetch: bool,
-    /// The most tokens in one step.
-    pub max_rows: usize,
-    /// Where spans go.
-    pub recorder: Recorder,
-}
-
-impl Config {
-    /// The fastest settings for `plan`.
-    pub fn new(plan: Plan) -> Self {
-        Self {
-            plan,
-            kernels: Kernels::detect(),
-            executor: Executor::default(),
-            flash: Options::default(),
-            retention: Retention::default(),
-            prefetch: true,
-            max_rows: 1024,
-            recorder: Recorder::off(),
-        }
-    }
-}
 
 /// A loaded model, in a world of its own.
 ///
 /// [`submit`](Self::submit) requests, and [`step`](Self::step) until it returns false. The thread
 /// that steps is one of those that compute. A runtime stays on the thread that made it.
 pub struct Runtime {
-    app: App,
+    pub(crate) app: App,
+    pub(crate) fingerprint: u64,
+    /// How many tickets have been handed out.
+    pub(crate) tickets: u64,
     replies: QueryState<(), With<Reply>>,
     notices: Vec<String>,
 }
@@ -90,29 +57,91 @@ impl Runtime {
         let mut notices = Vec::new();
         let model = load(world, pack, &config, false, &mut notices)?;
         let draft = draft.map(|pack| load(world, pack, &config, true, &mut notices)).transpose()?;
+        let fingerprint = fingerprint(pack.manifest(), config.plan.kv);
         world.insert_resource(Batch::new(model));
         world.insert_resource(Settings {
             plan: config.plan,
             max_rows: config.max_rows.max(1),
+            interrupt: config.interrupt,
             text,
             model,
             draft,
         });
         let replies = world.query_filtered();
-        Ok(Self { app, replies, notices })
+        Ok(Self { app, fingerprint, tickets: 0, replies, notices })
     }
 
     /// Queues a request for the next step.
     pub fn submit(&mut self, request: Request) {
-        self.app.world_mut().resource_mut::<Inbox>().0.push(request);
+        self.tickets += 1;
+        self.throttle().held_back = false;
+        spawn_request(self.app.world_mut(), request, self.tickets);
     }
 
     /// Runs the [`Token`] schedule once, and says whether any request is still live.
+    ///
+    /// While it is suspended, or ahead of its [cap](Self::set_token_interval), this does little
+    /// but end the requests that were cancelled.
     pub fn step(&mut self) -> bool {
         let world = self.app.world_mut();
         world.run_schedule(Token);
         world.clear_trackers();
+        world.resource::<Settings>().interrupt.lower();
         self.replies.iter(world).next().is_some()
+    }
+
+    /// When the next step is due, or `None` if there is nothing to do until told otherwise.
+    pub fn next_step(&mut self) -> Option<Instant> {
+        let world = self.app.world();
+        let throttle = world.resource::<Throttle>();
+        self.replies.iter(world).next().filter(|()| !throttle.suspended)?;
+        let resting = throttle.held_back && world.resource::<Batch>().runs.is_empty();
+        Some(throttle.due.filter(|_| resting).unwrap_or_else(Instant::now))
+    }
+
+    /// Changes to a `plan` for the same workload and another budget. Any memory that it lacks has
+    /// been given back when this returns. A reply that is longer than its context ends there.
+    pub fn set_plan(&mut self, plan: Plan) {
+        let world = self.app.world_mut();
+        let (holds_table, mut settings) = (plan.holds_table, world.resource_mut::<Settings>());
+        settings.plan = plan;
+        let model = settings.model;
+        if let Some(mut table) = world.get_mut::<EmbeddingTable>(model).filter(|_| !holds_table) {
+            table.whole = None;
+        }
+        self.tidy();
+        if holds_table {
+            hold_table(self.app.world_mut(), model);
+        }
+    }
+
+    /// Stops all work, and frees the cached clusters and the activations. The fixed weights and the
+    /// KV caches stay.
+    pub fn suspend(&mut self) {
+        self.throttle().suspended = true;
+        self.tidy();
+    }
+
+    /// Goes on from where [`suspend`](Self::suspend) left off.
+    pub fn resume(&mut self) {
+        self.throttle().suspended = false;
+    }
+
+    /// Keeps each reply to one token in every `interval`, on average.
+    pub fn set_token_interval(&mut self, interval: Option<Duration>) {
+        let mut throttle = self.throttle();
+        (throttle.interval, throttle.due) = (interval, None);
+    }
+
+    /// Takes a step that computes nothing, to bring memory in line with the plan.
+    pub(crate) fn tidy(&mut self) {
+        self.throttle().tidying = true;
+        self.step();
+        self.throttle().tidying = false;
+    }
+
+    fn throttle(&mut self) -> Mut<'_, Throttle> {
+        self.app.world_mut().resource_mut()
     }
 
     /// The slower ways of reading that had to be taken, as lines for the user.

@@ -27,7 +27,7 @@ pub struct Token;
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
 #[non_exhaustive]
 pub enum TokenSet {
-    /// Turns new requests into sequences, and ends those that were cancelled.
+    /// Ends the requests that were cancelled, and starts those that there is room for.
     Admit,
     /// Guesses at the tokens to come, for this step to check.
     Draft,
@@ -85,6 +85,7 @@ impl Plugin for SchedulePlugin {
         layer.set_build_settings(strict);
         self.0.install(&mut layer, app.world_mut());
         app.add_schedule(token).add_schedule(layer).add_plugins(world::resources);
+        app.init_resource::<token::batch::Candidates>();
     }
 }
 
@@ -94,12 +95,16 @@ fn token_schedule() -> Schedule {
 
     let mut schedule = Schedule::new(Token);
     schedule.configure_sets((Admit, Draft, Batch, Reserve, Embed, Layers, Logits, Sample).chain());
-    schedule.configure_sets((Reserve, Embed, Layers, Logits).distributive_run_if(batch::is_viable));
+    schedule.configure_sets((Embed, Layers, Logits).distributive_run_if(batch::is_viable));
     schedule.add_systems((
-        (admit::end_cancelled, admit::admit).chain().in_set(Admit),
+        (admit::end_requests, admit::admit, reuse::share_prefixes, reuse::drop_stale)
+            .chain()
+            .in_set(Admit),
         draft::open_drafts.in_set(Draft),
-        (batch::choose_rows, batch::make_room).chain_ignore_deferred().in_set(Batch),
-        (reserve::resize_cache, reserve::allocate).chain().in_set(Reserve),
+        (batch::choose_sequences, batch::choose_rows, make_room::make_room).chain().in_set(Batch),
+        (reserve::size_activations, reserve::resize_cache, reserve::allocate)
+            .chain()
+            .in_set(Reserve),
         (embed::embed, embed::find_rotations).chain().in_set(Embed),
         layers::run_layers.in_set(Layers),
         logits::score_vocabulary.in_set(Logits),

@@ -1,112 +1,81 @@
-//! Admit: requests come in, and cancelled ones go out.
-
-use std::time::Instant;
+//! Admit: which requests are being served.
+//!
+//! Requests are taken in order of [`Ticket`], while there is likely to be room for their KV caches.
+//! That is an estimate: if it proves wrong, `make_room` sends the last of them back to wait.
 
 use bevy_ecs::prelude::*;
+use ganglion_kernels::PAGE_POSITIONS;
 
-use super::draft::Drafting;
 use crate::{
-    Cancel, Counters, Draft, Error, FinishReason, Request, Task, Update, Usage,
-    world::{Drafter, Inbox, KvCache, Model, Reply, Sequence, Settings, Writer},
+    Cancel, Counters, Error, FinishReason,
+    world::{Admitted, BAND_ROWS, Batch, Ledger, Reply, Sequence, Settings, Ticket, Writer},
 };
 
-pub(crate) fn end_cancelled(
+/// How many requests are served at once, not counting those of lower priority.
+const MOST_ADMITTED: usize = BAND_ROWS;
+
+/// Ends the requests that were cancelled, or that a lower budget has left longer than the context.
+pub(crate) fn end_requests(
     mut commands: Commands,
+    settings: Res<Settings>,
     mut replies: Query<(Entity, &Sequence, &Cancel, &Reply, Option<&mut Writer>)>,
     counters: Query<&Counters>,
 ) -> Result {
+    let (context, &counters) = (settings.plan.context, counters.get(settings.model)?);
     for (entity, sequence, cancel, reply, mut writer) in &mut replies {
+        let tokens = sequence.tokens.len() - sequence.drafted;
+        let (entity, writer) = (commands.entity(entity), writer.as_deref_mut());
         if cancel.is_cancelled() {
-            let counters = *counters.get(sequence.model)?;
-            reply.finish(
-                commands.entity(entity),
-                writer.as_deref_mut(),
-                FinishReason::Cancelled,
-                counters,
-            );
+            reply.finish(entity, writer, FinishReason::Cancelled, counters);
+        } else if tokens + usize::from(writer.is_some()) <= context {
+        } else if reply.usage.generated_tokens > 0 {
+            reply.finish(entity, writer, FinishReason::Length, counters);
+        } else {
+            reply.fail(entity, Error::PromptTooLong { tokens, context });
         }
     }
     Ok(())
 }
 
-/// Spawns a sequence for each request, sharing the longest prefix that is already computed.
+/// Admits waiting requests, until one has no room.
 pub(crate) fn admit(
     mut commands: Commands,
-    mut inbox: ResMut<Inbox>,
-    settings: Res<Settings>,
-    models: Query<(&Model, &Counters)>,
-    sequences: Query<(Entity, &Sequence, &KvCache, Has<Reply>), Without<Drafter>>,
+    ledger: Ledger,
+    batch: Res<Batch>,
+    waiting: Query<(Entity, &Ticket, &Sequence), (With<Reply>, Without<Admitted>)>,
+    admitted: Query<(&Ticket, &Sequence, &Admitted)>,
 ) -> Result {
-    let (model, &counters) = models.get(settings.model)?;
-    let mut admitted = false;
-    for Request { prompt, task, updates, cancel } in inbox.0.drain(..) {
-        if let Err(error) = check(&prompt, &task, model, &settings) {
-            _ = updates.send(Update::Failed(error));
-            continue;
-        }
-        admitted = true;
-        let first_output = match task {
-            Task::Generate(_) => prompt.len() - 1,
-            Task::Score { from } => from.min(prompt.len()),
-        };
-        let prefixes = sequences
-            .iter()
-            .map(|(_, sequence, kv, _)| (sequence.reusable(kv, &prompt).min(first_output), kv));
-        let kv = prefixes
-            .max_by_key(|(len, _)| *len)
-            .map_or_else(KvCache::default, |(len, kv)| kv.prefix(len));
-
-        let usage =
-            Usage { prompt_tokens: prompt.len(), reused_tokens: kv.len(), ..Usage::default() };
-        let reply =
-            Reply { updates, usage, first_output, clock: Instant::now(), decode_from: None };
-        let room = settings.plan.context - prompt.len();
-        let mut entity = commands.spawn((
-            Sequence { model: settings.model, tokens: prompt, drafted: 0 },
-            kv,
-            cancel,
-        ));
-        if let Task::Generate(generation) = task {
-            let tokens = generation.max_tokens.map_or(room, |most| most.min(room));
-            if tokens == 0 {
-                reply.finish(entity, None, FinishReason::Length, counters);
-                continue;
-            }
-            if let Some(source) = generation.draft {
-                // More rows make a mixture read more experts, so only a dense model's reads are saved.
-                let dense = model.layers.iter().all(|layer| layer.router.is_none());
-                entity.insert(Drafting::new(source, dense && !settings.plan.holds_model));
-            }
-            entity.insert(Writer::new(generation, usage.prompt_tokens + tokens));
-        }
-        entity.insert(reply);
+    // Room that has just been made is not for the request that it was taken from.
+    if waiting.is_empty() || batch.crowded && !admitted.is_empty() {
+        return Ok(());
     }
+    let (room, page) = (ledger.kv_room()?, ledger.model()?.footprint.kv_page);
+    let logits = ledger.settings.plan.widths.vocab * size_of::<f32>();
+    // With a page to grow into.
+    let pages = |sequence: &Sequence| sequence.tokens.len().div_ceil(PAGE_POSITIONS) + 1;
+    let mut served: Vec<_> = admitted
+        .iter()
+        .map(|(ticket, sequence, own)| (ticket, sequence, own.shared_pages))
+        .collect();
 
-    for (entity, ..) in sequences.iter().filter(|&(.., live)| admitted && !live) {
-        commands.entity(entity).despawn();
+    let mut last = None;
+    while let Some((entity, ticket, sequence)) = waiting
+        .iter()
+        .filter(|(_, ticket, _)| Some(ticket.rank()) > last)
+        .min_by_key(|(_, ticket, _)| ticket.rank())
+    {
+        // Those of lower priority will give way.
+        let peers = served.iter().filter(|(other, ..)| other.priority >= ticket.priority);
+        let shared = peers.clone().map(|(_, other, _)| other.shared(&sequence.tokens)).max();
+        let shared_pages = shared.unwrap_or(0) / PAGE_POSITIONS;
+        let taken = peers.clone().map(|(_, other, shared)| pages(other) - shared).sum::<usize>();
+        let (count, needed) = (peers.count(), taken + pages(sequence) - shared_pages);
+        if count >= MOST_ADMITTED || count > 0 && needed * page + count * logits > room {
+            break;
+        }
+        commands.entity(entity).insert(Admitted { shared_pages, follows: false });
+        served.push((ticket, sequence, shared_pages));
+        last = Some(ticket.rank());
     }
     Ok(())
-}
-
-fn check(prompt: &[u32], task: &Task, model: &Model, settings: &Settings) -> Result<(), Error> {
-    let (vocab, context) = (model.architecture.vocab, settings.plan.context);
-    let mut needed = prompt.len();
-    if let Task::Generate(generation) = task {
-        generation.sampling.validate()?;
-        needed += 1;
-        let possible = settings.plan.decode.outputs > 1
-            && (generation.draft != Some(Draft::Model) || settings.draft.is_some());
-        if generation.draft.is_some() && !possible {
-            return Err(Error::NoDraft);
-        }
-    }
-    if prompt.is_empty() {
-        Err(Error::EmptyPrompt)
-    } else if needed > context {
-        Err(Error::PromptTooLong { tokens: prompt.len(), context })
-    } else if let Some(&token) = prompt.iter().find(|&&token| token as usize >= vocab) {
-        Err(Error::UnknownToken { token, vocab })
-    } else {
-        Ok(())
-    }
 }

@@ -1,17 +1,22 @@
 //! Batch: choosing a step's rows.
 //!
-//! A step over weights that are on flash reads them once however many rows it has, so a prompt
-//! goes in chunks as large as the budget can spare activations for.
+//! A step over weights that are on flash reads them once however many rows it has. So replies go
+//! together, and a prompt goes in chunks as large as the budget can spare activations for.
 
 use std::time::Instant;
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
 
-use crate::{
-    Error,
-    world::{Batch, Drafter, Fault, KvCache, Ledger, Reply, Run, Sequence},
+use crate::world::{
+    Admitted, Batch, Drafter, Fault, KvCache, Ledger, Rank, Reply, Run, Sequence, Throttle, Ticket,
 };
+
+/// The most rows that prompts add to a step while some reply is streaming. From flash, that many
+/// compute in about the time that the step's reads take.
+const SHARED_CHUNK: usize = 64;
+/// Those below the highest priority take part in one step of this many.
+const LOW_PRIORITY_STRIDE: usize = 4;
 
 /// Whether the step has rows, and nothing has gone wrong with it.
 pub(crate) fn is_viable(batch: Res<Batch>, fault: Res<Fault>) -> bool {
@@ -21,113 +26,138 @@ pub(crate) fn is_viable(batch: Res<Batch>, fault: Res<Fault>) -> bool {
 /// What a sequence has yet to compute.
 pub(crate) struct Pending {
     sequence: Entity,
-    position: usize,
-    end: usize,
+    rank: Rank,
+    /// Whether it is more than a reply's next token and the guesses after it.
+    is_prompt: bool,
     first_output: usize,
 }
 
-/// Fills the batch for the draft model while it is drafting, and otherwise for the main one.
+/// The sequences that may take part in this step, in the order in which they get rows.
+#[derive(Default, Resource)]
+pub(crate) struct Candidates {
+    pending: Vec<Pending>,
+    /// The most rows that prompts may take.
+    prompt_rows: usize,
+}
+
+/// Lists the draft model's sequences while it is drafting, and otherwise the requests that are due.
+pub(crate) fn choose_sequences(
+    ledger: Ledger,
+    drafters: Query<(Entity, &Sequence, &KvCache, &Drafter)>,
+    requests: Query<(Entity, &Sequence, &KvCache, &Reply, &Ticket, &Admitted)>,
+    mut throttle: ResMut<Throttle>,
+    mut batch: ResMut<Batch>,
+    mut candidates: ResMut<Candidates>,
+    mut turn: Local<usize>,
+) {
+    let (settings, Candidates { pending, prompt_rows }) = (&*ledger.settings, &mut *candidates);
+    batch.restart(settings.model);
+    pending.clear();
+    (*prompt_rows, throttle.held_back) = (settings.max_rows, false);
+    if throttle.is_held() {
+        return;
+    }
+    for (entity, sequence, kv, _) in drafters.iter().filter(|(.., own)| own.chance.is_some()) {
+        let first_output = sequence.tokens.len() - 1;
+        let is_prompt = kv.len() < first_output;
+        pending.push(Pending { sequence: entity, rank: Rank::LAST, is_prompt, first_output });
+        batch.model = sequence.model;
+    }
+    if !pending.is_empty() {
+        return;
+    }
+
+    let early = throttle.due.is_some_and(|due| Instant::now() < due);
+    for (entity, sequence, kv, reply, ticket, _) in requests.iter().filter(|(.., own)| !own.follows)
+    {
+        let is_prompt = !sequence.is_decoding(kv) || reply.usage.generated_tokens == 0;
+        if !is_prompt {
+            *prompt_rows = settings.max_rows.min(SHARED_CHUNK);
+            throttle.held_back = early;
+        }
+        if is_prompt || !early {
+            let (rank, first_output) = (ticket.rank(), reply.first_output);
+            pending.push(Pending { sequence: entity, rank, is_prompt, first_output });
+        }
+    }
+    *turn += usize::from(!pending.is_empty());
+    if !turn.is_multiple_of(LOW_PRIORITY_STRIDE) {
+        let highest = pending.iter().map(|pending| pending.rank.priority()).max();
+        pending.retain(|pending| Some(pending.rank.priority()) == highest);
+    }
+    pending.sort_unstable_by_key(|pending| (pending.is_prompt, pending.rank));
+}
+
+/// Gives each candidate as many rows as there is memory for.
 pub(crate) fn choose_rows(
     ledger: Ledger,
-    sequences: Query<(Entity, &Sequence, &KvCache, AnyOf<(&Reply, &Drafter)>)>,
+    candidates: Res<Candidates>,
+    sequences: Query<(&Sequence, &KvCache)>,
     mut batch: ResMut<Batch>,
-    mut pending: Local<Vec<Pending>>,
 ) -> Result {
-    let drafting = sequences
-        .iter()
-        .any(|(.., (_, drafter))| drafter.is_some_and(|drafter| drafter.chance.is_some()));
-    pending.clear();
-    for (entity, sequence, kv, role) in &sequences {
-        let first_output = match role {
-            (Some(reply), _) if !drafting => reply.first_output,
-            (_, Some(Drafter { chance: Some(_), .. })) => sequence.tokens.len() - 1,
-            _ => continue,
-        };
-        pending.push(Pending {
-            sequence: entity,
-            position: kv.len(),
-            end: sequence.tokens.len(),
-            first_output,
-        });
-    }
-    // Replies that are streaming come before prompts.
-    pending.sort_unstable_by_key(|pending| (pending.end - pending.position, pending.sequence));
-
-    let settings = &*ledger.settings;
-    let Batch { model, runs, tokens, outputs, started } = &mut *batch;
-    (*model, *started) =
-        (settings.draft.filter(|_| drafting).unwrap_or(settings.model), Instant::now());
-    runs.clear();
-    tokens.clear();
-    outputs.clear();
-    let (footprint, kv_page) = (
-        &ledger.models.get(settings.model)?.footprint,
-        ledger.models.get(*model)?.footprint.kv_page,
-    );
+    let (footprint, page) =
+        (&ledger.model()?.footprint, ledger.models.get(batch.model)?.footprint.kv_page);
     let spare_cache = footprint.whole_cache() - footprint.least_cache();
     // What the step may take in all, by leaving the cache its least.
-    let mut free = ledger.free().saturating_sub(footprint.least_cache());
+    let free = ledger.free().saturating_sub(footprint.least_cache());
+    let mut prompt_rows = candidates.prompt_rows;
 
-    for &Pending { sequence, position, end, first_output } in &*pending {
-        let (_, Sequence { tokens: all, drafted, .. }, kv, _) = sequences.get(sequence)?;
+    for &Pending { sequence, rank, is_prompt, first_output } in &candidates.pending {
+        let (Sequence { tokens, .. }, kv) = sequences.get(sequence)?;
+        let (position, wanted) = (kv.len(), tokens.len() - kv.len());
+        let outputs = |rows: usize| (position + rows).saturating_sub(first_output.max(position));
         let shape = |rows: usize| Shape {
-            rows: tokens.len() + rows,
-            outputs: outputs.len() + (position + rows).saturating_sub(first_output.max(position)),
+            rows: batch.rows() + rows,
+            outputs: batch.outputs.len() + outputs(rows),
         };
-        // Activations may take what nothing else wants, or else a third of the cache.
-        let fits = |&rows: &usize| {
-            let (left, bytes) = (
-                free.saturating_sub(kv.pages_short(rows) * kv_page),
-                ledger.step_bytes(shape(rows)),
-            );
+        let left = |rows| free.saturating_sub(batch.new_kv_bytes + kv.pages_short(rows) * page);
+        // A prompt's activations may take what nothing else wants, or else a third of the cache.
+        let fits = |rows: usize| {
+            let (bytes, left) = (ledger.step_bytes(shape(rows)), left(rows));
             bytes <= left
-                && (settings.plan.decode.holds(shape(rows))
+                && (!is_prompt
+                    || shape(rows).rows <= ledger.settings.plan.decode.rows
                     || bytes <= (left / 3).max(left.saturating_sub(spare_cache)))
         };
-        let wanted = end - position;
-        let rows = if *drafted > 0 {
+        let rows = if !is_prompt {
             // Guesses are checked all at once.
-            Some(wanted).filter(fits)
+            if fits(wanted) { wanted } else { 0 }
+        } else if prompt_rows == 0 {
+            continue;
         } else {
-            let most = (1..=wanted.min(settings.max_rows.saturating_sub(tokens.len())))
-                .take_while(fits)
-                .last();
-            most.map(|most| wanted.div_ceil(wanted.div_ceil(most)))
+            let most = largest(wanted.min(prompt_rows), fits);
+            // Chunks of about the same size.
+            if most == 0 { 0 } else { wanted.div_ceil(wanted.div_ceil(most)) }
         };
-        let Some(rows) = rows else { continue };
-
-        let shape = shape(rows);
-        free -= kv.pages_short(rows) * kv_page;
-        runs.push(Run {
+        if rows == 0 {
+            // One that only lacks room for its activations gets it when others have finished.
+            if batch.runs.is_empty() || left(1) < ledger.step_bytes(batch.shape()) {
+                batch.starved = Some(batch.starved.map_or(rank, |other| other.min(rank)));
+            }
+            continue;
+        }
+        prompt_rows -= if is_prompt { rows } else { 0 };
+        batch.is_decode &= !is_prompt;
+        batch.new_kv_bytes += kv.pages_short(rows) * page;
+        let (row, output) = (batch.rows(), batch.outputs.len());
+        batch.runs.push(Run {
             sequence,
             position,
-            rows: tokens.len()..shape.rows,
-            outputs: outputs.len()..shape.outputs,
+            rows: row..row + rows,
+            outputs: output..output + outputs(rows),
         });
-        outputs.extend((shape.rows - (shape.outputs - outputs.len())) as u32..shape.rows as u32);
-        tokens.extend(&all[position..][..rows]);
+        batch.outputs.extend((row + rows - outputs(rows)) as u32..(row + rows) as u32);
+        batch.tokens.extend(&tokens[position..][..rows]);
     }
     Ok(())
 }
 
-/// If no live sequence had room for a row, frees the KV caches that are only kept to save time.
-/// Failing that, it ends the request that has the least to lose.
-pub(crate) fn make_room(
-    mut commands: Commands,
-    batch: Res<Batch>,
-    replies: Query<(Entity, &Reply)>,
-    dispensable: Query<Entity, (With<Sequence>, Without<Reply>)>,
-) {
-    if !batch.runs.is_empty() {
-        return;
+/// The largest number up to `most` that `fits`, or zero. Whatever is less than one that fits does too.
+fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut good, mut bad) = (0, most + 1);
+    while good + 1 < bad {
+        let middle = good.midpoint(bad);
+        *(if fits(middle) { &mut good } else { &mut bad }) = middle;
     }
-    let Some((youngest, reply)) =
-        replies.iter().min_by_key(|(_, reply)| reply.usage.generated_tokens)
-    else {
-        return;
-    };
-    if dispensable.is_empty() {
-        reply.fail(commands.entity(youngest), Error::NoRoom);
-    }
-    dispensable.iter().for_each(|sequence| commands.entity(sequence).despawn());
+    good
 }

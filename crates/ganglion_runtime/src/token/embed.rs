@@ -33,14 +33,14 @@ pub(crate) fn embed(
         let token = token as usize;
         match table.as_deref_mut() {
             None => kernels.matrix_row(step.matrix(model.output)?, token, row),
-            Some(EmbeddingTable::InMemory(tensor, slot)) => {
+            Some(EmbeddingTable { tensor, whole: Some(slot), .. }) => {
                 kernels.matrix_row(matrix(*tensor, slot.bytes()), token, row);
             }
-            Some(EmbeddingTable::OnFlash { tensor, extent, flash, slot }) => {
+            Some(EmbeddingTable { tensor, extent, flash, panel, .. }) => {
                 let size = tensor.format.panel_bytes(hidden);
                 let offset = extent.offset + tensor.offset + (token / PANEL_ROWS * size) as u64;
                 let before = flash.bytes_read();
-                match read_now(flash, &queue.arena, (slot, size + ALIGN), (offset, size)) {
+                match read_now(flash, &queue.arena, (panel, size + ALIGN), (offset, size)) {
                     Ok(panel) => kernels.matrix_row(
                         Matrix::new(tensor.format, hidden, panel),
                         token % PANEL_ROWS,

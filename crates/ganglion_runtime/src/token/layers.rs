@@ -4,39 +4,50 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
 
+use super::admit::end_requests;
 use crate::{
     Cancel, Layer,
     executor::prepare,
-    world::{Batch, Compute, CurrentLayer, Drafter, Fault, LayerId, Model},
+    world::{Batch, Compute, CurrentLayer, Drafter, Fault, LayerId, Model, Reply, Settings},
 };
 
-/// Runs each layer in turn. If every sequence is cancelled on the way, it empties the batch.
-pub(crate) fn run_layers(world: &mut World) -> Result {
-    let layers = world
-        .get::<Model>(world.resource::<Batch>().model)
-        .ok_or("the batch has no model")?
-        .layers
-        .len();
+/// Runs each layer in turn. Between two, it ends the requests that were cancelled, and it empties
+/// the batch if the step has been interrupted or is no longer worth finishing.
+pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> Result {
+    let model = world.get::<Model>(world.resource::<Batch>().model);
+    let layers = model.ok_or("the batch has no model")?.layers.len();
     let pool = Arc::clone(&world.resource::<Compute>().pool);
     world.schedule_scope(Layer, |world, schedule| {
         if let Err(error) = prepare(schedule, world, &pool) {
             world.resource::<Fault>().raise(error);
         }
-        for layer in (0..layers).map(LayerId) {
-            let cancelled = |sequence| {
-                let owner =
-                    world.get::<Drafter>(sequence).map_or(sequence, |drafter| drafter.target);
-                world.get::<Cancel>(owner).is_some_and(Cancel::is_cancelled)
-            };
-            if world.resource::<Batch>().runs.iter().all(|run| cancelled(run.sequence)) {
-                return world.resource_mut::<Batch>().runs.clear();
+        for layer in 0..layers {
+            let mut abandon = world.resource::<Settings>().interrupt.is_raised();
+            if flags.iter(world).any(Cancel::is_cancelled) {
+                world.run_system_cached::<(), _, _>(end_requests)?;
+                // The cancelled rows ride along, unless starting again without them is quicker.
+                let (live, rows) = (live_rows(world), world.resource::<Batch>().rows());
+                abandon |= (rows - live) * (layers - layer) > live * layer;
             }
-            if world.resource::<Fault>().is_raised() {
-                return;
+            if abandon {
+                world.resource_mut::<Batch>().runs.clear();
             }
-            world.resource_mut::<CurrentLayer>().0 = layer;
+            if abandon || world.resource::<Fault>().is_raised() {
+                break;
+            }
+            world.resource_mut::<CurrentLayer>().0 = LayerId(layer);
             schedule.run(world);
         }
-    });
-    Ok(())
+        Ok(())
+    })
+}
+
+/// How many of the batch's rows are for a request that has not ended.
+fn live_rows(world: &World) -> usize {
+    let is_live = |sequence| {
+        let request = world.get::<Drafter>(sequence).map_or(sequence, |drafter| drafter.target);
+        world.get::<Reply>(request).is_some()
+    };
+    let runs = world.resource::<Batch>().runs.iter();
+    runs.filter(|run| is_live(run.sequence)).map(|run| run.rows.len()).sum()
 }

@@ -6,5 +6,7 @@ pub(crate) mod draft;
 pub(crate) mod embed;
 pub(crate) mod layers;
 pub(crate) mod logits;
+pub(crate) mod make_room;
 pub(crate) mod reserve;
+pub(crate) mod reuse;
 pub(crate) mod sample;

@@ -12,41 +12,56 @@ use crate::{
     Error,
     executor::Streaming,
     world::{
-        Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Ledger, Logits, Model, Normed,
-        Reader, Reserved, Residual, Routes, Settings, Sums,
+        Admitted, Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Ledger, Logits,
+        Model, Normed, Reader, Reserved, Residual, Routes, Settings, Sums, Throttle,
     },
 };
 
 /// The size of the stream segments while decoding: enough to keep flash busy through attention.
 const DECODE_STREAM_BYTES: usize = 10 << 20;
 
+/// Chooses the size of the activations, which stay as they are if they may soon be wanted again.
+pub(crate) fn size_activations(
+    batch: Res<Batch>,
+    ledger: Ledger,
+    throttle: Res<Throttle>,
+    admitted: Query<(), With<Admitted>>,
+    mut reserved: ResMut<Reserved>,
+) -> Result {
+    let (now, needed) = (reserved.now, batch.shape().union(ledger.settings.plan.decode));
+    let least = ledger.step_bytes(now) + ledger.model()?.footprint.least_cache();
+    let wanted = if batch.is_decode {
+        now.rows == needed.rows && now.outputs <= admitted.count()
+    } else {
+        needed.rows > ledger.settings.plan.decode.rows
+    };
+    let keep = wanted && now.holds(needed) && least + batch.new_kv_bytes <= ledger.free();
+    reserved.next = match (throttle.suspended, keep) {
+        (true, _) => Shape::default(),
+        (_, true) => now,
+        _ => needed,
+    };
+    Ok(())
+}
+
 /// Sets each segment's capacity for this step, and evicts what no longer fits.
 pub(crate) fn resize_cache(
     batch: Res<Batch>,
     ledger: Ledger,
     compute: Res<Compute>,
-    caches: Query<&KvCache>,
-    mut reserved: ResMut<Reserved>,
+    throttle: Res<Throttle>,
+    reserved: Res<Reserved>,
     mut streaming: ResMut<Streaming>,
     mut reader: Reader,
 ) -> Result {
-    let (settings, plan) = (&ledger.settings, &ledger.settings.plan);
-    let (model, running) = (ledger.models.get(settings.model)?, ledger.models.get(batch.model)?);
-    let mut free = ledger.free();
-    for run in &batch.runs {
-        free -= caches.get(run.sequence)?.pages_short(run.rows.len()) * running.footprint.kv_page;
-    }
-    // A prompt's chunks keep their activations from one to the next, if there is still room.
-    let needed = batch.shape().union(plan.decode);
-    let room = ledger.step_bytes(reserved.now) + model.footprint.least_cache() <= free;
-    let keep = needed.rows > plan.decode.rows && reserved.now.holds(needed) && room;
-    reserved.next = if keep { reserved.now } else { needed };
-    let cache = free - ledger.step_bytes(reserved.next);
+    let (settings, plan, model) = (&ledger.settings, &ledger.settings.plan, ledger.model()?);
+    let cache = ledger.free().saturating_sub(batch.new_kv_bytes + ledger.step_bytes(reserved.next));
     compute.recorder.counter("cache bytes", cache.min(model.footprint.whole_cache()) as f64);
 
     streaming.0 = false;
     let classes = model.footprint.classes.iter().zip(&model.segments);
     for ((class, &pair), slots) in classes.zip(model.footprint.slots(cache)) {
+        let slots = if throttle.suspended { 0 } else { slots };
         let wanted = if batch.rows() > plan.decode.rows {
             // This layer's clusters and the next one's, so that the policy sees all that it could keep.
             2 * model.layers.iter().map(|layer| layer.clusters().count()).max().unwrap_or(0)

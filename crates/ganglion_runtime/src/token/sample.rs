@@ -8,7 +8,10 @@ use bevy_ecs::prelude::*;
 use super::draft::Drafting;
 use crate::{
     Counters, Error, FinishReason, Update,
-    world::{Batch, Compute, Fault, KvCache, Logits, Reply, Sequence, Settings, Step, Writer},
+    world::{
+        Batch, Compute, Fault, KvCache, Logits, Reply, Sequence, Settings, SharedSampler, Step,
+        Throttle, Writer,
+    },
 };
 
 /// Fails the batch's sequences if anything went wrong, and otherwise counts their rows as cached.
@@ -54,7 +57,7 @@ pub(crate) fn send_logits(
         let mut updates = (run.first_output()..)
             .zip(rows)
             .map(|(position, row)| Update::Logits { position, logits: row.to_vec() });
-        let heard = updates.all(|update| reply.updates.send(update).is_ok());
+        let heard = updates.all(|update| reply.send(update));
         if !heard || kv.len() == sequence.tokens.len() {
             reply.lap(counters);
             let reason = if heard { FinishReason::Stop } else { FinishReason::Cancelled };
@@ -72,6 +75,8 @@ pub(crate) fn sample(
     compute: Res<Compute>,
     logits: Res<Logits>,
     counters: Query<&Counters>,
+    mut sampler: ResMut<SharedSampler>,
+    mut throttle: ResMut<Throttle>,
     mut sequences: Query<(
         &mut Sequence,
         &mut KvCache,
@@ -95,8 +100,9 @@ pub(crate) fn sample(
         for row in logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start) {
             let position = run.first_output() + accepted + 1;
             // The vocabulary may be padded past the tokenizer's.
-            let id = match writer
-                .sampler
+            let id = match sampler
+                .0
+                .with(writer.sampling)
                 .sample(&row[..vocab.min(settings.text.vocab_len())], &sequence.tokens[..position])
             {
                 Ok(id) => id,
@@ -106,14 +112,12 @@ pub(crate) fn sample(
                 }
             };
             let (text, stopped) = writer.write(&settings.text, id);
-            let heard = reply
-                .updates
-                .send(Update::Token { id, text, latency: std::mem::take(&mut latency) })
-                .is_ok();
+            let heard =
+                reply.send(Update::Token { id, text, latency: std::mem::take(&mut latency) });
             reply.usage.generated_tokens += 1;
             let end = [
                 (stopped, FinishReason::Stop),
-                (position + 1 == writer.limit, FinishReason::Length),
+                (position + 1 >= writer.limit.min(settings.plan.context), FinishReason::Length),
                 (!heard, FinishReason::Cancelled),
             ];
             let end = end.into_iter().find_map(|(reached, reason)| reached.then_some(reason));
@@ -127,6 +131,7 @@ pub(crate) fn sample(
             accepted += 1;
         }
 
+        throttle.spend(if decoding { step.batch.started } else { reply.clock }, accepted + 1);
         reply.usage.drafted_tokens += drafted;
         reply.usage.accepted_tokens += accepted;
         if let Some(mut drafting) = drafting.filter(|_| decoding) {

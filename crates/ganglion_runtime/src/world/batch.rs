@@ -14,7 +14,7 @@ use ganglion_kernels::Matrix;
 use ganglion_model::Tensor;
 use ganglion_plan::Shape;
 
-use super::{Fixed, LayerId, Model, ModelLayer, matrix};
+use super::{Fixed, LayerId, Model, ModelLayer, Rank, matrix};
 use crate::{Error, executor::spin_lock};
 
 #[derive(Resource)]
@@ -26,6 +26,14 @@ pub(crate) struct Batch {
     pub tokens: Vec<u32>,
     /// The rows that get logits.
     pub outputs: Vec<u32>,
+    /// Whether every row is a reply's next token, or a guess after it.
+    pub is_decode: bool,
+    /// The size of the KV pages that the rows have yet to be given.
+    pub new_kv_bytes: usize,
+    /// The first in rank of those that were left out for lack of memory.
+    pub starved: Option<Rank>,
+    /// Whether KV caches have been given up, and no step has been taken since.
+    pub crowded: bool,
     pub started: Instant,
 }
 
@@ -36,8 +44,21 @@ impl Batch {
             runs: Vec::new(),
             tokens: Vec::new(),
             outputs: Vec::new(),
+            is_decode: true,
+            new_kv_bytes: 0,
+            starved: None,
+            crowded: false,
             started: Instant::now(),
         }
+    }
+
+    /// Empties the batch, for another step of `model`.
+    pub fn restart(&mut self, model: Entity) {
+        self.runs.clear();
+        self.tokens.clear();
+        self.outputs.clear();
+        (self.model, self.is_decode, self.started) = (model, true, Instant::now());
+        (self.new_kv_bytes, self.starved) = (0, None);
     }
 
     pub fn rows(&self) -> usize {

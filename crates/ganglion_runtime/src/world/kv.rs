@@ -29,6 +29,15 @@ impl KvCache {
         self.len
     }
 
+    pub fn holds_pages(&self) -> bool {
+        !self.pages.is_empty()
+    }
+
+    /// Its size, with each page of `page_bytes` divided among those that share it.
+    pub fn share_of(&self, page_bytes: usize) -> usize {
+        self.pages.iter().map(|page| page_bytes / Arc::strong_count(page)).sum()
+    }
+
     /// Counts `count` more positions as written.
     pub fn advance(&mut self, count: usize) {
         self.len += count;

@@ -11,7 +11,7 @@ use super::{
     CacheSegment, EmbeddingTable, Fixed, FlashExtent, FlashQueue, Heat, Hot, IoRequest, LayerId,
     Model, ModelLayer, NeuronCluster, Residency, SegmentPair, Stream, model::floats, read_now,
 };
-use crate::{Config, Counters, Error};
+use crate::{Config, Counters, Error, LoadWatcher};
 
 /// Spawns the model of `pack`. A draft model is read whole, whatever the plan says.
 pub(crate) fn load(
@@ -35,28 +35,30 @@ pub(crate) fn load(
     let mut queue =
         FlashQueue { pack: pack.name().into(), flash, arena, idle, submitted: 0, latest_landed: 0 };
 
-    let fixed = read_one(&mut queue, &footprint, layout.fixed, layout.fixed_checksum)?;
-    let table = match layout.embedding {
+    let cache = if is_draft { usize::MAX } else { config.plan.first_cache(&footprint) };
+    let first = first_clusters(layout, &footprint, cache);
+    let mut extents = vec![(layout.fixed, layout.fixed_checksum)];
+    extents.extend(first.iter().map(|cluster| (cluster.extent, cluster.checksum)));
+    let mut table = match layout.embedding {
         Embedding::Tied => None,
-        Embedding::Table { extent, tensor, checksum } if is_draft || config.plan.holds_table => {
-            Some(EmbeddingTable::InMemory(
-                tensor,
-                read_one(&mut queue, &footprint, extent, checksum)?,
-            ))
-        }
         Embedding::Table { extent, tensor, checksum } => {
-            let piece = layout.clusters().next().map_or(extent, |cluster| cluster.extent);
-            check_in_pieces(
-                &mut queue,
-                footprint.slot_bytes(piece),
-                piece.padded_len(),
-                extent,
-                checksum,
-            )?;
-            let flash = Box::new(open(pack, Options { depth: 1, ..config.flash.clone() })?);
-            Some(EmbeddingTable::OnFlash { tensor, extent, flash, slot: None })
+            if is_draft || config.plan.holds_table {
+                extents.push((extent, checksum));
+            } else {
+                let piece = layout.clusters().next().map_or(extent, |cluster| cluster.extent);
+                let slot_bytes = footprint.slot_bytes(piece);
+                check_in_pieces(&mut queue, slot_bytes, piece.padded_len(), extent, checksum)?;
+            }
+            let flash = open(pack, Options { depth: 1, ..config.flash.clone() })?;
+            Some(EmbeddingTable { tensor, extent, checksum, whole: None, flash, panel: None })
         }
     };
+    let mut slots = read_all(&mut queue, &footprint, &extents, config.on_load.as_ref())?;
+    if let Some(table) = &mut table {
+        table.whole = slots.split_off(1 + first.len()).pop();
+    }
+    let fixed = slots.remove(0);
+    let mut slots = first.iter().zip(slots).peekable();
 
     let segments: Vec<_> = (footprint.classes.iter())
         .map(|class| SegmentPair {
@@ -64,11 +66,6 @@ pub(crate) fn load(
             stream: world.spawn((CacheSegment::new(class.slot_bytes, class.clusters), Stream)).id(),
         })
         .collect();
-    let cache = if is_draft { usize::MAX } else { config.plan.first_cache(&footprint) };
-    let first = first_clusters(layout, &footprint, cache);
-    let extents: Vec<_> = first.iter().map(|cluster| (cluster.extent, cluster.checksum)).collect();
-    let slots = read_all(&mut queue, &footprint, &extents)?;
-    let mut slots = first.iter().zip(slots).peekable();
 
     let (mut layers, mut kv_offset) = (Vec::new(), 0);
     for (index, (&spec, layout)) in architecture.layers.iter().zip(&layout.layers).enumerate() {
@@ -150,13 +147,19 @@ fn open(pack: &Pack, options: Options) -> Result<Flash, Error> {
     flash.map_err(|cause| Error::Read { pack: pack.name().into(), cause: Arc::new(cause) })
 }
 
-fn read_one(
-    queue: &mut FlashQueue,
-    footprint: &Footprint,
-    extent: Extent,
-    checksum: u32,
-) -> Result<Slot, Error> {
-    Ok(read_all(queue, footprint, &[(extent, checksum)])?.remove(0))
+/// Reads a model's embedding table into memory, if it has one. On any failure it stays on flash.
+pub(crate) fn hold_table(world: &mut World, model: Entity) {
+    let mut models = world.query::<(&Model, &FlashQueue, &mut EmbeddingTable)>();
+    let Ok((model, queue, table)) = models.get_mut(world, model) else { return };
+    let EmbeddingTable { extent, checksum, whole: whole @ None, flash, .. } = table.into_inner()
+    else {
+        return;
+    };
+    let buffer = (&mut *whole, model.footprint.slot_bytes(*extent));
+    let read = read_now(flash, &queue.arena, buffer, (extent.offset, extent.len as usize));
+    if queue.check(read, *extent, Some(*checksum)).is_err() {
+        *whole = None;
+    }
 }
 
 /// Checks an extent that stays on flash, through one of the slots that clusters will use.
@@ -183,10 +186,15 @@ fn read_all(
     queue: &mut FlashQueue,
     footprint: &Footprint,
     extents: &[(Extent, u32)],
+    watcher: Option<&LoadWatcher>,
 ) -> Result<Vec<Slot>, Error> {
     let mut slots: Vec<Option<Slot>> = extents.iter().map(|_| None).collect();
     let mut unread = (0..).zip(extents);
+    let (mut done, total) = (0, extents.iter().map(|(extent, _)| extent.len).sum());
     loop {
+        if watcher.is_some_and(|watcher| !watcher.0(done, total)) {
+            return Err(Error::Cancelled);
+        }
         for (id, &(extent, _)) in
             unread.by_ref().take(queue.flash.depth() - queue.flash.in_flight())
         {
@@ -201,5 +209,6 @@ fn read_all(
         let (extent, checksum) = extents[id as usize];
         queue.check(result.map(|()| slot.bytes()), extent, Some(checksum))?;
         slots[id as usize] = Some(slot);
+        done += extent.len;
     }
 }

@@ -7,7 +7,7 @@
 //! | cache segment | [`CacheSegment`], and [`Fixed`], [`Hot`] or [`Stream`] |
 //! | I/O request | [`IoRequest`] |
 //! | XPU queue | [`XpuQueue`], and [`Dense`] or [`Sparse`] |
-//! | sequence | [`Sequence`], [`KvCache`], and [`Reply`] while it is live |
+//! | sequence | [`Sequence`], [`KvCache`], [`Ticket`]; [`Reply`] while it is live, and then [`Idle`] |
 //!
 //! What lasts for one step is in resources: the [`Batch`] and its activations.
 
@@ -27,6 +27,8 @@ mod routes;
 mod segment;
 mod sequence;
 mod sums;
+mod throttle;
+mod ticket;
 
 use std::sync::Arc;
 
@@ -42,7 +44,7 @@ use ganglion_text::TextModel;
 pub(crate) use io::*;
 pub(crate) use kv::*;
 pub(crate) use ledger::*;
-pub(crate) use load::load;
+pub(crate) use load::{hold_table, load};
 pub(crate) use model::*;
 pub(crate) use queue::*;
 pub(crate) use reply::*;
@@ -50,14 +52,17 @@ pub(crate) use routes::*;
 pub(crate) use segment::*;
 pub(crate) use sequence::*;
 pub(crate) use sums::*;
+pub(crate) use throttle::*;
+pub(crate) use ticket::*;
 
-use crate::Request;
+use crate::Interrupt;
 
 /// What the runtime was set up with.
 #[derive(Resource)]
 pub(crate) struct Settings {
     pub plan: Plan,
     pub max_rows: usize,
+    pub interrupt: Interrupt,
     pub text: Arc<TextModel>,
     /// The model that answers.
     pub model: Entity,
@@ -65,13 +70,10 @@ pub(crate) struct Settings {
     pub draft: Option<Entity>,
 }
 
-/// Requests that have not been admitted yet.
-#[derive(Default, Resource)]
-pub(crate) struct Inbox(pub Vec<Request>);
-
 /// Adds the state that does not depend on the model.
 pub(crate) fn resources(app: &mut App) {
-    app.init_resource::<Inbox>()
+    app.init_resource::<Throttle>()
+        .init_resource::<SharedSampler>()
         .init_resource::<Fault>()
         .init_resource::<CurrentLayer>()
         .init_resource::<Reserved>()

@@ -98,16 +98,17 @@ pub(crate) struct Linear {
 
 /// An embedding table that is not the output matrix.
 #[derive(Component)]
-pub(crate) enum EmbeddingTable {
-    InMemory(Tensor, Slot),
-    /// Read a panel at a time, on a queue of its own so that no cluster's read is in the way.
-    OnFlash {
-        tensor: Tensor,
-        extent: Extent,
-        flash: Box<Flash>,
-        /// The buffer, between reads.
-        slot: Option<Slot>,
-    },
+pub(crate) struct EmbeddingTable {
+    pub tensor: Tensor,
+    pub extent: Extent,
+    pub checksum: u32,
+    /// All of it, while the budget has room.
+    pub whole: Option<Slot>,
+    /// Otherwise it is read a panel at a time, on a queue of its own so that no cluster's read is
+    /// in the way.
+    pub flash: Flash,
+    /// The buffer for that, between reads.
+    pub panel: Option<Slot>,
 }
 
 /// A tensor of the extent that `bytes` holds.

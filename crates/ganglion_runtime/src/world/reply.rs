@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use crossbeam_channel::Sender;
-use ganglion_text::{Sampler, StopFilter, StreamDecoder, TextModel};
+use ganglion_text::{Sampler, Sampling, StopFilter, StreamDecoder, TextModel};
 
+use super::{Idle, Sequence, Ticket};
 use crate::{Counters, Error, FinishReason, Generation, Update, Usage};
 
 /// On every sequence that is live.
@@ -22,6 +23,11 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
+    /// Sends an update, and says whether anyone is listening.
+    pub fn send(&self, update: Update) -> bool {
+        self.updates.send_blocking(update).is_ok()
+    }
+
     /// Accounts for a pass that has given logits, and returns the time since the one before.
     pub fn lap(&mut self, counters: Counters) -> Duration {
         let now = Instant::now();
@@ -45,21 +51,31 @@ impl Reply {
         let decode = counters.since(self.decode_from.unwrap_or(counters));
         let usage = Usage { decode, lifetime: counters, ..self.usage };
         let text = writer.map(Writer::finish).unwrap_or_default();
-        _ = self.updates.send(Update::Finished { text, reason, usage });
-        entity.retain::<super::Sequence>();
+        self.send(Update::Finished { text, reason, usage });
+        entity.retain::<(Sequence, Ticket)>().insert(Idle { since: Instant::now() });
     }
 
     pub fn fail(&self, mut entity: EntityCommands, error: Error) {
-        _ = self.updates.send(Update::Failed(error));
+        self.send(Update::Failed(error));
         entity.despawn();
+    }
+}
+
+/// The sampler that every reply takes its turn with, since it has a vocabulary's worth of scratch.
+#[derive(Resource)]
+pub(crate) struct SharedSampler(pub Sampler);
+
+impl Default for SharedSampler {
+    fn default() -> Self {
+        Self(Sampler::new(Sampling::default()))
     }
 }
 
 /// On a live sequence that generates: it chooses tokens and turns them into text.
 #[derive(Component)]
 pub(crate) struct Writer {
-    pub sampler: Sampler,
-    /// The length at which the sequence ends.
+    pub sampling: Sampling,
+    /// The length at which the sequence ends, unless the context does first.
     pub limit: usize,
     ignore_end: bool,
     decoder: StreamDecoder,
@@ -69,13 +85,7 @@ pub(crate) struct Writer {
 impl Writer {
     pub fn new(generation: Generation, limit: usize) -> Self {
         let Generation { sampling, stops, ignore_end, decoder, .. } = generation;
-        Self {
-            sampler: Sampler::new(sampling),
-            limit,
-            ignore_end,
-            decoder,
-            stops: StopFilter::new(stops),
-        }
+        Self { sampling, limit, ignore_end, decoder, stops: StopFilter::new(stops) }
     }
 
     /// The text that `token` releases, and whether it ends the reply.

@@ -6,8 +6,7 @@ use super::KvCache;
 
 /// Tokens for one model. Those past its [`KvCache`] have yet to be computed.
 ///
-/// One that has been answered stays, without its [`Reply`](super::Reply), until the next request
-/// has taken whatever prefix they share.
+/// One that has been answered stays, [`Idle`](super::Idle), for later requests to start from.
 #[derive(Component, Debug)]
 #[require(KvCache)]
 pub(crate) struct Sequence {
@@ -18,10 +17,14 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    /// How much of its KV cache would also be right for `tokens`, short of their last.
-    pub fn reusable(&self, kv: &KvCache, tokens: &[u32]) -> usize {
-        let shared = self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count();
-        shared.min(kv.len()).min(tokens.len().saturating_sub(1))
+    /// The length of the prefix that it shares with `tokens`.
+    pub fn shared(&self, tokens: &[u32]) -> usize {
+        self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count()
+    }
+
+    /// Whether only its last real token, and any guesses, have yet to be computed.
+    pub fn is_decoding(&self, kv: &KvCache) -> bool {
+        kv.len() + 1 + self.drafted == self.tokens.len()
     }
 }
 

@@ -58,7 +58,13 @@ impl Sampler {
         Self { settings, penalized: Vec::new(), shortlist: Shortlist::default() }
     }
 
-    /// The settings that it was made with.
+    /// Changes the settings and keeps the scratch, so that one sampler can serve many replies.
+    pub fn with(&mut self, settings: Sampling) -> &mut Self {
+        self.settings = settings;
+        self
+    }
+
+    /// Its settings.
     pub fn settings(&self) -> &Sampling {
         &self.settings
     }

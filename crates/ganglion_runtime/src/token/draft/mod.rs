@@ -15,7 +15,10 @@ use pace::{Grade, Pace};
 
 use crate::{
     Draft,
-    world::{Drafter, KvCache, Logits, Model, Reply, Sequence, Settings, Step, Writer},
+    world::{
+        Admitted, Drafter, KvCache, Logits, Model, Reply, Sequence, Settings, SharedSampler, Step,
+        Writer,
+    },
 };
 
 /// After this many passes without a guess one is made anyway, to see if things have changed.
@@ -52,6 +55,13 @@ impl Drafting {
         self.opened = false;
     }
 
+    /// Takes back the guesses for the coming pass, and says whether there were any.
+    pub fn withdraw(&mut self, sequence: &mut Sequence) -> bool {
+        self.grades.clear();
+        sequence.tokens.truncate(sequence.tokens.len() - sequence.drafted);
+        std::mem::take(&mut sequence.drafted) > 0
+    }
+
     /// Whether to add a guess that has this `chance`, to a sequence that ends at `limit`.
     fn wants(&self, chance: f32, sequence: &Sequence, limit: usize) -> bool {
         let retry = sequence.drafted == 0 && self.passes_without >= RETRY_AFTER;
@@ -72,7 +82,10 @@ pub(crate) fn open_drafts(
     mut commands: Commands,
     settings: Res<Settings>,
     models: Query<&Model>,
-    mut targets: Query<(Entity, &mut Sequence, &mut Drafting, &Reply, &Writer), Without<Drafter>>,
+    mut targets: Query<
+        (Entity, &mut Sequence, &KvCache, &mut Drafting, &Reply, &Writer),
+        (With<Admitted>, Without<Drafter>),
+    >,
     mut drafters: Query<(Entity, &mut Sequence, &mut KvCache, &mut Drafter)>,
 ) -> Result {
     // One whose reply is over is kept for the next, which may share its prefix.
@@ -84,12 +97,14 @@ pub(crate) fn open_drafts(
         surplus.target = entity;
         commands.entity(entity).despawn();
     }
-    for (target, mut sequence, mut drafting, reply, writer) in &mut targets {
-        if reply.decode_from.is_none() || std::mem::replace(&mut drafting.opened, true) {
+    for (target, mut sequence, kv, mut drafting, reply, writer) in &mut targets {
+        let decoding = reply.decode_from.is_some() && sequence.is_decoding(kv);
+        if !decoding || std::mem::replace(&mut drafting.opened, true) {
             continue;
         }
+        let limit = writer.limit.min(settings.plan.context);
         let Some(model) = settings.draft.filter(|_| drafting.source == Draft::Model) else {
-            look_up(&mut sequence, &mut drafting, writer.limit);
+            look_up(&mut sequence, &mut drafting, limit);
             continue;
         };
         let architecture = &models.get(model)?.architecture;
@@ -98,7 +113,7 @@ pub(crate) fn open_drafts(
             || !drafting.wants(
                 drafting.pace.blind_chance(),
                 &sequence,
-                writer.limit.min(architecture.context),
+                limit.min(architecture.context),
             )
         {
             continue;
@@ -112,8 +127,7 @@ pub(crate) fn open_drafts(
         if let Some((_, mut own, mut kv, mut old)) =
             usable.max_by_key(|(.., drafter)| drafter.target == target)
         {
-            let reusable = own.reusable(&kv, &sequence.tokens);
-            kv.rewind(reusable);
+            kv.rewind(own.shared(&sequence.tokens).min(sequence.tokens.len() - 1));
             own.tokens.clone_from(&sequence.tokens);
             *old = drafter;
         } else {
@@ -142,7 +156,8 @@ pub(crate) fn extend_drafts(
     settings: Res<Settings>,
     logits: Res<Logits>,
     models: Query<&Model>,
-    mut targets: Query<(&mut Sequence, &mut Drafting, &mut Writer), Without<Drafter>>,
+    mut sampler: ResMut<SharedSampler>,
+    mut targets: Query<(&mut Sequence, &mut Drafting, &Writer), Without<Drafter>>,
     mut drafters: Query<(&mut Sequence, &mut Drafter)>,
 ) -> Result {
     let architecture = &step.model()?.architecture;
@@ -152,12 +167,15 @@ pub(crate) fn extend_drafts(
         .min(settings.text.vocab_len());
     for run in step.batch.runs.iter().filter(|run| !run.outputs.is_empty()) {
         let Ok((mut own, mut drafter)) = drafters.get_mut(run.sequence) else { continue };
-        let (mut sequence, mut drafting, mut writer) = targets.get_mut(drafter.target)?;
+        // Its target may have been cancelled during the step.
+        let (Some(chance), Ok((mut sequence, mut drafting, writer))) =
+            (drafter.chance.take(), targets.get_mut(drafter.target))
+        else {
+            continue;
+        };
         let row = &logits.0.rows(run.outputs.end, architecture.vocab)
             [run.outputs.start * architecture.vocab..][..shared];
-        let (Some(chance), Ok(token)) =
-            (drafter.chance.take(), writer.sampler.sample(row, &own.tokens))
-        else {
+        let Ok(token) = sampler.0.with(writer.sampling).sample(row, &own.tokens) else {
             continue;
         };
 
@@ -168,7 +186,7 @@ pub(crate) fn extend_drafts(
         let more = drafting.wants(
             chance * drafting.pace.blind_chance(),
             &sequence,
-            writer.limit.min(architecture.context),
+            writer.limit.min(settings.plan.context).min(architecture.context),
         );
         drafter.chance = more.then_some(chance);
     }

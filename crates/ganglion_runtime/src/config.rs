@@ -1,0 +1,99 @@
+//! What a runtime is set up with.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use ganglion_flash::Options;
+use ganglion_kernels::Kernels;
+use ganglion_plan::Plan;
+use ganglion_trace::Recorder;
+
+use crate::{Executor, Retention};
+
+/// How a [`Runtime`](crate::Runtime) runs. Nothing here but the plan's KV format changes a result.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where the memory goes. It must have been made for the packs that are run.
+    pub plan: Plan,
+    /// The instruction set.
+    pub kernels: Kernels,
+    /// What runs a layer's systems.
+    pub executor: Executor,
+    /// How flash is read.
+    pub flash: Options,
+    /// Which clusters are kept.
+    pub retention: Retention,
+    /// Whether clusters are read ahead of their layer.
+    pub prefetch: bool,
+    /// The most tokens in one step.
+    pub max_rows: usize,
+    /// Where spans go.
+    pub recorder: Recorder,
+    /// Gets the attention of the thread that steps.
+    pub interrupt: Interrupt,
+    /// Follows the reading of the weights at the start.
+    pub on_load: Option<LoadWatcher>,
+}
+
+impl Config {
+    /// The fastest settings for `plan`.
+    pub fn new(plan: Plan) -> Self {
+        Self {
+            plan,
+            kernels: Kernels::detect(),
+            executor: Executor::default(),
+            flash: Options::default(),
+            retention: Retention::default(),
+            prefetch: true,
+            max_rows: 1024,
+            recorder: Recorder::off(),
+            interrupt: Interrupt::default(),
+            on_load: None,
+        }
+    }
+}
+
+/// A flag with which any thread can make the step under way give up within a layer. Its rows are
+/// computed again by a later one.
+#[derive(Clone, Debug, Default)]
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    /// Raises the flag, until the end of this step or the next. Whatever the stepping thread is to
+    /// attend to should be sent to it first.
+    pub fn raise(&self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_raised(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn lower(&self) {
+        self.0.swap(false, Ordering::SeqCst);
+    }
+}
+
+/// A function that is told how many bytes of a model have been read, and of how many. It returns
+/// whether to go on.
+#[derive(Clone)]
+pub struct LoadWatcher(pub(crate) Arc<dyn Fn(u64, u64) -> bool + Send + Sync>);
+
+impl LoadWatcher {
+    /// Wraps `watch`, which is called on the thread that loads.
+    pub fn new(watch: impl Fn(u64, u64) -> bool + Send + Sync + 'static) -> Self {
+        Self(Arc::new(watch))
+    }
+}
+
+impl fmt::Debug for LoadWatcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoadWatcher").finish_non_exhaustive()
+    }
+}

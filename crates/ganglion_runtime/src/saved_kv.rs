@@ -1,0 +1,168 @@
+//! A conversation's KV cache as bytes, and back.
+//!
+//! The bytes are each page's heads in order, without the padding that depends on the machine.
+
+use std::{
+    io::{self, Read, Write},
+    time::Instant,
+};
+
+use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
+use ganglion_model::Manifest;
+use ganglion_plan::head_page;
+
+use crate::{
+    Owner, Priority, Runtime,
+    world::{Admitted, Idle, KvCache, Model, Sequence, Settings, Ticket},
+};
+
+/// Raise this with any change to the layout of a page, or to the bits that a layer computes.
+const REVISION: u32 = 1;
+
+/// The keys and values of a conversation's tokens, from [`Runtime::saved_kv`].
+pub struct SavedKv<'a> {
+    tokens: &'a [u32],
+    kv: &'a KvCache,
+    heads: Vec<HeadPage>,
+}
+
+impl SavedKv<'_> {
+    /// The tokens that have been computed.
+    pub fn tokens(&self) -> &[u32] {
+        self.tokens
+    }
+
+    /// How much [`write_to`](Self::write_to) writes.
+    pub fn len_bytes(&self) -> u64 {
+        len_bytes(&self.heads, self.tokens.len())
+    }
+
+    /// Writes the keys and values, a few kibibytes at a time.
+    ///
+    /// # Errors
+    ///
+    /// If `out` fails.
+    pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
+        let (len, zeros, mut copy) = (self.tokens.len(), [0.0; MAX_HEAD_DIM], Vec::new());
+        for index in 0..len.div_ceil(PAGE_POSITIONS) {
+            let mut page = self.kv.page(index);
+            for &head in &self.heads {
+                copy.clear();
+                copy.extend(page.split_off(..head.bytes()).unwrap_or_default());
+                // The rest of the last page may have been copied from another conversation.
+                let zeros = &zeros[..head.head_dim];
+                for position in len..(index + 1) * PAGE_POSITIONS {
+                    Kernels::SCALAR.store_kv(head, &mut copy, position, zeros, zeros);
+                }
+                out.write_all(&copy)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Runtime {
+    /// A number that two runtimes share only if one can use the other's saved KV caches.
+    pub fn kv_fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    /// The size of a saved KV cache of this many tokens.
+    pub fn kv_bytes(&self, tokens: usize) -> u64 {
+        len_bytes(&self.heads(), tokens)
+    }
+
+    /// The KV cache of `owner`'s latest request, live or over, if it has been kept.
+    pub fn saved_kv(&mut self, owner: &Owner) -> Option<SavedKv<'_>> {
+        let heads = self.heads();
+        let world = self.app.world_mut();
+        let mut sequences = world.query::<(&Ticket, &Sequence, &KvCache)>();
+        let own = sequences
+            .iter(world)
+            .filter(|(ticket, _, kv)| ticket.belongs_to(owner) && kv.len() > 0);
+        let (_, sequence, kv) = own.max_by_key(|(ticket, ..)| ticket.number)?;
+        Some(SavedKv { tokens: &sequence.tokens[..kv.len()], kv, heads })
+    }
+
+    /// Reads a KV cache of `tokens` that was saved with this [fingerprint](Self::kv_fingerprint),
+    /// for `owner`'s next request to start from. It is kept only if `verify` then passes.
+    ///
+    /// Returns false, having read nothing, if the context or the budget has no room for it.
+    ///
+    /// # Errors
+    ///
+    /// If `from` or `verify` fails, or the system refuses memory.
+    pub fn restore_kv<R: Read>(
+        &mut self,
+        owner: &Owner,
+        tokens: Vec<u32>,
+        from: &mut R,
+        verify: impl FnOnce(&mut R) -> io::Result<()>,
+    ) -> io::Result<bool> {
+        if !self.make_room_for(tokens.len()) {
+            return Ok(false);
+        }
+        let (mut kv, used) = (KvCache::default(), self.kv_bytes(1) as usize);
+        kv.reserve(tokens.len(), self.model()).map_err(io::Error::other)?;
+        for (_, page) in kv.next_pages(tokens.len()) {
+            from.read_exact(&mut page[..used])?;
+        }
+        verify(from)?;
+        kv.advance(tokens.len());
+
+        self.tickets += 1;
+        let world = self.app.world_mut();
+        let sequence = Sequence { model: world.resource::<Settings>().model, tokens, drafted: 0 };
+        let ticket = Ticket {
+            priority: Priority::default(),
+            number: self.tickets,
+            owner: owner.downgrade(),
+        };
+        world.spawn((sequence, kv, ticket, Idle { since: Instant::now() }));
+        Ok(true)
+    }
+
+    /// Frees enough of the pool for the KV cache of this many `tokens`, unless live requests need it.
+    fn make_room_for(&mut self, tokens: usize) -> bool {
+        let footprint = self.model().footprint.clone();
+        let world = self.app.world_mut();
+        let mut live = world.query::<(&KvCache, &Admitted)>();
+        let taken: usize = live.iter(world).map(|(kv, _)| footprint.kv_cache(kv.len())).sum();
+        let plan = &mut world.resource_mut::<Settings>().into_inner().plan;
+        let least = footprint.least_cache() + plan.widths.step_bytes(plan.decode);
+        let bytes = footprint.kv_cache(tokens);
+        if tokens > plan.context || least + taken + bytes > plan.pool {
+            return false;
+        }
+        plan.pool -= bytes;
+        self.tidy();
+        self.app.world_mut().resource_mut::<Settings>().plan.pool += bytes;
+        true
+    }
+
+    fn model(&self) -> &Model {
+        let world = self.app.world();
+        world.entity(world.resource::<Settings>().model).components::<&Model>()
+    }
+
+    /// The layout of each head in a page, in order.
+    fn heads(&self) -> Vec<HeadPage> {
+        let format = self.app.world().resource::<Settings>().plan.kv;
+        let layers = self.model().layers.iter().map(|layer| layer.attention());
+        layers.flat_map(|spec| vec![head_page(spec, format); spec.kv_heads]).collect()
+    }
+}
+
+fn len_bytes(heads: &[HeadPage], tokens: usize) -> u64 {
+    let page: usize = heads.iter().map(|head| head.bytes()).sum();
+    (tokens.div_ceil(PAGE_POSITIONS) as u64).saturating_mul(page as u64)
+}
+
+/// FNV-1a, over all that decides a KV cache's bytes. The weights count through their checksums.
+pub(crate) fn fingerprint(Manifest { architecture, layout, .. }: &Manifest, kv: KvFormat) -> u64 {
+    let described = format!("{REVISION} {kv:?} {architecture:?}").into_bytes();
+    let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_ne_bytes());
+    described.into_iter().chain(checksums).fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    })
+}

@@ -1,0 +1,80 @@
+//! From a request to a sequence that waits its turn.
+
+use std::{sync::Weak, time::Instant};
+
+use bevy_ecs::prelude::*;
+
+use crate::{
+    Counters, Draft, Error, FinishReason, Owner, Request, Task, Update, Usage,
+    token::draft::Drafting,
+    world::{Model, Reply, Sequence, Settings, Ticket, Writer},
+};
+
+/// Spawns the sequence for `request`, unless it can be answered at once.
+pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
+    let Request { prompt, task, updates, cancel, priority, owner } = request;
+    let settings = world.resource::<Settings>();
+    let entity = world.entity(settings.model);
+    let (model, &lifetime) = entity.components::<(&Model, &Counters)>();
+    let usage = Usage { prompt_tokens: prompt.len(), lifetime, ..Usage::default() };
+    let mut reply =
+        Reply { updates, usage, first_output: 0, clock: Instant::now(), decode_from: None };
+    if let Err(error) = check(&prompt, &task, model, settings) {
+        reply.send(Update::Failed(error));
+        return;
+    }
+
+    let (mut writer, mut drafting) = (None, None);
+    match task {
+        Task::Score { from } => reply.first_output = from.min(prompt.len()),
+        Task::Generate(generation) if generation.max_tokens == Some(0) => {
+            reply.send(Update::Finished {
+                text: String::new(),
+                reason: FinishReason::Length,
+                usage,
+            });
+            return;
+        }
+        Task::Generate(generation) => {
+            reply.first_output = prompt.len() - 1;
+            // More rows make a mixture read more experts, so only a dense model's reads are saved.
+            let dense = model.layers.iter().all(|layer| layer.router.is_none());
+            let streams = dense && !settings.plan.holds_model;
+            drafting = generation.draft.map(|source| Drafting::new(source, streams));
+            let limit = prompt.len().saturating_add(generation.max_tokens.unwrap_or(usize::MAX));
+            writer = Some(Writer::new(generation, limit));
+        }
+    }
+    let owner = owner.as_ref().map_or_else(Weak::new, Owner::downgrade);
+    let sequence = Sequence { model: settings.model, tokens: prompt, drafted: 0 };
+    let mut entity = world.spawn((sequence, Ticket { priority, number, owner }, cancel, reply));
+    if let Some(writer) = writer {
+        entity.insert(writer);
+    }
+    if let Some(drafting) = drafting {
+        entity.insert(drafting);
+    }
+}
+
+fn check(prompt: &[u32], task: &Task, model: &Model, settings: &Settings) -> Result<(), Error> {
+    let (vocab, context) = (model.architecture.vocab, settings.plan.context);
+    let mut needed = prompt.len();
+    if let Task::Generate(generation) = task {
+        generation.sampling.validate()?;
+        needed += 1;
+        let possible = settings.plan.decode.outputs > 1
+            && (generation.draft != Some(Draft::Model) || settings.draft.is_some());
+        if generation.draft.is_some() && !possible {
+            return Err(Error::NoDraft);
+        }
+    }
+    if prompt.is_empty() {
+        Err(Error::EmptyPrompt)
+    } else if needed > context {
+        Err(Error::PromptTooLong { tokens: prompt.len(), context })
+    } else if let Some(&token) = prompt.iter().find(|&&token| token as usize >= vocab) {
+        Err(Error::UnknownToken { token, vocab })
+    } else {
+        Ok(())
+    }
+}

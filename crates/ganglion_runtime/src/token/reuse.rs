@@ -1,0 +1,76 @@
+//! Reuse: computing a prefix once, and keeping it for as long as it is worth its memory.
+
+use bevy_ecs::prelude::*;
+
+use crate::world::{Admitted, BAND_ROWS, Idle, KvCache, Ledger, Reply, Sequence, Ticket};
+
+/// Starts each prompt from the longest prefix that some sequence has computed. One that shares
+/// more with a prompt ahead of it follows: it waits for that to get there.
+pub(crate) fn share_prefixes(
+    mut requests: Query<(Entity, &mut Reply, &mut Admitted)>,
+    mut sequences: Query<(&Sequence, &Ticket, &mut KvCache, Has<Admitted>)>,
+) -> Result {
+    for (entity, mut reply, mut admitted) in &mut requests {
+        let (own, ticket, kv, _) = sequences.get(entity)?;
+        // A few rows cost less than a step does, so it takes more to start following.
+        let margin = if std::mem::take(&mut admitted.follows) { 0 } else { BAND_ROWS };
+        if kv.len() >= reply.first_output {
+            continue;
+        }
+        let wanted = &own.tokens[..reply.first_output.min(own.tokens.len() - 1)];
+        let (mut best, mut coming) = ((kv.len(), kv), 0);
+        for (other, other_ticket, kv, is_served) in &sequences {
+            let shared = if is_served || kv.len() > best.0 { other.shared(wanted) } else { 0 };
+            if shared.min(kv.len()) > best.0 {
+                best = (shared.min(kv.len()), kv);
+            }
+            if is_served && other_ticket.rank() < ticket.rank() {
+                coming = coming.max(shared);
+            }
+        }
+        admitted.follows = coming > best.0 + margin;
+        if best.0 > kv.len() {
+            if reply.decode_from.is_none() {
+                reply.usage.reused_tokens += best.0 - kv.len();
+            }
+            let prefix = best.1.prefix(best.0);
+            *sequences.get_mut(entity)?.2 = prefix;
+        }
+    }
+    Ok(())
+}
+
+/// Drops the sequences that a later one has replaced, and then the oldest, while they take more
+/// than a third of the pool from a model that could use it. The latest always stays.
+pub(crate) fn drop_stale(
+    mut commands: Commands,
+    ledger: Ledger,
+    idle: Query<(Entity, &Ticket, &KvCache, &Idle)>,
+    others: Query<(&Ticket, &KvCache, Has<Admitted>)>,
+    newcomers: Query<(), Added<Admitted>>,
+    changed: Query<(), Added<Idle>>,
+) -> Result {
+    if newcomers.is_empty() && changed.is_empty() {
+        return Ok(());
+    }
+    let footprint = &ledger.model()?.footprint;
+    let room = ledger.kv_room()?;
+    let allowance = (room / 3).max(room.saturating_sub(footprint.whole_cache()));
+    let mut held = 0;
+    for (entity, ticket, kv, _) in idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since).rev() {
+        let replaced = if ticket.has_owner() {
+            others
+                .iter()
+                .any(|(other, kv, served)| other.replaces(ticket) && (served || kv.len() > 0))
+        } else {
+            !newcomers.is_empty()
+        };
+        let total = held + kv.share_of(footprint.kv_page);
+        if replaced || kv.len() == 0 || held > 0 && total > allowance {
+            commands.entity(entity).despawn();
+        } else {
+            held = total;
+        }
+    }
+    Ok(())
+}
