@@ -1,10 +1,12 @@
 //! The queue that callers see: it checks each read, and leaves the reading to a device.
 
 use std::fs::File;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::device::{self, Device, Transfer};
 use crate::source::Source;
+use crate::window::Windows;
 use crate::{ALIGN, Backend, Fallback, Landed, Options, Read, Refusal, Refused, page_size};
 
 const MAX_DEPTH: usize = 4096;
@@ -14,15 +16,14 @@ pub fn slot_bytes(len: usize) -> usize {
     len.checked_next_multiple_of(page_size()).unwrap_or(usize::MAX)
 }
 
-/// Asynchronous reads from a window of a file.
+/// Asynchronous reads from a window of a file, or from several that are joined into one.
 ///
 /// [`submit`](Self::submit) some reads, [`flush`](Self::flush) them, and take them back from
 /// [`poll`](Self::poll) or [`wait`](Self::wait) in whatever order they land. Each call may come from
 /// a different thread. Dropping it waits for the reads that the device has begun.
 pub struct Flash {
     device: Box<dyn Device>,
-    window_start: u64,
-    window_len: u64,
+    windows: Arc<Windows>,
     depth: usize,
     in_flight: usize,
     bytes_read: u64,
@@ -38,49 +39,68 @@ impl Flash {
     /// The file is opened afresh where the system allows it, so the caller's handle keeps its flags
     /// and may be closed.
     pub fn open(file: &File, offset: u64, len: u64, options: Options) -> io::Result<Self> {
-        let size = file.metadata()?.len();
-        let end = offset.saturating_add(len);
-        if end > size {
-            let message = format!("the file is truncated: it has {size} bytes, and needs {end}");
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
-        }
+        Self::open_windows([(file, offset, len)], options)
+    }
 
+    /// Opens several windows, each as [`open`](Self::open) does, and reads them as if they were
+    /// one, laid end to end. A read may span any number of them.
+    pub fn open_windows<'a>(
+        windows: impl IntoIterator<Item = (&'a File, u64, u64)>,
+        options: Options,
+    ) -> io::Result<Self> {
+        let files: Vec<_> = windows.into_iter().collect();
+        if files.is_empty() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "there is no file to read"));
+        }
+        let windows = Windows::new(files.iter().map(|&(_, offset, len)| (offset, len)));
         let depth = options.depth.clamp(1, MAX_DEPTH);
         let options = Options { depth, readers: options.readers.clamp(1, depth), ..options };
-        let mut fallbacks = Vec::new();
-        let mut source = Source::buffered(file)?;
-        if options.direct {
-            match source.to_direct(offset) {
-                Ok(direct) => source = direct,
-                Err(cause) => fallbacks.push(Fallback::Buffered(cause)),
+
+        let (mut sources, mut refusal) = (Vec::new(), None);
+        for (index, (file, offset, len)) in files.into_iter().enumerate() {
+            let (size, end) = (file.metadata()?.len(), offset.saturating_add(len));
+            if end > size {
+                let file = windows.name(index);
+                let message = format!("{file} is truncated: it has {size} bytes, and needs {end}");
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
             }
+            let mut source = Source::buffered(file)?;
+            if options.direct {
+                match source.to_direct(offset) {
+                    Ok(direct) => source = direct,
+                    Err(cause) => _ = refusal.get_or_insert(cause),
+                }
+            }
+            sources.push(source);
         }
-        let (device, backend) = device::open(&source, &options, &mut fallbacks)?;
+        let sources: Arc<[Source]> = sources.into();
+        let mut fallbacks = Vec::from_iter(refusal.map(Fallback::Buffered));
+        let (device, backend) = device::open(&sources, &options, &mut fallbacks)?;
         let at_once = if backend == Backend::Threads { options.readers } else { depth };
+        let cached = sources.iter().map(Source::page_cache_bytes).max().unwrap_or(0);
 
         Ok(Self {
             device,
-            window_start: offset,
-            window_len: len,
+            windows: Arc::new(windows),
             depth,
             in_flight: 0,
             bytes_read: 0,
             backend,
-            direct: source.is_direct(),
-            page_cache_bytes: at_once * source.page_cache_bytes(),
+            direct: sources.iter().all(Source::is_direct),
+            page_cache_bytes: at_once * cached,
             fallbacks,
         })
     }
 
     /// The capacity of a slot for `len` bytes that start at a multiple of [`ALIGN`] in the window.
     pub fn slot_bytes(&self, len: usize) -> usize {
-        self.slot_bytes_at(0, len)
+        slot_bytes(len.saturating_add(self.windows.margin()))
     }
 
-    /// The capacity of a slot for `len` bytes that start at `offset` in the window.
+    /// The capacity of a slot for `len` bytes that start at `offset` in the window. It is never
+    /// more than [`slot_bytes`] of `len` + [`ALIGN`].
     pub fn slot_bytes_at(&self, offset: u64, len: usize) -> usize {
-        let lead = self.window_start.wrapping_add(offset) % ALIGN as u64;
-        slot_bytes(len.saturating_add(lead as usize))
+        slot_bytes(len.saturating_add(self.windows.lead(offset, len).unwrap_or(ALIGN)))
     }
 
     /// Queues a read, to be started by the next [`flush`](Self::flush).
@@ -93,7 +113,7 @@ impl Flash {
             read: Read { id, offset, len, slot },
             reason: Refusal::Leased,
         })?;
-        self.device.submit(Transfer::new(id, self.window_start + offset, len, buffer));
+        self.device.submit(Transfer::new(id, Arc::clone(&self.windows), offset, len, buffer));
         self.in_flight += 1;
         Ok(())
     }
@@ -127,7 +147,7 @@ impl Flash {
 
     /// The length of the window in bytes.
     pub fn window_len(&self) -> u64 {
-        self.window_len
+        self.windows.len()
     }
 
     /// All that was read for the reads that have landed, with the padding that aligns them.
@@ -146,7 +166,7 @@ impl Flash {
         self.backend
     }
 
-    /// Whether reads bypass the page cache.
+    /// Whether all reads bypass the page cache.
     pub fn is_direct(&self) -> bool {
         self.direct
     }
@@ -164,7 +184,7 @@ impl Flash {
 
     fn check(&self, read: &Read) -> Result<(), Refusal> {
         let needed = self.slot_bytes_at(read.offset, read.len);
-        if read.offset.saturating_add(read.len as u64) > self.window_len {
+        if read.offset.saturating_add(read.len as u64) > self.window_len() {
             Err(Refusal::OutsideWindow)
         } else if read.slot.capacity() < needed {
             Err(Refusal::SlotTooSmall { needed })

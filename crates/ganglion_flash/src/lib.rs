@@ -34,6 +34,7 @@ mod options;
 mod random;
 mod read;
 mod source;
+mod window;
 
 pub use flash::{Flash, slot_bytes};
 pub use measure::measure;

@@ -89,7 +89,12 @@ pub enum Error {
 }
 
 fn advice_for(cause: &io::Error) -> &'static str {
+    /// `EMFILE`, which has this number on every Unix.
+    const TOO_MANY_OPEN_FILES: i32 = 24;
     match cause.kind() {
+        _ if cfg!(unix) && cause.raw_os_error() == Some(TOO_MANY_OPEN_FILES) => {
+            "Raise `ulimit -n`, or split the pack into fewer parts"
+        }
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "Free some space",
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
             "Check its permissions, or use another folder"

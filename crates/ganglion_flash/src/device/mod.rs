@@ -10,6 +10,7 @@ mod transfer;
 mod uring;
 
 use std::io;
+use std::sync::Arc;
 use std::time::Instant;
 
 use shuffle::Shuffle;
@@ -41,24 +42,25 @@ pub(crate) trait Device: Send + Sync {
     }
 }
 
-/// The device that `options` ask for, and which back end it turned out to be.
+/// The device that `options` ask for, and which back end it turned out to be. There is a source for
+/// each window.
 pub(crate) fn open(
-    source: &Source,
+    sources: &Arc<[Source]>,
     options: &Options,
     fallbacks: &mut Vec<Fallback>,
 ) -> io::Result<(Box<dyn Device>, Backend)> {
     let ring = match options.backend {
-        Backend::IoUring => Some(open_ring(source, options.depth)?),
+        Backend::IoUring => Some(open_ring(sources, options.depth)?),
         // A buffered read is a copy, which io_uring would make on a thread that has other work.
-        Backend::Auto if cfg!(target_os = "linux") && source.is_direct() => {
-            let ring = open_ring(source, options.depth);
+        Backend::Auto if cfg!(target_os = "linux") && sources.iter().all(Source::is_direct) => {
+            let ring = open_ring(sources, options.depth);
             ring.map_err(|cause| fallbacks.push(Fallback::Threads(cause))).ok()
         }
         Backend::Auto | Backend::Threads => None,
     };
     let (mut device, backend): (Box<dyn Device>, _) = match ring {
         Some(ring) => (ring, Backend::IoUring),
-        None => (Box::new(Threads::new(source, options)?), Backend::Threads),
+        None => (Box::new(Threads::new(sources, options)?), Backend::Threads),
     };
     if let Some(model) = options.simulate.clone() {
         device = Box::new(Simulated::new(device, options.depth, model, Instant::now()));
@@ -70,11 +72,11 @@ pub(crate) fn open(
 }
 
 #[cfg(target_os = "linux")]
-fn open_ring(source: &Source, depth: usize) -> io::Result<Box<dyn Device>> {
-    Ok(Box::new(uring::Ring::new(source.try_clone()?, depth)?))
+fn open_ring(sources: &Arc<[Source]>, depth: usize) -> io::Result<Box<dyn Device>> {
+    Ok(Box::new(uring::Ring::new(Arc::clone(sources), depth)?))
 }
 
 #[cfg(not(target_os = "linux"))]
-fn open_ring(_source: &Source, _depth: usize) -> io::Result<Box<dyn Device>> {
+fn open_ring(_sources: &Arc<[Source]>, _depth: usize) -> io::Result<Box<dyn Device>> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "this system has no io_uring"))
 }

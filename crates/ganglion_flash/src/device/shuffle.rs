@@ -28,7 +28,7 @@ impl Shuffle {
     }
 
     fn release(&mut self) -> Option<Transfer> {
-        self.held.sort_unstable_by_key(Transfer::position);
+        self.held.sort_unstable_by_key(|transfer| (transfer.window(), transfer.position()));
         let last = self.held.len().checked_sub(1)?;
         let index = self.random.below(last as u64 + 1);
         Some(self.held.swap_remove(index as usize))

@@ -1,6 +1,7 @@
 //! The back end that works everywhere: a few threads that block, so that the caller need not.
 
 use std::io;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
@@ -23,20 +24,15 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    pub fn new(source: &Source, options: &Options) -> io::Result<Self> {
+    pub fn new(sources: &Arc<[Source]>, options: &Options) -> io::Result<Self> {
         let &Options { depth, readers: count, reader_core: core, .. } = options;
         // Declared first so that, on an early return too, it is dropped after the channels.
         let mut readers = Vec::with_capacity(count);
         let (work, inbox) = bounded(depth);
         let (outbox, finished) = bounded(depth);
         for index in 0..count {
-            readers.push(Reader::spawn(
-                index,
-                core,
-                source.try_clone()?,
-                inbox.clone(),
-                outbox.clone(),
-            )?);
+            let sources = Source::for_another_reader(sources)?;
+            readers.push(Reader::spawn(index, core, sources, inbox.clone(), outbox.clone())?);
         }
         let queued = Vec::with_capacity(depth);
         Ok(Self { queued, outstanding: 0, work, finished, _readers: readers })
@@ -71,7 +67,7 @@ impl Reader {
     fn spawn(
         index: usize,
         core: Option<usize>,
-        source: Source,
+        sources: Arc<[Source]>,
         inbox: Receiver<Transfer>,
         outbox: Sender<Transfer>,
     ) -> io::Result<Self> {
@@ -82,6 +78,7 @@ impl Reader {
             }
             for mut transfer in inbox {
                 while !transfer.is_finished() {
+                    let source = &sources[transfer.window()];
                     let (offset, memory) = transfer.next_piece(source.piece_bytes());
                     let outcome = source.read_at(offset, memory);
                     transfer.advance(outcome, source.is_direct());

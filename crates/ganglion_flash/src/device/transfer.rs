@@ -3,11 +3,18 @@
 //! A transfer covers the aligned blocks around the wanted bytes, one piece at a time. A device
 //! only asks for the next piece and reports what came of it, so long reads, short reads,
 //! interruptions and the end of the file mean the same on all of them.
+//!
+//! One that spans windows is a leg in each. Where their blocks do not line up, a leg is read into
+//! the first free block of the buffer and then moved down to the bytes before it. A buffer with a
+//! block to spare always has such a block, so a leg that does not fit is cut short, and another
+//! follows.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::memory::Buffer;
+use crate::window::Windows;
 use crate::{ALIGN, Landed};
 
 /// How many tries in a row may bring nothing before the read fails, rather than hangs.
@@ -18,49 +25,70 @@ pub(crate) struct Transfer {
     /// For a device that wraps another to know the transfer by, since ids need not differ.
     pub ticket: u64,
     buffer: Buffer,
-    /// The aligned offset in the file of the buffer's first byte.
-    base: u64,
-    /// The part of the buffer that the caller asked for.
-    wanted: Range<usize>,
-    /// How much of the buffer has been read.
-    filled: usize,
+    windows: Arc<Windows>,
+    /// The part of the buffer that holds the wanted bytes of the finished legs.
+    gathered: Range<usize>,
+    leg: Leg,
+    /// The wanted bytes that come after this leg, as offsets in the windows.
+    rest: Range<u64>,
     bytes_read: u64,
     retries: u32,
     error: Option<io::Error>,
 }
 
+/// Blocks that are adjacent in one file.
+#[derive(Default)]
+struct Leg {
+    window: usize,
+    /// The offset in the file of the next piece, and its place in the buffer.
+    position: u64,
+    filled: usize,
+    /// The part of the buffer that the wanted bytes are read into.
+    wanted: Range<usize>,
+}
+
 impl Transfer {
-    /// A transfer of `len` bytes at `offset` in the file, whose aligned blocks fit in `buffer`.
-    pub fn new(id: u64, offset: u64, len: usize, buffer: Buffer) -> Self {
-        let lead = (offset % ALIGN as u64) as usize;
-        let (base, wanted) = (offset - lead as u64, lead..lead + len);
-        Self {
+    /// A transfer of `len` bytes at `offset` in `windows`, into a buffer that has room for them and
+    /// for their [lead](Windows::lead), or else for a block more.
+    pub fn new(id: u64, windows: Arc<Windows>, offset: u64, len: usize, buffer: Buffer) -> Self {
+        let lead = windows.lead(offset, len).unwrap_or(0);
+        let mut transfer = Self {
             id,
             ticket: 0,
             buffer,
-            base,
-            wanted,
-            filled: 0,
+            windows,
+            gathered: lead..lead,
+            leg: Leg::default(),
+            rest: offset..offset + len as u64,
             bytes_read: 0,
             retries: 0,
             error: None,
-        }
+        };
+        transfer.begin_leg(0);
+        transfer
     }
 
     /// The offset in the file and the memory for the next piece, of `max_len` bytes at most.
     pub fn next_piece(&mut self, max_len: usize) -> (u64, &mut [u8]) {
-        let end = self.wanted.end.next_multiple_of(ALIGN).min(self.filled + max_len);
-        (self.position(), &mut self.buffer.as_mut_slice()[self.filled..end])
+        let Leg { position, filled, ref wanted, .. } = self.leg;
+        let end = wanted.end.next_multiple_of(ALIGN).min(filled + max_len);
+        (position, &mut self.buffer.as_mut_slice()[filled..end])
     }
 
-    /// The offset in the file of the next piece.
+    /// Which window the next piece is in.
+    pub fn window(&self) -> usize {
+        self.leg.window
+    }
+
+    /// The offset in that window's file of the next piece.
     pub fn position(&self) -> u64 {
-        self.base + self.filled as u64
+        self.leg.position
     }
 
-    /// The size of the aligned blocks around the wanted bytes.
+    /// The size of the aligned blocks around the wanted bytes, before any has been read.
     pub fn padded_len(&self) -> u64 {
-        self.wanted.end.next_multiple_of(ALIGN) as u64
+        (self.leg.wanted.end as u64 + self.rest.end - self.rest.start)
+            .next_multiple_of(ALIGN as u64)
     }
 
     /// Takes in what came of reading the piece.
@@ -77,7 +105,7 @@ impl Transfer {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.error.is_some() || self.filled >= self.wanted.end
+        self.error.is_some() || self.leg.filled >= self.leg.wanted.end
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -86,7 +114,7 @@ impl Transfer {
 
     pub fn land(self) -> Landed {
         let (bytes, result) = match self.error {
-            None => (self.wanted, Ok(())),
+            None => (self.gathered, Ok(())),
             Some(error) => (0..0, Err(error)),
         };
         Landed { id: self.id, slot: self.buffer.into_slot(bytes), result }
@@ -95,17 +123,45 @@ impl Transfer {
     fn fill(&mut self, count: usize, direct: bool) {
         self.bytes_read += count as u64;
         self.retries = 0;
-        if self.filled + count >= self.wanted.end {
-            self.filled += count;
-            return;
-        }
+        let leg = &mut self.leg;
+        let missing = leg.wanted.end - leg.filled;
         // A direct read can go on only from the start of a block.
-        let kept = if direct { count - count % ALIGN } else { count };
-        self.filled += kept;
-        if kept == 0 {
-            let end = self.base + self.wanted.end as u64;
-            let message = format!("the file is truncated: it ends before byte {end}");
+        let kept = if direct && count < missing { count - count % ALIGN } else { count };
+        leg.filled += kept;
+        leg.position += kept as u64;
+        if kept >= missing {
+            self.end_leg();
+        } else if kept == 0 {
+            let end = leg.position + missing as u64;
+            let file = self.windows.name(leg.window);
+            let message = format!("{file} is truncated: it ends before byte {end}");
             self.fail(io::Error::new(ErrorKind::UnexpectedEof, message));
+        }
+    }
+
+    /// Plans to read what fits of the rest into the buffer from `start`, which is aligned.
+    fn begin_leg(&mut self, start: usize) {
+        let place = self.windows.locate(self.rest.start);
+        let first = start + place.lead();
+        let room = self.buffer.as_mut_slice().len() - first;
+        let len = (self.rest.end - self.rest.start).min(place.left).min(room as u64);
+        self.rest.start += len;
+        self.leg = Leg {
+            window: place.window,
+            position: place.file_offset - place.lead() as u64,
+            filled: start,
+            wanted: first..first + len as usize,
+        };
+    }
+
+    fn end_leg(&mut self) {
+        let wanted = self.leg.wanted.clone();
+        if wanted.start != self.gathered.end {
+            self.buffer.as_mut_slice().copy_within(wanted.clone(), self.gathered.end);
+        }
+        self.gathered.end += wanted.len();
+        if !self.rest.is_empty() {
+            self.begin_leg(self.gathered.end.next_multiple_of(ALIGN));
         }
     }
 }
@@ -119,7 +175,13 @@ pub(super) fn is_transient(error: &io::Error) -> bool {
 impl Transfer {
     pub fn example(id: u64, offset: u64, len: usize) -> Self {
         let slot = crate::Arena::new(1 << 20).unwrap().slot(1 << 16).unwrap();
-        Self::new(id, offset, len, slot.into_buffer().unwrap())
+        Self::new(
+            id,
+            Arc::new(Windows::new([(0, 1 << 20)])),
+            offset,
+            len,
+            slot.into_buffer().unwrap(),
+        )
     }
 }
 

@@ -10,6 +10,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ const RETRY_PAUSE: Duration = Duration::from_micros(200);
 
 pub(super) struct Ring {
     ring: IoUring,
-    source: Source,
+    sources: Arc<[Source]>,
     /// Transfers whose next piece has yet to be handed to the kernel.
     queued: VecDeque<Transfer>,
     /// Transfers with a piece in the ring, each at the index that the piece carries as its tag.
@@ -39,7 +40,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub fn new(source: Source, depth: usize) -> io::Result<Self> {
+    pub fn new(sources: Arc<[Source]>, depth: usize) -> io::Result<Self> {
         let ring = IoUring::new(depth as u32)?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
@@ -50,7 +51,7 @@ impl Ring {
         ring.submit()?;
         Ok(Self {
             ring,
-            source,
+            sources,
             queued: VecDeque::with_capacity(depth),
             started: (0..depth).map(|_| None).collect(),
             free_tags: (0..depth).collect(),
@@ -62,13 +63,14 @@ impl Ring {
 
     /// Moves the queued transfers into the submission queue.
     fn fill_batch(&mut self) {
-        let file = types::Fd(self.source.as_fd().as_raw_fd());
         let mut entries = self.ring.submission();
         self.batch.clear();
         while let Some(&tag) = self.free_tags.last()
             && let Some(mut transfer) = self.queued.pop_front()
         {
-            let (offset, memory) = transfer.next_piece(self.source.piece_bytes());
+            let source = &self.sources[transfer.window()];
+            let file = types::Fd(source.as_fd().as_raw_fd());
+            let (offset, memory) = transfer.next_piece(source.piece_bytes());
             let read = opcode::Read::new(file, memory.as_mut_ptr(), memory.len() as u32);
             // SAFETY: The memory is the transfer's alone and does not move with it. The transfer
             // stays in `started`, untouched, until this entry completes or can never be consumed,
@@ -118,11 +120,12 @@ impl Ring {
             let Some(mut transfer) = self.started[tag].take() else { continue };
             self.free_tags.push(tag);
 
-            let outcome = outcome(completion.result());
+            let (source, outcome) =
+                (&self.sources[transfer.window()], outcome(completion.result()));
             if let Ok(count) = outcome {
-                self.source.evict(transfer.position(), count);
+                source.evict(transfer.position(), count);
             }
-            transfer.advance(outcome, self.source.is_direct());
+            transfer.advance(outcome, source.is_direct());
             let next = if transfer.is_finished() { &mut self.finished } else { &mut self.queued };
             next.push_back(transfer);
         }

@@ -24,10 +24,6 @@ pub fn open_direct(_file: &File) -> io::Result<(File, bool)> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub fn duplicate(file: &File, _direct: bool) -> io::Result<File> {
-    file.try_clone()
-}
-
 pub fn read_at(file: &File, offset: u64, memory: &mut [u8]) -> io::Result<usize> {
     file.read_at(memory, offset)
 }

@@ -34,10 +34,6 @@ pub fn open_direct(file: &File) -> io::Result<(File, bool)> {
     Ok((without_read_ahead(reopen(file, OFlags::DIRECT)?), supported == Some(true)))
 }
 
-pub fn duplicate(file: &File, _direct: bool) -> io::Result<File> {
-    file.try_clone()
-}
-
 pub fn read_at(file: &File, offset: u64, memory: &mut [u8]) -> io::Result<usize> {
     file.read_at(memory, offset)
 }

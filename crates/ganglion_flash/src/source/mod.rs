@@ -11,6 +11,7 @@ mod os;
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 
 use crate::{ALIGN, Pages, page_size};
 
@@ -55,9 +56,14 @@ impl Source {
         Ok(direct)
     }
 
-    /// A handle for another reader.
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { file: os::duplicate(&self.file, self.is_direct())?, mode: self.mode })
+    /// Handles for another reader. Only on Windows do reads through one handle take turns.
+    pub fn for_another_reader(sources: &Arc<[Self]>) -> io::Result<Arc<[Self]>> {
+        #[cfg(windows)]
+        let again = |it: &Self| Ok(Self { file: os::duplicate(&it.file, it.is_direct())?, ..*it });
+        cfg_select! {
+            windows => sources.iter().map(again).collect(),
+            _ => Ok(Arc::clone(sources)),
+        }
     }
 
     pub fn is_direct(&self) -> bool {

@@ -5,7 +5,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use ganglion_flash::{Options, Read};
+use ganglion_flash::{Flash, Options, Read};
 
 use crate::support::{Fixture, KIB, MIB, simulated};
 
@@ -34,8 +34,9 @@ unsafe impl GlobalAlloc for Counting {
 fn submitting_polling_and_leasing_allocate_nothing() {
     let fixture = Fixture::new(MIB);
     for options in fixture.every_way().into_iter().chain([simulated(Options::default())]) {
-        let mut flash = fixture.open(Options { depth: 8, ..options });
-        let mut slots: Vec<_> = (0..8).map(|_| fixture.arena.slot(64 * KIB).unwrap()).collect();
+        let windows = [(&fixture.file, 4, 10_000), (&fixture.file, 50_001, 100_000)];
+        let mut flash = Flash::open_windows(windows, Options { depth: 8, ..options }).unwrap();
+        let mut slots: Vec<_> = (0..8).map(|_| fixture.arena.slot(68 * KIB).unwrap()).collect();
 
         let before = ALLOCATIONS.get();
         for _ in 0..4 {

@@ -4,7 +4,7 @@
 
 use std::{fs, thread};
 
-use ganglion_flash::{Backend, Fallback, Options, page_size};
+use ganglion_flash::{Backend, Fallback, Flash, Options, page_size};
 use rustix::fs::{Advice, fadvise, fcntl_getfl};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -124,6 +124,17 @@ fn a_file_on_tmpfs_is_read_buffered_and_says_so() {
     assert!(matches!(flash.fallbacks(), [Fallback::Buffered(_)]));
     assert!(flash.fallbacks()[0].to_string().contains("tmpfs"));
     assert_eq!(fixture.fetch(&mut flash, 3, 9000).bytes(), &fixture.bytes[3..9003]);
+}
+
+#[test]
+fn windows_on_tmpfs_beside_one_on_a_disk_are_reported_once() {
+    let Ok(memory) = Fixture::in_folder("/dev/shm", 64 * KIB) else { return skip("a tmpfs") };
+    let disk = Fixture::new(64 * KIB);
+    let windows = [(&memory.file, 3, 5000), (&disk.file, 5003, 5000), (&memory.file, 10_003, 5000)];
+    let mut flash = Flash::open_windows(windows, Options::default()).unwrap();
+    assert!(matches!(flash.fallbacks(), [Fallback::Buffered(_)]));
+    assert!(!flash.is_direct() && flash.page_cache_bytes() > 0);
+    assert_eq!(disk.fetch(&mut flash, 0, 15_000).bytes(), &disk.bytes[3..15_003]);
 }
 
 #[test]

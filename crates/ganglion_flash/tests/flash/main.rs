@@ -9,3 +9,4 @@ mod reading;
 mod residency;
 mod slots;
 mod support;
+mod windows;

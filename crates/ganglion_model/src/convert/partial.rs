@@ -24,7 +24,7 @@ const FLUSH_BYTES: u64 = 4 << 20;
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
-pub(super) struct Partial {
+pub(crate) struct Partial {
     file: File,
     path: PathBuf,
     target: PathBuf,
@@ -78,14 +78,20 @@ impl Partial {
     pub fn reserve(&self, len: u64) -> Result<()> {
         let failed = Error::io("write", &self.name);
         self.file.set_len(0).map_err(&failed)?;
+        self.check_room(len)?;
+        // Scattered writes would otherwise leave the clusters in fragments. Not every file system can.
+        _ = fs4::FileExt::allocate(&self.file, len);
+        self.file.set_len(len).map_err(&failed)
+    }
+
+    /// Fails unless its disk has `len` bytes free.
+    pub fn check_room(&self, len: u64) -> Result<()> {
         // A file system that cannot tell may report no size at all.
         let stats = fs4::statvfs(&self.path).ok().filter(|stats| stats.total_space() > 0);
         if let Some(free) = stats.map(|stats| stats.available_space()).filter(|&free| free < len) {
             return Err(Error::NoSpace { file: self.name.clone(), needed: len, free });
         }
-        // Scattered writes would otherwise leave the clusters in fragments. Not every file system can.
-        _ = fs4::FileExt::allocate(&self.file, len);
-        self.file.set_len(len).map_err(&failed)
+        Ok(())
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
@@ -99,6 +105,10 @@ impl Partial {
         if self.unflushed.load(Ordering::Relaxed) < FLUSH_BYTES {
             return Ok(());
         }
+        self.flush()
+    }
+
+    pub fn flush(&self) -> Result<()> {
         self.unflushed.store(0, Ordering::Relaxed);
         disk::flush(&self.file).map_err(Error::io("write", &self.name))
     }

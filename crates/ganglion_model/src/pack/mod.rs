@@ -4,27 +4,26 @@
 //! header | fixed extent | embedding table | clusters | text files | index
 //! ```
 
+mod bytes;
 pub(crate) mod cluster_table;
 pub(crate) mod header;
+pub(crate) mod parts;
+mod split;
 
 use std::{
     fs::File,
-    io::{self, BufReader, Read},
+    io::Read,
     path::{Path, PathBuf},
 };
 
-use header::{Header, Index, MAGIC, Section};
+use bytes::{Bytes, Window};
+use header::{Index, Section};
 
 use crate::{
-    Checksum, Error, Extent, Manifest, Result, TextFiles, checksum,
-    disk::RangeReader,
+    EXTENT_ALIGN, Error, Extent, Manifest, Result, TextFiles,
     manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES},
-    source::sniff,
     validate,
 };
-
-/// How much is read at a time to check a checksum.
-const CHUNK: usize = 256 << 10;
 
 /// An open pack, whose header, manifest and text files have been checked.
 #[derive(Debug)]
@@ -35,30 +34,50 @@ pub struct Pack {
 }
 
 impl Pack {
-    /// Opens the pack at `path`.
+    /// Opens the pack at `path`. One that was [split](Self::split) is found by the path of a part,
+    /// or by the path without its number if no file has that.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let name = path.display().to_string();
-        let file = File::open(path).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => Error::missing(&name, "Check the path"),
-            _ => Error::io("open", &name)(cause),
-        })?;
-        let len = file.metadata().map_err(Error::io("open", &name))?.len();
-        Self::read(Bytes { file, offset: 0, len, name }, Some(path.to_owned()))
+        let path = parts::resolve(path.as_ref());
+        let window = Window::open(&path, "Check the path")?;
+        let name = window.name.clone();
+        let windows =
+            if parts::is_part(&window)? { parts::open(&path, window)? } else { vec![window] };
+        Self::read(Bytes { windows, name }, Some(path))
     }
 
     /// Opens a pack that takes `len` bytes of another file from `offset`, at any alignment.
     pub fn from_file(file: File, offset: u64, len: u64) -> Result<Self> {
-        let name = format!("the pack at byte {offset} of its file");
-        let file_len = file.metadata().map_err(Error::io("open", &name))?.len();
-        let len = len.min(file_len.saturating_sub(offset));
-        Self::read(Bytes { file, offset, len, name }, None)
+        Self::from_parts([(file, offset, len)])
+    }
+
+    /// Opens a pack that was [split](Self::split), from its parts in order. Each is a file, an
+    /// offset at any alignment, and a length. A whole pack counts as its own only part.
+    pub fn from_parts(parts: impl IntoIterator<Item = (File, u64, u64)>) -> Result<Self> {
+        let parts: Vec<_> = parts.into_iter().collect();
+        let count = parts.len();
+        let name = match parts[..] {
+            [] => return Err(Error::missing("the pack", "Give at least one part")),
+            [(_, offset, _)] => format!("the pack at byte {offset} of its file"),
+            _ => format!("the pack in {count} parts"),
+        };
+        let window = |(number, (file, offset, len))| {
+            let name = match count {
+                1 => name.clone(),
+                _ => format!("part {number} of those given (at byte {offset} of its file)"),
+            };
+            Window::new(file, offset, len, name)
+        };
+        let mut windows = (1..).zip(parts).map(window).collect::<Result<Vec<_>>>()?;
+        if count > 1 || parts::is_part(&windows[0])? {
+            windows = parts::join(windows.into_iter().map(Ok))?;
+        }
+        Self::read(Bytes { windows, name }, None)
     }
 
     fn read(mut bytes: Bytes, path: Option<PathBuf>) -> Result<Self> {
         let header = bytes.header()?;
-        Error::check_len(&bytes.name, header.pack_len, bytes.len)?;
-        bytes.len = header.pack_len;
+        Error::check_len(&bytes.name, header.pack_len, bytes.len())?;
+        bytes.truncate(header.pack_len);
 
         let damaged = |problem: String| Error::damaged(&bytes.name, problem);
         let index: Index = serde_json::from_slice(&bytes.load("its index", header.index)?)
@@ -89,20 +108,32 @@ impl Pack {
         self.index.text_files.iter().map(load).collect()
     }
 
-    /// The file that holds the pack.
+    /// Where the pack's bytes lie: ranges of files, each an offset and a length, to be laid end to
+    /// end. There is one for each part.
+    pub fn windows(&self) -> impl ExactSizeIterator<Item = (&File, u64, u64)> {
+        self.bytes.windows.iter().map(|window| (&window.file, window.offset, window.len))
+    }
+
+    /// Whether some window starts off a block boundary in its file, so that a direct read of an
+    /// extent can take a block more.
+    pub fn is_skewed(&self) -> bool {
+        self.windows().any(|(_, offset, _)| !offset.is_multiple_of(EXTENT_ALIGN))
+    }
+
+    /// The file of the first [window](Self::windows), which is all of a pack that was not split.
     pub fn file(&self) -> &File {
-        &self.bytes.file
+        &self.bytes.windows[0].file
     }
 
     /// Where the pack starts in [`file`](Self::file).
     pub fn offset(&self) -> u64 {
-        self.bytes.offset
+        self.bytes.windows[0].offset
     }
 
     /// The size of the pack.
     #[expect(clippy::len_without_is_empty, reason = "a pack is never empty")]
     pub fn len(&self) -> u64 {
-        self.bytes.len
+        self.bytes.len()
     }
 
     /// What to call the pack in a message: its path, if it has one.
@@ -110,7 +141,7 @@ impl Pack {
         &self.bytes.name
     }
 
-    /// The path that was given to [`open`](Self::open).
+    /// The file that [`open`](Self::open) found: the pack, or one of its parts.
     pub fn path(&self) -> Option<&Path> {
         self.path.as_deref()
     }
@@ -126,57 +157,5 @@ impl Pack {
     /// All of the pack's bytes.
     pub(crate) fn reader(&self) -> impl Read {
         self.bytes.reader(Extent { offset: 0, len: self.len() })
-    }
-}
-
-/// The part of a file that a pack takes.
-#[derive(Debug)]
-struct Bytes {
-    file: File,
-    offset: u64,
-    len: u64,
-    name: String,
-}
-
-impl Bytes {
-    fn reader(&self, extent: Extent) -> RangeReader<&File> {
-        let start = self.offset + extent.offset;
-        RangeReader::new(&self.file, start..start + extent.len)
-    }
-
-    fn read(&self, extent: Extent) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; extent.len as usize];
-        self.reader(extent).read_exact(&mut bytes).map_err(Error::io("read", &self.name))?;
-        Ok(bytes)
-    }
-
-    fn header(&self) -> Result<Header> {
-        let head = self.read(Extent { offset: 0, len: self.len.min(sniff::HEAD_BYTES) })?;
-        sniff::refuse_stand_in(&self.name, &head)?;
-        if !head.starts_with(MAGIC) && !MAGIC.starts_with(&head) {
-            let advice = "Convert the model with `ganglion pack`";
-            return Err(Error::unsupported(&self.name, "this is not a pack", advice));
-        }
-        Error::check_len(&self.name, Header::LEN as u64, self.len)?;
-        Header::decode(&self.name, &std::array::from_fn(|i| head[i]))
-    }
-
-    fn load(&self, what: &str, section: Section) -> Result<Vec<u8>> {
-        let bytes = self.read(section.extent)?;
-        self.compare(what, checksum(&bytes), section).map(|()| bytes)
-    }
-
-    fn check(&self, what: &str, section: Section) -> Result<()> {
-        let mut sum = Checksum::default();
-        io::copy(&mut BufReader::with_capacity(CHUNK, self.reader(section.extent)), &mut sum)
-            .map_err(Error::io("read", &self.name))?;
-        self.compare(what, sum.finish(), section)
-    }
-
-    fn compare(&self, what: &str, found: u32, section: Section) -> Result<()> {
-        if found != section.checksum {
-            return Err(Error::damaged(&self.name, format!("{what} fails its checksum")));
-        }
-        Ok(())
     }
 }

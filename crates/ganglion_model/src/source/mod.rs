@@ -23,6 +23,7 @@ use sniff::FileKind;
 use crate::{
     Conversion, Error, HubSettings, Manifest, Pack, Quant, Result, TextFiles, convert,
     hub::{self, Repository},
+    pack::parts,
 };
 
 /// A model, in any form that is or can become a pack.
@@ -44,8 +45,8 @@ impl Source {
 
     /// As [`open`](Self::open), with settings for the hub other than the environment's.
     pub fn open_with(model: impl AsRef<Path>, hub: HubSettings) -> Result<Self> {
-        let path = model.as_ref();
-        let name = path.display().to_string();
+        let name = model.as_ref().display().to_string();
+        let path = &*parts::resolve(model.as_ref());
         let location = match path.metadata() {
             Ok(metadata) if metadata.is_dir() => Location::Folder(LocalFolder::new(path), None),
             Ok(_) => match sniff::identify(&name, &LocalFile::open(path)?.head()?)? {
@@ -93,7 +94,8 @@ impl Source {
         }
     }
 
-    /// Writes its pack to `path`, which changes only once the pack is whole. A pack is copied.
+    /// Writes its pack to `path`, which changes only once the pack is whole. A pack is copied,
+    /// and its parts are joined.
     pub fn convert(&self, path: impl AsRef<Path>, conversion: Conversion<'_>) -> Result<Pack> {
         let path = path.as_ref();
         match &self.kind {

@@ -1,6 +1,9 @@
 //! Tells what a file is from its first bytes, whatever it is called.
 
-use crate::{Error, Result, pack::header::MAGIC};
+use crate::{
+    Error, Result,
+    pack::{header::MAGIC, parts},
+};
 
 /// How much of a file is looked at.
 pub(crate) const HEAD_BYTES: u64 = 256;
@@ -17,6 +20,7 @@ pub(crate) fn identify(file: &str, head: &[u8]) -> Result<FileKind> {
     refuse_stand_in(file, head)?;
     let problem = match head {
         _ if head.starts_with(MAGIC) || MAGIC.starts_with(head) => return Ok(FileKind::Pack),
+        _ if parts::starts_like_one(head) => return Ok(FileKind::Pack),
         [b'G', b'G', b'U', b'F', ..] => return Ok(FileKind::Gguf),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return Ok(FileKind::Safetensors),
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "this is a PyTorch checkpoint or an archive",

@@ -10,4 +10,5 @@ mod logits;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod packs;
+mod parts;
 mod writers;

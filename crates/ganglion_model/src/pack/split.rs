@@ -1,0 +1,103 @@
+//! Writing a pack in parts.
+//!
+//! No part has its name until all are written. The first is the lock for the whole set, and is
+//! named last, so a set that has its first part has them all.
+
+use std::{
+    fs,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use super::{
+    Pack,
+    bytes::Window,
+    parts::{self, PartHeader, Split, number_in, path_of},
+};
+use crate::{
+    EXTENT_ALIGN, Error, Result,
+    convert::partial::{self, Partial},
+};
+
+/// Each part is an open file while the pack is in use.
+const MAX_PARTS: u64 = 9999;
+const CHUNK: usize = 1 << 20;
+
+impl Pack {
+    /// Writes the pack as `PATH.001`, `PATH.002` and so on, each of `most_bytes` at most, and
+    /// returns their paths. A file at `path` itself is left alone.
+    ///
+    /// Earlier parts of that name are replaced, all of them, once the new ones are whole.
+    pub fn split(&self, path: impl AsRef<Path>, most_bytes: u64) -> Result<Vec<PathBuf>> {
+        let base = path.as_ref();
+        let least = EXTENT_ALIGN + self.len().div_ceil(MAX_PARTS).next_multiple_of(EXTENT_ALIGN);
+        if most_bytes < least {
+            let problem = format!("parts of {most_bytes} bytes are too small for this pack");
+            let advice = format!("Allow at least {} KiB", least >> 10);
+            return Err(Error::unsupported(base.display(), problem, advice));
+        }
+        if base.file_name().is_none() || base.is_dir() {
+            let advice = "Give the pack another path";
+            return Err(Error::unsupported(base.display(), "this is not a file", advice));
+        }
+        let split = Split {
+            index_checksum: self.bytes.header()?.index.checksum,
+            pack_len: self.len(),
+            share: most_bytes - most_bytes % EXTENT_ALIGN - EXTENT_ALIGN,
+        };
+        let paths: Vec<_> = (1..=split.count()).map(|number| path_of(base, number)).collect();
+
+        let first = Partial::create(&paths[0], || Ok(()))?;
+        for (_, path) in numbered(base, partial::SUFFIX).filter(|&(number, _)| number > 1) {
+            partial::remove_abandoned(&path);
+        }
+        first.check_room(self.len() + split.count() * EXTENT_ALIGN)?;
+        let others = paths[1..].iter().map(|path| Partial::create(path, || Ok(())));
+        let others = others.collect::<Result<Vec<_>>>()?;
+        let mut reader = self.reader();
+        for (number, file) in (1..).zip([&first].into_iter().chain(&others)) {
+            self.write_part(&PartHeader { split, number }, &mut reader, file)?;
+        }
+
+        let mut old: Vec<_> = numbered(base, "").filter(|(_, path)| is_part(path)).collect();
+        old.sort();
+        for (_, path) in old {
+            fs::remove_file(&path).map_err(Error::io("remove", path.display()))?;
+        }
+        others.into_iter().try_for_each(Partial::commit)?;
+        first.commit().map(|()| paths)
+    }
+
+    fn write_part(&self, header: &PartHeader, pack: &mut impl Read, file: &Partial) -> Result<()> {
+        let len = header.split.share_of(header.number);
+        file.reserve(EXTENT_ALIGN + len)?;
+        file.write_at(&header.encode(), 0)?;
+        let mut buffer = vec![0; CHUNK];
+        for offset in (0..len).step_by(CHUNK) {
+            buffer.truncate((len - offset).min(CHUNK as u64) as usize);
+            pack.read_exact(&mut buffer).map_err(Error::io("read", self.name()))?;
+            file.write_at(&buffer, EXTENT_ALIGN + offset)?;
+            file.flush_if_due()?;
+        }
+        file.flush()
+    }
+}
+
+/// The files that are called `BASE.NUMBER` and then `suffix`, with their numbers.
+fn numbered(base: &Path, suffix: &str) -> impl Iterator<Item = (u64, PathBuf)> {
+    let folder = base.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let entries = fs::read_dir(folder.unwrap_or(Path::new("."))).into_iter().flatten().flatten();
+    entries.filter_map(move |entry| {
+        let name = entry.file_name();
+        let number = number_in(Path::new(name.to_string_lossy().strip_suffix(suffix)?))?;
+        let mut path = path_of(base, number).into_os_string();
+        path.push(suffix);
+        let path = PathBuf::from(path);
+        (path.file_name()? == name).then_some((number, path))
+    })
+}
+
+/// A file that only has a part's name is someone else's.
+fn is_part(path: &Path) -> bool {
+    Window::open(path, "").and_then(|window| parts::is_part(&window)).unwrap_or(false)
+}
