@@ -1,68 +1,99 @@
 //! Export in the Chrome trace event format, one event to a line.
 //!
-//! A span is a complete event (`X`), a counter is a `C`, and lanes are the format's threads, named
-//! by metadata events (`M`). The format wants the spans of a thread to nest, which reads do not, so
-//! reads are dealt out over as many lanes as it takes for none to overlap.
+//! A span is a complete event (`X`), a counter is a `C`, a token is an instant (`i`), and an arrow
+//! is a pair of flow events (`s`, `f`). Lanes are the format's threads, named by metadata (`M`).
 
 use std::fmt;
 use std::io::{self, BufWriter, Write};
 
-use crate::log::{Log, THREAD_LANES};
-use crate::record::{Args, Kind, Record, Timestamp};
+use serde_json::{Map, Value, json};
 
-/// Thread 0 is the idle task to a viewer, so lanes count from 1.
-const FIRST_THREAD_TID: usize = 1;
-const FIRST_FLASH_TID: usize = FIRST_THREAD_TID + THREAD_LANES;
+use crate::log::Log;
+use crate::record::{Event, Record};
+use crate::sites::Kind;
+use crate::summary::Phase;
+
+// A viewer sorts lanes by these. It takes thread 1 of process 1 for the main one.
+const STEP_TID: usize = 1;
+const TOKEN_TID: usize = 2;
+const FIRST_THREAD_TID: usize = 100;
+const FIRST_QUEUE_TID: usize = 1000;
+const FIRST_FLASH_TID: usize = 2000;
 
 pub(crate) fn write(log: &Log, out: impl Write) -> io::Result<()> {
     let mut events = Events::open(out)?;
-    let mut flash = FlashLanes::default();
-    let mut latest = Timestamp::default();
-
-    for &Record { name, start, ref kind } in log.records() {
-        latest = latest.max(start);
-        match *kind {
-            Kind::Thread { lane, end, args } => {
-                events.span(name, FIRST_THREAD_TID + usize::from(lane), start, end, args)?;
-            }
-            Kind::Flash { end, args } => {
-                events.span(name, FIRST_FLASH_TID + flash.place(start, end), start, end, args)?;
-            }
-            Kind::Counter(value) => events.counter(name, start, value)?,
+    for (id, event) in log.events().enumerate() {
+        if event.site.kind == Kind::Counter {
+            events.counter(event)?;
+        } else {
+            events.span(event)?;
+        }
+        if let Some(read) = log.read(event.record.follows) {
+            events.arrow(id, read, event)?;
         }
     }
+    for (token, text) in log.tokens() {
+        let latency = token.latency as f64 / 1e6;
+        let args = json!({ "text": text, "sequence": token.sequence, "latency_ms": latency });
+        events.begin('i', "token", "token", TOKEN_TID, token.at)?;
+        write!(events.out, r#","s":"t","args":{args}}}"#)?;
+    }
+    for (at, loss) in log.losses() {
+        events.begin('i', "dropped", &loss, STEP_TID, at)?;
+        write!(events.out, r#","s":"g"}}"#)?;
+    }
 
-    for (lane, thread) in log.threads().enumerate() {
-        let name = thread.name().map_or_else(|| format!("thread {lane}"), String::from);
+    events.lane_name(STEP_TID, "steps")?;
+    events.lane_name(TOKEN_TID, "tokens")?;
+    for (lane, name) in log.threads.names().enumerate() {
         events.lane_name(FIRST_THREAD_TID + lane, &name)?;
     }
-    for lane in 0..flash.busy_until.len() {
+    for (lane, queue) in log.queues.owners().enumerate() {
+        events.lane_name(FIRST_QUEUE_TID + lane, &format!("queue: {queue}"))?;
+    }
+    for (lane, _) in log.flash.owners().enumerate() {
         events.lane_name(FIRST_FLASH_TID + lane, &format!("flash {lane}"))?;
     }
-
-    let dropped = log.dropped();
-    if dropped > 0 {
-        events.mark(&format!("trace buffer full: {dropped} records dropped"), latest)?;
-    }
-    events.close(dropped)
+    events.close(&other_data(log))
 }
 
-#[derive(Default)]
-struct FlashLanes {
-    busy_until: Vec<Timestamp>,
+/// The totals, which count what was dropped too.
+fn other_data(log: &Log) -> Value {
+    let by_phase = |of: &dyn Fn(Phase) -> Value| json!({ "prefill": of(Phase::Prefill), "decode": of(Phase::Decode) });
+    let stalls = by_phase(&|phase| {
+        let causes = log.sites.stalls(phase).into_iter();
+        causes
+            .map(|(cause, it)| (cause, json!({ "times": it.times, "ms": it.nanos as f64 / 1e6 })))
+            .collect()
+    });
+    let uses = by_phase(&|phase| {
+        let grid = log.grid.get().and_then(Option::as_ref);
+        let [hits, prefetched, misses] = grid.map_or([0; 3], |it| it.total(0..it.layers, phase));
+        json!({ "hits": hits, "prefetched": prefetched, "misses": misses })
+    });
+    let summary = log.summary();
+    let run: Map<_, _> =
+        summary.notes.iter().map(|(key, it)| (key.to_string(), json!(it))).collect();
+    json!({
+        "version": 1,
+        "run": run,
+        "stalls": stalls,
+        "cluster_uses": uses,
+        "dropped_records": log.dropped(),
+        "dropped_tokens": summary.dropped_tokens,
+    })
 }
 
-impl FlashLanes {
-    /// Picks the lane that fell idle last before `start`. Reads are recorded as they land, and for
-    /// spans in order of their ends this rule needs the fewest lanes.
-    fn place(&mut self, start: Timestamp, end: Timestamp) -> usize {
-        let idle = self.busy_until.iter_mut().enumerate().filter(|(_, until)| **until <= start);
-        if let Some((lane, until)) = idle.max_by_key(|(_, until)| **until) {
-            *until = end;
-            return lane;
-        }
-        self.busy_until.push(end);
-        self.busy_until.len() - 1
+/// An event's category and thread.
+fn place(Event { site, record }: Event) -> (&'static str, usize) {
+    let lane = usize::from(record.lane);
+    match site.kind {
+        Kind::Work => ("work", FIRST_THREAD_TID + lane),
+        Kind::Stall => ("stall", FIRST_THREAD_TID + lane),
+        Kind::Queue(_) => ("queue", FIRST_QUEUE_TID + lane),
+        Kind::Flash => ("flash", FIRST_FLASH_TID + lane),
+        Kind::Step(_) => ("step", STEP_TID),
+        Kind::Counter => ("counter", STEP_TID),
     }
 }
 
@@ -79,57 +110,50 @@ impl<W: Write> Events<W> {
         Ok(Self { out })
     }
 
-    fn span(
-        &mut self,
-        name: &str,
-        tid: usize,
-        start: Timestamp,
-        end: Timestamp,
-        args: Args,
-    ) -> io::Result<()> {
-        self.begin('X', name)?;
-        let (ts, dur) = (Micros(start.nanos), Micros(end.nanos.saturating_sub(start.nanos)));
-        write!(self.out, r#","tid":{tid},"ts":{ts},"dur":{dur},"args":{{"#)?;
-        for (index, (name, value)) in args.iter().enumerate() {
-            if index > 0 {
-                write!(self.out, ",")?;
-            }
-            self.string(name)?;
-            write!(self.out, ":{value}")?;
+    fn span(&mut self, event: Event) -> io::Result<()> {
+        let (Record { start, end, .. }, (category, tid)) = (event.record, place(event));
+        self.begin('X', category, event.site.name, tid, start)?;
+        write!(self.out, r#","dur":{},"args":{{"#, Micros(end - start))?;
+        for (index, (key, value)) in event.args().enumerate() {
+            write!(self.out, "{}{}:{value}", if index > 0 { "," } else { "" }, json!(key))?;
         }
         write!(self.out, "}}}}")
     }
 
-    fn counter(&mut self, name: &str, at: Timestamp, value: f64) -> io::Result<()> {
-        self.begin('C', name)?;
-        write!(self.out, r#","ts":{},"args":{{"value":{value}}}}}"#, Micros(at.nanos))
+    fn counter(&mut self, event: Event) -> io::Result<()> {
+        let (category, tid) = place(event);
+        self.begin('C', category, event.site.name, tid, event.record.start)?;
+        write!(self.out, r#","args":{{"value":{}}}}}"#, event.record.counter_value())
     }
 
-    /// An instant event of global scope, which is drawn across every lane.
-    fn mark(&mut self, name: &str, at: Timestamp) -> io::Result<()> {
-        self.begin('i', name)?;
-        write!(self.out, r#","ts":{},"s":"g"}}"#, Micros(at.nanos))
+    /// Each end binds to the span that encloses it, so the tail is just inside the read. An arrow
+    /// cannot point back in time.
+    fn arrow(&mut self, id: usize, read: Event, work: Event) -> io::Result<()> {
+        let tail = read.record.end.saturating_sub(10).max(read.record.start);
+        let head = work.record.start.max(tail);
+        if head >= work.record.end || tail == read.record.end {
+            return Ok(());
+        }
+        self.begin('s', "flow", "needed by", place(read).1, tail)?;
+        write!(self.out, r#","id":{id}}}"#)?;
+        self.begin('f', "flow", "needed by", place(work).1, head)?;
+        write!(self.out, r#","id":{id},"bp":"e"}}"#)
     }
 
     fn lane_name(&mut self, tid: usize, name: &str) -> io::Result<()> {
-        self.begin('M', "thread_name")?;
-        write!(self.out, r#","tid":{tid},"args":{{"name":"#)?;
-        self.string(name)?;
-        write!(self.out, "}}}}")
+        self.begin('M', "__metadata", "thread_name", tid, 0)?;
+        write!(self.out, r#","args":{}}}"#, json!({ "name": name }))
     }
 
-    fn close(mut self, dropped: u64) -> io::Result<()> {
-        writeln!(self.out, "\n],\"otherData\":{{\"dropped_records\":{dropped}}}}}")?;
+    fn close(mut self, other_data: &Value) -> io::Result<()> {
+        writeln!(self.out, "\n],\"otherData\":{other_data}}}")?;
         self.out.flush()
     }
 
-    fn begin(&mut self, phase: char, name: &str) -> io::Result<()> {
-        write!(self.out, ",\n{{\"ph\":\"{phase}\",\"pid\":1,\"name\":")?;
-        self.string(name)
-    }
-
-    fn string(&mut self, text: &str) -> io::Result<()> {
-        Ok(serde_json::to_writer(&mut self.out, text)?)
+    fn begin(&mut self, phase: char, cat: &str, name: &str, tid: usize, at: u64) -> io::Result<()> {
+        write!(self.out, ",\n{{\"ph\":\"{phase}\",\"cat\":\"{cat}\",\"name\":")?;
+        serde_json::to_writer(&mut self.out, name)?;
+        write!(self.out, r#","pid":1,"tid":{tid},"ts":{}"#, Micros(at))
     }
 }
 

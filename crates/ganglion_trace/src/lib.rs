@@ -1,29 +1,51 @@
-//! A timeline of what the engine did, cheap enough to record during a real run.
+//! What the engine did: traces of when, and [`recording`]s of which clusters.
 //!
-//! A [`Recorder`] takes spans and counters from any thread into a buffer of fixed size, and writes
-//! them out in the Chrome trace event format, which [Perfetto](https://ui.perfetto.dev) opens.
+//! A [`Recorder`] takes spans and counters from any thread into memory of a fixed size. It writes
+//! them as JSON for [Perfetto](https://ui.perfetto.dev), or as a report in one HTML page.
 //!
 //! ```
-//! use ganglion_trace::Recorder;
+//! use ganglion_trace::{Phase, Recorder, span, stall};
 //!
 //! let recorder = Recorder::new(1 << 20);
+//! recorder.step(Phase::Decode, 1);
 //! let submitted = recorder.now();
 //! {
-//!     let _span = recorder.span("attention", [("layer", 3), ("rows", 1)]);
+//!     let _waiting = stall!(recorder, "demand read", layer = 3);
 //! }
-//! recorder.flash_span("read", submitted, recorder.now(), [("cluster", 17)]);
+//! let read = recorder.flash_span("read", submitted, recorder.now(), [("layer", 3)]);
+//! {
+//!     let _computing = span!(recorder, "cluster", layer = 3, expert = 17).follows(read);
+//! }
 //! recorder.counter("cache hit rate", 0.75);
 //!
-//! let mut json = Vec::new();
+//! let (mut json, mut html) = (Vec::new(), Vec::new());
 //! recorder.write_chrome(&mut json)?;
+//! recorder.write_html(&mut html)?;
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod buffer;
 mod chrome;
+mod figure;
+mod grid;
+mod html;
+mod lanes;
 mod log;
+mod macros;
 mod record;
 mod recorder;
 pub mod recording;
+mod sites;
+mod span;
+mod summary;
 
-pub use record::Timestamp;
-pub use recorder::{Recorder, Span};
+pub use figure::{LinePlot, Series, Window, line_plot_svg, timeline_svg};
+pub use grid::ClusterUse;
+pub use record::{ReadId, Timestamp};
+pub use recorder::Recorder;
+pub use span::Span;
+pub use summary::Phase;
+
+/// For the macros, whose callers need not depend on it.
+#[doc(hidden)]
+pub use tracing as __tracing;

@@ -1,77 +1,197 @@
-//! An append-only buffer that threads share without a lock.
-//!
-//! A writer claims a cell with one atomic addition and fills it once. A reader takes whichever
-//! cells are filled, so a trace can be exported while the engine runs.
+//! All that a recorder holds, and how its capacity is shared out.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::thread::{self, Thread, ThreadId};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
-use crate::record::{Record, Timestamp};
-
-/// How many threads get a lane. The spans of any more are dropped, and counted.
-pub(crate) const THREAD_LANES: usize = 256;
+use crate::buffer::Buffer;
+use crate::grid::Grid;
+use crate::lanes::{DealtLanes, Threads};
+use crate::record::{Event, MOST_INDICES, ReadId, Record};
+use crate::sites::{Kind, Site, Sites};
+use crate::summary::{OpenStep, Phase, Steps, Summary, Token};
 
 pub(crate) struct Log {
     epoch: Instant,
-    cells: Box<[OnceLock<Record>]>,
-    /// Cells claimed so far. It runs on past the last cell, and so counts the overflow.
-    claimed: AtomicU64,
-    threads: [OnceLock<Thread>; THREAD_LANES],
+    buffer: Buffer,
+    pub sites: Sites,
+    pub threads: Threads,
+    pub queues: DealtLanes,
+    pub flash: DealtLanes,
+    /// Records from threads beyond those that have a lane.
     without_lane: AtomicU64,
+    is_prefill: AtomicBool,
+    pub grid: OnceLock<Option<Grid>>,
+    pub grid_bytes: usize,
+    /// Locked once for a step or a token, never for a span.
+    summary: Mutex<Summary>,
 }
 
 impl Log {
-    pub fn new(capacity_bytes: usize) -> Self {
-        let len = capacity_bytes.saturating_sub(size_of::<Self>()) / size_of::<OnceLock<Record>>();
-        let mut cells = Vec::new();
-        if cells.try_reserve_exact(len).is_ok() {
-            cells.resize_with(len, OnceLock::new);
-        }
+    pub fn new(capacity: usize) -> Self {
+        // The handle's two reference counts are padded to this type's alignment.
+        let room = &mut capacity.saturating_sub(size_of::<Self>() + align_of::<Self>());
+        let (whole, table) = (*room, *room / 16);
+        let mut share = |part: usize, most: usize| {
+            *room -= (whole / part).min(most);
+            (whole / part).min(most)
+        };
+        let summary = Summary::new(share(8, 1 << 20), share(32, 16 << 10)).into();
+        let (grid_bytes, _for_exports) = (share(8, 1 << 19), share(8, 1 << 19));
         Self {
+            sites: Sites::new(room, table),
+            threads: Threads::new(room, table),
+            queues: DealtLanes::new(room, table / 4, 64),
+            flash: DealtLanes::new(room, table, MOST_INDICES),
+            buffer: Buffer::new(*room),
+            without_lane: 0.into(),
+            is_prefill: false.into(),
+            grid: OnceLock::new(),
+            grid_bytes,
+            summary,
             epoch: Instant::now(),
-            cells: cells.into(),
-            claimed: AtomicU64::new(0),
-            threads: [const { OnceLock::new() }; THREAD_LANES],
-            without_lane: AtomicU64::new(0),
         }
     }
 
-    pub fn now(&self) -> Timestamp {
-        Timestamp { nanos: self.epoch.elapsed().as_nanos() as u64 }
+    pub fn now(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
     }
 
-    pub fn push(&self, record: Record) {
-        let index = usize::try_from(self.claimed.fetch_add(1, Relaxed));
-        if let Some(cell) = index.ok().and_then(|index| self.cells.get(index)) {
-            cell.get_or_init(|| record);
+    pub fn phase(&self) -> Phase {
+        if self.is_prefill.load(Relaxed) { Phase::Prefill } else { Phase::Decode }
+    }
+
+    /// Gives `record` a lane and a cell, which is returned, or counts it as dropped.
+    pub fn push(&self, site: &Site, record: Record) -> Option<usize> {
+        let index = self.sites.intern(site);
+        let Record { start, end, .. } = record;
+        if let (Kind::Stall, Some(index)) = (site.kind, index) {
+            self.sites.add_stall(index, self.phase(), end - start);
         }
-    }
-
-    /// The calling thread's lane, which is the first free one if it has none yet.
-    pub fn lane(&self) -> Option<u16> {
-        thread_local!(static ID: ThreadId = thread::current().id());
-        let id = ID.with(|id| *id);
-        let lane =
-            self.threads.iter().position(|lane| lane.get_or_init(thread::current).id() == id);
-        if lane.is_none() {
+        let Some((thread, writer)) = self.threads.current() else {
             self.without_lane.fetch_add(1, Relaxed);
+            return None;
+        };
+        if matches!(site.kind, Kind::Work | Kind::Stall | Kind::Queue(_)) {
+            writer.latest.store(end, Relaxed);
         }
-        lane.map(|lane| lane as u16)
+        let lane = match site.kind {
+            Kind::Queue(queue) => self.queues.place(queue, start, end),
+            Kind::Flash => self.flash.place("flash", start, end),
+            _ => Some(thread),
+        };
+        let cell = index
+            .zip(lane)
+            .and_then(|(index, lane)| self.buffer.push(writer, index, Record { lane, ..record }));
+        if cell.is_none() {
+            writer.dropped.fetch_add(1, Relaxed);
+        }
+        cell
     }
 
-    pub fn records(&self) -> impl Iterator<Item = &Record> {
-        self.cells.iter().filter_map(OnceLock::get)
+    /// A step is recorded when the next begins, after all its spans. So a step that is in the
+    /// buffer is whole.
+    pub fn step(&self, phase: Phase, rows: usize) {
+        let mut summary = self.summary();
+        if let Some(step) = summary.step {
+            let Event { site, record } = self.closed(step);
+            self.push(site, record);
+            summary.steps[step.phase as usize].add(step, record.end);
+        }
+        // However long the first prompt is, the first decoded tokens find room.
+        if !summary.has_decoded {
+            summary.has_decoded = phase == Phase::Decode;
+            match phase {
+                Phase::Prefill => self.buffer.hold_back(),
+                Phase::Decode => summary.prefill_cut = self.buffer.release(),
+            }
+        }
+        self.is_prefill.store(phase == Phase::Prefill, Relaxed);
+        summary.step = Some(OpenStep { phase, rows, start: self.now() });
     }
 
-    /// The threads that have a lane, in the order of their lanes.
-    pub fn threads(&self) -> impl Iterator<Item = &Thread> {
-        self.threads.iter().map_while(OnceLock::get)
+    /// A step ends with its last span, since the engine may then sit idle.
+    fn closed(&self, OpenStep { phase, rows, start }: OpenStep) -> Event<'static> {
+        const fn site(phase: Phase) -> Site {
+            Site { kind: Kind::Step(phase), name: phase.name(), keys: ["rows", "", ""] }
+        }
+        static SITES: [Site; 2] = [site(Phase::Prefill), site(Phase::Decode)];
+        let end = self.threads.writers().map(|it| it.latest.load(Relaxed)).fold(start, u64::max);
+        let values = [rows.try_into().unwrap_or(u32::MAX), 0, 0];
+        Event {
+            site: &SITES[phase as usize],
+            record: Record { start, end, values, ..Record::default() },
+        }
+    }
+
+    pub fn summary(&self) -> MutexGuard<'_, Summary> {
+        self.summary.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Every event that was kept, in no particular order.
+    pub fn events(&self) -> impl Iterator<Item = Event<'_>> {
+        let open = self.summary().step.filter(|_| self.buffer.full_since().is_none());
+        let cells = (0..self.buffer.claimed()).filter_map(|cell| self.event(cell));
+        cells.chain(open.map(|step| self.closed(step)))
+    }
+
+    pub fn read(&self, id: ReadId) -> Option<Event<'_>> {
+        self.event(id.cell()?).filter(|event| event.site.kind == Kind::Flash)
+    }
+
+    fn event(&self, cell: usize) -> Option<Event<'_>> {
+        let (record, site) = self.buffer.get(cell)?;
+        Some(Event { site: self.sites.get(site)?, record })
+    }
+
+    pub fn steps(&self, phase: Phase) -> Steps {
+        let summary = self.summary();
+        let mut steps = summary.steps[phase as usize];
+        if let Some(step) = summary.step.filter(|step| step.phase == phase) {
+            steps.add(step, self.closed(step).record.end);
+        }
+        steps
+    }
+
+    /// The lock is taken for each token, so that a slow export does not hold the engine up.
+    pub fn tokens(&self) -> impl Iterator<Item = (Token, String)> {
+        let len = self.summary().tokens.len();
+        (0..len).map(|index| {
+            let summary = self.summary();
+            (summary.tokens[index], summary.text(index).into())
+        })
     }
 
     pub fn dropped(&self) -> u64 {
-        let overflow = self.claimed.load(Relaxed).saturating_sub(self.cells.len() as u64);
-        overflow + self.without_lane.load(Relaxed)
+        let dropped = self.threads.writers().map(|writer| writer.dropped.load(Relaxed));
+        dropped.sum::<u64>() + self.without_lane.load(Relaxed)
     }
+
+    /// What the trace lacks, in words, each with the time that it is missing from.
+    pub fn losses(&self) -> Vec<(u64, String)> {
+        let (summary, dropped, full) = (self.summary(), self.dropped(), self.buffer.full_since());
+        let last_token = summary.tokens.last().map_or(0, |token| token.at);
+        let late_tokens = summary.dropped_tokens;
+        let losses = [
+            summary.prefill_cut.map(|at| (at, "the rest of the first prefill is dropped".into())),
+            (dropped > 0).then(|| {
+                let at = full.or(summary.prefill_cut).unwrap_or(0);
+                (at, format!("trace buffer full: {dropped} records dropped"))
+            }),
+            (late_tokens > 0)
+                .then(|| (last_token, format!("the last {late_tokens} tokens are dropped"))),
+            summary.is_text_cut.then(|| (last_token, "the end of the text is dropped".into())),
+        ];
+        losses.into_iter().flatten().collect()
+    }
+}
+
+/// Takes up to `bytes` of `room` for as many default values as fit, and no more than `most`.
+pub(crate) fn filled<T: Default>(room: &mut usize, bytes: usize, most: usize) -> Box<[T]> {
+    let (len, mut values) = (most.min(bytes.min(*room) / size_of::<T>()), Vec::new());
+    if values.try_reserve_exact(len).is_ok() {
+        values.resize_with(len, T::default);
+        *room -= len * size_of::<T>();
+    }
+    values.into()
 }

@@ -1,6 +1,8 @@
-//! What is kept of an event: a plain value of fixed size, so that recording never allocates.
+//! What is kept of an event: four words, so that recording never allocates.
 
 use std::time::Duration;
+
+use crate::sites::Site;
 
 /// A moment on the clock of one [`Recorder`](crate::Recorder).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,33 +17,84 @@ impl Timestamp {
     }
 }
 
-pub(crate) struct Record {
-    pub name: &'static str,
-    pub start: Timestamp,
-    pub kind: Kind,
-}
+/// A read that a recorder holds, for a span that [follows](crate::Span::follows) it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ReadId(u32);
 
-pub(crate) enum Kind {
-    /// Work on one thread. The spans of a lane nest.
-    Thread { lane: u16, end: Timestamp, args: Args },
-    /// A read in flight. These overlap freely.
-    Flash { end: Timestamp, args: Args },
-    /// The value that a quantity has from now on.
-    Counter(f64),
-}
+impl ReadId {
+    /// No read, which is also the default.
+    pub const NONE: Self = Self(0);
 
-/// The named integers that describe a span. An unused entry has an empty name.
-#[derive(Clone, Copy)]
-pub(crate) struct Args([(&'static str, usize); 3]);
-
-impl Args {
-    #[inline]
-    pub fn new<const N: usize>(args: [(&'static str, usize); N]) -> Self {
-        const { assert!(N <= 3, "a span takes three arguments at most") };
-        Self(std::array::from_fn(|i| args.get(i).copied().unwrap_or_default()))
+    pub(crate) fn of(cell: usize) -> Self {
+        Self(cell as u32 + 1)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        self.0.into_iter().filter(|(name, _)| !name.is_empty())
+    pub(crate) fn cell(self) -> Option<usize> {
+        (self.0 as usize).checked_sub(1)
+    }
+}
+
+/// An event without its names. Times are nanoseconds on the recorder's clock.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Record {
+    pub start: u64,
+    pub end: u64,
+    /// Among the lanes of its site's kind.
+    pub lane: u16,
+    /// A span's arguments, or the two halves of a counter's value.
+    pub values: [u32; 3],
+    pub follows: ReadId,
+}
+
+/// That leaves 208 days for a start, and as long for a span.
+const INDEX_BITS: u32 = 10;
+/// The most sites, and the most lanes of a kind.
+pub(crate) const MOST_INDICES: usize = (1 << INDEX_BITS) - 1;
+
+impl Record {
+    /// The first word is never zero.
+    pub fn pack(self, site: usize) -> [u64; 4] {
+        let Self { start, end, lane, values: [a, b, c], follows } = self;
+        let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let when = start << INDEX_BITS | (site as u64 + 1);
+        [when, (end - start) << INDEX_BITS | u64::from(lane), join(a, b), join(c, follows.0)]
+    }
+
+    pub fn unpack([when, length, first, second]: [u64; 4]) -> (Self, usize) {
+        let (start, index) = (when >> INDEX_BITS, |word| word as usize & MOST_INDICES);
+        let record = Self {
+            start,
+            end: start + (length >> INDEX_BITS),
+            lane: index(length) as u16,
+            values: [first as u32, (first >> 32) as u32, second as u32],
+            follows: ReadId((second >> 32) as u32),
+        };
+        (record, index(when) - 1)
+    }
+
+    pub fn counter(at: u64, value: f64) -> Self {
+        let values = [value.to_bits() as u32, (value.to_bits() >> 32) as u32, 0];
+        Self { start: at, end: at, values, ..Self::default() }
+    }
+
+    pub fn counter_value(&self) -> f64 {
+        f64::from_bits(u64::from(self.values[0]) | u64::from(self.values[1]) << 32)
+    }
+}
+
+/// A record with its names, as it is exported.
+#[derive(Clone, Copy)]
+pub(crate) struct Event<'a> {
+    pub site: &'a Site,
+    pub record: Record,
+}
+
+impl Event<'_> {
+    pub fn args(&self) -> impl Iterator<Item = (&'static str, u32)> {
+        self.site.keys.into_iter().zip(self.record.values).filter(|(key, _)| !key.is_empty())
+    }
+
+    pub fn arg(&self, name: &str) -> Option<u32> {
+        self.args().find(|&(key, _)| key == name).map(|(_, value)| value)
     }
 }

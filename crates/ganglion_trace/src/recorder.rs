@@ -1,14 +1,22 @@
 //! The handle that systems record through. Switched off, each call is one branch.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
-use crate::chrome;
+use crate::grid::{ClusterUse, Grid};
 use crate::log::Log;
-use crate::record::{Args, Kind, Record, Timestamp};
+use crate::record::{ReadId, Record, Timestamp};
+use crate::sites::{Kind, Site};
+use crate::span::Span;
+use crate::summary::Phase;
+use crate::{chrome, html};
 
 /// Records spans and counters from any thread. Clones share one buffer. The default is off.
+///
+/// A span's `args` are up to three named integers, such as `[("layer", 3)]`, and stop at
+/// `u32::MAX`. The macros [`span!`](crate::span!), [`queue_span!`](crate::queue_span!) and
+/// [`stall!`](crate::stall!) do what the methods of those names do, and tell `tracing` too.
 #[derive(Clone, Default)]
 pub struct Recorder {
     log: Option<Arc<Log>>,
@@ -20,10 +28,10 @@ impl Recorder {
         Self { log: None }
     }
 
-    /// A recorder that takes `capacity_bytes` of memory now, and no more later.
+    /// A recorder that takes no more than `capacity_bytes` of memory.
     ///
-    /// A mebibyte holds about 9,000 records. Those that come when it is full are
-    /// [counted](Self::dropped) and left out.
+    /// A span takes 32 bytes. Those that come when there is no room are [counted](Self::dropped)
+    /// and left out. Stall totals, clusters' uses and tokens are kept apart, and go on.
     pub fn new(capacity_bytes: usize) -> Self {
         Self { log: Some(Arc::new(Log::new(capacity_bytes))) }
     }
@@ -37,20 +45,39 @@ impl Recorder {
     /// The present moment, or zero when the recorder is off.
     #[inline]
     pub fn now(&self) -> Timestamp {
-        self.log.as_deref().map(Log::now).unwrap_or_default()
+        Timestamp { nanos: self.log.as_deref().map_or(0, Log::now) }
     }
 
     /// Starts a span on the calling thread's lane, which ends when the guard is dropped.
-    ///
-    /// `args` holds up to three named integers, such as `[("layer", 3)]`.
     #[inline]
     pub fn span<const N: usize>(
         &self,
         name: &'static str,
         args: [(&'static str, usize); N],
     ) -> Span<'_> {
-        let begin = |log| OpenSpan { log, name, args: Args::new(args), start: Log::now(log) };
-        Span { open: self.log.as_deref().map(begin), not_send: PhantomData }
+        Span::begin(self.log.as_deref(), || Site::new(Kind::Work, name, args))
+    }
+
+    /// Starts a span on the lane of the XPU queue that is named `queue`.
+    #[inline]
+    pub fn queue_span<const N: usize>(
+        &self,
+        queue: &'static str,
+        name: &'static str,
+        args: [(&'static str, usize); N],
+    ) -> Span<'_> {
+        Span::begin(self.log.as_deref(), || Site::new(Kind::Queue(queue), name, args))
+    }
+
+    /// Starts a wait on the calling thread's lane. Waits are summed by cause and phase, so two that
+    /// overlap both count.
+    #[inline]
+    pub fn stall<const N: usize>(
+        &self,
+        cause: &'static str,
+        args: [(&'static str, usize); N],
+    ) -> Span<'_> {
+        Span::begin(self.log.as_deref(), || Site::new(Kind::Stall, cause, args))
     }
 
     /// Records a read that was in flight from `start` to `end`. Such spans may overlap.
@@ -61,24 +88,68 @@ impl Recorder {
         start: Timestamp,
         end: Timestamp,
         args: [(&'static str, usize); N],
-    ) {
-        if let Some(log) = &self.log {
-            let kind = Kind::Flash { end: end.max(start), args: Args::new(args) };
-            log.push(Record { name, start, kind });
-        }
+    ) -> ReadId {
+        let Some(log) = &self.log else { return ReadId::NONE };
+        let (site, values) = Site::new(Kind::Flash, name, args);
+        let (start, end) = (start.nanos, end.max(start).nanos);
+        let cell = log.push(&site, Record { start, end, values, ..Record::default() });
+        cell.map_or(ReadId::NONE, ReadId::of)
     }
 
     /// Sets the counter `name` from now on. A value that is not finite is ignored.
     #[inline]
     pub fn counter(&self, name: &'static str, value: f64) {
-        if let Some(log) = &self.log
-            && value.is_finite()
-        {
-            log.push(Record { name, start: log.now(), kind: Kind::Counter(value) });
+        if let Some(log) = self.log.as_ref().filter(|_| value.is_finite()) {
+            log.push(&Site::new(Kind::Counter, name, []).0, Record::counter(log.now(), value));
         }
     }
 
-    /// How many records there was no room for.
+    /// Marks the start of a step of `rows` tokens. It lasts to the end of the last span before the
+    /// next mark, and the stalls, uses and tokens in it count for its `phase`.
+    #[inline]
+    pub fn step(&self, phase: Phase, rows: usize) {
+        if let Some(log) = &self.log {
+            log.step(phase, rows);
+        }
+    }
+
+    /// Marks a token of `sequence`, which added `text` to the reply. `latency` is the time since
+    /// that sequence's last token or, for its first, since it was asked for.
+    #[inline]
+    pub fn token(&self, sequence: u32, text: &str, latency: Duration) {
+        if let Some(log) = &self.log {
+            let latency = latency.as_nanos().try_into().unwrap_or(u64::MAX);
+            log.summary().add_token(log.now(), sequence, text, latency, log.phase());
+        }
+    }
+
+    /// Gives the shape of the heat map, with the clusters of the widest layer. The first call holds.
+    pub fn set_grid(&self, layers: usize, clusters_per_layer: usize) {
+        if let Some(log) = &self.log {
+            log.grid.get_or_init(|| Grid::new(layers, clusters_per_layer, log.grid_bytes));
+        }
+    }
+
+    /// Counts a use of a layer's cluster. One outside the [grid](Self::set_grid) is ignored.
+    #[inline]
+    pub fn cluster_use(&self, layer: usize, index: usize, usage: ClusterUse) {
+        if let Some(log) = &self.log
+            && let Some(Some(grid)) = log.grid.get()
+        {
+            grid.add(layer, index, log.phase(), usage);
+        }
+    }
+
+    /// Notes a fact about the run, such as its `model`, `budget`, `policy` or `device`. A key that
+    /// is given again gets the new value. There is room for 32, of 400 bytes each.
+    pub fn describe(&self, key: &str, value: impl fmt::Display) {
+        if let Some(log) = &self.log {
+            let value = value.to_string();
+            log.summary().describe(key, &value);
+        }
+    }
+
+    /// How many spans and counters there was no room for.
     pub fn dropped(&self) -> u64 {
         self.log.as_deref().map_or(0, Log::dropped)
     }
@@ -87,49 +158,25 @@ impl Recorder {
     ///
     /// The output is buffered here, so `out` can be a bare file.
     pub fn write_chrome(&self, out: impl io::Write) -> io::Result<()> {
-        match &self.log {
-            Some(log) => chrome::write(log, out),
-            None => chrome::write(&Log::new(0), out),
-        }
+        chrome::write(&self.log(), out)
+    }
+
+    /// Streams a report on all that has been recorded so far: one HTML page of SVG figures, which
+    /// has no scripts and fetches nothing.
+    ///
+    /// The output is buffered here, so `out` can be a bare file.
+    pub fn write_html(&self, out: impl io::Write) -> io::Result<()> {
+        html::write(&self.log(), out)
+    }
+
+    /// An empty log when the recorder is off.
+    pub(crate) fn log(&self) -> Arc<Log> {
+        self.log.clone().unwrap_or_else(|| Arc::new(Log::new(0)))
     }
 }
 
 impl fmt::Debug for Recorder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Recorder").field("is_on", &self.is_on()).finish_non_exhaustive()
-    }
-}
-
-/// A span in progress, from [`Recorder::span`]. Dropping it ends the span.
-#[must_use = "the span ends when this is dropped"]
-pub struct Span<'a> {
-    open: Option<OpenSpan<'a>>,
-    /// A lane's spans must nest, so each ends on the thread where it began.
-    not_send: PhantomData<*const ()>,
-}
-
-impl Drop for Span<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(open) = &self.open {
-            open.finish();
-        }
-    }
-}
-
-struct OpenSpan<'a> {
-    log: &'a Log,
-    name: &'static str,
-    args: Args,
-    start: Timestamp,
-}
-
-impl OpenSpan<'_> {
-    fn finish(&self) {
-        let &Self { log, name, args, start } = self;
-        let end = log.now();
-        if let Some(lane) = log.lane() {
-            log.push(Record { name, start, kind: Kind::Thread { lane, end, args } });
-        }
     }
 }

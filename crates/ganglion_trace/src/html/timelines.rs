@@ -1,0 +1,67 @@
+//! Picks the tokens and layers that the report's two timelines show.
+
+use std::fmt::{self, Formatter};
+use std::ops::Range;
+
+use super::{figure, section};
+use crate::figure::svg::Setting;
+use crate::figure::timeline::{self, Run};
+use crate::figure::window::{hull, layer_bounds, layer_work, spans, whole_steps};
+use crate::log::Log;
+use crate::summary::Phase;
+
+const STEPS: usize = 3;
+/// The first steps after a prompt find the cache as the prompt left it, so they are passed over.
+const SETTLING_STEPS: usize = 4;
+const LAYERS: usize = 3;
+/// A timeline of more is cut short. This bounds the page, and the memory that it takes to draw.
+const MOST_SPANS: usize = 6000;
+
+pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
+    let mut phases =
+        [Phase::Decode, Phase::Prefill].into_iter().map(|it| (it, whole_steps(log, it)));
+    let Some((phase, steps)) = phases.find(|(_, steps)| !steps.is_empty()) else {
+        return section(f, "timeline", "Timeline", |f| {
+            writeln!(f, "<p>No step was recorded whole.</p>")
+        });
+    };
+    let first = steps.len().saturating_sub(STEPS).min(SETTLING_STEPS);
+    // A pause between two replies would dwarf the steps on either side.
+    let is_close = |[a, b]: &[Range<u64>; 2]| b.start.saturating_sub(a.end) < a.end - a.start;
+    let len =
+        1 + steps[first..].array_windows().take(STEPS - 1).take_while(|it| is_close(it)).count();
+    let (phase, shown) = (phase.name(), steps[first..first + len].to_vec());
+    drop(steps);
+
+    section(f, "timeline", "Timeline", |f| {
+        let which = match len {
+            1 => format!("Step {}", first + 1),
+            _ => format!("Steps {} to {}", first + 1, first + len),
+        };
+        let caption = format!(
+            "{which} of {phase}. An arrow goes from a read to the work that needed it. Point at a \
+             span for its details."
+        );
+        draw(f, log, caption, hull(shown.iter().cloned()).unwrap_or_default())
+    })?;
+
+    let step = &shown[len / 2];
+    let Some(last) = layer_work(log, step).map(|(layer, _)| layer).max() else { return Ok(()) };
+    let start = (last + 1).saturating_sub(LAYERS) / 2;
+    let layers = start..(start + LAYERS).min(last + 1);
+    let Some(bounds) = layer_bounds(log, step, &layers) else { return Ok(()) };
+    let (end, step) = (layers.end - 1, first + len / 2 + 1);
+    let caption = format!("Layers {start} to {end}, in step {step} of {phase}.");
+    section(f, "layers", "A few layers", |f| draw(f, log, caption, bounds))
+}
+
+fn draw(f: &mut Formatter, log: &Log, mut caption: String, whole: Range<u64>) -> fmt::Result {
+    let mut bounds = whole.clone();
+    while spans(log, &bounds).nth(MOST_SPANS).is_some() {
+        bounds.end = bounds.start + (bounds.end - bounds.start) * 2 / 3;
+    }
+    if bounds != whole {
+        caption += " There are too many spans to draw, so this is only the start.";
+    }
+    figure(f, caption, |f| timeline::draw(f, Setting::InPage, &[Run::new("", log, bounds)]))
+}
