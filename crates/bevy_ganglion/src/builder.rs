@@ -28,7 +28,7 @@ pub struct EngineBuilder {
     cache: Option<PathBuf>,
     budget: Budget,
     settings: Settings,
-    watcher: Watcher,
+    pub(crate) watcher: Watcher,
 }
 
 /// The settings that outlast the finding of the model.
@@ -39,6 +39,7 @@ pub(crate) struct Settings {
     pub kv_cache: KvCacheFormat,
     pub draft: Option<Draft>,
     pub host: Bytes,
+    pub speed_limit: Option<f32>,
     pub trace: Option<Bytes>,
     pub tuning: Tuning,
 }
@@ -126,6 +127,12 @@ impl EngineBuilder {
         Self { draft_model: Some(model.into()), ..self }
     }
 
+    /// Starts with this [speed limit](Engine::set_speed_limit). The default is none.
+    pub fn speed_limit(mut self, tokens_per_second: f32) -> Self {
+        self.settings.speed_limit = Some(tokens_per_second);
+        self
+    }
+
     /// Where converted models are kept. The default is `GANGLION_CACHE`, or else `ganglion` in the
     /// user's cache folder.
     pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
@@ -138,7 +145,14 @@ impl EngineBuilder {
         self
     }
 
-    /// A flag that ends any conversion, and leaves nothing of it behind.
+    /// Reports how much of the weights that start in memory has been read, and how much there is,
+    /// on the engine's thread. A draft model's are counted afresh.
+    pub fn on_load(mut self, report: impl FnMut(Bytes, Bytes) + Send + 'static) -> Self {
+        self.watcher.load = Some(Box::new(report));
+        self
+    }
+
+    /// A flag that ends the conversion or the load, and leaves nothing half done behind.
     pub fn cancel_on(mut self, cancel: Cancel) -> Self {
         self.watcher.cancel = cancel;
         self
@@ -172,7 +186,7 @@ impl EngineBuilder {
     ///
     /// If the model or its tokenizer is missing, damaged or unsupported, or the budget too small.
     pub fn prepare(self) -> Result<PreparedEngine> {
-        let budget = self.resolve_budget()?;
+        let budget = resolve(self.budget)?;
         let (model, draft) = (self.find()?, self.find_draft()?);
         PreparedEngine::new(model, draft, budget, self.settings, self.watcher)
     }
@@ -216,7 +230,7 @@ impl EngineBuilder {
     ///
     /// As [`prepare`](Self::prepare), or if the pack cannot be written.
     pub fn write_pack(mut self, path: impl AsRef<Path>) -> Result<Bytes> {
-        let budget = self.resolve_budget()?;
+        let budget = resolve(self.budget)?;
         let model = self.find()?;
         model.manifest()?;
         let text_bytes = model.tokenizer()?.1;
@@ -241,12 +255,12 @@ impl EngineBuilder {
     fn find_draft(&self) -> Result<Option<Found>> {
         self.draft_model.as_ref().map(|model| model.find(None, self.cache.as_deref())).transpose()
     }
+}
 
-    fn resolve_budget(&self) -> Result<Bytes> {
-        self.budget.resolve().map_err(|cause| {
-            Error::new(ErrorKind::System, format_args!("{cause}: give the budget as a size"))
-        })
-    }
+pub(crate) fn resolve(budget: Budget) -> Result<Bytes> {
+    budget.resolve().map_err(|cause| {
+        Error::new(ErrorKind::System, format_args!("{cause}: give the budget as a size"))
+    })
 }
 
 fn cores() -> usize {

@@ -5,9 +5,15 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-/// A flag that any thread can raise, to end a conversion or a reply. Clones share one flag.
+use crate::thread::Bell;
+
+/// A flag that any thread can raise, to end a load or a reply. Clones share one flag.
 #[derive(Clone, Debug, Default)]
-pub struct Cancel(pub(crate) Arc<AtomicBool>);
+pub struct Cancel {
+    pub(crate) flag: Arc<AtomicBool>,
+    /// An engine that is suspended or resting looks at no flag until it is woken.
+    pub(crate) bell: Option<Bell>,
+}
 
 impl Cancel {
     /// A flag that has not been raised.
@@ -15,13 +21,16 @@ impl Cancel {
         Self::default()
     }
 
-    /// Raises the flag, for good.
+    /// Raises the flag, for good. This does not wait.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        let was_raised = self.flag.swap(true, Ordering::Relaxed);
+        if !was_raised && let Some(bell) = &self.bell {
+            bell.ring();
+        }
     }
 
     /// Whether the flag has been raised.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.flag.load(Ordering::Relaxed)
     }
 }

@@ -21,7 +21,7 @@ const LOADING_FACTOR: usize = 3;
 const READER_CACHE_BYTES: usize = 1 << 20;
 
 /// What a model and its settings ask of a budget.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Demand {
     /// Has reserved the host's share, the tokenizer and the trace.
     workload: Workload,
@@ -63,10 +63,7 @@ impl Demand {
         workload.reserved = sum([settings.host, held.into(), settings.trace.unwrap_or_default()]);
 
         let passing = Bytes(CONVERSION_BYTES).max(loading.into());
-        let least_context = match workload.plan(Bytes(0)) {
-            Err(PlanError::BudgetTooSmall { context, .. }) => context,
-            other => other.map_err(Error::plan)?.context,
-        };
+        let least_context = least_context(&workload)?;
         let this = Self {
             workload,
             least_context,
@@ -104,10 +101,29 @@ impl Demand {
         }
         let affordable = |&readers: &usize| self.workload(readers, 0).least_memory() <= budget;
         let readers = (0..=readers).rfind(affordable).unwrap_or(0);
+        Ok((self.divide(budget, readers)?, readers))
+    }
+
+    /// Divides another budget for an engine that is running. A context that was asked for gives
+    /// way if it does not fit.
+    pub fn replan(&self, budget: Bytes, readers: usize) -> Result<Plan> {
+        self.divide(budget, readers).or_else(|refusal| {
+            let mut loose = self.clone();
+            loose.workload.context = None;
+            loose.least_context = least_context(&loose.workload)?;
+            if loose.least_context >= self.least_context {
+                return Err(refusal);
+            }
+            let mut plan = loose.divide(budget, readers)?;
+            plan.context = plan.context.min(self.least_context);
+            Ok(plan)
+        })
+    }
+
+    fn divide(&self, budget: Bytes, readers: usize) -> Result<Plan> {
         let rough = self.workload(readers, 0).plan(budget).map_err(Error::plan)?;
         // A context that the budget chose is known only now, and its prompts need room too.
-        let plan = self.workload(readers, rough.context).plan(budget).unwrap_or(rough);
-        Ok((plan, readers))
+        Ok(self.workload(readers, rough.context).plan(budget).unwrap_or(rough))
     }
 
     fn workload(&self, readers: usize, context: usize) -> Workload {
@@ -117,6 +133,14 @@ impl Demand {
         workload.reserved =
             sum([workload.reserved, text.max(self.logits).into(), page_cache.into()]);
         workload
+    }
+}
+
+/// The context that the least budget for `workload` holds.
+fn least_context(workload: &Workload) -> Result<usize> {
+    match workload.plan(Bytes(0)) {
+        Err(PlanError::BudgetTooSmall { context, .. }) => Ok(context),
+        other => Ok(other.map_err(Error::plan)?.context),
     }
 }
 

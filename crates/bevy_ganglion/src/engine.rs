@@ -1,12 +1,11 @@
 //! A loaded model, behind blocking calls.
 
 use async_channel::{bounded, unbounded};
-use ganglion_plan::Bytes;
 use ganglion_runtime::{Draft, Task};
 
 use crate::{
-    EngineBuilder, Error, ErrorKind, ModelSource, Reply, Request, Result, Scores, Tokenizer, Trace,
-    request::check_length, thread::EngineThread,
+    Conversation, EngineBuilder, Error, ErrorKind, ModelSource, Priority, Reply, Request, Result,
+    Scores, Tokenizer, Trace, lifecycle::Lifecycle, request::check_length, thread::EngineThread,
 };
 
 /// A model running inside a memory budget, on threads of its own.
@@ -17,8 +16,7 @@ use crate::{
 pub struct Engine {
     pub(crate) thread: EngineThread,
     pub(crate) tokenizer: Tokenizer,
-    pub(crate) budget: Bytes,
-    pub(crate) context: usize,
+    pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
     pub(crate) trace: Option<Trace>,
     pub(crate) notices: Vec<String>,
@@ -30,22 +28,34 @@ impl Engine {
         EngineBuilder::new(model.into())
     }
 
-    /// Starts a reply, and returns at once.
+    /// Tokenizes the prompt, starts its reply, and returns without waiting for the model.
     ///
-    /// Whatever prefix the prompt shares with the request before is not computed again, so a
-    /// conversation is carried on by sending all of it.
+    /// Whatever prefix the prompt shares with a live request, a conversation or the request before
+    /// is not computed again.
     ///
     /// # Errors
     ///
     /// If the prompt is empty or longer than the context, the template rejects the chat, or a
     /// sampling setting is out of range.
     pub fn generate(&self, request: Request) -> Result<Reply> {
-        let prompt = request.encode(&self.tokenizer, self.context)?;
+        let (prompt, left_out) = request.encode(&self.tokenizer, self.context())?;
+        let (owner, priority) = (request.owner(), request.priority);
         let mut generation = request.generation;
         generation.draft = self.draft;
-        let updates =
-            self.thread.submit(prompt.clone(), Task::Generate(generation), unbounded())?;
-        Ok(Reply::new(updates, prompt))
+        let task = Task::Generate(generation);
+        let updates = self.thread.submit(prompt.clone(), task, priority, owner, unbounded())?;
+        Ok(Reply::new(updates, prompt, left_out))
+    }
+
+    /// Starts the reply to a conversation as it is now. Adding the reply to its history is up to
+    /// the caller.
+    ///
+    /// # Errors
+    ///
+    /// As [`generate`](Self::generate). The prompt is too long only if the leading system messages
+    /// and the last turn are.
+    pub fn reply(&self, conversation: &Conversation) -> Result<Reply> {
+        self.generate(Request::conversation(conversation))
     }
 
     /// Finds out whether the engine would take `request`, and returns the length of its prompt.
@@ -54,37 +64,32 @@ impl Engine {
     ///
     /// As [`generate`](Self::generate).
     pub fn check(&self, request: &Request) -> Result<usize> {
-        request.encode(&self.tokenizer, self.context).map(|tokens| tokens.len())
+        request.encode(&self.tokenizer, self.context()).map(|(tokens, _)| tokens.len())
     }
 
     /// Runs `tokens` through the model, for the logits at each position from `from` to the last.
     ///
     /// # Errors
     ///
-    /// If there are more tokens than the context holds, or `from` is not one of their positions.
+    /// If there are more tokens than the context holds, `from` is not one of their positions, or
+    /// the engine is suspended.
     pub fn score(&mut self, tokens: &[u32], from: usize) -> Result<Scores<'_>> {
-        check_length(tokens.len(), self.context)?;
+        check_length(tokens.len(), self.context())?;
+        if self.is_suspended() {
+            let message = "a suspended engine cannot score: resume it first";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
         if from >= tokens.len() {
             let message = format!("cannot score from position {from} of {} tokens", tokens.len());
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let channel = bounded(Scores::QUEUE);
-        self.thread.submit(tokens.to_vec(), Task::Score { from }, channel).map(Scores::new)
+        let (task, channel) = (Task::Score { from }, bounded(Scores::QUEUE));
+        self.thread.submit(tokens.to_vec(), task, Priority::Normal, None, channel).map(Scores::new)
     }
 
     /// The model's tokenizer and chat template.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
-    }
-
-    /// The most tokens that a prompt and its reply can have together.
-    pub fn context(&self) -> usize {
-        self.context
-    }
-
-    /// The memory budget that the engine keeps to.
-    pub fn memory(&self) -> Bytes {
-        self.budget
     }
 
     /// The slower ways of reading that had to be taken, as lines for the user.

@@ -19,11 +19,11 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The model, or one of its files, is not there.
+    /// The model, one of its files, or a saved conversation is not there.
     NotFound,
     /// A file is truncated, or contradicts its format or its checksums.
     Damaged,
-    /// The model needs something that is not implemented.
+    /// A file needs something that is not implemented, or is of another kind.
     Unsupported,
     /// The hub could not be reached, or refused.
     Download,
@@ -45,7 +45,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// The system refused a read, a write, memory or a thread.
     System,
-    /// A [`Cancel`](crate::Cancel) flag ended a conversion.
+    /// A [`Cancel`](crate::Cancel) flag ended a conversion or a load.
     Cancelled,
     /// The engine's thread has ended, and no request to it will succeed.
     Stopped,
@@ -109,6 +109,7 @@ impl Error {
             PromptTooLong { tokens, context } => ErrorKind::PromptTooLong { tokens, context },
             EmptyPrompt | UnknownToken { .. } | NoDraft | Sampling(_) => ErrorKind::InvalidInput,
             Damaged { .. } | NotFinite => ErrorKind::Damaged,
+            Cancelled => ErrorKind::Cancelled,
             _ => ErrorKind::System,
         };
         Self::new(kind, error)

@@ -13,6 +13,9 @@
 //! # Ok::<(), bevy_ganglion::Error>(())
 //! ```
 //!
+//! In a Bevy app, add [`GanglionPlugin`]. Each [`Conversation`] is then an entity, which takes
+//! [`Prompt`]s and gives [`ReplyText`]s without ever blocking a frame.
+//!
 //! The budget changes the speed, never the answer. Nothing here prints, exits or installs a global.
 //!
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
@@ -20,45 +23,67 @@
 
 mod builder;
 mod cancel;
+mod conversation;
 mod demand;
 mod engine;
 mod error;
 mod info;
+mod lifecycle;
+mod pace;
+mod plugin;
 mod prepared;
 mod progress;
 mod reply;
 mod request;
+mod saved;
 mod scores;
 mod source;
+mod stream;
 mod thread;
 mod tokenizer;
 mod trace;
 mod tuning;
+mod updates;
 mod usage;
 
 pub use builder::{EngineBuilder, KvCacheFormat};
 pub use cancel::Cancel;
+pub use conversation::{Conversation, Turn};
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use ganglion_model::{Quant, UnknownQuant};
 pub use ganglion_plan::{Budget, Bytes, ParseSizeError};
 pub use ganglion_text::{Chat, Message, Sampling};
 pub use info::{MemoryNeeds, ModelInfo};
+pub use pace::Priority;
+pub use plugin::*;
 pub use prepared::PreparedEngine;
 pub use progress::Progress;
 pub use reply::{Completion, FinishReason, Piece, Reply};
 pub use request::Request;
+pub use saved::{Restored, RestoredCache};
 pub use scores::{Logits, Scores};
 pub use source::ModelSource;
+pub use stream::ReplyStream;
 pub use tokenizer::{EncodedChat, Tokenizer};
 pub use trace::Trace;
 #[doc(hidden)]
 pub use tuning::Tuning;
 pub use usage::Usage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct TheManualCompiles;
+
 /// What most programs need.
 ///
-/// [`Message`] is left out, since Bevy's own prelude has one.
+/// No name here is in Bevy's preludes. That is why a [`Message`] is spelt [`Turn`].
 pub mod prelude {
-    pub use crate::{Budget, Bytes, Chat, Engine, FinishReason, Request, Sampling};
+    pub use crate::{
+        Budget, BudgetChanged, Bytes, Chat, Conversation, ConversationRestored, ConversationSaved,
+        Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, ModelFailed, ModelLoaded,
+        ModelState, Priority, Prompt, ReplyFailed, ReplyFinished, ReplyState, ReplyText, Request,
+        RestoreConversation, Sampling, SaveConversation, StopReply, Turn,
+    };
 }

@@ -11,7 +11,7 @@ use ganglion_trace::Recorder;
 
 use crate::{
     Bytes, Engine, Error, Request, Result, Tokenizer, Trace, builder::Settings, demand::Demand,
-    progress::Watcher, source::Found, thread::EngineThread,
+    lifecycle::Lifecycle, pace, progress::Watcher, source::Found, thread::EngineThread,
 };
 
 /// A model that is known to fit its budget, from [`prepare`](crate::EngineBuilder::prepare).
@@ -36,6 +36,7 @@ impl PreparedEngine {
         settings: Settings,
         watcher: Watcher,
     ) -> Result<Self> {
+        pace::interval(settings.speed_limit)?;
         let (demand, _, tokenizer) = Demand::assess(&model, draft.as_ref(), &settings)?;
         let (plan, _) = demand.plan(budget, Options::default().readers)?;
         let mut config = Config::new(plan);
@@ -74,7 +75,7 @@ impl PreparedEngine {
     ///
     /// As [`Engine::generate`].
     pub fn check(&self, request: &Request) -> Result<usize> {
-        request.encode(&self.tokenizer, self.context()).map(|tokens| tokens.len())
+        request.encode(&self.tokenizer, self.context()).map(|(tokens, _)| tokens.len())
     }
 
     /// Downloads and converts whatever has not been, without loading it.
@@ -95,7 +96,8 @@ impl PreparedEngine {
     ///
     /// # Errors
     ///
-    /// As [`convert`](Self::convert), or if the pack is damaged or the system refuses memory.
+    /// As [`convert`](Self::convert), or if the pack is damaged, the system refuses memory, or the
+    /// load is cancelled.
     pub fn load(self) -> Result<Engine> {
         let Self { model, draft, tokenizer, demand, mut config, settings, mut watcher } = self;
         let (budget, context) = (config.plan.budget, config.plan.context);
@@ -119,12 +121,16 @@ impl PreparedEngine {
         }
         let trace = settings.trace.map(|capacity| Trace(Recorder::new(capacity.to_usize())));
         config.recorder = trace.clone().map_or_else(Recorder::off, |trace| trace.0);
+        config.on_load = Some(watcher.into_load_watcher());
 
-        let text = tokenizer.0.clone();
+        let lifecycle = Lifecycle::new(demand, readers, config.plan.clone());
+        let (text, interrupt) = (tokenizer.0.clone(), config.interrupt.clone());
         let load =
             move || Runtime::new(&pack, draft.as_ref(), text, config).map_err(Error::runtime);
-        let (thread, notices) = EngineThread::spawn(load)?;
-        Ok(Engine { thread, tokenizer, budget, context, draft: settings.draft, trace, notices })
+        let (thread, notices) = EngineThread::spawn(interrupt, load)?;
+        let engine = Engine { thread, tokenizer, lifecycle, draft: settings.draft, trace, notices };
+        engine.set_speed_limit(settings.speed_limit)?;
+        Ok(engine)
     }
 }
 

@@ -1,8 +1,12 @@
-//! Watching a conversion, and ending it.
+//! Watching a conversion or a load, and ending it.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{Mutex, PoisonError},
+};
 
 use ganglion_model::{Conversion, Pack, Quant, Source};
+use ganglion_runtime::LoadWatcher;
 
 use crate::{Bytes, Cancel, Error, Result};
 
@@ -20,10 +24,11 @@ pub struct Progress<'a> {
     pub total: Bytes,
 }
 
-/// The caller's hold on any conversion.
+/// The caller's hold on any conversion, and on the load.
 #[derive(Default)]
 pub(crate) struct Watcher {
     pub progress: Option<Box<dyn FnMut(Progress<'_>) + Send>>,
+    pub load: Option<Box<dyn FnMut(Bytes, Bytes) + Send>>,
     pub cancel: Cancel,
 }
 
@@ -42,9 +47,36 @@ impl Watcher {
                 progress(Progress { model, is_download, done: Bytes(done), total: Bytes(total) });
             }
         };
-        let cancel = Some(&*self.cancel.0);
+        let cancel = Some(&*self.cancel.flag);
         convert(Conversion { quant, threads, progress: Some(&mut report), cancel })
             .map_err(Error::model)
+    }
+
+    /// Adds listeners to the conversion and the load, beside the caller's.
+    pub fn also_report(
+        &mut self,
+        converting: impl Fn(Bytes, Bytes) + Send + 'static,
+        loading: impl Fn(Bytes, Bytes) + Send + 'static,
+    ) {
+        let (mut progress, mut load) = (self.progress.take(), self.load.take());
+        self.progress = Some(Box::new(move |at| {
+            converting(at.done, at.total);
+            progress.iter_mut().for_each(|report| report(at));
+        }));
+        self.load = Some(Box::new(move |done, total| {
+            loading(done, total);
+            load.iter_mut().for_each(|report| report(done, total));
+        }));
+    }
+
+    pub fn into_load_watcher(self) -> LoadWatcher {
+        let (report, cancel) = (self.load.map(Mutex::new), self.cancel);
+        LoadWatcher::new(move |done, total| {
+            if let Some(report) = &report {
+                report.lock().unwrap_or_else(PoisonError::into_inner)(Bytes(done), Bytes(total));
+            }
+            !cancel.is_cancelled()
+        })
     }
 }
 

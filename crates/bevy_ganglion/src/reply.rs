@@ -1,10 +1,14 @@
 //! A reply, read while it is being written.
 
-use std::{iter::FusedIterator, time::Duration};
+use std::{
+    iter::FusedIterator,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use ganglion_runtime::Update;
 
-use crate::{Cancel, Result, Usage, thread::Updates};
+use crate::{Cancel, ReplyStream, Result, Usage, updates::Updates};
 
 /// A reply in progress: a blocking iterator over its [`Piece`]s.
 ///
@@ -14,6 +18,7 @@ use crate::{Cancel, Result, Usage, thread::Updates};
 pub struct Reply {
     updates: Updates,
     prompt_tokens: Vec<u32>,
+    left_out: usize,
     tokens: Vec<u32>,
     text: String,
     end: Option<Result<(FinishReason, Usage)>>,
@@ -34,6 +39,8 @@ pub struct Completion {
     pub text: String,
     /// The prompt as the model saw it.
     pub prompt_tokens: Vec<u32>,
+    /// How many of a conversation's oldest messages the context had no room for.
+    pub left_out: usize,
     /// All that was generated, with any stop string or end token.
     pub tokens: Vec<u32>,
     /// Why it ended.
@@ -52,6 +59,20 @@ pub enum FinishReason {
     Length,
     /// The reply was cancelled, or its engine dropped.
     Cancelled,
+}
+
+impl Completion {
+    /// A reply that was cancelled before the engine heard of it.
+    pub(crate) fn cancelled() -> Self {
+        Self {
+            text: String::new(),
+            prompt_tokens: Vec::new(),
+            left_out: 0,
+            tokens: Vec::new(),
+            finish_reason: FinishReason::Cancelled,
+            usage: Usage(Default::default()),
+        }
+    }
 }
 
 impl FinishReason {
@@ -92,8 +113,25 @@ impl Piece {
 }
 
 impl Reply {
-    pub(crate) fn new(updates: Updates, prompt_tokens: Vec<u32>) -> Self {
-        Self { updates, prompt_tokens, tokens: Vec::new(), text: String::new(), end: None }
+    pub(crate) fn new(updates: Updates, prompt_tokens: Vec<u32>, left_out: usize) -> Self {
+        Self {
+            updates,
+            prompt_tokens,
+            left_out,
+            tokens: Vec::new(),
+            text: String::new(),
+            end: None,
+        }
+    }
+
+    /// How many of a conversation's oldest messages the context had no room for.
+    pub fn left_out(&self) -> usize {
+        self.left_out
+    }
+
+    /// The same reply, for async code.
+    pub fn into_stream(self) -> ReplyStream {
+        ReplyStream(self)
     }
 
     /// A flag with which any thread can end this reply within a layer.
@@ -113,8 +151,56 @@ impl Reply {
                 None => _ = self.next(),
             }
         };
-        let Self { text, prompt_tokens, tokens, .. } = self;
-        Ok(Completion { text, prompt_tokens, tokens, finish_reason, usage })
+        let Self { text, prompt_tokens, left_out, tokens, .. } = self;
+        Ok(Completion { text, prompt_tokens, left_out, tokens, finish_reason, usage })
+    }
+
+    /// The text of the pieces that have been read.
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// The next piece, if it has come.
+    pub(crate) fn try_next(&mut self) -> Poll<Option<Result<Piece>>> {
+        self.advance(|updates| updates.try_next())
+    }
+
+    /// The next piece, from updates that are got by `receive`.
+    pub(crate) fn advance(
+        &mut self,
+        mut receive: impl FnMut(&mut Updates) -> Poll<Result<Update>>,
+    ) -> Poll<Option<Result<Piece>>> {
+        while self.end.is_none() {
+            let update = ready!(receive(&mut self.updates));
+            if let Some(piece) = self.absorb(update) {
+                return Poll::Ready(Some(piece));
+            }
+        }
+        Poll::Ready(None)
+    }
+
+    fn absorb(&mut self, update: Result<Update>) -> Option<Result<Piece>> {
+        let piece = match update {
+            Ok(Update::Token { id, text, latency }) => {
+                self.tokens.push(id);
+                Piece { text, token: Some((id, latency)) }
+            }
+            Ok(Update::Finished { text, reason, usage }) => {
+                self.end = Some(Ok((FinishReason::of(reason), Usage(usage))));
+                (!text.is_empty()).then_some(Piece { text, token: None })?
+            }
+            Ok(_) => return None,
+            Err(error) => {
+                self.end = Some(Err(error.clone()));
+                return Some(Err(error));
+            }
+        };
+        self.text.push_str(&piece.text);
+        Some(Ok(piece))
     }
 }
 
@@ -123,26 +209,9 @@ impl Iterator for Reply {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.end.is_none() {
-            let piece = match self.updates.next() {
-                Ok(Update::Token { id, text, latency }) => {
-                    self.tokens.push(id);
-                    Piece { text, token: Some((id, latency)) }
-                }
-                Ok(Update::Finished { text, reason, usage }) => {
-                    self.end = Some(Ok((FinishReason::of(reason), Usage(usage))));
-                    if text.is_empty() {
-                        break;
-                    }
-                    Piece { text, token: None }
-                }
-                Ok(_) => continue,
-                Err(error) => {
-                    self.end = Some(Err(error.clone()));
-                    return Some(Err(error));
-                }
-            };
-            self.text.push_str(&piece.text);
-            return Some(Ok(piece));
+            if let Some(piece) = self.absorb(self.updates.wait()) {
+                return Some(piece);
+            }
         }
         None
     }

@@ -1,9 +1,11 @@
 //! What to continue, and how.
 
-use ganglion_runtime::Generation;
+use std::sync::Arc;
+
+use ganglion_runtime::{Generation, Owner};
 use ganglion_text::{Chat, Message, Sampling, StreamDecoder};
 
-use crate::{Error, ErrorKind, Result, Tokenizer};
+use crate::{Conversation, Error, ErrorKind, Priority, Result, Tokenizer};
 
 /// A prompt, and the settings for its reply.
 ///
@@ -19,11 +21,14 @@ use crate::{Error, ErrorKind, Result, Tokenizer};
 pub struct Request {
     prompt: Prompt,
     pub(crate) generation: Generation,
+    pub(crate) priority: Priority,
 }
 
 #[derive(Clone, Debug)]
 enum Prompt {
     Chat(Chat),
+    /// Shared, since a clone would be a fork.
+    Conversation(Arc<Conversation>),
     Raw(String),
     Tokens(Vec<u32>),
 }
@@ -34,9 +39,20 @@ impl Request {
         Self::chat(Chat::new([Message::user(text)]))
     }
 
-    /// A conversation, in the model's chat template.
+    /// Messages in the model's chat template, all of which must fit the context.
     pub fn chat(chat: Chat) -> Self {
         Self::new(Prompt::Chat(chat), StreamDecoder::new())
+    }
+
+    /// A conversation as it is now, with its settings. Its oldest turns are left out if need be.
+    pub fn conversation(conversation: &Conversation) -> Self {
+        let prompt = Prompt::Conversation(Arc::new(conversation.snapshot()));
+        let mut this = Self::new(prompt, StreamDecoder::new());
+        this.generation.max_tokens = conversation.max_tokens;
+        this.generation.stops.clone_from(&conversation.stops);
+        this.sampling(conversation.sampling)
+            .ignore_end(conversation.ignore_end)
+            .priority(conversation.priority)
     }
 
     /// Text to continue as it stands, control tokens included.
@@ -52,7 +68,7 @@ impl Request {
     fn new(prompt: Prompt, decoder: StreamDecoder) -> Self {
         let mut generation = Generation::default();
         generation.decoder = decoder;
-        Self { prompt, generation }
+        Self { prompt, generation, priority: Priority::Normal }
     }
 
     /// How tokens are chosen. The default has a fixed seed, so it repeats itself.
@@ -79,13 +95,32 @@ impl Request {
         self
     }
 
-    /// The prompt's tokens, if the request can run in this context.
-    pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
+    /// Its standing beside other requests.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
+    }
+
+    pub(crate) fn owner(&self) -> Option<Owner> {
+        match &self.prompt {
+            Prompt::Conversation(conversation) => Some(conversation.owner.clone()),
+            _ => None,
+        }
+    }
+
+    /// The prompt's tokens and how many messages they leave out, if it can run in this context.
+    pub(crate) fn encode(
+        &self,
+        tokenizer: &Tokenizer,
+        context: usize,
+    ) -> Result<(Vec<u32>, usize)> {
         self.generation.sampling.validate().map_err(Error::sampling)?;
-        let tokens = match &self.prompt {
-            Prompt::Chat(chat) => tokenizer.encode_chat(chat)?.tokens,
-            Prompt::Raw(text) => tokenizer.encode(text)?,
-            Prompt::Tokens(tokens) => tokens.clone(),
+        let (tokens, left_out) = match &self.prompt {
+            Prompt::Chat(chat) => (tokenizer.encode_chat(chat)?.tokens, 0),
+            Prompt::Conversation(conversation) => {
+                conversation.prompt(tokenizer, context, self.generation.max_tokens)?
+            }
+            Prompt::Raw(text) => (tokenizer.encode(text)?, 0),
+            Prompt::Tokens(tokens) => (tokens.clone(), 0),
         };
         check_length(tokens.len(), context)?;
         if tokens.len() == context {
@@ -95,7 +130,7 @@ impl Request {
             );
             return Err(Error::new(ErrorKind::PromptTooLong { tokens: context, context }, message));
         }
-        Ok(tokens)
+        Ok((tokens, left_out))
     }
 }
 

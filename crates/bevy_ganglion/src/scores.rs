@@ -4,7 +4,7 @@ use std::{iter::FusedIterator, marker::PhantomData};
 
 use ganglion_runtime::Update;
 
-use crate::{Engine, Result, thread::Updates};
+use crate::{Engine, Result, updates::Updates};
 
 /// A blocking iterator over the [`Logits`] of a run of positions, in order.
 ///
@@ -64,7 +64,7 @@ impl Iterator for Scores<'_> {
     type Item = Result<Logits>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let update = self.updates.as_ref()?.next();
+        let update = self.updates.as_ref()?.wait();
         if let Ok(Update::Logits { position, logits }) = update {
             return Some(Ok(Logits { position, values: logits }));
         }

@@ -1,6 +1,6 @@
-//! The thread that the engine's world lives on, and the channels that reach it.
+//! The thread that the engine's world lives on, and the channel that reaches it.
 //!
-//! The thread steps the runtime while any request is live, and otherwise blocks on its channel.
+//! The thread steps the runtime when a step is due, and otherwise blocks on its channel.
 
 use std::{
     any::Any,
@@ -13,26 +13,45 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use ganglion_runtime::{Priority, Request, Runtime, Task, Update};
+use ganglion_runtime::{Interrupt, Owner, Request, Runtime, Task, Update};
 
-use crate::{Cancel, Error, ErrorKind, Result};
+use crate::{Cancel, Error, ErrorKind, Priority, Result, updates::Updates};
 
 /// The owner of the thread. Dropping it cancels every request and joins.
 #[derive(Debug)]
 pub(crate) struct EngineThread {
-    // Fields drop in order: closing the channel ends the thread, and then it can be joined.
-    requests: Sender<Request>,
-    _thread: JoinOnDrop,
+    commands: Sender<Command>,
+    interrupt: Interrupt,
     live: Mutex<Vec<Weak<AtomicBool>>>,
     fate: Fate,
+    _thread: JoinOnDrop,
+}
+
+/// What the thread does between two steps.
+enum Command {
+    Call(Box<dyn FnOnce(&mut Runtime) + Send>),
+    Wake,
+    Stop,
+}
+
+/// Has the thread take a step, so that it sees what has been cancelled.
+#[derive(Clone, Debug)]
+pub(crate) struct Bell(Sender<Command>);
+
+impl Bell {
+    pub fn ring(&self) {
+        _ = self.0.send(Command::Wake);
+    }
 }
 
 impl EngineThread {
-    /// Starts the thread, and waits for it to `load` the runtime. Returns the runtime's notices.
+    /// Starts the thread, and waits for it to `load` a runtime that heeds `interrupt`. Returns the
+    /// runtime's notices.
     pub fn spawn(
+        interrupt: Interrupt,
         load: impl FnOnce() -> Result<Runtime> + Send + 'static,
     ) -> Result<(Self, Vec<String>)> {
-        let (requests, inbox) = unbounded();
+        let (commands, inbox) = unbounded();
         let (report, loaded) = bounded(1);
         let fate = Fate::default();
         let own_fate = fate.clone();
@@ -51,8 +70,8 @@ impl EngineThread {
                     format_args!("cannot start the engine's thread: {cause}"),
                 )
             })?;
-        let this =
-            Self { requests, _thread: JoinOnDrop(Some(thread)), live: Mutex::default(), fate };
+        let _thread = JoinOnDrop(Some(thread));
+        let this = Self { commands, interrupt, live: Mutex::default(), fate, _thread };
         let notices = loaded.recv().map_err(|_| this.fate.error())??;
         Ok((this, notices))
     }
@@ -62,23 +81,47 @@ impl EngineThread {
         &self,
         prompt: Vec<u32>,
         task: Task,
+        priority: Priority,
+        owner: Option<Owner>,
         channel: (async_channel::Sender<Update>, async_channel::Receiver<Update>),
     ) -> Result<Updates> {
         let (updates, receiver) = channel;
-        let cancel = Cancel::new();
+        let cancel = Cancel { bell: Some(Bell(self.commands.clone())), ..Cancel::new() };
         let mut live = self.live.lock().unwrap_or_else(PoisonError::into_inner);
         live.retain(|flag| flag.strong_count() > 0);
-        live.push(Arc::downgrade(&cancel.0));
-        let request = Request {
-            prompt,
-            task,
-            updates,
-            cancel: cancel.0.clone().into(),
-            priority: Priority::Normal,
-            owner: None,
-        };
-        self.requests.send(request).map_err(|_| self.fate.error())?;
-        Ok(Updates { receiver, cancel, fate: self.fate.clone() })
+        live.push(Arc::downgrade(&cancel.flag));
+        let (flag, priority) = (cancel.flag.clone().into(), priority.into_runtime());
+        let request = Request { prompt, task, updates, cancel: flag, priority, owner };
+        self.send(|runtime| runtime.submit(request))?;
+        Ok(Updates { receiver: Box::pin(receiver), cancel, fate: self.fate.clone() })
+    }
+
+    /// Has `work` done after the step that is under way.
+    pub fn send(&self, work: impl FnOnce(&mut Runtime) + Send + 'static) -> Result<()> {
+        self.commands.send(Command::Call(Box::new(work))).map_err(|_| self.fate.error())
+    }
+
+    /// As [`send`](Self::send), and waits for the result.
+    pub fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Runtime) -> T + Send + 'static,
+    ) -> Result<T> {
+        self.ask(work)?.recv().map_err(|_| self.fate.error())
+    }
+
+    /// As [`call`](Self::call), but the step that is under way gives up within a layer.
+    pub fn interrupt(&self, work: impl FnOnce(&mut Runtime) + Send + 'static) -> Result<()> {
+        let answer = self.ask(work)?;
+        self.interrupt.raise();
+        answer.recv().map_err(|_| self.fate.error())
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Runtime) -> T + Send + 'static,
+    ) -> Result<Receiver<T>> {
+        let (sender, answer) = bounded(1);
+        self.send(move |runtime| _ = sender.send(work(runtime))).map(|()| answer)
     }
 }
 
@@ -86,55 +129,43 @@ impl Drop for EngineThread {
     fn drop(&mut self) {
         let live = self.live.get_mut().unwrap_or_else(PoisonError::into_inner);
         live.iter().filter_map(Weak::upgrade).for_each(|flag| flag.store(true, Ordering::Relaxed));
+        _ = self.commands.send(Command::Stop);
+        self.interrupt.raise();
     }
 }
 
-fn serve(runtime: &mut Runtime, inbox: &Receiver<Request>) {
-    while let Ok(request) = inbox.recv() {
-        runtime.submit(request);
-        while runtime.step() {
-            inbox.try_iter().for_each(|request| runtime.submit(request));
+fn serve(runtime: &mut Runtime, inbox: &Receiver<Command>) {
+    let mut is_last_step = false;
+    while !is_last_step {
+        let first = match runtime.next_step() {
+            Some(due) => inbox.recv_deadline(due).ok(),
+            None => Some(inbox.recv().unwrap_or(Command::Stop)),
+        };
+        for command in first.into_iter().chain(inbox.try_iter()) {
+            match command {
+                Command::Call(work) => work(runtime),
+                Command::Wake => {}
+                // One more step tells each reply that it was cancelled.
+                Command::Stop => is_last_step = true,
+            }
         }
+        runtime.step();
     }
 }
 
-/// The receiving end of one request. Dropping it cancels the request.
-#[derive(Debug)]
-pub(crate) struct Updates {
-    receiver: async_channel::Receiver<Update>,
-    pub cancel: Cancel,
-    fate: Fate,
-}
-
-impl Updates {
-    /// Waits for the next update, which is never [`Update::Failed`].
-    pub fn next(&self) -> Result<Update> {
-        match self.receiver.recv_blocking().map_err(|_| self.fate.error())? {
-            Update::Failed(error) => Err(Error::runtime(error)),
-            update => Ok(update),
-        }
-    }
-}
-
-impl Drop for Updates {
-    fn drop(&mut self) {
-        self.cancel.cancel();
-    }
-}
-
-/// The message of the panic that ended the thread, if one has.
+/// The message of the panic that ended a thread, if one has.
 #[derive(Clone, Debug, Default)]
-struct Fate(Arc<OnceLock<String>>);
+pub(crate) struct Fate(Arc<OnceLock<String>>);
 
 impl Fate {
-    fn guard<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+    pub fn guard<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
             self.0.get_or_init(|| message_of(&*panic).to_owned());
             self.error()
         })
     }
 
-    fn error(&self) -> Error {
+    pub fn error(&self) -> Error {
         let cause = self.0.get().map_or("its thread has ended", String::as_str);
         let message = format!("the engine has stopped on a bug ({cause}): please report it");
         Error::new(ErrorKind::Stopped, message)
@@ -147,7 +178,7 @@ fn message_of(panic: &(dyn Any + Send)) -> &str {
 }
 
 #[derive(Debug)]
-struct JoinOnDrop(Option<JoinHandle<()>>);
+pub(crate) struct JoinOnDrop(pub Option<JoinHandle<()>>);
 
 impl Drop for JoinOnDrop {
     fn drop(&mut self) {
@@ -161,7 +192,8 @@ mod tests {
 
     #[test]
     fn a_panic_on_the_thread_comes_back_as_an_error() {
-        let error = EngineThread::spawn(|| panic!("layer {} is on fire", 3)).unwrap_err();
+        let load = || panic!("layer {} is on fire", 3);
+        let error = EngineThread::spawn(Interrupt::default(), load).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Stopped);
         assert!(error.to_string().contains("layer 3 is on fire"), "{error}");
     }

@@ -12,7 +12,7 @@ impl Usage {
         self.0.prompt_tokens
     }
 
-    /// How much of the prompt an earlier request had left in the KV cache.
+    /// How much of the prompt was in a KV cache already.
     pub fn reused_tokens(&self) -> usize {
         self.0.reused_tokens
     }

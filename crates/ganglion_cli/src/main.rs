@@ -24,7 +24,7 @@ use commands::{bench, chat, inspect, pack, perplexity, run, tokenize};
 #[command(name = "ganglion", version, max_term_width = 100)]
 enum Command {
     Run(run::Run),
-    Chat(chat::Conversation),
+    Chat(chat::Chat),
     Pack(pack::Pack),
     Perplexity(perplexity::Perplexity),
     Tokenize(tokenize::Tokenize),

@@ -3,8 +3,8 @@
 use std::{num::NonZero, path::PathBuf};
 
 use bevy_ganglion::{
-    Budget, Chat, EngineBuilder, KvCacheFormat, Message, Quant, Request, Sampling, Tokenizer,
-    Tuning,
+    Budget, Chat, Conversation, EngineBuilder, KvCacheFormat, Message, Quant, Request, Sampling,
+    Tokenizer, Tuning,
 };
 use clap::{Args, ValueEnum};
 
@@ -123,7 +123,7 @@ pub struct Replying {
     system: Option<String>,
     /// The most tokens to generate [default: until the model stops, or the context is full]
     #[arg(short = 'n', long, value_name = "N")]
-    pub max_tokens: Option<usize>,
+    max_tokens: Option<usize>,
     /// The temperature. 0 always takes the likeliest token
     #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature)]
     temp: f32,
@@ -170,6 +170,14 @@ impl Replying {
             return Request::chat(chat);
         }
         Request::raw(chat.messages.iter().filter_map(Message::text).collect::<Vec<_>>().join("\n"))
+    }
+
+    /// A conversation with the system message and the limits, and no turn yet.
+    pub fn conversation(&self) -> Conversation {
+        let mut conversation = Conversation::new(self.system.iter().map(Message::system));
+        conversation.max_tokens = self.max_tokens;
+        conversation.stops.clone_from(&self.stop);
+        conversation
     }
 
     /// Adds the limits to a request.

@@ -94,3 +94,17 @@ fn a_draft_model_with_another_vocabulary_is_refused_before_conversion() {
     assert!(error.to_string().contains("vocabulary"), "{error}");
     assert!(cache.is_empty());
 }
+
+#[test]
+fn a_load_reports_its_progress_and_can_be_cancelled() {
+    let (cache, (sender, reports)) = (Cache::new(), mpsc::channel());
+    let builder = || cache.builder("tiny-granite.gguf");
+    builder().on_load(move |done, total| sender.send((done, total)).unwrap()).build().unwrap();
+    let reports: Vec<_> = reports.iter().collect();
+    let (done, total) = reports[reports.len() - 1];
+    assert!(reports.is_sorted() && reports[0].0 < total && done == total, "{reports:?}");
+
+    let cancel = Cancel::new();
+    let builder = builder().cancel_on(cancel.clone()).on_load(move |_, _| cancel.cancel());
+    assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::Cancelled);
+}

@@ -1,5 +1,9 @@
 //! The engine as a program uses it, on the tiny models in `assets/`.
 
 mod building;
+mod conversing;
 mod generating;
+mod lifecycle;
+mod plugin;
+mod saving;
 mod support;

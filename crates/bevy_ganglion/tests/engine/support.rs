@@ -1,6 +1,6 @@
 use std::{fs, path::PathBuf};
 
-use bevy_ganglion::{EngineBuilder, prelude::*};
+use bevy_ganglion::{Completion, EngineBuilder, prelude::*};
 use safetensors::SafeTensors;
 use tempfile::TempDir;
 
@@ -20,9 +20,32 @@ impl Cache {
         Engine::builder(asset(model)).cache_folder(self.0.path()).memory(Bytes::mib(64))
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
     pub fn is_empty(&self) -> bool {
         fs::read_dir(&self.0).unwrap().next().is_none()
     }
+}
+
+/// A speed limit under which a reply gets its first token, and no more while a test lasts.
+pub const CRAWL: f32 = 0.001;
+
+/// A conversation whose replies are 12 tokens, and depend on `seed`.
+pub fn character(seed: u64) -> Conversation {
+    Conversation::new([Turn::system("You keep the inn, and you know all who pass.")])
+        .with_sampling(Sampling::default().with_seed(seed))
+        .with_max_tokens(12)
+        .with_ignore_end(true)
+}
+
+/// Adds the user's turn, and then the reply to it.
+pub fn say(engine: &Engine, conversation: &mut Conversation, text: &str) -> Completion {
+    conversation.push(Turn::user(text));
+    let completion = engine.reply(conversation).unwrap().finish().unwrap();
+    conversation.push(Turn::assistant(&completion.text));
+    completion
 }
 
 /// What `transformers` computes with a model.

@@ -2,9 +2,9 @@
 //!
 //! Each turn sends the whole of it, and the engine computes only what it has not seen.
 
-use std::path::PathBuf;
+use std::{mem, path::PathBuf};
 
-use bevy_ganglion::{Engine, FinishReason, Message, Request, Sampling};
+use bevy_ganglion::{FinishReason, Reply, Turn};
 use clap::Args;
 use rustyline::{DefaultEditor, error::ReadlineError};
 
@@ -16,12 +16,9 @@ use crate::{
     output::{self, note},
 };
 
-/// The room that is kept for a reply, in tokens, unless that is over a quarter of the context.
-const REPLY_ROOM: usize = 512;
-
 /// Talk with a model. Ctrl-C stops a reply, and Ctrl-D leaves
 #[derive(Args)]
-pub struct Conversation {
+pub struct Chat {
     /// A hub id, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
@@ -31,7 +28,7 @@ pub struct Conversation {
     engine: Generating,
 }
 
-impl Conversation {
+impl Chat {
     pub fn execute(self) -> Result {
         let sampling = self.reply.sampling()?;
         let engine = Loading::start(self.engine.apply(loading::builder(&self.model)))?.finish()?;
@@ -42,65 +39,46 @@ impl Conversation {
         ));
 
         let mut editor = DefaultEditor::new().map_err(unreadable)?;
-        let mut turns = Vec::new();
+        let mut conversation = self.reply.conversation().with_sampling(sampling);
+        let mut left_out = 0;
         while let Some(line) = read_line(&mut editor)? {
-            turns.push(Message::user(line));
-            match self.make_room(&mut turns, &engine) {
-                Ok(request) => turns.push(self.answer(request, sampling, &engine)?),
+            conversation.push(Turn::user(line));
+            match engine.reply(&conversation) {
+                Ok(reply) => {
+                    if reply.left_out() > mem::replace(&mut left_out, reply.left_out()) {
+                        note(format_args!(
+                            "note: the context is full, so the oldest {left_out} turns are dropped"
+                        ));
+                    }
+                    conversation.push(answer(reply)?);
+                }
                 Err(error) => {
                     note(format_args!("error: {error}"));
-                    turns.pop();
+                    conversation.messages_mut().pop();
                 }
             }
         }
         Ok(())
     }
+}
 
-    /// Drops the oldest exchanges until there is room for a reply, and returns the request for it.
-    /// If the last turn cannot be answered even alone, none is dropped.
-    fn make_room(
-        &self,
-        turns: &mut Vec<Message>,
-        engine: &Engine,
-    ) -> bevy_ganglion::Result<Request> {
-        let context = engine.context();
-        let room = REPLY_ROOM.min(context / 4).min(self.reply.max_tokens.unwrap_or(usize::MAX));
-        let request = |first: usize| self.reply.request_for(&turns[first..], engine.tokenizer());
-        let fits = |&first: &usize| {
-            engine.check(&request(first)).is_ok_and(|tokens| tokens + room <= context)
-        };
-        let last = turns.len() - 1;
-        engine.check(&request(last))?;
-        let first = (0..last).step_by(2).find(fits).unwrap_or(last);
-        let request = request(first);
-        if first > 0 {
-            note(format_args!(
-                "note: the context is full, so the oldest {first} turns are dropped"
-            ));
-            turns.drain(..first);
-        }
-        Ok(request)
-    }
-
-    /// Streams the reply. One that is cut short stays in the conversation as far as it went.
-    fn answer(&self, request: Request, sampling: Sampling, engine: &Engine) -> Result<Message> {
-        let reply = engine.generate(self.reply.limit(request).sampling(sampling))?;
-        let completion = interrupt::cancelling(reply.canceller(), || output::stream(reply))?;
-        let usage = completion.usage;
-        let ending = match completion.finish_reason {
-            FinishReason::Cancelled => "; stopped",
-            FinishReason::Length => "; cut off at the limit",
-            _ => "",
-        };
-        note(format_args!(
-            "[{} tokens at {:.1}/s; {} of the prompt's {} reused{ending}]",
-            usage.generated_tokens(),
-            usage.decode_tokens_per_second(),
-            usage.reused_tokens(),
-            usage.prompt_tokens(),
-        ));
-        Ok(Message::assistant(completion.text))
-    }
+/// Streams the reply. One that is cut short stays in the conversation as far as it went.
+fn answer(reply: Reply) -> Result<Turn> {
+    let completion = interrupt::cancelling(reply.canceller(), || output::stream(reply))?;
+    let usage = completion.usage;
+    let ending = match completion.finish_reason {
+        FinishReason::Cancelled => "; stopped",
+        FinishReason::Length => "; cut off at the limit",
+        _ => "",
+    };
+    note(format_args!(
+        "[{} tokens at {:.1}/s; {} of the prompt's {} reused{ending}]",
+        usage.generated_tokens(),
+        usage.decode_tokens_per_second(),
+        usage.reused_tokens(),
+        usage.prompt_tokens(),
+    ));
+    Ok(Turn::assistant(completion.text))
 }
 
 /// The next line that is not blank, or `None` at the end of the input.

@@ -3,6 +3,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use serde::{Deserialize, Serialize};
+
 use super::SamplingError;
 
 /// How a [`Sampler`](super::Sampler) chooses.
@@ -12,7 +14,8 @@ use super::SamplingError;
 /// let settings = Sampling::default().with_temperature(1.0).with_seed(7);
 /// assert!(settings.validate().is_ok());
 /// ```
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits. 0 takes the likeliest token, and the lowest id among equals.

@@ -1,0 +1,123 @@
+//! The part of a history that goes into a prompt.
+//!
+//! Leaving out a turn moves every later token, and the prompt has to be computed afresh. So turns
+//! go many at a time: up to a checkpoint, of which there is one about every quarter of the context.
+//! Checkpoints are counted from the start of the history. Appending moves none of them, and the cut
+//! depends on nothing but the conversation and the context.
+
+use std::borrow::Cow;
+
+use ganglion_text::{Chat, Message};
+
+use crate::{Conversation, Result, Tokenizer};
+
+/// The room that is kept for a reply that has no limit, in tokens.
+const REPLY_ROOM: usize = 512;
+/// About how many tokens a template writes around a message.
+const MARKUP_TOKENS: usize = 4;
+/// No text averages this many bytes to a token, so a longer one need not be tokenized to be refused.
+const MOST_BYTES_PER_TOKEN: usize = 64;
+
+impl Conversation {
+    /// The prompt's tokens, and how many messages are left out of it. The last turn is always in,
+    /// even if it is too long.
+    pub(crate) fn prompt(
+        &self,
+        tokenizer: &Tokenizer,
+        context: usize,
+        max_tokens: Option<usize>,
+    ) -> Result<(Vec<u32>, usize)> {
+        let instructs = |message: &&Message| matches!(&*message.role, "system" | "developer");
+        let lead = self.messages.iter().take_while(instructs).count();
+        let (lead, turns) = self.messages.split_at(lead);
+        let room = max_tokens.unwrap_or(REPLY_ROOM).min(context / 4).max(1);
+        let most_bytes = context.saturating_mul(MOST_BYTES_PER_TOKEN);
+
+        let encode = |cut: usize| self.encode(lead, &turns[cut..], tokenizer);
+        let fitting = |cut: usize| -> Result<_> {
+            if turns[cut..].iter().filter_map(Message::text).map(str::len).sum::<usize>()
+                > most_bytes
+            {
+                return Ok(None);
+            }
+            let tokens = encode(cut)?;
+            Ok((tokens.len() + room <= context).then_some((tokens, cut)))
+        };
+        let size = |message: &Message| estimate(message, tokenizer, context);
+
+        let starts = turn_starts(turns);
+        let stride = context.saturating_sub(lead.iter().map(size).sum()) / 4;
+        let checkpoints = checkpoints(turns, &starts, stride, size);
+        let mut longest = None;
+        for &cut in checkpoints.iter().rev() {
+            let Some(prompt) = fitting(cut)? else { break };
+            longest = Some(prompt);
+        }
+        if let Some(prompt) = longest {
+            return Ok(prompt);
+        }
+
+        // The newest turns are long, so each one before them is a choice of its own.
+        let newest = checkpoints.last().copied().unwrap_or(0);
+        for &cut in starts.iter().filter(|&&cut| cut > newest) {
+            if let Some(prompt) = fitting(cut)? {
+                return Ok(prompt);
+            }
+        }
+        let last = starts.last().copied().unwrap_or(0);
+        Ok((encode(last)?, last))
+    }
+
+    /// Without a template, the messages' texts are run together.
+    fn encode(&self, lead: &[Message], turns: &[Message], with: &Tokenizer) -> Result<Vec<u32>> {
+        let messages = lead.iter().chain(turns);
+        if !with.has_template() {
+            return with.encode(&messages.filter_map(Message::text).collect::<Vec<_>>().join("\n"));
+        }
+        let mut chat = Chat::new(messages.cloned());
+        chat.tools = (!self.tools.is_empty()).then(|| self.tools.clone());
+        chat.variables = self.variables.clone();
+        Ok(with.encode_chat(&chat)?.tokens)
+    }
+}
+
+/// Where a prompt can start: at the user's messages, so that roles still alternate and a tool's
+/// result keeps its call. Without a user, whoever speaks first stands in.
+fn turn_starts(turns: &[Message]) -> Vec<usize> {
+    let opener = turns.iter().find(|message| message.role == "user").or(turns.first());
+    let opens = |&index: &usize| opener.is_some_and(|opener| opener.role == turns[index].role);
+    (1..turns.len()).filter(opens).collect()
+}
+
+/// 0, and each of `starts` that lies `stride` tokens or more past the checkpoint before.
+fn checkpoints(
+    turns: &[Message],
+    starts: &[usize],
+    stride: usize,
+    size: impl Fn(&Message) -> usize,
+) -> Vec<usize> {
+    let mut checkpoints = vec![0];
+    let (mut counted, mut since) = (0, 0);
+    for &start in starts {
+        since += turns[counted..start].iter().map(&size).sum::<usize>();
+        counted = start;
+        if since >= stride {
+            checkpoints.push(start);
+            since = 0;
+        }
+    }
+    checkpoints
+}
+
+/// About how many tokens a message takes, or `context` if it is hopelessly long.
+fn estimate(message: &Message, tokenizer: &Tokenizer, context: usize) -> usize {
+    let text = match message.text() {
+        Some(text) if message.fields.is_empty() => Cow::Borrowed(text),
+        _ => Cow::Owned(serde_json::to_string(message).unwrap_or_default()),
+    };
+    if text.len() / MOST_BYTES_PER_TOKEN > context {
+        return context;
+    }
+    let count = |text: &str| tokenizer.encode(text).map_or(context, |tokens| tokens.len());
+    MARKUP_TOKENS + count(&message.role) + count(&text)
+}

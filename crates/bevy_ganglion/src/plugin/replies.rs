@@ -1,0 +1,196 @@
+//! From a prompt to a message in the history.
+
+use std::{collections::VecDeque, task::Poll};
+
+use bevy_ecs::prelude::*;
+
+use super::{
+    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, StopReply, announce,
+    host::{Answer, Host, Job},
+    saves::Restore,
+};
+use crate::{Completion, Conversation, Error, ErrorKind, Reply, Request, Result, Turn};
+
+/// The most tokens that one frame takes in. The rest wait in their channels.
+const TOKENS_PER_FRAME: usize = 1024;
+/// What starting or ending a reply counts as, in tokens.
+const REPLY_COST: usize = 32;
+
+/// What the plugin is doing for a [`Conversation`], which brings this component with it.
+#[derive(Component, Debug, Default)]
+pub struct ReplyState {
+    live: Option<Live>,
+    /// In the order that they were asked for. No reply starts until they have landed.
+    pub(super) restores: VecDeque<Restore>,
+}
+
+#[derive(Debug)]
+struct Live {
+    phase: Phase,
+    /// What the prompt added to the history.
+    turn: Option<Turn>,
+    is_stopped: bool,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Starting(Answer<Reply>),
+    Streaming(Box<Reply>),
+    Ended(Box<Result<Completion>>),
+}
+
+impl ReplyState {
+    /// Whether a reply has been asked for, and has not ended.
+    pub fn is_replying(&self) -> bool {
+        self.live.is_some()
+    }
+
+    /// The text of that reply so far.
+    pub fn text(&self) -> &str {
+        self.live.as_ref().map_or("", Live::text)
+    }
+
+    /// Whether a reply is under way that nobody has stopped.
+    pub(super) fn owes_reply(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| !live.is_stopped)
+    }
+
+    pub(super) fn stop(&mut self) {
+        let Some(live) = &mut self.live else { return };
+        live.is_stopped = true;
+        match &live.phase {
+            Phase::Starting(_) => live.phase = Phase::Ended(Box::new(Ok(Completion::cancelled()))),
+            Phase::Streaming(reply) => reply.canceller().cancel(),
+            Phase::Ended(_) => {}
+        }
+    }
+
+    fn can_start(&self, conversation: &Conversation) -> bool {
+        self.live.is_none() && self.restores.is_empty() && !conversation.waiting.is_empty()
+    }
+
+    fn start(&mut self, conversation: &mut Conversation, host: &Host) {
+        let Some(turn) = conversation.waiting.pop_front() else { return };
+        if let Some(turn) = &turn {
+            conversation.push(turn.clone());
+        }
+        let request = Box::new(Request::conversation(conversation));
+        let phase = Phase::Starting(host.ask(|answer| Job::Reply(request, answer)));
+        self.live = Some(Live { phase, turn, is_stopped: false });
+    }
+}
+
+impl Live {
+    fn text(&self) -> &str {
+        match &self.phase {
+            Phase::Streaming(reply) => reply.text(),
+            _ => "",
+        }
+    }
+
+    /// Takes in what has arrived, within the frame's allowance.
+    fn poll(&mut self, allowance: &mut usize) -> Poll<()> {
+        while *allowance > 0 {
+            match &mut self.phase {
+                Phase::Starting(answer) => match answer.take() {
+                    None => break,
+                    Some(Ok(reply)) => self.phase = Phase::Streaming(Box::new(reply)),
+                    Some(Err(error)) => self.phase = Phase::Ended(Box::new(Err(error))),
+                },
+                Phase::Streaming(reply) => match reply.try_next() {
+                    Poll::Pending => break,
+                    Poll::Ready(Some(_)) => *allowance -= 1,
+                    Poll::Ready(None) => return Poll::Ready(()),
+                },
+                Phase::Ended(_) => return Poll::Ready(()),
+            }
+        }
+        Poll::Pending
+    }
+
+    /// Puts a reply that has ended into the history, and says so.
+    fn end(self, entity: Entity, conversation: &mut Conversation, commands: &mut Commands) {
+        let text = self.text().to_owned();
+        let result = match self.phase {
+            Phase::Starting(_) => Ok(Completion::cancelled()),
+            Phase::Streaming(reply) => reply.finish(),
+            Phase::Ended(result) => *result,
+        };
+        let mut turn = None;
+        if result.is_ok() || !text.is_empty() {
+            // Even an empty one, since templates insist that roles alternate.
+            conversation.push(Turn::assistant(text));
+        } else if self.turn.is_some() {
+            turn = conversation.messages_mut().pop_if(|last| Some(&*last) == self.turn.as_ref());
+        }
+        match result {
+            Ok(completion) => announce(commands, ReplyFinished { entity, completion }),
+            Err(error) => announce(commands, ReplyFailed { entity, error, turn }),
+        }
+    }
+}
+
+pub(super) fn on_prompt(
+    prompt: On<Prompt>,
+    ganglion: If<Res<Ganglion>>,
+    mut conversations: Query<(&mut Conversation, &mut ReplyState)>,
+    mut commands: Commands,
+) {
+    let (entity, turn) = (prompt.entity, prompt.turn.clone());
+    let Ok((mut conversation, mut state)) = conversations.get_mut(entity) else {
+        return commands.trigger(ReplyFailed { entity, error: no_conversation(entity), turn });
+    };
+    conversation.waiting.push_back(turn);
+    if state.can_start(&conversation) {
+        state.start(&mut conversation, &ganglion.host);
+    }
+}
+
+pub(super) fn on_stop(stop: On<StopReply>, mut states: Query<&mut ReplyState>) {
+    if let Ok(mut state) = states.get_mut(stop.entity) {
+        state.stop();
+    }
+}
+
+/// A conversation that is removed or replaced takes its reply with it.
+pub(super) fn on_discard(discard: On<Discard<Conversation>>, mut states: Query<&mut ReplyState>) {
+    if let Ok(mut state) = states.get_mut(discard.entity) {
+        *state = ReplyState::default();
+    }
+}
+
+pub(super) fn advance(
+    ganglion: Res<Ganglion>,
+    mut conversations: Query<(Entity, &mut Conversation, &mut ReplyState)>,
+    mut commands: Commands,
+) {
+    let mut allowance = TOKENS_PER_FRAME;
+    for (entity, mut conversation, mut state) in &mut conversations {
+        if allowance == 0 {
+            break;
+        }
+        // Polling changes nothing that a user can see, unless text comes.
+        let Some(live) = &mut state.bypass_change_detection().live else {
+            if state.can_start(&conversation) {
+                state.start(&mut conversation, &ganglion.host);
+                allowance = allowance.saturating_sub(REPLY_COST);
+            }
+            continue;
+        };
+        let shown = live.text().len();
+        let has_ended = live.poll(&mut allowance).is_ready();
+        if live.text().len() > shown {
+            announce(&mut commands, ReplyText { entity, text: live.text()[shown..].to_owned() });
+            state.set_changed();
+        }
+        if has_ended && let Some(live) = state.live.take() {
+            live.end(entity, &mut conversation, &mut commands);
+            allowance = allowance.saturating_sub(REPLY_COST);
+        }
+    }
+}
+
+pub(super) fn no_conversation(entity: Entity) -> Error {
+    let message = format!("entity {entity} has no `Conversation`: insert one first");
+    Error::new(ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,92 @@
+//! Saving and restoring from systems.
+
+use std::{mem, path::PathBuf};
+
+use bevy_ecs::prelude::*;
+
+use super::{
+    ConversationRestored, ConversationSaved, Ganglion, ReplyState, RestoreConversation,
+    SaveConversation, announce,
+    host::{Answer, Job},
+    replies::no_conversation,
+};
+use crate::{Conversation, Restored, Turn};
+
+/// The most restores that land in one frame.
+const RESTORES_PER_FRAME: usize = 16;
+
+/// A restore that has been asked for.
+#[derive(Debug)]
+pub(super) struct Restore {
+    path: PathBuf,
+    answer: Answer<Restored>,
+    /// Saves that came after it. Made at once, they would write the old conversation over the new.
+    saves: Vec<PathBuf>,
+}
+
+pub(super) fn on_save(
+    save: On<SaveConversation>,
+    ganglion: If<Res<Ganglion>>,
+    mut conversations: Query<(&Conversation, &mut ReplyState)>,
+    mut commands: Commands,
+) {
+    let (entity, path) = (save.entity, save.path.clone());
+    let Ok((conversation, mut state)) = conversations.get_mut(entity) else {
+        let result = Err(no_conversation(entity));
+        return commands.trigger(ConversationSaved { entity, path, result });
+    };
+    match state.bypass_change_detection().restores.back_mut() {
+        Some(restore) => restore.saves.push(path),
+        None => ganglion.host.send(save_job(entity, conversation, &state, path)),
+    }
+}
+
+fn save_job(entity: Entity, conversation: &Conversation, state: &ReplyState, path: PathBuf) -> Job {
+    let mut snapshot = conversation.snapshot();
+    if state.owes_reply() {
+        snapshot.waiting.push_front(None);
+    } else if state.is_replying() {
+        snapshot.push(Turn::assistant(state.text()));
+    }
+    Job::Save(entity, Box::new(snapshot), path)
+}
+
+pub(super) fn on_restore(
+    restore: On<RestoreConversation>,
+    ganglion: If<Res<Ganglion>>,
+    mut states: Query<&mut ReplyState, With<Conversation>>,
+    mut commands: Commands,
+) {
+    let (entity, path) = (restore.entity, restore.path.clone());
+    let Ok(mut state) = states.get_mut(entity) else {
+        let result = Err(no_conversation(entity));
+        return commands.trigger(ConversationRestored { entity, path, result });
+    };
+    state.stop();
+    let answer = ganglion.host.ask(|answer| Job::Restore(path.clone(), answer));
+    state.restores.push_back(Restore { path, answer, saves: Vec::new() });
+}
+
+pub(super) fn finish_restores(
+    ganglion: Res<Ganglion>,
+    mut conversations: Query<(Entity, &mut Conversation, &mut ReplyState)>,
+    mut commands: Commands,
+) {
+    let landed = conversations.iter_mut().filter_map(|(entity, conversation, mut state)| {
+        // The reply that it stopped has to end first, in the history that it belongs to.
+        let result = state.restores.front().filter(|_| !state.is_replying())?.answer.take()?;
+        let restore = state.restores.pop_front()?;
+        Some((entity, conversation, state, restore, result))
+    });
+    for (entity, mut conversation, state, restore, result) in landed.take(RESTORES_PER_FRAME) {
+        let result = result.map(|restored| {
+            let old = mem::replace(&mut *conversation, restored.conversation);
+            conversation.waiting.extend(old.waiting);
+            restored.cache
+        });
+        for path in restore.saves {
+            ganglion.host.send(save_job(entity, &conversation, &state, path));
+        }
+        announce(&mut commands, ConversationRestored { entity, path: restore.path, result });
+    }
+}

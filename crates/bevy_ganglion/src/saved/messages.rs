@@ -1,0 +1,129 @@
+//! The header and the first section: messages and settings, as JSON.
+
+use std::{
+    borrow::Cow,
+    collections::VecDeque,
+    fmt::Display,
+    io::{self, Read, Seek, SeekFrom},
+    sync::Arc,
+};
+
+use ganglion_model::{Checksum, checksum};
+use ganglion_text::{Message, Sampling};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::uncached::Uncached;
+use crate::{Conversation, Error, ErrorKind, Priority, Result};
+
+const MAGIC: [u8; 8] = *b"GNGLCONV";
+const VERSION: u32 = 1;
+
+/// The stored form, apart from [`Conversation`] so that the API and the format can move apart.
+#[derive(Serialize, Deserialize)]
+struct Stored<'a> {
+    messages: Cow<'a, [Message]>,
+    waiting: VecDeque<Option<Message>>,
+    sampling: Sampling,
+    variables: Map<String, Value>,
+    tools: Vec<Value>,
+    max_tokens: Option<usize>,
+    stops: Vec<String>,
+    ignore_end: bool,
+    priority: Priority,
+}
+
+pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
+    let copy = conversation.snapshot();
+    let stored = Stored {
+        messages: Cow::Borrowed(conversation.messages()),
+        waiting: copy.waiting,
+        sampling: copy.sampling,
+        variables: copy.variables,
+        tools: copy.tools,
+        max_tokens: copy.max_tokens,
+        stops: copy.stops,
+        ignore_end: copy.ignore_end,
+        priority: copy.priority,
+    };
+    // JSON can be written that cannot be read: NaN becomes null, and nesting has a limit.
+    let readable = |json: Vec<u8>| serde_json::from_slice::<Stored>(&json).map(|_| json);
+    let json = serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
+        let message = format!(
+            "the conversation could not be read back ({cause}), so it was not saved: check that \
+             its sampling settings are numbers, and that no value is nested 100 deep"
+        );
+        Error::new(ErrorKind::InvalidInput, message)
+    })?;
+    let (sum, len) = (checksum(&json).to_le_bytes(), (json.len() as u64).to_le_bytes());
+    Ok([&MAGIC[..], &VERSION.to_le_bytes(), &sum, &len, &json].concat())
+}
+
+pub fn read(file: &mut Uncached) -> Result<Conversation> {
+    let mut magic = Vec::new();
+    file.take(MAGIC.len() as u64).read_to_end(&mut magic).map_err(unreadable)?;
+    if !MAGIC.starts_with(&magic) {
+        let message = "it is not a saved conversation: check the path";
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    match u32::from_le_bytes(file.read_bytes().map_err(unreadable)?) {
+        VERSION => {}
+        0 => return Err(damaged("its version is 0")),
+        version => {
+            let message = format!(
+                "it is a conversation of version {version}, and this build reads up to \
+                 {VERSION}: update the app"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+    }
+    let sum = u32::from_le_bytes(file.read_bytes().map_err(unreadable)?);
+    let len = u64::from_le_bytes(file.read_bytes().map_err(unreadable)?);
+    let json = checked(file, len, sum).map_err(unreadable)?;
+    let json = json.ok_or_else(|| damaged("its messages do not match their checksum"))?;
+
+    let stored: Stored = serde_json::from_slice(&json).map_err(damaged)?;
+    Ok(Conversation {
+        messages: Arc::new(stored.messages.into_owned()),
+        waiting: stored.waiting,
+        sampling: stored.sampling,
+        variables: stored.variables,
+        tools: stored.tools,
+        max_tokens: stored.max_tokens,
+        stops: stored.stops,
+        ignore_end: stored.ignore_end,
+        priority: stored.priority,
+        owner: Default::default(),
+    })
+}
+
+/// The next `len` bytes, if they have the checksum `sum`. None is kept until that is known.
+fn checked(file: &mut Uncached, len: u64, sum: u32) -> io::Result<Option<Vec<u8>>> {
+    if len > file.remaining()? {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let (start, mut found) = (file.stream_position()?, Checksum::default());
+    io::copy(&mut file.take(len), &mut found)?;
+    if found.finish() != sum {
+        return Ok(None);
+    }
+    file.seek(SeekFrom::Start(start))?;
+    let mut bytes = Vec::new();
+    file.take(len).read_to_end(&mut bytes)?;
+    Ok(Some(bytes))
+}
+
+pub fn unreadable(cause: io::Error) -> Error {
+    let kind = match cause.kind() {
+        io::ErrorKind::UnexpectedEof => return damaged("it ends before its messages do"),
+        io::ErrorKind::NotFound => ErrorKind::NotFound,
+        _ => ErrorKind::System,
+    };
+    Error::new(kind, format_args!("cannot read the conversation: {cause}. Check the path"))
+}
+
+fn damaged(cause: impl Display) -> Error {
+    let message =
+        format!("the saved conversation is damaged: {cause}. Use a backup, or start a new one");
+    Error::new(ErrorKind::Damaged, message)
+}

@@ -1,0 +1,124 @@
+//! A file that is passed through once, and leaves the page cache as it goes.
+//!
+//! A memory limit counts the pages that a process has read or dirtied, and a KV cache can be most
+//! of a budget.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom, Write},
+    path::Path,
+};
+
+/// The most that is in the page cache at once.
+const WINDOW_BYTES: usize = 1 << 20;
+
+pub struct Uncached {
+    file: File,
+    /// What has passed since the cache was last released.
+    held: usize,
+}
+
+impl Uncached {
+    pub fn new(file: File) -> Self {
+        page_cache::take_over(&file);
+        Self { file, held: 0 }
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        File::open(path).map(Self::new)
+    }
+
+    /// How much lies between here and the end.
+    pub fn remaining(&mut self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.len().saturating_sub(self.file.stream_position()?))
+    }
+
+    pub fn read_bytes<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read_exact(&mut bytes).map(|()| bytes)
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_all()
+    }
+
+    /// Counts `len` more bytes, and says whether they fill the window.
+    fn fills_window(&mut self, len: usize) -> bool {
+        let held = self.held + len;
+        self.held = held % WINDOW_BYTES;
+        held >= WINDOW_BYTES
+    }
+}
+
+impl Read for Uncached {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let most = buffer.len().min(WINDOW_BYTES - self.held);
+        let len = self.file.read(&mut buffer[..most])?;
+        if self.fills_window(len) {
+            page_cache::release(&self.file);
+        }
+        Ok(len)
+    }
+}
+
+impl Write for Uncached {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let len = self.file.write(&bytes[..bytes.len().min(WINDOW_BYTES - self.held)])?;
+        if self.fills_window(len) && page_cache::IS_USED {
+            // Only pages that have reached the disk can be dropped.
+            self.file.sync_data()?;
+            page_cache::release(&self.file);
+        }
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Seek for Uncached {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to)
+    }
+}
+
+impl Drop for Uncached {
+    fn drop(&mut self) {
+        page_cache::release(&self.file);
+    }
+}
+
+/// A system may ignore advice, so its failures are ignored too.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod page_cache {
+    use std::fs::File;
+
+    use rustix::fs::{Advice, fadvise};
+
+    pub const IS_USED: bool = true;
+
+    /// Turns off read-ahead, which can be many megabytes.
+    pub fn take_over(file: &File) {
+        _ = fadvise(file, 0, None, Advice::Random);
+    }
+
+    pub fn release(file: &File) {
+        _ = fadvise(file, 0, None, Advice::DontNeed);
+    }
+}
+
+/// Apple's systems can bypass the page cache, and Windows does not charge it to the process.
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+mod page_cache {
+    use std::fs::File;
+
+    pub const IS_USED: bool = false;
+
+    pub fn take_over(_file: &File) {
+        #[cfg(target_vendor = "apple")]
+        let _ = rustix::fs::fcntl_nocache(_file, true);
+    }
+
+    pub fn release(_: &File) {}
+}
