@@ -18,11 +18,13 @@ pub(crate) struct Log {
     pub threads: Threads,
     pub queues: DealtLanes,
     pub flash: DealtLanes,
-    /// Records from threads beyond those that have a lane.
-    without_lane: AtomicU64,
+    /// Records whose thread or site found its table full.
+    untabled: AtomicU64,
     is_prefill: AtomicBool,
     pub grid: OnceLock<Option<Grid>>,
     pub grid_bytes: usize,
+    /// Left unallocated, for an export to work in.
+    pub export_bytes: usize,
     /// Locked once for a step or a token, never for a span.
     summary: Mutex<Summary>,
 }
@@ -37,17 +39,18 @@ impl Log {
             (whole / part).min(most)
         };
         let summary = Summary::new(share(8, 1 << 20), share(32, 16 << 10)).into();
-        let (grid_bytes, _for_exports) = (share(8, 1 << 19), share(8, 1 << 19));
+        let (grid_bytes, export_bytes) = (share(8, 1 << 19), share(8, 1 << 20));
         Self {
             sites: Sites::new(room, table),
             threads: Threads::new(room, table),
             queues: DealtLanes::new(room, table / 4, 64),
             flash: DealtLanes::new(room, table, MOST_INDICES),
             buffer: Buffer::new(*room),
-            without_lane: 0.into(),
+            untabled: 0.into(),
             is_prefill: false.into(),
             grid: OnceLock::new(),
             grid_bytes,
+            export_bytes,
             summary,
             epoch: Instant::now(),
         }
@@ -63,26 +66,28 @@ impl Log {
 
     /// Gives `record` a lane and a cell, which is returned, or counts it as dropped.
     pub fn push(&self, site: &Site, record: Record) -> Option<usize> {
-        let index = self.sites.intern(site);
+        self.push_interned(self.sites.intern(site), record)
+    }
+
+    pub fn push_interned(&self, site: Option<usize>, record: Record) -> Option<usize> {
         let Record { start, end, .. } = record;
-        if let (Kind::Stall, Some(index)) = (site.kind, index) {
+        let site = site.and_then(|index| Some((index, self.sites.get(index)?.kind)));
+        if let Some((index, Kind::Stall)) = site {
             self.sites.add_stall(index, self.phase(), end - start);
         }
-        let Some((thread, writer)) = self.threads.current() else {
-            self.without_lane.fetch_add(1, Relaxed);
+        let (Some((index, kind)), Some((thread, writer))) = (site, self.threads.current()) else {
+            self.untabled.fetch_add(1, Relaxed);
             return None;
         };
-        if matches!(site.kind, Kind::Work | Kind::Stall | Kind::Queue(_)) {
+        if matches!(kind, Kind::Work | Kind::Stall | Kind::Queue(_)) {
             writer.latest.store(end, Relaxed);
         }
-        let lane = match site.kind {
+        let lane = match kind {
             Kind::Queue(queue) => self.queues.place(queue, start, end),
             Kind::Flash => self.flash.place("flash", start, end),
             _ => Some(thread),
         };
-        let cell = index
-            .zip(lane)
-            .and_then(|(index, lane)| self.buffer.push(writer, index, Record { lane, ..record }));
+        let cell = lane.and_then(|lane| self.buffer.push(writer, index, Record { lane, ..record }));
         if cell.is_none() {
             writer.dropped.fetch_add(1, Relaxed);
         }
@@ -164,7 +169,7 @@ impl Log {
 
     pub fn dropped(&self) -> u64 {
         let dropped = self.threads.writers().map(|writer| writer.dropped.load(Relaxed));
-        dropped.sum::<u64>() + self.without_lane.load(Relaxed)
+        dropped.sum::<u64>() + self.untabled.load(Relaxed)
     }
 
     /// What the trace lacks, in words, each with the time that it is missing from.

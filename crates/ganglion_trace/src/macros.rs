@@ -55,12 +55,15 @@ macro_rules! __begin {
         $recorder:expr, $method:ident($($lead:expr),*), $name:literal, [$($field:ident)?],
         $($key:ident = $value:expr),*
     ) => {{
-        let recorder: &$crate::Recorder = &$recorder;
+        let recorder = &$recorder;
         let [$($key),*]: [usize; _] = [$($value),*];
-        recorder.$method($($lead,)* [$((stringify!($key), $key)),*]).__traced(
-            $crate::__tracing::span!(
-                target: "ganglion", $crate::__tracing::Level::DEBUG, $name, $($field,)? $($key,)*
-            ),
-        )
+        let mut span = recorder.$method($($lead,)* [$((stringify!($key), $key)),*]);
+        // `tracing` would make, move and drop an empty span of its own.
+        if $crate::__tracing::Level::DEBUG <= $crate::__tracing::metadata::LevelFilter::current() {
+            span.__trace($crate::__tracing::debug_span!(
+                target: "ganglion", $name, $($field,)? $($key,)*
+            ));
+        }
+        span
     }};
 }

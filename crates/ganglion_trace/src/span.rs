@@ -10,14 +10,18 @@ use crate::sites::Site;
 #[must_use = "the span ends when this is dropped"]
 pub struct Span<'a> {
     open: Option<OpenSpan<'a>>,
-    /// The same span for a host's subscriber. It also keeps this type from being `Send`.
-    traced: Option<EnteredSpan>,
+    /// The same span for a host's subscriber, which allocates for it anyway. The box keeps this
+    /// guard small when there is none. It also keeps it from being `Send`.
+    traced: Option<Box<EnteredSpan>>,
 }
 
+#[derive(Clone, Copy)]
 struct OpenSpan<'a> {
     log: &'a Log,
-    site: Site,
-    record: Record,
+    site: Option<usize>,
+    start: u64,
+    values: [u32; 3],
+    follows: ReadId,
 }
 
 impl<'a> Span<'a> {
@@ -25,7 +29,8 @@ impl<'a> Span<'a> {
     pub(crate) fn begin(log: Option<&'a Log>, site: impl FnOnce() -> (Site, [u32; 3])) -> Self {
         let open = log.map(|log| {
             let (site, values) = site();
-            OpenSpan { log, site, record: Record { start: log.now(), values, ..Record::default() } }
+            let site = log.sites.intern(&site);
+            OpenSpan { log, site, start: log.now(), values, follows: ReadId::NONE }
         });
         Self { open, traced: None }
     }
@@ -34,26 +39,23 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn follows(mut self, read: ReadId) -> Self {
         if let Some(open) = &mut self.open {
-            open.record.follows = read;
+            open.follows = read;
         }
         self
     }
 
     #[doc(hidden)]
-    #[inline]
-    pub fn __traced(mut self, span: tracing::Span) -> Self {
-        if !span.is_disabled() {
-            self.traced = Some(span.entered());
-        }
-        self
+    pub fn __trace(&mut self, span: tracing::Span) {
+        self.traced = (!span.is_disabled()).then(|| Box::new(span.entered()));
     }
 }
 
 impl Drop for Span<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(OpenSpan { log, site, record }) = &self.open {
-            log.push(site, Record { end: log.now().max(record.start), ..*record });
+        if let Some(OpenSpan { log, site, start, values, follows }) = self.open {
+            let end = log.now().max(start);
+            log.push_interned(site, Record { start, end, lane: 0, values, follows });
         }
     }
 }

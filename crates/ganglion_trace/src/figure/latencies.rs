@@ -53,7 +53,8 @@ impl Latencies {
             let (most, end) = (latencies().max().unwrap_or(0), first + group.len());
             let text: String = group.iter().map(|(_, text)| &**text).collect();
             let (from, to) = (tokens.at(first as f64), tokens.at(end as f64));
-            let x = from + (to - from) * 0.08..to - (to - from) * 0.08;
+            let half = ((to - from) * 0.42).min(40.0);
+            let x = from.midpoint(to) - half..from.midpoint(to) + half;
             let tip = format!("token {}, “{}”: {}", first + 1, fitted(&text, 400.0), Time(most));
             if per_bar > 1 {
                 svg.bar("latency level2", x.clone(), height(most)..floor, &tip)?;

@@ -8,13 +8,14 @@ use crate::figure::svg::Setting;
 use crate::figure::timeline::{self, Run};
 use crate::figure::window::{hull, layer_bounds, layer_work, spans, whole_steps};
 use crate::log::Log;
+use crate::record::{Event, ReadId};
 use crate::summary::Phase;
 
 const STEPS: usize = 3;
 /// The first steps after a prompt find the cache as the prompt left it, so they are passed over.
 const SETTLING_STEPS: usize = 4;
 const LAYERS: usize = 3;
-/// A timeline of more is cut short. This bounds the page, and the memory that it takes to draw.
+/// A timeline of more is cut short. So is one that the recorder has no memory to sort.
 const MOST_SPANS: usize = 6000;
 
 pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
@@ -47,7 +48,11 @@ pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
 
     let step = &shown[len / 2];
     let Some(last) = layer_work(log, step).map(|(layer, _)| layer).max() else { return Ok(()) };
-    let start = (last + 1).saturating_sub(LAYERS) / 2;
+    // The layer nearest the middle that needed a read has the most to show.
+    let arrivals = spans(log, step).filter(|span| span.record.follows != ReadId::NONE);
+    let with_reads = arrivals.filter_map(|span| span.arg("layer")).map(|layer| layer as usize);
+    let middle = with_reads.min_by_key(|layer| layer.abs_diff(last / 2)).unwrap_or(last / 2);
+    let start = middle.saturating_sub(LAYERS / 2).min((last + 1).saturating_sub(LAYERS));
     let layers = start..(start + LAYERS).min(last + 1);
     let Some(bounds) = layer_bounds(log, step, &layers) else { return Ok(()) };
     let (end, step) = (layers.end - 1, first + len / 2 + 1);
@@ -57,7 +62,8 @@ pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
 
 fn draw(f: &mut Formatter, log: &Log, mut caption: String, whole: Range<u64>) -> fmt::Result {
     let mut bounds = whole.clone();
-    while spans(log, &bounds).nth(MOST_SPANS).is_some() {
+    let most = MOST_SPANS.min(log.export_bytes / 2 / size_of::<Event>());
+    while !bounds.is_empty() && spans(log, &bounds).nth(most).is_some() {
         bounds.end = bounds.start + (bounds.end - bounds.start) * 2 / 3;
     }
     if bounds != whole {

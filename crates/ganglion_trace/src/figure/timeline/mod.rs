@@ -108,7 +108,8 @@ fn draw_spans(svg: &mut Svg, run: &Run, time: &Scale, top: f64) -> fmt::Result {
         };
         let (left, right) = (time.at(start as f64), time.at(end as f64));
         // A sliver of paper parts neighbours, where they are wide enough to spare it.
-        let x = left..if right - left > 3.0 { right - 0.6 } else { right };
+        let sliver = if matches!(span.site.kind, Kind::Step(_)) { 2.0 } else { 0.6 };
+        let x = left..if right - left > 5.0 * sliver { right - sliver } else { right };
         let tip = fmt::from_fn(|f| {
             write!(f, "{}: {}", span.site.name, Time(span.record.end - span.record.start))?;
             span.args().try_for_each(|(key, value)| write!(f, ", {key} {value}"))
@@ -145,7 +146,12 @@ fn step_label(run: &Run, step: &Event) -> String {
     let until = next.unwrap_or(end + (end - start) / 8);
     let tokens = run.log.tokens().skip_while(|(token, _)| token.at < start);
     let text: String = tokens.take_while(|(token, _)| token.at < until).map(|it| it.1).collect();
-    let label = format!("{}, {}", step.site.name, Time(end - start));
+    let (phase, length) = (step.site.name, Time(end - start));
+    let label = if clipped(run, step) == (start..end) {
+        format!("{phase}, {length}")
+    } else {
+        format!("part of a {phase} step of {length}")
+    };
     if text.is_empty() { label } else { format!("{label}: “{text}”") }
 }
 
