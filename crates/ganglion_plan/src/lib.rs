@@ -3,10 +3,12 @@
 //! A [`Workload`] says what is to be run. It knows the least budget that would do, and turns any
 //! larger one into a [`Plan`], which the runtime keeps to.
 //!
-//! A [`DeviceProfile`] says how fast a machine's flash and memory are.
+//! A [`DeviceProfile`] says how fast a machine's flash and memory are, and [`Cores`] which of its
+//! cores are worth computing on.
 
 mod budget;
 mod bytes;
+mod cores;
 mod device;
 mod footprint;
 mod machine;
@@ -15,6 +17,7 @@ mod scratch;
 
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
+pub use cores::{CoreClass, Cores, Placement, yield_to_host};
 pub use device::{DeviceProfile, Origin, ProfileError};
 pub use footprint::{Footprint, SlotClass, head_page};
 pub use machine::MachineMemory;

@@ -5,6 +5,7 @@ use std::io;
 use crate::Bytes;
 
 /// The memory that a process could use: the least that the machine and any cgroup above it allow.
+/// For an iOS app, both figures are at most what it may still take before the system ends it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MachineMemory {
@@ -30,12 +31,34 @@ impl MachineMemory {
             let (total, free) = (Bytes(system.total_memory()), Bytes(system.available_memory()));
             (total > Bytes(0)).then_some(Self { total, free })
         };
+        #[cfg(target_os = "ios")]
+        let memory = memory.map(ios::within_limit);
         memory.ok_or_else(|| io::Error::other("the system does not say how much memory it has"))
     }
 
     /// Three quarters of what is free, in whole mebibytes. The rest is for everyone else.
     pub fn safe_share(self) -> Bytes {
         Bytes::mib((self.free.0 / 4 * 3) >> 20)
+    }
+}
+
+#[cfg(target_os = "ios")]
+#[expect(unsafe_code, reason = "neither the standard library nor rustix has this call")]
+mod ios {
+    use super::{Bytes, MachineMemory};
+
+    // SAFETY: This is its signature in `<os/proc.h>`, from iOS 13, and it has no preconditions.
+    unsafe extern "C" {
+        safe fn os_proc_available_memory() -> usize;
+    }
+
+    pub fn within_limit(device: MachineMemory) -> MachineMemory {
+        match Bytes::from(os_proc_available_memory()) {
+            // The process is not an app, and has no such limit.
+            Bytes(0) => device,
+            // The system makes room for the app in front, so what is free now is no bound.
+            left => MachineMemory { total: left.min(device.total), free: left.min(device.total) },
+        }
     }
 }
 

@@ -3,8 +3,15 @@
 //! A thread with work to share posts a job on a board, and works on it too. Idle workers watch the
 //! boards: they spin at first, since the next job is usually microseconds away, then yield their
 //! core, and at last sleep. Nothing is allocated.
+//!
+//! On a machine with cores of several speeds, each thread keeps to its class, and [`sharing`] stops
+//! the slow ones from holding up the rest.
 
 #![expect(unsafe_code, reason = "jobs borrow from the stack of the thread that posts them")]
+
+mod sharing;
+#[cfg(test)]
+mod tests;
 
 use std::{
     any::Any,
@@ -22,6 +29,8 @@ use std::{
 
 use bevy_tasks::{TaskPool, TaskPoolBuilder};
 use crossbeam_utils::CachePadded;
+use ganglion_plan::Placement;
+use sharing::Rivals;
 
 use super::wait::{Patience, spin_lock};
 
@@ -117,6 +126,9 @@ impl Shared {
 /// Threads that share work with the one that calls.
 pub(crate) struct Pool {
     shared: Arc<Shared>,
+    /// Each thread's rivals, or none at all if no thread has any.
+    rivals: Box<[Rivals]>,
+    tile_divisor: usize,
     /// Joins the workers when it is dropped.
     _workers: Option<TaskPool>,
 }
@@ -124,6 +136,14 @@ pub(crate) struct Pool {
 impl Pool {
     /// A pool that makes `threads` in all, the caller included.
     pub fn new(threads: usize) -> Self {
+        Self::placed(&Placement::anywhere(threads))
+    }
+
+    /// A pool with a thread for each of the placement's. The caller is the first, and stays on its
+    /// cores for good.
+    pub fn placed(placement: &Placement) -> Self {
+        let speeds: Vec<_> = placement.threads().iter().map(|class| class.speed).collect();
+        let threads = speeds.len();
         let shared = Arc::new(Shared {
             systems: CachePadded::default(),
             tiles: (0..threads).map(|_| CachePadded::default()).collect(),
@@ -138,8 +158,9 @@ impl Pool {
                 .thread_name("ganglion worker".into())
                 .build();
             for index in 1..threads {
-                let shared = Arc::clone(&shared);
+                let (shared, take_seat) = (Arc::clone(&shared), placement.seat(index));
                 let worker = async move {
+                    take_seat();
                     WORKER.set(index);
                     shared.serve();
                 };
@@ -147,11 +168,26 @@ impl Pool {
             }
             pool
         });
-        Self { shared, _workers: workers }
+        // Last, since a worker that cannot be pinned would keep the cores that it was spawned on.
+        placement.seat(0)();
+        let mut rivals: Box<[_]> = speeds.iter().map(|&own| Rivals::of(own, &speeds)).collect();
+        if !rivals.iter().any(|rivals| rivals.exist()) {
+            rivals = Box::default();
+        }
+        Self { shared, rivals, tile_divisor: sharing::tile_divisor(&speeds), _workers: workers }
     }
 
     pub fn threads(&self) -> usize {
         self.shared.tiles.len()
+    }
+
+    /// What to divide the work that is left by to get the next tile, where tiles can be of any size.
+    #[cfg_attr(
+        not(test),
+        expect(dead_code, reason = "matrix products have a divisor of their own")
+    )]
+    pub fn tile_divisor(&self) -> usize {
+        self.tile_divisor
     }
 
     /// The calling thread's number, which is 0 for any that is not a worker.
@@ -160,6 +196,9 @@ impl Pool {
     }
 
     /// Calls `work` on every tile, on whichever threads are free, and returns when all are done.
+    ///
+    /// If the iterator knows how many tiles it has, they are taken to be equal, and a slow thread
+    /// leaves the last of them to faster ones.
     pub fn for_each<I>(&self, tiles: I, work: impl Fn(I::Item) + Sync)
     where
         I: Iterator<Item: Send> + Send,
@@ -176,15 +215,31 @@ impl Pool {
         let rest = second.into_iter().chain(tiles);
         let Some(board) = board else { return [first].into_iter().chain(rest).for_each(work) };
 
+        let counted = (!self.rivals.is_empty()).then(|| exact_len(&rest)).flatten();
         let rest = CachePadded::new(Mutex::new(rest));
-        let job = |offers: &AtomicU64| {
-            let tile = spin_lock(&rest).next();
+        let finish = |tile: Option<I::Item>, offers: &AtomicU64| {
             if tile.is_none() {
                 offers.store(0, Relaxed);
             }
             tile.map(&work).is_some()
         };
-        self.post(board, &job, 1, || {
+        let job = |offers: &AtomicU64| {
+            let tile = spin_lock(&rest).next();
+            finish(tile, offers)
+        };
+        // Only helpers decline: the faster threads may all be busy with something else.
+        let fair_job = |offers: &AtomicU64| {
+            let (rivals, mut rest) = (self.rivals.get(Self::worker()), spin_lock(&rest));
+            let left = rest.size_hint().0;
+            let taken = counted.map_or(0, |offered| 1 + offered.saturating_sub(left));
+            if rivals.is_some_and(|rivals| rivals.would_finish_sooner(left, taken)) {
+                return false;
+            }
+            let tile = rest.next();
+            drop(rest);
+            finish(tile, offers)
+        };
+        self.post(board, if counted.is_some() { &fair_job } else { &job }, 1, || {
             work(first);
             while job(&board.offers) {}
         });
@@ -242,6 +297,11 @@ impl Pool {
             panic::resume_unwind(payload);
         }
     }
+}
+
+fn exact_len(tiles: &impl Iterator) -> Option<usize> {
+    let (least, most) = tiles.size_hint();
+    most.filter(|&most| most == least)
 }
 
 impl Drop for Pool {
