@@ -1,5 +1,7 @@
 //! Choosing an instruction set at run time.
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::neon::{DotProd, I8mm, Neon, Plain};
 use crate::simd::{Kernel, Simd, scalar::Scalar};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
@@ -17,6 +19,12 @@ enum Isa {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<Plain>),
+    #[cfg(target_arch = "aarch64")]
+    DotProd(Neon<DotProd>),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(Neon<I8mm>),
 }
 
 impl Kernels {
@@ -35,6 +43,12 @@ impl Kernels {
             Avx512::detect().map(Isa::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Isa::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Isa::I8mm),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Isa::DotProd),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Isa::Neon),
             Some(Isa::Scalar),
         ]
         .into_iter()
@@ -50,6 +64,12 @@ impl Kernels {
             Isa::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Isa::DotProd(_) => "dotprod",
+            #[cfg(target_arch = "aarch64")]
+            Isa::I8mm(_) => "i8mm",
         }
     }
 
@@ -60,6 +80,12 @@ impl Kernels {
             Isa::Avx2(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Isa::DotProd(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Isa::I8mm(simd) => simd.run(kernel),
         }
     }
 
@@ -68,9 +94,9 @@ impl Kernels {
     /// `body` must be `#[inline(always)]`. Rust neither reorders nor fuses float operations, so
     /// its result does not depend on the instruction set.
     pub(crate) fn vectorized<R>(self, body: impl FnOnce() -> R) -> R {
-        struct Plain<F>(F);
+        struct Loops<F>(F);
 
-        impl<R, F: FnOnce() -> R> Kernel for Plain<F> {
+        impl<R, F: FnOnce() -> R> Kernel for Loops<F> {
             type Output = R;
 
             #[inline(always)]
@@ -79,6 +105,6 @@ impl Kernels {
             }
         }
 
-        self.run(Plain(body))
+        self.run(Loops(body))
     }
 }

@@ -13,6 +13,15 @@ use safetensors::SafeTensors;
 const ROWS: usize = 19;
 const COLS: usize = 512;
 
+fn panels(format: Format, cols: usize, rows: &[u8]) -> Vec<u8> {
+    let mut panels = vec![0; format.matrix_bytes(ROWS, cols)];
+    let size = format.panel_bytes(cols);
+    for (panel, rows) in panels.chunks_mut(size).zip(rows.chunks(size)) {
+        interleave(format, rows.chunks(size / PANEL_ROWS), panel);
+    }
+    panels
+}
+
 struct Weights {
     format: Format,
     panels: Vec<u8>,
@@ -21,12 +30,7 @@ struct Weights {
 
 impl Weights {
     fn new(format: Format, rows: &[u8], values: Vec<f32>) -> Self {
-        let mut panels = vec![0; format.matrix_bytes(ROWS, COLS)];
-        let size = format.panel_bytes(COLS);
-        for (panel, rows) in panels.chunks_mut(size).zip(rows.chunks(size)) {
-            interleave(format, rows.chunks(size / PANEL_ROWS), panel);
-        }
-        Self { format, panels, values }
+        Self { format, panels: panels(format, COLS, rows), values }
     }
 
     fn of(format: Format) -> Self {
@@ -137,7 +141,11 @@ fn the_largest_codes_and_inputs_do_not_overflow() {
         ganglion_kernels::dequantize(format, &rows, &mut values);
         let weights = Weights::new(format, &rows, values);
         for kernels in Kernels::available() {
-            weights.assert_products(kernels, &[[127.0; COLS], [-127.0; COLS]].concat(), 1e-6);
+            // A tile, and a batch that is large enough to be unpacked.
+            for pairs in [1, 8] {
+                let inputs = [[127.0; COLS], [-127.0; COLS]].concat().repeat(pairs);
+                weights.assert_products(kernels, &inputs, 1e-6);
+            }
         }
     }
 }
@@ -157,6 +165,36 @@ fn every_batch_and_instruction_set_gives_the_bits_of_scalar_tokens_taken_one_by_
                 weights.format,
                 kernels.name()
             );
+        }
+    }
+}
+
+#[test]
+fn long_rows_times_many_picked_inputs_give_the_bits_of_scalar_code() {
+    const TOKENS: usize = 21;
+    let picks: Vec<u32> = (0..TOKENS as u32).rev().collect();
+    for &format in Format::ALL {
+        // Batches are unpacked 512 columns at a time: this is two such stretches and a short one.
+        let cols = 1024 + format.block_len();
+        let mut rows = vec![0; ROWS * format.row_bytes(cols)];
+        ganglion_kernels::quantize(format, &noise(6, ROWS * cols), &mut rows);
+        let panels = panels(format, cols, &rows);
+        let values = noise(7, TOKENS * cols);
+        let product = |kernels: Kernels| {
+            let mut blocks = vec![InputBlock::zeroed(); TOKENS * InputBlock::count(cols)];
+            kernels.round_inputs(&values, &mut blocks);
+            let inputs = Inputs::new(&values, &blocks, cols).picked(&picks);
+            let mut out = vec![f32::NAN; TOKENS * ROWS];
+            kernels.matmul(
+                Matrix::new(format, cols, &panels),
+                inputs,
+                GridMut::new(&mut out, ROWS),
+            );
+            bits(&out)
+        };
+        let expected = product(Kernels::SCALAR);
+        for kernels in Kernels::available() {
+            assert!(product(kernels) == expected, "{format} on {}", kernels.name());
         }
     }
 }

@@ -56,38 +56,63 @@ impl LineProduct<'_> {
         simd: S,
         first: usize,
     ) -> usize {
+        if const { Q > S::QUERIES } {
+            unreachable!("no tile has {Q} queries");
+        } else if const { Q <= S::WHOLE_LINE_QUERIES } {
+            self.pass::<S, BYTES, Q, 2>(simd, first, 0);
+        } else {
+            self.pass::<S, BYTES, Q, 1>(simd, first, 0);
+            self.pass::<S, BYTES, Q, 1>(simd, first, 1);
+        }
+        Q
+    }
+
+    /// Computes `H` halves from `half` of `Q` rows from `first`.
+    #[inline(always)]
+    fn pass<S: Simd, const BYTES: usize, const Q: usize, const H: usize>(
+        &mut self,
+        simd: S,
+        first: usize,
+        half: usize,
+    ) {
         let lines = self.lines.as_chunks::<BYTES>().0;
         let mut factors: [&[f32]; Q] = [&[]; Q];
-        let mut sums = [[simd.splat(0.0); 2]; Q];
+        let mut sums = [[simd.splat(0.0); H]; Q];
         for (q, (factors, sums)) in factors.iter_mut().zip(&mut sums).enumerate() {
             *factors = &self.factors.values[(first + q) * self.factors.stride..][..lines.len()];
             if !self.fresh {
-                let stored =
-                    self.sums.values[(first + q) * self.sums.stride..][..LINE].as_chunks().0;
-                *sums = [simd.load(&stored[0]), simd.load(&stored[1])];
+                for (sum, stored) in sums.iter_mut().zip(&self.sums.halves(first + q)[half..]) {
+                    *sum = simd.load(stored);
+                }
             }
         }
         for (k, line) in lines.iter().enumerate() {
-            if first == 0 {
+            if first == 0 && half == 0 {
                 simd.prefetch(self.ahead.as_ptr().wrapping_add(k * BYTES), false);
             }
-            for half in 0..2 {
+            for h in 0..H {
                 let elements = if BYTES == LINE {
-                    simd.convert(simd.load_i8(unit(line, 0, half)))
+                    simd.convert(simd.load_i8(unit(line, 0, half + h)))
                 } else {
-                    simd.load_f16(unit(line, 0, half))
+                    simd.load_f16(unit(line, 0, half + h))
                 };
                 for (sums, factors) in sums.iter_mut().zip(factors) {
-                    sums[half] = simd.mul_add(simd.splat(factors[k]), elements, sums[half]);
+                    sums[h] = simd.mul_add(simd.splat(factors[k]), elements, sums[h]);
                 }
             }
         }
         for (q, sums) in sums.into_iter().enumerate() {
-            let stored = self.sums.values[(first + q) * self.sums.stride..][..LINE]
-                .as_chunks_mut::<LANES>()
-                .0;
-            (stored[0], stored[1]) = (simd.store(sums[0]), simd.store(sums[1]));
+            for (stored, sum) in self.sums.halves(first + q)[half..].iter_mut().zip(sums) {
+                *stored = simd.store(sum);
+            }
         }
-        Q
+    }
+}
+
+impl Strided<&mut [f32]> {
+    /// The two halves of the line at the start of a row.
+    #[inline(always)]
+    fn halves(&mut self, row: usize) -> &mut [[f32; LANES]] {
+        self.values[row * self.stride..][..LINE].as_chunks_mut().0
     }
 }

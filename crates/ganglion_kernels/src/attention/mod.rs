@@ -195,7 +195,10 @@ fn apply_scales(layout: HeadPage, page: &[u8], which: usize, scores: &mut [f32],
 
 /// Turns a tile's scores into weights relative to the highest score so far, and brings the
 /// running `total` of weights and the `mixed` values to the same base.
-#[inline(always)]
+///
+/// NEON needs no inlining to be used, and on its own this keeps its constants in registers.
+#[cfg_attr(target_arch = "aarch64", inline(never))]
+#[cfg_attr(not(target_arch = "aarch64"), inline(always))]
 fn soften(scores: &mut [f32], peak: &mut f32, total: &mut [f32; LANES], mixed: &mut [f32]) {
     let mut peaks = [*peak; LANES];
     for scores in scores.as_chunks::<LANES>().0 {

@@ -9,9 +9,6 @@ use crate::{
     simd::{Simd, unit},
 };
 
-/// The low nibble of each byte.
-pub(super) const NIBBLES: i32 = 0x0f0f_0f0f;
-
 /// A quantized format. A block is cut into spans of 32 weights, and a span into 8 quads.
 pub(crate) trait Blocks {
     const FORMAT: Format;
@@ -21,6 +18,8 @@ pub(crate) trait Blocks {
     const ZERO: usize;
     /// How many groups of weights in a span have a scale of their own: 1 or 2.
     const GROUPS: usize = 1;
+    /// Whether [`Self::minimum`] gives any.
+    const MINIMA: bool = false;
 
     /// Four codes for each row.
     fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints;
@@ -42,20 +41,13 @@ pub(crate) trait Blocks {
 #[inline(always)]
 fn nibbles<S: Simd>(simd: S, block: &[u8], offset: usize, span: usize, quad: usize) -> S::Ints {
     let bytes = simd.load_ints(unit(block, offset * PANEL_ROWS, 4 * span + quad % 4));
-    simd.and(simd.shift_right(bytes, quad / 4 * 4), NIBBLES)
+    simd.field(bytes, quad / 4 * 4, 4, 0)
 }
 
-/// Moves the bits at `from` in each byte of a unit to just above the nibble, and keeps `mask`.
+/// Moves the `width` bits at `from` in each byte of a unit to just above the nibble.
 #[inline(always)]
-fn upper_bits<S: Simd>(simd: S, bytes: &[u8; 64], from: usize, mask: i32) -> S::Ints {
-    let bytes = simd.load_ints(bytes);
-    simd.and(
-        simd.shift_right(
-            simd.shift_left(bytes, 4_usize.saturating_sub(from)),
-            from.saturating_sub(4),
-        ),
-        mask,
-    )
+fn upper_bits<S: Simd>(simd: S, bytes: &[u8; 64], from: usize, width: usize) -> S::Ints {
+    simd.field(simd.load_ints(bytes), from, width, 4)
 }
 
 pub(crate) struct Q8_0;
@@ -93,7 +85,7 @@ impl Blocks for Q5_0 {
 
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
-        let fifth = upper_bits(simd, unit(block, 2 * PANEL_ROWS, 0), quad, 0x1010_1010);
+        let fifth = upper_bits(simd, unit(block, 2 * PANEL_ROWS, 0), quad, 1);
         simd.or(nibbles(simd, block, 6, 0, quad), fifth)
     }
 }
@@ -106,17 +98,14 @@ impl Q4K {
     /// The first four of each have a byte apiece, whose top two bits belong to the last four.
     #[inline(always)]
     fn factor<S: Simd>(simd: S, block: &[u8], span: usize, which: usize) -> S::Floats {
-        let own = simd.load_u8(unit(block, 4 * PANEL_ROWS, 4 * which + span % 4));
+        let own = simd.load_bytes(unit(block, 4 * PANEL_ROWS, 4 * which + span % 4));
         let bits = if span < 4 {
-            simd.and(own, 0x3f)
+            simd.field(own, 0, 6, 0)
         } else {
-            let shared = simd.load_u8(unit(block, 4 * PANEL_ROWS, 8 + span % 4));
-            simd.or(
-                simd.and(simd.shift_right(shared, 4 * which), 0x0f),
-                simd.and(simd.shift_right(own, 2), 0x30),
-            )
+            let shared = simd.load_bytes(unit(block, 4 * PANEL_ROWS, 8 + span % 4));
+            simd.or(simd.field(shared, 4 * which, 4, 0), simd.field(own, 6, 2, 4))
         };
-        simd.mul(simd.load_f16(unit(block, 0, which)), simd.convert(bits))
+        simd.mul(simd.load_f16(unit(block, 0, which)), simd.convert(simd.spread(bits)))
     }
 }
 
@@ -124,6 +113,7 @@ impl Blocks for Q4K {
     const FORMAT: Format = Format::Q4K;
     const BITS: usize = 4;
     const ZERO: usize = 0;
+    const MINIMA: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
@@ -152,10 +142,7 @@ impl Blocks for Q6K {
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
         let upper = unit(block, 128 * PANEL_ROWS, 2 * span + quad / 4);
-        simd.or(
-            nibbles(simd, block, 0, span, quad),
-            upper_bits(simd, upper, quad % 4 * 2, 0x3030_3030),
-        )
+        simd.or(nibbles(simd, block, 0, span, quad), upper_bits(simd, upper, quad % 4 * 2, 2))
     }
 
     #[inline(always)]

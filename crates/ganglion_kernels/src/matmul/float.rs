@@ -19,6 +19,8 @@ impl<const BYTES: usize, const BRAIN: bool> Floats<BYTES, BRAIN> {
 }
 
 impl<const BYTES: usize, const BRAIN: bool> Weights for Floats<BYTES, BRAIN> {
+    const FLOAT: bool = true;
+
     #[inline(always)]
     fn product<S: Simd, const P: usize, const T: usize>(
         simd: S,

@@ -8,6 +8,7 @@
 mod blocks;
 mod float;
 mod quantized;
+mod unpacked;
 
 use std::marker::PhantomData;
 
@@ -50,6 +51,15 @@ impl<'a> Matrix<'a> {
 
 /// The code for one [`Format`].
 trait Weights {
+    /// Whether weights and inputs are multiplied as floats.
+    const FLOAT: bool;
+
+    /// Computes the whole product, if there is a faster way than tiles, and says whether it did.
+    #[inline(always)]
+    fn try_batch<S: Simd>(_simd: S, _operands: &mut Operands) -> bool {
+        false
+    }
+
     /// `P` panels times the `T` inputs from `first`, prefetching as many bytes from `ahead`.
     fn product<S: Simd, const P: usize, const T: usize>(
         simd: S,
@@ -113,10 +123,15 @@ struct Product<'r, 'a, 'b, W>(&'r mut Operands<'a, 'b>, PhantomData<W>);
 
 impl<W: Weights> Kernel for Product<'_, '_, '_, W> {
     type Output = ();
+    const DOTS: bool = !W::FLOAT;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self(operands, weights) = self;
+        let Self(operands, _) = self;
+        if W::try_batch(simd, operands) {
+            return;
+        }
+        let most = most_tokens::<S, W>();
         let (tokens, panels) = (operands.out.rows(), operands.out.cols().div_ceil(PANEL_ROWS));
         // A few tokens wait on memory, which is fastest as one stream. More wait on arithmetic.
         let paired = S::PAIRS && tokens > 3;
@@ -125,30 +140,48 @@ impl<W: Weights> Kernel for Product<'_, '_, '_, W> {
             while first < tokens {
                 // Tiles of even size, so that none is left with a single token.
                 let left = tokens - first;
-                let count = if left >= 2 * S::TOKENS {
-                    S::TOKENS
-                } else if left > S::TOKENS {
+                let count = if left >= 2 * most {
+                    most
+                } else if left > most {
                     left.div_ceil(2)
                 } else {
                     left
                 };
                 let at = (panel, first);
-                match count {
-                    1 => simd.run(Tile::<W, 1, 1> { operands, at, weights }),
-                    2 if S::TOKENS >= 2 => simd.run(Tile::<W, 1, 2> { operands, at, weights }),
-                    3 if paired => simd.run(Tile::<W, 2, 3> { operands, at, weights }),
-                    3 if S::TOKENS >= 3 => simd.run(Tile::<W, 1, 3> { operands, at, weights }),
-                    4 if paired => simd.run(Tile::<W, 2, 4> { operands, at, weights }),
-                    4 if S::TOKENS >= 4 && !S::PAIRS => {
-                        simd.run(Tile::<W, 1, 4> { operands, at, weights });
-                    }
-                    5 if paired => simd.run(Tile::<W, 2, 5> { operands, at, weights }),
-                    6 if paired => simd.run(Tile::<W, 2, 6> { operands, at, weights }),
-                    _ => unreachable!("no tile has {count} tokens"),
+                match (count, paired) {
+                    (1, _) => tile::<S, W, 1, 1>(simd, operands, at),
+                    (2, _) => tile::<S, W, 1, 2>(simd, operands, at),
+                    (3, false) => tile::<S, W, 1, 3>(simd, operands, at),
+                    (4, false) => tile::<S, W, 1, 4>(simd, operands, at),
+                    (5, false) => tile::<S, W, 1, 5>(simd, operands, at),
+                    (_, false) => tile::<S, W, 1, 6>(simd, operands, at),
+                    (3, true) => tile::<S, W, 2, 3>(simd, operands, at),
+                    (4, true) => tile::<S, W, 2, 4>(simd, operands, at),
+                    (5, true) => tile::<S, W, 2, 5>(simd, operands, at),
+                    (_, true) => tile::<S, W, 2, 6>(simd, operands, at),
                 }
                 first += count;
             }
         }
+    }
+}
+
+/// The number of tokens in the largest tile.
+const fn most_tokens<S: Simd, W: Weights>() -> usize {
+    if W::FLOAT { S::FLOAT_TOKENS } else { S::TOKENS }
+}
+
+/// Computes a tile. Shapes that an instruction set never asks for are not compiled for it.
+#[inline(always)]
+fn tile<S: Simd, W: Weights, const P: usize, const T: usize>(
+    simd: S,
+    operands: &mut Operands,
+    at: (usize, usize),
+) {
+    if const { T <= most_tokens::<S, W>() && if P == 2 { S::PAIRS } else { T <= 3 || !S::PAIRS } } {
+        simd.run(Tile::<W, P, T> { operands, at, weights: PhantomData });
+    } else {
+        unreachable!("no tile has {P} panels and {T} tokens");
     }
 }
 
@@ -161,6 +194,7 @@ struct Tile<'r, 'a, 'b, W, const P: usize, const T: usize> {
 
 impl<W: Weights, const P: usize, const T: usize> Kernel for Tile<'_, '_, '_, W, P, T> {
     type Output = ();
+    const DOTS: bool = !W::FLOAT;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
@@ -178,13 +212,18 @@ impl<W: Weights, const P: usize, const T: usize> Kernel for Tile<'_, '_, '_, W, 
             let row = out.row(first + t);
             for p in 0..P {
                 let values = simd.store(totals[t][p]);
-                let rest = row.get_mut((panel + p) * PANEL_ROWS..).unwrap_or_default();
-                match rest.first_chunk_mut() {
-                    Some(whole) => *whole = values,
-                    None => store_part(values, rest),
-                }
+                store(values, row.get_mut((panel + p) * PANEL_ROWS..).unwrap_or_default());
             }
         }
+    }
+}
+
+/// Writes as much of a panel's outputs as `out` has room for.
+#[inline(always)]
+fn store(values: [f32; PANEL_ROWS], out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = values,
+        None => store_part(values, out),
     }
 }
 

@@ -3,14 +3,26 @@
 //! Each group of weights is summed exactly in integers, then scaled and added to a float with one
 //! fused operation. Only the order of the groups matters to the result, and it is the row's own.
 
-use super::{
-    Weights,
-    blocks::{Blocks, NIBBLES},
-    prefetch,
+use std::marker::PhantomData;
+
+use super::{Operands, Weights, blocks::Blocks, prefetch, unpacked};
+use crate::{
+    InputBlock, Inputs, PANEL_ROWS,
+    simd::{Dot, Simd},
 };
-use crate::{InputBlock, Inputs, PANEL_ROWS, simd::Simd};
 
 impl<B: Blocks> Weights for B {
+    const FLOAT: bool = false;
+
+    #[inline(always)]
+    fn try_batch<S: Simd>(simd: S, operands: &mut Operands) -> bool {
+        if const { S::UNPACK_FROM.is_some() } && S::UNPACK_FROM <= Some(operands.out.rows()) {
+            simd.run(unpacked::Product::<B>(operands, PhantomData));
+            return true;
+        }
+        false
+    }
+
     #[inline(always)]
     fn product<S: Simd, const P: usize, const T: usize>(
         simd: S,
@@ -42,6 +54,7 @@ impl<B: Blocks> Weights for B {
                 let span = Span::<S, P, T> { simd, blocks, x, span };
                 span.add_group::<B>(0, &mut totals);
                 if B::GROUPS == 2 {
+                    simd.settle(totals.as_flattened_mut());
                     span.add_group::<B>(1, &mut totals);
                 }
                 span.subtract_minima::<B>(&mut totals);
@@ -81,12 +94,20 @@ struct Span<'a, S, const P: usize, const T: usize> {
 }
 
 impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
+    const NARROW: bool = matches!(S::DOT, Dot::Narrow);
+
+    /// Whether codes are too large to be read as signed, and so have their zero taken out first.
+    #[inline(always)]
+    fn recentres<B: Blocks>() -> bool {
+        S::DOT == Dot::Signed && B::BITS == 8
+    }
+
     #[inline(always)]
     fn add_group<B: Blocks>(&self, group: usize, totals: &mut [[S::Floats; P]; T]) {
         let simd = self.simd;
         // Starting from `-zero * Σ x` takes the format's zero out of every code at once.
         let mut sums = [[simd.splat_int(0); P]; T];
-        if B::ZERO > 0 {
+        if B::ZERO > 0 && !Self::recentres::<B>() {
             for (sums, x) in sums.iter_mut().zip(self.x) {
                 let offset =
                     simd.splat_int(if B::GROUPS == 1 { x.offset } else { x.half_offsets[group] });
@@ -94,7 +115,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
             }
         }
         self.add_codes::<B>(group, 0, &mut sums);
-        if S::NARROW && B::BITS == 8 {
+        if Self::NARROW && B::BITS == 8 {
             self.add_codes::<B>(group, 1, &mut sums);
         }
 
@@ -111,19 +132,22 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
     #[inline(always)]
     fn add_codes<B: Blocks>(&self, group: usize, nibble: usize, sums: &mut [[S::Ints; P]; T]) {
         // Written out, because a loop that stayed a loop would shift by a variable.
-        let mut partial = if S::NARROW { [[self.simd.splat_int(0); P]; T] } else { *sums };
+        let mut partial = if Self::NARROW { [[self.simd.splat_int(0); P]; T] } else { *sums };
         let first = group * 8 / B::GROUPS;
         self.add_quad::<B>(first, nibble, &mut partial, sums);
         self.add_quad::<B>(first + 1, nibble, &mut partial, sums);
         self.add_quad::<B>(first + 2, nibble, &mut partial, sums);
         self.add_quad::<B>(first + 3, nibble, &mut partial, sums);
         if B::GROUPS == 1 {
+            if T > 1 {
+                self.simd.settle(&mut []);
+            }
             self.add_quad::<B>(4, nibble, &mut partial, sums);
             self.add_quad::<B>(5, nibble, &mut partial, sums);
             self.add_quad::<B>(6, nibble, &mut partial, sums);
             self.add_quad::<B>(7, nibble, &mut partial, sums);
         }
-        if !S::NARROW {
+        if !Self::NARROW {
             *sums = partial;
         }
     }
@@ -141,18 +165,20 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
         sums: &mut [[S::Ints; P]; T],
     ) {
         let simd = self.simd;
-        let split = S::NARROW && B::BITS == 8;
+        let split = Self::NARROW && B::BITS == 8;
         for p in 0..P {
             let mut codes = B::codes(simd, self.blocks[p], self.span, quad);
             if split {
-                codes = simd.and(simd.shift_right(codes, 4 * nibble), NIBBLES);
+                codes = simd.field(codes, 4 * nibble, 4, 0);
+            } else if Self::recentres::<B>() {
+                codes = simd.subtract_bytes(codes, B::ZERO as u8);
             }
             for t in 0..T {
-                partial[t][p] = simd.dot(partial[t][p], codes, self.x[t].quads[quad]);
+                partial[t][p] = simd.dot(partial[t][p], codes, &self.x[t].quads, quad);
             }
         }
         let room = if split { 8 } else { (128_usize >> B::BITS).clamp(1, 8 / B::GROUPS) };
-        if S::NARROW && (quad + 1).is_multiple_of(room) {
+        if Self::NARROW && (quad + 1).is_multiple_of(room) {
             for t in 0..T {
                 for p in 0..P {
                     let wide = simd.shift_left(simd.widen(partial[t][p]), 4 * nibble);

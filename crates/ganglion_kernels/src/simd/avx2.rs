@@ -7,7 +7,7 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 
-use super::{Kernel, LANES, Simd};
+use super::{Dot, Kernel, LANES, Simd};
 
 /// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
 ///
@@ -31,7 +31,7 @@ impl Simd for Avx2 {
     const TOKENS: usize = 4;
     const PAIRS: bool = false;
     const QUERIES: usize = 2;
-    const NARROW: bool = true;
+    const DOT: Dot = Dot::Narrow;
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -154,8 +154,8 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
-        let [quad, _] = self.splat_int(quad);
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
+        let [quad, _] = self.splat_int(quads[quad]);
         unsafe {
             [
                 pin(_mm256_add_epi16(sum[0], _mm256_maddubs_epi16(codes[0], quad))),

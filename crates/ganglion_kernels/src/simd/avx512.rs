@@ -10,7 +10,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Kernel, LANES, Simd};
+use super::{Dot, Kernel, LANES, Simd};
 
 /// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
 ///
@@ -36,7 +36,7 @@ impl Simd for Avx512 {
     const TOKENS: usize = 6;
     const PAIRS: bool = true;
     const QUERIES: usize = 6;
-    const NARROW: bool = false;
+    const DOT: Dot = Dot::Unsigned;
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -139,8 +139,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
-        unsafe { _mm512_dpbusd_epi32(sum, codes, self.splat_int(quad)) }
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
+        unsafe { _mm512_dpbusd_epi32(sum, codes, self.splat_int(quads[quad])) }
     }
 
     #[inline(always)]

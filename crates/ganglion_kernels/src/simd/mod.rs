@@ -7,26 +7,46 @@
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod scalar;
+
+use bytemuck::Pod;
 
 /// The number of lanes in a vector.
 pub(crate) const LANES: usize = 16;
 
+/// How [`Simd::dot`] reads codes and keeps its sums.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Dot {
+    /// Unsigned codes, summed in 32 bits.
+    Unsigned,
+    /// Signed codes, summed in 32 bits.
+    Signed,
+    /// Codes below 128, summed in two halves of 16 bits that must be widened before they overflow.
+    Narrow,
+}
+
 /// An instruction set. A value of this type proves that the CPU has it.
 pub(crate) trait Simd: Copy {
     /// An `f32` in each lane.
-    type Floats: Copy;
+    type Floats: Pod;
     /// An `i32`, or four bytes, in each lane.
-    type Ints: Copy;
+    type Ints: Pod;
 
     /// How many tokens share a pass over the weights, as far as the registers go.
     const TOKENS: usize;
+    /// The same for float weights, which need no registers for integer sums.
+    const FLOAT_TOKENS: usize = Self::TOKENS;
     /// Whether there are registers for two panels in such a pass.
     const PAIRS: bool;
     /// How many queries share a pass over keys or values.
     const QUERIES: usize;
-    /// Whether [`Self::dot`] sums in 16 bits, and so must be widened before it overflows.
-    const NARROW: bool;
+    /// How many of them have registers for a whole line. More take half a line in each pass.
+    const WHOLE_LINE_QUERIES: usize = Self::QUERIES;
+    const DOT: Dot;
+    /// The number of tokens from which it pays to unpack codes first, for [`Self::dot_two`].
+    const UNPACK_FROM: Option<usize> = None;
 
     /// Runs `kernel` in a function of its own, compiled for this instruction set.
     fn run<K: Kernel>(self, kernel: K) -> K::Output;
@@ -53,14 +73,70 @@ pub(crate) trait Simd: Copy {
     fn convert(self, a: Self::Ints) -> Self::Floats;
     fn reinterpret(self, a: Self::Ints) -> Self::Floats;
 
-    /// Adds to each lane of `sum` its four unsigned `codes` times the four signed bytes of `quad`.
-    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints;
+    /// Moves the `width` bits at `from` in each byte to bit `to`, and clears the others.
+    #[inline(always)]
+    fn field(self, a: Self::Ints, from: usize, width: usize, to: usize) -> Self::Ints {
+        let raised = self.shift_left(a, to.saturating_sub(from));
+        self.and(self.shift_right(raised, from.saturating_sub(to)), mask(width, to))
+    }
+
+    /// Loads a byte for each lane, for [`Self::field`] and [`Self::or`] to work on. They may be
+    /// anywhere in the vector until [`Self::spread`] is called.
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Ints {
+        self.load_u8(bytes)
+    }
+
+    /// Gives each lane its own of the bytes from [`Self::load_bytes`].
+    #[inline(always)]
+    fn spread(self, bytes: Self::Ints) -> Self::Ints {
+        bytes
+    }
+
+    /// Takes `zero` from each byte, wrapping.
+    #[inline(always)]
+    fn subtract_bytes(self, mut a: Self::Ints, zero: u8) -> Self::Ints {
+        bytemuck::bytes_of_mut(&mut a).iter_mut().for_each(|byte| *byte = byte.wrapping_sub(zero));
+        a
+    }
+
+    /// Adds to each lane of `sum` its four `codes` times the four signed bytes of `quads[quad]`.
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints;
 
     /// Turns a sum made by [`Self::dot`] into an `i32` in each lane.
     #[inline(always)]
     fn widen(self, sum: Self::Ints) -> Self::Ints {
         sum
     }
+
+    /// Puts the lanes of two vectors in the order that [`Self::dot_two`] works in.
+    #[inline(always)]
+    fn weave<V: Pod>(self, two: [V; 2]) -> [V; 2] {
+        two
+    }
+
+    /// Undoes [`Self::weave`].
+    #[inline(always)]
+    fn unweave(self, two: [Self::Floats; 2]) -> [Self::Floats; 2] {
+        two
+    }
+
+    /// Adds to two tokens' woven `sums` the woven, signed `codes` of an even `quad` and the next,
+    /// times those quads of the tokens `x`.
+    fn dot_two(
+        self,
+        _sums: [Self::Ints; 2],
+        _codes: [Self::Ints; 2],
+        _x: [&[i32; 8]; 2],
+        _quad: usize,
+    ) -> [Self::Ints; 2] {
+        unreachable!("an instruction set that sets `UNPACK_FROM` supplies this")
+    }
+
+    /// Frees registers, where they are scarce: the compiler must finish computing `totals` here,
+    /// and load again what it has loaded so far.
+    #[inline(always)]
+    fn settle(self, _totals: &mut [Self::Floats]) {}
 
     /// Hints that `address` will soon be read. Any address is allowed.
     ///
@@ -72,9 +148,17 @@ pub(crate) trait Simd: Copy {
 /// Work that is generic over the instruction set.
 pub(crate) trait Kernel {
     type Output;
+    /// Whether it multiplies bytes. If not, instruction sets that differ only there share its code.
+    #[cfg_attr(not(target_arch = "aarch64"), expect(dead_code, reason = "no others do"))]
+    const DOTS: bool = false;
 
     /// Must be `#[inline(always)]`, like all that it calls, to be compiled with the caller's features.
     fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// `width` bits from bit `at` of each byte.
+const fn mask(width: usize, at: usize) -> i32 {
+    i32::from_ne_bytes([((1 << width) - 1) << at; 4])
 }
 
 /// The `index`th run of `N` bytes after `offset`.

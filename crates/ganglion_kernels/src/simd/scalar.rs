@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Simd, unit};
+use super::{Dot, Kernel, LANES, Simd, unit};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scalar;
@@ -16,7 +16,7 @@ impl Simd for Scalar {
     const TOKENS: usize = 1;
     const PAIRS: bool = false;
     const QUERIES: usize = 1;
-    const NARROW: bool = false;
+    const DOT: Dot = Dot::Unsigned;
 
     #[inline(never)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -95,8 +95,8 @@ impl Simd for Scalar {
         a.map(|lane| f32::from_bits(lane.cast_unsigned()))
     }
 
-    fn dot(self, sum: Self::Ints, codes: Self::Ints, quad: i32) -> Self::Ints {
-        let inputs = quad.to_le_bytes().map(|byte| i32::from(byte.cast_signed()));
+    fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
+        let inputs = quads[quad].to_le_bytes().map(|byte| i32::from(byte.cast_signed()));
         from_fn(|i| sum[i] + (0..4).map(|j| (codes[i] >> (8 * j) & 0xff) * inputs[j]).sum::<i32>())
     }
 }

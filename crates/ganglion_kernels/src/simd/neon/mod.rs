@@ -1,0 +1,249 @@
+//! AArch64: a vector is four registers. The variants differ only in how they multiply bytes.
+
+#![expect(unsafe_code, reason = "intrinsics")]
+#![expect(clippy::undocumented_unsafe_blocks, reason = "one argument covers them all: see `Neon`")]
+
+mod products;
+
+use std::arch::{aarch64::*, asm};
+
+use bytemuck::cast;
+use products::Products;
+pub(crate) use products::{DotProd, I8mm, Plain};
+
+use super::{Dot, Kernel, LANES, Simd};
+
+/// NEON, with the byte products of `P`.
+///
+/// The `unsafe` blocks below access no memory, and need only Armv8.0's NEON, which the target
+/// promises. That includes the conversion from half precision.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Neon<P>(P);
+
+impl<P: Products> Neon<P> {
+    pub(crate) fn detect() -> Option<Self> {
+        P::detect().map(Self)
+    }
+}
+
+type Ints = [int32x4_t; 4];
+
+/// The four registers of a vector, from an expression of their index.
+macro_rules! each {
+    ($index:ident => $register:expr) => {{
+        let register = {
+            #[inline(always)]
+            |$index: usize| unsafe { $register }
+        };
+        [register(0), register(1), register(2), register(3)]
+    }};
+}
+use each;
+
+impl<P: Products> Simd for Neon<P> {
+    type Floats = [float32x4_t; 4];
+    type Ints = Ints;
+
+    const TOKENS: usize = P::TOKENS;
+    const FLOAT_TOKENS: usize = 6;
+    const PAIRS: bool = false;
+    const QUERIES: usize = 6;
+    const WHOLE_LINE_QUERIES: usize = 2;
+    const DOT: Dot = P::DOT;
+    const UNPACK_FROM: Option<usize> = P::UNPACK_FROM;
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        if const { K::DOTS } { self.0.run(kernel) } else { Plain.run(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        [unsafe { vdupq_n_f32(value) }; 4]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        let halves: [uint16x8_t; 2] = cast(*bytes);
+        each!(i => {
+            let eight = vreinterpretq_f16_u16(halves[i / 2]);
+            if i.is_multiple_of(2) { vcvt_f32_f16(vget_low_f16(eight)) } else { vcvt_high_f32_f16(eight) }
+        })
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        cast(zip_halves([cast(opaque(cast([0; 4]))); 2], cast(*bytes)))
+    }
+
+    #[inline(always)]
+    fn store(self, values: Self::Floats) -> [f32; LANES] {
+        cast(values)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        each!(i => vmulq_f32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        each!(i => vfmaq_f32(c[i], a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn splat_int(self, value: i32) -> Ints {
+        [unsafe { vdupq_n_s32(value) }; 4]
+    }
+
+    #[inline(always)]
+    fn load_ints(self, bytes: &[u8; 4 * LANES]) -> Ints {
+        cast(*bytes)
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Ints {
+        // Only the first register is used, and the optimiser drops the work on the others.
+        [cast(*bytes); 4]
+    }
+
+    #[inline(always)]
+    fn spread(self, bytes: Ints) -> Ints {
+        self.load_u8(&cast(bytes[0]))
+    }
+
+    /// Interleaves with zeros, since a core has more pipes for that than for widening shifts.
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8; LANES]) -> Ints {
+        let (bytes, zeros) = (cast(*bytes), opaque(cast([0; 4])));
+        let halves = unsafe { [vzip1q_u8(bytes, cast(zeros)), vzip2q_u8(bytes, cast(zeros))] };
+        cast(zip_halves(cast(halves), [cast(zeros); 2]))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; LANES]) -> Ints {
+        let halves: [int8x8_t; 2] = cast(*bytes);
+        let halves: [int16x4_t; 4] = cast(unsafe { [vmovl_s8(halves[0]), vmovl_s8(halves[1])] });
+        each!(i => vmovl_s16(halves[i]))
+    }
+
+    #[inline(always)]
+    fn add_ints(self, a: Ints, b: Ints) -> Ints {
+        each!(i => vaddq_s32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn and(self, a: Ints, mask: i32) -> Ints {
+        each!(i => vandq_s32(a[i], vdupq_n_s32(mask)))
+    }
+
+    #[inline(always)]
+    fn or(self, a: Ints, b: Ints) -> Ints {
+        each!(i => vorrq_s32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Ints, bits: usize) -> Ints {
+        each!(i => vshlq_s32(a[i], vdupq_n_s32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Ints, bits: usize) -> Ints {
+        cast(each!(i => vshlq_u32(cast(a[i]), vdupq_n_s32(-(bits as i32)))))
+    }
+
+    #[inline(always)]
+    fn field(self, a: Ints, from: usize, width: usize, to: usize) -> Ints {
+        // Shifting bytes, and not lanes, leaves their top bits with nothing to mask.
+        let (shift, mask) = (to as i8 - from as i8, super::mask(width, to) as u8);
+        cast(each!(i => vandq_u8(vshlq_u8(cast(a[i]), vdupq_n_s8(shift)), vdupq_n_u8(mask))))
+    }
+
+    #[inline(always)]
+    fn subtract_bytes(self, a: Ints, zero: u8) -> Ints {
+        cast(each!(i => vsubq_u8(cast(a[i]), vdupq_n_u8(zero))))
+    }
+
+    #[inline(always)]
+    fn convert(self, a: Ints) -> Self::Floats {
+        each!(i => vcvtq_f32_s32(a[i]))
+    }
+
+    #[inline(always)]
+    fn reinterpret(self, a: Ints) -> Self::Floats {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Ints, codes: Ints, quads: &[i32; 8], quad: usize) -> Ints {
+        self.0.dot(sum, codes, cast::<_, [int32x4_t; 2]>(*quads)[quad / 4], quad % 4)
+    }
+
+    #[inline(always)]
+    fn widen(self, sum: Ints) -> Ints {
+        if P::DOT == Dot::Narrow { each!(i => vpaddlq_s16(cast(sum[i]))) } else { sum }
+    }
+
+    #[inline(always)]
+    fn weave<V: bytemuck::Pod>(self, two: [V; 2]) -> [V; 2] {
+        cast(P::weave(cast(two)))
+    }
+
+    #[inline(always)]
+    fn unweave(self, two: [Self::Floats; 2]) -> [Self::Floats; 2] {
+        cast(P::unweave(cast(two)))
+    }
+
+    #[inline(always)]
+    fn dot_two(
+        self,
+        sums: [Ints; 2],
+        codes: [Ints; 2],
+        x: [&[i32; 8]; 2],
+        quad: usize,
+    ) -> [Ints; 2] {
+        let x: [[int32x4_t; 2]; 2] = cast([*x[0], *x[1]]);
+        self.0.dot_two(sums, codes, [x[0][quad / 4], x[1][quad / 4]], quad % 4)
+    }
+
+    #[inline(always)]
+    fn settle(self, totals: &mut [Self::Floats]) {
+        for total in totals.as_flattened_mut() {
+            unsafe {
+                asm!("/* {:v} */", inout(vreg) * total, options(nomem, nostack, preserves_flags));
+            }
+        }
+        unsafe { asm!("", options(nostack, preserves_flags)) };
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8, _once: bool) {
+        // A prefetch never faults, and nothing that the program can see depends on what it reads.
+        unsafe {
+            asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+        }
+    }
+}
+
+/// Makes sixteen lanes from their `low` and `high` halves.
+#[inline(always)]
+fn zip_halves(low: [uint16x8_t; 2], high: [uint16x8_t; 2]) -> [uint16x8_t; 4] {
+    each!(i => {
+        let (low, high) = (low[i / 2], high[i / 2]);
+        if i.is_multiple_of(2) { vzip1q_u16(low, high) } else { vzip2q_u16(low, high) }
+    })
+}
+
+/// Hides where a register came from, to keep the optimiser from a slower way of making it.
+#[inline(always)]
+fn opaque(mut register: int32x4_t) -> int32x4_t {
+    unsafe {
+        asm!("/* {:v} */", inout(vreg) register, options(pure, nomem, nostack, preserves_flags));
+    }
+    register
+}

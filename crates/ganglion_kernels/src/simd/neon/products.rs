@@ -1,0 +1,214 @@
+//! Three generations of multiplying bytes. Stable Rust has no intrinsics for the later two.
+
+use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
+
+use bytemuck::cast;
+
+use super::{Dot, Ints, Kernel, Neon, each, opaque};
+
+/// The part of [`Simd`](super::Simd) that depends on the CPU's extensions.
+///
+/// A value proves that the CPU has them: only [`Self::detect`] makes one that needs any.
+/// Inputs come as a register `x` of four quads, and the `lane` of the first to use.
+pub(crate) trait Products: Copy {
+    const TOKENS: usize;
+    const DOT: Dot;
+    const UNPACK_FROM: Option<usize>;
+
+    fn detect() -> Option<Self>;
+    fn run<K: Kernel>(self, kernel: K) -> K::Output;
+    fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints;
+
+    #[inline(always)]
+    fn weave(two: [Ints; 2]) -> [Ints; 2] {
+        two
+    }
+
+    #[inline(always)]
+    fn unweave(two: [Ints; 2]) -> [Ints; 2] {
+        two
+    }
+
+    #[inline(always)]
+    fn dot_two(
+        self,
+        sums: [Ints; 2],
+        codes: [Ints; 2],
+        x: [int32x4_t; 2],
+        lane: usize,
+    ) -> [Ints; 2] {
+        let sums =
+            [self.dot(sums[0], codes[0], x[0], lane), self.dot(sums[1], codes[0], x[1], lane)];
+        [self.dot(sums[0], codes[1], x[0], lane + 1), self.dot(sums[1], codes[1], x[1], lane + 1)]
+    }
+}
+
+/// Armv8.0, with widening multiplications.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Plain;
+
+impl Products for Plain {
+    const TOKENS: usize = 2;
+    const DOT: Dot = Dot::Narrow;
+    const UNPACK_FROM: Option<usize> = None;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
+    #[inline(never)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        kernel.run(Neon(self))
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints {
+        // Parting each row's first two codes from its last two lets both add to the same sums.
+        let (codes, x): ([int16x8_t; 4], [i16; 8]) = (cast(codes), cast(x));
+        let (front, back) = unsafe { (vdupq_n_s16(x[2 * lane]), vdupq_n_s16(x[2 * lane + 1])) };
+        let sum = each!(i => smlal(sum[i], vuzp1q_s16(codes[i & 2], codes[i | 1]), front, i % 2));
+        each!(i => smlal(sum[i], vuzp2q_s16(codes[i & 2], codes[i | 1]), back, i % 2))
+    }
+}
+
+/// Adds to eight sums of 16 bits the products of one `half` of the bytes of `a` and `b`.
+///
+/// The optimiser would regroup the intrinsic's additions, and spill to do so.
+#[inline(always)]
+fn smlal(mut sum: int32x4_t, a: int16x8_t, b: int16x8_t, half: usize) -> int32x4_t {
+    unsafe {
+        if half == 1 {
+            asm!("smlal2 {:v}.8h, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b,
+                options(nomem, nostack, preserves_flags));
+        } else {
+            asm!("smlal {:v}.8h, {:v}.8b, {:v}.8b", inout(vreg) sum, in(vreg) a, in(vreg) b,
+                options(nomem, nostack, preserves_flags));
+        }
+    }
+    sum
+}
+
+/// Defines `$instruction(sum, codes, x, lane)`, the dot product by one element.
+macro_rules! by_element {
+    ($instruction:ident, $feature:literal) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $instruction(mut sum: int32x4_t, codes: int32x4_t, x: int32x4_t, lane: usize) -> int32x4_t {
+            match lane {
+                0 => by_element!($instruction, sum, codes, x, 0),
+                1 => by_element!($instruction, sum, codes, x, 1),
+                2 => by_element!($instruction, sum, codes, x, 2),
+                _ => by_element!($instruction, sum, codes, x, 3),
+            }
+            sum
+        }
+    };
+    ($instruction:ident, $sum:ident, $codes:ident, $x:ident, $lane:literal) => {
+        unsafe {
+            asm!(concat!(stringify!($instruction), " {:v}.4s, {:v}.16b, {:v}.4b[", $lane, "]"),
+                inout(vreg) $sum, in(vreg) $codes, in(vreg) $x,
+                options(nomem, nostack, preserves_flags))
+        }
+    };
+}
+
+by_element!(sdot, "dotprod");
+by_element!(usdot, "i8mm");
+
+/// `sdot`, which most cores since the Cortex-A55 and A75 have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DotProd(());
+
+impl Products for DotProd {
+    const TOKENS: usize = 3;
+    const DOT: Dot = Dot::Signed;
+    const UNPACK_FROM: Option<usize> = Some(12);
+
+    fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[inline(never)]
+        #[target_feature(enable = "dotprod")]
+        fn enabled<K: Kernel>(products: DotProd, kernel: K) -> K::Output {
+            kernel.run(Neon(products))
+        }
+        unsafe { enabled(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints {
+        each!(i => sdot(sum[i], codes[i], x, lane))
+    }
+}
+
+/// `usdot`, and `smmla`, which does the work of two.
+///
+/// `smmla` multiplies two rows by two tokens over two quads. Weaving two vectors lane by lane
+/// gives its operand from two quads of codes, and the order of its result from two tokens' sums.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct I8mm(());
+
+impl Products for I8mm {
+    const TOKENS: usize = 3;
+    const DOT: Dot = Dot::Unsigned;
+    const UNPACK_FROM: Option<usize> = Some(8);
+
+    fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("i8mm").then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[inline(never)]
+        #[target_feature(enable = "i8mm")]
+        fn enabled<K: Kernel>(products: I8mm, kernel: K) -> K::Output {
+            kernel.run(Neon(products))
+        }
+        unsafe { enabled(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints {
+        each!(i => usdot(sum[i], codes[i], x, lane))
+    }
+
+    #[inline(always)]
+    fn weave([a, b]: [Ints; 2]) -> [Ints; 2] {
+        // Left in sight, these would be merged with their stores into `st2`, which is slower.
+        [each!(i => opaque(vzip1q_s32(a[i], b[i]))), each!(i => opaque(vzip2q_s32(a[i], b[i])))]
+    }
+
+    #[inline(always)]
+    fn unweave([a, b]: [Ints; 2]) -> [Ints; 2] {
+        [each!(i => vuzp1q_s32(a[i], b[i])), each!(i => vuzp2q_s32(a[i], b[i]))]
+    }
+
+    #[inline(always)]
+    fn dot_two(
+        self,
+        sums: [Ints; 2],
+        codes: [Ints; 2],
+        x: [int32x4_t; 2],
+        lane: usize,
+    ) -> [Ints; 2] {
+        let [a, b] = cast(x);
+        let x = cast(unsafe { if lane == 0 { vzip1q_s64(a, b) } else { vzip2q_s64(a, b) } });
+        [
+            each!(i => smmla(sums[0][i], codes[0][i], x)),
+            each!(i => smmla(sums[1][i], codes[1][i], x)),
+        ]
+    }
+}
+
+#[inline]
+#[target_feature(enable = "i8mm")]
+fn smmla(mut sum: int32x4_t, codes: int32x4_t, x: int32x4_t) -> int32x4_t {
+    unsafe {
+        asm!("smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) codes, in(vreg) x,
+            options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
