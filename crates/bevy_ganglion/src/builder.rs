@@ -230,11 +230,7 @@ impl EngineBuilder {
     ///
     /// As [`prepare`](Self::prepare), or if the pack cannot be written.
     pub fn write_pack(mut self, path: impl AsRef<Path>) -> Result<Bytes> {
-        let budget = resolve(self.budget)?;
-        let model = self.find()?;
-        model.manifest()?;
-        let text_bytes = model.tokenizer()?.1;
-        check_conversion(budget, self.settings.host, text_bytes)?;
+        let model = self.find_to_convert()?;
         let (source, quant) = match model {
             Found::Unconverted { source, quant, .. } => (source, quant),
             Found::Pack(pack) => {
@@ -246,6 +242,27 @@ impl EngineBuilder {
         let threads = self.settings.threads;
         let pack = self.watcher.watch(&source, quant, threads, |how| source.convert(path, how))?;
         Ok(Bytes(pack.len()))
+    }
+
+    /// Writes the model's pack as `PATH.001`, `PATH.002` and so on, each of `most` bytes at most, for
+    /// a store that limits a file's size. Returns their paths, any of which opens the set.
+    ///
+    /// A model that is not a pack is converted into the cache first.
+    ///
+    /// # Errors
+    ///
+    /// As [`write_pack`](Self::write_pack), or if there would be more than 9,999 parts.
+    pub fn write_pack_parts(mut self, path: impl AsRef<Path>, most: Bytes) -> Result<Vec<PathBuf>> {
+        let pack = self.find_to_convert()?.into_pack(&mut self.watcher, self.settings.threads)?;
+        pack.split(path, most.0).map_err(Error::model)
+    }
+
+    /// The model, if it is supported and the budget can hold its conversion.
+    fn find_to_convert(&self) -> Result<Found> {
+        let (budget, model) = (resolve(self.budget)?, self.find()?);
+        model.manifest()?;
+        check_conversion(budget, self.settings.host, model.tokenizer()?.1)?;
+        Ok(model)
     }
 
     fn find(&self) -> Result<Found> {

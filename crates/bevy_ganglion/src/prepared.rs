@@ -137,6 +137,5 @@ impl PreparedEngine {
 /// Whether reading `pack` takes page cache. A failure is left for the runtime to report.
 fn uses_page_cache(pack: &Pack, options: &Options) -> bool {
     let options = Options { backend: Backend::Threads, readers: 1, ..options.clone() };
-    !Flash::open(pack.file(), pack.offset(), pack.len(), options)
-        .is_ok_and(|flash| flash.page_cache_bytes() == 0)
+    !Flash::open_windows(pack.windows(), options).is_ok_and(|flash| flash.page_cache_bytes() == 0)
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -19,29 +20,38 @@ pub struct ModelSource(Place);
 #[derive(Clone, Debug)]
 enum Place {
     Named(PathBuf),
-    Embedded { file: Arc<File>, offset: u64, len: u64 },
+    /// A file, an offset and a length for each part.
+    Embedded(Arc<[(File, u64, u64)]>),
 }
 
 impl ModelSource {
     /// A pack that takes `len` bytes of another file from `offset`, such as an asset in an APK. It
     /// needs no alignment, and must not be compressed.
     pub fn embedded(file: File, offset: u64, len: u64) -> Self {
-        Self(Place::Embedded { file: Arc::new(file), offset, len })
+        Self::embedded_parts([(file, offset, len)])
+    }
+
+    /// A pack that was [split](crate::EngineBuilder::write_pack_parts), from its parts in order. Each
+    /// is a file, an offset and a length, as for [`embedded`](Self::embedded).
+    pub fn embedded_parts(parts: impl IntoIterator<Item = (File, u64, u64)>) -> Self {
+        Self(Place::Embedded(parts.into_iter().collect()))
     }
 
     /// Finds the model's pack if it has one. This never uses the network.
     pub(crate) fn find(&self, quant: Option<Quant>, cache: Option<&Path>) -> Result<Found> {
         match &self.0 {
             Place::Named(name) => find_named(name, quant, cache).map_err(Error::model),
-            Place::Embedded { .. } if quant.is_some() => {
+            Place::Embedded(_) if quant.is_some() => {
                 let message = "an embedded pack cannot be converted: leave the quantization out";
                 Err(Error::new(ErrorKind::Unsupported, message))
             }
-            Place::Embedded { file, offset, len } => {
-                let file = file.try_clone().map_err(|cause| {
+            Place::Embedded(parts) => {
+                let copies =
+                    parts.iter().map(|(file, offset, len)| Ok((file.try_clone()?, *offset, *len)));
+                let parts = copies.collect::<io::Result<Vec<_>>>().map_err(|cause| {
                     Error::new(ErrorKind::System, format_args!("cannot open the pack: {cause}"))
                 })?;
-                Pack::from_file(file, *offset, *len).map(Found::Pack).map_err(Error::model)
+                Pack::from_parts(parts).map(Found::Pack).map_err(Error::model)
             }
         }
     }

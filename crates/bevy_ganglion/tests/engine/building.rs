@@ -74,6 +74,21 @@ fn a_pack_runs_from_inside_another_file() {
 }
 
 #[test]
+fn a_split_pack_runs_from_inside_other_files() {
+    let cache = Cache::new();
+    let builder = cache.builder("tiny-granite.gguf");
+    let paths = builder.write_pack_parts(cache.path("model.pack"), Bytes(100_000)).unwrap();
+    assert!(paths.len() > 2);
+    let parts = paths.iter().enumerate().map(|(offset, path)| {
+        let part = fs::read(path).unwrap();
+        fs::write(path, [&vec![7; offset][..], &part, b"more"].concat()).unwrap();
+        (fs::File::open(path).unwrap(), offset as u64, part.len() as u64)
+    });
+    let source = ModelSource::embedded_parts(parts);
+    Expected::of("tiny-granite").assert_reply_of(&Engine::builder(source).build().unwrap());
+}
+
+#[test]
 fn reads_through_the_page_cache_give_the_same_reply() {
     let tuning = Tuning { io: Some("buffered".into()), ..Tuning::default() };
     let cache = Cache::new();

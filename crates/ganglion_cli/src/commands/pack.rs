@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bevy_ganglion::Cancel;
+use bevy_ganglion::{Bytes, Cancel};
 use clap::Args;
 
 use crate::{
@@ -20,6 +20,9 @@ pub struct Pack {
     /// Where to write the pack
     #[arg(short, long, value_name = "F.pack")]
     output: PathBuf,
+    /// Write parts of this size at most, as F.pack.001, F.pack.002 and so on
+    #[arg(long, value_name = "SIZE")]
+    split: Option<Bytes>,
     #[command(flatten)]
     resources: Resources,
 }
@@ -28,6 +31,18 @@ impl Pack {
     pub fn execute(self) -> Result {
         let cancel = Cancel::new();
         let builder = self.resources.apply(loading::builder(&self.model)).cancel_on(cancel.clone());
+        if let Some(most) = self.split {
+            let parts =
+                interrupt::cancelling(cancel, || builder.write_pack_parts(&self.output, most))?;
+            parts.iter().for_each(|part| note(format_args!("Wrote {}", part.display())));
+            if self.output.exists() {
+                let name = self.output.display();
+                note(format_args!(
+                    "note: {name} is a file of its own, so open the parts as {name}.001"
+                ));
+            }
+            return Ok(());
+        }
         let size = interrupt::cancelling(cancel, || builder.write_pack(&self.output))?;
         note(format_args!("Wrote {} ({:.1} MiB)", self.output.display(), mebibytes(size.0)));
         Ok(())
