@@ -11,10 +11,10 @@ use std::{
 };
 
 use bevy_app::prelude::*;
-use bevy_ecs::{prelude::*, schedule::SingleThreadedExecutor};
-use bevy_ganglion::{EngineBuilder, prelude::*};
+use bevy_ecs::prelude::*;
+use bevy_ganglion::{EngineBuilder, GanglionUpdate, prelude::*};
 use ganglion_benches::{
-    Outcome, argument, builder, conversations, mib, prose, resident, spread, threads,
+    Outcome, anonymous, argument, builder, conversations, mib, prose, resident, spread, threads,
 };
 
 const USAGE: &str = "good_guest PACK [BUDGET]";
@@ -26,19 +26,23 @@ fn main() -> Outcome {
     let budget = argument(2, Bytes::mib(384))?;
     // Bevy starts its own pool with the first schedule that it runs, and never ends it.
     App::new().add_systems(Update, || {}).update();
-    let before = (threads()?.len(), resident()?);
+    let (empty_share, _) = idle(&mut App::new())?;
+    let census = || -> Outcome<String> {
+        let (all, anonymous) = (mib(resident()?), mib(anonymous()?));
+        Ok(format!("{} threads, {all} resident, {anonymous} without the code", threads()?.len()))
+    };
+    let before = census()?;
 
     let mut game = Game::new(builder(USAGE, budget)?);
     game.talk()?;
-    game.idle()?;
-    let during = (threads()?.len(), resident()?);
-    let start = Instant::now();
+    let (share, wakes) = idle(&mut game.0)?;
+    println!("Idle, the process uses {share:.2}% of a core; with an empty app, {empty_share:.2}%");
+    println!("  Ganglion's threads woke {wakes} times in {IDLE_FRAMES} frames");
+
+    let (during, start) = (census()?, Instant::now());
     drop(game);
     println!("Dropping the app took {:.1?}", start.elapsed());
-    let after = (threads()?.len(), resident()?);
-    for (when, (threads, resident)) in [("before", before), ("with", during), ("after", after)] {
-        println!("  {when:6} it: {threads} threads, {} resident", mib(resident));
-    }
+    println!("  before it: {before}\n  with it:   {during}\n  after it:  {}", census()?);
     cancel(builder(USAGE, budget)?)
 }
 
@@ -58,9 +62,10 @@ impl Game {
         let mut app = App::new();
         app.add_plugins(GanglionPlugin::new(builder))
             .insert_resource(Stopwatch(Instant::now(), Duration::ZERO))
-            .add_systems(PreUpdate, (start.before(GanglionSystems), stop.after(GanglionSystems)))
-            // With Bevy's other executor the stopwatch would time the waking of its pool.
-            .edit_schedule(PreUpdate, |it| _ = it.set_executor(SingleThreadedExecutor::new()))
+            .add_systems(
+                GanglionUpdate,
+                (start.before(GanglionSystems), stop.after(GanglionSystems)),
+            )
             .add_observer(|failed: On<ReplyFailed>, mut commands: Commands| {
                 commands.insert_resource(Failure(failed.error.clone()));
             });
@@ -93,25 +98,6 @@ impl Game {
         Ok(())
     }
 
-    fn idle(&mut self) -> Outcome {
-        let totals = || -> Outcome<(Duration, u64)> {
-            let threads = threads()?;
-            let is_own = |name: &str| name.starts_with("ganglion") || name.starts_with("flash");
-            let own = threads.iter().filter(|thread| is_own(&thread.name));
-            Ok((threads.iter().map(|thread| thread.cpu).sum(), own.map(|it| it.sleeps).sum()))
-        };
-        // The workers spin for a moment before they sleep.
-        thread::sleep(10 * FRAME);
-        let (before, start, mut frames) = (totals()?, Instant::now(), 0..IDLE_FRAMES);
-        self.frames_while(|_| frames.next().is_some())?;
-        let (time, after) = (start.elapsed(), totals()?);
-        let share = 100.0 * after.0.saturating_sub(before.0).div_duration_f64(time);
-        let wakes = after.1 - before.1;
-        println!("Idle for {time:.1?}: the process used {share:.2}% of a core, frames included");
-        println!("  Ganglion's threads woke {wakes} times");
-        Ok(())
-    }
-
     fn ask(&mut self, conversation: Conversation) -> Entity {
         let entity = self.0.world_mut().spawn(conversation).id();
         self.0.world_mut().trigger(Prompt::as_is(entity));
@@ -121,13 +107,33 @@ impl Game {
     fn frames_while(&mut self, mut goes_on: impl FnMut(&World) -> bool) -> Outcome<Vec<Duration>> {
         let mut times = Vec::new();
         while goes_on(self.0.world()) {
-            let start = Instant::now();
-            self.0.update();
+            frame(&mut self.0);
             times.push(self.0.world().resource::<Stopwatch>().1);
-            thread::sleep(FRAME.saturating_sub(start.elapsed()));
         }
         self.0.world().get_resource::<Failure>().map_or(Ok(times), |it| Err(it.0.clone().into()))
     }
+}
+
+/// The percentage of a core that the process uses, and how often Ganglion's threads wake.
+fn idle(app: &mut App) -> Outcome<(f64, u64)> {
+    let totals = || -> Outcome<(Duration, u64)> {
+        let threads = threads()?;
+        let is_own = |name: &str| name.starts_with("ganglion") || name.starts_with("flash");
+        let own = threads.iter().filter(|thread| is_own(&thread.name));
+        Ok((threads.iter().map(|thread| thread.cpu).sum(), own.map(|it| it.sleeps).sum()))
+    };
+    // Schedules are built in their first frame, and the workers spin for a moment before they sleep.
+    (0..10).for_each(|_| frame(app));
+    let (before, start) = (totals()?, Instant::now());
+    (0..IDLE_FRAMES).for_each(|_| frame(app));
+    let (time, after) = (start.elapsed(), totals()?);
+    Ok((100.0 * after.0.saturating_sub(before.0).div_duration_f64(time), after.1 - before.1))
+}
+
+fn frame(app: &mut App) {
+    let start = Instant::now();
+    app.update();
+    thread::sleep(FRAME.saturating_sub(start.elapsed()));
 }
 
 /// This uses the blocking engine, since frames would round each time up to 17 ms.

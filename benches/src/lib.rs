@@ -80,6 +80,15 @@ pub fn resident() -> Outcome<Bytes> {
     Ok(Bytes(field(&fs::read_to_string("/proc/self/status")?, "VmRSS:")? << 10))
 }
 
+/// The part of [`resident`] that is not code or another file.
+///
+/// # Errors
+///
+/// If the system does not say.
+pub fn anonymous() -> Outcome<Bytes> {
+    Ok(Bytes(field(&fs::read_to_string("/proc/self/status")?, "RssAnon:")? << 10))
+}
+
 /// In mebibytes, for printing.
 pub fn mib(bytes: Bytes) -> String {
     format!("{:.1} MiB", bytes.0 as f64 / f64::from(1 << 20))

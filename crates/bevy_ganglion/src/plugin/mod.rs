@@ -11,8 +11,11 @@ mod saves;
 
 use std::sync::{Mutex, PoisonError};
 
-use bevy_app::{App, Plugin, PreUpdate};
-use bevy_ecs::prelude::*;
+use bevy_app::{App, First, MainScheduleOrder, Plugin};
+use bevy_ecs::{
+    prelude::*,
+    schedule::{ScheduleLabel, SingleThreadedExecutor},
+};
 
 use crate::EngineBuilder;
 pub use events::*;
@@ -37,7 +40,13 @@ pub struct GanglionPlugin {
     builder: Mutex<Option<EngineBuilder>>,
 }
 
-/// The plugin's systems, in [`PreUpdate`]. They trigger all of its events.
+/// The schedule of the plugin's systems, which runs in each frame straight after [`First`].
+///
+/// It is single-threaded, since waking a task pool would cost more than its systems do.
+#[derive(ScheduleLabel, Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GanglionUpdate;
+
+/// The plugin's systems, in [`GanglionUpdate`]. They trigger the events that an app observes.
 #[derive(SystemSet, Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GanglionSystems;
 
@@ -53,11 +62,13 @@ impl Plugin for GanglionPlugin {
         let builder = self.builder.lock().unwrap_or_else(PoisonError::into_inner).take();
         let Some(builder) = builder else { return };
         let systems = (ganglion::read_news, saves::finish_restores, replies::advance);
+        let systems = systems.chain().in_set(GanglionSystems).run_if(resource_exists::<Ganglion>);
+        if let Some(mut order) = app.world_mut().get_resource_mut::<MainScheduleOrder>() {
+            order.insert_after(First, GanglionUpdate);
+        }
         app.insert_resource(Ganglion::start(builder))
-            .add_systems(
-                PreUpdate,
-                systems.chain().in_set(GanglionSystems).run_if(resource_exists::<Ganglion>),
-            )
+            .add_systems(GanglionUpdate, systems)
+            .edit_schedule(GanglionUpdate, |it| _ = it.set_executor(SingleThreadedExecutor::new()))
             .add_observer(replies::on_prompt)
             .add_observer(replies::on_stop)
             .add_observer(replies::on_discard)
