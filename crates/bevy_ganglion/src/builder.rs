@@ -8,6 +8,7 @@ use std::{
 
 use ganglion_kernels::KvFormat;
 use ganglion_model::{Quant, Source};
+use ganglion_plan::Cores;
 use ganglion_runtime::Draft;
 
 use crate::{
@@ -72,7 +73,10 @@ impl EngineBuilder {
             quant: None,
             cache: None,
             budget: Budget::Auto,
-            settings: Settings { threads: cores(), ..Settings::default() },
+            settings: Settings {
+                threads: Cores::detect().default_threads(),
+                ..Settings::default()
+            },
             watcher: Watcher::default(),
         }
     }
@@ -96,7 +100,8 @@ impl EngineBuilder {
         self
     }
 
-    /// How many threads compute. The default, and the most, is one for each core available.
+    /// How many threads compute. The most is one for each core available, and the default leaves
+    /// out a phone's little cores.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = threads.clamp(1, cores());
         self

@@ -21,7 +21,7 @@ pub struct Resources {
     /// of what is free]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Budget>,
-    /// How many threads compute [default and most: one for each core]
+    /// How many threads compute [default: one for each core, except a phone's little ones]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
     /// How to store weights that arrive as floats: f32, f16, bf16, q8_0, q5_0, q4_0 or q4_k_m

@@ -96,6 +96,8 @@ impl<T> Answer<T> {
 }
 
 fn serve(builder: EngineBuilder, inbox: &Receiver<Job>, outbox: &Sender<News>) {
+    // The engine's threads are started from this one, and so give way to the app's too.
+    ganglion_plan::yield_to_host();
     let tell = |news| _ = outbox.try_send(news);
     let loaded = guarded(|| load(builder, outbox));
     let engine = || loaded.as_ref().map_err(Error::clone);
