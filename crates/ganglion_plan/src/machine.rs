@@ -25,12 +25,11 @@ impl MachineMemory {
         #[cfg(any(target_os = "linux", target_os = "android"))]
         let memory = linux::read(|path| std::fs::read_to_string(path).ok());
         #[cfg(not(any(target_os = "linux", target_os = "android")))]
-        let memory = {
-            let mut system = sysinfo::System::new();
+        let memory = sysinfo::System::new().ok().and_then(|mut system| {
             system.refresh_memory();
             let (total, free) = (Bytes(system.total_memory()), Bytes(system.available_memory()));
             (total > Bytes(0)).then_some(Self { total, free })
-        };
+        });
         #[cfg(target_os = "ios")]
         let memory = memory.map(ios::within_limit);
         memory.ok_or_else(|| io::Error::other("the system does not say how much memory it has"))
