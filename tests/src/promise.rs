@@ -3,7 +3,7 @@
 #![expect(clippy::print_stderr, reason = "a test says what it skipped")]
 
 use ganglion_flash::Backend;
-use ganglion_runtime::{Executor, Retention};
+use ganglion_runtime::Executor;
 
 use crate::{Model, score};
 
@@ -20,6 +20,19 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
     assert_eq!(expected.len(), tokens.len() * model.pack.manifest().architecture.vocab);
 
     let executors = [Executor::Pool, Executor::SingleThreaded, Executor::MultiThreaded];
+    let policies = [
+        "default",
+        "lru",
+        "no-prefetch",
+        "layer-lru",
+        "default",
+        "frequency",
+        "blocking",
+        "s3-fifo",
+        "default",
+        "static",
+        "matrix-overlap",
+    ];
     let (mut case, mut overtaken) = (0, 0);
     for backend in [Backend::Auto, Backend::Threads] {
         for (budget, share) in [0.0, 0.2, 0.6, 1.0].into_iter().enumerate() {
@@ -28,8 +41,7 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
                 workload.threads = 1 + case % 4;
                 let mut config = model.config(&workload, share);
                 config.executor = executors[(budget + chunking) % 3];
-                config.retention = if case % 5 == 0 { Retention::Lru } else { Retention::NextUse };
-                (config.max_rows, config.prefetch) = (max_rows, case % 7 != 0);
+                (config.max_rows, config.policy) = (max_rows, policies[case % 11].parse().unwrap());
                 (config.flash.backend, config.flash.shuffle) =
                     (backend, (case % 2 == 0).then_some(case as u64));
                 let name = format!("share {share}, {config:?}");

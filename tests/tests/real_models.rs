@@ -4,7 +4,7 @@ use std::{env, fs, path::Path};
 
 use ganglion_model::Quant;
 use ganglion_plan::Bytes;
-use ganglion_runtime::{Config, Retention, Task, Usage};
+use ganglion_runtime::{Config, Task, Usage};
 use ganglion_tests::{Model, assert_scheduling_changes_no_bit, asset, greedy, run};
 use ganglion_text::{Chat, Message};
 use ganglion_trace::Recorder;
@@ -106,11 +106,15 @@ fn granite_has_the_same_logits_under_every_schedule() {
 
 #[test]
 #[ignore = "downloads a model"]
-fn granite_reads_less_by_default_than_with_lru() {
-    let [lru, default] = [Retention::Lru, Retention::NextUse]
-        .map(|policy| answer(96, |config| config.retention = policy).decode);
-    println!("hit rates: {:.3} with LRU, {:.3} by default", lru.hit_rate(), default.hit_rate());
-    assert!(default.flash_bytes < lru.flash_bytes * 9 / 10);
+fn granite_reads_less_by_default_than_with_decayed_frequency() {
+    let [frequency, default] = ["frequency", "default"]
+        .map(|policy| answer(96, |config| config.policy = policy.parse().unwrap()).decode);
+    println!(
+        "hit rates: {:.3} by frequency, {:.3} by default",
+        frequency.hit_rate(),
+        default.hit_rate()
+    );
+    assert!(default.flash_bytes < frequency.flash_bytes);
     assert!(default.useful_prefetches > default.prefetches * 3 / 4, "{default:?}");
 }
 

@@ -2,7 +2,7 @@
 
 use ganglion_flash::Backend;
 use ganglion_kernels::Kernels;
-use ganglion_runtime::{Config, Retention};
+use ganglion_runtime::{Config, Policy};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -45,12 +45,15 @@ impl Tuning {
         if let Some(io) = choose("I/O back end", &self.io, &backends)? {
             (config.flash.backend, config.flash.direct) = io;
         }
-        let policies = [("next-use", Retention::NextUse), ("lru", Retention::Lru)];
-        if let Some(retention) = choose("retention policy", &self.retention, &policies)? {
-            config.retention = retention;
+        let policies = [("next-use", "forecast"), ("lru", "lru")];
+        let retention = choose("retention policy", &self.retention, &policies)?;
+        for name in retention.into_iter().chain(self.no_prefetch.then_some("no-prefetch")) {
+            let policy = name
+                .parse::<Policy>()
+                .map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))?;
+            config.policy = config.policy.clone().and(policy);
         }
         config.kernels = self.kernels()?;
-        config.prefetch &= !self.no_prefetch;
         config.max_rows = self.max_rows.unwrap_or(config.max_rows);
         Ok(())
     }

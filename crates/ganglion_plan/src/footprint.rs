@@ -29,7 +29,7 @@ pub struct Footprint {
     pub kv_page: usize,
     /// The clusters, by size.
     pub classes: Vec<SlotClass>,
-    /// Whether the pack starts off a block boundary in its file, so that reads span a block more.
+    /// Whether some part of the pack starts off a block boundary, so that reads span a block more.
     skewed: bool,
 }
 
@@ -41,7 +41,7 @@ impl Footprint {
 
     /// The footprint of an open pack.
     pub fn of_pack(pack: &Pack, kv: KvFormat) -> Self {
-        Self::new(pack.manifest(), kv, !pack.offset().is_multiple_of(ALIGN as u64))
+        Self::new(pack.manifest(), kv, pack.is_skewed())
     }
 
     fn new(Manifest { architecture, layout, .. }: &Manifest, kv: KvFormat, skewed: bool) -> Self {
@@ -94,17 +94,6 @@ impl Footprint {
     /// The KV cache for this many positions.
     pub fn kv_cache(&self, positions: usize) -> usize {
         positions.div_ceil(PAGE_POSITIONS).saturating_mul(self.kv_page)
-    }
-
-    /// How many slots each class gets of a `cache` of this size: one, and an equal share of
-    /// its other clusters.
-    pub fn slots(&self, cache: usize) -> impl Iterator<Item = usize> {
-        let wanted = self.whole_cache() - self.least_cache();
-        let granted = cache.saturating_sub(self.least_cache()).min(wanted);
-        self.classes.iter().map(move |class| {
-            let others = (class.clusters - 1) as u128;
-            1 + (others * granted as u128 / wanted.max(1) as u128) as usize
-        })
     }
 }
 

@@ -13,9 +13,10 @@ use ganglion_kernels::Kernels;
 use ganglion_plan::Plan;
 use ganglion_trace::Recorder;
 
-use crate::{Executor, Retention};
+use crate::{Executor, Policy, Record};
 
-/// How a [`Runtime`](crate::Runtime) runs. Nothing here but the plan's KV format changes a result.
+/// How a [`Runtime`](crate::Runtime) runs. Nothing here but the plan's KV format, or a replaced predictor,
+/// changes a result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -27,10 +28,10 @@ pub struct Config {
     pub executor: Executor,
     /// How flash is read.
     pub flash: Options,
-    /// Which clusters are kept.
-    pub retention: Retention,
-    /// Whether clusters are read ahead of their layer.
-    pub prefetch: bool,
+    /// What is kept, and what is read when.
+    pub policy: Policy,
+    /// Where the clusters that each token needs are written down.
+    pub record: Option<Record>,
     /// The most tokens in one step.
     pub max_rows: usize,
     /// Where spans go.
@@ -49,8 +50,8 @@ impl Config {
             kernels: Kernels::detect(),
             executor: Executor::default(),
             flash: Options::default(),
-            retention: Retention::default(),
-            prefetch: true,
+            policy: Policy::default(),
+            record: None,
             max_rows: 1024,
             recorder: Recorder::off(),
             interrupt: Interrupt::default(),

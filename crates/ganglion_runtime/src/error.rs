@@ -1,8 +1,10 @@
 //! What can go wrong in loading a model and in running a request.
 
-use std::{io, sync::Arc};
+use std::{any::Any, io, sync::Arc};
 
+use ganglion_plan::Bytes;
 use ganglion_text::SamplingError;
+use ganglion_trace::recording::RecordingError;
 use thiserror::Error;
 
 /// Why a model could not be loaded, or a request could not go on.
@@ -71,9 +73,38 @@ pub enum Error {
     /// The schedule has a cycle, or systems whose order is ambiguous.
     #[error("the engine's schedule is invalid: {0}")]
     Schedule(String),
+    /// A system that was put in place of one of the engine's did something that cannot be made good.
+    #[error("a policy failed: {0}")]
+    Policy(String),
+    /// A policy that looks at the future was given to a live engine.
+    #[error("the policy {0} needs to know the future: record a run, and replay that")]
+    OfflinePolicy(String),
+    /// A recording could not be written.
+    #[error(transparent)]
+    Recording(Arc<RecordingError>),
+    /// A replay's cache cannot hold a cluster of each size.
+    #[error("a cache of {bytes} is too small: this model's clusters need at least {least}")]
+    CacheTooSmall {
+        /// The size that was asked for.
+        bytes: Bytes,
+        /// The least that would do.
+        least: Bytes,
+    },
+    /// A replay was given no size for its cache, and the recording has none.
+    #[error("the recording does not say how large its cache was: give a size")]
+    NoCacheSize,
 }
 
 impl Error {
+    pub(crate) fn recording(cause: RecordingError) -> Self {
+        Self::Recording(Arc::new(cause))
+    }
+
+    pub(crate) fn of_panic(payload: &(dyn Any + Send)) -> Self {
+        let formatted = payload.downcast_ref::<String>().map(String::as_str);
+        Self::Policy(formatted.or(payload.downcast_ref().copied()).unwrap_or("a panic").into())
+    }
+
     pub(crate) fn memory(cause: io::Error) -> Self {
         Self::Memory(Arc::new(cause))
     }

@@ -3,15 +3,18 @@
 //! Weights stay on flash in neuron clusters, and come into a cache as tokens need them. Clusters,
 //! cache segments, reads and compute queues are entities, and the stages of a token are systems.
 //! The graph is in `schedule.rs`, with a module for each stage under `token` and `layer`. The state
-//! is in `world`, and the choices that only affect speed are in `policy`.
+//! is in `world`, the cache's books are in `cache`, and the choices that only affect speed are in
+//! `policy`. `replay` runs those last two without a model.
 //!
 //! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
 
+mod cache;
 mod config;
 mod error;
 mod executor;
 mod layer;
 mod policy;
+mod replay;
 mod request;
 mod runtime;
 mod saved_kv;
@@ -20,10 +23,12 @@ mod submit;
 mod token;
 mod world;
 
+pub use cache::{Heat, NeuronCluster, Placement};
 pub use config::{Config, Interrupt, LoadWatcher};
 pub use error::Error;
 pub use executor::Executor;
-pub use policy::Retention;
+pub use policy::{Guesses, Misses, Pass, Policy, PolicyApp, Prediction, Stage, UnknownPolicy};
+pub use replay::{Record, Replayed, replay};
 pub use request::{
     Cancel, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task, Update,
     Usage,

@@ -235,15 +235,23 @@ impl Counters {
     }
 
     pub(crate) fn since(self, earlier: Self) -> Self {
+        self.zip(earlier, |own, earlier| own - earlier)
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        self.zip(other, |own, other| own + other)
+    }
+
+    fn zip(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
         Self {
-            lookups: self.lookups - earlier.lookups,
-            hits: self.hits - earlier.hits,
-            evictions: self.evictions - earlier.evictions,
-            prefetches: self.prefetches - earlier.prefetches,
-            useful_prefetches: self.useful_prefetches - earlier.useful_prefetches,
-            overtaken_reads: self.overtaken_reads - earlier.overtaken_reads,
-            flash_bytes: self.flash_bytes - earlier.flash_bytes,
-            weight_bytes: self.weight_bytes - earlier.weight_bytes,
+            lookups: join(self.lookups, other.lookups),
+            hits: join(self.hits, other.hits),
+            evictions: join(self.evictions, other.evictions),
+            prefetches: join(self.prefetches, other.prefetches),
+            useful_prefetches: join(self.useful_prefetches, other.useful_prefetches),
+            overtaken_reads: join(self.overtaken_reads, other.overtaken_reads),
+            flash_bytes: join(self.flash_bytes, other.flash_bytes),
+            weight_bytes: join(self.weight_bytes, other.weight_bytes),
         }
     }
 }

@@ -8,16 +8,18 @@ use std::{
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 use ganglion_model::Pack;
-use ganglion_plan::Plan;
+use ganglion_plan::{Cores, Plan};
 use ganglion_text::TextModel;
 
 use crate::{
-    Config, Error, Request, Token,
-    policy::LookAheadPlugin,
+    Config, Error, Layer, Request, Token,
+    executor::{build, diagram, prepare},
+    policy::Stages,
+    replay::{Tape, record_plugin},
     saved_kv::fingerprint,
-    schedule::SchedulePlugin,
+    schedule::{SchedulePlugin, model_plugin},
     submit::spawn_request,
-    world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, hold_table, load},
+    world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, Tracer, hold_table, load},
 };
 
 /// A loaded model, in a world of its own.
@@ -45,19 +47,29 @@ impl Runtime {
         pack: &Pack,
         draft: Option<&Pack>,
         text: Arc<TextModel>,
-        config: Config,
+        mut config: Config,
     ) -> Result<Self, Error> {
+        if config.policy.is_offline {
+            return Err(Error::OfflinePolicy(config.policy.name().into()));
+        }
+        let placement = Cores::detect().place(config.plan.threads);
+        config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
         let mut app = App::empty();
-        app.insert_resource(Compute::new(&config))
-            .add_plugins((SchedulePlugin(config.executor), config.retention));
-        if config.prefetch {
-            app.add_plugins(LookAheadPlugin);
+        app.add_plugins(SchedulePlugin(config.executor))
+            .insert_resource(Compute::new(&config, &placement))
+            .insert_resource(Tracer(config.recorder.clone()));
+        config.policy.build(&mut app);
+        model_plugin(&mut app);
+        if config.record.is_some() {
+            record_plugin(&mut app);
         }
         let world = app.world_mut();
+        world.schedule_scope(Token, |world, schedule| build(schedule, world))?;
         let mut notices = Vec::new();
         let model = load(world, pack, &config, false, &mut notices)?;
         let draft = draft.map(|pack| load(world, pack, &config, true, &mut notices)).transpose()?;
-        let fingerprint = fingerprint(pack.manifest(), config.plan.kv);
+        let predictor = world.resource::<Stages>().predictor;
+        let fingerprint = fingerprint(pack.manifest(), config.plan.kv, predictor);
         world.insert_resource(Batch::new(model));
         world.insert_resource(Settings {
             plan: config.plan,
@@ -133,6 +145,15 @@ impl Runtime {
         (throttle.interval, throttle.due) = (interval, None);
     }
 
+    /// Ends the recording, if one is being made, and puts its file in place.
+    ///
+    /// # Errors
+    ///
+    /// If any of it could not be written.
+    pub fn finish_recording(&mut self) -> Result<(), Error> {
+        self.app.world_mut().remove_resource::<Tape>().map_or(Ok(()), Tape::finish)
+    }
+
     /// Takes a step that computes nothing, to bring memory in line with the plan.
     pub(crate) fn tidy(&mut self) {
         self.throttle().tidying = true;
@@ -142,6 +163,16 @@ impl Runtime {
 
     fn throttle(&mut self) -> Mut<'_, Throttle> {
         self.app.world_mut().resource_mut()
+    }
+
+    /// The [`Layer`] schedule as a Mermaid flowchart, unless it is not one that the engine's own
+    /// executor runs.
+    pub fn layer_diagram(&mut self) -> Option<String> {
+        self.app.world_mut().schedule_scope(Layer, |world, schedule| {
+            let pool = Arc::clone(&world.resource::<Compute>().pool);
+            prepare(schedule, world, &pool).ok()?;
+            diagram(schedule, world)
+        })
     }
 
     /// The slower ways of reading that had to be taken, as lines for the user.

@@ -159,8 +159,13 @@ fn len_bytes(heads: &[HeadPage], tokens: usize) -> u64 {
 }
 
 /// FNV-1a, over all that decides a KV cache's bytes. The weights count through their checksums.
-pub(crate) fn fingerprint(Manifest { architecture, layout, .. }: &Manifest, kv: KvFormat) -> u64 {
-    let described = format!("{REVISION} {kv:?} {architecture:?}").into_bytes();
+pub(crate) fn fingerprint(
+    Manifest { architecture, layout, .. }: &Manifest,
+    kv: KvFormat,
+    predictor: Option<&str>,
+) -> u64 {
+    let predictor = predictor.unwrap_or_default();
+    let described = format!("{REVISION} {kv:?} {architecture:?}{predictor}").into_bytes();
     let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_ne_bytes());
     described.into_iter().chain(checksums).fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)

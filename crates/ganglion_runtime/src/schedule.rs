@@ -3,21 +3,30 @@
 //! ```text
 //! Token:  Admit ─► Draft ─► Batch ─► Reserve ─► Embed ─► Layers ─► Logits ─► Sample
 //!
-//!                                         ┌─► Fetch ─► Prefetch ────┐
-//! Layer:  Attention ─► Predict ─► Lookup ─┼─► SparseCompute: hits ──┴─► arrivals ─┬─► Merge ─► Retain
-//!                                         └─► DenseCompute ───────────────────────┘
+//!                                                                ┌─► Fetch ─► Prefetch ───┐
+//! Layer:  Attention ─► Predict ─► Lookup ─► Retain ─► Dispatch ──┼─► SparseCompute: hits ─┴─► arrivals ─┬─► Merge
+//!                                                                └─► DenseCompute ──────────────────────┘
 //! ```
 //!
 //! No system waits for one that is not before it, so any executor can run them. While the whole
-//! model is in memory, `Fetch`, `Prefetch`, `SparseCompute` and `Retain` are skipped.
+//! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch` and `SparseCompute` are skipped.
+
+use std::panic;
 
 use bevy_app::{App, Plugin};
 use bevy_ecs::{
+    error::{ErrorContext, FallbackErrorHandler},
     prelude::*,
     schedule::{LogLevel, ScheduleBuildSettings, ScheduleLabel, SingleThreadedExecutor},
 };
 
-use crate::{Executor, executor::WhileStreaming, layer, token, world};
+use crate::{
+    Executor, Prediction, Stage,
+    executor::WhileStreaming,
+    layer,
+    policy::{Overlap, Stages},
+    token, world,
+};
 
 /// Advances every live sequence by one step: a chunk of its prompt, or its next token.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, ScheduleLabel)]
@@ -57,23 +66,25 @@ pub enum LayerSet {
     Attention,
     /// Says which clusters each row needs. This is part of the model.
     Predict,
-    /// Queues the clusters that are cached, and lists those that are not.
+    /// Finds out which of them are cached.
     Lookup,
+    /// A policy scores clusters, and each miss is given the slot of a cold one.
+    Retain,
+    /// Hands the hits to the queues.
+    Dispatch,
     /// Starts reading the missing clusters, and waits for none.
     Fetch,
-    /// A policy guesses which clusters later layers will need, and their reads are started.
+    /// A policy guesses which clusters later layers will need, and they are given slots.
     Prefetch,
-    /// Computes the hot segment's clusters.
+    /// Computes the hits on the dense queue.
     DenseCompute,
-    /// Computes the other clusters: those in the stream segment, then each as it arrives.
+    /// Computes the hits on the sparse queue, and then each miss as it arrives.
     SparseCompute,
     /// Adds the clusters' outputs to the residual stream.
     Merge,
-    /// A policy scores clusters, and the hottest are moved to the hot segment.
-    Retain,
 }
 
-/// Sets up both schedules, with every system that is not a policy.
+/// Sets up both schedules with their sets, and the systems that need no weights.
 pub(crate) struct SchedulePlugin(pub Executor);
 
 impl Plugin for SchedulePlugin {
@@ -85,33 +96,26 @@ impl Plugin for SchedulePlugin {
         layer.set_build_settings(strict);
         self.0.install(&mut layer, app.world_mut());
         app.add_schedule(token).add_schedule(layer).add_plugins(world::resources);
-        app.init_resource::<token::batch::Candidates>();
+        app.insert_resource(FallbackErrorHandler(stop));
     }
+}
+
+/// A system that fails may have left the world in any state, so nothing more is run in it. This
+/// unwinds without the panic hook, which would print.
+fn stop(mut error: BevyError, context: ErrorContext) {
+    if let Some(payload) = error.take_payload() {
+        panic::resume_unwind(payload);
+    }
+    let error = error.to_string();
+    let cause = error.lines().next().unwrap_or_default();
+    panic::resume_unwind(Box::new(format!("`{}` failed: {cause}", context.name())));
 }
 
 fn token_schedule() -> Schedule {
     use TokenSet::*;
-    use token::*;
 
     let mut schedule = Schedule::new(Token);
     schedule.configure_sets((Admit, Draft, Batch, Reserve, Embed, Layers, Logits, Sample).chain());
-    schedule.configure_sets((Embed, Layers, Logits).distributive_run_if(batch::is_viable));
-    schedule.add_systems((
-        (admit::end_requests, admit::admit, reuse::share_prefixes, reuse::drop_stale)
-            .chain()
-            .in_set(Admit),
-        draft::open_drafts.in_set(Draft),
-        (batch::choose_sequences, batch::choose_rows, make_room::make_room).chain().in_set(Batch),
-        (reserve::size_activations, reserve::resize_cache, reserve::allocate)
-            .chain()
-            .in_set(Reserve),
-        (embed::embed, embed::find_rotations).chain().in_set(Embed),
-        layers::run_layers.in_set(Layers),
-        logits::score_vocabulary.in_set(Logits),
-        (sample::settle, sample::send_logits, draft::extend_drafts, sample::sample)
-            .chain()
-            .in_set(Sample),
-    ));
     schedule
 }
 
@@ -121,22 +125,82 @@ fn layer_schedule() -> Schedule {
 
     let mut schedule = Schedule::new(Layer);
     schedule.configure_sets((
-        (Attention, Predict, Lookup, (Fetch, Prefetch).chain(), Merge, Retain).chain(),
-        (DenseCompute, SparseCompute).after(Lookup).before(Merge),
-        (Fetch, Prefetch, SparseCompute, Retain).in_set(WhileStreaming),
+        (Attention, Predict, Lookup, Retain, Dispatch, Fetch, Prefetch, Merge).chain(),
+        (DenseCompute, SparseCompute).after(Dispatch).before(Merge),
+        (Retain, Fetch, Prefetch).in_set(WhileStreaming),
+        Stage::Predict.in_set(Predict),
+        (Stage::Retention, Stage::ReadOrder).chain().in_set(Retain),
+        Stage::Placement.in_set(Dispatch).in_set(WhileStreaming),
+        Stage::Prefetch.in_set(Prefetch),
     ));
     schedule.add_systems((
-        (attention::project, attention::attend, attention::add_output).chain().in_set(Attention),
-        predict::route.in_set(Predict),
-        lookup::look_up.in_set(Lookup),
-        fetch::fetch.in_set(Fetch),
-        prefetch::prefetch.in_set(Prefetch),
-        dense_compute::compute_hot.in_set(DenseCompute),
-        (sparse_compute::compute_hits, sparse_compute::compute_arrivals.after(Prefetch))
-            .chain()
-            .in_set(SparseCompute),
-        merge::merge.in_set(Merge),
-        retain::retain.in_set(Retain),
+        lookup::look_up.in_set(Lookup).in_set(WhileStreaming),
+        retain::retain.in_set(Retain).after(Stage::Retention).after(Stage::ReadOrder),
+        prefetch::prefetch.in_set(Prefetch).after(Stage::Prefetch),
     ));
     schedule
+}
+
+/// Adds the systems that run a model, as the policies' [`Stages`] have them.
+pub(crate) fn model_plugin(app: &mut App) {
+    app.init_resource::<token::batch::Candidates>();
+    add_token_systems(app);
+    add_layer_systems(app);
+    Stages::install(app, |_| true);
+}
+
+fn add_token_systems(app: &mut App) {
+    use TokenSet::*;
+    use token::*;
+
+    app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable));
+    let systems = (
+        (admit::end_requests, admit::admit, reuse::share_prefixes, reuse::drop_stale)
+            .chain()
+            .in_set(Admit),
+        draft::open_drafts.in_set(Draft),
+        (batch::choose_sequences, batch::choose_rows, make_room::make_room).chain().in_set(Batch),
+        (reserve::resize_cache, reserve::release_slots, reserve::allocate).chain().in_set(Reserve),
+        (embed::embed, embed::find_rotations).chain().in_set(Embed),
+        layers::run_layers.in_set(Layers),
+        logits::score_vocabulary.in_set(Logits),
+        (sample::settle, sample::send_logits, draft::extend_drafts, sample::sample)
+            .chain()
+            .in_set(Sample),
+    );
+    app.add_systems(Token, systems);
+}
+
+fn add_layer_systems(app: &mut App) {
+    use LayerSet::*;
+    use layer::*;
+    use sparse_compute::{compute_arrivals, compute_hits};
+
+    let systems = (
+        (attention::project, attention::attend, attention::add_output).chain().in_set(Attention),
+        predict::route.in_set(Predict).before(Stage::Predict),
+        dispatch::dispatch.in_set(Dispatch).after(Stage::Placement),
+        fetch::fetch.in_set(Fetch),
+        dense_compute::compute_hot.in_set(DenseCompute),
+        (compute_hits, compute_arrivals.after(Prefetch))
+            .chain()
+            .in_set(SparseCompute)
+            .in_set(WhileStreaming),
+        merge::merge.in_set(Merge),
+    );
+    app.add_systems(Layer, systems);
+
+    let &Stages { predictor, overlap, .. } = app.world().resource();
+    if predictor.is_some() {
+        app.insert_resource(Prediction(Vec::new()))
+            .add_systems(Layer, predict::adopt_prediction.in_set(Predict).after(Stage::Predict));
+    }
+    let wait = fetch::wait_for_reads.in_set(WhileStreaming).after(Prefetch);
+    match overlap {
+        Overlap::Cluster => app,
+        Overlap::Matrix => app.add_systems(Layer, wait.after(DenseCompute).before(SparseCompute)),
+        Overlap::Blocking => {
+            app.add_systems(Layer, wait.before(DenseCompute).before(SparseCompute))
+        }
+    };
 }

@@ -3,6 +3,7 @@
 //! Bevy's multi-threaded executor parks its threads between systems, which costs more than a small
 //! model's whole layer. The default here keeps a private pool of workers close at hand instead.
 
+mod diagram;
 mod graph;
 mod parallel;
 mod pool;
@@ -16,6 +17,7 @@ use bevy_ecs::{
     prelude::*,
     schedule::{MultiThreadedExecutor, SingleThreadedExecutor},
 };
+pub(crate) use diagram::diagram;
 pub(crate) use pool::Pool;
 pub(crate) use wait::{Patience, spin_lock};
 
@@ -87,7 +89,8 @@ pub(crate) fn prepare(
     Ok(())
 }
 
-fn build(schedule: &mut Schedule, world: &mut World) -> Result<(), Error> {
+/// Builds `schedule`, with an error where running it would panic.
+pub(crate) fn build(schedule: &mut Schedule, world: &mut World) -> Result<(), Error> {
     let built = schedule.initialize(world);
     built.map(drop).map_err(|error| Error::Schedule(error.to_string(schedule.graph(), world)))
 }

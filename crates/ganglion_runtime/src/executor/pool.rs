@@ -135,6 +135,7 @@ pub(crate) struct Pool {
 
 impl Pool {
     /// A pool that makes `threads` in all, the caller included.
+    #[cfg(test)]
     pub fn new(threads: usize) -> Self {
         Self::placed(&Placement::anywhere(threads))
     }
@@ -182,10 +183,6 @@ impl Pool {
     }
 
     /// What to divide the work that is left by to get the next tile, where tiles can be of any size.
-    #[cfg_attr(
-        not(test),
-        expect(dead_code, reason = "matrix products have a divisor of their own")
-    )]
     pub fn tile_divisor(&self) -> usize {
         self.tile_divisor
     }
@@ -243,6 +240,11 @@ impl Pool {
             work(first);
             while job(&board.offers) {}
         });
+    }
+
+    /// Whether another thread may have tiles to share.
+    pub fn has_tiles(&self) -> bool {
+        self.shared.tiles.iter().any(|board| board.offers.load(Relaxed) != 0)
     }
 
     /// Does one tile of another thread's, and says whether there was one.

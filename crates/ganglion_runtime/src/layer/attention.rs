@@ -4,7 +4,9 @@ use bevy_ecs::prelude::*;
 use ganglion_kernels::{Attention, PAGE_POSITIONS};
 use ganglion_plan::head_page;
 
-use crate::world::{BAND_ROWS, Compute, Heads, KvCache, Linear, Normed, Residual, Settings, Step};
+use crate::world::{
+    BAND_ROWS, Compute, Heads, KvCache, Linear, Normed, Residual, Settings, Step, layer_span,
+};
 
 /// Normalises the rows, and projects them to rotated queries, rotated keys and values.
 pub(crate) fn project(
@@ -15,7 +17,7 @@ pub(crate) fn project(
     mut normed: ResMut<Normed>,
     heads: ResMut<Heads>,
 ) -> Result {
-    let _span = compute.recorder.span("project", step.args());
+    let _span = layer_span!(compute, "project", step);
     let (architecture, layer, rows) =
         (&step.model()?.architecture, step.layer()?, step.batch.rows());
     let (hidden, attention) = (architecture.hidden, layer.attention());
@@ -67,7 +69,7 @@ pub(crate) fn attend(
     heads: ResMut<Heads>,
     mut caches: Query<&mut KvCache>,
 ) -> Result {
-    let _span = compute.recorder.span("attend", step.args());
+    let _span = layer_span!(compute, "attend", step);
     let (layer, rows) = (step.layer()?, step.batch.rows());
     let (spec, layout) = (layer.attention(), head_page(layer.attention(), settings.plan.kv));
     let (dim, group) = (spec.head_dim, spec.heads / spec.kv_heads);
@@ -127,7 +129,7 @@ pub(crate) fn add_output(
     mut residual: ResMut<Residual>,
     mut normed: ResMut<Normed>,
 ) -> Result {
-    let _span = compute.recorder.span("output", step.args());
+    let _span = layer_span!(compute, "output", step);
     let (architecture, layer, rows) =
         (&step.model()?.architecture, step.layer()?, step.batch.rows());
     let (hidden, wide) = (architecture.hidden, layer.output.weight.cols);

@@ -1,4 +1,4 @@
-//! Dense compute: the hot segment's clusters, which need nothing from flash.
+//! Dense compute: the hits, which need nothing from flash.
 
 use bevy_ecs::prelude::*;
 
@@ -8,5 +8,5 @@ pub(crate) fn compute_hot(
     ffn: FeedForward,
     mut queue: Single<&mut XpuQueue, With<Dense>>,
 ) -> Result {
-    ffn.drain(&mut queue, "dense compute")
+    ffn.drain(&mut queue, "dense")
 }

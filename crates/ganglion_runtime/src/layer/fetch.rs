@@ -1,14 +1,28 @@
 //! Fetch: starting the reads that this layer cannot do without.
 
 use bevy_ecs::prelude::*;
+use ganglion_trace::{span, stall};
 
-use crate::world::{Awaited, Compute, Guesses, Reader};
+use crate::world::{Compute, Reader, Weights};
 
-/// Submits as many of the awaited clusters as there are slots for, in the order of the pack.
-pub(crate) fn fetch(awaited: Res<Awaited>, compute: Res<Compute>, mut reader: Reader) -> Result {
-    if awaited.0.is_empty() {
+/// Submits as many reads as there are slots for, and waits for none.
+pub(crate) fn fetch(compute: Res<Compute>, mut reader: Reader) -> Result {
+    if reader.backlog().len() == 0 {
         return Ok(());
     }
-    let _span = compute.recorder.span("fetch", [("clusters", awaited.0.len())]);
-    reader.fetch(&awaited.0, &mut Guesses::default()).map(drop)
+    let _span = span!(compute.recorder, "fetch", clusters = reader.backlog().len());
+    reader.start().map(drop)
+}
+
+/// Waits for this layer's reads, as far as there are slots for them. Only the baselines do.
+pub(crate) fn wait_for_reads(compute: Res<Compute>, mut reader: Reader) -> Result {
+    let is_reading = |reader: &Reader| {
+        let mut awaited = reader.weights.iter_many(&reader.awaited.clusters).flatten();
+        awaited.any(|(weights, _)| matches!(weights, Weights::Reading(_)))
+    };
+    while is_reading(&reader) {
+        let _stall = stall!(compute.recorder, "demand read");
+        reader.wait()?;
+    }
+    Ok(())
 }

@@ -1,43 +1,28 @@
-//! Lookup: sorting the needed clusters by where they are.
+//! Lookup: which of the needed clusters the cache has.
 
 use bevy_ecs::prelude::*;
+use ganglion_trace::ClusterUse;
 
-use crate::Counters;
-use crate::world::{
-    Awaited, Dense, NeuronCluster, Residency, Routes, Sparse, Standing, Step, XpuQueue,
+use crate::{
+    Misses,
+    cache::{Cache, Place},
+    world::{Needs, Tracer},
 };
 
-/// Puts hot clusters on the dense queue and streamed ones on the sparse queue, and awaits the rest.
 pub(crate) fn look_up(
-    step: Step,
-    routes: Res<Routes>,
-    mut clusters: Query<(&NeuronCluster, &mut Residency)>,
-    mut counters: Query<&mut Counters>,
-    mut dense: Single<&mut XpuQueue, With<Dense>>,
-    mut sparse: Single<&mut XpuQueue, (With<Sparse>, Without<Dense>)>,
-    mut awaited: ResMut<Awaited>,
+    needs: Needs,
+    tracer: Res<Tracer>,
+    mut cache: Cache,
+    mut misses: ResMut<Misses>,
 ) -> Result {
-    awaited.0.clear();
-    let counters = &mut *counters.get_mut(step.batch.model)?;
-    for (expert, members) in step.layer()?.experts.iter().enumerate() {
-        for &cluster in members.iter().filter(|_| !routes.of(expert).is_empty()) {
-            let (&NeuronCluster { shape, .. }, mut residency) = clusters.get_mut(cluster)?;
-            let guessed =
-                residency.standing_mut().is_some_and(|standing| *standing == Standing::Ahead);
-            let hit = residency.slot().is_some() && !guessed;
-            match &*residency {
-                Residency::Hot(slot) => dense.push(shape, slot),
-                Residency::Streamed(slot, _) if hit => sparse.push(shape, slot),
-                _ => awaited.0.push(cluster),
-            }
-            if let Some(standing) = residency.standing_mut() {
-                *standing = if hit { Standing::Used } else { Standing::Awaited };
-            }
-            counters.lookups += 1;
-            counters.hits += u64::from(hit);
-            counters.useful_prefetches += u64::from(guessed);
-            counters.weight_bytes += shape.extent.len;
-        }
-    }
-    Ok(())
+    misses.0.clear();
+    cache.look_up(needs.layer(), needs.clusters(), |entity, cluster, place| {
+        let usage = match place {
+            Place::Flash => ClusterUse::Miss,
+            Place::Ahead => ClusterUse::Prefetched,
+            Place::Hot | Place::Used => ClusterUse::Hit,
+        };
+        tracer.0.cluster_use(cluster.layer(), cluster.index, usage);
+        misses.0.extend((place == Place::Flash).then_some(entity));
+    })
 }

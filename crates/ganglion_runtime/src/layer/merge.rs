@@ -2,16 +2,29 @@
 
 use bevy_ecs::prelude::*;
 
-use crate::world::{BAND_ROWS, Compute, Residual, Step, Sums};
+use crate::{
+    Error,
+    world::{Awaited, BAND_ROWS, Compute, Fault, Residual, Step, Sums, XpuQueue, layer_span},
+};
 
-/// Adds the sum of the clusters' outputs to the residual stream.
+/// Adds the sum of the clusters' outputs to the residual stream. A sum that lacks any of them, as
+/// it could once systems have been removed or skipped, fails the step.
 pub(crate) fn merge(
     step: Step,
     compute: Res<Compute>,
+    fault: Res<Fault>,
+    mut queues: Query<&mut XpuQueue>,
+    mut awaited: ResMut<Awaited>,
     sums: ResMut<Sums>,
     mut residual: ResMut<Residual>,
 ) -> Result {
-    let _span = compute.recorder.span("merge", step.args());
+    let _span = layer_span!(compute, "merge", step);
+    let mut whole =
+        std::mem::take(&mut awaited.dispatched) & (awaited.clusters.drain(..).len() == 0);
+    queues.iter_mut().for_each(|mut queue| whole &= queue.clear() == 0);
+    if !whole {
+        fault.raise(Error::Policy("some of a layer's clusters were never computed".into()));
+    }
     let (architecture, sums) = (&step.model()?.architecture, &*sums);
     let bands = residual
         .0

@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod dense_compute;
+pub(crate) mod dispatch;
 pub(crate) mod fetch;
 pub(crate) mod lookup;
 pub(crate) mod merge;

@@ -2,20 +2,22 @@
 
 use bevy_ecs::prelude::*;
 
-use crate::world::{Choice, Compute, LayerId, Normed, Routes, Step, choose_experts};
+use crate::{
+    Error, Prediction,
+    world::{Choice, Compute, Fault, Normed, Routes, Step, choose_experts, layer_span},
+};
 
 /// Sends each row to the experts that the router chooses or, in a dense layer, to the only one.
 pub(crate) fn route(
     step: Step,
     compute: Res<Compute>,
     normed: Res<Normed>,
-    mut routes: ResMut<Routes>,
-    mut choices: Local<Vec<Choice>>,
+    routes: ResMut<Routes>,
 ) -> Result {
-    let _span = compute.recorder.span("predict", step.args());
-    let (layer, rows) = (step.layer()?, step.batch.rows());
-    let experts = layer.experts.len();
-    choices.clear();
+    let _span = layer_span!(compute, "predict", step);
+    let (layer, rows, routes) = (step.layer()?, step.batch.rows(), routes.into_inner());
+    let (experts, live) = (layer.spec.ffn.experts(), step.live_rows(step.layer_id())?);
+    routes.choices.clear();
     if let (Some(routing), Some(router)) = (layer.spec.ffn.routing, layer.router) {
         compute.multiply([(
             step.matrix(router)?,
@@ -23,32 +25,48 @@ pub(crate) fn route(
             routes.scores.grid(rows, experts),
         )]);
         let scores = routes.scores.rows(rows, experts);
-        for row in live_rows(&step, step.layer_id())? {
-            choose_experts(
-                routing,
-                row,
-                &scores[row as usize * experts..][..experts],
-                &mut choices,
-            );
+        for row in live {
+            let scores = &scores[row as usize * experts..][..experts];
+            choose_experts(routing, row, scores, &mut routes.choices);
         }
     } else {
-        choices.extend(live_rows(&step, step.layer_id())?.map(|row| Choice {
-            expert: 0,
-            row,
-            weight: 1.0,
-        }));
+        routes.choices.extend(live.map(|row| Choice { expert: 0, row, weight: 1.0 }));
     }
-    routes.set(experts, &choices);
+    routes.sort(experts);
     Ok(())
 }
 
-/// The rows whose output from `layer` is used. After the last layer only logits are.
-pub(crate) fn live_rows<'a>(
-    step: &'a Step,
-    layer: LayerId,
-) -> Result<impl Iterator<Item = u32> + 'a> {
-    let last = layer.0 + 1 == step.model()?.layers.len();
-    let (all, outputs) =
-        if last { (0, &step.batch.outputs[..]) } else { (step.batch.rows() as u32, &[][..]) };
-    Ok((0..all).chain(outputs.iter().copied()))
+/// Takes a replaced predictor's choices in place of the router's, if they can be computed.
+pub(crate) fn adopt_prediction(
+    step: Step,
+    fault: Res<Fault>,
+    mut prediction: ResMut<Prediction>,
+    mut routes: ResMut<Routes>,
+) -> Result {
+    let (ffn, rows) = (step.layer()?.spec.ffn, step.batch.rows());
+    let (experts, active) = (ffn.experts(), ffn.routing.map_or(1, |routing| routing.active));
+    let proposed = &mut prediction.0;
+    proposed.sort_by_key(|choice| choice.row);
+    let is_possible = |row: &[Choice]| {
+        let is_new = |at: usize| row[..at].iter().all(|other| other.expert != row[at].expert);
+        (row[0].row as usize) < rows
+            && row.len() <= active
+            && (0..row.len()).all(|at| (row[at].expert as usize) < experts && is_new(at))
+    };
+    if let Some(row) = proposed.chunk_by(|a, b| a.row == b.row).find(|row| !is_possible(row)) {
+        let chosen: Vec<_> = row.iter().map(|choice| choice.expert).collect();
+        fault.raise(Error::Policy(format!(
+            "the predictor chose experts {chosen:?} for row {} in layer {}, but each of the step's \
+             {rows} rows takes at most {active} different ones of {experts}",
+            row[0].row,
+            step.layer_id().0,
+        )));
+        proposed.clear();
+    }
+    // The router has left out the rows whose output is not used.
+    proposed.retain(|choice| !routes.of_row(choice.row as usize).is_empty());
+    routes.choices.clear();
+    routes.choices.append(proposed);
+    routes.sort(experts);
+    Ok(())
 }

@@ -2,18 +2,18 @@
 
 use bevy_ecs::prelude::*;
 
-use crate::world::{Awaited, Compute, Guesses, Reader};
+use crate::{
+    Guesses,
+    cache::{Cache, Urgency},
+};
 
-/// Submits guesses behind the demands. Those that find no slot are tried again as slots come free.
-pub(crate) fn prefetch(
-    awaited: Res<Awaited>,
-    compute: Res<Compute>,
-    mut guesses: ResMut<Guesses>,
-    mut reader: Reader,
-) -> Result {
-    if guesses.clusters.is_empty() {
-        return Ok(());
+/// Queues the guesses behind the demands, until one finds no room in its stream segment.
+pub(crate) fn prefetch(mut guesses: ResMut<Guesses>, mut cache: Cache) -> Result {
+    let deferred = std::mem::take(&mut guesses.deferred);
+    for guess in guesses.clusters.drain(..) {
+        if !cache.admit(guess, Urgency::Prefetch, deferred)? {
+            break;
+        }
     }
-    let _span = compute.recorder.span("fetch ahead", [("clusters", guesses.clusters.len())]);
-    reader.fetch(&awaited.0, &mut guesses).map(drop)
+    Ok(())
 }

@@ -2,20 +2,12 @@
 
 use bevy_ecs::prelude::*;
 
-use crate::world::{Cache, NeuronCluster, Standing, Step};
+use crate::{
+    Misses,
+    cache::{Cache, Urgency},
+};
 
-/// Lets this layer's streamed clusters, used or wrongly guessed, compete for the hot segment.
-pub(crate) fn retain(step: Step, clusters: Query<&NeuronCluster>, mut cache: Cache) -> Result {
-    for &pair in &step.model()?.segments {
-        for cluster in cache.segments.get(pair.stream)?.clusters() {
-            let passed = clusters.get(cluster)?.layer == step.layer_id();
-            if let Some(standing) = cache.clusters.get_mut(cluster)?.0.standing_mut()
-                && (passed || *standing != Standing::Ahead)
-            {
-                *standing = Standing::Ranked;
-            }
-        }
-        cache.rank(pair)?;
-    }
-    Ok(())
+/// Gives each miss the slot of the coldest cluster that can be spared.
+pub(crate) fn retain(misses: Res<Misses>, mut cache: Cache) -> Result {
+    misses.iter().try_for_each(|&miss| cache.admit(miss, Urgency::Demand, false).map(drop))
 }

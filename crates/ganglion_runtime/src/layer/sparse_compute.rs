@@ -1,62 +1,62 @@
 //! Sparse compute: the streamed clusters, each as soon as it is in memory.
 
 use bevy_ecs::prelude::*;
+use ganglion_trace::{span, stall};
 
 use crate::{
+    cache::Urgency,
     executor::Patience,
-    world::{
-        Awaited, Dense, FeedForward, Guesses, NeuronCluster, Reader, Residency, Sparse, Standing,
-        XpuQueue,
-    },
+    world::{Dense, FeedForward, Reader, Sparse, Weights, XpuQueue},
 };
 
-/// Computes the clusters that were in the stream segment already.
+/// How many guesses may be left waiting for the device when a layer ends. A policy that guesses
+/// faster than flash reads is held back here.
+const MOST_BACKLOG: usize = 128;
+
+/// Computes the hits that were placed on the sparse queue.
 pub(crate) fn compute_hits(
     ffn: FeedForward,
     mut queue: Single<&mut XpuQueue, (With<Sparse>, Without<Dense>)>,
 ) -> Result {
-    ffn.drain(&mut queue, "sparse compute: hits")
+    ffn.drain(&mut queue, "sparse")
 }
 
 /// Computes the awaited clusters as they land, and starts the reads that were waiting for their
 /// slots. While none has landed, it takes tiles from the other queues.
 pub(crate) fn compute_arrivals(
     ffn: FeedForward,
-    clusters: Query<&NeuronCluster>,
     mut queue: Single<&mut XpuQueue, (With<Sparse>, Without<Dense>)>,
     mut reader: Reader,
-    mut awaited: ResMut<Awaited>,
-    mut guesses: ResMut<Guesses>,
 ) -> Result {
-    if awaited.0.is_empty() && guesses.clusters.is_empty() {
+    if reader.awaited.clusters.is_empty() && reader.backlog().len() == 0 {
         return Ok(());
     }
-    let _span = ffn.compute.recorder.span("sparse compute", ffn.step.args());
+    let _span = span!(ffn.compute.recorder, "arrivals", layer = ffn.step.layer_id().0);
     loop {
         reader.poll()?;
-        let unhindered = ffn.fault.is_raised() || reader.fetch(&awaited.0, &mut guesses)?;
         if ffn.fault.is_raised() {
             // What is still in flight may fail too, and is no fault of the next request's.
+            reader.awaited.clusters.clear();
             while reader.wait()? {}
             return Ok(());
         }
-        if awaited.0.is_empty() {
-            return Ok(());
+        if reader.awaited.clusters.is_empty() {
+            return reader.catch_up(MOST_BACKLOG);
         }
         // While reads wait for slots, free some before the device runs out of work.
-        let mut room = if unhindered {
+        let mut room = if reader.start()? {
             usize::MAX
         } else {
             reader.in_flight()?.max(ffn.compute.pool.threads())
         };
-        awaited.0.retain(|&cluster| {
+        let Reader { awaited, weights, .. } = &mut reader;
+        awaited.clusters.retain(|&cluster| {
             if room > 0
-                && let Ok((mut residency, _)) = reader.cache.clusters.get_mut(cluster)
-                && let Residency::Streamed(slot, standing) = &mut *residency
-                && let Ok(cluster) = clusters.get(cluster)
+                && let Ok((weights, place)) = weights.get_mut(cluster)
+                && let Weights::Ready(slot, read) = weights.into_inner()
             {
-                queue.push(cluster.shape, slot);
-                (*standing, room) = (Standing::Used, room - 1);
+                queue.push(place.shape, slot, read);
+                room -= 1;
                 return false;
             }
             true
@@ -64,21 +64,29 @@ pub(crate) fn compute_arrivals(
         if queue.is_empty() {
             wait_for_a_read(&ffn, &mut reader)?;
         }
-        ffn.drain(&mut queue, "sparse compute: arrivals")?;
+        ffn.drain(&mut queue, "sparse")?;
     }
 }
 
 fn wait_for_a_read(ffn: &FeedForward, reader: &mut Reader) -> Result {
-    let mut patience = Patience::default();
+    let cause = match reader.weights.get(reader.awaited.clusters[0])?.0 {
+        Weights::Reading(Urgency::Demand) => "demand read",
+        Weights::Reading(Urgency::Prefetch) => "late prefetch",
+        _ => "free slot",
+    };
     while !reader.poll()? {
         if ffn.compute.pool.help() {
-            patience = Patience::default();
-        } else if !patience.wait() {
-            return if reader.wait()? {
-                Ok(())
-            } else {
-                Err("a cluster is awaited, but nothing is being read".into())
-            };
+            continue;
+        }
+        let _stall = stall!(ffn.compute.recorder, cause, layer = ffn.step.layer_id().0);
+        let mut patience = Patience::default();
+        while !ffn.compute.pool.has_tiles() {
+            if reader.poll()? {
+                return Ok(());
+            } else if !patience.wait() {
+                let landed = reader.wait()?.then_some(());
+                return Ok(landed.ok_or("a cluster is awaited, but nothing is being read")?);
+            }
         }
     }
     Ok(())

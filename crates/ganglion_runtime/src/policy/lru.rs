@@ -1,28 +1,26 @@
 //! Least recently used: the baseline.
+//!
+//! Layers come round in a cycle, so it never hits once a token needs more than the cache holds.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 
-use crate::{
-    Layer, LayerSet,
-    layer::retain::retain,
-    world::{Heat, Routes, Step},
-};
+use crate::{Heat, Pass, PolicyApp, Stage};
 
 pub(super) fn plugin(app: &mut App) {
-    app.add_systems(Layer, score_by_recency.in_set(LayerSet::Retain).before(retain));
+    app.replace(Stage::Retention, score_by_recency);
 }
 
-fn score_by_recency(
-    step: Step,
-    routes: Res<Routes>,
-    mut clusters: Query<&mut Heat>,
-    mut clock: Local<f64>,
-) -> Result {
-    *clock += 1.0;
-    for (expert, members) in step.layer()?.experts.iter().enumerate() {
-        for &cluster in members.iter().filter(|_| !routes.of(expert).is_empty()) {
-            clusters.get_mut(cluster)?.0 = *clock;
+fn score_by_recency(pass: Pass, mut heats: Query<&mut Heat>, mut clock: Local<f64>) -> Result {
+    let start = *clock;
+    for (expert, _) in (0..pass.rows()).flat_map(|row| pass.choices(row)) {
+        for &cluster in pass.clusters(pass.layer(), expert) {
+            // A batch uses each cluster once, when its first row asks.
+            let mut heat = heats.get_mut(cluster)?;
+            if heat.0 <= start {
+                *clock += 1.0;
+                heat.0 = *clock;
+            }
         }
     }
     Ok(())

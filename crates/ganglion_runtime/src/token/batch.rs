@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
+use ganglion_trace::recording::Row;
 
 use crate::world::{
     Admitted, Batch, Drafter, Fault, KvCache, Ledger, Rank, Reply, Run, Sequence, Throttle, Ticket,
@@ -147,7 +148,12 @@ pub(crate) fn choose_rows(
             outputs: output..output + outputs(rows),
         });
         batch.outputs.extend((row + rows - outputs(rows)) as u32..(row + rows) as u32);
-        batch.tokens.extend(&tokens[position..][..rows]);
+        let row = |(position, &token)| Row {
+            sequence: rank.number() as u32,
+            position,
+            token: Some(token),
+        };
+        batch.rows.extend((position as u32..).zip(&tokens[position..][..rows]).map(row));
     }
     Ok(())
 }

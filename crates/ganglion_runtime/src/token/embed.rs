@@ -3,6 +3,7 @@
 use bevy_ecs::prelude::*;
 use ganglion_flash::ALIGN;
 use ganglion_kernels::{Matrix, PANEL_ROWS};
+use ganglion_trace::{Phase, span};
 
 use crate::{
     Counters,
@@ -20,17 +21,19 @@ pub(crate) fn embed(
     mut models: Query<(&FlashQueue, &mut Counters, Option<&mut EmbeddingTable>)>,
     mut residual: ResMut<Residual>,
 ) -> Result {
-    let _span = compute.recorder.span("embed", [("rows", step.batch.rows())]);
+    let phase = if step.batch.is_decode { Phase::Decode } else { Phase::Prefill };
+    compute.recorder.step(phase, step.batch.rows());
+    let _span = span!(compute.recorder, "embed", rows = step.batch.rows());
     let (model, kernels) = (step.model()?, compute.kernels);
     let (queue, mut counters, mut table) = models.get_mut(step.batch.model)?;
     let hidden = model.architecture.hidden;
-    for (&token, row) in step
+    for (origin, row) in step
         .batch
-        .tokens
+        .rows
         .iter()
         .zip(residual.0.rows_mut(step.batch.rows(), hidden).chunks_mut(hidden))
     {
-        let token = token as usize;
+        let token = origin.token.ok_or("a row has no token")? as usize;
         match table.as_deref_mut() {
             None => kernels.matrix_row(step.matrix(model.output)?, token, row),
             Some(EmbeddingTable { tensor, whole: Some(slot), .. }) => {
@@ -63,7 +66,7 @@ pub(crate) fn find_rotations(
     settings: Res<Settings>,
     mut heads: ResMut<Heads>,
 ) -> Result {
-    let _span = compute.recorder.span("rotations", []);
+    let _span = span!(compute.recorder, "rotations");
     let stride = settings.plan.widths.rotations;
     let positions =
         step.batch.runs.iter().flat_map(|run| run.position..run.position + run.rows.len());

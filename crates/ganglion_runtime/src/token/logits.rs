@@ -1,6 +1,7 @@
 //! Logits: from the residual stream to a score for every token.
 
 use bevy_ecs::prelude::*;
+use ganglion_trace::span;
 
 use crate::{
     Counters,
@@ -16,7 +17,7 @@ pub(crate) fn score_vocabulary(
     mut counters: Query<&mut Counters>,
 ) -> Result {
     let (model, outputs) = (step.model()?, &step.batch.outputs);
-    let _span = compute.recorder.span("logits", [("rows", outputs.len())]);
+    let _span = span!(compute.recorder, "logits", rows = outputs.len());
     let (architecture, hidden) = (&model.architecture, model.architecture.hidden);
     let residual = residual.0.rows(step.batch.rows(), hidden);
     for (&row, band) in outputs.iter().zip(normed.0.bands(outputs.len(), hidden, 1)) {

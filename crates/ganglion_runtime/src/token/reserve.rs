@@ -10,24 +10,26 @@ use ganglion_plan::{Shape, Widths};
 
 use crate::{
     Error,
+    cache::Cache,
     executor::Streaming,
     world::{
-        Admitted, Batch, Buffer, Compute, Fault, Heads, InputBuffer, KvCache, Ledger, Logits,
-        Model, Normed, Reader, Reserved, Residual, Routes, Settings, Sums, Throttle,
+        Admitted, Batch, Buffer, Fault, Heads, InputBuffer, KvCache, Ledger, Logits, Model, Normed,
+        Reader, Reserved, Residual, Routes, Settings, Sums, Throttle, Tracer, Weights,
     },
 };
 
-/// The size of the stream segments while decoding: enough to keep flash busy through attention.
-const DECODE_STREAM_BYTES: usize = 10 << 20;
-
-/// Chooses the size of the activations, which stay as they are if they may soon be wanted again.
-pub(crate) fn size_activations(
+/// Chooses the size of the activations, and gives the cache the rest of the pool.
+pub(crate) fn resize_cache(
     batch: Res<Batch>,
     ledger: Ledger,
     throttle: Res<Throttle>,
+    tracer: Res<Tracer>,
     admitted: Query<(), With<Admitted>>,
     mut reserved: ResMut<Reserved>,
+    mut streaming: ResMut<Streaming>,
+    mut cache: Cache,
 ) -> Result {
+    // The activations stay as they are if they may soon be wanted again.
     let (now, needed) = (reserved.now, batch.shape().union(ledger.settings.plan.decode));
     let least = ledger.step_bytes(now) + ledger.model()?.footprint.least_cache();
     let wanted = if batch.is_decode {
@@ -41,43 +43,43 @@ pub(crate) fn size_activations(
         (_, true) => now,
         _ => needed,
     };
+
+    let (footprint, activations) = (&ledger.model()?.footprint, ledger.step_bytes(reserved.next));
+    let left = ledger.free().saturating_sub(batch.new_kv_bytes + activations);
+    let bytes = if throttle.suspended {
+        0
+    } else {
+        left.clamp(footprint.least_cache(), footprint.whole_cache())
+    };
+    streaming.0 = !cache.resize(bytes as u64, batch.rows())?;
+    tracer.0.counter("cache bytes", bytes as f64);
+    tracer.0.counter("KV cache bytes", (ledger.kv_bytes() + batch.new_kv_bytes) as f64);
+    tracer.0.counter("activation bytes", activations as f64);
     Ok(())
 }
 
-/// Sets each segment's capacity for this step, and evicts what no longer fits.
-pub(crate) fn resize_cache(
+/// Frees the slots that the cache has given up. Once it has every cluster, it waits for the last of
+/// them, so that the layers can do without the systems that stream.
+pub(crate) fn release_slots(
     batch: Res<Batch>,
-    ledger: Ledger,
-    compute: Res<Compute>,
-    throttle: Res<Throttle>,
-    reserved: Res<Reserved>,
+    settings: Res<Settings>,
     mut streaming: ResMut<Streaming>,
     mut reader: Reader,
+    mut all_ready: Local<bool>,
 ) -> Result {
-    let (settings, plan, model) = (&ledger.settings, &ledger.settings.plan, ledger.model()?);
-    let cache = ledger.free().saturating_sub(batch.new_kv_bytes + ledger.step_bytes(reserved.next));
-    compute.recorder.counter("cache bytes", cache.min(model.footprint.whole_cache()) as f64);
-
-    streaming.0 = false;
-    let classes = model.footprint.classes.iter().zip(&model.segments);
-    for ((class, &pair), slots) in classes.zip(model.footprint.slots(cache)) {
-        let slots = if throttle.suspended { 0 } else { slots };
-        let wanted = if batch.rows() > plan.decode.rows {
-            // This layer's clusters and the next one's, so that the policy sees all that it could keep.
-            2 * model.layers.iter().map(|layer| layer.clusters().count()).max().unwrap_or(0)
-        } else {
-            DECODE_STREAM_BYTES / class.slot_bytes
-        };
-        let stream =
-            if slots == class.clusters { 0 } else { wanted.min(slots / 2).max(2).min(slots) };
-        reader.cache.segments.get_mut(pair.stream)?.capacity = stream;
-        reader.cache.segments.get_mut(pair.hot)?.capacity = slots - stream;
-        reader.cache.rank(pair)?;
-        reader.shrink(settings.model, pair)?;
-        // A draft model is always whole.
-        let whole = reader.cache.segments.get(pair.hot)?.len() == class.clusters;
-        streaming.0 |= !whole && batch.model == settings.model;
+    if reader.backlog().any(|transfer| transfer.to.is_none()) {
+        reader.catch_up(0)?;
     }
+    if streaming.0 {
+        *all_ready = false;
+    } else if !*all_ready {
+        reader.catch_up(0)?;
+        while reader.wait()? {}
+        *all_ready =
+            reader.weights.iter().all(|(weights, _)| matches!(weights, Weights::Ready(..)));
+    }
+    // A draft model is always whole.
+    streaming.0 = !*all_ready && batch.model == settings.model;
     Ok(())
 }
 

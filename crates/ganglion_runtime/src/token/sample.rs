@@ -4,6 +4,7 @@
 //! but the logits, the history and the seed. So drafts cannot change the text.
 
 use bevy_ecs::prelude::*;
+use ganglion_trace::span;
 
 use super::draft::Drafting;
 use crate::{
@@ -85,8 +86,12 @@ pub(crate) fn sample(
         Option<&mut Drafting>,
     )>,
 ) -> Result {
-    let _span = compute.recorder.span("sample", []);
+    let _span = span!(compute.recorder, "sample");
     let (vocab, &counters) = (step.model()?.architecture.vocab, counters.get(step.batch.model)?);
+    if !step.batch.runs.is_empty() {
+        compute.recorder.counter("cache hits", counters.hits as f64);
+        compute.recorder.counter("cache misses", (counters.lookups - counters.hits) as f64);
+    }
     for run in step.batch.runs.iter().filter(|run| !run.outputs.is_empty()) {
         let Ok((mut sequence, mut kv, mut reply, mut writer, drafting)) =
             sequences.get_mut(run.sequence)
@@ -112,6 +117,7 @@ pub(crate) fn sample(
                 }
             };
             let (text, stopped) = writer.write(&settings.text, id);
+            compute.recorder.token(step.batch.rows[run.rows.start].sequence, &text, latency);
             let heard =
                 reply.send(Update::Token { id, text, latency: std::mem::take(&mut latency) });
             reply.usage.generated_tokens += 1;

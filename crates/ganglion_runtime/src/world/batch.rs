@@ -13,6 +13,7 @@ use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_kernels::Matrix;
 use ganglion_model::Tensor;
 use ganglion_plan::Shape;
+use ganglion_trace::recording::Row;
 
 use super::{Fixed, LayerId, Model, ModelLayer, Rank, matrix};
 use crate::{Error, executor::spin_lock};
@@ -22,8 +23,7 @@ pub(crate) struct Batch {
     /// The model that all the rows go through.
     pub model: Entity,
     pub runs: Vec<Run>,
-    /// Each row's token.
-    pub tokens: Vec<u32>,
+    pub rows: Vec<Row>,
     /// The rows that get logits.
     pub outputs: Vec<u32>,
     /// Whether every row is a reply's next token, or a guess after it.
@@ -42,7 +42,7 @@ impl Batch {
         Self {
             model,
             runs: Vec::new(),
-            tokens: Vec::new(),
+            rows: Vec::new(),
             outputs: Vec::new(),
             is_decode: true,
             new_kv_bytes: 0,
@@ -55,14 +55,14 @@ impl Batch {
     /// Empties the batch, for another step of `model`.
     pub fn restart(&mut self, model: Entity) {
         self.runs.clear();
-        self.tokens.clear();
+        self.rows.clear();
         self.outputs.clear();
         (self.model, self.is_decode, self.started) = (model, true, Instant::now());
         (self.new_kv_bytes, self.starved) = (0, None);
     }
 
     pub fn rows(&self) -> usize {
-        self.tokens.len()
+        self.rows.len()
     }
 
     pub fn shape(&self) -> Shape {
@@ -142,8 +142,24 @@ impl Step<'_, '_> {
         Ok(matrix(tensor, self.fixed.get(self.model()?.fixed)?.0.bytes()))
     }
 
-    /// The arguments of a span in a trace.
-    pub fn args(&self) -> [(&'static str, usize); 2] {
-        [("layer", self.layer_id().0), ("rows", self.batch.rows())]
+    /// The rows whose output from `layer` is used. After the last layer only logits are.
+    pub fn live_rows(&self, layer: LayerId) -> Result<impl Iterator<Item = u32>> {
+        let last = layer.0 + 1 == self.model()?.layers.len();
+        let (all, outputs) =
+            if last { (0, &self.batch.outputs[..]) } else { (self.batch.rows() as u32, &[][..]) };
+        Ok((0..all).chain(outputs.iter().copied()))
     }
 }
+
+/// Starts a span for a [`Step`]'s layer and rows.
+macro_rules! layer_span {
+    ($compute:expr, $name:literal, $step:expr) => {
+        ganglion_trace::span!(
+            $compute.recorder,
+            $name,
+            layer = $step.layer_id().0,
+            rows = $step.batch.rows(),
+        )
+    };
+}
+pub(crate) use layer_span;

@@ -6,7 +6,7 @@ use bevy_ecs::prelude::*;
 use bytemuck::Zeroable;
 use crossbeam_utils::CachePadded;
 use ganglion_kernels::{GridMut, InputBlock, Inputs, Kernels, Matrix};
-use ganglion_plan::MAX_DRAFT;
+use ganglion_plan::{MAX_DRAFT, Placement};
 use ganglion_trace::Recorder;
 
 use crate::{
@@ -29,6 +29,10 @@ pub(crate) struct Compute {
     workspaces: Vec<CachePadded<Mutex<Workspace>>>,
 }
 
+/// The recorder, for the systems that a replay runs too.
+#[derive(Default, Resource)]
+pub(crate) struct Tracer(pub Recorder);
+
 /// One thread's scratch.
 pub(crate) struct Workspace {
     pub floats: Vec<f32>,
@@ -39,7 +43,7 @@ pub(crate) struct Workspace {
 pub(crate) type Product<'a> = (Matrix<'a>, Inputs<'a>, GridMut<'a>);
 
 impl Compute {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, placement: &Placement) -> Self {
         let (floats, blocks) = config.plan.widths.workspace();
         let workspace = |_| {
             Mutex::new(Workspace {
@@ -50,7 +54,7 @@ impl Compute {
         };
         Self {
             kernels: config.kernels,
-            pool: Arc::new(Pool::new(config.plan.threads)),
+            pool: Arc::new(Pool::placed(placement)),
             recorder: config.recorder.clone(),
             workspaces: (0..config.plan.threads).map(workspace).collect(),
         }
@@ -66,12 +70,12 @@ impl Compute {
     /// Tiles shrink towards the end of each matrix, so that most of it is read in long streams
     /// and yet the threads finish together.
     pub fn multiply<const N: usize>(&self, products: [Product; N]) {
-        let threads = self.pool.threads();
+        let divisor = self.pool.tile_divisor();
         let tiles = products.into_iter().flat_map(|(matrix, inputs, out)| {
             let band = out.rows().div_ceil(out.rows().div_ceil(PRODUCT_ROWS).max(1)).max(1);
             let least = LEAST_TILE.div_ceil(band * matrix.cols());
             let width = move |left: usize| {
-                left.div_ceil(2 * threads - 1).max(least).next_multiple_of(Matrix::STRIP_ROWS)
+                left.div_ceil(divisor).max(least).next_multiple_of(Matrix::STRIP_ROWS)
             };
             out.bands(band).flat_map(move |(row, out)| {
                 out.strips(width)

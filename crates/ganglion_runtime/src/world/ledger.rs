@@ -39,7 +39,7 @@ impl Ledger<'_, '_> {
         plan.widths.step_bytes(shape.union(plan.decode))
     }
 
-    fn kv_bytes(&self) -> usize {
+    pub fn kv_bytes(&self) -> usize {
         self.models.iter().map(Model::kv_bytes).sum()
     }
 }

@@ -4,14 +4,19 @@ use std::{io, sync::Arc};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Flash, Landed, Options, Read, Slot};
-use ganglion_model::{Checksum, Cluster, Embedding, Extent, Layout, Manifest, Pack};
+use ganglion_model::{Checksum, Embedding, Extent, Manifest, Pack};
 use ganglion_plan::{Footprint, head_page};
+use ganglion_trace::ReadId;
 
 use super::{
-    CacheSegment, EmbeddingTable, Fixed, FlashExtent, FlashQueue, Heat, Hot, IoRequest, LayerId,
-    Model, ModelLayer, NeuronCluster, Residency, SegmentPair, Stream, model::floats, read_now,
+    EmbeddingTable, Fixed, FlashExtent, FlashQueue, IoRequest, Model, ModelLayer, Weights,
+    geometry::geometry, model::floats, read_now,
 };
-use crate::{Config, Counters, Error, LoadWatcher};
+use crate::{
+    Config, Counters, Error, LoadWatcher,
+    cache::{ClusterMap, spawn_cache},
+    replay::Tape,
+};
 
 /// Spawns the model of `pack`. A draft model is read whole, whatever the plan says.
 pub(crate) fn load(
@@ -35,11 +40,12 @@ pub(crate) fn load(
     let mut queue =
         FlashQueue { pack: pack.name().into(), flash, arena, idle, submitted: 0, latest_landed: 0 };
 
-    let cache = if is_draft { usize::MAX } else { config.plan.first_cache(&footprint) };
-    let first = first_clusters(layout, &footprint, cache);
+    let entity = world.spawn_empty().id();
+    let clusters = spawn_clusters(world, entity, pack, &footprint, config, is_draft)?;
+    let first = layout.clusters().zip(&clusters).filter(|(_, (_, cached))| *cached);
     let mut extents = vec![(layout.fixed, layout.fixed_checksum)];
-    extents.extend(first.iter().map(|cluster| (cluster.extent, cluster.checksum)));
-    let mut table = match layout.embedding {
+    extents.extend(first.map(|(cluster, _)| (cluster.extent, cluster.checksum)));
+    let table = match layout.embedding {
         Embedding::Tied => None,
         Embedding::Table { extent, tensor, checksum } => {
             if is_draft || config.plan.holds_table {
@@ -53,97 +59,68 @@ pub(crate) fn load(
             Some(EmbeddingTable { tensor, extent, checksum, whole: None, flash, panel: None })
         }
     };
-    let mut slots = read_all(&mut queue, &footprint, &extents, config.on_load.as_ref())?;
-    if let Some(table) = &mut table {
-        table.whole = slots.split_off(1 + first.len()).pop();
+    let mut slots =
+        read_all(&mut queue, &footprint, &extents, config.on_load.as_ref())?.into_iter();
+    let fixed = slots.next().expect("the fixed extent was read");
+    for (&shape, &(cluster, cached)) in layout.clusters().zip(&clusters) {
+        let slot = if cached { slots.next() } else { None };
+        let weights = slot.map_or(Weights::Absent, |slot| Weights::Ready(slot, ReadId::NONE));
+        world.entity_mut(cluster).insert((FlashExtent { shape, verified: cached }, weights));
     }
-    let fixed = slots.remove(0);
-    let mut slots = first.iter().zip(slots).peekable();
-
-    let segments: Vec<_> = (footprint.classes.iter())
-        .map(|class| SegmentPair {
-            hot: world.spawn((CacheSegment::new(class.slot_bytes, class.clusters), Hot)).id(),
-            stream: world.spawn((CacheSegment::new(class.slot_bytes, class.clusters), Stream)).id(),
-        })
-        .collect();
+    if let Some(table) = table {
+        world.entity_mut(entity).insert(EmbeddingTable { whole: slots.next(), ..table });
+    }
 
     let (mut layers, mut kv_offset) = (Vec::new(), 0);
-    for (index, (&spec, layout)) in architecture.layers.iter().zip(&layout.layers).enumerate() {
-        let mut layer = ModelLayer::new(spec, layout, fixed.bytes(), kv_offset);
+    for (&spec, layout) in architecture.layers.iter().zip(&layout.layers) {
+        let layer = ModelLayer::new(spec, layout, fixed.bytes(), kv_offset);
         kv_offset +=
             layer.attention().kv_heads * head_page(layer.attention(), config.plan.kv).bytes();
-        for &shape in &layout.clusters {
-            let class = footprint
-                .class_of(shape.extent)
-                .expect("the footprint has a class for each cluster");
-            let cluster = NeuronCluster { layer: LayerId(index), shape, segments: segments[class] };
-            let slot =
-                slots.next_if(|(first, _)| first.extent == shape.extent).map(|(_, slot)| slot);
-            layer.experts[shape.expert].push(spawn_cluster(world, cluster, slot));
-        }
         layers.push(layer);
     }
-
-    let final_norm = floats(layout.final_norm, fixed.bytes());
-    let mut segment = CacheSegment::new(fixed.capacity(), 0);
-    segment.capacity = 1;
     let model = Model {
         architecture: architecture.clone(),
         footprint,
         layers,
-        final_norm,
+        final_norm: floats(layout.final_norm, fixed.bytes()),
         output: layout.output,
-        fixed: world.spawn((segment, Fixed(fixed))).id(),
+        fixed: world.spawn(Fixed(fixed)).id(),
         fixed_bytes: layout.fixed.len,
-        segments,
         kv_pages: Arc::default(),
     };
     let counters = Counters { flash_bytes: queue.flash.bytes_read(), ..Counters::default() };
-    let mut entity = world.spawn((model, queue, counters));
-    if let Some(table) = table {
-        entity.insert(table);
-    }
-    Ok(entity.id())
+    world.entity_mut(entity).insert((model, queue, counters));
+    Ok(entity)
 }
 
-/// The clusters that fill a `cache` of this size at the start, in the order of the pack: the same
-/// share of each layer. A prompt needs nearly all of them, and so has that much less to wait for.
-fn first_clusters<'a>(layout: &'a Layout, footprint: &Footprint, cache: usize) -> Vec<&'a Cluster> {
-    let mut ranked = Vec::new();
-    for layer in &layout.layers {
-        let place = |(index, cluster)| (index as f32 / layer.clusters.len() as f32, cluster);
-        ranked.extend(layer.clusters.iter().enumerate().map(place));
+/// Spawns a `model`'s clusters, and says of each whether it is to be read at the start. A draft
+/// model's are outside the cache, where no policy sees them.
+fn spawn_clusters(
+    world: &mut World,
+    model: Entity,
+    pack: &Pack,
+    footprint: &Footprint,
+    config: &Config,
+    is_draft: bool,
+) -> Result<Vec<(Entity, bool)>, Error> {
+    let first_cache = config.plan.first_cache(footprint).max(footprint.least_cache()) as u64;
+    let geometry = geometry(pack, footprint, first_cache);
+    if is_draft {
+        let clusters: Vec<_> = geometry.clusters.iter().map(|_| world.spawn_empty().id()).collect();
+        world.entity_mut(model).insert(ClusterMap::new(&geometry, &clusters));
+        return Ok(clusters.into_iter().map(|cluster| (cluster, true)).collect());
     }
-    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let mut room: Vec<usize> = footprint.slots(cache).collect();
-    let mut first = Vec::new();
-    for (_, cluster) in ranked {
-        if let Some(class) = footprint.class_of(cluster.extent).filter(|&class| room[class] > 0) {
-            room[class] -= 1;
-            first.push(cluster);
-        }
+    if let Some(record) = &config.record {
+        world.insert_resource(Tape::create(record, &geometry)?);
     }
-    first.sort_by_key(|cluster| cluster.extent.offset);
-    first
-}
-
-/// Spawns a cluster: in its hot segment if it has been read, and otherwise on flash.
-fn spawn_cluster(world: &mut World, cluster: NeuronCluster, slot: Option<Slot>) -> Entity {
-    let hot = slot.is_some().then_some(cluster.segments.hot);
-    let place = FlashExtent {
-        extent: cluster.shape.extent,
-        unverified: hot.is_none().then_some(cluster.shape.checksum),
-    };
-    let entity = world.spawn((cluster, place, slot.map_or(Residency::Flash, Residency::Hot))).id();
-    if let Some(mut hot) = hot.and_then(|hot| world.get_mut::<CacheSegment>(hot)) {
-        hot.insert(entity, Heat::default().0);
-        hot.capacity += 1;
-    }
-    entity
+    let layers = &pack.manifest().layout.layers;
+    let widest = layers.iter().map(|layer| layer.clusters.len()).max();
+    config.recorder.set_grid(layers.len(), widest.unwrap_or(0));
+    Ok(spawn_cache(world, model, &geometry, first_cache))
 }
 
 fn open(pack: &Pack, options: Options) -> Result<Flash, Error> {
-    let flash = Flash::open(pack.file(), pack.offset(), pack.len(), options);
+    let flash = Flash::open_windows(pack.windows(), options);
     flash.map_err(|cause| Error::Read { pack: pack.name().into(), cause: Arc::new(cause) })
 }
 

@@ -3,8 +3,8 @@
 //! | Entity | Components |
 //! |---|---|
 //! | model | [`Model`], [`FlashQueue`], [`Counters`](crate::Counters) |
-//! | neuron cluster | [`NeuronCluster`], [`FlashExtent`], [`Residency`], [`Heat`] |
-//! | cache segment | [`CacheSegment`], and [`Fixed`], [`Hot`] or [`Stream`] |
+//! | neuron cluster | [`FlashExtent`], [`Weights`], and its entries in the [cache](crate::cache)'s books |
+//! | cache segment | [`Fixed`]; or `CacheSegment`, and `Hot` or `Stream` |
 //! | I/O request | [`IoRequest`] |
 //! | XPU queue | [`XpuQueue`], and [`Dense`] or [`Sparse`] |
 //! | sequence | [`Sequence`], [`KvCache`], [`Ticket`]; [`Reply`] while it is live, and then [`Idle`] |
@@ -13,9 +13,9 @@
 
 mod activations;
 mod batch;
-mod cache;
-mod cluster;
 mod compute;
+mod flash_queue;
+mod geometry;
 mod io;
 mod kv;
 mod ledger;
@@ -24,11 +24,11 @@ mod model;
 mod queue;
 mod reply;
 mod routes;
-mod segment;
 mod sequence;
 mod sums;
 mod throttle;
 mod ticket;
+mod weights;
 
 use std::sync::Arc;
 
@@ -36,9 +36,8 @@ pub(crate) use activations::*;
 pub(crate) use batch::*;
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-pub(crate) use cache::*;
-pub(crate) use cluster::*;
 pub(crate) use compute::*;
+pub(crate) use flash_queue::*;
 use ganglion_plan::Plan;
 use ganglion_text::TextModel;
 pub(crate) use io::*;
@@ -49,11 +48,11 @@ pub(crate) use model::*;
 pub(crate) use queue::*;
 pub(crate) use reply::*;
 pub(crate) use routes::*;
-pub(crate) use segment::*;
 pub(crate) use sequence::*;
 pub(crate) use sums::*;
 pub(crate) use throttle::*;
 pub(crate) use ticket::*;
+pub(crate) use weights::*;
 
 use crate::Interrupt;
 
@@ -84,7 +83,7 @@ pub(crate) fn resources(app: &mut App) {
         .init_resource::<Routes>()
         .init_resource::<Sums>()
         .init_resource::<Awaited>()
-        .init_resource::<Guesses>();
+        .init_resource::<Tracer>();
     app.world_mut().spawn((XpuQueue::default(), Dense));
     app.world_mut().spawn((XpuQueue::default(), Sparse));
 }

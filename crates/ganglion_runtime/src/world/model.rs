@@ -10,7 +10,13 @@ use ganglion_model::{
 };
 use ganglion_plan::Footprint;
 
-use super::{LayerId, SegmentPair};
+/// A layer's index in its model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LayerId(pub usize);
+
+/// The segment that holds what every token needs: attention, norms, routers, the output matrix.
+#[derive(Component, Debug)]
+pub(crate) struct Fixed(pub Slot);
 
 #[derive(Component)]
 pub(crate) struct Model {
@@ -19,12 +25,10 @@ pub(crate) struct Model {
     pub layers: Vec<ModelLayer>,
     pub final_norm: Vec<f32>,
     pub output: Tensor,
-    /// Its [`Fixed`](super::Fixed) segment.
+    /// Its [`Fixed`] segment.
     pub fixed: Entity,
     /// The size of the weights in it.
     pub fixed_bytes: u64,
-    /// Its other segments, for each of the footprint's classes.
-    pub segments: Vec<SegmentPair>,
     /// Cloned by each of its KV pages, and so counts them.
     pub kv_pages: Arc<()>,
 }
@@ -51,8 +55,6 @@ pub(crate) struct ModelLayer {
     pub router: Option<Tensor>,
     /// Where its heads start in a KV page.
     pub kv_offset: usize,
-    /// Each expert's clusters. A dense layer has one expert.
-    pub experts: Vec<Vec<Entity>>,
 }
 
 impl ModelLayer {
@@ -64,7 +66,6 @@ impl ModelLayer {
             });
         let (mixer_norm, ffn_norm) =
             (floats(layout.mixer_norm, fixed), floats(layout.ffn_norm, fixed));
-        let experts = vec![Vec::new(); spec.ffn.experts()];
         Self {
             spec,
             mixer_norm,
@@ -75,18 +76,12 @@ impl ModelLayer {
             ffn_norm,
             router: layout.router,
             kv_offset,
-            experts,
         }
     }
 
     pub fn attention(&self) -> &Attention {
         let Mixer::Attention(attention) = &self.spec.mixer;
         attention
-    }
-
-    /// Every cluster, in the order of the pack.
-    pub fn clusters(&self) -> impl Iterator<Item = Entity> {
-        self.experts.iter().flatten().copied()
     }
 }
 

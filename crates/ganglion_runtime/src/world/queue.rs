@@ -7,6 +7,7 @@ use ganglion_flash::{Lease, Slot};
 use ganglion_kernels::{GridMut, InputBlock, Inputs};
 use ganglion_model::{Activation, Cluster, ClusterLayout};
 use ganglion_plan::TILE_ROWS;
+use ganglion_trace::{ReadId, queue_span, span};
 
 use super::{Compute, Fault, Normed, Routes, Step, Sums, Workspace, matrix};
 use crate::Error;
@@ -16,11 +17,11 @@ pub(crate) struct XpuQueue {
     pending: Vec<Work>,
 }
 
-/// The queue for the hot segment's clusters.
+/// The queue for hits.
 #[derive(Component)]
 pub(crate) struct Dense;
 
-/// The queue for the clusters that are streamed.
+/// The queue for the clusters that arrive, and for the hits that a policy places on it.
 #[derive(Component)]
 pub(crate) struct Sparse;
 
@@ -28,11 +29,19 @@ struct Work {
     /// Keeps the slot from being reused.
     weights: Lease,
     shape: Cluster,
+    /// The read that it has been waiting for, if any.
+    read: ReadId,
 }
 
 impl XpuQueue {
-    pub fn push(&mut self, shape: Cluster, slot: &Slot) {
-        self.pending.push(Work { weights: slot.lease(), shape });
+    pub fn push(&mut self, shape: Cluster, slot: &Slot, read: &mut ReadId) {
+        let read = std::mem::replace(read, ReadId::NONE);
+        self.pending.push(Work { weights: slot.lease(), shape, read });
+    }
+
+    /// Drops its work, and says how much there was.
+    pub fn clear(&mut self) -> usize {
+        self.pending.drain(..).len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,17 +66,27 @@ impl FeedForward<'_, '_> {
         if queue.is_empty() {
             return Ok(());
         }
-        let _span = self.compute.recorder.span(name, self.step.args());
+        let _span = queue_span!(
+            self.compute.recorder,
+            name,
+            "compute",
+            layer = self.step.layer_id().0,
+            clusters = queue.pending.len()
+        );
         let inputs =
             self.normed.0.inputs(self.step.batch.rows(), self.step.model()?.architecture.hidden);
         let activation = self.step.layer()?.spec.ffn.activation;
-        let routes = &*self.routes;
-        let tiles = queue.pending.iter().flat_map(|work| {
-            even_parts(routes.of(work.shape.expert)).map(move |part| (work, part))
-        });
-        self.compute
-            .pool
-            .for_each(tiles, |(work, part)| self.compute_tile(work, activation, inputs, part));
+        let (routes, pool) = (&*self.routes, &self.compute.pool);
+        let compute = |(work, part)| self.compute_tile(work, activation, inputs, part);
+        let clusters = queue.pending.iter().map(|work| (work, routes.of(work.shape.expert)));
+        if self.step.batch.rows() <= TILE_ROWS {
+            // The pool can count these, and keep the last of them from a slow core.
+            pool.for_each(clusters, compute);
+        } else {
+            let tiles =
+                clusters.flat_map(|(work, all)| even_parts(all).map(move |part| (work, part)));
+            pool.for_each(tiles, compute);
+        }
         queue.pending.clear();
         Ok(())
     }
@@ -75,14 +94,15 @@ impl FeedForward<'_, '_> {
     /// `down · (activation(gate · x) * (up · x))`, for a `part` of the routes.
     fn compute_tile(
         &self,
-        Work { weights, shape }: &Work,
+        Work { weights, shape, read }: &Work,
         activation: Activation,
         inputs: Inputs,
         part: Range<usize>,
     ) {
-        let args =
-            [("layer", self.step.layer_id().0), ("expert", shape.expert), ("rows", part.len())];
-        let _span = self.compute.recorder.span("cluster", args);
+        let (recorder, layer) = (&self.compute.recorder, self.step.layer_id().0);
+        let _span =
+            span!(recorder, "cluster", layer = layer, expert = shape.expert, rows = part.len())
+                .follows(*read);
         let ClusterLayout::Panels = shape.layout;
         let (kernels, rows) = (self.compute.kernels, &self.routes.rows[part.clone()]);
         let (neurons, hidden) = (shape.neurons, shape.down.rows);

@@ -2,15 +2,20 @@
 
 use std::ops::Range;
 
-use bevy_ecs::prelude::*;
+use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_model::Routing;
 
-use super::Buffer;
+pub(crate) use ganglion_trace::recording::Choice;
+
+use super::{Batch, Buffer, CurrentLayer};
+use crate::cache::{ClusterMap, LayerClusters};
 
 #[derive(Default, Resource)]
 pub(crate) struct Routes {
     /// The router's scores, `[rows][experts]`.
     pub scores: Buffer<f32>,
+    /// By row, best first.
+    pub choices: Vec<Choice>,
     /// Where each expert's part of `rows` and `weights` ends.
     ends: Vec<usize>,
     /// Rows of the batch, by expert and then in order.
@@ -19,12 +24,30 @@ pub(crate) struct Routes {
     pub weights: Vec<f32>,
 }
 
-/// One row's choice of one expert.
-#[derive(Clone, Copy)]
-pub(crate) struct Choice {
-    pub expert: u32,
-    pub row: u32,
-    pub weight: f32,
+/// The clusters that the current layer's routes lead to.
+#[derive(SystemParam)]
+pub(crate) struct Needs<'w, 's> {
+    pub batch: Res<'w, Batch>,
+    pub routes: Res<'w, Routes>,
+    current: Res<'w, CurrentLayer>,
+    maps: Query<'w, 's, &'static ClusterMap>,
+}
+
+impl Needs<'_, '_> {
+    pub fn layer(&self) -> usize {
+        self.current.0.0
+    }
+
+    pub fn layers(&self) -> &[LayerClusters] {
+        self.maps.get(self.batch.model).map_or(&[], |map| &map.0)
+    }
+
+    /// Each once, in the order of the pack.
+    pub fn clusters(&self) -> impl Iterator<Item = Entity> {
+        let experts = self.layers()[self.layer()].experts.iter().enumerate();
+        let chosen = experts.filter(|&(expert, _)| !self.routes.of(expert).is_empty());
+        chosen.flat_map(|(_, clusters)| clusters.iter().copied())
+    }
 }
 
 impl Routes {
@@ -33,8 +56,16 @@ impl Routes {
         expert.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[expert]
     }
 
-    /// Sorts `choices`, which are in order of row, by expert.
-    pub fn set(&mut self, experts: usize, choices: &[Choice]) {
+    /// A row's part of `choices`.
+    pub fn of_row(&self, row: usize) -> &[Choice] {
+        let start = self.choices.partition_point(|choice| (choice.row as usize) < row);
+        let own = self.choices[start..].iter().take_while(|choice| choice.row as usize == row);
+        &self.choices[start..][..own.count()]
+    }
+
+    /// Works out the rest from `choices`.
+    pub fn sort(&mut self, experts: usize) {
+        let choices = &self.choices;
         self.ends.clear();
         self.ends.resize(experts, 0);
         choices.iter().for_each(|choice| self.ends[choice.expert as usize] += 1);

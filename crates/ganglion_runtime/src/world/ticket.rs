@@ -26,6 +26,10 @@ impl Rank {
     pub fn priority(self) -> Priority {
         self.0.0
     }
+
+    pub fn number(self) -> u64 {
+        self.1
+    }
 }
 
 impl Ticket {

@@ -1,0 +1,151 @@
+//! What a policy can see.
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_kernels::GridMut;
+
+use crate::{
+    cache::{Classes, Place, Residency},
+    replay::Playback,
+    world::{BAND_ROWS, Compute, LayerId, Needs, Normed, Step},
+};
+
+/// One layer's pass over a step's rows, as a policy sees it. It is the same in a replay.
+///
+/// A row is one token of one sequence. A step that decodes has a row for each reply, and one that
+/// prefills has many for a prompt.
+#[derive(SystemParam)]
+pub struct Pass<'w, 's> {
+    needs: Needs<'w, 's>,
+    step: Step<'w, 's>,
+    residency: Query<'w, 's, &'static Residency>,
+    classes: Res<'w, Classes>,
+    normed: Res<'w, Normed>,
+    compute: Option<Res<'w, Compute>>,
+    playback: Option<Res<'w, Playback>>,
+}
+
+impl Pass<'_, '_> {
+    /// The current layer, counted from 0.
+    pub fn layer(&self) -> usize {
+        self.needs.layer()
+    }
+
+    /// How many layers the model has.
+    pub fn layers(&self) -> usize {
+        self.needs.layers().len()
+    }
+
+    /// How many experts `layer` has: 1 if it is dense, and 0 if there is no such layer.
+    pub fn experts(&self, layer: usize) -> usize {
+        self.needs.layers().get(layer).map_or(0, |layer| layer.experts.len())
+    }
+
+    /// How many of `layer`'s experts a token chooses, if it has a router.
+    pub fn active(&self, layer: usize) -> Option<usize> {
+        self.needs.layers().get(layer)?.active
+    }
+
+    /// The entities of an expert's [`NeuronCluster`](crate::NeuronCluster)s: none if there is no
+    /// such expert.
+    pub fn clusters(&self, layer: usize, expert: usize) -> &[Entity] {
+        let clusters = self.needs.layers().get(layer).and_then(|layer| layer.experts.get(expert));
+        clusters.map_or(&[], Vec::as_slice)
+    }
+
+    /// The clusters that the current layer needs, each once, in the order of the pack.
+    pub fn needed(&self) -> impl Iterator<Item = Entity> {
+        self.needs.clusters()
+    }
+
+    /// Whether `cluster` is in memory, or on its way.
+    pub fn is_cached(&self, cluster: Entity) -> bool {
+        self.residency.get(cluster).is_ok_and(|residency| residency.place != Place::Flash)
+    }
+
+    /// The size of the cache in this step. It follows the budget and the KV caches.
+    pub fn cache_bytes(&self) -> u64 {
+        self.classes.bytes
+    }
+
+    /// Whether every row is a reply's, and none a prompt's.
+    pub fn is_decode(&self) -> bool {
+        self.needs.batch.is_decode
+    }
+
+    /// How many rows the step has.
+    pub fn rows(&self) -> usize {
+        self.needs.batch.rows.len()
+    }
+
+    /// A row's token id. A recording from elsewhere may not have it.
+    pub fn token(&self, row: usize) -> Option<u32> {
+        self.needs.batch.rows.get(row)?.token
+    }
+
+    /// A number for a row's request, and the row's position in it.
+    pub fn position(&self, row: usize) -> Option<(u32, usize)> {
+        self.needs.batch.rows.get(row).map(|row| (row.sequence, row.position as usize))
+    }
+
+    /// The experts that a row chose in the current layer, best first, with the weight of each.
+    /// In the last layer only the rows that get logits choose any.
+    pub fn choices(&self, row: usize) -> impl ExactSizeIterator<Item = (usize, f32)> {
+        self.needs.routes.of_row(row).iter().map(|choice| (choice.expert as usize, choice.weight))
+    }
+
+    /// The current layer's router's score for each expert, before the softmax. A replay has them if
+    /// inputs were recorded.
+    pub fn router_scores(&self, row: usize) -> Option<&[f32]> {
+        let experts = self.active(self.layer()).map(|_| self.experts(self.layer()))?;
+        let scores = match &self.playback {
+            Some(playback) => &playback.layer(self.layer()).scores,
+            None => self.needs.routes.scores.rows(self.rows(), experts),
+        };
+        scores.chunks(experts).nth(row)
+    }
+
+    /// What the current layer's router and clusters take in. A replay has it if inputs were recorded.
+    pub fn router_input(&self, row: usize) -> Option<&[f32]> {
+        let inputs = match &self.playback {
+            Some(playback) => &playback.layer(self.layer()).inputs,
+            None => {
+                self.normed.0.values.rows(self.rows(), self.step.model().ok()?.architecture.hidden)
+            }
+        };
+        inputs.chunks((inputs.len() / self.rows().max(1)).max(1)).nth(row)
+    }
+
+    /// Applies the next layer's router to this layer's input, in `buffer`. Yields each row that
+    /// will choose experts there, with its scores, or nothing if the next layer has no router.
+    pub fn next_router_scores<'a>(
+        &self,
+        buffer: &'a mut Vec<f32>,
+    ) -> impl Iterator<Item = (usize, &'a [f32])> + use<'a> {
+        buffer.clear();
+        match &self.playback {
+            Some(playback) => buffer.extend(&playback.layer(self.layer()).next_scores),
+            None => _ = self.score_next(buffer),
+        }
+        let rows = buffer.chunks(self.experts(self.layer() + 1).max(1)).enumerate();
+        rows.filter(|(_, scores)| !scores[0].is_nan())
+    }
+
+    /// The rows that the next layer has no use for are left as NaN.
+    fn score_next(&self, scores: &mut Vec<f32>) -> Option<()> {
+        let next = LayerId(self.layer() + 1);
+        let router = self.step.model().ok()?.layers.get(next.0)?.router?;
+        let (matrix, kernels) = (self.step.matrix(router).ok()?, self.compute.as_ref()?.kernels);
+        let (inputs, experts) = (self.normed.0.inputs(self.rows(), router.cols), router.rows);
+        scores.resize(self.rows() * experts, f32::NAN);
+        let mut live = self.step.live_rows(next).ok()?.map(|row| row as usize).peekable();
+        while let Some(first) = live.next() {
+            let mut end = first + 1;
+            while live.next_if(|&row| row == end && end - first < BAND_ROWS).is_some() {
+                end += 1;
+            }
+            let out = GridMut::new(&mut scores[first * experts..end * experts], experts);
+            kernels.matmul(matrix, inputs.starting_at(first), out);
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,38 @@
+//! What a cache and a recording need to know of a pack.
+
+use ganglion_model::{LayerLayout, Manifest, Pack};
+use ganglion_plan::Footprint;
+use ganglion_trace::recording::{ClusterShape, Geometry, LayerShape};
+
+pub(super) fn geometry(pack: &Pack, footprint: &Footprint, first_cache_bytes: u64) -> Geometry {
+    let Manifest { architecture, layout, .. } = pack.manifest();
+    let (mut layers, mut clusters) = (Vec::new(), Vec::new());
+    for (layer, (spec, layout)) in architecture.layers.iter().zip(&layout.layers).enumerate() {
+        let active = spec.ffn.routing.map_or(0, |routing| routing.active);
+        layers.push(LayerShape {
+            experts: spec.ffn.experts(),
+            active,
+            fixed_bytes: fixed_bytes(layout),
+        });
+        clusters.extend(layout.clusters.iter().map(|cluster| ClusterShape {
+            layer,
+            expert: cluster.expert,
+            bytes: cluster.extent.padded_len(),
+            slot_bytes: footprint.slot_bytes(cluster.extent) as u64,
+            class: footprint.class_of(cluster.extent).expect("each cluster has a class"),
+        }));
+    }
+    Geometry {
+        model: pack.name().into(),
+        hidden: architecture.hidden,
+        layers,
+        clusters,
+        output_bytes: layout.output.bytes(),
+        first_cache_bytes: Some(first_cache_bytes),
+    }
+}
+
+fn fixed_bytes(layer: &LayerLayout) -> u64 {
+    let attention = [layer.query, layer.key, layer.value, layer.output].map(|it| it.weight);
+    attention.into_iter().chain(layer.router).map(|tensor| tensor.bytes()).sum()
+}

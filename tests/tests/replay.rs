@@ -1,0 +1,167 @@
+//! A replay finds what the run did, and what others have published.
+
+use std::{env, fs, path::Path, sync::Arc, time::Duration};
+
+use ganglion_flash::FlashModel;
+use ganglion_plan::{DeviceProfile, Origin};
+use ganglion_runtime::{Counters, Error, Policy, Record, Replayed, Task, replay};
+use ganglion_tests::{Model, Outcome, greedy, submit};
+use ganglion_trace::recording::{
+    Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step,
+};
+
+const MB: u64 = 1_000_000;
+
+/// Flash takes 1 ms a megabyte after a latency of 0.5 ms, and compute 0.1 ms a megabyte.
+fn device() -> DeviceProfile {
+    let flash = FlashModel::new(Duration::from_micros(500), [(4096, 1000 * MB)]).unwrap();
+    DeviceProfile::new("round figures", Origin::Assumed, flash, 1e10)
+}
+
+fn play(recording: &Arc<Recording>, policy: &str, bytes: Option<u64>) -> Replayed {
+    replay(recording, &policy.parse().unwrap(), bytes, &device()).unwrap()
+}
+
+fn books(counters: Counters) -> [u64; 5] {
+    let Counters { lookups, hits, evictions, prefetches, useful_prefetches, .. } = counters;
+    [lookups, hits, evictions, prefetches, useful_prefetches]
+}
+
+#[test]
+fn a_replay_has_every_hit_of_the_run_under_each_policy() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.npz");
+    for name in ["tiny-granite.gguf", "tiny-llama.gguf", "tiny-mixed.gguf"] {
+        let model = Model::tiny(name, None);
+        let live = Policy::names().filter(|&name| name != "belady" && name != "default");
+        for (policy, seed) in live.zip(0..) {
+            let plan = |share| model.config(&model.workload(96), share).plan;
+            let mut config = model.config(&model.workload(96), 0.5);
+            config.record = Some(Record { path: path.clone(), inputs: seed % 2 == 0 });
+            (config.policy, config.flash.shuffle) = (policy.parse().unwrap(), Some(seed));
+            let mut runtime = model.start(config);
+            let prompt: Vec<u32> = (10..36).collect();
+            let (updates, _) = submit(&mut runtime, &prompt, Task::Generate(greedy(14)));
+            for step in 0..14 {
+                match step {
+                    4 => runtime.set_plan(plan(0.1)),
+                    6 => runtime.set_plan(plan(1.0)),
+                    9 => runtime.set_plan(plan(0.4)),
+                    11 => (runtime.suspend(), runtime.resume()).1,
+                    _ => {}
+                }
+                runtime.step();
+            }
+            while runtime.step() {}
+            runtime.finish_recording().unwrap();
+            let usage = Outcome::collect(&updates).unwrap().usage;
+            let replayed = play(&Arc::new(Recording::open(&path).unwrap()), policy, None);
+            assert_eq!(books(replayed.all), books(usage.lifetime), "{name}, {policy}");
+            assert_eq!(replayed.decode.hit_rate(), usage.decode.hit_rate(), "{name}, {policy}");
+            assert!(usage.decode.hits > 0 && usage.decode.hits < usage.decode.lookups);
+        }
+    }
+}
+
+/// One layer of experts of a megabyte, and a step for each list of those that its token chose.
+fn recording(steps: &[&[u32]]) -> Arc<Recording> {
+    let cluster = |expert| ClusterShape { layer: 0, expert, bytes: MB, slot_bytes: MB, class: 0 };
+    let geometry = Geometry {
+        layers: vec![LayerShape { experts: 8, active: steps[0].len(), fixed_bytes: 2 * MB }],
+        clusters: (0..8).map(cluster).collect(),
+        ..Geometry::default()
+    };
+    let step = |(position, experts): (u32, &&[u32])| {
+        let choices =
+            experts.iter().map(|&expert| Choice { row: 0, expert, weight: 1.0 }).collect();
+        Step {
+            rows: vec![Row { sequence: 0, position, token: None }],
+            decode: true,
+            cache_bytes: None,
+            layers: vec![LayerRecord { choices, ..LayerRecord::default() }],
+        }
+    };
+    Arc::new(Recording { geometry, steps: (0..).zip(steps).map(step).collect() })
+}
+
+#[test]
+fn the_textbook_reference_string_has_the_textbook_faults() {
+    // Silberschatz, Galvin and Gagne, Operating System Concepts: 12 and 9 faults with three frames.
+    let pages = [7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1].map(|page| [page]);
+    let recording = recording(&pages.each_ref().map(|page| &page[..]));
+    let reads = |policy| play(&recording, policy, Some(3 * MB)).all.flash_bytes / MB;
+    assert_eq!(["lru", "layer-lru", "belady"].map(reads), [12, 12, 9]);
+}
+
+#[test]
+fn a_scan_flushes_lru_but_not_the_policies_that_count() {
+    let pages = [0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 0].map(|page| [page]);
+    let recording = recording(&pages.each_ref().map(|page| &page[..]));
+    let hits = |policy| play(&recording, policy, Some(4 * MB)).all.hits;
+    assert_eq!(["lru", "s3-fifo", "frequency", "static"].map(hits), [2, 3, 3, 3]);
+}
+
+#[test]
+fn more_overlap_hides_more_of_the_reads() {
+    // Each step has 0.2 ms of attention. The first reads four experts, which land after 1.5, 2.5,
+    // 3.5 and 4.5 ms. The second has two hits, and two misses that land after 1.5 and 2.5 ms.
+    let recording = recording(&[&[0, 1, 2, 3], &[2, 3, 4, 5]]);
+    let micros = |policy| {
+        let Replayed { decode_time, decode_stall, .. } = play(&recording, policy, Some(8 * MB));
+        [decode_time, decode_stall].map(|time| (time.as_secs_f64() * 1e6).round() as u64)
+    };
+    assert_eq!(micros("blocking"), [400 + 4900 + 2900, 4500 + 2500]);
+    assert_eq!(micros("matrix-overlap"), [400 + 4900 + 2700, 4500 + 2300]);
+    assert_eq!(micros("default"), [400 + 4600 + 2600, 4200 + 2200]);
+}
+
+#[test]
+fn a_cache_of_no_size_or_no_use_is_refused() {
+    let refusal = |bytes| replay(&recording(&[&[0]]), &Policy::default(), bytes, &device());
+    assert!(matches!(refusal(None), Err(Error::NoCacheSize)));
+    assert!(matches!(refusal(Some(MB - 1)), Err(Error::CacheTooSmall { .. })));
+}
+
+fn shared(name: &str) -> String {
+    let shared = env::var_os("GANGLION_SHARED").expect("GANGLION_SHARED names the test data");
+    Path::new(&shared).join("data/routes").join(name).display().to_string()
+}
+
+#[test]
+#[ignore = "needs GANGLION_SHARED"]
+fn lru_and_belady_have_their_published_hit_rates() {
+    for (name, mib) in [("qwen", 4000), ("gptoss", 3000)] {
+        let recording = Arc::new(Recording::open(shared(&format!("{name}.route.csv"))).unwrap());
+        let curve = fs::read_to_string(shared(&format!("{name}.curve.csv"))).unwrap();
+        for policy in ["lru", "belady"] {
+            let row = curve.lines().find_map(|row| row.strip_prefix(&format!("{mib},{policy},")));
+            let published: f64 = row.unwrap().split(',').next().unwrap().parse().unwrap();
+            let ours = 100.0 * play(&recording, policy, Some(mib << 20)).all.hit_rate();
+            println!("{name}, {policy}: {ours:.3}% against {published}%");
+            // Our optimum may pass a cluster through the ring without keeping it.
+            let most = if policy == "lru" { 0.005 } else { 0.5 };
+            assert!((-0.005..most).contains(&(ours - published)));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs GANGLION_SHARED"]
+fn the_default_policy_closes_much_of_the_gap_to_the_optimum() {
+    let mut closed = Vec::new();
+    for name in ["qwen", "gptoss"] {
+        let recording = Arc::new(Recording::open(shared(&format!("{name}.route.csv"))).unwrap());
+        let whole: u64 = recording.geometry.clusters.iter().map(|cluster| cluster.bytes).sum();
+        for percent in [5, 10, 15, 20, 25] {
+            let [lru, default, belady] = ["lru", "default", "belady"].map(|policy| {
+                let decode = play(&recording, policy, Some(whole * percent / 100)).decode;
+                (decode.lookups - decode.hits) as f64
+            });
+            println!("{name} at {percent}%: {lru}, {default} and {belady} misses");
+            closed.push((lru - default) / (lru - belady));
+        }
+    }
+    let mean = closed.iter().sum::<f64>() / closed.len() as f64;
+    println!("closed: {closed:.3?}, {mean:.3} on average");
+    assert!(mean >= 0.28);
+}
