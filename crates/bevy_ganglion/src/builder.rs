@@ -9,12 +9,13 @@ use std::{
 use ganglion_kernels::KvFormat;
 use ganglion_model::{Quant, Source};
 use ganglion_plan::Cores;
-use ganglion_runtime::Draft;
+use ganglion_runtime::{Draft, Interrupt};
 
 use crate::{
     Budget, Bytes, Cancel, Engine, Error, ErrorKind, ModelInfo, ModelSource, PreparedEngine,
     Progress, Result, Tokenizer, Tuning,
     demand::{Demand, check_conversion},
+    laboratory::Experiment,
     progress::Watcher,
     source::Found,
 };
@@ -28,7 +29,7 @@ pub struct EngineBuilder {
     quant: Option<Quant>,
     cache: Option<PathBuf>,
     budget: Budget,
-    settings: Settings,
+    pub(crate) settings: Settings,
     pub(crate) watcher: Watcher,
 }
 
@@ -42,7 +43,9 @@ pub(crate) struct Settings {
     pub host: Bytes,
     pub speed_limit: Option<f32>,
     pub trace: Option<Bytes>,
+    pub experiment: Experiment,
     pub tuning: Tuning,
+    pub interrupt: Interrupt,
 }
 
 /// How the KV cache stores keys and values.
@@ -163,7 +166,7 @@ impl EngineBuilder {
         self
     }
 
-    /// Records a [`Trace`](crate::Trace) in this much of the budget. A mebibyte holds about 9,000
+    /// Records a [`Trace`](crate::Trace) in this much of the budget. A mebibyte holds about 30,000
     /// records.
     pub fn trace(mut self, capacity: Bytes) -> Self {
         self.settings.trace = Some(capacity);

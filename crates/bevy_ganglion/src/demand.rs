@@ -60,7 +60,12 @@ impl Demand {
         workload.context = settings.context;
         workload.threads = settings.threads;
         workload.drafts = settings.draft.is_some();
-        workload.reserved = sum([settings.host, held.into(), settings.trace.unwrap_or_default()]);
+        workload.reserved = sum([
+            settings.host,
+            held.into(),
+            settings.trace.unwrap_or_default(),
+            settings.experiment.bytes(),
+        ]);
 
         let passing = Bytes(CONVERSION_BYTES).max(loading.into());
         let least_context = least_context(&workload)?;

@@ -68,6 +68,7 @@ impl Engine {
     }
 
     /// Runs `tokens` through the model, for the logits at each position from `from` to the last.
+    /// The engine waits for each to be read, and so do any replies that are under way.
     ///
     /// # Errors
     ///

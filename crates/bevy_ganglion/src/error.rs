@@ -107,7 +107,15 @@ impl Error {
         use ganglion_runtime::Error::*;
         let kind = match error {
             PromptTooLong { tokens, context } => ErrorKind::PromptTooLong { tokens, context },
-            EmptyPrompt | UnknownToken { .. } | NoDraft | Sampling(_) => ErrorKind::InvalidInput,
+            EmptyPrompt
+            | UnknownToken { .. }
+            | NoDraft
+            | Sampling(_)
+            | Schedule(_)
+            | Policy(_)
+            | OfflinePolicy(_)
+            | CacheTooSmall { .. }
+            | NoCacheSize => ErrorKind::InvalidInput,
             Damaged { .. } | NotFinite => ErrorKind::Damaged,
             Cancelled => ErrorKind::Cancelled,
             _ => ErrorKind::System,

@@ -16,6 +16,9 @@
 //! In a Bevy app, add [`GanglionPlugin`]. Each [`Conversation`] is then an entity, which takes
 //! [`Prompt`]s and gives [`ReplyText`]s without ever blocking a frame.
 //!
+//! What is kept in memory and read ahead is up to a [`Policy`] of ordinary systems, which you can
+//! replace, and [replay](Recording::replay) over a recorded run.
+//!
 //! The budget changes the speed, never the answer. Nothing here prints, exits or installs a global.
 //!
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
@@ -25,14 +28,17 @@ mod builder;
 mod cancel;
 mod conversation;
 mod demand;
+mod device;
 mod engine;
 mod error;
 mod info;
+mod laboratory;
 mod lifecycle;
 mod pace;
 mod plugin;
 mod prepared;
 mod progress;
+mod replay;
 mod reply;
 mod request;
 mod saved;
@@ -49,16 +55,22 @@ mod usage;
 pub use builder::{EngineBuilder, KvCacheFormat};
 pub use cancel::Cancel;
 pub use conversation::{Conversation, Turn};
+pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use ganglion_model::{Quant, UnknownQuant};
 pub use ganglion_plan::{Budget, Bytes, ParseSizeError};
+pub use ganglion_runtime::{
+    Guesses, Heat, Layer, LayerSet, Misses, NeuronCluster, Pass, Placement, Policy, PolicyApp,
+    Prediction, Stage, Token, TokenSet, UnknownPolicy,
+};
 pub use ganglion_text::{Chat, Message, Sampling};
 pub use info::{MemoryNeeds, ModelInfo};
 pub use pace::Priority;
 pub use plugin::*;
 pub use prepared::PreparedEngine;
 pub use progress::Progress;
+pub use replay::{Recording, Replay};
 pub use reply::{Completion, FinishReason, Piece, Reply};
 pub use request::Request;
 pub use saved::{Restored, RestoredCache};
@@ -74,16 +86,23 @@ pub use usage::Usage;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/embedding.md")]
+#[doc = include_str!("../../../docs/policies.md")]
 struct TheManualCompiles;
 
 /// What most programs need.
 ///
-/// No name here is in Bevy's preludes. That is why a [`Message`] is spelt [`Turn`].
+/// It can be used beside Bevy's preludes: the few names that it shares with them are Bevy's own,
+/// for writing a policy. That is why a [`Message`] is spelt [`Turn`].
 pub mod prelude {
+    pub use bevy_app::App;
+    pub use bevy_ecs::prelude::{Entity, Local, Query, Res, ResMut};
+
     pub use crate::{
         Budget, BudgetChanged, Bytes, Chat, Conversation, ConversationRestored, ConversationSaved,
-        Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, ModelFailed, ModelLoaded,
-        ModelState, Priority, Prompt, ReplyFailed, ReplyFinished, ReplyState, ReplyText, Request,
-        RestoreConversation, Sampling, SaveConversation, StopReply, Turn,
+        Device, Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Guesses, Heat,
+        Misses, ModelFailed, ModelLoaded, ModelState, NeuronCluster, Pass, Placement, Policy,
+        PolicyApp, Prediction, Priority, Prompt, Recording, Replay, ReplyFailed, ReplyFinished,
+        ReplyState, ReplyText, Request, RestoreConversation, Sampling, SaveConversation, Stage,
+        StopReply, Turn,
     };
 }

@@ -59,7 +59,8 @@ impl Engine {
     ///
     /// The [`context`](Self::context) follows. One that was set on the builder shrinks while the
     /// budget is too low for it, down to 512 tokens. A reply that passes the new context ends there
-    /// with [`Length`](crate::FinishReason::Length); no other changes.
+    /// with [`Length`](crate::FinishReason::Length), and a prompt that is still being read fails
+    /// with [`PromptTooLong`](crate::ErrorKind::PromptTooLong); no other changes.
     ///
     /// # Errors
     ///

@@ -40,6 +40,8 @@ impl PreparedEngine {
         let (demand, _, tokenizer) = Demand::assess(&model, draft.as_ref(), &settings)?;
         let (plan, _) = demand.plan(budget, Options::default().readers)?;
         let mut config = Config::new(plan);
+        config.interrupt = settings.interrupt.clone();
+        settings.experiment.apply(&mut config)?;
         settings.tuning.apply(&mut config)?;
         Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })
     }
@@ -121,17 +123,32 @@ impl PreparedEngine {
         }
         let trace = settings.trace.map(|capacity| Trace(Recorder::new(capacity.to_usize())));
         config.recorder = trace.clone().map_or_else(Recorder::off, |trace| trace.0);
+        describe(&config, pack.name(), settings.experiment.notice());
         config.on_load = Some(watcher.into_load_watcher());
 
         let lifecycle = Lifecycle::new(demand, readers, config.plan.clone());
         let (text, interrupt) = (tokenizer.0.clone(), config.interrupt.clone());
         let load =
             move || Runtime::new(&pack, draft.as_ref(), text, config).map_err(Error::runtime);
-        let (thread, notices) = EngineThread::spawn(interrupt, load)?;
+        let (thread, mut notices) = EngineThread::spawn(interrupt, load)?;
+        notices.extend(settings.experiment.notice());
         let engine = Engine { thread, tokenizer, lifecycle, draft: settings.draft, trace, notices };
         engine.set_speed_limit(settings.speed_limit)?;
         Ok(engine)
     }
+}
+
+/// Tells the trace what is being run.
+fn describe(
+    Config { recorder, plan, policy, kernels, .. }: &Config,
+    model: &str,
+    device: Option<String>,
+) {
+    recorder.describe("model", model);
+    recorder.describe("budget", plan.budget);
+    recorder.describe("policy", policy.name());
+    recorder.describe("compute", format_args!("{} threads, {}", plan.threads, kernels.name()));
+    device.into_iter().for_each(|device| recorder.describe("device", device));
 }
 
 /// Whether reading `pack` takes page cache. A failure is left for the runtime to report.

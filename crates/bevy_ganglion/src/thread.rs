@@ -151,6 +151,8 @@ fn serve(runtime: &mut Runtime, inbox: &Receiver<Command>) {
         }
         runtime.step();
     }
+    // Whoever wants to hear of a failure has finished it already.
+    _ = runtime.finish_recording();
 }
 
 /// The message of the panic that ended a thread, if one has.
@@ -167,7 +169,9 @@ impl Fate {
 
     pub fn error(&self) -> Error {
         let cause = self.0.get().map_or("its thread has ended", String::as_str);
-        let message = format!("the engine has stopped on a bug ({cause}): please report it");
+        let message = format!(
+            "the engine has stopped ({cause}): unless a policy of yours is the cause, please report it"
+        );
         Error::new(ErrorKind::Stopped, message)
     }
 }

@@ -68,6 +68,12 @@ impl Usage {
         self.0.decode.weight_bytes
     }
 
+    /// How many reads in decoding took longer than a [simulated](crate::EngineBuilder::simulate)
+    /// device would have, because the real one was slower.
+    pub fn slow_reads(&self) -> u64 {
+        self.0.decode.slow_reads
+    }
+
     /// The bytes read from flash since the engine was built, loading and earlier replies included.
     pub fn lifetime_flash_bytes(&self) -> u64 {
         self.0.lifetime.flash_bytes

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, inspect, pack, perplexity, run, tokenize};
+use commands::{bench, chat, inspect, pack, perplexity, replay, run, tokenize};
 
 /// Run language models that are larger than the memory you give them.
 #[derive(Parser)]
@@ -30,6 +30,7 @@ enum Command {
     Tokenize(tokenize::Tokenize),
     Inspect(inspect::Inspect),
     Bench(bench::Bench),
+    Replay(replay::Replay),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
         Command::Tokenize(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
         Command::Bench(command) => command.execute(),
+        Command::Replay(command) => command.execute(),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -3,14 +3,14 @@
 use std::{num::NonZero, path::PathBuf};
 
 use bevy_ganglion::{
-    Budget, Chat, Conversation, EngineBuilder, KvCacheFormat, Message, Quant, Request, Sampling,
-    Tokenizer, Tuning,
+    Budget, Chat, Conversation, Device, EngineBuilder, KvCacheFormat, Message, Policy, Quant,
+    Request, Sampling, Tokenizer, Tuning,
 };
 use clap::{Args, ValueEnum};
 
 use crate::{
     failure::{Failure, Result},
-    output::note,
+    output::{check_folder_of, note},
 };
 
 /// The options of every command that converts or runs a model.
@@ -48,6 +48,14 @@ pub struct Running {
     /// How the KV cache is stored. q8 takes half the memory, and changes the answer slightly
     #[arg(long, value_name = "FORMAT", default_value = "f16", ignore_case = true)]
     kv_cache: KvCache,
+    /// What to keep in memory: forecast, lru, layer-lru, frequency, s3-fifo or static. How to read:
+    /// look-ahead, no-prefetch, matrix-overlap or blocking. Join one of each with + [default:
+    /// forecast+look-ahead]
+    #[arg(long, value_name = "NAME")]
+    policy: Vec<Policy>,
+    /// Make flash as slow as in this device profile
+    #[arg(long, value_name = "F.ron")]
+    device: Option<PathBuf>,
 
     #[arg(long, hide = true)]
     kernels: Option<String>,
@@ -68,12 +76,15 @@ enum KvCache {
 }
 
 impl Running {
-    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+    pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
         let format = match self.kv_cache {
             KvCache::F16 => KvCacheFormat::F16,
             KvCache::Q8 => KvCacheFormat::Q8,
         };
-        self.resources.apply(builder).kv_cache(format).tuning(self.tuning())
+        let builder = self.resources.apply(builder).kv_cache(format).tuning(self.tuning());
+        let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);
+        let device = self.device.as_ref().map(Device::load).transpose()?;
+        Ok(device.into_iter().fold(builder, EngineBuilder::simulate))
     }
 
     pub fn tuning(&self) -> Tuning {
@@ -103,14 +114,36 @@ pub struct Generating {
 }
 
 impl Generating {
-    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
-        let builder = self.running.apply(builder);
+    pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
+        let builder = self.running.apply(builder)?;
         let builder = self.ctx.map(NonZero::get).into_iter().fold(builder, EngineBuilder::context);
-        match &self.draft {
+        Ok(match &self.draft {
             Some(draft) if draft == "lookup" => builder.draft_by_lookup(),
             Some(draft) => builder.draft_model(draft),
             None => builder,
-        }
+        })
+    }
+}
+
+/// The options of the commands that can record.
+#[derive(Args)]
+pub struct Recorded {
+    /// Write down which clusters each token needs, for `replay` and for numpy.load
+    #[arg(long, value_name = "F")]
+    pub record: Option<PathBuf>,
+    /// Also record each router's input and scores
+    #[arg(long, requires = "record")]
+    record_inputs: bool,
+}
+
+impl Recorded {
+    pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
+        self.record.as_deref().map(check_folder_of).transpose()?;
+        Ok(self
+            .record
+            .iter()
+            .fold(builder, EngineBuilder::record)
+            .record_inputs(self.record_inputs))
     }
 }
 

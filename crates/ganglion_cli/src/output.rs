@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, Write},
+    path::Path,
 };
 
 use bevy_ganglion::{Completion, Reply};
@@ -34,6 +35,32 @@ pub fn print_json(value: &impl Serialize) -> Result {
 pub fn print_table(rows: &[(&str, String)]) -> Result {
     let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     rows.iter().try_for_each(|(label, value)| print(format_args!("{label:width$}  {value}\n")))
+}
+
+/// Writes rows of cells in columns: the first to the left, and the others to the right.
+pub fn print_columns(rows: &[Vec<String>]) -> Result {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().enumerate().map(|(column, cell)| match column {
+            0 => format!("{cell:<0$}", width(0)),
+            _ => format!("  {cell:>0$}", width(column)),
+        });
+        print(cells.collect::<String>() + "\n")
+    })
+}
+
+/// Says so if a simulated device's figures are partly the real one's.
+pub fn note_slow_reads(count: u64) {
+    if count > 0 {
+        note(format_args!("note: {count} reads were slower here than on the simulated device"));
+    }
+}
+
+/// Finds a mistyped path before the run, without making a file that a failed run would leave.
+pub fn check_folder_of(path: &Path) -> Result {
+    let folder = path.with_file_name(".").metadata();
+    folder.map(drop).map_err(|cause| Failure::io("write", path.display(), cause))
 }
 
 /// Writes a reply as it comes, and ends the line.

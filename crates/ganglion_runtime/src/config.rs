@@ -4,7 +4,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -63,21 +63,40 @@ impl Config {
 /// A flag with which any thread can make the step under way give up within a layer. Its rows are
 /// computed again by a later one.
 #[derive(Clone, Debug, Default)]
-pub struct Interrupt(Arc<AtomicBool>);
+pub struct Interrupt {
+    raised: Arc<AtomicBool>,
+    holds: Arc<AtomicUsize>,
+}
+
+/// Keeps an [`Interrupt`] raised until it is dropped.
+#[derive(Debug)]
+pub struct Hold(Arc<AtomicUsize>);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 impl Interrupt {
     /// Raises the flag, until the end of this step or the next. Whatever the stepping thread is to
     /// attend to should be sent to it first.
     pub fn raise(&self) {
-        self.0.store(true, Ordering::SeqCst);
+        self.raised.store(true, Ordering::SeqCst);
+    }
+
+    /// Has every step give up for a short while, on behalf of something that cannot be sent yet.
+    pub fn hold(&self) -> Hold {
+        self.holds.fetch_add(1, Ordering::Relaxed);
+        Hold(Arc::clone(&self.holds))
     }
 
     pub(crate) fn is_raised(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.raised.load(Ordering::Relaxed) || self.holds.load(Ordering::Relaxed) > 0
     }
 
     pub(crate) fn lower(&self) {
-        self.0.swap(false, Ordering::SeqCst);
+        self.raised.swap(false, Ordering::SeqCst);
     }
 }
 

@@ -24,7 +24,7 @@ mod token;
 mod world;
 
 pub use cache::{Heat, NeuronCluster, Placement};
-pub use config::{Config, Interrupt, LoadWatcher};
+pub use config::{Config, Hold, Interrupt, LoadWatcher};
 pub use error::Error;
 pub use executor::Executor;
 pub use policy::{Guesses, Misses, Pass, Policy, PolicyApp, Prediction, Stage, UnknownPolicy};

@@ -222,6 +222,8 @@ pub struct Counters {
     pub useful_prefetches: u64,
     /// How many reads landed after one that was submitted later.
     pub overtaken_reads: u64,
+    /// How many reads took longer than a simulated device would have, since the real one is slower.
+    pub slow_reads: u64,
     /// All that was read from flash.
     pub flash_bytes: u64,
     /// The size of the weights that were computed with, counted once for each pass.
@@ -250,6 +252,7 @@ impl Counters {
             prefetches: join(self.prefetches, other.prefetches),
             useful_prefetches: join(self.useful_prefetches, other.useful_prefetches),
             overtaken_reads: join(self.overtaken_reads, other.overtaken_reads),
+            slow_reads: join(self.slow_reads, other.slow_reads),
             flash_bytes: join(self.flash_bytes, other.flash_bytes),
             weight_bytes: join(self.weight_bytes, other.weight_bytes),
         }

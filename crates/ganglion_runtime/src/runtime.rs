@@ -49,9 +49,7 @@ impl Runtime {
         text: Arc<TextModel>,
         mut config: Config,
     ) -> Result<Self, Error> {
-        if config.policy.is_offline {
-            return Err(Error::OfflinePolicy(config.policy.name().into()));
-        }
+        config.policy.check_live()?;
         let placement = Cores::detect().place(config.plan.threads);
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
         let mut app = App::empty();
@@ -86,7 +84,7 @@ impl Runtime {
     /// Queues a request for the next step.
     pub fn submit(&mut self, request: Request) {
         self.tickets += 1;
-        self.throttle().held_back = false;
+        self.throttle().wake = None;
         spawn_request(self.app.world_mut(), request, self.tickets);
     }
 
@@ -107,8 +105,8 @@ impl Runtime {
         let world = self.app.world();
         let throttle = world.resource::<Throttle>();
         self.replies.iter(world).next().filter(|()| !throttle.suspended)?;
-        let resting = throttle.held_back && world.resource::<Batch>().runs.is_empty();
-        Some(throttle.due.filter(|_| resting).unwrap_or_else(Instant::now))
+        let resting = world.resource::<Batch>().runs.is_empty();
+        Some(throttle.wake.filter(|_| resting).unwrap_or_else(Instant::now))
     }
 
     /// Changes to a `plan` for the same workload and another budget. Any memory that it lacks has
@@ -142,7 +140,7 @@ impl Runtime {
     /// Keeps each reply to one token in every `interval`, on average.
     pub fn set_token_interval(&mut self, interval: Option<Duration>) {
         let mut throttle = self.throttle();
-        (throttle.interval, throttle.due) = (interval, None);
+        (throttle.interval, throttle.wake) = (interval, None);
     }
 
     /// Ends the recording, if one is being made, and puts its file in place.

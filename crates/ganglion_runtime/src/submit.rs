@@ -17,8 +17,14 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
     let entity = world.entity(settings.model);
     let (model, &lifetime) = entity.components::<(&Model, &Counters)>();
     let usage = Usage { prompt_tokens: prompt.len(), lifetime, ..Usage::default() };
-    let mut reply =
-        Reply { updates, usage, first_output: 0, clock: Instant::now(), decode_from: None };
+    let mut reply = Reply {
+        updates,
+        usage,
+        first_output: 0,
+        clock: Instant::now(),
+        decode_from: None,
+        last_tokens: None,
+    };
     if let Err(error) = check(&prompt, &task, model, settings) {
         reply.send(Update::Failed(error));
         return;

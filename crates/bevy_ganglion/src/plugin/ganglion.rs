@@ -95,13 +95,13 @@ impl Ganglion {
 
     /// Asks for [`Engine::set_memory`](crate::Engine::set_memory), which [`BudgetChanged`] answers.
     pub fn set_memory(&mut self, budget: impl Into<Budget>) {
-        self.host.send(Job::SetMemory(budget.into()));
+        self.host.send(Job::SetMemory(budget.into(), self.host.interrupt.hold()));
     }
 
     /// Asks for [`Engine::suspend`](crate::Engine::suspend). It happens even if no frame follows.
     pub fn suspend(&mut self) {
         self.is_suspended = true;
-        self.host.send(Job::Suspend);
+        self.host.send(Job::Suspend(self.host.interrupt.hold()));
     }
 
     /// Asks for [`Engine::resume`](crate::Engine::resume).

@@ -10,6 +10,7 @@ use std::{
 
 use async_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
 use bevy_ecs::entity::Entity;
+use ganglion_runtime::{Hold, Interrupt};
 
 use super::{ConversationSaved, LoadProgress, LoadStage, ModelLoaded, ganglion::Limits};
 use crate::{
@@ -22,9 +23,10 @@ pub enum Job {
     Reply(Box<Request>, Sender<Result<Reply>>),
     Restore(PathBuf, Sender<Result<Restored>>),
     Save(Entity, Box<Conversation>, PathBuf),
-    SetMemory(Budget),
+    /// This and `Suspend` stop the step at once, even if a save is waiting for it ahead of them.
+    SetMemory(Budget, Hold),
     SetSpeedLimit(Option<f32>),
-    Suspend,
+    Suspend(Hold),
     Resume,
 }
 
@@ -42,6 +44,7 @@ pub struct Host {
     jobs: Sender<Job>,
     news: Receiver<News>,
     loading: Cancel,
+    pub interrupt: Interrupt,
     _thread: JoinOnDrop,
 }
 
@@ -49,13 +52,14 @@ impl Host {
     pub fn spawn(builder: EngineBuilder) -> Self {
         let ((jobs, inbox), (outbox, news)) = (unbounded(), unbounded());
         let (loading, own_outbox) = (builder.watcher.cancel.clone(), outbox.clone());
+        let interrupt = builder.settings.interrupt.clone();
         let run = move || serve(builder, &inbox, &own_outbox);
         let thread = thread::Builder::new().name("ganglion host".into()).spawn(run);
         if let Err(cause) = &thread {
             let message = format!("cannot start the plugin's thread: {cause}");
             _ = outbox.try_send(News::Failed(Error::new(ErrorKind::System, message)));
         }
-        Self { jobs, news, loading, _thread: JoinOnDrop(thread.ok()) }
+        Self { jobs, news, loading, interrupt, _thread: JoinOnDrop(thread.ok()) }
     }
 
     pub fn send(&self, job: Job) {
@@ -113,13 +117,13 @@ fn serve(builder: EngineBuilder, inbox: &Receiver<Job>, outbox: &Sender<News>) {
             _ if inbox.is_closed() => {}
             Job::Reply(request, answer) => fulfil(&answer, || engine()?.generate(*request)),
             Job::Restore(path, answer) => fulfil(&answer, || restore(engine().ok(), &path)),
-            Job::SetMemory(budget) => {
+            Job::SetMemory(budget, _hold) => {
                 let set = |engine: &Engine| engine.set_memory(budget).map(|()| limits(engine));
                 tell(News::Budget(engine().and_then(set)));
             }
             // These fail only if there is no engine to control, which its replies will report.
             Job::SetSpeedLimit(limit) => _ = engine().and_then(|it| it.set_speed_limit(limit)),
-            Job::Suspend => _ = engine().and_then(Engine::suspend),
+            Job::Suspend(_hold) => _ = engine().and_then(Engine::suspend),
             Job::Resume => _ = engine().and_then(Engine::resume),
         }
     }

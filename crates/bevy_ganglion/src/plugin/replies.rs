@@ -111,6 +111,7 @@ impl Live {
     /// Puts a reply that has ended into the history, and says so.
     fn end(self, entity: Entity, conversation: &mut Conversation, commands: &mut Commands) {
         let text = self.text().to_owned();
+        let had_fitted = matches!(self.phase, Phase::Streaming(_)) && !self.is_stopped;
         let result = match self.phase {
             Phase::Starting(_) => Ok(Completion::cancelled()),
             Phase::Streaming(reply) => reply.finish(),
@@ -125,6 +126,10 @@ impl Live {
         }
         match result {
             Ok(completion) => announce(commands, ReplyFinished { entity, completion }),
+            // A lower budget has shortened the context since, so more of the history is left out.
+            Err(error) if had_fitted && matches!(error.kind(), ErrorKind::PromptTooLong { .. }) => {
+                conversation.waiting.push_front(turn);
+            }
             Err(error) => announce(commands, ReplyFailed { entity, error, turn }),
         }
     }

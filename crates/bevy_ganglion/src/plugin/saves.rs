@@ -22,6 +22,8 @@ pub(super) struct Restore {
     answer: Answer<Restored>,
     /// Saves that came after it. Made at once, they would write the old conversation over the new.
     saves: Vec<PathBuf>,
+    /// How many of the waiting prompts came before it, and so go with the old conversation.
+    earlier: usize,
 }
 
 pub(super) fn on_save(
@@ -54,17 +56,22 @@ fn save_job(entity: Entity, conversation: &Conversation, state: &ReplyState, pat
 pub(super) fn on_restore(
     restore: On<RestoreConversation>,
     ganglion: If<Res<Ganglion>>,
-    mut states: Query<&mut ReplyState, With<Conversation>>,
+    mut states: Query<(&Conversation, &mut ReplyState)>,
     mut commands: Commands,
 ) {
     let (entity, path) = (restore.entity, restore.path.clone());
-    let Ok(mut state) = states.get_mut(entity) else {
+    let Ok((conversation, mut state)) = states.get_mut(entity) else {
         let result = Err(no_conversation(entity));
         return commands.trigger(ConversationRestored { entity, path, result });
     };
     state.stop();
     let answer = ganglion.host.ask(|answer| Job::Restore(path.clone(), answer));
-    state.restores.push_back(Restore { path, answer, saves: Vec::new() });
+    state.restores.push_back(Restore {
+        path,
+        answer,
+        saves: Vec::new(),
+        earlier: conversation.waiting.len(),
+    });
 }
 
 pub(super) fn finish_restores(
@@ -78,10 +85,13 @@ pub(super) fn finish_restores(
         let restore = state.restores.pop_front()?;
         Some((entity, conversation, state, restore, result))
     });
-    for (entity, mut conversation, state, restore, result) in landed.take(RESTORES_PER_FRAME) {
+    for (entity, mut conversation, mut state, restore, result) in landed.take(RESTORES_PER_FRAME) {
         let result = result.map(|restored| {
             let old = mem::replace(&mut *conversation, restored.conversation);
-            conversation.waiting.extend(old.waiting);
+            for later in &mut state.restores {
+                later.earlier = later.earlier - restore.earlier + conversation.waiting.len();
+            }
+            conversation.waiting.extend(old.waiting.into_iter().skip(restore.earlier));
             restored.cache
         });
         for path in restore.saves {

@@ -74,7 +74,7 @@ fn a_pack_runs_from_inside_another_file() {
 }
 
 #[test]
-fn a_split_pack_is_whole_from_inside_other_files() {
+fn a_split_pack_runs_from_inside_other_files() {
     let cache = Cache::new();
     let builder = cache.builder("tiny-granite.gguf");
     let paths = builder.write_pack_parts(cache.path("model.pack"), Bytes(100_000)).unwrap();
@@ -85,7 +85,7 @@ fn a_split_pack_is_whole_from_inside_other_files() {
         (fs::File::open(path).unwrap(), offset as u64, part.len() as u64)
     });
     let source = ModelSource::embedded_parts(parts);
-    Engine::builder(source).verify().unwrap();
+    Expected::of("tiny-granite").assert_reply_of(&Engine::builder(source).build().unwrap());
 }
 
 #[test]

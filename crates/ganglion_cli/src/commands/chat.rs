@@ -31,7 +31,7 @@ pub struct Chat {
 impl Chat {
     pub fn execute(self) -> Result {
         let sampling = self.reply.sampling()?;
-        let engine = Loading::start(self.engine.apply(loading::builder(&self.model)))?.finish()?;
+        let engine = Loading::start(self.engine.apply(loading::builder(&self.model))?)?.finish()?;
         note_missing_template(engine.tokenizer());
         let (context, seed) = (engine.context(), sampling.seed);
         note(format_args!(

@@ -31,7 +31,7 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn execute(self) -> Result {
-        let builder = self.engine.apply(loading::builder(&self.model));
+        let builder = self.engine.apply(loading::builder(&self.model))?;
         let info = builder.inspect()?;
         if self.verify {
             builder.verify()?;

@@ -5,5 +5,6 @@ pub mod chat;
 pub mod inspect;
 pub mod pack;
 pub mod perplexity;
+pub mod replay;
 pub mod run;
 pub mod tokenize;

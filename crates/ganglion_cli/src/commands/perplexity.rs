@@ -52,7 +52,7 @@ impl Perplexity {
         let input = TextInput::open(&self.text)?;
         let builder =
             loading::builder(&self.model).context(self.ctx).host_memory(self.host_memory());
-        let loading = Loading::start(self.engine.apply(builder))?;
+        let loading = Loading::start(self.engine.apply(builder)?)?;
         let tokens = self.tokenize(input, loading.engine.tokenizer())?;
         let mut engine = loading.finish()?;
 

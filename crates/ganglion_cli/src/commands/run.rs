@@ -17,8 +17,8 @@ use crate::{
     input::TextInput,
     interrupt,
     loading::{self, DEFAULT_MODEL, Loading},
-    options::{Generating, Replying, note_missing_template},
-    output::{self, mebibytes, note},
+    options::{Generating, Recorded, Replying, note_missing_template},
+    output::{self, check_folder_of, mebibytes, note},
     process,
 };
 
@@ -43,12 +43,14 @@ pub struct Run {
     /// Print one JSON object at the end, instead of streaming the text
     #[arg(long)]
     json: bool,
-    /// Write a Chrome trace of the run
-    #[arg(long, value_name = "F.json")]
+    /// Write a trace of the run: for Perfetto, or as a report if the name ends in .html
+    #[arg(long, value_name = "F.json|F.html")]
     trace: Option<PathBuf>,
     /// How much of the budget the trace may take
     #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "trace")]
     trace_memory: Bytes,
+    #[command(flatten)]
+    recorded: Recorded,
     #[command(flatten)]
     reply: Replying,
     #[command(flatten)]
@@ -59,7 +61,7 @@ impl Run {
     pub fn execute(mut self) -> Result {
         let sampling = self.reply.sampling()?;
         let input = self.open_prompt()?;
-        let mut builder = self.engine.apply(loading::builder(&self.model));
+        let mut builder = self.recorded.apply(self.engine.apply(loading::builder(&self.model))?)?;
         if let Some(path) = &self.trace {
             check_folder_of(path)?;
             builder = builder.trace(self.trace_memory);
@@ -76,6 +78,7 @@ impl Run {
 
         // The file takes page cache, for which the budget has room once the engine is gone.
         let (trace, context) = (engine.trace(), engine.context());
+        let recorded = engine.finish_recording();
         drop(engine);
         if let Some((trace, path)) = trace.zip(self.trace.as_deref()) {
             write_trace(&trace, path)?;
@@ -85,6 +88,8 @@ impl Run {
         } else {
             note_statistics(&completion, sampling.seed, context);
         }
+        output::note_slow_reads(completion.usage.slow_reads());
+        recorded?;
         match completion.finish_reason {
             FinishReason::Cancelled => Err(Failure::Interrupted),
             _ => Ok(()),
@@ -129,19 +134,15 @@ impl Run {
     }
 }
 
-/// Finds a mistyped path before the run, without making a file that a failed run would leave.
-fn check_folder_of(path: &Path) -> Result {
-    let folder = path.with_file_name(".").metadata();
-    folder.map(drop).map_err(|cause| Failure::io("write", path.display(), cause))
-}
-
 fn write_trace(trace: &Trace, path: &Path) -> Result {
+    let ends_in = |end: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
+    let is_page = ends_in("html") || ends_in("htm");
     File::create(path)
-        .and_then(|file| trace.write_chrome(file))
+        .and_then(|file| if is_page { trace.write_html(file) } else { trace.write_chrome(file) })
         .map_err(|cause| Failure::io("write", path.display(), cause))?;
     if let dropped @ 1.. = trace.dropped() {
         note(format_args!(
-            "note: the trace lacks its last {dropped} records: raise --trace-memory"
+            "note: the trace had no room for {dropped} records: raise --trace-memory"
         ));
     }
     Ok(())

@@ -17,14 +17,17 @@ fn a_pack_runs_as_its_source_does_and_needs_no_cache() {
 }
 
 #[test]
-fn a_split_pack_keeps_to_its_size_and_is_whole() {
-    let sandbox = Sandbox::new();
+fn a_split_pack_keeps_to_its_size_and_runs_as_its_source_does() {
+    let (sandbox, options) = (Sandbox::new(), "-p Hello -n 8 --temp 0 --ignore-eos");
     sandbox.run("pack granite.gguf -o g.pack --split 1KiB").assert_refused(1, &["at least"]);
     sandbox.run("pack granite.gguf -o g.pack --split 100KB").succeeded();
     let size = |number| fs::metadata(sandbox.path(&format!("g.pack.{number:03}"))).ok();
     let sizes: Vec<_> = (1..).map_while(size).map(|part| part.len()).collect();
     assert!(sizes.len() > 2 && sizes.iter().all(|&size| size <= 100_000), "{sizes:?}");
-    assert_eq!(sandbox.json("inspect g.pack --verify")["verified"], true);
+    assert_eq!(
+        sandbox.json(&format!("run g.pack {options}"))["tokens"],
+        sandbox.json(&format!("run granite.gguf {options}"))["tokens"]
+    );
 }
 
 #[test]

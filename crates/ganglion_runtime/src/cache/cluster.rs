@@ -31,6 +31,7 @@ impl NeuronCluster {
     }
 
     /// What it takes of the cache.
+    #[expect(clippy::misnamed_getters, reason = "policies need no other size")]
     pub fn bytes(&self) -> u64 {
         self.shape.slot_bytes
     }

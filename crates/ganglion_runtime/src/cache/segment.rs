@@ -130,12 +130,10 @@ fn claims<'a>(
     class: usize,
     needed: bool,
 ) -> impl Iterator<Item = Claim> + 'a {
-    clusters.iter().filter_map(move |(entity, cluster, residency, &heat)| {
-        (residency.place == Place::Hot
-            && residency.needed == needed
-            && cluster.shape.class == class)
-            .then(|| Claim::new(entity, cluster, heat))
-    })
+    let members = clusters.iter().filter(move |(_, cluster, residency, _)| {
+        residency.place == Place::Hot && residency.needed == needed && cluster.shape.class == class
+    });
+    members.map(|(entity, cluster, _, &heat)| Claim::new(entity, cluster, heat))
 }
 
 /// A cluster's claim to its slot. The weaker is the greater.

@@ -23,7 +23,8 @@ pub use pass::Pass;
 pub use proposals::{Guesses, Misses, Prediction};
 pub(crate) use stage::{Overlap, Stages};
 pub use stage::{PolicyApp, Stage};
-use thiserror::Error;
+
+use crate::Error;
 
 const BELADY: &str = "belady";
 const BUILT_IN: [(&str, fn(&mut App)); 12] = [
@@ -54,7 +55,7 @@ pub struct Policy {
     name: String,
     plugins: Vec<Arc<dyn Fn(&mut App) + Send + Sync>>,
     /// Whether it looks at the future, and so needs a recording.
-    pub(crate) is_offline: bool,
+    is_offline: bool,
 }
 
 impl Policy {
@@ -81,6 +82,12 @@ impl Policy {
     /// The names of the built-in policies.
     pub fn names() -> impl Iterator<Item = &'static str> {
         BUILT_IN.into_iter().map(|(name, _)| name)
+    }
+
+    /// Refuses a policy that only a replay can run.
+    #[doc(hidden)]
+    pub fn check_live(&self) -> Result<(), Error> {
+        if self.is_offline { Err(Error::OfflinePolicy(self.name.clone())) } else { Ok(()) }
     }
 
     /// Makes the default choices, and then this policy's.
@@ -122,6 +129,6 @@ impl fmt::Debug for Policy {
 }
 
 /// A name that no built-in [`Policy`] has.
-#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
 #[error("there is no policy called {0:?}: choose from {all}", all = Policy::names().collect::<Vec<_>>().join(", "))]
 pub struct UnknownPolicy(String);

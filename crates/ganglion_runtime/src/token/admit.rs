@@ -49,7 +49,9 @@ pub(crate) fn admit(
     if waiting.is_empty() || batch.crowded && !admitted.is_empty() {
         return Ok(());
     }
-    let (room, page) = (ledger.kv_room()?, ledger.model()?.footprint.kv_page);
+    // A draft model keeps pages of its own for each request.
+    let page: usize = ledger.models.iter().map(|model| model.footprint.kv_page).sum();
+    let room = ledger.kv_room()?;
     let logits = ledger.settings.plan.widths.vocab * size_of::<f32>();
     // With a page to grow into.
     let pages = |sequence: &Sequence| sequence.tokens.len().div_ceil(PAGE_POSITIONS) + 1;

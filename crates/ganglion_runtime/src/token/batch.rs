@@ -3,8 +3,6 @@
 //! A step over weights that are on flash reads them once however many rows it has. So replies go
 //! together, and a prompt goes in chunks as large as the budget can spare activations for.
 
-use std::time::Instant;
-
 use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
@@ -54,7 +52,7 @@ pub(crate) fn choose_sequences(
     let (settings, Candidates { pending, prompt_rows }) = (&*ledger.settings, &mut *candidates);
     batch.restart(settings.model);
     pending.clear();
-    (*prompt_rows, throttle.held_back) = (settings.max_rows, false);
+    (*prompt_rows, throttle.wake) = (settings.max_rows, None);
     if throttle.is_held() {
         return;
     }
@@ -68,15 +66,17 @@ pub(crate) fn choose_sequences(
         return;
     }
 
-    let early = throttle.due.is_some_and(|due| Instant::now() < due);
+    let first = requests.iter().filter_map(|(_, _, _, reply, ..)| throttle.due(reply)).min();
+    let horizon = throttle.horizon(batch.started, first);
     for (entity, sequence, kv, reply, ticket, _) in requests.iter().filter(|(.., own)| !own.follows)
     {
         let is_prompt = !sequence.is_decoding(kv) || reply.usage.generated_tokens == 0;
         if !is_prompt {
             *prompt_rows = settings.max_rows.min(SHARED_CHUNK);
-            throttle.held_back = early;
         }
-        if is_prompt || !early {
+        if let Some(due) = throttle.due(reply).filter(|&due| !is_prompt && due > horizon) {
+            throttle.wake = Some(throttle.wake.map_or(due, |wake| wake.min(due)));
+        } else {
             let (rank, first_output) = (ticket.rank(), reply.first_output);
             pending.push(Pending { sequence: entity, rank, is_prompt, first_output });
         }

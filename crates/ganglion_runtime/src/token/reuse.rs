@@ -50,7 +50,7 @@ pub(crate) fn drop_stale(
     newcomers: Query<(), Added<Admitted>>,
     changed: Query<(), Added<Idle>>,
 ) -> Result {
-    if newcomers.is_empty() && changed.is_empty() {
+    if newcomers.is_empty() && changed.is_empty() && !ledger.settings.is_changed() {
         return Ok(());
     }
     let footprint = &ledger.model()?.footprint;

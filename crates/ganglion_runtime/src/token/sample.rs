@@ -77,7 +77,7 @@ pub(crate) fn sample(
     logits: Res<Logits>,
     counters: Query<&Counters>,
     mut sampler: ResMut<SharedSampler>,
-    mut throttle: ResMut<Throttle>,
+    throttle: Res<Throttle>,
     mut sequences: Query<(
         &mut Sequence,
         &mut KvCache,
@@ -137,7 +137,9 @@ pub(crate) fn sample(
             accepted += 1;
         }
 
-        throttle.spend(if decoding { step.batch.started } else { reply.clock }, accepted + 1);
+        let from = if decoding { step.batch.started } else { reply.clock };
+        reply.last_tokens =
+            Some((from.max(throttle.due(&reply).unwrap_or(from)), accepted as u32 + 1));
         reply.usage.drafted_tokens += drafted;
         reply.usage.accepted_tokens += accepted;
         if let Some(mut drafting) = drafting.filter(|_| decoding) {

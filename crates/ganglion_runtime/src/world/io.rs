@@ -152,6 +152,7 @@ impl Reader<'_, '_> {
         let (cluster, extent) = (self.clusters.get(read.cluster)?, place.shape.extent);
         queue.idle.push(request);
         counters.overtaken_reads += u64::from(read.number < queue.latest_landed);
+        counters.slow_reads = queue.flash.late_reads();
         counters.flash_bytes += extent.padded_len();
         queue.latest_landed = queue.latest_landed.max(read.number);
 

@@ -88,7 +88,11 @@ pub(crate) fn load(
         fixed_bytes: layout.fixed.len,
         kv_pages: Arc::default(),
     };
-    let counters = Counters { flash_bytes: queue.flash.bytes_read(), ..Counters::default() };
+    let counters = Counters {
+        flash_bytes: queue.flash.bytes_read(),
+        slow_reads: queue.flash.late_reads(),
+        ..Counters::default()
+    };
     world.entity_mut(entity).insert((model, queue, counters));
     Ok(entity)
 }

@@ -20,6 +20,8 @@ pub(crate) struct Reply {
     pub clock: Instant,
     /// The model's counters at the first token.
     pub decode_from: Option<Counters>,
+    /// The time from which its latest tokens count against a cap on speed, and how many they were.
+    pub last_tokens: Option<(Instant, u32)>,
 }
 
 impl Reply {

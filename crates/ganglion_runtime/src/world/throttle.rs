@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use bevy_ecs::prelude::*;
 
+use super::Reply;
+
 #[derive(Default, Resource)]
 pub(crate) struct Throttle {
     /// Whether to compute nothing, and hold no cluster and no activation.
@@ -12,10 +14,8 @@ pub(crate) struct Throttle {
     pub tidying: bool,
     /// The least mean time from one token of a reply to its next.
     pub interval: Option<Duration>,
-    /// When replies may next advance. They all wait together, so that they share their reads.
-    pub due: Option<Instant>,
-    /// Whether that kept some reply out of the last step.
-    pub held_back: bool,
+    /// When the first reply that was held back from the last step may go on.
+    pub wake: Option<Instant>,
 }
 
 impl Throttle {
@@ -23,10 +23,16 @@ impl Throttle {
         self.suspended || self.tidying
     }
 
-    /// Accounts for a reply that got `tokens` from a step that began at `from`.
-    pub fn spend(&mut self, from: Instant, tokens: usize) {
-        let due =
-            self.interval.and_then(|each| from.checked_add(each.saturating_mul(tokens as u32)));
-        self.due = self.due.max(due);
+    /// When a reply may next advance, if there is a cap.
+    pub fn due(&self, reply: &Reply) -> Option<Instant> {
+        let (from, tokens) = reply.last_tokens?;
+        from.checked_add(self.interval?.saturating_mul(tokens))
+    }
+
+    /// The latest time at which a reply may be due and yet advance `now`, given the `first` at
+    /// which any is. Those that are nearly due go along with one that is, to share its reads.
+    pub fn horizon(&self, now: Instant, first: Option<Instant>) -> Instant {
+        let slack = self.interval.filter(|_| first <= Some(now)).unwrap_or_default() / 2;
+        now.checked_add(slack).unwrap_or(now)
     }
 }

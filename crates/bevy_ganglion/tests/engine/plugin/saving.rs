@@ -62,3 +62,19 @@ fn messages_are_saved_and_restored_without_a_model() {
     assert_eq!(game.wait::<ConversationRestored>(1).result.unwrap(), RestoredCache::NoModel);
     assert_eq!(game.history(restored), character(1).messages());
 }
+
+#[test]
+fn a_prompt_that_was_saved_while_it_waited_is_answered_once_after_a_restore() {
+    let cache = Cache::new();
+    let (mut game, path) = (Game::new(cache.builder(MODEL)), cache.path("inn.chat"));
+    let entity = game.interrupt(1, "One");
+    game.send(Prompt::user(entity, "Two"));
+    game.send(SaveConversation::new(entity, &path));
+    game.send(RestoreConversation::new(entity, &path));
+    game.send(Prompt::user(entity, "Three"));
+    game.wait::<ConversationRestored>(1).result.unwrap();
+    game.ganglion().set_speed_limit(None).unwrap();
+    // The first is the reply that the restore stopped.
+    game.wait::<ReplyFinished>(4);
+    assert_eq!(game.history(entity), history_alone(&cache, 1, &["One", "Two", "Three"]));
+}

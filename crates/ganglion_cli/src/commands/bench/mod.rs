@@ -2,6 +2,8 @@
 
 mod limits;
 mod report;
+mod rounds;
+mod workload;
 
 use std::{
     num::NonZero,
@@ -9,18 +11,20 @@ use std::{
     time::Duration,
 };
 
-use bevy_ganglion::{Engine, PreparedEngine, Request, Sampling, Usage};
+use bevy_ganglion::{Engine, EngineBuilder, PreparedEngine, Request, Sampling, Usage};
 use clap::{Args, builder::RangedU64ValueParser};
+use serde_json::json;
 
 use crate::{
     failure::{Failure, Result},
     input::TextInput,
     loading::{self, DEFAULT_MODEL, Loading},
-    options::Generating,
+    options::{Generating, Recorded},
     output::{self, mebibytes, note},
     process,
 };
 use report::{Latency, Report, ratio};
+use rounds::Summary;
 
 const PROMPT: &str = include_str!("prompt.txt");
 const PROMPT_TOKENS: usize = 128;
@@ -43,16 +47,65 @@ pub struct Bench {
     /// A text to continue, in place of the built-in one
     #[arg(long, value_name = "F")]
     prompt_file: Option<PathBuf>,
+    /// Time the conversations in this file instead, one JSON object a line
+    #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prefill", "prompt_file"])]
+    workload: Option<PathBuf>,
+    /// How many times to run the workload, each in a fresh engine
+    #[arg(long, value_name = "N", default_value = "3", requires = "workload")]
+    repeat: NonZero<usize>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    recorded: Recorded,
     #[command(flatten)]
     engine: Generating,
 }
 
 impl Bench {
     pub fn execute(self) -> Result {
-        let loading = Loading::start(self.engine.apply(loading::builder(&self.model)))?;
+        self.workload.as_ref().map_or_else(|| self.time_prompt(), |path| self.time_workload(path))
+    }
+
+    fn builder(&self) -> Result<EngineBuilder> {
+        self.engine.apply(loading::builder(&self.model))
+    }
+
+    fn time_workload(&self, path: &Path) -> Result {
+        let (cases, mut rounds) = (workload::read(path)?, Vec::new());
+        // Recording takes time, so it has a round of its own.
+        if self.recorded.record.is_some() {
+            let engine = Loading::start(self.recorded.apply(self.builder()?)?)?.finish()?;
+            rounds::run(&engine, &cases, self.max_tokens)?;
+            engine.finish_recording()?;
+        }
+        for _ in 0..self.repeat.get() {
+            let engine = Loading::start(self.builder()?)?.finish()?;
+            rounds.push(rounds::run(&engine, &cases, self.max_tokens)?);
+        }
+        output::note_slow_reads(rounds.iter().flatten().flatten().map(Usage::slow_reads).sum());
+
+        let all =
+            Summary::new("all", &rounds.iter().map(|round| round.concat()).collect::<Vec<_>>());
+        let of_case =
+            |index: usize| rounds.iter().map(|round| round[index].clone()).collect::<Vec<_>>();
+        let mut each: Vec<_> = cases
+            .iter()
+            .enumerate()
+            .map(|(index, case)| Summary::new(&case.name, &of_case(index)))
+            .collect();
+        if self.json {
+            return output::print_json(
+                &json!({"rounds": rounds.len(), "all": all, "conversations": each}),
+            );
+        }
+        each.push(all);
+        note(format_args!("Means of {} rounds, with 95% confidence intervals:", rounds.len()));
+        Summary::print_table(&each)
+    }
+
+    fn time_prompt(&self) -> Result {
+        let loading = Loading::start(self.recorded.apply(self.builder()?)?)?;
         let request = self.request(&loading.engine)?;
         let loading = loading.convert()?;
         let (threads, budget) = (loading.engine.threads(), loading.engine.memory());
@@ -121,7 +174,10 @@ fn generate(engine: Engine, request: Request) -> Result<(Usage, Vec<Duration>)> 
     let mut reply = engine.generate(request)?;
     let pieces = reply.by_ref().map_while(Result::ok);
     let latencies = pieces.filter_map(|piece| piece.latency()).skip(1).collect();
-    Ok((reply.finish()?.usage, latencies))
+    let usage = reply.finish()?.usage;
+    engine.finish_recording()?;
+    output::note_slow_reads(usage.slow_reads());
+    Ok((usage, latencies))
 }
 
 /// In GB/s, in what the budget has to spare before the model is loaded.

@@ -58,6 +58,8 @@ impl Drafting {
     /// Takes back the guesses for the coming pass, and says whether there were any.
     pub fn withdraw(&mut self, sequence: &mut Sequence) -> bool {
         self.grades.clear();
+        // Trying again at once would only meet the same lack of memory.
+        self.passes_without = 0;
         sequence.tokens.truncate(sequence.tokens.len() - sequence.drafted);
         std::mem::take(&mut sequence.drafted) > 0
     }

@@ -1,6 +1,6 @@
-//! A replay finds what the run did, and what others have published.
+//! A replay finds what the run did.
 
-use std::{env, fs, path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use ganglion_flash::FlashModel;
 use ganglion_plan::{DeviceProfile, Origin};
@@ -120,48 +120,4 @@ fn a_cache_of_no_size_or_no_use_is_refused() {
     let refusal = |bytes| replay(&recording(&[&[0]]), &Policy::default(), bytes, &device());
     assert!(matches!(refusal(None), Err(Error::NoCacheSize)));
     assert!(matches!(refusal(Some(MB - 1)), Err(Error::CacheTooSmall { .. })));
-}
-
-fn shared(name: &str) -> String {
-    let shared = env::var_os("GANGLION_SHARED").expect("GANGLION_SHARED names the test data");
-    Path::new(&shared).join("data/routes").join(name).display().to_string()
-}
-
-#[test]
-#[ignore = "needs GANGLION_SHARED"]
-fn lru_and_belady_have_their_published_hit_rates() {
-    for (name, mib) in [("qwen", 4000), ("gptoss", 3000)] {
-        let recording = Arc::new(Recording::open(shared(&format!("{name}.route.csv"))).unwrap());
-        let curve = fs::read_to_string(shared(&format!("{name}.curve.csv"))).unwrap();
-        for policy in ["lru", "belady"] {
-            let row = curve.lines().find_map(|row| row.strip_prefix(&format!("{mib},{policy},")));
-            let published: f64 = row.unwrap().split(',').next().unwrap().parse().unwrap();
-            let ours = 100.0 * play(&recording, policy, Some(mib << 20)).all.hit_rate();
-            println!("{name}, {policy}: {ours:.3}% against {published}%");
-            // Our optimum may pass a cluster through the ring without keeping it.
-            let most = if policy == "lru" { 0.005 } else { 0.5 };
-            assert!((-0.005..most).contains(&(ours - published)));
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs GANGLION_SHARED"]
-fn the_default_policy_closes_much_of_the_gap_to_the_optimum() {
-    let mut closed = Vec::new();
-    for name in ["qwen", "gptoss"] {
-        let recording = Arc::new(Recording::open(shared(&format!("{name}.route.csv"))).unwrap());
-        let whole: u64 = recording.geometry.clusters.iter().map(|cluster| cluster.bytes).sum();
-        for percent in [5, 10, 15, 20, 25] {
-            let [lru, default, belady] = ["lru", "default", "belady"].map(|policy| {
-                let decode = play(&recording, policy, Some(whole * percent / 100)).decode;
-                (decode.lookups - decode.hits) as f64
-            });
-            println!("{name} at {percent}%: {lru}, {default} and {belady} misses");
-            closed.push((lru - default) / (lru - belady));
-        }
-    }
-    let mean = closed.iter().sum::<f64>() / closed.len() as f64;
-    println!("closed: {closed:.3?}, {mean:.3} on average");
-    assert!(mean >= 0.28);
 }

@@ -39,6 +39,10 @@ fn the_text_survives_any_change_of_budget_suspension_and_interruption() {
                     interrupt.raise();
                     assert!(runtime.step());
                 }
+                6 => {
+                    let _hold = interrupt.hold();
+                    assert!(runtime.step() && runtime.step());
+                }
                 _ => {}
             }
             assert_eq!(updates.len(), before);
@@ -77,6 +81,12 @@ fn a_capped_reply_rests_until_its_next_token_is_due() {
     (0..5).for_each(|_| assert!(runtime.step()));
     assert_eq!(updates.len(), 1);
     assert!((start + HOUR..Instant::now() + HOUR).contains(&runtime.next_step().unwrap()));
+
+    // Another's first token does not put it back.
+    let due = runtime.next_step();
+    let _other = submit(&mut runtime, &[7], Task::Generate(greedy(1)));
+    (0..2).for_each(|_| assert!(runtime.step()));
+    assert_eq!(runtime.next_step(), due);
     runtime.set_token_interval(None);
     assert!(runtime.step() && !runtime.step());
 }
@@ -133,4 +143,18 @@ fn a_load_can_be_called_off() {
         run(&mut runtime, &prompt, Task::Generate(greedy(1))).unwrap().tokens,
         expected[..1]
     );
+}
+
+#[test]
+fn a_lower_budget_takes_idle_conversations_before_it_starves_the_cache() {
+    let (model, ..) = case("tiny-granite");
+    let (mut runtime, owners) = (model.start_with(128, 1.0), [(); 2].map(|()| Owner::default()));
+    for (owner, token) in owners.iter().zip(7..) {
+        let task = Task::Generate(greedy(1));
+        let _updates = submit_as(&mut runtime, &[token; 60], task, Priority::Normal, Some(owner));
+        (0..2).for_each(|_| _ = runtime.step());
+    }
+    // Both would just fit, beside a cache of one slot.
+    runtime.set_plan(model.config(&model.workload(128), 0.0).plan);
+    assert_eq!(owners.each_ref().map(|owner| runtime.saved_kv(owner).is_some()), [false, true]);
 }

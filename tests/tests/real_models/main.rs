@@ -1,5 +1,7 @@
 //! Real models, from huggingface.co. Run these with `--release -- --ignored --test-threads 1`.
 
+mod routes;
+
 use std::{env, fs, path::Path};
 
 use ganglion_model::Quant;
@@ -26,7 +28,10 @@ fn answer(tokens: usize, adjust: impl Fn(&mut Config)) -> Usage {
     let model = Model::real(GRANITE, None);
     let mut config = Config::new(model.workload(512).plan(Bytes::mib(384)).unwrap());
     adjust(&mut config);
-    run(&mut model.start(config), &question(&model), Task::Generate(greedy(tokens))).unwrap().usage
+    let mut runtime = model.start(config);
+    let outcome = run(&mut runtime, &question(&model), Task::Generate(greedy(tokens))).unwrap();
+    runtime.finish_recording().unwrap();
+    outcome.usage
 }
 
 /// Over the second halves of 8 chunks of 512 tokens of WikiText-2's test set.
@@ -145,12 +150,8 @@ fn a_trace_shows_reads_and_both_queues_at_work_together() {
             .filter(|a| others.iter().any(|b| a.0 < b.1 && b.0 < a.1 && a.2 != b.2))
             .count()
     };
-    let counts = [
-        ("read", "cluster"),
-        ("prefetch", "attend"),
-        ("dense compute", "sparse compute: arrivals"),
-    ]
-    .map(|(a, b)| overlaps(a, b));
+    let counts = [("read", "cluster"), ("prefetch", "attend"), ("cluster", "arrivals")]
+        .map(|(a, b)| overlaps(a, b));
     println!("overlaps: {counts:?}");
     assert!(counts.iter().all(|&count| count > 0));
 }

@@ -1,0 +1,80 @@
+//! The settings of an experiment: another policy, another device, a recording.
+
+use std::path::PathBuf;
+
+use ganglion_runtime::{Config, Record};
+use ganglion_trace::recording::RecordingWriter;
+
+use crate::{Bytes, Device, Engine, EngineBuilder, Error, Policy, Result};
+
+#[derive(Debug, Default)]
+pub(crate) struct Experiment {
+    policy: Option<Policy>,
+    device: Option<Device>,
+    record: Option<PathBuf>,
+    inputs: bool,
+}
+
+impl Experiment {
+    /// What it takes of the budget.
+    pub fn bytes(&self) -> Bytes {
+        self.record.as_ref().map_or(0, |_| RecordingWriter::MEMORY_BYTES).into()
+    }
+
+    pub fn apply(&self, config: &mut Config) -> Result<()> {
+        config.policy = self.policy.clone().unwrap_or_default();
+        config.flash.simulate = self.device.as_ref().map(|device| device.0.flash.clone());
+        config.record = self.record.clone().map(|path| Record { path, inputs: self.inputs });
+        config.policy.check_live().map_err(Error::runtime)
+    }
+
+    /// A line for the user, if flash is not what it seems.
+    pub fn notice(&self) -> Option<String> {
+        self.device.as_ref().map(|device| format!("flash is simulated: {device}"))
+    }
+}
+
+impl EngineBuilder {
+    /// Schedules by `policy`, which adds to any that was given before. What a policy allocates for
+    /// itself is outside the budget.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        let chosen = &mut self.settings.experiment.policy;
+        *chosen = Some(match chosen.take() {
+            Some(earlier) => earlier.and(policy),
+            None => policy,
+        });
+        self
+    }
+
+    /// Holds each read back until `device`'s flash would have delivered it. Compute is this
+    /// machine's own.
+    pub fn simulate(mut self, device: Device) -> Self {
+        self.settings.experiment.device = Some(device);
+        self
+    }
+
+    /// Writes down which clusters each token needs, for a [`Recording`](crate::Recording). The file
+    /// appears at [`Engine::finish_recording`], or when the engine is dropped.
+    pub fn record(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.experiment.record = Some(path.into());
+        self
+    }
+
+    /// Whether a recording also keeps each router's input and scores, for replaying a policy that
+    /// reads them. They take four bytes for each of a token's hidden values in each layer.
+    pub fn record_inputs(mut self, inputs: bool) -> Self {
+        self.settings.experiment.inputs = inputs;
+        self
+    }
+}
+
+impl Engine {
+    /// Ends the recording, if one is being made, and puts its file in place.
+    ///
+    /// # Errors
+    ///
+    /// If any of it could not be written.
+    pub fn finish_recording(&self) -> Result<()> {
+        self.thread.call(|runtime| runtime.finish_recording())?.map_err(Error::runtime)
+    }
+}

@@ -1,0 +1,10 @@
+//! The runtime as a whole, on tiny models.
+
+mod cache;
+mod conversations;
+mod drafting;
+mod lifecycle;
+mod policies;
+mod replay;
+mod requests;
+mod scheduling;
