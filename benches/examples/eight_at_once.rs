@@ -1,30 +1,38 @@
 //! Eight conversations together, beside the same ones in turn, in the same budget.
 //!
-//! `cargo run --release --example eight_at_once PACK [BUDGET] [TOKENS] [ROUNDS]`
+//! `cargo run --release --example eight_at_once PACK [BUDGET] [TOKENS] [ROUNDS] [DEVICE.ron]`
 
 #![expect(clippy::print_stdout, reason = "a benchmark prints its figures")]
 
-use std::time::{Duration, Instant};
+use std::{
+    env,
+    time::{Duration, Instant},
+};
 
-use bevy_ganglion::{Completion, Reply, prelude::*};
+use bevy_ganglion::{Completion, EngineBuilder, Reply, prelude::*};
 use ganglion_benches::{Outcome, argument, builder, conversations};
 
-const USAGE: &str = "eight_at_once PACK [BUDGET] [TOKENS] [ROUNDS]";
+const USAGE: &str = "eight_at_once PACK [BUDGET] [TOKENS] [ROUNDS] [DEVICE.ron]";
 
 fn main() -> Outcome {
     let (budget, tokens) = (argument(2, Bytes::mib(384))?, argument(3, 128)?);
-    println!("Tokens a second   with prefill: in turn, together   decoding: in turn, together");
+    let device = env::args_os().nth(5).map(Device::load).transpose()?;
+    let engine = || -> Outcome<Engine> {
+        let builder = builder(USAGE, budget)?;
+        Ok(device.clone().into_iter().fold(builder, EngineBuilder::simulate).build()?)
+    };
+    println!("In turn, then together: tokens a second with prefill; decoding; MiB read a token");
     for round in 1..=argument(4, 3)? {
-        let alone = in_turn(builder(USAGE, budget)?.build()?, tokens)?;
-        let batched = together(builder(USAGE, budget)?.build()?, tokens)?;
+        let alone = in_turn(engine()?, tokens)?;
+        let batched = together(engine()?, tokens)?;
         if !alone.replies.iter().zip(&batched.replies).all(|(a, b)| a.tokens == b.tokens) {
             return Err("a conversation said something else in the batch".into());
         }
-        let columns = [Run::overall, Run::decoding].map(|rate| {
+        let columns = [Run::overall, Run::decoding, Run::reading].map(|rate| {
             let (alone, batched) = (rate(&alone), rate(&batched));
-            format!("{alone:15.1} {batched:7.1} ({:.2}x)", batched / alone)
+            format!("{alone:9.1} {batched:7.1} ({:.2}x)", batched / alone)
         });
-        println!("round {round:<10} {}; the texts are equal", columns.concat());
+        println!("round {round} {}; the texts are equal", columns.concat());
     }
     Ok(())
 }
@@ -46,6 +54,12 @@ impl Run {
 
     fn decoding(&self) -> f64 {
         self.tokens().saturating_sub(self.replies.len()) as f64 / self.decode_time.as_secs_f64()
+    }
+
+    /// Loading and prefill included.
+    fn reading(&self) -> f64 {
+        let bytes = self.replies.iter().map(|reply| reply.usage.lifetime_flash_bytes()).max();
+        bytes.unwrap_or(0) as f64 / f64::from(1 << 20) / self.tokens() as f64
     }
 }
 

@@ -137,8 +137,10 @@ impl Runtime {
         self.throttle().suspended = false;
     }
 
-    /// Keeps each reply to one token in every `interval`, on average.
+    /// Keeps each reply to one token in every `interval`, on average, counted from its next.
     pub fn set_token_interval(&mut self, interval: Option<Duration>) {
+        let world = self.app.world_mut();
+        world.query::<&mut Reply>().iter_mut(world).for_each(|mut reply| reply.last_tokens = None);
         let mut throttle = self.throttle();
         (throttle.interval, throttle.wake) = (interval, None);
     }

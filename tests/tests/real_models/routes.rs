@@ -42,7 +42,7 @@ fn lru_and_belady_have_their_published_hit_rates() {
             let published: f64 = row.unwrap().split(',').next().unwrap().parse().unwrap();
             let ours = 100.0 * play(&recording, policy, Some(mib << 20)).all.hit_rate();
             println!("{name}, {policy}: {ours:.3}% against {published}%");
-            assert_eq!(format!("{ours:.1}"), format!("{published:.1}"));
+            assert!((ours - published).abs() < 0.01);
         }
     }
 }

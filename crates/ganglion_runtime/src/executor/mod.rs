@@ -19,7 +19,7 @@ use bevy_ecs::{
 };
 pub(crate) use diagram::diagram;
 pub(crate) use pool::Pool;
-pub(crate) use wait::{Patience, spin_lock};
+pub(crate) use wait::spin_lock;
 
 use crate::Error;
 

@@ -32,7 +32,7 @@ use crossbeam_utils::CachePadded;
 use ganglion_plan::Placement;
 use sharing::Rivals;
 
-use super::wait::{Patience, spin_lock};
+use super::wait::{Patience, nap, spin_lock};
 
 thread_local! {
     static WORKER: Cell<usize> = const { Cell::new(0) };
@@ -85,6 +85,8 @@ struct Shared {
     bed: Mutex<()>,
     alarm: Condvar,
     closed: AtomicBool,
+    /// Whether all work waits for something slow, so that there is no point in spinning.
+    stalled: AtomicBool,
 }
 
 impl Shared {
@@ -98,7 +100,7 @@ impl Shared {
         while !self.closed.load(Relaxed) {
             if self.work() {
                 patience = Patience::default();
-            } else if !patience.wait() {
+            } else if self.stalled.load(Relaxed) || !patience.wait() {
                 self.sleep();
                 patience = Patience::default();
             }
@@ -152,6 +154,7 @@ impl Pool {
             bed: Mutex::default(),
             alarm: Condvar::new(),
             closed: AtomicBool::new(false),
+            stalled: AtomicBool::new(false),
         });
         let workers = (threads > 1).then(|| {
             let pool = TaskPoolBuilder::new()
@@ -242,9 +245,13 @@ impl Pool {
         });
     }
 
-    /// Whether another thread may have tiles to share.
-    pub fn has_tiles(&self) -> bool {
-        self.shared.tiles.iter().any(|board| board.offers.load(Relaxed) != 0)
+    /// Lets the idle threads sleep while the caller blocks in `wait`.
+    pub fn stall<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.shared.stalled.store(true, Relaxed);
+        let outcome = wait();
+        self.shared.stalled.store(false, Relaxed);
+        self.shared.wake();
+        outcome
     }
 
     /// Does one tile of another thread's, and says whether there was one.
@@ -267,6 +274,8 @@ impl Pool {
             while !done() {
                 if self.shared.work() {
                     patience = Patience::default();
+                } else if self.shared.stalled.load(Relaxed) {
+                    nap();
                 } else {
                     patience.wait_or_nap();
                 }

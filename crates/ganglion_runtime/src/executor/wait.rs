@@ -9,7 +9,7 @@ use std::{
 
 /// About the gap between two jobs of one layer.
 const SPINS: u32 = 1000;
-/// About the time of a few reads.
+/// Longer than the gap between two steps.
 const YIELD_FOR: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(50);
 
@@ -35,9 +35,14 @@ impl Patience {
     /// Pauses, for a wait that has nothing to block on.
     pub fn wait_or_nap(&mut self) {
         if !self.wait() {
-            thread::sleep(NAP);
+            nap();
         }
     }
+}
+
+/// Gives up the core for a moment.
+pub(crate) fn nap() {
+    thread::sleep(NAP);
 }
 
 /// Locks a mutex that is only ever held briefly, without going to sleep on it.

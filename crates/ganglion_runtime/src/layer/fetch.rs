@@ -22,7 +22,7 @@ pub(crate) fn wait_for_reads(compute: Res<Compute>, mut reader: Reader) -> Resul
     };
     while is_reading(&reader) {
         let _stall = stall!(compute.recorder, "demand read");
-        reader.wait()?;
+        compute.pool.stall(|| reader.wait())?;
     }
     Ok(())
 }

@@ -5,7 +5,6 @@ use ganglion_trace::{span, stall};
 
 use crate::{
     cache::Urgency,
-    executor::Patience,
     world::{Dense, FeedForward, Reader, Sparse, Weights, XpuQueue},
 };
 
@@ -68,26 +67,19 @@ pub(crate) fn compute_arrivals(
     }
 }
 
+/// A read takes long enough that spinning gains nothing, and the cores may be wanted to serve it.
 fn wait_for_a_read(ffn: &FeedForward, reader: &mut Reader) -> Result {
     let cause = match reader.weights.get(reader.awaited.clusters[0])?.0 {
         Weights::Reading(Urgency::Demand) => "demand read",
         Weights::Reading(Urgency::Prefetch) => "late prefetch",
         _ => "free slot",
     };
-    while !reader.poll()? {
-        if ffn.compute.pool.help() {
-            continue;
-        }
-        let _stall = stall!(ffn.compute.recorder, cause, layer = ffn.step.layer_id().0);
-        let mut patience = Patience::default();
-        while !ffn.compute.pool.has_tiles() {
-            if reader.poll()? {
-                return Ok(());
-            } else if !patience.wait() {
-                let landed = reader.wait()?.then_some(());
-                return Ok(landed.ok_or("a cluster is awaited, but nothing is being read")?);
-            }
+    while ffn.compute.pool.help() {
+        if reader.poll()? {
+            return Ok(());
         }
     }
-    Ok(())
+    let _stall = stall!(ffn.compute.recorder, cause, layer = ffn.step.layer_id().0);
+    let landed = ffn.compute.pool.stall(|| reader.wait())?.then_some(());
+    Ok(landed.ok_or("a cluster is awaited, but nothing is being read")?)
 }

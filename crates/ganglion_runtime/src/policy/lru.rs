@@ -12,15 +12,10 @@ pub(super) fn plugin(app: &mut App) {
 }
 
 fn score_by_recency(pass: Pass, mut heats: Query<&mut Heat>, mut clock: Local<f64>) -> Result {
-    let start = *clock;
     for (expert, _) in (0..pass.rows()).flat_map(|row| pass.choices(row)) {
         for &cluster in pass.clusters(pass.layer(), expert) {
-            // A batch uses each cluster once, when its first row asks.
-            let mut heat = heats.get_mut(cluster)?;
-            if heat.0 <= start {
-                *clock += 1.0;
-                heat.0 = *clock;
-            }
+            *clock += 1.0;
+            heats.get_mut(cluster)?.0 = *clock;
         }
     }
     Ok(())
