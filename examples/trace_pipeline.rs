@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut traces = Vec::new();
     for (title, policy) in PIPELINES {
-        let builder = Engine::builder(model).memory(Bytes::mib(384)).trace(Bytes::mib(4));
+        let builder = Engine::builder(model).memory(Bytes::mib(256)).trace(Bytes::mib(4));
         let engine = builder.policy(policy.parse()?).build()?;
         let request = Request::user("How does a sailing boat go upwind?").max_tokens(48);
         let usage = engine.generate(request.ignore_end(true))?.finish()?.usage;
@@ -29,7 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let traces: Vec<_> = traces.iter().map(|(title, trace)| (*title, trace)).collect();
-    fs::write("trace_pipeline.svg", Trace::compare(&traces, 32, 8..14))?;
+    fs::write("trace_pipeline.svg", Trace::compare(&traces, 32, 8..12))?;
     traces[2].1.write_html(fs::File::create("trace_pipeline.html")?)?;
     println!("Wrote trace_pipeline.svg and trace_pipeline.html");
     Ok(())
