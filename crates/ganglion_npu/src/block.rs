@@ -1,0 +1,84 @@
+//! A block is clusters side by side, seen as one feed-forward network.
+
+use ganglion_kernels::Format;
+use ganglion_model::{Activation, Cluster};
+
+/// Clusters of one layer that one static graph computes. They may be of several experts.
+///
+/// The block's neurons are its clusters' neurons, in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Block<'a> {
+    /// The layer's activation.
+    pub activation: Activation,
+    /// The width of an input or output row.
+    pub hidden: usize,
+    /// Each cluster with the bytes of its extent: panels or bundles, as in the pack.
+    pub clusters: &'a [(Cluster, &'a [u8])],
+}
+
+impl Block<'_> {
+    /// All that its costs depend on.
+    pub fn shape(&self) -> Shape {
+        Shape::new(self.hidden, self.clusters.iter().map(|(cluster, _)| cluster))
+    }
+}
+
+/// The size of a block, known from a pack's metadata.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    hidden: usize,
+    neurons: usize,
+    /// Of the gate, up and down matrices: the narrowest that suits every cluster.
+    pub(crate) encodings: [Encoding; 3],
+}
+
+impl Shape {
+    /// The shape of a block of these clusters.
+    pub fn new<'a>(hidden: usize, clusters: impl IntoIterator<Item = &'a Cluster>) -> Self {
+        let mut shape = Self { hidden, neurons: 0, encodings: [Encoding::Nibbles; 3] };
+        for cluster in clusters {
+            shape.neurons += cluster.neurons;
+            let needs = [cluster.gate, cluster.up, cluster.down].map(|it| Encoding::of(it.format));
+            for (encoding, need) in shape.encodings.iter_mut().zip(needs) {
+                *encoding = need.max(*encoding);
+            }
+        }
+        shape
+    }
+
+    /// The width of an input or output row.
+    pub const fn hidden(&self) -> usize {
+        self.hidden
+    }
+
+    /// The number of neurons.
+    pub const fn neurons(&self) -> usize {
+        self.neurons
+    }
+
+    /// The number of weights in the three matrices.
+    pub const fn weights(&self) -> usize {
+        3 * self.hidden * self.neurons
+    }
+}
+
+/// How a graph holds a matrix, from the narrowest to the widest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Encoding {
+    /// Codes of 4 bits, with a scale for every 32.
+    Nibbles,
+    /// Codes of 8 bits, with a scale for every 32.
+    Bytes,
+    /// F16.
+    Halves,
+}
+
+impl Encoding {
+    fn of(format: Format) -> Self {
+        match format {
+            Format::Q4_0 => Self::Nibbles,
+            _ if format.is_quantized() => Self::Bytes,
+            _ => Self::Halves,
+        }
+    }
+}
