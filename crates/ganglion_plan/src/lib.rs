@@ -9,6 +9,7 @@
 mod budget;
 mod bytes;
 mod cores;
+mod dense;
 mod device;
 mod footprint;
 mod machine;
@@ -18,6 +19,7 @@ mod scratch;
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
 pub use cores::{CoreClass, Cores, Placement, yield_to_host};
+pub use dense::{DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents};
 pub use device::{DeviceProfile, Origin, ProfileError};
 pub use footprint::{
     Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, TRANSIT_SLOTS, head_page,

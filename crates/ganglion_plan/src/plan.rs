@@ -9,7 +9,7 @@ use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
 use ganglion_model::{Manifest, Pack};
 use thiserror::Error;
 
-use crate::{Bytes, Footprint, MAX_DRAFT, Shape, Widths};
+use crate::{Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Shape, Widths};
 
 /// The context that a budget must have room for when none is asked for.
 const LEAST_CONTEXT: usize = 512;
@@ -25,6 +25,7 @@ const KERNEL_SHARE: usize = 400;
 pub struct Workload {
     model: Footprint,
     draft: Option<Footprint>,
+    accelerated: DenseFootprint,
     widths: Widths,
     kv: KvFormat,
     longest_context: usize,
@@ -36,6 +37,9 @@ pub struct Workload {
     pub drafts: bool,
     /// What the budget must cover besides the runtime: the tokenizer, a trace, the process itself.
     pub reserved: Bytes,
+    /// The accelerator behind the dense queue, if one is wanted. It takes only what the budget has
+    /// beyond its least.
+    pub dense: Option<DenseRequest>,
 }
 
 /// Why there is no plan.
@@ -100,6 +104,8 @@ pub struct Plan {
     pub holds_table: bool,
     /// Whether every cluster is read at the start.
     pub holds_model: bool,
+    /// What is set aside for an accelerator, if the workload asked for one.
+    pub dense: Option<DensePlan>,
 }
 
 impl Plan {
@@ -127,6 +133,7 @@ impl Workload {
         Self {
             model,
             draft: None,
+            accelerated: DenseFootprint::of(manifest),
             widths,
             kv,
             longest_context,
@@ -134,6 +141,7 @@ impl Workload {
             threads: 1,
             drafts: false,
             reserved: Bytes(0),
+            dense: None,
         }
     }
 
@@ -185,6 +193,10 @@ impl Workload {
         let usable = budget.to_usize() - budget.to_usize() / KERNEL_SHARE;
         let spare = usable - self.least_usable();
         let mut pool = usable - self.fixed() - self.overhead();
+        let (dense, widths) = self.plan_dense(spare);
+        let taken = dense.map_or(0, |it| it.library + it.sessions) - self.library_bytes();
+        pool -= taken;
+        let spare = spare - taken - self.extra_step_bytes(widths);
         let holds_table = spare >= self.left_on_flash();
         // Memory that a larger budget would give to the table is not promised to the context, so
         // that raising a budget never shortens it.
@@ -202,11 +214,29 @@ impl Workload {
             context: self.context.unwrap_or(longest.min(pages.saturating_mul(PAGE_POSITIONS))),
             threads: self.threads.max(1),
             kv: self.kv,
-            widths: self.widths,
+            widths,
             decode,
             holds_table,
-            holds_model: pool - self.widths.step_bytes(decode) >= self.model.whole_cache(),
+            holds_model: pool - widths.step_bytes(decode) >= self.model.whole_cache(),
+            dense,
         })
+    }
+
+    /// An accelerator's part of the `spare` bytes, and the widths of the activations with it.
+    fn plan_dense(&self, spare: usize) -> (Option<DensePlan>, Widths) {
+        let widths = Widths { accelerated: true, ..self.widths };
+        let spare = spare.saturating_sub(self.extra_step_bytes(widths));
+        let dense = self.dense.map(|dense| dense.plan(&self.accelerated, spare));
+        (dense, if dense.is_some_and(|dense| dense.sessions > 0) { widths } else { self.widths })
+    }
+
+    /// How much more decoding takes with these `widths` than with the model's own.
+    fn extra_step_bytes(&self, widths: Widths) -> usize {
+        widths.step_bytes(self.decode()) - self.widths.step_bytes(self.decode())
+    }
+
+    fn library_bytes(&self) -> usize {
+        self.dense.map_or(0, DenseRequest::least_bytes)
     }
 
     fn least_context(&self) -> usize {
@@ -244,7 +274,7 @@ impl Workload {
     fn overhead(&self) -> usize {
         let thread = THREAD_BYTES + self.widths.workspace_bytes();
         let threads = thread.saturating_mul(self.threads.max(1));
-        (ENGINE_BYTES + Arena::SLACK_BYTES + self.widths.sampler_bytes())
+        (ENGINE_BYTES + Arena::SLACK_BYTES + self.widths.sampler_bytes() + self.library_bytes())
             .saturating_add(threads)
             .saturating_add(self.reserved.to_usize())
     }

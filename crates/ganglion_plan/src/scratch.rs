@@ -60,6 +60,8 @@ pub struct Widths {
     pub masks: usize,
     /// The neurons of all of a layer's experts, if they are bundles.
     pub listed: usize,
+    /// Whether rows are copied for an accelerator.
+    pub accelerated: bool,
 }
 
 impl Widths {
@@ -106,6 +108,7 @@ impl Widths {
             ranks: self.ranks.max(other.ranks),
             masks: self.masks.max(other.masks),
             listed: self.listed.max(other.listed),
+            accelerated: self.accelerated || other.accelerated,
         }
     }
 
@@ -119,6 +122,7 @@ impl Widths {
         let row = floats * size_of::<f32>() + blocks * size_of::<InputBlock>();
         shape.rows.next_multiple_of(MAX_DRAFT + 1) * (row + self.sparse_row_bytes())
             + if self.bundle > 0 { 4 * page_size() + self.list_bytes() } else { 0 }
+            + if self.accelerated { self.shipment_bytes(shape.rows) } else { 0 }
             + shape.outputs * self.vocab * size_of::<f32>()
             + (Self::BUFFERS + shape.rows / (MAX_DRAFT + 1)) * page_size()
     }
@@ -130,6 +134,13 @@ impl Widths {
             + InputBlock::count(self.bundle + self.ranks) * size_of::<InputBlock>()
             + self.ranks * size_of::<f32>()
             + 2 * self.masks * size_of::<u64>()
+    }
+
+    /// An accelerator's own copy of the rows' inputs, routes and masks, and its outputs.
+    fn shipment_bytes(&self, rows: usize) -> usize {
+        let row = (2 * self.hidden + 2 * self.experts + 1) * size_of::<f32>()
+            + self.masks * size_of::<u64>();
+        rows * row + 6 * page_size()
     }
 
     /// The two queues' lists of neurons, at three numbers each, and a bit for each that is wanted.
