@@ -36,6 +36,7 @@ enum Command {
 
 fn main() -> ExitCode {
     process::keep_heap_small();
+    process::forbid_telemetry();
     let outcome = match Command::parse() {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),

@@ -31,6 +31,15 @@ fn status(key: &str) -> Option<u64> {
     kib.trim().parse::<u64>().ok().map(|kib| kib << 10)
 }
 
+/// Keeps ONNX Runtime from sending usage data, unless the user has said that it may.
+#[expect(unsafe_code, reason = "only the environment turns all of it off")]
+pub fn forbid_telemetry() {
+    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_none_or(|value| value != "0") {
+        // SAFETY: It is called before any other thread exists.
+        unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
+    }
+}
+
 pub use heap::{keep_heap_small, release_heap};
 
 /// The GNU allocator keeps freed memory, and keeps more after each large block that it frees.

@@ -1,7 +1,7 @@
 //! A block is clusters side by side, seen as one feed-forward network.
 
 use ganglion_kernels::Format;
-use ganglion_model::{Activation, Cluster};
+use ganglion_model::{Activation, Cluster, ClusterLayout};
 
 /// Clusters of one layer that one static graph computes. They may be of several experts.
 ///
@@ -28,6 +28,8 @@ impl Block<'_> {
 pub struct Shape {
     hidden: usize,
     neurons: usize,
+    /// The neurons of the largest cluster.
+    pub(crate) widest: usize,
     /// Of the gate, up and down matrices: the narrowest that suits every cluster.
     pub(crate) encodings: [Encoding; 3],
 }
@@ -35,10 +37,16 @@ pub struct Shape {
 impl Shape {
     /// The shape of a block of these clusters.
     pub fn new<'a>(hidden: usize, clusters: impl IntoIterator<Item = &'a Cluster>) -> Self {
-        let mut shape = Self { hidden, neurons: 0, encodings: [Encoding::Nibbles; 3] };
+        let mut shape = Self { hidden, neurons: 0, widest: 0, encodings: [Encoding::Nibbles; 3] };
         for cluster in clusters {
             shape.neurons += cluster.neurons;
-            let needs = [cluster.gate, cluster.up, cluster.down].map(|it| Encoding::of(it.format));
+            shape.widest = shape.widest.max(cluster.neurons);
+            let mut needs =
+                [cluster.gate, cluster.up, cluster.down].map(|it| Encoding::of(it.format));
+            if cluster.layout == ClusterLayout::Bundles {
+                // A graph's scales run across neurons, and a bundle's along one, so codes change.
+                needs[2] = needs[2].max(Encoding::Bytes);
+            }
             for (encoding, need) in shape.encodings.iter_mut().zip(needs) {
                 *encoding = need.max(*encoding);
             }
@@ -62,6 +70,9 @@ impl Shape {
     }
 }
 
+/// How many weights share a scale. A graph's neurons are padded with zeros to a multiple of it.
+pub(crate) const GROUP: usize = 32;
+
 /// How a graph holds a matrix, from the narrowest to the widest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Encoding {
@@ -74,6 +85,15 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
+    /// The width of a code, if it has codes.
+    pub(crate) const fn bits(self) -> Option<usize> {
+        match self {
+            Self::Nibbles => Some(4),
+            Self::Bytes => Some(8),
+            Self::Halves => None,
+        }
+    }
+
     fn of(format: Format) -> Self {
         match format {
             Format::Q4_0 => Self::Nibbles,

@@ -3,7 +3,10 @@
 //! At any moment it holds no more than [`Provider::library_bytes`], the [`Costs::resident`] of each
 //! loaded block, and the largest [`Costs::passing`] of the blocks that it is given.
 
-use crate::{BATCH_SIZES, Provider, Shape, block::Encoding};
+use crate::{
+    BATCH_SIZES, Provider, Shape,
+    block::{Encoding, GROUP},
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -37,15 +40,17 @@ impl Provider {
         }
     }
 
+    /// How its graphs hold a block's gate, up and down matrices.
+    pub(crate) fn encodings(self, shape: Shape) -> [Encoding; 3] {
+        if self == Self::CoreMl { [Encoding::Halves; 3] } else { shape.encodings }
+    }
+
     /// What a block of this shape takes.
     pub fn costs(self, shape: Shape) -> Costs {
-        let matrix = (shape.hidden() * shape.neurons()) as u64;
-        let bytes = |encoding| match (self, encoding) {
-            (Self::CoreMl, _) | (_, Encoding::Halves) => matrix * 2,
-            (_, Encoding::Bytes) => matrix * 9 / 8,
-            (_, Encoding::Nibbles) => matrix * 5 / 8,
-        };
-        let copy: u64 = shape.encodings.into_iter().map(bytes).sum();
+        let matrix = (shape.hidden() * shape.neurons().next_multiple_of(GROUP)) as u64;
+        let bytes =
+            |encoding: Encoding| matrix * encoding.bits().map_or(16, |bits| bits as u64 + 2) / 8;
+        let copy: u64 = self.encodings(shape).into_iter().map(bytes).sum();
         let rows = BATCH_SIZES[BATCH_SIZES.len() - 1];
         let run = (rows * (shape.hidden() + shape.neurons()) * 32) as u64;
         Costs {

@@ -15,6 +15,12 @@ pub enum Error {
          and set ORT_DYLIB_PATH to its library"
     )]
     Library(String),
+    /// Nobody has said whether the library may send usage data.
+    #[error(
+        "ONNX Runtime was not started, since it would send usage data to Microsoft; set \
+         ORT_DISABLE_TELEMETRY=1 to forbid that, and ORT_DYLIB_PATH to its library"
+    )]
+    Telemetry,
     /// The library has no such provider, or the provider found no device.
     #[error("ONNX Runtime's {provider} provider is not available: {cause}")]
     Provider {

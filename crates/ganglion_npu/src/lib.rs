@@ -13,6 +13,8 @@ mod block;
 mod costs;
 mod error;
 mod measure;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod options;
 
 pub use backend::{DenseBackend, Graph, Job};
@@ -24,10 +26,19 @@ pub use options::{BATCH_SIZES, Options, Provider};
 
 /// Opens the back end on ONNX Runtime.
 ///
+/// The library stays loaded until the process ends. Its official builds send usage data to Microsoft
+/// unless the process has `ORT_DISABLE_TELEMETRY=1`, which only the program can safely set. It is
+/// therefore not started unless that variable is 1, or 0 to allow them.
+///
 /// # Errors
 ///
-/// If the cargo feature, the library or the provider is missing.
+/// If the cargo feature, the library, the provider or that variable is missing.
 pub fn open(options: &Options) -> Result<Box<dyn DenseBackend>, Error> {
-    let _ = options;
-    Err(Error::NotBuilt)
+    cfg_select! {
+        feature = "onnx" => Ok(Box::new(onnx::Onnx::open(options)?)),
+        _ => {
+            _ = options;
+            Err(Error::NotBuilt)
+        }
+    }
 }

@@ -54,11 +54,18 @@ pub struct Options {
     pub provider: Provider,
     /// ONNX Runtime's library. Without it, `ORT_DYLIB_PATH`, and then the system's search.
     pub library: Option<PathBuf>,
+    /// QNN's plugin library. Without it, `GANGLION_QNN_PATH`, and then the folder of ONNX Runtime's.
+    pub plugin: Option<PathBuf>,
+    /// For tests: the provider whose graphs are written, if not the one that runs them. The
+    /// [costs](Provider::costs) do not hold for such a pair.
+    pub graphs_of: Option<Provider>,
+    /// For tests: lets QNN run on its simulator of a Hexagon, on a machine that has none.
+    pub simulate: bool,
 }
 
 impl Options {
     /// Opens `provider`, with the libraries that the environment names.
     pub const fn new(provider: Provider) -> Self {
-        Self { provider, library: None }
+        Self { provider, library: None, plugin: None, graphs_of: None, simulate: false }
     }
 }
