@@ -14,8 +14,8 @@ use ganglion_kernels::KvFormat;
 use ganglion_model::{Cache, Conversion, Pack, Quant, Source};
 use ganglion_plan::{Bytes, Footprint, Workload};
 use ganglion_runtime::{
-    Cancel, Config, Error, FinishReason, Generation, Owner, Priority, Request, Runtime, Task,
-    Update, Usage,
+    Cancel, Candidate, Config, Error, FinishReason, Generation, Owner, Priority, Request, Runtime,
+    Task, Update, Usage,
 };
 use ganglion_text::{Sampling, TextModel};
 pub use promise::assert_scheduling_changes_no_bit;
@@ -116,12 +116,17 @@ pub struct Outcome {
     pub reason: FinishReason,
     /// What it took.
     pub usage: Usage,
+    /// What a best-of chose among.
+    pub candidates: Vec<Candidate>,
+    /// Which of those it chose.
+    pub winner: Option<usize>,
 }
 
 impl Outcome {
     /// Reads the updates of a request that has ended.
     pub fn collect(updates: &Receiver<Update>) -> Result<Self, Error> {
         let (mut tokens, mut all, mut rows) = (Vec::new(), String::new(), Vec::new());
+        let (mut candidates, mut winner) = (Vec::<Candidate>::new(), None);
         loop {
             match updates.try_recv().expect("a request ends with its outcome") {
                 Update::Token { id, text, .. } => {
@@ -129,6 +134,10 @@ impl Outcome {
                     all += &text;
                 }
                 Update::Logits { logits, .. } => rows.push(logits),
+                Update::Judged { candidates: judged, winner: index } => {
+                    tokens.clone_from(&judged[index].tokens);
+                    (candidates, winner) = (judged, Some(index));
+                }
                 Update::Finished { text, reason, usage } => {
                     return Ok(Self {
                         tokens,
@@ -136,6 +145,8 @@ impl Outcome {
                         logits: rows,
                         reason,
                         usage: *usage,
+                        candidates,
+                        winner,
                     });
                 }
                 Update::Failed(error) => return Err(error),

@@ -36,7 +36,7 @@ impl Engine {
     /// # Errors
     ///
     /// If the prompt is empty or longer than the context, the template rejects the chat, or a
-    /// sampling setting is out of range.
+    /// setting is out of range.
     pub fn generate(&self, request: Request) -> Result<Reply> {
         let (prompt, left_out) = request.encode(&self.tokenizer, self.context())?;
         let (owner, priority) = (request.owner(), request.priority);

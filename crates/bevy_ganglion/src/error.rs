@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ganglion_plan::{Bytes, PlanError};
-use ganglion_text::{SamplingError, TextError};
+use ganglion_text::TextError;
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -91,10 +91,6 @@ impl Error {
         Self::new(kind, error)
     }
 
-    pub(crate) fn sampling(error: SamplingError) -> Self {
-        Self::new(ErrorKind::InvalidInput, error)
-    }
-
     pub(crate) fn plan(error: PlanError) -> Self {
         let kind = match error {
             PlanError::BudgetTooSmall { least, .. } => ErrorKind::BudgetTooSmall { least },
@@ -110,6 +106,7 @@ impl Error {
             EmptyPrompt
             | UnknownToken { .. }
             | NoDraft
+            | BestOf(_)
             | Sampling(_)
             | Schedule(_)
             | Policy(_)

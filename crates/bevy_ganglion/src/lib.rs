@@ -27,6 +27,7 @@
 mod builder;
 mod calibration;
 mod cancel;
+mod candidate;
 mod conversation;
 mod demand;
 mod device;
@@ -56,6 +57,7 @@ mod usage;
 
 pub use builder::{EngineBuilder, KvCacheFormat};
 pub use cancel::Cancel;
+pub use candidate::Candidate;
 pub use conversation::{Conversation, Turn};
 pub use device::Device;
 pub use engine::Engine;

@@ -8,7 +8,7 @@ use std::{
 
 use ganglion_runtime::Update;
 
-use crate::{Cancel, ReplyStream, Result, Usage, updates::Updates};
+use crate::{Cancel, Candidate, ReplyStream, Result, Usage, updates::Updates};
 
 /// A reply in progress: a blocking iterator over its [`Piece`]s.
 ///
@@ -21,10 +21,13 @@ pub struct Reply {
     left_out: usize,
     tokens: Vec<u32>,
     text: String,
+    candidates: Vec<Candidate>,
+    winner: Option<usize>,
     end: Option<Result<(FinishReason, Usage)>>,
 }
 
-/// A part of a [`Reply`]: one token, or the text that was still held back at the end.
+/// A part of a [`Reply`]: one token, or the text that was still held back at the end. Of a
+/// [best of several](crate::Request::best_of), that is all the text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
     text: String,
@@ -47,6 +50,11 @@ pub struct Completion {
     pub finish_reason: FinishReason,
     /// What it took.
     pub usage: Usage,
+    /// The replies that [`best_of`](crate::Request::best_of) chose among. There are none for a
+    /// plain request, or one that ended before its first token.
+    pub candidates: Vec<Candidate>,
+    /// Which of the candidates this is.
+    pub winner: Option<usize>,
 }
 
 /// Why a reply ended.
@@ -71,6 +79,8 @@ impl Completion {
             tokens: Vec::new(),
             finish_reason: FinishReason::Cancelled,
             usage: Usage(Default::default()),
+            candidates: Vec::new(),
+            winner: None,
         }
     }
 }
@@ -85,7 +95,7 @@ impl FinishReason {
         }
     }
 
-    fn of(reason: ganglion_runtime::FinishReason) -> Self {
+    pub(crate) fn of(reason: ganglion_runtime::FinishReason) -> Self {
         match reason {
             ganglion_runtime::FinishReason::Length => Self::Length,
             ganglion_runtime::FinishReason::Cancelled => Self::Cancelled,
@@ -120,6 +130,8 @@ impl Reply {
             left_out,
             tokens: Vec::new(),
             text: String::new(),
+            candidates: Vec::new(),
+            winner: None,
             end: None,
         }
     }
@@ -151,8 +163,17 @@ impl Reply {
                 None => _ = self.next(),
             }
         };
-        let Self { text, prompt_tokens, left_out, tokens, .. } = self;
-        Ok(Completion { text, prompt_tokens, left_out, tokens, finish_reason, usage })
+        let Self { text, prompt_tokens, left_out, tokens, candidates, winner, .. } = self;
+        Ok(Completion {
+            text,
+            prompt_tokens,
+            left_out,
+            tokens,
+            finish_reason,
+            usage,
+            candidates,
+            winner,
+        })
     }
 
     /// The text of the pieces that have been read.
@@ -185,13 +206,19 @@ impl Reply {
 
     fn absorb(&mut self, update: Result<Update>) -> Option<Result<Piece>> {
         let piece = match update {
-            Ok(Update::Token { id, text, latency }) => {
+            Ok(Update::Token { id, text, latency, .. }) => {
                 self.tokens.push(id);
                 Piece { text, token: Some((id, latency)) }
             }
             Ok(Update::Finished { text, reason, usage }) => {
                 self.end = Some(Ok((FinishReason::of(reason), Usage(*usage))));
                 (!text.is_empty()).then_some(Piece { text, token: None })?
+            }
+            Ok(Update::Judged { candidates, winner }) => {
+                self.tokens.clone_from(&candidates[winner].tokens);
+                self.candidates = candidates.into_iter().map(Candidate::of).collect();
+                self.winner = Some(winner);
+                return None;
             }
             Ok(_) => return None,
             Err(error) => {

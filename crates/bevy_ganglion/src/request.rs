@@ -34,6 +34,9 @@ enum Prompt {
 }
 
 impl Request {
+    /// The most candidates that [`best_of`](Self::best_of) takes.
+    pub const MAX_BEST_OF: usize = Generation::MAX_BEST_OF;
+
     /// One user turn, in the model's chat template.
     pub fn user(text: impl Into<String>) -> Self {
         Self::chat(Chat::new([Message::user(text)]))
@@ -95,6 +98,19 @@ impl Request {
         self
     }
 
+    /// Samples this many [`Candidate`](crate::Candidate)s in one batch over the prompt, and replies
+    /// with the likeliest: the first of those with the highest mean log-probability for a token.
+    ///
+    /// Candidate 0 has the request's seed, and the others seeds that follow from it. Greedy ones
+    /// would all be alike, so one is computed. With more than one, the reply is a single piece that
+    /// comes when the last has ended.
+    ///
+    /// The engine refuses 0, and more than [`MAX_BEST_OF`](Self::MAX_BEST_OF).
+    pub fn best_of(mut self, candidates: usize) -> Self {
+        self.generation.best_of = Some(candidates);
+        self
+    }
+
     /// Its standing beside other requests.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
@@ -113,7 +129,7 @@ impl Request {
         tokenizer: &Tokenizer,
         context: usize,
     ) -> Result<(Vec<u32>, usize)> {
-        self.generation.sampling.validate().map_err(Error::sampling)?;
+        self.generation.validate().map_err(Error::runtime)?;
         let (tokens, left_out) = match &self.prompt {
             Prompt::Chat(chat) => (tokenizer.encode_chat(chat)?.tokens, 0),
             Prompt::Conversation(conversation) => {

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 /// The counts and times of one reply. Prefill ends with the first token, and decoding is the rest.
+///
+/// For a [best of several](crate::Request::best_of), decoding lasts until the last candidate ends,
+/// and every figure but [`generated_tokens`](Self::generated_tokens) covers all of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage(pub(crate) ganglion_runtime::Usage);
 
@@ -47,7 +50,8 @@ impl Usage {
         self.0.prefill_tokens_per_second()
     }
 
-    /// The tokens after the first, over their time. Zero if there were none.
+    /// The tokens after the first, over their time. Zero if there were none. The candidates of a
+    /// best-of are counted together.
     pub fn decode_tokens_per_second(&self) -> f64 {
         self.0.decode_tokens_per_second()
     }

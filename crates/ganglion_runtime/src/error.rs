@@ -37,6 +37,9 @@ pub enum Error {
     /// Drafts were asked for that the runtime was not set up to make.
     #[error("drafting was asked for, but the engine was not loaded with that kind of draft")]
     NoDraft,
+    /// A request asked for the best of none, or of too many.
+    #[error("best-of is {0}, but must be from 1 to {most}", most = crate::Generation::MAX_BEST_OF)]
+    BestOf(usize),
     /// The plan's pool is too small for its own context.
     #[error("the memory budget has no room for this request's KV cache: allow more memory")]
     NoRoom,

@@ -35,8 +35,8 @@ pub use policy::{
 };
 pub use replay::{Record, Replayed, replay};
 pub use request::{
-    Cancel, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task, Update,
-    Usage,
+    Cancel, Candidate, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task,
+    Update, Usage,
 };
 pub use runtime::Runtime;
 pub use saved_kv::SavedKv;

@@ -87,6 +87,47 @@ pub struct Generation {
     pub decoder: StreamDecoder,
     /// Where guesses about the next tokens come from. They change the speed, never the text.
     pub draft: Option<Draft>,
+    /// How many replies to sample, for the likeliest to be kept. If there are several, no
+    /// [`Update::Token`] is sent, and all the text comes with [`Update::Finished`].
+    pub best_of: Option<usize>,
+}
+
+impl Generation {
+    /// The most that [`best_of`](Self::best_of) can be.
+    pub const MAX_BEST_OF: usize = 16;
+
+    /// Checks that every setting is in range.
+    ///
+    /// # Errors
+    ///
+    /// For the first that is not.
+    pub fn validate(&self) -> Result<(), Error> {
+        self.sampling.validate()?;
+        let wrong = self.best_of.filter(|count| !(1..=Self::MAX_BEST_OF).contains(count));
+        wrong.map_or(Ok(()), |count| Err(Error::BestOf(count)))
+    }
+
+    /// How many replies are computed. Greedy ones would all be alike.
+    pub(crate) fn candidates(&self) -> usize {
+        let asked = self.best_of.filter(|_| !self.sampling.is_greedy());
+        asked.map_or(1, |count| count.clamp(1, Self::MAX_BEST_OF))
+    }
+}
+
+/// One of the replies that [`Generation::best_of`] chose among.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The seed with which a plain request gives this reply.
+    pub seed: u64,
+    /// All that it generated, which is at least one token.
+    pub tokens: Vec<u32>,
+    /// Its text.
+    pub text: String,
+    /// Why it ended.
+    pub reason: FinishReason,
+    /// The mean of its tokens' log-probabilities.
+    pub mean_log_probability: f64,
 }
 
 /// A source of guesses, several of which one pass over the weights can confirm.
@@ -133,6 +174,15 @@ pub enum Update {
         text: String,
         /// The time since the pass that gave the token before, or since the request began.
         latency: Duration,
+        /// By the model's own logits. It is worked out only for [`Generation::best_of`].
+        log_probability: Option<f32>,
+    },
+    /// A best-of request has its winner. It comes just before the end, unless no token was made.
+    Judged {
+        /// All the replies, starting with that of the request's own seed.
+        candidates: Vec<Candidate>,
+        /// The first with the highest mean log-probability.
+        winner: usize,
     },
     /// The model's scores for the token after `position`.
     Logits {
@@ -176,6 +226,8 @@ pub struct Usage {
     pub reused_tokens: usize,
     /// The length of the reply.
     pub generated_tokens: usize,
+    /// How many tokens the candidates that lost a best-of decoded, after their first.
+    pub discarded_tokens: usize,
     /// How many tokens were drafted.
     pub drafted_tokens: usize,
     /// How many of those were right.
@@ -196,9 +248,9 @@ impl Usage {
         rate(self.prompt_tokens - self.reused_tokens, self.prefill_time)
     }
 
-    /// The tokens after the first, over their time. Zero if there were none.
+    /// Each candidate's tokens after its first, over their time. Zero if there were none.
     pub fn decode_tokens_per_second(&self) -> f64 {
-        rate(self.generated_tokens.saturating_sub(1), self.decode_time)
+        rate(self.generated_tokens.saturating_sub(1) + self.discarded_tokens, self.decode_time)
     }
 }
 

@@ -12,7 +12,7 @@ use ganglion_plan::{Cores, Plan};
 use ganglion_text::TextModel;
 
 use crate::{
-    Config, Error, Layer, Request, Token,
+    Config, Error, Layer, Request, Task, Token,
     executor::{build, diagram, prepare},
     neurons::Sparsity,
     policy::Stages,
@@ -94,9 +94,13 @@ impl Runtime {
 
     /// Queues a request for the next step.
     pub fn submit(&mut self, request: Request) {
-        self.tickets += 1;
+        let number = self.tickets + 1;
+        self.tickets += match &request.task {
+            Task::Generate(generation) => generation.candidates() as u64,
+            Task::Score { .. } => 1,
+        };
         self.throttle().wake = None;
-        spawn_request(self.app.world_mut(), request, self.tickets);
+        spawn_request(self.app.world_mut(), request, number);
     }
 
     /// Runs the [`Token`] schedule once, and says whether any request is still live.

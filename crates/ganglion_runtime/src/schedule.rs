@@ -181,7 +181,14 @@ fn add_token_systems(app: &mut App) {
         (embed::embed, embed::find_rotations).chain().in_set(Embed),
         layers::run_layers.in_set(Layers),
         logits::score_vocabulary.in_set(Logits),
-        (sample::settle, sample::send_logits, draft::extend_drafts, sample::sample)
+        (
+            sample::settle,
+            sample::send_logits,
+            draft::extend_drafts,
+            best_of::fork,
+            sample::sample,
+            best_of::judge,
+        )
             .chain()
             .in_set(Sample),
     );

@@ -7,10 +7,11 @@ use bevy_ecs::prelude::*;
 use crate::{
     Counters, Draft, Error, FinishReason, Owner, Request, Task, Update, Usage,
     token::draft::Drafting,
-    world::{Model, Reply, Sequence, Settings, Ticket, Writer},
+    world::{Contest, Forks, Model, Reply, Sequence, Settings, Ticket, Writer},
 };
 
-/// Spawns the sequence for `request`, unless it can be answered at once.
+/// Spawns the sequence for `request`, unless it can be answered at once. Any further candidates
+/// will have the tickets after `number`.
 pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
     let Request { prompt, task, updates, cancel, priority, owner } = request;
     let settings = world.resource::<Settings>();
@@ -30,7 +31,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
         return;
     }
 
-    let (mut writer, mut drafting) = (None, None);
+    let (mut writer, mut drafting, mut best_of) = (None, None, None);
     match task {
         Task::Score { from } => reply.first_output = from.min(prompt.len()),
         Task::Generate(generation) if generation.max_tokens == Some(0) => {
@@ -48,12 +49,23 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
             let streams = dense && !settings.plan.holds_model;
             drafting = generation.draft.map(|source| Drafting::new(source, streams));
             let limit = prompt.len().saturating_add(generation.max_tokens.unwrap_or(usize::MAX));
+            best_of =
+                generation.best_of.map(|_| (generation.candidates(), generation.sampling.seed));
             writer = Some(Writer::new(generation, limit));
         }
     }
     let owner = owner.as_ref().map_or_else(Weak::new, Owner::downgrade);
     let sequence = Sequence { model: settings.model, tokens: prompt, drafted: 0 };
-    let mut entity = world.spawn((sequence, Ticket { priority, number, owner }, cancel, reply));
+    let id = world.spawn(sequence).id();
+    if let Some((count, seed)) = best_of {
+        let (updates, owner) = (reply.updates, owner.clone());
+        let mut contest = Contest { updates, owner, count, entrants: Vec::new() };
+        reply.updates = contest.enter(id, seed);
+        let contest = world.spawn((contest, cancel.clone())).id();
+        world.entity_mut(id).insert(Forks { contest });
+    }
+    let mut entity = world.entity_mut(id);
+    entity.insert((Ticket { priority, number, owner }, cancel, reply));
     if let Some(writer) = writer {
         entity.insert(writer);
     }
@@ -66,7 +78,7 @@ fn check(prompt: &[u32], task: &Task, model: &Model, settings: &Settings) -> Res
     let (vocab, context) = (model.architecture.vocab, settings.plan.context);
     let mut needed = prompt.len();
     if let Task::Generate(generation) = task {
-        generation.sampling.validate()?;
+        generation.validate()?;
         needed += 1;
         let possible = settings.plan.decode.outputs > 1
             && (generation.draft != Some(Draft::Model) || settings.draft.is_some());

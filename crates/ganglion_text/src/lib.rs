@@ -21,6 +21,8 @@ pub use chat::{Chat, EncodedChat, Message};
 pub use error::TextError;
 pub use file::decode_text_file;
 pub use model::TextModel;
-pub use sampling::{Sampler, Sampling, SamplingError, token_probability};
+pub use sampling::{
+    Sampler, Sampling, SamplingError, candidate_seed, token_log_probability, token_probability,
+};
 pub use stop::{Filtered, StopFilter};
 pub use stream::StreamDecoder;

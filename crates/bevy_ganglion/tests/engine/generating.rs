@@ -130,3 +130,25 @@ fn a_request_that_cannot_run_is_refused_and_the_next_one_works() {
     );
     Expected::of("tiny-llama").assert_reply_of(&engine);
 }
+
+#[test]
+fn the_best_of_one_streams_the_plain_reply_and_the_best_of_more_comes_whole() {
+    let cache = Cache::new();
+    let engine = cache.builder("tiny-granite").build().unwrap();
+    let request = Request::raw("Once upon").max_tokens(12).ignore_end(true);
+    let read = |request: Request| {
+        let mut reply = engine.generate(request).unwrap();
+        let pieces = reply.by_ref().map(Result::unwrap);
+        let pieces: Vec<_> = pieces.map(|piece| (piece.text().to_owned(), piece.token())).collect();
+        (pieces, reply.finish().unwrap())
+    };
+    let ((pieces, plain), (streamed, one)) =
+        (read(request.clone()), read(request.clone().best_of(1)));
+    assert_eq!((streamed, &one.text, &one.tokens), (pieces, &plain.text, &plain.tokens));
+
+    let (pieces, best) = read(request.clone().best_of(3));
+    let winner = &best.candidates[best.winner.unwrap()];
+    assert_eq!((pieces, &best.tokens), (vec![(winner.text.clone(), None)], &winner.tokens));
+    assert_eq!(best.candidates[..1], one.candidates);
+    assert_eq!(engine.check(&request.best_of(0)).unwrap_err().kind(), ErrorKind::InvalidInput);
+}

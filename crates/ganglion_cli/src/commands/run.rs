@@ -9,7 +9,7 @@ use std::{
 use bevy_ganglion::{
     Bytes, Completion, ErrorKind, FinishReason, Message, PreparedEngine, Request, Trace,
 };
-use clap::Args;
+use clap::{Args, builder::RangedU64ValueParser};
 use serde_json::json;
 
 use crate::{
@@ -40,6 +40,10 @@ pub struct Run {
     /// Carry on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// Sample N replies in one batch, up to 16, and print the likeliest when all have ended
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=Request::MAX_BEST_OF as u64))]
+    best_of: Option<usize>,
     /// Print one JSON object at the end, instead of streaming the text
     #[arg(long)]
     json: bool,
@@ -69,6 +73,10 @@ impl Run {
         let loading = Loading::start(builder)?;
         let request = self.request(input, &loading.engine)?;
         let request = self.reply.limit(request).sampling(sampling).ignore_end(self.ignore_eos);
+        let request = self.best_of.into_iter().fold(request, Request::best_of);
+        if self.best_of > Some(1) && sampling.is_greedy() {
+            note("note: with --temp 0 all the candidates are alike, so only one is computed");
+        }
 
         let engine = loading.finish()?;
         let reply = engine.generate(request)?;
@@ -150,6 +158,15 @@ fn write_trace(trace: &Trace, path: &Path) -> Result {
 
 fn print_json(completion: &Completion, seed: u64) -> Result {
     let usage = &completion.usage;
+    let candidates = completion.candidates.iter().map(|candidate| {
+        json!({
+            "seed": candidate.seed,
+            "text": candidate.text,
+            "token_count": candidate.tokens.len(),
+            "finish_reason": candidate.finish_reason.as_str(),
+            "mean_log_probability": candidate.mean_log_probability,
+        })
+    });
     output::print_json(&json!({
         "text": completion.text,
         "prompt_tokens": completion.prompt_tokens,
@@ -164,20 +181,32 @@ fn print_json(completion: &Completion, seed: u64) -> Result {
         "drafted_tokens": usage.drafted_tokens(),
         "accepted_tokens": usage.accepted_tokens(),
         "seed": seed,
+        "candidates": candidates.collect::<Vec<_>>(),
+        "winner": completion.winner,
     }))
 }
 
 fn note_statistics(
-    Completion { usage, finish_reason, .. }: &Completion,
+    Completion { usage, finish_reason, candidates, winner, .. }: &Completion,
     seed: u64,
     context: usize,
 ) {
     let (prompt, reply) = (usage.prompt_tokens(), usage.generated_tokens());
+    let all: usize = candidates.iter().map(|candidate| candidate.tokens.len()).sum();
+    let among = if all > reply { format!(", of {all} sampled") } else { String::new() };
     note(format_args!(
-        "\nprompt: {prompt} tokens at {:.1}/s; reply: {reply} tokens at {:.1}/s; seed {seed}",
+        "\nprompt: {prompt} tokens at {:.1}/s; reply: {reply} tokens{among} at {:.1}/s; seed {seed}",
         usage.prefill_tokens_per_second(),
         usage.decode_tokens_per_second(),
     ));
+    if let Some((index, best)) = winner.map(|index| (index, &candidates[index])) {
+        note(format_args!(
+            "best of {}: candidate {index} won, with seed {} and mean log-probability {:.3}",
+            candidates.len(),
+            best.seed,
+            best.mean_log_probability,
+        ));
+    }
     let peak =
         process::peak_resident().map(|peak| format!("; peak memory {:.0} MiB", mebibytes(peak)));
     note(format_args!(

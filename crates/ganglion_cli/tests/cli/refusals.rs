@@ -22,6 +22,8 @@ fn a_wrong_call_exits_with_2() {
         ("run llama -p a --memory 1,5GB", "1.5GB"),
         ("run llama -p a --top-p 2", "top_p"),
         ("run llama -p a --threads 0", "--threads"),
+        ("run llama -p a --best-of 0", "--best-of"),
+        ("run llama -p a --best-of 17", "16"),
         ("pack llama -o a.pack --quant q3", "q4_k_m"),
         ("tokenize llama", "--messages"),
     ] {

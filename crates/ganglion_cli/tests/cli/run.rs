@@ -43,6 +43,26 @@ fn the_reported_seed_repeats_a_run_and_another_does_not() {
 }
 
 #[test]
+fn best_of_prints_the_winner_and_its_seed_repeats_it() {
+    let (sandbox, run) = (Sandbox::new(), format!("{RUN} --temp 2"));
+    let best = sandbox.json(&format!("{run} --seed 5 --best-of 3"));
+    let (candidates, index) = (&best["candidates"], best["winner"].as_u64().unwrap());
+    assert_eq!((len(candidates), &candidates[0]["seed"], &best["seed"]), (3, &json!(5), &json!(5)));
+    let winner = &candidates[index as usize];
+    assert_eq!((&winner["token_count"], &winner["finish_reason"]), (&json!(24), &json!("length")));
+    assert!(winner["mean_log_probability"].as_f64().unwrap() < 0.0);
+    let plain = sandbox.json(&format!("{run} --seed {}", winner["seed"]));
+    assert_eq!([&best["text"], &winner["text"]], [&plain["text"]; 2]);
+    assert_eq!((&best["tokens"], len(&plain["candidates"])), (&plain["tokens"], 0));
+
+    let printed = sandbox.run(&format!("{run} --seed 5 --best-of 3")).succeeded();
+    assert_eq!(printed.stdout, format!("{}\n", plain["text"].as_str().unwrap()));
+    assert!(printed.stderr.contains(&format!("candidate {index} won")), "{printed:?}");
+    let greedy = sandbox.run(&format!("{RUN} --temp 0 --best-of 3")).succeeded();
+    assert!(greedy.stderr.contains("only one is computed"), "{greedy:?}");
+}
+
+#[test]
 fn a_stop_string_cuts_the_text_just_before_it() {
     let sandbox = Sandbox::new();
     let greedy = format!("{RUN} --temp 0");

@@ -2,6 +2,7 @@
 
 pub(crate) mod admit;
 pub(crate) mod batch;
+pub(crate) mod best_of;
 pub(crate) mod draft;
 pub(crate) mod embed;
 pub(crate) mod layers;

@@ -4,6 +4,7 @@
 //! but the logits, the history and the seed. So drafts cannot change the text.
 
 use bevy_ecs::prelude::*;
+use ganglion_text::token_log_probability;
 use ganglion_trace::span;
 
 use super::draft::Drafting;
@@ -11,7 +12,7 @@ use crate::{
     Counters, Error, FinishReason, Update,
     world::{
         Batch, Compute, Fault, KvCache, Logits, Reply, Sequence, Settings, SharedSampler, Step,
-        Throttle, Writer,
+        Throttle, Ticket, Writer,
     },
 };
 
@@ -79,6 +80,7 @@ pub(crate) fn sample(
     mut sampler: ResMut<SharedSampler>,
     throttle: Res<Throttle>,
     mut sequences: Query<(
+        &Ticket,
         &mut Sequence,
         &mut KvCache,
         &mut Reply,
@@ -93,7 +95,7 @@ pub(crate) fn sample(
         compute.recorder.counter("cache misses", (counters.lookups - counters.hits) as f64);
     }
     for run in step.batch.runs.iter().filter(|run| !run.outputs.is_empty()) {
-        let Ok((mut sequence, mut kv, mut reply, mut writer, drafting)) =
+        let Ok((ticket, mut sequence, mut kv, mut reply, mut writer, drafting)) =
             sequences.get_mut(run.sequence)
         else {
             continue;
@@ -117,9 +119,10 @@ pub(crate) fn sample(
                 }
             };
             let (text, stopped) = writer.write(&settings.text, id);
-            compute.recorder.token(step.batch.rows[run.rows.start].sequence, &text, latency);
-            let heard =
-                reply.send(Update::Token { id, text, latency: std::mem::take(&mut latency) });
+            compute.recorder.token(ticket.number as u32, &text, latency);
+            let log_probability = writer.is_scored.then(|| token_log_probability(row, id));
+            let latency = std::mem::take(&mut latency);
+            let heard = reply.send(Update::Token { id, text, latency, log_probability });
             reply.usage.generated_tokens += 1;
             let end = [
                 (stopped, FinishReason::Stop),

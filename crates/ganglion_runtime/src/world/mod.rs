@@ -8,12 +8,14 @@
 //! | I/O request | [`IoRequest`] |
 //! | XPU queue | [`XpuQueue`], and [`Dense`] or [`Sparse`] |
 //! | sequence | [`Sequence`], [`KvCache`], [`Ticket`]; [`Reply`] while it is live, and then [`Idle`] |
+//! | best-of request | [`Contest`] |
 //!
 //! What lasts for one step is in resources: the [`Batch`] and its activations.
 
 mod activations;
 mod batch;
 mod compute;
+mod contest;
 mod flash_queue;
 mod geometry;
 mod io;
@@ -37,6 +39,7 @@ pub(crate) use batch::*;
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 pub(crate) use compute::*;
+pub(crate) use contest::*;
 pub(crate) use flash_queue::*;
 use ganglion_plan::Plan;
 use ganglion_text::TextModel;

@@ -74,11 +74,13 @@ impl Default for SharedSampler {
 }
 
 /// On a live sequence that generates: it chooses tokens and turns them into text.
-#[derive(Component)]
+#[derive(Clone, Component)]
 pub(crate) struct Writer {
     pub sampling: Sampling,
     /// The length at which the sequence ends, unless the context does first.
     pub limit: usize,
+    /// Whether its tokens' log-probabilities are wanted. Each takes a pass over the vocabulary.
+    pub is_scored: bool,
     ignore_end: bool,
     decoder: StreamDecoder,
     stops: StopFilter,
@@ -86,8 +88,9 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub fn new(generation: Generation, limit: usize) -> Self {
-        let Generation { sampling, stops, ignore_end, decoder, .. } = generation;
-        Self { sampling, limit, ignore_end, decoder, stops: StopFilter::new(stops) }
+        let Generation { sampling, stops, ignore_end, decoder, best_of, .. } = generation;
+        let is_scored = best_of.is_some();
+        Self { sampling, limit, is_scored, ignore_end, decoder, stops: StopFilter::new(stops) }
     }
 
     /// The text that `token` releases, and whether it ends the reply.

@@ -12,6 +12,7 @@ mod settings;
 mod shortlist;
 
 use noise::Race;
+pub use noise::candidate_seed;
 pub use settings::Sampling;
 use shortlist::Shortlist;
 
@@ -99,6 +100,15 @@ pub fn token_probability(logits: &[f32], token: u32) -> f32 {
     match (scan::argmax(logits), logits.get(token as usize)) {
         (Ok(best), Some(logit)) => (logit - best.logit).exp() / scan::mass(logits, best.logit, 1.0),
         _ => 0.0,
+    }
+}
+
+/// The natural logarithm of [`token_probability`], which stays finite where that is too small for
+/// a float.
+pub fn token_log_probability(logits: &[f32], token: u32) -> f32 {
+    match (scan::argmax(logits), logits.get(token as usize)) {
+        (Ok(best), Some(logit)) => logit - best.logit - scan::mass(logits, best.logit, 1.0).ln(),
+        _ => f32::NEG_INFINITY,
     }
 }
 

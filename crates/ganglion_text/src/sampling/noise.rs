@@ -40,6 +40,14 @@ impl Race {
     }
 }
 
+/// The seed for reply number `index` of several to one prompt. The first keeps `seed`.
+///
+/// The others are hashed, so that neighbouring seeds have no reply in common, and have 48 bits, so
+/// that a JSON reader with only doubles keeps them.
+pub fn candidate_seed(seed: u64, index: usize) -> u64 {
+    if index == 0 { seed } else { split_mix(seed, index as u64) >> 16 }
+}
+
 /// Output number `index` of the `SplitMix64` generator that starts at `state`.
 fn split_mix(state: u64, index: u64) -> u64 {
     let z = state.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15));

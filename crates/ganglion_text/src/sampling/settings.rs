@@ -120,8 +120,9 @@ impl Sampling {
         check("repetition_penalty", penalty, penalty > 0.0, "above 0 (1 is off)")
     }
 
-    /// A subnormal temperature counts as 0, since its reciprocal can overflow.
-    pub(super) fn is_greedy(&self) -> bool {
+    /// Whether the temperature is 0, so that the seed makes no difference.
+    pub fn is_greedy(&self) -> bool {
+        // A subnormal temperature counts as 0, since its reciprocal can overflow.
         self.temperature < f32::MIN_POSITIVE
     }
 

@@ -25,7 +25,7 @@ use crate::{
 const RETRY_AFTER: usize = 16;
 
 /// On a live sequence whose tokens are guessed at.
-#[derive(Component)]
+#[derive(Clone, Component)]
 pub(crate) struct Drafting {
     source: Draft,
     pace: Pace,

@@ -22,7 +22,7 @@ impl Grade {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Pace {
     /// Whether each pass reads from flash.
     streaming: bool,

@@ -1,0 +1,146 @@
+//! A best-of-N request: what its candidates have written, until it is known which is the likeliest.
+//!
+//! Each candidate is a sequence like any other. It reports to the contest instead of to whoever
+//! asked, so nothing that batches, drafts, evicts or ends sequences needs to know about it.
+
+use std::sync::Weak;
+
+use async_channel::{Receiver, Sender, unbounded};
+use bevy_ecs::prelude::*;
+
+use crate::{Candidate, Error, FinishReason, Update, Usage};
+
+/// On an entity of its own, which outlives the candidates' replies.
+#[derive(Component)]
+pub(crate) struct Contest {
+    /// The way back to whoever asked.
+    pub updates: Sender<Update>,
+    /// The conversation that the winner's KV cache is kept for.
+    pub owner: Weak<()>,
+    /// How many candidates there are to be.
+    pub count: usize,
+    /// The first alone, until its prompt has been computed.
+    pub entrants: Vec<Entrant>,
+}
+
+/// On a contest's first candidate, until the others have been forked from it.
+#[derive(Component)]
+pub(crate) struct Forks {
+    pub contest: Entity,
+}
+
+pub(crate) struct Entrant {
+    pub sequence: Entity,
+    news: Receiver<Update>,
+    seed: u64,
+    tokens: Vec<u32>,
+    /// All its text, and how much of that has been passed on.
+    text: String,
+    sent: usize,
+    /// The sum over its tokens.
+    log_probability: f64,
+    end: Option<(FinishReason, Box<Usage>)>,
+}
+
+impl Entrant {
+    pub fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    fn mean_log_probability(&self) -> f64 {
+        self.log_probability / self.tokens.len() as f64
+    }
+}
+
+impl Contest {
+    /// Adds a candidate, and returns where its `sequence` is to send its updates.
+    pub fn enter(&mut self, sequence: Entity, seed: u64) -> Sender<Update> {
+        let (updates, news) = unbounded();
+        self.entrants.push(Entrant {
+            sequence,
+            news,
+            seed,
+            tokens: Vec::new(),
+            text: String::new(),
+            sent: 0,
+            log_probability: 0.0,
+            end: None,
+        });
+        updates
+    }
+
+    /// Takes in the candidates' updates, and says whether any has just ended.
+    pub fn listen(&mut self) -> Result<bool, Error> {
+        let mut any_ended = false;
+        for entrant in &mut self.entrants {
+            while let Ok(update) = entrant.news.try_recv() {
+                match update {
+                    Update::Token { id, ref text, log_probability, .. } => {
+                        entrant.tokens.push(id);
+                        entrant.text.push_str(text);
+                        entrant.log_probability += log_probability.map_or(0.0, f64::from);
+                        // One that has no rival is known to win, and so can stream.
+                        if self.count == 1 {
+                            entrant.sent = entrant.text.len();
+                            _ = self.updates.send_blocking(update);
+                        }
+                    }
+                    Update::Finished { text, reason, usage } => {
+                        entrant.text.push_str(&text);
+                        (entrant.end, any_ended) = (Some((reason, usage)), true);
+                    }
+                    Update::Failed(error) => return Err(error),
+                    Update::Logits { .. } | Update::Judged { .. } => {}
+                }
+            }
+        }
+        Ok(any_ended)
+    }
+
+    /// The likeliest of those that have ended, and the first among equals.
+    pub fn leader(&self) -> Option<usize> {
+        let mean = |index: usize| self.entrants[index].mean_log_probability();
+        let ended = (0..self.entrants.len()).filter(|&index| self.entrants[index].has_ended());
+        ended.reduce(|best, index| if mean(index) > mean(best) { index } else { best })
+    }
+
+    /// Sends the last updates, once every candidate has ended.
+    pub fn announce(&mut self, winner: usize) {
+        let Some((reason, usage)) = self.outcome(winner) else { return };
+        let Entrant { text, sent, .. } = &self.entrants[winner];
+        let text = text[*sent..].to_owned();
+        let candidates = self.entrants.drain(..).filter_map(|entrant| {
+            let mean_log_probability = entrant.mean_log_probability();
+            let Entrant { seed, tokens, text, end, .. } = entrant;
+            let (reason, _) = end.filter(|_| !tokens.is_empty())?;
+            Some(Candidate { seed, tokens, text, reason, mean_log_probability })
+        });
+        let candidates: Vec<_> = candidates.collect();
+        if !candidates.is_empty() {
+            _ = self.updates.send_blocking(Update::Judged { candidates, winner });
+        }
+        _ = self.updates.send_blocking(Update::Finished { text, reason, usage: Box::new(usage) });
+    }
+
+    /// Why the request as a whole ended, and what it took.
+    fn outcome(&self, winner: usize) -> Option<(FinishReason, Usage)> {
+        let (mut reason, mut total) =
+            self.entrants[winner].end.as_ref().map(|(reason, usage)| (*reason, **usage))?;
+        let losers = self.entrants.iter().enumerate().filter(|&(index, _)| index != winner);
+        for (own_reason, usage) in losers.filter_map(|(_, entrant)| entrant.end.as_ref()) {
+            // One that was cut short might have won.
+            if *own_reason == FinishReason::Cancelled {
+                reason = FinishReason::Cancelled;
+            }
+            total.discarded_tokens += usage.generated_tokens.saturating_sub(1);
+            total.drafted_tokens += usage.drafted_tokens;
+            total.accepted_tokens += usage.accepted_tokens;
+            // All began to decode in one step, so the last to end has seen the whole of it.
+            total.decode_time = total.decode_time.max(usage.decode_time);
+            if usage.lifetime.weight_bytes > total.lifetime.weight_bytes {
+                (total.decode, total.lifetime) = (usage.decode, usage.lifetime);
+            }
+        }
+        Some((reason, total))
+    }
+}
