@@ -14,7 +14,7 @@ pub const STAGING_SLOTS: usize = 128;
 pub const TRANSIT_SLOTS: usize = 192;
 
 /// The longest read that neighbouring neurons share, unless one bundle is longer.
-const MERGED_READ_BYTES: usize = 24 << 10;
+pub(crate) const MERGED_READ_BYTES: usize = 24 << 10;
 
 /// What it takes to cache and read single neurons. It is all zeros for a model without a predictor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -15,6 +15,7 @@ mod footprint;
 mod machine;
 mod plan;
 mod scratch;
+mod tactics;
 
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
@@ -27,3 +28,4 @@ pub use footprint::{
 pub use machine::MachineMemory;
 pub use plan::{Breakdown, Plan, PlanError, Workload};
 pub use scratch::{MAX_DRAFT, PREDICTOR_STRIP, Shape, TILE_ROWS, Widths};
+pub use tactics::{BatchSplit, Tactics, usual_cold};

@@ -9,7 +9,9 @@ use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
 use ganglion_model::{Manifest, Pack};
 use thiserror::Error;
 
-use crate::{Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Shape, Widths};
+use crate::{
+    Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Shape, Tactics, Widths,
+};
 
 /// The context that a budget must have room for when none is asked for.
 const LEAST_CONTEXT: usize = 512;
@@ -106,13 +108,15 @@ pub struct Plan {
     pub holds_model: bool,
     /// What is set aside for an accelerator, if the workload asked for one.
     pub dense: Option<DensePlan>,
+    /// How that memory is used.
+    pub tactics: Tactics,
 }
 
 impl Plan {
     /// How much of a model's clusters to read at the start: all, or what leaves a prompt some room.
     pub fn first_cache(&self, model: &Footprint) -> usize {
         let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(LEAST_CONTEXT)) };
-        self.pool.saturating_sub(self.widths.step_bytes(self.decode) + kv)
+        self.tactics.limit_cache(self.pool.saturating_sub(self.widths.step_bytes(self.decode) + kv))
     }
 }
 
@@ -219,6 +223,7 @@ impl Workload {
             holds_table,
             holds_model: pool - widths.step_bytes(decode) >= self.model.whole_cache(),
             dense,
+            tactics: Tactics::usual(&self.widths),
         })
     }
 

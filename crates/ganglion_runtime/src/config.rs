@@ -10,7 +10,7 @@ use std::{
 
 use ganglion_flash::Options;
 use ganglion_kernels::Kernels;
-use ganglion_plan::{Plan, STAGING_SLOTS};
+use ganglion_plan::Plan;
 use ganglion_trace::Recorder;
 
 use crate::{Executor, Observer, Policy, Record};
@@ -49,20 +49,16 @@ pub struct Config {
 impl Config {
     /// The fastest settings for `plan`.
     pub fn new(plan: Plan) -> Self {
-        let mut flash = Options::default();
-        if plan.widths.ranks > 0 {
-            flash.depth = STAGING_SLOTS;
-        }
         Self {
+            flash: Options { depth: plan.tactics.read_depth, ..Options::default() },
+            max_rows: plan.tactics.prefill_chunk,
             plan,
             kernels: Kernels::detect(),
             executor: Executor::default(),
-            flash,
             policy: Policy::default(),
             record: None,
             trained_predictor: false,
             observer: None,
-            max_rows: 1024,
             recorder: Recorder::off(),
             interrupt: Interrupt::default(),
             on_load: None,

@@ -8,11 +8,12 @@ use std::{
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 use ganglion_model::Pack;
-use ganglion_plan::{Cores, Plan};
+use ganglion_plan::{Cores, Placement, Plan};
 use ganglion_text::TextModel;
 
 use crate::{
     Config, Error, Layer, Request, Task, Token,
+    cache::Classes,
     executor::{build, diagram, prepare},
     neurons::Sparsity,
     policy::Stages,
@@ -51,7 +52,10 @@ impl Runtime {
         mut config: Config,
     ) -> Result<Self, Error> {
         config.policy.check_live()?;
-        let placement = Cores::detect().place(config.plan.threads);
+        let placement = match config.plan.tactics.pinned {
+            true => Cores::detect().place(config.plan.threads),
+            false => Placement::anywhere(config.plan.threads),
+        };
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
         let mut app = App::empty();
         app.add_plugins(SchedulePlugin(config.executor))
@@ -128,6 +132,7 @@ impl Runtime {
     /// been given back when this returns. A reply that is longer than its context ends there.
     pub fn set_plan(&mut self, plan: Plan) {
         let world = self.app.world_mut();
+        world.resource_mut::<Classes>().follow(&plan.tactics);
         let (holds_table, mut settings) = (plan.holds_table, world.resource_mut::<Settings>());
         settings.plan = plan;
         let model = settings.model;

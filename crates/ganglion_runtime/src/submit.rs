@@ -47,7 +47,8 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
             // More rows make a mixture read more experts, so only a dense model's reads are saved.
             let dense = model.layers.iter().all(|layer| layer.router.is_none());
             let streams = dense && !settings.plan.holds_model;
-            drafting = generation.draft.map(|source| Drafting::new(source, streams));
+            let most = settings.plan.tactics.draft_length;
+            drafting = generation.draft.map(|source| Drafting::new(source, streams, most));
             let limit = prompt.len().saturating_add(generation.max_tokens.unwrap_or(usize::MAX));
             best_of =
                 generation.best_of.map(|_| (generation.candidates(), generation.sampling.seed));

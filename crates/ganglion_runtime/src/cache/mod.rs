@@ -21,9 +21,6 @@ pub(crate) use spawn::{Classes, spawn_cache};
 
 use crate::{Counters, world::BAND_ROWS};
 
-/// The size of a stream segment while decoding: enough to keep flash busy through attention.
-const DECODE_STREAM_BYTES: u64 = 10 << 20;
-
 type Clusters<'w, 's> =
     Query<'w, 's, (Entity, &'static NeuronCluster, &'static mut Residency, &'static Heat)>;
 
@@ -78,7 +75,7 @@ impl<'w, 's> Cache<'w, 's> {
             let (class, capacity) = (self.classes.all[index], self.classes.capacity(index));
             // A prefill holds this layer's clusters and the next one's.
             let prefill = self.classes.most_streamed.min(2 * class.widest_layer);
-            let wanted = if rows > BAND_ROWS { prefill } else { DECODE_STREAM_BYTES };
+            let wanted = if rows > BAND_ROWS { prefill } else { self.classes.decode_stream };
             let stream = wanted.min(capacity / 2).max(2 * class.largest).min(capacity);
             let segments = self.segments(index)?;
             (segments.hot.0.capacity, segments.stream.0.capacity) = (capacity - stream, stream);

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bevy_ecs::prelude::*;
+use ganglion_plan::Tactics;
 use ganglion_trace::recording::Geometry;
 
 use super::{
@@ -19,6 +20,10 @@ pub(crate) struct Classes {
     pub bytes: u64,
     /// The most that a stream segment takes in a prefill.
     pub most_streamed: u64,
+    /// What a stream segment takes while decoding.
+    pub decode_stream: u64,
+    /// See [`Tactics::prefetch_depth`].
+    pub prefetch_depth: Option<usize>,
     pub(super) all: Vec<Class>,
 }
 
@@ -33,6 +38,11 @@ pub(super) struct Class {
 }
 
 impl Classes {
+    /// Takes up those of the `tactics` that are the cache's.
+    pub fn follow(&mut self, tactics: &Tactics) {
+        (self.decode_stream, self.prefetch_depth) = (tactics.stream.0, tactics.prefetch_depth);
+    }
+
     /// The smallest cache that works.
     pub fn least(&self) -> u64 {
         self.all.iter().map(|class| class.largest).sum()
@@ -48,20 +58,23 @@ impl Classes {
     }
 }
 
-/// Spawns the segments and clusters of `model`, with the first `bytes` of the cache filled.
-/// `heats` is empty, or has each cluster's to start with, and then the hottest are taken first.
+/// Spawns the segments and clusters of `model`, with the first `bytes` of the cache filled: with
+/// the hot set, and then the hottest by `heats`, which is empty or has each cluster's to start with.
 /// Returns each of the geometry's clusters, and whether it is in the cache.
 pub(crate) fn spawn_cache(
     world: &mut World,
     model: Entity,
     geometry: &Geometry,
+    tactics: &Tactics,
     heats: &[f32],
     bytes: u64,
 ) -> Vec<(Entity, bool)> {
     let shapes = &geometry.clusters;
     let count = shapes.iter().map(|shape| shape.class + 1).max().unwrap_or(0);
     let all = (0..count).map(|class| spawn_class(world, geometry, class)).collect();
-    let classes = Classes { model, bytes, most_streamed: u64::MAX, all };
+    let (decode_stream, prefetch_depth) = (tactics.stream.0, tactics.prefetch_depth);
+    let classes =
+        Classes { model, bytes, most_streamed: u64::MAX, decode_stream, prefetch_depth, all };
 
     let mut widths = vec![0; geometry.layers.len()];
     let mut next_in = |layer: usize| (widths[layer], widths[layer] += 1).0;
@@ -74,6 +87,7 @@ pub(crate) fn spawn_cache(
     let mut order: Vec<usize> = (0..shapes.len()).collect();
     let heat = |cluster: usize| heats.get(cluster).map_or(0.0, |&heat| f64::from(heat));
     order.sort_by(|a, b| heat(*b).total_cmp(&heat(*a)).then(depth(a).total_cmp(&depth(b))));
+    order.sort_by_key(|&cluster| tactics.hot_set.binary_search(&(cluster as u32)).is_err());
 
     let (mut used, mut ranks) = (vec![0; count], vec![(0, false); shapes.len()]);
     for (precedence, cluster) in (0..).zip(order) {

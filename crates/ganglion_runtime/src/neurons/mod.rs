@@ -131,7 +131,7 @@ pub(crate) fn spawn_segment(
     world.insert_resource(staging);
     world.insert_resource(lookup::ColdHits(Vec::with_capacity(footprint.widest_layer)));
     world.insert_resource(glean::Gleanings(Vec::with_capacity(footprint.widest_layer)));
-    world.insert_resource(reads::NeuronReads::new(footprint));
+    world.insert_resource(reads::NeuronReads::new(footprint, config.plan.tactics.longest_read));
     world.resource_mut::<Classes>().most_streamed = PREFILL_STREAM_BYTES;
     if world.resource::<Stages>().mapped {
         world.insert_resource(mapped::MappedPack::open(pack, config)?);

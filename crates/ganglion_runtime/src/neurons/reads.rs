@@ -8,7 +8,7 @@ use std::{collections::VecDeque, io, ops::Range};
 use bevy_ecs::prelude::*;
 use ganglion_flash::{ALIGN, Arena, Slot};
 use ganglion_model::{Bundle, BundleRow};
-use ganglion_plan::{NeuronFootprint, STAGING_SLOTS, TRANSIT_SLOTS};
+use ganglion_plan::{Bytes, NeuronFootprint, STAGING_SLOTS, TRANSIT_SLOTS};
 
 use super::{Cold, Located};
 use crate::Reading;
@@ -91,7 +91,7 @@ pub(super) struct NeuronReads {
 }
 
 impl NeuronReads {
-    pub fn new(footprint: NeuronFootprint) -> Self {
+    pub fn new(footprint: NeuronFootprint, longest: Bytes) -> Self {
         Self {
             misses: Vec::with_capacity(footprint.widest_layer),
             missed: 0,
@@ -100,7 +100,7 @@ impl NeuronReads {
             ready: Vec::with_capacity(footprint.widest_layer),
             finished: 0,
             free_transit: Vec::with_capacity(TRANSIT_SLOTS),
-            longest: footprint.staging_slot() - 2 * ALIGN,
+            longest: longest.to_usize().min(footprint.staging_slot() - 2 * ALIGN),
         }
     }
 

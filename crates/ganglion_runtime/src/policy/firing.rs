@@ -3,6 +3,7 @@
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
+use ganglion_plan::usual_cold;
 
 use super::look_ahead::{Scratch, look_ahead};
 use crate::{Firing, Guesses, Heat, NeuronCluster, Pass, PolicyApp, Reading, Split, Stage};
@@ -23,12 +24,9 @@ pub(super) fn plugin(app: &mut App) {
         .replace(Stage::Prefetch, promote);
 }
 
-/// A token needs about an eighth of its experts. That much goes to the hot segment first, since a
-/// smaller cold one would forget a neuron before the next token, and then as much to the cold one,
-/// which gets a third of the rest.
 fn share_out(mut split: ResMut<Split>) {
-    let (cache, eighth) = (split.cache_bytes(), split.token_bytes() / 8);
-    let cold = cache.saturating_sub(eighth).min(eighth) + cache.saturating_sub(2 * eighth) / 3;
+    let cache = split.cache_bytes();
+    let cold = split.planned_cold_bytes().unwrap_or_else(|| usual_cold(cache, split.token_bytes()));
     let cold = cold.min(split.whole_bytes() - cache);
     split.propose(cache - cold, cold);
 }
@@ -82,7 +80,8 @@ fn promote(
         let bar = ranking.bars.iter().find(|&&(bytes, _)| bytes == cluster.bytes());
         bar.is_some_and(|&(_, bar)| heat.0 > bar) && !pass.is_cached(entity)
     });
-    guesses.extend(hot.map(|(entity, ..)| entity).take(MOST_PROMOTED));
+    let most = pass.prefetch_depth().unwrap_or(MOST_PROMOTED);
+    guesses.extend(hot.map(|(entity, ..)| entity).take(most));
     guesses.defer();
 }
 

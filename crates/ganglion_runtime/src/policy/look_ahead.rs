@@ -9,8 +9,8 @@ use bevy_ecs::prelude::*;
 
 use crate::{Guesses, Pass, PolicyApp, Stage};
 
-/// The share of a row's guessed experts that are read, best first. On Granite the fifth of eight is
-/// right 94% of the time, and the eighth 58%.
+/// The share of a row's guessed experts that are read, best first, unless the plan says. On Granite
+/// the fifth of eight is right 94% of the time, and the eighth 58%.
 const SURE_SHARE: f32 = 0.6;
 /// How many of a dense model's missing clusters to list, which is as many as flash takes at once.
 const DENSE_GUESSES: usize = 64;
@@ -32,11 +32,13 @@ pub(super) fn look_ahead(pass: Pass, mut guesses: ResMut<Guesses>, mut scratch: 
     let upcoming = (next..pass.layer() + pass.layers()).map(|layer| layer % pass.layers());
     let dense = upcoming.take_while(|&layer| pass.active(layer).is_none());
     let clusters = dense.flat_map(|layer| pass.clusters(layer, 0));
-    guesses.extend(clusters.filter(|&&cluster| !pass.is_cached(cluster)).take(DENSE_GUESSES));
+    let missing = clusters.filter(|&&cluster| !pass.is_cached(cluster));
+    guesses.extend(missing.take(pass.prefetch_depth().unwrap_or(DENSE_GUESSES)));
 
     let Some(active) = pass.active(next) else { return };
     let Scratch { scores, ranked, wanted } = &mut *scratch;
-    let sure = (active as f32 * SURE_SHARE).ceil() as usize;
+    let usual = (active as f32 * SURE_SHARE).ceil() as usize;
+    let sure @ 1.. = pass.prefetch_depth().unwrap_or(usual).min(pass.experts(next)) else { return };
     wanted.clear();
     wanted.resize(pass.experts(next), false);
     for (_, scores) in pass.next_router_scores(scores) {

@@ -67,6 +67,12 @@ impl Pass<'_, '_> {
         self.classes.bytes
     }
 
+    /// How much the plan would have read ahead for each row of this step, if it says: that many of
+    /// a router's likeliest experts, or else clusters.
+    pub fn prefetch_depth(&self) -> Option<usize> {
+        self.classes.prefetch_depth.filter(|_| self.is_decode())
+    }
+
     /// Whether every row is a reply's, and none a prompt's.
     pub fn is_decode(&self) -> bool {
         self.needs.batch.is_decode

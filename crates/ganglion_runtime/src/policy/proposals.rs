@@ -118,6 +118,7 @@ pub struct Split {
     pub(crate) least: u64,
     pub(crate) whole: u64,
     pub(crate) token: u64,
+    pub(crate) planned: Option<f32>,
     pub(crate) proposal: Option<Shares>,
 }
 
@@ -128,7 +129,8 @@ pub(crate) struct Shares {
 }
 
 impl Split {
-    pub(crate) const EMPTY: Self = Self { cache: 0, least: 0, whole: 0, token: 0, proposal: None };
+    pub(crate) const EMPTY: Self =
+        Self { cache: 0, least: 0, whole: 0, token: 0, planned: None, proposal: None };
 
     /// What there is to divide.
     pub fn cache_bytes(&self) -> u64 {
@@ -143,6 +145,11 @@ impl Split {
     /// The size of the clusters of the experts that one token goes through.
     pub fn token_bytes(&self) -> u64 {
         self.token
+    }
+
+    /// What the plan gives the cold segment in a step of this size, if it says.
+    pub fn planned_cold_bytes(&self) -> Option<u64> {
+        self.planned.map(|share| (self.cache as f64 * f64::from(share)) as u64)
     }
 
     /// Asks for these sizes. The hot segment keeps a slot in any case, and gives way after that.

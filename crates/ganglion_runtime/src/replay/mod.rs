@@ -15,7 +15,7 @@ use std::{
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 use clock::Clock;
-use ganglion_plan::{Bytes, DeviceProfile};
+use ganglion_plan::{Bytes, DeviceProfile, Tactics};
 use ganglion_trace::recording::{LayerRecord, Recording};
 pub use record::Record;
 pub(crate) use record::{Tape, record_plugin};
@@ -106,7 +106,7 @@ fn world(
     let (world, geometry) = (app.world_mut(), &recording.geometry);
     let model = world.spawn_empty().id();
     let first = geometry.first_cache_bytes.map_or(0, |first| cache_bytes.unwrap_or(first));
-    spawn_cache(world, model, geometry, &[], first);
+    spawn_cache(world, model, geometry, &Tactics::default(), &[], first);
     let least = world.resource::<Classes>().least();
     if let Some(bytes) = cache_bytes.filter(|&bytes| bytes < least) {
         return Err(Error::CacheTooSmall { bytes: Bytes(bytes), least: Bytes(least) });

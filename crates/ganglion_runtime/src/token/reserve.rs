@@ -46,16 +46,19 @@ pub(crate) fn size_step(
 
     let (footprint, activations) = (&ledger.model()?.footprint, ledger.step_bytes(reserved.next));
     let left = ledger.free().saturating_sub(batch.new_kv_bytes + activations);
+    let tactics = &ledger.settings.plan.tactics;
     let bytes = if throttle.suspended {
         0
     } else {
-        left.clamp(footprint.least_cache(), footprint.whole_cache())
+        tactics.limit_cache(left).clamp(footprint.least_cache(), footprint.whole_cache())
     };
     *split = Split {
         cache: bytes as u64,
         least: footprint.least_cache() as u64,
         whole: footprint.whole_cache() as u64,
         token: footprint.token as u64,
+        // A prompt leaves the segments as the reply to it will want them.
+        planned: tactics.split(batch.outputs.len()).cold,
         proposal: None,
     };
     tracer.0.counter("cache bytes", bytes as f64);

@@ -153,7 +153,8 @@ fn spawn_clusters(
     // Without a predictor every cluster is needed, however seldom its neurons fire.
     let is_profiled = by_neuron && pack.manifest().is_profiled();
     let rates = layers.iter().filter(|_| is_profiled).flat_map(|layer| &layer.firing);
-    Ok(spawn_cache(world, model, &geometry, &rates.copied().collect::<Vec<_>>(), first_cache))
+    let rates: Vec<_> = rates.copied().collect();
+    Ok(spawn_cache(world, model, &geometry, &config.plan.tactics, &rates, first_cache))
 }
 
 fn open(pack: &Pack, options: Options) -> Result<Flash, Error> {

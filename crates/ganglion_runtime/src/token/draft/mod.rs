@@ -28,6 +28,8 @@ const RETRY_AFTER: usize = 16;
 #[derive(Clone, Component)]
 pub(crate) struct Drafting {
     source: Draft,
+    /// The most guesses for one pass.
+    most: usize,
     pace: Pace,
     /// The guesses for the coming pass.
     grades: Vec<Grade>,
@@ -37,10 +39,11 @@ pub(crate) struct Drafting {
 }
 
 impl Drafting {
-    pub fn new(source: Draft, streaming: bool) -> Self {
+    pub fn new(source: Draft, streaming: bool, most: usize) -> Self {
         Self {
             source,
             pace: Pace::new(streaming),
+            most: most.min(MAX_DRAFT),
             grades: Vec::with_capacity(MAX_DRAFT),
             opened: false,
             passes_without: 0,
@@ -67,7 +70,7 @@ impl Drafting {
     /// Whether to add a guess that has this `chance`, to a sequence that ends at `limit`.
     fn wants(&self, chance: f32, sequence: &Sequence, limit: usize) -> bool {
         let retry = sequence.drafted == 0 && self.passes_without >= RETRY_AFTER;
-        sequence.drafted < MAX_DRAFT
+        sequence.drafted < self.most
             && sequence.tokens.len() + 1 < limit
             && (retry || self.pace.is_worth(chance))
     }
