@@ -4,7 +4,7 @@
 //! other starts. Its settings are fixed, so the pack depends on the model and the text alone.
 
 use std::{
-    iter, mem,
+    mem,
     path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -191,11 +191,8 @@ impl Tally {
         let needed = if has_own { seen.predicted } else { seen.fired };
         let counts =
             &mut lock(&self.counts)[seen.layer][seen.expert * ffn.neurons..][..ffn.neurons];
-        for (&word, counts) in needed.iter().zip(counts.chunks_mut(u64::BITS as usize)) {
-            let rests = iter::successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)));
-            for rest in rests.take(word.count_ones() as usize) {
-                counts[rest.trailing_zeros() as usize] += 1.0;
-            }
+        for (neuron, count) in counts.iter_mut().enumerate() {
+            *count += f32::from(needed[neuron / 64] >> (neuron % 64) & 1 == 1);
         }
     }
 }
