@@ -27,12 +27,12 @@ const ROLES: [Role; 4] = [
     Role::PredictorSecondBias,
 ];
 
-impl Pack {
-    /// Fails unless [`with_predictors`](Self::with_predictors) takes this model: one that is sparse,
-    /// and has neither experts nor a predictor of its own.
-    pub fn check_trainable(&self) -> Result<()> {
-        refuse_dense(self, "a predictor could skip no neuron")?;
-        let ffns = || self.manifest().architecture.layers.iter().map(|layer| layer.ffn);
+impl Architecture {
+    /// Fails unless [`Pack::with_predictors`] takes this model: one that is sparse, and has neither
+    /// experts nor a predictor of its own. The error calls it `name`.
+    pub fn check_trainable(&self, name: &str) -> Result<()> {
+        refuse_dense(self, name, "a predictor could skip no neuron")?;
+        let ffns = || self.layers.iter().map(|layer| layer.ffn);
         let problem = if ffns().any(|ffn| ffn.predictor.is_some_and(|it| !it.trained)) {
             "it has a predictor of its own, which is part of the model"
         } else if ffns().any(|ffn| ffn.routing.is_some()) {
@@ -40,9 +40,11 @@ impl Pack {
         } else {
             return Ok(());
         };
-        Err(Error::unsupported(self.name(), problem, "Run it as it is"))
+        Err(Error::unsupported(name, problem, "Run it as it is"))
     }
+}
 
+impl Pack {
     /// Writes a copy to `path`, which may be its own, with the predictors that `layer` gives in
     /// place of any that were trained before. It is asked for each layer once, first to last.
     ///
@@ -55,7 +57,7 @@ impl Pack {
         path: impl AsRef<Path>,
         conversion: Conversion,
     ) -> Result<Pack> {
-        self.check_trainable()?;
+        self.manifest().architecture.check_trainable(self.name())?;
         let old = &self.manifest().layout;
         let mut model = self.manifest().architecture.clone();
         let predictor =

@@ -34,7 +34,11 @@ impl Pack {
         path: impl AsRef<Path>,
         conversion: Conversion,
     ) -> Result<Pack> {
-        refuse_dense(self, "its neurons cannot be reordered")?;
+        refuse_dense(
+            &self.manifest().architecture,
+            self.name(),
+            "its neurons cannot be reordered",
+        )?;
         let mut manifest = self.manifest().clone();
         let layers = &self.manifest().architecture.layers;
         let suits = |(rates, spec): (&Vec<f32>, &LayerSpec)| {

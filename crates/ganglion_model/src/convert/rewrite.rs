@@ -3,15 +3,15 @@
 //! The copy gets checksums of its own, so all that is read is checked against the old ones.
 
 use super::{pipeline::Pipeline, writer::PackWriter};
-use crate::{Embedding, Error, Extent, Layout, Pack, Result, pack::header::Section};
+use crate::{Architecture, Embedding, Error, Extent, Layout, Pack, Result, pack::header::Section};
 
-/// Fails unless every layer of `pack` is in bundles.
-pub(super) fn refuse_dense(pack: &Pack, consequence: &str) -> Result<()> {
-    if pack.manifest().architecture.is_sparse() {
+/// Fails unless every layer of `model`, which errors call `name`, is in bundles.
+pub(super) fn refuse_dense(model: &Architecture, name: &str, consequence: &str) -> Result<()> {
+    if model.is_sparse() {
         return Ok(());
     }
     let problem = format!("its activation gives no exact zeros, so {consequence}");
-    Err(Error::unsupported(pack.name(), problem, "Choose a model whose activation is a ReLU"))
+    Err(Error::unsupported(name, problem, "Choose a model whose activation is a ReLU"))
 }
 
 /// Copies all but the predictors and the clusters to their places in `layout`.

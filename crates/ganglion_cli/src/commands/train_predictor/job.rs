@@ -51,7 +51,7 @@ impl Job {
             None => source.manifest(resources.quant)?,
         };
         let architecture = &manifest.architecture;
-        check_model(architecture).map_err(|problem| Failure::in_file(model.display(), problem))?;
+        architecture.check_trainable(&model.to_string_lossy())?;
 
         let Architecture { hidden: inputs, vocab, context, .. } = *architecture;
         let layers = architecture.layers.iter();
@@ -169,20 +169,6 @@ impl Job {
         };
         let rank = self.options.rank;
         self.shapes.iter().map(|it| matrix(rank, it.inputs) + matrix(it.neurons, rank)).sum()
-    }
-}
-
-fn check_model(model: &Architecture) -> Result<(), &'static str> {
-    let mut ffns = model.layers.iter().map(|layer| layer.ffn);
-    if !model.is_sparse() {
-        Err("its activation gives no exact zeros, so a predictor could skip no neuron. Choose a \
-             model whose activation is a ReLU")
-    } else if ffns.clone().any(|ffn| ffn.predictor.is_some_and(|it| !it.trained)) {
-        Err("it has a predictor of its own, which is part of the model. Run it as it is")
-    } else if ffns.any(|ffn| ffn.routing.is_some()) {
-        Err("predictors cannot be added to a mixture of experts. Run it as it is")
-    } else {
-        Ok(())
     }
 }
 
