@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 /// The rows of the static graphs on ONNX Runtime: for decoding, for a few sequences or drafted
-/// tokens, and for prefill. Each may hold its own copy of a block's weights, so they are few.
+/// tokens, and for prefill. On an NPU each holds a copy of a block's weights, so they are few.
 pub const BATCH_SIZES: [usize; 3] = [1, 4, 32];
 
 /// One of ONNX Runtime's execution providers.
@@ -59,13 +59,14 @@ pub struct Options {
     /// For tests: the provider whose graphs are written, if not the one that runs them. The
     /// [costs](Provider::costs) do not hold for such a pair.
     pub graphs_of: Option<Provider>,
-    /// For tests: lets QNN run on its simulator of a Hexagon, on a machine that has none.
-    pub simulate: bool,
+    /// For tests: the version of Hexagon, such as 75, for QNN to simulate on an x86 machine. The
+    /// simulator has one version at a time, for the whole process.
+    pub simulate: Option<u32>,
 }
 
 impl Options {
     /// Opens `provider`, with the libraries that the environment names.
     pub const fn new(provider: Provider) -> Self {
-        Self { provider, library: None, plugin: None, graphs_of: None, simulate: false }
+        Self { provider, library: None, plugin: None, graphs_of: None, simulate: None }
     }
 }

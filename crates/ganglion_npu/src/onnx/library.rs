@@ -24,6 +24,7 @@ use ort::{
     },
 };
 
+use super::memory;
 use crate::{Error, Options, Provider};
 
 const QNN: &str = "QNNExecutionProvider";
@@ -43,7 +44,7 @@ pub struct Library {
     environment: Environment,
     provider: Provider,
     plugin: Option<PathBuf>,
-    simulate: bool,
+    simulate: Option<u32>,
 }
 
 impl Library {
@@ -89,6 +90,7 @@ impl Library {
         let builder = SessionBuilder::new(&self.environment)?
             .with_intra_threads(1)?
             .with_inter_threads(1)?
+            .with_env_allocators()?
             .with_memory_pattern(false)?
             .with_optimization_level(GraphOptimizationLevel::Disable)?
             .with_execution_providers([CPU::default()
@@ -102,7 +104,7 @@ impl Library {
             Provider::Cpu => builder.with_devices(devices("CPUExecutionProvider").take(1), None)?,
             Provider::Qnn => {
                 let npu = devices(QNN).find(|it| it.hardware_device().ty() == DeviceType::NPU);
-                let device = (npu.or_else(|| devices(QNN).find(|_| self.simulate)))
+                let device = (npu.or_else(|| devices(QNN).find(|_| self.simulate.is_some())))
                     .ok_or_else(|| ort::Error::new("it finds no Hexagon NPU in this machine"))?;
                 builder
                     .with_disable_cpu_fallback()?
@@ -120,15 +122,16 @@ impl Library {
         })
     }
 
-    fn qnn_options(&self) -> [(String, String); 2] {
+    fn qnn_options(&self) -> Vec<(String, String)> {
         let beside = self.plugin.as_ref().map(|plugin| plugin.with_file_name(file_name("QnnHtp")));
         let backend = match beside.filter(|path| path.is_absolute() && path.exists()) {
             Some(path) => ("backend_path", path.display().to_string()),
             None => ("backend_type", "htp".into()),
         };
         // Its default, to quantize inputs on the CPU, conflicts with having no fallback.
-        [backend, ("offload_graph_io_quantization", "0".into())]
-            .map(|(key, value)| (format!("{QNN}.{key}"), value))
+        let options = [backend, ("offload_graph_io_quantization", "0".into())].into_iter();
+        let version = self.simulate.map(|version| ("htp_arch", version.to_string()));
+        options.chain(version).map(|(key, value)| (format!("{QNN}.{key}"), value)).collect()
     }
 }
 
@@ -150,18 +153,19 @@ fn file_name(stem: &str) -> String {
 }
 
 fn start(path: &Path) -> Result<Environment, Error> {
+    // The uploader starts with the environment, before the call that turns events off.
+    if !env::var_os("ORT_DISABLE_TELEMETRY").is_some_and(|value| value == "1" || value == "0") {
+        return Err(Error::Telemetry);
+    }
     let builder = ort::init_from(path).map_err(|error| match &error {
         ort::LoadDynamicError::Dlopen { error: failure, .. } => {
             Error::Library(failure.source().map_or(error.to_string(), ToString::to_string))
         }
         _ => Error::Library(error.to_string()),
     })?;
-    // The uploader starts with the environment, before the call that turns events off.
-    if !env::var_os("ORT_DISABLE_TELEMETRY").is_some_and(|value| value == "1" || value == "0") {
-        return Err(Error::Telemetry);
-    }
     let silent = builder.with_name("ganglion").with_logger(Arc::new(|_, _, _, _, _| {}));
     let environment = silent.with_telemetry(false).build();
+    let environment = environment.and_then(|it| memory::register(&it).map(|()| it));
     let environment = environment.map_err(|error| Error::Library(error.to_string()))?;
     environment.set_log_level(LogLevel::Fatal);
     Ok(environment)

@@ -3,9 +3,13 @@
 //! A loaded block is a session for each batch size, with the weights as constants. A streamed block
 //! goes cluster by cluster through sessions that have no weights, so that a model needs only a few
 //! of them, and the weights in flight are never more than one cluster's.
+//!
+//! The CPU provider alone need not know a batch's size in advance. One session serves all its sizes,
+//! with a third of the memory.
 
 mod batch;
 mod library;
+mod memory;
 mod network;
 mod proto;
 mod rows;
@@ -14,12 +18,12 @@ mod weights;
 use std::collections::HashMap;
 
 use half::f16;
-use memmap2::MmapMut;
 use ort::session::Session;
 
 use self::{
     batch::{Part, batches},
     library::Library,
+    memory::{pages, release_heap},
     network::{Matrix, Network},
     proto::Model,
 };
@@ -35,8 +39,8 @@ pub struct Onnx {
     loaded: HashMap<Graph, Loaded>,
     /// The number of blocks that have ever been loaded.
     loads: u64,
-    /// Each with its batch size. The last was used last.
-    streamed: Vec<((Network, usize), Session)>,
+    /// Each with the rows of its graph. The last was used last.
+    streamed: Vec<((Network, Option<usize>), Session)>,
     library: Library,
 }
 
@@ -44,7 +48,7 @@ struct Loaded {
     network: Network,
     /// Without the padding.
     neurons: usize,
-    /// One for each batch size.
+    /// One for each batch size, or one for all.
     sessions: Vec<Session>,
 }
 
@@ -60,25 +64,33 @@ impl Onnx {
         })
     }
 
+    /// The rows of the graph that serves a batch size, unless it serves them all.
+    fn graph_rows(&self, size: usize) -> Option<usize> {
+        (self.graphs_of != Provider::Cpu).then_some(size)
+    }
+
     fn compile(&self, network: &Network, block: Block) -> Result<Vec<Session>, Error> {
         let mut model = weights::constants(network, block)?;
-        let session = |&size| {
-            let session = self.library.session(model.with(network.operators(size)));
+        let mut graphs = BATCH_SIZES.map(|size| self.graph_rows(size)).to_vec();
+        graphs.dedup();
+        let session = |rows| {
+            let session = self.library.session(model.with(network.operators(rows)));
             release_heap();
             session
         };
-        BATCH_SIZES.iter().map(session).collect()
+        graphs.into_iter().map(session).collect()
     }
 
     fn streamed_session(&mut self, network: Network, size: usize) -> Result<&mut Session, Error> {
-        let key = (network, size);
+        let rows = self.graph_rows(size);
+        let key = (network, rows);
         let entry = match self.streamed.iter().position(|(kept, _)| *kept == key) {
             Some(index) => self.streamed.remove(index),
             None => {
                 if self.streamed.len() == STREAMED_SESSIONS {
                     self.streamed.remove(0);
                 }
-                let session = self.library.session(Model::new(&[])?.with(network.operators(size)));
+                let session = self.library.session(Model::new(&[])?.with(network.operators(rows)));
                 release_heap();
                 (key, session?)
             }
@@ -137,7 +149,8 @@ impl DenseBackend for Onnx {
         batch::begin(&mut job, network.hidden, *neurons)?;
         let part = Part { network, neurons: 0..*neurons };
         batches(&part.live_rows(&job)).try_for_each(|(index, rows)| {
-            part.add(&mut sessions[index], (BATCH_SIZES[index], rows), &[], &mut job)
+            let session = index % sessions.len();
+            part.add(&mut sessions[session], (BATCH_SIZES[index], rows), &[], &mut job)
         })
     }
 
@@ -158,20 +171,5 @@ impl Drop for Onnx {
         self.loaded.clear();
         self.streamed.clear();
         release_heap();
-    }
-}
-
-/// Zeros that go back to the system when they are dropped, whatever the allocator.
-fn pages(bytes: usize) -> Result<MmapMut, Error> {
-    MmapMut::map_anon(bytes).map_err(|error| Error::Failed(format!("no {bytes} bytes: {error}")))
-}
-
-/// ONNX Runtime allocates with `malloc`, and the GNU allocator keeps what is freed until it is asked.
-fn release_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    #[expect(unsafe_code, reason = "the allocator's interface is in C")]
-    // SAFETY: It takes no pointers, is thread-safe, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

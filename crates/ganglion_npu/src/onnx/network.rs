@@ -76,8 +76,9 @@ impl Network {
         ]
     }
 
-    /// The graph for a batch size, without the values of its weights.
-    pub fn operators(&self, rows: usize) -> Operators {
+    /// The graph for a batch size, or for any, without the values of its weights.
+    pub fn operators(&self, rows: Option<usize>) -> Operators {
+        let rows = rows.unwrap_or(Declared::ANY);
         // QNN's `MatMulNBits` takes three dimensions.
         let batch = |name: &str, width| Declared::new(name, self.float, &[1, rows, width]);
         let mut writer = Writer { network: self, graph: Operators::default() };

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use memmap2::MmapMut;
 
-use super::pages;
+use super::memory::pages;
 use crate::Error;
 
 /// The domain of ONNX Runtime's own operators.
@@ -30,6 +30,9 @@ pub struct Declared {
 }
 
 impl Declared {
+    /// A dimension that is only known when the graph is run.
+    pub const ANY: usize = usize::MAX;
+
     pub fn new(name: impl Into<String>, element: Element, dims: &[usize]) -> Self {
         Self { name: name.into(), element, dims: dims.to_vec() }
     }
@@ -52,7 +55,10 @@ impl Declared {
 
     /// A `ValueInfoProto`.
     fn info(&self) -> Message {
-        let dims = self.dims.iter().map(|&dim| Message::default().number(1, dim));
+        let dims = self.dims.iter().map(|&dim| match dim {
+            Self::ANY => Message::default().bytes(2, "any"),
+            _ => Message::default().number(1, dim),
+        });
         let shape = dims.fold(Message::default(), |shape, dim| shape.bytes(1, dim));
         let tensor = Message::default().number(1, self.element as usize).bytes(2, shape);
         Message::default().bytes(1, &self.name).bytes(2, Message::default().bytes(1, tensor))

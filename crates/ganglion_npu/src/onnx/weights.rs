@@ -44,27 +44,29 @@ pub fn write_halves(network: &Network, block: Block, matrix: Matrix, out: &mut [
     let mut bytes = Vec::new();
     for rows in Rows::of(block, matrix) {
         let (format, cols) = (rows.tensor.format, rows.tensor.cols);
-        let (mut values, mut tile) = (vec![0.0; cols], vec![f16::ZERO; TILE * cols]);
+        // Rows a power of two apart would all fall in one set of the cache.
+        let stride = cols + TILE;
+        let (mut values, mut tile) = (vec![0.0; cols], vec![f16::ZERO; TILE * stride]);
         for start in (0..rows.tensor.rows).step_by(TILE) {
             let count = TILE.min(rows.tensor.rows - start);
-            for (row, halves) in tile.chunks_exact_mut(cols).take(count).enumerate() {
+            for (row, halves) in tile.chunks_exact_mut(stride).take(count).enumerate() {
                 dequantize(format, rows.read(start + row, &mut bytes), &mut values);
-                halves.convert_from_f32_slice(&values);
+                halves[..cols].convert_from_f32_slice(&values);
             }
+            let tile: [&[f16]; TILE] = std::array::from_fn(|row| &tile[row * stride..][..cols]);
             let (input, output) = match (matrix, rows.are_neurons()) {
                 (Matrix::Down, true) => {
                     let out = &mut out[(rows.first + start) * outputs..][..count * cols];
-                    out.iter_mut().zip(&tile).for_each(|(out, half)| *out = half.to_le_bytes());
+                    let halves = tile.into_iter().flatten();
+                    out.iter_mut().zip(halves).for_each(|(out, half)| *out = half.to_le_bytes());
                     continue;
                 }
                 (Matrix::Down, false) => (rows.first, start),
                 _ => (0, rows.first + start),
             };
-            for col in 0..cols {
-                let out = &mut out[(input + col) * outputs + output..][..count];
-                for (row, out) in out.iter_mut().enumerate() {
-                    *out = tile[row * cols + col].to_le_bytes();
-                }
+            for (col, out) in (0..cols).zip(out[input * outputs + output..].chunks_mut(outputs)) {
+                let column = out[..count].iter_mut().zip(&tile);
+                column.for_each(|(out, row)| *out = row[col].to_le_bytes());
             }
         }
     }

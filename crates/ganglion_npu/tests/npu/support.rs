@@ -3,6 +3,8 @@
 use std::{
     env,
     io::{self, Write},
+    process::Command,
+    thread,
 };
 
 use ganglion_kernels::{Format, PANEL_ROWS, dequantize, interleave, quantize, to_bundle_row};
@@ -27,6 +29,31 @@ pub fn has(variable: &str) -> bool {
         _ = writeln!(io::stderr(), "skipped, for want of {variable}");
     }
     found
+}
+
+/// Runs the calling test again in a process of its own, as `prepare` sets it up, and there calls
+/// `test`. Returns what that process wrote to its standard error, or nothing if this is it.
+///
+/// A test may have several such `case`s.
+pub fn alone(case: &str, prepare: impl FnOnce(&mut Command), test: impl FnOnce()) -> String {
+    if let Some(chosen) = env::var_os("GANGLION_TEST_CASE") {
+        if chosen == case {
+            test();
+        }
+        return String::new();
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([
+        thread::current().name().unwrap(),
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+    ]);
+    prepare(command.env("GANGLION_TEST_CASE", case));
+    let output = command.output().unwrap();
+    let [out, errors] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert!(output.status.success() && out.contains(" 1 passed"), "{case}: {out}{errors}");
+    errors
 }
 
 /// The CPU provider, running the graphs that are written for `provider`.
