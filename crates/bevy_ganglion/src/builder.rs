@@ -10,7 +10,7 @@ use ganglion_runtime::{Draft, Interrupt};
 use crate::{
     Budget, Bytes, Cancel, Engine, Error, ErrorKind, ModelInfo, ModelSource, PreparedEngine,
     Progress, Result, Tokenizer, Tuning, calibration::Calibration, demand::Demand,
-    laboratory::Experiment, progress::Watcher, source::Found,
+    dense::DenseSettings, laboratory::Experiment, progress::Watcher, source::Found,
 };
 
 /// The settings of an [`Engine`], from [`Engine::builder`].
@@ -32,6 +32,7 @@ pub(crate) struct Settings {
     pub context: Option<usize>,
     pub threads: usize,
     pub kv_cache: KvCacheFormat,
+    pub dense: DenseSettings,
     pub draft: Option<Draft>,
     pub host: Bytes,
     pub speed_limit: Option<f32>,

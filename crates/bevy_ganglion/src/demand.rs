@@ -72,6 +72,7 @@ impl Demand {
         }
         workload.context = settings.context;
         workload.threads = settings.threads;
+        workload.dense = settings.dense.request();
         workload.drafts = settings.draft.is_some();
         workload.reserved = sum([
             settings.host,
@@ -119,6 +120,13 @@ impl Demand {
         let affordable = |&readers: &usize| self.workload(readers, 0).least_memory() <= budget;
         let readers = (0..=readers).rfind(affordable).unwrap_or(0);
         Ok((self.divide(budget, readers)?, readers))
+    }
+
+    /// Settles, once the engine has loaded, whether every later budget must hold an accelerator's
+    /// library, or none has any use for it.
+    pub fn settle_dense(&mut self, holds_library: bool) {
+        self.workload.dense = self.workload.dense.filter(|_| holds_library);
+        self.workload.dense.iter_mut().for_each(|dense| dense.is_open = true);
     }
 
     /// Divides another budget for an engine that is running. A context that was asked for gives

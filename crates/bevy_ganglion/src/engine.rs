@@ -5,7 +5,8 @@ use ganglion_runtime::{Draft, Task};
 
 use crate::{
     Conversation, EngineBuilder, Error, ErrorKind, ModelSource, Priority, Reply, Request, Result,
-    Scores, Tokenizer, Trace, lifecycle::Lifecycle, request::check_length, thread::EngineThread,
+    Scores, Tokenizer, Trace, dense::Notices, lifecycle::Lifecycle, request::check_length,
+    thread::EngineThread,
 };
 
 /// A model running inside a memory budget, on threads of its own.
@@ -19,7 +20,7 @@ pub struct Engine {
     pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
     pub(crate) trace: Option<Trace>,
-    pub(crate) notices: Vec<String>,
+    pub(crate) notices: Notices,
 }
 
 impl Engine {
@@ -93,9 +94,10 @@ impl Engine {
         &self.tokenizer
     }
 
-    /// The slower ways of reading that had to be taken, as lines for the user.
+    /// The slower ways of reading or computing that have had to be taken, as lines for the user. An
+    /// accelerator can add [one more](EngineBuilder::on_notice) while the engine runs.
     pub fn notices(&self) -> &[String] {
-        &self.notices
+        self.notices.all()
     }
 
     /// The trace, if one was asked for.

@@ -22,7 +22,7 @@
 //! The budget changes the speed, never the answer. Nothing here prints, exits or installs a global.
 //!
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
-//! no C compiler and no network stack.
+//! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].
 
 mod builder;
 mod calibration;
@@ -30,6 +30,7 @@ mod cancel;
 mod candidate;
 mod conversation;
 mod demand;
+mod dense;
 mod device;
 mod engine;
 mod error;
@@ -59,6 +60,7 @@ pub use builder::{EngineBuilder, KvCacheFormat};
 pub use cancel::Cancel;
 pub use candidate::Candidate;
 pub use conversation::{Conversation, Turn};
+pub use dense::Dense;
 pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};

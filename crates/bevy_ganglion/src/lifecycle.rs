@@ -74,8 +74,8 @@ impl Engine {
         if is_lower { self.thread.interrupt(apply) } else { self.thread.send(apply) }
     }
 
-    /// Stops all work within a layer, and frees the cached weights, before it returns. The fixed
-    /// weights and the KV caches stay.
+    /// Stops all work within a layer, and frees the cached weights and an accelerator's copies,
+    /// before it returns. The fixed weights and the KV caches stay.
     ///
     /// Replies wait, and new ones can be asked for. Cancelling and saving still work.
     ///

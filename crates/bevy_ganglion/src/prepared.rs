@@ -11,8 +11,8 @@ use ganglion_trace::Recorder;
 
 use crate::{
     Bytes, Engine, Error, ErrorKind, Request, Result, Tokenizer, Trace, builder::Settings,
-    calibration::Profiler, demand::Demand, lifecycle::Lifecycle, pace, progress::Watcher,
-    source::Found, thread::EngineThread,
+    calibration::Profiler, demand::Demand, dense::Notices, lifecycle::Lifecycle, pace,
+    progress::Watcher, source::Found, thread::EngineThread,
 };
 
 /// A model that is known to fit its budget, from [`prepare`](crate::EngineBuilder::prepare).
@@ -139,7 +139,7 @@ impl PreparedEngine {
     /// As [`convert`](Self::convert), or if the pack is damaged, the system refuses memory, or the
     /// load is cancelled.
     pub fn load(self) -> Result<Engine> {
-        let Self { model, draft, tokenizer, demand, mut config, settings, mut watcher } =
+        let Self { model, draft, tokenizer, mut demand, mut config, settings, mut watcher } =
             self.convert()?;
         let (budget, context) = (config.plan.budget, config.plan.context);
         let mut convert = |model: Found| model.into_pack(&mut watcher, config.plan.threads);
@@ -165,12 +165,15 @@ impl PreparedEngine {
         describe(&config, pack.name(), settings.experiment.notice());
         config.on_load = Some(watcher.into_load_watcher());
 
-        let lifecycle = Lifecycle::new(demand, readers, config.plan.clone());
+        let (plan, status) = (config.plan.clone(), config.dense.status.clone());
         let (text, interrupt) = (tokenizer.0.clone(), config.interrupt.clone());
         let load =
             move || Runtime::new(&pack, draft.as_ref(), text, config).map_err(Error::runtime);
         let (thread, mut notices) = EngineThread::spawn(interrupt, load)?;
         notices.extend(settings.experiment.notice().into_iter().chain(settings.notice));
+        demand.settle_dense(status.holds_library());
+        let lifecycle = Lifecycle::new(demand, readers, plan);
+        let notices = Notices::new(notices, status, settings.dense.listener);
         let engine = Engine { thread, tokenizer, lifecycle, draft: settings.draft, trace, notices };
         engine.set_speed_limit(settings.speed_limit)?;
         Ok(engine)

@@ -1,4 +1,4 @@
-//! Knobs for benchmarks and tests. None changes a result, and none is promised to stay.
+//! Knobs for benchmarks and tests. None changes a result on the CPU, and none is promised to stay.
 
 use ganglion_flash::Backend;
 use ganglion_kernels::Kernels;
@@ -19,6 +19,8 @@ pub struct Tuning {
     pub no_prefetch: bool,
     /// The most tokens in one step.
     pub max_rows: Option<usize>,
+    /// Fixes an accelerator's share of the work that it could take, from 0 to 1.
+    pub dense_share: Option<f32>,
 }
 
 impl Tuning {
@@ -53,6 +55,7 @@ impl Tuning {
                 .map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))?;
             config.policy = config.policy.clone().and(policy);
         }
+        config.dense.share = self.dense_share;
         config.kernels = self.kernels()?;
         config.max_rows = self.max_rows.unwrap_or(config.max_rows);
         Ok(())

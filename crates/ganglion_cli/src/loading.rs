@@ -11,7 +11,10 @@ pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 /// A builder whose budget covers the whole process.
 pub fn builder(model: &Path) -> EngineBuilder {
-    Engine::builder(model).host_memory(process::OWN_MEMORY).on_progress(progress::reporter())
+    let builder = Engine::builder(model).host_memory(process::OWN_MEMORY);
+    // It may come in the middle of a line of the reply.
+    let builder = builder.on_notice(|notice| note(format_args!("\nnote: {notice}")));
+    builder.on_progress(progress::reporter())
 }
 
 /// An engine on its way, for which nothing has been written yet.

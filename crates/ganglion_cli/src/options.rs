@@ -3,8 +3,8 @@
 use std::{num::NonZero, path::PathBuf};
 
 use bevy_ganglion::{
-    Budget, Chat, Conversation, Device, EngineBuilder, KvCacheFormat, Message, Policy, Quant,
-    Request, Sampling, Tokenizer, Tuning,
+    Budget, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Policy,
+    Quant, Request, Sampling, Tokenizer, Tuning,
 };
 use clap::{Args, ValueEnum};
 
@@ -51,6 +51,11 @@ pub struct Running {
     /// Use the predictor that train-predictor wrote into the pack. It changes the answer slightly
     #[arg(long)]
     predictor: bool,
+    /// What computes the hottest weights. onnx is an NPU through ONNX Runtime, whose library
+    /// ORT_DYLIB_PATH names, and changes the answer slightly [default: cpu]
+    #[arg(long, value_name = "BACKEND", ignore_case = true)]
+    #[expect(clippy::doc_markdown, reason = "this is help text")]
+    dense: Option<DenseBackend>,
     /// What to keep in memory: forecast, lru, layer-lru, frequency, s3-fifo or static. How to read:
     /// look-ahead, no-prefetch, matrix-overlap or blocking. For a model with a predictor, the
     /// baselines llm-in-a-flash and mmap. Join several with + [default: what suits the model]
@@ -70,12 +75,20 @@ pub struct Running {
     no_prefetch: bool,
     #[arg(long, hide = true)]
     max_rows: Option<usize>,
+    #[arg(long, hide = true)]
+    dense_share: Option<f32>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum KvCache {
     F16,
     Q8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DenseBackend {
+    Cpu,
+    Onnx,
 }
 
 impl Running {
@@ -86,6 +99,11 @@ impl Running {
         };
         let builder = self.resources.apply(builder).kv_cache(format).tuning(self.tuning());
         let builder = builder.trained_predictor(self.predictor);
+        let dense = self.dense.map(|backend| match backend {
+            DenseBackend::Cpu => Dense::Cpu,
+            DenseBackend::Onnx => Dense::Onnx,
+        });
+        let builder = dense.into_iter().fold(builder, EngineBuilder::dense);
         let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);
         let device = self.device.as_ref().map(Device::load).transpose()?;
         Ok(device.into_iter().fold(builder, EngineBuilder::simulate))
@@ -98,6 +116,7 @@ impl Running {
             retention: self.retention.clone(),
             no_prefetch: self.no_prefetch,
             max_rows: self.max_rows,
+            dense_share: self.dense_share,
         }
     }
 }

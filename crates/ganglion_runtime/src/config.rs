@@ -13,10 +13,10 @@ use ganglion_kernels::Kernels;
 use ganglion_plan::Plan;
 use ganglion_trace::Recorder;
 
-use crate::{Executor, Observer, Policy, Record};
+use crate::{DenseOptions, Executor, Observer, Policy, Record};
 
 /// How a [`Runtime`](crate::Runtime) runs. Nothing here changes a result but the plan's KV format,
-/// and a predictor that is trained or replaced.
+/// its accelerator, and a predictor that is trained or replaced.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -38,6 +38,8 @@ pub struct Config {
     pub observer: Option<Observer>,
     /// The most tokens in one step.
     pub max_rows: usize,
+    /// How the plan's accelerator is run.
+    pub dense: DenseOptions,
     /// Where spans go.
     pub recorder: Recorder,
     /// Gets the attention of the thread that steps.
@@ -59,6 +61,7 @@ impl Config {
             record: None,
             trained_predictor: false,
             observer: None,
+            dense: DenseOptions::default(),
             recorder: Recorder::off(),
             interrupt: Interrupt::default(),
             on_load: None,

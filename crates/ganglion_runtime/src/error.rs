@@ -109,11 +109,15 @@ impl Error {
     }
 
     pub(crate) fn of_panic(payload: &(dyn Any + Send)) -> Self {
-        let formatted = payload.downcast_ref::<String>().map(String::as_str);
-        Self::Policy(formatted.or(payload.downcast_ref().copied()).unwrap_or("a panic").into())
+        Self::Policy(panic_message(payload).into())
     }
 
     pub(crate) fn memory(cause: io::Error) -> Self {
         Self::Memory(Arc::new(cause))
     }
+}
+
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    formatted.or(payload.downcast_ref().copied()).unwrap_or("a panic")
 }

@@ -5,10 +5,11 @@
 //! The graph is in `schedule.rs`, with a module for each stage under `token` and `layer`. The state
 //! is in `world`, the cache's books are in `cache`, and the choices that only affect speed are in
 //! `policy`. `replay` runs those last two without a model. `neurons` adds the systems of a model
-//! whose sparsity goes down to single neurons.
+//! whose sparsity goes down to single neurons, and `accelerator` those that put an NPU to work.
 //!
 //! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
 
+mod accelerator;
 mod cache;
 mod config;
 mod error;
@@ -25,6 +26,7 @@ mod submit;
 mod token;
 mod world;
 
+pub use accelerator::{DenseOptions, DenseStatus, Lane, Timing};
 pub use cache::{Heat, NeuronCluster, Placement};
 pub use config::{Config, Hold, Interrupt, LoadWatcher};
 pub use error::Error;

@@ -294,6 +294,9 @@ pub struct Counters {
     pub neuron_lookups: u64,
     /// How many of those took no read.
     pub neuron_hits: u64,
+    /// The needed neurons that an accelerator computed, counted for each row. It does not say which
+    /// of them were open, or fired.
+    pub neurons_accelerated: u64,
 }
 
 impl Counters {
@@ -333,6 +336,7 @@ impl Counters {
             neurons_fired: join(self.neurons_fired, other.neurons_fired),
             neuron_lookups: join(self.neuron_lookups, other.neuron_lookups),
             neuron_hits: join(self.neuron_hits, other.neuron_hits),
+            neurons_accelerated: join(self.neurons_accelerated, other.neurons_accelerated),
         }
     }
 }

@@ -12,7 +12,8 @@ use ganglion_plan::{Cores, Placement, Plan};
 use ganglion_text::TextModel;
 
 use crate::{
-    Config, Error, Layer, Request, Task, Token,
+    Config, DenseStatus, Error, Layer, Request, Task, Token,
+    accelerator::Accelerator,
     cache::Classes,
     executor::{build, diagram, prepare},
     neurons::Sparsity,
@@ -35,6 +36,7 @@ pub struct Runtime {
     pub(crate) tickets: u64,
     replies: QueryState<(), With<Reply>>,
     notices: Vec<String>,
+    dense: Arc<DenseStatus>,
 }
 
 impl Runtime {
@@ -57,14 +59,19 @@ impl Runtime {
             false => Placement::anywhere(config.plan.threads),
         };
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
-        let mut app = App::empty();
-        app.add_plugins(SchedulePlugin(config.executor))
+        let mut notices = Vec::new();
+        let accelerator = Accelerator::open(&mut config, &mut notices);
+        let (mut app, accelerated) = (App::empty(), accelerator.is_some());
+        app.add_plugins(SchedulePlugin { executor: config.executor, accelerated })
             .insert_resource(Compute::new(&config, &placement))
             .insert_resource(Tracer(config.recorder.clone()));
         let sparsity_of = |pack: &Pack| Sparsity::of(pack.manifest(), &config);
         let sparsity = sparsity_of(pack);
         config.policy.build(&mut app, sparsity);
         model_plugin(&mut app, sparsity, draft.map_or(Sparsity::None, sparsity_of));
+        if let Some(accelerator) = accelerator {
+            accelerator.install(&mut app, pack.manifest());
+        }
         if let Some(observer) = config.observer.clone() {
             app.insert_resource(observer);
         }
@@ -73,7 +80,6 @@ impl Runtime {
         }
         let world = app.world_mut();
         world.schedule_scope(Token, |world, schedule| build(schedule, world))?;
-        let mut notices = Vec::new();
         let model = load(world, pack, &config, false, &mut notices)?;
         let draft = draft.map(|pack| load(world, pack, &config, true, &mut notices)).transpose()?;
         let &Stages { predictor, mapped, .. } = world.resource();
@@ -81,8 +87,9 @@ impl Runtime {
         let is_trained = layers.any(|layer| layer.ffn.predictor.is_some_and(|it| it.trained));
         notices.extend(predictor_notice(sparsity, is_trained, mapped, &config).map(String::from));
         let trained = if is_trained && config.trained_predictor { "trained" } else { "" };
-        let predictor = format!("{}{trained}", predictor.unwrap_or_default());
-        let fingerprint = fingerprint(pack.manifest(), config.plan.kv, &predictor);
+        let dense = if accelerated { "accelerated" } else { "" };
+        let departures = format!("{}{trained}{dense}", predictor.unwrap_or_default());
+        let fingerprint = fingerprint(pack.manifest(), config.plan.kv, &departures);
         world.insert_resource(Batch::new(model));
         world.insert_resource(Settings {
             plan: config.plan,
@@ -92,8 +99,12 @@ impl Runtime {
             model,
             draft,
         });
-        let replies = world.query_filtered();
-        Ok(Self { app, fingerprint, tickets: 0, replies, notices })
+        if accelerated {
+            Accelerator::warm_up(world)?;
+        }
+        let (replies, dense) = (world.query_filtered(), config.dense.status);
+        notices.extend(dense.warning().map(String::from));
+        Ok(Self { app, fingerprint, tickets: 0, replies, notices, dense })
     }
 
     /// Queues a request for the next step.
@@ -130,7 +141,8 @@ impl Runtime {
 
     /// Changes to a `plan` for the same workload and another budget. Any memory that it lacks has
     /// been given back when this returns. A reply that is longer than its context ends there.
-    pub fn set_plan(&mut self, plan: Plan) {
+    pub fn set_plan(&mut self, mut plan: Plan) {
+        self.dense.release(&mut plan);
         let world = self.app.world_mut();
         world.resource_mut::<Classes>().follow(&plan.tactics);
         let (holds_table, mut settings) = (plan.holds_table, world.resource_mut::<Settings>());
@@ -145,8 +157,8 @@ impl Runtime {
         }
     }
 
-    /// Stops all work, and frees the cached clusters and the activations. The fixed weights and the
-    /// KV caches stay.
+    /// Stops all work, and frees the cached clusters, the activations and an accelerator's sessions.
+    /// The fixed weights and the KV caches stay.
     pub fn suspend(&mut self) {
         self.throttle().suspended = true;
         self.tidy();

@@ -162,9 +162,9 @@ fn len_bytes(heads: &[HeadPage], tokens: usize) -> u64 {
 pub(crate) fn fingerprint(
     Manifest { architecture, layout, .. }: &Manifest,
     kv: KvFormat,
-    predictor: &str,
+    departures: &str,
 ) -> u64 {
-    let described = format!("{REVISION} {kv:?} {architecture:?}{predictor}").into_bytes();
+    let described = format!("{REVISION} {kv:?} {architecture:?}{departures}").into_bytes();
     let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_ne_bytes());
     described.into_iter().chain(checksums).fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)

@@ -86,7 +86,11 @@ pub enum LayerSet {
 }
 
 /// Sets up both schedules with their sets, and the systems that need no weights.
-pub(crate) struct SchedulePlugin(pub Executor);
+pub(crate) struct SchedulePlugin {
+    pub executor: Executor,
+    /// An accelerator's systems give [`Stage::Placement`] an earlier place.
+    pub accelerated: bool,
+}
 
 impl Plugin for SchedulePlugin {
     fn build(&self, app: &mut App) {
@@ -95,7 +99,11 @@ impl Plugin for SchedulePlugin {
         let (mut token, mut layer) = (token_schedule(), layer_schedule());
         token.set_build_settings(strict.clone()).set_executor(SingleThreadedExecutor::new());
         layer.set_build_settings(strict);
-        self.0.install(&mut layer, app.world_mut());
+        if !self.accelerated {
+            layer
+                .configure_sets(Stage::Placement.in_set(LayerSet::Dispatch).in_set(WhileStreaming));
+        }
+        self.executor.install(&mut layer, app.world_mut());
         app.add_schedule(token).add_schedule(layer).add_plugins(world::resources);
         app.insert_resource(FallbackErrorHandler(stop));
     }
@@ -133,7 +141,6 @@ fn layer_schedule() -> Schedule {
         Stage::Predict.in_set(Predict),
         Stage::Reading.in_set(Lookup).in_set(WhileStreaming),
         (Stage::Retention, Stage::ReadOrder).chain().in_set(Retain),
-        Stage::Placement.in_set(Dispatch).in_set(WhileStreaming),
         Stage::Prefetch.in_set(Prefetch),
     ));
     schedule.add_systems((

@@ -60,6 +60,7 @@ impl Perplexity {
         output::print_json(&json!({
             "perplexity": losses.perplexity(),
             "scored_tokens": losses.count,
+            "accelerated_share": engine.accelerated_share(),
             "peak_rss_bytes": process::peak_resident(),
         }))
     }

@@ -48,10 +48,10 @@ pub struct Heat(pub f64);
 #[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// The queue that works beside the reads.
+    /// The queue that works beside the reads, or the accelerator behind it.
     #[default]
     Dense,
-    /// The queue that goes on to the clusters that arrive.
+    /// The queue that goes on to the clusters that arrive. It is always the CPU's.
     Sparse,
 }
 
@@ -61,6 +61,9 @@ pub(crate) struct Residency {
     pub place: Place,
     /// Whether the current layer needs it.
     pub needed: bool,
+    /// Whether an accelerator has been computing it from a copy of its own. It is then the first to
+    /// be evicted, and is not read ahead.
+    pub lent: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

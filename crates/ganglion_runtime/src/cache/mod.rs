@@ -130,7 +130,9 @@ impl<'w, 's> Cache<'w, 's> {
     pub fn admit(&mut self, cluster: Entity, urgency: Urgency, deferred: bool) -> Result<bool> {
         let (class, bytes) = match self.clusters.get(cluster) {
             // One that this layer has already passed through the ring would only be read again.
-            Ok((_, _, residency, _)) if residency.needed && urgency == Urgency::Prefetch => {
+            Ok((_, _, Residency { needed: true, .. } | Residency { lent: true, .. }, _))
+                if urgency == Urgency::Prefetch =>
+            {
                 return Ok(true);
             }
             Ok((_, cluster, Residency { place: Place::Flash, .. }, _)) => {

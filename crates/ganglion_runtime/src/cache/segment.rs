@@ -8,7 +8,7 @@ use std::{
 
 use bevy_ecs::prelude::*;
 
-use super::{Clusters, Heat, NeuronCluster, Place, Urgency};
+use super::{Clusters, Heat, NeuronCluster, Place, Residency, Urgency};
 
 /// A share of the cache, in bytes. The two segments of a class may each use what the other leaves.
 #[derive(Component, Debug, Default)]
@@ -119,8 +119,7 @@ impl Segments<'_, '_, '_> {
     }
 
     fn claim(&self, cluster: Entity) -> Result<Claim> {
-        let (_, shape, _, heat) = self.clusters.get(cluster)?;
-        Ok(Claim::new(cluster, shape, *heat))
+        Ok(Claim::new(self.clusters.get(cluster)?))
     }
 }
 
@@ -133,7 +132,7 @@ fn claims<'a>(
     let members = clusters.iter().filter(move |(_, cluster, residency, _)| {
         residency.place == Place::Hot && residency.needed == needed && cluster.shape.class == class
     });
-    members.map(|(entity, cluster, _, &heat)| Claim::new(entity, cluster, heat))
+    members.map(Claim::new)
 }
 
 /// A cluster's claim to its slot. The weaker is the greater.
@@ -145,7 +144,10 @@ struct Claim {
 }
 
 impl Claim {
-    fn new(entity: Entity, cluster: &NeuronCluster, Heat(heat): Heat) -> Self {
+    fn new(
+        (entity, cluster, residency, heat): (Entity, &NeuronCluster, &Residency, &Heat),
+    ) -> Self {
+        let heat = if residency.lent { f64::NEG_INFINITY } else { heat.0 };
         Self { cluster: entity, heat, precedence: cluster.precedence }
     }
 }

@@ -103,7 +103,7 @@ pub(crate) fn spawn_cache(
     for ((&shape, index), (precedence, cached)) in shapes.iter().zip(indices).zip(ranks) {
         let place = if cached { Place::Hot } else { Place::Flash };
         let cluster = NeuronCluster { shape, index, precedence };
-        let books = (Residency { place, needed: false }, Heat(heat(clusters.len())));
+        let books = (Residency { place, ..Residency::default() }, Heat(heat(clusters.len())));
         clusters.push((world.spawn((cluster, books)).id(), cached));
     }
 

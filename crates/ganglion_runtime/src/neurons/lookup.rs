@@ -66,7 +66,7 @@ pub(super) fn survey(
     let Some(bundles) = &step.layer()?.bundles else { return Ok(()) };
     let (bundle, rows) = (bundles.bundle, step.live_rows(step.layer_id())?.count());
     let counters = counters.get(step.batch.model)?;
-    let open = match counters.neurons_predicted {
+    let open = match counters.neurons_predicted.saturating_sub(counters.neurons_accelerated) {
         0 => USUALLY_OPEN,
         predicted => counters.open_gates as f64 / predicted as f64,
     };
@@ -119,6 +119,10 @@ pub(super) fn look_up_neurons(
     // A prompt needs nearly every neuron, and would only flush the segment.
     let keeps = step.batch.is_decode || step.batch.rows() <= BAND_ROWS;
     for (index, cluster) in bundles.clusters.iter().enumerate() {
+        if routes.is_accelerated(index) {
+            routes.passed_over.push(true);
+            continue;
+        }
         let (residency, firing, &reading) = clusters.get(cluster.entity)?;
         // From the masks, since a policy can overwrite a `Firing`.
         let is_needed = masks.wanted(cluster.expert, cluster.neurons.clone()).next().is_some();

@@ -42,6 +42,7 @@ pub(crate) use timing::ReadTimes;
 
 use crate::{
     Config, Error, Layer, LayerSet, NeuronCluster, Stage, Token, TokenSet,
+    accelerator::Divided,
     cache::Classes,
     executor::WhileStreaming,
     layer::{self, fetch::Waiting},
@@ -95,8 +96,8 @@ pub(crate) fn streaming_plugin(app: &mut App) {
     app.register_required_components::<NeuronCluster, Firing>();
     let adopt = cold::adopt_clusters.after(reserve::release_slots).before(reserve::allocate);
     app.add_systems(Token, adopt.in_set(TokenSet::Reserve));
-    let find =
-        (lookup::survey.before(Stage::Reading), lookup::look_up_neurons.after(Stage::Reading));
+    let look_up = lookup::look_up_neurons.after(Stage::Reading).after(Divided);
+    let find = (lookup::survey.before(Stage::Reading), look_up);
     let find = find.chain().before(layer::lookup::look_up).in_set(Lookup);
     let hits = arrivals::compute_cold.before(compute_hits).in_set(SparseCompute);
     app.add_systems(Layer, (find, hits).in_set(WhileStreaming));

@@ -27,6 +27,9 @@ pub(super) fn plugin(app: &mut App) {
 fn share_out(mut split: ResMut<Split>) {
     let cache = split.cache_bytes();
     let cold = split.planned_cold_bytes().unwrap_or_else(|| usual_cold(cache, split.token_bytes()));
+    // An accelerator takes only whole clusters, and one that lags leaves the CPU single neurons.
+    let lead = f64::from(split.dense_lead());
+    let cold = (cold as f64 * (1.0 - lead / 2.0)).min(cache as f64) as u64;
     let cold = cold.min(split.whole_bytes() - cache);
     split.propose(cache - cold, cold);
 }
@@ -90,6 +93,7 @@ impl Ranking {
     fn update(&mut self, pass: &Pass, clusters: &Query<(Entity, &NeuronCluster, &Heat)>) {
         let all = clusters
             .iter()
+            .filter(|&(entity, ..)| !pass.is_accelerated(entity))
             .map(|(entity, cluster, heat)| (cluster.bytes(), heat.0, pass.is_cached(entity)));
         self.clusters.clear();
         self.clusters.extend(all);

@@ -57,9 +57,15 @@ impl Pass<'_, '_> {
         self.needs.clusters()
     }
 
-    /// Whether `cluster` is in memory, or on its way.
+    /// Whether `cluster` is in memory, an accelerator's included, or on its way.
     pub fn is_cached(&self, cluster: Entity) -> bool {
-        self.residency.get(cluster).is_ok_and(|residency| residency.place != Place::Flash)
+        self.residency.get(cluster).is_ok_and(|it| it.place != Place::Flash || it.lent)
+    }
+
+    /// Whether an accelerator has been computing `cluster` from a copy of its own, so that the cache
+    /// has no use for it.
+    pub fn is_accelerated(&self, cluster: Entity) -> bool {
+        self.residency.get(cluster).is_ok_and(|residency| residency.lent)
     }
 
     /// The size of the cache in this step. It follows the budget and the KV caches.

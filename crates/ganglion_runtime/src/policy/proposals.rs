@@ -119,6 +119,7 @@ pub struct Split {
     pub(crate) whole: u64,
     pub(crate) token: u64,
     pub(crate) planned: Option<f32>,
+    pub(crate) dense_lead: f32,
     pub(crate) proposal: Option<Shares>,
 }
 
@@ -129,8 +130,15 @@ pub(crate) struct Shares {
 }
 
 impl Split {
-    pub(crate) const EMPTY: Self =
-        Self { cache: 0, least: 0, whole: 0, token: 0, planned: None, proposal: None };
+    pub(crate) const EMPTY: Self = Self {
+        cache: 0,
+        least: 0,
+        whole: 0,
+        token: 0,
+        planned: None,
+        dense_lead: 0.0,
+        proposal: None,
+    };
 
     /// What there is to divide.
     pub fn cache_bytes(&self) -> u64 {
@@ -150,6 +158,12 @@ impl Split {
     /// What the plan gives the cold segment in a step of this size, if it says.
     pub fn planned_cold_bytes(&self) -> Option<u64> {
         self.planned.map(|share| (self.cache as f64 * f64::from(share)) as u64)
+    }
+
+    /// How much more of its resident work an accelerator has been winning than the plan gave it, at
+    /// this step's batch size, from -1 to 1. It is 0 without one.
+    pub fn dense_lead(&self) -> f32 {
+        self.dense_lead
     }
 
     /// Asks for these sizes. The hot segment keeps a slot in any case, and gives way after that.

@@ -21,7 +21,8 @@ pub enum Stage {
     Retention,
     /// Which miss is read first: rearrange the [`Misses`](crate::Misses).
     ReadOrder,
-    /// Which queue computes a hit: write its [`Placement`](crate::Placement).
+    /// Which queue computes a hit: write its [`Placement`](crate::Placement). With an accelerator
+    /// this comes before the lookup, and runs even while the whole model is in memory.
     Placement,
     /// What to read early: add to the [`Guesses`](crate::Guesses).
     Prefetch,

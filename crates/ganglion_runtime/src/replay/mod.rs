@@ -90,7 +90,7 @@ fn world(
     device: &DeviceProfile,
 ) -> Result<App, Error> {
     let mut app = App::empty();
-    app.add_plugins(SchedulePlugin(Executor::SingleThreaded))
+    app.add_plugins(SchedulePlugin { executor: Executor::SingleThreaded, accelerated: false })
         .add_systems(Token, (resize.in_set(TokenSet::Reserve), run_layers.in_set(TokenSet::Layers)))
         .add_systems(
             Layer,

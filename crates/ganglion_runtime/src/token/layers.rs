@@ -37,6 +37,10 @@ pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> 
             }
             world.resource_mut::<CurrentLayer>().0 = LayerId(layer);
             schedule.run(world);
+            // An accelerator that fails abandons the step.
+            if world.resource::<Batch>().runs.is_empty() {
+                break;
+            }
         }
         Ok(())
     })

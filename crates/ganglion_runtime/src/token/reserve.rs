@@ -59,6 +59,7 @@ pub(crate) fn size_step(
         token: footprint.token as u64,
         // A prompt leaves the segments as the reply to it will want them.
         planned: tactics.split(batch.outputs.len()).cold,
+        dense_lead: 0.0,
         proposal: None,
     };
     tracer.0.counter("cache bytes", bytes as f64);

@@ -3,10 +3,12 @@
 use std::{io, mem};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
-use ganglion_flash::{Landed, Read, Slot};
+use ganglion_flash::{Landed, Lease, Read, Slot};
 use ganglion_trace::Timestamp;
 
-use super::{Awaited, Compute, Fault, FlashExtent, FlashQueue, LayerId, Settings, Weights};
+use super::{
+    Awaited, Compute, Fault, FlashExtent, FlashQueue, LayerId, Settings, Weights, read_now,
+};
 use crate::{
     Counters, Error, NeuronCluster,
     cache::{Transfer, Transfers, Urgency},
@@ -126,14 +128,32 @@ impl Reader<'_, '_> {
         landed.map_or(Ok(false), |landed| self.take_in(landed).map(|()| true))
     }
 
-    /// Blocks until no more than `most` transfers have yet to start. No cluster may be awaited.
+    /// Blocks until no more than `most` transfers have yet to start, or the next one waits for an
+    /// accelerator. No cluster may be awaited.
     pub fn catch_up(&mut self, most: usize) -> Result {
         while !self.start()? && self.transfers.0.len() > most {
             if !self.wait()? {
-                return Err("a slot is held, but nothing is being read".into());
+                let excused = self.awaited.is_lending.then_some(());
+                return Ok(excused.ok_or("a slot is held, but nothing is being read")?);
             }
         }
         Ok(())
+    }
+
+    /// A cluster's weights, between steps: from its slot, or else read into one outside the cache.
+    pub fn borrow(&mut self, cluster: Entity) -> Result<Lease> {
+        self.catch_up(0)?;
+        while self.wait()? {}
+        let (weights, &FlashExtent { shape, .. }) = self.weights.get(cluster)?;
+        if let Weights::Ready(slot, _) = weights {
+            return Ok(slot.lease());
+        }
+        let (mut slot, bytes) = (None, self.clusters.get(cluster)?.bytes() as usize);
+        let queue = self.models.get_mut(self.settings.model)?.0.into_inner();
+        let extent = (shape.extent.offset, shape.extent.len as usize);
+        let read = read_now(&mut queue.flash, &queue.arena, (&mut slot, bytes), extent);
+        queue.check(read, shape.extent, Some(shape.checksum))?;
+        Ok(slot.ok_or("a read left no slot")?.lease())
     }
 
     fn has_place(&self) -> Result<bool> {

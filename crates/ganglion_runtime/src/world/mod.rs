@@ -6,7 +6,7 @@
 //! | neuron cluster | [`FlashExtent`], [`Weights`], and its entries in the [cache](crate::cache)'s books |
 //! | cache segment | [`Fixed`]; `Cold`; or `CacheSegment`, and `Hot` or `Stream` |
 //! | I/O request | [`IoRequest`] |
-//! | XPU queue | [`XpuQueue`], and [`Dense`] or [`Sparse`] |
+//! | XPU queue | [`XpuQueue`], and [`Dense`], [`Sparse`] or `Npu`; with an accelerator, `Rates` |
 //! | sequence | [`Sequence`], [`KvCache`], [`Ticket`]; [`Reply`] while it is live, and then [`Idle`] |
 //! | best-of request | [`Contest`] |
 //!

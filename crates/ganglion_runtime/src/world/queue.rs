@@ -1,6 +1,9 @@
 //! XPU queues: clusters that are in memory, waiting to be computed.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::{Lease, Slot};
@@ -17,7 +20,9 @@ use crate::{
 
 #[derive(Component, Default)]
 pub(crate) struct XpuQueue {
-    pending: Vec<Work>,
+    pub pending: Vec<Work>,
+    /// How long it has computed for, if an accelerator's systems want to know.
+    pub busy: Option<Duration>,
     /// The needed neurons of those, if they are bundles.
     neurons: Vec<Located>,
 }
@@ -89,11 +94,13 @@ impl FeedForward<'_, '_> {
             layer = self.step.layer_id().0,
             clusters = queue.pending.len()
         );
+        let started = queue.busy.map(|_| Instant::now());
         if self.step.layer()?.bundles.is_some() {
             self.compute_bundles(&queue.pending, style, &mut queue.neurons)?;
         } else {
             self.compute_panels(&queue.pending)?;
         }
+        queue.busy = queue.busy.zip(started).map(|(busy, started)| busy + started.elapsed());
         queue.pending.clear();
         Ok(())
     }

@@ -25,6 +25,8 @@ pub(crate) struct Routes {
     /// Empty, or for each of the layer's clusters whether it is not needed whole, though its expert
     /// was chosen: none of its neurons is needed, or they are found one by one.
     pub passed_over: Vec<bool>,
+    /// Empty, or for each of the layer's clusters whether an accelerator computes it from its own copy.
+    pub accelerated: Vec<bool>,
 }
 
 /// The clusters that the current layer's routes lead to.
@@ -53,7 +55,9 @@ impl Needs<'_, '_> {
             Some((expert, (*first - clusters.len()..).zip(clusters)))
         });
         let chosen = experts.filter(|(expert, _)| !self.routes.of(*expert).is_empty());
-        let whole = |&(index, _): &(usize, _)| self.routes.passed_over.get(index) != Some(&true);
+        let whole = |&(index, _): &(usize, _)| {
+            self.routes.passed_over.get(index) != Some(&true) && !self.routes.is_accelerated(index)
+        };
         chosen.flat_map(|(_, clusters)| clusters).filter(whole).map(|(_, &cluster)| cluster)
     }
 }
@@ -62,6 +66,10 @@ impl Routes {
     /// An expert's part of `rows` and `weights`.
     pub fn of(&self, expert: usize) -> Range<usize> {
         expert.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[expert]
+    }
+
+    pub fn is_accelerated(&self, cluster: usize) -> bool {
+        self.accelerated.get(cluster) == Some(&true)
     }
 
     /// A row's part of `choices`.
@@ -75,6 +83,7 @@ impl Routes {
     pub fn sort(&mut self, experts: usize) {
         let choices = &self.choices;
         self.passed_over.clear();
+        self.accelerated.clear();
         self.ends.clear();
         self.ends.resize(experts, 0);
         choices.iter().for_each(|choice| self.ends[choice.expert as usize] += 1);

@@ -34,4 +34,6 @@ pub(crate) struct Awaited {
     pub clusters: Vec<Entity>,
     /// Whether this layer's clusters have been handed out at all.
     pub dispatched: bool,
+    /// Whether an accelerator holds slots of the stream segment.
+    pub is_lending: bool,
 }

@@ -1,0 +1,147 @@
+//! How an accelerator is set up, and what can be seen of it from other threads.
+
+use std::{
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use ganglion_npu::{DenseBackend, Error, Options, Provider};
+use ganglion_plan::Plan;
+
+use super::driver::guard;
+
+type Opened = Result<Box<dyn DenseBackend>, Error>;
+
+/// How to run the accelerator of a [`Plan::dense`]. Without one, none of this is used.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct DenseOptions {
+    /// Opens a provider's back end, in place of ONNX Runtime's.
+    pub backend: Option<Arc<dyn Fn(Provider) -> Opened + Send + Sync>>,
+    /// Gives the accelerator this share of the work that it could take, whatever the rates.
+    pub share: Option<f32>,
+    /// Says how long work is to count as having taken, which puts the split on simulated time.
+    pub clock: Option<Arc<dyn Fn(Timing) -> Duration + Send + Sync>>,
+    /// Where the runtime reports.
+    pub status: Arc<DenseStatus>,
+}
+
+impl DenseOptions {
+    /// The outer error is a panic's.
+    pub(super) fn open(&self, provider: Provider) -> Result<Opened, String> {
+        let opened = guard(|| match &self.backend {
+            Some(open) => open(provider),
+            None => ganglion_npu::open(&Options::new(provider)),
+        });
+        let is_missing = matches!(opened, Ok(Err(Error::NotBuilt | Error::Library(_))));
+        self.status.holds_library.fetch_or(!is_missing, Relaxed);
+        opened
+    }
+}
+
+impl fmt::Debug for DenseOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DenseOptions").field("share", &self.share).finish_non_exhaustive()
+    }
+}
+
+/// A way in which a layer's clusters get computed. Each has rates of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// On the CPU's dense queue.
+    Dense,
+    /// On the CPU's sparse queue, with the waits for flash.
+    Sparse,
+    /// On the accelerator, from its sessions.
+    Resident,
+    /// On the accelerator, with the weights as inputs.
+    Streamed,
+}
+
+/// What one lane did in one layer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The lane.
+    pub lane: Lane,
+    /// How many rows went through the layer.
+    pub rows: usize,
+    /// Pairs of a row and a neuron. A resident block computes them all, needed or not.
+    pub work: u64,
+    /// What that took, on the wall's clock.
+    pub time: Duration,
+}
+
+/// What has become of an accelerator.
+#[derive(Default)]
+pub struct DenseStatus {
+    warning: OnceLock<String>,
+    listener: OnceLock<Box<dyn Fn(&str) + Send + Sync>>,
+    failed: AtomicBool,
+    holds_library: AtomicBool,
+    needed: AtomicU64,
+    accelerated: AtomicU64,
+}
+
+impl DenseStatus {
+    /// Why the CPU has had to take its work, as a line for the user. There is only ever one.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.get().map(String::as_str)
+    }
+
+    /// Has `listener` told of a warning that comes from now on, on the thread that steps.
+    pub fn listen(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
+        _ = self.listener.set(Box::new(listener));
+    }
+
+    /// Whether its library has been loaded, which is for good.
+    pub fn holds_library(&self) -> bool {
+        self.holds_library.load(Relaxed)
+    }
+
+    /// Its share of the needed pairs of a row and a neuron so far, from 0 to 1.
+    pub fn share(&self) -> f64 {
+        self.accelerated.load(Relaxed) as f64 / self.needed.load(Relaxed).max(1) as f64
+    }
+
+    /// Gives the pool what `plan` set aside for an accelerator that has failed.
+    pub(crate) fn release(&self, plan: &mut Plan) {
+        if let Some(dense) = plan.dense.take_if(|_| self.has_failed()) {
+            plan.pool += dense.sessions + if self.holds_library() { 0 } else { dense.library };
+            plan.widths.accelerated = false;
+        }
+    }
+
+    pub(super) fn count(&self, accelerated: u64, needed: u64) {
+        self.needed.fetch_add(needed, Relaxed);
+        self.accelerated.fetch_add(accelerated, Relaxed);
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.failed.load(Relaxed)
+    }
+
+    /// Gives the accelerator up for good.
+    pub(super) fn fail(&self, cause: &str) {
+        self.failed.store(true, Relaxed);
+        self.warn(cause);
+    }
+
+    pub(super) fn warn(&self, cause: &str) {
+        if self.warning.get().is_none() {
+            let line = || format!("the CPU takes the accelerator's work: {cause}");
+            let warning = self.warning.get_or_init(line);
+            self.listener.get().into_iter().for_each(|listener| listener(warning));
+        }
+    }
+}
+
+impl fmt::Debug for DenseStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DenseStatus").field("warning", &self.warning).finish_non_exhaustive()
+    }
+}
