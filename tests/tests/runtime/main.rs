@@ -1,5 +1,6 @@
 //! The runtime as a whole, on tiny models.
 
+mod accelerator;
 mod best_of;
 mod cache;
 mod conversations;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use bevy_ecs::prelude::*;
 
 use super::{Lane, rates::Rate};
+use crate::world::{BAND_ROWS, Batch};
 
 const DENSE: usize = Lane::Dense as usize;
 const SPARSE: usize = Lane::Sparse as usize;
@@ -19,6 +20,8 @@ pub(super) struct Balance {
     /// How much of what is needed has left the CPU.
     pub relieved: u64,
     pub offers: Vec<Offer>,
+    /// Where in the pack the needed clusters are that a policy has placed on the sparse queue.
+    pub barred: Vec<u64>,
     /// When all the lanes were set off.
     pub launched: Option<Instant>,
     /// What each lane took.
@@ -52,6 +55,11 @@ pub(super) enum Rule {
 }
 
 impl Balance {
+    /// Whether clusters may be streamed to the accelerator. It takes many rows to pay for that.
+    pub fn may_stream(&self, batch: &Batch) -> bool {
+        !batch.is_decode && self.rows > BAND_ROWS
+    }
+
     /// Gives some of the offers to the accelerator's `lane`. Returns false if that is not how the
     /// rule would have it, since some lane is being probed.
     pub fn settle(&mut self, lane: Lane, rule: Rule, mut rates: [&mut Rate; 4]) -> bool {

@@ -52,12 +52,14 @@ pub(super) fn divide(
     // For each cluster: its work on each of the CPU's queues, and whether it may leave them.
     let (map, mut counters) = models.get_mut(settings.model)?;
     shares.clear();
+    balance.barred.clear();
     for &cluster in map.0[layer].experts.iter().flatten() {
         let (extent, &placement, residency) = clusters.get(cluster)?;
         let (work, may_leave) =
             (work_of(&extent.shape, &routes, &masks), placement == Placement::Dense);
         let is_hit = !streaming.0 || may_leave && residency.place == Place::Hot;
         balance.work[if is_hit { Lane::Dense } else { Lane::Sparse } as usize] += work;
+        balance.barred.extend((!may_leave && work > 0).then_some(extent.shape.extent.offset));
         shares.push((if is_hit { [work, 0] } else { [0, work] }, may_leave && work > 0));
     }
     if accelerator.driver().is_none() || !sessions.is_working() {

@@ -13,13 +13,17 @@ use super::{
     shipment::{Part, TaskWeights},
 };
 use crate::{
-    Placement,
     cache::Transfers,
     neurons::Masks,
     world::{
-        Awaited, BAND_ROWS, Dense, FlashExtent, Normed, Routes, Step, Weights, Work, XpuQueue,
+        Awaited, Batch, Dense, FlashExtent, Normed, Reader, Routes, Step, Weights, Work, XpuQueue,
     },
 };
+
+/// Takes in the reads that landed during attention, so that they can be streamed.
+pub(super) fn take_in(batch: Res<Batch>, balance: Res<Balance>, mut reader: Reader) -> Result {
+    if balance.may_stream(&batch) { reader.poll().map(drop) } else { Ok(()) }
+}
 
 /// In a prefill, offers the accelerator the clusters that have reached memory: the hits, and those
 /// that were read ahead. What is still on its way stays the CPU's, which has time to spare whenever
@@ -28,35 +32,37 @@ pub(super) fn lend_streamed(
     step: Step,
     (routes, masks): (Res<Routes>, Res<Masks>),
     (accelerator, transfers): (Res<Accelerator>, Res<Transfers>),
-    mut clusters: Query<(&FlashExtent, &Placement, &mut Weights)>,
+    mut clusters: Query<(&FlashExtent, &mut Weights)>,
     mut dense: Single<&mut XpuQueue, (With<Dense>, Without<Npu>)>,
     mut npu: Single<&mut XpuQueue, With<Npu>>,
     mut awaited: ResMut<Awaited>,
     mut queues: Queues,
     mut balance: ResMut<Balance>,
 ) -> Result {
-    if step.batch.is_decode || balance.rows <= BAND_ROWS {
+    if !balance.may_stream(&step.batch) {
         return Ok(());
     }
-    let (hits, rows) = (dense.pending.len(), balance.rows);
+    let (hits, Balance { offers, barred, .. }) = (dense.pending.len(), &mut *balance);
     let offer = |index, cluster: &Cluster| {
         let work = work_of(cluster, &routes, &masks);
         let cpu = if index < hits { [work, 0] } else { [0, work] };
         let own = (routes.of(cluster.expert).len() * cluster.neurons) as u64;
-        Some(Offer { index, cpu, own, taken: false }).filter(|_| work > 0)
+        let may_leave = work > 0 && !barred.contains(&cluster.extent.offset);
+        may_leave.then_some(Offer { index, cpu, own, taken: false })
     };
-    balance.offers.clear();
-    balance.offers.extend((0..).zip(&dense.pending).filter_map(|(at, it)| offer(at, &it.shape)));
+    offers.clear();
+    offers.extend((0..).zip(&dense.pending).filter_map(|(at, it)| offer(at, &it.shape)));
     for (index, &cluster) in (hits..).zip(&awaited.clusters) {
         // As in `dispatch`, nothing may hold up a slot that a read is waiting for.
-        if let (extent, Placement::Dense, Weights::Ready(..)) = clusters.get(cluster)?
+        if let (extent, Weights::Ready(..)) = clusters.get(cluster)?
             && transfers.0.iter().all(|transfer| transfer.from != Some(cluster))
         {
-            balance.offers.extend(offer(index, &extent.shape));
+            offers.extend(offer(index, &extent.shape));
         }
     }
     let rule = accelerator.options.share.map_or(Rule::Measured { start: 0.0 }, Rule::Fixed);
-    balance.settle(Lane::Streamed, rule, queues.rates(rows));
+    let rates = queues.rates(balance.rows);
+    balance.settle(Lane::Streamed, rule, rates);
 
     balance.offers.sort_unstable_by_key(|offer| offer.index);
     for offer in balance.offers.iter().rev().filter(|offer| offer.taken) {
@@ -64,7 +70,7 @@ pub(super) fn lend_streamed(
             npu.pending.push(dense.pending.remove(offer.index));
             continue;
         };
-        let (extent, _, weights) = clusters.get_mut(awaited.clusters.remove(index))?;
+        let (extent, weights) = clusters.get_mut(awaited.clusters.remove(index))?;
         if let Weights::Ready(slot, read) = weights.into_inner() {
             npu.push(extent.shape, slot, read);
             awaited.is_lending = true;

@@ -123,7 +123,7 @@ impl Accelerator {
         let sets = (placement, Divided).chain().before(layer::lookup::look_up).in_set(Lookup);
         let systems = (
             divide::divide.in_set(Divided),
-            (launch::lend_streamed, launch::launch)
+            (launch::take_in, launch::lend_streamed, launch::launch)
                 .chain()
                 .after(layer::dispatch::dispatch)
                 .in_set(Dispatch),

@@ -13,7 +13,7 @@ use ganglion_trace::span;
 use super::{Accelerator, Shipment, driver::Driver};
 use crate::{
     Heat, NeuronCluster,
-    cache::{ClusterMap, Residency},
+    cache::{ClusterMap, Place, Residency},
     world::{LayerId, Ledger, Reader, Reserved, Settings, Throttle, Tracer},
 };
 
@@ -112,6 +112,7 @@ pub(super) fn load_blocks(
     accelerator: Res<Accelerator>,
     maps: Query<&ClusterMap>,
     books: Query<(&NeuronCluster, &Heat)>,
+    mut residencies: Query<&mut Residency>,
     mut sessions: ResMut<Sessions>,
     mut reader: Reader,
 ) -> Result {
@@ -133,6 +134,9 @@ pub(super) fn load_blocks(
             let shape = reader.weights.get(entity)?.1.shape;
             members.push(Member { entity, shape, index: cluster.index, column });
             column += shape.neurons;
+            // One that the cache has keeps its place there, until the accelerator has won it.
+            let mut residency = residencies.get_mut(entity)?;
+            residency.lent = residency.place == Place::Flash;
         }
         match load(driver, &ledger, layer, &members, &mut reader) {
             Ok(graph) => sessions.layers[layer].push(Block { graph, neurons: column, members }),
