@@ -9,8 +9,14 @@ use ganglion_runtime::{Draft, Interrupt};
 
 use crate::{
     Budget, Bytes, Cancel, Engine, Error, ErrorKind, ModelInfo, ModelSource, PreparedEngine,
-    Progress, Result, Tokenizer, Tuning, calibration::Calibration, demand::Demand,
-    dense::DenseSettings, laboratory::Experiment, progress::Watcher, source::Found,
+    Progress, Result, Tokenizer, Tuning,
+    calibration::Calibration,
+    demand::Demand,
+    dense::DenseSettings,
+    laboratory::Experiment,
+    planning::{Planning, Store},
+    progress::Watcher,
+    source::Found,
 };
 
 /// The settings of an [`Engine`], from [`Engine::builder`].
@@ -39,6 +45,7 @@ pub(crate) struct Settings {
     pub trace: Option<Bytes>,
     pub calibration: Calibration,
     pub experiment: Experiment,
+    pub planning: Planning,
     pub tuning: Tuning,
     pub interrupt: Interrupt,
     /// What the conversion had to leave undone.
@@ -104,6 +111,7 @@ impl EngineBuilder {
     /// out a phone's little cores.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = threads.clamp(1, cores());
+        self.settings.planning.has_threads = true;
         self
     }
 
@@ -138,7 +146,7 @@ impl EngineBuilder {
         self
     }
 
-    /// Where converted models are kept. The default is `GANGLION_CACHE`, or else `ganglion` in the
+    /// Where converted models and profiles are kept. The default is `GANGLION_CACHE`, or else `ganglion` in the
     /// user's cache folder.
     pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { cache: Some(folder.into()), ..self }
@@ -189,9 +197,11 @@ impl EngineBuilder {
     ///
     /// # Errors
     ///
-    /// If the model or its tokenizer is missing, damaged or unsupported, or the budget too small.
-    pub fn prepare(self) -> Result<PreparedEngine> {
-        let budget = resolve(self.budget)?;
+    /// If the model or its tokenizer is missing, damaged or unsupported, the budget is too small, or
+    /// the [plan](Self::plan) does not suit them.
+    pub fn prepare(mut self) -> Result<PreparedEngine> {
+        self.settings.planning.store = Store::new(self.cache.as_deref());
+        let budget = self.settings.planning.memory(self.budget)?;
         let (model, draft) = (self.find()?, self.find_draft()?);
         PreparedEngine::new(model, draft, budget, self.settings, self.watcher)
     }

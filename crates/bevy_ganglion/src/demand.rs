@@ -41,6 +41,7 @@ impl Demand {
         settings: &Settings,
     ) -> Result<(Self, Manifest, Tokenizer)> {
         let manifest = model.manifest()?;
+        settings.planning.check(&manifest, model.pack())?;
         let (tokenizer, file_bytes) = model.tokenizer()?;
         let this = Self::new(model, &manifest, draft, settings, &tokenizer, file_bytes)?;
         Ok((this, manifest, tokenizer))
@@ -82,7 +83,7 @@ impl Demand {
         ]);
 
         let passing = Bytes(CONVERSION_BYTES).max(loading.into());
-        let least_context = least_context(&workload)?;
+        let least_context = least_context(&workload).map_err(|it| settings.planning.refuse(it))?;
         Ok(Self {
             workload,
             least_context,
@@ -90,6 +91,10 @@ impl Demand {
             logits: (Scores::QUEUE + 2) * manifest.architecture.vocab * size_of::<f32>(),
             start: whole_mib(sum([settings.host, held.into(), passing])),
         })
+    }
+
+    pub fn set_threads(&mut self, threads: usize) {
+        self.workload.threads = threads;
     }
 
     /// The least budget, and where it goes.
@@ -111,11 +116,11 @@ impl Demand {
 
     /// Divides `budget`, with room for the page cache of as many `readers` as it can afford, and
     /// says how many that is. A read that is direct needs no room, and asks for none.
-    pub fn plan(&self, budget: Bytes, readers: usize) -> Result<(Plan, usize)> {
+    pub fn plan(&self, budget: Bytes, readers: usize) -> Result<(Plan, usize), PlanError> {
         let least = self.needs().least;
         if budget < least {
             let context = self.least_context;
-            return Err(Error::plan(PlanError::BudgetTooSmall { budget, least, context }));
+            return Err(PlanError::BudgetTooSmall { budget, least, context });
         }
         let affordable = |&readers: &usize| self.workload(readers, 0).least_memory() <= budget;
         let readers = (0..=readers).rfind(affordable).unwrap_or(0);
@@ -132,21 +137,21 @@ impl Demand {
     /// Divides another budget for an engine that is running. A context that was asked for gives
     /// way if it does not fit.
     pub fn replan(&self, budget: Bytes, readers: usize) -> Result<Plan> {
-        self.divide(budget, readers).or_else(|refusal| {
+        self.divide(budget, readers).map_err(Error::plan).or_else(|refusal| {
             let mut loose = self.clone();
             loose.workload.context = None;
-            loose.least_context = least_context(&loose.workload)?;
+            loose.least_context = least_context(&loose.workload).map_err(Error::plan)?;
             if loose.least_context >= self.least_context {
                 return Err(refusal);
             }
-            let mut plan = loose.divide(budget, readers)?;
+            let mut plan = loose.divide(budget, readers).map_err(Error::plan)?;
             plan.context = plan.context.min(self.least_context);
             Ok(plan)
         })
     }
 
-    fn divide(&self, budget: Bytes, readers: usize) -> Result<Plan> {
-        let rough = self.workload(readers, 0).plan(budget).map_err(Error::plan)?;
+    fn divide(&self, budget: Bytes, readers: usize) -> Result<Plan, PlanError> {
+        let rough = self.workload(readers, 0).plan(budget)?;
         // A context that the budget chose is known only now, and its prompts need room too.
         Ok(self.workload(readers, rough.context).plan(budget).unwrap_or(rough))
     }
@@ -162,10 +167,10 @@ impl Demand {
 }
 
 /// The context that the least budget for `workload` holds.
-fn least_context(workload: &Workload) -> Result<usize> {
+fn least_context(workload: &Workload) -> Result<usize, PlanError> {
     match workload.plan(Bytes(0)) {
         Err(PlanError::BudgetTooSmall { context, .. }) => Ok(context),
-        other => Ok(other.map_err(Error::plan)?.context),
+        other => Ok(other?.context),
     }
 }
 

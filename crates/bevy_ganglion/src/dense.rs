@@ -27,13 +27,15 @@ pub enum Dense {
 pub(crate) struct DenseSettings {
     /// `None` until the user has chosen.
     pub backend: Option<Dense>,
+    /// A plan's, or else the native one.
+    pub provider: Option<Provider>,
     pub sessions: Option<Bytes>,
     pub listener: Option<Listener>,
 }
 
 impl DenseSettings {
     pub fn request(&self) -> Option<DenseRequest> {
-        let mut request = DenseRequest::new(Provider::native());
+        let mut request = DenseRequest::new(self.provider.unwrap_or(Provider::native()));
         request.sessions = self.sessions;
         (self.backend == Some(Dense::Onnx)).then_some(request)
     }

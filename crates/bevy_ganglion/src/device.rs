@@ -31,6 +31,11 @@ impl Device {
     pub fn from_ron(contents: impl AsRef<[u8]>) -> Result<Self> {
         DeviceProfile::from_ron(contents).map(Self).map_err(refusal)
     }
+
+    /// The profile as a file holds it.
+    pub fn to_ron(&self) -> String {
+        self.0.to_ron()
+    }
 }
 
 impl Default for Device {

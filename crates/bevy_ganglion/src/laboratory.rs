@@ -1,7 +1,11 @@
 //! The settings of an experiment: another policy, another device, a recording.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
+use ganglion_plan::{Census, DeviceProfile};
 use ganglion_runtime::{Config, Observer, Record};
 use ganglion_trace::recording::RecordingWriter;
 
@@ -13,8 +17,9 @@ pub(crate) struct Experiment {
     device: Option<Device>,
     record: Option<PathBuf>,
     inputs: bool,
-    trained_predictor: bool,
+    pub trained_predictor: bool,
     pub observer: Option<Observer>,
+    pub census: Option<Arc<Mutex<Census>>>,
 }
 
 impl Experiment {
@@ -29,7 +34,13 @@ impl Experiment {
         config.record = self.record.clone().map(|path| Record { path, inputs: self.inputs });
         (config.trained_predictor, config.observer) =
             (self.trained_predictor, self.observer.clone());
+        config.census.clone_from(&self.census);
         config.policy.check_live().map_err(Error::runtime)
+    }
+
+    /// The device that is simulated.
+    pub fn device(&self) -> Option<DeviceProfile> {
+        self.device.as_ref().map(|device| device.0.clone())
     }
 
     /// A line for the user, if flash is not what it seems.

@@ -39,6 +39,7 @@ mod laboratory;
 mod lifecycle;
 mod pace;
 mod packing;
+mod planning;
 mod plugin;
 mod prepared;
 mod progress;
@@ -65,7 +66,7 @@ pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use ganglion_model::{Quant, UnknownQuant};
-pub use ganglion_plan::{Budget, Bytes, ParseSizeError};
+pub use ganglion_plan::{Bottleneck, Budget, Bytes, Forecast, ParseSizeError};
 pub use ganglion_runtime::{
     Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCluster, Pass, Placement, Policy,
     PolicyApp, Prediction, Reading, Split, Stage, Token, TokenSet, UnknownPolicy,
@@ -75,6 +76,7 @@ pub use ganglion_runtime::{Observation, Observer};
 pub use ganglion_text::{Chat, Message, Sampling};
 pub use info::{MemoryNeeds, ModelInfo, Sparsity};
 pub use pace::Priority;
+pub use planning::{MemoryUse, Plan, PlanReport};
 pub use plugin::*;
 pub use prepared::PreparedEngine;
 pub use progress::{ConversionStage, Progress};

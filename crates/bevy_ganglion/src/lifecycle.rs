@@ -39,7 +39,9 @@ impl Lifecycle {
         if budget == self.first.budget {
             return Ok(self.first.clone());
         }
-        self.demand.replan(budget, self.readers)
+        let mut plan = self.demand.replan(budget, self.readers)?;
+        plan.tactics = self.first.tactics.for_any_budget();
+        Ok(plan)
     }
 }
 

@@ -19,14 +19,16 @@ use crate::{
 #[derive(Debug)]
 #[must_use]
 pub struct PreparedEngine {
-    model: Found,
+    pub(crate) model: Found,
+    /// What the user called it.
+    pub(crate) name: String,
     draft: Option<Found>,
-    tokenizer: Tokenizer,
-    demand: Demand,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) demand: Demand,
     /// Its plan allows for reads that go through the page cache, since that is not known yet.
-    config: Config,
-    settings: Settings,
-    watcher: Watcher,
+    pub(crate) config: Config,
+    pub(crate) settings: Settings,
+    pub(crate) watcher: Watcher,
 }
 
 impl PreparedEngine {
@@ -51,12 +53,14 @@ impl PreparedEngine {
         settings: Settings,
         watcher: Watcher,
     ) -> Result<Self> {
-        let (plan, _) = demand.plan(budget, Options::default().readers)?;
+        let plan = demand.plan(budget, Options::default().readers);
+        let (plan, _) = plan.map_err(|error| settings.planning.refuse(error))?;
         let mut config = Config::new(plan);
         config.interrupt = settings.interrupt.clone();
         settings.experiment.apply(&mut config)?;
         settings.tuning.apply(&mut config)?;
-        Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })
+        let name = model.name().to_owned();
+        Ok(Self { model, name, draft, tokenizer, demand, config, settings, watcher })
     }
 
     /// The model's tokenizer and chat template.
@@ -139,19 +143,21 @@ impl PreparedEngine {
     /// As [`convert`](Self::convert), or if the pack is damaged, the system refuses memory, or the
     /// load is cancelled.
     pub fn load(self) -> Result<Engine> {
-        let Self { model, draft, tokenizer, mut demand, mut config, settings, mut watcher } =
+        let Self { model, draft, tokenizer, mut demand, mut config, settings, mut watcher, .. } =
             self.convert()?;
         let (budget, context) = (config.plan.budget, config.plan.context);
         let mut convert = |model: Found| model.into_pack(&mut watcher, config.plan.threads);
         let (pack, draft) = (convert(model)?, draft.map(convert).transpose()?);
 
         let cached = draft.iter().chain([&pack]).any(|pack| uses_page_cache(pack, &config.flash));
-        let (plan, readers) = demand.plan(budget, if cached { config.flash.readers } else { 0 })?;
+        let readers = if cached { config.flash.readers } else { 0 };
+        let (plan, readers) = demand.plan(budget, readers).map_err(Error::plan)?;
         // More room can mean a shorter context, if it lets an embedding table in.
         if plan.context >= context {
             config.plan = plan;
             config.plan.context = context;
         }
+        settings.planning.settle(&pack, &mut config, &settings)?;
         if cached {
             // Each read in flight holds page cache, so there may be only as many as were paid for.
             config.flash.readers = readers;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use bevy_ganglion::{Cancel, Engine, EngineBuilder, PreparedEngine};
+use bevy_ganglion::{Cancel, Engine, EngineBuilder, PlanReport, PreparedEngine};
 
 use crate::{failure::Result, interrupt, output::note, process, progress};
 
@@ -36,6 +36,12 @@ impl Loading {
         let engine = interrupt::cancelling(cancel.clone(), || engine.convert())?;
         process::release_heap();
         Ok(Self { engine, cancel })
+    }
+
+    pub fn plan(self) -> Result<PlanReport> {
+        let Self { engine, cancel } = self.convert()?;
+        note("Measuring the model and the device");
+        Ok(interrupt::cancelling(cancel, || engine.plan())?)
     }
 
     pub fn finish(self) -> Result<Engine> {

@@ -17,7 +17,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, chat, inspect, pack, perplexity, replay, run, tokenize, train_predictor};
+use commands::{
+    bench, chat, inspect, pack, perplexity, plan, replay, run, tokenize, train_predictor,
+};
 
 /// Run language models that are larger than the memory you give them.
 #[derive(Parser)]
@@ -29,6 +31,7 @@ enum Command {
     Perplexity(perplexity::Perplexity),
     Tokenize(tokenize::Tokenize),
     Inspect(inspect::Inspect),
+    Plan(plan::Plan),
     Bench(bench::Bench),
     Replay(replay::Replay),
     TrainPredictor(train_predictor::TrainPredictor),
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Command::Perplexity(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Replay(command) => command.execute(),
         Command::TrainPredictor(command) => command.execute(),

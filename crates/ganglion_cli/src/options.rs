@@ -3,7 +3,7 @@
 use std::{num::NonZero, path::PathBuf};
 
 use bevy_ganglion::{
-    Budget, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Policy,
+    Budget, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Plan, Policy,
     Quant, Request, Sampling, Tokenizer, Tuning,
 };
 use clap::{Args, ValueEnum};
@@ -61,6 +61,10 @@ pub struct Running {
     /// baselines llm-in-a-flash and mmap. Join several with + [default: what suits the model]
     #[arg(long, value_name = "NAME")]
     policy: Vec<Policy>,
+    /// Follow a plan from `ganglion plan`, and take its memory [default: plan at once, from a cached
+    /// profile of this machine]
+    #[arg(long, value_name = "F.ron")]
+    plan: Option<PathBuf>,
     /// Make flash as slow as in this device profile
     #[arg(long, value_name = "F.ron")]
     device: Option<PathBuf>,
@@ -105,8 +109,15 @@ impl Running {
         });
         let builder = dense.into_iter().fold(builder, EngineBuilder::dense);
         let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);
+        let plan = self.plan.as_ref().map(Plan::load).transpose()?;
+        let builder = plan.into_iter().fold(builder, EngineBuilder::plan);
         let device = self.device.as_ref().map(Device::load).transpose()?;
         Ok(device.into_iter().fold(builder, EngineBuilder::simulate))
+    }
+
+    /// Whether the user has said how the engine is to schedule.
+    pub fn has_schedule(&self) -> bool {
+        self.plan.is_some() || !self.policy.is_empty()
     }
 
     pub fn tuning(&self) -> Tuning {

@@ -2,6 +2,7 @@
 
 use std::{
     fmt::Display,
+    fs,
     io::{self, Write},
     path::Path,
 };
@@ -61,6 +62,22 @@ pub fn note_slow_reads(count: u64) {
 pub fn check_folder_of(path: &Path) -> Result {
     let folder = path.with_file_name(".").metadata();
     folder.map(drop).map_err(|cause| Failure::io("write", path.display(), cause))
+}
+
+/// Writes a small file in one step, so that a failure leaves the old one. A link is followed, and
+/// what is not a plain file, such as a terminal, is only written to.
+pub fn replace_file(path: &Path, text: &str) -> Result {
+    let write = || {
+        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        if path.metadata().is_ok_and(|file| !file.is_file()) {
+            return fs::write(path, text);
+        }
+        let mut partial = target.clone().into_os_string();
+        partial.push(format!(".{}.partial", std::process::id()));
+        let outcome = fs::write(&partial, text).and_then(|()| fs::rename(&partial, target));
+        outcome.inspect_err(|_| _ = fs::remove_file(&partial))
+    };
+    write().map_err(|cause| Failure::io("write", path.display(), cause))
 }
 
 /// Writes a reply as it comes, and ends the line.

@@ -4,28 +4,39 @@
 //! larger one into a [`Plan`], which the runtime keeps to.
 //!
 //! A [`DeviceProfile`] says how fast a machine's flash and memory are, and [`Cores`] which of its
-//! cores are worth computing on.
+//! cores are worth computing on. From that and a model's [`ActivationProfile`], a [`Planner`] solves
+//! for the plan's [`Tactics`], which a [`PlanFile`] keeps.
 
+mod activation;
 mod budget;
 mod bytes;
 mod cores;
 mod dense;
 mod device;
+mod document;
+mod file;
 mod footprint;
 mod machine;
 mod plan;
+mod planner;
 mod scratch;
 mod tactics;
 
+pub use activation::{ActivationProfile, Census};
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
 pub use cores::{CoreClass, Cores, Placement, yield_to_host};
 pub use dense::{DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents};
-pub use device::{DeviceProfile, Origin, ProfileError};
+pub use device::{
+    BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, Origin, ProfileError,
+    ReadCost, Survey,
+};
+pub use file::{ModelId, PlanFile, PlanFileError};
 pub use footprint::{
     Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, TRANSIT_SLOTS, head_page,
 };
 pub use machine::MachineMemory;
 pub use plan::{Breakdown, Plan, PlanError, Workload};
+pub use planner::{Bottleneck, Forecast, Planner};
 pub use scratch::{MAX_DRAFT, PREDICTOR_STRIP, Shape, TILE_ROWS, Widths};
-pub use tactics::{BatchSplit, Tactics, usual_cold};
+pub use tactics::{BatchSplit, Tactics, depth, usual_cold};

@@ -113,6 +113,18 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// What the cache takes while the KV cache is empty.
+    pub fn most_cache(&self, model: &Footprint) -> usize {
+        let left = self.pool.saturating_sub(self.widths.step_bytes(self.decode));
+        self.tactics.limit_cache(left).clamp(model.least_cache(), model.whole_cache())
+    }
+
+    /// Changes to `tactics`, which may leave the cache less room than the model needs.
+    pub fn follow(&mut self, tactics: Tactics, model: &Footprint) {
+        self.tactics = tactics;
+        self.holds_model &= self.most_cache(model) == model.whole_cache();
+    }
+
     /// How much of a model's clusters to read at the start: all, or what leaves a prompt some room.
     pub fn first_cache(&self, model: &Footprint) -> usize {
         let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(LEAST_CONTEXT)) };

@@ -69,6 +69,13 @@ impl Tactics {
         fitting.or(self.splits.first()).copied().unwrap_or(BatchSplit::new(1, None, 0.5))
     }
 
+    /// The same tactics, less those that were solved for one size of cache.
+    #[must_use]
+    pub fn for_any_budget(&self) -> Self {
+        let splits = self.splits.iter().map(|&split| BatchSplit { cold: None, ..split });
+        Self { cache: None, splits: splits.collect(), ..self.clone() }
+    }
+
     /// `bytes`, or as much of them as the cache may take.
     pub fn limit_cache(&self, bytes: usize) -> usize {
         self.cache.map_or(bytes, |most| bytes.min(most.to_usize()))
@@ -102,4 +109,11 @@ impl Default for Tactics {
 pub fn usual_cold(cache: u64, token: u64) -> u64 {
     let eighth = token / 8;
     cache.saturating_sub(eighth).min(eighth) + cache.saturating_sub(2 * eighth) / 3
+}
+
+/// Where cluster `index` of a `layer` of `width` comes among those that are equally hot: each layer's
+/// first, then each one's second, so that flash has work during all of them.
+pub fn depth(layer: usize, index: usize, width: usize) -> f64 {
+    // The golden ratio spreads a round that is cut short.
+    (index as f64 + (layer as f64 * 0.618_034).fract()) / width as f64
 }

@@ -3,17 +3,18 @@
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
 use ganglion_flash::Options;
 use ganglion_kernels::Kernels;
-use ganglion_plan::Plan;
+use ganglion_model::Pack;
+use ganglion_plan::{Census, Plan};
 use ganglion_trace::Recorder;
 
-use crate::{DenseOptions, Executor, Observer, Policy, Record};
+use crate::{DenseOptions, Executor, Observer, Policy, Record, neurons::Sparsity};
 
 /// How a [`Runtime`](crate::Runtime) runs. Nothing here changes a result but the plan's KV format,
 /// its accelerator, and a predictor that is trained or replaced.
@@ -36,6 +37,8 @@ pub struct Config {
     pub trained_predictor: bool,
     /// Sees which neurons fire.
     pub observer: Option<Observer>,
+    /// Counts what a lone reply needs. It must have been made for the model, as it is read.
+    pub census: Option<Arc<Mutex<Census>>>,
     /// The most tokens in one step.
     pub max_rows: usize,
     /// How the plan's accelerator is run.
@@ -61,11 +64,17 @@ impl Config {
             record: None,
             trained_predictor: false,
             observer: None,
+            census: None,
             dense: DenseOptions::default(),
             recorder: Recorder::off(),
             interrupt: Interrupt::default(),
             on_load: None,
         }
+    }
+
+    /// Whether the model of `pack` would be read and cached neuron by neuron.
+    pub fn reads_neurons(&self, pack: &Pack) -> bool {
+        Sparsity::of(pack.manifest(), self) == Sparsity::Predicted
     }
 }
 

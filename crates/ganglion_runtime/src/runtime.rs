@@ -15,6 +15,7 @@ use crate::{
     Config, DenseStatus, Error, Layer, Request, Task, Token,
     accelerator::Accelerator,
     cache::Classes,
+    census,
     executor::{build, diagram, prepare},
     neurons::Sparsity,
     policy::Stages,
@@ -74,6 +75,9 @@ impl Runtime {
         }
         if let Some(observer) = config.observer.clone() {
             app.insert_resource(observer);
+        }
+        if let Some(census) = config.census.clone() {
+            census::plugin(&mut app, census);
         }
         if config.record.is_some() {
             record_plugin(&mut app);

@@ -12,7 +12,7 @@ use std::{io, path::Path};
 use ganglion_flash::Uncached;
 
 use crate::{Conversation, Engine, Error, ErrorKind, Result};
-use partial::Partial;
+pub(crate) use partial::Partial;
 
 /// A conversation that [`Engine::restore`] has read.
 #[derive(Debug)]

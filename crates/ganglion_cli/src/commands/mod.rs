@@ -5,6 +5,7 @@ pub mod chat;
 pub mod inspect;
 pub mod pack;
 pub mod perplexity;
+pub mod plan;
 pub mod replay;
 pub mod run;
 pub mod tokenize;

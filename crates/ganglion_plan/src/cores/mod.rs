@@ -71,6 +71,11 @@ impl Cores {
         &self.classes
     }
 
+    /// How many may be busy at once.
+    pub fn count(&self) -> usize {
+        self.quota
+    }
+
     /// How many threads should compute: one for each big and middle core, within the quota.
     pub fn default_threads(&self) -> usize {
         let classes = self.classes.iter().filter(|class| !class.is_little);

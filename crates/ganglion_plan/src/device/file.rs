@@ -1,14 +1,15 @@
 //! A profile as it is written, in the units of a data sheet.
-//!
-//! Each figure is checked as it is parsed, since only then does the parser know its line.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::time::Duration;
 
 use ganglion_flash::FlashModel;
-use ron::{error::SpannedError, ser::PrettyConfig};
+use ron::{extensions::Extensions, ser::PrettyConfig};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use super::{DeviceProfile, Origin, ProfileError};
+use super::{ComputeRates, DenseRates, DepthRate, DeviceProfile, Origin};
+use crate::document::{self, Fault, figures};
+
+const MANUAL: &str = "docs/devices.md";
 
 /// What every version has.
 #[derive(Deserialize)]
@@ -26,6 +27,10 @@ struct Profile {
     flash: Flash,
     #[serde(deserialize_with = "memory_gb_per_s")]
     memory_gb_per_s: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    compute: Option<ComputeRates>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    dense: Vec<DenseRates>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +42,8 @@ struct Flash {
     latency_us: f64,
     #[serde(deserialize_with = "bandwidth")]
     bandwidth: Vec<Row>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    by_depth: Vec<DepthRate>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,17 +55,20 @@ struct Row {
     mb_per_s: f64,
 }
 
-pub(super) fn parse(text: &str) -> Result<DeviceProfile, ProfileError> {
+pub(super) fn parse(bytes: &[u8]) -> Result<DeviceProfile, Fault> {
+    let text = ganglion_text::decode_text_file(bytes).map_err(Fault::new)?;
     // The version is looked at first, since another one may have other keys.
-    let (Versioned { version }, ours) = (from_str(text)?, DeviceProfile::VERSION);
-    if version != ours {
-        return Err(ProfileError::new(format_args!(
-            "it is of version {version}, and this release reads {ours}. Update Ganglion"
+    let (Versioned { version }, ours) = (document::parse(&text, MANUAL)?, DeviceProfile::VERSION);
+    if !(1..=ours).contains(&version) {
+        return Err(Fault::new(format_args!(
+            "it is of version {version}, and this release reads 1 to {ours}. Update Ganglion"
         )));
     }
-    let Profile { name, origin, flash, memory_gb_per_s, .. } = from_str(text)?;
-    let flash = model(flash.latency_us, &flash.bandwidth).map_err(ProfileError::new)?;
-    Ok(DeviceProfile::new(name, origin, flash, (memory_gb_per_s * 1e9).round()))
+    let Profile { name, origin, flash, memory_gb_per_s, compute, dense, .. } =
+        document::parse(&text, MANUAL)?;
+    let model = model(flash.latency_us, &flash.bandwidth).map_err(Fault::new)?;
+    let plain = DeviceProfile::new(name, origin, model, (memory_gb_per_s * 1e9).round());
+    Ok(DeviceProfile { by_depth: flash.by_depth, compute, dense, ..plain })
 }
 
 pub(super) fn print(profile: &DeviceProfile) -> String {
@@ -66,27 +76,27 @@ pub(super) fn print(profile: &DeviceProfile) -> String {
         read_kib: bytes as f64 / 1024.0,
         mb_per_s: rate as f64 / 1e6,
     };
+    let is_plain =
+        profile.by_depth.is_empty() && profile.compute.is_none() && profile.dense.is_empty();
     let profile = Profile {
-        version: DeviceProfile::VERSION,
+        // A profile that says no more than the first version can stays readable by its readers.
+        version: if is_plain { 1 } else { DeviceProfile::VERSION },
         name: profile.name.clone(),
         origin: profile.origin.clone(),
         flash: Flash {
             queues: 1,
             latency_us: profile.flash.latency().as_nanos() as f64 / 1e3,
             bandwidth: profile.flash.table().iter().map(row).collect(),
+            by_depth: profile.by_depth.clone(),
         },
         memory_gb_per_s: profile.memory_bandwidth / 1e9,
+        compute: profile.compute.clone(),
+        dense: profile.dense.clone(),
     };
     let style = PrettyConfig::new().depth_limit(3).new_line("\n");
-    let text = ron::ser::to_string_pretty(&profile, style);
+    let options = ron::Options::default().with_default_extension(Extensions::IMPLICIT_SOME);
+    let text = options.to_string_pretty(&profile, style);
     format!("DeviceProfile{}\n", text.expect("strings and numbers can always be written"))
-}
-
-fn from_str<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, ProfileError> {
-    ron::from_str(text).map_err(|SpannedError { code, span }| ProfileError {
-        line: Some(span.end.line),
-        ..ProfileError::new(format_args!("{code}. See docs/devices.md for the format"))
-    })
 }
 
 fn model(latency_us: f64, rows: &[Row]) -> Result<FlashModel, ganglion_flash::InvalidModel> {
@@ -107,33 +117,9 @@ fn bandwidth<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Row>, D::Error> 
     model(0.0, &rows).map(|_| rows).map_err(Error::custom)
 }
 
-fn latency_us<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    figure(input, "latency_us", 0.0..=1e6)
-}
-
-fn read_kib<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    figure(input, "read_kib", 0.5..=1_048_576.0)
-}
-
-fn mb_per_s<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    figure(input, "mb_per_s", 0.1..=1e6)
-}
-
-fn memory_gb_per_s<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    figure(input, "memory_gb_per_s", 0.01..=1e4)
-}
-
-/// A number in a range that is wide enough for any hardware, and catches one in the wrong unit.
-fn figure<'de, D: Deserializer<'de>>(
-    input: D,
-    key: &str,
-    range: RangeInclusive<f64>,
-) -> Result<f64, D::Error> {
-    let value = f64::deserialize(input)?;
-    if !range.contains(&value) {
-        let (least, most) = range.into_inner();
-        let problem = format_args!("`{key}` is {value}, and must be from {least} to {most}");
-        return Err(Error::custom(problem));
-    }
-    Ok(value)
+figures! {
+    latency_us: f64 = 0.0..=1e6;
+    read_kib: f64 = 0.5..=1_048_576.0;
+    mb_per_s: f64 = 0.1..=1e6;
+    memory_gb_per_s: f64 = 0.01..=1e4;
 }

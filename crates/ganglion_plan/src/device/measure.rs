@@ -1,4 +1,4 @@
-//! Making a profile of the machine at hand.
+//! Making a model of the storage at hand.
 
 use std::{fs::File, io, time::Duration};
 
@@ -28,18 +28,28 @@ impl DeviceProfile {
         each: Duration,
     ) -> io::Result<Self> {
         let mut flash = Flash::open(file, 0, file.metadata()?.len(), Options::default())?;
-        let mut table = Vec::new();
-        // The largest go first, so that a file that is too small is refused at once.
-        for bytes in READ_KIB.into_iter().rev().map(|kib| kib << 10) {
-            let rate = measure(&mut flash, bytes, IN_FLIGHT_BYTES / bytes, each)?;
-            table.push((bytes as u64, (rate / 1e5).ceil() as u64 * 100_000));
-        }
-        let queue = FlashModel::new(Duration::ZERO, table.clone()).map_err(io::Error::other)?;
-
-        let alone = Duration::from_secs_f64(ALIGN as f64 / measure(&mut flash, ALIGN, 1, each)?);
-        let latency = alone.saturating_sub(queue.service_time(ALIGN as u64));
-        let latency = Duration::from_micros(latency.as_micros() as u64);
-        let flash = FlashModel::new(latency, table).map_err(io::Error::other)?;
+        let flash = flash_model(&mut flash, &READ_KIB, IN_FLIGHT_BYTES, each)?;
         Ok(Self::new(name, Origin::Measured { command: command.into() }, flash, memory_bandwidth))
     }
+}
+
+/// Times a full queue of each of the `sizes`, in ascending KiB, within `in_flight` bytes.
+pub(super) fn flash_model(
+    flash: &mut Flash,
+    sizes: &[usize],
+    in_flight: usize,
+    each: Duration,
+) -> io::Result<FlashModel> {
+    let mut table = Vec::new();
+    // The largest go first, so that a file that is too small is refused at once.
+    for bytes in sizes.iter().rev().map(|kib| kib << 10) {
+        let rate = measure(flash, bytes, in_flight / bytes, each)?;
+        table.push((bytes as u64, (rate / 1e5).ceil() as u64 * 100_000));
+    }
+    let queue = FlashModel::new(Duration::ZERO, table.clone()).map_err(io::Error::other)?;
+
+    let alone = Duration::from_secs_f64(ALIGN as f64 / measure(flash, ALIGN, 1, each)?);
+    let latency = alone.saturating_sub(queue.service_time(ALIGN as u64));
+    FlashModel::new(Duration::from_micros(latency.as_micros() as u64), table)
+        .map_err(io::Error::other)
 }

@@ -1,15 +1,19 @@
 //! Device profiles: how fast a machine's flash and memory are, as a file that can travel.
 
 mod file;
+mod kernels;
 mod measure;
+mod rates;
+mod survey;
 
-use std::{fmt, fs::File, io::Read, path::Path};
+use std::{fmt, path::Path};
 
 use ganglion_flash::FlashModel;
+pub use rates::{BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, ReadCost};
 use serde::{Deserialize, Serialize};
+pub use survey::Survey;
 
-/// Far more than a profile takes, and far less than a model that was named in its place.
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use crate::document::{self, Fault};
 
 /// The speeds of one machine. `docs/devices.md` describes the file.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +27,12 @@ pub struct DeviceProfile {
     pub flash: FlashModel,
     /// The rate at which decoding consumes weights that are in memory, in bytes a second.
     pub memory_bandwidth: f64,
+    /// What its storage delivers to a short queue. Without these, that follows from the latency.
+    pub by_depth: Vec<DepthRate>,
+    /// The speed of its cores, if that is known.
+    pub compute: Option<ComputeRates>,
+    /// The speeds of its dense back ends, as far as they are known.
+    pub dense: Vec<DenseRates>,
 }
 
 /// Where a profile's figures come from. It displays as a phrase to follow the profile's name.
@@ -57,8 +67,8 @@ pub struct ProfileError {
 }
 
 impl DeviceProfile {
-    /// The version of the file format that this crate reads and writes.
-    pub const VERSION: u32 = 1;
+    /// The latest version of the file format. The earlier ones are read too.
+    pub const VERSION: u32 = 2;
 
     /// A profile of these figures.
     pub fn new(
@@ -67,7 +77,8 @@ impl DeviceProfile {
         flash: FlashModel,
         memory_bandwidth: f64,
     ) -> Self {
-        Self { name: name.into(), origin, flash, memory_bandwidth }
+        let (by_depth, compute, dense) = Default::default();
+        Self { name: name.into(), origin, flash, memory_bandwidth, by_depth, compute, dense }
     }
 
     /// Reads the profile at `path`.
@@ -76,16 +87,8 @@ impl DeviceProfile {
     ///
     /// If the file cannot be read, and as [`from_ron`](Self::from_ron).
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ProfileError> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
-        let read = File::open(path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-        let profile = match read {
-            Err(cause) => Err(ProfileError::new(format_args!("{cause}. Check the path"))),
-            Ok(len) if len as u64 == MAX_FILE_BYTES => {
-                Err(ProfileError::new("it is too large to be one. Give a .ron file"))
-            }
-            Ok(_) => Self::from_ron(&bytes),
-        };
-        profile.map_err(|error| ProfileError { file: Some(path.display().to_string()), ..error })
+        let profile = document::read(path.as_ref()).and_then(|bytes| file::parse(&bytes));
+        profile.map_err(|fault| ProfileError::new(Some(path.as_ref()), fault))
     }
 
     /// Reads a profile from RON in UTF-8, or in UTF-16 with a byte-order mark.
@@ -94,7 +97,7 @@ impl DeviceProfile {
     ///
     /// For another version, an unknown or missing key, or a figure that no device has.
     pub fn from_ron(bytes: impl AsRef<[u8]>) -> Result<Self, ProfileError> {
-        file::parse(&ganglion_text::decode_text_file(bytes.as_ref()).map_err(ProfileError::new)?)
+        file::parse(bytes.as_ref()).map_err(|fault| ProfileError::new(None, fault))
     }
 
     /// The profile as a file holds it.
@@ -104,17 +107,15 @@ impl DeviceProfile {
 }
 
 impl ProfileError {
-    fn new(problem: impl fmt::Display) -> Self {
-        Self { file: None, line: None, problem: problem.to_string() }
+    fn new(path: Option<&Path>, Fault { line, problem }: Fault) -> Self {
+        Self { file: path.map(|path| path.display().to_string()), line, problem }
     }
 }
 
 impl fmt::Display for ProfileError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("cannot read the device profile")?;
-        self.file.iter().try_for_each(|file| write!(f, " {file}"))?;
-        self.line.iter().try_for_each(|line| write!(f, ", line {line}"))?;
-        write!(f, ": {}", self.problem)
+        let place = (self.file.as_deref(), self.line);
+        document::describe(f, "read the device profile", place, &self.problem)
     }
 }
 

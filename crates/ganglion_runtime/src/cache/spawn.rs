@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use bevy_ecs::prelude::*;
-use ganglion_plan::Tactics;
+use ganglion_plan::{Tactics, depth};
 use ganglion_trace::recording::Geometry;
 
 use super::{
@@ -79,10 +79,8 @@ pub(crate) fn spawn_cache(
     let mut widths = vec![0; geometry.layers.len()];
     let mut next_in = |layer: usize| (widths[layer], widths[layer] += 1).0;
     let indices: Vec<usize> = shapes.iter().map(|shape| next_in(shape.layer)).collect();
-    // Each layer's first, then each one's second. The golden ratio spreads a round that is cut short.
     let depth = |&cluster: &usize| {
-        let layer = shapes[cluster].layer;
-        (indices[cluster] as f64 + (layer as f64 * 0.618_034).fract()) / widths[layer] as f64
+        depth(shapes[cluster].layer, indices[cluster], widths[shapes[cluster].layer])
     };
     let mut order: Vec<usize> = (0..shapes.len()).collect();
     let heat = |cluster: usize| heats.get(cluster).map_or(0.0, |&heat| f64::from(heat));

@@ -16,7 +16,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::*;
 use clock::Clock;
 use ganglion_plan::{Bytes, DeviceProfile, Tactics};
-use ganglion_trace::recording::{LayerRecord, Recording};
+use ganglion_trace::recording::{CacheTactics, LayerRecord, Recording};
 pub use record::Record;
 pub(crate) use record::{Tape, record_plugin};
 
@@ -67,7 +67,7 @@ impl Playback {
 
 /// Runs `policy` over `recording`, with a cache of `cache_bytes` or else of the recorded sizes.
 ///
-/// With the recorded sizes and the run's own policy, every hit and miss is the run's. Times are
+/// With the recorded sizes and the run's own policy and tactics, every hit and miss is the run's. Times are
 /// those of `device`, whose compute takes as long as its memory needs to deliver the weights.
 ///
 /// # Errors
@@ -79,12 +79,33 @@ pub fn replay(
     cache_bytes: Option<u64>,
     device: &DeviceProfile,
 ) -> Result<Replayed, Error> {
-    let run = || run(&mut world(recording, policy, cache_bytes, device)?, cache_bytes);
+    replay_with_tactics(recording, None, policy, cache_bytes, device)
+}
+
+/// As [`replay`], for a run that recorded its tactics.
+///
+/// # Errors
+///
+/// As [`replay`].
+pub fn replay_with_tactics(
+    recording: &Arc<Recording>,
+    recorded: Option<&CacheTactics>,
+    policy: &Policy,
+    cache_bytes: Option<u64>,
+    device: &DeviceProfile,
+) -> Result<Replayed, Error> {
+    let mut tactics = Tactics::default();
+    if let Some(CacheTactics { stream_bytes, prefetch_depth, hot_set, .. }) = recorded {
+        (tactics.stream, tactics.prefetch_depth) = (Bytes(*stream_bytes), *prefetch_depth);
+        tactics.hot_set = hot_set[..].into();
+    }
+    let run = || run(&mut world(recording, &tactics, policy, cache_bytes, device)?, cache_bytes);
     panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|cause| Err(Error::of_panic(&*cause)))
 }
 
 fn world(
     recording: &Arc<Recording>,
+    tactics: &Tactics,
     policy: &Policy,
     cache_bytes: Option<u64>,
     device: &DeviceProfile,
@@ -106,7 +127,7 @@ fn world(
     let (world, geometry) = (app.world_mut(), &recording.geometry);
     let model = world.spawn_empty().id();
     let first = geometry.first_cache_bytes.map_or(0, |first| cache_bytes.unwrap_or(first));
-    spawn_cache(world, model, geometry, &Tactics::default(), &[], first);
+    spawn_cache(world, model, geometry, tactics, &[], first);
     let least = world.resource::<Classes>().least();
     if let Some(bytes) = cache_bytes.filter(|&bytes| bytes < least) {
         return Err(Error::CacheTooSmall { bytes: Bytes(bytes), least: Bytes(least) });

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use ganglion_trace::recording::{Geometry, RecordingError, RecordingWriter};
+use ganglion_plan::Tactics;
+use ganglion_trace::recording::{CacheTactics, Geometry, RecordingError, RecordingWriter};
 
 use crate::{
     Error, Layer, LayerSet, Pass, Token, TokenSet,
@@ -31,8 +32,16 @@ pub(crate) struct Tape {
 }
 
 impl Tape {
-    pub fn create(Record { path, inputs }: &Record, geometry: &Geometry) -> Result<Self, Error> {
-        let writer = RecordingWriter::create(path, geometry).map_err(Error::recording)?;
+    pub fn create(
+        Record { path, inputs }: &Record,
+        geometry: &Geometry,
+        tactics: &Tactics,
+    ) -> Result<Self, Error> {
+        let mut kept = CacheTactics::default();
+        (kept.stream_bytes, kept.prefetch_depth) = (tactics.stream.0, tactics.prefetch_depth);
+        kept.hot_set = tactics.hot_set.to_vec();
+        let writer = RecordingWriter::create_with_tactics(path, geometry, Some(kept));
+        let writer = writer.map_err(Error::recording)?;
         Ok(Self { writer: Ok(writer), inputs: *inputs, cache_bytes: None })
     }
 

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Config, Counters, Error, LoadWatcher,
     cache::{ClusterMap, spawn_cache},
-    neurons::{self, LayerBundles, ReadTimes, Sparsity},
+    neurons::{self, LayerBundles, ReadTimes},
     replay::Tape,
 };
 
@@ -50,7 +50,7 @@ pub(crate) fn load(
         counted_bytes: 0,
     };
 
-    let by_neuron = !is_draft && Sparsity::of(pack.manifest(), config) == Sparsity::Predicted;
+    let by_neuron = !is_draft && config.reads_neurons(pack);
     if by_neuron {
         let times = ReadTimes::measure(&mut queue.flash, layout, &config.flash);
         world.insert_resource(times.map_err(|cause| queue.read_error(cause))?);
@@ -140,12 +140,12 @@ fn spawn_clusters(
         world.entity_mut(model).insert(ClusterMap::new(&geometry, &clusters));
         return Ok(clusters.into_iter().map(|cluster| (cluster, true)).collect());
     }
-    let by_neuron = Sparsity::of(pack.manifest(), config) == Sparsity::Predicted;
+    let by_neuron = config.reads_neurons(pack);
     if let Some(record) = &config.record {
         if by_neuron {
             return Err(Error::NotRecordable);
         }
-        world.insert_resource(Tape::create(record, &geometry)?);
+        world.insert_resource(Tape::create(record, &geometry, &config.plan.tactics)?);
     }
     let layers = &pack.manifest().layout.layers;
     let widest = layers.iter().map(|layer| layer.clusters.len()).max();

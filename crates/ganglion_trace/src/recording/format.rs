@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::npy::Dtype;
+use super::{CacheTactics, npy::Dtype};
 
 pub(super) const NAME: &str = "ganglion recording";
 pub(super) const VERSION: u64 = 1;
@@ -16,6 +16,8 @@ pub(super) struct Header {
     pub hidden: usize,
     pub output_bytes: u64,
     pub first_cache_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tactics: Option<CacheTactics>,
 }
 
 macro_rules! columns {

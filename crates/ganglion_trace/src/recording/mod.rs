@@ -41,6 +41,7 @@ use std::path::Path;
 
 use error::Problem;
 pub use error::RecordingError;
+use serde::{Deserialize, Serialize};
 pub use writer::RecordingWriter;
 
 /// A whole run. In one that was [opened](Self::open), every index is in range and every array has
@@ -56,11 +57,18 @@ pub struct Recording {
 impl Recording {
     /// Reads a recording or a route trace in CSV, which it tells apart by their content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, RecordingError> {
+        Self::open_with_tactics(path).map(|(recording, _)| recording)
+    }
+
+    /// As [`open`](Self::open), with the run's tactics if it recorded them.
+    pub fn open_with_tactics(
+        path: impl AsRef<Path>,
+    ) -> Result<(Self, Option<CacheTactics>), RecordingError> {
         let path = path.as_ref();
         Self::read(path).map_err(|problem| problem.at(path))
     }
 
-    fn read(path: &Path) -> Result<Self, Problem> {
+    fn read(path: &Path) -> Result<(Self, Option<CacheTactics>), Problem> {
         let mut file = File::open(path).map_err(Problem::Read)?;
         let mut bytes = Vec::new();
         (&mut file).take(4096).read_to_end(&mut bytes).map_err(Problem::Read)?;
@@ -69,8 +77,20 @@ impl Recording {
         }
         route_csv::recognize(&bytes)?;
         file.read_to_end(&mut bytes).map_err(Problem::Read)?;
-        route_csv::read(&bytes)
+        Ok((route_csv::read(&bytes)?, None))
     }
+}
+
+/// The settings of a run's plan that bear on what its cache held. Any values are safe.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CacheTactics {
+    /// The size of a stream segment while decoding.
+    pub stream_bytes: u64,
+    /// How much was read ahead for each row, unless that was left to the policy.
+    pub prefetch_depth: Option<usize>,
+    /// The indices into [`Geometry::clusters`] that were read first at load.
+    pub hot_set: Vec<u32>,
 }
 
 /// All that a cache needs to know of a model, without its weights.

@@ -8,11 +8,14 @@ use serde_json::Value;
 use super::error::{Problem, ensure};
 use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS, UNKNOWN};
 use super::npy::Array;
-use super::{Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step, check};
+use super::{
+    CacheTactics, Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step,
+    check,
+};
 
 type Entry<'a> = Array<ZipVerifier<ZipReader<&'a FileReader>>>;
 
-pub(super) fn read(file: File) -> Result<Recording, Problem> {
+pub(super) fn read(file: File) -> Result<(Recording, Option<CacheTactics>), Problem> {
     let size = file.metadata().map_err(Problem::Read)?.len();
     let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
     let archive = ZipArchive::from_file(file, &mut buffer).map_err(broken)?;
@@ -39,9 +42,11 @@ pub(super) fn read(file: File) -> Result<Recording, Problem> {
     };
 
     found[Column::Header as usize].ok_or(Problem::Foreign)?;
-    let header = header(open(Column::Header as usize)?)?;
+    let mut header = header(open(Column::Header as usize)?)?;
     let arrays = (0..COLUMNS.len()).map(open).collect::<Result<_, _>>()?;
-    Columns { arrays, reached: [0; COLUMNS.len()] }.recording(header).map_err(Problem::Damaged)
+    let (tactics, columns) =
+        (header.tactics.take(), Columns { arrays, reached: [0; COLUMNS.len()] });
+    Ok((columns.recording(header).map_err(Problem::Damaged)?, tactics))
 }
 
 fn broken(error: rawzip::Error) -> Problem {

@@ -1,0 +1,44 @@
+//! Timing a dense back end on some of a model's own clusters.
+
+use std::{error::Error, time::Duration};
+
+use ganglion_flash::{Arena, Flash, Options, Read};
+use ganglion_model::Pack;
+use ganglion_npu::{Block, Provider, Shape};
+use ganglion_plan::DenseRates;
+
+const CLUSTERS: usize = 4;
+const EACH: Duration = Duration::from_millis(40);
+
+/// The speed of `provider`, if it can be opened and timed within `memory`. Its library stays loaded.
+pub(super) fn measure(
+    provider: Provider,
+    pack: &Pack,
+    memory: usize,
+) -> Result<DenseRates, Box<dyn Error>> {
+    let manifest = pack.manifest();
+    let (spec, layer) = (&manifest.architecture.layers[0], &manifest.layout.layers[0]);
+    let (clusters, hidden) = (layer.clusters.iter().take(CLUSTERS), manifest.architecture.hidden);
+    let mut flash =
+        Flash::open_windows(pack.windows(), Options { depth: 1, ..Options::default() })?;
+    let slots: Vec<_> =
+        clusters.clone().map(|it| flash.slot_bytes(it.extent.len as usize)).collect();
+    let (costs, read) = (provider.costs(Shape::new(hidden, clusters.clone())), slots.iter().sum());
+    if provider.library_bytes() + costs.resident + costs.passing() + read as u64 > memory as u64 {
+        return Err("the budget has no room for it".into());
+    }
+    let mut backend = ganglion_npu::open(&ganglion_npu::Options::new(provider))?;
+
+    let (arena, mut weights) = (Arena::new(read)?, Vec::new());
+    for (cluster, bytes) in clusters.clone().zip(slots) {
+        let slot = arena.slot(bytes).ok_or("there is no memory for its weights")?;
+        let (offset, len) = (cluster.extent.offset, cluster.extent.len as usize);
+        flash.submit(Read { id: 0, offset, len, slot })?;
+        let landed = flash.wait().ok_or("a read was lost")?;
+        landed.result?;
+        weights.push(landed.slot);
+    }
+    let clusters: Vec<_> = clusters.copied().zip(weights.iter().map(|slot| slot.bytes())).collect();
+    let block = Block { activation: spec.ffn.activation, hidden, clusters: &clusters };
+    Ok(DenseRates::new(provider, &ganglion_npu::measure(&mut *backend, block, EACH)?))
+}

@@ -1,0 +1,113 @@
+//! A plan, explained.
+
+use ganglion_plan::{DeviceProfile, Footprint, Forecast};
+
+use crate::{Bytes, Device, MemoryNeeds, Plan};
+
+/// What [`PreparedEngine::plan`](crate::PreparedEngine::plan) found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PlanReport {
+    /// The plan, to keep or to [follow](crate::EngineBuilder::plan).
+    pub plan: Plan,
+    /// Where its memory goes.
+    pub memory: MemoryUse,
+    /// The most tokens that a prompt and its reply can have.
+    pub context: usize,
+    /// The speed to expect of the CPU's queues. An accelerator's work is not counted.
+    pub forecast: Forecast,
+    /// The plan's main settings, each as a label and a phrase for people to read.
+    pub settings: Vec<(&'static str, String)>,
+    /// What the plan is for, in words.
+    pub target: String,
+    /// The profile that was measured, or else given.
+    pub device: Device,
+    /// How many tokens the model's activation profile comes from. None, if it needs no watching.
+    pub watched_tokens: usize,
+    /// What the user should know, as lines.
+    pub notices: Vec<String>,
+}
+
+/// The parts of a budget when a reply starts. The KV cache then grows into the three segments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// The weights that every token needs, and a draft model.
+    pub fixed_weights: Bytes,
+    /// The segment of whole clusters.
+    pub hot: Bytes,
+    /// The segment of single neurons.
+    pub cold: Bytes,
+    /// The segment that reads land in.
+    pub stream: Bytes,
+    /// An accelerator's library and sessions.
+    pub accelerator: Bytes,
+    /// What the cache has no use for.
+    pub spare: Bytes,
+    /// The tokenizer, activations, threads and the host's share.
+    pub other: Bytes,
+}
+
+impl MemoryUse {
+    pub(super) fn of(plan: &ganglion_plan::Plan, model: &Footprint, needs: MemoryNeeds) -> Self {
+        let (cache, tactics) = (plan.most_cache(model), &plan.tactics);
+        let outside = model.whole_cache() - cache;
+        let cold = ((tactics.split(1).cold.unwrap_or(0.0) * cache as f32) as usize).min(outside);
+        let stream =
+            if outside > 0 { tactics.stream.to_usize().min((cache - cold) / 2) } else { 0 };
+        let fixed = needs.fixed_weights.to_usize() + if plan.holds_table { model.table } else { 0 };
+        let accelerator = plan.dense.map_or(0, |dense| dense.library + dense.sessions);
+        let spare = plan.pool.saturating_sub(plan.widths.step_bytes(plan.decode) + cache);
+        Self {
+            fixed_weights: fixed.into(),
+            hot: (cache - cold - stream).into(),
+            cold: cold.into(),
+            stream: stream.into(),
+            accelerator: accelerator.into(),
+            spare: spare.into(),
+            other: plan
+                .budget
+                .to_usize()
+                .saturating_sub(fixed + cache + accelerator + spare)
+                .into(),
+        }
+    }
+}
+
+pub(super) fn settings(
+    plan: &ganglion_plan::Plan,
+    model: &Footprint,
+    device: &DeviceProfile,
+) -> Vec<(&'static str, String)> {
+    let (tactics, by_neuron) = (&plan.tactics, model.neurons.neurons > 0);
+    let by_batch = |share: fn(&ganglion_plan::BatchSplit) -> f32| {
+        let each =
+            tactics.splits.iter().map(|it| format!("{:.0}% at {}", 100.0 * share(it), it.rows));
+        each.collect::<Vec<_>>().join(", ") + " rows"
+    };
+    let (mut left, classes) = (plan.threads, device.compute.iter().flat_map(|it| &it.cores));
+    let seats = classes.map(|class| {
+        let count = class.count.min(left);
+        left -= count;
+        format!("{count} of {} at {} GB/s", class.count, class.matrix_gb_per_s)
+    });
+    let seats = seats.collect::<Vec<_>>().join(", ");
+    let clusters: usize = model.classes.iter().map(|class| class.clusters).sum();
+    let size =
+        if by_neuron { tactics.longest_read.to_usize() } else { model.whole_cache() / clusters };
+    let mut settings = vec![
+        ("Threads", format!("{}, on cores: {seats}", plan.threads)),
+        ("Hot set", format!("{} of {clusters} clusters", tactics.hot_set.len())),
+        ("Reads", format!("up to {} of {} KiB at once", tactics.read_depth, size >> 10)),
+        ("Prefetch depth", tactics.prefetch_depth.unwrap_or(0).to_string()),
+        ("Prefill chunk", format!("up to {} tokens", tactics.prefill_chunk)),
+        ("Draft length", format!("up to {} tokens", tactics.draft_length)),
+    ];
+    if by_neuron {
+        settings.push(("Cold share", by_batch(|split| split.cold.unwrap_or(0.0))));
+    }
+    if plan.dense.is_some_and(|dense| dense.sessions > 0) {
+        settings.push(("Accelerator's share", by_batch(|split| split.dense)));
+    }
+    settings
+}

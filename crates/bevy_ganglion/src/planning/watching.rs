@@ -1,0 +1,74 @@
+//! Measuring a model's activation profile, by watching it write.
+//!
+//! What a cache can reuse depends on how alike neighbouring tokens are, so the text is the model's
+//! own. An engine of its own writes it, within the user's budget, and is gone afterwards.
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use ganglion_model::Pack;
+use ganglion_plan::{ActivationProfile, Census};
+
+use crate::{
+    Bytes, Cancel, Error, ErrorKind, PreparedEngine, Request, Result, Tokenizer, builder::Settings,
+    demand::Demand, progress::Watcher, source::Found,
+};
+
+const PROMPT: &str = "Explain how a city gets its drinking water, and then tell a story about it.";
+/// The reply goes on to the most tokens, unless it has the least and its time is up.
+const MOST_TOKENS: usize = 256;
+const LEAST_TOKENS: usize = 48;
+const TIME: Duration = Duration::from_secs(12);
+/// Shorter than the least default context, which leaves the census room in a tight budget.
+const CONTEXT: usize = 384;
+
+/// Returns `None` if the budget has no room for a census, or the context none for a reply.
+pub(super) fn watch(
+    (pack, tokenizer): (&Pack, &Tokenizer),
+    by_neuron: bool,
+    (budget, user): (Bytes, &Settings),
+    cancel: &Cancel,
+) -> Result<Option<ActivationProfile>> {
+    let manifest = pack.manifest();
+    let mut settings = Settings {
+        context: Some(CONTEXT.min(manifest.architecture.context)),
+        threads: user.threads,
+        kv_cache: user.kv_cache,
+        host: Bytes(user.host.0.saturating_add(Census::bytes(manifest, by_neuron) as u64)),
+        tuning: user.tuning.clone(),
+        ..Settings::default()
+    };
+    let model = Found::Pack(pack.try_clone().map_err(Error::model)?);
+    let demand = Demand::new(&model, manifest, None, &settings, tokenizer, 0)?;
+    if budget < demand.needs().least {
+        return Ok(None);
+    }
+    let census = Arc::new(Mutex::new(Census::new(manifest, by_neuron)));
+    settings.experiment.census = Some(Arc::clone(&census));
+    settings.experiment.trained_predictor = user.experiment.trained_predictor;
+    let quiet = Watcher { cancel: cancel.clone(), ..Watcher::default() };
+    let engine =
+        PreparedEngine::assessed(model, None, tokenizer.clone(), demand, budget, settings, quiet)?
+            .load()?;
+
+    let request =
+        if tokenizer.has_template() { Request::user(PROMPT) } else { Request::raw(PROMPT) };
+    let reply = match engine.generate(request.max_tokens(MOST_TOKENS).ignore_end(true)) {
+        Err(error) if matches!(error.kind(), ErrorKind::PromptTooLong { .. }) => return Ok(None),
+        reply => reply?,
+    };
+    let start = Instant::now();
+    for (count, piece) in reply.enumerate() {
+        piece?;
+        if cancel.is_cancelled() {
+            return Err(Error::model(ganglion_model::Error::Cancelled));
+        }
+        if count >= LEAST_TOKENS && start.elapsed() > TIME {
+            break;
+        }
+    }
+    drop(engine);
+    Ok(census.lock().unwrap_or_else(PoisonError::into_inner).profile())
+}

@@ -1,0 +1,127 @@
+//! `ganglion plan`: how to run a model on a device, and what to expect of it.
+
+use std::path::{Path, PathBuf};
+
+use bevy_ganglion::{Bytes, MemoryUse, PlanReport};
+use clap::Args;
+use serde_json::json;
+
+use crate::{
+    failure::{Failure, Result},
+    loading::{self, DEFAULT_MODEL, Loading},
+    options::Generating,
+    output::{self, check_folder_of, mebibytes, note},
+};
+
+/// Measure the device, and work out the fastest way to run a model in a budget
+#[derive(Args)]
+#[command(
+    mut_arg("plan", |arg| arg.hide(true)),
+    mut_arg("policy", |arg| arg.hide(true)),
+    mut_arg("device", |arg| arg.help(
+        "Plan for this device profile. If it has no cores, plan for this machine with its flash"
+    )),
+)]
+pub struct Plan {
+    /// A hub id, a folder, a GGUF file or a pack
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// Where to write the plan, for --plan
+    #[arg(short, long, value_name = "F.ron")]
+    output: Option<PathBuf>,
+    /// Where to write the device's profile, for --device
+    #[arg(long, value_name = "F.ron")]
+    save_device: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: Generating,
+}
+
+impl Plan {
+    pub fn execute(self) -> Result {
+        if self.engine.running.has_schedule() {
+            let problem =
+                "a plan is made afresh, for the default policy: leave out --plan and --policy";
+            return Err(Failure::Usage(problem.into()));
+        }
+        let outputs = [&self.output, &self.save_device].map(Option::as_deref);
+        outputs.into_iter().flatten().try_for_each(check_output)?;
+        if self.output.is_some() && self.output == self.save_device {
+            return Err(Failure::Usage("-o and --save-device name the same file".into()));
+        }
+        let report = Loading::start(self.engine.apply(loading::builder(&self.model))?)?.plan()?;
+        report.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
+        let texts = [report.plan.as_ron(), &report.device.to_ron()];
+        for (path, text) in outputs.into_iter().zip(texts) {
+            path.map(|path| output::replace_file(path, text)).transpose()?;
+        }
+        if self.json { print_json(&report) } else { print_table(&report) }
+    }
+}
+
+/// A slip of the hand must not put a plan in the place of a model.
+fn check_output(path: &Path) -> Result {
+    let is_large = path.metadata().is_ok_and(|file| file.len() > 1 << 20);
+    if is_large || path.is_dir() {
+        return Err(Failure::in_file(path.display(), "it is not a RON file: choose another name"));
+    }
+    check_folder_of(path)
+}
+
+fn parts(memory: MemoryUse) -> [(&'static str, &'static str, Bytes); 7] {
+    [
+        ("fixed_weight_bytes", "  fixed weights", memory.fixed_weights),
+        ("hot_bytes", "  hot segment", memory.hot),
+        ("cold_bytes", "  cold segment", memory.cold),
+        ("stream_bytes", "  stream segment", memory.stream),
+        ("accelerator_bytes", "  accelerator", memory.accelerator),
+        ("spare_bytes", "  spare", memory.spare),
+        ("other_bytes", "  the rest", memory.other),
+    ]
+}
+
+fn print_json(report: &PlanReport) -> Result {
+    let forecast = report.forecast;
+    let mut object = json!({
+        "predicted_decode_tok_s": forecast.decode_tokens_per_second,
+        "bottleneck": forecast.bottleneck.to_string(),
+        "predicted_cache_hit_rate": forecast.hit_rate,
+        "predicted_flash_bytes_per_token": forecast.flash_bytes.round() as u64,
+        "predicted_compute_s": forecast.compute_seconds,
+        "predicted_flash_s": forecast.flash_seconds,
+        "device": report.target,
+        "watched_tokens": report.watched_tokens,
+        "context": report.context,
+        "memory_bytes": report.plan.memory().0,
+    });
+    parts(report.memory).into_iter().for_each(|(key, _, bytes)| object[key] = bytes.0.into());
+    output::print_json(&object)
+}
+
+fn print_table(report: &PlanReport) -> Result {
+    let (forecast, memory, context) = (report.forecast, report.plan.memory(), report.context);
+    let mut rows = vec![
+        ("Device", report.target.clone()),
+        ("Memory", format!("{memory}, with a context of up to {context} tokens")),
+    ];
+    let used = parts(report.memory).into_iter().filter(|&(.., bytes)| bytes > Bytes(0));
+    rows.extend(used.map(|(_, label, bytes)| (label, format!("{:.1} MiB", mebibytes(bytes.0)))));
+    rows.extend(report.settings.iter().cloned());
+    let alone = if report.memory.accelerator > Bytes(0) { ", on the CPU alone" } else { "" };
+    let (read, hits) = (mebibytes(forecast.flash_bytes as u64), 100.0 * forecast.hit_rate);
+    rows.extend([
+        ("Predicted decode", format!("{:.1} tokens/s{alone}", forecast.decode_tokens_per_second)),
+        ("  compute", format!("{:.1} ms a token", 1e3 * forecast.compute_seconds)),
+        (
+            "  flash",
+            format!(
+                "{:.1} ms a token, for {read:.0} MiB at {hits:.0}% hits",
+                1e3 * forecast.flash_seconds
+            ),
+        ),
+        ("Bottleneck", forecast.bottleneck.to_string()),
+    ]);
+    output::print_table(&rows)
+}

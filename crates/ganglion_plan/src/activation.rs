@@ -1,0 +1,209 @@
+//! How a model uses its weights: how often each cluster is needed, and how soon it is needed again.
+
+use ganglion_model::Manifest;
+use serde::{Deserialize, Serialize};
+
+use crate::document;
+
+/// The gaps between two uses that are told apart, in tokens.
+pub(crate) const GAPS: [usize; 8] = [0, 1, 2, 4, 8, 16, 32, 64];
+/// Clusters are pooled in this many bands, from the most needed to the least.
+pub(crate) const BANDS: usize = 32;
+/// A gap counts once this many tokens could have shown it.
+const LEAST_SAMPLE: usize = 16;
+const VERSION: u32 = 1;
+
+/// What a planner knows of a model's habits. A [`Census`] measures them.
+///
+/// A unit is what the cache holds: a neuron in a model with a predictor, and otherwise a cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ActivationProfile {
+    version: u32,
+    /// How many tokens were watched.
+    pub(crate) tokens: usize,
+    pub(crate) by_neuron: bool,
+    /// For each cluster, the share of its units that a token needs.
+    pub(crate) rates: Vec<f32>,
+    /// For each band, and for some of the first [`GAPS`], the share of its uses that come after a
+    /// longer gap. Beyond those, uses are taken to be independent.
+    pub(crate) fresh: Vec<Vec<f32>>,
+    /// For each rank, how often the expert is chosen that the layer before would have guessed there.
+    pub(crate) guesses: Vec<f32>,
+}
+
+impl ActivationProfile {
+    /// What the pack alone says: its neurons' rates, if it is read `by_neuron` and has them, and
+    /// otherwise that experts are chosen at random.
+    pub fn assumed(manifest: &Manifest, by_neuron: bool) -> Self {
+        /// About what sparse models are published with.
+        const FIRING: f32 = 0.125;
+
+        let (mut rates, mut guesses) = (Vec::new(), Vec::new());
+        for (spec, layer) in manifest.architecture.layers.iter().zip(&manifest.layout.layers) {
+            let active = spec.ffn.routing.map_or(1, |routing| routing.active);
+            let chosen = active as f32 / spec.ffn.experts() as f32;
+            rates.extend((0..layer.clusters.len()).map(|cluster| match by_neuron {
+                true => layer.firing.get(cluster).copied().unwrap_or(chosen * FIRING),
+                false => chosen,
+            }));
+            if spec.ffn.routing.is_some() {
+                // Sure of the first half, and right half of the time about the last.
+                let right = |rank| 1.0 / (1.0 + (rank as f32 / active as f32).powi(6));
+                guesses = (0..spec.ffn.experts().min(2 * active)).map(right).collect();
+            }
+        }
+        Self { version: VERSION, tokens: 0, by_neuron, rates, fresh: Vec::new(), guesses }
+    }
+
+    /// How many tokens were watched. None were if the profile is [assumed](Self::assumed).
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// Whether watching the model could tell more than this does.
+    pub fn is_open_to_doubt(&self) -> bool {
+        self.tokens == 0 && self.rates.iter().any(|&rate| rate < 1.0)
+    }
+
+    /// Reads what [`to_ron`](Self::to_ron) wrote, if it is sound and of the same shape as `like`.
+    pub fn from_ron(text: &str, like: &Self) -> Option<Self> {
+        let this: Self = document::parse(text, "").ok()?;
+        let shares = this.rates.iter().chain(this.fresh.iter().flatten()).chain(&this.guesses);
+        let is_sound = shares.into_iter().all(|share| (0.0..=1.0).contains(share))
+            && this.fresh.iter().all(|band| band.len() <= GAPS.len());
+        let shape = |it: &Self| (it.version, it.by_neuron, it.rates.len());
+        (is_sound && shape(&this) == shape(like)).then_some(this)
+    }
+
+    /// The profile as text, for a cache.
+    pub fn to_ron(&self) -> String {
+        ron::to_string(self).expect("numbers can always be written")
+    }
+
+    /// The clusters from the most needed to the least, cut into bands.
+    pub(crate) fn bands(&self) -> Vec<Vec<usize>> {
+        let mut order: Vec<usize> = (0..self.rates.len()).collect();
+        order.sort_by(|&a, &b| self.rates[b].total_cmp(&self.rates[a]));
+        order.chunks(order.len().div_ceil(BANDS).max(1)).map(<[_]>::to_vec).collect()
+    }
+}
+
+/// Counts what one sequence needs, token by token.
+#[derive(Debug)]
+pub struct Census {
+    by_neuron: bool,
+    /// The number of the current token, from 1.
+    token: u16,
+    /// Where each cluster's units start, and at last where they all end.
+    starts: Vec<usize>,
+    /// For each unit, the token that last needed it, or zero.
+    latest: Vec<u16>,
+    /// For each cluster and each of the [`GAPS`], the uses that came after a longer one.
+    counts: Vec<[u32; GAPS.len()]>,
+    /// For each rank, the guesses that were right, and all.
+    guesses: Vec<(u32, u32)>,
+}
+
+impl Census {
+    /// An empty census of a model's neurons, or else of its clusters.
+    pub fn new(manifest: &Manifest, by_neuron: bool) -> Self {
+        Self::of_units(Self::units(manifest, by_neuron), by_neuron)
+    }
+
+    /// What [`new`](Self::new) allocates.
+    pub fn bytes(manifest: &Manifest, by_neuron: bool) -> usize {
+        let each = |units| units * size_of::<u16>() + size_of::<(usize, [u32; GAPS.len()])>();
+        Self::units(manifest, by_neuron).map(each).sum()
+    }
+
+    fn units(manifest: &Manifest, by_neuron: bool) -> impl Iterator<Item = usize> {
+        manifest.layout.clusters().map(move |cluster| if by_neuron { cluster.neurons } else { 1 })
+    }
+
+    fn of_units(units: impl Iterator<Item = usize>, by_neuron: bool) -> Self {
+        let mut starts = vec![0];
+        units.for_each(|units| starts.push(starts[starts.len() - 1] + units));
+        let (latest, counts) =
+            (vec![0; starts[starts.len() - 1]], vec![Default::default(); starts.len() - 1]);
+        Self { by_neuron, token: 0, starts, latest, counts, guesses: Vec::new() }
+    }
+
+    /// Whether its units are neurons.
+    pub fn is_by_neuron(&self) -> bool {
+        self.by_neuron
+    }
+
+    /// Goes on to the next token.
+    pub fn advance(&mut self) {
+        self.token = self.token.saturating_add(1);
+    }
+
+    /// Counts the `units` of a `cluster`, both numbered from zero, as needed by this token.
+    pub fn need(&mut self, cluster: usize, units: impl IntoIterator<Item = usize>) {
+        let latest = &mut self.latest[self.starts[cluster]..self.starts[cluster + 1]];
+        for unit in units {
+            // A first use is known to follow a gap only as long as the census so far.
+            let gap = usize::from(self.token - std::mem::replace(&mut latest[unit], self.token));
+            let longer = GAPS.partition_point(|&shorter| shorter < gap);
+            self.counts[cluster][..longer].iter_mut().for_each(|count| *count += 1);
+        }
+    }
+
+    /// Counts the whole of a `cluster` as needed by this token.
+    pub fn need_all(&mut self, cluster: usize) {
+        self.need(cluster, 0..self.starts[cluster + 1] - self.starts[cluster]);
+    }
+
+    /// Counts a guess at an expert, which was the likeliest but `rank`.
+    pub fn guess(&mut self, rank: usize, was_right: bool) {
+        self.guesses.resize(self.guesses.len().max(rank + 1), (0, 0));
+        self.guesses[rank].0 += u32::from(was_right);
+        self.guesses[rank].1 += 1;
+    }
+
+    /// The profile of the tokens so far, if there have been any.
+    pub fn profile(&self) -> Option<ActivationProfile> {
+        let tokens @ 1.. = usize::from(self.token) else { return None };
+        let per_token = |cluster: usize, gap: usize| {
+            let units = self.starts[cluster + 1] - self.starts[cluster];
+            self.counts[cluster][gap] as f32 / (units * (tokens - GAPS[gap])) as f32
+        };
+        let mut profile = ActivationProfile {
+            version: VERSION,
+            tokens,
+            by_neuron: self.by_neuron,
+            rates: (0..self.counts.len()).map(|cluster| per_token(cluster, 0)).collect(),
+            fresh: Vec::new(),
+            guesses: self.guesses.iter().map(|&(right, all)| right as f32 / all as f32).collect(),
+        };
+        let shown = GAPS.partition_point(|gap| gap + LEAST_SAMPLE <= tokens);
+        for band in profile.bands() {
+            let sum = |gap| band.iter().map(|&cluster| per_token(cluster, gap)).sum::<f32>();
+            // `min` also makes 1 of a band that was never needed.
+            profile.fresh.push((0..shown).map(|gap| (sum(gap) / sum(0)).min(1.0)).collect());
+        }
+        Some(profile)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn uses_are_counted_by_the_gap_before_them() {
+        // One cluster is needed by every token. The other is needed by two in a row, of every eight.
+        let mut census = Census::of_units([1, 1].into_iter(), false);
+        for token in 0..4096 {
+            census.advance();
+            census.need(0, [0]);
+            census.need(1, (token % 8 < 2).then_some(0));
+        }
+        let profile = census.profile().unwrap();
+        assert_eq!(profile.rates, [1.0, 0.25]);
+        let rounded = |band: usize| profile.fresh[band].iter().map(|it| (it * 100.0).round() as u8);
+        assert!(rounded(0).eq([100, 0, 0, 0, 0, 0, 0, 0]));
+        assert!(rounded(1).eq([100, 50, 50, 50, 0, 0, 0, 0]));
+        assert_eq!(ActivationProfile::from_ron(&profile.to_ron(), &profile), Some(profile));
+    }
+}

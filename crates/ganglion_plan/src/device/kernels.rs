@@ -1,0 +1,166 @@
+//! Timing the kernels on this machine's cores, alone and beside a stream of reads.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    hint::black_box,
+    io,
+    ops::Range,
+    thread,
+    time::{Duration, Instant},
+};
+
+use bytemuck::Zeroable;
+use ganglion_flash::{ALIGN, Arena, Flash, Pages, Read, Slot};
+use ganglion_kernels::{
+    Format, GridMut, InputBlock, InputGroup, Inputs, Kernels, Matrix, RowInput, RowSum,
+};
+
+use crate::Placement;
+
+const FORMAT: Format = Format::Q4_0;
+/// The shape of a tile, which is what a thread computes between two looks at the clock.
+const COLS: usize = 2048;
+const TILE_ROWS: usize = 256;
+const TILE_BYTES: usize = FORMAT.matrix_bytes(TILE_ROWS, COLS);
+const ROW_BYTES: usize = FORMAT.bundle_row_bytes(COLS);
+const BUNDLES: usize = 64;
+const BATCH: usize = 24;
+
+/// What is timed.
+#[derive(Clone, Copy)]
+pub(super) enum Task {
+    /// One row through a matrix, counted in bytes.
+    Matrix,
+    /// One row through scattered bundles, counted in bytes.
+    Bundles,
+    /// Many rows through a matrix, counted in multiply-adds.
+    Batch,
+}
+
+/// Made-up weights, more than the CPU's caches hold.
+pub(super) struct Rig {
+    kernels: Kernels,
+    weights: Pages,
+    values: Vec<f32>,
+    blocks: Vec<InputBlock>,
+    groups: Vec<InputGroup>,
+}
+
+impl Rig {
+    pub fn new(kernels: Kernels, bytes: usize) -> io::Result<Self> {
+        let mut weights = Pages::new(bytes.max(TILE_BYTES))?;
+        // Two of these bytes make a scale of about 1. Unwritten pages would all be one page.
+        weights.fill(0x3c);
+        let values: Vec<f32> = (0..BATCH * COLS).map(|index| (index as f32).sin() / 64.0).collect();
+        let mut blocks = vec![InputBlock::zeroed(); InputBlock::count(values.len())];
+        kernels.round_inputs(&values, &mut blocks);
+        let mut groups = vec![InputGroup::zeroed(); InputGroup::count(COLS)];
+        kernels.group_inputs(&blocks[..InputBlock::count(COLS)], &mut groups);
+        Ok(Self { kernels, weights, values, blocks, groups })
+    }
+
+    /// What the threads with these `seats` get done in a second, together. The first keeps
+    /// `traffic` going between its tiles, as a worker of the engine's does.
+    pub fn rate(
+        &self,
+        task: Task,
+        (placement, seats): (&Placement, Range<usize>),
+        time: Duration,
+        mut traffic: Option<&mut Traffic>,
+    ) -> io::Result<f64> {
+        let random = RandomState::new();
+        let (tiles, first) = (self.weights.len() / TILE_BYTES, random.hash_one(0) as usize >> 1);
+        let run = |mut tile: usize, mut traffic: Option<&mut Traffic>| -> io::Result<f64> {
+            let (mut out, mut sum) = (vec![0.0; BATCH * TILE_ROWS], RowSum::new(COLS));
+            let (start, mut done) = (Instant::now(), 0);
+            while done == 0 || start.elapsed() < time {
+                tile = (tile + 1) % tiles;
+                done += match task {
+                    Task::Matrix => self.multiply(tile, 1, &mut out).0,
+                    Task::Batch => self.multiply(tile, BATCH, &mut out).1,
+                    Task::Bundles => self.gather(random.hash_one(done + tile), &mut out, &mut sum),
+                };
+                traffic.as_deref_mut().map_or(Ok(()), Traffic::keep_up)?;
+            }
+            Ok(done as f64 / start.elapsed().as_secs_f64())
+        };
+        thread::scope(|scope| {
+            let workers = seats.clone().map(|seat| {
+                let (take_seat, traffic, run) = (placement.seat(seat), traffic.take(), &run);
+                let tile = first % tiles + seat * tiles / seats.len();
+                thread::Builder::new().spawn_scoped(scope, move || {
+                    take_seat();
+                    run(tile, traffic)
+                })
+            });
+            let workers = workers.collect::<io::Result<Vec<_>>>()?;
+            let failed = |_| Err(io::Error::other("a kernel failed while it was timed"));
+            workers.into_iter().map(|worker| worker.join().unwrap_or_else(failed)).sum()
+        })
+    }
+
+    /// Returns the bytes that it read, and its multiply-adds.
+    fn multiply(&self, tile: usize, rows: usize, out: &mut [f32]) -> (usize, usize) {
+        let matrix = Matrix::new(FORMAT, COLS, &self.weights[tile * TILE_BYTES..][..TILE_BYTES]);
+        let grid = GridMut::new(&mut out[..rows * TILE_ROWS], TILE_ROWS);
+        self.kernels.matmul(matrix, Inputs::new(&self.values, &self.blocks, COLS), grid);
+        black_box(out);
+        (TILE_BYTES, rows * TILE_ROWS * COLS)
+    }
+
+    fn gather(&self, mut random: u64, out: &mut [f32], sum: &mut RowSum) -> usize {
+        let bundles: [&[u8]; BUNDLES] = std::array::from_fn(|_| {
+            random = random.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1);
+            let place = (random >> 33) as usize % (self.weights.len() / (3 * ROW_BYTES));
+            &self.weights[place * 3 * ROW_BYTES..]
+        });
+        let [gates, ups, downs] = [0, 1, 2].map(|row| bundles.map(|it| &it[row * ROW_BYTES..]));
+        let input = RowInput { values: &self.values[..COLS], groups: &self.groups };
+        self.kernels.dot_rows(FORMAT, &gates, input, out);
+        self.kernels.dot_rows(FORMAT, &ups, input, out);
+        black_box(out);
+        black_box(self.kernels.add_rows(FORMAT, COLS, &downs, &self.values[..BUNDLES], sum));
+        BUNDLES * 3 * ROW_BYTES
+    }
+}
+
+/// Random reads of one size, each started again as it lands.
+pub(super) struct Traffic<'a> {
+    flash: &'a mut Flash,
+    idle: Vec<Slot>,
+    bytes: usize,
+    random: RandomState,
+    /// How many have been started.
+    pub reads: u64,
+}
+
+impl<'a> Traffic<'a> {
+    /// `bytes` must be no more than `flash` holds.
+    pub fn new(flash: &'a mut Flash, bytes: usize, depth: usize) -> io::Result<Self> {
+        let (slot_bytes, depth) = (flash.slot_bytes(bytes), depth.min(flash.depth()));
+        let arena = Arena::new(slot_bytes * depth)?;
+        let idle = (0..depth).map_while(|_| arena.slot(slot_bytes)).collect();
+        Ok(Self { flash, idle, bytes, random: RandomState::new(), reads: 0 })
+    }
+
+    fn keep_up(&mut self) -> io::Result<()> {
+        while let Some(landed) = self.flash.poll() {
+            landed.result?;
+            self.idle.push(landed.slot);
+        }
+        let places = (self.flash.window_len() - self.bytes as u64) / ALIGN as u64 + 1;
+        for slot in self.idle.drain(..) {
+            self.reads += 1;
+            let offset = self.random.hash_one(self.reads) % places * ALIGN as u64;
+            self.flash.submit(Read { id: 0, offset, len: self.bytes, slot })?;
+        }
+        self.flash.flush();
+        Ok(())
+    }
+}
+
+impl Drop for Traffic<'_> {
+    fn drop(&mut self) {
+        while self.flash.wait().is_some() {}
+    }
+}

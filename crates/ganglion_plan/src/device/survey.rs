@@ -1,0 +1,174 @@
+//! Making a whole profile of the machine at hand: its cores, its memory and its flash.
+
+use std::{io, time::Duration};
+
+use ganglion_flash::{Flash, FlashModel, Options, measure};
+use ganglion_kernels::Kernels;
+use ganglion_model::Pack;
+use ganglion_npu::{Provider, Rates};
+
+use super::{
+    BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, Origin, ReadCost,
+    kernels::{Rig, Task, Traffic},
+    measure::flash_model,
+    rates::rounded,
+};
+use crate::{Cores, STAGING_SLOTS};
+
+const READ_KIB: [usize; 5] = [4, 16, 64, 256, 1024];
+const DEPTHS: [usize; 3] = [1, 4, 16];
+/// About a bundle and a cluster, each with as many in flight as a layer has.
+const TRAFFIC: [(usize, usize); 2] = [(16, 64), (1024, 8)];
+/// Past the last-level cache of any CPU that this is for.
+const MOST_WEIGHTS: usize = 256 << 20;
+const MOST_IN_FLIGHT: usize = 32 << 20;
+
+/// How to measure this machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Survey {
+    /// How long one figure is timed for, in one round. A round has about thirty.
+    pub each: Duration,
+    /// How many rounds there are. Each figure is the median of its rounds.
+    pub rounds: usize,
+    /// The most memory that it takes, in bytes.
+    pub memory: usize,
+    /// The instruction set.
+    pub kernels: Kernels,
+    /// How flash is read.
+    pub flash: Options,
+}
+
+impl Survey {
+    /// The least pack that shows a drive's speed, and not that of its cache.
+    pub const LEAST_PACK_BYTES: u64 = 64 << 20;
+
+    /// A survey of about a third of a second, within `memory`.
+    pub fn quick(memory: usize) -> Self {
+        let (kernels, flash) = (Kernels::detect(), Options::default());
+        Self { each: Duration::from_millis(6), rounds: 1, memory, kernels, flash }
+    }
+
+    /// A survey of about three seconds, within `memory`.
+    pub fn thorough(memory: usize) -> Self {
+        Self { each: Duration::from_millis(16), rounds: 5, ..Self::quick(memory) }
+    }
+
+    /// Measures the `cores`, and the storage under `pack`. `command` is recorded as what was run.
+    ///
+    /// # Errors
+    ///
+    /// If a read fails, or the system refuses memory or a thread.
+    pub fn run(&self, pack: &Pack, cores: &Cores, command: &str) -> io::Result<DeviceProfile> {
+        let options = Options { depth: STAGING_SLOTS, simulate: None, ..self.flash.clone() };
+        let mut flash = Flash::open_windows(pack.windows(), options)?;
+        let in_flight = MOST_IN_FLIGHT.min(self.memory / 4);
+        let rig = Rig::new(self.kernels, MOST_WEIGHTS.min(self.memory / 8 * 5))?;
+        let round = |_| self.round(&rig, &mut flash, in_flight, cores);
+        let rounds = (0..self.rounds.max(1)).map(round).collect::<io::Result<Vec<_>>>()?;
+        let origin = Origin::Measured { command: command.into() };
+        Ok(DeviceProfile { origin, ..medians(&rounds)? })
+    }
+
+    fn round(
+        &self,
+        rig: &Rig,
+        flash: &mut Flash,
+        in_flight: usize,
+        cores: &Cores,
+    ) -> io::Result<DeviceProfile> {
+        let longest = in_flight.min(usize::try_from(flash.window_len()).unwrap_or(usize::MAX));
+        let sizes: Vec<_> = READ_KIB.into_iter().filter(|kib| kib << 10 <= longest).collect();
+        let model = flash_model(flash, &sizes, in_flight, self.each)?;
+        let mut by_depth = Vec::new();
+        for (kib, _) in TRAFFIC.into_iter().filter(|(kib, _)| sizes.contains(kib)) {
+            for depth in DEPTHS.into_iter().filter(|depth| depth * (kib << 10) <= in_flight) {
+                let mb_per_s = (measure(flash, kib << 10, depth, self.each)? / 1e6).max(0.1);
+                by_depth.push(DepthRate { read_kib: kib as f64, depth, mb_per_s });
+            }
+        }
+
+        let (everywhere, mut classes) = (cores.place(cores.count()), Vec::<CoreRates>::new());
+        for class in cores.classes() {
+            let first: usize = classes.iter().map(|class| class.count).sum();
+            let count @ 1.. = class.count.min(cores.count() - first) else { break };
+            let giga = |task, count| -> io::Result<f64> {
+                let seats = (&everywhere, first..first + count);
+                Ok(rig.rate(task, seats, self.each, None)? / 1e9 / count as f64)
+            };
+            classes.push(CoreRates {
+                count,
+                matrix_gb_per_s: giga(Task::Matrix, 1)?,
+                bundle_gb_per_s: giga(Task::Bundles, count)?,
+                giga_macs_per_s: giga(Task::Batch, count)?,
+            });
+        }
+
+        let (placement, threads) = (cores.place(cores.default_threads()), cores.default_threads());
+        let rate = |time, traffic: Option<&mut Traffic>| {
+            rig.rate(Task::Matrix, (&placement, 0..threads), time, traffic)
+        };
+        let (time, mut read_costs) = (3 * self.each, Vec::new());
+        let memory = rate(time, None)?;
+        for (kib, depth) in TRAFFIC.into_iter().filter(|(kib, _)| sizes.contains(kib)) {
+            let mut traffic = Traffic::new(flash, kib << 10, depth.min(in_flight / (kib << 10)))?;
+            // The first reads into a slot fault its pages in.
+            rate(self.each / 2, Some(&mut traffic))?;
+            let before = traffic.reads;
+            let lost = 1.0 - rate(time, Some(&mut traffic))? / memory;
+            let core_time = lost.max(0.0) * threads as f64 * time.as_secs_f64();
+            let core_us = 1e6 * core_time / (traffic.reads - before).max(1) as f64;
+            read_costs.push(ReadCost { read_kib: kib as f64, core_us });
+        }
+        let kernels = self.kernels.name().into();
+        let compute = Some(ComputeRates { kernels, cores: classes, read_costs });
+        let plain = DeviceProfile::new("this machine", Origin::Assumed, model, memory);
+        Ok(DeviceProfile { by_depth, compute, ..plain })
+    }
+}
+
+/// A profile with the median of each figure of the `rounds`, which are at least one and alike.
+fn medians(rounds: &[DeviceProfile]) -> io::Result<DeviceProfile> {
+    let median = |figure: &dyn Fn(&DeviceProfile) -> Option<f64>| {
+        let mut figures: Vec<f64> = rounds.iter().filter_map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures.get(figures.len() / 2).copied().unwrap_or_default()
+    };
+    let mut profile = rounds[0].clone();
+    let table = profile.flash.table().iter().enumerate().map(|(row, &(bytes, _))| {
+        (bytes, median(&|round| Some(round.flash.table()[row].1 as f64)) as u64)
+    });
+    let latency = median(&|round| Some(round.flash.latency().as_micros() as f64));
+    profile.flash =
+        FlashModel::new(Duration::from_micros(latency as u64), table).map_err(io::Error::other)?;
+    let memory = rounded(median(&|round| Some(round.memory_bandwidth / 1e9))).max(0.01);
+    profile.memory_bandwidth = (memory * 1e9).round();
+    for (row, rate) in profile.by_depth.iter_mut().enumerate() {
+        rate.mb_per_s = rounded(median(&|round| Some(round.by_depth[row].mb_per_s)));
+    }
+    let Some(compute) = &mut profile.compute else { return Ok(profile) };
+    let median = |figure: &dyn Fn(&ComputeRates) -> f64| {
+        rounded(median(&|round| round.compute.as_ref().map(figure)))
+    };
+    for (class, rates) in compute.cores.iter_mut().enumerate() {
+        rates.matrix_gb_per_s = median(&|round| round.cores[class].matrix_gb_per_s);
+        rates.bundle_gb_per_s = median(&|round| round.cores[class].bundle_gb_per_s);
+        rates.giga_macs_per_s = median(&|round| round.cores[class].giga_macs_per_s);
+    }
+    for (row, cost) in compute.read_costs.iter_mut().enumerate() {
+        cost.core_us = median(&|round| round.read_costs[row].core_us);
+    }
+    Ok(profile)
+}
+
+impl DenseRates {
+    /// What [`ganglion_npu::measure`] found of `provider`, as a profile holds it.
+    pub fn new(provider: Provider, Rates { launch, batches }: &Rates) -> Self {
+        let batches = batches.iter().map(|rate| BatchRate {
+            rows: rate.rows,
+            resident: rounded(rate.resident / 1e9),
+            streamed: rounded(rate.streamed / 1e9),
+        });
+        Self { provider, launch_us: rounded(launch * 1e6), batches: batches.collect() }
+    }
+}

@@ -1,0 +1,80 @@
+//! RON files that people read and edit, and whose faults have a line.
+
+use std::{fmt, fs::File, io::Read, ops::RangeInclusive, path::Path};
+
+use ron::{error::SpannedError, extensions::Extensions};
+use serde::{Deserialize, Deserializer, de::Error};
+
+/// Far more than a profile or a plan takes, and far less than a model that was named in its place.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// What is wrong with a file, and where.
+pub(crate) struct Fault {
+    pub line: Option<usize>,
+    pub problem: String,
+}
+
+impl Fault {
+    pub fn new(problem: impl fmt::Display) -> Self {
+        Self { line: None, problem: problem.to_string() }
+    }
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Fault> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)) {
+        Err(cause) => Err(Fault::new(format_args!("{cause}. Check the path"))),
+        Ok(len) if len as u64 == MAX_FILE_BYTES => {
+            Err(Fault::new("it is too large to be one. Give a .ron file"))
+        }
+        Ok(_) => Ok(bytes),
+    }
+}
+
+/// Parses `text`, in which `Some` may be left out. A fault points to the `manual`.
+pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str, manual: &str) -> Result<T, Fault> {
+    let options = ron::Options::default().with_default_extension(Extensions::IMPLICIT_SOME);
+    options.from_str(text).map_err(|SpannedError { code, span }| Fault {
+        line: Some(span.end.line),
+        problem: format!("{code}. See {manual} for the format"),
+    })
+}
+
+/// A number in a range that is wide enough for any hardware, and catches one in the wrong unit.
+pub(crate) fn figure<'de, D: Deserializer<'de>, T: Deserialize<'de> + PartialOrd + fmt::Display>(
+    input: D,
+    key: &str,
+    range: RangeInclusive<T>,
+) -> Result<T, D::Error> {
+    let value = T::deserialize(input)?;
+    if !range.contains(&value) {
+        let (least, most) = range.into_inner();
+        let problem = format_args!("`{key}` is {value}, and must be from {least} to {most}");
+        return Err(Error::custom(problem));
+    }
+    Ok(value)
+}
+
+/// Defines a `deserialize_with` function for each key. A figure is checked as it is parsed, since
+/// only then does the parser know its line.
+macro_rules! figures {
+    ($($key:ident: $type:ty = $range:expr;)*) => {$(
+        fn $key<'de, D: serde::Deserializer<'de>>(input: D) -> Result<$type, D::Error> {
+            $crate::document::figure(input, stringify!($key), $range)
+        }
+    )*};
+}
+pub(crate) use figures;
+
+/// Writes "cannot `what` FILE, line N: `problem`".
+pub(crate) fn describe(
+    f: &mut fmt::Formatter<'_>,
+    what: &str,
+    (file, line): (Option<&str>, Option<usize>),
+    problem: &str,
+) -> fmt::Result {
+    write!(f, "cannot {what}")?;
+    file.iter().try_for_each(|file| write!(f, " {file}"))?;
+    line.iter().try_for_each(|line| write!(f, ", line {line}"))?;
+    write!(f, ": {problem}")
+}

@@ -1,0 +1,137 @@
+//! A plan as a file that people read, edit and ship. `docs/planning.md` describes it.
+//!
+//! What can be checked from the text alone is checked as it is parsed. The rest waits for the model.
+
+mod check;
+mod print;
+mod syntax;
+
+use std::{fmt, path::Path};
+
+use ganglion_model::{Manifest, checksum};
+use serde::Deserialize;
+use syntax::{Document, Lines};
+
+use crate::{
+    Bytes, DenseRequest,
+    document::{self, Fault},
+};
+
+/// A plan for one model and one budget.
+#[derive(Clone, Debug)]
+pub struct PlanFile {
+    text: String,
+    path: Option<String>,
+    document: Document,
+    lines: Lines,
+}
+
+/// Why a plan cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct PlanFileError {
+    /// The file's path, if it was read from one.
+    pub file: Option<String>,
+    /// The line at fault, counting from 1.
+    pub line: Option<usize>,
+    /// What is wrong, and what to do about it.
+    pub problem: String,
+}
+
+impl fmt::Display for PlanFileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        document::describe(f, "use the plan", (self.file.as_deref(), self.line), &self.problem)
+    }
+}
+
+impl PlanFile {
+    /// The version of the file format that this crate reads and writes.
+    pub const VERSION: u32 = 1;
+
+    /// Reads the plan at `path`.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read, and as [`from_ron`](Self::from_ron).
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, PlanFileError> {
+        let name = path.as_ref().display().to_string();
+        Self::parse(document::read(path.as_ref()), Some(name))
+    }
+
+    /// Reads a plan from RON in UTF-8, or in UTF-16 with a byte-order mark.
+    ///
+    /// # Errors
+    ///
+    /// For another version, an unknown or missing key, or a value out of range.
+    pub fn from_ron(bytes: impl AsRef<[u8]>) -> Result<Self, PlanFileError> {
+        Self::parse(Ok(bytes), None)
+    }
+
+    fn parse(
+        bytes: Result<impl AsRef<[u8]>, Fault>,
+        path: Option<String>,
+    ) -> Result<Self, PlanFileError> {
+        let parsed = bytes.and_then(|bytes| {
+            let text = ganglion_text::decode_text_file(bytes.as_ref()).map_err(Fault::new)?;
+            let (document, lines) = syntax::parse(&text)?;
+            Ok(Self { text: text.to_string(), path: path.clone(), document, lines })
+        });
+        parsed.map_err(|Fault { line, problem }| PlanFileError { file: path, line, problem })
+    }
+
+    /// The file's text.
+    pub fn as_ron(&self) -> &str {
+        &self.text
+    }
+
+    /// The budget that it is for.
+    pub fn memory(&self) -> Bytes {
+        self.document.memory.0
+    }
+
+    /// The context that it asks for, if any.
+    pub fn context(&self) -> Option<usize> {
+        self.document.context.map(usize::from)
+    }
+
+    /// How many threads compute.
+    pub fn threads(&self) -> usize {
+        self.document.threads
+    }
+
+    /// The accelerator that it turns on, if any.
+    pub fn dense(&self) -> Option<DenseRequest> {
+        let syntax::Dense::Onnx { provider, sessions } = self.document.dense else { return None };
+        Some(DenseRequest { sessions: Some(sessions.0), ..DenseRequest::new(provider) })
+    }
+
+    fn refuse(&self, line: usize, problem: impl fmt::Display) -> PlanFileError {
+        PlanFileError { file: self.path.clone(), line: Some(line), problem: problem.to_string() }
+    }
+}
+
+/// What tells one model from another. It is the same for every copy of a pack, whatever its name.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelId {
+    /// For people only.
+    name: String,
+    layers: usize,
+    clusters: usize,
+    /// Of the checksums of the weights, as a pack stores them.
+    checksum: u32,
+}
+
+impl ModelId {
+    /// The identity of a pack's model.
+    pub fn of(name: &str, Manifest { layout, .. }: &Manifest) -> Self {
+        let sums: Vec<u8> = layout.extents().flat_map(|(_, sum)| sum.to_le_bytes()).collect();
+        let (layers, clusters) = (layout.layers.len(), layout.clusters().count());
+        Self { name: name.into(), layers, clusters, checksum: checksum(&sums) }
+    }
+
+    /// A name for files that are about this model.
+    pub fn key(&self) -> String {
+        format!("{}-{}-{:08x}", self.layers, self.clusters, self.checksum)
+    }
+}

@@ -1,0 +1,94 @@
+//! Writing a plan, with a word on each key for whoever edits it.
+
+use std::fmt::Write;
+
+use ganglion_model::Manifest;
+
+use super::{ModelId, PlanFile};
+use crate::{Bytes, Footprint, Plan};
+
+impl PlanFile {
+    /// The file for a `plan` of a pack's model, which goes by `name`, on the `device` of that name.
+    /// `context` is the one that was asked for, if any.
+    pub fn new(
+        plan: &Plan,
+        context: Option<usize>,
+        (name, manifest, footprint): (&str, &Manifest, &Footprint),
+        device: &str,
+    ) -> Self {
+        let ModelId { layers, clusters, checksum, .. } = ModelId::of(name, manifest);
+        let [name, device] = [name, device].map(|it| ron::to_string(it).expect("it is a string"));
+        let (tactics, version, threads) = (&plan.tactics, Self::VERSION, plan.threads);
+        let cache = Bytes::from(plan.most_cache(footprint).next_multiple_of(1 << 20));
+        let [memory, cache, stream, longest_read] =
+            [plan.budget, cache, tactics.stream.min(cache), tactics.longest_read].map(size);
+        let context = context.map_or("None".into(), |tokens| tokens.to_string());
+        let dense = plan.dense.filter(|dense| dense.sessions > 0).map_or("Cpu".into(), |dense| {
+            let sessions = size(dense.sessions.next_multiple_of(1 << 10).into());
+            format!("Onnx(provider: {:?}, sessions: {sessions})", dense.provider)
+        });
+        let mut splits = String::new();
+        for split in &tactics.splits {
+            let (rows, cold, dense) = (split.rows, split.cold.unwrap_or(0.0), split.dense);
+            _ = writeln!(splits, "        (rows: {rows}, cold: {cold:.2}, dense: {dense:.2}),");
+        }
+        let (mut hot_set, mut rest, mut first) = (String::new(), &tactics.hot_set[..], 0);
+        for layer in &manifest.layout.layers {
+            let end = first + layer.clusters.len() as u32;
+            let own = rest.split_off(..rest.partition_point(|&cluster| cluster < end));
+            _ = writeln!(hot_set, "        \"{}\",", ranges(own.unwrap_or_default(), first));
+            first = end;
+        }
+        let (pinned, read_depth, prefetch_depth) =
+            (tactics.pinned, tactics.read_depth, tactics.prefetch_depth.unwrap_or(0));
+        let (prefill_chunk, draft_length) = (tactics.prefill_chunk, tactics.draft_length);
+        let text = format!(
+            "Plan(
+    version: {version},
+    model: (name: {name}, layers: {layers}, clusters: {clusters}, checksum: {checksum:#010x}),
+    device: {device},
+    memory: {memory},
+    // None is as long as the model and the memory allow.
+    context: {context},
+    threads: {threads},
+    // Whether threads keep to their classes of core, fastest first.
+    pinned: {pinned},
+    dense: {dense},
+    // The most that the hot, cold and stream segments take together. The KV cache grows into it.
+    cache: {cache},
+    stream: {stream},
+    // By batch size: the cold segment's share of the cache, and an accelerator's of the work.
+    splits: [
+{splits}    ],
+    read_depth: {read_depth},
+    // For neighbouring neurons. A cluster is always one read.
+    longest_read: {longest_read},
+    // A router's likeliest experts for each row, or else clusters.
+    prefetch_depth: {prefetch_depth},
+    prefill_chunk: {prefill_chunk},
+    draft_length: {draft_length},
+    // For each layer, the clusters that are read at the start.
+    hot_set: [
+{hot_set}    ],
+)
+"
+        );
+        Self::from_ron(text).expect("a plan that is written can be read")
+    }
+}
+
+/// In the largest unit that is exact.
+fn size(Bytes(bytes): Bytes) -> String {
+    let units = [(1 << 20, "MiB"), (1 << 10, "KiB")];
+    let (unit, name) = units.into_iter().find(|unit| bytes % unit.0 == 0).unwrap_or((1, "B"));
+    format!("\"{}{name}\"", bytes / unit)
+}
+
+/// Ascending `clusters`, counted from `first`, as `0-3 7`.
+fn ranges(clusters: &[u32], first: u32) -> String {
+    let runs = clusters.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [from, .., to] => format!("{}-{}", from - first, to - first),
+        _ => (run[0] - first).to_string(),
+    });
+    runs.collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,143 @@
+//! The planner: the tactics that a model of a step's time finds fastest on a device.
+//!
+//! `work` says what a token asks of the weights, `reuse` how much of that a cache misses, `speeds`
+//! how long the device takes over each piece, and `step` puts them on a timeline. The planner tries
+//! each setting's few values in turn, and keeps the usual one unless another is clearly better.
+
+mod reuse;
+mod solve;
+mod speeds;
+mod step;
+mod work;
+
+use std::fmt;
+
+use ganglion_model::Manifest;
+use solve::Problem;
+use speeds::Speeds;
+use work::Work;
+
+use crate::{ActivationProfile, DeviceProfile, Footprint, Plan};
+
+/// Plans for one model on one device.
+#[derive(Clone, Debug)]
+pub struct Planner {
+    work: Work,
+    footprint: Footprint,
+    activation: ActivationProfile,
+    device: DeviceProfile,
+    simulated: Option<DeviceProfile>,
+}
+
+/// What a plan is expected to do for one sequence on the CPU, once its cache has settled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// Tokens a second, without drafting.
+    pub decode_tokens_per_second: f64,
+    /// What limits that.
+    pub bottleneck: Bottleneck,
+    /// The seconds that a token would take with every weight in memory.
+    pub compute_seconds: f64,
+    /// The seconds for which a token keeps flash busy.
+    pub flash_seconds: f64,
+    /// The bytes that a token reads.
+    pub flash_bytes: f64,
+    /// The share of what a token needs that is in the cache, from 0 to 1.
+    pub hit_rate: f64,
+}
+
+/// What decoding spends most of its time on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bottleneck {
+    /// Reading weights from flash.
+    Flash,
+    /// Fetching weights from memory.
+    Memory,
+    /// Arithmetic.
+    Compute,
+}
+
+impl fmt::Display for Bottleneck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Flash => "flash",
+            Self::Memory => "memory",
+            Self::Compute => "compute",
+        })
+    }
+}
+
+impl Planner {
+    /// A planner for the model of `manifest`, which has this `footprint` and `activation` profile.
+    pub fn new(
+        manifest: &Manifest,
+        footprint: Footprint,
+        activation: ActivationProfile,
+        device: DeviceProfile,
+    ) -> Self {
+        let work = Work::of(manifest, activation.by_neuron);
+        Self { work, footprint, activation, device, simulated: None }
+    }
+
+    /// Plans for the device with its flash and memory slowed to those of `other`, wherever those
+    /// are slower.
+    #[must_use]
+    pub fn simulating(self, other: Option<DeviceProfile>) -> Self {
+        Self { simulated: other, ..self }
+    }
+
+    /// How many threads should compute in `plan`'s budget: the most that are worth their cores.
+    pub fn threads(&self, plan: &Plan) -> usize {
+        /// A core has to add this share of what the first one gives.
+        const WORTH: f64 = 0.4;
+
+        let Some(compute) = &self.device.compute else { return plan.threads };
+        let first = compute.cores[0];
+        let worthy = compute.cores.iter().take_while(|class| {
+            class.giga_macs_per_s >= WORTH * first.giga_macs_per_s
+                || class.matrix_gb_per_s >= WORTH * first.matrix_gb_per_s
+                    && self.gains_from(plan, class.count)
+        });
+        worthy.map(|class| class.count).sum()
+    }
+
+    /// Whether all the cores decode faster than all but the last `count`.
+    fn gains_from(&self, plan: &Plan, count: usize) -> bool {
+        let all: usize =
+            self.device.compute.iter().flat_map(|it| &it.cores).map(|it| it.count).sum();
+        let speed =
+            |threads| self.forecast(&Plan { threads, ..plan.clone() }).decode_tokens_per_second;
+        speed(all) > 1.05 * speed(all - count)
+    }
+
+    /// Gives `plan` the best tactics for its memory and its threads.
+    pub fn solve(&self, plan: &mut Plan) {
+        plan.tactics = Problem::new(self, plan, &self.speeds(plan)).solve();
+    }
+
+    /// What to expect of `plan`, with the tactics that it has.
+    pub fn forecast(&self, plan: &Plan) -> Forecast {
+        let time = Problem::new(self, plan, &self.speeds(plan)).decode(&plan.tactics);
+        let bottleneck = match time.is_arithmetic {
+            _ if time.total - time.compute > time.compute || time.flash > time.compute => {
+                Bottleneck::Flash
+            }
+            true => Bottleneck::Compute,
+            false => Bottleneck::Memory,
+        };
+        Forecast {
+            decode_tokens_per_second: 1.0 / time.total,
+            bottleneck,
+            compute_seconds: time.compute,
+            flash_seconds: time.flash,
+            flash_bytes: time.read_bytes,
+            hit_rate: time.hit_rate,
+        }
+    }
+
+    fn speeds(&self, plan: &Plan) -> Speeds<'_> {
+        Speeds::new(&self.device, self.simulated.as_ref(), plan.threads)
+    }
+}

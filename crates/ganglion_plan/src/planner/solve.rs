@@ -1,0 +1,213 @@
+//! Choosing each of the tactics.
+
+use std::{iter, sync::Arc};
+
+use ganglion_flash::ALIGN;
+
+use super::{
+    Planner,
+    reuse::Reuse,
+    speeds::Speeds,
+    step::{POSITION, StepTime, Steps},
+};
+use crate::{BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, usual_cold};
+
+/// The batch sizes that get a split of their own.
+const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
+/// How much faster than the usual value another has to seem. The model is no finer than this.
+const MARGIN: f64 = 0.005;
+/// The chance that a drafted token is right, for the surest guesses.
+const SURE_GUESS: f64 = 0.95;
+
+pub(super) struct Problem<'a> {
+    planner: &'a Planner,
+    plan: &'a Plan,
+    speeds: &'a Speeds<'a>,
+    /// For one row.
+    reuse: Reuse,
+}
+
+impl<'a> Problem<'a> {
+    pub fn new(planner: &'a Planner, plan: &'a Plan, speeds: &'a Speeds<'a>) -> Self {
+        let reuse = Reuse::new(&planner.activation, &planner.work.sizes, 1);
+        Self { planner, plan, speeds, reuse }
+    }
+
+    /// The time of a step that decodes one sequence.
+    pub fn decode(&self, tactics: &Tactics) -> StepTime {
+        self.time(&self.reuse, Shape { rows: 1, outputs: 1 }, 1, tactics)
+    }
+
+    pub fn solve(&self) -> Tactics {
+        let mut tactics = Tactics::usual(&self.plan.widths);
+        let (work, by_neuron) = (&self.planner.work, self.planner.activation.by_neuron);
+        tactics.prefetch_depth = Some(match work.routing {
+            _ if by_neuron => 4,
+            Some((_, active)) => (3 * active).div_ceil(5),
+            None => 64,
+        });
+        let decode = |tactics: &Tactics| self.decode(tactics).total;
+        // Each of these three bears on the others, so they are gone through twice.
+        for _ in 0..2 {
+            let streams = [4, 6, 10, 16, 24, 32, 48, 64].map(Bytes::mib);
+            choose(&mut tactics, |it| &mut it.stream, streams, decode);
+            let depths = (0..=self.planner.activation.guesses.len()).chain([128]).map(Some);
+            let depths = depths.filter(|&depth| (depth == Some(128)) == work.routing.is_none());
+            choose(&mut tactics, |it| &mut it.prefetch_depth, depths, decode);
+            choose(&mut tactics, |it| &mut it.read_depth, [16, 32, 64, 128], decode);
+        }
+        tactics.longest_read = self.longest_read(&tactics);
+        tactics.splits = BATCHES.map(|rows| self.split(rows, &tactics)).into();
+        tactics.hot_set = self.hot_set(&tactics);
+        tactics.prefill_chunk = self.prefill_chunk(&tactics);
+        tactics.draft_length = self.draft_length(&tactics);
+        tactics
+    }
+
+    fn reuse(&self, rows: usize) -> Reuse {
+        Reuse::new(&self.planner.activation, &self.planner.work.sizes, rows)
+    }
+
+    /// What the cache has in a step of this `shape` and this many `sequences`, in bytes of clusters.
+    fn cache(&self, shape: Shape, sequences: usize, tactics: &Tactics) -> f64 {
+        let (plan, footprint) = (self.plan, &self.planner.footprint);
+        let kv = sequences * footprint.kv_cache(POSITION.min(plan.context));
+        let left = plan.pool.saturating_sub(kv + plan.widths.step_bytes(shape.union(plan.decode)));
+        let cache = tactics.limit_cache(left).max(footprint.least_cache());
+        cache as f64 / footprint.whole_cache() as f64 * self.planner.work.clusters.bytes
+    }
+
+    fn cold(&self, cache: f64, share: Option<f32>) -> f64 {
+        let usual = || usual_cold(cache as u64, self.planner.footprint.token as u64) as f64;
+        let cold = share.map_or_else(usual, |share| f64::from(share) * cache);
+        let outside = (self.planner.work.clusters.bytes - cache).max(0.0);
+        if self.planner.activation.by_neuron { cold.min(outside) } else { 0.0 }
+    }
+
+    fn time(&self, reuse: &Reuse, shape: Shape, sequences: usize, tactics: &Tactics) -> StepTime {
+        let Planner { work, footprint, activation, .. } = self.planner;
+        let steps = Steps {
+            work,
+            speeds: self.speeds,
+            reuse,
+            guesses: &activation.guesses,
+            rows: shape.rows as f64,
+            outputs: shape.outputs as f64,
+            kv: (sequences * footprint.kv_cache(POSITION)) as f64,
+            row: self.reuse.needed(),
+            by_neuron: activation.by_neuron,
+        };
+        let cache = self.cache(shape, sequences, tactics);
+        steps.time(tactics, cache, self.cold(cache, tactics.split(sequences).cold))
+    }
+
+    /// Merging pays while a longer read delivers markedly more.
+    fn longest_read(&self, tactics: &Tactics) -> Bytes {
+        let Some(bundle) = self.planner.work.bundle else { return tactics.longest_read };
+        let rate = |bytes: f64| bytes / self.speeds.read(bytes, tactics.read_depth as f64);
+        let most = tactics.longest_read.0;
+        let mut sizes = ((bundle as u64).next_multiple_of(ALIGN as u64)..most).step_by(ALIGN);
+        Bytes(sizes.find(|&bytes| rate(bytes as f64) >= 0.95 * rate(most as f64)).unwrap_or(most))
+    }
+
+    fn split(&self, rows: usize, tactics: &Tactics) -> BatchSplit {
+        let (reuse, shape) = (self.reuse(rows), Shape { rows, outputs: rows });
+        let cache = self.cache(shape, rows, tactics);
+        let usual = (self.cold(cache, None) / cache * 100.0).round() as f32 / 100.0;
+        let mut tactics =
+            Tactics { splits: vec![BatchSplit::new(rows, Some(usual), 0.0)], ..tactics.clone() };
+        let time = |tactics: &Tactics| self.time(&reuse, shape, rows, tactics);
+        // Without a census nothing speaks for the cold segment but the rule of thumb.
+        if self.planner.activation.by_neuron && self.planner.activation.tokens > 0 {
+            let shares = (0..=16).map(|part| Some(part as f32 / 20.0));
+            choose(&mut tactics, |it| &mut it.splits[0].cold, shares, |it| time(it).total);
+        }
+        BatchSplit { dense: self.dense_share(rows, time(&tactics).clusters), ..tactics.splits[0] }
+    }
+
+    /// The share of its resident blocks with which an accelerator finishes when the CPU does, which
+    /// would take `cpu` seconds over all the clusters.
+    fn dense_share(&self, rows: usize, cpu: f64) -> f32 {
+        let Planner { work, device, .. } = self.planner;
+        let Some(dense) = self.plan.dense.filter(|dense| dense.sessions > 0) else { return 0.0 };
+        let rates = device.dense.iter().find(|rates| rates.provider == dense.provider);
+        let Some(rates) = rates else { return 0.5 };
+        // A job is padded to a graph's rows, or cut to them.
+        let per_weight = |it: &crate::BatchRate| rows.div_ceil(it.rows) as f64 / it.resident / 1e9;
+        let per_weight = rates.batches.iter().map(per_weight).fold(f64::INFINITY, f64::min);
+        let copies = rates.batches.len().max(1) as f64;
+        let resident = (dense.sessions as f64 / copies / work.clusters.bytes).min(1.0);
+        let own = work.layers * rates.launch_us / 1e6 + resident * work.clusters.count * per_weight;
+        ((cpu / (own + resident * cpu)).min(1.0) * 100.0).round() as f32 / 100.0
+    }
+
+    /// The most needed clusters that the hot segment has room for.
+    fn hot_set(&self, tactics: &Tactics) -> Arc<[u32]> {
+        let Planner { work, activation, .. } = self.planner;
+        let cache = self.cache(self.plan.decode, 1, tactics);
+        let stream = if cache < work.clusters.bytes { tactics.stream.0 as f64 } else { 0.0 };
+        let mut room = cache - self.cold(cache, tactics.split(1).cold) - stream.min(cache / 2.0);
+        let mut order: Vec<_> = (0..work.sizes.len()).collect();
+        let rate = |cluster: usize| activation.rates[cluster];
+        let depth = |cluster: usize| work.depths[cluster];
+        order.sort_by(|&a, &b| rate(b).total_cmp(&rate(a)).then(depth(a).total_cmp(&depth(b))));
+        let fitting = order.into_iter().take_while(|&cluster| {
+            room -= work.sizes[cluster];
+            room > -0.5
+        });
+        let mut hot: Vec<_> = fitting.map(|cluster| cluster as u32).collect();
+        hot.sort_unstable();
+        hot.into()
+    }
+
+    /// Each chunk reads the missing weights again, and its activations push some more out.
+    fn prefill_chunk(&self, tactics: &Tactics) -> usize {
+        let (prompt, plan) = (self.plan.context.min(tactics.prefill_chunk), self.plan);
+        let each = self.speeds.read(self.planner.work.cluster(), tactics.read_depth as f64);
+        let time = |rows: usize| {
+            let shape = Shape { rows, outputs: 1 };
+            let evicted = self.cache(plan.decode, 1, tactics) - self.cache(shape, 1, tactics);
+            let chunk = self.time(&self.reuse(rows), shape, 1, tactics).total;
+            chunk * prompt as f64 / rows as f64 + evicted / self.planner.work.cluster() * each
+        };
+        let mut chunk = tactics.prefill_chunk;
+        let smaller = iter::successors(Some(prompt / 2), |rows| Some(rows / 2));
+        choose(
+            &mut chunk,
+            |it| it,
+            smaller.take_while(|&rows| rows >= 128),
+            |&rows| time(rows.min(prompt)),
+        );
+        chunk
+    }
+
+    /// The length at which even the surest guesses stop paying. The engine drafts less by itself.
+    fn draft_length(&self, tactics: &Tactics) -> usize {
+        let per_token = |&guesses: &usize| {
+            let shape = Shape { rows: guesses + 1, outputs: guesses + 1 };
+            let tokens = (1.0 - SURE_GUESS.powi(shape.rows as i32)) / (1.0 - SURE_GUESS);
+            self.time(&self.reuse(shape.rows), shape, 1, tactics).total / tokens
+        };
+        let mut length = MAX_DRAFT;
+        choose(&mut length, |it| it, [3, 5, 7, 11], per_token);
+        length
+    }
+}
+
+/// Sets one `setting` of `all` to the one of the `values` that takes the least `time`, if that beats
+/// the value that it has by the [`MARGIN`].
+fn choose<A, T: Copy>(
+    all: &mut A,
+    setting: impl Fn(&mut A) -> &mut T,
+    values: impl IntoIterator<Item = T>,
+    time: impl Fn(&A) -> f64,
+) {
+    let mut best = (time(all) * (1.0 - MARGIN), *setting(all));
+    for value in values {
+        *setting(all) = value;
+        if time(all) < best.0 {
+            best = (time(all), value);
+        }
+    }
+    *setting(all) = best.1;
+}

@@ -1,0 +1,215 @@
+//! How long a step takes: its compute, and as much of its reads as that cannot hide.
+//!
+//! Every layer is taken to be the mean one. It has a fixed phase, in which only guesses can be read,
+//! and then its clusters. The three kinds of model differ in what is known during the fixed phase.
+
+use ganglion_flash::ALIGN;
+
+use super::{reuse::Reuse, speeds::Speeds, work::Work};
+use crate::Tactics;
+
+/// The position in its sequence that a row is taken to have.
+pub(super) const POSITION: usize = 128;
+/// What a layer takes besides its products: norms, rotations, and the threads' meetings.
+const LAYER_OVERHEAD: f64 = 30e-6;
+/// The share of the predicted neurons whose up and down rows are needed.
+const OPEN_GATES: f64 = 0.8;
+
+/// A step's time in seconds, and where it goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct StepTime {
+    pub total: f64,
+    /// What it would take with every weight in memory.
+    pub compute: f64,
+    /// How much of that is the clusters'.
+    pub clusters: f64,
+    /// How long flash is busy.
+    pub flash: f64,
+    /// Whether the arithmetic takes longer than fetching the weights from memory.
+    pub is_arithmetic: bool,
+    pub read_bytes: f64,
+    pub hit_rate: f64,
+}
+
+/// Steps of some number of rows.
+pub(super) struct Steps<'a> {
+    pub work: &'a Work,
+    pub speeds: &'a Speeds<'a>,
+    pub reuse: &'a Reuse,
+    /// For each rank of a guessed expert, how often it is right.
+    pub guesses: &'a [f32],
+    pub rows: f64,
+    /// How many of the rows get logits.
+    pub outputs: f64,
+    /// The bytes of keys and values that the step attends to.
+    pub kv: f64,
+    /// The bytes of clusters that one row needs.
+    pub row: f64,
+    pub by_neuron: bool,
+}
+
+impl Steps<'_> {
+    /// The time with a `cache` of this size, of which `cold` is for single neurons.
+    pub fn time(&self, tactics: &Tactics, cache: f64, cold: f64) -> StepTime {
+        let (work, speeds, needed) = (self.work, self.speeds, self.reuse.needed());
+        let macs = work.macs(self.rows * self.row);
+        let clusters = match work.bundle {
+            Some(_) if self.by_neuron => {
+                let picking = speeds.gather(self.rows * self.row * (1.0 + 2.0 * OPEN_GATES) / 3.0);
+                picking.min(speeds.product(work.clusters.bytes, self.rows * work.clusters.count))
+            }
+            _ => speeds.product(needed, macs),
+        };
+        let compute = self.fixed() + clusters + self.output();
+        let resident = StepTime {
+            total: compute,
+            compute,
+            clusters,
+            is_arithmetic: speeds.arithmetic(macs) > speeds.fetch(needed),
+            hit_rate: 1.0,
+            ..StepTime::default()
+        };
+        match work.routing {
+            _ if cache >= work.clusters.bytes => resident,
+            _ if self.by_neuron => self.by_neuron(resident, tactics, cache, cold),
+            Some((_, active)) => self.by_expert(resident, tactics, cache, active),
+            None => self.in_order(resident, tactics, cache),
+        }
+    }
+
+    /// The fixed phases of all the layers.
+    fn fixed(&self) -> f64 {
+        let (Work { fixed, predictors, attention, layers, .. }, speeds) = (self.work, self.speeds);
+        let count = fixed.count + predictors.count;
+        speeds.product(fixed.bytes + predictors.bytes, self.rows * count)
+            + speeds.product(self.kv, 4.0 * self.rows * POSITION as f64 * attention)
+            + layers * LAYER_OVERHEAD
+    }
+
+    fn output(&self) -> f64 {
+        self.speeds.product(self.work.output.bytes, self.outputs * self.work.output.count)
+    }
+
+    /// How many reads of clusters the stream segment has room for.
+    fn slots(&self, tactics: &Tactics, cache: f64) -> f64 {
+        ((tactics.stream.0 as f64).min(cache / 2.0) / self.work.cluster()).max(2.0)
+    }
+
+    /// A dense model knows all that it will need, so flash rests only when the ring is full.
+    fn in_order(&self, resident: StepTime, tactics: &Tactics, cache: f64) -> StepTime {
+        let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
+        let ahead = tactics.prefetch_depth.map_or(f64::INFINITY, |depth| depth as f64);
+        let slots = self.slots(tactics, cache);
+        let reads = (work.clusters.bytes - (cache - slots * size).max(0.0)) / size;
+        let depth = slots.min(tactics.read_depth as f64);
+        let (each, cost) = (speeds.read(size, depth), speeds.read_cost(size) / speeds.threads);
+        // Nothing starts a read during a fixed phase, and reads slow that phase down.
+        let covered = depth.min(ahead) * (each - cost).max(0.0);
+        let rest = |phase: f64| (phase - covered).max(0.0);
+        let fixed = self.fixed() / work.layers;
+        let idle = (work.layers - 1.0) * rest(fixed) + rest(fixed + self.output());
+        StepTime {
+            total: overlapped(resident.compute + reads * cost, reads * each + idle),
+            flash: reads * each,
+            read_bytes: reads * size,
+            hit_rate: 1.0 - reads * size / work.clusters.bytes,
+            ..resident
+        }
+    }
+
+    /// A mixture reads its guesses during the fixed phase, and the rest once the router has chosen.
+    fn by_expert(
+        &self,
+        resident: StepTime,
+        tactics: &Tactics,
+        cache: f64,
+        active: usize,
+    ) -> StepTime {
+        let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
+        let (missed, needed) = (self.reuse.missed_clusters(cache), self.reuse.needed());
+        let (misses, slots) = (missed / size / work.layers, self.slots(tactics, cache));
+        let guessed = &self.guesses[..tactics.prefetch_depth.unwrap_or(0).min(self.guesses.len())];
+        let right = guessed.iter().copied().map(f64::from).sum::<f64>() / active as f64;
+        // A wrong guess is at a rarer expert, which is less likely to be cached.
+        let absent = (1.0 - cache / work.clusters.bytes).max(missed / needed);
+        let wrong =
+            (guessed.len() as f64 / active as f64 - right) * absent * needed / missed.max(1.0);
+        let room = (slots / (misses * (right + wrong))).min(1.0) * (1.0 - 1.0 / work.layers);
+        let (early, late) =
+            (misses * (right + wrong) * room, misses * (1.0 - right.min(1.0) * room));
+
+        let depth = (tactics.read_depth as f64).min(slots);
+        let (fixed, clusters) = (self.fixed() / work.layers, resident.clusters / work.layers);
+        let cost = speeds.read_cost(size) / speeds.threads;
+        // The last cluster to land is computed by one thread.
+        let last = clusters * speeds.threads * size * work.layers / needed;
+        let layer = expected(early, |early| {
+            expected(late, |late| {
+                let fixed = fixed + early * cost;
+                let behind = (speeds.burst(size, early, depth) - fixed).max(0.0);
+                let landed = behind + speeds.burst(size, late, depth);
+                fixed + (clusters + late * cost).max(landed + last * (landed > 0.0) as u8 as f64)
+            })
+        });
+        let reads = (early + late) * work.layers;
+        StepTime {
+            total: layer * work.layers + self.output(),
+            flash: reads * speeds.read(size, depth),
+            read_bytes: reads * size,
+            hit_rate: 1.0 - missed / needed,
+            ..resident
+        }
+    }
+
+    /// With a predictor nothing is known early, and a layer's reads race its hits.
+    fn by_neuron(&self, resident: StepTime, tactics: &Tactics, cache: f64, cold: f64) -> StepTime {
+        let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
+        let (bundle, depth) = (work.bundle.unwrap_or(size), tactics.read_depth as f64);
+        let span = bundle + ALIGN as f64;
+        let (small, large) = (speeds.read(span, depth), speeds.read(size, depth));
+        let [mut flash, mut cost, mut read_bytes, mut missed] = [0.0; 4];
+        for (bytes, share) in self.reuse.missed_neurons(cache - cold, cold) {
+            let (neurons, clusters) = (bytes * share / bundle, bytes / size);
+            let (count, bytes, each) = match neurons * small < clusters * large {
+                true => (neurons, span, small),
+                false => (clusters, size, large),
+            };
+            (flash, cost) = (flash + count * each, cost + count * speeds.read_cost(bytes));
+            (read_bytes, missed) = (read_bytes + count * bytes, missed + neurons * bundle);
+        }
+        // One thread submits the reads and unpacks them, and computes what arrives late.
+        let unpacking = speeds.threads * speeds.gather(2.0 * missed);
+        let start = work.layers * speeds.burst(span, (missed / bundle / work.layers).min(1.0), 1.0);
+        let clusters = overlapped(
+            resident.clusters + (cost + unpacking) / speeds.threads,
+            start + flash.max(cost) + unpacking,
+        );
+        StepTime {
+            total: resident.compute - resident.clusters + clusters,
+            flash,
+            read_bytes,
+            hit_rate: 1.0 - missed / self.reuse.needed(),
+            ..resident
+        }
+    }
+}
+
+/// The time for two things that run side by side. Each varies from layer to layer, so that when
+/// they are about as long, either is sometimes kept waiting by the other.
+fn overlapped(a: f64, b: f64) -> f64 {
+    (a.powi(4) + b.powi(4)).powf(0.25)
+}
+
+/// The mean of `time` over a count that is Poisson with this `mean`. A large one varies too little
+/// to matter.
+fn expected(mean: f64, time: impl Fn(f64) -> f64) -> f64 {
+    if mean > 12.0 {
+        return time(mean);
+    }
+    let (mut chance, mut sum) = ((-mean).exp(), 0.0);
+    for count in 0..(2.0 * mean) as u32 + 8 {
+        sum += chance * time(count.into());
+        chance *= mean / f64::from(count + 1);
+    }
+    sum
+}
