@@ -201,6 +201,7 @@ impl EngineBuilder {
     /// the [plan](Self::plan) does not suit them.
     pub fn prepare(mut self) -> Result<PreparedEngine> {
         self.settings.planning.store = Store::new(self.cache.as_deref());
+        self.settings.planning.label = self.model.label();
         let budget = self.settings.planning.memory(self.budget)?;
         let (model, draft) = (self.find()?, self.find_draft()?);
         PreparedEngine::new(model, draft, budget, self.settings, self.watcher)

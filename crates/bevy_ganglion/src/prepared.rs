@@ -20,8 +20,6 @@ use crate::{
 #[must_use]
 pub struct PreparedEngine {
     pub(crate) model: Found,
-    /// What the user called it.
-    pub(crate) name: String,
     draft: Option<Found>,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) demand: Demand,
@@ -59,8 +57,7 @@ impl PreparedEngine {
         config.interrupt = settings.interrupt.clone();
         settings.experiment.apply(&mut config)?;
         settings.tuning.apply(&mut config)?;
-        let name = model.name().to_owned();
-        Ok(Self { model, name, draft, tokenizer, demand, config, settings, watcher })
+        Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })
     }
 
     /// The model's tokenizer and chat template.
@@ -143,7 +140,7 @@ impl PreparedEngine {
     /// As [`convert`](Self::convert), or if the pack is damaged, the system refuses memory, or the
     /// load is cancelled.
     pub fn load(self) -> Result<Engine> {
-        let Self { model, draft, tokenizer, mut demand, mut config, settings, mut watcher, .. } =
+        let Self { model, draft, tokenizer, mut demand, mut config, settings, mut watcher } =
             self.convert()?;
         let (budget, context) = (config.plan.budget, config.plan.context);
         let mut convert = |model: Found| model.into_pack(&mut watcher, config.plan.threads);

@@ -37,6 +37,13 @@ impl ModelSource {
         Self(Place::Embedded(parts.into_iter().collect()))
     }
 
+    /// A name that means something on another machine: a hub id, or the end of a path.
+    pub(crate) fn label(&self) -> String {
+        let Place::Named(name) = &self.0 else { return "an embedded pack".into() };
+        let end = name.file_name().filter(|_| name.exists());
+        end.unwrap_or(name.as_os_str()).to_string_lossy().into_owned()
+    }
+
     /// Finds the model's pack if it has one. This never uses the network.
     pub(crate) fn find(&self, quant: Option<Quant>, cache: Option<&Path>) -> Result<Found> {
         match &self.0 {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use ganglion_plan::{DeviceProfile, Origin};
+use ganglion_plan::{DeviceProfile, Origin, PlanFile};
 
 const PROFILE: &str = r#"DeviceProfile(
     version: 1,
@@ -86,8 +86,8 @@ fn a_wrong_key_or_figure_is_refused_with_its_line() {
 
 #[test]
 fn a_later_version_is_refused_as_such_whatever_its_keys() {
-    let error = DeviceProfile::from_ron("(npu: (tops: 45), version: 2)").unwrap_err();
-    assert!(error.to_string().contains("version 2"), "{error}");
+    let error = DeviceProfile::from_ron("(npu: (tops: 45), version: 3)").unwrap_err();
+    assert!(error.to_string().contains("version 3"), "{error}");
 }
 
 #[test]
@@ -107,11 +107,16 @@ fn a_file_that_is_no_profile_is_named() {
 }
 
 #[test]
-fn every_file_in_plans_is_a_valid_profile() {
+fn every_file_in_plans_is_a_valid_profile_or_plan() {
     let paths: Vec<_> = fs::read_dir(plans()).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!paths.is_empty());
     for path in paths {
-        DeviceProfile::load(path).unwrap();
+        if path.to_string_lossy().ends_with(".plan.ron") {
+            PlanFile::load(path).unwrap();
+        } else {
+            let profile = DeviceProfile::load(path).unwrap();
+            assert_eq!(DeviceProfile::from_ron(profile.to_ron()), Ok(profile));
+        }
     }
 }
 

@@ -5,7 +5,7 @@ mod routes;
 use std::{env, fs, path::Path};
 
 use ganglion_model::Quant;
-use ganglion_plan::Bytes;
+use ganglion_plan::{Bytes, PlanFile};
 use ganglion_runtime::{Config, Task, Usage};
 use ganglion_tests::{Model, assert_scheduling_changes_no_bit, asset, greedy, run};
 use ganglion_text::{Chat, Message};
@@ -154,4 +154,16 @@ fn a_trace_shows_reads_and_both_queues_at_work_together() {
         .map(|(a, b)| overlaps(a, b));
     println!("overlaps: {counts:?}");
     assert!(counts.iter().all(|&count| count > 0));
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn the_example_plans_for_granite_suit_it() {
+    let model = Model::real(GRANITE, None);
+    for device in ["epyc-zen3", "oneplus-12"] {
+        let plan = PlanFile::load(asset(&format!("../plans/granite-{device}.plan.ron"))).unwrap();
+        plan.check_weights(model.pack.manifest()).unwrap();
+        assert!(!plan.tactics(model.pack.manifest()).unwrap().hot_set.is_empty());
+        model.workload(512).plan(plan.memory()).unwrap();
+    }
 }

@@ -6,6 +6,7 @@ mod cache;
 mod conversations;
 mod drafting;
 mod lifecycle;
+mod planning;
 mod policies;
 mod replay;
 mod requests;

@@ -47,7 +47,7 @@ impl PreparedEngine {
         if plan.dense.is_some_and(|dense| dense.sessions == 0) {
             notices.push("the budget has no room for an accelerator, so the plan has none".into());
         }
-        let model = (this.name.as_str(), pack.manifest(), &footprint);
+        let model = (this.settings.planning.label.as_str(), pack.manifest(), &footprint);
         Ok(PlanReport {
             plan: Plan(PlanFile::new(&plan, this.settings.context, model, &name)),
             memory: MemoryUse::of(&plan, &footprint, this.demand.needs()),

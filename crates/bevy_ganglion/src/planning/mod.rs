@@ -90,6 +90,8 @@ pub(crate) struct Planning {
     pub store: Option<Store>,
     /// Whether the user has said how many threads compute.
     pub has_threads: bool,
+    /// What a plan calls the model.
+    pub label: String,
 }
 
 impl Planning {
@@ -106,8 +108,8 @@ impl Planning {
     /// Refuses a plan that does not suit the model. Its weights are known once it has a `pack`.
     pub fn check(&self, manifest: &Manifest, pack: Option<&Pack>) -> Result<()> {
         let Some(Plan(plan)) = &self.plan else { return Ok(()) };
-        plan.tactics(manifest).map_err(refusal)?;
-        pack.map_or(Ok(()), |pack| plan.check_weights(pack.manifest())).map_err(refusal)
+        pack.map_or(Ok(()), |pack| plan.check_weights(pack.manifest())).map_err(refusal)?;
+        plan.tactics(manifest).map(drop).map_err(refusal)
     }
 
     /// Says what came of dividing the memory, with a line of the plan if that set it.

@@ -1,6 +1,10 @@
 //! `ganglion plan`: how to run a model on a device, and what to expect of it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use bevy_ganglion::{Bytes, MemoryUse, PlanReport};
 use clap::Args;
@@ -63,8 +67,13 @@ impl Plan {
 
 /// A slip of the hand must not put a plan in the place of a model.
 fn check_output(path: &Path) -> Result {
-    let is_large = path.metadata().is_ok_and(|file| file.len() > 1 << 20);
-    if is_large || path.is_dir() {
+    let mut start = Vec::new();
+    if path.is_file() {
+        _ = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+    }
+    // Every format of weights has zeros among its first bytes, and so does text in UTF-16.
+    let is_utf16 = start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff");
+    if path.is_dir() || start.contains(&0) && !is_utf16 {
         return Err(Failure::in_file(path.display(), "it is not a RON file: choose another name"));
     }
     check_folder_of(path)

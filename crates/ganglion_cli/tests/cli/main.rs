@@ -2,6 +2,7 @@
 
 mod chat;
 mod laboratory;
+mod plan;
 mod predictors;
 mod refusals;
 mod run;

@@ -73,7 +73,8 @@ impl<'a> Problem<'a> {
         let (plan, footprint) = (self.plan, &self.planner.footprint);
         let kv = sequences * footprint.kv_cache(POSITION.min(plan.context));
         let left = plan.pool.saturating_sub(kv + plan.widths.step_bytes(shape.union(plan.decode)));
-        let cache = tactics.limit_cache(left).max(footprint.least_cache());
+        let cache =
+            tactics.limit_cache(left).clamp(footprint.least_cache(), footprint.whole_cache());
         cache as f64 / footprint.whole_cache() as f64 * self.planner.work.clusters.bytes
     }
 
