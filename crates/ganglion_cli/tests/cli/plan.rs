@@ -103,8 +103,13 @@ fn a_plan_that_does_not_suit_is_refused_with_its_line() {
     refused.assert_refused(1, &[&with(&plan, "memory", "").1, "breaks the budget of 63MiB"]);
     let another = [&with(&plan, "model", "").1, "another model"];
     sandbox.run("run llama -p Hello --plan p.ron").assert_refused(1, &another);
-    // The same shapes, and other weights.
     sandbox.run(&format!("{RUN} --plan p.ron --quant f32")).assert_refused(1, &another);
+    // The same shapes, and one other weight.
+    let mut file = fs::read(sandbox.path("granite.gguf")).unwrap();
+    let middle = file.len() / 2;
+    file[middle] ^= 1;
+    sandbox.write("granite.gguf", file);
+    sandbox.run(&format!("{RUN} --plan p.ron")).assert_refused(1, &another);
     sandbox.run(&format!("{RUN} --plan vm.ron")).assert_refused(1, &["vm.ron", "DeviceProfile"]);
 }
 

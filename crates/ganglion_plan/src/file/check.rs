@@ -55,12 +55,18 @@ impl PlanFile {
     /// If the plan is for a model of another shape, or its parts do not fit in its memory.
     pub fn tactics(&self, manifest: &Manifest) -> Result<Tactics, PlanFileError> {
         let (plan, lines, ours) = (&self.document, &self.lines, ModelId::of("", manifest));
-        let ModelId { name, layers, clusters, .. } = &plan.model;
-        if (*layers, *clusters) != (ours.layers, ours.clusters) {
+        let shape = |it: &ModelId| {
+            format!(
+                "{} layers, and {} clusters of {} bytes in all",
+                it.layers, it.clusters, it.bytes
+            )
+        };
+        if let [theirs, ours] = [&plan.model, &ours].map(shape)
+            && theirs != ours
+        {
             let problem = format_args!(
-                "it was made for another model: {name:?}, with {layers} layers and {clusters} \
-                 clusters, and not {} and {}. {AGAIN}",
-                ours.layers, ours.clusters
+                "it was made for another model: {:?} has {theirs}, and this one {ours}. {AGAIN}",
+                plan.model.name
             );
             return Err(self.refuse(lines.model, problem));
         }

@@ -118,6 +118,8 @@ pub struct ModelId {
     name: String,
     layers: usize,
     clusters: usize,
+    /// Of all the clusters. This much is known before a conversion.
+    bytes: u64,
     /// Of the checksums of the weights, as a pack stores them.
     checksum: u32,
 }
@@ -127,7 +129,8 @@ impl ModelId {
     pub fn of(name: &str, Manifest { layout, .. }: &Manifest) -> Self {
         let sums: Vec<u8> = layout.extents().flat_map(|(_, sum)| sum.to_le_bytes()).collect();
         let (layers, clusters) = (layout.layers.len(), layout.clusters().count());
-        Self { name: name.into(), layers, clusters, checksum: checksum(&sums) }
+        let bytes = layout.clusters().map(|cluster| cluster.extent.len).sum();
+        Self { name: name.into(), layers, clusters, bytes, checksum: checksum(&sums) }
     }
 
     /// A name for files that are about this model.

@@ -16,7 +16,7 @@ impl PlanFile {
         (name, manifest, footprint): (&str, &Manifest, &Footprint),
         device: &str,
     ) -> Self {
-        let ModelId { layers, clusters, checksum, .. } = ModelId::of(name, manifest);
+        let ModelId { layers, clusters, bytes, checksum, .. } = ModelId::of(name, manifest);
         let [name, device] = [name, device].map(|it| ron::to_string(it).expect("it is a string"));
         let (tactics, version, threads) = (&plan.tactics, Self::VERSION, plan.threads);
         let cache = Bytes::from(plan.most_cache(footprint).next_multiple_of(1 << 20));
@@ -45,7 +45,10 @@ impl PlanFile {
         let text = format!(
             "Plan(
     version: {version},
-    model: (name: {name}, layers: {layers}, clusters: {clusters}, checksum: {checksum:#010x}),
+    model: (
+        name: {name},
+        layers: {layers}, clusters: {clusters}, bytes: {bytes}, checksum: {checksum:#010x},
+    ),
     device: {device},
     memory: {memory},
     // None is as long as the model and the memory allow.
