@@ -1,24 +1,32 @@
-//! How far the 8-bit KV cache moves a model's predictions.
+//! How far the 8-bit KV cache, or an accelerator, moves a model's predictions.
 //!
-//! `cargo run --release --example kv_divergence -- MODEL TEXT_FILE`
+//! `cargo run --release --example kv_divergence -- MODEL TEXT_FILE [onnx]`
 //!
-//! Prints the mean KL divergence from the 16-bit cache's distribution, over the second halves of
-//! the text's first 8 chunks of 512 tokens.
+//! Prints the mean KL divergence from the exact distribution, over the second halves of the text's
+//! first 8 chunks of 512 tokens. With `onnx` the cache has 16 bits, and ONNX Runtime is given all the
+//! work that it can take.
 
 #![expect(clippy::print_stdout, reason = "a report")]
 
 use std::{env, error::Error, fs};
 
-use bevy_ganglion::{Engine, KvCacheFormat, Logits};
+use bevy_ganglion::{Dense, Engine, KvCacheFormat, Logits, Tuning};
 
 const CHUNK: usize = 512;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let [_, model, text] = &env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: kv_divergence MODEL TEXT_FILE".into());
+    let builder = |model: &String| Engine::builder(model.as_str()).context(CHUNK);
+    let (model, text, lossy) = match &env::args().collect::<Vec<_>>()[..] {
+        [_, model, text] => {
+            (builder(model), text.clone(), builder(model).kv_cache(KvCacheFormat::Q8))
+        }
+        [_, model, text, dense] if dense == "onnx" => {
+            let tuning = Tuning { dense_share: Some(1.0), ..Tuning::default() };
+            (builder(model), text.clone(), builder(model).dense(Dense::Onnx).tuning(tuning))
+        }
+        _ => return Err("usage: kv_divergence MODEL TEXT_FILE [onnx]".into()),
     };
-    let engine = |format| Engine::builder(model.as_str()).context(CHUNK).kv_cache(format).build();
-    let (mut exact, mut lossy) = (engine(KvCacheFormat::F16)?, engine(KvCacheFormat::Q8)?);
+    let (mut exact, mut lossy) = (model.build()?, lossy.build()?);
     let tokens = exact.tokenizer().encode(&fs::read_to_string(text)?)?;
 
     let mut divergences = Vec::new();
@@ -32,6 +40,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let count = divergences.len();
     println!("{:.5} nats, over {count} positions", divergences.iter().sum::<f64>() / count as f64);
+    println!("{:.0}% of the work was accelerated", 100.0 * lossy.accelerated_share());
+    lossy.notices().iter().for_each(|notice| println!("note: {notice}"));
     Ok(())
 }
 

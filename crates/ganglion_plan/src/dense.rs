@@ -121,11 +121,11 @@ impl DenseFootprint {
             if let Some(cluster) = cluster {
                 let shape = |len| Shape::new(self.hidden, iter::repeat_n(cluster, len));
                 // Clusters are streamed one at a time, and a block is read whole to be loaded.
-                passing = passing.max(provider.costs(shape(1)).streamed as usize);
+                passing = passing.max(provider.costs(shape(1)).passing() as usize);
                 for &len in &blocks {
                     let costs = provider.costs(shape(len));
                     let read = len * slot_bytes(cluster.extent.len as usize + ALIGN);
-                    passing = passing.max(costs.load as usize + read).max(costs.run as usize);
+                    passing = passing.max(costs.passing() as usize + read);
                     residents.bytes += costs.resident as usize;
                 }
                 let widest = blocks.last().copied().unwrap_or(1);

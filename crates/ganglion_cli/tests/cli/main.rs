@@ -1,6 +1,7 @@
 //! The `ganglion` binary as a script uses it, on the tiny models in `assets/`.
 
 mod chat;
+mod dense;
 mod laboratory;
 mod plan;
 mod predictors;
