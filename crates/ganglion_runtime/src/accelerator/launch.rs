@@ -4,6 +4,7 @@ use std::{iter, time::Instant};
 
 use bevy_ecs::prelude::*;
 use ganglion_model::Cluster;
+use ganglion_plan::JOB_ROWS;
 
 use super::{
     Accelerator, Lane,
@@ -46,7 +47,9 @@ pub(super) fn lend_streamed(
     let offer = |index, cluster: &Cluster| {
         let work = work_of(cluster, &routes, &masks);
         let cpu = if index < hits { [work, 0] } else { [0, work] };
-        let own = (routes.of(cluster.expert).len() * cluster.neurons) as u64;
+        // Most of a job's time goes on its weights, however few its rows.
+        let rows = routes.of(cluster.expert).len().next_multiple_of(JOB_ROWS);
+        let own = (rows * cluster.neurons) as u64;
         let may_leave = work > 0 && !barred.contains(&cluster.extent.offset);
         may_leave.then_some(Offer { index, cpu, own, taken: false })
     };

@@ -70,7 +70,7 @@ pub struct Timing {
     pub lane: Lane,
     /// How many rows went through the layer.
     pub rows: usize,
-    /// Pairs of a row and a neuron. A resident block computes them all, needed or not.
+    /// Pairs of a row and a neuron. The accelerator's include those that are padding, or not needed.
     pub work: u64,
     /// What that took, on the wall's clock.
     pub time: Duration,

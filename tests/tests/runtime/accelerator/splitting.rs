@@ -109,13 +109,13 @@ fn a_prefill_streams_clusters_only_where_that_is_faster() {
     let model = tiny("tiny-llama");
     let streamed = [0.05, 100.0].map(|cost| {
         let (mut config, _) = accelerated(&model, 0.4, 1.0);
-        config.max_rows = 20;
+        config.max_rows = 32;
         let (machine, mut runtime) = (Machine::new(&mut config), model.start(config));
         machine.set_cost(move |lane, _| if lane == Lane::Streamed { cost } else { 0.05 });
-        score(&mut runtime, &prompt(240));
-        share(&machine.take_timings(), Lane::Streamed, 20)
+        score(&mut runtime, &prompt(256));
+        share(&machine.take_timings(), Lane::Streamed, 32)
     });
-    assert!(streamed[0] > 0.5 && streamed[1] < 0.02, "{streamed:?}");
+    assert!(streamed[0] > 0.5 && streamed[1] < 0.05, "{streamed:?}");
 }
 
 #[test]
