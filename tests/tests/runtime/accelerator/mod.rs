@@ -9,7 +9,7 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use ganglion_model::Quant;
 use ganglion_npu::Provider;
 use ganglion_plan::{Bytes, DenseFootprint, DenseRequest};
-use ganglion_runtime::{Config, Executor, Runtime, Task};
+use ganglion_runtime::{Config, Draft, Executor, Policy, Runtime, Task};
 use ganglion_tests::{Model, Outcome, greedy, run, score, submit};
 use mock::{Failure, Mock, Tally};
 
@@ -77,6 +77,30 @@ fn every_kind_of_model_has_the_cpus_logits_under_every_executor() {
             }
         }
     }
+}
+
+#[test]
+fn every_policy_and_a_draft_model_run_beside_the_accelerator() {
+    let model = tiny("tiny-turbosparse");
+    let expected = on_the_cpu(&model, 4).tokens;
+    for name in Policy::names().filter(|&name| !["belady", "sparse-only"].contains(&name)) {
+        let (mut config, _) = accelerated(&model, 0.5, 0.3);
+        (config.policy, config.dense.share) = (name.parse().unwrap(), Some(0.5));
+        let outcome = generate(&model, config, 4);
+        assert_eq!(outcome.tokens, expected, "{name}");
+        assert!(outcome.usage.lifetime.neurons_accelerated > 0, "{name}");
+    }
+
+    let mut workload = model.workload(CONTEXT).with_draft_model(model.workload(CONTEXT));
+    workload.dense = Some(DenseRequest::new(Provider::Cpu));
+    let (mut config, mut generation) = (model.config(&workload, 0.3), greedy(4));
+    use_mock(&mut config, None);
+    generation.draft = Some(Draft::Model);
+    let mut runtime =
+        Runtime::new(&model.pack, Some(&model.pack), Arc::clone(&model.text), config).unwrap();
+    let outcome = run(&mut runtime, &prompt(20), Task::Generate(generation)).unwrap();
+    assert_eq!(outcome.tokens, expected);
+    assert!(outcome.usage.drafted_tokens > 0 && outcome.usage.lifetime.neurons_accelerated > 0);
 }
 
 #[test]
