@@ -111,7 +111,7 @@ impl EngineBuilder {
     /// out a phone's little cores.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = threads.clamp(1, cores());
-        self.settings.planning.has_threads = true;
+        self.settings.planning.threads = Some(threads);
         self
     }
 

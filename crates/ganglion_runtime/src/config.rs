@@ -72,6 +72,12 @@ impl Config {
         }
     }
 
+    /// Whether `pack` has a trained predictor that would be used.
+    pub fn uses_trained_predictor(&self, pack: &Pack) -> bool {
+        let mut layers = pack.manifest().architecture.layers.iter();
+        self.trained_predictor && layers.any(|it| it.ffn.predictor.is_some_and(|it| it.trained))
+    }
+
     /// Whether the model of `pack` would be read and cached neuron by neuron.
     pub fn reads_neurons(&self, pack: &Pack) -> bool {
         Sparsity::of(pack.manifest(), self) == Sparsity::Predicted

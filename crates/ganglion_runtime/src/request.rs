@@ -174,9 +174,11 @@ pub enum Update {
         text: String,
         /// The time since the pass that gave the token before, or since the request began.
         latency: Duration,
-        /// By the model's own logits. It is worked out only for [`Generation::best_of`].
-        log_probability: Option<f32>,
     },
+    /// The natural logarithm of the next token's probability. Only a candidate of a best-of has one,
+    /// and it goes no further than the contest.
+    #[doc(hidden)]
+    Scored(f32),
     /// A best-of request has its winner. It comes just before the end, unless no token was made.
     Judged {
         /// All the replies, starting with that of the request's own seed.

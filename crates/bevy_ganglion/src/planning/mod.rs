@@ -70,7 +70,7 @@ impl EngineBuilder {
     pub fn plan(mut self, plan: Plan) -> Self {
         let settings = &mut self.settings;
         settings.context = settings.context.or(plan.0.context());
-        if !settings.planning.has_threads {
+        if settings.planning.threads.is_none() {
             settings.threads = plan.0.threads().min(Cores::detect().count());
         }
         if let Some(dense) = plan.0.dense() {
@@ -88,8 +88,8 @@ pub(crate) struct Planning {
     pub plan: Option<Plan>,
     /// Where profiles are kept. Without one, nothing is measured unless that is asked for.
     pub store: Option<Store>,
-    /// Whether the user has said how many threads compute.
-    pub has_threads: bool,
+    /// How many threads the user has asked for, which may be more than this machine has cores.
+    pub threads: Option<usize>,
     /// What a plan calls the model.
     pub label: String,
 }
@@ -124,7 +124,12 @@ impl Planning {
         let footprint = Footprint::of_pack(pack, config.plan.kv);
         if let Some(Plan(plan)) = &self.plan {
             self.check(pack.manifest(), Some(pack))?;
-            config.plan.follow(plan.tactics(pack.manifest()).map_err(refusal)?, &footprint);
+            plan.check_predictor(config.uses_trained_predictor(pack)).map_err(refusal)?;
+            let mut tactics = plan.tactics(pack.manifest()).map_err(refusal)?;
+            // What the plan gave an accelerator that is not wanted goes to the cache.
+            tactics.cache =
+                tactics.cache.filter(|_| plan.dense().is_none() || config.plan.dense.is_some());
+            config.plan.follow(tactics, &footprint);
         } else if let Some(planner) = self.planner(pack, config, footprint) {
             planner.simulating(settings.experiment.device()).solve(&mut config.plan);
         }

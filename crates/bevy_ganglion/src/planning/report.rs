@@ -95,7 +95,10 @@ pub(super) fn settings(
     let clusters: usize = model.classes.iter().map(|class| class.clusters).sum();
     let size =
         if by_neuron { tactics.longest_read.to_usize() } else { model.whole_cache() / clusters };
+    let flash = device.flash.table().iter().map(|&(_, rate)| rate).max().unwrap_or(0) as f64 / 1e9;
+    let memory = device.memory_bandwidth / 1e9;
     let mut settings = vec![
+        ("Bandwidth", format!("memory {memory:.1} GB/s, flash up to {flash:.1} GB/s")),
         ("Threads", format!("{}, on cores: {seats}", plan.threads)),
         ("Hot set", format!("{} of {clusters} clusters", tactics.hot_set.len())),
         ("Reads", format!("up to {} of {} KiB at once", tactics.read_depth, size >> 10)),
@@ -103,6 +106,14 @@ pub(super) fn settings(
         ("Prefill chunk", format!("up to {} tokens", tactics.prefill_chunk)),
         ("Draft length", format!("up to {} tokens", tactics.draft_length)),
     ];
+    for rates in &device.dense {
+        let each = rates.batches.iter().map(|it| format!("{} at {}", it.resident, it.rows));
+        let (provider, each) = (rates.provider, each.collect::<Vec<_>>().join(", "));
+        settings.push((
+            "ONNX Runtime",
+            format!("{provider}, in billions of weights a second: {each} rows"),
+        ));
+    }
     if by_neuron {
         settings.push(("Cold share", by_batch(|split| split.cold.unwrap_or(0.0))));
     }

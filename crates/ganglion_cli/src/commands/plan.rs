@@ -33,8 +33,8 @@ pub struct Plan {
     /// Where to write the plan, for --plan
     #[arg(short, long, value_name = "F.ron")]
     output: Option<PathBuf>,
-    /// Where to write the device's profile, for --device
-    #[arg(long, value_name = "F.ron")]
+    /// Where to write this machine's profile, for --device
+    #[arg(long, value_name = "F.ron", conflicts_with = "device")]
     save_device: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]

@@ -122,7 +122,7 @@ fn a_plan_alone_turns_the_accelerator_on_and_the_flag_turns_it_off() {
         let mut command = sandbox.command(&format!("{RUN} --plan npu.ron{flags}"));
         let output = command.env("ORT_DYLIB_PATH", "missing.so").output().unwrap();
         assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stderr).unwrap().matches("missing.so").count().min(1)
+        String::from_utf8(output.stderr).unwrap().matches("the CPU takes").count()
     };
     assert_eq!([warnings(""), warnings(" --dense cpu")], [1, 0]);
 }

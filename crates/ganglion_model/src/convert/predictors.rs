@@ -45,6 +45,11 @@ impl Architecture {
 }
 
 impl Pack {
+    /// [`Architecture::check_trainable`], for this pack's model.
+    pub fn check_trainable(&self) -> Result<()> {
+        self.manifest().architecture.check_trainable(self.name())
+    }
+
     /// Writes a copy to `path`, which may be its own, with the predictors that `layer` gives in
     /// place of any that were trained before. It is asked for each layer once, first to last.
     ///
@@ -57,7 +62,7 @@ impl Pack {
         path: impl AsRef<Path>,
         conversion: Conversion,
     ) -> Result<Pack> {
-        self.manifest().architecture.check_trainable(self.name())?;
+        self.check_trainable()?;
         let old = &self.manifest().layout;
         let mut model = self.manifest().architecture.clone();
         let predictor =

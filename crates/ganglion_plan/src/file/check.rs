@@ -39,6 +39,23 @@ impl PlanFile {
         Err(self.refuse(self.lines.model, problem))
     }
 
+    /// Refuses the plan unless it was made with the pack's trained predictor if and only if that
+    /// `is_used`. The plan does not turn it on.
+    ///
+    /// # Errors
+    ///
+    /// With the line of its `model`.
+    pub fn check_predictor(&self, is_used: bool) -> Result<(), PlanFileError> {
+        let problem = match (self.document.trained_predictor, is_used) {
+            (true, false) => {
+                "it was made for the model with its trained predictor: add --predictor"
+            }
+            (false, true) => "it was made for the model without its trained predictor: plan again",
+            _ => return Ok(()),
+        };
+        Err(self.refuse(self.lines.model, problem))
+    }
+
     /// Points at the line that led to `error`, which came of dividing the plan's memory.
     pub fn blame(&self, error: &PlanError) -> PlanFileError {
         let line = match error {

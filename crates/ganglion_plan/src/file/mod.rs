@@ -48,6 +48,9 @@ impl PlanFile {
     /// The version of the file format that this crate reads and writes.
     pub const VERSION: u32 = 1;
 
+    /// The most threads that a plan can have.
+    pub const MOST_THREADS: usize = 4096;
+
     /// Reads the plan at `path`.
     ///
     /// # Errors

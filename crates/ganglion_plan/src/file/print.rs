@@ -9,10 +9,10 @@ use crate::{Bytes, Footprint, Plan};
 
 impl PlanFile {
     /// The file for a `plan` of a pack's model, which goes by `name`, on the `device` of that name.
-    /// `context` is the one that was asked for, if any.
+    /// `context` is the one that was asked for, if any, and `trained_predictor` whether one is used.
     pub fn new(
         plan: &Plan,
-        context: Option<usize>,
+        (context, trained_predictor): (Option<usize>, bool),
         (name, manifest, footprint): (&str, &Manifest, &Footprint),
         device: &str,
     ) -> Self {
@@ -27,6 +27,7 @@ impl PlanFile {
             let sessions = size(dense.sessions.next_multiple_of(1 << 10).into());
             format!("Onnx(provider: {:?}, sessions: {sessions})", dense.provider)
         });
+        let predictor = if trained_predictor { "\n    trained_predictor: true," } else { "" };
         let mut splits = String::new();
         for split in &tactics.splits {
             let (rows, cold, dense) = (split.rows, split.cold.unwrap_or(0.0), split.dense);
@@ -48,7 +49,7 @@ impl PlanFile {
     model: (
         name: {name},
         layers: {layers}, clusters: {clusters}, bytes: {bytes}, checksum: {checksum:#010x},
-    ),
+    ),{predictor}
     device: {device},
     memory: {memory},
     // None is as long as the model and the memory allow.

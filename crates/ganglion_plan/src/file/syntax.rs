@@ -29,6 +29,8 @@ pub(super) struct Document {
     #[serde(deserialize_with = "threads")]
     pub threads: usize,
     pub pinned: bool,
+    #[serde(default)]
+    pub trained_predictor: bool,
     pub dense: Dense,
     pub cache: Size,
     pub stream: Size,
@@ -64,7 +66,7 @@ pub(super) struct Split {
 }
 
 figures! {
-    threads: usize = 1..=4096;
+    threads: usize = 1..=PlanFile::MOST_THREADS;
     // Each takes an entity and a place in the device's queue, which the budget does not count.
     read_depth: usize = 1..=256;
     prefetch_depth: usize = 0..=4096;

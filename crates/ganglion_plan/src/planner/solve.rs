@@ -10,7 +10,7 @@ use super::{
     speeds::Speeds,
     step::{POSITION, StepTime, Steps},
 };
-use crate::{BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, usual_cold};
+use crate::{BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, usual_cold};
 
 /// The batch sizes that get a split of their own.
 const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
@@ -114,7 +114,8 @@ impl<'a> Problem<'a> {
     fn split(&self, rows: usize, tactics: &Tactics) -> BatchSplit {
         let (reuse, shape) = (self.reuse(rows), Shape { rows, outputs: rows });
         let cache = self.cache(shape, rows, tactics);
-        let usual = (self.cold(cache, None) / cache * 100.0).round() as f32 / 100.0;
+        let usual = usual_cold(cache as u64, self.planner.footprint.token as u64) as f64 / cache;
+        let usual = if self.planner.activation.by_neuron { hundredths(usual) } else { 0.0 };
         let mut tactics =
             Tactics { splits: vec![BatchSplit::new(rows, Some(usual), 0.0)], ..tactics.clone() };
         let time = |tactics: &Tactics| self.time(&reuse, shape, rows, tactics);
@@ -134,12 +135,12 @@ impl<'a> Problem<'a> {
         let rates = device.dense.iter().find(|rates| rates.provider == dense.provider);
         let Some(rates) = rates else { return 0.5 };
         // A job is padded to a graph's rows, or cut to them.
-        let per_weight = |it: &crate::BatchRate| rows.div_ceil(it.rows) as f64 / it.resident / 1e9;
+        let per_weight = |it: &BatchRate| rows.div_ceil(it.rows) as f64 / it.resident / 1e9;
         let per_weight = rates.batches.iter().map(per_weight).fold(f64::INFINITY, f64::min);
         let copies = rates.batches.len().max(1) as f64;
         let resident = (dense.sessions as f64 / copies / work.clusters.bytes).min(1.0);
         let own = work.layers * rates.launch_us / 1e6 + resident * work.clusters.count * per_weight;
-        ((cpu / (own + resident * cpu)).min(1.0) * 100.0).round() as f32 / 100.0
+        hundredths((cpu / (own + resident * cpu)).min(1.0))
     }
 
     /// The most needed clusters that the hot segment has room for.
@@ -193,6 +194,11 @@ impl<'a> Problem<'a> {
         choose(&mut length, |it| it, [3, 5, 7, 11], per_token);
         length
     }
+}
+
+/// A share, as a plan's file holds it.
+fn hundredths(share: f64) -> f32 {
+    (share * 100.0).round() as f32 / 100.0
 }
 
 /// Sets one `setting` of `all` to the one of the `values` that takes the least `time`, if that beats

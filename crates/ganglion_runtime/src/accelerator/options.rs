@@ -37,7 +37,8 @@ impl DenseOptions {
             Some(open) => open(provider),
             None => ganglion_npu::open(&Options::new(provider)),
         });
-        let is_missing = matches!(opened, Ok(Err(Error::NotBuilt | Error::Library(_))));
+        let is_missing =
+            matches!(opened, Ok(Err(Error::NotBuilt | Error::Library(_) | Error::Telemetry)));
         self.status.holds_library.fetch_or(!is_missing, Relaxed);
         opened
     }
@@ -111,7 +112,9 @@ impl DenseStatus {
     /// Gives the pool what `plan` set aside for an accelerator that has failed.
     pub(crate) fn release(&self, plan: &mut Plan) {
         if let Some(dense) = plan.dense.take_if(|_| self.has_failed()) {
-            plan.pool += dense.sessions + if self.holds_library() { 0 } else { dense.library };
+            let freed = dense.sessions + if self.holds_library() { 0 } else { dense.library };
+            plan.pool += freed;
+            plan.tactics.cache.iter_mut().for_each(|cache| cache.0 += freed as u64);
             plan.widths.accelerated = false;
         }
     }

@@ -57,8 +57,8 @@ pub(crate) fn size_step(
         least: footprint.least_cache() as u64,
         whole: footprint.whole_cache() as u64,
         token: footprint.token as u64,
-        // A prompt leaves the segments as the reply to it will want them.
-        planned: tactics.split(batch.outputs.len()).cold,
+        // By requests and not rows, so that neither a prompt nor a draft moves the segments.
+        planned: tactics.split(admitted.count()).cold,
         dense_lead: 0.0,
         proposal: None,
     };

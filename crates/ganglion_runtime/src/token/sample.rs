@@ -120,9 +120,11 @@ pub(crate) fn sample(
             };
             let (text, stopped) = writer.write(&settings.text, id);
             compute.recorder.token(ticket.number as u32, &text, latency);
-            let log_probability = writer.is_scored.then(|| token_log_probability(row, id));
+            if writer.is_scored {
+                reply.send(Update::Scored(token_log_probability(row, id)));
+            }
             let latency = std::mem::take(&mut latency);
-            let heard = reply.send(Update::Token { id, text, latency, log_probability });
+            let heard = reply.send(Update::Token { id, text, latency });
             reply.usage.generated_tokens += 1;
             let end = [
                 (stopped, FinishReason::Stop),

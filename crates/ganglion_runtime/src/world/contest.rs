@@ -75,10 +75,10 @@ impl Contest {
         for entrant in &mut self.entrants {
             while let Ok(update) = entrant.news.try_recv() {
                 match update {
-                    Update::Token { id, ref text, log_probability, .. } => {
+                    Update::Scored(score) => entrant.log_probability += f64::from(score),
+                    Update::Token { id, ref text, .. } => {
                         entrant.tokens.push(id);
                         entrant.text.push_str(text);
-                        entrant.log_probability += log_probability.map_or(0.0, f64::from);
                         // One that has no rival is known to win, and so can stream.
                         if self.count == 1 {
                             entrant.sent = entrant.text.len();
