@@ -46,7 +46,9 @@ impl DenseRequest {
     pub(crate) fn plan(self, footprint: &DenseFootprint, spare: usize) -> DensePlan {
         let (provider, library) = (self.provider, self.provider.library_bytes() as usize);
         let room = (spare + self.least_bytes()).saturating_sub(library);
-        let allowance = self.sessions.map_or(room / 2, |sessions| sessions.to_usize().min(room));
+        // A budget that changes under a reply must leave its KV cache room, whatever was asked for.
+        let most = if self.is_open { room / 2 } else { room };
+        let allowance = self.sessions.map_or(room / 2, |sessions| sessions.to_usize().min(most));
         let sessions = footprint.fit(provider, allowance).bytes;
         let library = if sessions > 0 { library } else { self.least_bytes() };
         DensePlan { provider, library, sessions }
