@@ -124,23 +124,46 @@ impl Rig {
     }
 }
 
-/// Random reads of one size, each started again as it lands.
+/// Random reads of one size, at a steady pace as far as the device keeps up.
 pub(super) struct Traffic<'a> {
     flash: &'a mut Flash,
     idle: Vec<Slot>,
     bytes: usize,
     random: RandomState,
+    /// The time from one to the next, and when the next is due.
+    period: Duration,
+    due: Instant,
     /// How many have been started.
     pub reads: u64,
 }
 
 impl<'a> Traffic<'a> {
     /// `bytes` must be no more than `flash` holds.
-    pub fn new(flash: &'a mut Flash, bytes: usize, depth: usize) -> io::Result<Self> {
+    pub fn new(
+        flash: &'a mut Flash,
+        (bytes, depth): (usize, usize),
+        period: Duration,
+    ) -> io::Result<Self> {
         let (slot_bytes, depth) = (flash.slot_bytes(bytes), depth.min(flash.depth()));
         let arena = Arena::new(slot_bytes * depth)?;
         let idle = (0..depth).map_while(|_| arena.slot(slot_bytes)).collect();
-        Ok(Self { flash, idle, bytes, random: RandomState::new(), reads: 0 })
+        let (random, due) = (RandomState::new(), Instant::now());
+        let mut this = Self { flash, idle, bytes, random, period: Duration::ZERO, due, reads: 0 };
+        // The first read into a slot faults its pages in.
+        this.keep_up()?;
+        this.rest()?;
+        (this.period, this.reads) = (period, 0);
+        Ok(this)
+    }
+
+    /// Waits for the reads in flight, and starts the pace afresh.
+    pub fn rest(&mut self) -> io::Result<()> {
+        while let Some(landed) = self.flash.wait() {
+            landed.result?;
+            self.idle.push(landed.slot);
+        }
+        self.due = Instant::now();
+        Ok(())
     }
 
     fn keep_up(&mut self) -> io::Result<()> {
@@ -149,9 +172,10 @@ impl<'a> Traffic<'a> {
             self.idle.push(landed.slot);
         }
         let places = (self.flash.window_len() - self.bytes as u64) / ALIGN as u64 + 1;
-        for slot in self.idle.drain(..) {
-            self.reads += 1;
-            let offset = self.random.hash_one(self.reads) % places * ALIGN as u64;
+        let now = Instant::now();
+        while let Some(slot) = self.idle.pop_if(|_| self.due <= now) {
+            (self.reads, self.due) = (self.reads + 1, self.due + self.period);
+            let offset = self.random.hash_one((self.reads, now)) % places * ALIGN as u64;
             self.flash.submit(Read { id: 0, offset, len: self.bytes, slot })?;
         }
         self.flash.flush();

@@ -19,6 +19,9 @@ const READ_KIB: [usize; 5] = [4, 16, 64, 256, 1024];
 const DEPTHS: [usize; 3] = [1, 4, 16];
 /// About a bundle and a cluster, each with as many in flight as a layer has.
 const TRAFFIC: [(usize, usize); 2] = [(16, 64), (1024, 8)];
+/// That traffic is this many times less than flash could carry, so that it is never the limit.
+const LOAD_DIVISOR: u32 = 2;
+const TURNS: usize = 3;
 /// Past the last-level cache of any CPU that this is for.
 const MOST_WEIGHTS: usize = 256 << 20;
 const MOST_IN_FLIGHT: usize = 32 << 20;
@@ -108,18 +111,26 @@ impl Survey {
         let rate = |time, traffic: Option<&mut Traffic>| {
             rig.rate(Task::Matrix, (&placement, 0..threads), time, traffic)
         };
-        let (time, mut read_costs) = (3 * self.each, Vec::new());
-        let memory = rate(time, None)?;
+        let (mut quiet, mut read_costs) = (Vec::new(), Vec::new());
         for (kib, depth) in TRAFFIC.into_iter().filter(|(kib, _)| sizes.contains(kib)) {
-            let mut traffic = Traffic::new(flash, kib << 10, depth.min(in_flight / (kib << 10)))?;
-            // The first reads into a slot fault its pages in.
-            rate(self.each / 2, Some(&mut traffic))?;
-            let before = traffic.reads;
-            let lost = 1.0 - rate(time, Some(&mut traffic))? / memory;
-            let core_time = lost.max(0.0) * threads as f64 * time.as_secs_f64();
-            let core_us = 1e6 * core_time / (traffic.reads - before).max(1) as f64;
+            let (bytes, period) =
+                (kib << 10, LOAD_DIVISOR * model.service_time((kib << 10) as u64));
+            let mut traffic = Traffic::new(flash, (bytes, depth.min(in_flight / bytes)), period)?;
+            let mut lost = 0.0;
+            // In turns, so that a change in the machine's speed falls on both.
+            for _ in 0..TURNS {
+                let alone = rate(self.each, None)?;
+                traffic.rest()?;
+                lost += 1.0 - rate(self.each, Some(&mut traffic))? / alone;
+                traffic.rest()?;
+                quiet.push(alone);
+            }
+            let core_time = lost.max(0.0) * threads as f64 * self.each.as_secs_f64();
+            let core_us = 1e6 * core_time / traffic.reads.max(1) as f64;
             read_costs.push(ReadCost { read_kib: kib as f64, core_us });
         }
+        quiet.push(rate(self.each, None)?);
+        let memory = quiet.iter().sum::<f64>() / quiet.len() as f64;
         let kernels = self.kernels.name().into();
         let compute = Some(ComputeRates { kernels, cores: classes, read_costs });
         let plain = DeviceProfile::new("this machine", Origin::Assumed, model, memory);
@@ -136,7 +147,12 @@ fn medians(rounds: &[DeviceProfile]) -> io::Result<DeviceProfile> {
     };
     let mut profile = rounds[0].clone();
     let table = profile.flash.table().iter().enumerate().map(|(row, &(bytes, _))| {
-        (bytes, median(&|round| Some(round.flash.table()[row].1 as f64)) as u64)
+        // A full queue is as fast as any shorter one, unless the machine paused.
+        let best = |round: &DeviceProfile| {
+            let shorter = round.by_depth.iter().filter(|it| 1024.0 * it.read_kib == bytes as f64);
+            shorter.map(|it| it.mb_per_s * 1e6).fold(round.flash.table()[row].1 as f64, f64::max)
+        };
+        (bytes, (rounded(median(&|round| Some(best(round) / 1e6))).max(0.1) * 1e6) as u64)
     });
     let latency = median(&|round| Some(round.flash.latency().as_micros() as f64));
     profile.flash =

@@ -140,6 +140,12 @@ impl<'w, 's> Cache<'w, 's> {
             }
             _ => return Ok(true),
         };
+        let is_guess = urgency == Urgency::Prefetch;
+        // A cache with room to spare is filling, and no guess costs it anything.
+        let segments = self.segments(class)?;
+        if is_guess && !segments.may_guess(bytes) && !segments.has_room(bytes) {
+            return Ok(false);
+        }
         let mut transfer = Transfer { from: None, to: None, urgency, deferred };
         while !self.segments(class)?.has_room(bytes) {
             // Only a recording from elsewhere has clusters of several sizes in a class.
@@ -148,14 +154,9 @@ impl<'w, 's> Cache<'w, 's> {
             }
             transfer.from = self.evict(class, bytes, urgency)?;
             if transfer.from.is_none() {
-                return if urgency == Urgency::Prefetch {
-                    Ok(false)
-                } else {
-                    Err(NO_VICTIM.into())
-                };
+                return if is_guess { Ok(false) } else { Err(NO_VICTIM.into()) };
             }
         }
-        let is_guess = urgency == Urgency::Prefetch;
         self.segments(class)?.put(cluster, if is_guess { Place::Ahead } else { Place::Used })?;
         self.counters.get_mut(self.classes.model)?.prefetches += u64::from(is_guess);
         self.transfers.0.push_back(Transfer { to: Some(cluster), ..transfer });

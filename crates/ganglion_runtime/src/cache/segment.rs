@@ -42,11 +42,14 @@ pub(crate) struct Stream {
     pub used: VecDeque<Entity>,
     /// The clusters whose place is [`Place::Ahead`], oldest first.
     pub ahead: VecDeque<Entity>,
+    /// Their size.
+    ahead_bytes: u64,
 }
 
 impl Stream {
     pub fn new(clusters: usize) -> Self {
-        Self { used: VecDeque::with_capacity(clusters), ahead: VecDeque::with_capacity(clusters) }
+        let list = || VecDeque::with_capacity(clusters);
+        Self { used: list(), ahead: list(), ahead_bytes: 0 }
     }
 }
 
@@ -65,10 +68,19 @@ impl Segments<'_, '_, '_> {
         hot.used + stream.used + bytes <= hot.capacity + stream.capacity
     }
 
+    /// Whether guesses may take `bytes` more. They pass their slots on to each other, so without a
+    /// limit of their own they would keep for good all that a prefill had lent them.
+    pub fn may_guess(&self, bytes: u64) -> bool {
+        self.stream.1.ahead_bytes + bytes <= self.stream.0.capacity
+    }
+
     /// Changes a cluster's place. The caller has taken it off any list of the stream's.
     pub fn put(&mut self, cluster: Entity, to: Place) -> Result {
         let (_, shape, mut residency, _) = self.clusters.get_mut(cluster)?;
-        match mem::replace(&mut residency.place, to) {
+        let from = mem::replace(&mut residency.place, to);
+        let ahead = |place| if place == Place::Ahead { shape.bytes() } else { 0 };
+        self.stream.1.ahead_bytes = self.stream.1.ahead_bytes + ahead(to) - ahead(from);
+        match from {
             Place::Flash => {}
             Place::Hot => self.hot.0.used -= shape.bytes(),
             Place::Used | Place::Ahead => self.stream.0.used -= shape.bytes(),
