@@ -50,6 +50,16 @@ class Machine:
         require(peak <= mib, "the peak is over the budget")
         return str(result["text"])
 
+    def plan(self, model: str, mib: int) -> str:
+        """The path of a plan, whose making must keep within `mib`."""
+        path = str(self.home / "plan.ron")
+        done = self.call(self.capped, str(mib), "--", self.ganglion, "plan", model, "--memory", f"{mib}MiB", "-o", path)
+        require(done.returncode == 0, f"planning {model} in {mib} MiB: {done.stderr[-600:]}")
+        return path
+
+    def profiles(self) -> list[str]:
+        return [path.read_text() for path in self.home.glob("packs/profiles/device-*.ron")]
+
     def least(self, model: str) -> int:
         """The budget that a refusal names, in MiB."""
         before = set(self.home.rglob("*"))
@@ -66,7 +76,12 @@ def check(machine: Machine) -> None:
     least = machine.least(GRANITE)
     first = machine.run(GRANITE, 384, *QUESTION)
     require("scatter" in first.lower(), f"a poor answer: {first}")
+    profiles = machine.profiles()
+    require(len(profiles) == 1, "the first run left no profile of the machine")
     require(machine.run(GRANITE, 384, *QUESTION) == first, "the second run's answer differs")
+    require(machine.profiles() == profiles, "the second run measured the machine again")
+    plan = machine.plan(GRANITE, 384)
+    require(machine.run(GRANITE, 384, *QUESTION, "--plan", plan) == first, "a plan changed the answer")
     require(machine.least(GRANITE) == least, "converting changed the least budget")
     machine.run(GRANITE, least, *FILLING)
 

@@ -64,7 +64,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "plan.ron"
-        report = output_of([options.binary, "plan", options.model, "--memory", options.memory, "-o", str(path), *device])
+        report = output_of(
+            [options.binary, "plan", options.model, "--memory", options.memory, "-o", str(path), *device]
+        )
         plan = path.read_text()
 
         def speed(change: Change, seed: int) -> float:

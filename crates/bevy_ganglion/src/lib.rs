@@ -96,6 +96,7 @@ pub use usage::Usage;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/embedding.md")]
+#[doc = include_str!("../../../docs/planning.md")]
 #[doc = include_str!("../../../docs/policies.md")]
 struct TheManualCompiles;
 

@@ -30,7 +30,7 @@ const MOST_IN_FLIGHT: usize = 32 << 20;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Survey {
-    /// How long one figure is timed for, in one round. A round has about thirty.
+    /// How long one figure is timed for, in one round. A round has under fifty.
     pub each: Duration,
     /// How many rounds there are. Each figure is the median of its rounds.
     pub rounds: usize,
@@ -46,13 +46,13 @@ impl Survey {
     /// The least pack that shows a drive's speed, and not that of its cache.
     pub const LEAST_PACK_BYTES: u64 = 64 << 20;
 
-    /// A survey of about a third of a second, within `memory`.
+    /// A survey of about half a second, within `memory`.
     pub fn quick(memory: usize) -> Self {
         let (kernels, flash) = (Kernels::detect(), Options::default());
         Self { each: Duration::from_millis(6), rounds: 1, memory, kernels, flash }
     }
 
-    /// A survey of about three seconds, within `memory`.
+    /// A survey of about four seconds, within `memory`.
     pub fn thorough(memory: usize) -> Self {
         Self { each: Duration::from_millis(16), rounds: 5, ..Self::quick(memory) }
     }
@@ -147,10 +147,11 @@ fn medians(rounds: &[DeviceProfile]) -> io::Result<DeviceProfile> {
     };
     let mut profile = rounds[0].clone();
     let table = profile.flash.table().iter().enumerate().map(|(row, &(bytes, _))| {
-        // A full queue is as fast as any shorter one, unless the machine paused.
+        // A full queue that is far slower than a shorter one met a pause of the machine's.
         let best = |round: &DeviceProfile| {
             let shorter = round.by_depth.iter().filter(|it| 1024.0 * it.read_kib == bytes as f64);
-            shorter.map(|it| it.mb_per_s * 1e6).fold(round.flash.table()[row].1 as f64, f64::max)
+            let best = shorter.map(|it| it.mb_per_s * 1e6).fold(0.0, f64::max);
+            (round.flash.table()[row].1 as f64).max(0.85 * best)
         };
         (bytes, (rounded(median(&|round| Some(best(round) / 1e6))).max(0.1) * 1e6) as u64)
     });

@@ -8,6 +8,9 @@ use crate::{ActivationProfile, activation::GAPS};
 
 /// The longest window, in steps. From there a straight line leads to holding everything.
 const LONGEST: usize = 256;
+/// A profile comes from one text, and another favours other experts. So each one's rate is drawn
+/// this far towards the mean.
+const DOUBT: f64 = 0.12;
 
 /// Clusters that are needed about equally often.
 pub(super) struct Band {
@@ -69,12 +72,14 @@ pub(super) struct Reuse {
 impl Reuse {
     /// `sizes` has each cluster's.
     pub fn new(profile: &ActivationProfile, sizes: &[f64], rows: usize) -> Self {
+        let mean = f64::from(profile.rates.iter().sum::<f32>()) / profile.rates.len() as f64;
+        let doubt = if profile.by_neuron { 0.0 } else { DOUBT };
         let band = |(index, clusters): (usize, &Vec<usize>)| {
             let bytes: f64 = clusters.iter().map(|&it| sizes[it]).sum();
             let needed: f64 =
                 clusters.iter().map(|&it| sizes[it] * f64::from(profile.rates[it])).sum();
             let fresh = profile.fresh.get(index).map_or(&[][..], Vec::as_slice);
-            Band::new(bytes, needed / bytes, fresh, rows)
+            Band::new(bytes, needed / bytes * (1.0 - doubt) + mean * doubt, fresh, rows)
         };
         let bands: Vec<_> = profile.bands().iter().enumerate().map(band).collect();
         let mut bargains: Vec<_> = match profile.by_neuron {

@@ -15,7 +15,9 @@ use crate::{BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, usual
 /// The batch sizes that get a split of their own.
 const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
 /// How much faster than the usual value another has to seem. The model is no finer than this.
-const MARGIN: f64 = 0.005;
+const MARGIN: f64 = 0.02;
+/// How much slower a split is taken to be for differing from that of the next smaller batch.
+const MOVING: f64 = 1.05;
 /// The chance that a drafted token is right, for the surest guesses.
 const SURE_GUESS: f64 = 0.95;
 
@@ -46,6 +48,10 @@ impl<'a> Problem<'a> {
             Some((_, active)) => (3 * active).div_ceil(5),
             None => 64,
         });
+        if work.routing.is_none() && !by_neuron {
+            // Other things being equal, reads are quicker into a short ring.
+            tactics.stream = Bytes::mib(4);
+        }
         let decode = |tactics: &Tactics| self.decode(tactics).total;
         // Each of these three bears on the others, so they are gone through twice.
         for _ in 0..2 {
@@ -57,7 +63,10 @@ impl<'a> Problem<'a> {
             choose(&mut tactics, |it| &mut it.read_depth, [16, 32, 64, 128], decode);
         }
         tactics.longest_read = self.longest_read(&tactics);
-        tactics.splits = BATCHES.map(|rows| self.split(rows, &tactics)).into();
+        for rows in BATCHES {
+            let split = self.split(rows, &tactics);
+            tactics.splits.push(split);
+        }
         tactics.hot_set = self.hot_set(&tactics);
         tactics.prefill_chunk = self.prefill_chunk(&tactics);
         tactics.draft_length = self.draft_length(&tactics);
@@ -116,13 +125,17 @@ impl<'a> Problem<'a> {
         let cache = self.cache(shape, rows, tactics);
         let usual = usual_cold(cache as u64, self.planner.footprint.token as u64) as f64 / cache;
         let usual = if self.planner.activation.by_neuron { hundredths(usual) } else { 0.0 };
-        let mut tactics =
-            Tactics { splits: vec![BatchSplit::new(rows, Some(usual), 0.0)], ..tactics.clone() };
+        let smaller = tactics.splits.last().and_then(|split| split.cold);
+        let splits = vec![BatchSplit::new(rows, smaller.or(Some(usual)), 0.0)];
+        let mut tactics = Tactics { splits, ..tactics.clone() };
         let time = |tactics: &Tactics| self.time(&reuse, shape, rows, tactics);
         // Without a census nothing speaks for the cold segment but the rule of thumb.
         if self.planner.activation.by_neuron && self.planner.activation.tokens > 0 {
             let shares = (0..=16).map(|part| Some(part as f32 / 20.0));
-            choose(&mut tactics, |it| &mut it.splits[0].cold, shares, |it| time(it).total);
+            // Moving the border between the segments takes reads, whenever the batch changes.
+            let moved = |it: &Tactics| smaller.is_some_and(|cold| it.splits[0].cold != Some(cold));
+            let cost = |it: &Tactics| time(it).total * if moved(it) { MOVING } else { 1.0 };
+            choose(&mut tactics, |it| &mut it.splits[0].cold, shares, cost);
         }
         BatchSplit { dense: self.dense_share(rows, time(&tactics).clusters), ..tactics.splits[0] }
     }

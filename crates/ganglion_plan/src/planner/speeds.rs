@@ -2,6 +2,9 @@
 
 use crate::{CoreRates, DeviceProfile};
 
+/// Two measurements of one drive differ by this factor, so a smaller one says nothing of depth.
+const NOISE: f64 = 1.2;
+
 /// A device, with some of its cores at work.
 pub(super) struct Speeds<'a> {
     device: &'a DeviceProfile,
@@ -93,7 +96,8 @@ fn read_time(device: &DeviceProfile, bytes: f64, depth: f64) -> f64 {
     let deepest = in_flight.clone().map(|(depth, _)| depth).fold(1.0, f64::max);
     let extra = (depth - deepest).max(0.0) * turn(1024.0 * kib);
     let between = (interpolate(in_flight, depth.min(deepest)) / 1e6).max(extra) / depth;
-    turn(bytes) * (between / turn(1024.0 * kib)).max(1.0)
+    let slowdown = between / turn(1024.0 * kib);
+    turn(bytes) * if slowdown > NOISE { slowdown } else { 1.0 }
 }
 
 /// The value at `x` on the line between its neighbours among `points`, which may be in any order.

@@ -12,6 +12,10 @@ use crate::Tactics;
 pub(super) const POSITION: usize = 128;
 /// What a layer takes besides its products: norms, rotations, and the threads' meetings.
 const LAYER_OVERHEAD: f64 = 30e-6;
+/// What the lookup and the policies add to a layer whose needs are not known in advance.
+const POLICY_OVERHEAD: f64 = 80e-6;
+/// What it takes to wake the threads that slept while a layer waited for flash.
+const WAKING: f64 = 100e-6;
 /// The share of the predicted neurons whose up and down rows are needed.
 const OPEN_GATES: f64 = 0.8;
 
@@ -145,10 +149,11 @@ impl Steps<'_> {
         let last = clusters * speeds.threads * size * work.layers / needed;
         let layer = expected(early, |early| {
             expected(late, |late| {
-                let fixed = fixed + early * cost;
+                let fixed = fixed + POLICY_OVERHEAD + early * cost;
                 let behind = (speeds.burst(size, early, depth) - fixed).max(0.0);
                 let landed = behind + speeds.burst(size, late, depth);
-                fixed + (clusters + late * cost).max(landed + last * (landed > 0.0) as u8 as f64)
+                let ending = if landed > 0.0 { WAKING + last } else { 0.0 };
+                fixed + (clusters + late * cost).max(landed + ending)
             })
         });
         let reads = (early + late) * work.layers;
@@ -177,13 +182,12 @@ impl Steps<'_> {
             (flash, cost) = (flash + count * each, cost + count * speeds.read_cost(bytes));
             (read_bytes, missed) = (read_bytes + count * bytes, missed + neurons * bundle);
         }
-        // One thread submits the reads and unpacks them, and computes what arrives late.
-        let unpacking = speeds.threads * speeds.gather(2.0 * missed);
+        // A neuron that arrives is checked and copied before it is computed.
+        let unpacking = speeds.gather(2.0 * missed);
         let start = work.layers * speeds.burst(span, (missed / bundle / work.layers).min(1.0), 1.0);
-        let clusters = overlapped(
-            resident.clusters + (cost + unpacking) / speeds.threads,
-            start + flash.max(cost) + unpacking,
-        );
+        let computed = resident.clusters + unpacking + cost / speeds.threads;
+        let clusters =
+            work.layers * (POLICY_OVERHEAD + WAKING) + overlapped(computed, start + flash);
         StepTime {
             total: resident.compute - resident.clusters + clusters,
             flash,
@@ -197,7 +201,7 @@ impl Steps<'_> {
 /// The time for two things that run side by side. Each varies from layer to layer, so that when
 /// they are about as long, either is sometimes kept waiting by the other.
 fn overlapped(a: f64, b: f64) -> f64 {
-    (a.powi(4) + b.powi(4)).powf(0.25)
+    a.hypot(b)
 }
 
 /// The mean of `time` over a count that is Poisson with this `mean`. A large one varies too little
