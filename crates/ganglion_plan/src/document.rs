@@ -31,6 +31,12 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     }
 }
 
+/// A file's text. A lone carriage return ends a line too, which RON's comments would not let it.
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, Fault> {
+    let text = ganglion_text::decode_text_file(bytes).map_err(Fault::new)?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 /// Parses `text`, in which `Some` may be left out. A fault points to the `manual`.
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str, manual: &str) -> Result<T, Fault> {
     let options = ron::Options::default().with_default_extension(Extensions::IMPLICIT_SOME);

@@ -57,7 +57,7 @@ fn a_plan_is_followed_however_it_was_saved() {
     let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let whole = sandbox.json(&format!("{RUN} --plan p.ron"));
     assert_eq!(whole["cache_hit_rate"], 1.0);
-    for bytes in [plan.into_bytes(), marked.into_bytes(), utf16] {
+    for bytes in [plan.replace('\n', "\r").into_bytes(), marked.into_bytes(), utf16] {
         sandbox.write("small.ron", bytes);
         let reply = sandbox.json(&format!("{RUN} --plan small.ron --memory 1GiB"));
         assert!(reply["cache_hit_rate"].as_f64().unwrap() < 0.5, "{reply}");

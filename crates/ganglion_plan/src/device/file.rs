@@ -56,7 +56,7 @@ struct Row {
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Result<DeviceProfile, Fault> {
-    let text = ganglion_text::decode_text_file(bytes).map_err(Fault::new)?;
+    let text = document::decode(bytes)?;
     // The version is looked at first, since another one may have other keys.
     let (Versioned { version }, ours) = (document::parse(&text, MANUAL)?, DeviceProfile::VERSION);
     if !(1..=ours).contains(&version) {

@@ -75,9 +75,9 @@ impl PlanFile {
         path: Option<String>,
     ) -> Result<Self, PlanFileError> {
         let parsed = bytes.and_then(|bytes| {
-            let text = ganglion_text::decode_text_file(bytes.as_ref()).map_err(Fault::new)?;
+            let text = document::decode(bytes.as_ref())?;
             let (document, lines) = syntax::parse(&text)?;
-            Ok(Self { text: text.to_string(), path: path.clone(), document, lines })
+            Ok(Self { text, path: path.clone(), document, lines })
         });
         parsed.map_err(|Fault { line, problem }| PlanFileError { file: path, line, problem })
     }
