@@ -1,6 +1,9 @@
 """Write the tiny seeded models in assets/, and what `transformers`, PyTorch and `gguf` make of them."""
 
+import argparse
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +13,9 @@ import torch
 from gguf import GGMLQuantizationType as Format
 from tiny import ASSETS, Config, Weights, blocks, checkpoint, export, weights
 from tiny.checkpoint import BASE, save_json
+from tiny.command import chosen
+from tiny.families import FAMILIES
+from tiny.families.make import make_family
 from tiny.reference import Reference
 from tiny.sparse import models as sparse
 
@@ -123,13 +129,19 @@ def make_blocks(seed: int) -> None:
     safetensors.numpy.save_file({**encoded, **decoded}, ASSETS / "blocks.safetensors")
 
 
+MAKERS: dict[str, Callable[[], object]] = {
+    "blocks": lambda: make_blocks(seed=1),
+    "tiny-llama": lambda: make_rope_variants(ASSETS / "tiny-llama", make_model("tiny-llama", LLAMA, seed=2)),
+    "tiny-granite": lambda: make_model("tiny-granite", GRANITE, seed=3),
+    "tiny-mixed": lambda: make_mixed(seed=4),
+    "sparse": sparse.make_all,
+    **{name: partial(make_family, family) for name, family in FAMILIES.items()},
+}
+
+
 def main() -> None:
-    torch.set_num_threads(1)
-    make_blocks(seed=1)
-    make_rope_variants(ASSETS / "tiny-llama", make_model("tiny-llama", LLAMA, seed=2))
-    make_model("tiny-granite", GRANITE, seed=3)
-    make_mixed(seed=4)
-    sparse.make_all()
+    for name in chosen(argparse.ArgumentParser(description=__doc__), MAKERS).names:
+        MAKERS[name]()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Routing and greedy decoding are discontinuous. If two experts or two tokens scor
 could pick the other through rounding alone.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from transformers import AutoModelForCausalLM
 from . import Floats, vocabulary
 
 TOKENS, PROMPT, GREEDY = 150, 16, 24
+SHORT_TOKENS, KEPT = 100, 40
+"""For smaller files: the length of the input, and how many of its last positions have their logits kept."""
 ORDINARY_TOKENS = range(len(vocabulary.CONTROL_TOKENS), vocabulary.SIZE)
 
 ROUTER_MARGIN = 0.2
@@ -26,18 +29,19 @@ GREEDY_ROUTER_MARGIN = 0.02
 class Reference:
     """The checkpoint in a folder, loaded as any user of `transformers` would load it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, incomplete: str | None = None, **options: Any) -> None:
+        """Tensors whose names match `incomplete` may be missing or left over."""
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
         )
         self.model, report = loaded
-        assert not any(report.values()), report
+        assert all(incomplete and re.match(incomplete, name) for names in report.values() for name in names), report
         self.router_margins: list[float] = []
-        for name, module in self.model.named_modules():
-            if name.endswith(".router"):
+        for module in self.model.modules():
+            if type(module).__name__.endswith("Router"):
                 module.register_forward_hook(self._note_routing)
 
-    def _note_routing(self, _router: object, _input: object, output: tuple[torch.Tensor, ...]) -> None:
+    def _note_routing(self, router: Any, inputs: tuple[torch.Tensor, ...], output: tuple[torch.Tensor, ...]) -> None:
         scores = output[0][-1].topk(self.model.config.num_experts_per_tok + 1).values
         self.router_margins.append(float(scores[-2] - scores[-1]))
 
@@ -73,13 +77,15 @@ class Reference:
                 return None
         return reply if len(set(reply)) >= GREEDY * 2 // 3 else None
 
-    def save_expected(self, path: Path, margin: float, rng: np.random.Generator) -> list[int]:
-        """Choose tokens, write them with their logits and a greedy continuation, and return them."""
+    def save_expected(
+        self, path: Path, margin: float, rng: np.random.Generator, length: int = TOKENS, kept: int = TOKENS
+    ) -> list[int]:
+        """Choose tokens, write them with their last logits and a greedy continuation, and return them."""
         opening, greedy = self.extend([], PROMPT - 2, rng), None
         while greedy is None:
             prompt = self.extend(opening, PROMPT, rng)
             greedy = self.greedy(prompt, margin)
-        tokens = self.extend(prompt, TOKENS, rng)
-        logits, _ = self.run(tokens)
+        tokens = self.extend(prompt, length, rng)
+        logits = self.run(tokens)[0][-kept:]
         save_file({"tokens": np.array(tokens, np.int32), "logits": logits, "greedy": np.array(greedy, np.int32)}, path)
         return tokens

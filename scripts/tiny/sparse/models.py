@@ -6,10 +6,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as Format
 
 from .. import ASSETS, Config, checkpoint
+from ..reference import SHORT_TOKENS
 from ..weights import to_bfloat16
 from . import powerinfer, weights
 from .arithmetic import Rules
-from .reference import TOKENS, Reference
+from .reference import Reference
 
 MARGIN = 0.006
 """Several times what a KV cache in half precision moves a score, as a share of the scores' spread."""
@@ -71,7 +72,7 @@ def make_powerinfer(name: str, config: Config, rules: Rules, format: Format, see
         reference.save_expected(path, MARGIN, rng)
     else:
         # No greedy continuation this long stays clear of the wider margin.
-        reference.save(path, reference.extend([], TOKENS, QUANTIZED_MARGIN, rng))
+        reference.save(path, reference.extend([], SHORT_TOKENS, QUANTIZED_MARGIN, rng))
 
 
 def make_all() -> None:

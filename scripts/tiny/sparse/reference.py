@@ -17,11 +17,9 @@ from torch import Tensor
 
 from .. import Config, Weights
 from .. import reference as dense
-from ..reference import GREEDY, ORDINARY_TOKENS, PROMPT
+from ..reference import GREEDY, KEPT, ORDINARY_TOKENS, PROMPT, SHORT_TOKENS
 from .arithmetic import Activation, Pass, Rules
 
-TOKENS, KEPT = 100, 40
-"""The length of the input, and how many of its last positions have their logits kept."""
 GREEDY_MARGIN = 0.1
 TOLERANCE = 2e-3
 """What the tests allow for a KV cache in half precision."""
@@ -79,7 +77,7 @@ class Reference:
             wrong.append(replace(rules, predictor="normed" if rules.predictor == "residual" else "residual"))
             wrong.append(replace(rules, threshold=0, inclusive=not rules.inclusive))
         yield from (replace(self, rules=other) for other in wrong)
-        if (self.config.get("sliding_window") or TOKENS) < TOKENS:
+        if (self.config.get("sliding_window") or SHORT_TOKENS) < SHORT_TOKENS:
             yield replace(self, config=self.config | {"sliding_window": None})
 
     def check_against_transformers(self, tokens: list[int]) -> None:
@@ -117,6 +115,6 @@ class Reference:
         while greedy is None:
             prompt = self.extend(opening, PROMPT, margin, rng)
             greedy = self.greedy(prompt)
-        tokens = self.extend(prompt, TOKENS, margin, rng)
+        tokens = self.extend(prompt, SHORT_TOKENS, margin, rng)
         self.save(path, tokens, greedy)
         return tokens
