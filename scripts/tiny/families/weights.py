@@ -33,7 +33,8 @@ def norm_offset(family: Family, name: str) -> float:
 def draw_one(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float64]:
     if re.search(FINAL_NORM, name):
         # With tied embeddings and a positive norm, the likeliest next token would always be the last one.
-        return rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape) * LOGIT_SPREAD / shape[0] ** 0.5
+        signed = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
+        return np.asarray(signed * LOGIT_SPREAD / shape[0] ** 0.5)
     if name.endswith("layer_scalar"):
         return rng.uniform(0.5, 0.8, shape)
     if re.search(SCALES, name):
