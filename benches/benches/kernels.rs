@@ -82,6 +82,7 @@ fn attention(bencher: Bencher, Case(kernels, count): Case<usize>) {
         position,
         scale: 0.125,
         window: usize::MAX,
+        sinks: &[],
     };
     bencher
         .counter(ItemsCount::new(2 * position * queries.len()))

@@ -50,6 +50,11 @@ impl Model {
         Self::convert(&asset(name), quant)
     }
 
+    /// Converts one of the checkpoints in `assets/families/`, with the tokenizer that they share.
+    pub fn family(name: &str, quant: Quant) -> Self {
+        Self::convert(family_folder(name).path(), Some(quant))
+    }
+
     /// A model from the hub, through the user's cache of packs.
     pub fn real(id: &str, quant: Option<Quant>) -> Self {
         let (source, cache) = (Source::open(id).unwrap(), Cache::from_env().unwrap());
@@ -198,4 +203,15 @@ pub fn greedy(count: usize) -> Generation {
     (generation.sampling, generation.max_tokens, generation.ignore_end) =
         (Sampling::greedy(), Some(count), true);
     generation
+}
+
+/// A whole copy of one of the checkpoints in `assets/families/`.
+pub fn family_folder(name: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let own = ["config.json", "model.safetensors"].map(|file| (format!("families/{name}"), file));
+    let shared = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"];
+    for (from, file) in own.into_iter().chain(shared.map(|file| ("tiny-llama".to_owned(), file))) {
+        std::fs::copy(asset(&from).join(file), folder.path().join(file)).unwrap();
+    }
+    folder
 }

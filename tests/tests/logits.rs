@@ -3,7 +3,7 @@
 use std::fs;
 
 use ganglion_kernels::{Kernels, KvFormat};
-use ganglion_model::Quant;
+use ganglion_model::{Pack, Quant};
 use ganglion_plan::Workload;
 use ganglion_runtime::Task;
 use ganglion_tests::{Expected, Model, asset, greedy, run, score};
@@ -121,4 +121,20 @@ fn every_instruction_set_gives_the_same_bits() {
     let scalar = bits(Kernels::SCALAR);
     Kernels::available()
         .for_each(|kernels| assert!(bits(kernels) == scalar, "{} differs", kernels.name()));
+}
+
+#[test]
+fn packs_of_older_versions_give_the_bits_of_new_ones() {
+    let tokens = &Expected::read("tiny-llama/expected.safetensors").tokens[..40];
+    let bits = |model: Model| score(&mut model.start_with(64, 0.3), tokens).bits();
+    for (version, name, quant) in
+        [(1, "tiny-llama", Quant::Q4_0), (2, "tiny-turbosparse", Quant::F16)]
+    {
+        let old = Pack::open(asset(&format!("formats/version-{version}.pack"))).unwrap();
+        old.verify().unwrap();
+        assert!(
+            bits(Model::new(old, None)) == bits(Model::tiny(name, Some(quant))),
+            "version {version}"
+        );
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use ganglion_model::{Activation, Embedding, Layout, Manifest, Mixer, Tensor};
+use ganglion_model::{Activation, Layout, Manifest, Tensor};
 
 use crate::{Bytes, Tokenizer, source::Found};
 
@@ -93,9 +93,7 @@ impl ModelInfo {
         memory: MemoryNeeds,
     ) -> Self {
         let Manifest { architecture, layout, .. } = manifest;
-        let attention = architecture.layers.iter().map(|layer| match layer.mixer {
-            Mixer::Attention(attention) => attention,
-        });
+        let attention = architecture.layers.iter().filter_map(|layer| layer.mixer.attention());
         let routing = architecture.layers.iter().filter_map(|layer| layer.ffn.routing);
 
         let mut sizes = HashMap::new();
@@ -156,15 +154,12 @@ impl Sparsity {
 }
 
 fn matrices(layout: &Layout) -> impl Iterator<Item = Tensor> {
-    let table = match layout.embedding {
-        Embedding::Tied => None,
-        Embedding::Table { tensor, .. } => Some(tensor),
-    };
+    let tables = layout.tables().map(|table| table.tensor);
     let fixed = layout.layers.iter().flat_map(|layer| {
-        let projections = [layer.query, layer.key, layer.value, layer.output];
-        let predictors = layer.predictors.iter().flat_map(|it| [it.first, it.second]);
-        projections.into_iter().chain(predictors).map(|it| it.weight).chain(layer.router)
+        let predictors = layer.predictors.iter().flat_map(|it| [it.first.weight, it.second.weight]);
+        layer.matrices().chain(predictors)
     });
+    let fixed = fixed.chain(layout.layer_embedding.map(|it| it.projection));
     let clusters = layout.clusters().flat_map(|cluster| [cluster.gate, cluster.up, cluster.down]);
-    table.into_iter().chain([layout.output]).chain(fixed).chain(clusters)
+    tables.chain([layout.output]).chain(fixed).chain(clusters)
 }

@@ -1,10 +1,6 @@
-//! What happens to a row between matrix products: norms, rotations, activations and sums.
+//! What happens to a row between matrix products: norms, rotations and sums.
 
-use crate::{
-    Kernels,
-    math::{exp, reduce},
-    simd::LANES,
-};
+use crate::{Kernels, math::reduce, simd::LANES};
 
 /// Exact sums count in units of 2⁻²⁶.
 pub(crate) const UNIT: f64 = 1.0 / (1 << 26) as f64;
@@ -19,23 +15,59 @@ pub(crate) fn units(term: f32) -> i64 {
     (f64::from(term) + UNIT_ROUNDER).to_bits().wrapping_sub(UNIT_ROUNDER.to_bits()).cast_signed()
 }
 
+#[inline(always)]
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = [0.0; LANES];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    for (a, b) in a.iter().zip(b) {
+        for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
+            *sum += a * b;
+        }
+    }
+    reduce(sums, |a, b| a + b) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+}
+
+/// What brings `values` to a root mean square of one.
+#[inline(always)]
+fn rms_scale(values: &[f32], epsilon: f32) -> f32 {
+    (dot(values, values) / values.len() as f32 + epsilon).sqrt().recip()
+}
+
 impl Kernels {
+    /// The sum of the products of two rows of one length.
+    pub fn dot(self, a: &[f32], b: &[f32]) -> f32 {
+        self.vectorized(
+            #[inline(always)]
+            || dot(a, b),
+        )
+    }
+
     /// Scales `values` to a root mean square of one, then by `weights`.
     pub fn rms_norm(self, values: &[f32], weights: &[f32], epsilon: f32, out: &mut [f32]) {
         self.vectorized(
             #[inline(always)]
             || {
-                let mut squares = [0.0; LANES];
-                let (vectors, rest) = values.as_chunks::<LANES>();
-                for vector in vectors {
-                    for (square, value) in squares.iter_mut().zip(vector) {
-                        *square += value * value;
-                    }
-                }
-                let sum = reduce(squares, |a, b| a + b) + rest.iter().map(|x| x * x).sum::<f32>();
-                let scale = (sum / values.len() as f32 + epsilon).sqrt().recip();
+                let scale = rms_scale(values, epsilon);
                 for ((out, value), weight) in out.iter_mut().zip(values).zip(weights) {
                     *out = value * scale * weight;
+                }
+            },
+        );
+    }
+
+    /// The same for each run of `len` values, in place. Without `weights` it only scales them.
+    pub fn rms_norm_each(self, values: &mut [f32], len: usize, weights: &[f32], epsilon: f32) {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for values in values.chunks_exact_mut(len) {
+                    let scale = rms_scale(values, epsilon);
+                    for value in &mut *values {
+                        *value *= scale;
+                    }
+                    for (value, weight) in values.iter_mut().zip(weights) {
+                        *value *= weight;
+                    }
                 }
             },
         );
@@ -53,31 +85,19 @@ impl Kernels {
         );
     }
 
-    /// Rotates each head's first half against its second. `rotation` is as long as a head: the
-    /// cosine of each pair's angle, then the sines.
-    pub fn rotate(self, heads: &mut [f32], rotation: &[f32]) {
+    /// Rotates as much of each head as `rotation` is long, the first half of that against the
+    /// second. It has the cosine of each pair's angle, then the sines.
+    pub fn rotate(self, heads: &mut [f32], head_dim: usize, rotation: &[f32]) {
         let (cosines, sines) = rotation.split_at(rotation.len() / 2);
         self.vectorized(
             #[inline(always)]
             || {
-                for head in heads.chunks_exact_mut(rotation.len()) {
+                for head in heads.chunks_exact_mut(head_dim) {
                     let (first, second) = head.split_at_mut(cosines.len());
                     for (((x, y), cos), sin) in first.iter_mut().zip(second).zip(cosines).zip(sines)
                     {
                         (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
                     }
-                }
-            },
-        );
-    }
-
-    /// Replaces each of `gates` by `silu(gate) * up`.
-    pub fn swiglu(self, gates: &mut [f32], ups: &[f32]) {
-        self.vectorized(
-            #[inline(always)]
-            || {
-                for (gate, up) in gates.iter_mut().zip(ups) {
-                    *gate = *gate / (1.0 + exp(-*gate)) * up;
                 }
             },
         );

@@ -7,6 +7,7 @@
 //!
 //! Kernels trust their shapes, which are checked when a model is opened, and panic on a mismatch.
 
+mod activation;
 mod attention;
 mod bundle;
 mod codec;
@@ -20,6 +21,7 @@ mod matmul;
 mod panel;
 mod simd;
 
+pub use activation::gelu_exponent;
 pub use attention::{Attention, HeadPage, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
 pub use bundle::{InputGroup, RowInput, RowSum, from_bundle_row, to_bundle_row};
 pub use codec::{dequantize, quantize};

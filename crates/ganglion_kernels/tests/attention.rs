@@ -13,6 +13,7 @@ const GROUP: usize = 3;
 struct Case {
     layout: HeadPage,
     window: usize,
+    sinks: &'static [f32],
     queries: Vec<f32>,
     keys: Vec<f32>,
     values: Vec<f32>,
@@ -25,6 +26,7 @@ impl Case {
             .map(|(format, head_dim, window)| Self {
                 layout: HeadPage { format, head_dim },
                 window,
+                sinks: if window == usize::MAX { &[] } else { &[-1.0, 4.0, 0.5] },
                 queries: noise(1, POSITIONS * GROUP * head_dim),
                 keys: noise(2, POSITIONS * head_dim),
                 values: noise(3, POSITIONS * head_dim),
@@ -33,7 +35,7 @@ impl Case {
 
     /// Feeds all the positions, `chunk` at a time.
     fn run(&self, kernels: Kernels, chunk: usize) -> Vec<f32> {
-        let Self { layout, window, .. } = *self;
+        let Self { layout, window, sinks, .. } = *self;
         let (dim, stride) = (layout.head_dim, GROUP * layout.head_dim);
         let mut pages = vec![vec![0; layout.bytes()]; POSITIONS.div_ceil(PAGE_POSITIONS)];
         let (mut out, mut scratch) =
@@ -46,7 +48,7 @@ impl Case {
             let (pages, queries) =
                 (&|page: usize| &pages[page][..], &self.queries[position * stride..]);
             kernels.attend(
-                Attention { layout, pages, queries, stride, position, scale: 0.9, window },
+                Attention { layout, pages, queries, stride, position, scale: 0.9, window, sinks },
                 band,
                 &mut scratch,
             );
@@ -54,7 +56,7 @@ impl Case {
         out
     }
 
-    fn expected(&self, query: &[f32], seen: Range<usize>) -> Vec<f64> {
+    fn expected(&self, query: &[f32], seen: Range<usize>, head: usize) -> Vec<f64> {
         let dim = query.len();
         let weights: Vec<f64> = seen
             .clone()
@@ -66,7 +68,8 @@ impl Case {
                 .map(|(at, w)| w * f64::from(self.values[at * dim + i]))
                 .sum::<f64>()
         };
-        (0..dim).map(|i| mix(i) / weights.iter().sum::<f64>()).collect()
+        let sunk = self.sinks.get(head).map_or(0.0, |&sink| f64::from(sink).exp());
+        (0..dim).map(|i| mix(i) / (weights.iter().sum::<f64>() + sunk)).collect()
     }
 }
 
@@ -78,9 +81,11 @@ fn attention_is_a_causal_softmax() {
         let out = case.run(Kernels::detect(), POSITIONS);
         for (index, (query, out)) in case.queries.chunks(dim).zip(out.chunks(dim)).enumerate() {
             let end = index / GROUP + 1;
-            for (&got, expected) in
-                out.iter().zip(case.expected(query, end.saturating_sub(case.window)..end))
-            {
+            for (&got, expected) in out.iter().zip(case.expected(
+                query,
+                end.saturating_sub(case.window)..end,
+                index % GROUP,
+            )) {
                 assert!(
                     (f64::from(got) - expected).abs() < tolerance,
                     "query {index}: {got} for {expected}"

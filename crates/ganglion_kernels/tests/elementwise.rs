@@ -50,8 +50,43 @@ fn swiglu_gates_by_silu() {
 fn a_quarter_turn_swaps_a_heads_halves() {
     let rotation = [[0.0; 17], [1.0; 17]].concat();
     check(
-        |kernels, row| kernels.rotate(row, &rotation),
+        |kernels, row| kernels.rotate(row, 34, &rotation),
         |x, i| if i % 34 < 17 { -x[i + 17] } else { x[i - 17] },
+    );
+}
+
+#[test]
+fn a_short_rotation_leaves_the_end_of_a_head() {
+    let rotation = [[0.0; 4], [1.0; 4]].concat();
+    let turned = |x: &[f64], i: usize| match i % 34 {
+        0..4 => -x[i + 4],
+        4..8 => x[i - 4],
+        _ => x[i],
+    };
+    check(|kernels, row| kernels.rotate(row, 34, &rotation), turned);
+}
+
+#[test]
+fn each_head_is_normalised_alone() {
+    let root = |head: &[f64]| (head.iter().map(|x| x * x).sum::<f64>() / 34.0 + 0.25).sqrt();
+    let normed = |x: &[f64], i: usize| x[i] / root(&x[i / 34 * 34..][..34]);
+    check(|kernels, row| kernels.rms_norm_each(row, 34, &[], 0.25), normed);
+    check(
+        |kernels, row| kernels.rms_norm_each(row, 34, &[0.5; 34], 0.25),
+        |x, i| normed(x, i) / 2.0,
+    );
+}
+
+#[test]
+fn the_other_gates_follow_their_definitions() {
+    let sigmoid = |x: f64| (1.0 + (-x).exp()).recip();
+    let inner = |x: f64| (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+    check(|kernels, row| kernels.geglu(row, &[2.0; LEN]), |x, i| x[i] * (1.0 + inner(x[i]).tanh()));
+    check(|kernels, row| kernels.gate(row, &[0.5; LEN]), |x, i| x[i] * sigmoid(0.5));
+    check(|kernels, row| kernels.soft_cap(row, 0.5), |x, i| 0.5 * (x[i] / 0.5).tanh());
+    check(
+        |kernels, row| kernels.clamped_swiglu(row, &[-2.0; LEN], 1.5, 0.25),
+        |x, i| x[i].min(0.25) * sigmoid(1.5 * x[i].min(0.25)) * 0.75,
     );
 }
 

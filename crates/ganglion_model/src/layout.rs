@@ -3,12 +3,12 @@
 //! An [`Extent`] is the unit of reading, and a [`Tensor`] or a [`Vector`] is found by its offset in
 //! one. Whatever every token needs shares the fixed extent; each [`Cluster`] has its own.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use ganglion_kernels::Format;
 use serde::{Deserialize, Serialize};
 
-use crate::Bundle;
+use crate::{Bundle, Part};
 
 /// What the offset of every [`Extent`] is a multiple of.
 pub const EXTENT_ALIGN: u64 = 4096;
@@ -21,7 +21,7 @@ pub const TENSOR_ALIGN: u64 = 64;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Layout {
-    /// Holds all that is not a cluster or an untied embedding table.
+    /// Holds all that is not a cluster or a [`Table`].
     pub fixed: Extent,
     /// The [`checksum`](crate::checksum()) of the fixed extent.
     pub fixed_checksum: u32,
@@ -33,6 +33,9 @@ pub struct Layout {
     pub output: Tensor,
     /// The layers, first to last.
     pub layers: Vec<LayerLayout>,
+    /// What makes a token's embeddings for the layers, if the model has them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer_embedding: Option<LayerEmbedding>,
 }
 
 impl Layout {
@@ -41,25 +44,29 @@ impl Layout {
         self.layers.iter().flat_map(|layer| &layer.clusters)
     }
 
+    /// Every table, in the order of the file.
+    pub fn tables(&self) -> impl Iterator<Item = Table> + use<> {
+        self.embedding.table().into_iter().chain(self.layer_embedding.map(|it| it.table))
+    }
+
     /// Every extent with its checksum, in the order of the file.
     pub fn extents(&self) -> impl Iterator<Item = (Extent, u32)> {
-        let table = match self.embedding {
-            Embedding::Tied => None,
-            Embedding::Table { extent, checksum, .. } => Some((extent, checksum)),
-        };
+        let tables = self.tables().map(|table| (table.extent, table.checksum));
         let clusters = self.clusters().map(|cluster| (cluster.extent, cluster.checksum));
-        [(self.fixed, self.fixed_checksum)].into_iter().chain(table).chain(clusters)
+        [(self.fixed, self.fixed_checksum)].into_iter().chain(tables).chain(clusters)
     }
 
     /// In the order of [`extents`](Self::extents).
     pub(crate) fn extents_mut(&mut self) -> impl Iterator<Item = (&mut Extent, &mut u32)> {
         let table = match &mut self.embedding {
             Embedding::Tied => None,
-            Embedding::Table { extent, checksum, .. } => Some((extent, checksum)),
+            Embedding::Table(table) => Some(table),
         };
+        let tables = table.into_iter().chain(self.layer_embedding.as_mut().map(|it| &mut it.table));
+        let tables = tables.map(|table| (&mut table.extent, &mut table.checksum));
         let clusters = self.layers.iter_mut().flat_map(|layer| &mut layer.clusters);
         let clusters = clusters.map(|cluster| (&mut cluster.extent, &mut cluster.checksum));
-        [(&mut self.fixed, &mut self.fixed_checksum)].into_iter().chain(table).chain(clusters)
+        [(&mut self.fixed, &mut self.fixed_checksum)].into_iter().chain(tables).chain(clusters)
     }
 
     /// Every cluster of bundles, with their shape.
@@ -163,49 +170,69 @@ impl From<Vector> for Tensor {
 pub enum Embedding {
     /// It is the token's row of [`Layout::output`].
     Tied,
-    /// It is a row of a table that can stay on flash, since a token needs only one panel of it.
-    Table {
-        /// Holds the table and nothing else.
-        extent: Extent,
-        /// The table, `vocab × hidden`.
-        tensor: Tensor,
-        /// The [`checksum`](crate::checksum()) of the extent.
-        checksum: u32,
-    },
+    /// It is a row of a table, `vocab × hidden`.
+    Table(Table),
+}
+
+impl Embedding {
+    /// Its table, unless it is tied.
+    pub const fn table(self) -> Option<Table> {
+        match self {
+            Self::Tied => None,
+            Self::Table(table) => Some(table),
+        }
+    }
+}
+
+/// A matrix that can stay on flash, since a token needs only a few of its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Table {
+    /// Holds the matrix and nothing else.
+    pub extent: Extent,
+    /// The matrix.
+    pub tensor: Tensor,
+    /// The [`checksum`](crate::checksum()) of the extent.
+    pub checksum: u32,
+}
+
+/// Where the weights lie that give a token an embedding for each layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LayerEmbedding {
+    /// [`Part::LayerEmbedding`].
+    pub table: Table,
+    /// [`Part::LayerProjection`], in the fixed extent.
+    pub projection: Tensor,
+    /// [`Part::LayerProjectionNorm`].
+    pub norm: Vector,
 }
 
 /// Where a layer's weights lie. All but the clusters are in the fixed extent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(from = "crate::pack::stored_layer::StoredLayer")]
 #[non_exhaustive]
 pub struct LayerLayout {
-    /// The weights of the norm before the mixer.
-    pub mixer_norm: Vector,
-    /// `heads * head_dim × hidden`.
-    pub query: Projection,
-    /// `kv_heads * head_dim × hidden`.
-    pub key: Projection,
-    /// `kv_heads * head_dim × hidden`.
-    pub value: Projection,
-    /// `hidden × heads * head_dim`.
-    pub output: Projection,
-    /// The weights of the norm before the feed-forward network.
-    pub ffn_norm: Vector,
-    /// `experts × hidden` in [`Format::F32`], if the layer has [`Routing`](crate::Routing).
-    pub router: Option<Tensor>,
+    /// All but its clusters and predictors. A [vector](Part::is_vector) is one column of `f32`.
+    pub weights: BTreeMap<Part, Tensor>,
     /// Ordered by expert, then by first neuron. They cover every neuron once.
-    #[serde(with = "crate::pack::cluster_table")]
+    #[serde(serialize_with = "crate::pack::cluster_table::serialize")]
     pub clusters: Vec<Cluster>,
     /// One for each expert, if the layer has a [`Predictor`](crate::Predictor).
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub predictors: Vec<PredictorLayout>,
     /// For each cluster, the share of its (token, neuron) pairs that were needed, over all tokens,
     /// routed to it or not. Empty unless the model was profiled.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub firing: Vec<f32>,
 }
 
 impl LayerLayout {
+    /// Those of its [`weights`](Self::weights) that rows are multiplied by.
+    pub fn matrices(&self) -> impl Iterator<Item = Tensor> {
+        self.weights.iter().filter(|(part, _)| !part.is_vector()).map(|(_, &tensor)| tensor)
+    }
+
     /// One expert's clusters.
     pub fn clusters_of(&self, expert: usize) -> &[Cluster] {
         let rest = &self.clusters[self.clusters.partition_point(|it| it.expert < expert)..];

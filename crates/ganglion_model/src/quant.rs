@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use ganglion_kernels::Format;
 
-use crate::family::{Role, Slot};
+use crate::{Part, part::Slot};
 
 /// Part of a cached pack's name. Raise it when a source would convert to other bytes than before.
 pub(crate) const REVISION: u32 = 1;
@@ -49,15 +49,15 @@ impl Quant {
 
     /// The format of a matrix with rows of `cols` weights, in a model of `layers` layers.
     pub(crate) fn format(self, slot: Slot, cols: usize, layers: usize) -> Format {
-        let wanted = match (self, slot.role) {
+        let wanted = match (self, slot.part) {
             (Self::F32, _) => Format::F32,
             (Self::F16, _) => Format::F16,
             (Self::Bf16, _) => Format::Bf16,
             (Self::Q8_0, _) => Format::Q8_0,
-            (_, Role::Output) => Format::Q6K,
+            (_, Part::Output) => Format::Q6K,
             (Self::Q5_0, _) => Format::Q5_0,
             (Self::Q4_0, _) => Format::Q4_0,
-            (Self::Q4KM, Role::Value | Role::Down) if is_favoured(slot.layer, layers) => {
+            (Self::Q4KM, Part::Value | Part::Down) if is_favoured(slot.layer, layers) => {
                 Format::Q6K
             }
             (Self::Q4KM, _) => Format::Q4K,
@@ -78,14 +78,14 @@ impl Quant {
             Self::Q5_0 => Self::Q8_0,
             other => other,
         };
-        plain.format(Role::Gate.of(0), hidden, 1)
+        plain.format(Part::Gate.of(0), hidden, 1)
     }
 
     /// The format of a predictor's matrix. Predictors stay in memory, so 4 bits do not become 5.
     pub(crate) fn predictor_format(self, cols: usize) -> Format {
         let is_ragged = self == Self::Q4KM && !cols.is_multiple_of(Format::Q4K.block_len());
         let recipe = if is_ragged { Self::Q4_0 } else { self };
-        recipe.format(Role::PredictorFirst.of(0), cols, 1)
+        recipe.format(Part::PredictorFirst.of(0), cols, 1)
     }
 
     /// The same for the second matrix, whose rows of `rank` weights can be padded to whole blocks.
@@ -130,20 +130,20 @@ mod tests {
     /// The expected formats are those in llama.cpp's `Q4_K_M` of SmolLM2-135M.
     #[test]
     fn q4_k_m_mixes_formats_as_llama_cpp_does() {
-        let format = |role: Role, layer, cols| Quant::Q4KM.format(role.of(layer), cols, 30);
+        let format = |part: Part, layer, cols| Quant::Q4KM.format(part.of(layer), cols, 30);
         let favoured: Vec<_> =
-            (0..30).filter(|&i| format(Role::Down, i, 1536) == Format::Q6K).collect();
+            (0..30).filter(|&i| format(Part::Down, i, 1536) == Format::Q6K).collect();
         assert_eq!(favoured, [0, 1, 2, 5, 8, 11, 14, 17, 20, 23, 26, 27, 28, 29]);
-        assert_eq!(format(Role::Down, 3, 1536), Format::Q4K);
-        assert_eq!(format(Role::Output, 0, 576), Format::Q8_0);
-        assert_eq!(format(Role::Value, 0, 576), Format::Q8_0);
-        assert_eq!(format(Role::Value, 3, 576), Format::Q5_0);
-        assert_eq!(format(Role::Gate, 0, 576), Format::Q5_0);
+        assert_eq!(format(Part::Down, 3, 1536), Format::Q4K);
+        assert_eq!(format(Part::Output, 0, 576), Format::Q8_0);
+        assert_eq!(format(Part::Value, 0, 576), Format::Q8_0);
+        assert_eq!(format(Part::Value, 3, 576), Format::Q5_0);
+        assert_eq!(format(Part::Gate, 0, 576), Format::Q5_0);
     }
 
     #[test]
     fn rows_that_no_block_divides_stay_floats() {
-        assert_eq!(Quant::Q4_0.format(Role::Down.of(0), 200, 2), Format::F16);
+        assert_eq!(Quant::Q4_0.format(Part::Down.of(0), 200, 2), Format::F16);
     }
 
     #[test]

@@ -6,14 +6,15 @@
 use ganglion_kernels::Format;
 
 use crate::{
-    Activation, Architecture, Bundle, BundleRow, Cluster, ClusterLayout, EXTENT_ALIGN, Embedding,
-    Extent, Ffn, LayerLayout, LayerSpec, Manifest, Mixer, Projection, TENSOR_ALIGN, Tensor,
-    TextFiles, Vector,
+    Activation, Architecture, Attention, Bundle, BundleRow, Cluster, ClusterLayout, DeltaNet,
+    EXTENT_ALIGN, Extent, Ffn, KvSource, LayerLayout, LayerSpec, Manifest, Mixer, Part, Projection,
+    TENSOR_ALIGN, Tensor, TextFiles, Vector,
     manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES},
+    part::{Home, Presence, Slot},
 };
 
 pub(crate) const MAX_LAYERS: usize = 1 << 10;
-pub(crate) const MAX_HEAD_DIM: usize = 256;
+pub(crate) const MAX_HEAD_DIM: usize = ganglion_kernels::MAX_HEAD_DIM;
 pub(crate) const MAX_CLUSTERS: usize = 1 << 18;
 const MAX_VOCAB: usize = 1 << 21;
 const MAX_HIDDEN: usize = 1 << 16;
@@ -21,6 +22,7 @@ const MAX_CONTEXT: usize = 1 << 30;
 const MAX_HEADS: usize = 1 << 10;
 const MAX_NEURONS: usize = 1 << 18;
 const MAX_RANK: usize = 1 << 16;
+const MAX_TAPS: usize = 16;
 const MAX_EXPERTS: usize = 1 << 12;
 
 /// What is wrong, as a clause.
@@ -49,32 +51,63 @@ pub(crate) fn architecture(model: &Architecture) -> Check {
     finite("the embedding scale", model.embedding_scale)?;
     finite("the residual scale", model.residual_scale)?;
     finite("the logit scale", model.logit_scale)?;
+    let cap = model.logit_cap.unwrap_or(1.0);
+    ensure!(cap.is_normal() && cap > 0.0, "the logits' cap is {cap}")?;
+    count("the width of a per-layer embedding", model.layer_embedding.unwrap_or(1), MAX_HIDDEN)?;
     for rope in &model.ropes {
         count("a RoPE's number of pairs", rope.frequencies.len(), MAX_HEAD_DIM / 2)?;
         finite("the RoPE magnitude", rope.magnitude)?;
         rope.frequencies.iter().try_for_each(|&value| finite("a RoPE frequency", value))?;
     }
-    model.layers.iter().try_for_each(|layer| layer_spec(model, layer))?;
+    (0..model.layers.len()).try_for_each(|layer| layer_spec(model, layer))?;
     let experts = model.layers.iter().map(|layer| layer.ffn.experts()).sum();
     count("the number of experts in all layers", experts, MAX_CLUSTERS)
 }
 
-fn layer_spec(model: &Architecture, layer: &LayerSpec) -> Check {
-    let Mixer::Attention(attention) = layer.mixer;
+fn attention(model: &Architecture, layer: usize, attention: Attention) -> Check {
     let (heads, kv_heads, head_dim) = (attention.heads, attention.kv_heads, attention.head_dim);
     count("the number of heads", heads, MAX_HEADS)?;
     count("the number of KV heads", kv_heads, heads)?;
     ensure!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} KV heads")?;
     let rotated = model.ropes.get(attention.rope).map_or(0, |rope| 2 * rope.frequencies.len());
     count("the head size", head_dim, MAX_HEAD_DIM)?;
-    ensure!(rotated == head_dim, "the head size is {head_dim}, but RoPE turns {rotated} values")?;
+    let fits = (1..=head_dim).contains(&rotated);
+    ensure!(fits, "the head size is {head_dim}, but RoPE turns {rotated} values")?;
     finite("the attention scale", attention.scale)?;
     count("the attention window", attention.window.unwrap_or(1), MAX_CONTEXT)?;
+    let KvSource::Layer(source) = attention.kv else { return Ok(()) };
+    let source = model.layers[..layer].get(source).and_then(|it| it.mixer.attention());
+    let is_alike =
+        source.is_some_and(|it| (it.cached_heads(), it.head_dim) == (kv_heads, head_dim));
+    ensure!(is_alike, "no earlier layer has the keys and values that layer {layer} shares")
+}
+
+fn delta_net(DeltaNet { key_heads, value_heads, key_dim, value_dim, taps, .. }: DeltaNet) -> Check {
+    count("the number of value heads", value_heads, MAX_HEADS)?;
+    count("the number of key heads", key_heads, value_heads)?;
+    let is_even = value_heads.is_multiple_of(key_heads);
+    ensure!(is_even, "{value_heads} value heads cannot share {key_heads} key heads")?;
+    count("the size of a key", key_dim, MAX_HEAD_DIM)?;
+    count("the size of a value", value_dim, MAX_HEAD_DIM)?;
+    count("the convolution's length", taps, MAX_TAPS)
+}
+
+fn layer_spec(model: &Architecture, index: usize) -> Check {
+    let layer = model.layers[index];
+    match layer.mixer {
+        Mixer::Attention(spec) => attention(model, index, spec)?,
+        Mixer::DeltaNet(net) => delta_net(net)?,
+        Mixer::Convolution(it) => count("the convolution's length", it.taps, MAX_TAPS)?,
+    }
+    count("the shared expert's size", layer.ffn.shared.unwrap_or(1), MAX_NEURONS)?;
     count("the feed-forward size", layer.ffn.neurons, MAX_NEURONS)?;
     match layer.ffn.activation {
         Activation::FatRelu { threshold } => finite("the activation's threshold", threshold)?,
         Activation::ShiftedRelu { shift } => finite("the activation's shift", shift)?,
-        Activation::Silu | Activation::Relu | Activation::DoubleRelu => {}
+        Activation::ClampedSilu { slope, limit } => {
+            finite("the activation's slope", slope).and(finite("the activation's limit", limit))?;
+        }
+        Activation::Silu | Activation::Gelu | Activation::Relu | Activation::DoubleRelu => {}
     }
     if let Some(predictor) = layer.ffn.predictor {
         ensure!(layer.ffn.activation.is_sparse(), "a layer that is not sparse has a predictor")?;
@@ -113,43 +146,44 @@ pub(crate) fn manifest(manifest: &Manifest, end: u64) -> Check {
     let start = layout.predictors_start();
     ensure!(start <= layout.fixed.len, "the predictors lie outside their extent")?;
     let before_predictors = Extent { len: start, ..layout.fixed };
-    let table = (model.vocab, model.hidden);
-    vector("the final norm", layout.final_norm, model.hidden, before_predictors)?;
-    tensor("the output matrix", layout.output, table, before_predictors)?;
-    if let Embedding::Table { extent, tensor: embedding, .. } = layout.embedding {
-        tensor("the embedding table", embedding, table, extent)?;
+    let own = |part: Part, tensor, extent| weight(model, part.of(0), tensor, extent);
+    own(Part::FinalNorm, Some(layout.final_norm.into()), before_predictors)?;
+    own(Part::Output, Some(layout.output), before_predictors)?;
+    let (table, layered) = (layout.embedding.table(), layout.layer_embedding);
+    for (part, table) in
+        [(Part::Embedding, table), (Part::LayerEmbedding, layered.map(|it| it.table))]
+    {
+        own(part, table.map(|it| it.tensor), table.map(|it| it.extent).unwrap_or_default())?;
     }
+    own(Part::LayerProjection, layered.map(|it| it.projection), before_predictors)?;
+    own(Part::LayerProjectionNorm, layered.map(|it| it.norm.into()), before_predictors)?;
     let mut next = start;
     for (index, (spec, layer)) in model.layers.iter().zip(&layout.layers).enumerate() {
-        fixed_weights(model.hidden, spec, layer, before_predictors)
-            .and_then(|()| predictors(model.hidden, spec.ffn, layer, layout.fixed, &mut next))
+        fixed_weights(model, index, layer, before_predictors)?;
+        predictors(model.hidden, spec.ffn, layer, layout.fixed, &mut next)
             .and_then(|()| clusters(model.hidden, spec, layer))
             .map_err(|problem| format!("in layer {index}, {problem}"))?;
     }
     Ok(())
 }
 
-fn fixed_weights(hidden: usize, spec: &LayerSpec, layer: &LayerLayout, fixed: Extent) -> Check {
-    let Mixer::Attention(attention) = spec.mixer;
-    let queries = attention.heads * attention.head_dim;
-    let keys = attention.kv_heads * attention.head_dim;
-    vector("the mixer's norm", layer.mixer_norm, hidden, fixed)?;
-    vector("the feed-forward norm", layer.ffn_norm, hidden, fixed)?;
-    for (what, weights, shape) in [
-        ("the query projection", layer.query, (queries, hidden)),
-        ("the key projection", layer.key, (keys, hidden)),
-        ("the value projection", layer.value, (keys, hidden)),
-        ("the output projection", layer.output, (hidden, queries)),
-    ] {
-        projection(what, weights, shape, fixed)?;
-    }
-    match (spec.ffn.routing, layer.router) {
-        (None, None) => Ok(()),
-        (Some(routing), Some(router)) if router.format == Format::F32 => {
-            tensor("the router", router, (routing.experts, hidden), fixed)
-        }
-        _ => Err("the router does not suit the routing".to_owned()),
-    }
+fn fixed_weights(model: &Architecture, index: usize, layer: &LayerLayout, fixed: Extent) -> Check {
+    let is_known = layer.weights.keys().all(|part| part.home() == Home::Layer);
+    ensure!(is_known, "layer {index} lists a part that is not one of a layer's fixed weights")?;
+    (Part::fixed_in_layer()).try_for_each(|part| {
+        weight(model, part.of(index), layer.weights.get(&part).copied(), fixed)
+    })
+}
+
+/// Checks what a layout has, or does not have, for a `slot`.
+fn weight(model: &Architecture, slot: Slot, found: Option<Tensor>, extent: Extent) -> Check {
+    let Some(found) = found else {
+        return ensure!(slot.presence(model) != Presence::Always, "{slot} is missing");
+    };
+    ensure!(slot.presence(model) != Presence::Never, "the architecture has no use for {slot}")?;
+    ensure!(!slot.part.is_exact() || found.format == Format::F32, "{slot} is not in F32")?;
+    let shape = slot.shape(model);
+    tensor(&slot.to_string(), found, (shape.rows, shape.cols), extent)
 }
 
 /// Predictors follow one another without overlap, from `next` on, so that they can be rewritten.

@@ -4,55 +4,7 @@ use std::ops::Range;
 
 use ganglion_kernels::Format;
 
-use crate::Result;
-
-/// What a matrix or a vector is for. Shapes are rows × columns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Part {
-    /// `vocab × hidden`. A model without it looks tokens up in [`Part::Output`].
-    Embedding,
-    /// `hidden` values.
-    FinalNorm,
-    /// `vocab × hidden`.
-    Output,
-    /// `hidden` values.
-    MixerNorm,
-    /// `heads * head_dim × hidden`.
-    Query,
-    /// Optional: a value for each row of [`Part::Query`].
-    QueryBias,
-    /// `kv_heads * head_dim × hidden`.
-    Key,
-    /// Optional: a value for each row of [`Part::Key`].
-    KeyBias,
-    /// `kv_heads * head_dim × hidden`.
-    Value,
-    /// Optional: a value for each row of [`Part::Value`].
-    ValueBias,
-    /// `hidden × heads * head_dim`.
-    MixerOutput,
-    /// Optional: `hidden` values.
-    MixerOutputBias,
-    /// `hidden` values.
-    FfnNorm,
-    /// `experts × hidden`, in [`Format::F32`].
-    Router,
-    /// `neurons × hidden`, for each expert.
-    Gate,
-    /// `neurons × hidden`, for each expert.
-    Up,
-    /// For each expert, `neurons × hidden` if the activation is sparse, else `hidden × neurons`.
-    Down,
-    /// `rank × hidden`, for each expert.
-    PredictorFirst,
-    /// Optional: `rank` values, for each expert.
-    PredictorFirstBias,
-    /// `neurons × rank`, for each expert.
-    PredictorSecond,
-    /// Optional: `neurons` values, for each expert.
-    PredictorSecondBias,
-}
+use crate::{Part, Result};
 
 /// Names one matrix or vector of a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,11 +1,14 @@
 //! What one model takes in memory.
 
 use ganglion_flash::{ALIGN, page_size, slot_bytes};
-use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS};
-use ganglion_model::{Attention, Embedding, Extent, Manifest, Mixer, Pack};
+use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS, PANEL_ROWS};
+use ganglion_model::{Attention, Extent, Manifest, Pack, Table, Tensor};
 
 /// The entity, the manifest's entry and the arena's record of one cluster.
 const CLUSTER_RECORD_BYTES: usize = 768;
+
+/// A layer's tables of where its weights lie.
+const LAYER_RECORD_BYTES: usize = 6 << 10;
 
 /// How many reads of single neurons can be in flight: a layer's worth, so that none starts late.
 pub const STAGING_SLOTS: usize = 128;
@@ -106,19 +109,22 @@ impl Footprint {
         let (classes, neurons) = (Vec::new(), NeuronFootprint::of(manifest));
         let mut this = Self { fixed: 0, table: 0, kv_page: 0, classes, token: 0, neurons, skewed };
         this.fixed = this.slot_bytes(layout.fixed) + neurons.bytes();
-        if let Embedding::Table { extent, tensor, .. } = layout.embedding {
-            this.table = this.slot_bytes(extent);
-            this.fixed += slot_bytes(tensor.format.panel_bytes(tensor.cols) + ALIGN);
+        this.table = layout.embedding.table().map_or(0, |table| this.slot_bytes(table.extent));
+        for Table { tensor, .. } in layout.tables() {
+            this.fixed += slot_bytes(table_window(tensor, tensor.rows / architecture.vocab));
         }
         for (layer, weights) in architecture.layers.iter().zip(&layout.layers) {
-            let Mixer::Attention(attention) = layer.mixer;
-            this.kv_page += attention.kv_heads * head_page(&attention, kv).bytes();
+            if let Some(attention) = layer.mixer.attention() {
+                this.kv_page += attention.cached_heads() * head_page(attention, kv).bytes();
+            }
             // Norms and biases are copied out of the fixed extent, which may not be aligned.
-            let vectors = 3 * architecture.hidden + 3 * attention.heads * attention.head_dim;
+            let copied =
+                weights.weights.iter().filter(|(it, _)| it.is_vector() && !it.is_expert_bias());
+            let vectors: usize = copied.map(|(_, vector)| vector.rows).sum();
             let predictors =
                 weights.predictors.iter().flat_map(|it| [it.first.bias, it.second.bias]);
             let biases: usize = predictors.flatten().map(|bias| bias.len).sum();
-            this.fixed += (vectors + biases) * size_of::<f32>();
+            this.fixed += (vectors + biases) * size_of::<f32>() + LAYER_RECORD_BYTES;
             let clusters = weights.clusters.iter().map(|cluster| this.slot_bytes(cluster.extent));
             this.token += clusters.sum::<usize>() / layer.ffn.experts()
                 * layer.ffn.routing.map_or(1, |routing| routing.active);
@@ -165,4 +171,9 @@ impl Footprint {
 /// The layout of each of a layer's heads in a page of the KV cache.
 pub fn head_page(attention: &Attention, format: KvFormat) -> HeadPage {
     HeadPage { format, head_dim: attention.head_dim }
+}
+
+/// The size of the buffer that one token's `rows` of a table on flash are read into.
+pub fn table_window(table: Tensor, rows: usize) -> usize {
+    (1 + (rows - 1).div_ceil(PANEL_ROWS)) * table.format.panel_bytes(table.cols) + ALIGN
 }

@@ -33,7 +33,7 @@ pub use device::{
 };
 pub use file::{ModelId, PlanFile, PlanFileError};
 pub use footprint::{
-    Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, TRANSIT_SLOTS, head_page,
+    Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, TRANSIT_SLOTS, head_page, table_window,
 };
 pub use machine::MachineMemory;
 pub use plan::{Breakdown, Plan, PlanError, Workload};

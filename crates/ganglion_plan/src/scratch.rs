@@ -2,7 +2,7 @@
 
 use ganglion_flash::page_size;
 use ganglion_kernels::{Attention, InputBlock, InputGroup, RowSum};
-use ganglion_model::{LayerSpec, Manifest, Mixer};
+use ganglion_model::{LayerLayout, LayerSpec, Manifest, Part};
 
 /// The most tokens that are drafted for one pass.
 pub const MAX_DRAFT: usize = 15;
@@ -40,10 +40,16 @@ impl Shape {
 pub struct Widths {
     /// The residual stream.
     pub hidden: usize,
-    /// All the query heads.
+    /// All the query heads, or what another mixer gives.
     pub queries: usize,
     /// All the key heads, or all the value heads.
     pub keys: usize,
+    /// The gates on what a mixer gives, if it has those.
+    pub gates: usize,
+    /// The neurons of a shared expert, or a layer's own embedding, if there is either.
+    pub beside: usize,
+    /// A token's embeddings for all the layers, if it has those.
+    pub embeddings: usize,
     /// The sines and cosines of all rotary embeddings.
     pub rotations: usize,
     /// A router's scores.
@@ -66,15 +72,21 @@ pub struct Widths {
 
 impl Widths {
     /// How many separately mapped buffers the scratch may be, each rounded up to a page.
-    const BUFFERS: usize = 16;
+    const BUFFERS: usize = 24;
 
     pub(crate) fn of(Manifest { architecture, layout, .. }: &Manifest) -> Self {
-        let layer = |layer: &LayerSpec| {
-            let Mixer::Attention(attention) = layer.mixer;
-            let (queries, keys) =
-                (attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim);
+        let embedding = architecture.layer_embedding.unwrap_or(0);
+        let layer = |(layer, layout): (&LayerSpec, &LayerLayout)| {
+            let rows = |part| layout.weights.get(&part).map_or(0, |tensor| tensor.rows);
             let (ffn, experts) = (layer.ffn, layer.ffn.experts());
-            let widths = Self { queries, keys, experts, ..Self::default() };
+            let widths = Self {
+                queries: layer.mixer.width(architecture.hidden),
+                keys: rows(Part::Key),
+                gates: rows(Part::MixerGate),
+                beside: embedding.max(rows(Part::SharedGate)),
+                experts,
+                ..Self::default()
+            };
             let active = ffn.routing.map_or(1, |routing| routing.active);
             let rank = ffn.predictor.map_or(0, |it| it.rank.next_multiple_of(InputBlock::LEN));
             let sparse = Self {
@@ -89,9 +101,15 @@ impl Widths {
         Self {
             hidden: architecture.hidden,
             vocab: architecture.vocab,
+            embeddings: embedding * architecture.layers.len(),
             rotations: architecture.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum(),
             neurons: layout.clusters().map(|cluster| cluster.neurons).max().unwrap_or(0),
-            ..architecture.layers.iter().map(layer).fold(Self::default(), Self::max)
+            ..architecture
+                .layers
+                .iter()
+                .zip(&layout.layers)
+                .map(layer)
+                .fold(Self::default(), Self::max)
         }
     }
 
@@ -100,6 +118,9 @@ impl Widths {
             hidden: self.hidden.max(other.hidden),
             queries: self.queries.max(other.queries),
             keys: self.keys.max(other.keys),
+            gates: self.gates.max(other.gates),
+            beside: self.beside.max(other.beside),
+            embeddings: self.embeddings.max(other.embeddings),
             rotations: self.rotations.max(other.rotations),
             experts: self.experts.max(other.experts),
             neurons: self.neurons.max(other.neurons),
@@ -119,12 +140,24 @@ impl Widths {
         let floats =
             5 * self.hidden + 2 * self.queries + 2 * self.keys + self.rotations + 4 * self.experts;
         let blocks = InputBlock::count(self.hidden) + InputBlock::count(self.queries);
-        let row = floats * size_of::<f32>() + blocks * size_of::<InputBlock>();
-        shape.rows.next_multiple_of(MAX_DRAFT + 1) * (row + self.sparse_row_bytes())
+        let row = (floats + self.gates) * size_of::<f32>() + blocks * size_of::<InputBlock>();
+        shape.rows.next_multiple_of(MAX_DRAFT + 1)
+            * (row + self.beside_row_bytes() + self.sparse_row_bytes())
             + if self.bundle > 0 { 4 * page_size() + self.list_bytes() } else { 0 }
             + if self.accelerated { self.shipment_bytes(shape.rows) } else { 0 }
             + shape.outputs * self.vocab * size_of::<f32>()
             + (Self::BUFFERS + shape.rows / (MAX_DRAFT + 1)) * page_size()
+    }
+
+    /// What a row takes in the networks beside the clusters: an input, gates, ups and an output.
+    fn beside_row_bytes(&self) -> usize {
+        let floats = 2 * (self.hidden + self.beside) + self.embeddings;
+        let blocks = InputBlock::count(self.hidden) + InputBlock::count(self.beside);
+        if self.beside > 0 {
+            floats * size_of::<f32>() + blocks * size_of::<InputBlock>()
+        } else {
+            0
+        }
     }
 
     /// What a row takes besides, in a model of bundles: its input twice more, the predictor's hidden

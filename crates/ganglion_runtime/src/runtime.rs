@@ -61,7 +61,7 @@ impl Runtime {
         };
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
         let mut notices = Vec::new();
-        let accelerator = Accelerator::open(&mut config, &mut notices);
+        let accelerator = Accelerator::open(pack.manifest(), &mut config, &mut notices);
         let (mut app, accelerated) = (App::empty(), accelerator.is_some());
         app.add_plugins(SchedulePlugin { executor: config.executor, accelerated })
             .insert_resource(Compute::new(&config, &placement))

@@ -148,8 +148,8 @@ impl Runtime {
     /// The layout of each head in a page, in order.
     fn heads(&self) -> Vec<HeadPage> {
         let format = self.app.world().resource::<Settings>().plan.kv;
-        let layers = self.model().layers.iter().map(|layer| layer.attention());
-        layers.flat_map(|spec| vec![head_page(spec, format); spec.kv_heads]).collect()
+        let layers = self.model().layers.iter().filter_map(|layer| layer.attention());
+        layers.flat_map(|spec| vec![head_page(spec, format); spec.cached_heads()]).collect()
     }
 }
 

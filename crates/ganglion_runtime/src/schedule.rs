@@ -77,7 +77,7 @@ pub enum LayerSet {
     Fetch,
     /// A policy guesses which clusters later layers will need, and they are given slots.
     Prefetch,
-    /// Computes the hits on the dense queue.
+    /// Computes the hits on the dense queue, and any shared expert.
     DenseCompute,
     /// Computes the hits on the sparse queue, and then each miss as it arrives.
     SparseCompute,
@@ -185,7 +185,7 @@ fn add_token_systems(app: &mut App) {
         )
             .chain()
             .in_set(Reserve),
-        (embed::embed, embed::find_rotations).chain().in_set(Embed),
+        (embed::embed, embed::embed_layers, embed::find_rotations).chain().in_set(Embed),
         layers::run_layers.in_set(Layers),
         logits::score_vocabulary.in_set(Logits),
         (
@@ -212,12 +212,12 @@ fn add_layer_systems(app: &mut App) {
         predict::route.in_set(predict::Routed).before(Stage::Predict),
         dispatch::dispatch.in_set(Dispatch).after(Stage::Placement),
         fetch::fetch.in_set(Fetch),
-        dense_compute::compute_hot.in_set(DenseCompute),
+        (dense_compute::compute_hot, shared::compute_shared).chain().in_set(DenseCompute),
         (compute_hits, compute_arrivals.after(Prefetch))
             .chain()
             .in_set(SparseCompute)
             .in_set(WhileStreaming),
-        merge::merge.in_set(Merge),
+        (merge::merge, merge::finish_layer).chain().in_set(Merge),
     );
     app.configure_sets(
         Layer,

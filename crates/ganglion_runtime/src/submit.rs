@@ -45,7 +45,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
         Task::Generate(generation) => {
             reply.first_output = prompt.len() - 1;
             // More rows make a mixture read more experts, so only a dense model's reads are saved.
-            let dense = model.layers.iter().all(|layer| layer.router.is_none());
+            let dense = model.layers.iter().all(|layer| layer.spec.ffn.routing.is_none());
             let streams = dense && !settings.plan.holds_model;
             let most = settings.plan.tactics.draft_length;
             drafting = generation.draft.map(|source| Drafting::new(source, streams, most));

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use ganglion_model::Embedding;
+use ganglion_model::{Embedding, Table};
 use ganglion_runtime::{Error, FinishReason, Runtime, Task};
 use ganglion_tests::{Expected, Model, Outcome, greedy, run, submit};
 
@@ -142,7 +142,7 @@ fn a_flipped_bit_is_an_error_and_never_a_token() {
 #[test]
 fn a_damaged_embedding_table_is_refused_even_when_it_stays_on_flash() {
     let case = Case { model: Model::tiny("tiny-llama.gguf", None), ..Case::new() };
-    let Embedding::Table { extent, .. } = case.model.pack.manifest().layout.embedding else {
+    let Embedding::Table(Table { extent, .. }) = case.model.pack.manifest().layout.embedding else {
         panic!("it is tied")
     };
     let mut damaged = case.bytes();

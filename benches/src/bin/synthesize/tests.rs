@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs, path::Path};
 
 use ganglion_kernels::{Format, PANEL_ROWS, dequantize, from_bundle_row, panel_row};
-use ganglion_model::{BundleRow, Conversion, Embedding, Extent, Layout, Pack, Source, Tensor};
+use ganglion_model::{BundleRow, Conversion, Extent, Layout, Pack, Part, Source, Table, Tensor};
 
 use crate::{
     check, cycle::FIRST_ON_CYCLE, gguf, model::Model, shape::Shape, vocabulary::Vocabulary,
@@ -54,10 +54,10 @@ impl Opened {
     /// The embeddings, the output matrix and attention.
     fn outside_ffn(&self) -> Vec<Rows> {
         let Layout { fixed, embedding, output, layers, .. } = &self.0;
-        let Embedding::Table { extent, tensor, .. } = *embedding else { panic!("tied") };
-        let attention =
-            layers.iter().flat_map(|layer| [layer.query, layer.key, layer.value, layer.output]);
-        let others = attention.map(|projection| (*fixed, projection.weight));
+        let Table { extent, tensor, .. } = embedding.table().unwrap();
+        let parts = [Part::Query, Part::Key, Part::Value, Part::MixerOutput];
+        let others =
+            layers.iter().flat_map(|layer| parts.map(|part| (*fixed, layer.weights[&part])));
         let all = [(extent, tensor), (*fixed, *output)].into_iter().chain(others);
         all.map(|(extent, tensor)| self.panels(extent, tensor)).collect()
     }

@@ -42,6 +42,8 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// How many positions a query sees, its own included.
     pub window: usize,
+    /// Empty, or for each query of a row a score that joins its softmax and has no value.
+    pub sinks: &'a [f32],
 }
 
 impl Attention<'_> {
@@ -165,10 +167,11 @@ impl Kernel for Pass<'_, '_, '_> {
             }
         }
 
-        for ((query, mixed), total) in
-            queries.zip(mixed.chunks_exact(padded)).zip(totals.as_chunks().0)
+        for (((query, mixed), total), peak) in
+            queries.zip(mixed.chunks_exact(padded)).zip(totals.as_chunks().0).zip(peaks)
         {
-            let scale = reduce(*total, |a, b| a + b).recip();
+            let sunk = attention.sinks.get(query % group).map_or(0.0, |sink| exp(sink - peak));
+            let scale = (reduce(*total, |a, b| a + b) + sunk).recip();
             for (out, mixed) in
                 out.row(query / group)[query % group * dim..][..dim].iter_mut().zip(mixed)
             {

@@ -13,7 +13,7 @@ use crate::{
 /// The number of positions in a page.
 pub const PAGE_POSITIONS: usize = 32;
 /// The largest head that the kernels take.
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
 /// The number of elements in a line.
 pub(super) const LINE: usize = PAGE_POSITIONS;
 

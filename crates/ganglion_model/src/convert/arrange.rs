@@ -5,9 +5,9 @@ use ganglion_kernels::Format;
 use super::{cluster_width::cluster_width, inventory::Inventory};
 use crate::{
     Architecture, Bundle, BundleRow, Cluster, ClusterLayout, EXTENT_ALIGN, Embedding, Error,
-    Extent, LayerLayout, Layout, Manifest, PredictorLayout, Projection, Quant, Result,
-    TENSOR_ALIGN, Tensor, Vector,
-    family::{Role, Slot},
+    Extent, LayerEmbedding, LayerLayout, Layout, Manifest, Part, PredictorLayout, Projection,
+    Quant, Result, TENSOR_ALIGN, Table, Tensor, Vector,
+    part::{Presence, Slot},
     source::checkpoint::Checkpoint,
     validate::{self, MAX_CLUSTERS},
 };
@@ -30,27 +30,37 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
 
     let mut fixed = new_extent();
     let mut layers = (0..model.layers.len()).map(|i| fixed.layer(i)).collect::<Result<Vec<_>>>()?;
-    let final_norm = fixed.vector(Role::FinalNorm.of(0))?;
-    let output = fixed.matrix(Role::Output.of(0))?;
+    let final_norm = fixed.vector(Part::FinalNorm.of(0))?;
+    let output = fixed.matrix(Part::Output.of(0))?;
+    let table = |part: Part| -> Result<_> {
+        let mut own = new_extent();
+        let tensor = own.matrix(part.of(0))?;
+        Ok(Table { extent: own.finish(), tensor, checksum: 0 })
+    };
+    let embedding = match inventory.has(Part::Embedding.of(0)) {
+        true => Embedding::Table(table(Part::Embedding)?),
+        false => Embedding::Tied,
+    };
+    let layer_embedding = match model.layer_embedding {
+        Some(_) => Some(LayerEmbedding {
+            table: table(Part::LayerEmbedding)?,
+            projection: fixed.matrix(Part::LayerProjection.of(0))?,
+            norm: fixed.vector(Part::LayerProjectionNorm.of(0))?,
+        }),
+        None => None,
+    };
     for (index, layer) in layers.iter_mut().enumerate() {
         layer.predictors = fixed.predictors(index)?;
-    }
-
-    let mut embedding = Embedding::Tied;
-    if inventory.has(Role::Embedding.of(0)) {
-        let mut table = new_extent();
-        let tensor = table.matrix(Role::Embedding.of(0))?;
-        embedding = Embedding::Table { extent: table.finish(), tensor, checksum: 0 };
     }
 
     let mut count = 0;
     for (index, (layer, spec)) in layers.iter_mut().zip(&model.layers).enumerate() {
         let is_sparse = spec.ffn.activation.is_sparse();
-        let format = |role: Role| match is_sparse {
-            true => inventory.bundle_format(role.of(index)),
-            false => inventory.format(role.of(index)),
+        let format = |part: Part| match is_sparse {
+            true => inventory.bundle_format(part.of(index)),
+            false => inventory.format(part.of(index)),
         };
-        let formats = [format(Role::Gate)?, format(Role::Up)?, format(Role::Down)?];
+        let formats = [format(Part::Gate)?, format(Part::Up)?, format(Part::Down)?];
         let width = cluster_width(spec.ffn, model.hidden, formats);
         count += spec.ffn.experts() * spec.ffn.neurons.div_ceil(width);
         validate::count("the number of clusters", count, MAX_CLUSTERS).map_err(refuse)?;
@@ -78,7 +88,8 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
     }
 
     let fixed = fixed.finish();
-    let layout = Layout { fixed, fixed_checksum: 0, embedding, final_norm, output, layers };
+    let layout =
+        Layout { fixed, fixed_checksum: 0, embedding, final_norm, output, layers, layer_embedding };
     place(Manifest { architecture: model.clone(), layout }).map_err(refuse)
 }
 
@@ -122,7 +133,7 @@ impl ExtentBuilder<'_> {
         self.matrix(slot).map(|column| Vector { len: column.rows, offset: column.offset })
     }
 
-    fn projection(&mut self, weight: Slot, bias: Role) -> Result<Projection> {
+    fn projection(&mut self, weight: Slot, bias: Part) -> Result<Projection> {
         let bias = Some(bias.of(weight.layer)).filter(|&slot| self.inventory.has(slot));
         Ok(Projection {
             weight: self.matrix(weight)?,
@@ -130,17 +141,19 @@ impl ExtentBuilder<'_> {
         })
     }
 
-    /// Adds a layer's fixed weights, in the order in which a token meets them.
+    /// Adds a layer's fixed weights.
     fn layer(&mut self, layer: usize) -> Result<LayerLayout> {
-        let routing = self.model.layers[layer].ffn.routing;
+        let (model, inventory) = (self.model, self.inventory);
+        let slots = Part::fixed_in_layer().map(|part| part.of(layer));
+        let slots = slots.filter(|&slot| match slot.presence(model) {
+            Presence::Never => false,
+            Presence::Optional => inventory.has(slot),
+            Presence::Always => true,
+        });
         Ok(LayerLayout {
-            mixer_norm: self.vector(Role::MixerNorm.of(layer))?,
-            query: self.projection(Role::Query.of(layer), Role::QueryBias)?,
-            key: self.projection(Role::Key.of(layer), Role::KeyBias)?,
-            value: self.projection(Role::Value.of(layer), Role::ValueBias)?,
-            output: self.projection(Role::MixerOutput.of(layer), Role::MixerOutputBias)?,
-            ffn_norm: self.vector(Role::FfnNorm.of(layer))?,
-            router: routing.map(|_| self.matrix(Role::Router.of(layer))).transpose()?,
+            weights: slots
+                .map(|slot| Ok((slot.part, self.matrix(slot)?)))
+                .collect::<Result<_>>()?,
             clusters: Vec::new(),
             predictors: Vec::new(),
             firing: Vec::new(),
@@ -151,9 +164,9 @@ impl ExtentBuilder<'_> {
         let ffn = self.model.layers[layer].ffn;
         let mut predictor = || {
             let first =
-                self.projection(Role::PredictorFirst.of(layer), Role::PredictorFirstBias)?;
+                self.projection(Part::PredictorFirst.of(layer), Part::PredictorFirstBias)?;
             let second =
-                self.projection(Role::PredictorSecond.of(layer), Role::PredictorSecondBias)?;
+                self.projection(Part::PredictorSecond.of(layer), Part::PredictorSecondBias)?;
             Ok(PredictorLayout { first, second })
         };
         (0..ffn.predictor.map_or(0, |_| ffn.experts())).map(|_| predictor()).collect()

@@ -17,37 +17,8 @@ use super::{
 };
 use crate::{
     Architecture, Bundle, Cluster, Error, Layout, Manifest, MatrixId, Pack, Part, Result,
-    TextFiles, Weights,
-    family::{Role, Shape, Slot},
-    validate,
+    TextFiles, Weights, part::Presence, validate,
 };
-
-const PARTS: [(Role, Part); 21] = [
-    (Role::Embedding, Part::Embedding),
-    (Role::FinalNorm, Part::FinalNorm),
-    (Role::Output, Part::Output),
-    (Role::MixerNorm, Part::MixerNorm),
-    (Role::Query, Part::Query),
-    (Role::QueryBias, Part::QueryBias),
-    (Role::Key, Part::Key),
-    (Role::KeyBias, Part::KeyBias),
-    (Role::Value, Part::Value),
-    (Role::ValueBias, Part::ValueBias),
-    (Role::MixerOutput, Part::MixerOutput),
-    (Role::MixerOutputBias, Part::MixerOutputBias),
-    (Role::FfnNorm, Part::FfnNorm),
-    (Role::Router, Part::Router),
-    (Role::Gate, Part::Gate),
-    (Role::Up, Part::Up),
-    (Role::Down, Part::Down),
-    (Role::PredictorFirst, Part::PredictorFirst),
-    (Role::PredictorFirstBias, Part::PredictorFirstBias),
-    (Role::PredictorSecond, Part::PredictorSecond),
-    (Role::PredictorSecondBias, Part::PredictorSecondBias),
-];
-
-/// The first of [`PARTS`] that every layer has its own of.
-const FIRST_IN_LAYER: usize = 3;
 
 /// Writes a pack of `weights` to `path`, which changes only once the pack is whole.
 ///
@@ -66,10 +37,7 @@ pub fn assemble(
     let mut manifest = lay_out(&Inventory {
         name,
         model: architecture,
-        stored: &|slot| {
-            let &(_, part) = PARTS.iter().find(|&&(role, _)| role == slot.role)?;
-            weights.format(MatrixId { part, layer: slot.layer, expert: 0 })
-        },
+        stored: &|slot| weights.format(MatrixId { part: slot.part, layer: slot.layer, expert: 0 }),
         tied: false,
         down_by_neuron: true,
         quant: conversion.quant,
@@ -95,12 +63,13 @@ fn list(
 ) -> Result<Vec<(MatrixId, Matrix)>, String> {
     let mut matrices = Vec::new();
     for (layer, spec) in model.layers.iter().enumerate() {
-        for &(role, part) in &PARTS[if layer == 0 { 0 } else { FIRST_IN_LAYER }..] {
-            let slot = Slot { role, layer };
+        let parts = Part::ALL.iter().filter(|part| layer == 0 || part.is_in_layer());
+        for &part in parts.filter(|part| part.of(layer).presence(model) != Presence::Never) {
+            let slot = part.of(layer);
             let Some(from) = weights.format(MatrixId { part, layer, expert: 0 }) else { continue };
             let mut shape = slot.shape(model);
-            if role == Role::Down && spec.ffn.activation.is_sparse() {
-                shape = Shape { rows: shape.cols, cols: shape.rows, ..shape };
+            if part == Part::Down && spec.ffn.activation.is_sparse() {
+                shape = shape.transposed();
             }
             if !shape.cols.is_multiple_of(from.block_len()) {
                 return Err(format!("{slot} has rows that split a block of {from}"));

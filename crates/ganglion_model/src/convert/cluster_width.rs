@@ -54,8 +54,9 @@ mod tests {
     use crate::{Activation, Routing};
 
     fn width(hidden: usize, neurons: usize, experts: usize, format: Format) -> usize {
-        let routing = (experts > 1).then_some(Routing { experts, active: 1, normalize: true });
-        let ffn = Ffn { neurons, activation: Activation::Silu, routing, predictor: None };
+        let routing = (experts > 1).then_some(Routing::new(experts, 1));
+        let ffn =
+            Ffn { neurons, activation: Activation::Silu, routing, predictor: None, shared: None };
         cluster_width(ffn, hidden, [format; 3])
     }
 
@@ -76,8 +77,14 @@ mod tests {
     #[test]
     fn a_sparse_expert_has_at_least_six_clusters_of_about_896_kib() {
         let width = |hidden, neurons| {
-            let routing = Some(Routing { experts: 8, active: 2, normalize: true });
-            let ffn = Ffn { neurons, activation: Activation::Relu, routing, predictor: None };
+            let routing = Some(Routing::new(8, 2));
+            let ffn = Ffn {
+                neurons,
+                activation: Activation::Relu,
+                routing,
+                predictor: None,
+                shared: None,
+            };
             cluster_width(ffn, hidden, [Format::Q4_0; 3])
         };
         assert_eq!([width(4096, 14336), width(4096, 11008), width(64, 96)], [128, 128, 16]);

@@ -2,10 +2,7 @@
 
 use ganglion_kernels::Format;
 
-use crate::{
-    Architecture, Error, Quant, Result,
-    family::{Role, Slot},
-};
+use crate::{Architecture, Error, Part, Quant, Result, part::Slot};
 
 pub(super) struct Inventory<'a> {
     /// What to call the model in a message.
@@ -29,13 +26,15 @@ impl Inventory<'_> {
         let stored = self.stored(slot)?;
         // A tied table that is stored twice converts as it would if it were stored once.
         let slot =
-            if slot.role == Role::Embedding && self.tied { Role::Output.of(0) } else { slot };
+            if slot.part == Part::Embedding && self.tied { Part::Output.of(0) } else { slot };
         let cols = slot.shape(self.model).cols;
-        Ok(match (self.quant.filter(|_| !stored.is_quantized()), slot.role) {
-            (_, role) if role.is_vector() || role == Role::Router => Format::F32,
+        Ok(match (self.quant.filter(|_| !stored.is_quantized()), slot.part) {
+            (_, part) if part.is_exact() => Format::F32,
             (None, _) => stored,
-            (Some(quant), Role::PredictorFirst) => quant.predictor_format(cols),
-            (Some(quant), Role::PredictorSecond) => quant.second_predictor_format(cols),
+            (Some(quant), Part::PredictorFirst) => quant.predictor_format(cols),
+            (Some(quant), Part::PredictorSecond) => quant.second_predictor_format(cols),
+            // It stays on flash, where its size costs nothing.
+            (Some(quant), Part::LayerEmbedding) => quant.format(Part::Output.of(0), cols, 1),
             (Some(quant), _) => quant.format(slot, cols, self.model.layers.len()),
         })
     }
@@ -52,7 +51,7 @@ impl Inventory<'_> {
                 "Choose a file of this model in Q4_0, Q8_0 or floats",
             );
         }
-        if stored.is_quantized() && slot.role == Role::Down && !self.down_by_neuron {
+        if stored.is_quantized() && slot.part == Part::Down && !self.down_by_neuron {
             return refuse(
                 format!(
                     "{slot} is in {stored} blocks that mix neurons, so no neuron can be read alone"
@@ -70,7 +69,7 @@ impl Inventory<'_> {
         let mut model = self.model.clone();
         for (index, layer) in model.layers.iter_mut().enumerate() {
             if let Some(predictor) = &mut layer.ffn.predictor {
-                let format = self.format(Role::PredictorSecond.of(index))?;
+                let format = self.format(Part::PredictorSecond.of(index))?;
                 predictor.rank = predictor.rank.next_multiple_of(format.block_len());
             }
         }

@@ -15,16 +15,16 @@ use super::{
     write_pack,
 };
 use crate::{
-    Architecture, Error, Manifest, Pack, Predictor, PredictorInput, Quant, Result,
-    TrainedPredictor, family::Role, pack::header::Section, validate,
+    Architecture, Error, Manifest, Pack, Part, Predictor, PredictorInput, Quant, Result,
+    TrainedPredictor, pack::header::Section, validate,
 };
 
 /// In the order of [`TrainedPredictor`]'s fields.
-const ROLES: [Role; 4] = [
-    Role::PredictorFirst,
-    Role::PredictorFirstBias,
-    Role::PredictorSecond,
-    Role::PredictorSecondBias,
+const ROLES: [Part; 4] = [
+    Part::PredictorFirst,
+    Part::PredictorFirstBias,
+    Part::PredictorSecond,
+    Part::PredictorSecondBias,
 ];
 
 impl Architecture {
@@ -74,7 +74,7 @@ impl Pack {
             let layout = &manifest.layout;
             self.copy_text(copy)?;
             let matrices = |index| {
-                let slots = ROLES.into_iter().map(move |role| role.of(index));
+                let slots = ROLES.into_iter().map(move |part| part.of(index));
                 slots.filter_map(|slot| {
                     Matrix::new(layout, slot, 0, slot.shape(&model), Format::F32)
                 })

@@ -1,9 +1,6 @@
 //! Where the rows of a checkpoint's matrix go in the pack.
 
-use crate::{
-    Cluster, Embedding, Extent, Layout, Tensor, Vector,
-    family::{Role, Slot},
-};
+use crate::{Cluster, Extent, Layout, Part, Table, Tensor, Vector, part::Slot};
 
 /// A tensor of the pack, and the corner of the checkpoint's matrix at which it starts.
 pub(super) struct Target {
@@ -26,34 +23,23 @@ pub(super) fn targets(layout: &Layout, slot: Slot, expert: usize) -> Vec<Target>
         |c: &Cluster, tensor| Target { first_row: c.first_neuron, ..whole(c.extent, tensor) };
     let cols = |c: &Cluster| Target { first_col: c.first_neuron, ..whole(c.extent, c.down) };
 
-    let predictor = layer.predictors.get(expert);
+    let table = |table: Table| vec![whole(table.extent, table.tensor)];
+    let (predictor, layered) = (layer.predictors.get(expert), layout.layer_embedding);
 
-    match slot.role {
-        Role::Embedding => match layout.embedding {
-            Embedding::Table { extent, tensor, .. } => vec![whole(extent, tensor)],
-            Embedding::Tied => Vec::new(),
-        },
-        Role::FinalNorm => vector(layout.final_norm),
-        Role::Output => matrix(layout.output),
-        Role::MixerNorm => vector(layer.mixer_norm),
-        Role::Query => matrix(layer.query.weight),
-        Role::QueryBias => bias(layer.query.bias),
-        Role::Key => matrix(layer.key.weight),
-        Role::KeyBias => bias(layer.key.bias),
-        Role::Value => matrix(layer.value.weight),
-        Role::ValueBias => bias(layer.value.bias),
-        Role::MixerOutput => matrix(layer.output.weight),
-        Role::MixerOutputBias => bias(layer.output.bias),
-        Role::FfnNorm => vector(layer.ffn_norm),
-        Role::Router => layer.router.map(matrix).unwrap_or_default(),
-        Role::Gate => clusters.map(|cluster| rows(cluster, cluster.gate)).collect(),
-        Role::Up => clusters.map(|cluster| rows(cluster, cluster.up)).collect(),
-        Role::Down => clusters.map(cols).collect(),
-        Role::PredictorFirst => predictor.map(|p| matrix(p.first.weight)).unwrap_or_default(),
-        Role::PredictorFirstBias => bias(predictor.and_then(|p| p.first.bias)),
-        Role::PredictorSecond => predictor.map(|p| matrix(p.second.weight)).unwrap_or_default(),
-        Role::PredictorSecondBias => bias(predictor.and_then(|p| p.second.bias)),
-        // A checkpoint lists its two halves instead.
-        Role::GateUp => Vec::new(),
+    match slot.part {
+        Part::Embedding => layout.embedding.table().map(table).unwrap_or_default(),
+        Part::FinalNorm => vector(layout.final_norm),
+        Part::Output => matrix(layout.output),
+        Part::LayerEmbedding => layered.map(|it| table(it.table)).unwrap_or_default(),
+        Part::LayerProjection => layered.map(|it| matrix(it.projection)).unwrap_or_default(),
+        Part::LayerProjectionNorm => bias(layered.map(|it| it.norm)),
+        Part::Gate => clusters.map(|cluster| rows(cluster, cluster.gate)).collect(),
+        Part::Up => clusters.map(|cluster| rows(cluster, cluster.up)).collect(),
+        Part::Down => clusters.map(cols).collect(),
+        Part::PredictorFirst => predictor.map(|p| matrix(p.first.weight)).unwrap_or_default(),
+        Part::PredictorFirstBias => bias(predictor.and_then(|p| p.first.bias)),
+        Part::PredictorSecond => predictor.map(|p| matrix(p.second.weight)).unwrap_or_default(),
+        Part::PredictorSecondBias => bias(predictor.and_then(|p| p.second.bias)),
+        part => layer.weights.get(&part).copied().map(matrix).unwrap_or_default(),
     }
 }

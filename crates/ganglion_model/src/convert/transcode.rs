@@ -24,7 +24,7 @@ impl Recoder {
     /// The rows of `matrix` that are in `source`, in the format and at the length of the pack's.
     pub fn recode<'a>(&'a mut self, matrix: &Matrix, source: &'a [u8]) -> &'a [u8] {
         let &Matrix { from, to, cols, padded_cols, .. } = matrix;
-        if from == to {
+        if from == to && matrix.form.value.is_none() {
             return source;
         }
         let rows = source.len() / from.row_bytes(cols);
@@ -35,6 +35,9 @@ impl Recoder {
             let floats = sized(&mut self.floats, output.len() / to.block_bytes() * to.block_len());
             let (weights, padding) = floats.split_at_mut(floats.len() - (given - taken));
             dequantize(from, input, weights);
+            if let Some(value) = matrix.form.value {
+                weights.iter_mut().for_each(|weight| *weight = value(*weight));
+            }
             padding.fill(0.0);
             quantize(to, floats, output);
         }
@@ -59,16 +62,22 @@ impl Transcoder {
         layout: &Layout,
         pack: &PackWriter,
     ) -> Result<()> {
-        let &Matrix { slot, expert, padded_cols: cols, to, paired_head, .. } = piece.matrix;
+        let &Matrix { slot, expert, padded_cols: cols, to, paired_head, partner, .. } =
+            piece.matrix;
         let encoded = self.recoder.recode(piece.matrix, source);
-        for target in targets(layout, slot, expert) {
-            let start = piece.rows.start.max(target.first_row);
-            let end = piece.rows.end.min(target.first_row + target.tensor.rows);
+        let (sides, turn) = partner.map_or((1, 1), |(_, turn)| (2, turn));
+        let slots = [slot].into_iter().chain(partner.map(|(slot, _)| slot)).enumerate();
+        let of_side =
+            |(side, slot)| targets(layout, slot, expert).into_iter().map(move |it| (side, it));
+        for (side, target) in slots.flat_map(of_side) {
+            let start = (piece.rows.start / sides).max(target.first_row);
+            let end = (piece.rows.end / sides).min(target.first_row + target.tensor.rows);
             if start >= end {
                 continue;
             }
             let row = |row: usize| {
-                let row = paired_head.map_or(row, |head| paired_row(row, head)) - piece.rows.start;
+                let row = paired_head.map_or(row, |head| paired_row(row, head));
+                let row = (row / turn * sides + side) * turn + row % turn - piece.rows.start;
                 let start = row * to.row_bytes(cols) + to.row_bytes(target.first_col);
                 &encoded[start..][..to.row_bytes(target.tensor.cols)]
             };

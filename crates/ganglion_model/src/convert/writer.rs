@@ -9,7 +9,7 @@ use super::partial::Partial;
 use crate::{
     Checksum, EXTENT_ALIGN, Error, Extent, Manifest, PACK_VERSION, Result, checksum,
     checksum::ScatteredChecksum,
-    pack::header::{FIRST_VERSION, Header, Index, MAX_INDEX_BYTES, Section},
+    pack::header::{Header, Index, MAX_INDEX_BYTES, Section},
     source::blob::TextSink,
 };
 
@@ -50,7 +50,6 @@ impl<'a> PackWriter<'a> {
     pub fn finish(self, mut manifest: Manifest) -> Result<()> {
         let sums = self.checksums.into_values().map(ScatteredChecksum::finish);
         manifest.layout.extents_mut().zip(sums).for_each(|((_, field), sum)| *field = sum);
-        let version = manifest.layout.bundled().next().map_or(FIRST_VERSION, |_| PACK_VERSION);
         let section = |(name, extent, sum): (_, _, Checksum)| {
             (name, Section { extent, checksum: sum.finish() })
         };
@@ -67,7 +66,7 @@ impl<'a> PackWriter<'a> {
         let pack_len = (extent.offset + extent.len).next_multiple_of(EXTENT_ALIGN);
         bytes.resize((pack_len - extent.offset) as usize, 0);
         self.file.write_at(&bytes, extent.offset)?;
-        self.file.write_at(&Header { version, pack_len, index }.encode(), 0)
+        self.file.write_at(&Header { version: PACK_VERSION, pack_len, index }.encode(), 0)
     }
 }
 

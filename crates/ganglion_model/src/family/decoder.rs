@@ -3,75 +3,59 @@
 use serde_json::Value;
 
 use super::{
-    Role, rope,
+    Dialect, rope,
     settings::{Key, Settings},
 };
 use crate::{
-    Activation, Architecture, Attention, Ffn, LayerSpec, Mixer, Result, Routing,
+    Activation, Architecture, Attention, Ffn, KvSource, LayerSpec, Mixer, Result, Routing,
     validate::{self, MAX_HEAD_DIM, MAX_LAYERS},
 };
 
-/// The tensors outside the layers, without a checkpoint's `model.` prefix.
-pub(super) const MODEL_TENSORS: &[(&str, Role)] = &[
-    ("embed_tokens.weight", Role::Embedding),
-    ("norm.weight", Role::FinalNorm),
-    ("lm_head.weight", Role::Output),
-    ("token_embd.weight", Role::Embedding),
-    ("output_norm.weight", Role::FinalNorm),
-    ("output.weight", Role::Output),
-];
-
-/// A layer's norms and attention.
-pub(super) const TENSORS: &[(&str, Role)] = &[
-    ("input_layernorm.weight", Role::MixerNorm),
-    ("self_attn.q_proj.weight", Role::Query),
-    ("self_attn.q_proj.bias", Role::QueryBias),
-    ("self_attn.k_proj.weight", Role::Key),
-    ("self_attn.k_proj.bias", Role::KeyBias),
-    ("self_attn.v_proj.weight", Role::Value),
-    ("self_attn.v_proj.bias", Role::ValueBias),
-    ("self_attn.o_proj.weight", Role::MixerOutput),
-    ("self_attn.o_proj.bias", Role::MixerOutputBias),
-    ("post_attention_layernorm.weight", Role::FfnNorm),
-    ("attn_norm.weight", Role::MixerNorm),
-    ("attn_q.weight", Role::Query),
-    ("attn_q.bias", Role::QueryBias),
-    ("attn_k.weight", Role::Key),
-    ("attn_k.bias", Role::KeyBias),
-    ("attn_v.weight", Role::Value),
-    ("attn_v.bias", Role::ValueBias),
-    ("attn_output.weight", Role::MixerOutput),
-    ("attn_output.bias", Role::MixerOutputBias),
-    ("ffn_norm.weight", Role::FfnNorm),
-];
-
-pub(super) const EXPERTS: Key = Key("num_local_experts", "expert_count");
-pub(super) const ACTIVE_EXPERTS: Key = Key("num_experts_per_tok", "expert_used_count");
 pub(super) const ACTIVATION: Key = Key("hidden_act", "hidden_activation");
+pub(super) const EXPERTS: Key = Key("num_local_experts", "expert_count");
+pub(super) const HEAD_DIM: Key = Key("head_dim", "attention.key_length");
+pub(super) const KV_HEADS: Key = Key("num_key_value_heads", "attention.head_count_kv");
+pub(super) const LOGIT_CAP: Key = Key("final_logit_softcapping", "final_logit_softcapping");
+pub(super) const NORMALIZE: Key = Key("norm_topk_prob", "expert_weights_norm");
+pub(super) const PER_LAYER: Key = Key("per_layer_config", "");
+pub(super) const SHARED: Key =
+    Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
+pub(super) const SLIDING: Key = Key("layer_types", "attention.sliding_window_pattern");
 pub(super) const WINDOW: Key = Key("sliding_window", "attention.sliding_window");
 
-/// Settings that would change the arithmetic in ways that an [`Architecture`] cannot say.
+pub(super) const EXPERTS_ALIAS: (&str, &str) = ("num_experts", EXPERTS.0);
+
+/// Settings that would change the arithmetic. A family that honours one [takes it
+/// out](Settings::without) first.
 const REFUSED: &[Key] = &[
+    LOGIT_CAP,
+    PER_LAYER,
+    SHARED,
     Key("mlp_bias", ""),
     Key("rope_interleaved", ""),
-    Key("per_layer_config", ""),
     Key("attn_logit_softcapping", "attn_logit_softcapping"),
-    Key("final_logit_softcapping", "final_logit_softcapping"),
-    Key("shared_intermediate_size", "expert_shared_feed_forward_length"),
+    Key("shared_intermediate_size", ""),
     Key("clip_qkv", "attention.clamp_kqv"),
     Key("", "attention.max_alibi_bias"),
 ];
 
-/// How a family's layers differ from Llama's.
-#[derive(Default)]
+/// How all of a family's layers differ from Llama's.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Variation {
     /// In place of one over the root of the head size.
     pub attention_scale: Option<f64>,
     /// In place of [`Activation::Silu`], from a family that has read [`ACTIVATION`] itself.
     pub activation: Option<Activation>,
-    /// From a family whose reference honours [`WINDOW`].
-    pub window: Option<usize>,
     pub routing: Option<Routing>,
+    /// Whether the reference lets RoPE leave the end of a head as it is.
+    pub partial_rope: bool,
+}
+
+impl Variation {
+    /// Every layer is a mixture, of experts as wide as a dense layer would be.
+    pub fn routed(settings: &Settings) -> Result<Self> {
+        Ok(Self { routing: Some(routing(settings)?), ..Self::default() })
+    }
 }
 
 /// The defaults are those of `LlamaConfig`.
@@ -79,10 +63,9 @@ pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Arch
     let hidden = settings.size_or(Key("hidden_size", "embedding_length"), 4096)?;
     let context = settings.size_or(Key("max_position_embeddings", "context_length"), 2048)?;
     let layers = settings.size_or(Key("num_hidden_layers", "block_count"), 32)?;
+    let layers = layers.saturating_sub(settings.further_layers()?);
     let heads = settings.size_or(Key("num_attention_heads", "attention.head_count"), 32)?;
-    let kv_heads = settings.size(Key("num_key_value_heads", "attention.head_count_kv"))?;
-    let head_dim = settings.size(Key("head_dim", "attention.key_length"))?;
-    let head_dim = head_dim.unwrap_or(hidden / heads.max(1));
+    let head_dim = settings.size(HEAD_DIM)?.unwrap_or(hidden / heads.max(1));
     let norm_eps = settings.number(Key("rms_norm_eps", "attention.layer_norm_rms_epsilon"))?;
     settings.check(validate::count("the number of layers", layers, MAX_LAYERS))?;
     settings.check(validate::count("the head size", head_dim, MAX_HEAD_DIM))?;
@@ -92,25 +75,32 @@ pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Arch
     if variation.activation.is_none() {
         settings.only(ACTIVATION, |name| name == "silu" || name == "swish")?;
     }
-    if variation.window.is_none() {
-        settings.only(WINDOW, spans_context)?;
-    }
+    settings.only(WINDOW, spans_context)?;
     settings.only(Key("is_causal", "attention.causal"), |causal| causal == true)?;
     settings.only(Key("", "attention.value_length"), |len| len == head_dim)?;
 
-    let attention = Attention {
-        heads,
-        kv_heads: kv_heads.unwrap_or(heads),
-        head_dim,
-        scale: variation.attention_scale.unwrap_or((head_dim as f64).sqrt().recip()) as f32,
-        rope: 0,
-        window: variation.window.filter(|&window| window < context),
-    };
-    let ffn = Ffn {
-        neurons: settings.size_or(Key("intermediate_size", "feed_forward_length"), 11008)?,
-        activation: variation.activation.unwrap_or(Activation::Silu),
-        routing: variation.routing,
-        predictor: None,
+    let layer = |layer| {
+        let attention = Attention {
+            heads,
+            kv_heads: settings.size_in(layer, KV_HEADS)?.unwrap_or(heads),
+            head_dim,
+            scale: variation.attention_scale.unwrap_or((head_dim as f64).sqrt().recip()) as f32,
+            rope: 0,
+            window: None,
+            kv: KvSource::Own,
+            normalize_values: false,
+        };
+        let key = Key("intermediate_size", "feed_forward_length");
+        let ffn = Ffn {
+            neurons: settings
+                .size_in(layer, key)?
+                .map_or_else(|| settings.size_or(key, 11008), Ok)?,
+            activation: variation.activation.unwrap_or(Activation::Silu),
+            routing: variation.routing,
+            predictor: None,
+            shared: None,
+        };
+        Ok(LayerSpec { mixer: Mixer::Attention(attention), ffn })
     };
     Ok(Architecture {
         name: String::new(),
@@ -121,7 +111,56 @@ pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Arch
         embedding_scale: 1.0,
         residual_scale: 1.0,
         logit_scale: 1.0,
-        ropes: vec![rope::describe(settings, head_dim, context)?],
-        layers: vec![LayerSpec { mixer: Mixer::Attention(attention), ffn }; layers],
+        ropes: vec![rope::describe(settings, head_dim, context, variation.partial_rope)?],
+        layers: (0..layers).map(layer).collect::<Result<_>>()?,
+        logit_cap: None,
+        layer_embedding: None,
     })
+}
+
+/// The sliding window, unless it spans the context.
+pub(super) fn window(settings: &Settings, context: usize) -> Result<Option<usize>> {
+    Ok(settings.size(WINDOW)?.filter(|&window| window < context))
+}
+
+/// Gives the window to the layers that the settings list, or else to the `usual` ones.
+pub(super) fn slide(
+    model: &mut Architecture,
+    settings: &Settings,
+    usual: impl Fn(usize) -> bool,
+) -> Result<()> {
+    let window = window(settings, model.context)?;
+    let slides =
+        settings.layers_of_kind(SLIDING, "sliding_attention", model.layers.len(), usual)?;
+    for (layer, slides) in model.layers.iter_mut().zip(slides) {
+        if let (Mixer::Attention(attention), true) = (&mut layer.mixer, slides) {
+            attention.window = window;
+        }
+    }
+    Ok(())
+}
+
+fn routing(settings: &Settings) -> Result<Routing> {
+    let scale = Key("routed_scaling_factor", "expert_weights_scale");
+    settings.only(scale, |scale| matches!(scale.as_f64(), Some(0.0 | 1.0)))?;
+    let active = settings.size_or(Key("num_experts_per_tok", "expert_used_count"), 2)?;
+    Ok(Routing::new(settings.size_or(EXPERTS, 8)?, active))
+}
+
+/// A mixture in place of a `layer`'s `dense` network, with experts of a width of their own.
+pub(super) fn mixture(
+    settings: &Settings,
+    layer: usize,
+    dense: Ffn,
+    is_shared: bool,
+) -> Result<Ffn> {
+    let normalize = settings.flag(NORMALIZE)?.unwrap_or(true);
+    let routing = Routing { normalize, ..routing(settings)? };
+    // Early GGUF files leave both widths to be worked out from the dense one.
+    let key = Key("moe_intermediate_size", "expert_feed_forward_length");
+    let implied =
+        (settings.dialect == Dialect::Gguf).then(|| dense.neurons / routing.active.max(1));
+    let neurons = settings.size_in(layer, key)?.or(implied).ok_or_else(|| settings.lacks(key))?;
+    let shared = settings.size(SHARED)?.unwrap_or(dense.neurons);
+    Ok(Ffn { neurons, routing: Some(routing), shared: is_shared.then_some(shared), ..dense })
 }

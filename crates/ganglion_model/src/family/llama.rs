@@ -1,7 +1,10 @@
-//! Llama, and the models that share its code, such as SmolLM2 and ReluLLaMA.
+//! Llama, and the models that share its code, such as SmolLM2 and ReluLLaMA. GGUF files call Mistral
+//! and Mixtral `llama` too.
+
+use serde_json::Value;
 
 use super::{
-    Family, Role, Settings,
+    Dialect, Family, Form, Settings,
     decoder::{self, Variation},
     settings::Key,
 };
@@ -10,20 +13,18 @@ use crate::{Activation, Architecture, Result};
 pub(super) const FAMILY: Family = Family {
     name: Key("llama", "llama"),
     gguf_pairs_adjacent: true,
-    tensors: &[
-        ("mlp.gate_proj.weight", Role::Gate),
-        ("mlp.up_proj.weight", Role::Up),
-        ("mlp.down_proj.weight", Role::Down),
-        ("ffn_gate.weight", Role::Gate),
-        ("ffn_up.weight", Role::Up),
-        ("ffn_down.weight", Role::Down),
-    ],
+    tensors: &[],
+    form: |_, _| Form::default(),
+    aliases: &[],
+    defaults: || Value::Null,
     describe,
     predictors: |_| Ok(None),
 };
 
 pub(super) fn describe(settings: &Settings) -> Result<Architecture> {
-    // GGUF files call Mixtral `llama` too.
+    if settings.dialect == Dialect::Gguf && settings.size(decoder::EXPERTS)? > Some(0) {
+        return decoder::describe(settings, Variation::routed(settings)?);
+    }
     settings.refuse(&[decoder::EXPERTS])?;
     let activation =
         (settings.text(Key("hidden_act", ""))? == Some("relu")).then_some(Activation::Relu);

@@ -5,11 +5,12 @@
 use serde_json::Value;
 
 use super::{
-    Family, Predictors, Role, Settings,
+    Family, Predictors, Settings,
     decoder::{self, Variation},
+    llama,
     settings::Key,
 };
-use crate::{Activation, Architecture, Error, PredictorInput, Result};
+use crate::{Activation, Architecture, Error, Part, PredictorInput, Result};
 
 /// The one setting that does not start with the architecture's name.
 pub(crate) const THRESHOLD: &str = "powerinfer.sparse_threshold";
@@ -17,17 +18,14 @@ pub(crate) const THRESHOLD: &str = "powerinfer.sparse_threshold";
 pub(super) const FAMILIES: &[Family] = &[LLAMA, BAMBOO];
 
 const LLAMA: Family = Family {
-    name: Key("llama", "llama"),
-    gguf_pairs_adjacent: true,
-    tensors: &[
-        ("ffn_gate.weight", Role::Gate),
-        ("ffn_up.weight", Role::Up),
-        ("ffn_down_t.weight", Role::Down),
-        ("fc1.weight", Role::PredictorFirst),
-        ("fc2.weight", Role::PredictorSecond),
-    ],
+    tensors: &[&[
+        ("ffn_down_t.weight", &[Part::Down]),
+        ("fc1.weight", &[Part::PredictorFirst]),
+        ("fc2.weight", &[Part::PredictorSecond]),
+    ]],
     describe: |settings| describe(settings, Activation::Relu),
     predictors,
+    ..llama::FAMILY
 };
 
 const BAMBOO: Family = Family {

@@ -13,32 +13,58 @@ const THETA: Key = Key("rope_theta", "rope.freq_base");
 const KIND: Key = Key("rope_type", "rope.scaling.type");
 const FACTOR: Key = Key("factor", "rope.scaling.factor");
 const PARTIAL: Key = Key("partial_rotary_factor", "");
+const TURNED: Key = Key("", "rope.dimension_count");
 const ORIGINAL_CONTEXT: Key =
     Key("original_max_position_embeddings", "rope.scaling.original_context_length");
 
-pub(super) fn describe(model: &Settings, head_dim: usize, context: usize) -> Result<Rope> {
+/// `is_partial` is for a family whose reference can turn just the start of a head. Such models also
+/// give pictures three positions, which are all the same for text.
+pub(super) fn describe(
+    model: &Settings,
+    head_dim: usize,
+    context: usize,
+    is_partial: bool,
+) -> Result<Rope> {
     let rope = &rope_settings(model)?;
-    model.only(PARTIAL, |share| share.as_f64() == Some(1.0))?;
-    rope.only(PARTIAL, |share| share.as_f64() == Some(1.0))?;
-    rope.only(Key("", "rope.dimension_count"), |dims| dims == head_dim)?;
-    rope.refuse(&[Key("full_attention", ""), Key("mrope_section", "rope.dimension_sections")])?;
+    let kind_key = if rope.get(KIND).is_some() { KIND } else { Key("type", "") };
+    let kinds = ["default", "none", "linear", "llama3", "yarn", "proportional"];
+    rope.only(kind_key, |kind| kinds.iter().any(|known| kind == known))?;
+    let unstated = if rope.dialect == Dialect::Gguf { "linear" } else { "default" };
+    let kind = rope.text(kind_key)?.unwrap_or(unstated);
+
+    rope.refuse(&[Key("full_attention", "")])?;
+    let share = rope.number(PARTIAL)?.or(model.number(PARTIAL)?).unwrap_or(1.0);
+    let turned = rope.size(TURNED)?.unwrap_or((head_dim as f64 * share) as usize);
+    if !is_partial && kind != "proportional" {
+        model.only(PARTIAL, |share| share.as_f64() == Some(1.0))?;
+        rope.only(PARTIAL, |share| share.as_f64() == Some(1.0))?;
+        rope.only(TURNED, |dims| dims == head_dim)?;
+        rope.refuse(&[Key("mrope_section", "rope.dimension_sections")])?;
+    }
+    let dims = if kind == "proportional" { head_dim } else { turned };
+    if dims % 2 == 1 || turned > head_dim {
+        model.check(Err(format!(
+            "the head size is {head_dim}, and RoPE cannot turn {turned} values"
+        )))?;
+    }
 
     let theta = rope.number(THETA)?.or(model.number(THETA)?).unwrap_or(10_000.0);
     let original = model.size(ORIGINAL_CONTEXT)?.or(rope.size(ORIGINAL_CONTEXT)?);
     let original = original.unwrap_or(context) as f64;
     let factor = rope.factor(FACTOR)?.or(rope.factor(Key("", "rope.scale_linear"))?);
     // The inverse of each pair's frequency.
-    let periods = (0..head_dim / 2).map(|pair| {
-        let exponent = (2 * pair) as f32 / head_dim as f32;
+    let periods = (0..dims / 2).map(|pair| {
+        let exponent = (2 * pair) as f32 / dims as f32;
         libm::pow(f64::from(theta as f32), f64::from(exponent)) as f32
     });
 
-    let kind_key = if rope.get(KIND).is_some() { KIND } else { Key("type", "") };
-    let kinds = ["default", "none", "linear", "llama3", "yarn"];
-    rope.only(kind_key, |kind| kinds.iter().any(|known| kind == known))?;
-    let unstated = if rope.dialect == Dialect::Gguf { "linear" } else { "default" };
-    let (frequencies, magnitude) = match (rope.text(kind_key)?.unwrap_or(unstated), factor) {
+    let (frequencies, magnitude) = match (kind, factor) {
         ("linear", Some(factor)) => (periods.map(|p| p.recip() / factor as f32).collect(), 1.0),
+        // The whole head's frequencies, of which only the highest are kept.
+        ("proportional", _) => {
+            let kept = periods.take(turned / 2).map(|p| p.recip() / factor.unwrap_or(1.0) as f32);
+            (kept.chain(std::iter::repeat(0.0)).take(dims / 2).collect(), 1.0)
+        }
         ("llama3", _) => (llama3(rope, periods, original)?, 1.0),
         ("yarn", _) => {
             let factor = factor.unwrap_or(context as f64 / original);
@@ -57,7 +83,7 @@ fn rope_settings(model: &Settings) -> Result<Settings> {
     }
     let scaling = model.object(Key("rope_scaling", ""))?.filter(|values| !values.is_empty());
     let values = scaling.or(model.object(Key("rope_parameters", ""))?).cloned().unwrap_or_default();
-    Ok(Settings { file: model.file.clone(), dialect: model.dialect, values })
+    Ok(model.within(values))
 }
 
 /// Slows the pairs that turn least within the original context, and blends those in between.
@@ -95,7 +121,7 @@ fn yarn(
     };
     let mut low = pair_turning(Key("beta_fast", "rope.scaling.yarn_beta_fast"), 32.0)?;
     let mut high = pair_turning(Key("beta_slow", "rope.scaling.yarn_beta_slow"), 1.0)?;
-    if rope.flag(Key("truncate", ""))?.unwrap_or(true) {
+    if rope.flag(Key("truncate", "rope.scaling.yarn_truncate"))?.unwrap_or(true) {
         (low, high) = (low.floor(), high.ceil());
     }
     let (low, high) = (low.max(0.0), high.min(dims - 1.0));

@@ -1,5 +1,7 @@
 //! A model's settings, from `config.json` or GGUF metadata. A [`Key`] has a spelling for each.
 
+use std::{collections::HashSet, sync::Arc};
+
 use serde_json::{Map, Value};
 
 use crate::{Error, Result, validate::Check};
@@ -24,21 +26,63 @@ impl Key {
     }
 }
 
+/// The settings for which `null` is a value, and does not stand for the default.
+const NULLABLE: [&str; 3] = ["sliding_window", "num_key_value_heads", "block_ffn_dim_multiplier"];
+
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub file: String,
     pub dialect: Dialect,
     pub values: Map<String, Value>,
+    /// The names of a GGUF file's tensors, which say some things that its metadata does not.
+    pub tensors: Option<Arc<HashSet<String>>>,
 }
 
 impl Settings {
-    /// A copy in which the keys that are absent have their values in the object `defaults`.
-    pub(super) fn with_defaults(&self, defaults: Value) -> Self {
-        let mut settings = self.clone();
-        for (name, value) in defaults.as_object().into_iter().flatten() {
-            settings.values.entry(name).or_insert_with(|| value.clone());
+    pub fn new(file: &str, dialect: Dialect, values: Map<String, Value>) -> Self {
+        Self { file: file.to_owned(), dialect, values, tensors: None }
+    }
+
+    /// The settings of an object among these.
+    pub(super) fn within(&self, values: Map<String, Value>) -> Self {
+        Self::new(&self.file, self.dialect, values)
+    }
+
+    /// Gives the keys that are absent their values in the object `defaults`.
+    pub(super) fn with_defaults(mut self, defaults: Value) -> Self {
+        for (name, default) in defaults.as_object().into_iter().flatten() {
+            let value = self.values.entry(name).or_insert_with(|| default.clone());
+            if value.is_null() && !NULLABLE.contains(&&**name) {
+                value.clone_from(default);
+            }
         }
+        self
+    }
+
+    /// Gives the second of each two names the value of the first, if that has one.
+    pub(super) fn renamed(mut self, names: &[(&str, &str)]) -> Self {
+        for &(own, usual) in names {
+            if let Some(value) = self.values.get(own).filter(|value| !value.is_null()) {
+                self.values.insert(usual.to_owned(), value.clone());
+            }
+        }
+        self
+    }
+
+    /// A copy that lacks `keys`.
+    pub(super) fn without(&self, keys: &[Key]) -> Self {
+        let mut settings = self.clone();
+        keys.iter().for_each(|&key| settings.set(key, Value::Null));
         settings
+    }
+
+    pub(super) fn set(&mut self, key: Key, value: Value) {
+        self.values.insert(key.spelled(self.dialect).to_owned(), value);
+    }
+
+    /// Whether they are those of a GGUF file that has no tensor of this name.
+    pub(super) fn omits(&self, tensor: &str) -> bool {
+        self.tensors.as_ref().is_some_and(|tensors| !tensors.contains(tensor))
     }
 
     /// The value, unless it is absent or `null`.
@@ -59,8 +103,46 @@ impl Settings {
     }
 
     pub(super) fn size(&self, key: Key) -> Result<Option<usize>> {
-        let whole = |number: &f64| number.fract() == 0.0 && (0.0..4e9).contains(number);
-        self.typed(key, "a size", |value| value.as_f64().filter(whole).map(|size| size as usize))
+        self.typed(key, "a size", as_size)
+    }
+
+    pub(super) fn sizes(&self, key: Key) -> Result<Option<Vec<usize>>> {
+        self.typed(key, "a list of sizes", |list| list.as_array()?.iter().map(as_size).collect())
+    }
+
+    /// A size for one `layer`, which GGUF may list for each.
+    pub(super) fn size_in(&self, layer: usize, key: Key) -> Result<Option<usize>> {
+        self.typed(key, "a size", |value| match (value, self.dialect) {
+            (Value::Array(each), Dialect::Gguf) => as_size(each.get(layer)?),
+            _ => as_size(value),
+        })
+    }
+
+    /// For each of `count` layers, whether it is of `kind` and not of full attention: as a list of
+    /// names or of flags says, or the period of full attention, or failing those as is `usual`.
+    pub(super) fn layers_of_kind(
+        &self,
+        key: Key,
+        kind: &str,
+        count: usize,
+        usual: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>> {
+        let is_of_kind = |value: &Value, layer: usize| match value.get(layer).unwrap_or(value) {
+            Value::Bool(flag) => Some(*flag),
+            Value::String(name) => (name == kind || name == "full_attention").then(|| name == kind),
+            Value::Number(flag) if value.is_array() => Some(flag.as_u64()? != 0),
+            period => Some(!(layer + 1).is_multiple_of(as_size(period)?)),
+        };
+        let expected = format!("`{kind}` or `full_attention` for each of {count} layers");
+        let stated = self.typed(key, &expected, |value| {
+            (0..count).map(|layer| is_of_kind(value, layer)).collect()
+        })?;
+        Ok(stated.unwrap_or_else(|| (0..count).map(usual).collect()))
+    }
+
+    /// How many of the layers that GGUF counts predict further tokens, and are not run.
+    pub fn further_layers(&self) -> Result<usize> {
+        Ok(self.size(Key("", "nextn_predict_layers"))?.unwrap_or(0))
     }
 
     /// A size that GGUF must state, and for which `transformers` has a `default`.
@@ -126,4 +208,9 @@ impl Settings {
     fn unsupported(&self, problem: String) -> Error {
         Error::unsupported(&self.file, problem, "Choose another model")
     }
+}
+
+fn as_size(value: &Value) -> Option<usize> {
+    let whole = |number: &f64| number.fract() == 0.0 && (0.0..4e9).contains(number);
+    value.as_f64().filter(whole).map(|size| size as usize)
 }

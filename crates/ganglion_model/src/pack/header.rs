@@ -9,10 +9,10 @@ use crate::{Error, Extent, Manifest, Result, checksum};
 /// The first bytes of every pack.
 pub(crate) const MAGIC: &[u8; 8] = b"GANGPACK";
 
-/// The newest version of the pack format, which adds bundles. This crate reads the older one too.
-pub const PACK_VERSION: u32 = 2;
+/// The newest version of the pack format, which this crate writes. It reads the older ones too.
+pub const PACK_VERSION: u32 = 3;
 
-/// The version of a pack without bundles, which every release reads.
+/// The oldest version.
 pub(crate) const FIRST_VERSION: u32 = 1;
 
 /// The largest index: room for the most clusters that a manifest may have.

@@ -9,6 +9,7 @@ pub(crate) mod cluster_table;
 pub(crate) mod header;
 pub(crate) mod parts;
 mod split;
+pub(crate) mod stored_layer;
 
 use std::{
     fs::File,

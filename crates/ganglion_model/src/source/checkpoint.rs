@@ -1,6 +1,6 @@
 //! A checkpoint is an architecture with a place in some file for each of its matrices.
 //!
-//! Readers of formats list named tensors. Here they are given roles and checked against the
+//! Readers of formats list named tensors. Here they are given parts and checked against the
 //! architecture, so that conversion needs to know nothing of where they came from.
 
 use std::{
@@ -12,8 +12,10 @@ use ganglion_kernels::Format;
 
 use super::{blob::Blob, predictors};
 use crate::{
-    Architecture, Error, Result,
-    family::{Dialect, Family, Purpose, Role, Settings, Shape, Slot},
+    Architecture, Error, Part, Result,
+    family::{Dialect, Family, Form, Purpose, Settings},
+    part::{Presence, Shape, Slot},
+    validate::Check,
 };
 
 /// A tensor as its file lists it.
@@ -25,14 +27,20 @@ pub(super) struct Entry {
     pub format: Format,
     /// The length of a row comes last.
     pub dims: Vec<u64>,
+    /// Where its blocks' scales lie, if that is [apart](super::mxfp4) from their codes.
+    pub scales: Option<Start>,
 }
 
 /// Where the rows of a slot lie.
 #[derive(Clone)]
 pub(crate) struct Stored {
     pub format: Format,
-    /// Where each expert's rows start, by its number. A checkpoint has those of every expert.
-    pub starts: BTreeMap<usize, Start>,
+    pub form: Form,
+    /// The part whose rows [take turns](Form::alternates) with its own. That one has no starts.
+    pub partner: Option<Part>,
+    /// Where each expert's rows start, and any scales that lie apart, by its number. A checkpoint
+    /// has those of every expert.
+    pub starts: BTreeMap<usize, (Start, Option<Start>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,8 +55,7 @@ pub(crate) struct Checkpoint {
     pub name: String,
     pub architecture: Architecture,
     pub files: Vec<Arc<dyn Blob>>,
-    /// Has [`Role::Embedding`] only if the table is stored apart from [`Role::Output`], and never
-    /// [`Role::GateUp`].
+    /// Has [`Part::Embedding`] only if the table is stored apart from [`Part::Output`].
     pub tensors: HashMap<Slot, Stored>,
     /// Whether the embedding table is meant to equal the output matrix.
     pub tied: bool,
@@ -71,11 +78,11 @@ impl Checkpoint {
         })
     }
 
-    /// The shape of `slot` as the files store it.
+    /// The shape that conversion reads `slot` in.
     pub fn shape(&self, slot: Slot) -> Shape {
         let shape = slot.shape(&self.architecture);
-        if slot.role == Role::Down && self.down_by_neuron {
-            return Shape { rows: shape.cols, cols: shape.rows, ..shape };
+        if slot.part == Part::Down && self.down_by_neuron {
+            return shape.transposed();
         }
         shape
     }
@@ -91,77 +98,119 @@ impl Checkpoint {
             predictors::describe(&mut self, kind, entries)?;
         }
         for (purpose, entry) in entries {
-            self.add(*purpose, entry)?;
+            self.add(*purpose, entry, |part| (family.form)(part, settings.dialect))?;
         }
-        for slot in entries.iter().filter_map(|(purpose, _)| Some(purpose.as_ref()?.slot)) {
-            self.check_experts(slot)?;
+        for purpose in entries.iter().filter_map(|(purpose, _)| *purpose) {
+            purpose.parts.iter().try_for_each(|part| self.check_experts(part.of(purpose.layer)))?;
         }
-        self.finish(settings)
+        self.tie(settings)?;
+        self.check_optional_parts(family, settings).map(|()| self)
     }
 
-    fn add(&mut self, purpose: Option<Purpose>, entry: &Entry) -> Result<()> {
-        let Entry { name, file, offset, format, dims } = entry;
-        let blob = &self.files[*file];
-        let model = &self.architecture;
-        let has_place = |Purpose { slot, expert }: &Purpose| {
-            let layer = model.layers.get(slot.layer);
-            layer.is_some_and(|layer| expert.unwrap_or(0) < layer.ffn.experts())
+    fn add(
+        &mut self,
+        purpose: Option<Purpose>,
+        entry: &Entry,
+        form: impl Fn(Part) -> Form,
+    ) -> Result<()> {
+        let &Entry { ref name, file, offset, format, scales, .. } = entry;
+        let blob = self.files[file].clone();
+        let has_expert = |it: &Purpose| {
+            let layer = self.architecture.layers.get(it.layer);
+            layer.is_some_and(|layer| it.expert.unwrap_or(0) < layer.ffn.experts())
         };
-        let Some(Purpose { slot, expert }) = purpose.filter(has_place) else {
-            let problem =
-                format!("the tensor `{name}` has no place in this `{}` model", model.name);
+        let Some(purpose @ Purpose { parts, layer, expert }) = purpose.filter(has_expert) else {
+            let model = &self.architecture.name;
+            let problem = format!("the tensor `{name}` has no place in this `{model}` model");
             return Err(Error::unsupported(blob.name(), problem, "Choose another model"));
         };
+        let Some(&first) = parts.first() else { return Ok(()) };
         let damaged =
             |problem| Error::damaged(blob.name(), format!("the tensor `{name}` {problem}"));
+        let is_transposed = form(first).is_transposed && !format.is_quantized();
+        self.check_shape(purpose, entry, is_transposed).map_err(damaged)?;
 
-        let shape = self.shape(slot);
-        let experts = expert.map_or(0..shape.experts, |expert| expert..expert + 1);
-        let expected = [experts.len(), shape.rows, shape.cols].map(|dim| dim as u64);
-        let squeeze =
-            |dims: &[u64]| dims.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
-        let (found, expected) = (squeeze(dims), squeeze(&expected));
-        if found != expected {
-            let cause = match slot.role {
-                Role::PredictorFirst | Role::PredictorSecond => "the settings and its layer's rank",
-                _ => "the settings",
-            };
-            return Err(damaged(format!("is {found:?}, but {cause} make it {expected:?}")));
-        }
-        if !shape.cols.is_multiple_of(format.block_len()) {
-            return Err(damaged(format!("has rows that split a block of {format}")));
-        }
-        let stride = shape.rows as u64 * format.row_bytes(shape.cols) as u64;
-        let end = offset.saturating_add(experts.len() as u64 * stride);
-        Error::check_len(blob.name(), end, blob.len())?;
-
-        let filled: &[_] = match slot.role {
-            Role::GateUp => &[(Role::Gate, *offset), (Role::Up, offset + stride / 2)],
-            role => &[(role, *offset)],
+        let experts = expert.map_or(0..self.shape(first.of(layer)).experts, |it| it..it + 1);
+        let blocks = |part: &Part| {
+            let Shape { rows, cols, .. } = self.shape(part.of(layer));
+            rows as u64 * (cols / format.block_len()) as u64
         };
-        for &(role, offset) in filled {
-            let slot = role.of(slot.layer);
-            let empty = Stored { format: *format, starts: BTreeMap::new() };
-            let stored = self.tensors.entry(slot).or_insert(empty);
-            for (expert, index) in experts.clone().zip(0..) {
-                let start = Start { file: *file, offset: offset + index * stride };
-                if stored.starts.insert(expert, start).is_some() {
-                    return Err(damaged(format!("is a second copy of {slot}")));
-                }
+        let blocks: Vec<_> = parts.iter().map(blocks).collect();
+        let stride: u64 = blocks.iter().sum();
+        let block_bytes = format.block_bytes() as u64 - u64::from(scales.is_some());
+        let after =
+            |start: Start, bytes| Start { offset: start.offset.saturating_add(bytes), ..start };
+        let at = |block: u64| {
+            (after(Start { file, offset }, block * block_bytes), scales.map(|it| after(it, block)))
+        };
+        let (end, scales_end) = at(experts.len() as u64 * stride);
+        for Start { file, offset } in [end].into_iter().chain(scales_end) {
+            Error::check_len(self.files[file].name(), offset, self.files[file].len())?;
+        }
+
+        for (index, &part) in parts.iter().enumerate() {
+            let (slot, form, is_carried) = (
+                part.of(layer),
+                Form { is_transposed, ..form(part) },
+                index > 0 && form(parts[index - 1]).alternates,
+            );
+            let partner = parts.get(index + 1).copied().filter(|_| form.alternates);
+            let known = self.tensors.get(&slot).map(|stored| &stored.starts);
+            let clashes = |known: &BTreeMap<_, _>| {
+                is_carried || known.is_empty() || known.range(experts.clone()).next().is_some()
+            };
+            if known.is_some_and(clashes) {
+                return Err(damaged(format!("is a second copy of {slot}")));
             }
-            if stored.format != *format {
+            let empty = Stored { format, form, partner, starts: BTreeMap::new() };
+            let stored = self.tensors.entry(slot).or_insert(empty);
+            if stored.format != format {
                 return Err(damaged(format!(
                     "is {format}, but {} in another expert",
                     stored.format
                 )));
             }
+            if !is_carried {
+                let before: u64 = blocks[..index].iter().sum();
+                stored.starts.extend(experts.clone().zip((0..).map(|it| at(it * stride + before))));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails with a clause unless `entry` is the stack of matrices that its `purpose` calls for.
+    fn check_shape(&self, purpose: Purpose, entry: &Entry, is_transposed: bool) -> Check {
+        let (model, first) = (&self.architecture, purpose.parts[0].of(purpose.layer));
+        let mut shape = first.listed_shape(model);
+        let all = purpose.parts.iter().map(|part| part.of(purpose.layer).listed_shape(model));
+        match first.part.is_expert_bias() {
+            true => shape.cols = all.map(|it| it.cols).sum(),
+            false => shape.rows = all.map(|it| it.rows).sum(),
+        }
+        if is_transposed || first.part == Part::Down && self.down_by_neuron {
+            shape = shape.transposed();
+        }
+        let experts = purpose.expert.map_or(shape.experts, |_| 1);
+        let expected = [experts, shape.rows, shape.cols].map(|dim| dim as u64);
+        let squeeze =
+            |dims: &[u64]| dims.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
+        let (found, expected) = (squeeze(&entry.dims), squeeze(&expected));
+        if found != expected {
+            let cause = match first.part {
+                Part::PredictorFirst | Part::PredictorSecond => "the settings and its layer's rank",
+                _ => "the settings",
+            };
+            return Err(format!("is {found:?}, but {cause} make it {expected:?}"));
+        }
+        if !self.shape(first).cols.is_multiple_of(entry.format.block_len()) {
+            return Err(format!("has rows that split a block of {}", entry.format));
         }
         Ok(())
     }
 
     fn check_experts(&self, slot: Slot) -> Result<()> {
         let Some(Stored { starts, .. }) = self.tensors.get(&slot) else { return Ok(()) };
-        if starts.len() == self.shape(slot).experts {
+        if starts.is_empty() || starts.len() == self.shape(slot).experts {
             return Ok(());
         }
         let expert =
@@ -169,10 +218,10 @@ impl Checkpoint {
         Err(Error::damaged(&self.name, format!("it lacks {slot} for expert {expert}")))
     }
 
-    /// Settles what the settings and the tensors decide together.
-    fn finish(mut self, settings: &Settings) -> Result<Self> {
+    /// Settles whether the embedding table is the output matrix.
+    fn tie(&mut self, settings: &Settings) -> Result<()> {
         // Where a tied model stores both matrices, `transformers` uses both.
-        let (embedding, output) = (Role::Embedding.of(0), Role::Output.of(0));
+        let (embedding, output) = (Part::Embedding.of(0), Part::Output.of(0));
         let may_tie = self.tied || settings.dialect == Dialect::Gguf;
         if may_tie && !self.tensors.contains_key(&output) {
             let table = self.tensors.remove(&embedding).ok_or_else(|| self.lacks(embedding))?;
@@ -180,18 +229,37 @@ impl Checkpoint {
         } else if !self.tied && !self.tensors.contains_key(&embedding) {
             return Err(self.lacks(embedding));
         }
+        Ok(())
+    }
 
-        let Some(biased) = settings.has_attention_bias()? else { return Ok(self) };
-        let layers = 0..self.architecture.layers.len();
-        let mut biases = layers.flat_map(|layer| Role::BIASES.map(|role| role.of(layer)));
-        match biases.find(|slot| self.tensors.contains_key(slot) != biased) {
-            Some(slot) if biased => Err(self.lacks(slot)),
-            Some(slot) => {
-                let problem = format!("it has {slot}, though `attention_bias` is not true");
-                Err(Error::unsupported(self.name, problem, "Correct its config.json"))
+    /// A missing norm or bias would not stop a model from running, only from being right.
+    fn check_optional_parts(&self, family: &Family, settings: &Settings) -> Result<()> {
+        use Part::*;
+
+        let (model, biased) = (&self.architecture, settings.has_attention_bias()?);
+        for layer in 0..model.layers.len() {
+            let slots = Part::fixed_in_layer().map(|part| part.of(layer));
+            for slot in slots.filter(|slot| slot.presence(model) == Presence::Optional) {
+                let wanted = match slot.part {
+                    part if family.always_has(part) => Some(true),
+                    QueryBias | KeyBias | ValueBias | MixerOutputBias => biased,
+                    _ => None,
+                };
+                match (wanted, self.tensors.contains_key(&slot)) {
+                    (Some(true), false) => return Err(self.lacks(slot)),
+                    (Some(false), true) => {
+                        let problem = format!("it has {slot}, though `attention_bias` is not true");
+                        return Err(Error::unsupported(
+                            &self.name,
+                            problem,
+                            "Correct its config.json",
+                        ));
+                    }
+                    _ => {}
+                }
             }
-            None => Ok(self),
         }
+        Ok(())
     }
 
     pub fn lacks(&self, slot: Slot) -> Error {

@@ -7,6 +7,7 @@ pub(crate) mod blob;
 pub(crate) mod checkpoint;
 mod gguf;
 mod json;
+pub(crate) mod mxfp4;
 pub(crate) mod original;
 mod predictors;
 pub(crate) mod safetensors;

@@ -2,8 +2,8 @@
 
 use super::checkpoint::{Checkpoint, Entry};
 use crate::{
-    Error, Predictor, Result,
-    family::{Predictors, Purpose, Role},
+    Error, Part, Predictor, Result,
+    family::{Predictors, Purpose},
     validate,
 };
 
@@ -16,9 +16,9 @@ pub(super) fn describe(
     let mut firsts = vec![None; checkpoint.architecture.layers.len()];
     let mut is_predicted = required;
     for (purpose, entry) in entries {
-        let Some(Purpose { slot, .. }) = purpose else { continue };
-        is_predicted |= matches!(slot.role, Role::PredictorFirst | Role::PredictorSecond);
-        if let (Role::PredictorFirst, Some(first)) = (slot.role, firsts.get_mut(slot.layer)) {
+        let Some(Purpose { parts: [part], layer, .. }) = purpose else { continue };
+        is_predicted |= matches!(part, Part::PredictorFirst | Part::PredictorSecond);
+        if let (Part::PredictorFirst, Some(first)) = (part, firsts.get_mut(*layer)) {
             first.get_or_insert(entry);
         }
     }
@@ -26,7 +26,7 @@ pub(super) fn describe(
         return Ok(());
     }
     for (layer, first) in firsts.into_iter().enumerate() {
-        let first = first.ok_or_else(|| checkpoint.lacks(Role::PredictorFirst.of(layer)))?;
+        let first = first.ok_or_else(|| checkpoint.lacks(Part::PredictorFirst.of(layer)))?;
         let rows = first.dims.iter().nth_back(1).copied().unwrap_or(1);
         let rank = usize::try_from(rows).unwrap_or(usize::MAX);
         checkpoint.architecture.layers[layer].ffn.predictor =

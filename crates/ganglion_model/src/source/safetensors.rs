@@ -110,7 +110,7 @@ pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoi
         for (name, tensor) in tensors {
             let short =
                 PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(&name);
-            let purpose = family.purpose(short);
+            let purpose = family.purpose(&checkpoint.architecture, short);
             // Other modalities, and layers past the last, which predict further tokens.
             let is_text_model = match split_layer(short) {
                 Some((layer, name)) => layer < layers && !name.ends_with("rotary_emb.inv_freq"),
@@ -131,21 +131,26 @@ fn read_config(folder: &dyn Folder) -> Result<(&'static Family, Settings)> {
     let blob = folder.open(CONFIG)?;
     let file = blob.name().to_owned();
     let mut values: Map<String, Value> = json::read(&*blob)?;
-    if let Some(quantization) = values.get("quantization_config").filter(|value| !value.is_null()) {
+    let is_foreign = |config: &&Value| !config.is_null() && config["quant_method"] != "mxfp4";
+    if let Some(quantization) = values.get("quantization_config").filter(is_foreign) {
         let method = quantization["quant_method"].as_str().unwrap_or("another tool");
         let problem = format!("weights quantized by {method} are not supported");
         return Err(Error::unsupported(file, problem, ORIGINAL_WEIGHTS));
     }
     if let Some(Value::Object(mut text)) = values.remove("text_config") {
-        if let Some(tied) = values.remove("tie_word_embeddings") {
-            text.entry("tie_word_embeddings").or_insert(tied);
+        for key in ["model_type", "tie_word_embeddings"] {
+            // Either level may be the one that ties the embeddings.
+            let is_unsaid = text.get(key).is_none_or(|own| own.is_null() || own == false);
+            text.extend(
+                values.remove_entry(key).filter(|(_, outer)| is_unsaid && !outer.is_null()),
+            );
         }
         values = text;
     }
     let name = values.get("model_type").and_then(Value::as_str);
     let name = name.ok_or_else(|| Error::damaged(&file, "`model_type` is not set"))?;
     let family = Family::find(&file, Dialect::Transformers, name)?;
-    Ok((family, Settings { file, dialect: Dialect::Transformers, values }))
+    Ok((family, family.complete(Settings::new(&file, Dialect::Transformers, values))))
 }
 
 /// Says what the folder holds in place of `file`.
@@ -190,7 +195,8 @@ impl TensorInfo {
             let problem = format!("the offsets of the tensor `{name}` do not suit its shape");
             return Err(Error::damaged(blob.name(), problem));
         }
-        Ok(Entry { name, file, offset: data.saturating_add(start), format, dims: self.shape })
+        let offset = data.saturating_add(start);
+        Ok(Entry { name, file, offset, format, dims: self.shape, scales: None })
     }
 }
 

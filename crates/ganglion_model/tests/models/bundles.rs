@@ -218,14 +218,18 @@ fn a_header_has_a_checksum_for_each_row() {
 }
 
 #[test]
-fn only_a_pack_with_bundles_needs_a_newer_release() {
+fn what_a_model_lacks_does_not_show_in_its_description() {
     let (dense, sparse) =
         ["tiny-llama", "tiny-bamboo"].map(|it| Converted::new(asset(it), None)).into();
-    assert_eq!([dense.bytes[8], sparse.bytes[8]], [1, 2]);
-    // Saved conversations are matched to their model by the first, and old readers are strict.
+    assert_eq!([dense.bytes[8], sparse.bytes[8]], [3, 3]);
+    // Saved conversations are matched to their model by the first.
     let manifest = dense.pack.manifest();
     let texts = format!("{:?}{}", manifest.architecture, serde_json::to_string(manifest).unwrap());
-    assert!(!texts.contains("predictor") && !texts.contains("firing"));
+    for absent in
+        ["predictor", "firing", "shared", "logit_cap", "layer_embedding", "normalize_values"]
+    {
+        assert!(!texts.contains(absent), "{absent}");
+    }
 
     let folder = TempDir::new().unwrap();
     let parts = sparse.pack.split(folder.path().join("model.pack"), 64 << 10).unwrap();

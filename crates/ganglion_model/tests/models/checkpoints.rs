@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ganglion_model::{Embedding, Quant};
+use ganglion_model::{Embedding, Quant, Table};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -97,7 +97,7 @@ fn a_tied_table_is_the_same_under_either_name_or_both() {
     });
     let (once, twice) = (Converted::new(asset(GRANITE), None), Converted::new(&folder, None));
     let (layout, twice_layout) = (&once.pack.manifest().layout, &twice.pack.manifest().layout);
-    let Embedding::Table { extent, tensor, .. } = twice_layout.embedding else {
+    let Embedding::Table(Table { extent, tensor, .. }) = twice_layout.embedding else {
         panic!("no table")
     };
     assert!(twice.rows(extent, tensor) == once.rows(layout.fixed, layout.output));

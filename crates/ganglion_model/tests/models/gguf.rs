@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ganglion_model::Quant;
+use ganglion_model::{Part, Quant};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -33,11 +33,14 @@ fn every_weight_lands_in_its_place() {
         .flat_map(|h| (0..head).step_by(2).chain((1..head).step_by(2)).map(move |i| h * head + i));
     assert!(
         converted
-            .rows(layout.fixed, layer.key.weight)
+            .rows(layout.fixed, layer.weights[&Part::Key])
             .into_iter()
             .eq(halves.map(|row| run(row * hidden, hidden)))
     );
-    assert!(converted.rows(layout.fixed, layer.value.weight).concat() == run(0, 2 * head * hidden));
+    assert!(
+        converted.rows(layout.fixed, layer.weights[&Part::Value]).concat()
+            == run(0, 2 * head * hidden)
+    );
 
     assert!(layer.clusters.len() >= 6);
     for cluster in &layer.clusters {
@@ -109,7 +112,7 @@ fn the_tokenizer_keys_are_carried_as_json() {
 fn what_is_not_supported_is_refused_by_name() {
     let cases: [(fn(&mut Gguf), _); 9] = [
         (|file| _ = file.set("general.architecture", json!("mamba")), "`mamba`"),
-        (|file| _ = file.set("llama.expert_count", json!(8)), "expert_count"),
+        (|file| _ = file.set("llama.expert_count", json!(8)), "`expert_used_count` is not set"),
         (|file| _ = file.set("llama.rope.dimension_count", json!(24)), "rope.dimension_count"),
         (|file| _ = file.set("general.alignment", json!(0)), "general.alignment"),
         (|file| _ = file.keys.remove("llama.attention.head_count"), "head_count` is not set"),

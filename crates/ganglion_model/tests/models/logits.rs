@@ -3,9 +3,7 @@
 use std::{fs, path::Path};
 
 use ganglion_kernels::Format;
-use ganglion_model::{
-    Attention, Embedding, Ffn, LayerLayout, Mixer, Projection, Quant, Tensor, Vector,
-};
+use ganglion_model::{Attention, Embedding, Ffn, LayerLayout, Part, Quant, Tensor, Vector};
 
 use crate::{
     fixtures::{Converted, asset, copy_of},
@@ -47,15 +45,19 @@ impl Converted {
         xs.iter().map(|x| times(&matrix, x)).collect()
     }
 
-    fn project(&self, projection: Projection, xs: &Rows) -> Rows {
-        let bias = projection.bias.map(|bias| self.vector(bias)).unwrap_or_default();
-        let mut ys = self.product(projection.weight, xs);
+    fn project(&self, layer: &LayerLayout, [weight, bias]: [Part; 2], xs: &Rows) -> Rows {
+        let bias = layer.weights.get(&bias).map(|&bias| self.values(bias)).unwrap_or_default();
+        let mut ys = self.product(layer.weights[&weight], xs);
         ys.iter_mut().for_each(|y| add(y, &bias, 1.0));
         ys
     }
 
-    fn norm(&self, weights: Vector, xs: &[Vec<f32>]) -> Rows {
-        let (weights, eps) = (self.vector(weights), self.pack.manifest().architecture.norm_eps);
+    fn values(&self, Tensor { rows, offset, .. }: Tensor) -> Vec<f32> {
+        self.vector(Vector { len: rows, offset })
+    }
+
+    fn norm(&self, weights: Tensor, xs: &[Vec<f32>]) -> Rows {
+        let (weights, eps) = (self.values(weights), self.pack.manifest().architecture.norm_eps);
         let norm = |x: &Vec<f32>| {
             let rms = (dot(x, x) / x.len() as f32 + eps).sqrt();
             x.iter().zip(&weights).map(|(x, weight)| x / rms * weight).collect()
@@ -65,8 +67,12 @@ impl Converted {
 
     fn attend(&self, spec: Attention, layer: &LayerLayout, xs: &Rows) -> Rows {
         let (rope, size) = (&self.pack.manifest().architecture.ropes[spec.rope], spec.head_dim);
-        let [mut queries, mut keys, values] =
-            [layer.query, layer.key, layer.value].map(|p| self.project(p, xs));
+        let [mut queries, mut keys, values] = [
+            [Part::Query, Part::QueryBias],
+            [Part::Key, Part::KeyBias],
+            [Part::Value, Part::ValueBias],
+        ]
+        .map(|parts| self.project(layer, parts, xs));
         for (position, row) in queries.iter_mut().enumerate().chain(keys.iter_mut().enumerate()) {
             for head in row.chunks_mut(size) {
                 for (i, frequency) in rope.frequencies.iter().enumerate() {
@@ -91,12 +97,12 @@ impl Converted {
                     .for_each(|(&share, value)| add(mixed, &value[start..], share));
             }
         }
-        self.project(layer.output, &mixed)
+        self.project(layer, [Part::MixerOutput, Part::MixerOutputBias], &mixed)
     }
 
     fn feed_forward(&self, spec: Ffn, layer: &LayerLayout, xs: &Rows) -> Rows {
         let mut shares = vec![vec![1.0]; xs.len()];
-        if let (Some(routing), Some(router)) = (spec.routing, layer.router) {
+        if let (Some(routing), Some(&router)) = (spec.routing, layer.weights.get(&Part::Router)) {
             assert!(routing.normalize);
             let choose = |scores: &Vec<f32>| {
                 let is_chosen =
@@ -130,19 +136,21 @@ impl Converted {
         let (model, layout) = (&self.pack.manifest().architecture, &self.pack.manifest().layout);
         let table = match layout.embedding {
             Embedding::Tied => self.rows(layout.fixed, layout.output),
-            Embedding::Table { extent, tensor, .. } => self.rows(extent, tensor),
+            Embedding::Table(table) => self.rows(table.extent, table.tensor),
         };
         let scaled = |row: &[f32], scale: f32| row.iter().map(|value| value * scale).collect();
         let mut xs: Rows =
             tokens.iter().map(|&token| scaled(&table[token], model.embedding_scale)).collect();
         for (spec, layer) in model.layers.iter().zip(&layout.layers) {
-            let Mixer::Attention(attention) = spec.mixer;
-            let ys = self.attend(attention, layer, &self.norm(layer.mixer_norm, &xs));
+            let attention = *spec.mixer.attention().unwrap();
+            let ys =
+                self.attend(attention, layer, &self.norm(layer.weights[&Part::MixerNorm], &xs));
             xs.iter_mut().zip(ys).for_each(|(x, y)| add(x, &y, model.residual_scale));
-            let ys = self.feed_forward(spec.ffn, layer, &self.norm(layer.ffn_norm, &xs));
+            let ys =
+                self.feed_forward(spec.ffn, layer, &self.norm(layer.weights[&Part::FfnNorm], &xs));
             xs.iter_mut().zip(ys).for_each(|(x, y)| add(x, &y, model.residual_scale));
         }
-        let logits = self.product(layout.output, &self.norm(layout.final_norm, &xs));
+        let logits = self.product(layout.output, &self.norm(layout.final_norm.into(), &xs));
         logits.iter().map(|row| scaled(row, model.logit_scale)).collect()
     }
 }
@@ -207,7 +215,7 @@ fn quantizing_to_eight_bits_stays_near_the_logits() {
 fn by_default_a_gguf_keeps_its_formats_and_a_checkpoint_is_quantized() {
     let formats = |name| {
         let layer = &Converted::new(asset(name), None).pack.manifest().layout.layers[0].clone();
-        (layer.query.weight.format, layer.clusters[0].down.format)
+        (layer.weights[&Part::Query].format, layer.clusters[0].down.format)
     };
     assert_eq!(formats("tiny-llama"), (Format::Q5_0, Format::Q4K));
     assert!(!formats("tiny-llama.gguf").0.is_quantized());

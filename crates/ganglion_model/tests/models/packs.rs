@@ -100,7 +100,7 @@ fn a_flipped_bit_is_found_in_every_part() {
     };
     let (layout, text) = (&pack.manifest().layout, 4096 + pack.manifest().weight_bytes());
     assert_says(flipped(0), "not a pack");
-    assert_says(flipped(8), "version 3");
+    assert_says(flipped(9), "version 515");
     assert_says(flipped(33), "header fails its checksum");
     assert_says(flipped(text), "tokenizer.json fails its checksum");
     assert_says(flipped(pack.len() - 4096), "index fails its checksum");
@@ -127,7 +127,9 @@ fn a_manifest_that_contradicts_itself_is_refused() {
         ("layout/output/offset", json!(u64::MAX - 63), "outside its extent"),
         ("layout/output/format", json!("q4_k"), "splits a block"),
         ("layout/final_norm/offset", json!(4), "not aligned"),
-        ("layout/layers/2/router", Value::Null, "in layer 2, the router"),
+        ("architecture/layers/2/ffn/routing", Value::Null, "no use for the router of layer 2"),
+        ("layout/layers/2/weights", json!({}), "the attention norm of layer 2 is missing"),
+        ("layout/layers/2/weights/router/format", json!("f16"), "is not in F32"),
         ("layout/layers/0/clusters/shapes/0/down/offset", json!(4096), "outside its extent"),
         ("layout/layers/0/clusters/rows/1/0", json!(5), "shape that is not listed"),
         ("layout/layers/0/clusters/rows/1/1", json!(0), "no cluster starts"),

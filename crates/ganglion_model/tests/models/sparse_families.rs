@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use ganglion_model::{Activation, Architecture, Mixer, PredictorInput, Quant};
+use ganglion_model::{Activation, Architecture, PredictorInput, Quant};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -20,7 +20,7 @@ fn architecture(model: impl AsRef<Path>) -> Architecture {
 }
 
 fn window(model: impl AsRef<Path>) -> Option<usize> {
-    let Mixer::Attention(attention) = architecture(model).layers[0].mixer;
+    let attention = *architecture(model).layers[0].mixer.attention().unwrap();
     attention.window
 }
 

@@ -103,7 +103,7 @@ impl Network {
     /// Whether there are operators for an activation.
     pub fn has(activation: Activation) -> bool {
         use Activation::*;
-        matches!(activation, Silu | Relu | DoubleRelu | FatRelu { .. } | ShiftedRelu { .. })
+        matches!(activation, Silu | Gelu | Relu | DoubleRelu | FatRelu { .. } | ShiftedRelu { .. })
     }
 }
 
@@ -144,6 +144,17 @@ impl Writer<'_> {
         match self.network.activation {
             Activation::Silu => {
                 let sigmoid = self.apply("Sigmoid", &[gate]);
+                self.apply("Mul", &[gate, &sigmoid])
+            }
+            Activation::Gelu => {
+                // The sigmoid of `gelu_exponent`, whose cube would overflow F16 long after it is 0 or 1.
+                let [least, most] = [-10.0, 10.0].map(|bound| self.scalar(bound));
+                let near = self.apply("Clip", &[gate, &least, &most]);
+                let square = self.apply("Mul", &[&near, &near]);
+                let curve = self.with_scalar("Mul", &square, 0.071_354_816);
+                let slope = self.with_scalar("Add", &curve, 1.595_769);
+                let exponent = self.apply("Mul", &[&near, &slope]);
+                let sigmoid = self.apply("Sigmoid", &[&exponent]);
                 self.apply("Mul", &[gate, &sigmoid])
             }
             Activation::FatRelu { threshold } => {

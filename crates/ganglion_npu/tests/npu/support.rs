@@ -12,8 +12,9 @@ use ganglion_model::{Activation, Bundle, Cluster, ClusterLayout, Tensor};
 use ganglion_npu::{Block, DenseBackend, Error, Job, Options, Provider, open};
 use serde_json::json;
 
-pub const ACTIVATIONS: [Activation; 5] = [
+pub const ACTIVATIONS: [Activation; 6] = [
     Activation::Silu,
+    Activation::Gelu,
     Activation::Relu,
     Activation::DoubleRelu,
     Activation::FatRelu { threshold: 0.375 },

@@ -16,6 +16,9 @@ const LAYER_OVERHEAD: f64 = 30e-6;
 const POLICY_OVERHEAD: f64 = 80e-6;
 /// What it takes to wake the threads that slept while a layer waited for flash.
 const WAKING: f64 = 100e-6;
+/// How long flash would rest for each read into a ring of one slot, while the threads that slept on
+/// it wake and catch up. A longer ring rests less in proportion.
+const RING_STALL: f64 = 400e-6;
 /// The share of the predicted neurons whose up and down rows are needed.
 const OPEN_GATES: f64 = 0.8;
 
@@ -112,6 +115,8 @@ impl Steps<'_> {
         let rest = |phase: f64| (phase - covered).max(0.0);
         let fixed = self.fixed() / work.layers;
         let idle = (work.layers - 1.0) * rest(fixed) + rest(fixed + self.output());
+        let asleep = (1.0 - resident.compute / (reads * each)).max(0.0);
+        let idle = idle + asleep * reads * RING_STALL / slots;
         StepTime {
             total: overlapped(resident.compute + reads * cost, reads * each + idle),
             flash: reads * each,

@@ -1,6 +1,6 @@
 //! What a token asks of a model's weights, from its manifest.
 
-use ganglion_model::{Manifest, Mixer, Tensor};
+use ganglion_model::{Manifest, Tensor};
 
 use crate::depth;
 
@@ -24,7 +24,7 @@ impl Weights {
 #[derive(Clone, Debug)]
 pub(super) struct Work {
     pub layers: f64,
-    /// Attention and routers.
+    /// Mixers, routers and shared experts.
     pub fixed: Weights,
     /// Those of the predictors that one row uses.
     pub predictors: Weights,
@@ -48,16 +48,15 @@ impl Work {
         let [mut fixed, mut predictors, mut output, mut clusters] = [Weights::default(); 4];
         let (mut routing, mut attention) = (None, 0.0);
         for (spec, layer) in architecture.layers.iter().zip(&layout.layers) {
-            let mixer = [layer.query, layer.key, layer.value, layer.output].map(|it| it.weight);
-            fixed.add(1.0, mixer.into_iter().chain(layer.router));
+            fixed.add(1.0, layer.matrices());
             let own = spec.ffn.routing.map(|routing| (spec.ffn.experts(), routing.active));
             let chosen = own.map_or(1.0, |(experts, active)| active as f64 / experts as f64);
             let used = layer.predictors.iter().filter(|_| by_neuron);
             predictors.add(chosen, used.flat_map(|it| [it.first.weight, it.second.weight]));
             routing = routing.or(own);
-            let Mixer::Attention(heads) = spec.mixer;
-            attention += 2.0 * (heads.heads * heads.head_dim) as f64;
+            attention += spec.mixer.attention().map_or(0, |it| 2 * it.heads * it.head_dim) as f64;
         }
+        fixed.add(1.0, layout.layer_embedding.map(|it| it.projection));
         output.add(1.0, [layout.output]);
         let sizes: Vec<_> = layout.clusters().map(|it| it.extent.padded_len() as f64).collect();
         let neurons: usize = layout.clusters().map(|cluster| cluster.neurons).sum();

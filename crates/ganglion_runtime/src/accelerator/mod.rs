@@ -61,10 +61,17 @@ impl Accelerator {
     /// Opens the plan's back end, if it has one. If that cannot be, the plan gets its memory back.
     ///
     /// The driver's thread keeps to the caller's cores, so this comes before the caller is pinned.
-    pub fn open(config: &mut Config, notices: &mut Vec<String>) -> Option<Self> {
+    pub fn open(
+        manifest: &Manifest,
+        config: &mut Config,
+        notices: &mut Vec<String>,
+    ) -> Option<Self> {
         let (plan, options) = (config.plan.dense?, &config.dense);
+        let mut parts = manifest.layout.layers.iter().flat_map(|layer| layer.weights.keys());
         let opened = if config.observer.is_some() {
             Err("an accelerator cannot tell an observer which neurons fire".into())
+        } else if parts.any(|part| part.is_expert_bias()) {
+            Err("an accelerator cannot add the biases of this model's experts".into())
         } else if plan.sessions == 0 {
             Err(sessions::NO_ROOM.into())
         } else {

@@ -1,10 +1,15 @@
 //! Merge: where the branches meet.
 
 use bevy_ecs::prelude::*;
+use ganglion_model::Part;
 
+use super::shared::finish_network;
 use crate::{
     Error,
-    world::{Awaited, BAND_ROWS, Compute, Fault, Residual, Step, Sums, XpuQueue, layer_span},
+    world::{
+        Awaited, BAND_ROWS, Beside, Compute, Fault, Heads, Residual, Step, Sums, XpuQueue,
+        layer_span,
+    },
 };
 
 /// Adds the sum of the clusters' outputs to the residual stream. A sum that lacks any of them, as
@@ -16,6 +21,8 @@ pub(crate) fn merge(
     mut queues: Query<&mut XpuQueue>,
     mut awaited: ResMut<Awaited>,
     sums: ResMut<Sums>,
+    beside: Res<Beside>,
+    mut heads: ResMut<Heads>,
     mut residual: ResMut<Residual>,
 ) -> Result {
     let _span = layer_span!(compute, "merge", step);
@@ -25,13 +32,61 @@ pub(crate) fn merge(
     if !whole {
         fault.raise(Error::Policy("some of a layer's clusters were never computed".into()));
     }
-    let (architecture, sums) = (&step.model()?.architecture, &*sums);
-    let bands = residual
-        .0
-        .rows_mut(step.batch.rows(), architecture.hidden)
-        .chunks_mut(BAND_ROWS * architecture.hidden);
-    compute.pool.for_each(bands.enumerate(), |(band, rows)| {
-        sums.drain(compute.kernels, band, architecture.residual_scale, rows);
+    let (architecture, layer, sums) = (&step.model()?.architecture, step.layer()?, &*sums);
+    let (rows, hidden, kernels) = (step.batch.rows(), architecture.hidden, compute.kernels);
+    let shared = beside.output.rows(layer.spec.ffn.shared.map_or(0, |_| rows), hidden);
+    let norms = [Part::PostExpertsNorm, Part::PostFfnNorm].map(|norm| layer.vector(norm));
+    let is_plain = shared.is_empty() && norms.iter().all(|norm| norm.is_empty());
+    let bands = (residual.0.rows_mut(rows, hidden).chunks_mut(BAND_ROWS * hidden))
+        .zip(heads.output.rows_mut(rows, hidden).chunks_mut(BAND_ROWS * hidden));
+    compute.pool.for_each(bands.enumerate(), |(band, (residual, output))| {
+        if is_plain {
+            return sums.drain(kernels, band, architecture.residual_scale, residual);
+        }
+        output.fill(0.0);
+        sums.drain(kernels, band, 1.0, output);
+        compute.renormalize(output, norms[0], architecture.norm_eps);
+        kernels.add_scaled(
+            output,
+            shared.get(band * BAND_ROWS * hidden..).unwrap_or_default(),
+            1.0,
+        );
+        compute.renormalize(output, norms[1], architecture.norm_eps);
+        kernels.add_scaled(residual, output, architecture.residual_scale);
     });
+    Ok(())
+}
+
+/// Takes in the layer's own embedding and applies its scale, in a model that has those.
+pub(crate) fn finish_layer(
+    step: Step,
+    compute: Res<Compute>,
+    beside: ResMut<Beside>,
+    mut residual: ResMut<Residual>,
+) -> Result {
+    let (architecture, layer, rows) =
+        (&step.model()?.architecture, step.layer()?, step.batch.rows());
+    let (hidden, beside) = (architecture.hidden, beside.into_inner());
+    let residual = residual.0.rows_mut(rows, hidden);
+    if let Some(width) = architecture.layer_embedding {
+        let _span = layer_span!(compute, "embed layer", step);
+        compute.round_all(residual, hidden, &mut beside.input);
+        compute.multiply([(
+            step.weight(Part::EmbeddingGate)?,
+            beside.input.inputs(rows, hidden),
+            beside.gates.values.grid(rows, width),
+        )]);
+        for (row, up) in beside.ups.rows_mut(rows, width).chunks_mut(width).enumerate() {
+            let index = row * architecture.layers.len() + step.layer_id().0;
+            up.copy_from_slice(beside.embeddings.row(index, width));
+        }
+        finish_network(&step, &compute, step.weight(Part::EmbeddingOutput)?, beside)?;
+        let output = beside.output.rows_mut(rows, hidden);
+        compute.renormalize(output, layer.vector(Part::PostEmbeddingNorm), architecture.norm_eps);
+        compute.kernels.add_scaled(residual, output, 1.0);
+    }
+    if let &[scale] = layer.vector(Part::LayerScale) {
+        residual.iter_mut().for_each(|value| *value *= scale);
+    }
     Ok(())
 }

@@ -9,4 +9,5 @@ pub(crate) mod merge;
 pub(crate) mod predict;
 pub(crate) mod prefetch;
 pub(crate) mod retain;
+pub(crate) mod shared;
 pub(crate) mod sparse_compute;

@@ -1,10 +1,12 @@
 //! Predict: which clusters each row needs.
 
 use bevy_ecs::prelude::*;
+use ganglion_kernels::Inputs;
+use ganglion_model::Part;
 
 use crate::{
     Error, Prediction,
-    world::{Choice, Compute, Fault, Normed, Routes, Step, choose_experts, layer_span},
+    world::{Choice, Compute, Fault, Heads, Normed, Residual, Router, Routes, Step, layer_span},
 };
 
 /// The systems that settle which experts each row goes through.
@@ -15,23 +17,29 @@ pub(crate) struct Routed;
 pub(crate) fn route(
     step: Step,
     compute: Res<Compute>,
+    residual: Res<Residual>,
     normed: Res<Normed>,
+    mut heads: ResMut<Heads>,
     routes: ResMut<Routes>,
 ) -> Result {
     let _span = layer_span!(compute, "predict", step);
     let (layer, rows, routes) = (step.layer()?, step.batch.rows(), routes.into_inner());
     let (experts, live) = (layer.spec.ffn.experts(), step.live_rows(step.layer_id())?);
     routes.choices.clear();
-    if let (Some(routing), Some(router)) = (layer.spec.ffn.routing, layer.router) {
-        compute.multiply([(
-            step.matrix(router)?,
-            normed.0.inputs(rows, router.cols),
-            routes.scores.grid(rows, experts),
-        )]);
-        let scores = routes.scores.rows(rows, experts);
+    if let Some(router) = Router::of(layer) {
+        let (architecture, kernels) = (&step.model()?.architecture, compute.kernels);
+        let hidden = architecture.hidden;
+        let mut inputs = normed.0.inputs(rows, hidden);
+        if layer.has(Part::RouterNorm) {
+            let own = heads.output.rows_mut(rows, hidden);
+            router.normalize(kernels, residual.0.rows(rows, hidden), architecture.norm_eps, own);
+            inputs = Inputs::new(own, &[], hidden);
+        }
+        compute.multiply([(step.weight(Part::Router)?, inputs, routes.scores.grid(rows, experts))]);
+        let scores = routes.scores.rows_mut(rows, experts);
+        router.score(kernels, scores);
         for row in live {
-            let scores = &scores[row as usize * experts..][..experts];
-            choose_experts(routing, row, scores, &mut routes.choices);
+            router.choose(row, &scores[row as usize * experts..][..experts], &mut routes.choices);
         }
     } else {
         routes.choices.extend(live.map(|row| Choice { expert: 0, row, weight: 1.0 }));

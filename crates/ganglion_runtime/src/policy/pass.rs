@@ -1,12 +1,13 @@
 //! What a policy can see.
 
 use bevy_ecs::{prelude::*, system::SystemParam};
-use ganglion_kernels::GridMut;
+use ganglion_kernels::{GridMut, Inputs};
+use ganglion_model::Part;
 
 use crate::{
     cache::{Classes, Place, Residency},
     replay::Playback,
-    world::{BAND_ROWS, Compute, LayerId, Needs, Normed, Step},
+    world::{BAND_ROWS, Compute, LayerId, Needs, Normed, Residual, Router, Step},
 };
 
 /// One layer's pass over a step's rows, as a policy sees it. It is the same in a replay.
@@ -20,6 +21,7 @@ pub struct Pass<'w, 's> {
     residency: Query<'w, 's, &'static Residency>,
     classes: Res<'w, Classes>,
     normed: Res<'w, Normed>,
+    residual: Res<'w, Residual>,
     compute: Option<Res<'w, Compute>>,
     playback: Option<Res<'w, Playback>>,
 }
@@ -145,9 +147,11 @@ impl Pass<'_, '_> {
     /// The rows that the next layer has no use for are left as NaN.
     fn score_next(&self, scores: &mut Vec<f32>) -> Option<()> {
         let next = LayerId(self.layer() + 1);
-        let router = self.step.model().ok()?.layers.get(next.0)?.router?;
-        let (matrix, kernels) = (self.step.matrix(router).ok()?, self.compute.as_ref()?.kernels);
-        let (inputs, experts) = (self.normed.0.inputs(self.rows(), router.cols), router.rows);
+        let model = self.step.model().ok()?;
+        let (layer, epsilon) = (model.layers.get(next.0)?, model.architecture.norm_eps);
+        let (router, tensor) = (Router::of(layer)?, layer.tensor(Part::Router)?);
+        let (matrix, compute) = (self.step.matrix(tensor).ok()?, self.compute.as_ref()?);
+        let (kernels, hidden, experts) = (compute.kernels, tensor.cols, tensor.rows);
         scores.resize(self.rows() * experts, f32::NAN);
         let mut live = self.step.live_rows(next).ok()?.map(|row| row as usize).peekable();
         while let Some(first) = live.next() {
@@ -155,8 +159,17 @@ impl Pass<'_, '_> {
             while live.next_if(|&row| row == end && end - first < BAND_ROWS).is_some() {
                 end += 1;
             }
-            let out = GridMut::new(&mut scores[first * experts..end * experts], experts);
-            kernels.matmul(matrix, inputs.starting_at(first), out);
+            let out = &mut scores[first * experts..end * experts];
+            if layer.has(Part::RouterNorm) {
+                let own = &mut compute.workspace().floats[..(end - first) * hidden];
+                let residual = &self.residual.0.rows(end, hidden)[first * hidden..];
+                router.normalize(kernels, residual, epsilon, own);
+                kernels.matmul(matrix, Inputs::new(own, &[], hidden), GridMut::new(out, experts));
+            } else {
+                let inputs = self.normed.0.inputs(end, hidden).starting_at(first);
+                kernels.matmul(matrix, inputs, GridMut::new(out, experts));
+            }
+            router.score(kernels, out);
         }
         Some(())
     }

@@ -88,7 +88,8 @@ fn record_layer(
     let Some(mut tape) = tape.filter(|_| step.batch.model == classes.model) else { return Ok(()) };
     drop(pass.next_router_scores(&mut next_scores));
     let rows = if tape.inputs { pass.rows() } else { 0 };
-    let scores = routes.scores.rows(rows, step.layer()?.router.map_or(0, |router| router.rows));
+    let scores =
+        routes.scores.rows(rows, step.layer()?.spec.ffn.routing.map_or(0, |it| it.experts));
     let inputs = normed.0.values.rows(rows, step.model()?.architecture.hidden);
     tape.write(|writer| writer.layer(&routes.choices, &next_scores, scores, inputs));
     Ok(())

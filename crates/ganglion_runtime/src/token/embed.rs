@@ -1,15 +1,15 @@
 //! Embed: from tokens and positions to the first layer's input.
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use bevy_ecs::prelude::*;
-use ganglion_flash::ALIGN;
-use ganglion_kernels::{Matrix, PANEL_ROWS};
 use ganglion_trace::{Phase, span};
 
 use crate::{
     Counters,
     world::{
-        Compute, EmbeddingTable, Fault, FlashQueue, Heads, Residual, Settings, Step, matrix,
-        read_now,
+        Beside, Compute, EmbeddingTable, Fault, FlashQueue, Heads, LayerTable, Residual, Settings,
+        Step,
     },
 };
 
@@ -34,27 +34,55 @@ pub(crate) fn embed(
         .zip(residual.0.rows_mut(step.batch.rows(), hidden).chunks_mut(hidden))
     {
         let token = origin.token.ok_or("a row has no token")? as usize;
-        match table.as_deref_mut() {
-            None => kernels.matrix_row(step.matrix(model.output)?, token, row),
-            Some(EmbeddingTable { tensor, whole: Some(slot), .. }) => {
-                kernels.matrix_row(matrix(*tensor, slot.bytes()), token, row);
-            }
-            Some(EmbeddingTable { tensor, extent, flash, panel, .. }) => {
-                let size = tensor.format.panel_bytes(hidden);
-                let offset = extent.offset + tensor.offset + (token / PANEL_ROWS * size) as u64;
-                let before = flash.bytes_read();
-                match read_now(flash, &queue.arena, (panel, size + ALIGN), (offset, size)) {
-                    Ok(panel) => kernels.matrix_row(
-                        Matrix::new(tensor.format, hidden, panel),
-                        token % PANEL_ROWS,
-                        row,
-                    ),
-                    Err(cause) => fault.raise(queue.read_error(cause)),
-                }
-                counters.flash_bytes += flash.bytes_read() - before;
-            }
+        let found = match table.as_deref_mut() {
+            None => Ok((step.matrix(model.output)?, token)),
+            Some(table) => table.find(token..token + 1, &queue.arena, &mut counters),
+        };
+        match found {
+            Ok((matrix, index)) => kernels.matrix_row(matrix, index, row),
+            Err(cause) => fault.raise(queue.read_error(cause)),
         }
         row.iter_mut().for_each(|value| *value *= model.architecture.embedding_scale);
+    }
+    Ok(())
+}
+
+/// Gives each row an embedding for every layer, in a model that has those.
+pub(crate) fn embed_layers(
+    step: Step,
+    compute: Res<Compute>,
+    fault: Res<Fault>,
+    residual: Res<Residual>,
+    mut models: Query<(&FlashQueue, &mut Counters, &mut LayerTable)>,
+    beside: ResMut<Beside>,
+) -> Result {
+    let Ok((queue, mut counters, table)) = models.get_mut(step.batch.model) else { return Ok(()) };
+    let _span = span!(compute.recorder, "embed layers", rows = step.batch.rows());
+    let (LayerTable { table, projection, norm }, architecture) =
+        (table.into_inner(), &step.model()?.architecture);
+    let (rows, hidden, layers) =
+        (step.batch.rows(), architecture.hidden, architecture.layers.len());
+    let (Beside { input, ups, embeddings, .. }, width) = (beside.into_inner(), norm.len());
+
+    compute.round_all(residual.0.rows(rows, hidden), hidden, input);
+    let out = embeddings.grid(rows, layers * width);
+    compute.multiply([(step.matrix(*projection)?, input.inputs(rows, hidden), out)]);
+
+    let (embeddings, own) = (embeddings.rows_mut(rows, layers * width), ups.rows_mut(1, width));
+    for (origin, row) in step.batch.rows.iter().zip(embeddings.chunks_mut(layers * width)) {
+        // Dividing by the root of `hidden` before the norm comes to the same as this epsilon.
+        compute.renormalize(row, norm, architecture.norm_eps * hidden as f32);
+        let first = origin.token.ok_or("a row has no token")? as usize * layers;
+        match table.find(first..first + layers, &queue.arena, &mut counters) {
+            Ok((matrix, first)) => {
+                for (index, embedding) in (first..).zip(row.chunks_mut(width)) {
+                    compute.kernels.matrix_row(matrix, index, own);
+                    compute.kernels.add_scaled(embedding, own, (width as f32).sqrt());
+                }
+            }
+            Err(cause) => fault.raise(queue.read_error(cause)),
+        }
+        row.iter_mut().for_each(|value| *value *= FRAC_1_SQRT_2);
     }
     Ok(())
 }
@@ -71,7 +99,7 @@ pub(crate) fn find_rotations(
     let positions =
         step.batch.runs.iter().flat_map(|run| run.position..run.position + run.rows.len());
     for (position, mut row) in
-        positions.zip(heads.rotations.rows_mut(step.batch.rows(), stride).chunks_mut(stride))
+        positions.zip(heads.rotations.rows_mut(step.batch.rows(), stride).chunks_mut(stride.max(1)))
     {
         for rope in &step.model()?.architecture.ropes {
             let (cosines, sines);

@@ -41,6 +41,9 @@ pub(crate) fn score_vocabulary(
             .iter_mut()
             .for_each(|logit| *logit *= architecture.logit_scale);
     }
+    if let Some(cap) = architecture.logit_cap {
+        compute.kernels.soft_cap(logits.0.rows_mut(outputs.len(), architecture.vocab), cap);
+    }
     counters.get_mut(step.batch.model)?.weight_bytes += model.fixed_bytes;
     Ok(())
 }

@@ -14,8 +14,8 @@ use crate::{
     executor::Streaming,
     neurons::{Cold, Masks, Predicted},
     world::{
-        Admitted, Batch, Buffer, Fault, Heads, InputBuffer, KvCache, Ledger, Logits, Model, Normed,
-        Reader, Reserved, Residual, Routes, Settings, Sums, Throttle, Tracer, Weights,
+        Admitted, Batch, Beside, Buffer, Fault, Heads, InputBuffer, KvCache, Ledger, Logits, Model,
+        Normed, Reader, Reserved, Residual, Routes, Settings, Sums, Throttle, Tracer, Weights,
     },
 };
 
@@ -139,6 +139,7 @@ pub(crate) struct Activations<'w> {
     residual: ResMut<'w, Residual>,
     normed: ResMut<'w, Normed>,
     heads: ResMut<'w, Heads>,
+    beside: ResMut<'w, Beside>,
     routes: ResMut<'w, Routes>,
     sums: ResMut<'w, Sums>,
     logits: ResMut<'w, Logits>,
@@ -151,17 +152,27 @@ impl Activations<'_> {
     fn resize(&mut self, widths: &Widths, Shape { rows, outputs }: Shape) -> io::Result<()> {
         (*self.residual, *self.normed, *self.heads, *self.routes, *self.sums, *self.logits) =
             Default::default();
-        (*self.predicted, *self.masks) = Default::default();
+        (*self.beside, *self.predicted, *self.masks) = Default::default();
         self.residual.0 = Buffer::new(rows * widths.hidden)?;
         self.normed.0 = InputBuffer::new(rows, widths.hidden)?;
         *self.heads = Heads {
             queries: Buffer::new(rows * widths.queries)?,
             keys: Buffer::new(rows * widths.keys)?,
             values: Buffer::new(rows * widths.keys)?,
+            gates: Buffer::new(rows * widths.gates)?,
             mixed: InputBuffer::new(rows, widths.queries)?,
             output: Buffer::new(rows * widths.hidden)?,
             rotations: Buffer::new(rows * widths.rotations)?,
         };
+        if widths.beside > 0 {
+            *self.beside = Beside {
+                input: InputBuffer::new(rows, widths.hidden)?,
+                gates: InputBuffer::new(rows, widths.beside)?,
+                ups: Buffer::new(rows * widths.beside)?,
+                output: Buffer::new(rows * widths.hidden)?,
+                embeddings: Buffer::new(rows * widths.embeddings)?,
+            };
+        }
         self.routes.scores = Buffer::new(rows * widths.experts)?;
         *self.sums = Sums::new(rows, widths.hidden)?;
         self.logits.0 = Buffer::new(outputs * widths.vocab)?;

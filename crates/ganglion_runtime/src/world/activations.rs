@@ -29,6 +29,9 @@ impl<T> Default for Buffer<T> {
 
 impl<T: Pod> Buffer<T> {
     pub fn new(len: usize) -> io::Result<Self> {
+        if len == 0 {
+            return Ok(Self::default());
+        }
         let mut pages = Pages::new(len * size_of::<T>())?;
         pages.populate();
         Ok(Self(Some(pages), PhantomData))
@@ -115,12 +118,30 @@ pub(crate) struct Heads {
     pub keys: Buffer<f32>,
     /// `[rows][kv_heads * head_dim]`
     pub values: Buffer<f32>,
+    /// `[rows][heads * head_dim]`, if the mixed values are gated.
+    pub gates: Buffer<f32>,
     /// `[rows][heads * head_dim]`
     pub mixed: InputBuffer,
     /// `[rows][hidden]`
     pub output: Buffer<f32>,
     /// `[rows][ropes][head_dim]`: cosines, then sines.
     pub rotations: Buffer<f32>,
+}
+
+/// The activations of the networks beside the clusters: a shared expert, and the one that takes a
+/// layer's own embedding in. A model without them has no room here.
+#[derive(Default, Resource)]
+pub(crate) struct Beside {
+    /// `[rows][hidden]`
+    pub input: InputBuffer,
+    /// `[rows][neurons]`
+    pub gates: InputBuffer,
+    /// `[rows][neurons]`
+    pub ups: Buffer<f32>,
+    /// `[rows][hidden]`
+    pub output: Buffer<f32>,
+    /// `[rows][layers][width]`
+    pub embeddings: Buffer<f32>,
 }
 
 /// `[outputs][vocab]`

@@ -11,7 +11,7 @@ use std::{
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_kernels::Matrix;
-use ganglion_model::Tensor;
+use ganglion_model::{Part, Tensor};
 use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
 
@@ -140,6 +140,14 @@ impl Step<'_, '_> {
     /// A matrix of the fixed segment.
     pub fn matrix(&self, tensor: Tensor) -> Result<Matrix<'_>> {
         Ok(matrix(tensor, self.fixed()?))
+    }
+
+    /// One of the layer's matrices.
+    pub fn weight(&self, part: Part) -> Result<Matrix<'_>> {
+        let Some(tensor) = self.layer()?.tensor(part) else {
+            return Err(format!("the layer has no {part:?}").into());
+        };
+        self.matrix(tensor)
     }
 
     /// The fixed segment.

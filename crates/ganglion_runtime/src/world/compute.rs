@@ -6,9 +6,11 @@ use bevy_ecs::prelude::*;
 use bytemuck::Zeroable;
 use crossbeam_utils::CachePadded;
 use ganglion_kernels::{GridMut, InputBlock, Inputs, Kernels, Matrix, RowSum};
+use ganglion_model::Activation;
 use ganglion_plan::{MAX_DRAFT, Placement};
 use ganglion_trace::Recorder;
 
+use super::InputBuffer;
 use crate::{
     Config,
     executor::{Pool, spin_lock},
@@ -68,7 +70,7 @@ impl Compute {
     }
 
     /// Computes the products on all the threads.
-    pub fn multiply<const N: usize>(&self, products: [Product; N]) {
+    pub fn multiply<'a>(&self, products: impl IntoIterator<Item = Product<'a>, IntoIter: Send>) {
         let tiles = products.into_iter().flat_map(|(matrix, inputs, out)| {
             let tiles = self.tiles(matrix, out);
             tiles.map(move |(row, matrix, out)| (matrix, inputs.starting_at(row), out))
@@ -108,6 +110,50 @@ impl Compute {
             self.kernels.rms_norm(source, weights, epsilon, values);
         }
         self.round(values, weights.len(), blocks);
+    }
+
+    /// [Normalises](Self::normalize) all of a step's rows, on all the threads.
+    pub fn normalize_all(
+        &self,
+        source: &[f32],
+        weights: &[f32],
+        epsilon: f32,
+        out: &mut InputBuffer,
+    ) {
+        let cols = weights.len();
+        let bands =
+            source.chunks(BAND_ROWS * cols).zip(out.bands(source.len() / cols, cols, BAND_ROWS));
+        self.pool.for_each(bands, |(source, band)| self.normalize(source, weights, epsilon, band));
+    }
+
+    /// Normalises each row or head of `values` where it lies, if there are `weights` for that.
+    pub fn renormalize(&self, values: &mut [f32], weights: &[f32], epsilon: f32) {
+        if !weights.is_empty() {
+            self.kernels.rms_norm_each(values, weights.len(), weights, epsilon);
+        }
+    }
+
+    /// Replaces each of `gates` by its neuron's value.
+    pub fn activate(&self, activation: Activation, gates: &mut [f32], ups: &[f32]) {
+        match activation {
+            Activation::Silu => self.kernels.swiglu(gates, ups),
+            Activation::Gelu => self.kernels.geglu(gates, ups),
+            Activation::ClampedSilu { slope, limit } => {
+                self.kernels.clamped_swiglu(gates, ups, slope, limit);
+            }
+            _ => (gates.iter_mut().zip(ups))
+                .for_each(|(gate, &up)| *gate = activation.of_gate(*gate) * activation.of_up(up)),
+        }
+    }
+
+    /// Makes inputs of all of a step's rows as they are, on all the threads.
+    pub fn round_all(&self, source: &[f32], cols: usize, out: &mut InputBuffer) {
+        let bands =
+            source.chunks(BAND_ROWS * cols).zip(out.bands(source.len() / cols, cols, BAND_ROWS));
+        self.pool.for_each(bands, |(source, (values, blocks))| {
+            values.copy_from_slice(source);
+            self.round(values, cols, blocks);
+        });
     }
 
     /// Rounds rows of `cols` values to eight bits.

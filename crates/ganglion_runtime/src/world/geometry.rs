@@ -1,6 +1,6 @@
 //! What a cache and a recording need to know of a pack.
 
-use ganglion_model::{LayerLayout, Manifest, Pack};
+use ganglion_model::{Manifest, Pack};
 use ganglion_plan::Footprint;
 use ganglion_trace::recording::{ClusterShape, Geometry, LayerShape};
 
@@ -12,7 +12,7 @@ pub(super) fn geometry(pack: &Pack, footprint: &Footprint, first_cache_bytes: u6
         layers.push(LayerShape {
             experts: spec.ffn.experts(),
             active,
-            fixed_bytes: fixed_bytes(layout),
+            fixed_bytes: layout.matrices().map(|tensor| tensor.bytes()).sum(),
         });
         clusters.extend(layout.clusters.iter().map(|cluster| ClusterShape {
             layer,
@@ -30,9 +30,4 @@ pub(super) fn geometry(pack: &Pack, footprint: &Footprint, first_cache_bytes: u6
         output_bytes: layout.output.bytes(),
         first_cache_bytes: Some(first_cache_bytes),
     }
-}
-
-fn fixed_bytes(layer: &LayerLayout) -> u64 {
-    let attention = [layer.query, layer.key, layer.value, layer.output].map(|it| it.weight);
-    attention.into_iter().chain(layer.router).map(|tensor| tensor.bytes()).sum()
 }

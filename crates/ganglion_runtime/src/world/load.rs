@@ -4,13 +4,13 @@ use std::{io, sync::Arc};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Flash, Landed, Options, Read, Slot};
-use ganglion_model::{Checksum, Embedding, Extent, Manifest, Pack};
+use ganglion_model::{Checksum, Extent, KvSource, Manifest, Pack, Table};
 use ganglion_plan::{Footprint, head_page};
 use ganglion_trace::ReadId;
 
 use super::{
-    EmbeddingTable, Fixed, FlashExtent, FlashQueue, IoRequest, Model, ModelLayer, Weights,
-    geometry::geometry, model::floats, read_now,
+    EmbeddingTable, Fixed, FlashExtent, FlashQueue, IoRequest, LayerTable, Model, ModelLayer,
+    Weights, geometry::geometry, model::floats, read_now,
 };
 use crate::{
     Config, Counters, Error, LoadWatcher,
@@ -61,20 +61,18 @@ pub(crate) fn load(
     let first = layout.clusters().zip(&clusters).filter(|(_, (_, cached))| *cached);
     let mut extents = vec![(layout.fixed, layout.fixed_checksum)];
     extents.extend(first.map(|(cluster, _)| (cluster.extent, cluster.checksum)));
-    let table = match layout.embedding {
-        Embedding::Tied => None,
-        Embedding::Table { extent, tensor, checksum } => {
-            if is_draft || config.plan.holds_table {
-                extents.push((extent, checksum));
-            } else {
-                let piece = layout.clusters().next().map_or(extent, |cluster| cluster.extent);
-                let slot_bytes = footprint.slot_bytes(piece);
-                check_in_pieces(&mut queue, slot_bytes, piece.padded_len(), extent, checksum)?;
-            }
-            let flash = open(pack, Options { depth: 1, ..config.flash.clone() })?;
-            Some(EmbeddingTable { tensor, extent, checksum, whole: None, flash, panel: None })
+    let mut open_table = |table: Table, is_held: bool| -> Result<_, Error> {
+        if is_held {
+            extents.push((table.extent, table.checksum));
+        } else {
+            let piece = layout.clusters().next().map_or(table.extent, |cluster| cluster.extent);
+            check_in_pieces(&mut queue, footprint.slot_bytes(piece), piece.padded_len(), table)?;
         }
+        Ok(EmbeddingTable::new(table, open(pack, Options { depth: 1, ..config.flash.clone() })?))
     };
+    let is_held = is_draft || config.plan.holds_table;
+    let table = layout.embedding.table().map(|table| open_table(table, is_held)).transpose()?;
+    let layer_table = layout.layer_embedding.map(|it| open_table(it.table, false)).transpose()?;
     let mut slots =
         read_all(&mut queue, &footprint, &extents, config.on_load.as_ref())?.into_iter();
     let fixed = slots.next().expect("the fixed extent was read");
@@ -83,19 +81,27 @@ pub(crate) fn load(
         let weights = slot.map_or(Weights::Absent, |slot| Weights::Ready(slot, ReadId::NONE));
         world.entity_mut(cluster).insert((FlashExtent { shape, verified: cached }, weights));
     }
-    if let Some(table) = table {
-        world.entity_mut(entity).insert(EmbeddingTable { whole: slots.next(), ..table });
+    if let Some(mut table) = table {
+        table.whole = slots.next();
+        world.entity_mut(entity).insert(table);
+    }
+    if let Some((layout, table)) = layout.layer_embedding.zip(layer_table) {
+        world.entity_mut(entity).insert(LayerTable::new(layout, table, fixed.bytes()));
     }
 
-    let (mut layers, mut kv_offset) = (Vec::new(), 0);
+    let (mut layers, mut kv_offset) = (Vec::<ModelLayer>::new(), 0);
     let (mut entities, mut neurons) = (clusters.iter().map(|&(cluster, _)| cluster), 0);
     for (&spec, layout) in architecture.layers.iter().zip(&layout.layers) {
         let mut layer = ModelLayer::new(spec, layout, fixed.bytes(), kv_offset);
         let own: Vec<_> = entities.by_ref().take(layout.clusters.len()).collect();
         layer.bundles = LayerBundles::new(spec.ffn, layout, &own, neurons, fixed.bytes(), config);
         neurons += spec.ffn.experts() * spec.ffn.neurons;
-        kv_offset +=
-            layer.attention().kv_heads * head_page(layer.attention(), config.plan.kv).bytes();
+        if let Some(attention) = spec.mixer.attention() {
+            kv_offset += attention.cached_heads() * head_page(attention, config.plan.kv).bytes();
+            if let KvSource::Layer(source) = attention.kv {
+                layer.kv_offset = layers[source].kv_offset;
+            }
+        }
         layers.push(layer);
     }
     let predictors = layout.layers.iter().flat_map(|layer| &layer.predictors);
@@ -104,7 +110,7 @@ pub(crate) fn load(
         architecture: architecture.clone(),
         footprint,
         layers,
-        final_norm: floats(layout.final_norm, fixed.bytes()),
+        final_norm: floats(layout.final_norm.into(), fixed.bytes()),
         output: layout.output,
         fixed: world.spawn(Fixed(fixed)).id(),
         fixed_bytes: layout.fixed.len.saturating_sub(predictors.sum()),
@@ -166,24 +172,23 @@ fn open(pack: &Pack, options: Options) -> Result<Flash, Error> {
 pub(crate) fn hold_table(world: &mut World, model: Entity) {
     let mut models = world.query::<(&Model, &FlashQueue, &mut EmbeddingTable)>();
     let Ok((model, queue, table)) = models.get_mut(world, model) else { return };
-    let EmbeddingTable { extent, checksum, whole: whole @ None, flash, .. } = table.into_inner()
-    else {
+    let EmbeddingTable { table, whole: whole @ None, flash, .. } = table.into_inner() else {
         return;
     };
-    let buffer = (&mut *whole, model.footprint.slot_bytes(*extent));
+    let Table { extent, checksum, .. } = *table;
+    let buffer = (&mut *whole, model.footprint.slot_bytes(extent));
     let read = read_now(flash, &queue.arena, buffer, (extent.offset, extent.len as usize));
-    if queue.check(read, *extent, Some(*checksum)).is_err() {
+    if queue.check(read, extent, Some(checksum)).is_err() {
         *whole = None;
     }
 }
 
-/// Checks an extent that stays on flash, through one of the slots that clusters will use.
+/// Checks a table that stays on flash, through one of the slots that clusters will use.
 fn check_in_pieces(
     queue: &mut FlashQueue,
     slot_bytes: usize,
     piece: u64,
-    extent: Extent,
-    expected: u32,
+    Table { extent, checksum: expected, .. }: Table,
 ) -> Result<(), Error> {
     let (mut buffer, mut sum) = (None, Checksum::default());
     for start in (0..extent.len).step_by(piece as usize) {

@@ -2,7 +2,7 @@
 //!
 //! | Entity | Components |
 //! |---|---|
-//! | model | [`Model`], [`FlashQueue`], [`Counters`](crate::Counters) |
+//! | model | [`Model`], [`FlashQueue`], [`Counters`](crate::Counters); any [`EmbeddingTable`] and [`LayerTable`] |
 //! | neuron cluster | [`FlashExtent`], [`Weights`], and its entries in the [cache](crate::cache)'s books |
 //! | cache segment | [`Fixed`]; `Cold`; or `CacheSegment`, and `Hot` or `Stream` |
 //! | I/O request | [`IoRequest`] |
@@ -28,6 +28,7 @@ mod reply;
 mod routes;
 mod sequence;
 mod sums;
+mod table;
 mod throttle;
 mod ticket;
 mod weights;
@@ -53,6 +54,7 @@ pub(crate) use reply::*;
 pub(crate) use routes::*;
 pub(crate) use sequence::*;
 pub(crate) use sums::*;
+pub(crate) use table::*;
 pub(crate) use throttle::*;
 pub(crate) use ticket::*;
 pub(crate) use weights::*;
@@ -85,6 +87,7 @@ pub(crate) fn resources(app: &mut App) {
         .init_resource::<Residual>()
         .init_resource::<Normed>()
         .init_resource::<Heads>()
+        .init_resource::<Beside>()
         .init_resource::<Logits>()
         .init_resource::<Routes>()
         .init_resource::<Sums>()

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
-use ganglion_flash::{Flash, Slot};
+use ganglion_flash::Slot;
 use ganglion_kernels::{Kernels, Matrix};
-use ganglion_model::{
-    Architecture, Attention, Extent, LayerLayout, LayerSpec, Mixer, Projection, Tensor, Vector,
-};
+use ganglion_model::{Architecture, Attention, LayerLayout, LayerSpec, Part, Projection, Tensor};
 use ganglion_plan::Footprint;
 
 use crate::neurons::LayerBundles;
@@ -48,42 +46,50 @@ impl Model {
 
 pub(crate) struct ModelLayer {
     pub spec: LayerSpec,
-    pub mixer_norm: Vec<f32>,
-    pub query: Linear,
-    pub key: Linear,
-    pub value: Linear,
-    pub output: Linear,
-    pub ffn_norm: Vec<f32>,
-    pub router: Option<Tensor>,
+    /// Where its fixed weights lie, by [`Part`].
+    tensors: Vec<Option<Tensor>>,
+    /// Copies of those that are vectors, but for the experts' biases, which are too many.
+    vectors: Vec<Vec<f32>>,
     /// Its neurons, unless they are in panels.
     pub bundles: Option<LayerBundles>,
-    /// Where its heads start in a KV page.
+    /// Where the heads that it attends to start in a KV page.
     pub kv_offset: usize,
 }
 
 impl ModelLayer {
     pub fn new(spec: LayerSpec, layout: &LayerLayout, fixed: &[u8], kv_offset: usize) -> Self {
-        let [query, key, value, output] = [layout.query, layout.key, layout.value, layout.output]
-            .map(|projection| Linear::new(projection, fixed));
-        let (mixer_norm, ffn_norm) =
-            (floats(layout.mixer_norm, fixed), floats(layout.ffn_norm, fixed));
-        Self {
-            spec,
-            mixer_norm,
-            query,
-            key,
-            value,
-            output,
-            ffn_norm,
-            router: layout.router,
-            bundles: None,
-            kv_offset,
+        let tensors: Vec<_> =
+            Part::ALL.iter().map(|part| layout.weights.get(part).copied()).collect();
+        let copy = |(part, tensor): (&Part, &Option<Tensor>)| match tensor {
+            Some(tensor) if part.is_vector() && !part.is_expert_bias() => floats(*tensor, fixed),
+            _ => Vec::new(),
+        };
+        let vectors = Part::ALL.iter().zip(&tensors).map(copy).collect();
+        Self { spec, tensors, vectors, bundles: None, kv_offset }
+    }
+
+    pub fn tensor(&self, part: Part) -> Option<Tensor> {
+        self.tensors[part as usize]
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.tensor(part).is_some()
+    }
+
+    /// Empty if it has none.
+    pub fn vector(&self, part: Part) -> &[f32] {
+        &self.vectors[part as usize]
+    }
+
+    /// Adds the `bias`, if it has that, to each row of `products`.
+    pub fn add_bias(&self, kernels: Kernels, bias: Part, products: &mut [f32]) {
+        if let bias @ [_, ..] = self.vector(bias) {
+            products.chunks_mut(bias.len()).for_each(|row| kernels.add_scaled(row, bias, 1.0));
         }
     }
 
-    pub fn attention(&self) -> &Attention {
-        let Mixer::Attention(attention) = &self.spec.mixer;
-        attention
+    pub fn attention(&self) -> Option<&Attention> {
+        self.spec.mixer.attention()
     }
 }
 
@@ -95,7 +101,7 @@ pub(crate) struct Linear {
 
 impl Linear {
     pub fn new(Projection { weight, bias }: Projection, fixed: &[u8]) -> Self {
-        Self { weight, bias: bias.map(|bias| floats(bias, fixed)) }
+        Self { weight, bias: bias.map(|bias| floats(bias.into(), fixed)) }
     }
 
     /// Adds the bias, if there is one, to a `product`'s values from `first` on.
@@ -106,27 +112,22 @@ impl Linear {
     }
 }
 
-/// An embedding table that is not the output matrix.
-#[derive(Component)]
-pub(crate) struct EmbeddingTable {
-    pub tensor: Tensor,
-    pub extent: Extent,
-    pub checksum: u32,
-    /// All of it, while the budget has room.
-    pub whole: Option<Slot>,
-    /// Otherwise it is read a panel at a time, on a queue of its own so that no cluster's read is
-    /// in the way.
-    pub flash: Flash,
-    /// The buffer for that, between reads.
-    pub panel: Option<Slot>,
-}
-
 /// A tensor of the extent that `bytes` holds.
 pub(crate) fn matrix(tensor: Tensor, bytes: &[u8]) -> Matrix<'_> {
     Matrix::new(tensor.format, tensor.cols, &bytes[tensor.range()])
 }
 
 /// Copies a vector out of the fixed extent, which may lie at any alignment.
-pub(super) fn floats(vector: Vector, fixed: &[u8]) -> Vec<f32> {
-    fixed[vector.range()].as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+pub(super) fn floats(vector: Tensor, fixed: &[u8]) -> Vec<f32> {
+    stored_floats(vector, fixed, 0).collect()
+}
+
+/// A vector's values from `first` on.
+pub(crate) fn stored_floats(
+    vector: Tensor,
+    fixed: &[u8],
+    first: usize,
+) -> impl Iterator<Item = f32> {
+    let values = fixed[vector.offset as usize..].as_chunks().0;
+    values[first..vector.rows].iter().map(|&bytes| f32::from_le_bytes(bytes))
 }

@@ -8,11 +8,13 @@ use std::{
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::{Lease, Slot};
 use ganglion_kernels::{GridMut, InputBlock, Inputs};
-use ganglion_model::Cluster;
+use ganglion_model::{Cluster, Part};
 use ganglion_plan::TILE_ROWS;
 use ganglion_trace::{ReadId, queue_span, span};
 
-use super::{Compute, Fault, Normed, Routes, Step, Sums, Workspace, matrix};
+use super::{
+    Compute, Fault, ModelLayer, Normed, Routes, Step, Sums, Workspace, matrix, stored_floats,
+};
 use crate::{
     Error,
     neurons::{Located, Masks, Predicted},
@@ -109,7 +111,8 @@ impl FeedForward<'_, '_> {
         let inputs =
             self.normed.0.inputs(self.step.batch.rows(), self.step.model()?.architecture.hidden);
         let (routes, pool) = (&*self.routes, &self.compute.pool);
-        let compute = |(work, part)| self.compute_tile(work, inputs, part);
+        let layer = (self.step.layer()?, self.step.fixed()?);
+        let compute = |(work, part)| self.compute_tile(layer, work, inputs, part);
         let clusters = clusters.iter().map(|work| (work, routes.of(work.shape.expert)));
         if self.step.batch.rows() <= TILE_ROWS {
             // The pool can count these, and keep the last of them from a slow core.
@@ -122,16 +125,17 @@ impl FeedForward<'_, '_> {
         Ok(())
     }
 
-    /// `down · (silu(gate · x) * (up · x))`, for a `part` of the routes.
+    /// `down · (activation(gate · x) * (up · x))`, for a `part` of the routes.
     fn compute_tile(
         &self,
+        (layer, fixed): (&ModelLayer, &[u8]),
         Work { weights, shape, read }: &Work,
         inputs: Inputs,
         part: Range<usize>,
     ) {
-        let (recorder, layer) = (&self.compute.recorder, self.step.layer_id().0);
+        let (recorder, index) = (&self.compute.recorder, self.step.layer_id().0);
         let _span =
-            span!(recorder, "cluster", layer = layer, expert = shape.expert, rows = part.len())
+            span!(recorder, "cluster", layer = index, expert = shape.expert, rows = part.len())
                 .follows(*read);
         let (kernels, rows) = (self.compute.kernels, &self.routes.rows[part.clone()]);
         let (neurons, hidden) = (shape.neurons, shape.down.rows);
@@ -140,6 +144,12 @@ impl FeedForward<'_, '_> {
         let (ups, floats) = floats.split_at_mut(rows.len() * neurons);
         let outputs = &mut floats[..rows.len() * hidden];
         let blocks = &mut blocks[..rows.len() * InputBlock::count(neurons)];
+        let add_bias = |bias, first, products: &mut [f32], cols| {
+            let Some(bias) = layer.tensor(bias) else { return };
+            for row in products.chunks_mut(cols) {
+                row.iter_mut().zip(stored_floats(bias, fixed, first)).for_each(|(x, b)| *x += b);
+            }
+        };
 
         kernels.matmul(
             matrix(shape.gate, weights),
@@ -147,13 +157,19 @@ impl FeedForward<'_, '_> {
             GridMut::new(gates, neurons),
         );
         kernels.matmul(matrix(shape.up, weights), inputs.picked(rows), GridMut::new(ups, neurons));
-        kernels.swiglu(gates, ups);
+        let first = shape.expert * layer.spec.ffn.neurons + shape.first_neuron;
+        add_bias(Part::GateBias, first, gates, neurons);
+        add_bias(Part::UpBias, first, ups, neurons);
+        self.compute.activate(layer.spec.ffn.activation, gates, ups);
         self.compute.round(gates, neurons, blocks);
         kernels.matmul(
             matrix(shape.down, weights),
             Inputs::new(gates, blocks, neurons),
             GridMut::new(outputs, hidden),
         );
+        if shape.first_neuron == 0 {
+            add_bias(Part::DownBias, shape.expert * hidden, outputs, hidden);
+        }
 
         for ((&row, &weight), output) in
             rows.iter().zip(&self.routes.weights[part]).zip(outputs.chunks(hidden))

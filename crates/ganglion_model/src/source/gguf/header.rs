@@ -99,7 +99,14 @@ impl<'a> Header<'a> {
             dims.reverse();
             let kind = self.cursor.u32()?;
             let format = self.format(&name, kind)?;
-            entries.push(Entry { name, file, offset: self.cursor.u64()?, format, dims });
+            entries.push(Entry {
+                name,
+                file,
+                offset: self.cursor.u64()?,
+                format,
+                dims,
+                scales: None,
+            });
         }
 
         let alignment = self.metadata.get("general.alignment").map_or(Some(32), Value::as_u64);

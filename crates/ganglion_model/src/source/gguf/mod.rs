@@ -19,11 +19,12 @@ use super::{
 };
 use crate::{
     Error, Result,
-    family::{Dialect, Family, Role, Settings, powerinfer},
+    family::{Dialect, Family, Settings, powerinfer, split_layer},
     validate,
 };
 
-/// Divides RoPE's frequencies: how GGUF stores Llama 3's scaling.
+/// Divides RoPE's frequencies: how GGUF stores Llama 3's scaling, and the pairs that Gemma's global
+/// layers leave still. It is for a model's first RoPE.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// A model's files.
@@ -71,7 +72,7 @@ pub(super) fn read(Parts { first, rest }: &Parts) -> Result<Checkpoint> {
     let threshold = header.metadata.get_key_value(powerinfer::THRESHOLD);
     let threshold = threshold.map(|(key, value)| (key.clone(), value.clone()));
     let values = header.metadata.iter().filter_map(own).chain(threshold).collect();
-    let mut settings = Settings { file: file.to_owned(), dialect: Dialect::Gguf, values };
+    let mut settings = family.complete(Settings::new(file, Dialect::Gguf, values));
 
     let mut entries = header.entries(0)?;
     let mut files = vec![first.clone()];
@@ -81,25 +82,29 @@ pub(super) fn read(Parts { first, rest }: &Parts) -> Result<Checkpoint> {
         files.push(Arc::new(blob));
     }
     let divisors: Vec<_> = entries.extract_if(.., |entry| entry.name == ROPE_DIVISORS).collect();
-    let entries: Vec<_> =
-        entries.into_iter().map(|entry| (family.purpose(&entry.name), entry)).collect();
+    settings.tensors = Some(Arc::new(entries.iter().map(|entry| entry.name.clone()).collect()));
     // The key is optional, and llama.cpp does not go by it.
-    let table = entries
-        .iter()
-        .find(|(purpose, _)| purpose.is_some_and(|it| it.slot.role == Role::Embedding));
-    if let Some(&rows) = table.and_then(|(_, table)| table.dims.first()) {
+    let table = entries.iter().find(|entry| entry.name == "token_embd.weight");
+    if let Some(&rows) = table.and_then(|table| table.dims.first()) {
         settings.values.insert("vocab_size".to_owned(), rows.into());
     }
 
     let empty = Checkpoint::new(file, family, &settings)?;
     let mut checkpoint = Checkpoint { files, down_by_neuron: is_powerinfer, ..empty };
     divisors.iter().try_for_each(|entry| divide_frequencies(&mut checkpoint, entry))?;
+    let model = &checkpoint.architecture;
+    let further = model.layers.len()..model.layers.len() + settings.further_layers()?;
+    entries.retain(|it| split_layer(&it.name).is_none_or(|(layer, _)| !further.contains(&layer)));
+    // In PowerInfer's files, its rows would be taken for neurons.
+    let is_foreign = |name: &str| is_powerinfer && name.ends_with("ffn_down.weight");
+    let purpose = |name: &str| family.purpose(model, name).filter(|_| !is_foreign(name));
+    let entries: Vec<_> = entries.into_iter().map(|entry| (purpose(&entry.name), entry)).collect();
     checkpoint.fill(family, &settings, &entries)
 }
 
 fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> {
     let blob = &checkpoint.files[entry.file];
-    for rope in &mut checkpoint.architecture.ropes {
+    if let Some(rope) = checkpoint.architecture.ropes.first_mut() {
         let pairs = rope.frequencies.len();
         if entry.dims != [pairs as u64] || entry.format.is_quantized() {
             let problem = format!("`{ROPE_DIVISORS}` is not {pairs} floats");

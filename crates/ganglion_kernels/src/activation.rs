@@ -1,0 +1,83 @@
+//! Gates: each value times the sigmoid of something.
+
+use crate::{Kernels, math::exp};
+
+/// What GELU takes the sigmoid of: `x * sigmoid(2y)` is `x * (1 + tanh(y)) / 2`.
+#[inline(always)]
+pub fn gelu_exponent(x: f32) -> f32 {
+    const TWICE_ROOT_OF_2_OVER_PI: f32 =
+        std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    TWICE_ROOT_OF_2_OVER_PI * (x + 0.044_715 * x * x * x)
+}
+
+/// `value * sigmoid(gate)`.
+#[inline(always)]
+fn gated(value: f32, gate: f32) -> f32 {
+    value / (1.0 + exp(-gate))
+}
+
+impl Kernels {
+    /// Replaces each of `gates` by `silu(gate) * up`.
+    pub fn swiglu(self, gates: &mut [f32], ups: &[f32]) {
+        self.combine(
+            gates,
+            ups,
+            #[inline(always)]
+            |gate, up| gated(gate, gate) * up,
+        );
+    }
+
+    /// Replaces each of `gates` by `gelu(gate) * up`, with GELU's approximation by a tanh.
+    pub fn geglu(self, gates: &mut [f32], ups: &[f32]) {
+        self.combine(
+            gates,
+            ups,
+            #[inline(always)]
+            |gate, up| gated(gate, gelu_exponent(gate)) * up,
+        );
+    }
+
+    /// Replaces each of `gates` by `gate * sigmoid(slope * gate) * (up + 1)`, once the gate is no
+    /// more than `limit`, and the up product no more than that in magnitude.
+    pub fn clamped_swiglu(self, gates: &mut [f32], ups: &[f32], slope: f32, limit: f32) {
+        self.combine(
+            gates,
+            ups,
+            #[inline(always)]
+            |gate, up| {
+                let gate = if gate > limit { limit } else { gate };
+                let up = if up.abs() > limit { limit.copysign(up) } else { up };
+                gated(gate, slope * gate) * (up + 1.0)
+            },
+        );
+    }
+
+    /// Multiplies each of `values` by the sigmoid of its gate.
+    pub fn gate(self, values: &mut [f32], gates: &[f32]) {
+        self.combine(values, gates, gated);
+    }
+
+    /// Replaces each of `values` by `cap * tanh(value / cap)`.
+    pub fn soft_cap(self, values: &mut [f32], cap: f32) {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for value in values {
+                    *value = gated(2.0 * cap, *value * (2.0 / cap)) - cap;
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn combine(self, values: &mut [f32], others: &[f32], each: impl Fn(f32, f32) -> f32) {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for (value, &other) in values.iter_mut().zip(others) {
+                    *value = each(*value, other);
+                }
+            },
+        );
+    }
+}

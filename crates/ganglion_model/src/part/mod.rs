@@ -1,0 +1,224 @@
+//! What a weight is for, whatever its file calls it.
+
+mod slot;
+
+use serde::{Deserialize, Serialize};
+pub(crate) use slot::{Presence, Shape, Slot};
+
+/// Declares [`Part`] from a table of each one's name, its [`Kind`], and what a message calls it.
+macro_rules! parts {
+    ($($(#[$doc:meta])+ $part:ident: $kind:ident $name:literal,)+) => {
+        /// What a matrix or a vector is for. Shapes are rows × columns.
+        ///
+        /// One that is optional takes effect wherever a model has it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        #[non_exhaustive]
+        pub enum Part {
+            $($(#[$doc])+ $part,)+
+        }
+
+        impl Part {
+            /// Every part. Each is at the index that `as usize` gives it.
+            pub const ALL: &[Self] = &[$(Self::$part),+];
+
+            const fn kind(self) -> Kind {
+                match self { $(Self::$part => Kind::$kind),+ }
+            }
+
+            const fn name(self) -> &'static str {
+                match self { $(Self::$part => $name),+ }
+            }
+        }
+    };
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Matrix,
+    /// A matrix that is too small to be worth quantizing, and decides too much.
+    Exact,
+    Vector,
+}
+
+parts! {
+    /// `vocab × hidden`. A model without it looks tokens up in [`Part::Output`].
+    Embedding: Matrix "embedding table",
+    /// `hidden` values.
+    FinalNorm: Vector "final norm",
+    /// `vocab × hidden`.
+    Output: Matrix "output matrix",
+    /// `hidden` values.
+    MixerNorm: Vector "attention norm",
+    /// `heads * head_dim × hidden`.
+    Query: Matrix "query matrix",
+    /// Optional: a value for each row of [`Part::Query`].
+    QueryBias: Vector "query bias",
+    /// `kv_heads * head_dim × hidden`.
+    Key: Matrix "key matrix",
+    /// Optional: a value for each row of [`Part::Key`].
+    KeyBias: Vector "key bias",
+    /// `kv_heads * head_dim × hidden`.
+    Value: Matrix "value matrix",
+    /// Optional: a value for each row of [`Part::Value`].
+    ValueBias: Vector "value bias",
+    /// `hidden ×` the mixer's [width](crate::Mixer::width).
+    MixerOutput: Matrix "attention output matrix",
+    /// Optional: `hidden` values.
+    MixerOutputBias: Vector "attention output bias",
+    /// `hidden` values.
+    FfnNorm: Vector "feed-forward norm",
+    /// `experts × hidden`, in `f32`.
+    Router: Exact "router",
+    /// `neurons × hidden`, for each expert.
+    Gate: Matrix "gate matrix",
+    /// `neurons × hidden`, for each expert.
+    Up: Matrix "up matrix",
+    /// For each expert, `neurons × hidden` if the activation is sparse, else `hidden × neurons`.
+    Down: Matrix "down matrix",
+    /// `rank × hidden`, for each expert.
+    PredictorFirst: Matrix "first predictor matrix",
+    /// Optional: `rank` values, for each expert.
+    PredictorFirstBias: Vector "first predictor bias",
+    /// `neurons × rank`, for each expert.
+    PredictorSecond: Matrix "second predictor matrix",
+    /// Optional: `neurons` values, for each expert.
+    PredictorSecondBias: Vector "second predictor bias",
+
+    /// Optional: `head_dim` values, a norm of each query head before it is rotated.
+    QueryNorm: Vector "query norm",
+    /// Optional: the same for each key head.
+    KeyNorm: Vector "key norm",
+    /// Optional: for each query head, a score that joins its softmax and has no value.
+    Sinks: Vector "attention sinks",
+    /// The mixer's width `× hidden`. In attention it is optional, and its product's sigmoid
+    /// multiplies the mixed values.
+    MixerGate: Matrix "attention gate",
+    /// What a recurrent mixer's channels are projected by: their number `× hidden`.
+    MixerInput: Matrix "recurrent input matrix",
+    /// `taps` values for each channel in turn, that of the oldest position first.
+    Convolution: Vector "convolution",
+    /// `value_heads × hidden`, in `f32`: see [`DeltaNet`](crate::DeltaNet).
+    WriteInput: Exact "write strength matrix",
+    /// `value_heads × hidden`, in `f32`.
+    DecayInput: Exact "decay matrix",
+    /// `value_heads` values.
+    DecayBias: Vector "decay bias",
+    /// `value_heads` negative values.
+    DecayScale: Vector "decay scale",
+    /// `value_dim` values.
+    StateNorm: Vector "state norm",
+    /// Optional: `hidden` values, a norm of what the mixer adds to the residual stream.
+    PostMixerNorm: Vector "norm after attention",
+
+    /// Optional: `hidden` values. The router then reads the residual stream through this norm,
+    /// divided by the root of `hidden`.
+    RouterNorm: Vector "router's norm",
+    /// Optional: `experts` values, added to the router's product.
+    RouterBias: Vector "router bias",
+    /// Optional, with a sigmoid router: `experts` values that sway its choice and not its weights.
+    ChoiceBias: Vector "expert choice bias",
+    /// Optional: `experts` values, which multiply the router's weights.
+    ExpertScale: Vector "expert scales",
+    /// Optional: `neurons` values for each expert in turn, as one vector.
+    GateBias: Vector "gate bias",
+    /// Optional: `neurons` values for each expert in turn, as one vector.
+    UpBias: Vector "up bias",
+    /// Optional: `hidden` values for each expert in turn, as one vector.
+    DownBias: Vector "down bias",
+    /// Optional: `hidden` values, a norm of the sum of the routed experts' outputs.
+    PostExpertsNorm: Vector "norm after the experts",
+
+    /// Optional: `hidden` values, the shared expert's own norm in place of [`Part::FfnNorm`].
+    SharedNorm: Vector "shared expert's norm",
+    /// `shared × hidden`.
+    SharedGate: Matrix "shared expert's gate matrix",
+    /// `shared × hidden`.
+    SharedUp: Matrix "shared expert's up matrix",
+    /// `hidden × shared`.
+    SharedDown: Matrix "shared expert's down matrix",
+    /// Optional: `hidden` values. The sigmoid of their product with the shared expert's input
+    /// multiplies its output.
+    SharedWeight: Vector "shared expert's router",
+    /// Optional: `hidden` values, a norm of the shared expert's output.
+    PostSharedNorm: Vector "norm after the shared expert",
+    /// Optional: `hidden` values, a norm of what the feed-forward network adds to the residual stream.
+    PostFfnNorm: Vector "norm after the feed-forward network",
+
+    /// `vocab * layers × width`: a token's row for each layer in turn. With `x` as the residual
+    /// stream, first as it starts and then as a layer leaves it:
+    ///
+    /// ```text
+    /// e = (row * sqrt(width) + rms_norm(LayerProjection · x / sqrt(hidden))) / sqrt(2)
+    /// x += rms_norm(EmbeddingOutput · (activation(EmbeddingGate · x) * e))
+    /// ```
+    LayerEmbedding: Matrix "table of per-layer embeddings",
+    /// `layers * width × hidden`.
+    LayerProjection: Matrix "projection to per-layer embeddings",
+    /// `width` values.
+    LayerProjectionNorm: Vector "norm of per-layer embeddings",
+    /// `width × hidden`.
+    EmbeddingGate: Matrix "per-layer embedding's gate",
+    /// `hidden × width`.
+    EmbeddingOutput: Matrix "per-layer embedding's output matrix",
+    /// `hidden` values.
+    PostEmbeddingNorm: Vector "norm after the per-layer embedding",
+    /// Optional: one value, which multiplies the residual stream at the end of the layer.
+    LayerScale: Vector "layer scale",
+}
+
+impl Part {
+    /// Whether it is a list of `f32` values, and not a matrix.
+    pub fn is_vector(self) -> bool {
+        self.kind() == Kind::Vector
+    }
+
+    /// Whether it is a vector with a run of values for each expert.
+    pub const fn is_expert_bias(self) -> bool {
+        matches!(self, Self::GateBias | Self::UpBias | Self::DownBias)
+    }
+
+    /// Whether a pack has it in `f32`, however it arrives.
+    pub(crate) fn is_exact(self) -> bool {
+        self.kind() != Kind::Matrix
+    }
+
+    /// Whether RoPE turns its outputs.
+    pub(crate) const fn is_rotated(self) -> bool {
+        matches!(self, Self::Query | Self::QueryBias | Self::Key | Self::KeyBias)
+    }
+
+    pub(crate) const fn home(self) -> Home {
+        match self {
+            Self::Embedding | Self::FinalNorm | Self::Output => Home::Model,
+            Self::LayerEmbedding | Self::LayerProjection | Self::LayerProjectionNorm => Home::Model,
+            Self::Gate | Self::Up | Self::Down => Home::Clusters,
+            Self::PredictorFirst | Self::PredictorFirstBias => Home::Predictors,
+            Self::PredictorSecond | Self::PredictorSecondBias => Home::Predictors,
+            _ => Home::Layer,
+        }
+    }
+
+    pub(crate) fn is_in_layer(self) -> bool {
+        self.home() != Home::Model
+    }
+
+    /// Those that [`LayerLayout::weights`](crate::LayerLayout::weights) may have.
+    pub(crate) fn fixed_in_layer() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|part| part.home() == Home::Layer)
+    }
+
+    pub(crate) const fn of(self, layer: usize) -> Slot {
+        Slot { part: self, layer }
+    }
+}
+
+/// Where a [`Layout`](crate::Layout) keeps a part.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Home {
+    /// Outside the layers.
+    Model,
+    Layer,
+    Clusters,
+    Predictors,
+}
