@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 from gguf import GGMLQuantizationType as Format
-from tiny import ASSETS, Config, Weights, blocks, checkpoint, export, weights
+from tiny import ASSETS, Config, Weights, blocks, checkpoint, export, low_bit, weights
 from tiny.checkpoint import BASE, save_json
 from tiny.command import chosen
 from tiny.families import FAMILIES
@@ -121,19 +121,12 @@ def make_mixed(seed: int) -> None:
         reference.save_expected(ASSETS / "tiny-mixed.expected.safetensors", 0.25, rng)
 
 
-def make_blocks(seed: int) -> None:
-    rng = np.random.default_rng(seed)
-    data = {format: blocks.draw(format, 19, 512, 0.25, rng) for format in blocks.SCALES}
-    encoded = {f"{format.name.lower()}.bytes": rows for format, rows in data.items()}
-    decoded = {f"{format.name.lower()}.values": blocks.decode(rows, format) for format, rows in data.items()}
-    safetensors.numpy.save_file({**encoded, **decoded}, ASSETS / "blocks.safetensors")
-
-
 MAKERS: dict[str, Callable[[], object]] = {
-    "blocks": lambda: make_blocks(seed=1),
+    "blocks": lambda: blocks.make_blocks(seed=1),
     "tiny-llama": lambda: make_rope_variants(ASSETS / "tiny-llama", make_model("tiny-llama", LLAMA, seed=2)),
     "tiny-granite": lambda: make_model("tiny-granite", GRANITE, seed=3),
     "tiny-mixed": lambda: make_mixed(seed=4),
+    "tiny-low-bit": lambda: low_bit.make(seed=5),
     "sparse": sparse.make_all,
     **{name: partial(make_family, family) for name, family in FAMILIES.items()},
 }

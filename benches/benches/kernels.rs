@@ -11,7 +11,7 @@ use divan::{
 };
 use ganglion_kernels::{
     Attention, Format, GridMut, HeadPage, InputBlock, InputGroup, Inputs, Kernels, KvFormat,
-    Matrix, PAGE_POSITIONS, RowInput, RowSum,
+    Matrix, PAGE_POSITIONS, PANEL_ROWS, RowInput, RowSum,
 };
 
 const COLS: usize = 2048;
@@ -64,6 +64,18 @@ fn verify(bencher: Bencher, case: Case<Format>) {
 #[divan::bench(args = cases(Format::ALL), sample_count = 30)]
 fn prefill(bencher: Bencher, case: Case<Format>) {
     product(bencher, case, 1024, 96);
+}
+
+/// GGUF rows to panels, as conversion does with a piece that it has just read.
+#[divan::bench(args = Format::ALL)]
+fn interleave(bencher: Bencher, format: Format) {
+    let rows = vec![0x3c; format.matrix_bytes(1024, COLS)];
+    let (mut panels, size) = (rows.clone(), format.panel_bytes(COLS));
+    bencher.counter(BytesCount::new(rows.len())).bench_local(|| {
+        for (rows, panel) in rows.chunks(size).zip(panels.chunks_mut(size)) {
+            ganglion_kernels::interleave(format, rows.chunks(size / PANEL_ROWS), panel);
+        }
+    });
 }
 
 /// This many queries of one head, at position 4,000.

@@ -101,6 +101,15 @@ fn a_file_of_mixed_block_formats_is_off_by_no_more_than_its_eight_bit_activation
 }
 
 #[test]
+fn a_file_of_low_bit_formats_is_off_by_no_more_than_its_eight_bit_activations() {
+    assert_logits(
+        &Model::tiny("tiny-low-bit.gguf", None),
+        &Expected::read("tiny-low-bit.expected.safetensors"),
+        0.025,
+    );
+}
+
+#[test]
 fn an_eight_bit_kv_cache_stays_close() {
     let (model, expected) =
         (Model::tiny("tiny-llama.gguf", None), Expected::read("tiny-llama/expected.safetensors"));

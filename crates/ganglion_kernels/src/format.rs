@@ -32,6 +32,48 @@ pub enum Format {
     /// 256 codes of 6 bits, with an 8-bit scale for every 16.
     #[serde(rename = "q6_k")]
     Q6K,
+    /// 32 codes of 4 bits with a scale and a minimum.
+    Q4_1,
+    /// 32 codes of 5 bits with a scale and a minimum.
+    Q5_1,
+    /// 256 codes of 2 bits, with a 4-bit scale and minimum for every 16.
+    #[serde(rename = "q2_k")]
+    Q2K,
+    /// 256 codes of 3 bits, with a 6-bit scale for every 16.
+    #[serde(rename = "q3_k")]
+    Q3K,
+    /// 256 codes of 5 bits, with a 6-bit scale and minimum for every 32.
+    #[serde(rename = "q5_k")]
+    Q5K,
+    /// 32 codes for 16 unevenly spaced levels, with a scale.
+    #[serde(rename = "iq4_nl")]
+    Iq4Nl,
+    /// 256 codes for the same levels, with a 6-bit scale for every 32.
+    #[serde(rename = "iq4_xs")]
+    Iq4Xs,
+    /// A power of two, then 32 floats of 4 bits. Byte `i` of their 16 has weights `i` and `i + 16`.
+    Mxfp4,
+    /// 256 weights in runs of 8 from a codebook of 2,048, with a scale for every 32.
+    #[serde(rename = "iq1_s")]
+    Iq1S,
+    /// 256 weights in runs of 8 from a codebook of 2,048, with a scale for every 16.
+    #[serde(rename = "iq1_m")]
+    Iq1M,
+    /// 256 signed weights in runs of 8 from a codebook of 256, with a scale for every 32.
+    #[serde(rename = "iq2_xxs")]
+    Iq2Xxs,
+    /// 256 signed weights in runs of 8 from a codebook of 512, with a scale for every 16.
+    #[serde(rename = "iq2_xs")]
+    Iq2Xs,
+    /// 256 signed weights in runs of 8 from a codebook of 1,024, with a scale for every 16.
+    #[serde(rename = "iq2_s")]
+    Iq2S,
+    /// 256 signed weights in runs of 4 from a codebook of 256, with a scale for every 32.
+    #[serde(rename = "iq3_xxs")]
+    Iq3Xxs,
+    /// 256 signed weights in runs of 4 from a codebook of 512, with a scale for every 32.
+    #[serde(rename = "iq3_s")]
+    Iq3S,
 }
 
 impl Format {
@@ -45,28 +87,66 @@ impl Format {
         Self::Q5_0,
         Self::Q4K,
         Self::Q6K,
+        Self::Q4_1,
+        Self::Q5_1,
+        Self::Q2K,
+        Self::Q3K,
+        Self::Q5K,
+        Self::Iq4Nl,
+        Self::Iq4Xs,
+        Self::Mxfp4,
+        Self::Iq1S,
+        Self::Iq1M,
+        Self::Iq2Xxs,
+        Self::Iq2Xs,
+        Self::Iq2S,
+        Self::Iq3Xxs,
+        Self::Iq3S,
     ];
+
+    /// GGUF's name, the number of weights in a block, and its size.
+    const fn definition(self) -> (&'static str, usize, usize) {
+        match self {
+            Self::F32 => ("F32", 1, 4),
+            Self::F16 => ("F16", 1, 2),
+            Self::Bf16 => ("BF16", 1, 2),
+            Self::Q8_0 => ("Q8_0", 32, 34),
+            Self::Q4_0 => ("Q4_0", 32, 18),
+            Self::Q5_0 => ("Q5_0", 32, 22),
+            Self::Q4K => ("Q4_K", 256, 144),
+            Self::Q6K => ("Q6_K", 256, 210),
+            Self::Q4_1 => ("Q4_1", 32, 20),
+            Self::Q5_1 => ("Q5_1", 32, 24),
+            Self::Q2K => ("Q2_K", 256, 84),
+            Self::Q3K => ("Q3_K", 256, 110),
+            Self::Q5K => ("Q5_K", 256, 176),
+            Self::Iq4Nl => ("IQ4_NL", 32, 18),
+            Self::Iq4Xs => ("IQ4_XS", 256, 136),
+            Self::Mxfp4 => ("MXFP4", 32, 17),
+            Self::Iq1S => ("IQ1_S", 256, 50),
+            Self::Iq1M => ("IQ1_M", 256, 56),
+            Self::Iq2Xxs => ("IQ2_XXS", 256, 66),
+            Self::Iq2Xs => ("IQ2_XS", 256, 74),
+            Self::Iq2S => ("IQ2_S", 256, 82),
+            Self::Iq3Xxs => ("IQ3_XXS", 256, 98),
+            Self::Iq3S => ("IQ3_S", 256, 110),
+        }
+    }
 
     /// The number of weights in a block. A row's length is a multiple of it.
     pub const fn block_len(self) -> usize {
-        match self {
-            Self::F32 | Self::F16 | Self::Bf16 => 1,
-            Self::Q8_0 | Self::Q4_0 | Self::Q5_0 => 32,
-            Self::Q4K | Self::Q6K => 256,
-        }
+        self.definition().1
     }
 
     /// The size of a block.
     pub const fn block_bytes(self) -> usize {
-        match self {
-            Self::F32 => 4,
-            Self::F16 | Self::Bf16 => 2,
-            Self::Q8_0 => 34,
-            Self::Q4_0 => 18,
-            Self::Q5_0 => 22,
-            Self::Q4K => 144,
-            Self::Q6K => 210,
-        }
+        self.definition().2
+    }
+
+    /// Whether [`quantize`](crate::quantize) writes this format. Weights in the others arrive in them.
+    pub const fn is_writable(self) -> bool {
+        !self.is_quantized()
+            || matches!(self, Self::Q8_0 | Self::Q4_0 | Self::Q5_0 | Self::Q4K | Self::Q6K)
     }
 
     /// Whether weights are integer codes, and so are multiplied by 8-bit activations.
@@ -107,15 +187,6 @@ impl Format {
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F32 => "F32",
-            Self::F16 => "F16",
-            Self::Bf16 => "BF16",
-            Self::Q8_0 => "Q8_0",
-            Self::Q4_0 => "Q4_0",
-            Self::Q5_0 => "Q5_0",
-            Self::Q4K => "Q4_K",
-            Self::Q6K => "Q6_K",
-        })
+        f.pad(self.definition().0)
     }
 }

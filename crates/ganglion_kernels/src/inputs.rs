@@ -30,6 +30,16 @@ impl InputBlock {
         cols / Self::LEN
     }
 
+    /// The sum of one of `groups` equal parts of the rounded activations, negated.
+    #[inline(always)]
+    pub(crate) fn negated_sum_of(&self, group: usize, groups: usize) -> f32 {
+        if groups == 1 {
+            self.negated_sum
+        } else {
+            self.scale * (self.half_offsets[group] >> 3) as f32
+        }
+    }
+
     #[inline(always)]
     fn new(values: &[f32; Self::LEN]) -> Self {
         // Compared as integers, magnitudes vectorise and a NaN wins.

@@ -10,6 +10,7 @@
 mod activation;
 mod attention;
 mod bundle;
+mod codebook;
 mod codec;
 mod dispatch;
 mod elementwise;
@@ -19,6 +20,7 @@ mod inputs;
 mod math;
 mod matmul;
 mod panel;
+mod recode;
 mod simd;
 
 pub use activation::gelu_exponent;

@@ -1,22 +1,19 @@
 //! Decoding is checked against the `gguf` package's, and encoding by what then survives decoding.
 
-use ganglion_kernels::{Format, dequantize, quantize};
-use safetensors::SafeTensors;
+#[path = "common/blocks.rs"]
+mod blocks;
 
-fn quantized_formats() -> impl Iterator<Item = Format> {
-    Format::ALL.iter().copied().filter(|format| format.is_quantized())
+use blocks::{asset, decode, quantized_formats};
+use ganglion_kernels::{Format, quantize};
+
+fn quantizers() -> impl Iterator<Item = Format> {
+    quantized_formats().filter(|format| format.is_writable())
 }
 
 fn encode(format: Format, values: &[f32]) -> Vec<u8> {
     let mut bytes = vec![0xa5; format.row_bytes(values.len())];
     quantize(format, values, &mut bytes);
     bytes
-}
-
-fn decode(format: Format, bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![f32::NAN; bytes.len() / format.block_bytes() * format.block_len()];
-    dequantize(format, bytes, &mut values);
-    values
 }
 
 fn round_trip(format: Format, values: &[f32]) -> Vec<f32> {
@@ -44,14 +41,26 @@ fn weights(len: usize, spread: f32) -> Vec<f32> {
 
 #[test]
 fn blocks_decode_bit_for_bit_as_the_gguf_package_decodes_them() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../assets/blocks.safetensors");
-    let file = std::fs::read(path).unwrap();
-    let tensors = SafeTensors::deserialize(&file).unwrap();
     for format in quantized_formats() {
-        let tensor = |part| tensors.tensor(&format!("{format}.{part}").to_lowercase()).unwrap();
-        let values = decode(format, tensor("bytes").data());
+        let values = decode(format, &asset(format, "bytes")[..format.row_bytes(512)]);
         let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        assert!(bytes == tensor("values").data(), "{format}");
+        assert!(bytes == asset(format, "values"), "{format}");
+    }
+}
+
+#[test]
+fn any_bytes_decode_as_the_gguf_package_decodes_them() {
+    // The noise of `scripts/tiny/blocks.py`. It has every point of a codebook, and every kind of scale.
+    const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+    let noise = |index: usize| {
+        let mixed = (index as u64).wrapping_mul(FACTOR);
+        ((mixed ^ mixed >> 31).wrapping_mul(FACTOR) >> 56) as u8
+    };
+    for format in quantized_formats() {
+        let bytes: Vec<u8> = (0..2048 * format.block_bytes()).map(noise).collect();
+        let bits = |value: f32| if value.is_nan() { [0xff; 4] } else { value.to_le_bytes() };
+        let values: Vec<u8> = decode(format, &bytes).into_iter().flat_map(bits).collect();
+        assert_eq!(crc32fast::hash(&values).to_le_bytes(), *asset(format, "checksum"), "{format}");
     }
 }
 
@@ -74,7 +83,7 @@ fn quantizing_loses_less_than_llama_cpp_does() {
 
 #[test]
 fn small_weights_keep_their_precision_when_scales_are_subnormal() {
-    for format in quantized_formats() {
+    for format in quantizers() {
         let [small, ordinary] = [1e-4, 1.0].map(|spread| loss(format, &weights(4096, spread)));
         assert!(small < 1.5 * ordinary, "{format} loses {small} against {ordinary}");
     }
@@ -82,7 +91,7 @@ fn small_weights_keep_their_precision_when_scales_are_subnormal() {
 
 #[test]
 fn constant_blocks_survive() {
-    for format in quantized_formats() {
+    for format in quantizers() {
         assert_eq!(round_trip(format, &[0.0; 256]), [0.0; 256], "{format}");
         for value in [0.3, -0.3] {
             assert!(loss(format, &[value; 256]) < 1e-6, "{format} of {value}");
@@ -93,7 +102,7 @@ fn constant_blocks_survive() {
 #[test]
 fn extreme_values_give_finite_weights_of_the_same_sign() {
     let magnitudes = [1e-44, 1e-30, 1e-19, 1e-9, 1e7, 1e20, f32::MAX, f32::INFINITY, f32::NAN];
-    for format in quantized_formats() {
+    for format in quantizers() {
         for extreme in magnitudes.into_iter().flat_map(|x| [x, -x]) {
             let mut among_others = weights(256, 1.0);
             among_others[77] = extreme;
@@ -110,7 +119,7 @@ fn extreme_values_give_finite_weights_of_the_same_sign() {
 
 #[test]
 fn a_block_does_not_depend_on_its_neighbours() {
-    for &format in Format::ALL {
+    for &format in Format::ALL.iter().filter(|format| format.is_writable()) {
         let values = weights(301 * format.block_len(), 1.0);
         let apart = values.chunks(format.block_len()).flat_map(|block| encode(format, block));
         assert!(apart.eq(encode(format, &values)), "{format}");
@@ -148,4 +157,10 @@ fn f16_saturates_instead_of_overflowing() {
 #[should_panic(expected = "not the same whole blocks of Q4_0")]
 fn part_of_a_block_is_refused() {
     quantize(Format::Q4_0, &[0.0; 40], &mut [0; 18]);
+}
+
+#[test]
+#[should_panic(expected = "MXFP4 can be read, but not written")]
+fn a_format_without_a_quantizer_is_refused() {
+    quantize(Format::Mxfp4, &[0.0; 32], &mut [0; 17]);
 }

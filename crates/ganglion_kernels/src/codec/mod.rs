@@ -5,14 +5,23 @@
 //! searched at once, one to a lane, with nothing but IEEE arithmetic in a fixed order, so every CPU
 //! writes the same bytes.
 
+mod codebook;
 mod floats;
 mod groups;
 mod lanes;
+mod levels;
+mod q2_k;
+mod q3_k;
 mod q4_k;
 mod q6_k;
 mod simple;
 
-use crate::Format;
+pub(crate) use levels::{FP4_LEVELS, IQ4_LEVELS};
+
+use crate::{
+    Format,
+    codebook::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs},
+};
 
 /// Encodes `values` as whole blocks of `format`, in GGUF's byte layout.
 ///
@@ -21,7 +30,8 @@ use crate::Format;
 ///
 /// # Panics
 ///
-/// If `values` and `out` are not the same whole number of blocks.
+/// If `format` is not [writable](Format::is_writable), or `values` and `out` are not the same whole
+/// number of blocks.
 pub fn quantize(format: Format, values: &[f32], out: &mut [u8]) {
     assert_same_blocks(format, values, out);
     #[cfg(target_arch = "x86_64")]
@@ -47,8 +57,23 @@ pub fn dequantize(format: Format, bytes: &[u8], out: &mut [f32]) {
         Format::Q8_0 => simple::decode::<simple::Q8>(bytes, out),
         Format::Q4_0 => simple::decode::<simple::Q4>(bytes, out),
         Format::Q5_0 => simple::decode::<simple::Q5>(bytes, out),
-        Format::Q4K => q4_k::decode(bytes, out),
+        Format::Q4_1 => simple::decode_with_minimum::<simple::Q4>(bytes, out),
+        Format::Q5_1 => simple::decode_with_minimum::<simple::Q5>(bytes, out),
+        Format::Q2K => q2_k::decode(bytes, out),
+        Format::Q3K => q3_k::decode(bytes, out),
+        Format::Q4K => q4_k::decode::<0>(bytes, out),
+        Format::Q5K => q4_k::decode::<32>(bytes, out),
         Format::Q6K => q6_k::decode(bytes, out),
+        Format::Iq4Nl => levels::decode_iq4_nl(bytes, out),
+        Format::Iq4Xs => levels::decode_iq4_xs(bytes, out),
+        Format::Mxfp4 => levels::decode_mxfp4(bytes, out),
+        Format::Iq1S => codebook::decode::<Iq1S>(bytes, out),
+        Format::Iq1M => codebook::decode::<Iq1M>(bytes, out),
+        Format::Iq2Xxs => codebook::decode::<Iq2Xxs>(bytes, out),
+        Format::Iq2Xs => codebook::decode::<Iq2Xs>(bytes, out),
+        Format::Iq2S => codebook::decode::<Iq2S>(bytes, out),
+        Format::Iq3Xxs => codebook::decode::<Iq3Xxs>(bytes, out),
+        Format::Iq3S => codebook::decode::<Iq3S>(bytes, out),
     }
 }
 
@@ -64,6 +89,7 @@ fn encode(format: Format, values: &[f32], out: &mut [u8]) {
         Format::Q5_0 => simple::encode::<simple::Q5>(values, out),
         Format::Q4K => q4_k::encode(values, out),
         Format::Q6K => q6_k::encode(values, out),
+        _ => panic!("{format} can be read, but not written"),
     }
 }
 
@@ -90,7 +116,7 @@ mod tests {
     #[test]
     fn every_instruction_set_writes_the_same_bytes() {
         let values: Vec<f32> = (0..8192).map(|i| (i as f32).powi(2).sin().powi(3)).collect();
-        for &format in Format::ALL {
+        for &format in Format::ALL.iter().filter(|format| format.is_writable()) {
             let mut portable = vec![0; format.row_bytes(values.len())];
             let mut native = portable.clone();
             encode(format, &values, &mut portable);

@@ -6,6 +6,8 @@
 //! | 2 | the unit of the offsets, a half |
 //! | 12 | each group's scale and offset, as 6-bit numbers of units |
 //! | 128 | the codes: an even group in the low nibbles of 32 bytes, the next in the high ones |
+//!
+//! `Q5_K` has 32 more bytes before the codes, with group `g`'s fifth bits at bit `g` of each.
 
 use super::floats::{covering_half, read_scale, write_scale};
 use super::groups::{Codes, Groups, spread};
@@ -126,14 +128,17 @@ fn unpack_grid(bytes: &[u8], group: usize) -> (u8, u8) {
     }
 }
 
-pub(super) fn decode(bytes: &[u8], out: &mut [f32]) {
-    for (block, out) in bytes.as_chunks::<BYTES>().0.iter().zip(out.as_chunks_mut::<LEN>().0) {
+/// Decodes blocks that have `FIFTHS` bytes of fifth bits.
+pub(super) fn decode<const FIFTHS: usize>(bytes: &[u8], out: &mut [f32]) {
+    for (block, out) in bytes.chunks_exact(BYTES + FIFTHS).zip(out.as_chunks_mut::<LEN>().0) {
         let (scale_unit, offset_unit) = (read_scale(block), read_scale(&block[2..]));
+        let (fifths, nibbles) = block[16..].split_at(FIFTHS);
         for (group, out) in out.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
             let (scale, offset) = unpack_grid(&block[4..16], group);
             let (scale, offset) = (scale_unit * f32::from(scale), offset_unit * f32::from(offset));
-            for (byte, value) in block[16 + GROUP * (group / 2)..].iter().zip(out) {
-                *value = scale * f32::from(byte >> (4 * (group % 2)) & 15) - offset;
+            for (i, (byte, value)) in nibbles[GROUP * (group / 2)..].iter().zip(out).enumerate() {
+                let fifth = fifths.get(i).map_or(0, |bits| bits >> group & 1);
+                *value = scale * f32::from(byte >> (4 * (group % 2)) & 15 | fifth << 4) - offset;
             }
         }
     }

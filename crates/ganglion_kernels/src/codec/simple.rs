@@ -1,6 +1,7 @@
 //! `Q8_0`, `Q4_0` and `Q5_0`: a half-precision scale, then 32 signed codes.
 //!
-//! The three differ only in the range of their codes and in how they store them.
+//! The three differ only in the range of their codes and in how they store them. `Q4_1` and
+//! `Q5_1` count the same codes up from a minimum, a second half that follows the scale.
 
 use super::floats::{nearest_half, read_scale, write_scale};
 use super::groups::{Codes, Groups, spread};
@@ -108,6 +109,16 @@ pub(super) fn decode<F: Simple>(bytes: &[u8], out: &mut [f32]) {
         let scale = read_scale(block);
         for (i, value) in out.iter_mut().enumerate() {
             *value = scale * f32::from(F::code(&block[2..], i));
+        }
+    }
+}
+
+pub(super) fn decode_with_minimum<F: Simple>(bytes: &[u8], out: &mut [f32]) {
+    let blocks = bytes.chunks_exact(F::FORMAT.block_bytes() + 2);
+    for (block, out) in blocks.zip(out.as_chunks_mut::<LEN>().0) {
+        let (scale, minimum) = (read_scale(block), read_scale(&block[2..]));
+        for (i, value) in out.iter_mut().enumerate() {
+            *value = scale * (f32::from(F::code(&block[4..], i)) - F::CODES.0) + minimum;
         }
     }
 }

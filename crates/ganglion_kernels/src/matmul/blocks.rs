@@ -2,16 +2,22 @@
 //!
 //! A weight is `scale * (code - zero) - minimum`. A format only says where in a panel's block
 //! those are, so it costs no code for any one instruction set. Offsets here are into a panel's
-//! block, sixteen times what they are in GGUF's.
+//! block, sixteen times what they are in GGUF's. The formats of 32 weights are here, and those of
+//! 256 in [`k_blocks`](super::k_blocks).
 
 use crate::{
     Format, PANEL_ROWS,
+    codec::{FP4_LEVELS, IQ4_LEVELS},
     simd::{Simd, unit},
 };
 
-/// A quantized format. A block is cut into spans of 32 weights, and a span into 8 quads.
-pub(crate) trait Blocks {
+/// A quantized format that a tile can read as it is stored.
+pub(crate) trait Blocks: Spans {
     const FORMAT: Format;
+}
+
+/// Where a block's weights are. It is cut into spans of 32, and a span into 8 quads.
+pub(crate) trait Spans {
     /// The width of a code.
     const BITS: usize;
     /// The code that stands for zero: 0, or a power of two from 8 up.
@@ -24,36 +30,93 @@ pub(crate) trait Blocks {
     /// Four codes for each row.
     fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints;
 
+    /// The low (`which` 0) or high (1) nibbles of [`Self::codes`].
+    #[inline(always)]
+    fn half_codes<S: Simd>(
+        simd: S,
+        block: &[u8],
+        span: usize,
+        quad: usize,
+        which: usize,
+    ) -> S::Ints {
+        simd.field(Self::codes(simd, block, span, quad), 4 * which, 4, 0)
+    }
+
     /// Each row's scale, for the `group`th group of the block.
     #[inline(always)]
     fn scale<S: Simd>(simd: S, block: &[u8], _group: usize) -> S::Floats {
         simd.load_f16(unit(block, 0, 0))
     }
 
-    /// What each row subtracts from every weight of a span.
+    /// What each row subtracts from every weight of a group.
     #[inline(always)]
-    fn minimum<S: Simd>(_simd: S, _block: &[u8], _span: usize) -> Option<S::Floats> {
+    fn minimum<S: Simd>(_simd: S, _block: &[u8], _group: usize) -> Option<S::Floats> {
         None
     }
 }
 
-/// The low four bits of a quad's codes, from the field at GGUF's `offset`.
+/// Moves `width` bits of a quad's codes, from the field at GGUF's `offset`, to bit `to` of each byte.
 #[inline(always)]
-fn nibbles<S: Simd>(simd: S, block: &[u8], offset: usize, span: usize, quad: usize) -> S::Ints {
-    let bytes = simd.load_ints(unit(block, offset * PANEL_ROWS, 4 * span + quad % 4));
-    simd.field(bytes, quad / 4 * 4, 4, 0)
+pub(super) fn bits<S: Simd>(
+    simd: S,
+    block: &[u8],
+    (offset, width, to): (usize, usize, usize),
+    span: usize,
+    quad: usize,
+) -> S::Ints {
+    let (index, from) = match width {
+        4 => (quad % 4, quad / 4),
+        2 => (quad / 4, quad % 4),
+        _ => (0, quad),
+    };
+    let bytes = simd.load_ints(unit(block, offset * PANEL_ROWS, width * span + index));
+    simd.field(bytes, from * width, width, to)
 }
 
-/// Moves the `width` bits at `from` in each byte of a unit to just above the nibble.
+/// The low four bits of a quad's codes, from the field at GGUF's `offset`.
 #[inline(always)]
-fn upper_bits<S: Simd>(simd: S, bytes: &[u8; 64], from: usize, width: usize) -> S::Ints {
-    simd.field(simd.load_ints(bytes), from, width, 4)
+pub(super) fn nibbles<S: Simd>(
+    simd: S,
+    block: &[u8],
+    offset: usize,
+    span: usize,
+    quad: usize,
+) -> S::Ints {
+    bits(simd, block, (offset, 4, 0), span, quad)
+}
+
+/// The codes that stand for some `levels` in `B`.
+pub(super) const fn codes_of<B: Spans>(levels: [i8; 16]) -> [u8; 16] {
+    let (mut codes, mut i) = ([0; 16], 0);
+    while i < codes.len() {
+        let code = B::ZERO as i32 + levels[i] as i32;
+        assert!(code >> B::BITS == 0, "a level is out of the codes' range");
+        codes[i] = code as u8;
+        i += 1;
+    }
+    codes
+}
+
+/// The low (`which` 0) or high (1) nibble of each of the `IQ4` formats' codes.
+#[inline(always)]
+pub(super) fn iq4_half_codes(which: usize) -> [u8; 16] {
+    let codes = u128::from_ne_bytes(const { codes_of::<Iq4Nl>(IQ4_LEVELS) });
+    (codes >> (4 * which) & u128::from_ne_bytes([15; 16])).to_ne_bytes()
+}
+
+/// The half that follows a block's scale, which is added to every weight.
+#[inline(always)]
+fn negated_second_half<S: Simd>(simd: S, block: &[u8]) -> Option<S::Floats> {
+    Some(simd.mul(simd.load_f16(unit(block, 0, 1)), simd.splat(-1.0)))
 }
 
 pub(crate) struct Q8_0;
 
 impl Blocks for Q8_0 {
     const FORMAT: Format = Format::Q8_0;
+}
+
+impl Spans for Q8_0 {
     const BITS: usize = 8;
     const ZERO: usize = 128;
 
@@ -67,6 +130,9 @@ pub(crate) struct Q4_0;
 
 impl Blocks for Q4_0 {
     const FORMAT: Format = Format::Q4_0;
+}
+
+impl Spans for Q4_0 {
     const BITS: usize = 4;
     const ZERO: usize = 8;
 
@@ -80,74 +146,108 @@ pub(crate) struct Q5_0;
 
 impl Blocks for Q5_0 {
     const FORMAT: Format = Format::Q5_0;
+}
+
+impl Spans for Q5_0 {
     const BITS: usize = 5;
     const ZERO: usize = 16;
 
     #[inline(always)]
     fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
-        let fifth = upper_bits(simd, unit(block, 2 * PANEL_ROWS, 0), quad, 1);
-        simd.or(nibbles(simd, block, 6, 0, quad), fifth)
+        simd.or(nibbles(simd, block, 6, 0, quad), bits(simd, block, (2, 1, 4), 0, quad))
     }
 }
 
-pub(crate) struct Q4K;
+pub(crate) struct Q4_1;
 
-impl Q4K {
-    /// A span's scale (`which` 0) or minimum (`which` 1): six bits, times the block's `f16`.
-    ///
-    /// The first four of each have a byte apiece, whose top two bits belong to the last four.
-    #[inline(always)]
-    fn factor<S: Simd>(simd: S, block: &[u8], span: usize, which: usize) -> S::Floats {
-        let own = simd.load_bytes(unit(block, 4 * PANEL_ROWS, 4 * which + span % 4));
-        let bits = if span < 4 {
-            simd.field(own, 0, 6, 0)
-        } else {
-            let shared = simd.load_bytes(unit(block, 4 * PANEL_ROWS, 8 + span % 4));
-            simd.or(simd.field(shared, 4 * which, 4, 0), simd.field(own, 6, 2, 4))
-        };
-        simd.mul(simd.load_f16(unit(block, 0, which)), simd.convert(simd.spread(bits)))
-    }
+impl Blocks for Q4_1 {
+    const FORMAT: Format = Format::Q4_1;
 }
 
-impl Blocks for Q4K {
-    const FORMAT: Format = Format::Q4K;
+impl Spans for Q4_1 {
     const BITS: usize = 4;
     const ZERO: usize = 0;
     const MINIMA: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
-        nibbles(simd, block, 16, span, quad)
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        nibbles(simd, block, 4, 0, quad)
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(simd: S, block: &[u8], group: usize) -> S::Floats {
-        Self::factor(simd, block, group, 0)
-    }
-
-    #[inline(always)]
-    fn minimum<S: Simd>(simd: S, block: &[u8], span: usize) -> Option<S::Floats> {
-        Some(Self::factor(simd, block, span, 1))
+    fn minimum<S: Simd>(simd: S, block: &[u8], _group: usize) -> Option<S::Floats> {
+        negated_second_half(simd, block)
     }
 }
 
-pub(crate) struct Q6K;
+pub(crate) struct Q5_1;
 
-impl Blocks for Q6K {
-    const FORMAT: Format = Format::Q6K;
-    const BITS: usize = 6;
-    const ZERO: usize = 32;
-    const GROUPS: usize = 2;
+impl Blocks for Q5_1 {
+    const FORMAT: Format = Format::Q5_1;
+}
+
+impl Spans for Q5_1 {
+    const BITS: usize = 5;
+    const ZERO: usize = 0;
+    const MINIMA: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(simd: S, block: &[u8], span: usize, quad: usize) -> S::Ints {
-        let upper = unit(block, 128 * PANEL_ROWS, 2 * span + quad / 4);
-        simd.or(nibbles(simd, block, 0, span, quad), upper_bits(simd, upper, quad % 4 * 2, 2))
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        simd.or(nibbles(simd, block, 8, 0, quad), bits(simd, block, (4, 1, 4), 0, quad))
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(simd: S, block: &[u8], group: usize) -> S::Floats {
-        let own = simd.convert(simd.load_i8(unit(block, 192 * PANEL_ROWS, group)));
-        simd.mul(simd.load_f16(unit(block, 208 * PANEL_ROWS, 0)), own)
+    fn minimum<S: Simd>(simd: S, block: &[u8], _group: usize) -> Option<S::Floats> {
+        negated_second_half(simd, block)
+    }
+}
+
+pub(crate) struct Iq4Nl;
+
+impl Blocks for Iq4Nl {
+    const FORMAT: Format = Format::Iq4Nl;
+}
+
+impl Spans for Iq4Nl {
+    const BITS: usize = 8;
+    const ZERO: usize = 128;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        simd.look_up(const { codes_of::<Self>(IQ4_LEVELS) }, nibbles(simd, block, 2, 0, quad))
+    }
+
+    #[inline(always)]
+    fn half_codes<S: Simd>(
+        simd: S,
+        block: &[u8],
+        _span: usize,
+        quad: usize,
+        which: usize,
+    ) -> S::Ints {
+        simd.look_up(iq4_half_codes(which), nibbles(simd, block, 2, 0, quad))
+    }
+}
+
+pub(crate) struct Mxfp4;
+
+impl Blocks for Mxfp4 {
+    const FORMAT: Format = Format::Mxfp4;
+}
+
+impl Spans for Mxfp4 {
+    const BITS: usize = 5;
+    const ZERO: usize = 16;
+
+    #[inline(always)]
+    fn codes<S: Simd>(simd: S, block: &[u8], _span: usize, quad: usize) -> S::Ints {
+        simd.look_up(const { codes_of::<Self>(FP4_LEVELS) }, nibbles(simd, block, 1, 0, quad))
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(simd: S, block: &[u8], _group: usize) -> S::Floats {
+        // The least exponent, 2⁻¹²⁷, reads as zero, which spares empty blocks subnormal arithmetic.
+        let power = simd.reinterpret(simd.shift_left(simd.load_u8(unit(block, 0, 0)), 23));
+        simd.mul(power, simd.splat(0.5))
     }
 }

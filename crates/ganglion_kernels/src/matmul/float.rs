@@ -51,11 +51,4 @@ impl<const BYTES: usize, const BRAIN: bool> Weights for Floats<BYTES, BRAIN> {
         }
         totals
     }
-
-    #[inline(always)]
-    fn row<S: Simd>(simd: S, panel: &[u8], lane: usize, out: &mut [f32]) {
-        for (out, column) in out.iter_mut().zip(panel.as_chunks().0.as_chunks().0) {
-            *out = simd.store(Self::column(simd, column))[lane];
-        }
-    }
 }

@@ -6,14 +6,23 @@
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
 pub(crate) mod blocks;
+mod codebook;
 pub(crate) mod float;
+mod k_blocks;
 mod quantized;
+mod staged;
 mod unpacked;
 
 use std::marker::PhantomData;
 
+use codebook::Coded;
+use float::Floats;
+use staged::{Centred, Raised};
+
 use crate::{
     Format, GridMut, Inputs, Kernels, PANEL_ROWS,
+    codebook::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs},
+    dequantize, panel_row,
     simd::{Kernel, Simd},
 };
 
@@ -68,26 +77,6 @@ trait Weights {
         first: usize,
         ahead: *const u8,
     ) -> [[S::Floats; P]; T];
-
-    /// The weights of one row of a panel.
-    fn row<S: Simd>(simd: S, panel: &[u8], lane: usize, out: &mut [f32]);
-}
-
-/// Evaluates `$body` with `$weights` naming the [`Weights`] of `$format`.
-macro_rules! with_weights {
-    ($format:expr, $weights:ident => $body:expr) => {
-        with_weights!($format, $weights, $body;
-            F32 => float::Floats<4, false>, F16 => float::Floats<2, false>, Bf16 => float::Floats<2, true>,
-            Q8_0 => blocks::Q8_0, Q4_0 => blocks::Q4_0, Q5_0 => blocks::Q5_0, Q4K => blocks::Q4K, Q6K => blocks::Q6K)
-    };
-    ($format:expr, $weights:ident, $body:expr; $($variant:ident => $type:ty),*) => {
-        match $format {
-            $(Format::$variant => {
-                type $weights = $type;
-                $body
-            })*
-        }
-    };
 }
 
 impl Kernels {
@@ -100,14 +89,53 @@ impl Kernels {
         assert_eq!(matrix.cols, inputs.cols(), "the matrix and its inputs differ in width");
         let size = matrix.format.panel_bytes(matrix.cols);
         let operands = &mut Operands { bytes: matrix.bytes, size, inputs, out: &mut out };
-        with_weights!(matrix.format, W => self.run(Product::<W>(operands, PhantomData)));
+        match matrix.format {
+            Format::F32 => self.tiled::<Floats<4, false>>(operands),
+            Format::F16 => self.tiled::<Floats<2, false>>(operands),
+            Format::Bf16 => self.tiled::<Floats<2, true>>(operands),
+            Format::Q8_0 => self.tiled::<blocks::Q8_0>(operands),
+            Format::Q4_0 => self.tiled::<blocks::Q4_0>(operands),
+            Format::Q5_0 => self.tiled::<blocks::Q5_0>(operands),
+            Format::Q4K => self.tiled::<k_blocks::Q4K>(operands),
+            Format::Q6K => self.tiled::<k_blocks::Q6K>(operands),
+            Format::Q4_1 => self.single_or_staged::<blocks::Q4_1, Raised<5, 1>>(operands),
+            Format::Q5_1 => self.single_or_staged::<blocks::Q5_1, Raised<5, 1>>(operands),
+            Format::Q2K => self.single_or_staged::<k_blocks::Q2K, Raised<2, 2>>(operands),
+            Format::Q3K => self.single_or_staged::<k_blocks::Q3K, Centred<4, 2>>(operands),
+            Format::Q5K => self.single_or_staged::<k_blocks::Q5K, Raised<5, 1>>(operands),
+            Format::Iq4Nl => self.single_or_staged::<blocks::Iq4Nl, Centred<8, 1>>(operands),
+            Format::Iq4Xs => self.single_or_staged::<k_blocks::Iq4Xs, Centred<8, 1>>(operands),
+            Format::Mxfp4 => self.single_or_staged::<blocks::Mxfp4, Centred<5, 1>>(operands),
+            Format::Iq1S => self.staged::<Coded<Iq1S>, Centred<5, 1>>(operands),
+            Format::Iq1M => self.staged::<Coded<Iq1M>, Centred<7, 2>>(operands),
+            Format::Iq2Xxs => self.staged::<Coded<Iq2Xxs>, Centred<7, 1>>(operands),
+            Format::Iq2Xs => self.staged::<Coded<Iq2Xs>, Centred<7, 2>>(operands),
+            Format::Iq2S => self.staged::<Coded<Iq2S>, Centred<7, 2>>(operands),
+            Format::Iq3Xxs => self.staged::<Coded<Iq3Xxs>, Centred<7, 1>>(operands),
+            Format::Iq3S => self.staged::<Coded<Iq3S>, Centred<5, 1>>(operands),
+        }
     }
 
     /// Decodes one row of `matrix` into `out`, as for an embedding.
     pub fn matrix_row(self, matrix: Matrix, row: usize, out: &mut [f32]) {
-        let lane = row % PANEL_ROWS;
-        let panel = &matrix.starting_at(row - lane).bytes[..matrix.format.panel_bytes(matrix.cols)];
-        with_weights!(matrix.format, W => self.run(Row::<W> { panel, lane, out, weights: PhantomData }));
+        /// Whole blocks of every format.
+        const RUN: usize = 256;
+
+        let (format, lane) = (matrix.format, row % PANEL_ROWS);
+        let panel = &matrix.starting_at(row - lane).bytes[..format.panel_bytes(matrix.cols)];
+        let (mut bytes, mut values) = ([0; Format::F32.row_bytes(RUN)], [0.0; RUN]);
+        for (part, out) in panel.chunks(format.panel_bytes(RUN)).zip(out.chunks_mut(RUN)) {
+            let bytes = &mut bytes[..part.len() / PANEL_ROWS];
+            let values = &mut values[..bytes.len() / format.block_bytes() * format.block_len()];
+            panel_row(format, part, lane, bytes);
+            dequantize(format, bytes, values);
+            out.iter_mut().zip(values).for_each(|(out, value)| *out = *value);
+        }
+    }
+
+    /// For a format that has tiles of every shape.
+    fn tiled<W: Weights>(self, operands: &mut Operands) {
+        self.run(Product::<W>(operands, PhantomData));
     }
 }
 
@@ -218,6 +246,18 @@ impl<W: Weights, const P: usize, const T: usize> Kernel for Tile<'_, '_, '_, W, 
     }
 }
 
+/// Reads a panel's outputs, with zeros past the end of `out`.
+#[inline(always)]
+fn load(out: &[f32]) -> [f32; PANEL_ROWS] {
+    out.first_chunk().copied().unwrap_or_else(|| load_part(out))
+}
+
+#[cold]
+#[inline(never)]
+fn load_part(part: &[f32]) -> [f32; PANEL_ROWS] {
+    std::array::from_fn(|lane| part.get(lane).copied().unwrap_or(0.0))
+}
+
 /// Writes as much of a panel's outputs as `out` has room for.
 #[inline(always)]
 fn store(values: [f32; PANEL_ROWS], out: &mut [f32]) {
@@ -241,20 +281,4 @@ fn prefetch<S: Simd, const T: usize>(simd: S, address: *const u8, bytes: usize) 
         simd.prefetch(address.wrapping_add(64 * line), T == 1);
     }
     address.wrapping_add(bytes)
-}
-
-struct Row<'a, W> {
-    panel: &'a [u8],
-    lane: usize,
-    out: &'a mut [f32],
-    weights: PhantomData<W>,
-}
-
-impl<W: Weights> Kernel for Row<'_, W> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        W::row(simd, self.panel, self.lane, self.out);
-    }
 }

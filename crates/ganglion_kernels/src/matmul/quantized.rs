@@ -5,7 +5,11 @@
 
 use std::marker::PhantomData;
 
-use super::{Operands, Weights, blocks::Blocks, prefetch, unpacked};
+use super::{
+    Operands, Weights,
+    blocks::{Blocks, Spans},
+    prefetch, unpacked,
+};
 use crate::{
     InputBlock, Inputs, PANEL_ROWS,
     simd::{Dot, Simd},
@@ -51,59 +55,46 @@ impl<B: Blocks> Weights for B {
                 for t in 1..T {
                     x[t] = &rows[t][index * spans + span];
                 }
-                let span = Span::<S, P, T> { simd, blocks, x, span };
-                span.add_group::<B>(0, &mut totals);
-                if B::GROUPS == 2 {
-                    simd.settle(totals.as_flattened_mut());
-                    span.add_group::<B>(1, &mut totals);
-                }
-                span.subtract_minima::<B>(&mut totals);
+                Span::<S, P, T> { simd, blocks, x, span }.add::<B>(&mut totals);
             }
         }
         totals
     }
-
-    #[inline(always)]
-    fn row<S: Simd>(simd: S, panel: &[u8], lane: usize, out: &mut [f32]) {
-        let blocks = panel.chunks_exact(B::FORMAT.block_bytes() * PANEL_ROWS);
-        for (block, out) in blocks.zip(out.chunks_exact_mut(B::FORMAT.block_len())) {
-            for (span, out) in out.chunks_exact_mut(InputBlock::LEN).enumerate() {
-                let minimum =
-                    B::minimum(simd, block, span).map_or(0.0, |minima| simd.store(minima)[lane]);
-                for (quad, out) in out.chunks_exact_mut(4).enumerate() {
-                    let scale =
-                        simd.store(B::scale(simd, block, span * B::GROUPS + quad * B::GROUPS / 8))
-                            [lane];
-                    let codes =
-                        simd.store(simd.reinterpret(B::codes(simd, block, span, quad)))[lane];
-                    for (out, code) in out.iter_mut().zip(codes.to_bits().to_le_bytes()) {
-                        *out = scale * (f32::from(code) - B::ZERO as f32) - minimum;
-                    }
-                }
-            }
-        }
-    }
 }
 
 /// 32 columns of `P` panels and `T` tokens.
-struct Span<'a, S, const P: usize, const T: usize> {
-    simd: S,
-    blocks: [&'a [u8]; P],
-    x: [&'a InputBlock; T],
-    span: usize,
+pub(super) struct Span<'a, S, const P: usize, const T: usize> {
+    pub simd: S,
+    pub blocks: [&'a [u8]; P],
+    pub x: [&'a InputBlock; T],
+    pub span: usize,
 }
 
 impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
     const NARROW: bool = matches!(S::DOT, Dot::Narrow);
 
+    #[inline(always)]
+    pub fn add<B: Spans>(&self, totals: &mut [[S::Floats; P]; T]) {
+        self.add_group::<B>(0, totals);
+        if const { B::GROUPS == 2 } {
+            self.simd.settle(totals.as_flattened_mut());
+            self.add_group::<B>(1, totals);
+        }
+        if const { B::MINIMA } {
+            for group in 0..B::GROUPS {
+                self.subtract_minima::<B>(group, totals);
+            }
+        }
+    }
+
     /// Whether codes are too large to be read as signed, and so have their zero taken out first.
     #[inline(always)]
-    fn recentres<B: Blocks>() -> bool {
+    fn recentres<B: Spans>() -> bool {
         S::DOT == Dot::Signed && B::BITS == 8
     }
 
     #[inline(always)]
-    fn add_group<B: Blocks>(&self, group: usize, totals: &mut [[S::Floats; P]; T]) {
+    fn add_group<B: Spans>(&self, group: usize, totals: &mut [[S::Floats; P]; T]) {
         let simd = self.simd;
         // Starting from `-zero * Σ x` takes the format's zero out of every code at once.
         let mut sums = [[simd.splat_int(0); P]; T];
@@ -115,7 +106,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
             }
         }
         self.add_codes::<B>(group, 0, &mut sums);
-        if Self::NARROW && B::BITS == 8 {
+        if const { Self::NARROW && B::BITS == 8 } {
             self.add_codes::<B>(group, 1, &mut sums);
         }
 
@@ -130,7 +121,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
 
     /// Adds a group's codes times its activations to `sums`.
     #[inline(always)]
-    fn add_codes<B: Blocks>(&self, group: usize, nibble: usize, sums: &mut [[S::Ints; P]; T]) {
+    fn add_codes<B: Spans>(&self, group: usize, nibble: usize, sums: &mut [[S::Ints; P]; T]) {
         // Written out, because a loop that stayed a loop would shift by a variable.
         let mut partial = if Self::NARROW { [[self.simd.splat_int(0); P]; T] } else { *sums };
         let first = group * 8 / B::GROUPS;
@@ -138,7 +129,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
         self.add_quad::<B>(first + 1, nibble, &mut partial, sums);
         self.add_quad::<B>(first + 2, nibble, &mut partial, sums);
         self.add_quad::<B>(first + 3, nibble, &mut partial, sums);
-        if B::GROUPS == 1 {
+        if const { B::GROUPS == 1 } {
             if T > 1 {
                 self.simd.settle(&mut []);
             }
@@ -157,7 +148,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
     /// Sixteen bits hold eight quads of 4-bit codes, and half as many for each bit more. They
     /// cannot hold one quad of 8-bit codes, which therefore go a `nibble` at a time.
     #[inline(always)]
-    fn add_quad<B: Blocks>(
+    fn add_quad<B: Spans>(
         &self,
         quad: usize,
         nibble: usize,
@@ -167,12 +158,16 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
         let simd = self.simd;
         let split = Self::NARROW && B::BITS == 8;
         for p in 0..P {
-            let mut codes = B::codes(simd, self.blocks[p], self.span, quad);
-            if split {
-                codes = simd.field(codes, 4 * nibble, 4, 0);
-            } else if Self::recentres::<B>() {
-                codes = simd.subtract_bytes(codes, B::ZERO as u8);
-            }
+            let codes = if const { Self::NARROW && B::BITS == 8 } {
+                B::half_codes(simd, self.blocks[p], self.span, quad, nibble)
+            } else {
+                let codes = B::codes(simd, self.blocks[p], self.span, quad);
+                if Self::recentres::<B>() {
+                    simd.subtract_bytes(codes, B::ZERO as u8)
+                } else {
+                    codes
+                }
+            };
             for t in 0..T {
                 partial[t][p] = simd.dot(partial[t][p], codes, &self.x[t].quads, quad);
             }
@@ -190,13 +185,13 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
     }
 
     #[inline(always)]
-    fn subtract_minima<B: Blocks>(&self, totals: &mut [[S::Floats; P]; T]) {
+    fn subtract_minima<B: Spans>(&self, group: usize, totals: &mut [[S::Floats; P]; T]) {
         let simd = self.simd;
         for p in 0..P {
-            if let Some(minimum) = B::minimum(simd, self.blocks[p], self.span) {
+            if let Some(minimum) = B::minimum(simd, self.blocks[p], self.span * B::GROUPS + group) {
                 for t in 0..T {
-                    totals[t][p] =
-                        simd.mul_add(minimum, simd.splat(self.x[t].negated_sum), totals[t][p]);
+                    let sum = simd.splat(self.x[t].negated_sum_of(group, B::GROUPS));
+                    totals[t][p] = simd.mul_add(minimum, sum, totals[t][p]);
                 }
             }
         }

@@ -6,7 +6,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Operands, blocks::Blocks, prefetch, store};
+use super::{Operands, blocks::Blocks, load, prefetch, store};
 use crate::{
     InputBlock, PANEL_ROWS,
     simd::{Kernel, Simd},
@@ -31,6 +31,7 @@ impl<B: Blocks> Kernel for Product<'_, '_, '_, B> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
+        const { assert!(B::GROUPS == 1 || !B::MINIMA, "a span has room for one minimum") };
         let Self(operands, _) = self;
         let zeros = [simd.splat(0.0); 2];
         let empty = Span { codes: [[simd.splat_int(0); 2]; 4], scales: [zeros; 2], minima: zeros };
@@ -154,16 +155,4 @@ impl<S: Simd> Span<S> {
             totals[t] = simd.mul_add(simd.convert(sums[t]), scale, totals[t]);
         }
     }
-}
-
-/// Reads a panel's outputs, with zeros past the end of `out`.
-#[inline(always)]
-fn load(out: &[f32]) -> [f32; PANEL_ROWS] {
-    out.first_chunk().copied().unwrap_or_else(|| load_part(out))
-}
-
-#[cold]
-#[inline(never)]
-fn load_part(part: &[f32]) -> [f32; PANEL_ROWS] {
-    std::array::from_fn(|lane| part.get(lane).copied().unwrap_or(0.0))
 }

@@ -183,6 +183,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints {
+        let table = cast([table; 2]);
+        unsafe { [_mm256_shuffle_epi8(table, bytes[0]), _mm256_shuffle_epi8(table, bytes[1])] }
+    }
+
+    #[inline(always)]
     fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
         self.dot_lanes(sum, codes, self.splat_int(quads[quad]))
     }

@@ -163,6 +163,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints {
+        unsafe { _mm512_shuffle_epi8(cast([table; 4]), bytes) }
+    }
+
+    #[inline(always)]
     fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
         unsafe { _mm512_dpbusd_epi32(sum, codes, self.splat_int(quads[quad])) }
     }

@@ -80,6 +80,9 @@ pub(crate) trait Simd: Copy {
     /// Transposes squares of four lanes: lane `4q + j` of vector `i` swaps with `4q + i` of `j`.
     fn transpose(self, four: [Self::Ints; 4]) -> [Self::Ints; 4];
 
+    /// Replaces each byte, which must be below 16, with that entry of `table`.
+    fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints;
+
     /// Moves the `width` bits at `from` in each byte to bit `to`, and clears the others.
     #[inline(always)]
     fn field(self, a: Self::Ints, from: usize, width: usize, to: usize) -> Self::Ints {

@@ -107,6 +107,13 @@ impl Simd for Scalar {
         from_fn(|i| from_fn(|lane| four[lane % 4][lane / 4 * 4 + i]))
     }
 
+    fn look_up(self, table: [u8; 16], mut bytes: Self::Ints) -> Self::Ints {
+        for byte in bytemuck::bytes_of_mut(&mut bytes) {
+            *byte = table[usize::from(*byte & 15)];
+        }
+        bytes
+    }
+
     fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
         let inputs = quads[quad].to_le_bytes().map(|byte| i32::from(byte.cast_signed()));
         from_fn(|i| sum[i] + (0..4).map(|j| (codes[i] >> (8 * j) & 0xff) * inputs[j]).sum::<i32>())

@@ -1,16 +1,20 @@
-//! Matrix products, against the `gguf` package's weights multiplied in double precision.
+//! Matrix products, against decoded weights multiplied in double precision.
+//!
+//! The decoders share no code with the kernels, and `codec.rs` checks them against the `gguf` package.
 
+#[path = "../common/blocks.rs"]
+mod blocks;
 mod bundle;
 #[path = "../common/mod.rs"]
 mod common;
 
+use blocks::{asset, decode, quantized_formats};
 use bytemuck::Zeroable;
 use common::{bits, dot, noise};
 use ganglion_kernels::{
     Format, GridMut, InputBlock, Inputs, Kernels, Matrix, PANEL_ROWS, interleave,
 };
 use half::{bf16, f16};
-use safetensors::SafeTensors;
 
 const ROWS: usize = 19;
 const COLS: usize = 512;
@@ -24,6 +28,19 @@ fn panels(format: Format, cols: usize, rows: &[u8]) -> Vec<u8> {
     panels
 }
 
+/// `ROWS` GGUF rows of `COLS` weights.
+fn rows(format: Format) -> Vec<u8> {
+    // Multiples of 1/128, which every float format holds exactly.
+    let exact = noise(1, ROWS * COLS).into_iter().map(|x| (x * 128.0).round() / 128.0);
+    match format {
+        Format::F32 => exact.flat_map(f32::to_le_bytes).collect(),
+        Format::F16 => exact.flat_map(|x| f16::from_f32(x).to_le_bytes()).collect(),
+        Format::Bf16 => exact.flat_map(|x| bf16::from_f32(x).to_le_bytes()).collect(),
+        _ => asset(format, "bytes"),
+    }
+}
+
+#[derive(Clone)]
 struct Weights {
     format: Format,
     panels: Vec<u8>,
@@ -31,33 +48,12 @@ struct Weights {
 }
 
 impl Weights {
-    fn new(format: Format, rows: &[u8], values: Vec<f32>) -> Self {
-        Self { format, panels: panels(format, COLS, rows), values }
+    fn new(format: Format, rows: &[u8]) -> Self {
+        Self { format, panels: panels(format, COLS, rows), values: decode(format, rows) }
     }
 
     fn of(format: Format) -> Self {
-        // Multiples of 1/128, which every float format holds exactly.
-        let exact: Vec<f32> =
-            noise(1, ROWS * COLS).iter().map(|x| (x * 128.0).round() / 128.0).collect();
-        let bytes: Vec<u8> = match format {
-            Format::F32 => exact.iter().flat_map(|x| x.to_le_bytes()).collect(),
-            Format::F16 => exact.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect(),
-            Format::Bf16 => exact.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect(),
-            _ => {
-                let file = std::fs::read(concat!(
-                    env!("CARGO_MANIFEST_DIR"),
-                    "/../../assets/blocks.safetensors"
-                ))
-                .unwrap();
-                let file = SafeTensors::deserialize(&file).unwrap();
-                let tensor =
-                    |part| file.tensor(&format!("{format}.{part}").to_lowercase()).unwrap().data();
-                let values =
-                    tensor("values").as_chunks().0.iter().map(|&x| f32::from_le_bytes(x)).collect();
-                return Self::new(format, tensor("bytes"), values);
-            }
-        };
-        Self::new(format, &bytes, exact)
+        Self::new(format, &rows(format))
     }
 
     fn matrix(&self) -> Matrix<'_> {
@@ -94,9 +90,8 @@ impl Weights {
 }
 
 fn every_case() -> impl Iterator<Item = (Weights, Kernels)> {
-    Format::ALL
-        .iter()
-        .flat_map(|&format| Kernels::available().map(move |kernels| (Weights::of(format), kernels)))
+    let formats = Format::ALL.iter().copied().map(Weights::of);
+    formats.flat_map(|weights| Kernels::available().map(move |kernels| (weights.clone(), kernels)))
 }
 
 #[test]
@@ -144,20 +139,24 @@ fn products_of_any_inputs_are_off_by_their_rounding_at_most() {
 
 #[test]
 fn the_largest_codes_and_inputs_do_not_overflow() {
-    for &format in Format::ALL.iter().filter(|format| format.is_quantized()) {
-        // Every code bit set, and scales of one.
-        let mut block =
-            vec![if format == Format::Q8_0 { 0x7f } else { 0xff }; format.block_bytes()];
-        let scales = match format {
-            Format::Q4K => 0..4,
-            Format::Q6K => 208..210,
-            _ => 0..2,
+    for format in quantized_formats() {
+        // The largest codes, and scales of one where they are whole halves.
+        let (codes, scales) = match format {
+            Format::Q8_0 => (0x7f, 0..2),
+            Format::Q4_1 | Format::Q5_1 | Format::Q4K | Format::Q5K => (0xff, 0..4),
+            Format::Q2K => (0xff, 80..84),
+            Format::Q3K => (0xff, 108..110),
+            Format::Q6K => (0xff, 208..210),
+            Format::Mxfp4 | Format::Iq1M => (0x77, 0..0),
+            _ => (0xff, 0..2),
         };
+        let mut block = vec![codes; format.block_bytes()];
         block[scales].as_chunks_mut().0.fill(f16::ONE.to_le_bytes());
-        let rows = block.repeat(ROWS * COLS / format.block_len());
-        let mut values = vec![0.0; ROWS * COLS];
-        ganglion_kernels::dequantize(format, &rows, &mut values);
-        let weights = Weights::new(format, &rows, values);
+        if format == Format::Iq3S {
+            // Its signs, so that the weights are positive.
+            block[74..106].fill(0);
+        }
+        let weights = Weights::new(format, &block.repeat(ROWS * COLS / format.block_len()));
         for kernels in Kernels::available() {
             // A tile, and a batch that is large enough to be unpacked.
             for pairs in [1, 8] {
@@ -171,10 +170,15 @@ fn the_largest_codes_and_inputs_do_not_overflow() {
 #[test]
 fn every_batch_and_instruction_set_gives_the_bits_of_scalar_tokens_taken_one_by_one() {
     let inputs = noise(4, 15 * COLS);
-    for (weights, kernels) in every_case() {
+    for weights in Format::ALL.iter().copied().map(Weights::of) {
         let alone: Vec<f32> =
             inputs.chunks(COLS).flat_map(|input| weights.times(Kernels::SCALAR, input)).collect();
-        for tokens in 1..=15 {
+        let batches = Kernels::available().flat_map(|kernels| {
+            // Scalar tiles have one token, so all batches are alike.
+            let most = if kernels.name() == Kernels::SCALAR.name() { 2 } else { 15 };
+            (1..=most).map(move |tokens| (kernels, tokens))
+        });
+        for (kernels, tokens) in batches {
             let together = weights.times(kernels, &inputs[..tokens * COLS]);
             assert_eq!(
                 bits(&together),
@@ -194,9 +198,7 @@ fn long_rows_times_many_picked_inputs_give_the_bits_of_scalar_code() {
     for &format in Format::ALL {
         // Batches are unpacked 512 columns at a time: this is two such stretches and a short one.
         let cols = 1024 + format.block_len();
-        let mut rows = vec![0; ROWS * format.row_bytes(cols)];
-        ganglion_kernels::quantize(format, &noise(6, ROWS * cols), &mut rows);
-        let panels = panels(format, cols, &rows);
+        let panels = panels(format, cols, &rows(format).repeat(3)[..ROWS * format.row_bytes(cols)]);
         let values = noise(7, TOKENS * cols);
         let product = |kernels: Kernels| {
             let mut blocks = vec![InputBlock::zeroed(); TOKENS * InputBlock::count(cols)];

@@ -94,5 +94,10 @@ mod tests {
     fn no_cluster_splits_a_block() {
         assert_eq!(width(8192, 28672, 1, Format::Q6K), 256);
         assert_eq!(width(256, 512, 1, Format::Q4K), 256);
+        for &format in Format::ALL {
+            for width in [width(2048, 768, 128, format), width(5120, 17408, 1, format)] {
+                assert!(width.is_multiple_of(format.block_len()), "{width} of {format}");
+            }
+        }
     }
 }

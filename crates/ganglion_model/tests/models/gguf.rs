@@ -118,7 +118,7 @@ fn what_is_not_supported_is_refused_by_name() {
         (|file| _ = file.keys.remove("llama.attention.head_count"), "head_count` is not set"),
         (|file| file.add_counting("blk.0.ffn_up.bias", &[64]), "blk.0.ffn_up.bias"),
         (|file| file.add_counting("output_norm.weight", &[32]), "second copy"),
-        (|file| file.tensors[4].kind = 13, "is Q5_K, which is not supported"),
+        (|file| file.tensors[4].kind = 34, "is TQ1_0, which is not supported"),
         (|file| _ = file.tensors.remove(8), "lacks the up matrix of layer 0"),
     ];
     for (spoil, words) in cases {

@@ -205,6 +205,12 @@ fn quantized_weights_keep_their_values_whatever_is_asked_for() {
 }
 
 #[test]
+fn low_bit_weights_keep_their_values_when_cut_into_clusters() {
+    let error = error(asset("tiny-low-bit.gguf"), None, "tiny-low-bit.expected.safetensors", 62);
+    assert!(error < ROUNDING, "{error}");
+}
+
+#[test]
 fn quantizing_to_eight_bits_stays_near_the_logits() {
     let error =
         error(asset("tiny-llama"), Some(Quant::Q8_0), "tiny-llama/expected.safetensors", 12);

@@ -1,8 +1,9 @@
 //! A block's weights, rewritten as a graph holds them.
 //!
 //! `MatMulNBits` has, for each output, groups of 32 unsigned codes with a scale, and takes half the
-//! codes' range for zero. That is `Q4_0` with its nibbles in another order, and holds `Q5_0` and
-//! `Q8_0` in 8 bits. The other block formats are rounded to 8 bits, far finer than their own steps.
+//! codes' range for zero. That is `Q4_0` with its nibbles in another order, and holds `Q5_0`,
+//! `Q8_0` and `IQ4_NL` in 8 bits. The other block formats are rounded to 8 bits, far finer than
+//! their own steps.
 
 use ganglion_kernels::{Format, dequantize};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -140,7 +141,7 @@ impl Groups<'_> {
             return;
         }
         dequantize(format, row, values);
-        let exact = matches!(format, Format::Q4_0 | Format::Q5_0 | Format::Q8_0);
+        let exact = matches!(format, Format::Q4_0 | Format::Q5_0 | Format::Q8_0 | Format::Iq4Nl);
         for (index, values) in values.as_chunks().0.iter().enumerate() {
             let scale = if exact { own_scale(index) } else { reaching(values) };
             self.set_bytes(first + index, values, scale);

@@ -25,7 +25,8 @@ fn on_hexagon(version: u32, test: impl FnOnce(&mut dyn DenseBackend)) {
 
 fn check(backend: &mut dyn DenseBackend, sample: &Sample, activation: Activation, batch: &Batch) {
     let cluster = sample.clusters[0].0;
-    let rounded = cluster.layout == Bundles || matches!(cluster.gate.format, Q4K | Q6K);
+    let kept = matches!(cluster.gate.format, F32 | F16 | Bf16 | Q4_0 | Q5_0 | Q8_0 | Iq4Nl);
+    let rounded = cluster.layout == Bundles || !kept;
     let [resident, streamed] = sample.errors(backend, activation, batch).unwrap();
     assert!(
         resident < if rounded { BYTES } else { HALVES } && streamed < HALVES,

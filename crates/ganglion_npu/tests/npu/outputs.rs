@@ -110,7 +110,7 @@ fn weights_with_one_scale_to_a_block_keep_their_values() {
         inputs: (0..64).flat_map(one_hot).collect(),
         scales: (0..64).rev().flat_map(one_hot).collect(),
     };
-    for format in [Q4_0, Q5_0, Q8_0] {
+    for format in [Q4_0, Q5_0, Q8_0, Iq4Nl] {
         let sample = Sample::new(Panels, 64, &[(32, [format; 3]); 2]);
         let [resident, _] = sample.errors(&mut *backend, Activation::Relu, &batch).unwrap();
         assert!(resident < 1e-5, "{format} is off by {resident}");

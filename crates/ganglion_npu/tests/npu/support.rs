@@ -82,6 +82,32 @@ pub struct Sample {
     neurons: Vec<[Vec<f32>; 3]>,
 }
 
+/// `values` in `format`. If that has no quantizer, random blocks whose weights are about as large.
+fn encode_like(format: Format, values: &[f32]) -> Vec<u8> {
+    let mut encoded = vec![0; format.row_bytes(values.len())];
+    if format.is_writable() {
+        quantize(format, values, &mut encoded);
+        return encoded;
+    }
+    let energy = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>();
+    let mut decoded = vec![0.0; format.block_len()];
+    let blocks = encoded.chunks_mut(format.block_bytes());
+    for (block, values) in blocks.zip(values.chunks(format.block_len())) {
+        let mut state = u64::from(values[0].to_bits());
+        loop {
+            block.fill_with(|| {
+                state = state.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(1);
+                (state >> 56) as u8
+            });
+            dequantize(format, block, &mut decoded);
+            if (0.4..2.0).contains(&(energy(&decoded) / energy(values))) {
+                break;
+            }
+        }
+    }
+    encoded
+}
+
 impl Sample {
     /// A cluster for each of `parts`: its neurons, and the formats of gate, up and down.
     pub fn new(layout: ClusterLayout, hidden: usize, parts: &[(usize, [Format; 3])]) -> Self {
@@ -106,8 +132,7 @@ impl Sample {
             // Products with inputs from -1 to 1 then have a variance of 1.
             let mut values = noise(3 * first + matrix, rows * cols);
             values.iter_mut().for_each(|value| *value *= 3.0 / (hidden as f32).sqrt());
-            let mut encoded = vec![0; rows * format.row_bytes(cols)];
-            quantize(format, &values, &mut encoded);
+            let encoded = encode_like(format, &values);
             dequantize(format, &encoded, &mut values);
             for (index, neuron) in self.neurons[first..].iter_mut().enumerate() {
                 let at = |i| if transposed { i * cols + index } else { index * cols + i };

@@ -204,6 +204,11 @@ impl<P: Products> Simd for Neon<P> {
     }
 
     #[inline(always)]
+    fn look_up(self, table: [u8; 16], bytes: Ints) -> Ints {
+        cast(each!(i => vqtbl1q_u8(cast(table), cast(bytes[i]))))
+    }
+
+    #[inline(always)]
     fn dot(self, sum: Ints, codes: Ints, quads: &[i32; 8], quad: usize) -> Ints {
         self.0.dot(sum, codes, cast::<_, [int32x4_t; 2]>(*quads)[quad / 4], quad % 4)
     }

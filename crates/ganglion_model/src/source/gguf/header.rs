@@ -22,11 +22,12 @@ const TOKENIZER: &str = "tokenizer.";
 
 /// GGUF's weight types by number. One is supported if a [`Format`] has its name.
 #[rustfmt::skip]
-const TYPE_NAMES: [&str; 40] = [
+const TYPE_NAMES: [&str; 44] = [
     "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1",
     "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S",
     "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64", "F64", "IQ1_M",
-    "BF16", "", "", "", "TQ1_0", "TQ2_0", "", "", "", "MXFP4",
+    "BF16", "Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "TQ1_0", "TQ2_0",
+    "IQ4_NL_4_4", "IQ4_NL_4_8", "IQ4_NL_8_8", "MXFP4", "NVFP4", "Q1_0", "Q2_0", "F8_E4M3",
 ];
 
 /// A header whose metadata has been read.

@@ -1,0 +1,51 @@
+//! `IQ4_NL`, `IQ4_XS` and `MXFP4`: nibbles, paired as in `Q4_0`, that each choose one of 16 levels.
+
+use super::floats::read_scale;
+use crate::Format;
+
+const GROUP: usize = 32;
+
+/// The levels of both `IQ4` formats, which ggml defines as `kvalues_iq4nl`.
+pub(crate) const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Twice the floats with a sign, two bits of exponent and one of mantissa.
+pub(crate) const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// A block is a half, then the nibbles.
+pub(super) fn decode_iq4_nl(bytes: &[u8], out: &mut [f32]) {
+    for (block, out) in bytes.chunks_exact(Format::Iq4Nl.block_bytes()).zip(out.as_chunks_mut().0) {
+        decode_group(&IQ4_LEVELS, read_scale(block), &block[2..], out);
+    }
+}
+
+/// A block is a unit in a half, the upper two bits of eight scales that count from -32 units, their
+/// low nibbles, and each group's codes.
+pub(super) fn decode_iq4_xs(bytes: &[u8], out: &mut [f32]) {
+    let blocks = bytes.chunks_exact(Format::Iq4Xs.block_bytes());
+    for (block, out) in blocks.zip(out.chunks_exact_mut(Format::Iq4Xs.block_len())) {
+        let unit = read_scale(block);
+        for (group, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+            let high = block[2 + group / 4] >> (group % 4 * 2) & 3;
+            let low = block[4 + group / 2] >> (group % 2 * 4) & 15;
+            let scale = unit * (f32::from(low | high << 4) - 32.0);
+            decode_group(&IQ4_LEVELS, scale, &block[8 + 16 * group..], out);
+        }
+    }
+}
+
+/// A block is an exponent with a bias of 127, then the nibbles.
+pub(super) fn decode_mxfp4(bytes: &[u8], out: &mut [f32]) {
+    for (block, out) in bytes.chunks_exact(Format::Mxfp4.block_bytes()).zip(out.as_chunks_mut().0) {
+        // Halved, as the levels are doubled. The least two are subnormal in an `f32`.
+        let scale = f64::from_bits((u64::from(block[0]) + 1023 - 128) << 52) as f32;
+        decode_group(&FP4_LEVELS, scale, &block[1..], out);
+    }
+}
+
+fn decode_group(levels: &[i8; 16], scale: f32, nibbles: &[u8], out: &mut [f32; GROUP]) {
+    for (i, pair) in nibbles[..GROUP / 2].iter().enumerate() {
+        out[i] = scale * f32::from(levels[usize::from(pair & 15)]);
+        out[i + GROUP / 2] = scale * f32::from(levels[usize::from(pair >> 4)]);
+    }
+}
