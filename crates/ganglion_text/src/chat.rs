@@ -42,14 +42,18 @@ impl Chat {
     }
 
     /// Reads a messages file, in any encoding that [`decode_text_file`](crate::decode_text_file)
-    /// reads.
+    /// reads. It holds an object, or only the list of messages.
     ///
     /// # Errors
     ///
     /// [`TextError::Encoding`] or [`TextError::NotAChat`].
     pub fn from_json(bytes: &[u8]) -> Result<Self, TextError> {
-        serde_json::from_str(&file::decode(bytes)?)
-            .map_err(|error| TextError::NotAChat { cause: error.to_string() })
+        let text = file::decode(bytes)?;
+        let chat = match text.trim_start().starts_with('[') {
+            true => serde_json::from_str::<Vec<_>>(&text).map(Self::new),
+            false => serde_json::from_str(&text),
+        };
+        chat.map_err(|error| TextError::NotAChat { cause: error.to_string() })
     }
 }
 

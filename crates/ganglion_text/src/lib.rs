@@ -11,6 +11,7 @@ mod error;
 mod file;
 mod load;
 mod model;
+mod reasoning;
 mod sampling;
 mod stop;
 mod stream;

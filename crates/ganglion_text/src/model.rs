@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::SystemTime;
 
 use crate::load::{self, Parts};
+use crate::reasoning::Reasoning;
 use crate::template::{Quoted, Quoter, Template};
 use crate::tokenizer::Kind;
 use crate::{Chat, EncodedChat, Message, StreamDecoder, TextError};
@@ -19,6 +20,7 @@ const BYTES_PER_TEMPLATE_BYTE: usize = 32;
 /// It does not change once loaded, so one can be shared between threads and sequences.
 pub struct TextModel {
     parts: Parts,
+    reasoning: Reasoning,
     vocab_len: usize,
 }
 
@@ -37,11 +39,12 @@ impl TextModel {
     pub fn from_files(files: &BTreeMap<String, Vec<u8>>) -> Result<Self, TextError> {
         let parts = load::load(files)?;
         let vocab_len = parts.tokenizer.vocabulary().used_len();
-        let mut model = Self { parts, vocab_len };
+        let reasoning = Reasoning::of(parts.tokenizer.vocabulary());
+        let mut model = Self { parts, reasoning, vocab_len };
         let end_of_turn = model.end_of_turn();
         let ends = &mut model.parts.ends;
-        ends.extend(end_of_turn);
-        ends.retain(|&token| (token as usize) < vocab_len);
+        ends.extend(end_of_turn.iter().chain(model.reasoning.end_tokens()));
+        ends.retain(|&token| (token as usize) < vocab_len && !model.reasoning.is_divider(token));
         ends.sort_unstable();
         ends.dedup();
         Ok(model)
@@ -133,6 +136,11 @@ impl TextModel {
         FIXED_BYTES + self.parts.tokenizer.heap_bytes() + BYTES_PER_TEMPLATE_BYTE * template
     }
 
+    /// Whether a reply leaves this token out of its text.
+    pub(crate) fn is_hidden(&self, token: u32) -> bool {
+        self.is_control(token) && !self.reasoning.is_divider(token)
+    }
+
     pub(crate) fn pads_first_word(&self) -> bool {
         self.parts.tokenizer.spelling.pads_first_word
     }
@@ -145,7 +153,7 @@ impl TextModel {
 
     fn render(&self, chat: &Chat) -> Result<Quoted, TextError> {
         let template = self.parts.template.as_ref().ok_or(TextError::NoTemplate)?;
-        template.render(chat, &self.parts.named, &Quoter(&self.parts.tokenizer))
+        template.render(chat, &self.parts.named, &self.reasoning, &Quoter(&self.parts.tokenizer))
     }
 
     /// The control token that the template writes straight after the assistant's last words.

@@ -6,7 +6,8 @@ use crate::TextModel;
 /// Decodes a reply one token at a time.
 ///
 /// The chunks, with [`finish`](Self::finish), join to [`TextModel::decode`] of the same tokens
-/// less the control tokens. Only bytes that can never form a character become U+FFFD.
+/// less the control tokens, except those that set
+/// reasoning apart. Only bytes that can never form a character become U+FFFD.
 #[derive(Debug, Clone, Default)]
 pub struct StreamDecoder {
     pending: Vec<u8>,
@@ -37,7 +38,7 @@ impl StreamDecoder {
     /// has no text.
     pub fn push(&mut self, model: &TextModel, token: u32) -> &str {
         self.chunk.clear();
-        if self.shows_control || !model.is_control(token) {
+        if self.shows_control || !model.is_hidden(token) {
             model.append_token_bytes(token, &mut self.pending);
         }
         if !self.started && !self.pending.is_empty() {

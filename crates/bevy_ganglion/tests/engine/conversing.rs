@@ -97,6 +97,20 @@ fn conversations_keep_their_caches_while_others_talk() {
 }
 
 #[test]
+fn a_template_that_rewrites_earlier_turns_keeps_the_cache_up_to_the_first_change() {
+    let template = "{% for m in messages %}{% if loop.last %}<|im_end|>{% endif %}\
+                    {{ m.content }}<|im_start|>{% endfor %}";
+    let cache = Cache::new();
+    let engine = with_template(&cache, Some(template));
+    let mut conversation = character(0);
+    let [first, second] = ["Hello", "Again"].map(|line| say(&engine, &mut conversation, line));
+    let pairs = first.prompt_tokens.iter().zip(&second.prompt_tokens);
+    let shared = pairs.take_while(|(before, now)| before == now).count();
+    assert!((1..first.prompt_tokens.len()).contains(&shared));
+    assert_eq!(second.usage.reused_tokens(), shared);
+}
+
+#[test]
 fn conversations_at_once_say_what_they_say_alone_whatever_their_priority() {
     let cache = Cache::new();
     let build = || cache.builder("tiny-granite.gguf").build().unwrap();

@@ -91,12 +91,14 @@ fn rope_scaling_means_what_it_does_in_a_config() {
 fn the_tokenizer_keys_are_carried_as_json() {
     let mut file = small();
     file.set("tokenizer.chat_template", json!("\"é\"\n"))
+        .set("general.name", json!("Phi-3"))
         .set("tokenizer.ggml.add_bos_token", json!(true));
     let scores =
         [&[9, 0, 0, 0, 6, 0, 0, 0][..], &2_u64.to_le_bytes(), &0.5_f32.to_le_bytes(), &[0; 4]];
     file.keys.insert("tokenizer.ggml.scores".to_owned(), scores.concat());
     let expected = json!({
         "tokenizer.chat_template": "\"é\"\n",
+        "general.name": "Phi-3",
         "tokenizer.ggml.add_bos_token": true,
         "tokenizer.ggml.scores": [0.5, 0.0],
     });

@@ -30,6 +30,8 @@ impl Configs {
             let Some(text) = read_text(files, file)? else { continue };
             let config = Object::parse(file, &text)?;
             named.extend(named_tokens(&config));
+            // As a list it names nothing.
+            named.extend(config.child("extra_special_tokens").iter().flat_map(named_tokens));
             let listed: BTreeMap<u32, AddedToken> =
                 config.get("added_tokens_decoder")?.unwrap_or_default();
             added.retain(|token| !listed.contains_key(&token.id));

@@ -9,15 +9,17 @@ use super::{GGUF, Parts, gguf_presets};
 use crate::TextError;
 use crate::template::Template;
 use crate::tokenizer::{
-    AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Merges, Normalizer, Rewrite, Spelling, Step,
-    Tokenizer, Vocabulary,
+    AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Matches, Merges, Normalizer, Padding,
+    Rewrite, Spelling, Step, Tokenizer, Vocabulary,
 };
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
+const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const SPACE: char = '▁';
 
 /// Keys that are read, or that have no bearing on a BPE's ids.
-const KNOWN_KEYS: [&str; 15] = [
+const KNOWN_KEYS: [&str; 18] = [
     "model",
     "pre",
     "tokens",
@@ -33,25 +35,34 @@ const KNOWN_KEYS: [&str; 15] = [
     "precompiled_charsmap",
     "remove_extra_whitespaces",
     "suppress_tokens",
+    "clean_spaces",
+    "normalizer.nfc",
+    "metaspace.prepend_scheme",
 ];
 
 /// A GGUF file has no `generation_config.json`, so further end tokens are known by their names.
-const END_TOKENS: [&str; 10] = [
+const END_TOKENS: [&str; 13] = [
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<end_of_turn>",
+    "<|eot|>",
+    "<｜end▁of▁sentence｜>",
     "<|return|>",
     "<|call|>",
     "<eos>",
     "<turn|>",
+    GEMMA4_CALL_END,
 ];
+/// These end a reply where the file calls them control tokens. Elsewhere they are text.
+const ENDS_IF_CONTROL: [&str; 2] = ["</s>", "<|end|>"];
+const GEMMA4_CALL_END: &str = "<|tool_response>";
 
-/// What sets GPT-2's kind of tokenizer apart from SentencePiece's.
+/// What sets the values of `tokenizer.ggml.model` apart.
 struct Family {
-    normalizer: Normalizer,
+    rewrites: Vec<Rewrite>,
     steps: Vec<Step>,
     merges: Merges,
     fallback: Fallback,
@@ -67,11 +78,12 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
     let read_family = match keys.require::<String>("tokenizer.ggml.model")?.as_str() {
         "gpt2" => byte_level,
         "llama" => sentence_piece,
+        "gemma4" => gemma4,
         other => {
             return Err(TextError::unsupported(
                 GGUF,
                 format!("a `{other}` tokenizer"),
-                "`gpt2` or `llama`",
+                "`gpt2`, `llama` or `gemma4`",
             ));
         }
     };
@@ -87,9 +99,10 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
     let named: BTreeMap<_, _> = (named.into_iter())
         .filter_map(|(name, id)| Some((format!("{name}_token"), vocabulary.text(id?).to_owned())))
         .collect();
-    let ends =
-        [eos, id("eot")?, id("eom")?].into_iter().chain(END_TOKENS.map(|text| vocabulary.id(text)));
-    let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(family.adds_bos);
+    let control = |text| vocabulary.id(text).filter(|&id| vocabulary.kind(id) == Kind::Control);
+    let by_name = END_TOKENS.into_iter().chain(ENDS_IF_CONTROL).map(control);
+    let ends = [eos, id("eot")?, id("eom")?].into_iter().chain(by_name).flatten().collect();
+    let nfc = keys.flag("tokenizer.ggml.normalizer.nfc")?.then_some(Rewrite::Nfc);
     let adds_eos = keys.flag("tokenizer.ggml.add_eos_token")?;
     let default: Option<String> = keys.get("tokenizer.chat_template")?;
     let tool_use: Option<String> = keys.get("tokenizer.chat_template.tool_use")?;
@@ -99,14 +112,14 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
     Ok(Parts {
         template: Template::new(GGUF, default.as_deref(), tool_use.as_deref()),
         named,
-        prefix: bos.filter(|_| adds_bos).into_iter().collect(),
+        prefix: bos.filter(|_| family.adds_bos).into_iter().collect(),
         suffix: eos.filter(|_| adds_eos).into_iter().collect(),
         prefixes_chats: true,
-        ends: ends.flatten().collect(),
+        ends,
         tokenizer: Tokenizer {
             // llama.cpp looks for the longest tokens first, wherever in the text they are.
             added: same_length.map(|tokens| AddedSet::new(tokens.iter().cloned())).collect(),
-            normalizer: family.normalizer,
+            normalizer: Normalizer(nfc.into_iter().chain(family.rewrites).collect()),
             added_normalized: AddedSet::new([]),
             controls: AddedSet::new(added.iter().filter(|token| token.control).cloned()),
             steps: family.steps,
@@ -124,14 +137,17 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
 fn byte_level(keys: &Object, vocabulary: &Vocabulary) -> Result<Family, TextError> {
     let name: Option<String> = keys.get("tokenizer.ggml.pre")?;
     let preset = gguf_presets::find(name.as_deref().unwrap_or("default"))?;
+    if keys.get(PREPEND_SCHEME)?.is_some_and(|it: Padding| it != Padding::Never) {
+        return Err(unknown_key(PREPEND_SCHEME));
+    }
     Ok(Family {
-        normalizer: Normalizer::default(),
+        rewrites: Vec::new(),
         steps: preset.steps()?,
-        merges: merge_list::read(keys, "tokenizer.ggml.merges", vocabulary, Repeats::FirstWins)?,
+        merges: listed_merges(keys, vocabulary)?,
         fallback: Fallback::default(),
-        whole_words: preset.like_llama3,
+        whole_words: preset.whole_words,
         spelling: Spelling { byte_level: true, ..Spelling::default() },
-        adds_bos: preset.like_llama3,
+        adds_bos: keys.get(ADD_BOS)?.unwrap_or(preset.adds_bos),
         default_ids: [None, None],
     })
 }
@@ -144,7 +160,7 @@ fn sentence_piece(keys: &Object, vocabulary: &Vocabulary) -> Result<Family, Text
     let scores: Vec<Option<f32>> = keys.require("tokenizer.ggml.scores")?;
     check_count("scores", scores.len(), vocabulary.ids().len())?;
     Ok(Family {
-        normalizer: Normalizer(pad.into_iter().chain([spaces]).collect()),
+        rewrites: pad.into_iter().chain([spaces]).collect(),
         steps: Vec::new(),
         merges: Merges::scored(scores.into_iter().map(|score| score.unwrap_or(f32::MIN))),
         fallback: Fallback {
@@ -153,15 +169,35 @@ fn sentence_piece(keys: &Object, vocabulary: &Vocabulary) -> Result<Family, Text
             ..Fallback::default()
         },
         whole_words: false,
-        spelling: Spelling {
-            byte_level: false,
-            space: Some(SPACE),
-            byte_tokens: true,
-            pads_first_word,
-        },
-        adds_bos: true,
+        spelling: piece_spelling(pads_first_word),
+        adds_bos: keys.get(ADD_BOS)?.unwrap_or(true),
         default_ids: [Some(1), Some(2)],
     })
+}
+
+/// SentencePiece's spelling, with a list of merges in place of its scores.
+fn gemma4(keys: &Object, vocabulary: &Vocabulary) -> Result<Family, TextError> {
+    let padding = keys.get(PREPEND_SCHEME)?.unwrap_or(Padding::Never);
+    let lines = Step::split(GGUF, r"\n+", Matches::Isolated)?;
+    Ok(Family {
+        rewrites: Vec::new(),
+        steps: vec![Step::Spaces { space: SPACE, padding }, lines],
+        merges: listed_merges(keys, vocabulary)?,
+        fallback: Fallback { bytes: true, ..Fallback::default() },
+        whole_words: false,
+        spelling: piece_spelling(padding != Padding::Never),
+        // Early files say otherwise, and the model is lost without it.
+        adds_bos: true,
+        default_ids: [None, None],
+    })
+}
+
+fn listed_merges(keys: &Object, vocabulary: &Vocabulary) -> Result<Merges, TextError> {
+    merge_list::read(keys, "tokenizer.ggml.merges", vocabulary, Repeats::FirstWins)
+}
+
+fn piece_spelling(pads_first_word: bool) -> Spelling {
+    Spelling { byte_level: false, space: Some(SPACE), byte_tokens: true, pads_first_word }
 }
 
 fn check_keys_are_known(keys: &Object) -> Result<(), TextError> {
@@ -169,13 +205,11 @@ fn check_keys_are_known(keys: &Object) -> Result<(), TextError> {
     let unknown = keys.fields().find(|(key, value)| {
         key.strip_prefix("tokenizer.ggml.").is_some_and(is_unknown) && *value != "false"
     });
-    unknown.map_or(Ok(()), |(key, _)| {
-        Err(TextError::unsupported(
-            GGUF,
-            format!("`{key}`"),
-            "a tokenizer.json, or without that key",
-        ))
-    })
+    unknown.map_or(Ok(()), |(key, _)| Err(unknown_key(key)))
+}
+
+fn unknown_key(key: &str) -> TextError {
+    TextError::unsupported(GGUF, format!("`{key}`"), "a tokenizer.json, or without that key")
 }
 
 fn check_count(name: &str, count: usize, tokens: usize) -> Result<(), TextError> {
@@ -190,9 +224,10 @@ fn token_id(keys: &Object, name: &str, vocabulary: &Vocabulary) -> Result<Option
 }
 
 fn read_vocabulary(keys: &Object) -> Result<Vocabulary, TextError> {
-    let mut census = Census::default();
+    let (mut census, mut is_gemma4) = (Census::default(), false);
     keys.each(TOKENS, |Text(text)| {
         census.count(census.ids() as u32, &text);
+        is_gemma4 |= text == GEMMA4_CALL_END;
         Ok(())
     })?;
     let types: Vec<u8> =
@@ -203,8 +238,10 @@ fn read_vocabulary(keys: &Object) -> Result<Vocabulary, TextError> {
     keys.each(TOKENS, |Text(text)| {
         let kind = match types[id as usize] {
             _ if END_TOKENS.contains(&&*text) => Kind::Control,
-            // llama.cpp matches this whole in any vocabulary, though in Qwen's it is only HTML.
-            1 if text == "</s>" => Kind::Added,
+            // llama.cpp matches this whole in any other vocabulary, though in Qwen's it is only HTML.
+            1 if text == "</s>" && !is_gemma4 => Kind::Added,
+            // Older converters give their padding this type.
+            4 if text == format!("[PAD{id}]") => Kind::Unused,
             1 | 6 => Kind::Merged,
             2 | 3 => Kind::Control,
             4 => Kind::Added,

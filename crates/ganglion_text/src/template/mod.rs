@@ -3,8 +3,13 @@
 //! Only the source is kept. Compiling takes under a millisecond and happens once for each prompt,
 //! so between prompts a template holds no memory, and a broken one does not stop raw generation.
 
+mod arguments;
+mod filters;
+mod markup;
+mod printing;
 mod python;
 mod quoting;
+mod strings;
 mod tojson;
 
 use std::collections::BTreeMap;
@@ -17,12 +22,15 @@ use minijinja::{Error, ErrorKind};
 pub(crate) use quoting::{Quoted, Quoter};
 use serde_json::{Map, Value};
 
+use crate::reasoning::Reasoning;
 use crate::{Chat, Message, TextError};
 
 /// A unit of fuel is an instruction, or 64 bytes made or scanned.
 const BASE_FUEL: u64 = 200_000;
 /// Templates that append to one string copy the whole of it for each message.
 const FUEL_PER_INPUT_BYTE: u64 = 64;
+/// Others look through all the messages for each of them.
+const FUEL_PER_MESSAGE_PAIR: u64 = 32;
 
 #[derive(Debug)]
 pub(crate) struct Template {
@@ -52,6 +60,7 @@ impl Template {
         &self,
         chat: &Chat,
         named_tokens: &BTreeMap<String, String>,
+        reasoning: &Reasoning,
         quoter: &Quoter,
     ) -> Result<Quoted, TextError> {
         let source = chat.tools.as_ref().and(self.tool_use.as_ref()).or(self.default.as_ref());
@@ -59,7 +68,6 @@ impl Template {
 
         let mut context = Map::from_iter([("documents".to_owned(), Value::Null)]);
         context.extend(chat.variables.clone());
-        context.insert("messages".into(), chat.messages.iter().map(message_to_json).collect());
         context.insert("tools".into(), chat.tools.clone().into());
         context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
         let mut input_bytes = 0;
@@ -69,13 +77,28 @@ impl Template {
                 input_bytes += quoter.mark(value);
             }
         }
+        let mut messages = Vec::new();
+        for message in &chat.messages {
+            let mut json = message_to_json(message, reasoning);
+            input_bytes += quoter.mark(&mut json);
+            if let ("assistant", Some(Value::String(reply))) =
+                (&*message.role, json.get_mut("content"))
+            {
+                quoter.unmark_brackets(reply);
+            }
+            messages.push(json);
+        }
+        let pairs = (messages.len() as u64).saturating_pow(2);
+        let fuel = (BASE_FUEL + FUEL_PER_INPUT_BYTE * input_bytes as u64)
+            .saturating_add(FUEL_PER_MESSAGE_PAIR.saturating_mul(pairs));
+        context.insert("messages".into(), messages.into());
         for (name, token) in named_tokens {
             context.entry(name).or_insert_with(|| token.as_str().into());
         }
 
         let clock = chat.clock;
         let rendered = python::environment().and_then(|mut environment| {
-            environment.set_fuel(Some(BASE_FUEL + FUEL_PER_INPUT_BYTE * input_bytes as u64));
+            environment.set_fuel(Some(fuel));
             environment.add_function("raise_exception", raise_exception);
             environment.add_function("strftime_now", move |format: &str| strftime(clock, format));
             environment.render_named_str("template", source, Serde(&context))
@@ -97,11 +120,14 @@ impl Template {
 }
 
 /// As `transformers` does, drops null fields and offers reasoning under both of its usual names.
-fn message_to_json(message: &Message) -> Value {
+fn message_to_json(message: &Message, reasoning: &Reasoning) -> Value {
     let mut fields = Map::from_iter([("role".to_owned(), message.role.as_str().into())]);
     fields.insert("content".into(), message.content.clone().into());
     fields.extend(message.fields.clone());
     fields.retain(|_, value| !value.is_null());
+    if message.role == "assistant" {
+        reasoning.separate(&mut fields);
+    }
     let reasoning =
         ["reasoning_content", "thinking", "reasoning"].iter().find_map(|&name| fields.get(name));
     if let Some(reasoning) = reasoning.cloned() {
@@ -120,7 +146,11 @@ fn strftime(clock: Option<SystemTime>, format: &str) -> Result<String, Error> {
         Some(time) => (time, TimeZone::UTC),
         None => (SystemTime::now(), TimeZone::system()),
     };
+    // Python's clock has no zone to show.
+    let parts: Vec<_> =
+        format.split("%%").map(|it| it.replace("%Z", "").replace("%z", "")).collect();
+    let format = parts.join("%%");
     jiff::Timestamp::try_from(time)
-        .and_then(|time| jiff::fmt::strtime::format(format, &time.to_zoned_datetime(zone)))
+        .and_then(|time| jiff::fmt::strtime::format(&format, &time.to_zoned_datetime(zone)))
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {error}")))
 }

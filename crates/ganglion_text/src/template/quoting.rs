@@ -7,6 +7,7 @@
 
 use serde_json::Value;
 
+use crate::reasoning::BRACKETS;
 use crate::tokenizer::Tokenizer;
 
 /// A noncharacter, which Unicode sets aside for a program's own use.
@@ -26,6 +27,13 @@ impl Quoter<'_> {
     /// Marks every string in `value`, and returns roughly its size as JSON.
     pub(super) fn mark(&self, value: &mut Value) -> usize {
         self.mark_value(value, false)
+    }
+
+    /// The brackets around a reply's reasoning are the model's own, and its template looks for them.
+    pub(super) fn unmark_brackets(&self, reply: &mut String) {
+        for bracket in BRACKETS {
+            *reply = reply.replace(&self.mark_text(bracket, false), bracket);
+        }
     }
 
     fn mark_value(&self, value: &mut Value, is_part: bool) -> usize {

@@ -1,29 +1,24 @@
 //! The `tojson` filter of `transformers`, which is Python's `json.dumps`: spaces after separators,
 //! keys in their own order, nothing escaped for HTML.
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
 
+use super::arguments::{bind, typed};
+use super::printing::{MAX_DEPTH, float};
 use super::quoting::{ESCAPE, MARK};
 
-const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 256;
 
 pub(super) fn tojson(
     state: &State,
     value: &Value,
-    ensure_ascii: Option<Value>,
-    options: Kwargs,
+    args: Rest<ValueOrKwargs>,
 ) -> Result<String, Error> {
-    let option =
-        |name| Ok::<_, Error>(options.get::<Option<Value>>(name)?.filter(|value| !value.is_none()));
-    let indent = match option("indent")? {
-        Some(indent) if indent.is_number() => {
-            Some(" ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT)))
-        }
-        indent => indent.map(|text| text.to_string()),
-    };
-    let [item_separator, key_separator] = match option("separators")? {
+    let names = ["ensure_ascii", "indent", "separators", "sort_keys"];
+    let [ensure_ascii, indent, separators, sort_keys] = bind(&args.into_values(), names)?;
+    let indent = typed::<Option<Value>>(&indent)?.as_ref().map(margin);
+    let [item_separator, key_separator] = match typed::<Option<Value>>(&separators)? {
         Some(pair) => {
             [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()]
         }
@@ -35,12 +30,19 @@ pub(super) fn tojson(
         indent,
         item_separator,
         key_separator,
-        ensure_ascii: option("ensure_ascii")?.or(ensure_ascii).is_some_and(|flag| flag.is_true()),
-        sort_keys: option("sort_keys")?.is_some_and(|flag| flag.is_true()),
+        ensure_ascii: ensure_ascii.is_true(),
+        sort_keys: sort_keys.is_true(),
     };
-    options.assert_all_used()?;
     writer.value(value, 0)?;
     Ok(writer.json)
+}
+
+/// An indent is a number of spaces, or a string.
+pub(super) fn margin(indent: &Value) -> String {
+    match indent.is_number() {
+        true => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT)),
+        false => indent.to_string(),
+    }
 }
 
 struct Writer<'a, 'template, 'environment> {
@@ -63,7 +65,9 @@ impl Writer<'_, '_, '_> {
             ValueKind::None => self.json += "null",
             ValueKind::Bool => self.json += if value.is_true() { "true" } else { "false" },
             ValueKind::Number if value.is_integer() => self.json += &value.to_string(),
-            ValueKind::Number => self.json += &float(f64::try_from(value.clone())?),
+            ValueKind::Number => {
+                self.json += &float(f64::try_from(value.clone())?).replace("inf", "Infinity");
+            }
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
                 self.collection(value, depth)?;
@@ -86,7 +90,7 @@ impl Writer<'_, '_, '_> {
             }
             self.new_line(depth + 1);
             if is_map {
-                self.string(&item.to_string());
+                self.key(item, depth)?;
                 self.json += &self.key_separator;
                 self.value(&value.get_item(item)?, depth + 1)?;
             } else {
@@ -97,6 +101,15 @@ impl Writer<'_, '_, '_> {
             self.new_line(depth);
         }
         self.json.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    /// A key that is no string is written as JSON, in quotes.
+    fn key(&mut self, key: &Value, depth: usize) -> Result<(), Error> {
+        let quote = if key.as_str().is_some() { "" } else { "\"" };
+        self.json += quote;
+        self.value(key, depth + 1)?;
+        self.json += quote;
         Ok(())
     }
 
@@ -118,18 +131,5 @@ impl Writer<'_, '_, '_> {
                 self.json.push(character);
             }
         }
-    }
-}
-
-/// Rust's `{:?}` picks the digits and the notation that Python's `repr` does, but writes the
-/// exponent bare.
-fn float(value: f64) -> String {
-    let text = format!("{value:?}");
-    match text
-        .split_once('e')
-        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
-    {
-        Some((digits, power)) => format!("{digits}e{power:+03}"),
-        None => text.replace("inf", "Infinity"),
     }
 }

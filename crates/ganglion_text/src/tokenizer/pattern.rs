@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use regex_syntax::ParserBuilder;
 use regex_syntax::hir::{self, Hir, HirKind};
 
 use crate::TextError;
@@ -74,8 +75,9 @@ impl Pattern {
     pub(crate) fn new(file: &'static str, source: &str) -> Result<Self, TextError> {
         let mut pattern = Self { nodes: vec![Node::Accept], start: ACCEPT };
         let is_dialect = DIALECT.iter().any(|syntax| source.contains(syntax));
+        let mut parser = ParserBuilder::new().multi_line(true).build();
         let start = (source.len() <= MAX_PATTERN_BYTES && !is_dialect)
-            .then(|| regex_syntax::parse(&name_look_aheads(source)).ok())
+            .then(|| parser.parse(&name_look_aheads(source)).ok())
             .flatten()
             .and_then(|hir| pattern.compile(&hir, ACCEPT));
         pattern.start = start.ok_or_else(|| {
@@ -152,6 +154,11 @@ impl Pattern {
                     (None, 0, 1) => Node::FirstOf(vec![self.compile(sub, next)?, next]),
                     _ => return None,
                 }
+            }
+            HirKind::Look(hir::Look::EndLF) => {
+                let class = Class::new([('\0', '\x09'), ('\x0B', char::MAX)]);
+                let body = self.add(Node::Run { class, min: 1, max: 1, next: ACCEPT });
+                Node::Ahead { body, expected: false, next }
             }
             HirKind::Repetition(_) | HirKind::Look(_) => return None,
         };

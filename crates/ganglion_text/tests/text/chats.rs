@@ -117,6 +117,23 @@ fn a_long_chat_does_not_run_out_of_fuel() {
 }
 
 #[test]
+fn a_template_may_look_through_every_message_for_each() {
+    let template = "{% for a in messages %}{% for b in messages %}\
+        {% if b.role == 'tool' or b.content == 'x' %}x{% endif %}{% endfor %}{% endfor %}";
+    let chat = Chat::new(vec![Message::user(""); 500]);
+    assert_eq!(chat_model("gpt2", template).encode_chat(&chat).unwrap().text, "");
+}
+
+#[test]
+fn a_template_sees_the_tokens_that_a_model_names_for_itself() {
+    let config =
+        json!({"chat_template": "{{ turn_token }}", "extra_special_tokens": {"turn_token": "<s>"}});
+    let files =
+        files([("tokenizer.json", spec(&TOKENIZERS, "gpt2")), ("tokenizer_config.json", config)]);
+    assert_eq!(TextModel::from_files(&files).unwrap().encode_chat(&hello()).unwrap().tokens, [BOS]);
+}
+
+#[test]
 fn a_model_without_a_template_says_so() {
     let model = model("gpt2");
     assert!(!model.has_template());
@@ -124,9 +141,10 @@ fn a_model_without_a_template_says_so() {
 }
 
 #[test]
-fn a_messages_file_may_have_nulls_and_be_utf16() {
+fn a_messages_file_may_have_nulls_be_utf16_or_be_only_a_list() {
     let json = r#"{"tools": null, "add_generation_prompt": null, "messages": [{"content": "Hello", "role": "user"}]}"#;
     assert_eq!(Chat::from_json(&utf16(json, u16::to_le_bytes)), Ok(hello()));
+    assert_eq!(Chat::from_json(br#" [{"role": "user", "content": "Hello"}]"#), Ok(hello()));
     let message = Chat::from_json(br#"{"messages": [{"content": ""}]}"#).unwrap_err().to_string();
     assert!(message.contains("missing field `role`"), "{message}");
 }

@@ -49,6 +49,16 @@ pub fn gguf_model(case: &str, patch: &Value) -> TextModel {
         .unwrap()
 }
 
+/// The keys of `case`, with more tokens of one of GGUF's types.
+pub fn gguf_with_tokens(case: &str, texts: &[&str], token_type: u8) -> Value {
+    let mut keys = spec(&GGUF, case);
+    for &text in texts {
+        keys["tokenizer.ggml.tokens"].as_array_mut().unwrap().push(text.into());
+        keys["tokenizer.ggml.token_type"].as_array_mut().unwrap().push(token_type.into());
+    }
+    keys
+}
+
 pub fn chat_files(case: &str, template: impl Into<Value>) -> Files {
     let config = json!({"chat_template": template.into(), "bos_token": "<s>", "eos_token": {"content": "</s>"}});
     files([("tokenizer.json", spec(&TOKENIZERS, case)), ("tokenizer_config.json", config)])

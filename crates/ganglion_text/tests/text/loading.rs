@@ -64,11 +64,34 @@ fn tokens_that_only_the_config_lists_are_added() {
 
 #[test]
 fn gguf_padding_is_outside_the_vocabulary() {
-    let mut keys = spec(&GGUF, "qwen2");
-    let real = keys["tokenizer.ggml.tokens"].as_array().unwrap().len();
-    keys["tokenizer.ggml.tokens"].as_array_mut().unwrap().push("[PAD]".into());
-    keys["tokenizer.ggml.token_type"].as_array_mut().unwrap().push(5.into());
-    assert_eq!(gguf_model("qwen2", &keys).vocab_len(), real);
+    let real = spec(&GGUF, "qwen2")["tokenizer.ggml.tokens"].as_array().unwrap().len();
+    for token_type in [4, 5] {
+        let keys = gguf_with_tokens("qwen2", &[&format!("[PAD{real}]")], token_type);
+        assert_eq!(gguf_model("qwen2", &keys).vocab_len(), real);
+    }
+}
+
+#[test]
+fn gguf_end_tokens_are_known_by_name_unless_they_may_be_text() {
+    let is_end = |text, token_type| {
+        let model = gguf_model("qwen2", &gguf_with_tokens("qwen2", &[text], token_type));
+        model.is_end(model.vocab_len() as u32 - 1)
+    };
+    for text in ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<turn|>", "<|tool_response>"] {
+        assert!(is_end(text, 3) && is_end(text, 4), "{text}");
+    }
+    assert!(is_end("<|end|>", 3) && !is_end("<|end|>", 1) && !is_end("<|im_start|>", 3));
+}
+
+#[test]
+fn gguf_text_is_composed_where_the_file_asks_for_that() {
+    let ids = |nfc: bool, text| {
+        let keys =
+            json!({"tokenizer.ggml.normalizer.nfc": nfc, "tokenizer.ggml.clean_spaces": true});
+        gguf_model("qwen2", &keys).encode_raw(text).unwrap()
+    };
+    assert_eq!(ids(true, "cafe\u{301}"), ids(false, "café"));
+    assert_ne!(ids(false, "cafe\u{301}"), ids(false, "café"));
 }
 
 #[test]
@@ -106,7 +129,7 @@ fn what_is_unsupported_or_damaged_is_refused_by_name() {
     }
     for (patch, name) in [
         (json!({"tokenizer.ggml.model": "bert"}), "`bert`"),
-        (json!({"tokenizer.ggml.pre": "viking"}), "`viking`"),
+        (json!({"tokenizer.ggml.pre": "klingon"}), "`klingon`"),
         (json!({"tokenizer.ggml.shout": true}), "tokenizer.ggml.shout"),
         (json!({"tokenizer.ggml.token_type": [1]}), "but 1 token types"),
         (json!({"tokenizer.ggml.merges": null}), "tokenizer.ggml.merges"),

@@ -4,6 +4,8 @@
 mod chats;
 mod fixtures;
 mod loading;
+mod memory;
+mod reasoning;
 mod sampling;
 mod sentencepiece;
 mod shared_data;

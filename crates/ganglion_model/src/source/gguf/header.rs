@@ -19,6 +19,8 @@ const MAX_DIMS: u32 = 4;
 const MAX_SETTING_BYTES: usize = 4 << 10;
 
 const TOKENIZER: &str = "tokenizer.";
+/// Goes with the tokenizer, since some settings of tokens are known only from it.
+const NAME: &str = "general.name";
 
 /// GGUF's weight types by number. One is supported if a [`Format`] has its name.
 #[rustfmt::skip]
@@ -70,7 +72,7 @@ impl<'a> Header<'a> {
         tokenizer.write_all(b"{").map_err(&failed)?;
         for _ in 0..cursor.count("keys", MAX_KEYS)? {
             let key = cursor.name()?;
-            if key.starts_with(TOKENIZER) {
+            if key.starts_with(TOKENIZER) || key == NAME {
                 (tokenizer.write_all(separator.as_bytes()))
                     .and_then(|()| cursor::json(tokenizer, &key))
                     .and_then(|()| tokenizer.write_all(b":"))
