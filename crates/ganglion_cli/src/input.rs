@@ -33,6 +33,7 @@ pub fn token_memory(path: &Path, most: usize) -> u64 {
 
 pub struct TextInput {
     name: String,
+    is_argument: bool,
     /// What has not been read, if anything is left.
     rest: Option<Box<dyn Read>>,
     bytes: Vec<u8>,
@@ -47,13 +48,14 @@ impl TextInput {
             let file = File::open(path).map_err(|cause| Failure::io("open", path.display(), cause));
             (path.display().to_string(), Box::new(file?))
         };
-        let mut input = Self { name, rest: Some(reader), bytes: Vec::new() };
+        let mut input = Self { name, is_argument: false, rest: Some(reader), bytes: Vec::new() };
         input.read_more()?;
         Ok(input)
     }
 
     pub fn from_argument(text: String) -> Self {
-        Self { name: "the prompt".to_owned(), rest: None, bytes: text.into_bytes() }
+        let name = "the prompt".to_owned();
+        Self { name, is_argument: true, rest: None, bytes: text.into_bytes() }
     }
 
     pub fn name(&self) -> &str {
@@ -84,6 +86,13 @@ impl TextInput {
             .map_err(|error| Failure::in_file(&self.name, error))
     }
 
+    /// The same as prose: a file's line ends are read as LF, so that they change no result.
+    pub fn prose(&self) -> Result<String> {
+        let text = self.text()?;
+        let is_plain = self.is_argument || !text.contains('\r');
+        Ok(if is_plain { text } else { text.replace("\r\n", "\n").replace('\r', "\n") })
+    }
+
     pub fn whole_text(&mut self) -> Result<String> {
         while !self.is_whole() {
             self.read_more()?;
@@ -91,15 +100,10 @@ impl TextInput {
         self.text()
     }
 
-    /// The first `most` tokens, or all that there are. Line ends are read as LF, so that they change
-    /// no result.
+    /// The first `most` tokens of the [prose](Self::prose), or all that there are.
     pub fn tokens(&mut self, tokenizer: &Tokenizer, most: usize) -> Result<Vec<u32>> {
         loop {
-            let mut text = self.text()?;
-            if text.contains('\r') {
-                text = text.replace("\r\n", "\n").replace('\r', "\n");
-            }
-            let tokens = tokenizer.encode(&text)?;
+            let tokens = tokenizer.encode(&self.prose()?)?;
             if self.is_whole() || tokens.len().saturating_sub(MARGIN_TOKENS) >= most {
                 return Ok(tokens[..most.min(tokens.len())].to_vec());
             }

@@ -121,7 +121,7 @@ impl Run {
             note_missing_template(engine.tokenizer());
         }
         loop {
-            let request = match input.text()? {
+            let request = match if self.raw { input.text()? } else { input.prose()? } {
                 text if text.is_empty() => Request::tokens([]),
                 text if self.raw => Request::raw(text),
                 text => self.reply.request_for(&[Message::user(text)], engine.tokenizer()),

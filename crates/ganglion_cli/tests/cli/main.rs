@@ -7,5 +7,6 @@ mod plan;
 mod predictors;
 mod refusals;
 mod run;
+mod shared_data;
 mod support;
 mod tools;

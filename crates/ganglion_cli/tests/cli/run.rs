@@ -76,6 +76,34 @@ fn a_stop_string_cuts_the_text_just_before_it() {
 }
 
 #[test]
+fn text_that_was_held_back_as_a_possible_stop_is_delivered_at_the_end() {
+    let (sandbox, greedy) = (Sandbox::new(), format!("{RUN} --temp 0"));
+    let whole = sandbox.run(&greedy).succeeded().stdout;
+    let stop = format!("--stop={}never", whole.chars().nth_back(1).unwrap());
+    assert_eq!(sandbox.command(&greedy).arg(stop).output().unwrap().stdout, whole.as_bytes());
+}
+
+#[test]
+fn any_end_token_of_the_generation_config_ends_a_reply() {
+    let (sandbox, greedy) = (Sandbox::new(), "run llama -p Hello -n 8 --temp 0");
+    let first = sandbox.json(greedy)["tokens"][0].take();
+    sandbox.write("llama/generation_config.json", json!({"eos_token_id": [0, first]}).to_string());
+    let run = sandbox.json(greedy);
+    assert_eq!((&run["tokens"], &run["text"]), (&json!([first]), &json!("")));
+    assert_eq!(run["finish_reason"], "stop");
+}
+
+#[test]
+fn a_files_line_ends_change_a_raw_prompt_and_no_other() {
+    let sandbox = Sandbox::new();
+    let prompt = |text, flag| {
+        sandbox.pipe(text, &format!("run llama -n 1 --json{flag}")).json()["prompt_tokens"].take()
+    };
+    assert_eq!(prompt("a\r\nb\rc", ""), prompt("a\nb\nc", ""));
+    assert_ne!(prompt("a\r\nb", " --raw"), prompt("a\nb", " --raw"));
+}
+
+#[test]
 fn a_reply_ends_with_the_context() {
     let run = Sandbox::new().json("run granite.gguf -p Hello --raw --ctx 20 --ignore-eos");
     assert_eq!(len(&run["prompt_tokens"]) + len(&run["tokens"]), 20);
@@ -148,7 +176,7 @@ fn the_least_budget_is_exactly_what_inspect_says() {
     assert!(!sandbox.has_cache());
 
     let run = sandbox.json(&format!("{RUN} --memory {spelled}"));
-    if cfg!(target_os = "linux") {
+    if cfg!(any(target_os = "linux", target_os = "macos", windows)) {
         assert!((1 << 20..=before).contains(&run["peak_rss_bytes"].as_u64().unwrap()), "{run}");
     }
     assert_eq!(least(), before);
