@@ -12,23 +12,68 @@ pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 32 } else {
 
 /// The most that has been resident, where the system says.
 pub fn peak_resident() -> Option<u64> {
-    status("VmHWM:")
+    Resident::ask().map(|resident| resident.peak)
 }
 
 /// What is resident now, where the system says.
 pub fn resident() -> Option<u64> {
-    status("VmRSS:")
+    Resident::ask().map(|resident| resident.now)
 }
 
-/// Starts [`peak_resident`] again from what is resident now.
+/// Starts [`peak_resident`] again from what is resident now. Only Linux can.
 pub fn reset_peak() {
-    _ = fs::write("/proc/self/clear_refs", "5");
+    if cfg!(any(target_os = "linux", target_os = "android")) {
+        _ = fs::write("/proc/self/clear_refs", "5");
+    }
 }
 
-fn status(key: &str) -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"))?;
-    kib.trim().parse::<u64>().ok().map(|kib| kib << 10)
+/// In bytes.
+struct Resident {
+    now: u64,
+    peak: u64,
+}
+
+impl Resident {
+    #[cfg(not(any(target_os = "macos", windows)))]
+    fn ask() -> Option<Self> {
+        let status = fs::read_to_string("/proc/self/status").ok()?;
+        let field = |key| {
+            let kib = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"))?;
+            kib.trim().parse::<u64>().ok().map(|kib| kib << 10)
+        };
+        Some(Self { now: field("VmRSS:")?, peak: field("VmHWM:")? })
+    }
+
+    /// The footprint, which also counts what the system has compressed.
+    #[cfg(target_os = "macos")]
+    #[expect(unsafe_code, reason = "the standard library does not have this call")]
+    fn ask() -> Option<Self> {
+        // SAFETY: The structure is plain integers, and is the one that this version fills.
+        let (status, usage) = unsafe {
+            let mut usage = std::mem::zeroed::<libc::rusage_info_v4>();
+            let out = (&raw mut usage).cast();
+            (libc::proc_pid_rusage(libc::getpid(), libc::RUSAGE_INFO_V4, out), usage)
+        };
+        let (now, peak) = (usage.ri_phys_footprint, usage.ri_lifetime_max_phys_footprint);
+        (status == 0).then_some(Self { now, peak })
+    }
+
+    /// The working set.
+    #[cfg(windows)]
+    #[expect(unsafe_code, reason = "the standard library does not have this call")]
+    fn ask() -> Option<Self> {
+        use windows_sys::Win32::System::{
+            ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS},
+            Threading::GetCurrentProcess,
+        };
+
+        let mut counters = PROCESS_MEMORY_COUNTERS::default();
+        let len = size_of_val(&counters) as u32;
+        // SAFETY: The call writes at most `len` bytes.
+        let status = unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, len) };
+        let (now, peak) = (counters.WorkingSetSize as u64, counters.PeakWorkingSetSize as u64);
+        (status != 0).then_some(Self { now, peak })
+    }
 }
 
 /// Keeps ONNX Runtime from sending usage data, unless the user has said that it may.

@@ -12,7 +12,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
-use super::mapping::{HUGE_PAGE, Mapping, page_size};
+use super::HUGE_PAGE;
+use super::mapping::{Mapping, page_size};
 use super::slot::Slot;
 
 /// The source of [`Slot`]s. Clones share one arena, which lives as long as any of its slots.
@@ -40,11 +41,14 @@ impl Arena {
         Ok(Self { shared: Arc::new(shared) })
     }
 
-    /// An empty slot of `bytes` rounded up to whole pages, or `None` if address space has run out.
+    /// An empty slot of `bytes` rounded up to whole pages, or `None` if address space has run out,
+    /// or on Windows the memory that can be committed.
     pub fn slot(&self, bytes: usize) -> Option<Slot> {
         let len = bytes.max(1).checked_next_multiple_of(page_size())?;
         let start = self.shared.claim(len)?;
-        Some(Slot::new(Claim { arena: self.shared.clone(), range: start..start + len }))
+        let claim = Claim { arena: self.shared.clone(), range: start..start + len };
+        self.shared.mapping.commit(claim.range.clone()).ok()?;
+        Some(Slot::new(claim))
     }
 
     /// The summed capacity of the slots that exist, counting those that only a lease keeps alive.

@@ -1,4 +1,4 @@
-//! An anonymous mapping, and what each system calls the few things that we ask of it.
+//! An anonymous mapping, and what each Unix calls the few things that we ask of it.
 
 #![expect(unsafe_code, reason = "discarding pages changes memory behind the compiler's back")]
 
@@ -9,15 +9,11 @@ use memmap2::{MmapOptions, MmapRaw};
 #[cfg(any(target_os = "linux", target_os = "android"))]
 use rustix::mm::{Advice, madvise};
 
-/// The size of a transparent huge page where ordinary pages are 4 KiB.
-pub(super) const HUGE_PAGE: usize = 2 << 20;
+use super::HUGE_PAGE;
 
 /// The system's page size in bytes: 4 KiB on most machines, 16 KiB on many phones.
 pub fn page_size() -> usize {
-    cfg_select! {
-        unix => rustix::param::page_size(),
-        _ => 4096,
-    }
+    rustix::param::page_size()
 }
 
 /// Zeroed address space that costs no memory until it is touched, and then only small pages
@@ -41,6 +37,11 @@ impl Mapping {
 
     pub fn at(&self, offset: usize) -> *mut u8 {
         self.map.as_mut_ptr().wrapping_add(self.padding + offset)
+    }
+
+    /// Makes `range` usable, which all of the mapping is already.
+    pub fn commit(&self, _range: Range<usize>) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -107,28 +108,12 @@ impl Mapping {
     ///
     /// `range` is whole pages of this mapping, and nothing refers to them.
     pub unsafe fn discard(&self, range: Range<usize>) {
-        let (start, len) = (self.at(range.start).cast(), range.len());
-        #[cfg(unix)]
-        {
-            use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+        use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
-            // `MADV_DONTNEED` is only a hint here, so fresh pages are mapped over the old ones.
-            let access = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: The caller vouches that the range is ours and unused.
-            _ = unsafe { mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED) };
-        }
-        #[cfg(windows)]
-        {
-            use windows_sys::Win32::System::Memory::{
-                MEM_RESET, PAGE_READWRITE, VirtualAlloc, VirtualUnlock,
-            };
-
-            // SAFETY: The caller vouches that the range is ours and unused. Unlocking pages that
-            // are not locked takes them out of the working set.
-            unsafe {
-                VirtualAlloc(start, len, MEM_RESET, PAGE_READWRITE);
-                VirtualUnlock(start, len);
-            }
-        }
+        // `MADV_DONTNEED` is only a hint here, so fresh pages are mapped over the old ones.
+        let (start, access) = (self.at(range.start).cast(), ProtFlags::READ | ProtFlags::WRITE);
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+        // SAFETY: The caller vouches that the range is ours and unused.
+        _ = unsafe { mmap_anonymous(start, range.len(), access, flags) };
     }
 }

@@ -4,6 +4,7 @@
 //! can rely on neither, so large buffers are mapped here, where both are under control.
 
 mod arena;
+#[cfg_attr(windows, path = "windows.rs")]
 mod mapping;
 mod pages;
 mod slot;
@@ -12,3 +13,6 @@ pub use arena::Arena;
 pub use mapping::page_size;
 pub use pages::Pages;
 pub use slot::{Buffer, Lease, Slot};
+
+/// The size of a transparent huge page where ordinary pages are 4 KiB.
+const HUGE_PAGE: usize = 2 << 20;

@@ -5,7 +5,8 @@
 use std::ops::{Deref, DerefMut};
 use std::{fmt, io, slice};
 
-use super::mapping::{HUGE_PAGE, Mapping, page_size};
+use super::HUGE_PAGE;
+use super::mapping::{Mapping, page_size};
 
 /// Zeroed, page-aligned bytes for KV pages and scratch.
 ///
@@ -20,6 +21,7 @@ impl Pages {
     /// Maps `bytes` zeros, which may be none.
     pub fn new(bytes: usize) -> io::Result<Self> {
         let mapping = Mapping::new(bytes)?;
+        mapping.commit(0..bytes)?;
         if bytes >= HUGE_PAGE {
             mapping.advise_huge(0..bytes - bytes % HUGE_PAGE, true);
         }

@@ -3,10 +3,13 @@
 //! A phone's cores differ threefold in speed. Compute goes on the big and middle ones, and all
 //! reads are issued from one core, since flash is slower when several issue them.
 
+#[cfg(any(windows, test))]
+mod cpu_sets;
 #[cfg_attr(any(target_os = "linux", target_os = "android"), path = "linux.rs")]
 #[cfg_attr(target_vendor = "apple", path = "apple.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
 #[cfg_attr(
-    not(any(target_os = "linux", target_os = "android", target_vendor = "apple")),
+    not(any(target_os = "linux", target_os = "android", target_vendor = "apple", windows)),
     path = "other.rs"
 )]
 mod os;
@@ -23,7 +26,8 @@ pub use placement::{Placement, yield_to_host};
 pub struct CoreClass {
     /// How many there are.
     pub count: usize,
-    /// Their numbers, fastest first, where threads are to be pinned to them. Otherwise none.
+    /// Their numbers, fastest first, where threads are to be pinned to them. Otherwise none. On
+    /// Windows they are the ids of CPU sets.
     pub cpus: Vec<usize>,
     /// An estimate of their speed, as a share of the fastest class's.
     pub speed: f64,

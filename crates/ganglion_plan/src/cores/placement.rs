@@ -12,7 +12,7 @@ thread_local! {
 /// come first when cores are short. Calling it again changes nothing.
 ///
 /// On Linux and Android every thread that this one then spawns is lowered too. On Apple's systems
-/// those are that it [seats](Placement::seat). Elsewhere it does nothing.
+/// and Windows those are that it [seats](Placement::seat). Elsewhere it does nothing.
 pub fn yield_to_host() {
     if !HAS_YIELDED.replace(true) {
         os::lower_priority();
