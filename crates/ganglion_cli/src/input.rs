@@ -12,7 +12,10 @@ use std::{
 use bevy_ganglion::Tokenizer;
 use ganglion_text::decode_text_file;
 
-use crate::failure::{Failure, Result};
+use crate::{
+    failure::{Failure, Result},
+    output::note,
+};
 
 /// The first step. Any prompt that fits a context of 128,000 tokens is likely to end within it.
 const FIRST_BYTES: usize = 1 << 20;
@@ -91,6 +94,16 @@ impl TextInput {
         let text = self.text()?;
         let is_plain = self.is_argument || !text.contains('\r');
         Ok(if is_plain { text } else { text.replace("\r\n", "\n").replace('\r', "\n") })
+    }
+
+    /// Warns that a file's carriage returns will become tokens.
+    pub fn note_kept_line_ends(&self) {
+        if !self.is_argument && self.text().is_ok_and(|text| text.contains('\r')) {
+            let name = &self.name;
+            note(format_args!(
+                "note: {name} has carriage returns, which are tokenized as they stand"
+            ));
+        }
     }
 
     pub fn whole_text(&mut self) -> Result<String> {

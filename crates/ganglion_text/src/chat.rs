@@ -53,7 +53,13 @@ impl Chat {
             true => serde_json::from_str::<Vec<_>>(&text).map(Self::new),
             false => serde_json::from_str(&text),
         };
-        chat.map_err(|error| TextError::NotAChat { cause: error.to_string() })
+        let chat: Self = chat.map_err(|error| TextError::NotAChat { cause: error.to_string() })?;
+        match chat.messages.iter().position(|it| it.role == "user" && it.content.is_none()) {
+            Some(index) => Err(TextError::NotAChat {
+                cause: format!("message {} has no `content`", index + 1),
+            }),
+            None => Ok(chat),
+        }
     }
 }
 

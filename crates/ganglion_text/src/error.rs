@@ -48,7 +48,7 @@ pub enum TextError {
     /// A chat was given to a model without a template.
     #[error("the model has no chat template; give it a raw prompt")]
     NoTemplate,
-    /// The template called `raise_exception`: the chat is at fault.
+    /// The template called `raise_exception`, or does not know a role: the chat is at fault.
     #[error("the model's chat template rejects these messages: {reason}")]
     ChatRejected {
         /// The template's own words.

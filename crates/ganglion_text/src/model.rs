@@ -1,6 +1,6 @@
 //! A model's side of the conversation: its tokenizer, its chat template and its end tokens.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::SystemTime;
 
@@ -14,6 +14,11 @@ use crate::{Chat, EncodedChat, Message, StreamDecoder, TextError};
 const FIXED_BYTES: usize = 320 << 10;
 /// A template's source, and its syntax tree and instructions while it renders.
 const BYTES_PER_TEMPLATE_BYTE: usize = 32;
+/// A template that leaves one of these out means to.
+const USUAL_ROLES: [&str; 7] =
+    ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
+/// Each takes another rendering of the chat.
+const MAX_CHECKED_ROLES: usize = 4;
 
 /// A tokenizer, a chat template and the tokens that end a reply.
 ///
@@ -68,9 +73,10 @@ impl TextModel {
     ///
     /// # Errors
     ///
-    /// If there is no template, or it rejects the chat, fails or runs too long.
+    /// If there is no template, or it rejects the chat, does not know a role, fails or runs too long.
     pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat, TextError> {
         let Quoted { text, offsets } = self.render(chat)?;
+        self.check_roles(chat, &text)?;
         let mut tokens = self.parts.tokenizer.encode(&text, &offsets)?;
         if self.parts.prefixes_chats {
             self.add_prefix(&mut tokens);
@@ -154,6 +160,26 @@ impl TextModel {
     fn render(&self, chat: &Chat) -> Result<Quoted, TextError> {
         let template = self.parts.template.as_ref().ok_or(TextError::NoTemplate)?;
         template.render(chat, &self.parts.named, &self.reasoning, &Quoter(&self.parts.tokenizer))
+    }
+
+    /// Many templates pass over a role that they do not know, such as `User`, without a word.
+    fn check_roles(&self, chat: &Chat, rendered: &str) -> Result<(), TextError> {
+        let roles = chat.messages.iter().map(|message| message.role.as_str());
+        let unusual: BTreeSet<_> = roles.filter(|role| !USUAL_ROLES.contains(role)).collect();
+        for role in unusual.into_iter().take(MAX_CHECKED_ROLES) {
+            let mut reworded = chat.clone();
+            for message in reworded.messages.iter_mut().filter(|message| message.role == role) {
+                *message =
+                    Message::new(role, format!("Not {}", message.text().unwrap_or_default()));
+            }
+            if self.render(&reworded).is_ok_and(|other| other.text == rendered) {
+                let reason = format!(
+                    "it has no place for the role `{role}`; use `system`, `user`, `assistant` or `tool`"
+                );
+                return Err(TextError::ChatRejected { reason });
+            }
+        }
+        Ok(())
     }
 
     /// The control token that the template writes straight after the assistant's last words.

@@ -117,7 +117,9 @@ impl Run {
 
     /// Reads the prompt, unless its start is too long already.
     fn request(&self, mut input: TextInput, engine: &PreparedEngine) -> Result<Request> {
-        if !self.raw {
+        if self.raw {
+            input.note_kept_line_ends();
+        } else {
             note_missing_template(engine.tokenizer());
         }
         loop {

@@ -55,6 +55,7 @@ impl Tokenize {
             let encoded = encoded.map_err(|error| Failure::in_file(input.name(), error))?;
             (encoded.tokens, encoded.text)
         } else {
+            input.note_kept_line_ends();
             let tokens = tokenizer.encode(&text)?;
             let text = tokenizer.decode(&tokens);
             (tokens, text)

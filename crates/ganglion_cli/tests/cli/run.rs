@@ -101,6 +101,8 @@ fn a_files_line_ends_change_a_raw_prompt_and_no_other() {
     };
     assert_eq!(prompt("a\r\nb\rc", ""), prompt("a\nb\nc", ""));
     assert_ne!(prompt("a\r\nb", " --raw"), prompt("a\nb", " --raw"));
+    let kept = sandbox.pipe("a\r\nb", "tokenize llama --prompt-file -").succeeded();
+    assert!(kept.stderr.contains("carriage returns"), "{kept:?}");
 }
 
 #[test]

@@ -109,6 +109,18 @@ fn a_template_that_fails_says_why_and_leaves_raw_text_working() {
 }
 
 #[test]
+fn a_message_is_not_lost_to_a_misspelt_role_or_key() {
+    let template =
+        "{% for m in messages if m.role in ['user', 'narrator'] %}{{ m.content }}{% endfor %}";
+    let model = chat_model("gpt2", template);
+    let render = |role| model.encode_chat(&Chat::new([Message::new(role, "Hello")]));
+    assert_eq!(render("narrator").unwrap().text, "Hello");
+    assert!(render("User").unwrap_err().to_string().contains("the role `User`"));
+    let error = Chat::from_json(br#"[{"role": "user", "contents": "Hello"}]"#).unwrap_err();
+    assert!(error.to_string().contains("message 1 has no `content`"), "{error}");
+}
+
+#[test]
 fn a_long_chat_does_not_run_out_of_fuel() {
     let template = "{% set ns = namespace(all='') %}\
         {% for m in messages %}{% set ns.all = ns.all + m.content %}{% endfor %}{{ ns.all | length }}";
