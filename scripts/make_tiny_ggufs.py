@@ -50,7 +50,7 @@ def record(family: Family, file: Path) -> None:
     tokens = safetensors.numpy.load_file(family.folder / "expected.safetensors")["tokens"]
     logits = logits_of(file, tokens.tolist())
     apart = error(logits, Reference(family, family.llama_cpp_reading).run(tokens.tolist())[0])
-    print(f"{family.name}: llama.cpp is {apart:.5f} from transformers", family.llama_cpp_reading or "")
+    print(f"{family.name}: llama.cpp is {apart:.1e} from transformers", family.llama_cpp_reading or "")
     assert apart < family.llama_cpp_tolerance
     safetensors.numpy.save_file(
         {"tokens": tokens, "logits": logits[-KEPT:]}, file.with_suffix(".llama-cpp.safetensors")

@@ -47,7 +47,7 @@ class Family:
     llama_cpp_reading: Config = field(default_factory=dict)
     """Changes to `config` that stand for what llama.cpp leaves out."""
     llama_cpp_tolerance: float = 3e-3
-    """llama.cpp rounds the input of an F16 matrix to half precision."""
+    """llama.cpp has GELU in half precision, and may round the input of an F16 matrix to it."""
 
     @property
     def folder(self) -> Path:
