@@ -36,6 +36,19 @@ pub(super) const FAMILY: Family = Family {
     ..llama::FAMILY
 };
 
+/// The same text model, with neither per-layer embeddings nor experts.
+pub(super) const UNIFIED: Family = Family {
+    name: Key("gemma4_unified", ""),
+    defaults: || {
+        let mut defaults = (FAMILY.defaults)();
+        defaults["max_position_embeddings"] = 262_144.into();
+        defaults["sliding_window"] = 1024.into();
+        defaults["hidden_size_per_layer_input"] = 0.into();
+        defaults
+    },
+    ..FAMILY
+};
+
 const TENSORS: Names = &[
     ("embed_tokens_per_layer.weight", &[Part::LayerEmbedding]),
     ("per_layer_model_projection.weight", &[Part::LayerProjection]),

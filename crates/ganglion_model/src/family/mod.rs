@@ -38,6 +38,7 @@ const FAMILIES: &[Family] = &[
     granite::DENSE,
     granite::MIXTURE,
     gemma4::FAMILY,
+    gemma4::UNIFIED,
     gpt_oss::FAMILY,
     lfm2::DENSE,
     lfm2::MIXTURE,

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, value::RawValue};
 use super::{
     blob::{Blob, Folder, TextSink},
     checkpoint::{Checkpoint, Entry},
-    json,
+    json, mxfp4,
     sniff::{self, FileKind},
 };
 use crate::{
@@ -110,7 +110,11 @@ pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoi
         for (name, tensor) in tensors {
             let short =
                 PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(&name);
-            let purpose = family.purpose(&checkpoint.architecture, short);
+            let purpose = {
+                let stem =
+                    if tensor.dtype == "U8" { short.strip_suffix(mxfp4::CODES) } else { None };
+                family.purpose(&checkpoint.architecture, stem.unwrap_or(short))
+            };
             // Other modalities, and layers past the last, which predict further tokens.
             let is_text_model = match split_layer(short) {
                 Some((layer, name)) => layer < layers && !name.ends_with("rotary_emb.inv_freq"),
@@ -121,6 +125,7 @@ pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoi
             }
         }
     }
+    mxfp4::pair(&mut entries).map_err(|problem| Error::damaged(folder.name(), problem))?;
     checkpoint.fill(family, &settings, &entries)
 }
 
@@ -183,13 +188,14 @@ impl TensorInfo {
             "F32" => Format::F32,
             "F16" => Format::F16,
             "BF16" => Format::Bf16,
+            "U8" if name.ends_with(mxfp4::CODES) || name.ends_with(mxfp4::SCALES) => Format::Mxfp4,
             other => {
                 let problem = format!("the tensor `{name}` is {other}, not F32, F16 or BF16");
                 return Err(Error::unsupported(blob.name(), problem, ORIGINAL_WEIGHTS));
             }
         };
         let (start, end) = self.data_offsets;
-        let size = format.block_bytes() as u64;
+        let size = if format == Format::Mxfp4 { 1 } else { format.block_bytes() as u64 };
         let bytes = self.shape.iter().try_fold(size, |bytes, &dim| bytes.checked_mul(dim));
         if bytes.and_then(|bytes| start.checked_add(bytes)) != Some(end) {
             let problem = format!("the offsets of the tensor `{name}` do not suit its shape");

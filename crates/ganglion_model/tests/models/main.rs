@@ -3,6 +3,7 @@
 mod bundles;
 mod cache;
 mod checkpoints;
+mod families;
 mod fixtures;
 mod gguf;
 #[cfg(feature = "hub")]
