@@ -17,7 +17,8 @@ from numpy.typing import NDArray  # noqa: E402
 
 
 class Peer:
-    def __init__(self, args: argparse.Namespace, batch: int) -> None:
+    def __init__(self, args: argparse.Namespace, batch: int, observer: object = None) -> None:
+        """`observer` is a `ggml_backend_sched_eval_callback`, which sees each tensor as it is computed."""
         model_params = lc.llama_model_default_params()
         model_params.use_extra_bufts = not args.no_repack
         model = lc.llama_model_load_from_file(args.model.encode(), model_params)
@@ -26,6 +27,8 @@ class Peer:
         params = lc.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = args.ctx, args.ctx, batch
         params.n_threads = params.n_threads_batch = args.threads
+        if observer:
+            params.cb_eval = observer
         self.context = lc.llama_init_from_model(model, params)
         self.vocab = lc.llama_model_get_vocab(model)
         self.batch = lc.llama_batch_init(args.ctx, 0, 1)
