@@ -12,6 +12,8 @@ use crate::{Bytes, Tokenizer, source::Found};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelInfo {
+    /// Its path, its pack's, or its hub id with the tag of any GGUF file that was chosen.
+    pub name: String,
     /// The family, as `transformers` spells its `model_type`.
     pub architecture: String,
     /// The number of weights in its matrices.
@@ -105,6 +107,7 @@ impl ModelInfo {
         formats.sort_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
 
         Self {
+            name: model.name().to_owned(),
             architecture: architecture.name.clone(),
             parameters: matrices(layout)
                 .map(|tensor| tensor.rows as u64 * tensor.cols as u64)

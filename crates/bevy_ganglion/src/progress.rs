@@ -20,7 +20,8 @@ pub struct Progress<'a> {
     pub is_download: bool,
     /// What is being done. Each stage counts from nothing to a total of its own.
     pub stage: ConversionStage,
-    /// How much of its weights has been converted: nothing at first, and at last the total.
+    /// How much of its weights has been converted: at first nothing, unless a download resumes,
+    /// and at last the total.
     pub done: Bytes,
     /// The size of its weights before conversion, and of any that take a second pass.
     pub total: Bytes,

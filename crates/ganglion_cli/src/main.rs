@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    bench, chat, inspect, pack, perplexity, plan, replay, run, tokenize, train_predictor,
+    bench, cache, chat, inspect, pack, perplexity, plan, replay, run, tokenize, train_predictor,
 };
 
 /// Run language models that are larger than the memory you give them.
@@ -35,6 +35,7 @@ enum Command {
     Bench(bench::Bench),
     Replay(replay::Replay),
     TrainPredictor(train_predictor::TrainPredictor),
+    Cache(cache::Cache),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
         Command::Bench(command) => command.execute(),
         Command::Replay(command) => command.execute(),
         Command::TrainPredictor(command) => command.execute(),
+        Command::Cache(command) => command.execute(),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

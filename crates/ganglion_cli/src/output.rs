@@ -40,14 +40,19 @@ pub fn print_table(rows: &[(&str, String)]) -> Result {
 
 /// Writes rows of cells in columns: the first to the left, and the others to the right.
 pub fn print_columns(rows: &[Vec<String>]) -> Result {
+    print_aligned(rows, |column| column == 0)
+}
+
+/// Writes rows of cells in columns, which are to the right unless `is_left` says otherwise.
+pub fn print_aligned(rows: &[Vec<String>], is_left: fn(usize) -> bool) -> Result {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     rows.iter().try_for_each(|row| {
-        let cells = row.iter().enumerate().map(|(column, cell)| match column {
-            0 => format!("{cell:<0$}", width(0)),
-            _ => format!("  {cell:>0$}", width(column)),
+        let cells = row.iter().enumerate().map(|(column, cell)| match is_left(column) {
+            true => format!("{cell:<0$}  ", width(column)),
+            false => format!("{cell:>0$}  ", width(column)),
         });
-        print(cells.collect::<String>() + "\n")
+        print(format_args!("{}\n", cells.collect::<String>().trim_end()))
     })
 }
 

@@ -21,14 +21,15 @@ pub fn reporter() -> impl FnMut(Progress<'_>) + Send {
             let verb = match progress.stage {
                 ConversionStage::Profiling => {
                     note(format_args!("Profiling the neurons of {}", progress.model));
-                    return Meter::new(total, PROFILING_BAR);
+                    return Meter::new(done, total, PROFILING_BAR);
                 }
                 ConversionStage::Reordering => "Sorting the neurons of",
+                _ if progress.is_download && done > 0 => "Resuming the download of",
                 _ if progress.is_download => "Downloading and converting",
                 _ => "Converting",
             };
             note(format_args!("{verb} {} ({:.0} MiB)", progress.model, mebibytes(total).ceil()));
-            Meter::new(total, BAR)
+            Meter::new(done, total, BAR)
         });
         meter.show(done, total);
         if done == total {
@@ -46,10 +47,13 @@ enum Meter {
 }
 
 impl Meter {
-    fn new(total: u64, template: &str) -> Self {
+    fn new(done: u64, total: u64, template: &str) -> Self {
         match ProgressStyle::with_template(template) {
             Ok(style) if io::stderr().is_terminal() => {
-                Self::Bar(ProgressBar::new(total).with_style(style))
+                let bar = ProgressBar::new(total).with_style(style).with_position(done);
+                // What was done before says nothing of the speed.
+                bar.reset_eta();
+                Self::Bar(bar)
             }
             _ => Self::Lines { parts_done: 0 },
         }

@@ -17,6 +17,11 @@ pub fn checksum(bytes: &[u8]) -> u32 {
 pub struct Checksum(Hasher);
 
 impl Checksum {
+    /// Goes on from bytes whose checksum is `sum`.
+    pub(crate) fn after(sum: u32) -> Self {
+        Self(Hasher::new_with_initial(sum))
+    }
+
     /// Appends `bytes`.
     pub fn update(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
@@ -59,6 +64,16 @@ impl ScatteredChecksum {
         bare.update(part);
         let following = self.len - offset - part.len() as u64;
         self.sum.fetch_xor(shift(!bare.finalize(), following), Ordering::Relaxed);
+    }
+
+    /// The checksum so far.
+    pub fn get(&self) -> u32 {
+        self.sum.load(Ordering::Relaxed)
+    }
+
+    /// Goes on from what [`get`](Self::get) gave.
+    pub fn set(&mut self, sum: u32) {
+        self.sum = sum.into();
     }
 
     pub fn finish(self) -> u32 {

@@ -60,8 +60,8 @@ pub enum Error {
     },
     /// The pack would not fit.
     #[error(
-        "{file} needs {} MiB, and its disk has {} MiB free. Free some space, or use another \
-         disk (GANGLION_CACHE moves the cache)",
+        "{file} needs {} MiB, and its disk has {} MiB free. Free some space (`ganglion cache` \
+         lists converted models), or use another disk (GANGLION_CACHE moves the cache)",
         needed.div_ceil(1 << 20),
         free >> 20
     )]

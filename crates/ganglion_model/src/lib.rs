@@ -44,7 +44,7 @@ mod weights;
 
 pub use architecture::*;
 pub use bundle::{Bundle, BundleRow};
-pub use cache::Cache;
+pub use cache::{Cache, CacheEntry, CacheEntryKind};
 pub use checksum::{Checksum, checksum};
 pub use convert::{CONVERSION_BYTES, Conversion, Progress, assemble};
 pub use error::{Error, Result};

@@ -20,7 +20,7 @@ impl Store {
     /// The store in this `cache` folder, or else in the user's, if there is one.
     pub fn new(cache: Option<&Path>) -> Option<Self> {
         let cache = cache.map(Cache::new).or_else(|| Cache::from_env().ok())?;
-        Some(Self(cache.folder().join("profiles")))
+        Some(Self(cache.profiles_folder()))
     }
 
     /// Whether profiles can be kept.

@@ -52,6 +52,7 @@ impl Inspect {
             })
         });
         output::print_json(&json!({
+            "model": info.name,
             "architecture": info.architecture,
             "parameters": info.parameters,
             "layers": info.layers,
@@ -98,6 +99,7 @@ impl Inspect {
         };
         let template = if info.has_template { "a" } else { "no" };
         let mut rows = vec![
+            ("Model", info.name.clone()),
             (
                 "Architecture",
                 format!("{}, {:.1}M parameters", info.architecture, info.parameters as f64 / 1e6),

@@ -1,6 +1,7 @@
 //! One module for each subcommand: its arguments, and what it does with them.
 
 pub mod bench;
+pub mod cache;
 pub mod chat;
 pub mod inspect;
 pub mod pack;

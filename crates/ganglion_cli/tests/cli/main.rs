@@ -1,5 +1,6 @@
 //! The `ganglion` binary as a script uses it, on the tiny models in `assets/`.
 
+mod cache;
 mod chat;
 mod dense;
 mod laboratory;

@@ -6,6 +6,7 @@ mod assemble;
 mod cluster_width;
 mod combiner;
 mod inventory;
+pub(crate) mod journal;
 pub(crate) mod partial;
 mod pieces;
 mod pipeline;
@@ -19,6 +20,7 @@ mod transcode;
 mod writer;
 
 use std::{
+    fs,
     io::Read,
     num::NonZero,
     path::Path,
@@ -28,6 +30,7 @@ use std::{
 
 pub(crate) use arrange::arrange;
 pub use assemble::assemble;
+use journal::Journal;
 use partial::Partial;
 use writer::PackWriter;
 
@@ -52,7 +55,8 @@ pub struct Conversion<'a> {
     pub quant: Option<Quant>,
     /// The most threads that quantize at once. The pack does not depend on it.
     pub threads: usize,
-    /// Called on the converting thread, first with nothing done and last with everything.
+    /// Called on the converting thread, first with nothing done, or with what a download that
+    /// resumes had done, and last with everything.
     pub progress: Option<&'a mut dyn FnMut(Progress)>,
     /// Set it to end the conversion with [`Error::Cancelled`].
     pub cancel: Option<&'a AtomicBool>,
@@ -95,18 +99,34 @@ pub(crate) fn convert(
     if let Some(pack) = made_meanwhile() {
         return Ok(pack);
     }
-    file.reserve(EXTENT_ALIGN + manifest.weight_bytes())?;
 
     let mut pack = PackWriter::new(&file, &manifest);
-    model.copy_text(&mut pack)?;
-    stream::write_weights(checkpoint, &manifest.layout, &pack, conversion)?;
+    let mut journal = Journal::new(&file, checkpoint, &manifest);
+    let is_resumed = journal.resume(&mut pack);
+    if !is_resumed {
+        file.reserve(EXTENT_ALIGN + manifest.weight_bytes())?;
+        model.copy_text(&mut pack)?;
+    }
+    let written =
+        stream::write_weights(checkpoint, &manifest.layout, &pack, &mut journal, conversion);
+    // A hash does not say which bytes were wrong, so none can be kept.
+    if let Err(Error::Damaged { .. }) = written {
+        file.keep(false);
+    }
+    written?;
     pack.finish(manifest)?;
     if model.has_changed() {
         let problem = "it changed while it was being read";
         return Err(Error::unsupported(&checkpoint.name, problem, "Try again once it is whole"));
     }
     file.commit()?;
-    Pack::open(path)
+    // What an earlier process wrote has lain on the disk, perhaps through a power cut.
+    let checked = |pack: Pack| if is_resumed { pack.verify().map(|()| pack) } else { Ok(pack) };
+    Pack::open(path).and_then(checked).inspect_err(|error| {
+        if matches!(error, Error::Damaged { .. }) {
+            _ = fs::remove_file(path);
+        }
+    })
 }
 
 /// Makes the pack that `manifest` describes at `path`, with the text and weights that `fill` writes.

@@ -2,13 +2,13 @@
 //!
 //! Until then it is `NAME.partial`, which is also its own lock. Whoever holds the lock may write,
 //! rename or remove it. One that nobody holds was left by a process that died, and the next
-//! conversion takes it over.
+//! conversion takes it over. A download is [kept](Partial::keep) for that on purpose.
 
 use std::{
     fs::{self, File, TryLockError},
     io,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
     thread,
     time::Duration,
 };
@@ -30,7 +30,8 @@ pub(crate) struct Partial {
     target: PathBuf,
     name: String,
     unflushed: AtomicU64,
-    is_whole: bool,
+    /// Whether to leave the file when this is dropped.
+    is_kept: AtomicBool,
     /// Dropped last, when they are empty again.
     _folders: NewFolders,
 }
@@ -60,12 +61,21 @@ impl Partial {
         };
         disk::cache::take_over(&file);
         let (target, unflushed) = (target.to_owned(), AtomicU64::new(0));
-        Ok(Self { file, path, target, name, unflushed, is_whole: false, _folders })
+        Ok(Self { file, path, target, name, unflushed, is_kept: false.into(), _folders })
     }
 
     /// The name that it will have.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Says whether what has been written is worth leaving for another try.
+    pub fn keep(&self, is_kept: bool) {
+        self.is_kept.store(is_kept, Ordering::Relaxed);
     }
 
     /// Makes the file `len` zeros, if its disk has room for them.
@@ -112,18 +122,19 @@ impl Partial {
         disk::flush(&self.file).map_err(Error::io("write", &self.name))
     }
 
-    pub fn commit(mut self) -> Result<()> {
+    pub fn commit(self) -> Result<()> {
         (disk::flush(&self.file).and_then(|()| self.file.sync_all()))
             .and_then(|()| fs::rename(&self.path, &self.target))
             .map_err(Error::io("write", &self.name))?;
-        self.is_whole = true;
+        // Its old name may be another process's by now.
+        self.keep(true);
         Ok(())
     }
 }
 
 impl Drop for Partial {
     fn drop(&mut self) {
-        if !self.is_whole {
+        if !*self.is_kept.get_mut() {
             _ = fs::remove_file(&self.path);
         }
     }
@@ -138,15 +149,14 @@ pub(crate) fn check_target(target: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Removes the partial file at `path`, unless a living process is writing it.
-pub(crate) fn remove_abandoned(path: &Path) {
-    let file = File::options().read(true).write(true).open(path);
-    if let Ok(file) = file
-        && file.try_lock().is_ok()
-        && is_at(&file, path).unwrap_or(false)
-    {
-        _ = fs::remove_file(path);
+/// Removes the partial file at `path`, unless a living process is writing it. Says whether it did.
+pub(crate) fn remove_abandoned(path: &Path) -> io::Result<bool> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let is_abandoned = file.try_lock().is_ok() && is_at(&file, path)?;
+    if is_abandoned {
+        fs::remove_file(path)?;
     }
+    Ok(is_abandoned)
 }
 
 /// Takes the lock of `file`, which was opened from `path`.

@@ -202,6 +202,18 @@ impl<'a> PieceReader<'a> {
         Self { checkpoint, cancel, matrices, next_row: 0, run: None, scales: Vec::new() }
     }
 
+    /// Starts after the pieces that come to `bytes`.
+    pub fn skip(mut self, mut bytes: u64) -> Self {
+        while let [matrix, later @ ..] = self.matrices {
+            if bytes < matrix.bytes() {
+                self.next_row = (bytes / (matrix.bytes() / matrix.rows as u64)) as usize;
+                break;
+            }
+            (self.matrices, bytes) = (later, bytes - matrix.bytes());
+        }
+        self
+    }
+
     /// Reads the next piece into `bytes`, as GGUF's rows. After an error there are no more.
     pub fn next(&mut self, bytes: &mut Vec<u8>) -> Result<Option<Piece<'a>>> {
         let matrices = std::mem::take(&mut self.matrices);
@@ -212,7 +224,7 @@ impl<'a> PieceReader<'a> {
             None => {
                 let run = matrices.chunk_by(Matrix::leads_to).next().and_then(<[_]>::last);
                 let range = matrix.offset..run.unwrap_or(matrix).end();
-                (blob.stream(range, self.cancel)?, matrix.offset)
+                (blob.pass(range, self.cancel)?, matrix.offset)
             }
         };
 
@@ -224,7 +236,7 @@ impl<'a> PieceReader<'a> {
             .map_err(Error::io("read", blob.name()))?;
         if let Some(Start { file, offset }) = matrix.scales {
             let blocks = matrix.cols / matrix.from.block_len();
-            if rows.start == 0 {
+            if rows.start == 0 || self.scales.is_empty() {
                 let range = offset..offset + (matrix.rows * blocks) as u64;
                 self.scales = self.checkpoint.files[file].read(range)?;
             }

@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use super::{Conversion, partial::Partial};
+use super::{Conversion, Progress, partial::Partial};
 use crate::{Error, Result};
 
 /// For all the workers' buffers, and the pages that each has just dirtied.
@@ -36,9 +36,18 @@ pub(super) struct Pipeline<'a, 'c> {
 
 impl<'a, 'c> Pipeline<'a, 'c> {
     /// Starts work that comes to `total` bytes.
-    pub fn start(file: &'a Partial, mut conversion: Conversion<'c>, total: u64) -> Result<Self> {
-        conversion.report(0, total)?;
-        Ok(Self { file, conversion, done: 0, total })
+    pub fn start(file: &'a Partial, conversion: Conversion<'c>, total: u64) -> Result<Self> {
+        Self::resume(file, conversion, Progress { done: 0, total })
+    }
+
+    pub fn resume(file: &'a Partial, mut conversion: Conversion<'c>, at: Progress) -> Result<Self> {
+        let Progress { done, total } = at;
+        conversion.report(done, total)?;
+        Ok(Self { file, conversion, done, total })
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress { done: self.done, total: self.total }
     }
 
     /// Counts `bytes` as done.

@@ -3,8 +3,9 @@
 use std::sync::Mutex;
 
 use super::{
-    Conversion,
+    Conversion, Progress,
     combiner::{COMBINED_BYTES, Combiner},
+    journal::Journal,
     pieces::{Matrix, PieceReader},
     pipeline::{Load, Pipeline},
     staging::{Bundler, Stager},
@@ -17,13 +18,16 @@ pub(super) fn write_weights(
     checkpoint: &Checkpoint,
     layout: &Layout,
     pack: &PackWriter,
+    journal: &mut Journal,
     conversion: Conversion,
 ) -> Result<()> {
     let matrices = Matrix::list(checkpoint, layout);
-    let reader = Mutex::new(PieceReader::new(checkpoint, &matrices, conversion.cancel));
+    let (cancel, done) = (conversion.cancel, journal.done());
+    // With how many bytes it has given.
+    let reader = Mutex::new((PieceReader::new(checkpoint, &matrices, cancel).skip(done), done));
     let bundled = || layout.bundled().map(|(cluster, _)| cluster.extent.len);
     let total = matrices.iter().map(Matrix::bytes).chain(bundled()).sum();
-    let mut pipeline = Pipeline::start(pack.file, conversion, total)?;
+    let mut pipeline = Pipeline::resume(pack.file, conversion, Progress { done, total })?;
 
     let mut load = Matrix::load(&matrices);
     let has_strips = matrices.iter().any(|matrix| matrix.is_transposed);
@@ -31,16 +35,29 @@ pub(super) fn write_weights(
         // Two workers' share of what they hold together.
         load.held += COMBINED_BYTES / 2;
     }
-    let strips = Combiner::new(pack.file);
-    pipeline.run(load, |(source, transcoder, stager): &mut (Vec<u8>, Transcoder, Stager)| {
-        let piece = reader.lock().ok()?.next(source).transpose()?;
-        let written = piece.and_then(|piece| match piece.matrix.bundle_row {
-            Some(_) => stager.write(&piece, source, layout, pack, &strips),
-            None => transcoder.write(&piece, source, layout, pack),
-        });
-        Some(written.map(|()| source.len() as u64))
-    })?;
-    strips.finish()?;
+    loop {
+        let (strips, due) = (Combiner::new(pack.file), journal.due());
+        pipeline.run(
+            load,
+            |(source, transcoder, stager): &mut (Vec<u8>, Transcoder, Stager)| {
+                let piece = {
+                    let (reader, given) =
+                        &mut *reader.lock().ok().filter(|reader| reader.1 < due)?;
+                    reader.next(source).transpose()?.inspect(|_| *given += source.len() as u64)
+                };
+                let written = piece.and_then(|piece| match piece.matrix.bundle_row {
+                    Some(_) => stager.write(&piece, source, layout, pack, &strips),
+                    None => transcoder.write(&piece, source, layout, pack),
+                });
+                Some(written.map(|()| source.len() as u64))
+            },
+        )?;
+        strips.finish()?;
+        match pipeline.progress() {
+            progress if progress.done >= due => journal.save(pack, progress)?,
+            _ => break journal.close(pack, cancel)?,
+        }
+    }
 
     let Some(written) = bundled().max().map(|len| len as usize) else { return Ok(()) };
     pack.file.flush()?;

@@ -5,6 +5,8 @@ use std::{
     io::{self, Write},
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::partial::Partial;
 use crate::{
     Checksum, EXTENT_ALIGN, Error, Extent, Manifest, PACK_VERSION, Result, checksum,
@@ -23,6 +25,14 @@ pub(super) struct PackWriter<'a> {
     end: u64,
 }
 
+/// What a [`PackWriter`] knows of its file, for another to go on from.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Written {
+    checksums: Vec<u32>,
+    text_files: Vec<(String, Extent, u32)>,
+    end: u64,
+}
+
 impl<'a> PackWriter<'a> {
     pub fn new(file: &'a Partial, manifest: &Manifest) -> Self {
         let extents = manifest.layout.extents().map(|(extent, _)| extent);
@@ -33,6 +43,28 @@ impl<'a> PackWriter<'a> {
             text_files: Vec::new(),
             end: EXTENT_ALIGN + manifest.weight_bytes(),
         }
+    }
+
+    /// Where the index will be, once the text files have been written.
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    pub fn save(&self) -> Written {
+        let text_files = self.text_files.iter().cloned();
+        Written {
+            checksums: self.checksums.values().map(ScatteredChecksum::get).collect(),
+            text_files: text_files
+                .map(|(name, extent, sum)| (name, extent, sum.finish()))
+                .collect(),
+            end: self.end,
+        }
+    }
+
+    pub fn restore(&mut self, Written { checksums, text_files, end }: Written) {
+        self.checksums.values_mut().zip(checksums).for_each(|(own, sum)| own.set(sum));
+        let resumed = |(name, extent, sum)| (name, extent, Checksum::after(sum));
+        (self.text_files, self.end) = (text_files.into_iter().map(resumed).collect(), end);
     }
 
     pub fn write_text(&mut self, name: &str, bytes: &[u8]) -> Result<()> {

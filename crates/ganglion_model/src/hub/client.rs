@@ -18,6 +18,9 @@ use crate::{Error, Result, convert::check_cancel};
 /// How often a request is made again without getting any further.
 pub(super) const RETRIES: u32 = 5;
 
+/// Has the hash of the file that the hub sends or redirects to.
+pub(super) const LINKED_ETAG: &str = "x-linked-etag";
+
 const MAX_REDIRECTS: usize = 8;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 const CANCEL_POLL: Duration = Duration::from_millis(20);
@@ -99,7 +102,7 @@ impl Client {
         let refuse = |problem: &str, advice| Failure::Lasting(failed(name, problem, advice));
         let check_endpoint = "Check HF_ENDPOINT";
         let hub = origin(&self.settings.endpoint);
-        let mut url = url.to_owned();
+        let (mut url, mut linked) = (url.to_owned(), None);
         for _ in 0..MAX_REDIRECTS {
             let host =
                 origin(&url).ok_or_else(|| refuse("its address is not a URL", check_endpoint))?;
@@ -112,7 +115,11 @@ impl Client {
             {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
-            let response = request.call().map_err(|cause| classify(name, &cause))?;
+            let mut response = request.call().map_err(|cause| classify(name, &cause))?;
+            linked = linked.or_else(|| response.headers().get(LINKED_ETAG).cloned());
+            if let Some(hash) = &linked {
+                response.headers_mut().insert(LINKED_ETAG, hash.clone());
+            }
             let status = format!("the hub answered {}", response.status());
             url = match (response.status().as_u16(), header(&response, "location")) {
                 (200 | 206 | 416, _) => return Ok(response),

@@ -8,30 +8,45 @@ use std::{
 
 use ureq::{Body, BodyReader, http::Response};
 
-use super::client::{self, Client, Failure, RETRIES, header};
-use crate::{
-    Result,
-    source::blob::{Blob, Stream},
+use super::{
+    client::{self, Client, Failure, LINKED_ETAG, RETRIES, header},
+    tally::Hash,
 };
+use crate::Result;
+
+/// The least and the most that a download [in steps](Download::in_steps) asks for at once.
+const STEP_BYTES: (u64, u64) = (64 << 10, 8 << 20);
 
 pub(super) struct RemoteFile {
     client: Client,
-    name: String,
+    pub name: String,
     /// Asked anew for each range, since the signed address that it redirects to expires.
-    url: String,
-    len: u64,
+    pub url: String,
+    pub len: u64,
+    /// The hash that came with its first byte.
+    pub hash: Option<Hash>,
 }
 
 impl RemoteFile {
     pub fn open(client: Client, name: String, url: String) -> Result<Self> {
-        let len = client.retry(&name, RETRIES, None, || {
+        let (len, hash) = client.retry(&name, RETRIES, None, || {
             let mut response = client.get(&name, &url, Some("bytes=0-0"))?;
             let (_, len) = span(&name, &response)?;
+            let digits = header(&response, LINKED_ETAG).unwrap_or_default().trim_matches('"');
+            let hash = Hash::large_file(digits).or_else(|| Hash::git_blob(digits));
             // A connection is only used again once its body has been read.
             _ = response.body_mut().as_reader().take(2).read_to_end(&mut Vec::new());
-            Ok(len)
+            Ok((len, hash))
         })?;
-        Ok(Self { client, name, url, len })
+        Ok(Self { client, name, url, len, hash })
+    }
+
+    pub fn download<'a>(
+        &'a self,
+        range: Range<u64>,
+        cancel: Option<&'a AtomicBool>,
+    ) -> Download<'a> {
+        Download { file: self, end: range.end, step: range, cancel, body: None }
     }
 
     /// A body that starts with the first byte of `range`.
@@ -73,40 +88,40 @@ fn passing(cause: io::Error) -> Failure {
     Failure::Passing(cause.to_string())
 }
 
-impl Blob for RemoteFile {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn len(&self) -> u64 {
-        self.len
-    }
-
-    fn stream<'a>(
-        &'a self,
-        left: Range<u64>,
-        cancel: Option<&'a AtomicBool>,
-    ) -> Result<Stream<'a>> {
-        Ok(Box::new(Download { file: self, left, cancel, body: None }))
-    }
-}
-
-struct Download<'a> {
+pub(super) struct Download<'a> {
     file: &'a RemoteFile,
-    left: Range<u64>,
+    /// What is left of the range that is asked for at once.
+    step: Range<u64>,
+    end: u64,
     cancel: Option<&'a AtomicBool>,
     body: Option<BodyReader<'static>>,
 }
 
+impl Download<'_> {
+    /// Asks for a little at first, for a reader that may stop at the end of a header.
+    pub fn in_steps(self) -> Self {
+        Self { step: self.step.start..self.step.start, ..self }
+    }
+
+    /// The offset of the next byte.
+    pub fn position(&self) -> u64 {
+        self.step.start
+    }
+}
+
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = (self.left.end - self.left.start).min(buffer.len() as u64) as usize;
+        if self.step.is_empty() {
+            let len = self.position().saturating_mul(3).clamp(STEP_BYTES.0, STEP_BYTES.1);
+            self.step.end = self.end.min(self.position().saturating_add(len));
+        }
+        let len = (self.step.end - self.step.start).min(buffer.len() as u64) as usize;
         if len == 0 {
             return Ok(0);
         }
         let file = self.file;
         let read = file.client.retry(&file.name, RETRIES, self.cancel, || {
-            let mut body = self.body.take().map_or_else(|| file.connect(&self.left), Ok)?;
+            let mut body = self.body.take().map_or_else(|| file.connect(&self.step), Ok)?;
             let read = body.read(&mut buffer[..len]).map_err(passing)?;
             if read == 0 {
                 return Err(Failure::Passing("the connection closed early".to_owned()));
@@ -114,8 +129,8 @@ impl Read for Download<'_> {
             self.body = Some(body);
             Ok(read)
         })?;
-        self.left.start += read as u64;
-        if let Some(mut body) = self.body.take_if(|_| self.left.is_empty()) {
+        self.step.start += read as u64;
+        if let Some(mut body) = self.body.take_if(|_| self.step.is_empty()) {
             // Meeting the end of the body hands its connection back.
             _ = body.read(&mut [0]);
         }

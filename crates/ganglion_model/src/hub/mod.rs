@@ -7,107 +7,113 @@
 mod client;
 #[cfg(feature = "hub")]
 mod download;
+mod name;
 #[cfg(feature = "hub")]
 mod remote;
+mod saved;
 mod settings;
+mod tags;
+#[cfg(feature = "hub")]
+mod tally;
+#[cfg(feature = "hub")]
+mod verified;
 
-use std::{fs, path::PathBuf, sync::OnceLock};
+use std::sync::{Arc, OnceLock};
 
+pub(crate) use name::HubName;
+use saved::{Saved, Snapshot};
 pub use settings::HubSettings;
 
 use crate::{
     Error, Result,
-    source::blob::{Folder, LocalFolder},
+    source::{
+        blob::{Blob, Folder},
+        safetensors::{INDEX, WEIGHTS},
+    },
 };
 
-/// Whether `name` has the form `owner/name`, and not that of a file's path.
-pub(crate) fn is_id(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
-        && ![".gguf", ".safetensors", ".pack", ".bin", ".json"]
-            .iter()
-            .any(|end| name.ends_with(end))
-}
-
-fn is_commit(text: &str) -> bool {
+fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 pub(crate) struct Repository {
-    pub id: String,
+    /// What the user called it.
+    pub asked: HubName,
     settings: HubSettings,
-    revision: OnceLock<Box<dyn Folder>>,
+    model: OnceLock<HubModel>,
+}
+
+/// The files that a name means.
+pub(crate) struct HubModel {
+    /// With the tag of the GGUF file that was chosen, so that a file has one name.
+    name: HubName,
+    pub folder: Box<dyn Folder>,
+    /// Empty for a model in safetensors.
+    gguf_parts: Vec<String>,
 }
 
 impl Repository {
-    pub fn new(id: &str, settings: HubSettings) -> Self {
-        Self { id: id.to_owned(), settings, revision: OnceLock::new() }
+    pub fn new(asked: HubName, settings: HubSettings) -> Self {
+        Self { asked, settings, model: OnceLock::new() }
+    }
+
+    /// What was asked for or, once [`model`](Self::model) has found it, what that means.
+    pub fn name(&self) -> &HubName {
+        self.model.get().map_or(&self.asked, |model| &model.name)
     }
 
     /// Its files, at the commit that the first call chose.
-    pub fn revision(&self) -> Result<&dyn Folder> {
-        if let Some(revision) = self.revision.get() {
-            return Ok(&**revision);
+    pub fn model(&self) -> Result<&HubModel> {
+        if let Some(model) = self.model.get() {
+            return Ok(model);
         }
-        let revision = self.resolve()?;
-        Ok(&**self.revision.get_or_init(|| revision))
+        let (folder, files) = self.revision()?;
+        let (uploads, tag) = (tags::uploads(&files), self.asked.tag());
+        let has_safetensors = folder.contains(WEIGHTS) || folder.contains(INDEX);
+        let model = if tag.is_none() && (has_safetensors || uploads.is_empty()) {
+            HubModel { name: self.asked.clone(), folder, gguf_parts: Vec::new() }
+        } else {
+            let upload = tags::choose(folder.name(), uploads, tag)?;
+            HubModel { name: self.asked.with(&upload.tag), folder, gguf_parts: upload.parts }
+        };
+        Ok(self.model.get_or_init(|| model))
     }
 
-    fn resolve(&self) -> Result<Box<dyn Folder>> {
-        let saved = self.saved_commit();
+    /// A commit's folder, and the paths of its files.
+    fn revision(&self) -> Result<(Box<dyn Folder>, Vec<String>)> {
+        let saved = Saved::of(&self.asked, &self.settings);
+        let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked));
+        let local = |snapshot: Snapshot| {
+            let files = snapshot.files();
+            (Box::new(snapshot.folder) as _, files)
+        };
         #[cfg(feature = "hub")]
         if !self.settings.offline {
+            let list = |commit: &str, retries| {
+                let revision = remote::Revision::list(self, saved.clone(), commit, retries)?;
+                let files = revision.list();
+                Ok((Box::new(revision) as _, files))
+            };
             // A snapshot may lack small files that matter, such as the chat template, so the hub is
             // asked all the same. It gets one try, since we can do without it.
-            let whole =
-                saved.and_then(|commit| Some((self.snapshot(&commit).filter(is_whole)?, commit)));
-            return Ok(match whole {
-                Some((snapshot, commit)) => match remote::Revision::list(self, &commit, 0) {
-                    Ok(revision) => Box::new(revision),
-                    Err(_) => Box::new(snapshot),
-                },
-                None => Box::new(remote::Revision::list(self, "main", client::RETRIES)?),
-            });
+            return match whole {
+                Some(snapshot) => list(&snapshot.commit, 0).or_else(|_| Ok(local(snapshot))),
+                None => list("main", client::RETRIES),
+            };
         }
         let advice = if cfg!(feature = "hub") {
             "It is neither a path nor a model that has been downloaded, and HF_HUB_OFFLINE is set"
         } else {
             "It is not a path, and this build cannot download: enable the cargo feature `hub`"
         };
-        match saved.and_then(|commit| self.snapshot(&commit)) {
-            Some(snapshot) => Ok(Box::new(snapshot)),
-            None => Err(Error::missing(&self.id, advice)),
-        }
-    }
-
-    /// The commit that `main` was at when `huggingface_hub` last looked.
-    fn saved_commit(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.saved("refs", "main")?).ok()?;
-        Some(commit.trim().to_owned()).filter(|commit| is_commit(commit))
-    }
-
-    fn snapshot(&self, commit: &str) -> Option<LocalFolder> {
-        self.saved("snapshots", commit)
-            .filter(|path| path.is_dir())
-            .map(|path| LocalFolder::new(&path))
-    }
-
-    fn saved(&self, kind: &str, name: &str) -> Option<PathBuf> {
-        let repository = format!("models--{}", self.id.replace('/', "--"));
-        Some(self.settings.cache.as_ref()?.join(repository).join(kind).join(name))
+        let snapshot = whole.or_else(|| saved.filter(|_| self.asked.tag().is_none())?.main());
+        snapshot.map(local).ok_or_else(|| Error::missing(self.asked.as_str(), advice))
     }
 }
 
-/// Whether a snapshot has the settings, the tokenizer and all the weights.
-#[cfg(feature = "hub")]
-fn is_whole(snapshot: &LocalFolder) -> bool {
-    use crate::source::safetensors::{CONFIG, SENTENCEPIECE, Shards, TOKENIZER};
-
-    let has = |file: &str| snapshot.path.join(file).is_file();
-    let has_weights =
-        Shards::find(snapshot, None).is_ok_and(|shards| shards.files.iter().all(|file| has(file)));
-    has(CONFIG) && (has(TOKENIZER) || has(SENTENCEPIECE)) && has_weights
+impl HubModel {
+    /// Its GGUF files in order, or none if it is in safetensors.
+    pub fn gguf_parts(&self) -> impl Iterator<Item = Result<Arc<dyn Blob>>> {
+        self.gguf_parts.iter().map(|file| self.folder.open(file))
+    }
 }

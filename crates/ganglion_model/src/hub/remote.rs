@@ -1,6 +1,10 @@
 //! The files of one commit.
 
-use std::{fmt::Write, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Write,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use serde::Deserialize;
 
@@ -8,11 +12,14 @@ use super::{
     Repository,
     client::{self, Client, Failure},
     download::RemoteFile,
-    is_commit,
+    is_hex,
+    saved::Saved,
+    tally::Hash,
+    verified::HubFile,
 };
 use crate::{
     Error, Result,
-    source::blob::{Blob, Folder, LocalFolder},
+    source::blob::{Blob, Folder, LocalFile},
 };
 
 const MAX_LISTING_BYTES: u64 = 8 << 20;
@@ -21,9 +28,10 @@ pub(super) struct Revision {
     client: Client,
     id: String,
     commit: String,
-    files: Vec<String>,
-    /// Those of the files that are on disk already.
-    snapshot: Option<LocalFolder>,
+    files: BTreeMap<String, Option<Hash>>,
+    saved: Option<Saved>,
+    /// A file is opened once, so that all reads of it are checked against its hash together.
+    opened: Mutex<HashMap<String, Arc<dyn Blob>>>,
 }
 
 #[derive(Deserialize)]
@@ -33,30 +41,71 @@ struct Listing {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Sibling {
     rfilename: String,
+    blob_id: Option<String>,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    sha256: Option<String>,
+}
+
+impl Sibling {
+    fn hash(&self) -> Option<Hash> {
+        match &self.lfs {
+            // Its blob is only the pointer to it.
+            Some(file) => Hash::large_file(file.sha256.as_ref()?),
+            None => Hash::git_blob(self.blob_id.as_ref()?),
+        }
+    }
 }
 
 impl Revision {
     /// Asks the hub which commit `revision` is, and which files it has.
-    pub fn list(repository: &Repository, revision: &str, retries: u32) -> Result<Self> {
-        let (client, id) = (Client::new(&repository.settings), &repository.id);
-        let url = client.url(&format!("api/models/{id}/revision/{revision}"));
+    pub fn list(
+        repository: &Repository,
+        saved: Option<Saved>,
+        revision: &str,
+        retries: u32,
+    ) -> Result<Self> {
+        let (client, id) = (Client::new(&repository.settings), repository.asked.id());
+        let url = client.url(&format!("api/models/{id}/revision/{revision}?blobs=true"));
         let bytes = client.retry(id, retries, None, || {
             let body = client.get(id, &url, None)?.into_body().into_with_config();
             body.limit(MAX_LISTING_BYTES)
                 .read_to_vec()
                 .map_err(|cause| Failure::Passing(cause.to_string()))
         })?;
-        let listing = serde_json::from_slice::<Listing>(&bytes)
-            .ok()
-            .filter(|listing| is_commit(&listing.sha));
+        let listing =
+            serde_json::from_slice::<Listing>(&bytes).ok().filter(|listing| is_hex(&listing.sha));
         let Listing { sha, siblings } = listing.ok_or_else(|| {
             let advice = "Check HF_ENDPOINT, and whether the network wants you to sign in";
             client::failed(id, "the answer is not a list of its files", advice)
         })?;
-        let files = siblings.into_iter().map(|sibling| sibling.rfilename).collect();
-        Ok(Self { client, id: id.clone(), snapshot: repository.snapshot(&sha), commit: sha, files })
+        let files = siblings.iter().map(|it| (it.rfilename.clone(), it.hash())).collect();
+        Ok(Self { client, id: id.to_owned(), commit: sha, files, saved, opened: Mutex::default() })
+    }
+
+    /// `huggingface_hub`'s copy of `file`, from this commit or from another that has the same.
+    fn on_disk(&self, file: &str) -> Option<Arc<dyn Blob>> {
+        let saved = self.saved.as_ref()?;
+        saved.snapshot(&self.commit).and_then(|it| it.folder.open(file).ok()).or_else(|| {
+            let path = saved.blob(&self.files.get(file)?.as_ref()?.digits);
+            Some(Arc::new(LocalFile::open(&path).ok()?))
+        })
+    }
+
+    fn on_hub(&self, file: &str) -> Result<Arc<dyn Blob>> {
+        let name = format!("{}/{file}", self.id);
+        let Some(hash) = self.files.get(file) else {
+            return Err(Error::missing(name, "The model needs it: choose another upload"));
+        };
+        let url = self.client.url(&format!("{}/resolve/{}/{}", self.id, self.commit, escape(file)));
+        let remote = RemoteFile::open(self.client.clone(), name, url)?;
+        Ok(Arc::new(HubFile::new(remote, hash.clone())))
     }
 }
 
@@ -66,23 +115,21 @@ impl Folder for Revision {
     }
 
     fn contains(&self, file: &str) -> bool {
-        self.files.iter().any(|listed| listed == file)
+        self.files.contains_key(file)
     }
 
     fn list(&self) -> Vec<String> {
-        self.files.clone()
+        self.files.keys().cloned().collect()
     }
 
     fn open(&self, file: &str) -> Result<Arc<dyn Blob>> {
-        if let Some(Ok(blob)) = self.snapshot.as_ref().map(|snapshot| snapshot.open(file)) {
-            return Ok(blob);
+        let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(blob) = opened.get(file) {
+            return Ok(blob.clone());
         }
-        let name = format!("{}/{file}", self.id);
-        if !self.contains(file) {
-            return Err(Error::missing(name, "The model needs it: choose another upload"));
-        }
-        let url = self.client.url(&format!("{}/resolve/{}/{}", self.id, self.commit, escape(file)));
-        Ok(Arc::new(RemoteFile::open(self.client.clone(), name, url)?))
+        let blob = self.on_disk(file).map_or_else(|| self.on_hub(file), Ok)?;
+        opened.insert(file.to_owned(), blob.clone());
+        Ok(blob)
     }
 }
 

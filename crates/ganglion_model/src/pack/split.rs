@@ -49,7 +49,7 @@ impl Pack {
 
         let first = Partial::create(&paths[0], || Ok(()))?;
         for (_, path) in numbered(base, partial::SUFFIX).filter(|&(number, _)| number > 1) {
-            partial::remove_abandoned(&path);
+            _ = partial::remove_abandoned(&path);
         }
         first.check_room(self.len() + split.count() * EXTENT_ALIGN)?;
         let others = paths[1..].iter().map(|path| Partial::create(path, || Ok(())));

@@ -8,6 +8,8 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
+use serde_json::Value;
+
 use super::sniff::HEAD_BYTES;
 use crate::{Error, Result, disk::RangeReader, manifest::MAX_TEXT_BYTES};
 
@@ -27,6 +29,16 @@ pub(crate) trait Blob: Send + Sync {
         range: Range<u64>,
         cancel: Option<&'a AtomicBool>,
     ) -> Result<Stream<'a>>;
+
+    /// As [`stream`](Self::stream), for a stretch of the one pass that reads the weights in order.
+    fn pass<'a>(&'a self, range: Range<u64>, cancel: Option<&'a AtomicBool>) -> Result<Stream<'a>> {
+        self.stream(range, cancel)
+    }
+
+    /// The state of that pass, if it is a download.
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        None
+    }
 
     /// Reads a range whose length the caller has bounded.
     fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
@@ -48,6 +60,23 @@ pub(crate) trait Blob: Send + Sync {
         }
         Ok(())
     }
+}
+
+/// The download of a file's weights, which one process may begin and another finish.
+pub(crate) trait Transfer {
+    /// Differs between files of different contents.
+    fn identity(&self) -> &str;
+
+    /// Prepares for a pass from the start.
+    fn rewind(&self);
+
+    fn save(&self) -> Value;
+
+    /// Prepares for a pass from where [`save`](Self::save) was called, if `saved` makes sense.
+    fn restore(&self, saved: &Value) -> Option<()>;
+
+    /// Fails with [`Error::Damaged`] if the pass was given other bytes than the file has.
+    fn finish(&self, cancel: Option<&AtomicBool>) -> Result<()>;
 }
 
 /// Files by name.

@@ -5,7 +5,7 @@
 
 pub(crate) mod blob;
 pub(crate) mod checkpoint;
-mod gguf;
+pub(crate) mod gguf;
 mod json;
 pub(crate) mod mxfp4;
 pub(crate) mod original;
@@ -24,7 +24,7 @@ use sniff::FileKind;
 
 use crate::{
     Conversion, Error, HubSettings, Manifest, Pack, Quant, Result, TextFiles, convert,
-    hub::{self, Repository},
+    hub::{HubName, Repository},
     pack::parts,
 };
 
@@ -40,7 +40,8 @@ pub(crate) enum Kind {
 }
 
 impl Source {
-    /// Finds out what `model` is, without using the network. A path wins over a hub id.
+    /// Finds out what `model` is, without using the network. A path wins over a hub id,
+    /// which may end in the tag of a GGUF file: `owner/name:Q4_K_M`.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(model, HubSettings::from_env())
     }
@@ -59,9 +60,12 @@ impl Source {
                     path.file_name().map(|name| name.to_string_lossy().into_owned()),
                 ),
             },
-            Err(_) if hub::is_id(&name) => Location::Hub(Repository::new(&name, hub)),
+            Err(_) if let Some(name) = HubName::parse(&name) => {
+                Location::Hub(Repository::new(name, hub))
+            }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                let advice = "Check the path, or give a hub id such as owner/name";
+                let advice =
+                    "Check the path, or give a hub id such as owner/name or owner/name:Q4_K_M";
                 return Err(Error::missing(name, advice));
             }
             Err(cause) => return Err(Error::io("open", name)(cause)),
@@ -69,9 +73,15 @@ impl Source {
         Ok(Self { name, kind: Kind::Original(Box::new(Original::new(location))) })
     }
 
-    /// The path or hub id that it was opened by.
+    /// The path or hub id that it was opened by. Once the hub has been asked, an id has the tag of
+    /// any GGUF file that was chosen.
     pub fn name(&self) -> &str {
-        &self.name
+        match &self.kind {
+            Kind::Original(model) if let Location::Hub(repository) = &model.location => {
+                repository.name().as_str()
+            }
+            _ => &self.name,
+        }
     }
 
     /// Whether it is a hub id, so that converting it may download it.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    blob::{LocalFolder, TextSink},
+    blob::{LocalFile, LocalFolder, TextSink},
     checkpoint::Checkpoint,
     gguf,
     safetensors::{self, Shards},
@@ -35,9 +35,12 @@ impl Original {
     }
 
     /// What a request for `quant` comes to. `None` keeps every tensor as it is.
+    ///
+    /// A hub id without a tag counts as safetensors until its files have been listed.
     pub fn quant(&self, quant: Option<Quant>) -> Option<Quant> {
-        match self.location {
+        match &self.location {
             Location::Gguf(_) => quant,
+            Location::Hub(repository) if repository.name().tag().is_some() => quant,
             Location::Folder(..) | Location::Hub(_) => quant.or(Some(Quant::Q4KM)),
         }
     }
@@ -48,18 +51,30 @@ impl Original {
         }
         let stamp = self.stamp();
         let checkpoint = match &self.location {
-            Location::Gguf(parts) => gguf::read(parts)?,
+            Location::Gguf(parts) => gguf::read(parts.open()?)?,
             Location::Folder(folder, chosen) => safetensors::read(folder, chosen.as_deref())?,
-            Location::Hub(repository) => safetensors::read(repository.revision()?, None)?,
+            Location::Hub(repository) => {
+                let model = repository.model()?;
+                match model.gguf_parts().collect::<Result<Vec<_>>>()? {
+                    parts if parts.is_empty() => safetensors::read(&*model.folder, None)?,
+                    parts => gguf::read(parts)?,
+                }
+            }
         };
         Ok(&self.read.get_or_init(|| (checkpoint, stamp)).0)
     }
 
     pub fn copy_text(&self, sink: &mut dyn TextSink) -> Result<()> {
         match &self.location {
-            Location::Gguf(parts) => gguf::copy_text(parts, sink),
+            Location::Gguf(parts) => gguf::copy_text(&LocalFile::open(parts.first())?, sink),
             Location::Folder(folder, _) => safetensors::copy_text(folder, sink),
-            Location::Hub(repository) => safetensors::copy_text(repository.revision()?, sink),
+            Location::Hub(repository) => {
+                let model = repository.model()?;
+                match model.gguf_parts().next() {
+                    Some(first) => gguf::copy_text(&*first?, sink),
+                    None => safetensors::copy_text(&*model.folder, sink),
+                }
+            }
         }
     }
 
@@ -90,9 +105,7 @@ impl Original {
 
     fn local_files(&self) -> Vec<PathBuf> {
         match &self.location {
-            Location::Gguf(parts) => {
-                [&parts.first].into_iter().chain(&parts.rest).cloned().collect()
-            }
+            Location::Gguf(parts) => parts.0.clone(),
             Location::Folder(folder, chosen) => {
                 let shards = Shards::find(folder, chosen.as_deref()).map(|shards| shards.files);
                 let shards = shards.iter().flatten().map(String::as_str);

@@ -1,12 +1,13 @@
 //! The cache, and what a conversion leaves behind when it does not finish.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, FileTimes},
     sync::{
         Barrier,
         atomic::{AtomicBool, Ordering},
     },
     thread,
+    time::{Duration, SystemTime},
 };
 
 use ganglion_model::{Cache, Conversion, Error, Progress, Quant};
@@ -42,6 +43,21 @@ fn a_changed_source_is_converted_again_and_its_old_pack_removed() {
     Safetensors::edit(&folder, |file| file.0.get_mut("model.norm.weight").unwrap().2.fill(0));
     assert!(cache.find(&open(&folder).unwrap(), None).unwrap().is_none());
     assert_ne!(convert().layout.fixed_checksum, before.layout.fixed_checksum);
+    assert_eq!(files_in(cache.folder()).len(), 1);
+}
+
+#[test]
+fn a_gguf_file_that_is_replaced_by_one_of_its_size_is_converted_again() {
+    let ((_parent, cache), folder) = (new_cache(), TempDir::new().unwrap());
+    let (path, mut bytes) =
+        (folder.path().join("model"), fs::read(asset("tiny-llama.gguf")).unwrap());
+    let convert = |bytes: &[u8]| {
+        fs::write(&path, bytes).unwrap();
+        cache.convert(&open(&path).unwrap(), Conversion::default()).unwrap().manifest().clone()
+    };
+    let before = convert(&bytes);
+    bytes[500_000] ^= 1;
+    assert!(convert(&bytes) != before);
     assert_eq!(files_in(cache.folder()).len(), 1);
 }
 
@@ -133,6 +149,38 @@ fn of_several_that_want_a_model_one_converts_it() {
         thread::scope(|scope| [(); 3].map(|()| scope.spawn(convert)).map(|t| t.join().unwrap()));
     assert_eq!(converted.iter().sum::<usize>(), 1);
     assert_eq!(files_in(cache.folder()).len(), 1);
+}
+
+#[test]
+fn an_entry_is_last_used_when_it_is_found_and_not_when_it_is_listed() {
+    let ((_parent, cache), source) = (new_cache(), open(asset("tiny-llama.gguf")).unwrap());
+    let pack = cache.convert(&source, Conversion::default()).unwrap();
+    let then = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000);
+    let file = File::options().write(true).open(pack.path().unwrap()).unwrap();
+    file.set_times(FileTimes::new().set_accessed(then).set_modified(then)).unwrap();
+    let last_used = || cache.entries().unwrap()[0].last_used;
+    assert_eq!([last_used(), last_used()], [then; 2]);
+    cache.find(&source, None).unwrap();
+    assert!(last_used() > then);
+}
+
+#[test]
+fn a_model_s_entries_are_not_its_namesake_s_and_outlive_it() {
+    let ((_parent, cache), parent) = (new_cache(), TempDir::new().unwrap());
+    let [first, second] = ["a/model", "b/model"].map(|name| parent.path().join(name));
+    for folder in [&first, &second] {
+        copy_into("tiny-llama", folder);
+        cache.convert(&open(folder).unwrap(), Conversion::default()).unwrap();
+    }
+    let [entry] = &cache.entries_of(&first).unwrap()[..] else { panic!("not one entry") };
+    assert_eq!(cache.entries_of(&entry.path).unwrap()[0].path, entry.path);
+    cache.remove(entry).unwrap();
+    assert!(cache.find(&open(&second).unwrap(), None).unwrap().is_some());
+
+    fs::remove_dir_all(&second).unwrap();
+    let mut entry = cache.entries_of("model").unwrap().remove(0);
+    entry.path = first.join("config.json");
+    assert_says(cache.remove(&entry), "not one of the cache's files");
 }
 
 #[test]

@@ -26,9 +26,11 @@ fn shards_are_read_by_their_index_and_strays_are_not() {
 #[test]
 fn a_shard_outside_the_folder_is_refused() {
     let folder = copy_of(LLAMA);
-    let index = json!({"weight_map": {"lm_head.weight": "../model.safetensors"}});
-    fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
-    assert_refused(&folder, "outside its folder");
+    for shard in ["../model.safetensors", "a/../../model.safetensors", "/model", "..\\model"] {
+        let index = json!({"weight_map": {"lm_head.weight": shard}});
+        fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+        assert_refused(&folder, "outside its folder");
+    }
 }
 
 #[cfg(unix)]
@@ -44,6 +46,22 @@ fn links_spaces_accents_and_a_trailing_slash_load() {
     }
     assert_same_model(parent.path().join("mon modèle/"), LLAMA);
     assert_same_model(snapshot.join("model.safetensors"), LLAMA);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_read_only_folder_loads_and_is_not_written_to() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = copy_of(LLAMA);
+    let set_mode = |mode| fs::set_permissions(&folder, fs::Permissions::from_mode(mode)).unwrap();
+    // Permissions do not stop root, but even a file that came and went would show in this time.
+    let modified = || fs::metadata(&folder).unwrap().modified().unwrap();
+    let before = modified();
+    set_mode(0o555);
+    assert_same_model(&folder, LLAMA);
+    set_mode(0o755);
+    assert_eq!(modified(), before);
 }
 
 #[test]

@@ -131,6 +131,37 @@ fn what_is_not_supported_is_refused_by_name() {
 }
 
 #[test]
+fn what_stands_in_for_a_file_or_for_a_later_part_is_named() {
+    let (folder, whole) = (TempDir::new().unwrap(), small().encode(32));
+    let part = |index| folder.path().join(format!("model-0000{index}-of-00002.gguf"));
+    let first = Gguf { tensors: Vec::new(), ..small() }.set("split.count", json!(2)).encode(32);
+    fs::write(part(1), first).unwrap();
+    for (bytes, words) in [
+        (&b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n"[..], "Git LFS pointer"),
+        (b"<!doctype html>\n<html>", "HTML page"),
+        (b"", "empty"),
+        (&whole[..whole.len() - 1], "truncated"),
+    ] {
+        assert_refused(saved(bytes), words);
+        fs::write(part(2), bytes).unwrap();
+        assert_refused(part(1), words);
+        assert_refused(part(1), "model-00002-of-00002.gguf");
+    }
+}
+
+#[test]
+fn a_tensor_that_lies_outside_the_file_is_refused() {
+    let (whole, name) = (small().encode(32), b"output_norm.weight");
+    // After its name come its rank, its one dimension and its type.
+    let at = whole.windows(name.len()).position(|it| it == name).unwrap() + name.len() + 16;
+    for offset in [whole.len() as u64, u64::MAX - 31] {
+        let mut bytes = whole.clone();
+        bytes[at..at + 8].copy_from_slice(&offset.to_le_bytes());
+        assert_refused(saved(&bytes), "truncated");
+    }
+}
+
+#[test]
 fn a_file_cut_anywhere_is_called_truncated() {
     let whole = small().encode(32);
     for len in (4..1200).step_by(37).chain([whole.len() - 1]) {

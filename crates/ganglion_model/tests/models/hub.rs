@@ -49,10 +49,20 @@ fn the_manifest_the_text_files_and_a_refusal_fetch_no_weights() {
     assert!(source(hub.settings()).text_files().unwrap().contains_key("tokenizer.json"));
     assert!(!hub.requests().iter().any(wants_weights));
 
-    let folder = configured(MODEL, json!({"quantization_config": {"quant_method": "awq"}}));
-    let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
-    assert_says(source(hub.settings()).manifest(None), "awq");
-    assert!(!hub.requests().iter().any(|request| request.path.ends_with(".safetensors")));
+    let pickled = copy_of(MODEL);
+    let file = |name| pickled.path().join(name);
+    fs::rename(file("model.safetensors"), file("pytorch_model.bin")).unwrap();
+    let quantized = |by| configured(MODEL, json!({"quantization_config": {"quant_method": by}}));
+    for (folder, words) in [
+        (quantized("awq"), "awq are not supported. Use the model's original weights"),
+        (quantized("gptq"), "gptq"),
+        (configured(MODEL, json!({"model_type": "mamba"})), "Choose a model of one of these"),
+        (pickled, "pytorch_model.bin is not supported. Use the model's original weights"),
+    ] {
+        let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
+        assert_says(source(hub.settings()).manifest(None), words);
+        assert!(hub.requests()[1..].iter().all(|request| request.path.ends_with("config.json")));
+    }
 }
 
 #[test]

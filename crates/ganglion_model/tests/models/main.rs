@@ -8,11 +8,15 @@ mod fixtures;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(feature = "hub")]
+mod hub_gguf;
 mod logits;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod packs;
 mod parts;
+#[cfg(feature = "hub")]
+mod resuming;
 mod rewrites;
 mod sparse_families;
 mod writers;

@@ -11,7 +11,9 @@ use std::{
 };
 
 use ganglion_model::HubSettings;
-use serde_json::json;
+use serde_json::{Value, json};
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
 
 use crate::fixtures::files_in;
 
@@ -35,6 +37,11 @@ pub enum Reply {
     Cut(usize),
     /// Falls silent after this much of the body.
     Stall(usize),
+    /// Changes a bit in this byte of the file.
+    Flip(usize),
+    /// Says that the file is this long.
+    Claim(u64),
+    WithoutHashes,
 }
 
 pub struct MockHub {
@@ -95,25 +102,66 @@ fn read_request(stream: &TcpStream) -> Request {
     request
 }
 
-fn content(folder: &Path, path: &str) -> Option<Vec<u8>> {
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+fn git_id(bytes: &[u8]) -> String {
+    hex(&Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()))
+}
+
+fn is_in_lfs(path: &str) -> bool {
+    path.ends_with(".gguf") || path.ends_with(".safetensors")
+}
+
+/// The files under `within`, which is empty or ends in a slash, as `HfApi.model_info` reads them.
+fn siblings(folder: &Path, within: &str, with_hashes: bool) -> Vec<Value> {
+    let describe = |name| {
+        let path = format!("{within}{name}");
+        vec![match fs::read(folder.join(&path)) {
+            Err(_) => return siblings(folder, &format!("{path}/"), with_hashes),
+            Ok(_) if !with_hashes => json!({"rfilename": path}),
+            Ok(bytes) if is_in_lfs(&path) => {
+                let lfs = json!({"sha256": sha256(&bytes), "size": bytes.len(), "pointerSize": 9});
+                json!({"rfilename": path, "blobId": git_id(b"a pointer"), "lfs": lfs})
+            }
+            Ok(bytes) => json!({"rfilename": path, "blobId": git_id(&bytes)}),
+        }]
+    };
+    files_in(&folder.join(within)).into_iter().flat_map(describe).collect()
+}
+
+fn content(folder: &Path, path: &str, with_hashes: bool) -> Option<Vec<u8>> {
     if path.starts_with(&format!("/api/models/{ID}/revision/")) {
-        let files: Vec<_> =
-            files_in(folder).iter().map(|name| json!({"rfilename": name})).collect();
+        let files = siblings(folder, "", with_hashes && path.ends_with("?blobs=true"));
         return Some(json!({"sha": COMMIT, "siblings": files}).to_string().into_bytes());
     }
     let file =
         path.trim_start_matches("/moved").strip_prefix(&format!("/{ID}/resolve/{COMMIT}/"))?;
-    fs::read(folder.join(file)).ok()
+    fs::read(folder.join(file.replace("%20", " "))).ok()
 }
 
 fn respond(mut stream: TcpStream, folder: &Path, request: &Request, reply: Reply) {
-    let (status, header, body) = match (&reply, content(folder, &request.path), request.range) {
+    let with_hashes = !matches!(reply, Reply::WithoutHashes);
+    let content = content(folder, &request.path, with_hashes);
+    let (status, header, body) = match (&reply, content, request.range) {
         (Reply::Status(status), ..) => (*status, String::new(), Vec::new()),
         (Reply::Redirect(to), ..) => (302, format!("Location: {to}\r\n"), Vec::new()),
         (_, None, _) => (404, String::new(), Vec::new()),
         (Reply::IgnoreRange, Some(all), _) | (_, Some(all), None) => (200, String::new(), all),
-        (_, Some(all), Some((first, last))) => {
-            let header = format!("Content-Range: bytes {first}-{last}/{}\r\n", all.len());
+        (_, Some(mut all), Some((first, last))) => {
+            let len = if let Reply::Claim(len) = reply { len } else { all.len() as u64 };
+            let mut header = format!("Content-Range: bytes {first}-{last}/{len}\r\n");
+            if with_hashes && last == 0 && is_in_lfs(&request.path) {
+                header += &format!("X-Linked-Etag: \"{}\"\r\n", sha256(&all));
+            }
+            if let Reply::Flip(at) = reply {
+                all[at] ^= 1;
+            }
             (206, header, all[first..=last].to_vec())
         }
     };

@@ -2,19 +2,20 @@
 
 mod cursor;
 mod header;
+mod parts;
 
 use std::{
     io::{self, BufWriter, Write},
-    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use ganglion_kernels::dequantize;
 use header::Header;
+pub(crate) use parts::{Parts, Split};
 use serde_json::Value;
 
 use super::{
-    blob::{Blob, LocalFile, TextSink},
+    blob::{Blob, TextSink},
     checkpoint::{Checkpoint, Entry},
 };
 use crate::{
@@ -27,34 +28,13 @@ use crate::{
 /// layers leave still. It is for a model's first RoPE.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
-/// A model's files.
-pub(crate) struct Parts {
-    pub first: PathBuf,
-    pub rest: Vec<PathBuf>,
-}
-
-impl Parts {
-    /// `path` alone, unless it is named as in `model-00002-of-00003.gguf`.
-    pub fn of(path: &Path) -> Self {
-        let number = |digits: &str| digits.parse::<u16>().ok().filter(|_| digits.len() == 5);
-        let split = || {
-            let (start, count) =
-                path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-            let (stem, index) = start.rsplit_once('-')?;
-            let part = |index| path.with_file_name(format!("{stem}-{index:05}-of-{count}.gguf"));
-            let count = number(index).and(number(count))?;
-            Some(Self { first: part(1), rest: (2..=count).map(part).collect() })
-        };
-        split().unwrap_or_else(|| Self { first: path.to_owned(), rest: Vec::new() })
-    }
-}
-
-pub(super) fn read(Parts { first, rest }: &Parts) -> Result<Checkpoint> {
-    let first: Arc<dyn Blob> = Arc::new(LocalFile::open(first)?);
+/// `files` are the model's parts, in order. There is at least one.
+pub(super) fn read(files: Vec<Arc<dyn Blob>>) -> Result<Checkpoint> {
+    let first = files[0].clone();
     let file = first.name();
     let header = Header::read(&*first, &mut io::sink())?;
     let count = header.metadata.get("split.count").and_then(Value::as_u64).unwrap_or(1);
-    if count.max(1) != 1 + rest.len() as u64 {
+    if count.max(1) != files.len() as u64 {
         let advice = format!("Keep them together, named as in model-00001-of-{count:05}.gguf");
         return Err(Error::unsupported(file, format!("this is one of {count} parts"), advice));
     }
@@ -75,11 +55,8 @@ pub(super) fn read(Parts { first, rest }: &Parts) -> Result<Checkpoint> {
     let mut settings = family.complete(Settings::new(file, Dialect::Gguf, values));
 
     let mut entries = header.entries(0)?;
-    let mut files = vec![first.clone()];
-    for path in rest {
-        let blob = LocalFile::open(path)?;
-        entries.extend(Header::read(&blob, &mut io::sink())?.entries(files.len())?);
-        files.push(Arc::new(blob));
+    for (index, part) in files.iter().enumerate().skip(1) {
+        entries.extend(Header::read(&**part, &mut io::sink())?.entries(index)?);
     }
     let divisors: Vec<_> = entries.extract_if(.., |entry| entry.name == ROPE_DIVISORS).collect();
     settings.tensors = Some(Arc::new(entries.iter().map(|entry| entry.name.clone()).collect()));
@@ -119,10 +96,9 @@ fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> 
         .map_err(|problem| Error::damaged(blob.name(), problem))
 }
 
-pub(super) fn copy_text(parts: &Parts, sink: &mut dyn TextSink) -> Result<()> {
-    let blob = LocalFile::open(&parts.first)?;
+pub(super) fn copy_text(blob: &dyn Blob, sink: &mut dyn TextSink) -> Result<()> {
     sink.begin("gguf_tokenizer.json");
     let mut out = BufWriter::with_capacity(64 << 10, sink);
-    Header::read(&blob, &mut out)?;
+    Header::read(blob, &mut out)?;
     out.flush().map_err(Error::io("copy", blob.name()))
 }

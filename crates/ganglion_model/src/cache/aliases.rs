@@ -1,0 +1,39 @@
+//! Several names can mean one GGUF file on the hub, and only the hub can tell which: `owner/name`,
+//! `owner/name:Q4_K_XL` and `owner/name:UD-Q4_K_XL`. Its pack has the last. Each other name that
+//! has been used has a file `LABEL-PLACE.alias` that holds it, so that it too works offline.
+
+use std::{fs, path::PathBuf};
+
+use super::{Cache, names::Key};
+use crate::hub::HubName;
+
+impl Cache {
+    /// What `name` was last found to mean, if that was another name.
+    pub(super) fn alias(&self, name: &HubName) -> Option<HubName> {
+        HubName::parse(&fs::read_to_string(self.alias_path(name)).ok()?)
+    }
+
+    /// If this fails, the hub is asked again next time.
+    pub(super) fn note_alias(&self, asked: &HubName, meant: &HubName) {
+        let path = self.alias_path(asked);
+        _ = if asked == meant { fs::remove_file(path) } else { fs::write(path, meant.as_str()) };
+    }
+
+    /// Removes the aliases of a model that has no pack left.
+    pub(super) fn forget_aliases(&self, key: &Key) {
+        let prefix = format!("{key}.");
+        if self.files().any(|(name, _)| name.starts_with(&prefix) && name.ends_with(".pack")) {
+            return;
+        }
+        for (_, path) in self.files().filter(|(name, _)| name.ends_with(".alias")) {
+            let meant = fs::read_to_string(&path).ok().and_then(|text| HubName::parse(&text));
+            if meant.is_some_and(|meant| Key::on_hub(&meant) == *key) {
+                _ = fs::remove_file(path);
+            }
+        }
+    }
+
+    fn alias_path(&self, name: &HubName) -> PathBuf {
+        self.folder.join(format!("{}.alias", Key::on_hub(name)))
+    }
+}
