@@ -147,3 +147,15 @@ fn packs_of_older_versions_give_the_bits_of_new_ones() {
         );
     }
 }
+
+#[test]
+fn an_id_that_pads_the_vocabulary_is_never_sampled() {
+    let model = Model::tiny("tiny-llama", Some(Quant::Q8_0));
+    let (known, padded) = (model.text.vocab_len(), model.pack.manifest().architecture.vocab);
+    // All ids are about as likely, so that a padding one would come up some eight times.
+    let mut task = greedy(8 * padded / (padded - known));
+    task.sampling.temperature = 100.0;
+    (task.sampling.top_k, task.sampling.top_p, task.sampling.min_p) = (0, 1.0, 0.0);
+    let tokens = run(&mut model.start_with(1024, 1.0), &[0], Task::Generate(task)).unwrap().tokens;
+    assert_eq!(tokens.iter().max(), Some(&(known as u32 - 1)));
+}

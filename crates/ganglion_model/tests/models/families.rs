@@ -134,6 +134,19 @@ fn fused_attention_and_layers_that_predict_further_tokens_change_nothing_in_a_gg
     assert!(convert(&file) == plain);
 }
 
+#[test]
+fn a_gguf_file_may_say_that_yarn_s_ramp_is_not_rounded() {
+    let (mut file, saved) = (Gguf::llama(64, 32, 64), NamedTempFile::new().unwrap());
+    file.set("llama.rope.freq_base", json!(10_000.0))
+        .set("llama.rope.scaling.type", json!("yarn"))
+        .set("llama.rope.scaling.factor", json!(8.0))
+        .set("llama.rope.scaling.original_context_length", json!(128))
+        .set("llama.rope.scaling.yarn_truncate", json!(false));
+    fs::write(&saved, file.encode(32)).unwrap();
+    let ropes = open(&saved).unwrap().manifest(None).unwrap().architecture.ropes;
+    assert_eq!(ropes, architecture("gptoss", json!({"rope_theta": 10_000.0})).ropes);
+}
+
 /// It takes several pieces to convert.
 #[test]
 fn a_long_query_matrix_is_parted_from_its_gates_head_by_head() {

@@ -1,0 +1,73 @@
+//! A tiny seeded model of each family gives the logits of `transformers`, and its GGUF form those of
+//! llama.cpp, under any schedule.
+
+#![expect(clippy::print_stdout, reason = "`--nocapture` shows how close each comes")]
+
+use ganglion_model::Quant;
+use ganglion_runtime::Task;
+use ganglion_tests::{Expected, Model, assert_scheduling_changes_no_bit, greedy, run, score};
+
+/// What rounding keys and values to half precision costs.
+const EXACT: f32 = 2e-3;
+/// What eight-bit activations cost, in both engines, where the weights are in blocks.
+const ROUNDED: f32 = 0.015;
+
+fn assert_logits(model: &Model, expected: &Expected, tolerance: f32, form: &str) {
+    let logits = score(&mut model.start_with(128, 0.3), &expected.tokens).logits;
+    let error = expected.relative_error(&logits);
+    println!("{form}: {error}");
+    assert!(error < tolerance, "the logits of the {form} are off by {error}");
+}
+
+fn check_checkpoint(name: &str, tolerance: f32) {
+    let expected = Expected::read(&format!("families/{name}/expected.safetensors"));
+    let model = Model::family(name, Quant::F32);
+    assert_logits(&model, &expected, tolerance, "checkpoint");
+    if tolerance == EXACT {
+        let (prompt, task) = (&expected.tokens[..Expected::PROMPT], greedy(expected.greedy.len()));
+        let reply = run(&mut model.start_with(128, 0.3), prompt, Task::Generate(task)).unwrap();
+        assert_eq!(reply.tokens, expected.greedy);
+    }
+}
+
+fn check(name: &str, tolerance: f32) {
+    check_checkpoint(name, tolerance);
+    let expected = Expected::read(&format!("families/{name}.llama-cpp.safetensors"));
+    assert_logits(
+        &Model::tiny(&format!("families/{name}.gguf"), None),
+        &expected,
+        tolerance,
+        "GGUF file",
+    );
+    // Past a page of the KV cache, a band of rows, and any window.
+    assert_scheduling_changes_no_bit(&Model::family(name, Quant::Q8_0), &expected.tokens[..40]);
+}
+
+macro_rules! families {
+    ($($(#[$attribute:meta])* $name:ident: $tolerance:expr,)+) => {
+        $(#[test] $(#[$attribute])* fn $name() { check(stringify!($name), $tolerance); })+
+    };
+}
+
+families! {
+    llama3: EXACT,
+    mistral: EXACT,
+    qwen2: EXACT,
+    qwen3: EXACT,
+    granite: EXACT,
+    mixtral: EXACT,
+    qwen3moe: EXACT,
+    qwen2moe: EXACT,
+    gemma4: EXACT,
+    gemma4moe: EXACT,
+    gptoss: ROUNDED,
+    #[ignore = "needs recurrent layers"] qwen35: EXACT,
+    #[ignore = "needs recurrent layers"] qwen35moe: EXACT,
+    #[ignore = "needs recurrent layers"] lfm2: EXACT,
+    #[ignore = "needs recurrent layers"] lfm2moe: EXACT,
+}
+
+#[test]
+fn gpt_oss_in_floats_has_its_experts_transposed() {
+    check_checkpoint("gptoss-bf16", EXACT);
+}
