@@ -44,8 +44,8 @@ fn check(name: &str, tolerance: f32) {
 }
 
 macro_rules! families {
-    ($($(#[$attribute:meta])* $name:ident: $tolerance:expr,)+) => {
-        $(#[test] $(#[$attribute])* fn $name() { check(stringify!($name), $tolerance); })+
+    ($($name:ident: $tolerance:expr,)+) => {
+        $(#[test] fn $name() { check(stringify!($name), $tolerance); })+
     };
 }
 
@@ -61,10 +61,10 @@ families! {
     gemma4: EXACT,
     gemma4moe: EXACT,
     gptoss: ROUNDED,
-    #[ignore = "needs recurrent layers"] qwen35: EXACT,
-    #[ignore = "needs recurrent layers"] qwen35moe: EXACT,
-    #[ignore = "needs recurrent layers"] lfm2: EXACT,
-    #[ignore = "needs recurrent layers"] lfm2moe: EXACT,
+    qwen35: EXACT,
+    qwen35moe: EXACT,
+    lfm2: EXACT,
+    lfm2moe: EXACT,
 }
 
 #[test]

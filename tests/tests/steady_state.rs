@@ -8,6 +8,7 @@ use std::{
 };
 
 use bevy_ecs::prelude::*;
+use ganglion_model::Quant;
 use ganglion_runtime::{Runtime, Task, Token, TokenSet};
 use ganglion_tests::{Model, greedy, submit};
 
@@ -37,6 +38,7 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn the_layer_loop_allocates_nothing_while_clusters_or_neurons_stream() {
     assert_steady(Model::tiny("tiny-granite.gguf", None).start_with(128, 0.2));
+    assert_steady(Model::family("qwen35moe", Quant::Q8_0).start_with(128, 0.2));
     let sparse = Model::tiny("tiny-turbosparse", None);
     let mut config = sparse.config(&sparse.workload(128), 0.2);
     config.policy = "llm-in-a-flash+gate-first".parse().unwrap();

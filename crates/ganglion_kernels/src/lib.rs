@@ -21,6 +21,7 @@ mod math;
 mod matmul;
 mod panel;
 mod recode;
+mod recurrent;
 mod simd;
 
 pub use activation::gelu_exponent;
@@ -33,3 +34,4 @@ pub use grid::GridMut;
 pub use inputs::{InputBlock, Inputs};
 pub use matmul::Matrix;
 pub use panel::{PANEL_ROWS, interleave, panel_row};
+pub use recurrent::{Convolution, DeltaHead};

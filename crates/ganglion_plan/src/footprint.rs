@@ -4,6 +4,8 @@ use ganglion_flash::{ALIGN, page_size, slot_bytes};
 use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS, PANEL_ROWS};
 use ganglion_model::{Attention, Extent, Manifest, Pack, Table, Tensor};
 
+use crate::StateShape;
+
 /// The entity, the manifest's entry and the arena's record of one cluster.
 const CLUSTER_RECORD_BYTES: usize = 768;
 
@@ -83,6 +85,8 @@ pub struct Footprint {
     pub table: usize,
     /// One page of the KV cache, for all layers.
     pub kv_page: usize,
+    /// One sequence's state in all the recurrent layers, or one snapshot of that.
+    pub state: usize,
     /// The clusters, by size.
     pub classes: Vec<SlotClass>,
     /// The size of the clusters of the experts that one token goes through.
@@ -107,7 +111,8 @@ impl Footprint {
     fn new(manifest: &Manifest, kv: KvFormat, skewed: bool) -> Self {
         let Manifest { architecture, layout, .. } = manifest;
         let (classes, neurons) = (Vec::new(), NeuronFootprint::of(manifest));
-        let mut this = Self { fixed: 0, table: 0, kv_page: 0, classes, token: 0, neurons, skewed };
+        let mut this =
+            Self { fixed: 0, table: 0, kv_page: 0, state: 0, classes, token: 0, neurons, skewed };
         this.fixed = this.slot_bytes(layout.fixed) + neurons.bytes();
         this.table = layout.embedding.table().map_or(0, |table| this.slot_bytes(table.extent));
         for Table { tensor, .. } in layout.tables() {
@@ -116,6 +121,9 @@ impl Footprint {
         for (layer, weights) in architecture.layers.iter().zip(&layout.layers) {
             if let Some(attention) = layer.mixer.attention() {
                 this.kv_page += attention.cached_heads() * head_page(attention, kv).bytes();
+            }
+            if let Some(shape) = StateShape::of(layer.mixer, architecture.hidden) {
+                this.state += (shape.floats() * size_of::<f32>()).next_multiple_of(page_size());
             }
             // Norms and biases are copied out of the fixed extent, which may not be aligned.
             let copied =
@@ -162,8 +170,19 @@ impl Footprint {
         self.classes.iter().map(|class| class.slot_bytes).sum()
     }
 
-    /// The KV cache for this many positions.
+    /// How much of the `spare` bytes that the cache could have may go to what only saves time: all
+    /// that it has no use for, or else a third.
+    pub fn allowance(&self, spare: usize) -> usize {
+        (spare / 3).max(spare.saturating_sub(self.whole_cache() - self.least_cache()))
+    }
+
+    /// The KV cache for this many positions, with any recurrent state.
     pub fn kv_cache(&self, positions: usize) -> usize {
+        self.kv_pages(positions).saturating_add(if positions > 0 { self.state } else { 0 })
+    }
+
+    /// The part of that which grows.
+    pub(crate) fn kv_pages(&self, positions: usize) -> usize {
         positions.div_ceil(PAGE_POSITIONS).saturating_mul(self.kv_page)
     }
 }

@@ -20,6 +20,7 @@ mod machine;
 mod plan;
 mod planner;
 mod scratch;
+mod state;
 mod tactics;
 
 pub use activation::{ActivationProfile, Census};
@@ -39,4 +40,5 @@ pub use machine::MachineMemory;
 pub use plan::{Breakdown, Plan, PlanError, Workload};
 pub use planner::{Bottleneck, Forecast, Planner};
 pub use scratch::{MAX_DRAFT, PREDICTOR_STRIP, Shape, TILE_ROWS, Widths};
+pub use state::StateShape;
 pub use tactics::{BatchSplit, Tactics, depth, usual_cold};

@@ -76,7 +76,7 @@ pub enum PlanError {
 pub struct Breakdown {
     /// The weights that stay in memory: attention, routers, the output matrix, a draft model.
     pub fixed: Bytes,
-    /// The KV cache when the context is full.
+    /// The KV cache when the context is full, with any recurrent state.
     pub kv_cache: Bytes,
     /// The fewest slots that clusters can stream through.
     pub cache: Bytes,
@@ -189,7 +189,8 @@ impl Workload {
 
     /// The least budget with which no weight is read after the start, in whole mebibytes.
     pub fn whole_model_memory(&self) -> Bytes {
-        budget_for(self.least_usable().saturating_add(self.left_on_flash()))
+        let snapshots = self.models().map(|model| model.state).sum::<usize>();
+        budget_for(self.least_usable().saturating_add(self.left_on_flash() + snapshots))
     }
 
     /// Divides `budget`.
@@ -222,7 +223,10 @@ impl Workload {
         } else {
             spare.min(self.left_on_flash() - self.model.table)
         };
-        let pages = least_context.div_ceil(PAGE_POSITIONS) + spare / self.kv_cache(1);
+        // Without attention a longer context takes no more.
+        let more = spare.checked_div(self.models().map(|model| model.kv_page).sum());
+        let pages =
+            least_context.div_ceil(PAGE_POSITIONS).saturating_add(more.unwrap_or(usize::MAX));
         let decode = self.decode();
         Ok(Plan {
             budget,
@@ -283,9 +287,11 @@ impl Workload {
     }
 
     fn kv_cache(&self, positions: usize) -> usize {
-        self.model
-            .kv_cache(positions)
-            .saturating_add(self.draft.as_ref().map_or(0, |draft| draft.kv_cache(positions)))
+        self.models().map(|model| model.kv_cache(positions)).fold(0, usize::saturating_add)
+    }
+
+    fn models(&self) -> impl Iterator<Item = &Footprint> {
+        [&self.model].into_iter().chain(&self.draft)
     }
 
     fn overhead(&self) -> usize {

@@ -1,7 +1,7 @@
 //! The size of a step's activations.
 
 use ganglion_flash::page_size;
-use ganglion_kernels::{Attention, InputBlock, InputGroup, RowSum};
+use ganglion_kernels::{Attention, DeltaHead, InputBlock, InputGroup, RowSum};
 use ganglion_model::{LayerLayout, LayerSpec, Manifest, Part};
 
 /// The most tokens that are drafted for one pass.
@@ -46,6 +46,8 @@ pub struct Widths {
     pub keys: usize,
     /// The gates on what a mixer gives, if it has those.
     pub gates: usize,
+    /// What a recurrent mixer is given, if there is one.
+    pub channels: usize,
     /// The neurons of a shared expert, or a layer's own embedding, if there is either.
     pub beside: usize,
     /// A token's embeddings for all the layers, if it has those.
@@ -82,7 +84,8 @@ impl Widths {
             let widths = Self {
                 queries: layer.mixer.width(architecture.hidden),
                 keys: rows(Part::Key),
-                gates: rows(Part::MixerGate),
+                gates: layer.mixer.attention().map_or(0, |_| rows(Part::MixerGate)),
+                channels: rows(Part::MixerInput) + rows(Part::WriteInput) + rows(Part::DecayInput),
                 beside: embedding.max(rows(Part::SharedGate)),
                 experts,
                 ..Self::default()
@@ -119,6 +122,7 @@ impl Widths {
             queries: self.queries.max(other.queries),
             keys: self.keys.max(other.keys),
             gates: self.gates.max(other.gates),
+            channels: self.channels.max(other.channels),
             beside: self.beside.max(other.beside),
             embeddings: self.embeddings.max(other.embeddings),
             rotations: self.rotations.max(other.rotations),
@@ -140,7 +144,8 @@ impl Widths {
         let floats =
             5 * self.hidden + 2 * self.queries + 2 * self.keys + self.rotations + 4 * self.experts;
         let blocks = InputBlock::count(self.hidden) + InputBlock::count(self.queries);
-        let row = (floats + self.gates) * size_of::<f32>() + blocks * size_of::<InputBlock>();
+        let row = (floats + self.gates + self.channels) * size_of::<f32>()
+            + blocks * size_of::<InputBlock>();
         shape.rows.next_multiple_of(MAX_DRAFT + 1)
             * (row + self.beside_row_bytes() + self.sparse_row_bytes())
             + if self.bundle > 0 { 4 * page_size() + self.list_bytes() } else { 0 }
@@ -196,6 +201,7 @@ impl Widths {
     pub fn workspace(&self) -> (usize, usize) {
         let cluster = TILE_ROWS * (2 * self.neurons + self.hidden);
         let scores = if self.ranks > 0 { TILE_ROWS * PREDICTOR_STRIP } else { 0 };
-        (cluster.max(scores).max(Attention::SCRATCH), TILE_ROWS * InputBlock::count(self.neurons))
+        let mixer = Attention::SCRATCH.max(DeltaHead::SCRATCH);
+        (cluster.max(scores).max(mixer), TILE_ROWS * InputBlock::count(self.neurons))
     }
 }

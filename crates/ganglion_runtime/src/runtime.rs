@@ -21,7 +21,7 @@ use crate::{
     policy::Stages,
     replay::{Tape, record_plugin},
     saved_kv::fingerprint,
-    schedule::{SchedulePlugin, model_plugin},
+    schedule::{SchedulePlugin, model_plugin, recurrent_plugin},
     submit::spawn_request,
     world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, Tracer, hold_table, load},
 };
@@ -70,6 +70,10 @@ impl Runtime {
         let sparsity = sparsity_of(pack);
         config.policy.build(&mut app, sparsity);
         model_plugin(&mut app, sparsity, draft.map_or(Sparsity::None, sparsity_of));
+        let models = [pack].into_iter().chain(draft).map(|pack| &pack.manifest().architecture);
+        if models.flat_map(|model| &model.layers).any(|layer| layer.mixer.attention().is_none()) {
+            recurrent_plugin(&mut app);
+        }
         if let Some(accelerator) = accelerator {
             accelerator.install(&mut app, pack.manifest());
         }

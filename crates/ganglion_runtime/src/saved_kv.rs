@@ -1,9 +1,11 @@
 //! A conversation's KV cache as bytes, and back.
 //!
-//! The bytes are each page's heads in order, without the padding that depends on the machine.
+//! The bytes are each page's heads in order, without the padding that depends on the machine. A
+//! recurrent model's go on with a count of states: its own, and perhaps a snapshot.
 
 use std::{
     io::{self, Read, Write},
+    sync::Arc,
     time::Instant,
 };
 
@@ -13,7 +15,9 @@ use ganglion_plan::head_page;
 
 use crate::{
     Owner, Priority, Runtime,
-    world::{Admitted, Idle, KvCache, Model, Sequence, Settings, Ticket},
+    world::{
+        Admitted, Idle, KvCache, Landmark, Model, Sequence, Settings, Snapshot, Ticket, read_count,
+    },
 };
 
 /// Raise this with any change to the layout of a page, or to the bits that a layer computes.
@@ -24,6 +28,9 @@ pub struct SavedKv<'a> {
     tokens: &'a [u32],
     kv: &'a KvCache,
     heads: Vec<HeadPage>,
+    states: Vec<Snapshot>,
+    /// The size of each of those.
+    state_bytes: u64,
 }
 
 impl SavedKv<'_> {
@@ -34,7 +41,7 @@ impl SavedKv<'_> {
 
     /// How much [`write_to`](Self::write_to) writes.
     pub fn len_bytes(&self) -> u64 {
-        len_bytes(&self.heads, self.tokens.len())
+        len_bytes(&self.heads, self.tokens.len(), self.states.len() as u64 * self.state_bytes)
     }
 
     /// Writes the keys and values, a few kibibytes at a time.
@@ -57,7 +64,10 @@ impl SavedKv<'_> {
                 out.write_all(&copy)?;
             }
         }
-        Ok(())
+        if !self.states.is_empty() {
+            out.write_all(&(self.states.len() as u64).to_le_bytes())?;
+        }
+        self.states.iter().try_for_each(|state| state.write_to(out))
     }
 }
 
@@ -67,21 +77,30 @@ impl Runtime {
         self.fingerprint
     }
 
-    /// The size of a saved KV cache of this many tokens.
+    /// The size of a saved KV cache of this many tokens, without a [snapshot](Self::snapshot_bytes).
     pub fn kv_bytes(&self, tokens: usize) -> u64 {
-        len_bytes(&self.heads(), tokens)
+        len_bytes(&self.heads(), tokens, self.snapshot_bytes())
+    }
+
+    /// What a snapshot of an earlier state may add to that. It is zero unless the model is recurrent.
+    pub fn snapshot_bytes(&self) -> u64 {
+        let model = self.model();
+        if model.footprint.state > 0 { Snapshot::saved_bytes(model) } else { 0 }
     }
 
     /// The KV cache of `owner`'s latest request, live or over, if it has been kept.
     pub fn saved_kv(&mut self, owner: &Owner) -> Option<SavedKv<'_>> {
-        let heads = self.heads();
+        let (heads, state_bytes) = (self.heads(), self.snapshot_bytes());
         let world = self.app.world_mut();
         let mut sequences = world.query::<(&Ticket, &Sequence, &KvCache)>();
         let own = sequences
             .iter(world)
             .filter(|(ticket, _, kv)| ticket.belongs_to(owner) && kv.len() > 0);
         let (_, sequence, kv) = own.max_by_key(|(ticket, ..)| ticket.number)?;
-        Some(SavedKv { tokens: &sequence.tokens[..kv.len()], kv, heads })
+        let mut states: Vec<_> =
+            kv.current().into_iter().chain(kv.snapshot(Landmark::Prompt).cloned()).collect();
+        states.dedup_by(|a, b| Arc::ptr_eq(&a.state, &b.state));
+        Some(SavedKv { tokens: &sequence.tokens[..kv.len()], kv, heads, states, state_bytes })
     }
 
     /// Reads a KV cache of `tokens` that was saved with this [fingerprint](Self::kv_fingerprint),
@@ -102,17 +121,20 @@ impl Runtime {
         if !self.make_room_for(tokens.len()) {
             return Ok(false);
         }
-        let (mut kv, used) = (KvCache::default(), self.kv_bytes(1) as usize);
-        kv.reserve(tokens.len(), self.model()).map_err(io::Error::other)?;
+        let (mut kv, used) = (KvCache::default(), len_bytes(&self.heads(), 1, 0) as usize);
+        kv.reserve_pages(tokens.len(), self.model()).map_err(io::Error::other)?;
         for (_, page) in kv.next_pages(tokens.len()) {
             from.read_exact(&mut page[..used])?;
         }
-        verify(from)?;
         kv.advance(tokens.len());
+        if self.snapshot_bytes() > 0 {
+            self.restore_states(&mut kv, from)?;
+        }
+        verify(from)?;
 
         self.tickets += 1;
         let world = self.app.world_mut();
-        let sequence = Sequence { model: world.resource::<Settings>().model, tokens, drafted: 0 };
+        let sequence = Sequence::new(world.resource::<Settings>().model, tokens);
         let ticket = Ticket {
             priority: Priority::default(),
             number: self.tickets,
@@ -122,16 +144,41 @@ impl Runtime {
         Ok(true)
     }
 
+    /// Reads the state of `kv`, and any snapshot, which is kept only if it displaces no KV cache.
+    fn restore_states(&mut self, kv: &mut KvCache, from: &mut impl Read) -> io::Result<()> {
+        let (count, len, bytes) = (read_count(from, 1..3)?, kv.len(), self.model().footprint.state);
+        kv.set_state(Snapshot::read(self.model(), len..len + 1, from)?.state);
+        if count == 1 {
+            return Ok(());
+        }
+        let world = self.app.world_mut();
+        let taken = world.query::<&Model>().iter(world).map(Model::kv_bytes).sum::<usize>();
+        if self.set_aside(bytes, taken) {
+            kv.set_snapshot(
+                Landmark::Prompt,
+                Some(Snapshot::read(self.model(), 0..len + 1, from)?),
+            );
+        } else {
+            io::copy(&mut from.take(self.snapshot_bytes()), &mut io::sink())?;
+        }
+        Ok(())
+    }
+
     /// Frees enough of the pool for the KV cache of this many `tokens`, unless live requests need it.
     fn make_room_for(&mut self, tokens: usize) -> bool {
         let footprint = self.model().footprint.clone();
         let world = self.app.world_mut();
         let mut live = world.query::<(&KvCache, &Admitted)>();
         let taken: usize = live.iter(world).map(|(kv, _)| footprint.kv_cache(kv.len())).sum();
-        let plan = &mut world.resource_mut::<Settings>().into_inner().plan;
-        let least = footprint.least_cache() + plan.widths.step_bytes(plan.decode);
-        let bytes = footprint.kv_cache(tokens);
-        if tokens > plan.context || least + taken + bytes > plan.pool {
+        tokens <= world.resource::<Settings>().plan.context
+            && self.set_aside(footprint.kv_cache(tokens), taken)
+    }
+
+    /// Frees `bytes` of the pool, if that leaves enough to decode with beside what is `taken`.
+    fn set_aside(&mut self, bytes: usize, taken: usize) -> bool {
+        let least = self.model().footprint.least_cache();
+        let plan = &mut self.app.world_mut().resource_mut::<Settings>().into_inner().plan;
+        if least + plan.widths.step_bytes(plan.decode) + taken + bytes > plan.pool {
             return false;
         }
         plan.pool -= bytes;
@@ -153,9 +200,11 @@ impl Runtime {
     }
 }
 
-fn len_bytes(heads: &[HeadPage], tokens: usize) -> u64 {
+/// The size of the pages of `tokens`, and of `states` bytes with their count if there are any.
+fn len_bytes(heads: &[HeadPage], tokens: usize, states: u64) -> u64 {
+    let states = if states > 0 { size_of::<u64>() as u64 + states } else { 0 };
     let page: usize = heads.iter().map(|head| head.bytes()).sum();
-    (tokens.div_ceil(PAGE_POSITIONS) as u64).saturating_mul(page as u64)
+    (tokens.div_ceil(PAGE_POSITIONS) as u64).saturating_mul(page as u64).saturating_add(states)
 }
 
 /// FNV-1a, over all that decides a KV cache's bytes. The weights count through their checksums.

@@ -166,6 +166,27 @@ pub(crate) fn model_plugin(app: &mut App, model: Sparsity, draft: Sparsity) {
     Stages::install(app, |stage| model == Sparsity::Predicted || !stage.is_for_neurons());
 }
 
+/// Adds the systems that only a model with recurrent layers needs.
+pub(crate) fn recurrent_plugin(app: &mut App) {
+    use layer::{attention, recurrent};
+    use token::{snapshots::*, *};
+
+    let systems = (
+        find_partings
+            .in_set(TokenSet::Admit)
+            .after(reuse::share_prefixes)
+            .before(reuse::drop_stale),
+        (take_snapshots, drop_snapshots)
+            .chain()
+            .in_set(TokenSet::Batch)
+            .before(batch::choose_sequences),
+        recover.in_set(TokenSet::Sample).after(sample::settle).before(sample::send_logits),
+    );
+    let mixer = (recurrent::project_channels, recurrent::recur).chain().in_set(LayerSet::Attention);
+    app.add_systems(Token, systems)
+        .add_systems(Layer, mixer.after(attention::attend).before(attention::add_output));
+}
+
 fn add_token_systems(app: &mut App) {
     use TokenSet::*;
     use token::*;

@@ -56,7 +56,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
         }
     }
     let owner = owner.as_ref().map_or_else(Weak::new, Owner::downgrade);
-    let sequence = Sequence { model: settings.model, tokens: prompt, drafted: 0 };
+    let sequence = Sequence::new(settings.model, prompt);
     let id = world.spawn(sequence).id();
     if let Some((count, seed)) = best_of {
         let (updates, owner) = (reply.updates, owner.clone());

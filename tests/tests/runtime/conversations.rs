@@ -14,19 +14,19 @@ fn granite() -> Model {
 }
 
 /// A prompt that shares nothing with one of another `seed`.
-fn prompt(seed: u32, len: usize) -> Vec<u32> {
+pub fn prompt(seed: u32, len: usize) -> Vec<u32> {
     (0..len as u32).map(|i| 5 + (seed * 37 + i * (seed + 3)) % 200).collect()
 }
 
-fn task(tokens: usize) -> Task {
+pub fn task(tokens: usize) -> Task {
     Task::Generate(greedy(tokens))
 }
 
-fn alone(model: &Model, prompt: &[u32], tokens: usize) -> Vec<u32> {
+pub fn alone(model: &Model, prompt: &[u32], tokens: usize) -> Vec<u32> {
     run(&mut model.start_with(512, 1.0), prompt, task(tokens)).unwrap().tokens
 }
 
-fn finish(runtime: &mut Runtime, updates: &Receiver<Update>) -> Outcome {
+pub fn finish(runtime: &mut Runtime, updates: &Receiver<Update>) -> Outcome {
     while runtime.step() {}
     Outcome::collect(updates).unwrap()
 }

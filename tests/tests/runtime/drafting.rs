@@ -7,12 +7,12 @@ use ganglion_runtime::{Draft, Error, Generation, Runtime, Task};
 use ganglion_tests::{Expected, Model, greedy, run};
 use ganglion_text::Sampling;
 
-fn start(model: &Model, draft: &Model, share: f64) -> Runtime {
+pub fn start(model: &Model, draft: &Model, share: f64) -> Runtime {
     let config = model.config(&model.workload(256).with_draft_model(draft.workload(256)), share);
     Runtime::new(&model.pack, Some(&draft.pack), Arc::clone(&model.text), config).unwrap()
 }
 
-fn task(generation: &Generation, draft: Option<Draft>) -> Task {
+pub fn task(generation: &Generation, draft: Option<Draft>) -> Task {
     let mut generation = generation.clone();
     generation.draft = draft;
     Task::Generate(generation)

@@ -8,6 +8,7 @@ mod drafting;
 mod lifecycle;
 mod planning;
 mod policies;
+mod recurrent;
 mod replay;
 mod requests;
 mod scheduling;

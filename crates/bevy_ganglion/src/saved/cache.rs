@@ -53,7 +53,8 @@ fn try_read(
     let Some(count) = usize::try_from(count).ok().filter(|&count| count <= context) else {
         return Ok(RestoredCache::NoRoom);
     };
-    require(len == runtime.kv_bytes(count))?;
+    let extra = len.checked_sub(runtime.kv_bytes(count));
+    require(extra == Some(0) || extra == Some(runtime.snapshot_bytes()))?;
 
     let mut body = Summed::new(BufReader::with_capacity(BUFFER_BYTES, file));
     let tokens = (0..count).map(|_| read_u32(&mut body)).collect::<io::Result<_>>()?;

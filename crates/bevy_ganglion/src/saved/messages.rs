@@ -4,7 +4,7 @@ use std::{
     borrow::Cow,
     collections::VecDeque,
     fmt::Display,
-    io::{self, Read, Seek, SeekFrom},
+    io::{self, Read, Seek, SeekFrom, Write},
     sync::Arc,
 };
 
@@ -17,7 +17,16 @@ use serde_json::{Map, Value};
 use crate::{Conversation, Error, ErrorKind, Priority, Result};
 
 const MAGIC: [u8; 8] = *b"GNGLCONV";
-const VERSION: u32 = 1;
+
+/// A file has the oldest version that can hold it, so that as many builds as possible read it.
+#[derive(Clone, Copy)]
+pub enum Version {
+    Plain = 1,
+    /// Its cache ends with the states of recurrent layers.
+    Recurrent = 2,
+}
+
+const NEWEST: u32 = Version::Recurrent as u32;
 
 /// The stored form, apart from [`Conversation`] so that the API and the format can move apart.
 #[derive(Serialize, Deserialize)]
@@ -33,6 +42,7 @@ struct Stored<'a> {
     priority: Priority,
 }
 
+/// The JSON of a conversation.
 pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
     let copy = conversation.snapshot();
     let stored = Stored {
@@ -48,15 +58,18 @@ pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
     };
     // JSON can be written that cannot be read: NaN becomes null, and nesting has a limit.
     let readable = |json: Vec<u8>| serde_json::from_slice::<Stored>(&json).map(|_| json);
-    let json = serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
+    serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
         let message = format!(
             "the conversation could not be read back ({cause}), so it was not saved: check that \
              its sampling settings are numbers, and that no value is nested 100 deep"
         );
         Error::new(ErrorKind::InvalidInput, message)
-    })?;
-    let (sum, len) = (checksum(&json).to_le_bytes(), (json.len() as u64).to_le_bytes());
-    Ok([&MAGIC[..], &VERSION.to_le_bytes(), &sum, &len, &json].concat())
+    })
+}
+
+pub fn write(json: &[u8], version: Version, file: &mut Uncached) -> io::Result<()> {
+    let (sum, len) = (checksum(json).to_le_bytes(), (json.len() as u64).to_le_bytes());
+    file.write_all(&[&MAGIC[..], &(version as u32).to_le_bytes(), &sum, &len, json].concat())
 }
 
 pub fn read(file: &mut Uncached) -> Result<Conversation> {
@@ -67,12 +80,12 @@ pub fn read(file: &mut Uncached) -> Result<Conversation> {
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
     match u32::from_le_bytes(file.read_bytes().map_err(unreadable)?) {
-        VERSION => {}
+        1..=NEWEST => {}
         0 => return Err(damaged("its version is 0")),
         version => {
             let message = format!(
                 "it is a conversation of version {version}, and this build reads up to \
-                 {VERSION}: update the app"
+                 {NEWEST}: update the app"
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }

@@ -12,6 +12,7 @@ use std::{io, path::Path};
 use ganglion_flash::Uncached;
 
 use crate::{Conversation, Engine, Error, ErrorKind, Result};
+use messages::Version;
 pub(crate) use partial::Partial;
 
 /// A conversation that [`Engine::restore`] has read.
@@ -63,7 +64,10 @@ impl Conversation {
     ///
     /// As [`Engine::save`].
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        write(self, path.as_ref(), |mut file| Ok(cache::write_none(&mut file).map(|()| file)))
+        write(self, path.as_ref(), |json, mut file| {
+            let written = messages::write(&json, Version::Plain, &mut file);
+            Ok(written.and_then(|()| cache::write_none(&mut file)).map(|()| file))
+        })
     }
 }
 
@@ -77,8 +81,13 @@ impl Engine {
     /// If the file cannot be written, or a setting is not a number. Any old file is left as it was.
     pub fn save(&self, conversation: &Conversation, path: impl AsRef<Path>) -> Result<()> {
         let owner = conversation.owner.clone();
-        write(conversation, path.as_ref(), |mut file| {
-            self.thread.call(move |runtime| cache::write(runtime, &owner, &mut file).map(|()| file))
+        write(conversation, path.as_ref(), |json, mut file| {
+            self.thread.call(move |runtime| {
+                let is_recurrent = runtime.snapshot_bytes() > 0;
+                let version = if is_recurrent { Version::Recurrent } else { Version::Plain };
+                messages::write(&json, version, &mut file)?;
+                cache::write(runtime, &owner, &mut file).map(|()| file)
+            })
         })
     }
 
@@ -108,7 +117,7 @@ fn open(path: &Path) -> Result<(Conversation, Uncached)> {
 fn write(
     conversation: &Conversation,
     path: &Path,
-    write_cache: impl FnOnce(Uncached) -> Result<io::Result<Uncached>>,
+    fill: impl FnOnce(Vec<u8>, Uncached) -> Result<io::Result<Uncached>>,
 ) -> Result<()> {
     let unwritable = |cause: io::Error| {
         let message = format!(
@@ -118,10 +127,9 @@ fn write(
         Error::new(ErrorKind::System, message)
     };
     let write = || {
-        let section = messages::encode(conversation)?;
-        let (partial, mut file) = Partial::beside(path).map_err(unwritable)?;
-        io::Write::write_all(&mut file, &section).map_err(unwritable)?;
-        write_cache(file)?.and_then(|file| partial.commit(file)).map_err(unwritable)
+        let json = messages::encode(conversation)?;
+        let (partial, file) = Partial::beside(path).map_err(unwritable)?;
+        fill(json, file)?.and_then(|file| partial.commit(file)).map_err(unwritable)
     };
     write().map_err(|error| error.about(&path.to_string_lossy()))
 }

@@ -21,8 +21,12 @@ struct Saved {
 
 impl Saved {
     fn new() -> Self {
+        Self::by(MODEL)
+    }
+
+    fn by(model: &str) -> Self {
         let (cache, mut conversation) = (Cache::new(), character(3));
-        let (engine, path) = (cache.builder(MODEL).build().unwrap(), cache.path("inn.chat"));
+        let (engine, path) = (cache.builder(model).build().unwrap(), cache.path("inn.chat"));
         let first = say(&engine, &mut conversation, "Who came by last night?");
         engine.save(&conversation, &path).unwrap();
         let next = say(&engine, &mut conversation, "And then?");
@@ -184,4 +188,25 @@ fn a_file_of_version_1_opens_and_is_written_back_the_same() {
     conversation.write(cache.path("copy")).unwrap();
     let (original, copy) = (fs::read(path).unwrap(), fs::read(cache.path("copy")).unwrap());
     assert_eq!(original[..cache_offset(&original)], copy[..cache_offset(&copy)]);
+}
+
+#[test]
+fn a_recurrent_model_saves_its_state_in_version_2_and_no_other_model_does() {
+    let version = |saved: &Saved| fs::read(&saved.path).unwrap()[8];
+    assert_eq!(version(&Saved::new()), 1);
+    for model in ["families/qwen35.gguf", "families/lfm2moe.gguf"] {
+        let saved = Saved::by(model);
+        assert_eq!(version(&saved), 2);
+        let (cache, next) = saved.resume_in(&saved.cache.builder(model).build().unwrap());
+        assert!(matches!(cache, RestoredCache::Loaded { .. }), "{cache:?}");
+        assert_eq!(next.tokens, saved.next.tokens);
+        assert_eq!(next.usage.reused_tokens(), saved.next.usage.reused_tokens());
+        assert!(next.usage.reused_tokens() >= saved.first.prompt_tokens.len());
+
+        let bytes = fs::read(&saved.path).unwrap();
+        fs::write(&saved.path, flipped(&bytes, bytes.len() - 100)).unwrap();
+        let (cache, next) = saved.resume_in(&saved.cache.builder(model).build().unwrap());
+        assert_eq!((cache, next.usage.reused_tokens()), (RestoredCache::Damaged, 0));
+        assert_eq!(next.tokens, saved.next.tokens);
+    }
 }

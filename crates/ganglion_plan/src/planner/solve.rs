@@ -80,7 +80,8 @@ impl<'a> Problem<'a> {
     /// What the cache has in a step of this `shape` and this many `sequences`, in bytes of clusters.
     fn cache(&self, shape: Shape, sequences: usize, tactics: &Tactics) -> f64 {
         let (plan, footprint) = (self.plan, &self.planner.footprint);
-        let kv = sequences * footprint.kv_cache(POSITION.min(plan.context));
+        // Each sequence of a recurrent model also keeps a snapshot.
+        let kv = sequences * (footprint.kv_cache(POSITION.min(plan.context)) + footprint.state);
         let left = plan.pool.saturating_sub(kv + plan.widths.step_bytes(shape.union(plan.decode)));
         let cache =
             tactics.limit_cache(left).clamp(footprint.least_cache(), footprint.whole_cache());
@@ -96,6 +97,7 @@ impl<'a> Problem<'a> {
 
     fn time(&self, reuse: &Reuse, shape: Shape, sequences: usize, tactics: &Tactics) -> StepTime {
         let Planner { work, footprint, activation, .. } = self.planner;
+        let state = work.state * size_of::<f32>() as f64;
         let steps = Steps {
             work,
             speeds: self.speeds,
@@ -103,7 +105,7 @@ impl<'a> Problem<'a> {
             guesses: &activation.guesses,
             rows: shape.rows as f64,
             outputs: shape.outputs as f64,
-            kv: (sequences * footprint.kv_cache(POSITION)) as f64,
+            kv: sequences as f64 * (footprint.kv_pages(POSITION) as f64 + 2.0 * state),
             row: self.reuse.needed(),
             by_neuron: activation.by_neuron,
         };

@@ -48,7 +48,7 @@ pub(super) struct Steps<'a> {
     pub rows: f64,
     /// How many of the rows get logits.
     pub outputs: f64,
-    /// The bytes of keys and values that the step attends to.
+    /// The bytes of keys and values that the step attends to, and of states that it reads and writes.
     pub kv: f64,
     /// The bytes of clusters that one row needs.
     pub row: f64,
@@ -86,10 +86,13 @@ impl Steps<'_> {
 
     /// The fixed phases of all the layers.
     fn fixed(&self) -> f64 {
-        let (Work { fixed, predictors, attention, layers, .. }, speeds) = (self.work, self.speeds);
+        let (Work { fixed, predictors, attention, state, layers, .. }, speeds) =
+            (self.work, self.speeds);
         let count = fixed.count + predictors.count;
+        // A row recalls twice from each float of a state, decays it and adds to it.
+        let mixing = POSITION as f64 * attention + 4.0 * state;
         speeds.product(fixed.bytes + predictors.bytes, self.rows * count)
-            + speeds.product(self.kv, 4.0 * self.rows * POSITION as f64 * attention)
+            + speeds.product(self.kv, 4.0 * self.rows * mixing)
             + layers * LAYER_OVERHEAD
     }
 

@@ -2,7 +2,7 @@
 
 use ganglion_model::{Manifest, Tensor};
 
-use crate::depth;
+use crate::{StateShape, depth};
 
 /// Weights that a row goes through.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,12 +41,14 @@ pub(super) struct Work {
     pub routing: Option<(usize, usize)>,
     /// The multiply-adds of attention for one row and one earlier position.
     pub attention: f64,
+    /// The number of floats in the matrices of a sequence's recurrent state.
+    pub state: f64,
 }
 
 impl Work {
     pub fn of(Manifest { architecture, layout, .. }: &Manifest, by_neuron: bool) -> Self {
         let [mut fixed, mut predictors, mut output, mut clusters] = [Weights::default(); 4];
-        let (mut routing, mut attention) = (None, 0.0);
+        let (mut routing, mut attention, mut state) = (None, 0.0, 0.0);
         for (spec, layer) in architecture.layers.iter().zip(&layout.layers) {
             fixed.add(1.0, layer.matrices());
             let own = spec.ffn.routing.map(|routing| (spec.ffn.experts(), routing.active));
@@ -55,6 +57,8 @@ impl Work {
             predictors.add(chosen, used.flat_map(|it| [it.first.weight, it.second.weight]));
             routing = routing.or(own);
             attention += spec.mixer.attention().map_or(0, |it| 2 * it.heads * it.head_dim) as f64;
+            state +=
+                StateShape::of(spec.mixer, architecture.hidden).map_or(0, |it| it.matrices) as f64;
         }
         fixed.add(1.0, layout.layer_embedding.map(|it| it.projection));
         output.add(1.0, [layout.output]);
@@ -77,6 +81,7 @@ impl Work {
             bundle: bundles.map(|bundle| bundle.bytes() as f64).next(),
             routing,
             attention,
+            state,
         }
     }
 

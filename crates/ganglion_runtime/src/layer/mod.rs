@@ -8,6 +8,7 @@ pub(crate) mod lookup;
 pub(crate) mod merge;
 pub(crate) mod predict;
 pub(crate) mod prefetch;
+pub(crate) mod recurrent;
 pub(crate) mod retain;
 pub(crate) mod shared;
 pub(crate) mod sparse_compute;

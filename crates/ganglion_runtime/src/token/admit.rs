@@ -51,7 +51,8 @@ pub(crate) fn admit(
     }
     // A draft model keeps pages of its own for each request.
     let page: usize = ledger.models.iter().map(|model| model.footprint.kv_page).sum();
-    let room = ledger.kv_room()?;
+    let state: usize = ledger.models.iter().map(|model| model.footprint.state).sum();
+    let room = ledger.kv_room()?.saturating_sub(state);
     let logits = ledger.settings.plan.widths.vocab * size_of::<f32>();
     // With a page to grow into.
     let pages = |sequence: &Sequence| sequence.tokens.len().div_ceil(PAGE_POSITIONS) + 1;
@@ -72,10 +73,10 @@ pub(crate) fn admit(
         let shared_pages = shared.unwrap_or(0) / PAGE_POSITIONS;
         let taken = peers.clone().map(|(_, other, shared)| pages(other) - shared).sum::<usize>();
         let (count, needed) = (peers.count(), taken + pages(sequence) - shared_pages);
-        if count >= MOST_ADMITTED || count > 0 && needed * page + count * logits > room {
+        if count >= MOST_ADMITTED || count > 0 && needed * page + count * (state + logits) > room {
             break;
         }
-        commands.entity(entity).insert(Admitted { shared_pages, follows: false });
+        commands.entity(entity).insert(Admitted::new(shared_pages));
         served.push((ticket, sequence, shared_pages));
         last = Some(ticket.rank());
     }

@@ -29,6 +29,8 @@ pub(crate) struct Pending {
     /// Whether it is more than a reply's next token and the guesses after it.
     is_prompt: bool,
     first_output: usize,
+    /// A position that its rows must not run past.
+    stop: Option<usize>,
 }
 
 /// The sequences that may take part in this step, in the order in which they get rows.
@@ -59,7 +61,8 @@ pub(crate) fn choose_sequences(
     for (entity, sequence, kv, _) in drafters.iter().filter(|(.., own)| own.chance.is_some()) {
         let first_output = sequence.tokens.len() - 1;
         let is_prompt = kv.len() < first_output;
-        pending.push(Pending { sequence: entity, rank: Rank::LAST, is_prompt, first_output });
+        let (rank, stop) = (Rank::LAST, None);
+        pending.push(Pending { sequence: entity, rank, is_prompt, first_output, stop });
         batch.model = sequence.model;
     }
     if !pending.is_empty() {
@@ -68,7 +71,8 @@ pub(crate) fn choose_sequences(
 
     let first = requests.iter().filter_map(|(_, _, _, reply, ..)| throttle.due(reply)).min();
     let horizon = throttle.horizon(batch.started, first);
-    for (entity, sequence, kv, reply, ticket, _) in requests.iter().filter(|(.., own)| !own.follows)
+    for (entity, sequence, kv, reply, ticket, admitted) in
+        requests.iter().filter(|(.., own)| !own.follows)
     {
         let is_prompt = !sequence.is_decoding(kv) || reply.usage.generated_tokens == 0;
         if !is_prompt {
@@ -78,7 +82,8 @@ pub(crate) fn choose_sequences(
             throttle.wake = Some(throttle.wake.map_or(due, |wake| wake.min(due)));
         } else {
             let (rank, first_output) = (ticket.rank(), reply.first_output);
-            pending.push(Pending { sequence: entity, rank, is_prompt, first_output });
+            let stop = admitted.parting;
+            pending.push(Pending { sequence: entity, rank, is_prompt, first_output, stop });
         }
     }
     *turn += usize::from(!pending.is_empty());
@@ -96,29 +101,27 @@ pub(crate) fn choose_rows(
     sequences: Query<(&Sequence, &KvCache)>,
     mut batch: ResMut<Batch>,
 ) -> Result {
-    let (footprint, page) =
-        (&ledger.model()?.footprint, ledger.models.get(batch.model)?.footprint.kv_page);
-    let spare_cache = footprint.whole_cache() - footprint.least_cache();
+    let (footprint, own) = (&ledger.model()?.footprint, &ledger.models.get(batch.model)?.footprint);
     // What the step may take in all, by leaving the cache its least.
     let free = ledger.free().saturating_sub(footprint.least_cache());
     let mut prompt_rows = candidates.prompt_rows;
 
-    for &Pending { sequence, rank, is_prompt, first_output } in &candidates.pending {
+    for &Pending { sequence, rank, is_prompt, first_output, stop } in &candidates.pending {
         let (Sequence { tokens, .. }, kv) = sequences.get(sequence)?;
-        let (position, wanted) = (kv.len(), tokens.len() - kv.len());
+        let (position, wanted) = (kv.len(), stop.unwrap_or(tokens.len()) - kv.len());
         let outputs = |rows: usize| (position + rows).saturating_sub(first_output.max(position));
         let shape = |rows: usize| Shape {
             rows: batch.rows() + rows,
             outputs: batch.outputs.len() + outputs(rows),
         };
-        let left = |rows| free.saturating_sub(batch.new_kv_bytes + kv.pages_short(rows) * page);
+        let left = |rows| free.saturating_sub(batch.new_kv_bytes + kv.bytes_short(rows, own));
         // A prompt's activations may take what nothing else wants, or else a third of the cache.
         let fits = |rows: usize| {
             let (bytes, left) = (ledger.step_bytes(shape(rows)), left(rows));
             bytes <= left
                 && (!is_prompt
                     || shape(rows).rows <= ledger.settings.plan.decode.rows
-                    || bytes <= (left / 3).max(left.saturating_sub(spare_cache)))
+                    || bytes <= footprint.allowance(left))
         };
         let rows = if !is_prompt {
             // Guesses are checked all at once.
@@ -139,7 +142,7 @@ pub(crate) fn choose_rows(
         }
         prompt_rows -= if is_prompt { rows } else { 0 };
         batch.is_decode &= !is_prompt;
-        batch.new_kv_bytes += kv.pages_short(rows) * page;
+        batch.new_kv_bytes += kv.bytes_short(rows, own);
         let (row, output) = (batch.rows(), batch.outputs.len());
         batch.runs.push(Run {
             sequence,

@@ -46,7 +46,7 @@ pub(crate) fn fork(
                     number: ticket.number + index as u64,
                     owner: Default::default(),
                 },
-                Admitted { shared_pages: kv.len() / PAGE_POSITIONS, follows: false },
+                Admitted::new(kv.len() / PAGE_POSITIONS),
                 Reply { updates, ..*reply },
                 cancel.clone(),
                 writer,

@@ -9,7 +9,8 @@ use super::draft::Drafting;
 use crate::{
     Error,
     world::{
-        Admitted, Batch, Drafter, Idle, KvCache, Ledger, Rank, Reply, Sequence, Ticket, Writer,
+        Admitted, Batch, Drafter, Idle, KvCache, Landmark, Ledger, Rank, Reply, Sequence, Ticket,
+        Writer,
     },
 };
 
@@ -19,10 +20,11 @@ pub(crate) fn make_room(ledger: Ledger, mut batch: ResMut<Batch>, mut holders: H
     batch.crowded &= batch.runs.is_empty();
     while starved.is_some() || ledger.is_overdrawn()? {
         let for_whom = starved.take();
-        if holders.drop_idle() {
+        let had_snapshots = holders.drop_snapshots();
+        if !had_snapshots && holders.drop_idle() {
             continue;
         }
-        if holders.drop_drafts() || holders.send_back(for_whom) {
+        if had_snapshots || holders.drop_drafts() || holders.send_back(for_whom) {
             let model = batch.model;
             batch.restart(model);
             batch.crowded = true;
@@ -63,6 +65,20 @@ pub(crate) struct Holders<'w, 's> {
 }
 
 impl Holders<'_, '_> {
+    /// Drops every snapshot of a recurrent state.
+    fn drop_snapshots(&mut self) -> bool {
+        let caches = (self.idle.iter_mut().map(|(.., kv)| kv))
+            .chain(self.drafters.iter_mut().map(|(.., kv)| kv))
+            .chain(self.requests.iter_mut().map(|(_, _, _, kv, ..)| kv));
+        let mut any = false;
+        for mut kv in caches {
+            for landmark in Landmark::ALL {
+                any |= kv.set_snapshot(landmark, None).is_some();
+            }
+        }
+        any
+    }
+
     /// Drops the sequence that has been idle for longest.
     fn drop_idle(&mut self) -> bool {
         let held = self.idle.iter_mut().filter(|(.., kv)| kv.holds_pages());
@@ -98,11 +114,7 @@ impl Holders<'_, '_> {
         else {
             return false;
         };
-        let reported = if writes { sequence.tokens.len() - 1 } else { kv.len() };
-        reply.first_output = reply.first_output.max(reported);
-        if reply.decode_from.is_none() {
-            reply.usage.reused_tokens = 0;
-        }
+        reply.go_back(if writes { sequence.tokens.len() - 1 } else { kv.len() }, 0);
         *kv = KvCache::default();
         self.commands.entity(entity).remove::<Admitted>();
         true

@@ -11,3 +11,4 @@ pub(crate) mod make_room;
 pub(crate) mod reserve;
 pub(crate) mod reuse;
 pub(crate) mod sample;
+pub(crate) mod snapshots;

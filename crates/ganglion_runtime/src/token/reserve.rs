@@ -160,6 +160,7 @@ impl Activations<'_> {
             keys: Buffer::new(rows * widths.keys)?,
             values: Buffer::new(rows * widths.keys)?,
             gates: Buffer::new(rows * widths.gates)?,
+            channels: Buffer::new(rows * widths.channels)?,
             mixed: InputBuffer::new(rows, widths.queries)?,
             output: Buffer::new(rows * widths.hidden)?,
             rotations: Buffer::new(rows * widths.rotations)?,

@@ -21,10 +21,10 @@ pub(crate) fn share_prefixes(
         let (mut best, mut coming) = ((kv.len(), kv), 0);
         for (other, other_ticket, kv, is_served) in &sequences {
             let shared = if is_served || kv.len() > best.0 { other.shared(wanted) } else { 0 };
-            if shared.min(kv.len()) > best.0 {
-                best = (shared.min(kv.len()), kv);
+            if kv.reach(shared) > best.0 {
+                best = (kv.reach(shared), kv);
             }
-            if is_served && other_ticket.rank() < ticket.rank() {
+            if is_served && kv.len() < shared && other_ticket.rank() < ticket.rank() {
                 coming = coming.max(shared);
             }
         }
@@ -65,7 +65,7 @@ pub(crate) fn drop_stale(
         } else {
             !newcomers.is_empty()
         };
-        let total = held + kv.share_of(footprint.kv_page);
+        let total = held + kv.share_of(footprint);
         if replaced || kv.len() == 0 || held > 0 && total > allowance {
             commands.entity(entity).despawn();
         } else {

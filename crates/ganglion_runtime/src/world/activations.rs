@@ -109,10 +109,10 @@ pub(crate) struct Residual(pub Buffer<f32>);
 #[derive(Default, Resource)]
 pub(crate) struct Normed(pub InputBuffer);
 
-/// Attention's activations.
+/// A mixer's activations.
 #[derive(Default, Resource)]
 pub(crate) struct Heads {
-    /// `[rows][heads * head_dim]`
+    /// `[rows][heads * head_dim]`. A recurrent mixer has here what its queries recall.
     pub queries: Buffer<f32>,
     /// `[rows][kv_heads * head_dim]`
     pub keys: Buffer<f32>,
@@ -120,6 +120,8 @@ pub(crate) struct Heads {
     pub values: Buffer<f32>,
     /// `[rows][heads * head_dim]`, if the mixed values are gated.
     pub gates: Buffer<f32>,
+    /// `[rows][channels]`, and after each row's those of its gates that its journal keeps.
+    pub channels: Buffer<f32>,
     /// `[rows][heads * head_dim]`
     pub mixed: InputBuffer,
     /// `[rows][hidden]`

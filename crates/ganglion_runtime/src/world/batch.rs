@@ -28,7 +28,7 @@ pub(crate) struct Batch {
     pub outputs: Vec<u32>,
     /// Whether every row is a reply's next token, or a guess after it.
     pub is_decode: bool,
-    /// The size of the KV pages that the rows have yet to be given.
+    /// The size of the KV pages and the states that the rows have yet to be given.
     pub new_kv_bytes: usize,
     /// The first in rank of those that were left out for lack of memory.
     pub starved: Option<Rank>,

@@ -1,12 +1,13 @@
-//! The KV cache: pages of positions, shared by reference count.
+//! The KV cache: pages of positions and any recurrent state, shared by reference count.
 
 use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::Pages;
 use ganglion_kernels::PAGE_POSITIONS;
+use ganglion_plan::Footprint;
 
-use super::Model;
+use super::{Landmark, Model, Snapshot, State};
 use crate::Error;
 
 /// Every layer's keys and values for [`PAGE_POSITIONS`] positions.
@@ -17,11 +18,15 @@ struct KvPage {
 
 /// The keys and values of a sequence's first [`len`](Self::len) tokens.
 ///
-/// A page that is shared is copied when one of its owners writes to it.
+/// A page or a state that is shared is copied when one of its owners writes to it.
 #[derive(Component, Default)]
 pub(crate) struct KvCache {
     pages: Vec<Arc<KvPage>>,
     len: usize,
+    /// That of the recurrent layers, if the model has any.
+    state: Option<Arc<State>>,
+    /// Earlier states, by [`Landmark`].
+    snapshots: [Option<Snapshot>; 2],
 }
 
 impl KvCache {
@@ -33,9 +38,12 @@ impl KvCache {
         !self.pages.is_empty()
     }
 
-    /// Its size, with each page of `page_bytes` divided among those that share it.
-    pub fn share_of(&self, page_bytes: usize) -> usize {
-        self.pages.iter().map(|page| page_bytes / Arc::strong_count(page)).sum()
+    /// Its size, with each page and state divided among those that share it.
+    pub fn share_of(&self, footprint: &Footprint) -> usize {
+        let pages = self.pages.iter().map(|page| footprint.kv_page / Arc::strong_count(page));
+        pages
+            .chain(self.states().map(|(state, _)| footprint.state / Arc::strong_count(state)))
+            .sum()
     }
 
     /// Counts `count` more positions as written.
@@ -43,18 +51,44 @@ impl KvCache {
         self.len += count;
     }
 
-    /// Forgets the positions from `len` on. Their pages stay, to be written again.
+    /// The greatest length, up to `len`, that it can be cut back to.
+    pub fn reach(&self, len: usize) -> usize {
+        match self.state {
+            Some(_) => self.state_for(len).map_or(0, |(_, len)| len),
+            None => self.len.min(len),
+        }
+    }
+
+    /// Forgets the positions from its [reach](Self::reach) for `len` on. Their pages stay, to be
+    /// written again.
     pub fn rewind(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        let len = self.reach(len);
+        (self.state, self.len) = (self.state_for(len).map(|(state, _)| Arc::clone(state)), len);
+        for slot in &mut self.snapshots {
+            let kept = slot.take().filter(|snapshot| snapshot.state.earliest() <= len);
+            *slot = kept.map(|snapshot| Snapshot { len: snapshot.len.min(len), ..snapshot });
+        }
     }
 
-    /// A cache of the first `len` positions, on the same pages.
+    /// A cache of the first `len` positions, on the same pages. It must [reach](Self::reach) that.
     pub fn prefix(&self, len: usize) -> Self {
-        Self { pages: self.pages[..len.div_ceil(PAGE_POSITIONS)].to_vec(), len }
+        let mut prefix = Self {
+            pages: self.pages[..len.div_ceil(PAGE_POSITIONS)].to_vec(),
+            len: self.len,
+            state: self.state.clone(),
+            snapshots: self.snapshots.clone(),
+        };
+        prefix.rewind(len);
+        prefix
     }
 
-    /// How many pages [`Self::reserve`] would allocate.
-    pub fn pages_short(&self, count: usize) -> usize {
+    /// How much [`Self::reserve`] would allocate.
+    pub fn bytes_short(&self, count: usize, footprint: &Footprint) -> usize {
+        self.pages_short(count) * footprint.kv_page
+            + if self.owns_state() { 0 } else { footprint.state }
+    }
+
+    fn pages_short(&self, count: usize) -> usize {
         let own =
             |page: usize| self.pages.get(page).is_some_and(|page| Arc::strong_count(page) == 1);
         (self.len / PAGE_POSITIONS..(self.len + count).div_ceil(PAGE_POSITIONS))
@@ -64,6 +98,15 @@ impl KvCache {
 
     /// Makes the next `count` positions writable.
     pub fn reserve(&mut self, count: usize, model: &Model) -> Result<(), Error> {
+        self.reserve_pages(count, model)?;
+        if model.footprint.state > 0 && !self.owns_state() {
+            let state = State::new(model, self.state.as_deref()).map_err(Error::memory)?;
+            self.state = Some(Arc::new(state));
+        }
+        Ok(())
+    }
+
+    pub fn reserve_pages(&mut self, count: usize, model: &Model) -> Result<(), Error> {
         for index in self.len / PAGE_POSITIONS..(self.len + count).div_ceil(PAGE_POSITIONS) {
             if self.pages.get(index).is_some_and(|page| Arc::strong_count(page) == 1) {
                 continue;
@@ -93,5 +136,49 @@ impl KvCache {
             .iter_mut()
             .map(|page| Arc::get_mut(page).expect("the page is reserved"));
         pages.zip(writable.map(|page| &mut *page.memory))
+    }
+
+    /// Its state, if that has been reserved.
+    pub fn state_mut(&mut self) -> Option<&mut State> {
+        self.state.as_mut().and_then(Arc::get_mut)
+    }
+
+    /// Its state as it is now.
+    pub fn current(&self) -> Option<Snapshot> {
+        self.state.clone().map(|state| Snapshot { state, len: self.len })
+    }
+
+    /// Takes on a `state` that is good for its length.
+    pub fn set_state(&mut self, state: Arc<State>) {
+        self.state = Some(state);
+    }
+
+    pub fn snapshot(&self, landmark: Landmark) -> Option<&Snapshot> {
+        self.snapshots[landmark as usize].as_ref()
+    }
+
+    pub fn take_snapshot(&mut self, landmark: Landmark) {
+        self.set_snapshot(landmark, self.current());
+    }
+
+    /// Replaces a snapshot, and returns the old one.
+    pub fn set_snapshot(&mut self, landmark: Landmark, new: Option<Snapshot>) -> Option<Snapshot> {
+        std::mem::replace(&mut self.snapshots[landmark as usize], new)
+    }
+
+    fn owns_state(&self) -> bool {
+        self.state.as_ref().is_some_and(|state| Arc::strong_count(state) == 1)
+    }
+
+    /// Each of its states, with the greatest length that it is good for. The current one is last.
+    fn states(&self) -> impl Iterator<Item = (&Arc<State>, usize)> {
+        let snapshots = self.snapshots.iter().flatten().map(|it| (&it.state, it.len));
+        snapshots.chain(self.state.iter().map(|state| (state, self.len)))
+    }
+
+    /// The state that is good for the greatest length up to `len`, and that length.
+    fn state_for(&self, len: usize) -> Option<(&Arc<State>, usize)> {
+        let states = self.states().map(|(state, most)| (state, most.min(len)));
+        states.filter(|(state, len)| state.earliest() <= *len).max_by_key(|&(_, len)| len)
     }
 }

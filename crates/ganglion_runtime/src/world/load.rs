@@ -115,6 +115,7 @@ pub(crate) fn load(
         fixed: world.spawn(Fixed(fixed)).id(),
         fixed_bytes: layout.fixed.len.saturating_sub(predictors.sum()),
         kv_pages: Arc::default(),
+        states: Arc::default(),
     };
     queue.counted_bytes = queue.flash.bytes_read();
     let counters = Counters {

@@ -6,7 +6,7 @@ use bevy_ecs::prelude::*;
 use ganglion_flash::Slot;
 use ganglion_kernels::{Kernels, Matrix};
 use ganglion_model::{Architecture, Attention, LayerLayout, LayerSpec, Part, Projection, Tensor};
-use ganglion_plan::Footprint;
+use ganglion_plan::{Footprint, StateShape};
 
 use crate::neurons::LayerBundles;
 
@@ -31,6 +31,8 @@ pub(crate) struct Model {
     pub fixed_bytes: u64,
     /// Cloned by each of its KV pages, and so counts them.
     pub kv_pages: Arc<()>,
+    /// The same for its recurrent states.
+    pub states: Arc<()>,
 }
 
 impl Model {
@@ -39,8 +41,18 @@ impl Model {
     }
 
     /// The size of all the KV pages that exist.
-    pub fn kv_bytes(&self) -> usize {
+    pub fn page_bytes(&self) -> usize {
         (Arc::strong_count(&self.kv_pages) - 1) * self.footprint.kv_page
+    }
+
+    /// The size of those, and of all the states and snapshots.
+    pub fn kv_bytes(&self) -> usize {
+        self.page_bytes() + (Arc::strong_count(&self.states) - 1) * self.footprint.state
+    }
+
+    /// The shape of each layer's state, if it is recurrent.
+    pub fn state_shapes(&self) -> impl Iterator<Item = Option<StateShape>> {
+        self.layers.iter().map(|layer| StateShape::of(layer.spec.mixer, self.architecture.hidden))
     }
 }
 
@@ -48,7 +60,8 @@ pub(crate) struct ModelLayer {
     pub spec: LayerSpec,
     /// Where its fixed weights lie, by [`Part`].
     tensors: Vec<Option<Tensor>>,
-    /// Copies of those that are vectors, but for the experts' biases, which are too many.
+    /// Copies of those that are vectors, but for the experts' biases, which are too many. The
+    /// convolution's is `[taps][channels]`.
     vectors: Vec<Vec<f32>>,
     /// Its neurons, unless they are in panels.
     pub bundles: Option<LayerBundles>,
@@ -61,6 +74,7 @@ impl ModelLayer {
         let tensors: Vec<_> =
             Part::ALL.iter().map(|part| layout.weights.get(part).copied()).collect();
         let copy = |(part, tensor): (&Part, &Option<Tensor>)| match tensor {
+            Some(tensor) if *part == Part::Convolution => by_tap(spec, &floats(*tensor, fixed)),
             Some(tensor) if part.is_vector() && !part.is_expert_bias() => floats(*tensor, fixed),
             _ => Vec::new(),
         };
@@ -91,6 +105,13 @@ impl ModelLayer {
     pub fn attention(&self) -> Option<&Attention> {
         self.spec.mixer.attention()
     }
+}
+
+/// Turns a convolution's `weights` about, so that a tap's are side by side.
+fn by_tap(spec: LayerSpec, weights: &[f32]) -> Vec<f32> {
+    let taps = StateShape::of(spec.mixer, 0).map_or(1, |shape| shape.history + 1);
+    let channels = weights.len() / taps;
+    (0..weights.len()).map(|index| weights[index % channels * taps + index / channels]).collect()
 }
 
 /// A matrix in the fixed segment, and what is added to its product.

@@ -42,6 +42,15 @@ impl Reply {
         time
     }
 
+    /// Accounts for a cache that has been cut to `len`, once the positions before `reported` have
+    /// had their logits.
+    pub fn go_back(&mut self, reported: usize, len: usize) {
+        self.first_output = self.first_output.max(reported);
+        if self.decode_from.is_none() {
+            self.usage.reused_tokens = self.usage.reused_tokens.min(len);
+        }
+    }
+
     /// Sends the last update, and leaves the sequence for a later request to reuse.
     pub fn finish(
         &self,

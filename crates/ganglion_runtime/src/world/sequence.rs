@@ -14,9 +14,21 @@ pub(crate) struct Sequence {
     pub tokens: Vec<u32>,
     /// How many of the last tokens are guesses.
     pub drafted: usize,
+    /// How many of the first tokens it was given to start from.
+    pub prompt: usize,
 }
 
 impl Sequence {
+    pub fn new(model: Entity, prompt: Vec<u32>) -> Self {
+        Self { model, prompt: prompt.len(), tokens: prompt, drafted: 0 }
+    }
+
+    /// How far a step that starts at `position` should fold a recurrent state, if it has the choice:
+    /// not into its own rows, nor a guess, nor the end of a prompt, which the next may rewrite.
+    pub fn settled(&self, position: usize) -> usize {
+        if position < self.prompt { 0 } else { position.min(self.tokens.len() - self.drafted) }
+    }
+
     /// The length of the prefix that it shares with `tokens`.
     pub fn shared(&self, tokens: &[u32]) -> usize {
         self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count()

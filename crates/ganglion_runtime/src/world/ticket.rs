@@ -58,6 +58,14 @@ pub(crate) struct Admitted {
     pub shared_pages: usize,
     /// Whether it is waiting for another request to compute a prefix that they share.
     pub follows: bool,
+    /// Where a recurrent model is to stop in its prompt, for a state that others can start from.
+    pub parting: Option<usize>,
+}
+
+impl Admitted {
+    pub fn new(shared_pages: usize) -> Self {
+        Self { shared_pages, follows: false, parting: None }
+    }
 }
 
 /// On a sequence whose request is over, which is kept for the next one to start from.

@@ -134,10 +134,13 @@ pub(crate) fn open_drafts(
         {
             kv.rewind(own.shared(&sequence.tokens).min(sequence.tokens.len() - 1));
             own.tokens.clone_from(&sequence.tokens);
+            own.drafted = 0;
+            if old.target != target {
+                own.prompt = own.tokens.len();
+            }
             *old = drafter;
         } else {
-            commands
-                .spawn((Sequence { model, tokens: sequence.tokens.clone(), drafted: 0 }, drafter));
+            commands.spawn((Sequence::new(model, sequence.tokens.clone()), drafter));
         }
     }
     Ok(())
@@ -188,6 +191,7 @@ pub(crate) fn extend_drafts(
         let chance = chance * drafting.pace.chance(grade);
         drafting.push(&mut sequence, token, grade);
         own.tokens.push(token);
+        own.drafted += 1;
         let more = drafting.wants(
             chance * drafting.pace.blind_chance(),
             &sequence,

@@ -1,0 +1,297 @@
+//! Recurrent mixers: a causal convolution, and the gated delta rule.
+//!
+//! A head's state is a matrix with a column for each of its values, and no column depends on
+//! another. So a lane owns a column, and takes the positions through it one at a time: the bits are
+//! the same wherever a sequence is cut into calls.
+
+use std::ops::Range;
+
+use crate::{
+    GridMut, Kernels, MAX_HEAD_DIM,
+    math::exp,
+    simd::{Kernel, LANES, Simd},
+};
+
+/// What is added to the squared length of a query or a key, before it is divided by its length.
+const LENGTH_EPSILON: f32 = 1e-6;
+
+/// Each channel's weighted sum over its last few inputs.
+#[derive(Clone, Copy)]
+pub struct Convolution<'a> {
+    /// A row of inputs by its index. Position `p` sums the rows from `p` to `p + taps - 1`, of which
+    /// the last is its own.
+    pub rows: &'a (dyn Fn(usize) -> &'a [f32] + Sync),
+    /// `[taps][channels]`, those of the oldest row first.
+    pub weights: &'a [f32],
+    /// How many rows a position sums.
+    pub taps: usize,
+}
+
+impl Convolution<'_> {
+    /// Sums the channels from `first` on.
+    #[inline(always)]
+    fn sum(self, position: usize, first: usize, out: &mut [f32]) {
+        out.fill(0.0);
+        for (tap, weights) in self.weights.chunks(self.weights.len() / self.taps).enumerate() {
+            let inputs = &(self.rows)(position + tap)[first..];
+            for ((out, input), weight) in out.iter_mut().zip(inputs).zip(&weights[first..]) {
+                *out += input * weight;
+            }
+        }
+    }
+
+    /// Those sums, each times its own sigmoid.
+    #[inline(always)]
+    fn activated(self, position: usize, first: usize, out: &mut [f32]) {
+        self.sum(position, first, out);
+        for value in out {
+            *value /= 1.0 + exp(-*value);
+        }
+    }
+}
+
+/// One value head of the gated delta rule.
+#[derive(Clone, Copy)]
+pub struct DeltaHead<'a> {
+    /// Gives the queries, the keys and the values. Its rows also hold the two gates.
+    pub convolution: Convolution<'a>,
+    /// The width of a query or a key.
+    pub key_dim: usize,
+    /// The width of a value.
+    pub value_dim: usize,
+    /// The first channel of its query.
+    pub query: usize,
+    /// The first channel of its key.
+    pub key: usize,
+    /// The first channel of its value.
+    pub value: usize,
+    /// The column whose sigmoid is how strongly a position writes.
+    pub write: usize,
+    /// The column `x` by which a position decays the state: `exp(scale * softplus(x + bias))`.
+    pub decay: usize,
+    /// That bias.
+    pub decay_bias: f32,
+    /// That scale.
+    pub decay_scale: f32,
+}
+
+impl DeltaHead<'_> {
+    /// How many positions go through a strip of the state while it is in the first cache. It is
+    /// also the most that a call can leave out of the state.
+    pub const BLOCK: usize = 16;
+    /// The number of floats of scratch that [`Kernels::delta_rule`] needs.
+    pub const SCRATCH: usize = (3 * Self::BLOCK + LANES) * MAX_HEAD_DIM;
+
+    /// The number of floats in a head's state: `[strips][key_dim][16]`, in strips of 16 columns.
+    pub const fn state_len(key_dim: usize, value_dim: usize) -> usize {
+        key_dim * value_dim.next_multiple_of(LANES)
+    }
+}
+
+impl Kernels {
+    /// Multiplies each of `values` by its factor.
+    pub fn scale_each(self, values: &mut [f32], factors: &[f32]) {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for (value, factor) in values.iter_mut().zip(factors) {
+                    *value *= factor;
+                }
+            },
+        );
+    }
+
+    /// Sets `out` to every channel's sum at `position`.
+    pub fn convolve(self, convolution: Convolution, position: usize, out: &mut [f32]) {
+        self.vectorized(
+            #[inline(always)]
+            || convolution.sum(position, 0, out),
+        );
+    }
+
+    /// Takes a head through `positions`, and gives `out` what the last of them read from it.
+    ///
+    /// `state` is that before the first position, and is left as that before position `folded`.
+    ///
+    /// # Panics
+    ///
+    /// If `folded` is more than [`DeltaHead::BLOCK`] from the end of `positions`, or before them.
+    pub fn delta_rule(
+        self,
+        head: DeltaHead,
+        positions: Range<usize>,
+        folded: usize,
+        state: &mut [f32],
+        out: &mut GridMut,
+        scratch: &mut [f32],
+    ) {
+        let Range { start, end } = positions;
+        assert!((start..=end).contains(&folded) && end - folded <= DeltaHead::BLOCK);
+        let kept = (start..folded).step_by(DeltaHead::BLOCK);
+        let kept = kept.map(|first| (first..folded.min(first + DeltaHead::BLOCK), true));
+        let first_output = end - out.rows();
+        for (positions, is_kept) in kept.chain([(folded..end, false)]) {
+            let kernels = self;
+            self.run(Block {
+                kernels,
+                head,
+                positions,
+                is_kept,
+                state,
+                out,
+                first_output,
+                scratch,
+            });
+        }
+    }
+}
+
+struct Block<'a, 'b, 'c> {
+    kernels: Kernels,
+    head: DeltaHead<'a>,
+    positions: Range<usize>,
+    /// Whether the positions change the state.
+    is_kept: bool,
+    state: &'c mut [f32],
+    out: &'c mut GridMut<'b>,
+    /// The position of the first row of `out`.
+    first_output: usize,
+    scratch: &'c mut [f32],
+}
+
+/// What a position brings besides its query, key and value.
+#[derive(Clone, Copy, Default)]
+struct Gates {
+    decay: f32,
+    write: f32,
+    /// The product of its query and its key.
+    overlap: f32,
+}
+
+type Strip = [[f32; LANES]];
+
+impl Kernel for Block<'_, '_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self { kernels, head, positions, is_kept, state, out, first_output, scratch } = self;
+        let (dim, count) = (head.key_dim, positions.len());
+        let width = 2 * dim + head.value_dim.next_multiple_of(LANES);
+        let (copy, rows) = scratch.split_at_mut(dim * LANES);
+        let (copy, rows) = (copy.as_chunks_mut().0, &mut rows[..count * width]);
+        let mut gates = [Gates::default(); DeltaHead::BLOCK];
+        for ((position, row), gates) in
+            positions.clone().zip(rows.chunks_mut(width)).zip(&mut gates)
+        {
+            *gates = prepare(kernels, head, position, position >= first_output, row);
+        }
+
+        for (mut strip, first) in state.as_chunks_mut().0.chunks_mut(dim).zip((0..).step_by(LANES))
+        {
+            let next = strip.as_ptr_range().end;
+            // The last position reads the state without having to write it.
+            let written = if is_kept { count } else { count.saturating_sub(1) };
+            if !is_kept && written > 0 {
+                copy.copy_from_slice(strip);
+                strip = &mut *copy;
+            }
+            for (index, row) in rows.chunks(width).enumerate() {
+                let Gates { decay, write, overlap } = gates[index];
+                let (query, key, value) =
+                    (&row[..dim], &row[dim..2 * dim], &row[2 * dim + first..]);
+                let [mut read, mut change] = recall(simd, strip, [query, key], next);
+                for ((read, change), value) in read.iter_mut().zip(&mut change).zip(value) {
+                    *change = (value - *change * decay) * write;
+                    *read = *read * decay + *change * overlap;
+                }
+                if index < written {
+                    update(simd, strip, decay, key, &change);
+                }
+                if let Some(row) = (positions.start + index).checked_sub(first_output) {
+                    let len = LANES.min(head.value_dim - first);
+                    out.row(row)[first..][..len].copy_from_slice(&read[..len]);
+                }
+            }
+        }
+    }
+}
+
+/// Fills `row` with a position's query, key and value. The query is zero unless it `is_read`.
+#[inline(always)]
+fn prepare(
+    kernels: Kernels,
+    head: DeltaHead,
+    position: usize,
+    is_read: bool,
+    row: &mut [f32],
+) -> Gates {
+    let DeltaHead { convolution, key_dim, .. } = head;
+    row.fill(0.0);
+    let (query, rest) = row.split_at_mut(key_dim);
+    let (key, value) = rest.split_at_mut(key_dim);
+    convolution.activated(position, head.value, &mut value[..head.value_dim]);
+    convolution.activated(position, head.key, key);
+    set_length(kernels, key, 1.0);
+    if is_read {
+        convolution.activated(position, head.query, query);
+        set_length(kernels, query, (key_dim as f32).sqrt().recip());
+    }
+    let own = (convolution.rows)(position + convolution.taps - 1);
+    let rate = own[head.decay] + head.decay_bias;
+    let softplus = rate.max(0.0) + exp(-rate.abs()).ln_1p();
+    Gates {
+        decay: exp(head.decay_scale * softplus),
+        write: (1.0 + exp(-own[head.write])).recip(),
+        overlap: kernels.dot(query, key),
+    }
+}
+
+#[inline(always)]
+fn set_length(kernels: Kernels, values: &mut [f32], length: f32) {
+    let scale = length / (kernels.dot(values, values) + LENGTH_EPSILON).sqrt();
+    for value in values {
+        *value *= scale;
+    }
+}
+
+/// The product of each column with each of two `probes`. Meanwhile the `next` strip is fetched.
+#[inline(always)]
+fn recall<S: Simd>(
+    simd: S,
+    strip: &Strip,
+    probes: [&[f32]; 2],
+    next: *const [f32; LANES],
+) -> [[f32; LANES]; 2] {
+    // Even and odd lines are summed apart, so that a sum does not wait for the one before.
+    let mut sums = [[simd.splat(0.0); 2]; 2];
+    let (pairs, odd) = strip.as_chunks::<2>();
+    let factors = probes[0].as_chunks::<2>().0.iter().zip(probes[1].as_chunks::<2>().0);
+    for (index, (pair, factors)) in pairs.iter().zip(factors).enumerate() {
+        for (half, sums) in sums.iter_mut().enumerate() {
+            simd.prefetch(next.wrapping_add(2 * index + half).cast(), false);
+            let line = simd.load(&pair[half]);
+            sums[0] = simd.mul_add(line, simd.splat(factors.0[half]), sums[0]);
+            sums[1] = simd.mul_add(line, simd.splat(factors.1[half]), sums[1]);
+        }
+    }
+    let mut totals = [[0.0; LANES]; 2];
+    for (index, (total, probe)) in totals.iter_mut().zip(probes).enumerate() {
+        let mut sum = simd.mul_add(sums[0][index], simd.splat(1.0), sums[1][index]);
+        if let [line] = odd {
+            sum = simd.mul_add(simd.load(line), simd.splat(probe[strip.len() - 1]), sum);
+        }
+        *total = simd.store(sum);
+    }
+    totals
+}
+
+/// Decays the columns, and adds `key` times its `change` to each.
+#[inline(always)]
+fn update<S: Simd>(simd: S, strip: &mut Strip, decay: f32, key: &[f32], change: &[f32; LANES]) {
+    let (decay, change) = (simd.splat(decay), simd.load(change));
+    for (line, &key) in strip.iter_mut().zip(key) {
+        let decayed = simd.mul(simd.load(line), decay);
+        *line = simd.store(simd.mul_add(simd.splat(key), change, decayed));
+    }
+}
