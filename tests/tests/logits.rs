@@ -102,10 +102,11 @@ fn a_file_of_mixed_block_formats_is_off_by_no_more_than_its_eight_bit_activation
 
 #[test]
 fn a_file_of_low_bit_formats_is_off_by_no_more_than_its_eight_bit_activations() {
+    // llama.cpp is off by 0.022 on this file.
     assert_logits(
         &Model::tiny("tiny-low-bit.gguf", None),
         &Expected::read("tiny-low-bit.expected.safetensors"),
-        0.025,
+        0.022,
     );
 }
 

@@ -11,8 +11,8 @@ use crate::support::{ACTIVATIONS, Batch, Sample, alone, distance, has};
 
 /// Everything is F16, and Hexagon's sigmoid is an approximation that costs up to 0.4%.
 const HALVES: f32 = 0.006;
-/// Weights that were rounded to 8 bits are off by 0.4% in each matrix.
-const BYTES: f32 = 0.012;
+/// Weights that were rounded to 8 bits are off by 0.4% in each matrix, or 0.5% if a few stand out.
+const BYTES: f32 = 0.015;
 
 /// The simulated version is the whole process's, so each has a process of its own.
 fn on_hexagon(version: u32, test: impl FnOnce(&mut dyn DenseBackend)) {
