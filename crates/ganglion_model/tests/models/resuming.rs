@@ -88,7 +88,12 @@ fn flip(path: &Path, at: usize) {
 #[test]
 fn a_download_that_is_cancelled_twice_fetches_only_the_rest() {
     // Most of the sparse model's progress is in its second pass.
-    for (name, percent) in [("tiny-granite.gguf", 30), ("tiny-granite", 30), ("tiny-bamboo", 16)] {
+    for (name, percent) in [
+        ("tiny-granite.gguf", 30),
+        ("tiny-granite", 30),
+        ("tiny-bamboo", 16),
+        ("families/gptoss", 40),
+    ] {
         let setup = Setup::new(name);
         if name == "tiny-granite" {
             Safetensors::shard(&setup.model);
