@@ -53,6 +53,10 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
         layer.predictors = fixed.predictors(index)?;
     }
 
+    // Half the limit leaves room for each expert's last cluster to be a narrow one.
+    let neurons: u64 =
+        model.layers.iter().map(|it| (it.ffn.experts() * it.ffn.neurons) as u64).sum();
+    let least = (neurons / (MAX_CLUSTERS / 2) as u64) as usize;
     let mut count = 0;
     for (index, (layer, spec)) in layers.iter_mut().zip(&model.layers).enumerate() {
         let is_sparse = spec.ffn.activation.is_sparse();
@@ -61,7 +65,7 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
             false => inventory.format(part.of(index)),
         };
         let formats = [format(Part::Gate)?, format(Part::Up)?, format(Part::Down)?];
-        let width = cluster_width(spec.ffn, model.hidden, formats);
+        let width = cluster_width(spec.ffn, model.hidden, least, formats);
         count += spec.ffn.experts() * spec.ffn.neurons.div_ceil(width);
         validate::count("the number of clusters", count, MAX_CLUSTERS).map_err(refuse)?;
         for expert in 0..spec.ffn.experts() {

@@ -17,8 +17,14 @@ const UNEQUAL_PENALTY: f64 = 1.5;
 /// The same for an odd number in a dense layer, which leaves one of two threads waiting.
 const ODD_PENALTY: f64 = 1.25;
 
-/// The width of all of an expert's clusters but the last, which has what remains.
-pub(super) fn cluster_width(ffn: Ffn, hidden: usize, [gate, up, down]: [Format; 3]) -> usize {
+/// The width of all of an expert's clusters but the last, which has what remains. It is no less
+/// than `least`, unless the expert is.
+pub(super) fn cluster_width(
+    ffn: Ffn,
+    hidden: usize,
+    least: usize,
+    [gate, up, down]: [Format; 3],
+) -> usize {
     let bundle = ffn.activation.is_sparse().then(|| Bundle::new([gate, up, down], hidden));
     let step = if bundle.is_some() { PANEL_ROWS } else { down.block_len().max(PANEL_ROWS) };
     let is_dense = ffn.routing.is_none();
@@ -45,7 +51,9 @@ pub(super) fn cluster_width(ffn: Ffn, hidden: usize, [gate, up, down]: [Format; 
         }
         cost
     };
-    (step..=widest).step_by(step).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(step)
+    let narrowest = least.max(1).next_multiple_of(step);
+    let widths = (narrowest..=widest).step_by(step);
+    widths.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(narrowest)
 }
 
 #[cfg(test)]
@@ -57,7 +65,7 @@ mod tests {
         let routing = (experts > 1).then_some(Routing::new(experts, 1));
         let ffn =
             Ffn { neurons, activation: Activation::Silu, routing, predictor: None, shared: None };
-        cluster_width(ffn, hidden, [format; 3])
+        cluster_width(ffn, hidden, 0, [format; 3])
     }
 
     #[test]
@@ -85,9 +93,24 @@ mod tests {
                 predictor: None,
                 shared: None,
             };
-            cluster_width(ffn, hidden, [Format::Q4_0; 3])
+            cluster_width(ffn, hidden, 0, [Format::Q4_0; 3])
         };
         assert_eq!([width(4096, 14336), width(4096, 11008), width(64, 96)], [128, 128, 16]);
+    }
+
+    /// The shape is Qwen3-235B-A22B's, which has 94 such layers.
+    #[test]
+    fn a_huge_model_has_wider_clusters() {
+        let routing = Some(Routing::new(128, 8));
+        let ffn = Ffn {
+            neurons: 1536,
+            activation: Activation::Silu,
+            routing,
+            predictor: None,
+            shared: None,
+        };
+        let width = |least| cluster_width(ffn, 4096, least, [Format::Q8_0; 3]);
+        assert_eq!([width(0), width(141)], [64, 192]);
     }
 
     #[test]

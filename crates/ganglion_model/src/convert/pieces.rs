@@ -189,8 +189,7 @@ pub(super) struct PieceReader<'a> {
     next_row: usize,
     /// A stream over matrices that lie close together, and the offset that it has reached.
     run: Option<(Stream<'a>, u64)>,
-    /// The scales of the matrix that is being read, if they lie apart.
-    scales: Vec<u8>,
+    scales: mxfp4::Scales,
 }
 
 impl<'a> PieceReader<'a> {
@@ -199,7 +198,14 @@ impl<'a> PieceReader<'a> {
         matrices: &'a [Matrix],
         cancel: Option<&'a AtomicBool>,
     ) -> Self {
-        Self { checkpoint, cancel, matrices, next_row: 0, run: None, scales: Vec::new() }
+        Self {
+            checkpoint,
+            cancel,
+            matrices,
+            next_row: 0,
+            run: None,
+            scales: mxfp4::Scales::default(),
+        }
     }
 
     /// Starts after the pieces that come to `bytes`.
@@ -235,12 +241,10 @@ impl<'a> PieceReader<'a> {
             .and_then(|_| stream.read_exact(&mut bytes[..(end - start) as usize]))
             .map_err(Error::io("read", blob.name()))?;
         if let Some(Start { file, offset }) = matrix.scales {
-            let blocks = matrix.cols / matrix.from.block_len();
-            if rows.start == 0 || self.scales.is_empty() {
-                let range = offset..offset + (matrix.rows * blocks) as u64;
-                self.scales = self.checkpoint.files[file].read(range)?;
-            }
-            mxfp4::join(&self.scales[rows.start * blocks..rows.end * blocks], bytes);
+            let at = |row: usize| offset + (row * matrix.cols / matrix.from.block_len()) as u64;
+            let scales =
+                self.scales.read(&self.checkpoint.files, file, at(rows.start)..at(rows.end))?;
+            mxfp4::join(scales, bytes);
         }
         if matrix.form.is_transposed {
             *bytes = transposed(bytes, matrix.rows, matrix.from.block_bytes());

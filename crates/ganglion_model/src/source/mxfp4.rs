@@ -1,17 +1,49 @@
 //! MXFP4 as gpt-oss's checkpoints have it: `NAME_blocks` holds each block's 32 codes in order, two to
 //! a byte, and `NAME_scales` its exponent. GGUF's block has both, and pairs code `j` with `j + 16`.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use ganglion_kernels::Format;
 
-use super::checkpoint::{Entry, Start};
+use super::{
+    blob::Blob,
+    checkpoint::{Entry, Start},
+};
 
 pub(super) const CODES: &str = "_blocks";
 pub(super) const SCALES: &str = "_scales";
 
 /// The size of a block's codes.
-pub(crate) const CODE_BYTES: usize = 16;
+const CODE_BYTES: usize = 16;
+
+/// How many scales are read at once: several experts', since on the hub each read is a request.
+const WINDOW_BYTES: u64 = 4 << 20;
+
+/// The scales that were read last.
+#[derive(Default)]
+pub(crate) struct Scales {
+    file: usize,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Scales {
+    /// Those in a `range` of one of the `files`.
+    pub fn read(
+        &mut self,
+        files: &[Arc<dyn Blob>],
+        file: usize,
+        range: Range<u64>,
+    ) -> crate::Result<&[u8]> {
+        let held = self.start..self.start + self.bytes.len() as u64;
+        if file != self.file || range.start < held.start || range.end > held.end {
+            let end = files[file].len().min(range.start + WINDOW_BYTES).max(range.end);
+            *self = Self { file, start: range.start, bytes: Vec::new() };
+            self.bytes = files[file].read(range.start..end)?;
+        }
+        Ok(&self.bytes[(range.start - self.start) as usize..(range.end - self.start) as usize])
+    }
+}
 
 /// Makes one entry of each two that are in [`Format::Mxfp4`], or says which is amiss.
 pub(super) fn pair<T>(entries: &mut Vec<(T, Entry)>) -> Result<(), String> {

@@ -22,7 +22,7 @@ fn family(name: &str, changes: Value) -> TempDir {
 }
 
 fn architecture(name: &str, changes: Value) -> Architecture {
-    open(&family(name, changes)).unwrap().manifest(None).unwrap().architecture
+    open(family(name, changes)).unwrap().manifest(None).unwrap().architecture
 }
 
 fn windows(model: &Architecture) -> Vec<Option<usize>> {

@@ -102,7 +102,7 @@ impl Pass<'_, '_> {
     }
 
     /// The experts that a row chose in the current layer, best first, with the weight of each.
-    /// In the last layer only the rows that get logits choose any.
+    /// From the last layer with a cache of its own on, only the rows that get logits choose any.
     pub fn choices(&self, row: usize) -> impl ExactSizeIterator<Item = (usize, f32)> {
         self.needs.routes.of_row(row).iter().map(|choice| (choice.expert as usize, choice.weight))
     }

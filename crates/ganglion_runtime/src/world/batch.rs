@@ -155,9 +155,10 @@ impl Step<'_, '_> {
         Ok(self.fixed.get(self.model()?.fixed)?.0.bytes())
     }
 
-    /// The rows whose output from `layer` is used. After the last layer only logits are.
+    /// The rows whose output from `layer` is used. Once no later layer remembers them, only logits are.
     pub fn live_rows(&self, layer: LayerId) -> Result<impl Iterator<Item = u32>> {
-        let last = layer.0 + 1 == self.model()?.layers.len();
+        let mut later = self.model()?.layers.iter().skip(layer.0 + 1);
+        let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
         let (all, outputs) =
             if last { (0, &self.batch.outputs[..]) } else { (self.batch.rows() as u32, &[][..]) };
         Ok((0..all).chain(outputs.iter().copied()))

@@ -61,20 +61,27 @@ pub(crate) fn load(
     let first = layout.clusters().zip(&clusters).filter(|(_, (_, cached))| *cached);
     let mut extents = vec![(layout.fixed, layout.fixed_checksum)];
     extents.extend(first.map(|(cluster, _)| (cluster.extent, cluster.checksum)));
-    let mut open_table = |table: Table, is_held: bool| -> Result<_, Error> {
-        if is_held {
-            extents.push((table.extent, table.checksum));
-        } else {
-            let piece = layout.clusters().next().map_or(table.extent, |cluster| cluster.extent);
-            check_in_pieces(&mut queue, footprint.slot_bytes(piece), piece.padded_len(), table)?;
-        }
-        Ok(EmbeddingTable::new(table, open(pack, Options { depth: 1, ..config.flash.clone() })?))
+    let held = layout.embedding.table().filter(|_| is_draft || config.plan.holds_table);
+    extents.extend(held.map(|table| (table.extent, table.checksum)));
+    let (watcher, total) = (config.on_load.as_ref(), extents.iter().map(|(it, _)| it.len).sum());
+    for table in layout.tables().filter(|&table| Some(table) != held) {
+        let piece = layout.clusters().next().map_or(table.extent, |cluster| cluster.extent);
+        let is_wanted = || watcher.is_none_or(|watcher| watcher.0(0, total));
+        check_in_pieces(
+            &mut queue,
+            footprint.slot_bytes(piece),
+            piece.padded_len(),
+            table,
+            is_wanted,
+        )?;
+    }
+    let open_table = |table| {
+        let flash = open(pack, Options { depth: 1, ..config.flash.clone() });
+        flash.map(|flash| EmbeddingTable::new(table, flash))
     };
-    let is_held = is_draft || config.plan.holds_table;
-    let table = layout.embedding.table().map(|table| open_table(table, is_held)).transpose()?;
-    let layer_table = layout.layer_embedding.map(|it| open_table(it.table, false)).transpose()?;
-    let mut slots =
-        read_all(&mut queue, &footprint, &extents, config.on_load.as_ref())?.into_iter();
+    let table = layout.embedding.table().map(open_table).transpose()?;
+    let layer_table = layout.layer_embedding.map(|it| open_table(it.table)).transpose()?;
+    let mut slots = read_all(&mut queue, &footprint, &extents, watcher)?.into_iter();
     let fixed = slots.next().expect("the fixed extent was read");
     for (&shape, &(cluster, cached)) in layout.clusters().zip(&clusters) {
         let slot = if cached { slots.next() } else { None };
@@ -190,9 +197,13 @@ fn check_in_pieces(
     slot_bytes: usize,
     piece: u64,
     Table { extent, checksum: expected, .. }: Table,
+    is_wanted: impl Fn() -> bool,
 ) -> Result<(), Error> {
     let (mut buffer, mut sum) = (None, Checksum::default());
     for start in (0..extent.len).step_by(piece as usize) {
+        if !is_wanted() {
+            return Err(Error::Cancelled);
+        }
         let read = (extent.offset + start, piece.min(extent.len - start) as usize);
         match read_now(&mut queue.flash, &queue.arena, (&mut buffer, slot_bytes), read) {
             Ok(bytes) => sum.update(bytes),
