@@ -12,5 +12,4 @@ mod recurrent;
 mod replay;
 mod requests;
 mod scheduling;
-#[cfg(unix)]
 mod sparsity;

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::FileExt,
+    io::{Seek, SeekFrom, Write},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -60,6 +60,10 @@ fn device(per_read: u64, per_block: u64) -> Option<FlashModel> {
         (4096 * blocks, 4096 * blocks * 1_000_000_000 / (per_read + blocks * per_block))
     };
     Some(FlashModel::new(Duration::ZERO, [row(1), row(256)]).unwrap())
+}
+
+fn write_at(mut file: &fs::File, bytes: &[u8], offset: u64) {
+    file.seek(SeekFrom::Start(offset)).and_then(|_| file.write_all(bytes)).unwrap();
 }
 
 #[test]
@@ -219,11 +223,11 @@ fn a_damaged_or_missing_bundle_fails_its_request_and_is_not_cached() {
                 (0..cluster.neurons).map(|at| cluster.extent.offset as usize + at * bundle.bytes());
             starts.for_each(|start| damaged[start + bundle.range(row).start] ^= 1);
         }
-        file.write_all_at(&damaged, 0).unwrap();
+        write_at(&file, &damaged, 0);
         assert!(matches!(attempt(), Err(Error::Damaged { .. })), "{way}");
         file.set_len(model.pack.manifest().layout.fixed.padded_end()).unwrap();
         assert!(matches!(attempt(), Err(Error::Read { .. })), "{way}");
-        file.write_all_at(&whole, 0).unwrap();
+        write_at(&file, &whole, 0);
         assert!(attempt().unwrap().bits() == expected, "{way}");
     }
 }
@@ -234,7 +238,7 @@ fn neurons_are_read_from_a_pack_inside_another_file_and_from_one_in_parts() {
     let expected = score(&mut model.start_with(64, 1.0), &tokens[..8]).bits();
     let (bytes, file) =
         (fs::read(model.pack.path().unwrap()).unwrap(), tempfile::tempfile().unwrap());
-    file.write_all_at(&bytes, 4095).unwrap();
+    write_at(&file, &bytes, 4095);
     let inner = Model::new(Pack::from_file(file, 4095, bytes.len() as u64).unwrap(), None);
     let folder = tempfile::tempdir().unwrap();
     let parts = model.pack.split(folder.path().join("model.pack"), 20 << 10).unwrap();

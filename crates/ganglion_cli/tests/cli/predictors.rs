@@ -1,11 +1,6 @@
 //! `train-predictor` on seeded toys, whose weights are random.
 
-use std::{
-    fs,
-    io::{BufRead, BufReader},
-    path::Path,
-    process::Command,
-};
+use std::{fs, path::Path};
 
 use serde_json::Value;
 
@@ -123,6 +118,11 @@ fn what_cannot_be_trained_is_refused_before_conversion() {
 #[test]
 #[cfg(unix)]
 fn ctrl_c_leaves_nothing_behind() {
+    use std::{
+        io::{BufRead, BufReader},
+        process::Command,
+    };
+
     let sandbox = sandbox();
     // Holding the pack's lock keeps the command from finishing before the signal arrives.
     let partial = fs::File::create(sandbox.path("out.pack.partial")).unwrap();
