@@ -3,6 +3,7 @@
 //! A wrong state may still give the right tokens. So a test also scores the next position from the
 //! state that was left, and compares its bits with those of a runtime that has done nothing else.
 
+mod crowding;
 mod reusing;
 mod rewinding;
 

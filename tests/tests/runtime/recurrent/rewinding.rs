@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Has `act` told the number of each layer that is run, counted from 1 over all the steps.
-fn on_each_layer(runtime: &mut Runtime, act: impl Fn(usize) + Send + Sync + 'static) {
+pub fn on_each_layer(runtime: &mut Runtime, act: impl Fn(usize) + Send + Sync + 'static) {
     let system = move |mut count: Local<usize>| {
         *count += 1;
         act(*count);
