@@ -118,6 +118,12 @@ impl TextModel {
         &self.parts.ends
     }
 
+    /// The tokens that the model's files say must never be generated, such as those that close an
+    /// image.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.parts.suppressed
+    }
+
     /// Whether this token is markup, not text.
     pub fn is_control(&self, token: u32) -> bool {
         self.parts.tokenizer.vocabulary().kind(token) == Kind::Control
@@ -139,7 +145,10 @@ impl TextModel {
     /// text being encoded. The same files always give the same figure.
     pub fn heap_bytes(&self) -> usize {
         let template = self.parts.template.as_ref().map_or(0, Template::source_bytes);
-        FIXED_BYTES + self.parts.tokenizer.heap_bytes() + BYTES_PER_TEMPLATE_BYTE * template
+        FIXED_BYTES
+            + self.parts.suppressed.capacity() * size_of::<u32>()
+            + self.parts.tokenizer.heap_bytes()
+            + BYTES_PER_TEMPLATE_BYTE * template
     }
 
     /// Whether a reply leaves this token out of its text.

@@ -94,6 +94,17 @@ fn any_end_token_of_the_generation_config_ends_a_reply() {
 }
 
 #[test]
+fn a_token_that_the_generation_config_suppresses_is_never_generated() {
+    let (sandbox, greedy) = (Sandbox::new(), "run llama -p Hello -n 8 --temp 0 --ignore-eos");
+    let usual = sandbox.json(greedy)["tokens"].take();
+    sandbox.write("llama/generation_config.json", json!({"suppress_tokens": usual}).to_string());
+    let tokens = sandbox.json(greedy)["tokens"].take();
+    assert_eq!(len(&tokens), 8);
+    let is_usual = |token| usual.as_array().unwrap().contains(token);
+    assert!(!tokens.as_array().unwrap().iter().any(is_usual), "{usual} and {tokens}");
+}
+
+#[test]
 fn a_files_line_ends_change_a_raw_prompt_and_no_other() {
     let sandbox = Sandbox::new();
     let prompt = |text, flag| {

@@ -107,11 +107,11 @@ pub(crate) fn sample(
         for row in logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start) {
             let position = run.first_output() + accepted + 1;
             // The vocabulary may be padded past the tokenizer's.
-            let id = match sampler
-                .0
-                .with(writer.sampling)
-                .sample(&row[..vocab.min(settings.text.vocab_len())], &sequence.tokens[..position])
-            {
+            let id = match sampler.0.with(writer.sampling).sample_except(
+                settings.text.suppressed_tokens(),
+                &row[..vocab.min(settings.text.vocab_len())],
+                &sequence.tokens[..position],
+            ) {
                 Ok(id) => id,
                 Err(error) => {
                     outcome = Err(error);

@@ -18,6 +18,7 @@ pub(super) struct Configs {
     pub(super) named: BTreeMap<String, String>,
     pub(super) template: Option<Template>,
     pub(super) ends: Vec<u32>,
+    pub(super) suppressed: Vec<u32>,
 }
 
 impl Configs {
@@ -42,14 +43,16 @@ impl Configs {
         if let Some(source) = read_text(files, TEMPLATE)? {
             template = Template::new(TEMPLATE, Some(&source), None);
         }
+        let mut suppressed = Vec::new();
         for file in ["config.json", "generation_config.json"] {
             let Some(text) = read_text(files, file)? else { continue };
             let config = Object::parse(file, &text)?;
             for section in [&config.child("text_config")?, &config] {
                 ends.extend(section.get("eos_token_id")?.into_iter().flat_map(Ids::into_valid));
             }
+            suppressed.extend(config.get("suppress_tokens")?.into_iter().flat_map(Ids::into_valid));
         }
-        Ok(Self { named, template, ends })
+        Ok(Self { named, template, ends, suppressed })
     }
 }
 
@@ -69,14 +72,14 @@ fn named_tokens(config: &Object) -> impl Iterator<Item = (String, String)> {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected an id or a list of ids")]
-enum Ids {
+pub(super) enum Ids {
     One(i64),
     Several(Vec<i64>),
 }
 
 impl Ids {
     /// Some configs write -1 for none.
-    fn into_valid(self) -> impl Iterator<Item = u32> {
+    pub(super) fn into_valid(self) -> impl Iterator<Item = u32> {
         let ids = match self {
             Self::One(id) => vec![id],
             Self::Several(ids) => ids,

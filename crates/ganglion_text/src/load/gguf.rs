@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::configs::Ids;
 use super::json::{Object, Text};
 use super::merge_list::{self, Repeats};
 use super::{GGUF, Parts, gguf_presets};
@@ -116,6 +117,9 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
         suffix: eos.filter(|_| adds_eos).into_iter().collect(),
         prefixes_chats: true,
         ends,
+        suppressed: keys
+            .get("tokenizer.ggml.suppress_tokens")?
+            .map_or_else(Vec::new, |ids: Ids| ids.into_valid().collect()),
         tokenizer: Tokenizer {
             // llama.cpp looks for the longest tokens first, wherever in the text they are.
             added: same_length.map(|tokens| AddedSet::new(tokens.iter().cloned())).collect(),

@@ -40,6 +40,7 @@ pub(crate) struct Parts {
     /// Whether a chat gets the prefix too, where its template has not written it.
     pub(crate) prefixes_chats: bool,
     pub(crate) ends: Vec<u32>,
+    pub(crate) suppressed: Vec<u32>,
 }
 
 pub(crate) fn load(files: &Files) -> Result<Parts, TextError> {

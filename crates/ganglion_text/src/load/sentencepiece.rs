@@ -33,7 +33,7 @@ pub(super) fn load(files: &Files, bytes: &[u8]) -> Result<Parts, TextError> {
 
     let pieces = model.repeated(1).map(read_piece).collect::<Result<Vec<_>, _>>()?;
     let mut added = read_added(files)?;
-    let Configs { mut named, template, mut ends } = Configs::read(files, &mut added)?;
+    let Configs { mut named, template, mut ends, suppressed } = Configs::read(files, &mut added)?;
     for (name, field, default) in [("unk_token", 40, 0), ("bos_token", 41, 1), ("eos_token", 42, 2)]
     {
         let id = usize::try_from(trainer.integer(field).unwrap_or(default));
@@ -69,6 +69,7 @@ pub(super) fn load(files: &Files, bytes: &[u8]) -> Result<Parts, TextError> {
         suffix: eos.filter(|_| adds_eos).into_iter().collect(),
         prefixes_chats: false,
         ends,
+        suppressed,
     })
 }
 

@@ -16,7 +16,7 @@ pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
     let text = read_text(files, TOKENIZER)?.ok_or(TextError::NoTokenizer)?;
     let spec = Object::parse(TOKENIZER, &text)?;
     let mut added: Vec<AddedToken> = spec.get("added_tokens")?.unwrap_or_default();
-    let Configs { named, template, mut ends } = Configs::read(files, &mut added)?;
+    let Configs { named, template, mut ends, suppressed } = Configs::read(files, &mut added)?;
 
     let model = spec.child("model")?;
     check_is_plain_bpe(&model)?;
@@ -45,7 +45,16 @@ pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
         ));
     }
     let tokenizer = assemble(&spec, read_bpe(&model, vocabulary)?, &added)?;
-    Ok(Parts { tokenizer, template, named, prefix, suffix, prefixes_chats: false, ends })
+    Ok(Parts {
+        tokenizer,
+        template,
+        named,
+        prefix,
+        suffix,
+        prefixes_chats: false,
+        ends,
+        suppressed,
+    })
 }
 
 fn check_is_plain_bpe(model: &Object) -> Result<(), TextError> {

@@ -78,9 +78,23 @@ impl Sampler {
     /// If the settings are not [valid](Sampling::validate), a logit is NaN or positive infinity,
     /// or every token is ruled out.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32, SamplingError> {
+        self.sample_except(&[], logits, history)
+    }
+
+    /// [`sample`](Self::sample), with the `suppressed` tokens ruled out.
+    ///
+    /// # Errors
+    ///
+    /// The same.
+    pub fn sample_except(
+        &mut self,
+        suppressed: &[u32],
+        logits: &[f32],
+        history: &[u32],
+    ) -> Result<u32, SamplingError> {
         let settings = &self.settings;
         settings.validate()?;
-        let logits = penalize(settings, logits, history, &mut self.penalized);
+        let logits = penalize(settings, suppressed, logits, history, &mut self.penalized);
         let best = scan::argmax(logits)?;
         if settings.is_greedy() {
             return Ok(best.token);
@@ -122,15 +136,17 @@ fn candidates(logits: &[f32], first_token: usize) -> impl Iterator<Item = Candid
     logits.iter().zip(first_token as u32..).map(|(&logit, token)| Candidate { token, logit })
 }
 
-/// Lowers the logit of each recent token once, however often it occurred.
+/// Lowers the logit of each recent token once, however often it occurred, and rules out the
+/// `suppressed`.
 fn penalize<'a>(
     settings: &Sampling,
+    suppressed: &[u32],
     logits: &'a [f32],
     history: &[u32],
     scratch: &'a mut Vec<f32>,
 ) -> &'a [f32] {
     let penalty = settings.repetition_penalty;
-    if penalty == 1.0 {
+    if penalty == 1.0 && suppressed.is_empty() {
         return logits;
     }
     logits.clone_into(scratch);
@@ -138,6 +154,9 @@ fn penalize<'a>(
         if let Some(&logit) = logits.get(token as usize) {
             scratch[token as usize] = if logit < 0.0 { logit * penalty } else { logit / penalty };
         }
+    }
+    for &token in suppressed.iter().filter(|&&token| (token as usize) < logits.len()) {
+        scratch[token as usize] = f32::NEG_INFINITY;
     }
     scratch
 }

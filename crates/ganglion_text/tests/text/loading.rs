@@ -84,6 +84,12 @@ fn gguf_end_tokens_are_known_by_name_unless_they_may_be_text() {
 }
 
 #[test]
+fn gguf_lists_the_tokens_that_are_never_generated() {
+    let model = gguf_model("gemma4", &json!({"tokenizer.ggml.suppress_tokens": [7, -1, 9]}));
+    assert_eq!(model.suppressed_tokens(), [7, 9]);
+}
+
+#[test]
 fn gguf_text_is_composed_where_the_file_asks_for_that() {
     let ids = |nfc: bool, text| {
         let keys =
