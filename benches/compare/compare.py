@@ -85,6 +85,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> Figures:
         run = {"llama.cpp": theirs[metric], "ganglion": mine[metric], "ratio": mine[metric] / theirs[metric]}
         if args.memory:
             run |= {"mib_a_token": mine["decode_flash_bytes"] / (count - 1) / 2**20, "flash_gb_s": flash_gb_s(pack)}
+            run["hit_rate"] = mine["cache_hit_rate"]
         runs.append(run)
         print(f"{name:10}", *(f"{key} {value:.2f} " for key, value in run.items()), flush=True)
     return {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]}
