@@ -82,7 +82,9 @@ pub(crate) fn choose_sequences(
             throttle.wake = Some(throttle.wake.map_or(due, |wake| wake.min(due)));
         } else {
             let (rank, first_output) = (ticket.rank(), reply.first_output);
-            let stop = admitted.parting;
+            // A reply that is computed again passes its prompt's end, where a snapshot is due.
+            let is_again = reply.usage.generated_tokens > 0 && kv.len() < sequence.prompt;
+            let stop = admitted.parting.or(is_again.then_some(sequence.prompt));
             pending.push(Pending { sequence: entity, rank, is_prompt, first_output, stop });
         }
     }

@@ -65,7 +65,8 @@ pub(crate) fn take_snapshots(
 /// model's after all those.
 type Claim = (Landmark, Reverse<Option<u64>>, Entity);
 
-/// Drops the snapshots beyond what nothing else wants, or else a third of the cache.
+/// Drops the snapshots beyond what nothing else wants, or else a third of the cache. The first is
+/// kept if it fits at all, since the next turn would otherwise compute the whole conversation.
 pub(crate) fn drop_snapshots(
     ledger: Ledger,
     mut sequences: Query<(Entity, &Sequence, &mut KvCache, Option<&Ticket>, Has<Admitted>)>,
@@ -81,7 +82,8 @@ pub(crate) fn drop_snapshots(
         let held = Landmark::ALL.into_iter().filter(|&landmark| kv.snapshot(landmark).is_some());
         claims.extend(held.map(|landmark| (landmark, Reverse(ticket.map(|it| it.number)), entity)));
     }
-    let mut left = ledger.model()?.footprint.allowance(spare);
+    let footprint = &ledger.model()?.footprint;
+    let mut left = footprint.allowance(spare).max(footprint.state.min(spare));
     claims.sort_unstable();
     kept.clear();
     for (landmark, _, entity) in claims.drain(..) {

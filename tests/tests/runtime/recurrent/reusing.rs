@@ -2,8 +2,8 @@
 
 use std::io;
 
-use ganglion_runtime::{Owner, Runtime, Task};
-use ganglion_tests::{greedy, run, submit};
+use ganglion_runtime::{Owner, Priority, Runtime, Task};
+use ganglion_tests::{greedy, run, submit, submit_as};
 use ganglion_text::{Sampling, candidate_seed};
 
 use super::{CONTEXT, families, family, least, reused_for, roomy, state_bytes, turn};
@@ -57,6 +57,36 @@ fn the_least_budget_keeps_the_state_and_no_snapshot() {
             let next = rewritten(&converse(&mut runtime, &owner), kept);
             assert_eq!(reused_for(&model, &mut runtime, &next), reused);
         }
+    }
+}
+
+#[test]
+fn room_for_one_more_state_is_enough_for_a_turn_that_rewrites_the_reply() {
+    for model in families() {
+        let mut config = model.config(&model.workload(128), 0.0);
+        config.plan.pool += state_bytes(&model);
+        let (mut runtime, owner) = (model.start(config), Owner::default());
+        let next = rewritten(&converse(&mut runtime, &owner), 56);
+        assert_eq!(reused_for(&model, &mut runtime, &next), 56);
+    }
+}
+
+#[test]
+fn a_reply_that_was_computed_again_still_has_its_prompt_s_snapshot() {
+    for model in families() {
+        let (mut runtime, owner) = (roomy(&model), Owner::default());
+        let (updates, _) =
+            submit_as(&mut runtime, &prompt(1, 60), task(30), Priority::Low, Some(&owner));
+        (0..25).for_each(|_| assert!(runtime.step()));
+        // In the least budget, a more urgent request takes all that it had.
+        runtime.set_plan(model.config(&model.workload(128), 0.0).plan);
+        let (urgent, _) = submit(&mut runtime, &prompt(2, 100), task(1));
+        while urgent.is_empty() {
+            assert!(runtime.step());
+        }
+        runtime.set_plan(model.config(&model.workload(CONTEXT), 1.0).plan);
+        let said = [prompt(1, 60), finish(&mut runtime, &updates).tokens].concat();
+        assert_eq!(reused_for(&model, &mut runtime, &rewritten(&said, 56)), 56);
     }
 }
 
