@@ -89,9 +89,9 @@ fn a_hub_id_takes_a_tag_and_one_without_says_which_it_got() {
     let file = sandbox.path(&format!("{repository}/snapshots/c0ffee/tiny-Q8_0.gguf"));
     fs::copy(sandbox.path("granite.gguf"), file).unwrap();
 
-    assert_eq!(sandbox.json("inspect owner/tiny-GGUF")["model"], "owner/tiny-GGUF:Q8_0");
+    assert_eq!(sandbox.json("inspect owner/tiny-GGUF")["model"], "owner/tiny-GGUF:TINY-Q8_0");
     let first = sandbox.run("run owner/tiny-GGUF -p Hi -n 1").succeeded();
-    assert!(first.stderr.contains("owner/tiny-GGUF:Q8_0"), "{first:?}");
+    assert!(first.stderr.contains("owner/tiny-GGUF:TINY-Q8_0"), "{first:?}");
     sandbox.run("run owner/tiny-GGUF:q8_0 -p Hi -n 1").succeeded();
-    assert_eq!(listed(&sandbox)[0], "owner/tiny-GGUF:Q8_0 pack kept");
+    assert_eq!(listed(&sandbox)[0], "owner/tiny-GGUF:TINY-Q8_0 pack kept");
 }

@@ -1,11 +1,12 @@
 //! Several names can mean one GGUF file on the hub, and only the hub can tell which: `owner/name`,
-//! `owner/name:Q4_K_XL` and `owner/name:UD-Q4_K_XL`. Its pack has the last. Each other name that
-//! has been used has a file `LABEL-PLACE.alias` that holds it, so that it too works offline.
+//! `owner/name:Q4_K_M` and `owner/name:MODEL-Q4_K_M`. Its pack has the last, the file's stem. Each
+//! other name that has been used has a file `LABEL-PLACE.alias` that holds it, so that it too works
+//! offline.
 
 use std::{fs, path::PathBuf};
 
-use super::{Cache, names::Key};
-use crate::hub::HubName;
+use super::{Cache, entries::key_of, names::Key};
+use crate::{hub::HubName, source::original::Location};
 
 impl Cache {
     /// What `name` was last found to mean, if that was another name.
@@ -13,16 +14,17 @@ impl Cache {
         HubName::parse(&fs::read_to_string(self.alias_path(name)).ok()?)
     }
 
-    /// If this fails, the hub is asked again next time.
-    pub(super) fn note_alias(&self, asked: &HubName, meant: &HubName) {
+    /// Notes what the hub said that a name means. If this fails, it is asked again next time.
+    pub(super) fn note_alias(&self, location: &Location) {
+        let Location::Hub(repository) = location else { return };
+        let (asked, Some(meant)) = (&repository.asked, repository.listed_name()) else { return };
         let path = self.alias_path(asked);
         _ = if asked == meant { fs::remove_file(path) } else { fs::write(path, meant.as_str()) };
     }
 
-    /// Removes the aliases of a model that has no pack left.
+    /// Removes the aliases of a model that has no pack left, whole or partial.
     pub(super) fn forget_aliases(&self, key: &Key) {
-        let prefix = format!("{key}.");
-        if self.files().any(|(name, _)| name.starts_with(&prefix) && name.ends_with(".pack")) {
+        if self.files().any(|(_, path)| key_of(&path).as_ref() == Some(key)) {
             return;
         }
         for (_, path) in self.files().filter(|(name, _)| name.ends_with(".alias")) {

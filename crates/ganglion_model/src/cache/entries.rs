@@ -136,7 +136,7 @@ fn pack_name(name: &str) -> Option<PackName> {
     PackName::parse(name.strip_suffix(partial::SUFFIX).unwrap_or(name))
 }
 
-fn key_of(path: &Path) -> Option<Key> {
+pub(super) fn key_of(path: &Path) -> Option<Key> {
     Some(pack_name(path.file_name()?.to_str()?)?.key)
 }
 

@@ -97,11 +97,11 @@ impl Cache {
         // This settles which file a name on the hub means, and another name may have fetched it.
         model.checkpoint()?;
         let name = pack_name(model, quant);
-        let pack = self.open(&name).map_or_else(|| self.make(model, &name, conversion), Ok)?;
-        if let Location::Hub(repository) = &model.location {
-            self.note_alias(&repository.asked, repository.name());
+        if let Some(pack) = self.open(&name) {
+            self.note_alias(&model.location);
+            return Ok(pack);
         }
-        Ok(pack)
+        self.make(model, &name, conversion).inspect_err(|_| self.forget_aliases(&name.key))
     }
 
     /// Opens a pack, and notes that it has been used.
@@ -117,12 +117,17 @@ impl Cache {
     fn make(&self, model: &Original, name: &PackName, conversion: Conversion) -> Result<Pack> {
         let own = name.to_string();
         for (file, path) in self.files() {
-            let target = file.strip_suffix(partial::SUFFIX).filter(|it| it.ends_with(".pack"));
-            if target.is_some_and(|target| target != own) && !may_resume(&path) {
+            let target = file.strip_suffix(partial::SUFFIX).filter(|&target| target != own);
+            if let Some(other) = target.and_then(PackName::parse).filter(|_| !may_resume(&path)) {
                 _ = partial::remove_abandoned(&path);
+                self.forget_aliases(&other.key);
             }
         }
-        let pack = convert::convert(model, &self.folder.join(own), conversion, || self.open(name))?;
+        let pack = convert::convert(model, &self.folder.join(own), conversion, || {
+            // The partial pack exists by now, and should go by the same names if it is left.
+            self.note_alias(&model.location);
+            self.open(name)
+        })?;
         let is_outdated = |other: PackName| {
             other.key == name.key && other.quant == name.quant && other.state != name.state
         };

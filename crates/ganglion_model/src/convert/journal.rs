@@ -44,27 +44,31 @@ pub(super) struct Journal<'a> {
     transfers: Vec<&'a dyn Transfer>,
     /// A hash of the files, and of what is being made of them.
     job: u32,
+    /// Not so with bundles: what is staged for them has no checksum to show that it was spoiled.
+    is_resumable: bool,
     last: Option<Bookmark>,
 }
 
 impl<'a> Journal<'a> {
     pub fn new(file: &'a Partial, checkpoint: &'a Checkpoint, manifest: &Manifest) -> Self {
         let transfers: Vec<_> = checkpoint.files.iter().filter_map(|it| it.transfer()).collect();
+        let is_resumable = !transfers.is_empty() && manifest.layout.bundled().next().is_none();
         let mut job = Checksum::default();
-        if !transfers.is_empty() {
+        if is_resumable {
             let files = checkpoint.files.iter();
             let files: Vec<_> =
                 files.map(|it| it.transfer().map_or(it.name(), Transfer::identity)).collect();
             let converter = (env!("CARGO_PKG_VERSION"), quant::REVISION);
             _ = serde_json::to_writer(&mut job, &(converter, files, manifest));
         }
-        Self { file, transfers, job: job.finish(), last: None }
+        Self { file, transfers, job: job.finish(), is_resumable, last: None }
     }
 
     /// Takes up what an earlier process left of the same job, text files included. If there is
     /// none, the file has to be begun.
     pub fn resume(&mut self, pack: &mut PackWriter) -> bool {
-        self.last = Bookmark::read(self.file.file()).filter(|it| self.restore(it, pack).is_some());
+        let bookmark = Bookmark::read(self.file.file()).filter(|_| self.is_resumable);
+        self.last = bookmark.filter(|it| self.restore(it, pack).is_some());
         if self.last.is_none() {
             self.transfers.iter().for_each(|transfer| transfer.rewind());
         }
@@ -90,7 +94,7 @@ impl<'a> Journal<'a> {
     /// How many should have been by the next.
     pub fn due(&self) -> u64 {
         let round = (self.done() / 4).clamp(ROUND_BYTES.0, ROUND_BYTES.1);
-        if self.transfers.is_empty() { u64::MAX } else { self.done().saturating_add(round) }
+        if self.is_resumable { self.done().saturating_add(round) } else { u64::MAX }
     }
 
     /// Ends a round. Nothing may be being read or written.
@@ -106,9 +110,9 @@ impl<'a> Journal<'a> {
         let record = Section { extent: Extent { offset, len }, checksum: checksum(&bytes) };
         let bookmark = Bookmark { record, progress };
         self.file.write_at(&bytes, offset)?;
-        self.file.flush()?;
+        self.file.sync()?;
         self.file.write_at(&bookmark.encode(), 0)?;
-        self.file.flush()?;
+        self.file.sync()?;
         self.file.keep(true);
         self.last = Some(bookmark);
         Ok(())

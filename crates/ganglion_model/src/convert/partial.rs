@@ -122,6 +122,16 @@ impl Partial {
         disk::flush(&self.file).map_err(Error::io("write", &self.name))
     }
 
+    /// Flushes, and waits until what was written would outlast a power cut.
+    pub fn sync(&self) -> Result<()> {
+        self.flush()?;
+        // Elsewhere a flush has done so.
+        if cfg!(target_vendor = "apple") {
+            self.file.sync_data().map_err(Error::io("write", &self.name))?;
+        }
+        Ok(())
+    }
+
     pub fn commit(self) -> Result<()> {
         (disk::flush(&self.file).and_then(|()| self.file.sync_all()))
             .and_then(|()| fs::rename(&self.path, &self.target))

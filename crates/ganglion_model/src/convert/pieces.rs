@@ -229,8 +229,8 @@ impl<'a> PieceReader<'a> {
             Some(run) => run,
             None => {
                 let run = matrices.chunk_by(Matrix::leads_to).next().and_then(<[_]>::last);
-                let range = matrix.offset..run.unwrap_or(matrix).end();
-                (blob.pass(range, self.cancel)?, matrix.offset)
+                let start = matrix.start_of(self.next_row);
+                (blob.pass(start..run.unwrap_or(matrix).end(), self.cancel)?, start)
             }
         };
 

@@ -45,11 +45,13 @@ pub(crate) struct Repository {
 
 /// The files that a name means.
 pub(crate) struct HubModel {
-    /// With the tag of the GGUF file that was chosen, so that a file has one name.
+    /// With the stem of the GGUF file that was chosen, which unlike a tag can mean no other.
     name: HubName,
     pub folder: Box<dyn Folder>,
     /// Empty for a model in safetensors.
     gguf_parts: Vec<String>,
+    /// Whether it was chosen from the hub's list of files, and not from the few that are on disk.
+    is_listed: bool,
 }
 
 impl Repository {
@@ -62,44 +64,64 @@ impl Repository {
         self.model.get().map_or(&self.asked, |model| &model.name)
     }
 
+    /// What the name means, if the hub itself has said so.
+    pub fn listed_name(&self) -> Option<&HubName> {
+        self.model.get().filter(|model| model.is_listed).map(|model| &model.name)
+    }
+
     /// Its files, at the commit that the first call chose.
     pub fn model(&self) -> Result<&HubModel> {
         if let Some(model) = self.model.get() {
             return Ok(model);
         }
-        let (folder, files) = self.revision()?;
-        let (uploads, tag) = (tags::uploads(&files), self.asked.tag());
-        let has_safetensors = folder.contains(WEIGHTS) || folder.contains(INDEX);
-        let model = if tag.is_none() && (has_safetensors || uploads.is_empty()) {
-            HubModel { name: self.asked.clone(), folder, gguf_parts: Vec::new() }
-        } else {
-            let upload = tags::choose(folder.name(), uploads, tag)?;
-            HubModel { name: self.asked.with(&upload.tag), folder, gguf_parts: upload.parts }
-        };
+        let model = self.find()?;
         Ok(self.model.get_or_init(|| model))
     }
 
-    /// A commit's folder, and the paths of its files.
-    fn revision(&self) -> Result<(Box<dyn Folder>, Vec<String>)> {
+    /// What the name means among the `files` of `folder`.
+    fn choose(
+        &self,
+        folder: Box<dyn Folder>,
+        files: &[String],
+        is_listed: bool,
+    ) -> Result<HubModel> {
+        let (uploads, tag) = (tags::uploads(files), self.asked.tag());
+        let has_safetensors = folder.contains(WEIGHTS) || folder.contains(INDEX);
+        let (name, gguf_parts) = if tag.is_none() && (has_safetensors || uploads.is_empty()) {
+            (self.asked.clone(), Vec::new())
+        } else {
+            let upload = tags::choose(folder.name(), uploads, tag)?;
+            (self.asked.with(&upload.stem), upload.parts)
+        };
+        Ok(HubModel { name, folder, gguf_parts, is_listed })
+    }
+
+    /// The model at the commit of a snapshot that has its weights, or else at `main`.
+    fn find(&self) -> Result<HubModel> {
         let saved = Saved::of(&self.asked, &self.settings);
         let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked));
         let local = |snapshot: Snapshot| {
             let files = snapshot.files();
-            (Box::new(snapshot.folder) as _, files)
+            self.choose(Box::new(snapshot.folder), &files, false)
         };
         #[cfg(feature = "hub")]
         if !self.settings.offline {
             let list = |commit: &str, retries| {
-                let revision = remote::Revision::list(self, saved.clone(), commit, retries)?;
+                remote::Revision::list(self, saved.clone(), commit, retries)
+            };
+            let listed = |revision: remote::Revision| {
                 let files = revision.list();
-                Ok((Box::new(revision) as _, files))
+                self.choose(Box::new(revision), &files, true)
             };
             // A snapshot may lack small files that matter, such as the chat template, so the hub is
             // asked all the same. It gets one try, since we can do without it.
-            return match whole {
-                Some(snapshot) => list(&snapshot.commit, 0).or_else(|_| Ok(local(snapshot))),
-                None => list("main", client::RETRIES),
-            };
+            if let Some(snapshot) = whole {
+                let Ok(revision) = list(&snapshot.commit, 0) else { return local(snapshot) };
+                if let Some(model) = listed(revision).ok().filter(|it| it.is_in(&snapshot)) {
+                    return Ok(model);
+                }
+            }
+            return listed(list("main", client::RETRIES)?);
         }
         let advice = if cfg!(feature = "hub") {
             "It is neither a path nor a model that has been downloaded, and HF_HUB_OFFLINE is set"
@@ -107,11 +129,21 @@ impl Repository {
             "It is not a path, and this build cannot download: enable the cargo feature `hub`"
         };
         let snapshot = whole.or_else(|| saved.filter(|_| self.asked.tag().is_none())?.main());
-        snapshot.map(local).ok_or_else(|| Error::missing(self.asked.as_str(), advice))
+        local(snapshot.ok_or_else(|| Error::missing(self.asked.as_str(), advice))?)
     }
 }
 
 impl HubModel {
+    /// Whether its weights are in a snapshot that has all of some model.
+    #[cfg(feature = "hub")]
+    fn is_in(&self, snapshot: &Snapshot) -> bool {
+        let has = |file: &str| snapshot.folder.contains(file);
+        match &self.gguf_parts[..] {
+            [] => has(WEIGHTS) || has(INDEX),
+            parts => parts.iter().all(|file| has(file)),
+        }
+    }
+
     /// Its GGUF files in order, or none if it is in safetensors.
     pub fn gguf_parts(&self) -> impl Iterator<Item = Result<Arc<dyn Blob>>> {
         self.gguf_parts.iter().map(|file| self.folder.open(file))

@@ -16,12 +16,12 @@ const SIDE_WORDS: [&str; 6] = ["IMATRIX", "MTP", "DRAFT", "EAGLE3", "DFLASH", "D
 
 /// A model in one GGUF file, or in the parts of one.
 pub(crate) struct Upload {
-    /// Picks it and no other: its format's tag, or else its stem.
-    pub tag: String,
+    /// Picks it and no other of those listed with it: its format's tag, or else its stem.
+    tag: String,
     /// Its files, in order.
     pub parts: Vec<String>,
     /// Its path in capitals, without a part's number or the extension.
-    stem: String,
+    pub stem: String,
     format: Option<String>,
 }
 

@@ -73,7 +73,7 @@ impl Source {
         Ok(Self { name, kind: Kind::Original(Box::new(Original::new(location))) })
     }
 
-    /// The path or hub id that it was opened by. Once the hub has been asked, an id has the tag of
+    /// The path or hub id that it was opened by. Once the hub has been asked, an id has the name of
     /// any GGUF file that was chosen.
     pub fn name(&self) -> &str {
         match &self.kind {

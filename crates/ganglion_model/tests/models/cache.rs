@@ -111,16 +111,21 @@ fn a_cancelled_conversion_leaves_nothing() {
 }
 
 #[test]
-fn what_a_killed_process_left_is_cleared_and_what_a_living_one_holds_is_not() {
+fn what_a_killed_process_left_is_cleared_but_not_a_living_one_s_file_or_the_user_s() {
     let (_parent, cache) = new_cache();
     fs::create_dir_all(cache.folder()).unwrap();
-    fs::write(cache.folder().join("dead.pack.partial"), "half").unwrap();
-    let living = File::create(cache.folder().join("living.pack.partial")).unwrap();
-    living.lock().unwrap();
+    let [dead, living] =
+        ["dead", "living"].map(|it| format!("{it}-0000000a.kept.0000000b.pack.partial"));
+    for name in [&dead, "mine.pack.partial"] {
+        fs::write(cache.folder().join(name), "half").unwrap();
+    }
+    let held = File::create(cache.folder().join(&living)).unwrap();
+    held.lock().unwrap();
     cache.convert(&open(asset("tiny-llama.gguf")).unwrap(), Conversion::default()).unwrap();
     let mut left = files_in(cache.folder());
     left.retain(|name| !name.ends_with(".pack"));
-    assert_eq!(left, ["living.pack.partial"]);
+    left.sort();
+    assert_eq!(left, [&living, "mine.pack.partial"]);
 }
 
 #[test]

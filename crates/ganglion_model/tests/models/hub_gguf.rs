@@ -46,6 +46,24 @@ fn offline() -> HubSettings {
     settings
 }
 
+/// Gives `huggingface_hub`'s cache in `saved` one file of a commit, which becomes its `main`.
+fn save(saved: &TempDir, commit: &str, file: &str, name: &str) {
+    let repository = saved.path().join("models--owner--tiny");
+    put(repository.join("refs/main"), commit);
+    put(repository.join("snapshots").join(commit).join(file), bytes_of(name));
+}
+
+fn with_saved(saved: &TempDir, tag: &str, mut settings: HubSettings) -> Source {
+    settings.cache = Some(saved.path().to_owned());
+    source(tag, settings)
+}
+
+#[track_caller]
+fn assert_caches(cache: &TempDir, source: Source, name: &str) {
+    let pack = Cache::new(cache.path()).convert(&source, Conversion::default()).unwrap();
+    assert!(pack.manifest() == Converted::new(asset(name), None).pack.manifest());
+}
+
 fn wants_weights(request: &Request) -> bool {
     request.path.ends_with(".gguf") && request.range.is_none_or(|(_, last)| last >= HEADER_BYTES)
 }
@@ -59,9 +77,11 @@ fn assert_is(source: &Source, name: &str) {
 fn a_tag_in_any_case_or_none_gives_the_pack_of_that_file() {
     let folder = repository();
     let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
-    for (asked, meant, name) in
-        [(":q4_k_m", "Q4_K_M", GRANITE), (":Q4_K_XL", "UD-Q4_K_XL", LLAMA), ("", "Q4_K_M", GRANITE)]
-    {
+    for (asked, meant, name) in [
+        (":q4_k_m", "TINY-Q4_K_M", GRANITE),
+        (":Q4_K_XL", "MORE FILES/TINY-UD-Q4_K_XL", LLAMA),
+        ("", "TINY-Q4_K_M", GRANITE),
+    ] {
         let source = source(asked, hub.settings());
         assert_is(&source, name);
         assert_eq!(source.name(), format!("{ID}:{meant}"));
@@ -156,6 +176,7 @@ fn a_pack_that_the_disk_cannot_hold_is_refused_before_its_weights_are_fetched() 
 #[test]
 fn a_file_is_kept_once_under_all_its_names_and_found_offline() {
     let (folder, out) = (repository(), TempDir::new().unwrap());
+    fs::rename(folder.path().join("more files"), folder.path().join("XL")).unwrap();
     let (hub, cache) =
         (MockHub::start(folder.path(), |_, _| Reply::Properly), Cache::new(out.path()));
     let convert = |tag| cache.convert(&source(tag, hub.settings()), Conversion::default()).unwrap();
@@ -170,7 +191,7 @@ fn a_file_is_kept_once_under_all_its_names_and_found_offline() {
     }
     assert!(find("", Some(Quant::Q4KM)).is_none() && find(":Q4_K", None).is_none());
     let models: Vec<_> = cache.entries().unwrap().into_iter().map(|entry| entry.model).collect();
-    assert_eq!(models, ["owner/tiny:Q4_K_M", "owner/tiny:UD-Q4_K_XL"]);
+    assert_eq!(models, ["owner/tiny:TINY-Q4_K_M", "owner/tiny:XL/TINY-UD-Q4_K_XL"]);
 
     for name in ["owner/tiny", "owner/tiny:q4_k_xl"] {
         let [entry] = &cache.entries_of(name).unwrap()[..] else { panic!("{name}") };
@@ -183,10 +204,7 @@ fn a_file_is_kept_once_under_all_its_names_and_found_offline() {
 fn a_file_that_huggingface_hub_has_is_not_downloaded() {
     let (folder, saved) = (repository(), TempDir::new().unwrap());
     let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
-    let with_saved = |tag, mut settings: HubSettings| {
-        settings.cache = Some(saved.path().to_owned());
-        source(tag, settings)
-    };
+    let with_saved = |tag, settings| with_saved(&saved, tag, settings);
     let repository = saved.path().join("models--owner--tiny");
     put(repository.join("refs/main"), "beef");
     put(repository.join("snapshots/beef/README.md"), "a later commit");
@@ -201,4 +219,47 @@ fn a_file_that_huggingface_hub_has_is_not_downloaded() {
     assert_is(&with_saved(":UD-Q4_K_XL", hub.settings()), LLAMA);
     assert_is(&with_saved(":Q4_K_M", hub.settings()), GRANITE);
     assert!(hub.requests().iter().all(|request| request.path.starts_with("/api/")));
+}
+
+#[test]
+fn a_file_s_name_never_gives_the_pack_of_another_with_its_tag() {
+    let [folder, saved, cache] = [(); 3].map(|()| TempDir::new().unwrap());
+    let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
+    put(folder.path().join("m-v1-Q4_K_M.gguf"), bytes_of(GRANITE));
+    assert_caches(&cache, source(":Q4_K_M", hub.settings()), GRANITE);
+    fs::remove_file(folder.path().join("m-v1-Q4_K_M.gguf")).unwrap();
+    put(folder.path().join("m-v2-Q4_K_M.gguf"), bytes_of(LLAMA));
+    assert_caches(&cache, source(":m-v2-Q4_K_M.gguf", hub.settings()), LLAMA);
+    assert_caches(&cache, source(":Q4_K_M", offline()), GRANITE);
+
+    for (commit, file, name) in [("aa", "a-1B-Q4_0.gguf", GRANITE), ("bb", "a-3B-Q4_0.gguf", LLAMA)]
+    {
+        save(&saved, commit, file, name);
+        assert_caches(&cache, with_saved(&saved, &format!(":{file}"), offline()), name);
+    }
+}
+
+#[test]
+fn a_choice_among_the_files_on_disk_does_not_outlast_the_hub_s_absence() {
+    let (folder, saved, cache) = (repository(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    save(&saved, COMMIT, "tiny-Q8_0.gguf", LLAMA);
+    let down = MockHub::start(folder.path(), |_, _| Reply::Status(503));
+    for settings in [offline(), down.settings(), offline()] {
+        assert_caches(&cache, with_saved(&saved, "", settings), LLAMA);
+    }
+    assert_eq!(files_in(cache.path()).len(), 1);
+    let up = MockHub::start(folder.path(), |_, _| Reply::Properly);
+    assert_caches(&cache, with_saved(&saved, "", up.settings()), GRANITE);
+}
+
+#[test]
+fn what_an_old_snapshot_lacks_is_taken_from_main() {
+    let (folder, saved) = (repository(), TempDir::new().unwrap());
+    save(&saved, "01d", "more files/tiny-UD-Q4_K_XL.gguf", LLAMA);
+    for (tag, revision) in [(":Q4_K_XL", "01d"), ("", "main")] {
+        let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
+        with_saved(&saved, tag, hub.settings()).manifest(None).unwrap();
+        let last = hub.requests().into_iter().rfind(|it| it.path.starts_with("/api/")).unwrap();
+        assert!(last.path.contains(&format!("/revision/{revision}?")), "{last:?}");
+    }
 }

@@ -7,7 +7,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use ganglion_model::{Cache, CacheEntryKind, Conversion, Error, Pack, Progress, Result, Source};
+use ganglion_model::{
+    Cache, CacheEntryKind, Conversion, Error, Pack, Progress, Quant, Result, Source,
+};
 use tempfile::TempDir;
 
 use crate::{
@@ -87,13 +89,9 @@ fn flip(path: &Path, at: usize) {
 
 #[test]
 fn a_download_that_is_cancelled_twice_fetches_only_the_rest() {
-    // Most of the sparse model's progress is in its second pass.
-    for (name, percent) in [
-        ("tiny-granite.gguf", 30),
-        ("tiny-granite", 30),
-        ("tiny-bamboo", 16),
-        ("families/gptoss", 40),
-    ] {
+    for (name, percent) in
+        [("tiny-granite.gguf", 30), ("tiny-granite", 30), ("families/gptoss", 40)]
+    {
         let setup = Setup::new(name);
         if name == "tiny-granite" {
             Safetensors::shard(&setup.model);
@@ -122,7 +120,39 @@ fn a_download_resumes_in_the_middle_of_a_matrix() {
         _ => Reply::Status(503),
     });
     assert_says(setup.download(&hub, Conversion::default()), "503");
-    assert!((start_of(gate) + 1..start_of(gate + 1)).contains(&setup.finish().0));
+    let (first, fetched) = setup.finish();
+    assert!((start_of(gate) + METADATA_BYTES..start_of(gate + 1)).contains(&first));
+    assert!(fetched < start_of(model.tensors.len()) - first + METADATA_BYTES, "{fetched}");
+}
+
+#[test]
+fn a_sparse_model_is_begun_again_and_still_checked() {
+    let setup = Setup::new("tiny-bamboo");
+    setup.stop_at(32, &setup.hub(|_| Reply::Properly));
+    assert_eq!(files_in(setup.cache.folder()), [""; 0]);
+    let hub = setup.hub(|request| match request.path.ends_with(".safetensors") {
+        true => Reply::Flip(100_000),
+        false => Reply::Properly,
+    });
+    assert_says(setup.download(&hub, Conversion::default()), "the hub's hash");
+    assert_eq!(setup.finish().0, 0);
+}
+
+#[test]
+fn a_stopped_download_is_removed_by_the_name_that_it_was_run_with() {
+    let setup = Setup::new("tiny-llama.gguf");
+    let hub = setup.hub(|_| Reply::Properly);
+    let other = Conversion { quant: Some(Quant::F16), ..Conversion::default() };
+    setup.download(&hub, other).unwrap();
+    setup.stop_at(60, &hub);
+    for kind_is_pack in [true, false] {
+        let entry = setup.cache.entries_of(ID).unwrap().remove(0);
+        assert_eq!(entry.kind == CacheEntryKind::Pack, kind_is_pack);
+        setup.cache.remove(&entry).unwrap();
+    }
+    setup.stop_at(60, &hub);
+    setup.cache.remove(&setup.cache.entries_of(ID).unwrap()[0]).unwrap();
+    assert_eq!(files_in(setup.cache.folder()), [""; 0]);
 }
 
 #[test]
