@@ -22,7 +22,8 @@ fn family(name: &str, changes: Value) -> TempDir {
 }
 
 fn architecture(name: &str, changes: Value) -> Architecture {
-    open(family(name, changes)).unwrap().manifest(None).unwrap().architecture
+    let folder = family(name, changes);
+    open(&folder).unwrap().manifest(None).unwrap().architecture
 }
 
 fn windows(model: &Architecture) -> Vec<Option<usize>> {
