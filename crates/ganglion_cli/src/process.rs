@@ -8,7 +8,7 @@ use bevy_ganglion::Bytes;
 /// main thread's stack, the kernel's tables for them, and the heap that a download leaves behind.
 ///
 /// An unoptimised binary is several times the size.
-pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 32 } else { 12 });
+pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 32 } else { 15 });
 
 /// The most that has been resident, where the system says.
 pub fn peak_resident() -> Option<u64> {
