@@ -1,4 +1,4 @@
-//! Gates: each value times the sigmoid of something.
+//! Gates: each value times something, which is mostly a sigmoid.
 
 use crate::{Kernels, math::exp};
 
@@ -12,7 +12,7 @@ pub fn gelu_exponent(x: f32) -> f32 {
 
 /// `value * sigmoid(gate)`.
 #[inline(always)]
-fn gated(value: f32, gate: f32) -> f32 {
+pub(crate) fn gated(value: f32, gate: f32) -> f32 {
     value / (1.0 + exp(-gate))
 }
 
@@ -55,6 +55,11 @@ impl Kernels {
     /// Multiplies each of `values` by the sigmoid of its gate.
     pub fn gate(self, values: &mut [f32], gates: &[f32]) {
         self.combine(values, gates, gated);
+    }
+
+    /// Multiplies each of `values` by its factor.
+    pub fn scale_each(self, values: &mut [f32], factors: &[f32]) {
+        self.combine(values, factors, std::ops::Mul::mul);
     }
 
     /// Replaces each of `values` by `cap * tanh(value / cap)`.

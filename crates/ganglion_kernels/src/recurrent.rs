@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use crate::{
     GridMut, Kernels, MAX_HEAD_DIM,
+    activation::gated,
     math::exp,
     simd::{Kernel, LANES, Simd},
 };
@@ -45,7 +46,7 @@ impl Convolution<'_> {
     fn activated(self, position: usize, first: usize, out: &mut [f32]) {
         self.sum(position, first, out);
         for value in out {
-            *value /= 1.0 + exp(-*value);
+            *value = gated(*value, *value);
         }
     }
 }
@@ -89,18 +90,6 @@ impl DeltaHead<'_> {
 }
 
 impl Kernels {
-    /// Multiplies each of `values` by its factor.
-    pub fn scale_each(self, values: &mut [f32], factors: &[f32]) {
-        self.vectorized(
-            #[inline(always)]
-            || {
-                for (value, factor) in values.iter_mut().zip(factors) {
-                    *value *= factor;
-                }
-            },
-        );
-    }
-
     /// Sets `out` to every channel's sum at `position`.
     pub fn convolve(self, convolution: Convolution, position: usize, out: &mut [f32]) {
         self.vectorized(
@@ -242,7 +231,7 @@ fn prepare(
     let softplus = rate.max(0.0) + exp(-rate.abs()).ln_1p();
     Gates {
         decay: exp(head.decay_scale * softplus),
-        write: (1.0 + exp(-own[head.write])).recip(),
+        write: gated(1.0, own[head.write]),
         overlap: kernels.dot(query, key),
     }
 }
