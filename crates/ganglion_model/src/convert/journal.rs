@@ -20,7 +20,8 @@ use crate::{
     source::{blob::Transfer, checkpoint::Checkpoint},
 };
 
-const MAGIC: &[u8; 8] = b"GANGPART";
+/// Not that of a pack or of a part of one, so that a stopped download is taken for neither.
+const MAGIC: &[u8; 8] = b"GANGMARK";
 
 /// A round is a quarter of what went before it, within these bounds. A stop loses one at most.
 const ROUND_BYTES: (u64, u64) = (64 << 10, 16 << 20);
