@@ -37,6 +37,7 @@ pub struct EngineBuilder {
 pub(crate) struct Settings {
     pub context: Option<usize>,
     pub threads: usize,
+    pub kept_prompts: usize,
     pub kv_cache: KvCacheFormat,
     pub dense: DenseSettings,
     pub draft: Option<Draft>,
@@ -112,6 +113,15 @@ impl EngineBuilder {
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = threads.clamp(1, cores());
         self.settings.planning.threads = Some(threads);
+        self
+    }
+
+    /// Keeps the KV caches of this many finished requests for later ones to start from, while the
+    /// budget can spare them. It suits callers that interleave chats without a
+    /// [`Conversation`](crate::Conversation) for each. By default one is kept only until the next
+    /// request arrives.
+    pub fn kept_prompts(mut self, count: usize) -> Self {
+        self.settings.kept_prompts = count;
         self
     }
 

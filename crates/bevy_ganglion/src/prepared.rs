@@ -55,6 +55,7 @@ impl PreparedEngine {
         let (plan, _) = plan.map_err(|error| settings.planning.refuse(error))?;
         let mut config = Config::new(plan);
         config.interrupt = settings.interrupt.clone();
+        config.kept_prompts = settings.kept_prompts;
         settings.experiment.apply(&mut config)?;
         settings.tuning.apply(&mut config)?;
         Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })

@@ -52,6 +52,11 @@ impl Tokenizer {
         self.0.decode(tokens)
     }
 
+    /// Whether a token is markup, such as the end of a turn, and not text.
+    pub fn is_control(&self, token: u32) -> bool {
+        (token as usize) < self.vocab_len() && self.0.is_control(token)
+    }
+
     /// Whether the model has a chat template.
     pub fn has_template(&self) -> bool {
         self.0.has_template()

@@ -41,6 +41,8 @@ pub struct Config {
     pub census: Option<Arc<Mutex<Census>>>,
     /// The most tokens in one step.
     pub max_rows: usize,
+    /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
+    pub kept_prompts: usize,
     /// How the plan's accelerator is run.
     pub dense: DenseOptions,
     /// Where spans go.
@@ -57,6 +59,7 @@ impl Config {
         Self {
             flash: Options { depth: plan.tactics.read_depth, ..Options::default() },
             max_rows: plan.tactics.prefill_chunk,
+            kept_prompts: 0,
             plan,
             kernels: Kernels::detect(),
             executor: Executor::default(),

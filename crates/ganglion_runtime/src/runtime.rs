@@ -102,6 +102,7 @@ impl Runtime {
         world.insert_resource(Settings {
             plan: config.plan,
             max_rows: config.max_rows.max(1),
+            kept_prompts: config.kept_prompts,
             interrupt: config.interrupt,
             text,
             model,

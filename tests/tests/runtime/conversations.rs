@@ -118,6 +118,36 @@ fn each_conversation_keeps_its_own_cache_while_its_owner_lives() {
 }
 
 #[test]
+fn kept_prompts_outlast_other_requests_until_they_are_the_oldest_or_are_continued() {
+    let model = granite();
+    let mut config = model.config(&model.workload(512), 1.0);
+    config.kept_prompts = 2;
+    let mut runtime = model.start(config);
+    let mut reused =
+        |(seed, len)| run(&mut runtime, &prompt(seed, len), task(1)).unwrap().usage.reused_tokens;
+    assert_eq!([(1, 40), (2, 40), (1, 50), (2, 50)].map(&mut reused), [0, 0, 40, 40]);
+    // However many turns one chat has, it takes one place.
+    assert_eq!([(2, 60), (2, 70), (2, 80), (1, 60)].map(&mut reused), [50, 60, 70, 50]);
+    assert_eq!([(3, 40), (4, 40), (2, 90)].map(&mut reused), [0; 3]);
+}
+
+#[test]
+fn a_cancelled_prefill_is_kept_for_its_retry() {
+    let model = granite();
+    let mut config = model.config(&model.workload(512), 1.0);
+    (config.kept_prompts, config.max_rows) = (2, 50);
+    let mut runtime = model.start(config);
+    let (updates, cancel) = submit(&mut runtime, &prompt(1, 200), task(4));
+    (0..3).for_each(|_| assert!(runtime.step()));
+    cancel.cancel();
+    assert_eq!(finish(&mut runtime, &updates).reason, FinishReason::Cancelled);
+
+    run(&mut runtime, &prompt(2, 10), task(1)).unwrap();
+    let retry = run(&mut runtime, &prompt(1, 200), task(4)).unwrap();
+    assert_eq!((retry.usage.reused_tokens, retry.tokens), (150, alone(&model, &prompt(1, 200), 4)));
+}
+
+#[test]
 fn a_cancel_is_answered_before_the_next_layer_and_spares_the_rest_of_the_batch() {
     let model = granite();
     // In a prefill that is worth abandoning, and in a step that is not.

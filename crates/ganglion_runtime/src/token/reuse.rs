@@ -42,11 +42,14 @@ pub(crate) fn share_prefixes(
 
 /// Drops the sequences that a later one has replaced, and then the oldest, while they take more
 /// than a third of the pool from a model that could use it. The latest always stays.
+///
+/// Those without an owner are replaced by whatever comes next, but for the few that are to be kept.
+/// Each of those stays until another sequence has computed all that it has.
 pub(crate) fn drop_stale(
     mut commands: Commands,
     ledger: Ledger,
-    idle: Query<(Entity, &Ticket, &KvCache, &Idle)>,
-    others: Query<(&Ticket, &KvCache, Has<Admitted>)>,
+    idle: Query<(Entity, &Ticket, &Sequence, &KvCache, &Idle)>,
+    others: Query<(&Ticket, &Sequence, &KvCache, Has<Admitted>)>,
     newcomers: Query<(), Added<Admitted>>,
     changed: Query<(), Added<Idle>>,
 ) -> Result {
@@ -56,12 +59,15 @@ pub(crate) fn drop_stale(
     let footprint = &ledger.model()?.footprint;
     let room = ledger.kv_room()?;
     let allowance = (room / 3).max(room.saturating_sub(footprint.whole_cache()));
-    let mut held = 0;
-    for (entity, ticket, kv, _) in idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since).rev() {
+    let (mut held, mut ownerless) = (0, 0);
+    let latest_first = idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since).rev();
+    for (entity, ticket, sequence, kv, _) in latest_first {
+        let mut later = others.iter().filter(|(other, ..)| other.number > ticket.number);
         let replaced = if ticket.has_owner() {
-            others
-                .iter()
-                .any(|(other, kv, served)| other.replaces(ticket) && (served || kv.len() > 0))
+            later.any(|(other, _, kv, served)| other.replaces(ticket) && (served || kv.len() > 0))
+        } else if ownerless < ledger.settings.kept_prompts {
+            let own = &sequence.tokens[..kv.len()];
+            later.any(|(_, other, kv, _)| kv.len() >= own.len() && other.tokens.starts_with(own))
         } else {
             !newcomers.is_empty()
         };
@@ -70,6 +76,7 @@ pub(crate) fn drop_stale(
             commands.entity(entity).despawn();
         } else {
             held = total;
+            ownerless += usize::from(!ticket.has_owner());
         }
     }
     Ok(())

@@ -71,6 +71,7 @@ use crate::{
 pub(crate) struct Settings {
     pub plan: Plan,
     pub max_rows: usize,
+    pub kept_prompts: usize,
     pub interrupt: Interrupt,
     pub text: Arc<TextModel>,
     /// The model that answers.
