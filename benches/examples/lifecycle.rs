@@ -41,7 +41,7 @@ fn main() -> Outcome {
     let first = reply.finish()?;
     compare(&first, &expected)?;
 
-    conversation.messages_mut().extend([Turn::assistant(first.text), Turn::user("Tell me more.")]);
+    conversation.messages_mut().extend([first.turn(), Turn::user("Tell me more.")]);
     let folder = tempfile::tempdir()?;
     let (path, start) = (folder.path().join("saved.chat"), Instant::now());
     engine.save(&conversation, &path)?;

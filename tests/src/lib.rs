@@ -143,7 +143,7 @@ impl Outcome {
                     tokens.clone_from(&judged[index].tokens);
                     (candidates, winner) = (judged, Some(index));
                 }
-                Update::Finished { text, reason, usage } => {
+                Update::Finished { text, reason, usage, .. } => {
                     return Ok(Self {
                         tokens,
                         text: all + &text,

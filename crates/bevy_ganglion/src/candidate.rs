@@ -1,6 +1,6 @@
 //! The replies that a best-of-N request chose among.
 
-use crate::FinishReason;
+use crate::{FinishReason, ToolCall};
 
 /// One of the replies that [`Request::best_of`](crate::Request::best_of) sampled.
 #[derive(Clone, Debug, PartialEq)]
@@ -8,8 +8,12 @@ use crate::FinishReason;
 pub struct Candidate {
     /// The seed with which a plain request gives this reply.
     pub seed: u64,
-    /// All its text, without any stop string or end token.
+    /// Its answer, without any stop string or end token.
     pub text: String,
+    /// What it thought first.
+    pub thinking: String,
+    /// The tools that it called.
+    pub tool_calls: Vec<ToolCall>,
     /// All that it generated, with any stop string or end token. There is at least one.
     pub tokens: Vec<u32>,
     /// Why it ended.
@@ -22,8 +26,16 @@ pub struct Candidate {
 impl Candidate {
     pub(crate) fn of(candidate: ganglion_runtime::Candidate) -> Self {
         let ganglion_runtime::Candidate {
-            seed, text, tokens, reason, mean_log_probability, ..
+            seed,
+            text,
+            aside,
+            tokens,
+            reason,
+            mean_log_probability,
+            ..
         } = candidate;
-        Self { seed, text, tokens, finish_reason: FinishReason::of(reason), mean_log_probability }
+        let finish_reason = FinishReason::of(reason, &aside);
+        let (thinking, tool_calls) = (aside.thinking, aside.tool_calls);
+        Self { seed, text, thinking, tool_calls, tokens, finish_reason, mean_log_probability }
     }
 }

@@ -5,7 +5,10 @@ use ganglion_runtime::{Draft, Task};
 
 use crate::{
     Conversation, EngineBuilder, Error, ErrorKind, ModelSource, Priority, Reply, Request, Result,
-    Scores, Tokenizer, Trace, dense::Notices, lifecycle::Lifecycle, request::check_length,
+    Scores, Tokenizer, Trace,
+    dense::Notices,
+    lifecycle::Lifecycle,
+    request::{Encoded, check_length},
     thread::EngineThread,
 };
 
@@ -39,9 +42,9 @@ impl Engine {
     /// If the prompt is empty or longer than the context, the template rejects the chat, or a
     /// setting is out of range.
     pub fn generate(&self, request: Request) -> Result<Reply> {
-        let (prompt, left_out) = request.encode(&self.tokenizer, self.context())?;
+        let Encoded { tokens: prompt, left_out, mut generation } =
+            request.encode(&self.tokenizer, self.context())?;
         let (owner, priority) = (request.owner(), request.priority);
-        let mut generation = request.generation;
         generation.draft = self.draft;
         let task = Task::Generate(generation);
         let updates = self.thread.submit(prompt.clone(), task, priority, owner, unbounded())?;
@@ -65,7 +68,7 @@ impl Engine {
     ///
     /// As [`generate`](Self::generate).
     pub fn check(&self, request: &Request) -> Result<usize> {
-        request.encode(&self.tokenizer, self.context()).map(|(tokens, _)| tokens.len())
+        request.encode(&self.tokenizer, self.context()).map(|encoded| encoded.tokens.len())
     }
 
     /// Runs `tokens` through the model, for the logits at each position from `from` to the last.

@@ -73,7 +73,7 @@ pub use ganglion_runtime::{
 };
 #[doc(hidden)]
 pub use ganglion_runtime::{Observation, Observer};
-pub use ganglion_text::{Chat, Message, Sampling};
+pub use ganglion_text::{Chat, Message, Sampling, ToolCall, ToolChoice};
 pub use info::{MemoryNeeds, ModelInfo, Sparsity};
 pub use pace::Priority;
 pub use planning::{MemoryUse, Plan, PlanReport};
@@ -113,7 +113,7 @@ pub mod prelude {
         Device, Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Guesses, Heat,
         Misses, ModelFailed, ModelLoaded, ModelState, NeuronCluster, Pass, Placement, Policy,
         PolicyApp, Prediction, Priority, Prompt, Recording, Replay, ReplyFailed, ReplyFinished,
-        ReplyState, ReplyText, Request, RestoreConversation, Sampling, SaveConversation, Stage,
-        StopReply, Turn,
+        ReplyState, ReplyText, ReplyThinking, Request, RestoreConversation, Sampling,
+        SaveConversation, Stage, StopReply, ToolCall, ToolCalled, ToolChoice, Turn,
     };
 }

@@ -92,7 +92,7 @@ impl PreparedEngine {
     ///
     /// As [`Engine::generate`].
     pub fn check(&self, request: &Request) -> Result<usize> {
-        request.encode(&self.tokenizer, self.context()).map(|(tokens, _)| tokens.len())
+        request.encode(&self.tokenizer, self.context()).map(|encoded| encoded.tokens.len())
     }
 
     /// Downloads and converts whatever has not been, without loading it. A sparse model is

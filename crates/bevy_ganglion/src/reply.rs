@@ -7,8 +7,9 @@ use std::{
 };
 
 use ganglion_runtime::Update;
+use ganglion_text::Aside;
 
-use crate::{Cancel, Candidate, ReplyStream, Result, Usage, updates::Updates};
+use crate::{Cancel, Candidate, ReplyStream, Result, ToolCall, Turn, Usage, updates::Updates};
 
 /// A reply in progress: a blocking iterator over its [`Piece`]s.
 ///
@@ -21,6 +22,7 @@ pub struct Reply {
     left_out: usize,
     tokens: Vec<u32>,
     text: String,
+    aside: Aside,
     candidates: Vec<Candidate>,
     winner: Option<usize>,
     end: Option<Result<(FinishReason, Usage)>>,
@@ -31,6 +33,7 @@ pub struct Reply {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
     text: String,
+    aside: Aside,
     token: Option<(u32, Duration)>,
 }
 
@@ -38,8 +41,14 @@ pub struct Piece {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Completion {
-    /// All the text, without any stop string or end token.
+    /// The answer, without any stop string or end token.
     pub text: String,
+    /// What the model thought first, without its markup.
+    pub thinking: String,
+    /// How many of the [`tokens`](Self::tokens) that took, markup included.
+    pub thinking_tokens: usize,
+    /// The tools that it called.
+    pub tool_calls: Vec<ToolCall>,
     /// The prompt as the model saw it.
     pub prompt_tokens: Vec<u32>,
     /// How many of a conversation's oldest messages the context had no room for.
@@ -63,6 +72,8 @@ pub struct Completion {
 pub enum FinishReason {
     /// The model wrote an end token or a stop string.
     Stop,
+    /// The model has called tools, and waits for their results.
+    ToolCalls,
     /// The reply reached its limit, or the end of the context.
     Length,
     /// The reply was cancelled, or its engine dropped.
@@ -70,10 +81,18 @@ pub enum FinishReason {
 }
 
 impl Completion {
+    /// The assistant's turn, to append to the history. It has the thinking and the calls.
+    pub fn turn(&self) -> Turn {
+        turn(&self.text, &self.thinking, &self.tool_calls)
+    }
+
     /// A reply that was cancelled before the engine heard of it.
     pub(crate) fn cancelled() -> Self {
         Self {
             text: String::new(),
+            thinking: String::new(),
+            thinking_tokens: 0,
+            tool_calls: Vec::new(),
             prompt_tokens: Vec::new(),
             left_out: 0,
             tokens: Vec::new(),
@@ -85,30 +104,46 @@ impl Completion {
     }
 }
 
+fn turn(text: &str, thinking: &str, calls: &[ToolCall]) -> Turn {
+    Turn::assistant(text).with_thinking(thinking).with_tool_calls(calls)
+}
+
 impl FinishReason {
-    /// `"stop"`, `"length"` or `"cancelled"`.
+    /// `"stop"`, `"tool_calls"`, `"length"` or `"cancelled"`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Stop => "stop",
+            Self::ToolCalls => "tool_calls",
             Self::Length => "length",
             Self::Cancelled => "cancelled",
         }
     }
 
-    pub(crate) fn of(reason: ganglion_runtime::FinishReason) -> Self {
+    pub(crate) fn of(reason: ganglion_runtime::FinishReason, aside: &Aside) -> Self {
         match reason {
             ganglion_runtime::FinishReason::Length => Self::Length,
             ganglion_runtime::FinishReason::Cancelled => Self::Cancelled,
-            _ => Self::Stop,
+            _ if aside.tool_calls.is_empty() => Self::Stop,
+            _ => Self::ToolCalls,
         }
     }
 }
 
 impl Piece {
-    /// Whole characters to show. There may be none: part of a character, or what could be the start
-    /// of a stop string, waits for a later piece.
+    /// Whole characters of the answer. There may be none: part of a character, or what could be the
+    /// start of a stop string or a tool call, waits for a later piece.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Whole characters of what the model thinks before it answers.
+    pub fn thinking(&self) -> &str {
+        &self.aside.thinking
+    }
+
+    /// The calls that this piece completes.
+    pub fn tool_calls(&self) -> &[ToolCall] {
+        &self.aside.tool_calls
     }
 
     /// The token that was generated.
@@ -130,6 +165,7 @@ impl Reply {
             left_out,
             tokens: Vec::new(),
             text: String::new(),
+            aside: Aside::default(),
             candidates: Vec::new(),
             winner: None,
             end: None,
@@ -163,9 +199,12 @@ impl Reply {
                 None => _ = self.next(),
             }
         };
-        let Self { text, prompt_tokens, left_out, tokens, candidates, winner, .. } = self;
+        let Self { text, aside, prompt_tokens, left_out, tokens, candidates, winner, .. } = self;
         Ok(Completion {
             text,
+            thinking: aside.thinking,
+            thinking_tokens: aside.thinking_tokens,
+            tool_calls: aside.tool_calls,
             prompt_tokens,
             left_out,
             tokens,
@@ -179,6 +218,16 @@ impl Reply {
     /// The text of the pieces that have been read.
     pub(crate) fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Their thinking and calls.
+    pub(crate) fn aside(&self) -> &Aside {
+        &self.aside
+    }
+
+    /// The assistant's turn, as far as it has been read.
+    pub(crate) fn turn(&self) -> Turn {
+        turn(&self.text, &self.aside.thinking, &self.aside.tool_calls)
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -206,13 +255,16 @@ impl Reply {
 
     fn absorb(&mut self, update: Result<Update>) -> Option<Result<Piece>> {
         let piece = match update {
-            Ok(Update::Token { id, text, latency, .. }) => {
+            Ok(Update::Token { id, text, aside, latency, .. }) => {
                 self.tokens.push(id);
-                Piece { text, token: Some((id, latency)) }
+                self.aside.append(&aside);
+                Piece { text, aside, token: Some((id, latency)) }
             }
-            Ok(Update::Finished { text, reason, usage }) => {
-                self.end = Some(Ok((FinishReason::of(reason), Usage(*usage))));
-                (!text.is_empty()).then_some(Piece { text, token: None })?
+            Ok(Update::Finished { text, aside, reason, usage }) => {
+                self.aside.append(&aside);
+                self.end = Some(Ok((FinishReason::of(reason, &self.aside), Usage(*usage))));
+                let has_news = !text.is_empty() || aside != Aside::default();
+                has_news.then_some(Piece { text, aside, token: None })?
             }
             Ok(Update::Judged { candidates, winner }) => {
                 self.tokens.clone_from(&candidates[winner].tokens);

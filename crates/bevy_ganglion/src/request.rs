@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use ganglion_runtime::{Generation, Owner};
-use ganglion_text::{Chat, Message, Sampling, StreamDecoder};
+use ganglion_text::{Chat, Message, Sampling, Steering, StreamDecoder};
+use serde_json::Value;
 
-use crate::{Conversation, Error, ErrorKind, Priority, Result, Tokenizer};
+use crate::{Conversation, Error, ErrorKind, Priority, Result, Tokenizer, ToolChoice};
 
 /// A prompt, and the settings for its reply.
 ///
@@ -20,6 +21,7 @@ use crate::{Conversation, Error, ErrorKind, Priority, Result, Tokenizer};
 #[must_use]
 pub struct Request {
     prompt: Prompt,
+    steering: Steering,
     pub(crate) generation: Generation,
     pub(crate) priority: Priority,
 }
@@ -31,6 +33,14 @@ enum Prompt {
     Conversation(Arc<Conversation>),
     Raw(String),
     Tokens(Vec<u32>),
+}
+
+/// A [`Request`] in one model's terms.
+pub(crate) struct Encoded {
+    pub tokens: Vec<u32>,
+    /// How many of a conversation's messages are not among them.
+    pub left_out: usize,
+    pub generation: Generation,
 }
 
 impl Request {
@@ -53,6 +63,7 @@ impl Request {
         let mut this = Self::new(prompt, StreamDecoder::new());
         this.generation.max_tokens = conversation.max_tokens;
         this.generation.stops.clone_from(&conversation.stops);
+        this.steering.thinking = conversation.thinking;
         this.sampling(conversation.sampling)
             .ignore_end(conversation.ignore_end)
             .priority(conversation.priority)
@@ -71,7 +82,7 @@ impl Request {
     fn new(prompt: Prompt, decoder: StreamDecoder) -> Self {
         let mut generation = Generation::default();
         generation.decoder = decoder;
-        Self { prompt, generation, priority: Priority::Normal }
+        Self { prompt, steering: Steering::default(), generation, priority: Priority::Normal }
     }
 
     /// How tokens are chosen. The default has a fixed seed, so it repeats itself.
@@ -86,7 +97,7 @@ impl Request {
         self
     }
 
-    /// Adds a string that ends the reply, and is left out of it.
+    /// Adds a string that ends the reply, and is left out of it. Only the answer is searched.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.generation.stops.push(text.into());
         self
@@ -95,6 +106,35 @@ impl Request {
     /// Whether to carry on past the model's end tokens.
     pub fn ignore_end(mut self, ignore: bool) -> Self {
         self.generation.ignore_end = ignore;
+        self
+    }
+
+    /// Whether the model thinks before it answers, if it is one that can. The default is its
+    /// template's. A chat's own variables, such as `enable_thinking`, win over this.
+    pub fn thinking(mut self, thinks: bool) -> Self {
+        self.steering.thinking = Some(thinks);
+        self
+    }
+
+    /// How long the model thinks: `none`, `minimal`, `low`, `medium`, `high` or `xhigh`. A template
+    /// gets the nearest that it takes, and one with only a switch thinks at all but `none`.
+    ///
+    /// The engine refuses any other word.
+    pub fn reasoning_effort(mut self, effort: &str) -> Self {
+        self.steering.effort = Some(effort.to_owned());
+        self
+    }
+
+    /// Whether the reply calls the chat's tools. To force a call takes the feature `grammar`.
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.steering.tool_choice = choice;
+        self
+    }
+
+    /// Whether the reply may make several calls, as it may by default. If not, it ends with its
+    /// first.
+    pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
+        self.steering.one_call = !parallel;
         self
     }
 
@@ -123,18 +163,17 @@ impl Request {
         }
     }
 
-    /// The prompt's tokens and how many messages they leave out, if it can run in this context.
-    pub(crate) fn encode(
-        &self,
-        tokenizer: &Tokenizer,
-        context: usize,
-    ) -> Result<(Vec<u32>, usize)> {
+    /// What the engine is to be given, if it can run in this context.
+    pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Encoded> {
         self.generation.validate().map_err(Error::runtime)?;
         let (tokens, left_out) = match &self.prompt {
-            Prompt::Chat(chat) => (tokenizer.encode_chat(chat)?.tokens, 0),
-            Prompt::Conversation(conversation) => {
-                conversation.prompt(tokenizer, context, self.generation.max_tokens)?
-            }
+            Prompt::Chat(chat) => (tokenizer.encode_request(chat, &self.steering)?, 0),
+            Prompt::Conversation(conversation) => conversation.prompt(
+                tokenizer,
+                &self.steering,
+                context,
+                self.generation.max_tokens,
+            )?,
             Prompt::Raw(text) => (tokenizer.encode(text)?, 0),
             Prompt::Tokens(tokens) => (tokens.clone(), 0),
         };
@@ -146,7 +185,27 @@ impl Request {
             );
             return Err(Error::new(ErrorKind::PromptTooLong { tokens: context, context }, message));
         }
-        Ok((tokens, left_out))
+        let mut generation = self.generation.clone();
+        if let Some(tools) = self.tools(tokenizer) {
+            // With turns left out, one conversation can come to the same prompt twice.
+            let salt = generation.sampling.seed ^ (left_out as u64).reverse_bits();
+            generation.parser = tokenizer.0.reply_parser(&tokens, tools, &self.steering, salt);
+            generation.decoder = generation.parser.decoder();
+        }
+        if matches!(self.steering.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) {
+            let message = "forcing a tool call takes the feature `grammar` of bevy_ganglion";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(Encoded { tokens, left_out, generation })
+    }
+
+    /// The tools of a prompt that goes through the template. No other has its reply parsed.
+    fn tools(&self, tokenizer: &Tokenizer) -> Option<&[Value]> {
+        match &self.prompt {
+            Prompt::Chat(chat) => Some(chat.tools.as_deref().unwrap_or_default()),
+            Prompt::Conversation(it) if tokenizer.has_template() => Some(&it.tools),
+            _ => None,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ganglion_model::TextFiles;
-use ganglion_text::{Chat, TextModel};
+use ganglion_text::{Chat, Steering, TextModel};
 
 use crate::{Error, Result};
 
@@ -39,12 +39,19 @@ impl Tokenizer {
     /// Renders a chat with the model's template, and tokenizes it. A control token inside a
     /// message stays text.
     ///
+    /// The text is what `transformers` renders. A [`Request`](crate::Request) may differ, since it
+    /// adapts tools, calls and roles that the template would garble or pass over.
+    ///
     /// # Errors
     ///
     /// If there is no template, or it rejects the chat.
     pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat> {
         let encoded = self.0.encode_chat(chat).map_err(Error::text)?;
         Ok(EncodedChat { text: encoded.text, tokens: encoded.tokens })
+    }
+
+    pub(crate) fn encode_request(&self, chat: &Chat, steering: &Steering) -> Result<Vec<u32>> {
+        Ok(self.0.encode_request(chat, steering).map_err(Error::text)?.tokens)
     }
 
     /// The text of these tokens, control tokens included.

@@ -212,6 +212,9 @@ pub struct Replying {
     /// End the reply just before this string. May be given more than once
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Have a model that thinks first answer at once
+    #[arg(long)]
+    no_think: bool,
 }
 
 impl Replying {
@@ -244,12 +247,14 @@ impl Replying {
         let mut conversation = Conversation::new(self.system.iter().map(Message::system));
         conversation.max_tokens = self.max_tokens;
         conversation.stops.clone_from(&self.stop);
+        conversation.thinking = self.no_think.then_some(false);
         conversation
     }
 
     /// Adds the limits to a request.
     pub fn limit(&self, request: Request) -> Request {
         let request = self.max_tokens.into_iter().fold(request, Request::max_tokens);
+        let request = if self.no_think { request.thinking(false) } else { request };
         self.stop.iter().fold(request, Request::stop)
     }
 }

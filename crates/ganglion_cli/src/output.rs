@@ -85,9 +85,15 @@ pub fn replace_file(path: &Path, text: &str) -> Result {
     write().map_err(|cause| Failure::io("write", path.display(), cause))
 }
 
-/// Writes a reply as it comes, and ends the line.
+/// Writes a reply as it comes, and ends the line. Its thinking goes to standard error.
 pub fn stream(mut reply: Reply) -> Result<Completion> {
+    let mut is_thinking = false;
     for piece in reply.by_ref().map_while(Result::ok) {
+        _ = io::stderr().write_all(piece.thinking().as_bytes());
+        is_thinking |= !piece.thinking().is_empty();
+        if !piece.text().is_empty() && std::mem::take(&mut is_thinking) {
+            note('\n');
+        }
         print(piece.text())?;
     }
     print('\n')?;

@@ -10,7 +10,7 @@ use std::{
 
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use ganglion_text::{Sampling, StreamDecoder};
+use ganglion_text::{Aside, ReplyParser, Sampling, StreamDecoder};
 
 use crate::Error;
 
@@ -61,6 +61,7 @@ impl Owner {
 /// What a [`Request`] is for.
 #[derive(Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a request has one, and nearly all generate")]
 pub enum Task {
     /// Continue the prompt, with an [`Update::Token`] for each token.
     Generate(Generation),
@@ -85,6 +86,8 @@ pub struct Generation {
     pub ignore_end: bool,
     /// How tokens become text.
     pub decoder: StreamDecoder,
+    /// How that is divided into thinking, tool calls and the answer, which is all that stops see.
+    pub parser: ReplyParser,
     /// Where guesses about the next tokens come from. They change the speed, never the text.
     pub draft: Option<Draft>,
     /// How many replies to sample, for the likeliest to be kept. If there are several, no
@@ -122,8 +125,10 @@ pub struct Candidate {
     pub seed: u64,
     /// All that it generated, which is at least one token.
     pub tokens: Vec<u32>,
-    /// Its text.
+    /// Its answer.
     pub text: String,
+    /// Its thinking and tool calls.
+    pub aside: Aside,
     /// Why it ended.
     pub reason: FinishReason,
     /// The mean of its tokens' log-probabilities.
@@ -172,6 +177,8 @@ pub enum Update {
         id: u32,
         /// The whole characters that it releases, which may be none.
         text: String,
+        /// The thinking and tool calls that it releases.
+        aside: Aside,
         /// The time since the pass that gave the token before, or since the request began.
         latency: Duration,
     },
@@ -197,6 +204,8 @@ pub enum Update {
     Finished {
         /// Text that had been held back as the possible start of a stop string or a character.
         text: String,
+        /// Thinking and tool calls that had been held back.
+        aside: Aside,
         /// Why it is over.
         reason: FinishReason,
         /// What it took.

@@ -37,6 +37,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
         Task::Generate(generation) if generation.max_tokens == Some(0) => {
             reply.send(Update::Finished {
                 text: String::new(),
+                aside: Default::default(),
                 reason: FinishReason::Length,
                 usage: Box::new(usage),
             });

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{TextError, file};
+use crate::{TextError, ToolCall, file};
 
 /// The input of a chat template.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -112,9 +112,47 @@ impl Message {
         Self::new("assistant", content)
     }
 
+    /// What came of the [`ToolCall`] with this id.
+    pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        let mut message = Self::new("tool", content);
+        message.fields.insert("tool_call_id".into(), call_id.into().into());
+        message
+    }
+
+    /// Adds what the model thought before it spoke, unless that is nothing.
+    #[must_use]
+    pub fn with_thinking(mut self, thinking: &str) -> Self {
+        if !thinking.is_empty() {
+            self.fields.insert("reasoning_content".into(), thinking.into());
+        }
+        self
+    }
+
+    /// Sets the calls that the model made.
+    #[must_use]
+    pub fn with_tool_calls(mut self, calls: &[ToolCall]) -> Self {
+        self.set_tool_calls(calls);
+        self
+    }
+
     /// The content, if it is a string.
     pub fn text(&self) -> Option<&str> {
         self.content.as_ref()?.as_str()
+    }
+
+    /// The id of the call that this is the result of.
+    pub fn tool_call_id(&self) -> Option<&str> {
+        self.fields.get("tool_call_id")?.as_str()
+    }
+
+    /// Templates take an empty list for a turn of calls.
+    pub(crate) fn set_tool_calls(&mut self, calls: &[ToolCall]) {
+        _ = match calls {
+            [] => self.fields.shift_remove("tool_calls"),
+            _ => self
+                .fields
+                .insert("tool_calls".into(), calls.iter().map(ToolCall::to_json).collect()),
+        };
     }
 }
 

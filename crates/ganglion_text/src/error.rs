@@ -54,6 +54,12 @@ pub enum TextError {
         /// The template's own words.
         reason: String,
     },
+    /// A request's tools, calls or settings contradict each other, or cannot be read.
+    #[error("{cause}")]
+    Request {
+        /// What is wrong, and where.
+        cause: String,
+    },
     /// The template could not be compiled or run.
     #[error(
         "the chat template in {file} failed: {cause}; check the messages, or give a raw prompt"

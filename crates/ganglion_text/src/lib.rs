@@ -1,16 +1,20 @@
 //! Everything between a user's words and a model's logits: tokenizers, chat templates, sampling
 //! and stop strings.
 //!
-//! A [`TextModel`] is loaded once from a model's own files and shared. A reply then takes three
+//! A [`TextModel`] is loaded once from a model's own files and shared. A reply then takes four
 //! small values, each of which owns its state: a [`Sampler`] turns logits into a token, a
-//! [`StreamDecoder`] turns tokens into whole characters, and a [`StopFilter`] decides which of
-//! those are shown.
+//! [`StreamDecoder`] turns tokens into whole characters, a [`ReplyParser`] sets thinking and tool
+//! calls aside, and a [`StopFilter`] decides how much of the answer is shown.
 
+mod calls;
 mod chat;
+mod dialect;
 mod error;
 mod file;
+mod hash;
 mod load;
 mod model;
+mod parser;
 mod reasoning;
 mod sampling;
 mod stop;
@@ -18,10 +22,13 @@ mod stream;
 mod template;
 mod tokenizer;
 
+pub use calls::{ToolCall, ToolChoice};
 pub use chat::{Chat, EncodedChat, Message};
+pub use dialect::Steering;
 pub use error::TextError;
 pub use file::decode_text_file;
 pub use model::TextModel;
+pub use parser::{Aside, Parsed, ReplyParser};
 pub use sampling::{
     Sampler, Sampling, SamplingError, candidate_seed, token_log_probability, token_probability,
 };

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::SystemTime;
 
+use crate::dialect::Dialect;
+use crate::hash::{FNV_BASIS, fnv};
 use crate::load::{self, Parts};
 use crate::reasoning::Reasoning;
-use crate::template::{Quoted, Quoter, Template};
-use crate::tokenizer::Kind;
-use crate::{Chat, EncodedChat, Message, StreamDecoder, TextError};
+use crate::template::{Amend, Quoted, Quoter, Template};
+use crate::tokenizer::{Kind, Vocabulary};
+use crate::{Chat, EncodedChat, Message, Steering, StreamDecoder, TextError};
 
 /// Covers the template engine's tables, the time zone, small strings and rounding to pages.
 const FIXED_BYTES: usize = 320 << 10;
@@ -26,6 +28,7 @@ const MAX_CHECKED_ROLES: usize = 4;
 pub struct TextModel {
     parts: Parts,
     reasoning: Reasoning,
+    dialect: Dialect,
     vocab_len: usize,
 }
 
@@ -45,10 +48,12 @@ impl TextModel {
         let parts = load::load(files)?;
         let vocab_len = parts.tokenizer.vocabulary().used_len();
         let reasoning = Reasoning::of(parts.tokenizer.vocabulary());
-        let mut model = Self { parts, reasoning, vocab_len };
+        let dialect = Dialect::of(parts.template.as_ref(), parts.tokenizer.vocabulary());
+        let mut model = Self { parts, reasoning, dialect, vocab_len };
+        let end_of_calls = model.dialect.end_token(model.vocabulary());
         let end_of_turn = model.end_of_turn();
         let ends = &mut model.parts.ends;
-        ends.extend(end_of_turn.iter().chain(model.reasoning.end_tokens()));
+        ends.extend(end_of_turn.iter().chain(&end_of_calls).chain(model.reasoning.end_tokens()));
         ends.retain(|&token| (token as usize) < vocab_len && !model.reasoning.is_divider(token));
         ends.sort_unstable();
         ends.dedup();
@@ -71,17 +76,17 @@ impl TextModel {
     /// Renders a chat with the model's template, and tokenizes it. Only the template can write a
     /// control token: one inside a message, a tool or a variable stays text.
     ///
+    /// The text is what `transformers` renders. A chat that the template fails on as it stands is
+    /// adapted to it, as [`encode_request`](Self::encode_request) adapts every chat.
+    ///
     /// # Errors
     ///
     /// If there is no template, or it rejects the chat, does not know a role, fails or runs too long.
     pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat, TextError> {
-        let Quoted { text, offsets } = self.render(chat)?;
-        self.check_roles(chat, &text)?;
-        let mut tokens = self.parts.tokenizer.encode(&text, &offsets)?;
-        if self.parts.prefixes_chats {
-            self.add_prefix(&mut tokens);
+        match self.render_checked(chat, &|_| {}) {
+            Ok(quoted) => Ok(EncodedChat { tokens: self.tokenize(&quoted)?, text: quoted.text }),
+            Err(_) => self.encode_request(chat, &Steering::default()),
         }
-        Ok(EncodedChat { text, tokens })
     }
 
     /// The text of these tokens, control tokens included. Broken characters become U+FFFD.
@@ -132,9 +137,8 @@ impl TextModel {
     /// A hash of what each id stands for, whichever format it was read from. One model can draft
     /// for another if theirs are equal. It is computed anew on each call.
     pub fn vocab_fingerprint(&self) -> u64 {
-        let fnv = |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x0100_0000_01B3);
         let mut bytes = Vec::new();
-        (0..self.vocab_len as u32).fold(0xCBF2_9CE4_8422_2325, |hash, token| {
+        (0..self.vocab_len as u32).fold(FNV_BASIS, |hash, token| {
             bytes.clear();
             self.append_token_bytes(token, &mut bytes);
             bytes.iter().fold(fnv(hash, bytes.len() as u64), |hash, &byte| fnv(hash, byte.into()))
@@ -160,19 +164,43 @@ impl TextModel {
         self.parts.tokenizer.spelling.pads_first_word
     }
 
+    pub(crate) fn dialect(&self) -> &Dialect {
+        &self.dialect
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        self.parts.tokenizer.vocabulary()
+    }
+
+    /// The tokens of a rendered chat.
+    pub(crate) fn tokenize(&self, quoted: &Quoted) -> Result<Vec<u32>, TextError> {
+        let mut tokens = self.parts.tokenizer.encode(&quoted.text, &quoted.offsets)?;
+        if self.parts.prefixes_chats {
+            self.add_prefix(&mut tokens);
+        }
+        Ok(tokens)
+    }
+
+    pub(crate) fn render_checked(&self, chat: &Chat, amend: Amend) -> Result<Quoted, TextError> {
+        let quoted = self.render(chat, amend)?;
+        self.check_roles(chat, amend, &quoted.text)?;
+        Ok(quoted)
+    }
+
     fn add_prefix(&self, tokens: &mut Vec<u32>) {
         if !tokens.starts_with(&self.parts.prefix) {
             tokens.splice(..0, self.parts.prefix.iter().copied());
         }
     }
 
-    fn render(&self, chat: &Chat) -> Result<Quoted, TextError> {
+    fn render(&self, chat: &Chat, amend: Amend) -> Result<Quoted, TextError> {
         let template = self.parts.template.as_ref().ok_or(TextError::NoTemplate)?;
-        template.render(chat, &self.parts.named, &self.reasoning, &Quoter(&self.parts.tokenizer))
+        let quoter = Quoter(&self.parts.tokenizer);
+        template.render(chat, &self.parts.named, &self.reasoning, &quoter, amend)
     }
 
     /// Many templates pass over a role that they do not know, such as `User`, without a word.
-    fn check_roles(&self, chat: &Chat, rendered: &str) -> Result<(), TextError> {
+    fn check_roles(&self, chat: &Chat, amend: Amend, rendered: &str) -> Result<(), TextError> {
         let roles = chat.messages.iter().map(|message| message.role.as_str());
         let unusual: BTreeSet<_> = roles.filter(|role| !USUAL_ROLES.contains(role)).collect();
         for role in unusual.into_iter().take(MAX_CHECKED_ROLES) {
@@ -181,7 +209,7 @@ impl TextModel {
                 *message =
                     Message::new(role, format!("Not {}", message.text().unwrap_or_default()));
             }
-            if self.render(&reworded).is_ok_and(|other| other.text == rendered) {
+            if self.render(&reworded, amend).is_ok_and(|other| other.text == rendered) {
                 let reason = format!(
                     "it has no place for the role `{role}`; use `system`, `user`, `assistant` or `tool`"
                 );
@@ -197,7 +225,7 @@ impl TextModel {
         let mut chat = Chat::new([Message::user("Hello"), Message::assistant(REPLY)]);
         chat.add_generation_prompt = false;
         chat.clock = Some(SystemTime::UNIX_EPOCH);
-        let text = self.render(&chat).ok()?.text;
+        let text = self.render(&chat, &|_| {}).ok()?.text;
         self.parts.tokenizer.leading_control(text.rsplit_once(REPLY)?.1.trim_start())
     }
 }

@@ -1,7 +1,7 @@
 //! The markup with which a reply sets its reasoning apart from its answer.
 //!
-//! Where that is made of control tokens, a reply still shows them, or the two would run together.
-//! When the reply comes back as an earlier turn, the template is given it in the form it expects.
+//! Where that is made of control tokens, decoding still shows them, or the two would run together.
+//! When such text comes back as an earlier turn, the template is given it in the form it expects.
 
 use serde_json::{Map, Value};
 
@@ -12,11 +12,41 @@ pub(crate) const BRACKETS: [&str; 6] =
     ["<think>", "</think>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]"];
 
 /// In Harmony, which gpt-oss speaks, a reply is several messages. Each is on a channel.
-const HARMONY: [&str; 5] = ["<|start|>", CHANNEL, "<|constrain|>", MESSAGE, MESSAGE_END];
+const HARMONY: [&str; 5] = [START, CHANNEL, "<|constrain|>", MESSAGE, MESSAGE_END];
 const HARMONY_ENDS: [&str; 2] = ["<|return|>", "<|call|>"];
-const CHANNEL: &str = "<|channel|>";
-const MESSAGE: &str = "<|message|>";
-const MESSAGE_END: &str = "<|end|>";
+pub(crate) const START: &str = "<|start|>";
+pub(crate) const CHANNEL: &str = "<|channel|>";
+pub(crate) const MESSAGE: &str = "<|message|>";
+pub(crate) const MESSAGE_END: &str = "<|end|>";
+
+/// What one model writes around a thought.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Brackets {
+    pub(crate) open: &'static str,
+    /// A word that follows the opening.
+    pub(crate) label: &'static str,
+    pub(crate) close: &'static str,
+    /// What it writes before and after the answer that follows, if anything.
+    pub(crate) wrapper: &'static [&'static str],
+}
+
+impl Brackets {
+    /// Those that a template mentions, or else that its vocabulary has a token for.
+    pub(crate) fn of(mentions: impl Fn(&str) -> bool, vocabulary: &Vocabulary) -> Option<Self> {
+        let pair = |open, close| Self { open, label: "", close, wrapper: &[] };
+        // The wrapper is Granite 3.3's, and the sentences are Granite 3.2's.
+        let is_wrapped = mentions("<response></response>");
+        let wrapper: &[_] = if is_wrapped { &["<response>", "</response>"] } else { &[] };
+        let all = [
+            Self { label: "thought", ..pair("<|channel>", "<channel|>") },
+            Self { wrapper, ..pair("<think>", "</think>") },
+            pair("[THINK]", "[/THINK]"),
+            pair("Here is my thought process:", "Here is my response:"),
+        ];
+        let has_token = |it: &Self| vocabulary.id(it.close).is_some();
+        all.into_iter().find(|it| mentions(it.close)).or_else(|| all.into_iter().find(has_token))
+    }
+}
 
 /// How one vocabulary marks reasoning.
 #[derive(Debug)]

@@ -14,6 +14,8 @@ pub struct StreamDecoder {
     chunk: String,
     started: bool,
     shows_control: bool,
+    /// Control tokens that are spelt out even so.
+    shown: Vec<u32>,
 }
 
 impl StreamDecoder {
@@ -28,6 +30,10 @@ impl StreamDecoder {
         Self { started: true, ..Self::default() }
     }
 
+    pub(crate) fn showing(shown: Vec<u32>) -> Self {
+        Self { shown, ..Self::default() }
+    }
+
     /// Spells out control tokens instead of hiding them.
     #[must_use]
     pub fn with_control_tokens(self) -> Self {
@@ -38,7 +44,7 @@ impl StreamDecoder {
     /// has no text.
     pub fn push(&mut self, model: &TextModel, token: u32) -> &str {
         self.chunk.clear();
-        if self.shows_control || !model.is_hidden(token) {
+        if self.shows_control || !model.is_hidden(token) || self.shown.contains(&token) {
             model.append_token_bytes(token, &mut self.pending);
         }
         if !self.started && !self.pending.is_empty() {

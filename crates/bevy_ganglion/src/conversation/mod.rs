@@ -23,7 +23,7 @@ pub type Turn = Message;
 /// # use bevy_ganglion::prelude::*;
 /// let mut smith = Conversation::new([Turn::system("You are a blacksmith. Be brief.")])
 ///     .with_sampling(Sampling::default().with_seed(7))
-///     .with_variable("enable_thinking", false)
+///     .with_thinking(false)
 ///     .with_max_tokens(64);
 /// smith.push(Turn::user("What do you sell?"));
 /// ```
@@ -42,6 +42,8 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
     /// JSON schemas of the tools that the model may call.
     pub tools: Vec<Value>,
+    /// Whether the model thinks before it answers, if it can. `None` leaves that to its template.
+    pub thinking: Option<bool>,
     /// The most tokens in a reply. `None` is as many as the context has room for.
     pub max_tokens: Option<usize>,
     /// Strings that end a reply, and are left out of it.
@@ -81,6 +83,12 @@ impl Conversation {
     pub fn with_tool(mut self, schema: Value) -> Self {
         self.tools.push(schema);
         self
+    }
+
+    /// Sets [`thinking`](Self::thinking).
+    #[must_use]
+    pub fn with_thinking(self, thinks: bool) -> Self {
+        Self { thinking: Some(thinks), ..self }
     }
 
     /// Sets [`max_tokens`](Self::max_tokens).
@@ -133,6 +141,14 @@ impl Conversation {
     /// Forgets the prompts that are [`waiting`](Self::waiting).
     pub fn clear_waiting(&mut self) {
         self.waiting.clear();
+    }
+
+    /// Whether the history ends with the results of only some of a turn's calls.
+    pub(crate) fn lacks_results(&self) -> bool {
+        let results = self.messages.iter().rev().take_while(|turn| turn.role == "tool").count();
+        let caller = self.messages.iter().rev().nth(results);
+        let calls = caller.and_then(|turn| turn.fields.get("tool_calls")?.as_array());
+        calls.is_some_and(|calls| (1..calls.len()).contains(&results))
     }
 
     /// A copy that is still the same conversation, for another thread.

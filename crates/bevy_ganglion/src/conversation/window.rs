@@ -7,9 +7,9 @@
 
 use std::borrow::Cow;
 
-use ganglion_text::{Chat, Message};
+use ganglion_text::{Chat, Message, Steering};
 
-use crate::{Conversation, Result, Tokenizer};
+use crate::{Conversation, Error, ErrorKind, Result, Tokenizer};
 
 /// The room that is kept for a reply that has no limit, in tokens.
 const REPLY_ROOM: usize = 512;
@@ -24,6 +24,7 @@ impl Conversation {
     pub(crate) fn prompt(
         &self,
         tokenizer: &Tokenizer,
+        steering: &Steering,
         context: usize,
         max_tokens: Option<usize>,
     ) -> Result<(Vec<u32>, usize)> {
@@ -33,7 +34,7 @@ impl Conversation {
         let room = max_tokens.unwrap_or(REPLY_ROOM).min(context / 4).max(1);
         let most_bytes = context.saturating_mul(MOST_BYTES_PER_TOKEN);
 
-        let encode = |cut: usize| self.encode(lead, &turns[cut..], tokenizer);
+        let encode = |cut: usize| self.encode(lead, &turns[cut..], steering, tokenizer);
         let fitting = |cut: usize| -> Result<_> {
             if turns[cut..].iter().filter_map(Message::text).map(str::len).sum::<usize>()
                 > most_bytes
@@ -69,15 +70,25 @@ impl Conversation {
     }
 
     /// Without a template, the messages' texts are run together.
-    fn encode(&self, lead: &[Message], turns: &[Message], with: &Tokenizer) -> Result<Vec<u32>> {
+    fn encode(
+        &self,
+        lead: &[Message],
+        turns: &[Message],
+        steering: &Steering,
+        with: &Tokenizer,
+    ) -> Result<Vec<u32>> {
         let messages = lead.iter().chain(turns);
         if !with.has_template() {
+            if !self.tools.is_empty() {
+                let message = "the model has no chat template, so it cannot be given tools";
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
             return with.encode(&messages.filter_map(Message::text).collect::<Vec<_>>().join("\n"));
         }
         let mut chat = Chat::new(messages.cloned());
         chat.tools = (!self.tools.is_empty()).then(|| self.tools.clone());
         chat.variables = self.variables.clone();
-        Ok(with.encode_chat(&chat)?.tokens)
+        with.encode_request(&chat, steering)
     }
 }
 

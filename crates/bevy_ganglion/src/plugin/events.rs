@@ -4,13 +4,15 @@ use std::path::PathBuf;
 
 use bevy_ecs::prelude::*;
 
-use crate::{Bytes, Completion, Error, RestoredCache, Result, Turn};
+use crate::{Bytes, Completion, Error, RestoredCache, Result, ToolCall, Turn};
 
 /// Asks a [`Conversation`](crate::Conversation) for a reply.
 ///
 /// The reply comes as [`ReplyText`]s, and then one [`ReplyFinished`] or [`ReplyFailed`]. A prompt
 /// may be sent at any time. It waits for the model to load, and for the conversation's earlier
 /// replies, and its turn joins the history when those have ended.
+///
+/// The results of one turn's calls get one reply between them, once the last has been sent.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Prompt {
@@ -24,6 +26,11 @@ impl Prompt {
     /// Adds what the user says, and asks for the reply.
     pub fn user(entity: Entity, text: impl Into<String>) -> Self {
         Self::new(entity, Turn::user(text))
+    }
+
+    /// Adds what came of a call, and asks for the reply if no other call lacks its result.
+    pub fn tool(entity: Entity, call: &ToolCall, result: impl Into<String>) -> Self {
+        Self::new(entity, Turn::tool(&call.id, result))
     }
 
     /// Adds a message of any role, and asks for the reply.
@@ -84,7 +91,7 @@ impl RestoreConversation {
     }
 }
 
-/// What a reply has gained since the last frame.
+/// What a reply's answer has gained since the last frame.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ReplyText {
@@ -92,6 +99,27 @@ pub struct ReplyText {
     pub entity: Entity,
     /// One or more whole characters.
     pub text: String,
+}
+
+/// What the model has thought since the last frame.
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct ReplyThinking {
+    /// The conversation.
+    pub entity: Entity,
+    /// One or more whole characters.
+    pub text: String,
+}
+
+/// The model has called one of a conversation's tools. Answer with [`Prompt::tool`], at once or
+/// in any later frame.
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct ToolCalled {
+    /// The conversation.
+    pub entity: Entity,
+    /// The tool and its arguments.
+    pub call: ToolCall,
 }
 
 /// A reply has ended or been stopped, and is now the last message of the history.

@@ -5,7 +5,8 @@ use std::{collections::VecDeque, task::Poll};
 use bevy_ecs::prelude::*;
 
 use super::{
-    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, StopReply, announce,
+    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, ReplyThinking, StopReply, ToolCalled,
+    announce,
     host::{Answer, Host, Job},
     saves::Restore,
 };
@@ -45,9 +46,23 @@ impl ReplyState {
         self.live.is_some()
     }
 
-    /// The text of that reply so far.
+    /// The answer of that reply so far.
     pub fn text(&self) -> &str {
-        self.live.as_ref().map_or("", Live::text)
+        self.reply().map_or("", Reply::text)
+    }
+
+    /// What the model has thought for it so far.
+    pub fn thinking(&self) -> &str {
+        self.reply().map_or("", |reply| &reply.aside().thinking)
+    }
+
+    /// That reply so far, as a turn.
+    pub(super) fn turn(&self) -> Turn {
+        self.live.as_ref().map_or_else(|| Turn::assistant(""), Live::said)
+    }
+
+    fn reply(&self) -> Option<&Reply> {
+        self.live.as_ref()?.reply()
     }
 
     /// Whether a reply is under way that nobody has stopped.
@@ -73,6 +88,9 @@ impl ReplyState {
         let Some(turn) = conversation.waiting.pop_front() else { return };
         if let Some(turn) = &turn {
             conversation.push(turn.clone());
+            if conversation.lacks_results() {
+                return;
+            }
         }
         let request = Box::new(Request::conversation(conversation));
         let phase = Phase::Starting(host.ask(|answer| Job::Reply(request, answer)));
@@ -81,10 +99,36 @@ impl ReplyState {
 }
 
 impl Live {
-    fn text(&self) -> &str {
+    fn reply(&self) -> Option<&Reply> {
         match &self.phase {
-            Phase::Streaming(reply) => reply.text(),
-            _ => "",
+            Phase::Streaming(reply) => Some(reply),
+            _ => None,
+        }
+    }
+
+    fn said(&self) -> Turn {
+        self.reply().map_or_else(|| Turn::assistant(""), Reply::turn)
+    }
+
+    /// The lengths of its thinking, its answer and its list of calls.
+    fn progress(&self) -> [usize; 3] {
+        self.reply().map_or([0; 3], |reply| {
+            [reply.aside().thinking.len(), reply.text().len(), reply.aside().tool_calls.len()]
+        })
+    }
+
+    /// Announces what has come since an earlier [`progress`](Self::progress).
+    fn report(&self, [thought, said, called]: [usize; 3], entity: Entity, commands: &mut Commands) {
+        let Some(reply) = self.reply() else { return };
+        let news = |all: &str, old: usize| (all.len() > old).then(|| all[old..].to_owned());
+        if let Some(text) = news(&reply.aside().thinking, thought) {
+            announce(commands, ReplyThinking { entity, text });
+        }
+        if let Some(text) = news(reply.text(), said) {
+            announce(commands, ReplyText { entity, text });
+        }
+        for call in &reply.aside().tool_calls[called..] {
+            announce(commands, ToolCalled { entity, call: call.clone() });
         }
     }
 
@@ -110,7 +154,7 @@ impl Live {
 
     /// Puts a reply that has ended into the history, and says so.
     fn end(self, entity: Entity, conversation: &mut Conversation, commands: &mut Commands) {
-        let text = self.text().to_owned();
+        let (said, has_begun) = (self.said(), self.progress() != [0; 3]);
         let had_fitted = matches!(self.phase, Phase::Streaming(_)) && !self.is_stopped;
         let result = match self.phase {
             Phase::Starting(_) => Ok(Completion::cancelled()),
@@ -118,9 +162,9 @@ impl Live {
             Phase::Ended(result) => *result,
         };
         let mut turn = None;
-        if result.is_ok() || !text.is_empty() {
+        if result.is_ok() || has_begun {
             // Even an empty one, since templates insist that roles alternate.
-            conversation.push(Turn::assistant(text));
+            conversation.push(said);
         } else if self.turn.is_some() {
             turn = conversation.messages_mut().pop_if(|last| Some(&*last) == self.turn.as_ref());
         }
@@ -182,10 +226,10 @@ pub(super) fn advance(
             }
             continue;
         };
-        let shown = live.text().len();
+        let shown = live.progress();
         let has_ended = live.poll(&mut allowance).is_ready();
-        if live.text().len() > shown {
-            announce(&mut commands, ReplyText { entity, text: live.text()[shown..].to_owned() });
+        if live.progress() != shown {
+            live.report(shown, entity, &mut commands);
             state.set_changed();
         }
         if has_ended && let Some(live) = state.live.take() {

@@ -10,7 +10,7 @@ use super::{
     host::{Answer, Job},
     replies::no_conversation,
 };
-use crate::{Conversation, Restored, Turn};
+use crate::{Conversation, Restored};
 
 /// The most restores that land in one frame.
 const RESTORES_PER_FRAME: usize = 16;
@@ -48,7 +48,7 @@ fn save_job(entity: Entity, conversation: &Conversation, state: &ReplyState, pat
     if state.owes_reply() {
         snapshot.waiting.push_front(None);
     } else if state.is_replying() {
-        snapshot.push(Turn::assistant(state.text()));
+        snapshot.push(state.turn());
     }
     Job::Save(entity, Box::new(snapshot), path)
 }

@@ -19,14 +19,23 @@ use crate::{Conversation, Error, ErrorKind, Priority, Result};
 const MAGIC: [u8; 8] = *b"GNGLCONV";
 
 /// A file has the oldest version that can hold it, so that as many builds as possible read it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Version {
     Plain = 1,
     /// Its cache ends with the states of recurrent layers.
     Recurrent = 2,
+    /// It has a setting that older builds would pass over, and may have such states.
+    Steered = 3,
 }
 
-const NEWEST: u32 = Version::Recurrent as u32;
+const NEWEST: u32 = Version::Steered as u32;
+
+impl Version {
+    /// What a conversation's messages and settings need.
+    pub fn of(conversation: &Conversation) -> Self {
+        if conversation.thinking.is_some() { Self::Steered } else { Self::Plain }
+    }
+}
 
 /// The stored form, apart from [`Conversation`] so that the API and the format can move apart.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +45,8 @@ struct Stored<'a> {
     sampling: Sampling,
     variables: Map<String, Value>,
     tools: Vec<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    thinking: Option<bool>,
     max_tokens: Option<usize>,
     stops: Vec<String>,
     ignore_end: bool,
@@ -51,6 +62,7 @@ pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
         sampling: copy.sampling,
         variables: copy.variables,
         tools: copy.tools,
+        thinking: copy.thinking,
         max_tokens: copy.max_tokens,
         stops: copy.stops,
         ignore_end: copy.ignore_end,
@@ -102,6 +114,7 @@ pub fn read(file: &mut Uncached) -> Result<Conversation> {
         sampling: stored.sampling,
         variables: stored.variables,
         tools: stored.tools,
+        thinking: stored.thinking,
         max_tokens: stored.max_tokens,
         stops: stored.stops,
         ignore_end: stored.ignore_end,

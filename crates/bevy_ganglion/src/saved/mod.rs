@@ -65,7 +65,7 @@ impl Conversation {
     /// As [`Engine::save`].
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         write(self, path.as_ref(), |json, mut file| {
-            let written = messages::write(&json, Version::Plain, &mut file);
+            let written = messages::write(&json, Version::of(self), &mut file);
             Ok(written.and_then(|()| cache::write_none(&mut file)).map(|()| file))
         })
     }
@@ -80,11 +80,11 @@ impl Engine {
     ///
     /// If the file cannot be written, or a setting is not a number. Any old file is left as it was.
     pub fn save(&self, conversation: &Conversation, path: impl AsRef<Path>) -> Result<()> {
-        let owner = conversation.owner.clone();
+        let (owner, version) = (conversation.owner.clone(), Version::of(conversation));
         write(conversation, path.as_ref(), |json, mut file| {
             self.thread.call(move |runtime| {
                 let is_recurrent = runtime.snapshot_bytes() > 0;
-                let version = if is_recurrent { Version::Recurrent } else { Version::Plain };
+                let version = if is_recurrent { version.max(Version::Recurrent) } else { version };
                 messages::write(&json, version, &mut file)?;
                 cache::write(runtime, &owner, &mut file).map(|()| file)
             })

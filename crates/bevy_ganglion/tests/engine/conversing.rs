@@ -56,7 +56,7 @@ fn a_long_history_loses_whole_turns_from_its_prompt_and_seldom() {
         conversation.push(Turn::user(format!("{turn} ######")));
         let (text, left_out) = prompt(&engine, &conversation);
         assert_eq!(left_out % 4, 0);
-        assert!(text.starts_with(&format!("sS dD u{} ", left_out / 4)), "{text}");
+        assert!(text.starts_with(&format!("sS\n\nD u{} ", left_out / 4)), "{text}");
         assert!(text.ends_with(&format!("u{turn} ###### ")), "{text}");
         cuts.push(left_out);
         let rest = [Turn::assistant("call"), Turn::new("tool", "##"), Turn::assistant("####")];

@@ -78,7 +78,7 @@ fn answer(reply: Reply) -> Result<Turn> {
         usage.reused_tokens(),
         usage.prompt_tokens(),
     ));
-    Ok(Turn::assistant(completion.text))
+    Ok(completion.turn())
 }
 
 /// The next line that is not blank, or `None` at the end of the input.

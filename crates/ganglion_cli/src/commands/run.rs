@@ -35,7 +35,7 @@ pub struct Run {
     #[arg(long, value_name = "F", conflicts_with = "prompt")]
     prompt_file: Option<PathBuf>,
     /// Take the prompt as it stands, special tokens included, instead of as a user's turn
-    #[arg(long, conflicts_with = "system")]
+    #[arg(long, conflicts_with_all = ["system", "no_think"])]
     raw: bool,
     /// Carry on past the model's end tokens
     #[arg(long)]
@@ -164,6 +164,7 @@ fn print_json(completion: &Completion, seed: u64) -> Result {
         json!({
             "seed": candidate.seed,
             "text": candidate.text,
+            "thinking": candidate.thinking,
             "token_count": candidate.tokens.len(),
             "finish_reason": candidate.finish_reason.as_str(),
             "mean_log_probability": candidate.mean_log_probability,
@@ -171,6 +172,7 @@ fn print_json(completion: &Completion, seed: u64) -> Result {
     });
     output::print_json(&json!({
         "text": completion.text,
+        "thinking": completion.thinking,
         "prompt_tokens": completion.prompt_tokens,
         "tokens": completion.tokens,
         "finish_reason": completion.finish_reason.as_str(),

@@ -118,13 +118,13 @@ pub(crate) fn sample(
                     break;
                 }
             };
-            let (text, stopped) = writer.write(&settings.text, id);
+            let (text, aside, stopped) = writer.write(&settings.text, id);
             compute.recorder.token(ticket.number as u32, &text, latency);
             if writer.is_scored {
                 reply.send(Update::Scored(token_log_probability(row, id)));
             }
             let latency = std::mem::take(&mut latency);
-            let heard = reply.send(Update::Token { id, text, latency });
+            let heard = reply.send(Update::Token { id, text, aside, latency });
             reply.usage.generated_tokens += 1;
             let end = [
                 (stopped, FinishReason::Stop),

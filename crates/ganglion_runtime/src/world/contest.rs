@@ -7,6 +7,7 @@ use std::sync::Weak;
 
 use async_channel::{Receiver, Sender, unbounded};
 use bevy_ecs::prelude::*;
+use ganglion_text::Aside;
 
 use crate::{Candidate, Error, FinishReason, Update, Usage};
 
@@ -37,6 +38,9 @@ pub(crate) struct Entrant {
     /// All its text, and how much of that has been passed on.
     text: String,
     sent: usize,
+    /// All its thinking and calls, and those that have not been passed on.
+    aside: Aside,
+    unsent: Aside,
     /// The sum over its tokens.
     log_probability: f64,
     end: Option<(FinishReason, Box<Usage>)>,
@@ -63,6 +67,8 @@ impl Contest {
             tokens: Vec::new(),
             text: String::new(),
             sent: 0,
+            aside: Aside::default(),
+            unsent: Aside::default(),
             log_probability: 0.0,
             end: None,
         });
@@ -76,16 +82,21 @@ impl Contest {
             while let Ok(update) = entrant.news.try_recv() {
                 match update {
                     Update::Scored(score) => entrant.log_probability += f64::from(score),
-                    Update::Token { id, ref text, .. } => {
+                    Update::Token { id, ref text, ref aside, .. } => {
                         entrant.tokens.push(id);
                         entrant.text.push_str(text);
+                        entrant.aside.append(aside);
                         // One that has no rival is known to win, and so can stream.
                         if self.count == 1 {
                             entrant.sent = entrant.text.len();
                             _ = self.updates.send_blocking(update);
+                        } else {
+                            entrant.unsent.append(aside);
                         }
                     }
-                    Update::Finished { text, reason, usage } => {
+                    Update::Finished { text, aside, reason, usage } => {
+                        entrant.aside.append(&aside);
+                        entrant.unsent.append(&aside);
                         entrant.text.push_str(&text);
                         (entrant.end, any_ended) = (Some((reason, usage)), true);
                     }
@@ -107,19 +118,24 @@ impl Contest {
     /// Sends the last updates, once every candidate has ended.
     pub fn announce(&mut self, winner: usize) {
         let Some((reason, usage)) = self.outcome(winner) else { return };
-        let Entrant { text, sent, .. } = &self.entrants[winner];
-        let text = text[*sent..].to_owned();
+        let Entrant { text, sent, unsent, .. } = &self.entrants[winner];
+        let (text, aside) = (text[*sent..].to_owned(), unsent.clone());
         let candidates = self.entrants.drain(..).filter_map(|entrant| {
             let mean_log_probability = entrant.mean_log_probability();
-            let Entrant { seed, tokens, text, end, .. } = entrant;
+            let Entrant { seed, tokens, text, aside, end, .. } = entrant;
             let (reason, _) = end.filter(|_| !tokens.is_empty())?;
-            Some(Candidate { seed, tokens, text, reason, mean_log_probability })
+            Some(Candidate { seed, tokens, text, aside, reason, mean_log_probability })
         });
         let candidates: Vec<_> = candidates.collect();
         if !candidates.is_empty() {
             _ = self.updates.send_blocking(Update::Judged { candidates, winner });
         }
-        _ = self.updates.send_blocking(Update::Finished { text, reason, usage: Box::new(usage) });
+        _ = self.updates.send_blocking(Update::Finished {
+            text,
+            aside,
+            reason,
+            usage: Box::new(usage),
+        });
     }
 
     /// Why the request as a whole ended, and what it took.

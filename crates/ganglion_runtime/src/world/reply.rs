@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use ganglion_text::{Sampler, Sampling, StopFilter, StreamDecoder, TextModel};
+use ganglion_text::{Aside, ReplyParser, Sampler, Sampling, StopFilter, StreamDecoder, TextModel};
 
 use super::{Idle, Sequence, Ticket};
 use crate::{Counters, Error, FinishReason, Generation, Update, Usage};
@@ -61,8 +61,8 @@ impl Reply {
     ) {
         let decode = counters.since(self.decode_from.unwrap_or(counters));
         let usage = Usage { decode, lifetime: counters, ..self.usage };
-        let text = writer.map(Writer::finish).unwrap_or_default();
-        self.send(Update::Finished { text, reason, usage: Box::new(usage) });
+        let (text, aside) = writer.map(Writer::finish).unwrap_or_default();
+        self.send(Update::Finished { text, aside, reason, usage: Box::new(usage) });
         entity.retain::<(Sequence, Ticket)>().insert(Idle { since: Instant::now() });
     }
 
@@ -92,26 +92,37 @@ pub(crate) struct Writer {
     pub is_scored: bool,
     ignore_end: bool,
     decoder: StreamDecoder,
+    parser: ReplyParser,
     stops: StopFilter,
 }
 
 impl Writer {
     pub fn new(generation: Generation, limit: usize) -> Self {
-        let Generation { sampling, stops, ignore_end, decoder, best_of, .. } = generation;
+        let Generation { sampling, stops, ignore_end, decoder, parser, best_of, .. } = generation;
         let is_scored = best_of.is_some();
-        Self { sampling, limit, is_scored, ignore_end, decoder, stops: StopFilter::new(stops) }
-    }
-
-    /// The text that `token` releases, and whether it ends the reply.
-    pub fn write(&mut self, text: &TextModel, token: u32) -> (String, bool) {
-        if !self.ignore_end && text.is_end(token) {
-            return (String::new(), true);
+        Self {
+            sampling,
+            limit,
+            is_scored,
+            ignore_end,
+            decoder,
+            parser,
+            stops: StopFilter::new(stops),
         }
-        let filtered = self.stops.push(self.decoder.push(text, token));
-        (filtered.text.to_owned(), filtered.stopped)
     }
 
-    fn finish(&mut self) -> String {
-        self.stops.push(self.decoder.finish()).text.to_owned() + self.stops.finish()
+    /// The answer and the aside that `token` releases, and whether it ends the reply.
+    pub fn write(&mut self, text: &TextModel, token: u32) -> (String, Aside, bool) {
+        if !self.ignore_end && text.is_end(token) {
+            return (String::new(), Aside::default(), true);
+        }
+        let parsed = self.parser.push(self.decoder.push(text, token));
+        let filtered = self.stops.push(parsed.text);
+        (filtered.text.to_owned(), parsed.aside, parsed.stopped || filtered.stopped)
+    }
+
+    fn finish(&mut self) -> (String, Aside) {
+        let parsed = self.parser.finish(self.decoder.finish());
+        (self.stops.push(parsed.text).text.to_owned() + self.stops.finish(), parsed.aside)
     }
 }

@@ -32,6 +32,9 @@ const FUEL_PER_INPUT_BYTE: u64 = 64;
 /// Others look through all the messages for each of them.
 const FUEL_PER_MESSAGE_PAIR: u64 = 32;
 
+/// A last change to a template's variables, once their text has been quoted.
+pub(crate) type Amend<'a> = &'a dyn Fn(&mut Map<String, Value>);
+
 #[derive(Debug)]
 pub(crate) struct Template {
     file: &'static str,
@@ -56,12 +59,14 @@ impl Template {
     }
 
     /// Renders `chat`, and reports where `quoter` found control tokens in what the chat supplied.
+    /// Those that `amend` then adds to the template's variables are real.
     pub(crate) fn render(
         &self,
         chat: &Chat,
         named_tokens: &BTreeMap<String, String>,
         reasoning: &Reasoning,
         quoter: &Quoter,
+        amend: Amend,
     ) -> Result<Quoted, TextError> {
         let source = chat.tools.as_ref().and(self.tool_use.as_ref()).or(self.default.as_ref());
         let source = source.ok_or(TextError::NoTemplate)?;
@@ -92,6 +97,7 @@ impl Template {
         let fuel = (BASE_FUEL + FUEL_PER_INPUT_BYTE * input_bytes as u64)
             .saturating_add(FUEL_PER_MESSAGE_PAIR.saturating_mul(pairs));
         context.insert("messages".into(), messages.into());
+        amend(&mut context);
         for (name, token) in named_tokens {
             context.entry(name).or_insert_with(|| token.as_str().into());
         }
@@ -104,6 +110,10 @@ impl Template {
             environment.render_named_str("template", source, Serde(&context))
         });
         rendered.map(|text| Quoted::unmark(&text)).map_err(|error| self.explain(&error))
+    }
+
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        [&self.default, &self.tool_use].into_iter().flatten().any(|source| source.contains(text))
     }
 
     pub(crate) fn source_bytes(&self) -> usize {

@@ -59,6 +59,12 @@ pub fn gguf_with_tokens(case: &str, texts: &[&str], token_type: u8) -> Value {
     keys
 }
 
+pub fn with_controls(controls: &[&str], template: &str) -> TextModel {
+    let mut keys = gguf_with_tokens("qwen2", controls, 3);
+    keys["tokenizer.chat_template"] = template.into();
+    gguf_model("qwen2", &keys)
+}
+
 pub fn chat_files(case: &str, template: impl Into<Value>) -> Files {
     let config = json!({"chat_template": template.into(), "bos_token": "<s>", "eos_token": {"content": "</s>"}});
     files([("tokenizer.json", spec(&TOKENIZERS, case)), ("tokenizer_config.json", config)])

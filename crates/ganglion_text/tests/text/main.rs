@@ -2,10 +2,13 @@
 //! `transformers`, `sentencepiece` and llama.cpp answer.
 
 mod chats;
+mod families;
 mod fixtures;
 mod loading;
 mod memory;
+mod parsing;
 mod reasoning;
+mod requests;
 mod sampling;
 mod sentencepiece;
 mod shared_data;

@@ -8,12 +8,6 @@ const HARMONY: [&str; 6] =
 const HARMONY_REPLY: &str = "<|channel|>analysis<|message|>Hm.<|end|>\
                              <|start|>assistant<|channel|>final<|message|>Blue.";
 
-fn with_controls(controls: &[&str], template: &str) -> TextModel {
-    let mut keys = gguf_with_tokens("qwen2", controls, 3);
-    keys["tokenizer.chat_template"] = template.into();
-    gguf_model("qwen2", &keys)
-}
-
 fn shown(model: &TextModel, text: &str) -> String {
     let mut decoder = StreamDecoder::new();
     let tokens = model.encode_raw(text).unwrap();

@@ -5,10 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use ganglion_text::{Chat, TextModel};
-use serde_json::{Map, Value};
+use ganglion_text::{Chat, Message, Steering, TextModel, ToolCall};
+use serde_json::{Map, Value, json};
 
+use crate::families::{self, parser, question};
 use crate::fixtures::*;
+use crate::requests::round_of_calls;
 
 fn data(folder: &str) -> Vec<PathBuf> {
     let shared =
@@ -26,15 +28,58 @@ fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap()
 }
 
+fn with_template_of(folder: &Path) -> TextModel {
+    let mut files = files([("tokenizer.json", spec(&TOKENIZERS, "gpt2"))]);
+    for name in ["tokenizer_config.json", "chat_template.jinja"] {
+        files.extend(fs::read(folder.join(name)).map(|bytes| (name.into(), bytes)));
+    }
+    TextModel::from_files(&files).unwrap()
+}
+
+#[test]
+#[ignore = "needs GANGLION_SHARED, the folder with data/templates"]
+fn calls_go_through_real_templates_and_come_back() {
+    let arguments = json!({"city": "\"Å\" 1", "days": 3, "hours": [1.5], "metric": true});
+    let turn =
+        Message::assistant("").with_tool_calls(&[ToolCall::new("a", "weather", arguments.clone())]);
+    for folder in data("templates") {
+        let (model, name, mut chat) = (with_template_of(&folder), folder.display(), question());
+        let render = |chat: &Chat| {
+            let encoded = model.encode_request(chat, &Steering::default());
+            encoded.unwrap_or_else(|error| panic!("{name}: {error}")).text
+        };
+        chat.clock = Some(SystemTime::UNIX_EPOCH);
+        let (prompt, parser) = (render(&chat), parser(&model, &chat, &Steering::default()));
+        chat.messages.push(turn.clone());
+        chat.add_generation_prompt = false;
+        let whole = render(&chat);
+        let reply = whole.strip_prefix(&prompt).unwrap_or_else(|| panic!("{name}: {whole}"));
+        let ends = [
+            "<|im_end|>",
+            "</s>",
+            "<|end_of_text|>",
+            "<|end|>",
+            "<|eot_id|>",
+            "<|call|>",
+            "<turn|>",
+            "<|tool_response>",
+        ];
+        let end = ends.iter().filter_map(|end| reply.find(end)).min().unwrap();
+        let parsed = families::read(&model, &parser, &reply[..end]);
+        assert_eq!(parsed, json!(["", "", [["weather", arguments]]]), "{name}");
+
+        (chat.messages, chat.add_generation_prompt) = (round_of_calls(), true);
+        chat.messages.insert(0, Message::new("developer", "Be brief."));
+        let text = render(&chat);
+        assert!(["Oslo", "noon", "-3"].iter().all(|it| text.contains(it)), "{name}: {text}");
+    }
+}
+
 #[test]
 #[ignore = "needs GANGLION_SHARED, the folder with data/templates"]
 fn real_templates_render_byte_for_byte() {
     for folder in data("templates") {
-        let mut files = files([("tokenizer.json", spec(&TOKENIZERS, "gpt2"))]);
-        for name in ["tokenizer_config.json", "chat_template.jinja"] {
-            files.extend(fs::read(folder.join(name)).map(|bytes| (name.into(), bytes)));
-        }
-        let model = TextModel::from_files(&files).unwrap();
+        let model = with_template_of(&folder);
         let seconds = parse(&read(folder.join("meta.json")))["clock_unix_secs"].as_u64();
         for case in list(&folder.join("cases")) {
             let mut chat: Chat = typed(&parse(&read(&case))["input"]);

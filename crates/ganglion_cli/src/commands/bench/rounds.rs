@@ -25,7 +25,7 @@ pub fn run(engine: &Engine, cases: &[Case], max_tokens: usize) -> Result<Round> 
                 .map_err(|error| Failure::in_file(format!("conversation {}", case.name), error))?;
             usages.push(reply.usage);
             let Some(next) = follow_ups.next() else { return Ok(usages) };
-            chat.messages.extend([Message::assistant(reply.text), Message::user(next)]);
+            chat.messages.extend([reply.turn(), Message::user(next)]);
         }
     };
     cases.iter().map(converse).collect()

@@ -1,0 +1,173 @@
+//! Each family's way of writing a call, and how to read it.
+
+use serde_json::{Map, Value};
+
+use super::cursor::GEMMA_QUOTE;
+use super::{Cursor, Fault, Reading, Tool};
+
+/// A call's name and arguments.
+pub(crate) type Call = (String, Map<String, Value>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CallFormat {
+    /// `<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`
+    Hermes,
+    /// `{"name": "f", "parameters": {"x": 1}}`
+    Llama,
+    /// `<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]`
+    Granite,
+    /// `[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]`
+    MistralList,
+    /// `[TOOL_CALLS]f[ARGS]{"x": 1}`
+    Mistral,
+    /// `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`
+    Xml,
+    /// `<|tool_call>call:f{x:1}<tool_call|>`
+    Gemma,
+    /// `<|tool_call_start|>[f(x=1)]<|tool_call_end|>`
+    Python,
+    /// `<|channel|>commentary to=functions.f<|message|>{"x": 1}`
+    Harmony,
+}
+
+impl CallFormat {
+    /// Tells the format from what a template mentions.
+    pub(crate) fn of(mentions: impl Fn(&str) -> bool) -> Self {
+        let signs: [(&[&str], Self); 10] = [
+            (&["<|channel|>", "<|message|>"], Self::Harmony),
+            (&["<|tool_call>"], Self::Gemma),
+            (&["<function=", "<parameter="], Self::Xml),
+            (&["[TOOL_CALLS]", "[ARGS]"], Self::Mistral),
+            (&["[TOOL_CALLS]"], Self::MistralList),
+            (&["<|tool_call_start|>"], Self::Python),
+            (&["<|tool_list_start|>"], Self::Python),
+            (&["List of tools: ["], Self::Python),
+            (&["<|tool_call|>"], Self::Granite),
+            (&["<|start_header_id|>", "ipython"], Self::Llama),
+        ];
+        let found = signs.into_iter().find(|(texts, _)| texts.iter().all(|text| mentions(text)));
+        found.map_or(Self::Hermes, |(_, format)| format)
+    }
+
+    /// What begins a call. The first is the proper one, and the models write the others too.
+    pub(crate) fn openers(self) -> &'static [&'static str] {
+        match self {
+            Self::Hermes => &["<tool_call>"],
+            Self::Llama => &["<|python_tag|>"],
+            Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            Self::MistralList | Self::Mistral => &["[TOOL_CALLS]"],
+            Self::Xml => &["<tool_call>", "<function="],
+            Self::Gemma => &["<|tool_call>"],
+            Self::Python => &["<|tool_call_start|>"],
+            Self::Harmony => &[],
+        }
+    }
+
+    /// What may follow a call, and means nothing.
+    pub(crate) fn closers(self) -> &'static [&'static str] {
+        match self {
+            Self::Hermes | Self::Granite | Self::Xml => &["</tool_call>", "]"],
+            Self::Llama | Self::MistralList | Self::Mistral => &["]"],
+            Self::Gemma => &["<tool_call|>"],
+            Self::Python => &["<|tool_call_end|>", "]"],
+            Self::Harmony => &[],
+        }
+    }
+
+    /// All its markup that may be a control token.
+    pub(crate) fn markers(self) -> impl Iterator<Item = &'static str> {
+        let inner: &[_] = match self {
+            Self::MistralList | Self::Mistral => &["[CALL_ID]", "[ARGS]"],
+            Self::Gemma => &[GEMMA_QUOTE],
+            _ => &[],
+        };
+        [self.openers(), self.closers(), inner].into_iter().flatten().copied()
+    }
+
+    /// Reads the call that follows an opener. Of a list, that is the first.
+    pub(crate) fn read(self, cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+        cursor.eat("[")?;
+        self.read_item(cursor, tools)
+    }
+
+    /// Reads a call without an opener that follows another call.
+    pub(crate) fn read_next(self, cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+        if cursor.eat_any(&[",", ";"])? { self.read_item(cursor, tools) } else { json(cursor) }
+    }
+
+    /// Reads a call in JSON that nothing but its tool's name tells from an answer.
+    pub(crate) fn read_bare(cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+        cursor.eat("[")?;
+        // An answer in JSON is held back no further than its first key.
+        let mut ahead = *cursor;
+        ahead.expect("{")?;
+        let keys = ["\"name\"", "\"arguments\"", "\"parameters\"", "\"type\"", "\"function\""];
+        let call = if ahead.sees(&keys)? { json(cursor)? } else { return Err(Fault::Wrong) };
+        if tools.iter().any(|tool| tool.name == call.0) { Ok(call) } else { Err(Fault::Wrong) }
+    }
+
+    fn read_item(self, cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+        if cursor.sees(&["{"])? {
+            return json(cursor);
+        }
+        match self {
+            Self::MistralList | Self::Mistral => {
+                let name = cursor.word()?;
+                if cursor.eat("[CALL_ID]")? {
+                    cursor.word()?;
+                }
+                cursor.eat("[ARGS]")?;
+                Ok((name.into(), cursor.object()?))
+            }
+            Self::Xml => xml(cursor, tools),
+            Self::Gemma => {
+                cursor.expect("call:")?;
+                Ok((cursor.word()?.into(), cursor.object()?))
+            }
+            Self::Python => Ok((cursor.word()?.into(), cursor.keywords()?)),
+            Self::Hermes | Self::Llama | Self::Granite | Self::Harmony => Err(Fault::Wrong),
+        }
+    }
+}
+
+fn json(cursor: &mut Cursor) -> Reading<Call> {
+    let mut call = cursor.object()?;
+    if let Some(Value::Object(function)) = call.get_mut("function") {
+        call = std::mem::take(function);
+    }
+    let Some(Value::String(name)) = call.remove("name") else { return Err(Fault::Wrong) };
+    let arguments = match call.remove("arguments").or_else(|| call.remove("parameters")) {
+        Some(Value::Object(arguments)) => arguments,
+        Some(Value::String(text)) => serde_json::from_str(&text).map_err(|_| Fault::Wrong)?,
+        // Any other key may be an argument that is out of place.
+        None | Some(Value::Null) if call.keys().all(|key| key == "id" || key == "type") => {
+            Map::new()
+        }
+        _ => return Err(Fault::Wrong),
+    };
+    Ok((name, arguments))
+}
+
+fn xml(cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+    const END: &str = "</parameter>";
+    cursor.eat("<function=")?;
+    let name = cursor.word()?;
+    cursor.expect(">")?;
+    let tool = tools.iter().find(|tool| tool.name == name);
+    let mut arguments = Map::new();
+    while !cursor.eat("</function>")? {
+        cursor.expect("<parameter=")?;
+        let key = cursor.until(">")?;
+        let start = cursor.0;
+        // Nothing is escaped, so a value may hold its own closing tag.
+        cursor.until(END)?;
+        while !cursor.sees(&["<parameter=", "</function>"])? {
+            cursor.until(END)?;
+        }
+        let text = &start[..start.len() - cursor.0.len() - END.len()];
+        let text = text.strip_prefix('\n').unwrap_or(text);
+        let text = text.strip_suffix('\n').unwrap_or(text);
+        arguments.insert(key.into(), Tool::typed(tool, key, text));
+    }
+    Ok((name.into(), arguments))
+}

@@ -1,0 +1,299 @@
+//! Divides a reply, as it is written, into thinking, tool calls and the answer.
+//!
+//! Text that may be markup is held back until that is known. What turns out not to be, or to be a
+//! call that cannot be read, is part of the answer. The result does not depend on where the text
+//! was cut into chunks.
+
+use std::mem;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::calls::{self, CallFormat, Cursor, Fault, Reading, Tool};
+use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END, START};
+use crate::{StreamDecoder, ToolCall};
+
+/// All of a reply, or of a part of one, that is not its answer.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Aside {
+    /// Thoughts, without their markup or the white space around them.
+    pub thinking: String,
+    /// How many chunks opened, continued or closed a thought. A chunk is a token's text.
+    pub thinking_tokens: usize,
+    /// Calls that have been written in full.
+    pub tool_calls: Vec<ToolCall>,
+}
+
+impl Aside {
+    /// Adds what came next.
+    pub fn append(&mut self, next: &Self) {
+        self.thinking += &next.thinking;
+        self.thinking_tokens += next.thinking_tokens;
+        self.tool_calls.extend_from_slice(&next.tool_calls);
+    }
+}
+
+/// What a [`ReplyParser`] lets through.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Parsed<'a> {
+    /// More of the answer, perhaps none.
+    pub text: &'a str,
+    /// The rest.
+    pub aside: Aside,
+    /// Whether the reply has made the one call that it may, and so is over.
+    pub stopped: bool,
+}
+
+/// Reads one reply, from [`TextModel::reply_parser`](crate::TextModel::reply_parser). The default
+/// takes all text for the answer.
+#[derive(Debug, Clone, Default)]
+pub struct ReplyParser {
+    pub(crate) syntax: Arc<Syntax>,
+    pub(crate) state: State,
+    held: String,
+    text: String,
+    aside: Aside,
+    calls: u64,
+    has_markup: bool,
+    has_thought: bool,
+    has_text: bool,
+}
+
+/// What a reply may hold.
+#[derive(Debug, Default)]
+pub(crate) struct Syntax {
+    pub(crate) brackets: Option<Brackets>,
+    pub(crate) is_harmony: bool,
+    /// `None` if there are no tools.
+    pub(crate) format: Option<CallFormat>,
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) stops_at_call: bool,
+    /// What ends a run of the answer.
+    pub(crate) answer_ends: Vec<&'static str>,
+    /// The markup's control tokens.
+    pub(crate) tokens: Vec<u32>,
+    /// What sets its calls' ids apart from those of other replies.
+    pub(crate) salt: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum State {
+    /// At the start, or after markup. Only here can a thought begin, or a call without an opener.
+    Boundary,
+    /// Until this closer.
+    Thinking(&'static str),
+    #[default]
+    Answer,
+    /// At an opener.
+    Call(CallFormat),
+    Stopped,
+}
+
+impl ReplyParser {
+    pub(crate) fn new(syntax: Syntax, state: State) -> Self {
+        let has_markup = matches!(state, State::Thinking(_));
+        Self { syntax: Arc::new(syntax), state, has_markup, ..Self::default() }
+    }
+
+    /// A decoder that spells out the control tokens which this has to see.
+    pub fn decoder(&self) -> StreamDecoder {
+        StreamDecoder::showing(self.syntax.tokens.clone())
+    }
+
+    /// Takes the text of the next token.
+    pub fn push(&mut self, chunk: &str) -> Parsed<'_> {
+        let is_thinking = |state| matches!(state, State::Thinking(_));
+        let was_thinking = is_thinking(self.state);
+        self.read(chunk, false);
+        self.aside.thinking_tokens = usize::from(was_thinking || is_thinking(self.state));
+        self.release()
+    }
+
+    /// Ends the reply with `chunk`, and returns all that was still held.
+    pub fn finish(&mut self, chunk: &str) -> Parsed<'_> {
+        self.read(chunk, true);
+        self.release()
+    }
+
+    fn release(&mut self) -> Parsed<'_> {
+        let stopped = self.state == State::Stopped;
+        Parsed { text: &self.text, aside: mem::take(&mut self.aside), stopped }
+    }
+
+    fn read(&mut self, chunk: &str, is_last: bool) {
+        self.text.clear();
+        let mut held = mem::take(&mut self.held) + chunk;
+        let mut rest = held.as_str();
+        while !rest.is_empty() {
+            let before = (self.state, rest.len());
+            rest = match self.state {
+                State::Boundary => self.boundary(rest, is_last),
+                State::Thinking(closer) => self.thinking(rest, closer, is_last),
+                State::Answer => self.answer(rest, is_last),
+                State::Call(format) => self.call(rest, format, is_last),
+                State::Stopped => "",
+            };
+            if before == (self.state, rest.len()) {
+                break;
+            }
+        }
+        let done = held.len() - rest.len();
+        held.drain(..done);
+        self.held = held;
+    }
+
+    // Each state takes what it can of `text`, and returns the rest.
+
+    fn boundary<'a>(&mut self, text: &'a str, is_last: bool) -> &'a str {
+        let mut cursor = Cursor(text);
+        match self.markup(&mut cursor) {
+            Ok(()) => {
+                self.has_markup = true;
+                cursor.0
+            }
+            Err(Fault::Short) if !is_last => text,
+            // Half a header that names no tool says nothing.
+            Err(Fault::Short) if self.is_at_header(text) == Ok(true) && !text.contains("to=") => "",
+            Err(_) => {
+                self.state = State::Answer;
+                let joins_words = self.has_text && !text.trim_start().is_empty();
+                if self.has_markup && !joins_words { text.trim_start() } else { text }
+            }
+        }
+    }
+
+    fn markup(&mut self, cursor: &mut Cursor) -> Reading<()> {
+        let syntax = Arc::clone(&self.syntax);
+        if syntax.is_harmony {
+            return self.header(cursor);
+        }
+        if let Some(Brackets { open, label, close, wrapper }) = syntax.brackets {
+            if cursor.eat(open)? {
+                cursor.eat(label)?;
+                self.state = State::Thinking(close);
+                return Ok(());
+            }
+            if cursor.eat(close)? || cursor.eat_any(wrapper)? {
+                return Ok(());
+            }
+        }
+        let format = syntax.format.ok_or(Fault::Wrong)?;
+        let call = match self.calls {
+            0 => CallFormat::read_bare(cursor, &syntax.tools)?,
+            _ if cursor.eat_any(format.closers())? => return Ok(()),
+            _ => format.read_next(cursor, &syntax.tools)?,
+        };
+        self.add_call(call);
+        Ok(())
+    }
+
+    fn is_at_header(&self, text: &str) -> Reading<bool> {
+        Ok(self.syntax.is_harmony && Cursor(text).sees(&[START, CHANNEL, "to="])?)
+    }
+
+    /// In Harmony a message's header has its channel and, before or after that, any recipient.
+    fn header(&mut self, cursor: &mut Cursor) -> Reading<()> {
+        if cursor.eat(MESSAGE_END)? {
+            return Ok(());
+        }
+        if !self.is_at_header(cursor.0)? {
+            return Err(Fault::Wrong);
+        }
+        let header = cursor.until(MESSAGE)?;
+        let word_after = |sign| header.split_once(sign)?.1.split([' ', '<']).next();
+        match (word_after("to="), word_after(CHANNEL)) {
+            (Some(_), _) if self.syntax.format.is_none() => return Err(Fault::Wrong),
+            (Some(recipient), _) => {
+                let name = recipient.strip_prefix("functions.").unwrap_or(recipient);
+                self.add_call((name.into(), cursor.object()?));
+            }
+            (None, Some("analysis")) => self.state = State::Thinking(MESSAGE_END),
+            (None, _) => self.state = State::Answer,
+        }
+        Ok(())
+    }
+
+    fn thinking<'a>(&mut self, text: &'a str, closer: &str, is_last: bool) -> &'a str {
+        let text = if self.has_thought { text } else { text.trim_start() };
+        let (before, found) = before_marker(text, &[closer], is_last);
+        let thought = before.trim_end();
+        self.aside.thinking += thought;
+        self.has_thought |= !thought.is_empty();
+        if found.is_none() {
+            return &text[thought.len()..];
+        }
+        self.state = State::Boundary;
+        &text[before.len() + closer.len()..]
+    }
+
+    fn answer<'a>(&mut self, text: &'a str, is_last: bool) -> &'a str {
+        let (before, found) = before_marker(text, &self.syntax.answer_ends, is_last);
+        // The white space before a call belongs to it.
+        let said = match (self.syntax.format, found) {
+            (Some(format), Some(marker)) if format.openers().contains(&marker) => {
+                self.state = State::Call(format);
+                before.trim_end()
+            }
+            (_, Some(marker)) => {
+                self.say(before);
+                self.state = State::Boundary;
+                return &text[before.len() + marker.len()..];
+            }
+            (Some(_), None) if !is_last => before.trim_end(),
+            (_, None) => before,
+        };
+        self.say(said);
+        &text[said.len()..]
+    }
+
+    fn call<'a>(&mut self, text: &'a str, format: CallFormat, is_last: bool) -> &'a str {
+        let mut cursor = Cursor(text);
+        _ = cursor.eat_any(format.openers());
+        let after_opener = cursor.0;
+        let rest = match format.read(&mut cursor, &self.syntax.tools) {
+            Ok(call) => {
+                self.add_call(call);
+                return cursor.0;
+            }
+            Err(Fault::Short) if !is_last => return text,
+            Err(Fault::Short) => "",
+            Err(Fault::Wrong) => after_opener,
+        };
+        self.say(&text[..text.len() - rest.len()]);
+        self.state = State::Answer;
+        rest
+    }
+
+    fn say(&mut self, text: &str) {
+        self.text += text;
+        self.has_text |= !text.is_empty();
+    }
+
+    fn add_call(&mut self, (name, arguments): (String, Map<String, Value>)) {
+        let id = calls::id_from([self.calls, self.syntax.salt]);
+        self.aside.tool_calls.push(ToolCall::new(id, name, arguments.into()));
+        (self.calls, self.has_markup) = (self.calls + 1, true);
+        self.state = if self.syntax.stops_at_call { State::Stopped } else { State::Boundary };
+    }
+}
+
+/// The text before the first of `markers`, and which that is. Without one, it is the text that
+/// cannot be the start of one.
+fn before_marker<'a, 'm>(
+    text: &'a str,
+    markers: &[&'m str],
+    is_last: bool,
+) -> (&'a str, Option<&'m str>) {
+    for (at, _) in text.char_indices() {
+        let (before, rest) = text.split_at(at);
+        if let Some(marker) = markers.iter().find(|&marker| rest.starts_with(marker)) {
+            return (before, Some(marker));
+        }
+        if !is_last && markers.iter().any(|marker| marker.starts_with(rest)) {
+            return (before, None);
+        }
+    }
+    (text, None)
+}
