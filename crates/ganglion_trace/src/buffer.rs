@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crossbeam_utils::CachePadded;
 
 use crate::lanes::Writer;
-use crate::log::filled;
 use crate::record::Record;
+use crate::room::filled;
 
 const CHUNK: usize = 64;
 

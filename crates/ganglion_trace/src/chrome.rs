@@ -67,8 +67,7 @@ fn other_data(log: &Log) -> Value {
             .collect()
     });
     let uses = by_phase(&|phase| {
-        let grid = log.grid.get().and_then(Option::as_ref);
-        let [hits, prefetched, misses] = grid.map_or([0; 3], |it| it.total(0..it.layers, phase));
+        let [hits, prefetched, misses] = log.cluster_uses(phase);
         json!({ "hits": hits, "prefetched": prefetched, "misses": misses })
     });
     let summary = log.summary();

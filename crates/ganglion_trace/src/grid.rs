@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::log::filled;
+use crate::room::filled;
 use crate::summary::Phase;
 
 /// Where a cluster was when a layer needed it.

@@ -7,7 +7,7 @@ use std::thread::{self, Thread, ThreadId};
 
 use crossbeam_utils::CachePadded;
 
-use crate::log::filled;
+use crate::room::filled;
 
 /// What one thread alone writes, on a cache line of its own.
 #[derive(Default)]

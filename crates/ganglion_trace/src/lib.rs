@@ -35,6 +35,7 @@ mod macros;
 mod record;
 mod recorder;
 pub mod recording;
+mod room;
 mod sites;
 mod span;
 mod summary;

@@ -21,8 +21,9 @@ pub(crate) struct Log {
     /// Records whose thread or site found its table full.
     untabled: AtomicU64,
     is_prefill: AtomicBool,
-    pub grid: OnceLock<Option<Grid>>,
-    pub grid_bytes: usize,
+    /// `None` inside if there was no room for it.
+    grid: OnceLock<Option<Grid>>,
+    grid_bytes: usize,
     /// Left unallocated, for an export to work in.
     pub export_bytes: usize,
     /// Locked once for a step or a token, never for a span.
@@ -62,6 +63,20 @@ impl Log {
 
     pub fn phase(&self) -> Phase {
         if self.is_prefill.load(Relaxed) { Phase::Prefill } else { Phase::Decode }
+    }
+
+    pub fn set_grid(&self, layers: usize, clusters: usize) {
+        self.grid.get_or_init(|| Grid::new(layers, clusters, self.grid_bytes));
+    }
+
+    #[inline]
+    pub fn grid(&self) -> Option<&Grid> {
+        self.grid.get()?.as_ref()
+    }
+
+    /// How often clusters were needed in `phase`, in the order of [`ClusterUse`](crate::ClusterUse).
+    pub fn cluster_uses(&self, phase: Phase) -> [u64; 3] {
+        self.grid().map_or([0; 3], |grid| grid.total(0..grid.layers, phase))
     }
 
     /// Gives `record` a lane and a cell, which is returned, or counts it as dropped.
@@ -189,14 +204,4 @@ impl Log {
         ];
         losses.into_iter().flatten().collect()
     }
-}
-
-/// Takes up to `bytes` of `room` for as many default values as fit, and no more than `most`.
-pub(crate) fn filled<T: Default>(room: &mut usize, bytes: usize, most: usize) -> Box<[T]> {
-    let (len, mut values) = (most.min(bytes.min(*room) / size_of::<T>()), Vec::new());
-    if values.try_reserve_exact(len).is_ok() {
-        values.resize_with(len, T::default);
-        *room -= len * size_of::<T>();
-    }
-    values.into()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::grid::{ClusterUse, Grid};
+use crate::grid::ClusterUse;
 use crate::log::Log;
 use crate::record::{ReadId, Record, Timestamp};
 use crate::sites::{Kind, Site};
@@ -126,7 +126,7 @@ impl Recorder {
     /// Gives the shape of the heat map, with the clusters of the widest layer. The first call holds.
     pub fn set_grid(&self, layers: usize, clusters_per_layer: usize) {
         if let Some(log) = &self.log {
-            log.grid.get_or_init(|| Grid::new(layers, clusters_per_layer, log.grid_bytes));
+            log.set_grid(layers, clusters_per_layer);
         }
     }
 
@@ -134,7 +134,7 @@ impl Recorder {
     #[inline]
     pub fn cluster_use(&self, layer: usize, index: usize, usage: ClusterUse) {
         if let Some(log) = &self.log
-            && let Some(Some(grid)) = log.grid.get()
+            && let Some(grid) = log.grid()
         {
             grid.add(layer, index, log.phase(), usage);
         }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::log::filled;
+use crate::room::filled;
 use crate::summary::Phase;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

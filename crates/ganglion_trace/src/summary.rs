@@ -29,14 +29,12 @@ pub(crate) struct OpenStep {
 /// The steps of one phase together.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Steps {
-    pub count: u64,
     pub rows: u64,
     pub nanos: u64,
 }
 
 impl Steps {
     pub fn add(&mut self, step: OpenStep, end: u64) {
-        self.count += 1;
         self.rows = self.rows.saturating_add(step.rows as u64);
         self.nanos += end - step.start;
     }

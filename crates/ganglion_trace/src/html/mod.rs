@@ -48,12 +48,9 @@ fn page(f: &mut Formatter, log: &Log) -> fmt::Result {
         figure(f, caption, |f| stalls::draw(f, log))
     })?;
     section(f, "cache", "Cache", |f| {
-        let grid = log.grid.get().and_then(Option::as_ref);
-        let mut phases =
-            grid.into_iter().flat_map(|it| [(it, Phase::Decode), (it, Phase::Prefill)]);
-        let Some((grid, phase)) =
-            phases.find(|&(it, phase)| it.total(0..it.layers, phase) != [0; 3])
-        else {
+        let is_used = |&phase: &Phase| log.cluster_uses(phase) != [0; 3];
+        let phase = [Phase::Decode, Phase::Prefill].into_iter().find(is_used);
+        let Some((grid, phase)) = log.grid().zip(phase) else {
             return writeln!(f, "<p>No cluster's use was recorded.</p>");
         };
         let caption = format!(
@@ -79,8 +76,7 @@ fn totals(log: &Log, latencies: Option<&Latencies>) -> Vec<(&'static str, String
     let [prefill, decode] = [Phase::Prefill, Phase::Decode].map(|phase| log.steps(phase));
     let first = log.tokens().next().map(|it| it.0).filter(|it| it.phase == Phase::Prefill);
     let stalled = log.sites.stalls(Phase::Decode).iter().map(|(_, it)| it.nanos).sum();
-    let grid = log.grid.get().and_then(Option::as_ref);
-    let uses = grid.map_or([0; 3], |grid| grid.total(0..grid.layers, Phase::Decode));
+    let uses = log.cluster_uses(Phase::Decode);
     let summary = log.summary();
     let tokens = summary.tokens.len() as u64 + summary.dropped_tokens;
     let or_dash = |nanos: Option<u64>| nanos.map_or_else(|| "–".into(), |it| Time(it).to_string());
