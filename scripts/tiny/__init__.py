@@ -1,4 +1,4 @@
-"""The parts of `make_tiny_models.py`."""
+"""The parts of `make_tiny_models.py` and `make_tiny_ggufs.py`."""
 
 from pathlib import Path
 from typing import Any

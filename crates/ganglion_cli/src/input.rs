@@ -26,12 +26,15 @@ const BYTES_PER_TOKEN: u64 = 32;
 /// This many tokens fit in what the process has for itself.
 const FREE_TOKENS: u64 = 16 << 10;
 
+/// `most`, unless `path` is a file of fewer bytes, which cannot have as many tokens.
+pub fn most_tokens(path: &Path, most: usize) -> usize {
+    let file = path.metadata().ok().filter(|file| file.is_file());
+    file.map_or(most, |file| file.len().min(most as u64) as usize)
+}
+
 /// The memory that [`TextInput::tokens`] takes for the first `most` tokens of `path`.
 pub fn token_memory(path: &Path, most: usize) -> u64 {
-    // A file has no more tokens than bytes, however many are asked for.
-    let file = path.metadata().ok().filter(|file| file.is_file());
-    let tokens = file.map_or(u64::MAX, |file| file.len()).min(most as u64);
-    tokens.saturating_sub(FREE_TOKENS).saturating_mul(BYTES_PER_TOKEN)
+    (most_tokens(path, most) as u64).saturating_sub(FREE_TOKENS).saturating_mul(BYTES_PER_TOKEN)
 }
 
 pub struct TextInput {

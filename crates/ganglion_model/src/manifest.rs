@@ -36,6 +36,7 @@ impl Manifest {
 ///
 /// A checkpoint gives whichever it has of `tokenizer.json`, `tokenizer_config.json`,
 /// `special_tokens_map.json`, `generation_config.json`, `config.json` and `chat_template.jinja`.
+/// Without the first, it gives `tokenizer.model` and `added_tokens.json` in its place.
 /// A GGUF file gives `gguf_tokenizer.json`: one JSON object of its `tokenizer.*` keys and its name.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;
 

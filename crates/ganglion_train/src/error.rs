@@ -1,3 +1,5 @@
+//! What can go wrong in training.
+
 use std::io;
 
 use crate::LEAST_SAMPLES;

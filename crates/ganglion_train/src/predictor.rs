@@ -1,3 +1,5 @@
+//! A predictor as the engine runs it: on raw inputs, with a plain ReLU and a threshold of zero.
+
 use std::ops::Range;
 
 use crate::{

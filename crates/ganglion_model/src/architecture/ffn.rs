@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{debug, is_default};
+use super::{is_default, stable_debug};
 
 /// A gated feed-forward network, `down · (activation(gate · x) * (up · x))`, or a mixture of them.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ impl Ffn {
     }
 }
 
-debug!(Ffn { neurons, activation, routing; predictor, shared });
+stable_debug!(Ffn { neurons, activation, routing; predictor, shared });
 
 /// What a neuron's gate passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,6 +123,13 @@ pub struct Predictor {
     pub trained: bool,
 }
 
+impl Predictor {
+    /// The kind that [`Pack::with_predictors`](crate::Pack::with_predictors) adds.
+    pub const fn trained(rank: usize) -> Self {
+        Self { rank, input: PredictorInput::Normed, threshold: 0.0, trained: true }
+    }
+}
+
 /// What a [`Predictor`] reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -149,7 +156,7 @@ pub struct Routing {
     pub scoring: Scoring,
 }
 
-debug!(Routing { experts, active, normalize; scoring });
+stable_debug!(Routing { experts, active, normalize; scoring });
 
 impl Routing {
     /// The usual router: a softmax over the chosen experts.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{debug, is_default};
+use super::{is_default, stable_debug};
 
 /// How a token sees those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ pub struct Attention {
     pub normalize_values: bool,
 }
 
-debug!(Attention { heads, kv_heads, head_dim, scale, rope, window; kv, normalize_values });
+stable_debug!(Attention { heads, kv_heads, head_dim, scale, rope, window; kv, normalize_values });
 
 impl Attention {
     /// How many heads it adds to the KV cache.

@@ -52,7 +52,7 @@ pub struct Architecture {
     pub layer_embedding: Option<usize>,
 }
 
-debug!(Architecture {
+stable_debug!(Architecture {
     name, vocab, hidden, context, norm_eps, embedding_scale, residual_scale, logit_scale, ropes, layers;
     logit_cap, layer_embedding
 });
@@ -91,9 +91,10 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// A saved conversation names its model by this text. The fields after the semicolon are left out at
-/// their defaults, so that a new field does not rename the models that have no use for it.
-macro_rules! debug {
+/// Implements `Debug`, by whose text a saved conversation names its model. The fields after the
+/// semicolon are left out at their defaults, so that a new field does not rename the models that
+/// have no use for it.
+macro_rules! stable_debug {
     ($name:ident { $($always:ident),+; $($unusual:ident),+ }) => {
         impl std::fmt::Debug for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -108,4 +109,4 @@ macro_rules! debug {
         }
     };
 }
-use debug;
+use stable_debug;

@@ -146,6 +146,7 @@ impl Cache {
 }
 
 fn pack_name(model: &Original, quant: Option<Quant>) -> PackName {
+    // The oldest version that opens, so that a new one does not have every model converted again.
     let state = format!("{FIRST_VERSION} {}\n{}", quant::REVISION, model.stamp());
     let (key, state) = (Key::of(&model.location), checksum(state.as_bytes()));
     PackName { key, quant: model.quant(quant), state }

@@ -8,10 +8,11 @@ use ganglion_kernels::to_bundle_row;
 use super::{
     Conversion,
     arrange::lay_out,
+    encoder::Encoder,
     inventory::Inventory,
+    panels::PanelWriter,
     pieces::{Matrix, Piece},
     pipeline::{Load, Pipeline, sized},
-    transcode::{Recoder, Transcoder},
     write_pack,
     writer::PackWriter,
 };
@@ -104,9 +105,9 @@ fn write_weights(
         matrices.iter().partition(|(_, matrix)| matrix.bundle_row.is_some());
     let load = Matrix::load(whole.iter().map(|(_, matrix)| matrix));
     let pieces = whole.iter().flat_map(|(id, matrix)| matrix.pieces().map(|piece| (*id, piece)));
-    pipeline.each(load, pieces, |(source, transcoder): &mut (_, Transcoder), (id, piece)| {
+    pipeline.each(load, pieces, |(source, panels): &mut (_, PanelWriter), (id, piece)| {
         let done = read(id, &piece, source)?;
-        transcoder.write(&piece, source, layout, pack).map(|()| done)
+        panels.write(&piece, source, layout, pack).map(|()| done)
     })?;
 
     bundled.sort_by_key(|(id, _)| (id.layer, id.expert));
@@ -116,10 +117,9 @@ fn write_weights(
         let clusters = layout.layers[layer].clusters_of(expert).iter();
         clusters.filter_map(move |cluster| Some((three, cluster, cluster.bundle()?)))
     });
-    let written = layout.bundled().map(|(it, _)| it.extent.len as usize).max().unwrap_or(0);
-    let load = Load { held: 2 * written, written };
-    pipeline.each(load, clusters, |buffers: &mut (_, Recoder, _), (three, cluster, bundle)| {
-        let (source, recoder, bundles) = buffers;
+    let load = Load::of_clusters(layout.bundled().map(|(cluster, _)| cluster));
+    pipeline.each(load, clusters, |buffers: &mut (_, Encoder, _), (three, cluster, bundle)| {
+        let (source, encoder, bundles) = buffers;
         let (bundles, mut done) = (sized(bundles, cluster.extent.len as usize), 0);
         for (id, matrix) in three {
             // A few rows at a time, since floats are many times the size of their bundle rows.
@@ -129,11 +129,10 @@ fn write_weights(
             {
                 let rows = first..first + out.len() / bundle.bytes();
                 done += read(*id, &Piece { matrix, rows }, source)?;
-                fill(bundle, matrix, recoder.recode(matrix, source), out);
+                fill(bundle, matrix, encoder.encode(matrix, source), out);
             }
         }
-        bundles.chunks_exact_mut(bundle.bytes()).for_each(|bytes| bundle.seal(bytes));
-        pack.write_weights(cluster.extent, 0, bundles).map(|()| done)
+        pack.write_bundles(cluster.extent, bundle, bundles).map(|()| done)
     })
 }
 

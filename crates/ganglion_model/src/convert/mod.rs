@@ -1,22 +1,33 @@
 //! Conversion lays the whole pack out from metadata, then reads the source once, in order, and
 //! writes each piece to its place. It holds a few megabytes whatever the size of the model.
+//!
+//! 1. [`mod@arrange`] gives each weight a place, in the format that [`inventory`] chooses.
+//! 2. [`stream`] has the [`pipeline`]'s workers take [`pieces`] from the [`reader`]. They write
+//!    them as [`panels`], or leave them for [`staging`] to make bundles of.
+//! 3. The [`writer`] adds the index, and the [`partial`] file gets its name. Until then the
+//!    [`journal`] lets a download resume.
+//!
+//! The same parts make a pack of a program's weights in [`mod@assemble`], and of another pack in
+//! [`reorder`] and [`predictors`].
 
 mod arrange;
 mod assemble;
 mod cluster_width;
 mod combiner;
+mod encoder;
 mod inventory;
 pub(crate) mod journal;
+mod panels;
 pub(crate) mod partial;
 mod pieces;
 mod pipeline;
 mod predictors;
+mod reader;
 mod reorder;
 mod rewrite;
 mod staging;
 mod stream;
 mod targets;
-mod transcode;
 mod writer;
 
 use std::{

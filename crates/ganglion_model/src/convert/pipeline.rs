@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{Conversion, Progress, partial::Partial};
-use crate::{Error, Result};
+use crate::{Cluster, Error, Result};
 
 /// For all the workers' buffers, and the pages that each has just dirtied.
 const WORKER_BYTES: usize = 6 << 20;
@@ -25,6 +25,14 @@ pub(super) struct Load {
     pub held: usize,
     /// In the page cache, until the next flush.
     pub written: usize,
+}
+
+impl Load {
+    /// Of jobs that each make one of `clusters` whole, from as many bytes again.
+    pub fn of_clusters<'a>(clusters: impl IntoIterator<Item = &'a Cluster>) -> Self {
+        let written = clusters.into_iter().map(|it| it.extent.len as usize).max().unwrap_or(0);
+        Self { held: 2 * written, written }
+    }
 }
 
 pub(super) struct Pipeline<'a, 'c> {

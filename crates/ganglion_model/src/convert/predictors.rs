@@ -8,19 +8,20 @@ use super::{
     Conversion,
     arrange::{ExtentBuilder, place},
     inventory::Inventory,
+    panels::PanelWriter,
     pieces::Matrix,
     pipeline::{Pipeline, sized},
     rewrite::{copy_extent, copy_kept, refuse_dense},
-    transcode::Transcoder,
     write_pack,
+    writer::PackWriter,
 };
 use crate::{
-    Architecture, Error, Manifest, Pack, Part, Predictor, PredictorInput, Quant, Result,
-    TrainedPredictor, pack::header::Section, validate,
+    Architecture, Error, Layout, Manifest, Pack, Part, Predictor, Quant, Result, TrainedPredictor,
+    pack::header::Section, validate,
 };
 
 /// In the order of [`TrainedPredictor`]'s fields.
-const ROLES: [Part; 4] = [
+const PARTS: [Part; 4] = [
     Part::PredictorFirst,
     Part::PredictorFirstBias,
     Part::PredictorSecond,
@@ -65,16 +66,15 @@ impl Pack {
         self.check_trainable()?;
         let old = &self.manifest().layout;
         let mut model = self.manifest().architecture.clone();
-        let predictor =
-            Predictor { rank, input: PredictorInput::Normed, threshold: 0.0, trained: true };
-        model.layers.iter_mut().for_each(|layer| layer.ffn.predictor = Some(predictor));
+        let predictor = Some(Predictor::trained(rank));
+        model.layers.iter_mut().for_each(|layer| layer.ffn.predictor = predictor);
         let manifest = self.make_room(&model, conversion.quant.unwrap_or(Quant::Q8_0))?;
 
         write_pack(path.as_ref(), manifest, conversion, |manifest, copy, conversion| {
             let layout = &manifest.layout;
             self.copy_text(copy)?;
             let matrices = |index| {
-                let slots = ROLES.into_iter().map(move |part| part.of(index));
+                let slots = PARTS.into_iter().map(move |part| part.of(index));
                 slots.filter_map(|slot| {
                     Matrix::new(layout, slot, 0, slot.shape(&model), Format::F32)
                 })
@@ -94,24 +94,7 @@ impl Pack {
                     matrices(index).zip([first, first_bias, second, second_bias])
                 {
                     self.check_values(&matrix, &values)?;
-                    let load = Matrix::load([&matrix]);
-                    pipeline.each(
-                        load,
-                        matrix.pieces(),
-                        |buffers: &mut (_, Transcoder), piece| {
-                            let values = &values[piece.rows.start * matrix.cols..];
-                            let source = sized(&mut buffers.0, piece.rows.len() * matrix.cols);
-                            source
-                                .iter_mut()
-                                .zip(values)
-                                .for_each(|(to, from)| *to = from.to_le_bytes());
-                            let source = source.as_flattened();
-                            buffers
-                                .1
-                                .write(&piece, source, layout, copy)
-                                .map(|()| source.len() as u64)
-                        },
-                    )?;
+                    write_floats(&matrix, &values, layout, copy, &mut pipeline)?;
                 }
             }
             Ok(())
@@ -155,4 +138,21 @@ impl Pack {
         };
         Err(Error::unsupported(self.name(), problem, "Train the predictors again"))
     }
+}
+
+fn write_floats(
+    matrix: &Matrix,
+    values: &[f32],
+    layout: &Layout,
+    pack: &PackWriter,
+    pipeline: &mut Pipeline,
+) -> Result<()> {
+    let load = Matrix::load([matrix]);
+    pipeline.each(load, matrix.pieces(), |(source, panels): &mut (_, PanelWriter), piece| {
+        let values = &values[piece.rows.start * matrix.cols..];
+        let source = sized(source, piece.rows.len() * matrix.cols);
+        source.iter_mut().zip(values).for_each(|(to, from)| *to = from.to_le_bytes());
+        let source = source.as_flattened();
+        panels.write(&piece, source, layout, pack).map(|()| source.len() as u64)
+    })
 }

@@ -112,8 +112,7 @@ impl Mover<'_> {
             Extent { offset: clusters[index].extent.offset + offset, len }
         };
 
-        let written = clusters.iter().map(|c| c.extent.len as usize).max().unwrap_or(0);
-        let load = Load { held: 2 * written, written };
+        let load = Load::of_clusters(clusters);
         pipeline.each(load, clusters.iter(), |buffer: &mut Vec<u8>, cluster| {
             let bundles = sized(buffer, cluster.extent.len as usize);
             let batches = self.order[cluster.neuron_range()].chunks(QUEUE_DEPTH);

@@ -11,9 +11,9 @@ use ganglion_kernels::{Format, PANEL_ROWS, dequantize, quantize, to_bundle_row};
 
 use super::{
     combiner::Combiner,
+    encoder::Encoder,
     pieces::{Matrix, Piece},
     pipeline::sized,
-    transcode::Recoder,
     writer::PackWriter,
 };
 use crate::{Bundle, BundleRow, Cluster, Layout, Result};
@@ -31,7 +31,7 @@ fn share_start(cluster: &Cluster, bundle: Bundle, row: BundleRow) -> usize {
 /// One thread's buffers for the first pass.
 #[derive(Default)]
 pub(super) struct Stager {
-    recoder: Recoder,
+    encoder: Encoder,
     row: Vec<f32>,
     /// One cluster's part of a strip, transposed.
     tile: Vec<f32>,
@@ -55,7 +55,7 @@ impl Stager {
         let share =
             |cluster: &Cluster| cluster.extent.offset + share_start(cluster, bundle, row) as u64;
 
-        if matrix.is_transposed {
+        if matrix.has_strips {
             let len = strip_len(matrix.to);
             let sources = source.chunks(len * matrix.from.row_bytes(matrix.cols));
             for (first, strip) in rows.clone().step_by(len).zip(sources) {
@@ -68,7 +68,7 @@ impl Stager {
             return Ok(());
         }
 
-        let (encoded, len) = (self.recoder.recode(matrix, source), matrix.encoded_row_bytes());
+        let (encoded, len) = (self.encoder.encode(matrix, source), matrix.encoded_row_bytes());
         for cluster in clusters {
             let neurons = cluster.neuron_range();
             let (start, end) = (rows.start.max(neurons.start), rows.end.min(neurons.end));
@@ -138,7 +138,6 @@ impl Bundler {
                 to_bundle_row(format, whole, &mut out[bundle.range(row)]);
             }
         }
-        bundles.chunks_exact_mut(bundle.bytes()).for_each(|bytes| bundle.seal(bytes));
-        pack.write_weights(cluster.extent, 0, bundles).map(|()| cluster.extent.len)
+        pack.write_bundles(cluster.extent, bundle, bundles).map(|()| cluster.extent.len)
     }
 }

@@ -4,12 +4,13 @@ use std::sync::Mutex;
 
 use super::{
     Conversion, Progress,
-    combiner::{COMBINED_BYTES, Combiner},
+    combiner::Combiner,
     journal::Journal,
-    pieces::{Matrix, PieceReader},
+    panels::PanelWriter,
+    pieces::Matrix,
     pipeline::{Load, Pipeline},
+    reader::PieceReader,
     staging::{Bundler, Stager},
-    transcode::Transcoder,
     writer::PackWriter,
 };
 use crate::{Layout, Result, source::checkpoint::Checkpoint};
@@ -25,33 +26,24 @@ pub(super) fn write_weights(
     let (cancel, done) = (conversion.cancel, journal.done());
     // With how many bytes it has given.
     let reader = Mutex::new((PieceReader::new(checkpoint, &matrices, cancel).skip(done), done));
-    let bundled = || layout.bundled().map(|(cluster, _)| cluster.extent.len);
-    let total = matrices.iter().map(Matrix::bytes).chain(bundled()).sum();
+    let bundled = || layout.bundled().map(|(cluster, _)| cluster);
+    let total = matrices.iter().map(Matrix::bytes).chain(bundled().map(|it| it.extent.len)).sum();
     let mut pipeline = Pipeline::resume(pack.file, conversion, Progress { done, total })?;
 
-    let mut load = Matrix::load(&matrices);
-    let has_strips = matrices.iter().any(|matrix| matrix.is_transposed);
-    if has_strips {
-        // Two workers' share of what they hold together.
-        load.held += COMBINED_BYTES / 2;
-    }
+    let load = Matrix::load(&matrices);
     loop {
         let (strips, due) = (Combiner::new(pack.file), journal.due());
-        pipeline.run(
-            load,
-            |(source, transcoder, stager): &mut (Vec<u8>, Transcoder, Stager)| {
-                let piece = {
-                    let (reader, given) =
-                        &mut *reader.lock().ok().filter(|reader| reader.1 < due)?;
-                    reader.next(source).transpose()?.inspect(|_| *given += source.len() as u64)
-                };
-                let written = piece.and_then(|piece| match piece.matrix.bundle_row {
-                    Some(_) => stager.write(&piece, source, layout, pack, &strips),
-                    None => transcoder.write(&piece, source, layout, pack),
-                });
-                Some(written.map(|()| source.len() as u64))
-            },
-        )?;
+        pipeline.run(load, |(source, panels, stager): &mut (Vec<u8>, PanelWriter, Stager)| {
+            let piece = {
+                let (reader, given) = &mut *reader.lock().ok().filter(|reader| reader.1 < due)?;
+                reader.next(source).transpose()?.inspect(|_| *given += source.len() as u64)
+            };
+            let written = piece.and_then(|piece| match piece.matrix.bundle_row {
+                Some(_) => stager.write(&piece, source, layout, pack, &strips),
+                None => panels.write(&piece, source, layout, pack),
+            });
+            Some(written.map(|()| source.len() as u64))
+        })?;
         strips.finish()?;
         match pipeline.progress() {
             progress if progress.done >= due => journal.save(pack, progress)?,
@@ -59,9 +51,12 @@ pub(super) fn write_weights(
         }
     }
 
-    let Some(written) = bundled().max().map(|len| len as usize) else { return Ok(()) };
+    if bundled().next().is_none() {
+        return Ok(());
+    }
     pack.file.flush()?;
-    let load = Load { held: 2 * written, written };
+    let has_strips = matrices.iter().any(|matrix| matrix.has_strips);
+    let load = Load::of_clusters(bundled());
     pipeline.each(load, layout.bundled(), |bundler: &mut Bundler, cluster| {
         bundler.write(cluster, has_strips, pack)
     })

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::partial::Partial;
 use crate::{
-    Checksum, EXTENT_ALIGN, Error, Extent, Manifest, PACK_VERSION, Result, checksum,
+    Bundle, Checksum, EXTENT_ALIGN, Error, Extent, Manifest, PACK_VERSION, Result, checksum,
     checksum::ScatteredChecksum,
     pack::header::{Header, Index, MAX_INDEX_BYTES, Section},
     source::blob::TextSink,
@@ -76,6 +76,12 @@ impl<'a> PackWriter<'a> {
     pub fn write_weights(&self, extent: Extent, offset: u64, bytes: &[u8]) -> Result<()> {
         self.checksums[&extent.offset].add(offset, bytes);
         self.file.write_at(bytes, extent.offset + offset)
+    }
+
+    /// Gives a cluster's `bundles` their headers, and writes them as all of its `extent`.
+    pub fn write_bundles(&self, extent: Extent, bundle: Bundle, bundles: &mut [u8]) -> Result<()> {
+        bundles.chunks_exact_mut(bundle.bytes()).for_each(|bytes| bundle.seal(bytes));
+        self.write_weights(extent, 0, bundles)
     }
 
     /// Writes the index and the header.

@@ -138,11 +138,6 @@ impl Pack {
         &self.bytes.windows[0].file
     }
 
-    /// Where the pack starts in [`file`](Self::file).
-    pub fn offset(&self) -> u64 {
-        self.bytes.windows[0].offset
-    }
-
     /// The size of the pack.
     #[expect(clippy::len_without_is_empty, reason = "a pack is never empty")]
     pub fn len(&self) -> u64 {

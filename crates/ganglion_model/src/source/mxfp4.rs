@@ -17,7 +17,7 @@ pub(super) const SCALES: &str = "_scales";
 const CODE_BYTES: usize = 16;
 
 /// How many scales are read at once: several experts', since on the hub each read is a request.
-const WINDOW_BYTES: u64 = 4 << 20;
+pub(crate) const WINDOW_BYTES: usize = 2 << 20;
 
 /// The scales that were read last.
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Scales {
     ) -> crate::Result<&[u8]> {
         let held = self.start..self.start + self.bytes.len() as u64;
         if file != self.file || range.start < held.start || range.end > held.end {
-            let end = files[file].len().min(range.start + WINDOW_BYTES).max(range.end);
+            let end = files[file].len().min(range.start + WINDOW_BYTES as u64).max(range.end);
             *self = Self { file, start: range.start, bytes: Vec::new() };
             self.bytes = files[file].read(range.start..end)?;
         }

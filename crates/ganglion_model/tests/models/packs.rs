@@ -67,7 +67,8 @@ fn a_pack_opens_inside_another_file() {
     let (Converted { pack, bytes }, file) = (granite(), NamedTempFile::new().unwrap());
     fs::write(&file, [&[7; 13][..], &bytes, b"more"].concat()).unwrap();
     let inner = Pack::from_file(File::open(&file).unwrap(), 13, bytes.len() as u64).unwrap();
-    assert_eq!((inner.offset(), inner.len(), inner.manifest()), (13, pack.len(), pack.manifest()));
+    let (_, offset, _) = inner.windows().next().unwrap();
+    assert_eq!((offset, inner.len(), inner.manifest()), (13, pack.len(), pack.manifest()));
     inner.verify().unwrap();
     let tokenizer = fs::read(asset("tiny-granite/tokenizer.json")).unwrap();
     assert_eq!(inner.text_files().unwrap()["tokenizer.json"], tokenizer);

@@ -86,7 +86,8 @@ fn parts_open_inside_other_files_at_any_alignment() {
     let count = set.paths.len();
     let pack = Pack::from_parts(set.embedded(0..count)).unwrap();
     set.assert_is(&pack);
-    assert!(pack.is_skewed() && pack.offset().is_multiple_of(4096));
+    let (_, first_offset, _) = pack.windows().next().unwrap();
+    assert!(pack.is_skewed() && first_offset.is_multiple_of(4096));
 
     let refused = |parts, words: &str| assert_says(Pack::from_parts(set.embedded(parts)), words);
     refused(vec![], "at least one part");

@@ -5,24 +5,21 @@ use std::{fmt::Display, num::NonZero, path::PathBuf, thread};
 
 use bevy_ganglion::{Bytes, EngineBuilder};
 use ganglion_flash::Uncached;
-use ganglion_kernels::{InputBlock, KvFormat};
+use ganglion_kernels::{Format, InputBlock, KvFormat};
 use ganglion_model::{Architecture, CONVERSION_BYTES, Manifest, Pack, Predictor, Source};
 use ganglion_plan::Workload;
 use ganglion_train::{Options, Shape, memory_needed};
-use serde_json::json;
 
 use super::{TrainPredictor, texts::Texts};
 use crate::{
     failure::{Failure, Result},
-    loading,
+    input, loading,
     output::check_folder_of,
     process,
 };
 
 /// The tokens that are run together, if the model takes as many.
 const CHUNK: usize = 512;
-/// The size of a block of a predictor's weights, in `Q8_0`.
-const BLOCK_BYTES: usize = 34;
 
 pub struct Job {
     pub model: String,
@@ -128,9 +125,7 @@ impl Job {
 
     /// `running` is the least budget of the model as it is.
     fn check_budget(&self, running: Bytes, manifest: Manifest, command: &TrainPredictor) -> Result {
-        // A file has no more tokens than bytes.
-        let file = command.text.metadata().ok().filter(|file| file.is_file());
-        let tokens = file.map_or(command.tokens, |file| command.tokens.min(file.len() as usize));
+        let tokens = input::most_tokens(&command.text, command.tokens);
         let layers = self.shapes.iter().map(|&shape| memory_needed(shape, tokens, &self.options));
         let training = self.host.0.saturating_add(CONVERSION_BYTES + layers.max().unwrap_or(0));
         let judging = running.0.saturating_add(self.predictor_bytes() + self.machinery(manifest));
@@ -152,9 +147,7 @@ impl Job {
             (workload.context, workload.threads) = (Some(self.chunk), self.options.threads);
             workload.least_memory().0
         };
-        let (without, rank) = (least(&manifest), self.options.rank);
-        let predictor = json!({ "rank": rank, "input": "normed", "threshold": 0, "trained": true });
-        let predictor: Predictor = serde_json::from_value(predictor).expect("it is as in a pack");
+        let (without, predictor) = (least(&manifest), Predictor::trained(self.options.rank));
         let layers = &mut manifest.architecture.layers;
         layers.iter_mut().for_each(|layer| layer.ffn.predictor = Some(predictor));
         // Both figures are rounded to a mebibyte.
@@ -164,7 +157,7 @@ impl Job {
     /// The predictors' size in a pack. Their biases count twice, since an engine copies them.
     fn predictor_bytes(&self) -> u64 {
         let matrix = |rows: usize, cols: usize| {
-            let row = InputBlock::count(cols) * BLOCK_BYTES + 2 * size_of::<f32>();
+            let row = InputBlock::count(cols) * Format::Q8_0.block_bytes() + 2 * size_of::<f32>();
             rows.next_multiple_of(InputBlock::LEN) as u64 * row as u64
         };
         let rank = self.options.rank;

@@ -1,59 +1,24 @@
 //! Turns a piece of a checkpoint into panels of the pack.
 
-use ganglion_kernels::{PANEL_ROWS, dequantize, interleave, quantize};
+use ganglion_kernels::{PANEL_ROWS, interleave};
 
 use super::{
+    encoder::Encoder,
     pieces::{Matrix, Piece},
-    pipeline::sized,
     targets::targets,
     writer::PackWriter,
 };
 use crate::{Layout, Result};
 
-/// Weights are quantized this many at a time, which is whole blocks of every format.
-const BATCH: usize = 8192;
-
-/// Changes the format of rows.
-#[derive(Default)]
-pub(super) struct Recoder {
-    floats: Vec<f32>,
-    encoded: Vec<u8>,
-}
-
-impl Recoder {
-    /// The rows of `matrix` that are in `source`, in the format and at the length of the pack's.
-    pub fn recode<'a>(&'a mut self, matrix: &Matrix, source: &'a [u8]) -> &'a [u8] {
-        let &Matrix { from, to, cols, padded_cols, .. } = matrix;
-        if from == to && matrix.form.value.is_none() {
-            return source;
-        }
-        let rows = source.len() / from.row_bytes(cols);
-        let encoded = sized(&mut self.encoded, rows * matrix.encoded_row_bytes());
-        let (taken, given) = if cols == padded_cols { (BATCH, BATCH) } else { (cols, padded_cols) };
-        let batches = encoded.chunks_mut(to.row_bytes(given));
-        for (input, output) in source.chunks(from.row_bytes(taken)).zip(batches) {
-            let floats = sized(&mut self.floats, output.len() / to.block_bytes() * to.block_len());
-            let (weights, padding) = floats.split_at_mut(floats.len() - (given - taken));
-            dequantize(from, input, weights);
-            if let Some(value) = matrix.form.value {
-                weights.iter_mut().for_each(|weight| *weight = value(*weight));
-            }
-            padding.fill(0.0);
-            quantize(to, floats, output);
-        }
-        encoded
-    }
-}
-
 /// One thread's buffers.
 #[derive(Default)]
-pub(super) struct Transcoder {
-    recoder: Recoder,
+pub(super) struct PanelWriter {
+    encoder: Encoder,
     /// One target's share of a piece.
     panels: Vec<u8>,
 }
 
-impl Transcoder {
+impl PanelWriter {
     /// Converts and writes the piece whose rows are `source`.
     pub fn write(
         &mut self,
@@ -64,7 +29,7 @@ impl Transcoder {
     ) -> Result<()> {
         let &Matrix { slot, expert, padded_cols: cols, to, paired_head, partner, .. } =
             piece.matrix;
-        let encoded = self.recoder.recode(piece.matrix, source);
+        let encoded = self.encoder.encode(piece.matrix, source);
         let (sides, turn) = partner.map_or((1, 1), |(_, turn)| (2, turn));
         let slots = [slot].into_iter().chain(partner.map(|(slot, _)| slot)).enumerate();
         let of_side =
