@@ -1,7 +1,7 @@
 //! Finding out how often each neuron of a sparse model is needed, and sorting its pack by that.
 //!
-//! A text is scored by an engine of its own, which has the user's budget and is gone before any
-//! other starts. Its settings are fixed, so the pack depends on the model and the text alone.
+//! A text is scored by a [`Trial`]. Its settings are fixed, so the pack depends on the model and the
+//! text alone.
 
 use std::{
     mem,
@@ -12,8 +12,8 @@ use std::{
 use ganglion_model::{Architecture, Pack};
 
 use crate::{
-    Bytes, Cancel, ConversionStage, Error, ErrorKind, Observation, Observer, PreparedEngine,
-    Result, Tokenizer, builder::Settings, demand::Demand, progress::Watcher, source::Found,
+    Bytes, Cancel, ConversionStage, Error, ErrorKind, Observation, Observer, Result, Tokenizer,
+    builder::Settings, progress::Watcher, source::Found, trial::Trial,
 };
 
 const DEFAULT_TEXT: &str = include_str!("calibration.txt");
@@ -43,10 +43,8 @@ pub(crate) struct Profiler {
     start: Vec<u32>,
     tokens: Vec<u32>,
     text_bytes: u64,
-    tokenizer: Tokenizer,
-    demand: Demand,
+    trial: Trial,
     budget: Bytes,
-    settings: Settings,
 }
 
 impl Profiler {
@@ -80,15 +78,8 @@ impl Profiler {
 
         let counts = neurons(architecture).sum::<usize>() * size_of::<f32>();
         let own = counts + text.len() + tokens.capacity() * size_of::<u32>();
-        let settings = Settings {
-            context: Some(context),
-            threads: user.threads,
-            host: Bytes(user.host.0.saturating_add(own as u64)),
-            tuning: user.tuning.clone(),
-            ..Settings::default()
-        };
-        let demand = Demand::new(model, &manifest, None, &settings, tokenizer, 0)?;
-        let least = demand.needs().least;
+        let trial = Trial::new(model, &manifest, tokenizer, Trial::settings(user, context, own))?;
+        let least = trial.least_memory();
         if budget < least {
             let message = format!(
                 "a memory budget of {budget} is too small: profiling this model's neurons needs at \
@@ -96,14 +87,13 @@ impl Profiler {
             );
             return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
         }
-        let (text_bytes, tokenizer) = (text.len() as u64, tokenizer.clone());
-        Ok(Some(Self { start, tokens, text_bytes, tokenizer, demand, budget, settings }))
+        Ok(Some(Self { start, tokens, text_bytes: text.len() as u64, trial, budget }))
     }
 
     /// Writes `pack` to `path`, which may be its own, with its neurons in order of need. Progress
     /// goes by the name of `model`.
     pub fn run(self, model: &str, pack: &Pack, path: &Path, watcher: &mut Watcher) -> Result<Pack> {
-        let threads = self.settings.threads;
+        let threads = self.trial.settings.threads;
         let rates = self.rates(model, pack, watcher)?;
         watcher.follow(model, false, ConversionStage::Reordering, threads, |how| {
             pack.reorder(&rates, path, how)
@@ -112,10 +102,10 @@ impl Profiler {
 
     /// For each layer, the share of the tokens that need each neuron of each expert.
     fn rates(self, model: &str, pack: &Pack, watcher: &mut Watcher) -> Result<Vec<Vec<f32>>> {
-        let Self { start, tokens, text_bytes, tokenizer, demand, budget, mut settings } = self;
+        let Self { start, tokens, text_bytes, mut trial, budget } = self;
         let tally = Arc::new(Tally::new(&pack.manifest().architecture, watcher.cancel.clone()));
         let counter = Arc::clone(&tally);
-        settings.experiment.observer = Some(Observer::new(move |seen| counter.count(seen)));
+        trial.settings.experiment.observer = Some(Observer::new(move |seen| counter.count(seen)));
         let cancel = watcher.cancel.clone();
         let mut report = |done: usize| {
             let done = done as u64 * text_bytes / tokens.len() as u64;
@@ -123,19 +113,13 @@ impl Profiler {
         };
 
         report(0);
-        let copy = Found::Pack(pack.try_clone().map_err(Error::model)?);
-        let quiet = Watcher { cancel: cancel.clone(), ..Watcher::default() };
-        let mut engine =
-            PreparedEngine::assessed(copy, None, tokenizer, demand, budget, settings, quiet)?
-                .load()?;
+        let mut engine = trial.start(pack, budget, &cancel)?;
         let (mut done, mut rows) = (0, 0);
         for chunk in tokens.chunks(engine.context() - start.len()) {
             let mut scores = engine.score(&[&start, chunk].concat(), 0)?;
             *lock(&tally.request) = scores.canceller();
             let outcome = scores.try_for_each(|logits| logits.map(drop));
-            if cancel.is_cancelled() {
-                return Err(Error::model(ganglion_model::Error::Cancelled));
-            }
+            cancel.check()?;
             outcome?;
             (done, rows) = (done + chunk.len(), rows + start.len() + chunk.len());
             report(done);

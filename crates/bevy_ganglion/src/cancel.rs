@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use crate::thread::Bell;
+use crate::{Error, Result, thread::Bell};
 
 /// A flag that any thread can raise, to end a load or a reply. Clones share one flag.
 #[derive(Clone, Debug, Default)]
@@ -32,5 +32,14 @@ impl Cancel {
     /// Whether the flag has been raised.
     pub fn is_cancelled(&self) -> bool {
         self.flag.load(Ordering::Relaxed)
+    }
+
+    /// Fails as a cancelled conversion does, if the flag has been raised.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.is_cancelled() {
+            Err(Error::model(ganglion_model::Error::Cancelled))
+        } else {
+            Ok(())
+        }
     }
 }

@@ -53,6 +53,7 @@ mod stream;
 mod thread;
 mod tokenizer;
 mod trace;
+mod trial;
 mod tuning;
 mod updates;
 mod usage;

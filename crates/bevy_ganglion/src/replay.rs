@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use ganglion_runtime::{Replayed, replay_with_tactics};
+use ganglion_runtime::{Replayed, replay};
 use ganglion_trace::{LinePlot, Series, line_plot_svg, recording};
 
 use crate::{Bytes, Device, Error, ErrorKind, Policy, Result};
@@ -49,7 +49,7 @@ impl Recording {
     /// If the cache has no size, or no room for a cluster; or if the policy fails.
     pub fn replay(&self, policy: &Policy, cache: Option<Bytes>, device: &Device) -> Result<Replay> {
         let (tactics, cache) = (self.1.as_deref(), cache.map(|cache| cache.0));
-        let result = replay_with_tactics(&self.0, tactics, policy, cache, &device.0);
+        let result = replay(&self.0, tactics, policy, cache, &device.0);
         Ok(Replay { policy: policy.name().into(), result: result.map_err(Error::runtime)? })
     }
 }

@@ -40,7 +40,7 @@ impl ActivationProfile {
 
         let (mut rates, mut guesses) = (Vec::new(), Vec::new());
         for (spec, layer) in manifest.architecture.layers.iter().zip(&manifest.layout.layers) {
-            let active = spec.ffn.routing.map_or(1, |routing| routing.active);
+            let active = spec.ffn.active();
             let chosen = active as f32 / spec.ffn.experts() as f32;
             rates.extend((0..layer.clusters.len()).map(|cluster| match by_neuron {
                 true => layer.firing.get(cluster).copied().unwrap_or(chosen * FIRING),

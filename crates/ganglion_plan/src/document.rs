@@ -65,7 +65,7 @@ pub(crate) fn figure<'de, D: Deserializer<'de>, T: Deserialize<'de> + PartialOrd
 /// only then does the parser know its line.
 macro_rules! figures {
     ($($key:ident: $type:ty = $range:expr;)*) => {$(
-        fn $key<'de, D: serde::Deserializer<'de>>(input: D) -> Result<$type, D::Error> {
+        pub(super) fn $key<'de, D: serde::Deserializer<'de>>(input: D) -> Result<$type, D::Error> {
             $crate::document::figure(input, stringify!($key), $range)
         }
     )*};

@@ -134,8 +134,7 @@ impl Footprint {
             let biases: usize = predictors.flatten().map(|bias| bias.len).sum();
             this.fixed += (vectors + biases) * size_of::<f32>() + LAYER_RECORD_BYTES;
             let clusters = weights.clusters.iter().map(|cluster| this.slot_bytes(cluster.extent));
-            this.token += clusters.sum::<usize>() / layer.ffn.experts()
-                * layer.ffn.routing.map_or(1, |routing| routing.active);
+            this.token += clusters.sum::<usize>() / layer.ffn.experts() * layer.ffn.active();
         }
         this.kv_page = this.kv_page.next_multiple_of(page_size());
         for cluster in layout.clusters() {

@@ -22,6 +22,7 @@ mod planner;
 mod scratch;
 mod state;
 mod tactics;
+mod workload;
 
 pub use activation::{ActivationProfile, Census};
 pub use budget::{Budget, ParseSizeError};
@@ -37,8 +38,12 @@ pub use footprint::{
     Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, TRANSIT_SLOTS, head_page, table_window,
 };
 pub use machine::MachineMemory;
-pub use plan::{Breakdown, Plan, PlanError, Workload};
+pub use plan::Plan;
 pub use planner::{Bottleneck, Forecast, Planner};
 pub use scratch::{MAX_DRAFT, PREDICTOR_STRIP, Shape, TILE_ROWS, Widths};
 pub use state::StateShape;
-pub use tactics::{BatchSplit, Tactics, depth, usual_cold};
+pub use tactics::{
+    BatchSplit, Tactics, USUAL_DENSE_GUESSES, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,
+    usual_cold,
+};
+pub use workload::{Breakdown, PlanError, Workload};

@@ -4,6 +4,8 @@ use ganglion_flash::page_size;
 use ganglion_kernels::{Attention, DeltaHead, InputBlock, InputGroup, RowSum};
 use ganglion_model::{LayerLayout, LayerSpec, Manifest, Part};
 
+use crate::StateShape;
+
 /// The most tokens that are drafted for one pass.
 pub const MAX_DRAFT: usize = 15;
 
@@ -81,16 +83,17 @@ impl Widths {
         let layer = |(layer, layout): (&LayerSpec, &LayerLayout)| {
             let rows = |part| layout.weights.get(&part).map_or(0, |tensor| tensor.rows);
             let (ffn, experts) = (layer.ffn, layer.ffn.experts());
+            let state = StateShape::of(layer.mixer, architecture.hidden);
             let widths = Self {
                 queries: layer.mixer.width(architecture.hidden),
                 keys: rows(Part::Key),
                 gates: layer.mixer.attention().map_or(0, |_| rows(Part::MixerGate)),
-                channels: rows(Part::MixerInput) + rows(Part::WriteInput) + rows(Part::DecayInput),
+                channels: state.map_or(0, |shape| shape.projected),
                 beside: embedding.max(rows(Part::SharedGate)),
                 experts,
                 ..Self::default()
             };
-            let active = ffn.routing.map_or(1, |routing| routing.active);
+            let active = ffn.active();
             let rank = ffn.predictor.map_or(0, |it| it.rank.next_multiple_of(InputBlock::LEN));
             let sparse = Self {
                 bundle: architecture.hidden,
@@ -187,13 +190,13 @@ impl Widths {
     }
 
     /// The size of one thread's scratch.
-    pub fn workspace_bytes(&self) -> usize {
+    pub(crate) fn workspace_bytes(&self) -> usize {
         let (floats, blocks) = self.workspace();
         floats * size_of::<f32>() + blocks * size_of::<InputBlock>() + RowSum::bytes(self.bundle)
     }
 
     /// The most that a reply's sampler holds: a copy of the logits, and a list of candidates.
-    pub fn sampler_bytes(&self) -> usize {
+    pub(crate) fn sampler_bytes(&self) -> usize {
         3 * self.vocab * size_of::<f32>()
     }
 

@@ -15,6 +15,8 @@ pub struct StateShape {
     pub matrices: usize,
     /// The number of floats in a row of the journal.
     pub width: usize,
+    /// The number of floats that a position is projected to. They start with its journal's row.
+    pub projected: usize,
     /// How many rows before its own a position is convolved with.
     pub history: usize,
 }
@@ -26,14 +28,17 @@ impl StateShape {
     /// That of a `mixer`, if it is recurrent.
     pub fn of(mixer: Mixer, hidden: usize) -> Option<Self> {
         match mixer {
-            Mixer::DeltaNet(net) => Some(Self {
-                matrices: net.value_heads * DeltaHead::state_len(net.key_dim, net.value_dim),
-                width: net.channels() + 2 * net.value_heads,
-                history: net.taps - 1,
-            }),
-            Mixer::Convolution(it) => {
-                Some(Self { matrices: 0, width: hidden, history: it.taps - 1 })
+            Mixer::DeltaNet(net) => {
+                let matrices = net.value_heads * DeltaHead::state_len(net.key_dim, net.value_dim);
+                let width = net.channels() + 2 * net.value_heads;
+                Some(Self { matrices, width, projected: width, history: net.taps - 1 })
             }
+            Mixer::Convolution(it) => Some(Self {
+                matrices: 0,
+                width: hidden,
+                projected: 3 * hidden,
+                history: it.taps - 1,
+            }),
             _ => None,
         }
     }

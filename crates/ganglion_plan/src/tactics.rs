@@ -2,7 +2,19 @@
 
 use std::sync::Arc;
 
-use crate::{Bytes, MAX_DRAFT, STAGING_SLOTS, Widths, footprint::MERGED_READ_BYTES};
+use crate::{Bytes, Footprint, MAX_DRAFT, STAGING_SLOTS, Widths, footprint::MERGED_READ_BYTES};
+
+/// How many of a dense model's missing clusters are read ahead, which is as many as flash takes at
+/// once, unless [`Tactics::prefetch_depth`] says.
+pub const USUAL_DENSE_GUESSES: usize = 64;
+
+/// The same for a model with a predictor: few, so that a layer's own reads do not wait long behind
+/// the clusters that it brings in.
+pub const USUAL_PROMOTIONS: usize = 4;
+
+/// The share of predicted neurons whose gate is open, and whose up and down rows are therefore
+/// needed, until a model has shown its own.
+pub const USUAL_OPEN_GATES: f64 = 0.8;
 
 /// How the runtime is to use the memory that a [`Plan`](crate::Plan) gives it.
 ///
@@ -76,8 +88,14 @@ impl Tactics {
         Self { cache: None, splits: splits.collect(), ..self.clone() }
     }
 
+    /// The size of a `model`'s cache when the pool has `spare` bytes: at least a slot of each size,
+    /// and no more than all its clusters.
+    pub fn cache_within(&self, spare: usize, model: &Footprint) -> usize {
+        self.limit_cache(spare).clamp(model.least_cache(), model.whole_cache())
+    }
+
     /// `bytes`, or as much of them as the cache may take.
-    pub fn limit_cache(&self, bytes: usize) -> usize {
+    pub(crate) fn limit_cache(&self, bytes: usize) -> usize {
         self.cache.map_or(bytes, |most| bytes.min(most.to_usize()))
     }
 }
@@ -113,7 +131,7 @@ pub fn usual_cold(cache: u64, token: u64) -> u64 {
 
 /// Where cluster `index` of a `layer` of `width` comes among those that are equally hot: each layer's
 /// first, then each one's second, so that flash has work during all of them.
-pub fn depth(layer: usize, index: usize, width: usize) -> f64 {
+pub fn tie_break(layer: usize, index: usize, width: usize) -> f64 {
     // The golden ratio spreads a round that is cut short.
     (index as f64 + (layer as f64 * 0.618_034).fract()) / width as f64
 }

@@ -36,7 +36,7 @@ pub use neurons::{Firing, Observation, Observer};
 pub use policy::{
     Guesses, Misses, Pass, Policy, PolicyApp, Prediction, Reading, Split, Stage, UnknownPolicy,
 };
-pub use replay::{Record, Replayed, replay, replay_with_tactics};
+pub use replay::{Record, Replayed, replay};
 pub use request::{
     Cancel, Candidate, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task,
     Update, Usage,

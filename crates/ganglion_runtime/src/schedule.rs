@@ -233,6 +233,8 @@ fn add_layer_systems(app: &mut App) {
         predict::route.in_set(predict::Routed).before(Stage::Predict),
         dispatch::dispatch.in_set(Dispatch).after(Stage::Placement),
         fetch::fetch.in_set(Fetch),
+        // Even with no shared expert. The longest chain starts first, and a shorter one here would
+        // leave a lone thread waiting for neurons before it had computed the hits.
         (dense_compute::compute_hot, shared::compute_shared).chain().in_set(DenseCompute),
         (compute_hits, compute_arrivals.after(Prefetch))
             .chain()

@@ -9,7 +9,7 @@ use ganglion_trace::recording::Recording;
 
 fn play(recording: &Arc<Recording>, policy: &str, bytes: Option<u64>) -> Replayed {
     let device = DeviceProfile::load(asset("../plans/oneplus-12.ron")).unwrap();
-    replay(recording, &policy.parse().unwrap(), bytes, &device).unwrap()
+    replay(recording, None, &policy.parse().unwrap(), bytes, &device).unwrap()
 }
 
 #[test]

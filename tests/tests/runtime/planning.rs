@@ -7,7 +7,7 @@ use ganglion_plan::{
     ActivationProfile, BatchSplit, Bottleneck, Bytes, Census, DenseRequest, DeviceProfile,
     Footprint, Plan, Planner, Tactics,
 };
-use ganglion_runtime::{Config, Draft, Policy, Record, Task, replay_with_tactics};
+use ganglion_runtime::{Config, Draft, Policy, Record, Task, replay};
 use ganglion_tests::{Model, greedy, run};
 use ganglion_trace::recording::Recording;
 
@@ -180,8 +180,7 @@ fn the_hot_set_is_in_memory_at_the_start_and_a_replay_knows_it() {
     let (recording, tactics) = Recording::open_with_tactics(&path).unwrap();
     let (recording, on) = (Arc::new(recording), device(1.0, &cores(2, 1.0), ""));
     let books = |tactics| {
-        let all =
-            replay_with_tactics(&recording, tactics, &Policy::default(), None, &on).unwrap().all;
+        let all = replay(&recording, tactics, &Policy::default(), None, &on).unwrap().all;
         (all.hits, all.evictions, all.prefetches)
     };
     let ran = usage.lifetime;

@@ -19,7 +19,7 @@ fn device() -> DeviceProfile {
 }
 
 fn play(recording: &Arc<Recording>, policy: &str, bytes: Option<u64>) -> Replayed {
-    replay(recording, &policy.parse().unwrap(), bytes, &device()).unwrap()
+    replay(recording, None, &policy.parse().unwrap(), bytes, &device()).unwrap()
 }
 
 fn books(counters: Counters) -> [u64; 5] {
@@ -117,7 +117,7 @@ fn more_overlap_hides_more_of_the_reads() {
 
 #[test]
 fn a_cache_of_no_size_or_no_use_is_refused() {
-    let refusal = |bytes| replay(&recording(&[&[0]]), &Policy::default(), bytes, &device());
+    let refusal = |bytes| replay(&recording(&[&[0]]), None, &Policy::default(), bytes, &device());
     assert!(matches!(refusal(None), Err(Error::NoCacheSize)));
     assert!(matches!(refusal(Some(MB - 1)), Err(Error::CacheTooSmall { .. })));
 }

@@ -109,9 +109,7 @@ impl PreparedEngine {
             Error::new(ErrorKind::System, format_args!("cannot measure the device: {cause}"))
                 .about(pack.name())
         })?;
-        if self.watcher.cancel.is_cancelled() {
-            return Err(Error::model(ganglion_model::Error::Cancelled));
-        }
+        self.watcher.cancel.check()?;
         let wanted = self.config.plan.dense;
         let provider = wanted.map_or(Provider::native(), |dense| dense.provider);
         let room = survey.memory + wanted.map_or(0, |dense| dense.library + dense.sessions);

@@ -1,7 +1,7 @@
 //! Measuring a model's activation profile, by watching it write.
 //!
 //! What a cache can reuse depends on how alike neighbouring tokens are, so the text is the model's
-//! own. An engine of its own writes it, within the user's budget, and is gone afterwards.
+//! own. A [`Trial`] writes it.
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
@@ -12,8 +12,8 @@ use ganglion_model::Pack;
 use ganglion_plan::{ActivationProfile, Census};
 
 use crate::{
-    Bytes, Cancel, Error, ErrorKind, PreparedEngine, Request, Result, Tokenizer, builder::Settings,
-    demand::Demand, progress::Watcher, source::Found,
+    Bytes, Cancel, Error, ErrorKind, Request, Result, Tokenizer, builder::Settings, source::Found,
+    trial::Trial,
 };
 
 const PROMPT: &str = "Explain how a city gets its drinking water, and then tell a story about it.";
@@ -32,26 +32,18 @@ pub(super) fn watch(
     cancel: &Cancel,
 ) -> Result<Option<ActivationProfile>> {
     let manifest = pack.manifest();
-    let mut settings = Settings {
-        context: Some(CONTEXT.min(manifest.architecture.context)),
-        threads: user.threads,
-        kv_cache: user.kv_cache,
-        host: Bytes(user.host.0.saturating_add(Census::bytes(manifest, by_neuron) as u64)),
-        tuning: user.tuning.clone(),
-        ..Settings::default()
-    };
+    let context = CONTEXT.min(manifest.architecture.context);
+    let mut settings = Trial::settings(user, context, Census::bytes(manifest, by_neuron));
+    settings.kv_cache = user.kv_cache;
     let model = Found::Pack(pack.try_clone().map_err(Error::model)?);
-    let demand = Demand::new(&model, manifest, None, &settings, tokenizer, 0)?;
-    if budget < demand.needs().least {
+    let mut trial = Trial::new(&model, manifest, tokenizer, settings)?;
+    if budget < trial.least_memory() {
         return Ok(None);
     }
     let census = Arc::new(Mutex::new(Census::new(manifest, by_neuron)));
-    settings.experiment.census = Some(Arc::clone(&census));
-    settings.experiment.trained_predictor = user.experiment.trained_predictor;
-    let quiet = Watcher { cancel: cancel.clone(), ..Watcher::default() };
-    let engine =
-        PreparedEngine::assessed(model, None, tokenizer.clone(), demand, budget, settings, quiet)?
-            .load()?;
+    trial.settings.experiment.census = Some(Arc::clone(&census));
+    trial.settings.experiment.trained_predictor = user.experiment.trained_predictor;
+    let engine = trial.start(pack, budget, cancel)?;
 
     let request =
         if tokenizer.has_template() { Request::user(PROMPT) } else { Request::raw(PROMPT) };
@@ -62,9 +54,7 @@ pub(super) fn watch(
     let start = Instant::now();
     for (count, piece) in reply.enumerate() {
         piece?;
-        if cancel.is_cancelled() {
-            return Err(Error::model(ganglion_model::Error::Cancelled));
-        }
+        cancel.check()?;
         if count >= LEAST_TOKENS && start.elapsed() > TIME {
             break;
         }

@@ -29,6 +29,11 @@ impl Ffn {
     pub fn experts(&self) -> usize {
         self.routing.map_or(1, |routing| routing.experts)
     }
+
+    /// The number of those that a token goes through.
+    pub fn active(&self) -> usize {
+        self.routing.map_or(1, |routing| routing.active)
+    }
 }
 
 stable_debug!(Ffn { neurons, activation, routing; predictor, shared });

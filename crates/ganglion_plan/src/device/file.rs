@@ -6,7 +6,10 @@ use ganglion_flash::FlashModel;
 use ron::{extensions::Extensions, ser::PrettyConfig};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use super::{ComputeRates, DenseRates, DepthRate, DeviceProfile, Origin};
+use super::{
+    ComputeRates, DenseRates, DepthRate, DeviceProfile, Origin,
+    rates::{mb_per_s, read_kib},
+};
 use crate::document::{self, Fault, figures};
 
 const MANUAL: &str = "docs/devices.md";
@@ -119,7 +122,5 @@ fn bandwidth<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Row>, D::Error> 
 
 figures! {
     latency_us: f64 = 0.0..=1e6;
-    read_kib: f64 = 0.5..=1_048_576.0;
-    mb_per_s: f64 = 0.1..=1e6;
     memory_gb_per_s: f64 = 0.01..=1e4;
 }

@@ -36,7 +36,7 @@ impl MachineMemory {
     }
 
     /// Three quarters of what is free, in whole mebibytes. The rest is for everyone else.
-    pub fn safe_share(self) -> Bytes {
+    pub(crate) fn safe_share(self) -> Bytes {
         Bytes::mib((self.free.0 / 4 * 3) >> 20)
     }
 }

@@ -10,7 +10,10 @@ use super::{
     speeds::Speeds,
     step::{POSITION, StepTime, Steps},
 };
-use crate::{BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, usual_cold};
+use crate::{
+    BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, USUAL_DENSE_GUESSES,
+    USUAL_PROMOTIONS, usual_cold,
+};
 
 /// The batch sizes that get a split of their own.
 const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
@@ -44,9 +47,10 @@ impl<'a> Problem<'a> {
         let mut tactics = Tactics::usual(&self.plan.widths);
         let (work, by_neuron) = (&self.planner.work, self.planner.activation.by_neuron);
         tactics.prefetch_depth = Some(match work.routing {
-            _ if by_neuron => 4,
+            _ if by_neuron => USUAL_PROMOTIONS,
+            // The share that the look-ahead policy is sure of.
             Some((_, active)) => (3 * active).div_ceil(5),
-            None => 64,
+            None => USUAL_DENSE_GUESSES,
         });
         if work.routing.is_none() && !by_neuron {
             // Other things being equal, reads are quicker into a short ring.
@@ -83,8 +87,7 @@ impl<'a> Problem<'a> {
         // Each sequence of a recurrent model also keeps a snapshot.
         let kv = sequences * (footprint.kv_cache(POSITION.min(plan.context)) + footprint.state);
         let left = plan.pool.saturating_sub(kv + plan.widths.step_bytes(shape.union(plan.decode)));
-        let cache =
-            tactics.limit_cache(left).clamp(footprint.least_cache(), footprint.whole_cache());
+        let cache = tactics.cache_within(left, footprint);
         cache as f64 / footprint.whole_cache() as f64 * self.planner.work.clusters.bytes
     }
 
@@ -166,8 +169,8 @@ impl<'a> Problem<'a> {
         let mut room = cache - self.cold(cache, tactics.split(1).cold) - stream.min(cache / 2.0);
         let mut order: Vec<_> = (0..work.sizes.len()).collect();
         let rate = |cluster: usize| activation.rates[cluster];
-        let depth = |cluster: usize| work.depths[cluster];
-        order.sort_by(|&a, &b| rate(b).total_cmp(&rate(a)).then(depth(a).total_cmp(&depth(b))));
+        let tie = |cluster: usize| work.tie_breaks[cluster];
+        order.sort_by(|&a, &b| rate(b).total_cmp(&rate(a)).then(tie(a).total_cmp(&tie(b))));
         let fitting = order.into_iter().take_while(|&cluster| {
             room -= work.sizes[cluster];
             room > -0.5

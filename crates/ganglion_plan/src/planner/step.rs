@@ -6,7 +6,7 @@
 use ganglion_flash::ALIGN;
 
 use super::{reuse::Reuse, speeds::Speeds, work::Work};
-use crate::Tactics;
+use crate::{Tactics, USUAL_OPEN_GATES};
 
 /// The position in its sequence that a row is taken to have.
 pub(super) const POSITION: usize = 128;
@@ -19,8 +19,6 @@ const WAKING: f64 = 100e-6;
 /// How long flash would rest for each read into a ring of one slot, while the threads that slept on
 /// it wake and catch up. A longer ring rests less in proportion.
 const RING_STALL: f64 = 400e-6;
-/// The share of the predicted neurons whose up and down rows are needed.
-const OPEN_GATES: f64 = 0.8;
 
 /// A step's time in seconds, and where it goes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,7 +60,8 @@ impl Steps<'_> {
         let macs = work.macs(self.rows * self.row);
         let clusters = match work.bundle {
             Some(_) if self.by_neuron => {
-                let picking = speeds.gather(self.rows * self.row * (1.0 + 2.0 * OPEN_GATES) / 3.0);
+                let picking =
+                    speeds.gather(self.rows * self.row * (1.0 + 2.0 * USUAL_OPEN_GATES) / 3.0);
                 picking.min(speeds.product(work.clusters.bytes, self.rows * work.clusters.count))
             }
             _ => speeds.product(needed, macs),

@@ -2,7 +2,7 @@
 
 use ganglion_model::{Manifest, Tensor};
 
-use crate::{StateShape, depth};
+use crate::{StateShape, tie_break};
 
 /// Weights that a row goes through.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,8 +33,8 @@ pub(super) struct Work {
     pub clusters: Weights,
     /// The size of each of them.
     pub sizes: Vec<f64>,
-    /// The [`depth`] of each.
-    pub depths: Vec<f64>,
+    /// The [`tie_break`] of each.
+    pub tie_breaks: Vec<f64>,
     /// The size of a bundle, if clusters are made of them.
     pub bundle: Option<f64>,
     /// How many experts a layer has and how many a row chooses, if there are routers.
@@ -66,8 +66,8 @@ impl Work {
         let neurons: usize = layout.clusters().map(|cluster| cluster.neurons).sum();
         (clusters.bytes, clusters.count) =
             (sizes.iter().sum(), 3.0 * neurons as f64 * architecture.hidden as f64);
-        let depths = layout.layers.iter().enumerate().flat_map(|(layer, own)| {
-            (0..own.clusters.len()).map(move |index| depth(layer, index, own.clusters.len()))
+        let tie_breaks = layout.layers.iter().enumerate().flat_map(|(layer, own)| {
+            (0..own.clusters.len()).map(move |index| tie_break(layer, index, own.clusters.len()))
         });
         let bundles = layout.clusters().filter_map(|cluster| cluster.bundle());
         Self {
@@ -77,7 +77,7 @@ impl Work {
             output,
             clusters,
             sizes,
-            depths: depths.collect(),
+            tie_breaks: tie_breaks.collect(),
             bundle: bundles.map(|bundle| bundle.bytes() as f64).next(),
             routing,
             attention,

@@ -10,7 +10,7 @@ use bevy_ecs::prelude::*;
 use ganglion_npu::Error;
 use ganglion_trace::stall;
 
-use super::{Accelerator, Lane, Timing, balance::Balance, rates::Queues, shipment::Cargo};
+use super::{Accelerator, Lane, Timing, balance::Balance, rates::QueueRates, shipment::Cargo};
 use crate::{
     Counters,
     world::{Awaited, BAND_ROWS, Batch, Compute, Dense, Sums, XpuQueue},
@@ -65,7 +65,7 @@ pub(super) fn learn(
     batch: Res<Batch>,
     accelerator: Res<Accelerator>,
     balance: Res<Balance>,
-    mut queues: Queues,
+    mut queues: QueueRates,
     mut counters: Query<&mut Counters>,
 ) -> Result {
     let &Balance { rows, work, times, relieved, .. } = &*balance;

@@ -7,7 +7,7 @@ use ganglion_trace::ClusterUse;
 use super::{
     Accelerator, Lane,
     balance::{Balance, Offer, Rule},
-    rates::Queues,
+    rates::QueueRates,
     sessions::{Member, Sessions},
     shipment::{Part, TaskWeights},
 };
@@ -38,7 +38,7 @@ pub(super) fn divide(
     mut models: Query<(&ClusterMap, &mut Counters)>,
     mut clusters: Query<(&FlashExtent, &Placement, &mut Residency)>,
     mut routes: ResMut<Routes>,
-    mut queues: Queues,
+    mut queues: QueueRates,
     mut accelerator: ResMut<Accelerator>,
     mut balance: ResMut<Balance>,
     mut shares: Local<Vec<([u64; 2], bool)>>,
@@ -117,7 +117,7 @@ pub(super) fn divide(
 pub(super) fn lean(
     batch: Res<Batch>,
     sessions: Res<Sessions>,
-    mut queues: Queues,
+    mut queues: QueueRates,
     mut split: ResMut<Split>,
 ) {
     split.dense_lead = if sessions.is_working() { queues.lead(batch.rows()).held } else { 0.0 };

@@ -10,7 +10,7 @@ use super::{
     Accelerator, Lane,
     balance::{Balance, Offer, Rule},
     divide::work_of,
-    rates::{Npu, Queues},
+    rates::{Npu, QueueRates},
     shipment::{Part, TaskWeights},
 };
 use crate::{
@@ -37,7 +37,7 @@ pub(super) fn lend_streamed(
     mut dense: Single<&mut XpuQueue, (With<Dense>, Without<Npu>)>,
     mut npu: Single<&mut XpuQueue, With<Npu>>,
     mut awaited: ResMut<Awaited>,
-    mut queues: Queues,
+    mut queues: QueueRates,
     mut balance: ResMut<Balance>,
 ) -> Result {
     if !balance.may_stream(&step.batch) {
@@ -56,9 +56,8 @@ pub(super) fn lend_streamed(
     offers.clear();
     offers.extend((0..).zip(&dense.pending).filter_map(|(at, it)| offer(at, &it.shape)));
     for (index, &cluster) in (hits..).zip(&awaited.clusters) {
-        // As in `dispatch`, nothing may hold up a slot that a read is waiting for.
         if let (extent, Weights::Ready(..)) = clusters.get(cluster)?
-            && transfers.0.iter().all(|transfer| transfer.from != Some(cluster))
+            && !transfers.awaits_slot_of(cluster)
         {
             offers.extend(offer(index, &extent.shape));
         }

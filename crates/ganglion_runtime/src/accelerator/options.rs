@@ -63,6 +63,11 @@ pub enum Lane {
     Streamed,
 }
 
+impl Lane {
+    /// In the order of their numbers.
+    pub(super) const ALL: [Self; 4] = [Self::Dense, Self::Sparse, Self::Resident, Self::Streamed];
+}
+
 /// What one lane did in one layer.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

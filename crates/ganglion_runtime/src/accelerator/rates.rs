@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 
-use super::Lane;
 use crate::world::{Dense, Sparse};
 
 /// Batches of up to this many rows each have a rate. Larger ones share one for each power of two.
@@ -99,13 +98,13 @@ impl Lead {
 
 /// The rates of all the queues.
 #[derive(SystemParam)]
-pub(super) struct Queues<'w, 's> {
+pub(super) struct QueueRates<'w, 's> {
     dense: Single<'w, 's, &'static mut Rates, (With<Dense>, Without<Npu>)>,
     sparse: Single<'w, 's, &'static mut Rates, (With<Sparse>, Without<Dense>, Without<Npu>)>,
     npu: Single<'w, 's, (&'static mut Rates, &'static mut Npu)>,
 }
 
-impl Queues<'_, '_> {
+impl QueueRates<'_, '_> {
     /// Each lane's rate for a batch of this many `rows`.
     pub fn rates(&mut self, rows: usize) -> [&mut Rate; 4] {
         let (resident, npu) = &mut *self.npu;
@@ -116,9 +115,4 @@ impl Queues<'_, '_> {
     pub fn lead(&mut self, rows: usize) -> &mut Lead {
         self.npu.1.leads.of(rows)
     }
-}
-
-impl Lane {
-    /// In the order of their numbers.
-    pub(super) const ALL: [Self; 4] = [Self::Dense, Self::Sparse, Self::Resident, Self::Streamed];
 }

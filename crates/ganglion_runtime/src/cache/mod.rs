@@ -28,6 +28,13 @@ type Clusters<'w, 's> =
 #[derive(Resource)]
 pub(crate) struct Transfers(pub VecDeque<Transfer>);
 
+impl Transfers {
+    /// Whether one is waiting for `cluster`'s slot, which must then not be held up.
+    pub fn awaits_slot_of(&self, cluster: Entity) -> bool {
+        self.0.iter().any(|transfer| transfer.from == Some(cluster))
+    }
+}
+
 /// A slot changing hands.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use bevy_ecs::prelude::*;
-use ganglion_plan::{Tactics, depth};
+use ganglion_plan::{Tactics, tie_break};
 use ganglion_trace::recording::Geometry;
 
 use super::{
@@ -79,12 +79,12 @@ pub(crate) fn spawn_cache(
     let mut widths = vec![0; geometry.layers.len()];
     let mut next_in = |layer: usize| (widths[layer], widths[layer] += 1).0;
     let indices: Vec<usize> = shapes.iter().map(|shape| next_in(shape.layer)).collect();
-    let depth = |&cluster: &usize| {
-        depth(shapes[cluster].layer, indices[cluster], widths[shapes[cluster].layer])
+    let tie = |&cluster: &usize| {
+        tie_break(shapes[cluster].layer, indices[cluster], widths[shapes[cluster].layer])
     };
     let mut order: Vec<usize> = (0..shapes.len()).collect();
     let heat = |cluster: usize| heats.get(cluster).map_or(0.0, |&heat| f64::from(heat));
-    order.sort_by(|a, b| heat(*b).total_cmp(&heat(*a)).then(depth(a).total_cmp(&depth(b))));
+    order.sort_by(|a, b| heat(*b).total_cmp(&heat(*a)).then(tie(a).total_cmp(&tie(b))));
     order.sort_by_key(|&cluster| tactics.hot_set.binary_search(&(cluster as u32)).is_err());
 
     let (mut used, mut ranks) = (vec![0; count], vec![(0, false); shapes.len()]);

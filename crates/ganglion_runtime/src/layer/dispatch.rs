@@ -34,8 +34,7 @@ pub(crate) fn dispatch(
         // A draft model's clusters are outside the cache.
         let books = books.get(cluster).ok();
         let place = books.map_or(Place::Hot, |(_, residency, _)| residency.place);
-        let promised = || transfers.0.iter().any(|transfer| transfer.from == Some(cluster));
-        let stays = !streaming.0 || place == Place::Hot && !promised();
+        let stays = !streaming.0 || place == Place::Hot && !transfers.awaits_slot_of(cluster);
         match (&mut *weights, books) {
             (Weights::Ready(slot, read), Some((.., Placement::Sparse))) if stays && streaming.0 => {
                 sparse.push(shape, slot, read);

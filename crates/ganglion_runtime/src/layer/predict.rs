@@ -1,7 +1,6 @@
 //! Predict: which clusters each row needs.
 
 use bevy_ecs::prelude::*;
-use ganglion_kernels::Inputs;
 use ganglion_model::Part;
 
 use crate::{
@@ -19,7 +18,7 @@ pub(crate) fn route(
     compute: Res<Compute>,
     residual: Res<Residual>,
     normed: Res<Normed>,
-    mut heads: ResMut<Heads>,
+    heads: ResMut<Heads>,
     routes: ResMut<Routes>,
 ) -> Result {
     let _span = layer_span!(compute, "predict", step);
@@ -28,13 +27,8 @@ pub(crate) fn route(
     routes.choices.clear();
     if let Some(router) = Router::of(layer) {
         let (architecture, kernels) = (&step.model()?.architecture, compute.kernels);
-        let hidden = architecture.hidden;
-        let mut inputs = normed.0.inputs(rows, hidden);
-        if layer.has(Part::RouterNorm) {
-            let own = heads.output.rows_mut(rows, hidden);
-            router.normalize(kernels, residual.0.rows(rows, hidden), architecture.norm_eps, own);
-            inputs = Inputs::new(own, &[], hidden);
-        }
+        let scratch = || heads.into_inner().output.rows_mut(rows, architecture.hidden);
+        let inputs = router.inputs(kernels, architecture, (&residual, &normed), 0..rows, scratch);
         compute.multiply([(step.weight(Part::Router)?, inputs, routes.scores.grid(rows, experts))]);
         let scores = routes.scores.rows_mut(rows, experts);
         router.score(kernels, scores);
@@ -56,7 +50,7 @@ pub(crate) fn adopt_prediction(
     mut routes: ResMut<Routes>,
 ) -> Result {
     let (ffn, rows) = (step.layer()?.spec.ffn, step.batch.rows());
-    let (experts, active) = (ffn.experts(), ffn.routing.map_or(1, |routing| routing.active));
+    let (experts, active) = (ffn.experts(), ffn.active());
     let proposed = &mut prediction.0;
     proposed.sort_by_key(|choice| choice.row);
     let is_possible = |row: &[Choice]| {

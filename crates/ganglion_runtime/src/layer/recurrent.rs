@@ -19,13 +19,11 @@ pub(crate) fn project_channels(
     heads: ResMut<Heads>,
 ) -> Result {
     let (layer, rows) = (step.layer()?, step.batch.rows());
-    if layer.attention().is_some() {
-        return Ok(());
-    }
-    let _span = layer_span!(compute, "project", step);
     let hidden = step.model()?.architecture.hidden;
+    let Some(shape) = StateShape::of(layer.spec.mixer, hidden) else { return Ok(()) };
+    let _span = layer_span!(compute, "project", step);
     let (inputs, width) = (normed.0.inputs(rows, hidden), layer.spec.mixer.width(hidden));
-    let (Heads { channels, mixed, .. }, stride) = (heads.into_inner(), stride(layer, hidden));
+    let (Heads { channels, mixed, .. }, stride) = (heads.into_inner(), shape.projected);
     let (mut out, input) = (channels.grid(rows, stride), step.weight(Part::MixerInput)?);
     if let Mixer::DeltaNet(net) = layer.spec.mixer {
         compute.multiply([
@@ -46,14 +44,6 @@ pub(crate) fn project_channels(
     Ok(())
 }
 
-/// The width of a row of [`Heads::channels`], which starts with the journal's row.
-fn stride(layer: &ModelLayer, hidden: usize) -> usize {
-    match layer.spec.mixer {
-        Mixer::DeltaNet(net) => net.channels() + 2 * net.value_heads,
-        _ => 3 * hidden,
-    }
-}
-
 /// Takes each sequence's state through the positions in its journal, and then through its rows.
 pub(crate) fn recur(
     step: Step,
@@ -62,13 +52,11 @@ pub(crate) fn recur(
     mut sequences: Query<(&Sequence, &mut KvCache)>,
 ) -> Result {
     let (layer, rows) = (step.layer()?, step.batch.rows());
-    if layer.attention().is_some() {
-        return Ok(());
-    }
-    let _span = layer_span!(compute, "attend", step);
     let (architecture, kernels) = (&step.model()?.architecture, compute.kernels);
     let (hidden, epsilon) = (architecture.hidden, architecture.norm_eps);
-    let (stride, width) = (stride(layer, hidden), layer.spec.mixer.width(hidden));
+    let Some(shape) = StateShape::of(layer.spec.mixer, hidden) else { return Ok(()) };
+    let _span = layer_span!(compute, "attend", step);
+    let (stride, width) = (shape.projected, layer.spec.mixer.width(hidden));
     let Heads { channels, queries, mixed, .. } = heads.into_inner();
     let (mut recalled, mut mixed) = (queries.grid(rows, width), mixed.values.grid(rows, width));
 
@@ -76,7 +64,7 @@ pub(crate) fn recur(
         let (sequence, cache) = sequences.get_mut(run.sequence)?;
         let state = cache.into_inner().state_mut().and_then(|it| it.layer_mut(step.layer_id()));
         let state = state.ok_or("a recurrent layer has no state of its own")?;
-        let (history, end) = (state.shape.history, run.position + run.rows.len());
+        let (history, end) = (shape.history, run.position + run.rows.len());
         let positions = state.folded..end;
         let folded = (state.folded.max(sequence.settled(run.position)))
             .max(end.saturating_sub(StateShape::LAG));
@@ -93,7 +81,7 @@ pub(crate) fn recur(
         let (recalled, mixed) =
             (recalled.take_rows(run.rows.len()), mixed.take_rows(run.rows.len()));
         if let Mixer::DeltaNet(net) = layer.spec.mixer {
-            let pass = Pass { compute: &compute, layer, net, convolution, epsilon };
+            let pass = DeltaPass { compute: &compute, layer, net, convolution, epsilon };
             pass.run(positions, folded, matrices, recalled, mixed);
         } else {
             compute.pool.for_each(mixed.bands(BAND_ROWS), |(first, mut band)| {
@@ -112,7 +100,7 @@ pub(crate) fn recur(
 }
 
 /// One sequence's way through a [`DeltaNet`] layer.
-struct Pass<'a> {
+struct DeltaPass<'a> {
     compute: &'a Compute,
     layer: &'a ModelLayer,
     net: DeltaNet,
@@ -120,7 +108,7 @@ struct Pass<'a> {
     epsilon: f32,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> DeltaPass<'a> {
     /// Has each head read its matrix into `recalled`, and replace its `gates` by its output.
     fn run(
         &self,

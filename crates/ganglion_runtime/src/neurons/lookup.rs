@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bevy_ecs::prelude::*;
 use ganglion_model::BundleRow;
+use ganglion_plan::USUAL_OPEN_GATES;
 use ganglion_trace::ClusterUse;
 
 use super::{Cold, Located, Masks, ReadTimes, glean::Gleanings, reads::NeuronReads};
@@ -12,9 +13,6 @@ use crate::{
     cache::{Place, Residency},
     world::{BAND_ROWS, Fault, Routes, Step, Tracer},
 };
-
-/// The share of predicted neurons whose gate is open, until the model has shown its own.
-const USUALLY_OPEN: f64 = 0.8;
 
 /// What the current layer needs of one of its clusters. Only a model with a predictor has this.
 #[derive(Clone, Component, Copy, Debug, Default)]
@@ -67,7 +65,7 @@ pub(super) fn survey(
     let (bundle, rows) = (bundles.bundle, step.live_rows(step.layer_id())?.count());
     let counters = counters.get(step.batch.model)?;
     let open = match counters.neurons_predicted.saturating_sub(counters.neurons_accelerated) {
-        0 => USUALLY_OPEN,
+        0 => USUAL_OPEN_GATES,
         predicted => counters.open_gates as f64 / predicted as f64,
     };
     let gate = bundle.range(BundleRow::Gate).end;

@@ -3,7 +3,7 @@
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use ganglion_plan::usual_cold;
+use ganglion_plan::{USUAL_PROMOTIONS, usual_cold};
 
 use super::look_ahead::{Scratch, look_ahead};
 use crate::{Firing, Guesses, Heat, NeuronCluster, Pass, PolicyApp, Reading, Split, Stage};
@@ -12,8 +12,6 @@ use crate::{Firing, Guesses, Heat, NeuronCluster, Pass, PolicyApp, Reading, Spli
 const MEMORY_TOKENS: f64 = 256.0;
 /// How much hotter than the coldest that fits a cluster must be, to be worth a swap.
 const SWAP_MARGIN: f64 = 1.25;
-/// The most clusters that a layer brings in, so that its own reads do not wait long behind them.
-const MOST_PROMOTED: usize = 4;
 /// From this many rows, nearly every cluster is quickest to read whole, and so is read ahead.
 const SEQUENTIAL_ROWS: usize = 64;
 
@@ -83,7 +81,7 @@ fn promote(
         let bar = ranking.bars.iter().find(|&&(bytes, _)| bytes == cluster.bytes());
         bar.is_some_and(|&(_, bar)| heat.0 > bar) && !pass.is_cached(entity)
     });
-    let most = pass.prefetch_depth().unwrap_or(MOST_PROMOTED);
+    let most = pass.prefetch_depth().unwrap_or(USUAL_PROMOTIONS);
     guesses.extend(hot.map(|(entity, ..)| entity).take(most));
     guesses.defer();
 }

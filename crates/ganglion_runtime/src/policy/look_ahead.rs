@@ -6,14 +6,13 @@
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
+use ganglion_plan::USUAL_DENSE_GUESSES;
 
 use crate::{Guesses, Pass, PolicyApp, Stage};
 
 /// The share of a row's guessed experts that are read, best first, unless the plan says. On Granite
 /// the fifth of eight is right 94% of the time, and the eighth 58%.
 const SURE_SHARE: f32 = 0.6;
-/// How many of a dense model's missing clusters to list, which is as many as flash takes at once.
-const DENSE_GUESSES: usize = 64;
 
 pub(super) fn plugin(app: &mut App) {
     app.replace(Stage::Prefetch, look_ahead);
@@ -33,7 +32,7 @@ pub(super) fn look_ahead(pass: Pass, mut guesses: ResMut<Guesses>, mut scratch: 
     let dense = upcoming.take_while(|&layer| pass.active(layer).is_none());
     let clusters = dense.flat_map(|layer| pass.clusters(layer, 0));
     let missing = clusters.filter(|&&cluster| !pass.is_cached(cluster));
-    guesses.extend(missing.take(pass.prefetch_depth().unwrap_or(DENSE_GUESSES)));
+    guesses.extend(missing.take(pass.prefetch_depth().unwrap_or(USUAL_DENSE_GUESSES)));
 
     let Some(active) = pass.active(next) else { return };
     let Scratch { scores, ranked, wanted } = &mut *scratch;

@@ -1,7 +1,7 @@
 //! What a policy can see.
 
 use bevy_ecs::{prelude::*, system::SystemParam};
-use ganglion_kernels::{GridMut, Inputs};
+use ganglion_kernels::GridMut;
 use ganglion_model::Part;
 
 use crate::{
@@ -148,10 +148,11 @@ impl Pass<'_, '_> {
     fn score_next(&self, scores: &mut Vec<f32>) -> Option<()> {
         let next = LayerId(self.layer() + 1);
         let model = self.step.model().ok()?;
-        let (layer, epsilon) = (model.layers.get(next.0)?, model.architecture.norm_eps);
+        let (layer, architecture) = (model.layers.get(next.0)?, &model.architecture);
         let (router, tensor) = (Router::of(layer)?, layer.tensor(Part::Router)?);
         let (matrix, compute) = (self.step.matrix(tensor).ok()?, self.compute.as_ref()?);
-        let (kernels, hidden, experts) = (compute.kernels, tensor.cols, tensor.rows);
+        let (kernels, experts) = (compute.kernels, tensor.rows);
+        let streams = (&*self.residual, &*self.normed);
         scores.resize(self.rows() * experts, f32::NAN);
         let mut live = self.step.live_rows(next).ok()?.map(|row| row as usize).peekable();
         while let Some(first) = live.next() {
@@ -160,15 +161,11 @@ impl Pass<'_, '_> {
                 end += 1;
             }
             let out = &mut scores[first * experts..end * experts];
-            if layer.has(Part::RouterNorm) {
-                let own = &mut compute.workspace().floats[..(end - first) * hidden];
-                let residual = &self.residual.0.rows(end, hidden)[first * hidden..];
-                router.normalize(kernels, residual, epsilon, own);
-                kernels.matmul(matrix, Inputs::new(own, &[], hidden), GridMut::new(out, experts));
-            } else {
-                let inputs = self.normed.0.inputs(end, hidden).starting_at(first);
-                kernels.matmul(matrix, inputs, GridMut::new(out, experts));
-            }
+            let mut workspace = None;
+            let inputs = router.inputs(kernels, architecture, streams, first..end, || {
+                &mut workspace.insert(compute.workspace()).floats
+            });
+            kernels.matmul(matrix, inputs, GridMut::new(out, experts));
             router.score(kernels, out);
         }
         Some(())

@@ -7,7 +7,7 @@ use bevy_ecs::{prelude::*, schedule::ScheduleConfigs, system::ScheduleSystem};
 
 use crate::{Layer, Token};
 
-/// A decision that [`PolicyApp::replace`] hands to systems of your own, in the order of a layer.
+/// A decision that [`PolicyApp::replace`] hands to systems of your own.
 ///
 /// All but `Segments` can read the [`Pass`](crate::Pass). While the whole model is in memory there
 /// is nothing to read or evict, and of those only `Predict` runs.

@@ -67,27 +67,14 @@ impl Playback {
 
 /// Runs `policy` over `recording`, with a cache of `cache_bytes` or else of the recorded sizes.
 ///
-/// With the recorded sizes and the run's own policy and tactics, every hit and miss is the run's. Times are
-/// those of `device`, whose compute takes as long as its memory needs to deliver the weights.
+/// With the recorded sizes, the `recorded` tactics and the run's own policy, every hit and miss is
+/// the run's. Times are those of `device`, whose compute takes as long as its memory needs to
+/// deliver the weights.
 ///
 /// # Errors
 ///
 /// If the cache has no size, or no room for a cluster; or if the policy fails.
 pub fn replay(
-    recording: &Arc<Recording>,
-    policy: &Policy,
-    cache_bytes: Option<u64>,
-    device: &DeviceProfile,
-) -> Result<Replayed, Error> {
-    replay_with_tactics(recording, None, policy, cache_bytes, device)
-}
-
-/// As [`replay`], for a run that recorded its tactics.
-///
-/// # Errors
-///
-/// As [`replay`].
-pub fn replay_with_tactics(
     recording: &Arc<Recording>,
     recorded: Option<&CacheTactics>,
     policy: &Policy,

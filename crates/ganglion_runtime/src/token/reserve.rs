@@ -47,11 +47,7 @@ pub(crate) fn size_step(
     let (footprint, activations) = (&ledger.model()?.footprint, ledger.step_bytes(reserved.next));
     let left = ledger.free().saturating_sub(batch.new_kv_bytes + activations);
     let tactics = &ledger.settings.plan.tactics;
-    let bytes = if throttle.suspended {
-        0
-    } else {
-        tactics.limit_cache(left).clamp(footprint.least_cache(), footprint.whole_cache())
-    };
+    let bytes = if throttle.suspended { 0 } else { tactics.cache_within(left, footprint) };
     *split = Split {
         cache: bytes as u64,
         least: footprint.least_cache() as u64,

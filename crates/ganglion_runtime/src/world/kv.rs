@@ -1,6 +1,6 @@
 //! The KV cache: pages of positions and any recurrent state, shared by reference count.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::Pages;
@@ -84,16 +84,8 @@ impl KvCache {
 
     /// How much [`Self::reserve`] would allocate.
     pub fn bytes_short(&self, count: usize, footprint: &Footprint) -> usize {
-        self.pages_short(count) * footprint.kv_page
-            + if self.owns_state() { 0 } else { footprint.state }
-    }
-
-    fn pages_short(&self, count: usize) -> usize {
-        let own =
-            |page: usize| self.pages.get(page).is_some_and(|page| Arc::strong_count(page) == 1);
-        (self.len / PAGE_POSITIONS..(self.len + count).div_ceil(PAGE_POSITIONS))
-            .filter(|&page| !own(page))
-            .count()
+        let short = self.page_range(count).filter(|&index| !self.owns_page(index));
+        short.count() * footprint.kv_page + if self.owns_state() { 0 } else { footprint.state }
     }
 
     /// Makes the next `count` positions writable.
@@ -107,8 +99,8 @@ impl KvCache {
     }
 
     pub fn reserve_pages(&mut self, count: usize, model: &Model) -> Result<(), Error> {
-        for index in self.len / PAGE_POSITIONS..(self.len + count).div_ceil(PAGE_POSITIONS) {
-            if self.pages.get(index).is_some_and(|page| Arc::strong_count(page) == 1) {
+        for index in self.page_range(count) {
+            if self.owns_page(index) {
                 continue;
             }
             let mut memory = Pages::new(model.footprint.kv_page).map_err(Error::memory)?;
@@ -131,7 +123,7 @@ impl KvCache {
 
     /// The pages of the next `count` positions, which must have been reserved, with their indices.
     pub fn next_pages(&mut self, count: usize) -> impl Iterator<Item = (usize, &mut [u8])> + Send {
-        let pages = self.len / PAGE_POSITIONS..(self.len + count).div_ceil(PAGE_POSITIONS);
+        let pages = self.page_range(count);
         let writable = self.pages[pages.clone()]
             .iter_mut()
             .map(|page| Arc::get_mut(page).expect("the page is reserved"));
@@ -164,6 +156,15 @@ impl KvCache {
     /// Replaces a snapshot, and returns the old one.
     pub fn set_snapshot(&mut self, landmark: Landmark, new: Option<Snapshot>) -> Option<Snapshot> {
         std::mem::replace(&mut self.snapshots[landmark as usize], new)
+    }
+
+    /// The pages that the next `count` positions lie in.
+    fn page_range(&self, count: usize) -> Range<usize> {
+        self.len / PAGE_POSITIONS..(self.len + count).div_ceil(PAGE_POSITIONS)
+    }
+
+    fn owns_page(&self, index: usize) -> bool {
+        self.pages.get(index).is_some_and(|page| Arc::strong_count(page) == 1)
     }
 
     fn owns_state(&self) -> bool {

@@ -3,12 +3,9 @@
 use std::ops::Range;
 
 use bevy_ecs::{prelude::*, system::SystemParam};
-use ganglion_kernels::Kernels;
-use ganglion_model::{Part, Routing, Scoring};
-
 pub(crate) use ganglion_trace::recording::Choice;
 
-use super::{Batch, Buffer, CurrentLayer, ModelLayer};
+use super::{Batch, Buffer, CurrentLayer};
 use crate::cache::{ClusterMap, LayerClusters};
 
 #[derive(Default, Resource)]
@@ -98,78 +95,6 @@ impl Routes {
             let end = &mut self.ends[choice.expert as usize];
             (self.rows[*end], self.weights[*end]) = (choice.row, choice.weight);
             *end += 1;
-        }
-    }
-}
-
-/// What a sigmoid router adds to the sum that it divides its weights by.
-const SIGMOID_SUM_FLOOR: f32 = 1e-6;
-
-/// A layer's way of choosing experts.
-#[derive(Clone, Copy)]
-pub(crate) struct Router<'a> {
-    layer: &'a ModelLayer,
-    routing: Routing,
-}
-
-impl<'a> Router<'a> {
-    pub fn of(layer: &'a ModelLayer) -> Option<Self> {
-        Some(Self { layer, routing: layer.spec.ffn.routing? })
-    }
-
-    /// Its own input from rows of the `residual` stream, for a router that has a norm.
-    pub fn normalize(self, kernels: Kernels, residual: &[f32], epsilon: f32, out: &mut [f32]) {
-        let norm = self.layer.vector(Part::RouterNorm);
-        out.copy_from_slice(residual);
-        kernels.rms_norm_each(out, norm.len(), norm, epsilon);
-        let scale = (norm.len() as f32).sqrt().recip();
-        out.iter_mut().for_each(|value| *value *= scale);
-    }
-
-    /// Turns rows of its matrix's products into the scores that experts are chosen by.
-    pub fn score(self, kernels: Kernels, products: &mut [f32]) {
-        self.layer.add_bias(kernels, Part::RouterBias, products);
-        if self.routing.scoring == Scoring::Sigmoid {
-            products.iter_mut().for_each(|score| *score = (1.0 + (-*score).exp()).recip());
-            self.layer.add_bias(kernels, Part::ChoiceBias, products);
-        }
-    }
-
-    /// Appends a row's highest-scoring experts to `choices`, best first. The lower index wins a tie.
-    pub fn choose(self, row: u32, scores: &[f32], choices: &mut Vec<Choice>) {
-        let (first, active) = (choices.len(), self.routing.active);
-        for (expert, &weight) in (0..).zip(scores) {
-            let chosen = &choices[first..];
-            let above = chosen.iter().rposition(|choice| choice.weight >= weight);
-            let place = above.map_or(0, |above| above + 1);
-            if place < active {
-                choices.truncate(first + active - 1);
-                choices.insert(first + place, Choice { expert, row, weight });
-            }
-        }
-        self.weigh(scores, &mut choices[first..]);
-    }
-
-    /// Replaces the scores of the `chosen` by their weights.
-    fn weigh(self, scores: &[f32], chosen: &mut [Choice]) {
-        let own =
-            |part, choice: &Choice| self.layer.vector(part).get(choice.expert as usize).copied();
-        let (peak, is_sigmoid) = (chosen[0].weight, self.routing.scoring == Scoring::Sigmoid);
-        for choice in &mut *chosen {
-            choice.weight = match is_sigmoid {
-                true => choice.weight - own(Part::ChoiceBias, choice).unwrap_or(0.0),
-                false => (choice.weight - peak).exp(),
-            };
-        }
-        let sum: f32 = chosen.iter().map(|choice| choice.weight).sum();
-        let total = match (is_sigmoid, self.routing.normalize) {
-            (true, true) => sum + SIGMOID_SUM_FLOOR,
-            (true, false) => 1.0,
-            (false, true) => sum,
-            (false, false) => scores.iter().map(|score| (score - peak).exp()).sum(),
-        };
-        for choice in chosen {
-            choice.weight = choice.weight / total * own(Part::ExpertScale, choice).unwrap_or(1.0);
         }
     }
 }

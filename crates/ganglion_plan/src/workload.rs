@@ -1,0 +1,258 @@
+//! What is to be run: the least budget for it, and the [`Plan`] for any larger one.
+
+use ganglion_flash::Arena;
+use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
+use ganglion_model::{Manifest, Pack};
+use thiserror::Error;
+
+use crate::{
+    Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Plan, Shape, Tactics,
+    Widths,
+};
+
+/// The context that a budget must have room for when none is asked for.
+pub(crate) const LEAST_CONTEXT: usize = 512;
+/// The ECS world and the I/O queues.
+const ENGINE_BYTES: usize = 3 << 19;
+/// What a thread touches of its stack and its allocator's arena.
+const THREAD_BYTES: usize = 192 << 10;
+/// One part in this many of a budget is left for page tables, which a cgroup counts.
+const KERNEL_SHARE: usize = 400;
+
+/// What is to be run.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    model: Footprint,
+    draft: Option<Footprint>,
+    accelerated: DenseFootprint,
+    widths: Widths,
+    kv: KvFormat,
+    longest_context: usize,
+    /// The context in tokens. `None` is as long as the model and the budget allow.
+    pub context: Option<usize>,
+    /// The number of threads that compute.
+    pub threads: usize,
+    /// Whether tokens may be drafted. [`Self::with_draft_model`] turns it on.
+    pub drafts: bool,
+    /// What the budget must cover besides the runtime: the tokenizer, a trace, the process itself.
+    pub reserved: Bytes,
+    /// The accelerator behind the dense queue, if one is wanted. It takes only what the budget has
+    /// beyond its least.
+    pub dense: Option<DenseRequest>,
+}
+
+/// Why there is no plan.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PlanError {
+    /// The budget is below [`Workload::least_memory`].
+    #[error(
+        "a memory budget of {budget} is too small: with a context of {context} tokens this model needs at least {least}"
+    )]
+    BudgetTooSmall {
+        /// The budget that was given.
+        budget: Bytes,
+        /// The least that would do.
+        least: Bytes,
+        /// The context that was planned for.
+        context: usize,
+    },
+    /// The context is empty, or longer than the model's.
+    #[error("a context of {asked} tokens is out of range: this model takes from 1 to {longest}")]
+    Context {
+        /// The context that was asked for.
+        asked: usize,
+        /// The longest that the model was made for.
+        longest: usize,
+    },
+}
+
+/// Where the least budget goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Breakdown {
+    /// The weights that stay in memory: attention, routers, the output matrix, a draft model.
+    pub fixed: Bytes,
+    /// The KV cache when the context is full, with any recurrent state.
+    pub kv_cache: Bytes,
+    /// The fewest slots that clusters can stream through.
+    pub cache: Bytes,
+    /// Activations, threads, the engine's own state and [`Workload::reserved`].
+    pub other: Bytes,
+}
+
+impl Workload {
+    /// Running a model that may not have been converted yet, on one thread.
+    pub fn of_manifest(manifest: &Manifest, kv: KvFormat) -> Self {
+        Self::new(manifest, Footprint::of_manifest(manifest, kv), kv)
+    }
+
+    /// Running an open pack, on one thread.
+    pub fn of_pack(pack: &Pack, kv: KvFormat) -> Self {
+        Self::new(pack.manifest(), Footprint::of_pack(pack, kv), kv)
+    }
+
+    fn new(manifest: &Manifest, model: Footprint, kv: KvFormat) -> Self {
+        let widths = Widths::of(manifest);
+        let longest_context = manifest.architecture.context;
+        Self {
+            model,
+            draft: None,
+            accelerated: DenseFootprint::of(manifest),
+            widths,
+            kv,
+            longest_context,
+            context: None,
+            threads: 1,
+            drafts: false,
+            reserved: Bytes(0),
+            dense: None,
+        }
+    }
+
+    /// Adds the model of another workload as a draft model, which is held in memory whole.
+    #[must_use]
+    pub fn with_draft_model(self, draft: Self) -> Self {
+        Self {
+            draft: Some(draft.model),
+            widths: self.widths.max(draft.widths),
+            drafts: true,
+            ..self
+        }
+    }
+
+    /// Where the least budget goes.
+    pub fn breakdown(&self) -> Breakdown {
+        Breakdown {
+            fixed: self.fixed().into(),
+            kv_cache: self.kv_cache(self.least_context()).into(),
+            cache: self.model.least_cache().into(),
+            other: self.overhead().saturating_add(self.widths.step_bytes(self.decode())).into(),
+        }
+    }
+
+    /// The least budget that [`plan`](Self::plan) accepts, in whole mebibytes.
+    pub fn least_memory(&self) -> Bytes {
+        budget_for(self.least_usable())
+    }
+
+    /// The least budget with which no weight is read after the start, in whole mebibytes.
+    pub fn whole_model_memory(&self) -> Bytes {
+        let snapshots = self.models().map(|model| model.state).sum::<usize>();
+        budget_for(self.least_usable().saturating_add(self.left_on_flash() + snapshots))
+    }
+
+    /// Divides `budget`.
+    ///
+    /// # Errors
+    ///
+    /// If the budget is too small, or the context is out of the model's range.
+    pub fn plan(&self, budget: Bytes) -> Result<Plan, PlanError> {
+        let (least, longest, least_context) =
+            (self.least_memory(), self.longest_context, self.least_context());
+        if !(1..=longest).contains(&least_context) {
+            return Err(PlanError::Context { asked: least_context, longest });
+        }
+        if budget < least {
+            return Err(PlanError::BudgetTooSmall { budget, least, context: least_context });
+        }
+        let usable = budget.to_usize() - budget.to_usize() / KERNEL_SHARE;
+        let spare = usable - self.least_usable();
+        let mut pool = usable - self.fixed() - self.overhead();
+        let (dense, widths) = self.plan_dense(spare);
+        let taken = dense.map_or(0, |it| it.library + it.sessions) - self.library_bytes();
+        pool -= taken;
+        let spare = spare - taken - self.extra_step_bytes(widths);
+        let holds_table = spare >= self.left_on_flash();
+        // Memory that a larger budget would give to the table is not promised to the context, so
+        // that raising a budget never shortens it.
+        let spare = if holds_table {
+            pool -= self.model.table;
+            spare - self.model.table
+        } else {
+            spare.min(self.left_on_flash() - self.model.table)
+        };
+        // Without attention a longer context takes no more.
+        let more = spare.checked_div(self.models().map(|model| model.kv_page).sum());
+        let pages =
+            least_context.div_ceil(PAGE_POSITIONS).saturating_add(more.unwrap_or(usize::MAX));
+        let decode = self.decode();
+        Ok(Plan {
+            budget,
+            pool,
+            context: self.context.unwrap_or(longest.min(pages.saturating_mul(PAGE_POSITIONS))),
+            threads: self.threads.max(1),
+            kv: self.kv,
+            widths,
+            decode,
+            holds_table,
+            holds_model: pool - widths.step_bytes(decode) >= self.model.whole_cache(),
+            dense,
+            tactics: Tactics::usual(&self.widths),
+        })
+    }
+
+    /// An accelerator's part of the `spare` bytes, and the widths of the activations with it.
+    fn plan_dense(&self, spare: usize) -> (Option<DensePlan>, Widths) {
+        let widths = Widths { accelerated: true, ..self.widths };
+        let spare = spare.saturating_sub(self.extra_step_bytes(widths));
+        let dense = self.dense.map(|dense| dense.plan(&self.accelerated, spare));
+        (dense, if dense.is_some_and(|dense| dense.sessions > 0) { widths } else { self.widths })
+    }
+
+    /// How much more decoding takes with these `widths` than with the model's own.
+    fn extra_step_bytes(&self, widths: Widths) -> usize {
+        widths.step_bytes(self.decode()) - self.widths.step_bytes(self.decode())
+    }
+
+    fn library_bytes(&self) -> usize {
+        self.dense.map_or(0, DenseRequest::least_bytes)
+    }
+
+    fn least_context(&self) -> usize {
+        self.context.unwrap_or(LEAST_CONTEXT.min(self.longest_context))
+    }
+
+    fn least_usable(&self) -> usize {
+        let Breakdown { fixed, kv_cache, cache, other } = self.breakdown();
+        [fixed, kv_cache, cache, other]
+            .into_iter()
+            .map(Bytes::to_usize)
+            .fold(0, usize::saturating_add)
+    }
+
+    /// The weights that the least budget has no room for.
+    fn left_on_flash(&self) -> usize {
+        self.model.table + self.model.whole_cache() - self.model.least_cache()
+    }
+
+    fn decode(&self) -> Shape {
+        Shape { rows: MAX_DRAFT + 1, outputs: if self.drafts { MAX_DRAFT + 1 } else { 1 } }
+    }
+
+    fn fixed(&self) -> usize {
+        self.model.fixed
+            + self.draft.as_ref().map_or(0, |draft| draft.fixed + draft.table + draft.whole_cache())
+    }
+
+    fn kv_cache(&self, positions: usize) -> usize {
+        self.models().map(|model| model.kv_cache(positions)).fold(0, usize::saturating_add)
+    }
+
+    fn models(&self) -> impl Iterator<Item = &Footprint> {
+        [&self.model].into_iter().chain(&self.draft)
+    }
+
+    fn overhead(&self) -> usize {
+        let thread = THREAD_BYTES + self.widths.workspace_bytes();
+        let threads = thread.saturating_mul(self.threads.max(1));
+        (ENGINE_BYTES + Arena::SLACK_BYTES + self.widths.sampler_bytes() + self.library_bytes())
+            .saturating_add(threads)
+            .saturating_add(self.reserved.to_usize())
+    }
+}
+
+/// The least budget, in whole mebibytes, that leaves `usable` bytes after the kernel's share.
+fn budget_for(usable: usize) -> Bytes {
+    Bytes::mib(usable.saturating_add(usable.div_ceil(KERNEL_SHARE - 1)).div_ceil(1 << 20) as u64)
+}
