@@ -9,12 +9,13 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
 use std::{fmt, io};
 
 use super::HUGE_PAGE;
 use super::mapping::{Mapping, page_size};
 use super::slot::Slot;
+use super::sync::{Arc, Mutex, MutexGuard};
 
 /// The source of [`Slot`]s. Clones share one arena, which lives as long as any of its slots.
 ///

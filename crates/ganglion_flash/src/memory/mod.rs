@@ -9,6 +9,12 @@ mod mapping;
 mod pages;
 mod slot;
 
+/// All that the arena and its slots synchronise through. `tests/interleavings` compiles them over a
+/// model checker's versions of these.
+mod sync {
+    pub use std::sync::{Arc, Mutex, MutexGuard};
+}
+
 pub use arena::Arena;
 pub use mapping::page_size;
 pub use pages::Pages;

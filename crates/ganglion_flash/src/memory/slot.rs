@@ -6,10 +6,10 @@
 #![expect(unsafe_code, reason = "slots are views of a raw mapping")]
 
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::Arc;
 use std::{fmt, slice};
 
 use super::arena::Claim;
+use super::sync::Arc;
 
 /// A page-aligned buffer in an [`Arena`](super::Arena), for a [`Flash`](crate::Flash) to fill.
 ///
@@ -91,8 +91,8 @@ impl Deref for Lease {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: The claim keeps the range mapped. Only a `Buffer` writes to it, and none can
-        // exist while this handle does.
+        // SAFETY: The claim keeps the range mapped, and `filled` is inside it. Only a `Buffer`
+        // writes to it, and none can exist while this handle does.
         unsafe {
             slice::from_raw_parts(self.claim.as_ptr().add(self.filled.start), self.filled.len())
         }
@@ -130,7 +130,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: As above.
+        // SAFETY: The claim keeps the range mapped, and `&mut self` is the only way to reach it.
         unsafe { slice::from_raw_parts_mut(self.claim.as_ptr(), self.claim.len()) }
     }
 }

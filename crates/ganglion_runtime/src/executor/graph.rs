@@ -17,7 +17,7 @@ use bevy_ecs::{
 use bevy_platform::hash::FixedHasher;
 use indexmap::IndexSet;
 
-use super::{WhileStreaming, wait::spin_lock};
+use super::{WhileStreaming, relay::Node, wait::spin_lock};
 
 /// A build pass that keeps the edges of the last build, if that had no run conditions but the
 /// one on [`WhileStreaming`].
@@ -53,16 +53,6 @@ impl ScheduleBuildPass for Edges {
         *spin_lock(&self.0) = (!conditional).then(|| dependencies.all_edges().collect());
         Ok(())
     }
-}
-
-/// One system. Sets of nodes are bit masks.
-pub(super) struct Node {
-    /// Its index in the schedule's systems.
-    pub system: usize,
-    /// How many nodes come directly before it.
-    pub dependencies: u32,
-    /// The nodes that come directly after it.
-    pub dependents: u64,
 }
 
 /// Orders the systems of a built schedule, most urgent first. Those in [`WhileStreaming`] are left

@@ -3,12 +3,17 @@
 //! Bevy's multi-threaded executor parks its threads between systems, which costs more than a small
 //! model's whole layer. The default here keeps a private pool of workers close at hand instead.
 
+mod board;
 mod diagram;
 mod graph;
 mod parallel;
 mod pool;
+mod relay;
+mod sharing;
+mod sync;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod wait;
 
 use std::sync::Arc;

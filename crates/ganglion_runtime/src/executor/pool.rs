@@ -1,81 +1,31 @@
 //! The workers, which take both systems and kernel tiles.
 //!
-//! A thread with work to share posts a job on a board, and works on it too. Idle workers watch the
+//! A thread with work to share posts a job on a [`Board`], and works on it too. Idle workers watch the
 //! boards: they spin at first, since the next job is usually microseconds away, then yield their
 //! core, and at last sleep. Nothing is allocated.
 //!
 //! On a machine with cores of several speeds, each thread keeps to its class, and [`sharing`] stops
 //! the slow ones from holding up the rest.
 
-#![expect(unsafe_code, reason = "jobs borrow from the stack of the thread that posts them")]
-
-mod sharing;
-#[cfg(test)]
-mod tests;
-
 use std::{
-    any::Any,
     cell::Cell,
-    panic::{self, AssertUnwindSafe},
-    ptr,
     sync::{
-        Arc, Condvar, Mutex, PoisonError,
-        atomic::{
-            AtomicBool, AtomicPtr, AtomicU64, AtomicUsize,
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
-        },
+        Arc, PoisonError,
+        atomic::Ordering::{Relaxed, SeqCst},
     },
 };
 
-use bevy_tasks::{TaskPool, TaskPoolBuilder};
 use crossbeam_utils::CachePadded;
-use ganglion_plan::Placement;
-use sharing::Rivals;
 
-use super::wait::{Patience, nap, spin_lock};
+use super::{
+    board::{Board, Job},
+    sharing::{self, Rivals},
+    sync::{AtomicBool, AtomicU64, AtomicUsize, Condvar, Mutex, thread_local},
+    wait::{Patience, nap, spin_lock},
+};
 
 thread_local! {
     static WORKER: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Does one piece of a job, and says whether there was one. It is given the board's offers.
-type Job<'a> = &'a (dyn Fn(&AtomicU64) -> bool + Sync);
-
-#[derive(Default)]
-struct Board {
-    /// Whether a thread is using the board.
-    taken: AtomicBool,
-    /// Not zero while the job may have pieces to hand out. Its bits are the job's own.
-    offers: AtomicU64,
-    /// Null, or a [`Job`] that stays alive until this is null again and `visitors` is zero.
-    job: AtomicPtr<Job<'static>>,
-    visitors: AtomicUsize,
-    /// What a piece panicked with, for the thread that posted the job.
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
-impl Board {
-    /// Does up to `pieces` pieces of the job, and says whether it did any.
-    fn visit(&self, pieces: usize) -> bool {
-        if self.offers.load(Relaxed) == 0 {
-            return false;
-        }
-        self.visitors.fetch_add(1, SeqCst);
-        // SAFETY: `Pool::post` clears the pointer, then waits for the visitors, before its job dies.
-        // Both sides are sequentially consistent, so it sees this visit or this sees null.
-        let job = unsafe { self.job.load(SeqCst).as_ref() };
-        let worked = job.is_some_and(|job| self.work(*job, pieces));
-        self.visitors.fetch_sub(1, Release);
-        worked
-    }
-
-    fn work(&self, job: Job, pieces: usize) -> bool {
-        let work = || (0..pieces).take_while(|_| job(&self.offers)).count() > 0;
-        panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
-            *spin_lock(&self.panic) = Some(payload);
-            true
-        })
-    }
 }
 
 struct Shared {
@@ -125,6 +75,20 @@ impl Shared {
     }
 }
 
+/// What a thread other than the first is to do.
+pub(super) struct Worker {
+    pub index: usize,
+    shared: Arc<Shared>,
+}
+
+impl Worker {
+    /// Returns once the pool has been dropped.
+    pub fn serve(self) {
+        WORKER.with(|worker| worker.set(self.index));
+        self.shared.serve();
+    }
+}
+
 /// Threads that share work with the one that calls.
 pub(crate) struct Pool {
     shared: Arc<Shared>,
@@ -132,20 +96,16 @@ pub(crate) struct Pool {
     rivals: Box<[Rivals]>,
     tile_divisor: usize,
     /// Joins the workers when it is dropped.
-    _workers: Option<TaskPool>,
+    _threads: Box<dyn Send + Sync>,
 }
 
 impl Pool {
-    /// A pool that makes `threads` in all, the caller included.
-    #[cfg(test)]
-    pub fn new(threads: usize) -> Self {
-        Self::placed(&Placement::anywhere(threads))
-    }
-
-    /// A pool with a thread for each of the placement's. The caller is the first, and stays on its
-    /// cores for good.
-    pub fn placed(placement: &Placement) -> Self {
-        let speeds: Vec<_> = placement.threads().iter().map(|class| class.speed).collect();
+    /// A pool with a thread for each of the `speeds`, of which the caller is the first. `spawn`
+    /// gives each of the others a thread, and returns what joins them when it is dropped.
+    pub(super) fn start<T: Send + Sync + 'static>(
+        speeds: &[f64],
+        spawn: impl FnOnce(Vec<Worker>) -> T,
+    ) -> Self {
         let threads = speeds.len();
         let shared = Arc::new(Shared {
             systems: CachePadded::default(),
@@ -156,29 +116,13 @@ impl Pool {
             closed: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
         });
-        let workers = (threads > 1).then(|| {
-            let pool = TaskPoolBuilder::new()
-                .num_threads(threads - 1)
-                .thread_name("ganglion worker".into())
-                .build();
-            for index in 1..threads {
-                let (shared, take_seat) = (Arc::clone(&shared), placement.seat(index));
-                let worker = async move {
-                    take_seat();
-                    WORKER.set(index);
-                    shared.serve();
-                };
-                pool.spawn(worker).detach();
-            }
-            pool
-        });
-        // Last, since a worker that cannot be pinned would keep the cores that it was spawned on.
-        placement.seat(0)();
-        let mut rivals: Box<[_]> = speeds.iter().map(|&own| Rivals::of(own, &speeds)).collect();
+        let workers = (1..threads).map(|index| Worker { index, shared: Arc::clone(&shared) });
+        let _threads = Box::new(spawn(workers.collect()));
+        let mut rivals: Box<[_]> = speeds.iter().map(|&own| Rivals::of(own, speeds)).collect();
         if !rivals.iter().any(|rivals| rivals.exist()) {
             rivals = Box::default();
         }
-        Self { shared, rivals, tile_divisor: sharing::tile_divisor(&speeds), _workers: workers }
+        Self { shared, rivals, tile_divisor: sharing::tile_divisor(speeds), _threads }
     }
 
     pub fn threads(&self) -> usize {
@@ -192,7 +136,7 @@ impl Pool {
 
     /// The calling thread's number, which is 0 for any that is not a worker.
     pub fn worker() -> usize {
-        WORKER.get()
+        WORKER.with(Cell::get)
     }
 
     /// Calls `work` on every tile, on whichever threads are free, and returns when all are done.
@@ -208,7 +152,7 @@ impl Pool {
         let boards = &self.shared.tiles;
         let mut boards = boards.iter().cycle().skip(Self::worker()).take(boards.len());
         let board = if second.is_some() && self.threads() > 1 {
-            boards.find(|board| !board.taken.swap(true, Acquire))
+            boards.find_map(|board| board.take())
         } else {
             None
         };
@@ -239,9 +183,10 @@ impl Pool {
             drop(rest);
             finish(tile, offers)
         };
-        self.post(board, if counted.is_some() { &fair_job } else { &job }, 1, || {
+        board.post(if counted.is_some() { &fair_job } else { &job }, |offers| {
+            self.offer(offers, 1);
             work(first);
-            while job(&board.offers) {}
+            while job(offers) {}
         });
     }
 
@@ -266,10 +211,9 @@ impl Pool {
         own: impl FnOnce(&AtomicU64),
         done: impl Fn() -> bool,
     ) {
-        let board = &self.shared.systems;
-        assert!(!board.taken.swap(true, Acquire), "a pool runs one schedule at a time");
-        self.post(board, job, 0, || {
-            own(&board.offers);
+        let board = self.shared.systems.take().expect("a pool runs one schedule at a time");
+        board.post(job, |offers| {
+            own(offers);
             let mut patience = Patience::default();
             while !done() {
                 if self.shared.work() {
@@ -287,26 +231,6 @@ impl Pool {
     pub(super) fn offer(&self, offers: &AtomicU64, bits: u64) {
         offers.fetch_or(bits, SeqCst);
         self.shared.wake();
-    }
-
-    /// Keeps `job` on a board that the caller has taken, for as long as `own` runs.
-    fn post(&self, board: &Board, job: Job, offers: u64, own: impl FnOnce()) {
-        board.job.store(ptr::from_ref(&job).cast_mut().cast(), Release);
-        if offers != 0 {
-            self.offer(&board.offers, offers);
-        }
-        let outcome = panic::catch_unwind(AssertUnwindSafe(own));
-        board.job.store(ptr::null_mut(), SeqCst);
-        let mut patience = Patience::default();
-        while board.visitors.load(SeqCst) != 0 {
-            patience.wait_or_nap();
-        }
-        board.offers.store(0, Relaxed);
-        let panic = spin_lock(&board.panic).take();
-        board.taken.store(false, Release);
-        if let Some(payload) = outcome.err().or(panic) {
-            panic::resume_unwind(payload);
-        }
     }
 }
 

@@ -1,14 +1,9 @@
 //! Waiting for what is probably about to happen, without starving anyone if it is not.
 
-use std::{
-    hint,
-    sync::{Mutex, MutexGuard, TryLockError},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{sync::TryLockError, time::Duration};
 
-/// About the gap between two jobs of one layer.
-const SPINS: u32 = 1000;
+use super::sync::{Instant, Mutex, MutexGuard, SPINS, sleep, spin_loop, yield_now};
+
 /// Longer than the gap between two steps.
 const YIELD_FOR: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(50);
@@ -25,10 +20,10 @@ impl Patience {
     pub fn wait(&mut self) -> bool {
         if self.spins < SPINS {
             self.spins += 1;
-            hint::spin_loop();
+            spin_loop();
             return true;
         }
-        thread::yield_now();
+        yield_now();
         self.yielding_since.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR
     }
 
@@ -42,7 +37,7 @@ impl Patience {
 
 /// Gives up the core for a moment.
 pub(crate) fn nap() {
-    thread::sleep(NAP);
+    sleep(NAP);
 }
 
 /// Locks a mutex that is only ever held briefly, without going to sleep on it.

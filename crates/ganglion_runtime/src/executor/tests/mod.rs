@@ -1,3 +1,5 @@
+mod sharing;
+
 use std::{
     panic::{self, AssertUnwindSafe},
     sync::{
