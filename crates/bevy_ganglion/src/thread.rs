@@ -5,10 +5,7 @@
 use std::{
     any::Any,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        Arc, Mutex, OnceLock, PoisonError, Weak,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, OnceLock},
     thread::{self, JoinHandle},
 };
 
@@ -22,7 +19,6 @@ use crate::{Cancel, Error, ErrorKind, Priority, Result, updates::Updates};
 pub(crate) struct EngineThread {
     commands: Sender<Command>,
     interrupt: Interrupt,
-    live: Mutex<Vec<Weak<AtomicBool>>>,
     fate: Fate,
     _thread: JoinOnDrop,
 }
@@ -71,7 +67,7 @@ impl EngineThread {
                 )
             })?;
         let _thread = JoinOnDrop(Some(thread));
-        let this = Self { commands, interrupt, live: Mutex::default(), fate, _thread };
+        let this = Self { commands, interrupt, fate, _thread };
         let notices = loaded.recv().map_err(|_| this.fate.error())??;
         Ok((this, notices))
     }
@@ -87,9 +83,6 @@ impl EngineThread {
     ) -> Result<Updates> {
         let (updates, receiver) = channel;
         let cancel = Cancel { bell: Some(Bell(self.commands.clone())), ..Cancel::new() };
-        let mut live = self.live.lock().unwrap_or_else(PoisonError::into_inner);
-        live.retain(|flag| flag.strong_count() > 0);
-        live.push(Arc::downgrade(&cancel.flag));
         let (flag, priority) = (cancel.flag.clone().into(), priority.into_runtime());
         let request = Request { prompt, task, updates, cancel: flag, priority, owner };
         self.send(|runtime| runtime.submit(request))?;
@@ -127,8 +120,6 @@ impl EngineThread {
 
 impl Drop for EngineThread {
     fn drop(&mut self) {
-        let live = self.live.get_mut().unwrap_or_else(PoisonError::into_inner);
-        live.iter().filter_map(Weak::upgrade).for_each(|flag| flag.store(true, Ordering::Relaxed));
         _ = self.commands.send(Command::Stop);
         self.interrupt.raise();
     }
@@ -145,8 +136,11 @@ fn serve(runtime: &mut Runtime, inbox: &Receiver<Command>) {
             match command {
                 Command::Call(work) => work(runtime),
                 Command::Wake => {}
-                // One more step tells each reply that it was cancelled.
-                Command::Stop => is_last_step = true,
+                Command::Stop => {
+                    // One more step tells each reply.
+                    runtime.cancel_all();
+                    is_last_step = true;
+                }
             }
         }
         runtime.step();

@@ -23,7 +23,7 @@ pub struct Request {
     pub task: Task,
     /// Where results go. The engine waits while this is full, and cancels if it is closed.
     pub updates: Sender<Update>,
-    /// Ends the request within a layer.
+    /// Ends the request within a layer or, far back in a long queue, between steps.
     pub cancel: Cancel,
     /// Its claim against other requests.
     pub priority: Priority,

@@ -12,7 +12,7 @@ use ganglion_plan::{Cores, Placement, Plan};
 use ganglion_text::TextModel;
 
 use crate::{
-    Config, DenseStatus, Error, Layer, Request, Task, Token,
+    Cancel, Config, DenseStatus, Error, Layer, Request, Task, Token,
     accelerator::Accelerator,
     cache::Classes,
     census,
@@ -22,7 +22,7 @@ use crate::{
     replay::{Tape, record_plugin},
     saved_kv::fingerprint,
     schedule::{SchedulePlugin, model_plugin, recurrent_plugin},
-    submit::spawn_request,
+    token::backlog::{self, Backlog},
     world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, Tracer, hold_table, load},
 };
 
@@ -124,7 +124,14 @@ impl Runtime {
             Task::Score { .. } => 1,
         };
         self.throttle().wake = None;
-        spawn_request(self.app.world_mut(), request, number);
+        self.app.world_mut().resource_mut::<Backlog>().push(request, number);
+    }
+
+    /// Cancels every request. All have ended after the next step.
+    pub fn cancel_all(&mut self) {
+        let world = self.app.world_mut();
+        world.query::<&Cancel>().iter(world).for_each(Cancel::cancel);
+        backlog::cancel_all(world);
     }
 
     /// Runs the [`Token`] schedule once, and says whether any request is still live.
@@ -136,14 +143,21 @@ impl Runtime {
         world.run_schedule(Token);
         world.clear_trackers();
         world.resource::<Settings>().interrupt.lower();
-        self.replies.iter(world).next().is_some()
+        self.has_requests()
+    }
+
+    fn has_requests(&mut self) -> bool {
+        let world = self.app.world();
+        self.replies.iter(world).next().is_some() || !world.resource::<Backlog>().is_empty()
     }
 
     /// When the next step is due, or `None` if there is nothing to do until told otherwise.
     pub fn next_step(&mut self) -> Option<Instant> {
+        if !self.has_requests() || self.throttle().suspended {
+            return None;
+        }
         let world = self.app.world();
         let throttle = world.resource::<Throttle>();
-        self.replies.iter(world).next().filter(|()| !throttle.suspended)?;
         let resting = world.resource::<Batch>().runs.is_empty();
         Some(throttle.wake.filter(|_| resting).unwrap_or_else(Instant::now))
     }

@@ -154,7 +154,7 @@ fn layer_schedule() -> Schedule {
 /// Adds the systems that run a model, as the policies' [`Stages`] have them. A `draft` model is
 /// always in memory.
 pub(crate) fn model_plugin(app: &mut App, model: Sparsity, draft: Sparsity) {
-    app.init_resource::<token::batch::Candidates>();
+    app.init_resource::<token::backlog::Backlog>().init_resource::<token::batch::Candidates>();
     add_token_systems(app);
     add_layer_systems(app);
     if model.max(draft) > Sparsity::None {
@@ -193,6 +193,7 @@ fn add_token_systems(app: &mut App) {
 
     app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable));
     let systems = (
+        backlog::call_up.in_set(Admit).before(admit::end_requests),
         (admit::end_requests, admit::admit, reuse::share_prefixes, reuse::drop_stale)
             .chain()
             .in_set(Admit),

@@ -12,7 +12,7 @@ use crate::{
 
 /// Spawns the sequence for `request`, unless it can be answered at once. Any further candidates
 /// will have the tickets after `number`.
-pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
+pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64, arrived: Instant) {
     let Request { prompt, task, updates, cancel, priority, owner } = request;
     let settings = world.resource::<Settings>();
     let entity = world.entity(settings.model);
@@ -22,7 +22,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
         updates,
         usage,
         first_output: 0,
-        clock: Instant::now(),
+        clock: arrived,
         decode_from: None,
         last_tokens: None,
     };
@@ -30,19 +30,19 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64) {
         reply.send(Update::Failed(error));
         return;
     }
+    let ends = [
+        (matches!(&task, Task::Generate(it) if it.max_tokens == Some(0)), FinishReason::Length),
+        (cancel.is_cancelled(), FinishReason::Cancelled),
+    ];
+    if let Some((_, reason)) = ends.into_iter().find(|&(reached, _)| reached) {
+        let (text, aside) = Default::default();
+        reply.send(Update::Finished { text, aside, reason, usage: Box::new(usage) });
+        return;
+    }
 
     let (mut writer, mut drafting, mut best_of) = (None, None, None);
     match task {
         Task::Score { from } => reply.first_output = from.min(prompt.len()),
-        Task::Generate(generation) if generation.max_tokens == Some(0) => {
-            reply.send(Update::Finished {
-                text: String::new(),
-                aside: Default::default(),
-                reason: FinishReason::Length,
-                usage: Box::new(usage),
-            });
-            return;
-        }
         Task::Generate(generation) => {
             reply.first_output = prompt.len() - 1;
             // More rows make a mixture read more experts, so only a dense model's reads are saved.

@@ -1,6 +1,7 @@
 //! The runtime as a whole, on tiny models.
 
 mod accelerator;
+mod backlog;
 mod best_of;
 mod cache;
 mod conversations;

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// How many requests are served at once, not counting those of lower priority.
-const MOST_ADMITTED: usize = BAND_ROWS;
+pub(super) const MOST_ADMITTED: usize = BAND_ROWS;
 
 /// Ends the requests that were cancelled, or that a lower budget has left longer than the context.
 pub(crate) fn end_requests(

@@ -1,6 +1,7 @@
 //! The systems of the [`Token`](crate::Token) schedule, a module for each stage.
 
 pub(crate) mod admit;
+pub(crate) mod backlog;
 pub(crate) mod batch;
 pub(crate) mod best_of;
 pub(crate) mod draft;

@@ -21,7 +21,12 @@ pub(crate) struct Ticket {
 pub(crate) struct Rank(Reverse<Priority>, u64);
 
 impl Rank {
+    pub const FIRST: Self = Self(Reverse(Priority::High), 0);
     pub const LAST: Self = Self(Reverse(Priority::Low), u64::MAX);
+
+    pub fn new(priority: Priority, number: u64) -> Self {
+        Self(Reverse(priority), number)
+    }
 
     pub fn priority(self) -> Priority {
         self.0.0
@@ -34,7 +39,7 @@ impl Rank {
 
 impl Ticket {
     pub fn rank(&self) -> Rank {
-        Rank(Reverse(self.priority), self.number)
+        Rank::new(self.priority, self.number)
     }
 
     pub fn has_owner(&self) -> bool {
