@@ -58,12 +58,17 @@ impl Conversation {
             return Ok(prompt);
         }
 
-        // The newest turns are long, so each one before them is a choice of its own.
+        // The newest turns are long, so each one before them is a choice of its own. Bisection
+        // finds the earliest that fits.
         let newest = checkpoints.last().copied().unwrap_or(0);
-        for &cut in starts.iter().filter(|&&cut| cut > newest) {
-            if let Some(prompt) = fitting(cut)? {
-                return Ok(prompt);
-            }
+        let mut cuts = &starts[starts.partition_point(|&cut| cut <= newest)..];
+        while let (earlier, [cut, later @ ..]) = cuts.split_at(cuts.len() / 2) {
+            let prompt = fitting(*cut)?;
+            cuts = if prompt.is_some() { earlier } else { later };
+            longest = prompt.or(longest);
+        }
+        if let Some(prompt) = longest {
+            return Ok(prompt);
         }
         let last = starts.last().copied().unwrap_or(0);
         Ok((encode(last)?, last))
