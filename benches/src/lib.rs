@@ -1,6 +1,12 @@
 //! What the benchmarks of a whole engine share. Figures about the process come from Linux's `/proc`.
 
-use std::{env, error::Error, fs, time::Duration};
+use std::{
+    env,
+    error::Error,
+    fs,
+    hash::{DefaultHasher, Hasher},
+    time::Duration,
+};
 
 use bevy_ganglion::{EngineBuilder, prelude::*};
 
@@ -60,6 +66,24 @@ pub fn prose(bytes: usize) -> String {
     QUESTIONS.join(" ").chars().chain([' ']).cycle().take(bytes).collect()
 }
 
+/// Random numbers that follow from a seed.
+pub struct Dice(DefaultHasher);
+
+impl Dice {
+    /// Dice that give the same numbers for the same `seed`.
+    pub fn new(seed: u64) -> Self {
+        let mut hasher = DefaultHasher::new();
+        hasher.write_u64(seed);
+        Self(hasher)
+    }
+
+    /// The next number, which is less than `limit`.
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0.write_u8(0);
+        (self.0.finish() % limit as u64) as usize
+    }
+}
+
 /// The median, P99 and greatest of `times`, in milliseconds.
 pub fn spread(times: &[Duration]) -> String {
     let mut times = times.to_vec();
@@ -77,7 +101,7 @@ pub fn spread(times: &[Duration]) -> String {
 ///
 /// If the system does not say.
 pub fn resident() -> Outcome<Bytes> {
-    Ok(Bytes(field(&fs::read_to_string("/proc/self/status")?, "VmRSS:")? << 10))
+    memory("VmRSS:")
 }
 
 /// The part of [`resident`] that is not code or another file.
@@ -86,7 +110,29 @@ pub fn resident() -> Outcome<Bytes> {
 ///
 /// If the system does not say.
 pub fn anonymous() -> Outcome<Bytes> {
-    Ok(Bytes(field(&fs::read_to_string("/proc/self/status")?, "RssAnon:")? << 10))
+    memory("RssAnon:")
+}
+
+/// The most that has been [`resident`].
+///
+/// # Errors
+///
+/// If the system does not say.
+pub fn peak() -> Outcome<Bytes> {
+    memory("VmHWM:")
+}
+
+/// Starts [`peak`] again from what is resident now.
+///
+/// # Errors
+///
+/// If the system refuses.
+pub fn reset_peak() -> Outcome {
+    Ok(fs::write("/proc/self/clear_refs", "5")?)
+}
+
+fn memory(key: &str) -> Outcome<Bytes> {
+    Ok(Bytes(field(&fs::read_to_string("/proc/self/status")?, key)? << 10))
 }
 
 /// In mebibytes, for printing.
