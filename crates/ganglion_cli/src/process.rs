@@ -80,7 +80,7 @@ impl Resident {
 #[expect(unsafe_code, reason = "only the environment turns all of it off")]
 pub fn forbid_telemetry() {
     if std::env::var_os("ORT_DISABLE_TELEMETRY").is_none_or(|value| value != "0") {
-        // SAFETY: It is called before any other thread exists.
+        // SAFETY: Only `main` calls this, before it has started any thread that could read it.
         unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
     }
 }

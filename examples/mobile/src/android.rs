@@ -14,6 +14,7 @@ const BUDGET: Bytes = Bytes::mib(384);
 const LOW_BUDGET: Bytes = Bytes::mib(256);
 const FRAME: Duration = Duration::from_millis(16);
 
+// SAFETY: `android-activity` declares this name with this signature, and leaves it to the app.
 #[unsafe(no_mangle)]
 fn android_main(android: AndroidApp) {
     match open(&android) {

@@ -1,4 +1,7 @@
 //! The functions of `include/ganglion_chat.h`, which has their contracts.
+//!
+//! Exporting them unmangled is sound because nothing else in a program has the prefix
+//! `ganglion_chat_`, and the header declares each as it is here.
 
 #![expect(unsafe_code, reason = "C passes pointers")]
 
@@ -13,6 +16,9 @@ use crate::chat::{Chat, Output};
 
 type Listener = unsafe extern "C" fn(*mut c_void, kind: c_int, text: *const u8, len: usize);
 
+/// # Safety
+///
+/// `descriptor` is negative or open, and `file` is null or a C string, throughout the call.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ganglion_chat_open(
     descriptor: c_int,
@@ -30,6 +36,9 @@ unsafe extern "C" fn ganglion_chat_open(
     Some(Box::new(Chat::open(pack, Bytes(budget), OsStr::from_bytes(file.to_bytes()).into())))
 }
 
+/// # Safety
+///
+/// `text` is null or a C string, throughout the call.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ganglion_chat_say(chat: Option<&mut Chat>, text: *const c_char) {
     if let Some(chat) = chat.filter(|_| !text.is_null()) {
@@ -38,6 +47,9 @@ unsafe extern "C" fn ganglion_chat_say(chat: Option<&mut Chat>, text: *const c_c
     }
 }
 
+/// # Safety
+///
+/// `chat` is null, or open and in use on no other thread. `listener` may be called with `context`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ganglion_chat_update(
     chat: *mut Chat,

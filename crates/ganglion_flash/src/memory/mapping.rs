@@ -87,7 +87,8 @@ impl Mapping {
 
     /// Gives advice that changes no byte, and says whether it was taken.
     fn hint(&self, advice: Advice, range: Range<usize>) -> bool {
-        // SAFETY: Such advice only changes how the memory is backed.
+        // SAFETY: It is only given advice about huge, cold or populated pages, which changes how
+        // memory is backed and never what it holds.
         unsafe { madvise(self.at(range.start).cast(), range.len(), advice) }.is_ok()
     }
 }

@@ -47,7 +47,7 @@ impl Deref for Pages {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: The mapping is ours alone, initialised, and at least this long.
+        // SAFETY: `new` has committed this many bytes, as zeros. Writing them takes `&mut self`.
         unsafe { slice::from_raw_parts(self.mapping.at(0), self.len) }
     }
 }
@@ -55,7 +55,7 @@ impl Deref for Pages {
 impl DerefMut for Pages {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: The mapping is ours alone, initialised, and at least this long.
+        // SAFETY: `new` has committed this many bytes, and `&mut self` is the only way to them.
         unsafe { slice::from_raw_parts_mut(self.mapping.at(0), self.len) }
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Mapping {
 
 // SAFETY: It is only an address, and any thread may make the calls below.
 unsafe impl Send for Mapping {}
-// SAFETY: As above.
+// SAFETY: The address never changes, and the system serialises the calls that are made with it.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -43,7 +43,8 @@ impl Mapping {
     /// Makes `range` usable, as zeros.
     pub fn commit(&self, range: Range<usize>) -> io::Result<()> {
         let (start, len) = (self.at(range.start).cast(), range.len());
-        // SAFETY: Committing changes no byte that is in use.
+        // SAFETY: Committing changes no byte of a page that is committed already, and fails outside
+        // a reservation.
         if len > 0 && unsafe { VirtualAlloc(start, len, MEM_COMMIT, PAGE_READWRITE) }.is_null() {
             return Err(io::Error::last_os_error());
         }

@@ -52,7 +52,8 @@ pub fn register(environment: &Environment) -> ort::Result<()> {
         Alloc: Some(allocate),
         Free: Some(free),
         Info: Some(describe),
-        // SAFETY: The rest, whose number depends on `ort`'s features, are optional functions.
+        // SAFETY: The rest, whose number depends on `ort`'s features, are optional functions,
+        // for which zero is `None`.
         ..unsafe { std::mem::zeroed() }
     };
     // Like the environment, it lasts as long as the process.
@@ -86,6 +87,9 @@ impl Allocator {
     }
 }
 
+/// # Safety
+///
+/// As [`Allocator::of`].
 unsafe extern "system" fn allocate(table: *mut OrtAllocator, size: usize) -> *mut c_void {
     let (start, owner): (_, Box<dyn Send>) = if size < LARGE {
         let mut bytes = Vec::<u8>::with_capacity(size + 2 * SLACK);
@@ -99,12 +103,18 @@ unsafe extern "system" fn allocate(table: *mut OrtAllocator, size: usize) -> *mu
     start.cast()
 }
 
+/// # Safety
+///
+/// As [`Allocator::of`]. Nothing uses the block at `start` afterwards.
 unsafe extern "system" fn free(table: *mut OrtAllocator, start: *mut c_void) {
-    // SAFETY: As in `allocate`.
+    // SAFETY: ONNX Runtime passes the pointer that it was given.
     unsafe { Allocator::of(table) }.live().remove(&start.addr());
 }
 
+/// # Safety
+///
+/// As [`Allocator::of`].
 unsafe extern "system" fn describe(table: *const OrtAllocator) -> *const OrtMemoryInfo {
-    // SAFETY: As in `allocate`.
+    // SAFETY: ONNX Runtime passes the pointer that it was given.
     unsafe { Allocator::of(table) }.info.ptr()
 }
