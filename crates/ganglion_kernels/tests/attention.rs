@@ -6,12 +6,15 @@ use std::ops::Range;
 
 use common::{bits, dot, noise};
 use ganglion_kernels::{Attention, GridMut, HeadPage, Kernels, KvFormat, PAGE_POSITIONS};
+use proptest::{prelude::*, sample::select};
 
 const POSITIONS: usize = 300;
 const GROUP: usize = 3;
+const SINKS: [f32; 8] = [-1.0, 4.0, 0.5, 0.0, 2.0, -3.0, 1.0, 0.25];
 
 struct Case {
     layout: HeadPage,
+    group: usize,
     window: usize,
     sinks: &'static [f32],
     queries: Vec<f32>,
@@ -24,20 +27,25 @@ impl Case {
         [(KvFormat::F16, 64, usize::MAX), (KvFormat::F16, 48, 70), (KvFormat::Q8, 16, usize::MAX)]
             .into_iter()
             .map(|(format, head_dim, window)| Self {
-                layout: HeadPage { format, head_dim },
                 window,
-                sinks: if window == usize::MAX { &[] } else { &[-1.0, 4.0, 0.5] },
-                queries: noise(1, POSITIONS * GROUP * head_dim),
-                keys: noise(2, POSITIONS * head_dim),
-                values: noise(3, POSITIONS * head_dim),
+                sinks: if window == usize::MAX { &[] } else { &SINKS[..GROUP] },
+                ..Self::new(HeadPage { format, head_dim }, GROUP, POSITIONS, 1)
             })
+    }
+
+    fn new(layout: HeadPage, group: usize, positions: usize, seed: u64) -> Self {
+        let len = positions * layout.head_dim;
+        let (queries, keys, values) =
+            (noise(seed, group * len), noise(seed + 1, len), noise(seed + 2, len));
+        Self { layout, group, window: usize::MAX, sinks: &[], queries, keys, values }
     }
 
     /// Feeds all the positions, `chunk` at a time.
     fn run(&self, kernels: Kernels, chunk: usize) -> Vec<f32> {
         let Self { layout, window, sinks, .. } = *self;
-        let (dim, stride) = (layout.head_dim, GROUP * layout.head_dim);
-        let mut pages = vec![vec![0; layout.bytes()]; POSITIONS.div_ceil(PAGE_POSITIONS)];
+        let (dim, stride) = (layout.head_dim, self.group * layout.head_dim);
+        let mut pages =
+            vec![vec![0; layout.bytes()]; (self.keys.len() / dim).div_ceil(PAGE_POSITIONS)];
         let (mut out, mut scratch) =
             (vec![0.0; self.queries.len()], vec![f32::NAN; Attention::SCRATCH]);
         for (position, band) in GridMut::new(&mut out, stride).bands(chunk) {
@@ -54,6 +62,24 @@ impl Case {
             );
         }
         out
+    }
+
+    fn assert_softmax(&self, out: &[f32]) {
+        let dim = self.layout.head_dim;
+        let tolerance = if self.layout.format == KvFormat::F16 { 2e-3 } else { 2e-2 };
+        for (index, (query, out)) in self.queries.chunks(dim).zip(out.chunks(dim)).enumerate() {
+            let end = index / self.group + 1;
+            for (&got, expected) in out.iter().zip(self.expected(
+                query,
+                end.saturating_sub(self.window)..end,
+                index % self.group,
+            )) {
+                assert!(
+                    (f64::from(got) - expected).abs() < tolerance,
+                    "query {index}: {got} for {expected}"
+                );
+            }
+        }
     }
 
     fn expected(&self, query: &[f32], seen: Range<usize>, head: usize) -> Vec<f64> {
@@ -76,22 +102,7 @@ impl Case {
 #[test]
 fn attention_is_a_causal_softmax() {
     for case in Case::all() {
-        let dim = case.layout.head_dim;
-        let tolerance = if case.layout.format == KvFormat::F16 { 2e-3 } else { 2e-2 };
-        let out = case.run(Kernels::detect(), POSITIONS);
-        for (index, (query, out)) in case.queries.chunks(dim).zip(out.chunks(dim)).enumerate() {
-            let end = index / GROUP + 1;
-            for (&got, expected) in out.iter().zip(case.expected(
-                query,
-                end.saturating_sub(case.window)..end,
-                index % GROUP,
-            )) {
-                assert!(
-                    (f64::from(got) - expected).abs() < tolerance,
-                    "query {index}: {got} for {expected}"
-                );
-            }
-        }
+        case.assert_softmax(&case.run(Kernels::detect(), POSITIONS));
     }
 }
 
@@ -119,4 +130,26 @@ fn a_huge_value_at_a_later_position_does_not_reach_back() {
     case.values[10 * dim] = 1e9;
     let earlier = ..10 * GROUP * dim;
     assert_eq!(bits(&case.run(Kernels::detect(), POSITIONS)[earlier]), bits(&before[earlier]));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(32))]
+
+    #[test]
+    fn attention_of_any_shape_is_right_and_has_the_bits_of_scalar_code(
+        format in select(&[KvFormat::F16, KvFormat::Q8][..]),
+        (head_dim, group, positions) in (1..80_usize, 1..=SINKS.len(), 1..80_usize),
+        (window, chunk) in (prop_oneof![Just(usize::MAX), 1..80_usize], 1..80_usize),
+        has_sinks: bool,
+        seed: u32,
+    ) {
+        let sinks = if has_sinks { &SINKS[..group] } else { &[] };
+        let layout = HeadPage { format, head_dim };
+        let case = Case { window, sinks, ..Case::new(layout, group, positions, seed.into()) };
+        let expected = case.run(Kernels::SCALAR, 1);
+        case.assert_softmax(&expected);
+        for kernels in Kernels::available() {
+            prop_assert!(bits(&case.run(kernels, chunk)) == bits(&expected), "on {}", kernels.name());
+        }
+    }
 }

@@ -4,13 +4,21 @@ mod common;
 
 use common::{bits, dot, noise};
 use ganglion_kernels::Kernels;
+use proptest::prelude::*;
 
 /// No multiple of any vector's length.
 const LEN: usize = 102;
 
-/// Checks `operation` against `expected`, and that every instruction set gives the same bits.
 fn check(operation: impl Fn(Kernels, &mut [f32]), expected: impl Fn(&[f64], usize) -> f64) {
-    let input = noise(1, LEN);
+    check_on(noise(1, LEN), operation, expected);
+}
+
+/// Checks `operation` against `expected`, and that every instruction set gives the same bits.
+fn check_on(
+    input: Vec<f32>,
+    operation: impl Fn(Kernels, &mut [f32]),
+    expected: impl Fn(&[f64], usize) -> f64,
+) {
     let run = |kernels| {
         let mut row = input.clone();
         operation(kernels, &mut row);
@@ -28,22 +36,29 @@ fn check(operation: impl Fn(Kernels, &mut [f32]), expected: impl Fn(&[f64], usiz
     Kernels::available().for_each(|kernels| assert_eq!(bits(&run(kernels)), bits(&scalar)));
 }
 
-#[test]
-fn the_norm_divides_by_the_root_mean_square() {
-    let values = noise(2, LEN);
-    let root = (dot(&values, &values) / LEN as f64 + 0.25).sqrt();
-    check(
-        |kernels, row| kernels.rms_norm(&values, &noise(1, LEN), 0.25, row),
-        |x, i| x[i] * f64::from(values[i]) / root,
-    );
-}
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(32))]
 
-#[test]
-fn swiglu_gates_by_silu() {
-    check(
-        |kernels, row| kernels.swiglu(row, &[2.0; LEN]),
-        |x, i| 2.0 * x[i] / (1.0 + (-x[i]).exp()),
-    );
+    #[test]
+    fn the_norm_divides_by_the_root_mean_square(len in 1..300_usize, seed: u64) {
+        let (values, weights) = (noise(seed, len), noise(!seed, len));
+        let root = (dot(&values, &values) / len as f64 + 0.25).sqrt();
+        check_on(
+            weights.clone(),
+            |kernels, row| kernels.rms_norm(&values, &weights, 0.25, row),
+            |x, i| x[i] * f64::from(values[i]) / root,
+        );
+    }
+
+    #[test]
+    fn swiglu_gates_by_silu(len in 1..300_usize, seed: u64) {
+        let ups = noise(!seed, len);
+        check_on(
+            noise(seed, len),
+            |kernels, row| kernels.swiglu(row, &ups),
+            |x, i| f64::from(ups[i]) * x[i] / (1.0 + (-x[i]).exp()),
+        );
+    }
 }
 
 #[test]

@@ -86,7 +86,7 @@ fn random_policy(seed: u64) -> Policy {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig::with_cases(48))]
 
     #[test]
     fn random_policies_give_the_same_logits(

@@ -1,5 +1,6 @@
 //! The crate as its users see it, against real files.
 
+mod accounting;
 mod allocation;
 #[cfg(target_os = "linux")]
 mod fallbacks;

@@ -15,12 +15,16 @@ use ganglion_kernels::{
     Format, GridMut, InputBlock, Inputs, Kernels, Matrix, PANEL_ROWS, interleave,
 };
 use half::{bf16, f16};
+use proptest::{
+    prelude::*,
+    sample::{Index, select},
+};
 
 const ROWS: usize = 19;
 const COLS: usize = 512;
 
 fn panels(format: Format, cols: usize, rows: &[u8]) -> Vec<u8> {
-    let mut panels = vec![0; format.matrix_bytes(ROWS, cols)];
+    let mut panels = vec![0; format.matrix_bytes(rows.len() / format.row_bytes(cols), cols)];
     let size = format.panel_bytes(cols);
     for (panel, rows) in panels.chunks_mut(size).zip(rows.chunks(size)) {
         interleave(format, rows.chunks(size / PANEL_ROWS), panel);
@@ -43,13 +47,22 @@ fn rows(format: Format) -> Vec<u8> {
 #[derive(Clone)]
 struct Weights {
     format: Format,
+    cols: usize,
     panels: Vec<u8>,
     values: Vec<f32>,
 }
 
 impl Weights {
     fn new(format: Format, rows: &[u8]) -> Self {
-        Self { format, panels: panels(format, COLS, rows), values: decode(format, rows) }
+        Self::with_cols(format, COLS, rows)
+    }
+
+    fn with_cols(format: Format, cols: usize, rows: &[u8]) -> Self {
+        Self { format, cols, panels: panels(format, cols, rows), values: decode(format, rows) }
+    }
+
+    fn rows(&self) -> usize {
+        self.values.len() / self.cols
     }
 
     fn of(format: Format) -> Self {
@@ -57,24 +70,27 @@ impl Weights {
     }
 
     fn matrix(&self) -> Matrix<'_> {
-        Matrix::new(self.format, COLS, &self.panels)
+        Matrix::new(self.format, self.cols, &self.panels)
     }
 
     fn times(&self, kernels: Kernels, inputs: &[f32]) -> Vec<f32> {
-        let mut blocks = vec![InputBlock::zeroed(); inputs.len() / InputBlock::LEN];
+        let mut blocks =
+            vec![InputBlock::zeroed(); inputs.len() / self.cols * InputBlock::count(self.cols)];
         kernels.round_inputs(inputs, &mut blocks);
-        let mut out = vec![f32::NAN; inputs.len() / COLS * ROWS];
+        let mut out = vec![f32::NAN; inputs.len() / self.cols * self.rows()];
         kernels.matmul(
             self.matrix(),
-            Inputs::new(inputs, &blocks, COLS),
-            GridMut::new(&mut out, ROWS),
+            Inputs::new(inputs, &blocks, self.cols),
+            GridMut::new(&mut out, self.rows()),
         );
         out
     }
 
     fn assert_products(&self, kernels: Kernels, inputs: &[f32], tolerance: f64) {
-        for (input, out) in inputs.chunks(COLS).zip(self.times(kernels, inputs).chunks(ROWS)) {
-            for (row, &got) in self.values.chunks(COLS).zip(out) {
+        for (input, out) in
+            inputs.chunks(self.cols).zip(self.times(kernels, inputs).chunks(self.rows()))
+        {
+            for (row, &got) in self.values.chunks(self.cols).zip(out) {
                 let (expected, size) =
                     (dot(row, input), (dot(row, row) * dot(input, input)).sqrt());
                 let error = (f64::from(got) - expected).abs();
@@ -87,6 +103,13 @@ impl Weights {
             }
         }
     }
+}
+
+/// Inputs that rounding to blocks leaves as they are.
+fn eight_bit_inputs(seed: u64, count: usize) -> Vec<f32> {
+    let mut inputs: Vec<f32> = noise(seed, count).iter().map(|x| (x * 127.0).round()).collect();
+    inputs.iter_mut().step_by(InputBlock::LEN).for_each(|x| *x = -127.0);
+    inputs
 }
 
 fn every_case() -> impl Iterator<Item = (Weights, Kernels)> {
@@ -123,8 +146,7 @@ fn a_panel_gives_back_the_bytes_of_its_rows() {
 
 #[test]
 fn products_lose_nothing_when_the_inputs_fit_in_eight_bits() {
-    let mut inputs: Vec<f32> = noise(2, 7 * COLS).iter().map(|x| (x * 127.0).round()).collect();
-    inputs.iter_mut().step_by(InputBlock::LEN).for_each(|x| *x = -127.0);
+    let inputs = eight_bit_inputs(2, 7 * COLS);
     for (weights, kernels) in every_case() {
         weights.assert_products(kernels, &inputs, 2e-7);
     }
@@ -225,5 +247,30 @@ fn a_nan_input_is_not_rounded_away() {
     inputs[77] = f32::NAN;
     for (weights, kernels) in every_case() {
         assert!(weights.times(kernels, &inputs).iter().all(|out| out.is_nan()));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(96))]
+
+    #[test]
+    fn a_product_of_any_shape_is_right_and_has_the_bits_of_scalar_code(
+        format in select(Format::ALL),
+        (height, width, tokens) in (1..50_usize, 1..640_usize, 1..14_usize),
+        first_block: Index,
+        seed: u64,
+    ) {
+        let (cols, pool) = (width.next_multiple_of(format.block_len()), rows(format));
+        let blocks = pool.chunks(format.block_bytes());
+        let blocks = blocks.clone().cycle().skip(first_block.index(blocks.len()));
+        let bytes: Vec<u8> = blocks.flatten().copied().take(height * format.row_bytes(cols)).collect();
+        let weights = Weights::with_cols(format, cols, &bytes);
+
+        weights.assert_products(Kernels::detect(), &eight_bit_inputs(seed, tokens * cols), 1e-6);
+        let inputs = noise(seed, tokens * cols);
+        let expected = bits(&weights.times(Kernels::SCALAR, &inputs));
+        for kernels in Kernels::available().filter(|it| it.name() != Kernels::SCALAR.name()) {
+            prop_assert!(bits(&weights.times(kernels, &inputs)) == expected, "on {}", kernels.name());
+        }
     }
 }

@@ -10,6 +10,8 @@
 mod cluster;
 mod segment;
 mod spawn;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 

@@ -56,23 +56,43 @@ fn text_is_held_only_while_it_could_be_a_stop() {
     assert_eq!(filter.finish(), "");
 }
 
+/// What `stops` let through of `chunks`, and whether one was found.
+fn filter(chunks: &[String], stops: &[String]) -> (String, bool) {
+    let (mut filter, mut shown, mut stopped) = (StopFilter::new(stops), String::new(), false);
+    for chunk in chunks {
+        let filtered = filter.push(chunk);
+        shown += filtered.text;
+        stopped = filtered.stopped;
+    }
+    (shown + filter.finish(), stopped)
+}
+
+/// The same, by looking at each prefix of the whole text.
+fn cut(text: &str, stops: &[String]) -> (String, bool) {
+    let mut prefixes = (0..=text.len()).filter_map(|end| text.get(..end));
+    let cut =
+        prefixes.find_map(|prefix| stops.iter().filter_map(|stop| prefix.strip_suffix(stop)).min());
+    (cut.unwrap_or(text).to_owned(), cut.is_some())
+}
+
+#[test]
+fn a_text_comes_back_from_its_tokens_up_to_the_first_stop() {
+    let models = [model("digits"), gguf_model("spm_bare", &serde_json::json!({}))];
+    let stops = prop::collection::vec("[ l1é語🦀]{1,3}", 0..3);
+    proptest!(|(text in "(Hello|world|[ \nl1é語🦀]){0,16}", stops in stops)| {
+        for model in &models {
+            let chunks = stream(model, StreamDecoder::new(), &model.encode_raw(&text).unwrap());
+            prop_assert_eq!(filter(&chunks, &stops), cut(&text, &stops));
+        }
+    });
+}
+
 proptest! {
     #[test]
     fn text_is_cut_before_the_first_stop_however_it_is_chunked(
         chunks in prop::collection::vec("[abé]{0,4}", 0..8),
         stops in prop::collection::vec("[abé]{1,4}", 0..3),
     ) {
-        let text = chunks.concat();
-        let mut prefixes = (0..=text.len()).filter_map(|end| text.get(..end));
-        let cut = prefixes.find_map(|prefix| stops.iter().filter_map(|stop| prefix.strip_suffix(stop)).min());
-
-        let (mut filter, mut shown, mut stopped) = (StopFilter::new(&stops), String::new(), false);
-        for chunk in &chunks {
-            let filtered = filter.push(chunk);
-            shown += filtered.text;
-            stopped = filtered.stopped;
-        }
-        prop_assert_eq!(shown + filter.finish(), cut.unwrap_or(&text));
-        prop_assert_eq!(stopped, cut.is_some());
+        prop_assert_eq!(filter(&chunks, &stops), cut(&chunks.concat(), &stops));
     }
 }
