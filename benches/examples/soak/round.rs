@@ -68,8 +68,8 @@ impl Speaker {
     }
 
     /// Takes in a reply, and says whether there is another turn.
-    fn go_on(&mut self, reply: String) -> bool {
-        self.conversation.push(Turn::assistant(reply));
+    fn go_on(&mut self, reply: Turn) -> bool {
+        self.conversation.push(reply);
         self.conversation
             .push(Turn::user(FOLLOW_UPS[(self.number + self.turn) % FOLLOW_UPS.len()]));
         self.turn += 1;
@@ -150,7 +150,7 @@ impl<'a> Soak<'a> {
         }
         self.tally.finished += 1;
         self.prefill_time = reply.usage.prefill_time();
-        if !speaker.go_on(reply.text) {
+        if !speaker.go_on(reply.turn()) {
             return Ok(None);
         }
         if self.dice.below(4) == 0 {
