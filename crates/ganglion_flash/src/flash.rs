@@ -24,6 +24,8 @@ pub fn slot_bytes(len: usize) -> usize {
 pub struct Flash {
     device: Box<dyn Device>,
     windows: Arc<Windows>,
+    /// One for each window.
+    sources: Arc<[Source]>,
     depth: usize,
     in_flight: usize,
     bytes_read: u64,
@@ -89,6 +91,7 @@ impl Flash {
             direct: sources.iter().all(Source::is_direct),
             page_cache_bytes: at_once * cached,
             fallbacks,
+            sources,
         })
     }
 
@@ -133,6 +136,14 @@ impl Flash {
     pub fn wait(&mut self) -> Option<Landed> {
         self.device.flush();
         self.device.wait().map(|transfer| self.land(transfer))
+    }
+
+    /// Whether a file that holds any of the `len` bytes at `offset` may have been written to since
+    /// it was opened. Ask after their read has landed, so that no write can come in between.
+    pub fn has_changed(&self, offset: u64, len: u64) -> bool {
+        let [first, last] = [offset, offset.saturating_add(len.saturating_sub(1))]
+            .map(|offset| self.windows.locate(offset).window);
+        self.sources[first..=last].iter().any(Source::has_changed)
     }
 
     /// How many reads have been submitted and not yet handed back.

@@ -34,6 +34,7 @@ mod model;
 mod options;
 mod random;
 mod read;
+mod retry;
 mod source;
 mod uncached;
 mod window;

@@ -6,6 +6,8 @@ use std::{
     path::Path,
 };
 
+use crate::retry::retrying;
+
 /// A file that leaves the page cache as it is passed through, since a memory limit counts the pages
 /// that a process has read or dirtied.
 pub struct Uncached {
@@ -56,7 +58,7 @@ impl Uncached {
 impl Read for Uncached {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let most = buffer.len().min(Self::WINDOW_BYTES - self.held);
-        let len = self.file.read(&mut buffer[..most])?;
+        let len = retrying(|| self.file.read(&mut buffer[..most]))?;
         if self.fills_window(len) {
             page_cache::release(&self.file);
         }
@@ -66,7 +68,8 @@ impl Read for Uncached {
 
 impl Write for Uncached {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let len = self.file.write(&bytes[..bytes.len().min(Self::WINDOW_BYTES - self.held)])?;
+        let most = bytes.len().min(Self::WINDOW_BYTES - self.held);
+        let len = retrying(|| self.file.write(&bytes[..most]))?;
         if self.fills_window(len) && page_cache::IS_USED {
             // Only pages that have reached the disk can be dropped.
             self.file.sync_data()?;

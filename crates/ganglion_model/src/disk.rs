@@ -8,6 +8,8 @@ use std::{
     fs::File,
     io::{self, Read},
     ops::Range,
+    thread,
+    time::Duration,
 };
 
 /// How far a [`RangeReader`] has the system read ahead.
@@ -18,6 +20,9 @@ const LARGEST_FOLIO: u64 = 2 << 20;
 
 /// The unit in which a system caches a small read, at its largest.
 const LARGEST_PAGE: u64 = 16 << 10;
+
+/// How often a call that is interrupted, or finds its storage busy, is tried again, and how soon.
+const RETRIES: (usize, Duration) = (1000, Duration::from_micros(200));
 
 /// Reads a range of a file from start to end. A file that ends early is an error.
 pub(crate) struct RangeReader<F: Borrow<File>> {
@@ -87,11 +92,9 @@ pub(crate) fn gather<'a>(
 /// Fills `buffer` from `offset`. What it reads stays in the page cache.
 pub(crate) fn read_exact_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
     while !buffer.is_empty() {
-        match read_at(file, buffer, offset) {
-            Ok(0) => return Err(shrunk()),
-            Ok(read) => (buffer, offset) = (&mut buffer[read..], offset + read as u64),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
+        match read_at(file, buffer, offset)? {
+            0 => return Err(shrunk()),
+            read => (buffer, offset) = (&mut buffer[read..], offset + read as u64),
         }
     }
     Ok(())
@@ -105,14 +108,12 @@ fn shrunk() -> io::Error {
 pub(crate) fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
     while !bytes.is_empty() {
         #[cfg(unix)]
-        let written = std::os::unix::fs::FileExt::write_at(file, bytes, offset);
+        let write = || std::os::unix::fs::FileExt::write_at(file, bytes, offset);
         #[cfg(windows)]
-        let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
-        match written {
-            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
-            Ok(written) => (bytes, offset) = (&bytes[written..], offset + written as u64),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
+        let write = || std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
+        match patiently(write)? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => (bytes, offset) = (&bytes[written..], offset + written as u64),
         }
     }
     Ok(())
@@ -120,9 +121,24 @@ pub(crate) fn write_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Re
 
 fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     #[cfg(unix)]
-    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    return patiently(|| std::os::unix::fs::FileExt::read_at(file, buffer, offset));
     #[cfg(windows)]
-    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+    return patiently(|| std::os::windows::fs::FileExt::seek_read(file, buffer, offset));
+}
+
+fn patiently(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+    let (mut left, pause) = RETRIES;
+    loop {
+        let outcome = call();
+        let kind = outcome.as_ref().err().map(io::Error::kind);
+        if left == 0
+            || !matches!(kind, Some(io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock))
+        {
+            return outcome;
+        }
+        left -= 1;
+        thread::sleep(pause);
+    }
 }
 
 /// Waits for what was written to reach the disk, and drops it from the page cache.

@@ -14,11 +14,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::memory::Buffer;
+use crate::retry::{MAX_RETRIES, is_transient};
 use crate::window::Windows;
 use crate::{ALIGN, Landed};
-
-/// How many tries in a row may bring nothing before the read fails, rather than hangs.
-pub(super) const MAX_RETRIES: u32 = 1000;
 
 pub(crate) struct Transfer {
     id: u64,
@@ -164,11 +162,6 @@ impl Transfer {
             self.begin_leg(self.gathered.end.next_multiple_of(ALIGN));
         }
     }
-}
-
-/// Whether the same call may well succeed if it is made again.
-pub(super) fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock)
 }
 
 #[cfg(test)]

@@ -12,16 +12,13 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use io_uring::{IoUring, Probe, opcode, types};
 use rustix::io::Errno;
 
-use super::transfer::{MAX_RETRIES, is_transient};
 use super::{Device, Transfer};
+use crate::retry::{MAX_RETRIES, RETRY_PAUSE, is_transient};
 use crate::source::Source;
-
-const RETRY_PAUSE: Duration = Duration::from_micros(200);
 
 pub(super) struct Ring {
     ring: IoUring,

@@ -12,7 +12,9 @@ mod os;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use crate::retry::retrying;
 use crate::{ALIGN, Pages, page_size};
 
 /// The most that one call reads: enough to saturate a drive, without pinning a whole model's pages.
@@ -32,24 +34,27 @@ enum Mode {
 pub(crate) struct Source {
     file: File,
     mode: Mode,
+    /// When the file had last been written to, as of its opening.
+    modified: Option<SystemTime>,
 }
 
 impl Source {
     pub fn buffered(file: &File) -> io::Result<Self> {
-        Ok(Self { file: os::open_buffered(file)?, mode: Mode::Buffered })
+        Ok(Self { file: os::open_buffered(file)?, mode: Mode::Buffered, modified: modified(file) })
     }
 
     /// The same file for direct reads, if one of the block at `offset` gives what this source does.
     pub fn to_direct(&self, offset: u64) -> io::Result<Self> {
         let (file, vouched) = os::open_direct(&self.file)?;
-        let direct = Self { file, mode: if vouched { Mode::Direct } else { Mode::PresumedDirect } };
+        let mode = if vouched { Mode::Direct } else { Mode::PresumedDirect };
+        let direct = Self { file, mode, ..*self };
 
         let block = offset - offset % ALIGN as u64;
         let (mut known, mut probe) = (Pages::new(ALIGN)?, Pages::new(ALIGN)?);
-        let len = retry_interrupted(|| self.read_at(block, &mut known))?;
+        let len = retrying(|| self.read_at(block, &mut known))?;
         // Every byte starts out wrong, so a read that writes nothing cannot pass.
         probe.iter_mut().zip(known.iter()).for_each(|(probe, known)| *probe = !known);
-        let probed = retry_interrupted(|| direct.read_at(block, &mut probe))?;
+        let probed = retrying(|| direct.read_at(block, &mut probe))?;
         if probed < len || probe[..len] != known[..len] {
             return Err(io::Error::other("a direct read returned the wrong bytes"));
         }
@@ -68,6 +73,11 @@ impl Source {
 
     pub fn is_direct(&self) -> bool {
         self.mode != Mode::Buffered
+    }
+
+    /// Whether the file has been written to since it was opened, or the system will not say.
+    pub fn has_changed(&self) -> bool {
+        self.modified.is_none() || modified(&self.file) != self.modified
     }
 
     /// The most that one call should read.
@@ -103,11 +113,6 @@ impl std::os::fd::AsFd for Source {
     }
 }
 
-fn retry_interrupted(mut read: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
-    loop {
-        match read() {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            outcome => return outcome,
-        }
-    }
+fn modified(file: &File) -> Option<SystemTime> {
+    file.metadata().and_then(|status| status.modified()).ok()
 }
