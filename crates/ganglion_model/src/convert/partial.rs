@@ -132,10 +132,20 @@ impl Partial {
         Ok(())
     }
 
+    /// Waits until the file, and its length, would outlast a power cut.
+    pub fn seal(&self) -> Result<()> {
+        self.flush()?;
+        self.file.sync_all().map_err(Error::io("write", &self.name))
+    }
+
     pub fn commit(self) -> Result<()> {
-        (disk::flush(&self.file).and_then(|()| self.file.sync_all()))
-            .and_then(|()| fs::rename(&self.path, &self.target))
-            .map_err(Error::io("write", &self.name))?;
+        self.seal()?;
+        self.rename()
+    }
+
+    /// Gives a file that has been [sealed](Self::seal) its name.
+    pub fn rename(self) -> Result<()> {
+        fs::rename(&self.path, &self.target).map_err(Error::io("write", &self.name))?;
         // Its old name may be another process's by now.
         self.keep(true);
         Ok(())

@@ -64,8 +64,14 @@ impl Pack {
         for (_, path) in old {
             fs::remove_file(&path).map_err(Error::io("remove", path.display()))?;
         }
-        others.into_iter().try_for_each(Partial::commit)?;
-        first.commit().map(|()| paths)
+        let mut named = 0;
+        let renamed =
+            others.into_iter().chain([first]).try_for_each(|it| it.rename().map(|()| named += 1));
+        // Without the first they are of no use, and nothing else would remove them.
+        if renamed.is_err() {
+            paths[1..][..named].iter().for_each(|path| _ = fs::remove_file(path));
+        }
+        renamed.map(|()| paths)
     }
 
     fn write_part(&self, header: &PartHeader, pack: &mut impl Read, file: &Partial) -> Result<()> {
@@ -79,7 +85,7 @@ impl Pack {
             file.write_at(&buffer, EXTENT_ALIGN + offset)?;
             file.flush_if_due()?;
         }
-        file.flush()
+        file.seal()
     }
 }
 
