@@ -5,7 +5,7 @@ use std::{num::NonZero, path::PathBuf, thread};
 use ganglion_kernels::KvFormat;
 use ganglion_model::Quant;
 use ganglion_plan::Cores;
-use ganglion_runtime::{Draft, Interrupt};
+use ganglion_runtime::{Draft, Interrupt, Verify};
 
 use crate::{
     Budget, Bytes, Cancel, Engine, Error, ErrorKind, ModelInfo, ModelSource, PreparedEngine,
@@ -44,6 +44,7 @@ pub(crate) struct Settings {
     pub host: Bytes,
     pub speed_limit: Option<f32>,
     pub trace: Option<Bytes>,
+    pub verify: Verify,
     pub calibration: Calibration,
     pub experiment: Experiment,
     pub planning: Planning,
@@ -185,6 +186,22 @@ impl EngineBuilder {
     /// records.
     pub fn trace(mut self, capacity: Bytes) -> Self {
         self.settings.trace = Some(capacity);
+        self
+    }
+
+    /// Compares every read of the weights with its checksum, which slows a model that streams.
+    ///
+    /// By default a cluster is checked when it is first read, and again only if the pack's file has
+    /// been written to. This is for storage that may give other bytes the second time, unnoticed.
+    pub fn verify_every_read(mut self) -> Self {
+        self.settings.verify = Verify::EveryRead;
+        self
+    }
+
+    /// Checks no cluster that is read after loading, for measuring what the checks cost.
+    #[doc(hidden)]
+    pub fn skip_checksums(mut self) -> Self {
+        self.settings.verify = Verify::Never;
         self
     }
 

@@ -1,6 +1,6 @@
 //! One error for the whole library: a sentence for the user, and a kind for the program.
 
-use std::fmt;
+use std::{fmt, io};
 
 use ganglion_plan::{Bytes, PlanError};
 use ganglion_text::TextError;
@@ -115,6 +115,9 @@ impl Error {
             | CacheTooSmall { .. }
             | NoCacheSize => ErrorKind::InvalidInput,
             Damaged { .. } | NotFinite => ErrorKind::Damaged,
+            Read { ref cause, .. } if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                ErrorKind::Damaged
+            }
             Cancelled => ErrorKind::Cancelled,
             _ => ErrorKind::System,
         };

@@ -56,6 +56,7 @@ impl PreparedEngine {
         let mut config = Config::new(plan);
         config.interrupt = settings.interrupt.clone();
         config.kept_prompts = settings.kept_prompts;
+        config.verify = settings.verify;
         settings.experiment.apply(&mut config)?;
         settings.tuning.apply(&mut config)?;
         Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })

@@ -117,6 +117,8 @@ impl Footprint {
         this.table = layout.embedding.table().map_or(0, |table| this.slot_bytes(table.extent));
         for Table { tensor, .. } in layout.tables() {
             this.fixed += slot_bytes(table_window(tensor, tensor.rows / architecture.vocab));
+            // Each panel's checksum is kept, for when it is read alone.
+            this.fixed += (1 + tensor.rows.div_ceil(PANEL_ROWS)) * size_of::<u32>();
         }
         for (layer, weights) in architecture.layers.iter().zip(&layout.layers) {
             if let Some(attention) = layer.mixer.attention() {

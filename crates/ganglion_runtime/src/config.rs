@@ -29,6 +29,8 @@ pub struct Config {
     pub executor: Executor,
     /// How flash is read.
     pub flash: Options,
+    /// Which reads of a cluster are compared with its checksum.
+    pub verify: Verify,
     /// What is kept, and what is read when.
     pub policy: Policy,
     /// Where the clusters that each token needs are written down.
@@ -63,6 +65,7 @@ impl Config {
             plan,
             kernels: Kernels::detect(),
             executor: Executor::default(),
+            verify: Verify::default(),
             policy: Policy::default(),
             record: None,
             trained_predictor: false,
@@ -85,6 +88,20 @@ impl Config {
     pub fn reads_neurons(&self, pack: &Pack) -> bool {
         Sparsity::of(pack.manifest(), self) == Sparsity::Predicted
     }
+}
+
+/// Which reads of a whole cluster are compared with its checksum, once the model has been loaded.
+/// What is read in loading, and every single neuron and embedding, is checked whatever this says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verify {
+    /// Each cluster's first, and every one after the pack's file has been written to.
+    #[default]
+    FirstRead,
+    /// All, for storage that may give other bytes the second time and report nothing.
+    EveryRead,
+    /// None, for measuring what the checks cost. A damaged pack then gives wrong text.
+    Never,
 }
 
 /// A flag with which any thread can make the step under way give up within a layer. Its rows are

@@ -50,7 +50,7 @@ pub enum Error {
     #[error("the system refused memory that the budget allows ({0}): lower the budget")]
     Memory(Arc<io::Error>),
     /// The pack could not be read.
-    #[error("cannot read {pack}: {cause}")]
+    #[error("cannot read {pack}: {cause}. {}", advice_for(cause))]
     Read {
         /// The pack's name.
         pack: String,
@@ -114,6 +114,13 @@ impl Error {
 
     pub(crate) fn memory(cause: io::Error) -> Self {
         Self::Memory(Arc::new(cause))
+    }
+}
+
+fn advice_for(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::UnexpectedEof => "Download, copy or convert it again",
+        _ => "Check that its storage is connected and sound, then try again",
     }
 }
 

@@ -29,7 +29,7 @@ mod world;
 
 pub use accelerator::{DenseOptions, DenseStatus, Lane, Timing};
 pub use cache::{Heat, NeuronCluster, Placement};
-pub use config::{Config, Hold, Interrupt, LoadWatcher};
+pub use config::{Config, Hold, Interrupt, LoadWatcher, Verify};
 pub use error::Error;
 pub use executor::Executor;
 pub use neurons::{Firing, Observation, Observer};

@@ -4,10 +4,9 @@ use bevy_ecs::prelude::*;
 use ganglion_trace::{span, stall};
 
 use crate::{
-    Error,
     cache::Urgency,
     neurons::Gleaner,
-    world::{Dense, FeedForward, Reader, Sparse, Style, Weights, XpuQueue},
+    world::{Dense, FeedForward, Reader, Sparse, Style, Victims, Weights, XpuQueue},
 };
 
 /// How many guesses may be left waiting for the device when a layer ends. A policy that guesses
@@ -55,22 +54,24 @@ pub(crate) fn compute_arrivals(
         let (Reader { awaited, weights, .. }, mut damaged) = (&mut reader, None);
         awaited.clusters.retain(|&cluster| {
             if room > 0
-                && let Ok((weights, place)) = weights.get_mut(cluster)
-                && let Weights::Ready(slot, read) = weights.into_inner()
+                && let Ok((mut weights, mut place)) = weights.get_mut(cluster)
+                && let Weights::Ready(slot, read) = &mut *weights
             {
-                if !gleaner.glean(bundles, place.shape, slot.bytes()) {
-                    damaged = Some(place.shape.extent.offset);
+                if gleaner.glean(bundles, place.shape, slot.bytes()) {
+                    queue.push(place.shape, slot, read);
+                } else {
+                    weights.discard();
+                    (damaged, place.verified) = (Some(place.shape), false);
                 }
-                queue.push(place.shape, slot, read);
                 room -= 1;
                 return false;
             }
             true
         });
-        if let Some(offset) = damaged {
-            ffn.fault.raise(Error::Damaged { pack: reader.queue()?.pack.clone(), offset });
-        }
-        if queue.is_empty() {
+        if let Some(cluster) = damaged {
+            let error = reader.queue()?.damage_at(cluster.extent.offset);
+            ffn.fault.raise_for(Victims::Expert(cluster.expert), error);
+        } else if queue.is_empty() {
             wait_for_a_read(&ffn, &mut reader)?;
         }
         ffn.drain(&mut queue, Style::Sparse)?;

@@ -9,10 +9,7 @@ use super::{
     lookup::ColdHits,
     reads::{NeuronReads, Progress, is_intact},
 };
-use crate::{
-    Error,
-    world::{FeedForward, Reader, Step},
-};
+use crate::world::{FeedForward, Reader, Step, Victims};
 
 /// Computes the neurons that were found in the cold segment.
 pub(super) fn compute_cold(
@@ -123,7 +120,10 @@ impl Pipeline<'_, '_> {
         while let Some((span, slot, outcome)) = self.requests.reader.staging.landed.pop_front() {
             match outcome {
                 Ok(()) => self.unpack(ffn, span, &slot)?,
-                Err(cause) => ffn.fault.raise(self.requests.reader.queue()?.read_error(cause)),
+                Err(cause) => ffn.fault.raise_for(
+                    Victims::Expert(self.requests.reads.expert_of(&span)),
+                    self.requests.reader.queue()?.read_error(cause),
+                ),
             }
             self.requests.reader.staging.free.push(slot);
         }
@@ -163,8 +163,8 @@ impl Pipeline<'_, '_> {
                         reads.ready.push(at);
                     }
                     Progress::Gate | Progress::Whole => {
-                        let pack = reader.queue()?.pack.clone();
-                        ffn.fault.raise(Error::Damaged { pack, offset: miss.offset });
+                        let error = reader.queue()?.damage_at(miss.offset);
+                        ffn.fault.raise_for(Victims::Expert(at.expert as usize), error);
                     }
                 }
                 Ok(())

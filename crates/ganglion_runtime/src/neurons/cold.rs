@@ -83,10 +83,10 @@ impl Cold {
     }
 
     /// Takes over a cluster's `slot`, if it has room for another chunk and this is one. The slot holds
-    /// the bundles of `neurons`, of `bundle_bytes` each, unless its read failed.
+    /// the bundles of `neurons`, of `bundle_bytes` each.
     fn adopt(&mut self, slot: Slot, neurons: Range<usize>, bundle_bytes: usize) {
         let fits = self.chunks.len() < self.most_chunks && slot.capacity() == self.chunk_bytes;
-        let is_usable = bundle_bytes == self.slot_bytes && !slot.bytes().is_empty();
+        let is_usable = bundle_bytes == self.slot_bytes;
         let Some(memory) = slot.into_memory().ok().filter(|_| fits) else { return };
         let first = TRANSIT_SLOTS + self.chunks.len() * self.chunk_slots();
         self.add_chunk(memory);

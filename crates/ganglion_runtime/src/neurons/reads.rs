@@ -29,7 +29,8 @@ pub(crate) struct Staging {
     pub free: Vec<Slot>,
     pub landed: VecDeque<(Span, Slot, io::Result<()>)>,
     pub in_flight: usize,
-    /// The slots that clusters have given up in this step, if there is a cold segment to want them.
+    /// The slots that clusters have given up in this step with their weights intact, if there is a
+    /// cold segment to want them.
     pub given_up: Option<Vec<(Entity, Slot)>>,
 }
 
@@ -170,6 +171,11 @@ impl NeuronReads {
         let (first, last) = (self.misses[misses.start].offset, self.misses[misses.end - 1].offset);
         let bytes = bytes_of(rows, bundle);
         (first + bytes.start as u64, (last - first) as usize + bytes.len())
+    }
+
+    /// The expert of a read's first neuron.
+    pub fn expert_of(&self, span: &Span) -> usize {
+        self.misses[span.misses.start].at.expert as usize
     }
 
     /// Copies what a read brought for each of its misses to its home, and tells `landed` of each.

@@ -9,7 +9,7 @@ use crate::{
     Counters,
     world::{
         Beside, Compute, EmbeddingTable, Fault, FlashQueue, Heads, LayerTable, Residual, Settings,
-        Step,
+        Step, Victims,
     },
 };
 
@@ -27,20 +27,16 @@ pub(crate) fn embed(
     let (model, kernels) = (step.model()?, compute.kernels);
     let (queue, mut counters, mut table) = models.get_mut(step.batch.model)?;
     let hidden = model.architecture.hidden;
-    for (origin, row) in step
-        .batch
-        .rows
-        .iter()
-        .zip(residual.0.rows_mut(step.batch.rows(), hidden).chunks_mut(hidden))
-    {
+    let rows = residual.0.rows_mut(step.batch.rows(), hidden).chunks_mut(hidden);
+    for (at, (origin, row)) in step.batch.rows.iter().zip(rows).enumerate() {
         let token = origin.token.ok_or("a row has no token")? as usize;
         let found = match table.as_deref_mut() {
             None => Ok((step.matrix(model.output)?, token)),
-            Some(table) => table.find(token..token + 1, &queue.arena, &mut counters),
+            Some(table) => table.find(token..token + 1, queue, &mut counters),
         };
         match found {
             Ok((matrix, index)) => kernels.matrix_row(matrix, index, row),
-            Err(cause) => fault.raise(queue.read_error(cause)),
+            Err(error) => fault.raise_for(Victims::Row(at), error),
         }
         row.iter_mut().for_each(|value| *value *= model.architecture.embedding_scale);
     }
@@ -69,18 +65,19 @@ pub(crate) fn embed_layers(
     compute.multiply([(step.matrix(*projection)?, input.inputs(rows, hidden), out)]);
 
     let (embeddings, own) = (embeddings.rows_mut(rows, layers * width), ups.rows_mut(1, width));
-    for (origin, row) in step.batch.rows.iter().zip(embeddings.chunks_mut(layers * width)) {
+    let rows = step.batch.rows.iter().zip(embeddings.chunks_mut(layers * width));
+    for (at, (origin, row)) in rows.enumerate() {
         // Dividing by the root of `hidden` before the norm comes to the same as this epsilon.
         compute.renormalize(row, norm, architecture.norm_eps * hidden as f32);
         let first = origin.token.ok_or("a row has no token")? as usize * layers;
-        match table.find(first..first + layers, &queue.arena, &mut counters) {
+        match table.find(first..first + layers, queue, &mut counters) {
             Ok((matrix, first)) => {
                 for (index, embedding) in (first..).zip(row.chunks_mut(width)) {
                     compute.kernels.matrix_row(matrix, index, own);
                     compute.kernels.add_scaled(embedding, own, (width as f32).sqrt());
                 }
             }
-            Err(cause) => fault.raise(queue.read_error(cause)),
+            Err(error) => fault.raise_for(Victims::Row(at), error),
         }
         row.iter_mut().for_each(|value| *value *= FRAC_1_SQRT_2);
     }

@@ -11,26 +11,28 @@ use super::draft::Drafting;
 use crate::{
     Counters, Error, FinishReason, Update,
     world::{
-        Batch, Compute, Fault, KvCache, Logits, Reply, Sequence, Settings, SharedSampler, Step,
-        Throttle, Ticket, Writer,
+        Batch, Compute, Fault, KvCache, Logits, Reply, Routes, Sequence, Settings, SharedSampler,
+        Step, Throttle, Ticket, Writer,
     },
 };
 
-/// Fails the batch's sequences if anything went wrong, and otherwise counts their rows as cached.
+/// Fails the sequences that anything went wrong for, and abandons the step. Otherwise it counts the
+/// batch's rows as cached.
 pub(crate) fn settle(
     mut commands: Commands,
     mut batch: ResMut<Batch>,
     mut fault: ResMut<Fault>,
+    routes: Res<Routes>,
     mut caches: Query<&mut KvCache>,
     replies: Query<&Reply>,
 ) -> Result {
-    let Some(error) = fault.take() else {
+    let Some((error, victims)) = fault.take() else {
         for run in &batch.runs {
             caches.get_mut(run.sequence)?.advance(run.rows.len());
         }
         return Ok(());
     };
-    for run in batch.runs.drain(..) {
+    for run in batch.runs.drain(..).filter(|run| victims.include(run, &routes)) {
         match replies.get(run.sequence) {
             Ok(reply) => reply.fail(commands.entity(run.sequence), error.clone()),
             // A reply can do without its drafts.

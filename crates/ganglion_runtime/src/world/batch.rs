@@ -1,13 +1,6 @@
 //! One step's work: rows of (sequence, position), prefill and decode mixed.
 
-use std::{
-    ops::Range,
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Instant,
-};
+use std::{ops::Range, time::Instant};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_kernels::Matrix;
@@ -16,7 +9,6 @@ use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
 
 use super::{Fixed, LayerId, Model, ModelLayer, Rank, matrix};
-use crate::{Error, executor::spin_lock};
 
 #[derive(Resource)]
 pub(crate) struct Batch {
@@ -91,29 +83,6 @@ impl Run {
 /// The layer that the [`Layer`](crate::Layer) schedule is being run for.
 #[derive(Default, Resource)]
 pub(crate) struct CurrentLayer(pub LayerId);
-
-/// The first error of this step, which fails every sequence in the batch. Any thread may raise one.
-#[derive(Default, Resource)]
-pub(crate) struct Fault {
-    raised: AtomicBool,
-    error: Mutex<Option<Error>>,
-}
-
-impl Fault {
-    pub fn raise(&self, error: Error) {
-        spin_lock(&self.error).get_or_insert(error);
-        self.raised.store(true, Ordering::Relaxed);
-    }
-
-    pub fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::Relaxed)
-    }
-
-    pub fn take(&mut self) -> Option<Error> {
-        *self.raised.get_mut() = false;
-        spin_lock(&self.error).take()
-    }
-}
 
 /// Where the step has got to: its batch, its model and its layer.
 #[derive(SystemParam)]

@@ -6,7 +6,8 @@ use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Flash, Read, Slot};
 use ganglion_model::{Extent, checksum};
 
-use crate::Error;
+use super::FlashExtent;
+use crate::{Error, Verify};
 
 /// A model's pack, and the memory that it is read into.
 #[derive(Component)]
@@ -15,6 +16,7 @@ pub(crate) struct FlashQueue {
     pub pack: String,
     pub flash: Flash,
     pub arena: Arena,
+    pub verify: Verify,
     /// The [`IoRequest`](super::IoRequest) entities that are not in flight.
     pub idle: Vec<Entity>,
     /// How many reads have been submitted.
@@ -30,6 +32,21 @@ impl FlashQueue {
         Error::Read { pack: self.pack.clone(), cause: Arc::new(cause) }
     }
 
+    pub fn damage_at(&self, offset: u64) -> Error {
+        Error::Damaged { pack: self.pack.clone(), offset }
+    }
+
+    /// The checksum that a read of this cluster, which has just landed, is to be compared with.
+    pub fn checksum_due(&self, FlashExtent { shape, verified }: &FlashExtent) -> Option<u32> {
+        let Extent { offset, len } = shape.extent;
+        let is_due = match self.verify {
+            Verify::FirstRead => !verified || self.flash.has_changed(offset, len),
+            Verify::EveryRead => true,
+            Verify::Never => false,
+        };
+        is_due.then_some(shape.checksum)
+    }
+
     /// Checks the outcome of reading `extent` and, if one is given, its checksum.
     pub fn check(
         &self,
@@ -42,11 +59,7 @@ impl FlashQueue {
     }
 
     pub fn compare(&self, extent: Extent, checksum: u32, expected: u32) -> Result<(), Error> {
-        if checksum == expected {
-            Ok(())
-        } else {
-            Err(Error::Damaged { pack: self.pack.clone(), offset: extent.offset })
-        }
+        if checksum == expected { Ok(()) } else { Err(self.damage_at(extent.offset)) }
     }
 }
 

@@ -7,7 +7,7 @@ use ganglion_flash::{Landed, Lease, Read, Slot};
 use ganglion_trace::Timestamp;
 
 use super::{
-    Awaited, Compute, Fault, FlashExtent, FlashQueue, LayerId, Settings, Weights, read_now,
+    Awaited, Compute, Fault, FlashExtent, FlashQueue, LayerId, Settings, Victims, Weights, read_now,
 };
 use crate::{
     Counters, Error, NeuronCluster,
@@ -79,12 +79,14 @@ impl Reader<'_, '_> {
                 break;
             }
             self.transfers.0.pop_front();
+            let is_ready = |from| matches!(self.weights.get(from), Ok((Weights::Ready(..), _)));
+            let intact = from.filter(|&from| is_ready(from));
             let slot = from.map(|from| self.take_slot(from)).transpose()?;
             if let Some(to) = to {
                 let slot = slot.map_or_else(|| self.new_slot(to), Ok)?;
                 self.submit(to, slot, urgency)?;
             } else if let Some(given_up) = &mut self.staging.given_up {
-                given_up.extend(from.zip(slot));
+                given_up.extend(intact.zip(slot));
             }
         }
         self.flush().map(|()| unhindered)
@@ -237,15 +239,16 @@ impl Reader<'_, '_> {
         let args = [("layer", cluster.layer()), ("expert", cluster.expert()), ("bytes", bytes)];
         let id = recorder.flash_span(name, started, recorder.now(), args);
 
-        let checksum = (!place.verified).then_some(place.shape.checksum);
-        match queue.check(result.map(|()| slot.bytes()), extent, checksum) {
-            Ok(()) => (*weights, place.verified) = (Weights::Ready(slot, id), true),
-            Err(error) => {
-                *weights = Weights::Blank(slot);
-                if demanded && self.awaited.clusters.contains(&entity) {
-                    self.fault.raise(error);
-                }
-            }
+        let checked =
+            queue.check(result.map(|()| slot.bytes()), extent, queue.checksum_due(&place));
+        place.verified = checked.is_ok();
+        *weights = if place.verified { Weights::Ready(slot, id) } else { Weights::Blank(slot) };
+        // A guess that fails is read again if it is needed, and only that failure is anyone's.
+        if let Err(error) = checked
+            && demanded
+            && self.awaited.clusters.contains(&entity)
+        {
+            self.fault.raise_for(Victims::Expert(cluster.expert()), error);
         }
         Ok(())
     }

@@ -44,6 +44,7 @@ pub(crate) fn load(
         pack: pack.name().into(),
         flash,
         arena,
+        verify: config.verify,
         idle,
         submitted: 0,
         latest_landed: 0,
@@ -64,22 +65,18 @@ pub(crate) fn load(
     let held = layout.embedding.table().filter(|_| is_draft || config.plan.holds_table);
     extents.extend(held.map(|table| (table.extent, table.checksum)));
     let (watcher, total) = (config.on_load.as_ref(), extents.iter().map(|(it, _)| it.len).sum());
-    for table in layout.tables().filter(|&table| Some(table) != held) {
-        let piece = layout.clusters().next().map_or(table.extent, |cluster| cluster.extent);
-        let is_wanted = || watcher.is_none_or(|watcher| watcher.0(0, total));
-        check_in_pieces(
-            &mut queue,
-            footprint.slot_bytes(piece),
-            piece.padded_len(),
-            table,
-            is_wanted,
-        )?;
-    }
-    let open_table = |table| {
-        let flash = open(pack, Options { depth: 1, ..config.flash.clone() });
-        flash.map(|flash| EmbeddingTable::new(table, flash))
+    let mut open_table = |table: Table| {
+        let flash = open(pack, Options { depth: 1, ..config.flash.clone() })?;
+        let mut opened = EmbeddingTable::new(table, flash);
+        if Some(table) != held {
+            let piece = layout.clusters().next().map_or(table.extent, |cluster| cluster.extent);
+            let (slot_bytes, piece) = (footprint.slot_bytes(piece), piece.padded_len());
+            let is_wanted = || watcher.is_none_or(|watcher| watcher.0(0, total));
+            check_in_pieces(&mut queue, slot_bytes, piece, &mut opened, is_wanted)?;
+        }
+        Ok::<_, Error>(opened)
     };
-    let table = layout.embedding.table().map(open_table).transpose()?;
+    let table = layout.embedding.table().map(&mut open_table).transpose()?;
     let layer_table = layout.layer_embedding.map(|it| open_table(it.table)).transpose()?;
     let mut slots = read_all(&mut queue, &footprint, &extents, watcher)?.into_iter();
     let fixed = slots.next().expect("the fixed extent was read");
@@ -89,7 +86,7 @@ pub(crate) fn load(
         world.entity_mut(cluster).insert((FlashExtent { shape, verified: cached }, weights));
     }
     if let Some(mut table) = table {
-        table.whole = slots.next();
+        table.whole = slots.next().inspect(|slot| table.sums.update(slot.bytes()));
         world.entity_mut(entity).insert(table);
     }
     if let Some((layout, table)) = layout.layer_embedding.zip(layer_table) {
@@ -196,19 +193,20 @@ fn check_in_pieces(
     queue: &mut FlashQueue,
     slot_bytes: usize,
     piece: u64,
-    Table { extent, checksum: expected, .. }: Table,
+    table: &mut EmbeddingTable,
     is_wanted: impl Fn() -> bool,
 ) -> Result<(), Error> {
+    let Table { extent, checksum: expected, .. } = table.table;
     let (mut buffer, mut sum) = (None, Checksum::default());
     for start in (0..extent.len).step_by(piece as usize) {
         if !is_wanted() {
             return Err(Error::Cancelled);
         }
         let read = (extent.offset + start, piece.min(extent.len - start) as usize);
-        match read_now(&mut queue.flash, &queue.arena, (&mut buffer, slot_bytes), read) {
-            Ok(bytes) => sum.update(bytes),
-            Err(cause) => return Err(queue.read_error(cause)),
-        }
+        let read = read_now(&mut queue.flash, &queue.arena, (&mut buffer, slot_bytes), read);
+        let bytes = read.map_err(|cause| queue.read_error(cause))?;
+        sum.update(bytes);
+        table.sums.update(bytes);
     }
     queue.compare(extent, sum.finish(), expected)
 }

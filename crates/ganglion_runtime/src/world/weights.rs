@@ -1,5 +1,7 @@
 //! Where a cluster's weights really are.
 
+use std::mem;
+
 use bevy_ecs::prelude::*;
 use ganglion_flash::Slot;
 use ganglion_model::Cluster;
@@ -11,7 +13,7 @@ use crate::cache::Urgency;
 #[derive(Component, Debug)]
 pub(crate) struct FlashExtent {
     pub shape: Cluster,
-    /// Whether a read has matched its checksum.
+    /// Whether a read has matched its checksum, and none has gone wrong since.
     pub verified: bool,
 }
 
@@ -24,8 +26,19 @@ pub(crate) enum Weights {
     Reading(Urgency),
     /// With the read that brought them, until they have been computed once.
     Ready(Slot, ReadId),
-    /// The read failed. It is tried again when the cluster is needed.
+    /// The read failed or was damaged, so the slot's bytes mean nothing. It is tried again when
+    /// the cluster is needed.
     Blank(Slot),
+}
+
+impl Weights {
+    /// Gives up weights that have proved damaged, and keeps their slot.
+    pub fn discard(&mut self) {
+        *self = match mem::take(self) {
+            Self::Ready(slot, _) => Self::Blank(slot),
+            other => other,
+        };
+    }
 }
 
 /// The clusters that this layer needs, and that no queue has been given yet.
