@@ -5,8 +5,13 @@ mod backlog;
 mod best_of;
 mod cache;
 mod conversations;
+mod damage;
 mod drafting;
+#[cfg(target_os = "linux")]
+mod faults;
 mod lifecycle;
+#[cfg(target_os = "linux")]
+mod machine;
 mod planning;
 mod policies;
 mod recurrent;

@@ -55,7 +55,7 @@ fn counters(model: &Model, config: Config, tokens: &[u32]) -> Counters {
 }
 
 /// A device that takes `per_read` nanoseconds for any read, and `per_block` for each 4 KiB of it.
-fn device(per_read: u64, per_block: u64) -> Option<FlashModel> {
+pub fn device(per_read: u64, per_block: u64) -> Option<FlashModel> {
     let row = |blocks: u64| {
         (4096 * blocks, 4096 * blocks * 1_000_000_000 / (per_read + blocks * per_block))
     };

@@ -5,6 +5,8 @@ mod accelerating;
 mod building;
 mod calibrating;
 mod conversing;
+#[cfg(target_os = "linux")]
+mod faults;
 mod generating;
 mod lifecycle;
 mod plugin;

@@ -4,6 +4,8 @@ mod cache;
 mod chat;
 mod dense;
 mod laboratory;
+#[cfg(target_os = "linux")]
+mod machine;
 mod plan;
 mod predictors;
 mod refusals;

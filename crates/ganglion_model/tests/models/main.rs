@@ -4,6 +4,8 @@ mod bundles;
 mod cache;
 mod checkpoints;
 mod families;
+#[cfg(target_os = "linux")]
+mod faults;
 mod fixtures;
 mod gguf;
 #[cfg(feature = "hub")]

@@ -188,6 +188,32 @@ fn a_download_resumes_from_any_moment() {
     assert!(starts.len() > 3 || cfg!(windows), "{starts:?}");
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_download_that_fills_the_disk_at_any_write_is_finished_by_the_next() {
+    use ganglion_faults::{ENOSPC, Effect, WRITES, strike, with_faults};
+
+    let (setup, mut resumed) = (Setup::new("tiny-llama.gguf"), 0);
+    fs::write(&setup.model, Gguf::llama(256, 8, 16).encode(32)).unwrap();
+    let (hub, expected) = (setup.hub(|_| Reply::Properly), Converted::new(&setup.model, None));
+    with_faults(setup.cache.folder(), |faults| {
+        for nth in 0.. {
+            let full = strike(WRITES, nth.., Effect::Fail(ENOSPC));
+            let download = || setup.download(&hub, Conversion::default());
+            let (outcome, struck) = faults.inject(full, download);
+            if struck.is_empty() {
+                break;
+            }
+            assert_says(outcome, "No space left");
+            resumed += setup.cache.entries().unwrap().len();
+            assert!(fs::read(download().unwrap().path().unwrap()).unwrap() == expected.bytes);
+            setup.cache.remove(&setup.cache.entries().unwrap()[0]).unwrap();
+            assert_eq!(files_in(setup.cache.folder()), [""; 0]);
+        }
+        assert!(resumed > 0, "none of it was kept");
+    });
+}
+
 #[test]
 fn a_file_that_changed_on_the_hub_is_begun_again() {
     let setup = Setup::new("tiny-llama.gguf");

@@ -1,0 +1,175 @@
+//! Storage that fails, at each read of a run in turn.
+
+use std::{ops::RangeInclusive, path::Path, sync::Arc};
+
+use ganglion_faults::{EIO, ENODEV, Effect, Faults, READS, strike, stumble, with_faults};
+use ganglion_flash::Backend;
+use ganglion_model::{Pack, Quant};
+use ganglion_runtime::{Error, Runtime, Task, Update, Verify};
+use ganglion_tests::{Model, greedy, run, score, submit};
+
+use crate::sparsity::device;
+
+const PROMPT: [u32; 2] = [7, 300];
+const REPLY: usize = 2;
+
+/// How far a run had come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    Loading,
+    Prefill,
+    Decoding,
+}
+
+/// A model that streams, and what it says when it is held in memory.
+struct Case {
+    model: Model,
+    policy: &'static str,
+    /// The prompt and the reply.
+    tokens: Vec<u32>,
+    /// The logits of each of those, as bits.
+    logits: Vec<u32>,
+}
+
+impl Case {
+    fn new(model: Model, policy: &'static str) -> Self {
+        let reply = run(&mut model.start_with(32, 1.0), &PROMPT, Task::Generate(greedy(REPLY)));
+        let tokens = [&PROMPT[..], &reply.unwrap().tokens].concat();
+        let logits = score(&mut model.start_with(32, 1.0), &tokens).bits();
+        Self { model, policy, tokens, logits }
+    }
+
+    fn dense() -> Self {
+        Self::new(Model::family("mistral", Quant::Q8_0), "default")
+    }
+
+    fn mixture() -> Self {
+        Self::new(Model::family("mixtral", Quant::Q8_0), "default")
+    }
+
+    fn sparse() -> Self {
+        Self::new(Model::tiny("tiny-turbosparse", Some(Quant::Q4_0)), "by-neuron")
+    }
+
+    fn path(&self) -> &Path {
+        self.model.pack.path().unwrap()
+    }
+
+    fn load(&self, pack: &Pack) -> Result<Runtime, Error> {
+        let mut workload = self.model.workload(32);
+        workload.threads = 1;
+        let mut config = self.model.config(&workload, 0.5);
+        (config.flash.backend, config.flash.readers) = (Backend::Threads, 2);
+        // Neighbouring neurons share their reads, and no time is spent measuring the device.
+        config.flash.simulate = device(10_000, 1);
+        (config.policy, config.verify) = (self.policy.parse().unwrap(), Verify::EveryRead);
+        Runtime::new(pack, None, Arc::clone(&self.model.text), config)
+    }
+
+    /// Loads the model into `runtime` and asks it for its reply, of which no token may be wrong.
+    fn attempt(&self, runtime: &mut Option<Runtime>) -> Result<(), (Phase, Error)> {
+        let loaded = self.load(&self.model.pack).map_err(|error| (Phase::Loading, error))?;
+        let runtime = runtime.insert(loaded);
+        let (updates, _) = submit(runtime, &PROMPT, Task::Generate(greedy(REPLY)));
+        while runtime.step() {}
+        let (mut phase, mut reply) = (Phase::Prefill, self.tokens[PROMPT.len()..].iter());
+        loop {
+            match updates.try_recv().unwrap() {
+                Update::Token { id, .. } => assert_eq!(Some(&id), reply.next()),
+                Update::Failed(error) => return Err((phase, error)),
+                _ if reply.len() == 0 => return Ok(()),
+                other => panic!("unexpected {other:?}"),
+            }
+            phase = Phase::Decoding;
+        }
+    }
+
+    /// Strikes the `reads` from each read in turn. A run fails with an error that says `cause`, or
+    /// can do without them, and either way the next request's logits have every bit right.
+    fn sweep(
+        &self,
+        faults: &Faults,
+        reads: fn(usize) -> RangeInclusive<usize>,
+        effect: Effect,
+        cause: &str,
+    ) {
+        let mut phases = Vec::new();
+        for nth in 0.. {
+            let mut runtime = None;
+            let rule = strike(READS, reads(nth), effect);
+            let (outcome, struck) = faults.inject(rule, || self.attempt(&mut runtime));
+            if struck.is_empty() {
+                outcome.unwrap();
+                break;
+            }
+            if let Err((phase, error)) = outcome {
+                let message = error.to_string();
+                assert!(message.contains("model.pack") && message.contains(cause), "{message}");
+                phases.push(phase);
+            }
+            if let Some(runtime) = &mut runtime {
+                assert!(score(runtime, &self.tokens).bits() == self.logits, "after read {nth}");
+            }
+        }
+        phases.dedup();
+        assert_eq!(phases, [Phase::Loading, Phase::Prefill, Phase::Decoding], "{effect:?}");
+    }
+
+    fn sweep_with_each_fault(&self) {
+        with_faults(self.path().parent().unwrap(), |faults| {
+            self.sweep(faults, |nth| nth..=nth, Effect::Fail(EIO), "Input/output error");
+            self.sweep(faults, |nth| nth..=nth, Effect::Garble, "do not match their checksum");
+            self.sweep(faults, |nth| nth..=usize::MAX, Effect::Fail(ENODEV), "is connected");
+        });
+    }
+}
+
+#[test]
+fn any_read_of_a_dense_model_may_fail_or_be_garbled_or_be_the_last() {
+    Case::dense().sweep_with_each_fault();
+}
+
+#[test]
+fn any_read_of_a_mixture_of_experts_may_fail_or_be_garbled_or_be_the_last() {
+    Case::mixture().sweep_with_each_fault();
+}
+
+#[test]
+fn any_read_of_a_sparse_model_may_fail_or_be_garbled_or_be_the_last() {
+    Case::sparse().sweep_with_each_fault();
+}
+
+#[test]
+fn any_read_that_opens_a_pack_may_fail_or_be_garbled() {
+    let model = Model::family("mistral", Quant::Q8_0);
+    let path = model.pack.path().unwrap();
+    with_faults(path.parent().unwrap(), |faults| {
+        for effect in [Effect::Fail(EIO), Effect::Garble] {
+            for nth in 0.. {
+                let open = || Pack::open(path)?.text_files();
+                let (outcome, struck) = faults.inject(strike(READS, nth..=nth, effect), open);
+                match outcome {
+                    Ok(files) => assert!(files == model.pack.text_files().unwrap()),
+                    Err(error) => assert!(error.to_string().contains("model.pack"), "{error}"),
+                }
+                if struck.is_empty() {
+                    assert!(nth > 3, "the header, the index and the text files are read");
+                    break;
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn reads_that_are_short_interrupted_or_refused_for_now_change_no_bit() {
+    for case in [Case::dense(), Case::sparse()] {
+        with_faults(case.path().parent().unwrap(), |faults| {
+            let (logits, struck) = faults.inject(stumble(), || {
+                let mut runtime = case.load(&Pack::open(case.path()).unwrap()).unwrap();
+                score(&mut runtime, &case.tokens).bits()
+            });
+            assert!(logits == case.logits && struck.len() > 30, "{struck:?}");
+        });
+    }
+}
