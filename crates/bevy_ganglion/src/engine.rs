@@ -32,15 +32,16 @@ impl Engine {
         EngineBuilder::new(model.into())
     }
 
-    /// Tokenizes the prompt, starts its reply, and returns without waiting for the model.
+    /// Tokenizes the prompt, compiles any grammar, starts the reply, and returns without waiting for
+    /// the model.
     ///
     /// Whatever prefix the prompt shares with a live request, a conversation or the request before
     /// is not computed again.
     ///
     /// # Errors
     ///
-    /// If the prompt is empty or longer than the context, the template rejects the chat, or a
-    /// setting is out of range.
+    /// If the prompt is empty or longer than the context, the template rejects the chat, a setting is
+    /// out of range, or the grammar does not compile.
     pub fn generate(&self, request: Request) -> Result<Reply> {
         let Encoded { tokens: prompt, left_out, mut generation } =
             request.encode(&self.tokenizer, self.context())?;

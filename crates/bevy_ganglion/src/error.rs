@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use ganglion_plan::{Bytes, PlanError};
-use ganglion_text::TextError;
+use ganglion_text::{GrammarError, TextError};
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -41,7 +41,7 @@ pub enum ErrorKind {
         /// The length of the context.
         context: usize,
     },
-    /// A setting, a prompt or a chat cannot be used.
+    /// A setting, a prompt, a chat or a grammar cannot be used.
     InvalidInput,
     /// The system refused a read, a write, memory or a thread.
     System,
@@ -91,6 +91,11 @@ impl Error {
         Self::new(kind, error)
     }
 
+    pub(crate) fn grammar(error: GrammarError) -> Self {
+        let is_built = error != GrammarError::NotBuilt;
+        Self::new(if is_built { ErrorKind::InvalidInput } else { ErrorKind::Unsupported }, error)
+    }
+
     pub(crate) fn plan(error: PlanError) -> Self {
         let kind = match error {
             PlanError::BudgetTooSmall { least, .. } => ErrorKind::BudgetTooSmall { least },
@@ -107,6 +112,8 @@ impl Error {
             | UnknownToken { .. }
             | NoDraft
             | BestOf(_)
+            | Logprobs(_)
+            | Grammar(_)
             | Sampling(_)
             | Schedule(_)
             | Policy(_)

@@ -23,6 +23,7 @@
 //!
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
 //! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].
+//! The feature `grammar` makes replies follow a JSON schema or a [`Grammar`].
 
 mod builder;
 mod calibration;
@@ -34,6 +35,7 @@ mod dense;
 mod device;
 mod engine;
 mod error;
+mod grammar;
 mod info;
 mod laboratory;
 mod lifecycle;
@@ -74,7 +76,8 @@ pub use ganglion_runtime::{
 };
 #[doc(hidden)]
 pub use ganglion_runtime::{Observation, Observer};
-pub use ganglion_text::{Chat, Message, Sampling, ToolCall, ToolChoice};
+pub use ganglion_text::{Chat, Logprobs, Message, Sampling, ToolCall, ToolChoice};
+pub use grammar::Grammar;
 pub use info::{MemoryNeeds, ModelInfo, Sparsity};
 pub use pace::Priority;
 pub use planning::{MemoryUse, Plan, PlanReport};
@@ -99,6 +102,7 @@ pub use usage::Usage;
 #[doc = include_str!("../../../docs/embedding.md")]
 #[doc = include_str!("../../../docs/planning.md")]
 #[doc = include_str!("../../../docs/policies.md")]
+#[doc = include_str!("../../../docs/structured-output.md")]
 struct TheManualCompiles;
 
 /// What most programs need.
@@ -111,8 +115,8 @@ pub mod prelude {
 
     pub use crate::{
         Budget, BudgetChanged, Bytes, Chat, Conversation, ConversationRestored, ConversationSaved,
-        Device, Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Guesses, Heat,
-        Misses, ModelFailed, ModelLoaded, ModelState, NeuronCluster, Pass, Placement, Policy,
+        Device, Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Grammar, Guesses,
+        Heat, Misses, ModelFailed, ModelLoaded, ModelState, NeuronCluster, Pass, Placement, Policy,
         PolicyApp, Prediction, Priority, Prompt, Recording, Replay, ReplyFailed, ReplyFinished,
         ReplyState, ReplyText, ReplyThinking, Request, RestoreConversation, Sampling,
         SaveConversation, Stage, StopReply, ToolCall, ToolCalled, ToolChoice, Turn,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use ganglion_runtime::Update;
-use ganglion_text::Aside;
+use ganglion_text::{Aside, Logprobs};
 
 use crate::{Cancel, Candidate, ReplyStream, Result, ToolCall, Turn, Usage, updates::Updates};
 
@@ -30,12 +30,16 @@ pub struct Reply {
 
 /// A part of a [`Reply`]: one token, or the text that was still held back at the end. Of a
 /// [best of several](crate::Request::best_of), that is all the text.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     text: String,
     aside: Aside,
     token: Option<(u32, Duration)>,
+    logprobs: Option<Logprobs>,
 }
+
+// No log-probability is NaN.
+impl Eq for Piece {}
 
 /// A whole reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -70,7 +74,7 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model wrote an end token or a stop string.
+    /// The model wrote an end token or a stop string, or has completed its grammar.
     Stop,
     /// The model has called tools, and waits for their results.
     ToolCalls,
@@ -154,6 +158,11 @@ impl Piece {
     /// How long the token took, by the engine's clock. The first one's includes the prefill.
     pub fn latency(&self) -> Option<Duration> {
         self.token.map(|(_, latency)| latency)
+    }
+
+    /// How likely the model found the token, if the request [asked](crate::Request::logprobs).
+    pub fn logprobs(&self) -> Option<&Logprobs> {
+        self.logprobs.as_ref()
     }
 }
 
@@ -255,16 +264,16 @@ impl Reply {
 
     fn absorb(&mut self, update: Result<Update>) -> Option<Result<Piece>> {
         let piece = match update {
-            Ok(Update::Token { id, text, aside, latency, .. }) => {
+            Ok(Update::Token { id, text, aside, latency, logprobs }) => {
                 self.tokens.push(id);
                 self.aside.append(&aside);
-                Piece { text, aside, token: Some((id, latency)) }
+                Piece { text, aside, token: Some((id, latency)), logprobs }
             }
             Ok(Update::Finished { text, aside, reason, usage }) => {
                 self.aside.append(&aside);
                 self.end = Some(Ok((FinishReason::of(reason, &self.aside), Usage(*usage))));
                 let has_news = !text.is_empty() || aside != Aside::default();
-                has_news.then_some(Piece { text, aside, token: None })?
+                has_news.then_some(Piece { text, aside, token: None, logprobs: None })?
             }
             Ok(Update::Judged { candidates, winner }) => {
                 self.tokens.clone_from(&candidates[winner].tokens);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use ganglion_runtime::{Generation, Owner};
-use ganglion_text::{Chat, Message, Sampling, Steering, StreamDecoder};
+use ganglion_text::{Chat, Matcher, Message, Sampling, Steering, StreamDecoder};
 use serde_json::Value;
 
-use crate::{Conversation, Error, ErrorKind, Priority, Result, Tokenizer, ToolChoice};
+use crate::{Conversation, Error, ErrorKind, Grammar, Priority, Result, Tokenizer, ToolChoice};
 
 /// A prompt, and the settings for its reply.
 ///
@@ -24,6 +24,7 @@ pub struct Request {
     steering: Steering,
     pub(crate) generation: Generation,
     pub(crate) priority: Priority,
+    grammar: Option<Grammar>,
 }
 
 #[derive(Clone, Debug)]
@@ -64,6 +65,7 @@ impl Request {
         this.generation.max_tokens = conversation.max_tokens;
         this.generation.stops.clone_from(&conversation.stops);
         this.steering.thinking = conversation.thinking;
+        this.grammar.clone_from(&conversation.grammar);
         this.sampling(conversation.sampling)
             .ignore_end(conversation.ignore_end)
             .priority(conversation.priority)
@@ -82,7 +84,8 @@ impl Request {
     fn new(prompt: Prompt, decoder: StreamDecoder) -> Self {
         let mut generation = Generation::default();
         generation.decoder = decoder;
-        Self { prompt, steering: Steering::default(), generation, priority: Priority::Normal }
+        let (steering, priority) = (Steering::default(), Priority::Normal);
+        Self { prompt, steering, generation, priority, grammar: None }
     }
 
     /// How tokens are chosen. The default has a fixed seed, so it repeats itself.
@@ -151,6 +154,29 @@ impl Request {
         self
     }
 
+    /// Keeps the reply to `grammar`, and ends it when that is complete. Only a limit on its length,
+    /// a stop string or a cancel can leave it unfinished.
+    pub fn grammar(self, grammar: Grammar) -> Self {
+        Self { grammar: Some(grammar), ..self }
+    }
+
+    /// Adds `bias` to the logit of `token` at every position. Biases for one token add up.
+    ///
+    /// The engine takes from -100 to 100, and negative infinity, which rules the token out.
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
+        self.generation.bias.push((token, bias));
+        self
+    }
+
+    /// Gives each token's piece its [`logprobs`](crate::Piece::logprobs), with the `top` likeliest
+    /// tokens. The one piece of a [best of several](Self::best_of) has none.
+    ///
+    /// The engine refuses more than [`Logprobs::MAX_TOP`](crate::Logprobs::MAX_TOP).
+    pub fn logprobs(mut self, top: usize) -> Self {
+        self.generation.logprobs = Some(top);
+        self
+    }
+
     /// Its standing beside other requests.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
@@ -166,6 +192,11 @@ impl Request {
     /// What the engine is to be given, if it can run in this context.
     pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Encoded> {
         self.generation.validate().map_err(Error::runtime)?;
+        let vocab = tokenizer.vocab_len();
+        if let Some((token, _)) = self.generation.bias.iter().find(|it| it.0 as usize >= vocab) {
+            let message = format!("logit_bias has token {token}, but the model has only {vocab}");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
         let (tokens, left_out) = match &self.prompt {
             Prompt::Chat(chat) => (tokenizer.encode_request(chat, &self.steering)?, 0),
             Prompt::Conversation(conversation) => conversation.prompt(
@@ -196,6 +227,9 @@ impl Request {
             let message = "forcing a tool call takes the feature `grammar` of bevy_ganglion";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        let compile = |grammar: &Grammar| Matcher::new(&grammar.0, &tokenizer.0).map(Box::new);
+        generation.matcher =
+            self.grammar.as_ref().map(compile).transpose().map_err(Error::grammar)?;
         Ok(Encoded { tokens, left_out, generation })
     }
 

@@ -64,6 +64,14 @@ impl Tokenizer {
         (token as usize) < self.vocab_len() && self.0.is_control(token)
     }
 
+    /// The bytes that a token stands for, which need not be whole characters. A control token is
+    /// spelt out, and an id outside the vocabulary has none.
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.0.append_token_bytes(token, &mut bytes);
+        bytes
+    }
+
     /// Whether the model has a chat template.
     pub fn has_template(&self) -> bool {
         self.0.has_template()

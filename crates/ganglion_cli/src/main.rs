@@ -5,6 +5,7 @@
 
 mod commands;
 mod failure;
+mod grammar;
 mod input;
 mod interrupt;
 mod loading;

@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 
 use crate::{
     failure::{Failure, Result},
+    grammar::Constraining,
     output::{check_folder_of, note},
 };
 
@@ -206,6 +207,12 @@ pub struct Replying {
     /// Make recent tokens less likely. 1 changes nothing
     #[arg(long, value_name = "R", default_value_t = Sampling::default().repetition_penalty)]
     repeat_penalty: f32,
+    /// Make the reply's tokens less likely to come again, from -2 to 2
+    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
+    presence_penalty: f32,
+    /// The same, for each time that a token has come
+    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
+    frequency_penalty: f32,
     /// The same seed gives the same text [default: a random one]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -215,6 +222,8 @@ pub struct Replying {
     /// Have a model that thinks first answer at once
     #[arg(long)]
     no_think: bool,
+    #[command(flatten)]
+    pub form: Constraining,
 }
 
 impl Replying {
@@ -228,6 +237,8 @@ impl Replying {
             .with_top_p(self.top_p)
             .with_min_p(self.min_p)
             .with_repetition_penalty(self.repeat_penalty)
+            .with_presence_penalty(self.presence_penalty)
+            .with_frequency_penalty(self.frequency_penalty)
             .with_seed(self.seed.unwrap_or_else(random));
         sampling.validate().map(|()| sampling).map_err(|error| Failure::Usage(error.to_string()))
     }

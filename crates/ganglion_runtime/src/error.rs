@@ -3,7 +3,7 @@
 use std::{any::Any, io, sync::Arc};
 
 use ganglion_plan::Bytes;
-use ganglion_text::SamplingError;
+use ganglion_text::{GrammarError, Logprobs, SamplingError};
 use ganglion_trace::recording::RecordingError;
 use thiserror::Error;
 
@@ -40,6 +40,20 @@ pub enum Error {
     /// A request asked for the best of none, or of too many.
     #[error("best-of is {0}, but must be from 1 to {most}", most = crate::Generation::MAX_BEST_OF)]
     BestOf(usize),
+    /// A request asked for the log-probabilities of too many tokens.
+    #[error("logprobs is {0}, but must be from 0 to {most}", most = Logprobs::MAX_TOP)]
+    Logprobs(usize),
+    /// A reply could not follow its grammar.
+    #[error(transparent)]
+    Grammar(#[from] GrammarError),
+    /// The budget has no room for a request's matcher, or for the index of tokens that it walks.
+    #[error(
+        "the memory budget has no room for this request's schema or grammar: allow {short} more, or send fewer at once"
+    )]
+    NoRoomForGrammar {
+        /// How much is lacking.
+        short: Bytes,
+    },
     /// The plan's pool is too small for its own context.
     #[error("the memory budget has no room for this request's KV cache: allow more memory")]
     NoRoom,

@@ -10,7 +10,7 @@ use std::{
 
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use ganglion_text::{Aside, ReplyParser, Sampling, StreamDecoder};
+use ganglion_text::{Adjustments, Aside, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder};
 
 use crate::Error;
 
@@ -93,6 +93,12 @@ pub struct Generation {
     /// How many replies to sample, for the likeliest to be kept. If there are several, no
     /// [`Update::Token`] is sent, and all the text comes with [`Update::Finished`].
     pub best_of: Option<usize>,
+    /// The grammar that the reply follows, and ends with.
+    pub matcher: Option<Box<Matcher>>,
+    /// What to add to the logits of these tokens.
+    pub bias: Vec<(u32, f32)>,
+    /// Whether each token comes with [`Logprobs`], and for how many of the likeliest.
+    pub logprobs: Option<usize>,
 }
 
 impl Generation {
@@ -106,6 +112,10 @@ impl Generation {
     /// For the first that is not.
     pub fn validate(&self) -> Result<(), Error> {
         self.sampling.validate()?;
+        Adjustments::validate_bias(&self.bias)?;
+        if let Some(top) = self.logprobs.filter(|&top| top > Logprobs::MAX_TOP) {
+            return Err(Error::Logprobs(top));
+        }
         let wrong = self.best_of.filter(|count| !(1..=Self::MAX_BEST_OF).contains(count));
         wrong.map_or(Ok(()), |count| Err(Error::BestOf(count)))
     }
@@ -181,6 +191,8 @@ pub enum Update {
         aside: Aside,
         /// The time since the pass that gave the token before, or since the request began.
         latency: Duration,
+        /// How likely it was, if that was asked.
+        logprobs: Option<Logprobs>,
     },
     /// The natural logarithm of the next token's probability. Only a candidate of a best-of has one,
     /// and it goes no further than the contest.
@@ -219,7 +231,7 @@ pub enum Update {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model wrote an end token or a stop string, or the prompt has been scored.
+    /// The model wrote an end token, a stop string or all of its grammar, or the prompt has been scored.
     Stop,
     /// The reply reached its limit, or the end of the context.
     Length,

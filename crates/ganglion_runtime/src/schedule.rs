@@ -194,7 +194,13 @@ fn add_token_systems(app: &mut App) {
     app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable));
     let systems = (
         backlog::call_up.in_set(Admit).before(admit::end_requests),
-        (admit::end_requests, admit::admit, reuse::share_prefixes, reuse::drop_stale)
+        (
+            admit::end_requests,
+            grammar::reserve_grammars,
+            admit::admit,
+            reuse::share_prefixes,
+            reuse::drop_stale,
+        )
             .chain()
             .in_set(Admit),
         draft::open_drafts.in_set(Draft),

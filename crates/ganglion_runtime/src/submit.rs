@@ -50,10 +50,9 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64, ar
             let streams = dense && !settings.plan.holds_model;
             let most = settings.plan.tactics.draft_length;
             drafting = generation.draft.map(|source| Drafting::new(source, streams, most));
-            let limit = prompt.len().saturating_add(generation.max_tokens.unwrap_or(usize::MAX));
             best_of =
                 generation.best_of.map(|_| (generation.candidates(), generation.sampling.seed));
-            writer = Some(Writer::new(generation, limit));
+            writer = Some(Writer::new(generation, prompt.len()));
         }
     }
     let owner = owner.as_ref().map_or_else(Weak::new, Owner::downgrade);

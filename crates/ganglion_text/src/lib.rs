@@ -4,13 +4,15 @@
 //! A [`TextModel`] is loaded once from a model's own files and shared. A reply then takes four
 //! small values, each of which owns its state: a [`Sampler`] turns logits into a token, a
 //! [`StreamDecoder`] turns tokens into whole characters, a [`ReplyParser`] sets thinking and tool
-//! calls aside, and a [`StopFilter`] decides how much of the answer is shown.
+//! calls aside, and a [`StopFilter`] decides how much of the answer is shown. One that follows a
+//! [`Grammar`] takes a [`Matcher`] as well.
 
 mod calls;
 mod chat;
 mod dialect;
 mod error;
 mod file;
+mod grammar;
 mod hash;
 mod load;
 mod model;
@@ -27,10 +29,12 @@ pub use chat::{Chat, EncodedChat, Message};
 pub use dialect::Steering;
 pub use error::TextError;
 pub use file::decode_text_file;
+pub use grammar::{Grammar, GrammarError, Matcher, TokenIndex};
 pub use model::TextModel;
 pub use parser::{Aside, Parsed, ReplyParser};
 pub use sampling::{
-    Sampler, Sampling, SamplingError, candidate_seed, token_log_probability, token_probability,
+    Adjustments, Logprobs, Sampler, Sampling, SamplingError, candidate_seed, token_log_probability,
+    token_probability,
 };
 pub use stop::{Filtered, StopFilter};
 pub use stream::StreamDecoder;

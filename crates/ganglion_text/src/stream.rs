@@ -34,6 +34,12 @@ impl StreamDecoder {
         Self { shown, ..Self::default() }
     }
 
+    /// Keeps a leading space, as a [`continuing`](Self::continuing) decoder does.
+    #[must_use]
+    pub fn with_leading_space(self) -> Self {
+        Self { started: true, ..self }
+    }
+
     /// Spells out control tokens instead of hiding them.
     #[must_use]
     pub fn with_control_tokens(self) -> Self {

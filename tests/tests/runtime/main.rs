@@ -9,6 +9,8 @@ mod damage;
 mod drafting;
 #[cfg(target_os = "linux")]
 mod faults;
+#[cfg(feature = "grammar")]
+mod grammars;
 mod lifecycle;
 #[cfg(target_os = "linux")]
 mod machine;

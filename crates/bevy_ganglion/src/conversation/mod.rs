@@ -9,7 +9,7 @@ use ganglion_runtime::Owner;
 use ganglion_text::{Message, Sampling};
 use serde_json::{Map, Value};
 
-use crate::{Priority, ReplyState};
+use crate::{Grammar, Priority, ReplyState};
 
 /// One [`Message`] of a [`Conversation`], under a name that Bevy's prelude leaves free.
 pub type Turn = Message;
@@ -50,6 +50,8 @@ pub struct Conversation {
     pub stops: Vec<String>,
     /// Whether a reply carries on past the model's end tokens.
     pub ignore_end: bool,
+    /// The form that every reply has to take.
+    pub grammar: Option<Grammar>,
     /// Its standing beside other conversations.
     pub priority: Priority,
     /// Shared with snapshots, so that taking one in a frame copies no text.
@@ -110,6 +112,12 @@ impl Conversation {
         Self { ignore_end, ..self }
     }
 
+    /// Sets [`grammar`](Self::grammar).
+    #[must_use]
+    pub fn with_grammar(self, grammar: Grammar) -> Self {
+        Self { grammar: Some(grammar), ..self }
+    }
+
     /// Sets [`priority`](Self::priority).
     #[must_use]
     pub fn with_priority(self, priority: Priority) -> Self {
@@ -163,6 +171,7 @@ impl Clone for Conversation {
             variables: self.variables.clone(),
             tools: self.tools.clone(),
             stops: self.stops.clone(),
+            grammar: self.grammar.clone(),
             messages: self.messages.clone(),
             waiting: VecDeque::new(),
             owner: Owner::default(),

@@ -14,7 +14,7 @@ use ganglion_text::{Message, Sampling};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Conversation, Error, ErrorKind, Priority, Result};
+use crate::{Conversation, Error, ErrorKind, Grammar, Priority, Result};
 
 const MAGIC: [u8; 8] = *b"GNGLCONV";
 
@@ -33,7 +33,9 @@ const NEWEST: u32 = Version::Steered as u32;
 impl Version {
     /// What a conversation's messages and settings need.
     pub fn of(conversation: &Conversation) -> Self {
-        if conversation.thinking.is_some() { Self::Steered } else { Self::Plain }
+        let Conversation { thinking, grammar, sampling, .. } = conversation;
+        let is_steered = thinking.is_some() || grammar.is_some() || sampling.penalizes_reply();
+        if is_steered { Self::Steered } else { Self::Plain }
     }
 }
 
@@ -51,6 +53,8 @@ struct Stored<'a> {
     stops: Vec<String>,
     ignore_end: bool,
     priority: Priority,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    grammar: Option<ganglion_text::Grammar>,
 }
 
 /// The JSON of a conversation.
@@ -67,6 +71,7 @@ pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
         stops: copy.stops,
         ignore_end: copy.ignore_end,
         priority: copy.priority,
+        grammar: copy.grammar.map(|grammar| grammar.0),
     };
     // JSON can be written that cannot be read: NaN becomes null, and nesting has a limit.
     let readable = |json: Vec<u8>| serde_json::from_slice::<Stored>(&json).map(|_| json);
@@ -119,6 +124,7 @@ pub fn read(file: &mut Uncached) -> Result<Conversation> {
         stops: stored.stops,
         ignore_end: stored.ignore_end,
         priority: stored.priority,
+        grammar: stored.grammar.map(Grammar),
         owner: Default::default(),
     })
 }

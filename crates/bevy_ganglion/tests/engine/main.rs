@@ -11,4 +11,5 @@ mod generating;
 mod lifecycle;
 mod plugin;
 mod saving;
+mod steering;
 mod support;

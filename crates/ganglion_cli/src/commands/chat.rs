@@ -30,7 +30,7 @@ pub struct Chat {
 
 impl Chat {
     pub fn execute(self) -> Result {
-        let sampling = self.reply.sampling()?;
+        let (sampling, grammar) = (self.reply.sampling()?, self.reply.form.grammar()?);
         let engine = Loading::start(self.engine.apply(loading::builder(&self.model))?)?.finish()?;
         note_missing_template(engine.tokenizer());
         let (context, seed) = (engine.context(), sampling.seed);
@@ -40,6 +40,7 @@ impl Chat {
 
         let mut editor = DefaultEditor::new().map_err(unreadable)?;
         let mut conversation = self.reply.conversation().with_sampling(sampling);
+        conversation.grammar = grammar;
         let mut left_out = 0;
         while let Some(line) = read_line(&mut editor)? {
             conversation.push(Turn::user(line));

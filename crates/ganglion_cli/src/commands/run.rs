@@ -63,7 +63,7 @@ pub struct Run {
 
 impl Run {
     pub fn execute(mut self) -> Result {
-        let sampling = self.reply.sampling()?;
+        let (sampling, grammar) = (self.reply.sampling()?, self.reply.form.grammar()?);
         let input = self.open_prompt()?;
         let mut builder = self.recorded.apply(self.engine.apply(loading::builder(&self.model))?)?;
         if let Some(path) = &self.trace {
@@ -74,6 +74,8 @@ impl Run {
         let request = self.request(input, &loading.engine)?;
         let request = self.reply.limit(request).sampling(sampling).ignore_end(self.ignore_eos);
         let request = self.best_of.into_iter().fold(request, Request::best_of);
+        let request = grammar.into_iter().fold(request, Request::grammar);
+        loading.engine.check(&request)?;
         if self.best_of > Some(1) && sampling.is_greedy() {
             note("note: with --temp 0 all the candidates are alike, so only one is computed");
         }

@@ -3,6 +3,7 @@
 mod cache;
 mod chat;
 mod dense;
+mod grammars;
 mod laboratory;
 #[cfg(target_os = "linux")]
 mod machine;

@@ -6,6 +6,7 @@ pub(crate) mod batch;
 pub(crate) mod best_of;
 pub(crate) mod draft;
 pub(crate) mod embed;
+pub(crate) mod grammar;
 pub(crate) mod layers;
 pub(crate) mod logits;
 pub(crate) mod make_room;

@@ -4,15 +4,15 @@
 //! but the logits, the history and the seed. So drafts cannot change the text.
 
 use bevy_ecs::prelude::*;
-use ganglion_text::token_log_probability;
+use ganglion_text::{Logprobs, token_log_probability};
 use ganglion_trace::span;
 
 use super::draft::Drafting;
 use crate::{
     Counters, Error, FinishReason, Update,
     world::{
-        Batch, Compute, Fault, KvCache, Logits, Reply, Routes, Sequence, Settings, SharedSampler,
-        Step, Throttle, Ticket, Writer,
+        Batch, Compute, Fault, Grammars, KvCache, Logits, Reply, Routes, Sequence, Settings,
+        SharedSampler, Step, Throttle, Ticket, Writer,
     },
 };
 
@@ -80,6 +80,7 @@ pub(crate) fn sample(
     logits: Res<Logits>,
     counters: Query<&Counters>,
     mut sampler: ResMut<SharedSampler>,
+    mut grammars: ResMut<Grammars>,
     throttle: Res<Throttle>,
     mut sequences: Query<(
         &Ticket,
@@ -108,13 +109,10 @@ pub(crate) fn sample(
 
         for row in logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start) {
             let position = run.first_output() + accepted + 1;
-            // The vocabulary may be padded past the tokenizer's.
-            let id = match sampler.0.with(writer.sampling).sample_except(
-                settings.text.suppressed_tokens(),
-                &row[..vocab.min(settings.text.vocab_len())],
-                &sequence.tokens[..position],
-            ) {
-                Ok(id) => id,
+            let history = &sequence.tokens[..position];
+            let choice = writer.choose(&mut sampler.0, &mut grammars, &settings.text, row, history);
+            let (id, is_last) = match choice {
+                Ok(choice) => choice,
                 Err(error) => {
                     outcome = Err(error);
                     break;
@@ -126,10 +124,12 @@ pub(crate) fn sample(
                 reply.send(Update::Scored(token_log_probability(row, id)));
             }
             let latency = std::mem::take(&mut latency);
-            let heard = reply.send(Update::Token { id, text, aside, latency });
+            let known = settings.text.vocab_len();
+            let logprobs = writer.logprobs.map(|top| Logprobs::of(row, known, id, top));
+            let heard = reply.send(Update::Token { id, text, aside, latency, logprobs });
             reply.usage.generated_tokens += 1;
             let end = [
-                (stopped, FinishReason::Stop),
+                (is_last || stopped, FinishReason::Stop),
                 (position + 1 >= writer.limit.min(settings.plan.context), FinishReason::Length),
                 (!heard, FinishReason::Cancelled),
             ];
@@ -157,7 +157,7 @@ pub(crate) fn sample(
             Ok(Some(reason)) => {
                 reply.finish(commands.entity(run.sequence), Some(&mut writer), reason, counters);
             }
-            Err(error) => reply.fail(commands.entity(run.sequence), error.into()),
+            Err(error) => reply.fail(commands.entity(run.sequence), error),
         }
     }
     Ok(())

@@ -3,12 +3,13 @@
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_plan::Shape;
 
-use super::{Model, Settings};
+use super::{Grammars, Model, Settings};
 
 #[derive(SystemParam)]
 pub(crate) struct Ledger<'w, 's> {
     pub settings: Res<'w, Settings>,
     pub models: Query<'w, 's, &'static Model>,
+    pub grammars: Res<'w, Grammars>,
 }
 
 impl Ledger<'_, '_> {
@@ -17,13 +18,18 @@ impl Ledger<'_, '_> {
         Ok(self.models.get(self.settings.model)?)
     }
 
-    /// The pool, less the KV caches.
+    /// The pool, less the KV caches and the grammars.
     pub fn free(&self) -> usize {
-        self.settings.plan.pool.saturating_sub(self.kv_bytes())
+        self.settings.plan.pool.saturating_sub(self.kv_bytes() + self.grammars.bytes)
     }
 
     /// The most that the KV caches can take, and leave enough to decode with.
     pub fn kv_room(&self) -> Result<usize> {
+        Ok(self.spare()?.saturating_sub(self.grammars.bytes))
+    }
+
+    /// The same for the KV caches and the grammars together.
+    pub fn spare(&self) -> Result<usize> {
         let least = self.model()?.footprint.least_cache() + self.step_bytes(Shape::default());
         Ok(self.settings.plan.pool.saturating_sub(least))
     }

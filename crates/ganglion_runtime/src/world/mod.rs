@@ -36,6 +36,7 @@ mod table;
 mod throttle;
 mod ticket;
 mod weights;
+mod writer;
 
 use std::sync::Arc;
 
@@ -66,6 +67,7 @@ pub(crate) use table::*;
 pub(crate) use throttle::*;
 pub(crate) use ticket::*;
 pub(crate) use weights::*;
+pub(crate) use writer::*;
 
 use crate::{
     Interrupt, Split,
@@ -90,6 +92,7 @@ pub(crate) struct Settings {
 pub(crate) fn resources(app: &mut App) {
     app.init_resource::<Throttle>()
         .init_resource::<SharedSampler>()
+        .init_resource::<Grammars>()
         .init_resource::<Fault>()
         .init_resource::<CurrentLayer>()
         .init_resource::<Reserved>()

@@ -4,10 +4,9 @@ use std::time::{Duration, Instant};
 
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use ganglion_text::{Aside, ReplyParser, Sampler, Sampling, StopFilter, StreamDecoder, TextModel};
 
-use super::{Idle, Sequence, Ticket};
-use crate::{Counters, Error, FinishReason, Generation, Update, Usage};
+use super::{Idle, Sequence, Ticket, Writer};
+use crate::{Counters, Error, FinishReason, Update, Usage};
 
 /// On every sequence that is live.
 #[derive(Component)]
@@ -69,60 +68,5 @@ impl Reply {
     pub fn fail(&self, mut entity: EntityCommands, error: Error) {
         self.send(Update::Failed(error));
         entity.despawn();
-    }
-}
-
-/// The sampler that every reply takes its turn with, since it has a vocabulary's worth of scratch.
-#[derive(Resource)]
-pub(crate) struct SharedSampler(pub Sampler);
-
-impl Default for SharedSampler {
-    fn default() -> Self {
-        Self(Sampler::new(Sampling::default()))
-    }
-}
-
-/// On a live sequence that generates: it chooses tokens and turns them into text.
-#[derive(Clone, Component)]
-pub(crate) struct Writer {
-    pub sampling: Sampling,
-    /// The length at which the sequence ends, unless the context does first.
-    pub limit: usize,
-    /// Whether its tokens' log-probabilities are wanted. Each takes a pass over the vocabulary.
-    pub is_scored: bool,
-    ignore_end: bool,
-    decoder: StreamDecoder,
-    parser: ReplyParser,
-    stops: StopFilter,
-}
-
-impl Writer {
-    pub fn new(generation: Generation, limit: usize) -> Self {
-        let Generation { sampling, stops, ignore_end, decoder, parser, best_of, .. } = generation;
-        let is_scored = best_of.is_some();
-        Self {
-            sampling,
-            limit,
-            is_scored,
-            ignore_end,
-            decoder,
-            parser,
-            stops: StopFilter::new(stops),
-        }
-    }
-
-    /// The answer and the aside that `token` releases, and whether it ends the reply.
-    pub fn write(&mut self, text: &TextModel, token: u32) -> (String, Aside, bool) {
-        if !self.ignore_end && text.is_end(token) {
-            return (String::new(), Aside::default(), true);
-        }
-        let parsed = self.parser.push(self.decoder.push(text, token));
-        let filtered = self.stops.push(parsed.text);
-        (filtered.text.to_owned(), parsed.aside, parsed.stopped || filtered.stopped)
-    }
-
-    fn finish(&mut self) -> (String, Aside) {
-        let parsed = self.parser.finish(self.decoder.finish());
-        (self.stops.push(parsed.text).text.to_owned() + self.stops.finish(), parsed.aside)
     }
 }

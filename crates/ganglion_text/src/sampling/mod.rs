@@ -6,11 +6,15 @@
 //! A draft model meets the same noise as its target, so the two agree wherever their logits nearly
 //! do.
 
+mod adjustments;
+mod logprobs;
 mod noise;
 mod scan;
 mod settings;
 mod shortlist;
 
+pub use adjustments::Adjustments;
+pub use logprobs::Logprobs;
 use noise::Race;
 pub use noise::candidate_seed;
 pub use settings::Sampling;
@@ -49,14 +53,14 @@ pub enum SamplingError {
 #[derive(Debug, Clone)]
 pub struct Sampler {
     settings: Sampling,
-    penalized: Vec<f32>,
+    steered: Vec<f32>,
     shortlist: Shortlist,
 }
 
 impl Sampler {
     /// A sampler with these settings.
     pub fn new(settings: Sampling) -> Self {
-        Self { settings, penalized: Vec::new(), shortlist: Shortlist::default() }
+        Self { settings, steered: Vec::new(), shortlist: Shortlist::default() }
     }
 
     /// Changes the settings and keeps the scratch, so that one sampler can serve many replies.
@@ -92,9 +96,24 @@ impl Sampler {
         logits: &[f32],
         history: &[u32],
     ) -> Result<u32, SamplingError> {
+        self.sample_with(Adjustments { suppressed, ..Adjustments::default() }, logits, history)
+    }
+
+    /// [`sample`](Self::sample), after the `adjustments`. What those rule out takes no
+    /// place among the top-k, and no share of top-p.
+    ///
+    /// # Errors
+    ///
+    /// The same.
+    pub fn sample_with(
+        &mut self,
+        adjustments: Adjustments,
+        logits: &[f32],
+        history: &[u32],
+    ) -> Result<u32, SamplingError> {
         let settings = &self.settings;
         settings.validate()?;
-        let logits = penalize(settings, suppressed, logits, history, &mut self.penalized);
+        let logits = adjustments.apply(settings, logits, history, &mut self.steered);
         let best = scan::argmax(logits)?;
         if settings.is_greedy() {
             return Ok(best.token);
@@ -120,10 +139,7 @@ pub fn token_probability(logits: &[f32], token: u32) -> f32 {
 /// The natural logarithm of [`token_probability`], which stays finite where that is too small for
 /// a float.
 pub fn token_log_probability(logits: &[f32], token: u32) -> f32 {
-    match (scan::argmax(logits), logits.get(token as usize)) {
-        (Ok(best), Some(logit)) => logit - best.logit - scan::mass(logits, best.logit, 1.0).ln(),
-        _ => f32::NEG_INFINITY,
-    }
+    Logprobs::of(logits, logits.len(), token, 0).chosen
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -134,29 +150,4 @@ struct Candidate {
 
 fn candidates(logits: &[f32], first_token: usize) -> impl Iterator<Item = Candidate> {
     logits.iter().zip(first_token as u32..).map(|(&logit, token)| Candidate { token, logit })
-}
-
-/// Lowers the logit of each recent token once, however often it occurred, and rules out the
-/// `suppressed`.
-fn penalize<'a>(
-    settings: &Sampling,
-    suppressed: &[u32],
-    logits: &'a [f32],
-    history: &[u32],
-    scratch: &'a mut Vec<f32>,
-) -> &'a [f32] {
-    let penalty = settings.repetition_penalty;
-    if penalty == 1.0 && suppressed.is_empty() {
-        return logits;
-    }
-    logits.clone_into(scratch);
-    for &token in history.iter().rev().take(settings.repetition_window) {
-        if let Some(&logit) = logits.get(token as usize) {
-            scratch[token as usize] = if logit < 0.0 { logit * penalty } else { logit / penalty };
-        }
-    }
-    for &token in suppressed.iter().filter(|&&token| (token as usize) < logits.len()) {
-        scratch[token as usize] = f32::NEG_INFINITY;
-    }
-    scratch
 }

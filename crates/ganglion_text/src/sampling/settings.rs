@@ -1,5 +1,5 @@
-//! The knobs, which mean what they mean in `transformers` and apply in its order: repetition
-//! penalty, temperature, top-k, top-p, min-p.
+//! The knobs, which mean what they mean in `transformers` and apply in its order: penalties,
+//! temperature, top-k, top-p, min-p.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -30,8 +30,18 @@ pub struct Sampling {
     pub repetition_penalty: f32,
     /// How many of the last tokens count as recent.
     pub repetition_window: usize,
+    /// Is taken from the logit of each token that the reply has so far. From -2 to 2.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub presence_penalty: f32,
+    /// Is taken from a token's logit for each time that the reply has it so far. From -2 to 2.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub frequency_penalty: f32,
     /// Decides the noise.
     pub seed: u64,
+}
+
+fn is_zero(value: &f32) -> bool {
+    *value == 0.0
 }
 
 impl Default for Sampling {
@@ -44,6 +54,8 @@ impl Default for Sampling {
             min_p: 0.0,
             repetition_penalty: 1.0,
             repetition_window: 64,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
             seed: 0,
         }
     }
@@ -91,6 +103,18 @@ impl Sampling {
         Self { repetition_window, ..self }
     }
 
+    /// Sets [`presence_penalty`](Self::presence_penalty).
+    #[must_use]
+    pub fn with_presence_penalty(self, presence_penalty: f32) -> Self {
+        Self { presence_penalty, ..self }
+    }
+
+    /// Sets [`frequency_penalty`](Self::frequency_penalty).
+    #[must_use]
+    pub fn with_frequency_penalty(self, frequency_penalty: f32) -> Self {
+        Self { frequency_penalty, ..self }
+    }
+
     /// Sets [`seed`](Self::seed).
     #[must_use]
     pub fn with_seed(self, seed: u64) -> Self {
@@ -117,13 +141,21 @@ impl Sampling {
         check("temperature", temperature, temperature >= 0.0, "0 (greedy) or more")?;
         check("top_p", top_p, (0.0..=1.0).contains(&top_p), "from 0 to 1 (off)")?;
         check("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 (off) to 1")?;
-        check("repetition_penalty", penalty, penalty > 0.0, "above 0 (1 is off)")
+        check("repetition_penalty", penalty, penalty > 0.0, "above 0 (1 is off)")?;
+        let check = |name, value: f32| check(name, value, value.abs() <= 2.0, "from -2 to 2");
+        check("presence_penalty", self.presence_penalty)?;
+        check("frequency_penalty", self.frequency_penalty)
     }
 
     /// Whether the temperature is 0, so that the seed makes no difference.
     pub fn is_greedy(&self) -> bool {
         // A subnormal temperature counts as 0, since its reciprocal can overflow.
         self.temperature < f32::MIN_POSITIVE
+    }
+
+    /// Whether the presence or the frequency penalty is set.
+    pub fn penalizes_reply(&self) -> bool {
+        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 
     pub(super) fn truncates(&self) -> bool {

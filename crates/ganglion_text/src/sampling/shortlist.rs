@@ -38,6 +38,15 @@ impl Shortlist {
         &self.0[..kept.count().max(1)]
     }
 
+    /// The `count` highest logits, likeliest first.
+    pub(super) fn likeliest(&mut self, logits: &[f32], count: usize) -> &[Candidate] {
+        self.0.clear();
+        if count > 0 {
+            self.collect(logits, f32::NEG_INFINITY, count.min(logits.len()));
+        }
+        &self.0
+    }
+
     /// Gathers and sorts the best `limit` of the logits above `floor`.
     fn collect(&mut self, logits: &[f32], mut floor: f32, limit: usize) {
         let list = &mut self.0;

@@ -98,8 +98,13 @@ impl Vocabulary {
         0..self.spans.len() as u32
     }
 
-    pub(crate) fn heap_bytes(&self) -> usize {
+    /// The length of all the tokens' texts, which is no less than that of their bytes.
+    pub(crate) fn text_bytes(&self) -> usize {
         self.arena.capacity()
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.text_bytes()
             + size_of_val(&*self.spans)
             + size_of_val(&*self.kinds)
             + size_of_val(&*self.slots)

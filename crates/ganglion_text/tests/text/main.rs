@@ -1,9 +1,12 @@
 //! The public API against its references. The scripts in `tests/fixtures` record what
 //! `transformers`, `sentencepiece` and llama.cpp answer.
 
+mod adjusting;
 mod chats;
 mod families;
 mod fixtures;
+#[cfg(feature = "grammar")]
+mod grammars;
 mod loading;
 mod memory;
 mod parsing;

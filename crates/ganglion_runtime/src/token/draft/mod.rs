@@ -183,9 +183,9 @@ pub(crate) fn extend_drafts(
         };
         let row = &logits.0.rows(run.outputs.end, architecture.vocab)
             [run.outputs.start * architecture.vocab..][..shared];
-        let (sampler, suppressed) =
-            (sampler.0.with(writer.sampling), settings.text.suppressed_tokens());
-        let Ok(token) = sampler.sample_except(suppressed, row, &own.tokens) else {
+        let (sampler, adjustments) =
+            (sampler.0.with(writer.sampling), writer.adjustments(&settings.text));
+        let Ok(token) = sampler.sample_with(adjustments, row, &own.tokens) else {
             continue;
         };
 

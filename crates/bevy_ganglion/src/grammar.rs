@@ -1,0 +1,82 @@
+//! The form that a reply has to take.
+
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// A JSON schema, a Lark grammar or a regular expression, which a reply cannot depart from.
+///
+/// ```
+/// # use bevy_ganglion::prelude::*;
+/// let order = Grammar::json_schema(&serde_json::json!({
+///     "type": "object",
+///     "properties": {"item": {"enum": ["sword", "shield"]}, "price": {"type": "integer"}},
+///     "required": ["item", "price"],
+///     "additionalProperties": false,
+/// }))?;
+/// let request = Request::user("Make me an offer, in JSON.").grammar(order);
+/// # Ok::<(), bevy_ganglion::Error>(())
+/// ```
+///
+/// Making one only checks its size, and so can be done in a frame. It is compiled for each request,
+/// by [`Engine::generate`](crate::Engine::generate) or [`check`](crate::Engine::check), which is
+/// where a mistake in it is reported. That takes the feature `grammar`. Clones share one copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grammar(pub(crate) ganglion_text::Grammar);
+
+impl Grammar {
+    /// The most source that a grammar can have. A schema counts without its whitespace.
+    pub const MAX_BYTES: usize = ganglion_text::Grammar::MAX_BYTES;
+
+    /// JSON that `schema` validates. A keyword that cannot be enforced is refused, not ignored.
+    ///
+    /// # Errors
+    ///
+    /// If it is longer than [`MAX_BYTES`](Self::MAX_BYTES), or nested more than 64 deep.
+    pub fn json_schema(schema: &Value) -> Result<Self> {
+        ganglion_text::Grammar::json_schema(schema).map(Self).map_err(Error::grammar)
+    }
+
+    /// Any JSON object.
+    pub fn json_object() -> Self {
+        Self(ganglion_text::Grammar::json_object())
+    }
+
+    /// What the rule `start` matches, in `llguidance`'s dialect of Lark. A rule can hold a schema as
+    /// `%json {...}`, and one of the model's tokens as `<think>` or `<[151667]>`.
+    ///
+    /// # Errors
+    ///
+    /// If it is longer than [`MAX_BYTES`](Self::MAX_BYTES).
+    pub fn lark(source: &str) -> Result<Self> {
+        ganglion_text::Grammar::lark(source).map(Self).map_err(Error::grammar)
+    }
+
+    /// Text that `pattern` matches from start to end, in the syntax of the `regex` crate.
+    ///
+    /// # Errors
+    ///
+    /// If it is longer than [`MAX_BYTES`](Self::MAX_BYTES).
+    pub fn regex(pattern: &str) -> Result<Self> {
+        ganglion_text::Grammar::regex(pattern).map(Self).map_err(Error::grammar)
+    }
+
+    /// A [Lark](Self::lark) grammar in which `@answer` stands for this one, as in
+    /// `start: "Answer: " @answer`.
+    ///
+    /// # Errors
+    ///
+    /// If the two together are longer than [`MAX_BYTES`](Self::MAX_BYTES).
+    pub fn within(&self, lark: &str) -> Result<Self> {
+        self.0.within(lark).map(Self).map_err(Error::grammar)
+    }
+
+    /// Compiles it now, without a model, and so takes any token that it names on trust.
+    ///
+    /// # Errors
+    ///
+    /// If it is malformed, unsupported, unsatisfiable or too large.
+    pub fn validate(&self) -> Result<()> {
+        self.0.validate().map_err(Error::grammar)
+    }
+}

@@ -1,0 +1,55 @@
+//! The options that give a reply a form.
+
+use std::path::{Path, PathBuf};
+
+use bevy_ganglion::Grammar;
+use clap::Args;
+
+use crate::{
+    failure::{Failure, Result},
+    input::TextInput,
+};
+
+#[derive(Args)]
+pub struct Constraining {
+    /// Reply in JSON that the schema in this file validates. Ask for JSON in the prompt too
+    #[arg(long, value_name = "F")]
+    json_schema: Option<PathBuf>,
+    /// Reply in text that the Lark grammar in this file matches
+    #[arg(long, value_name = "F", conflicts_with = "json_schema")]
+    grammar: Option<PathBuf>,
+}
+
+impl Constraining {
+    /// Reads the file and compiles it, so that a mistake is found before a model is fetched.
+    pub fn grammar(&self) -> Result<Option<Grammar>> {
+        let schema = self.json_schema.as_deref().map(|path| read(path, parse_schema));
+        schema.or_else(|| self.grammar.as_deref().map(|path| read(path, parse_lark))).transpose()
+    }
+}
+
+fn read(path: &Path, parse: fn(&str) -> Result<Grammar, String>) -> Result<Grammar> {
+    let input = TextInput::open(path)?;
+    let in_file = |problem: String| Failure::in_file(input.name(), problem);
+    if !input.is_whole() {
+        let most = Grammar::MAX_BYTES;
+        return Err(in_file(format!("it is too long: a schema or grammar may have {most} bytes")));
+    }
+    let grammar = parse(&input.prose()?).map_err(in_file)?;
+    grammar.validate().map_err(|error| in_file(error.to_string()))?;
+    Ok(grammar)
+}
+
+fn parse_schema(text: &str) -> Result<Grammar, String> {
+    let schema: serde_json::Value =
+        serde_json::from_str(text).map_err(|cause| format!("it is not JSON: {cause}"))?;
+    // As a schema this has no keyword, and would let any JSON through.
+    if schema["schema"].is_object() && schema.get("type").is_none() {
+        return Err("it wraps a schema, as OpenAI's API does: save what is under \"schema\"".into());
+    }
+    Grammar::json_schema(&schema).map_err(|error| error.to_string())
+}
+
+fn parse_lark(text: &str) -> Result<Grammar, String> {
+    Grammar::lark(text).map_err(|error| error.to_string())
+}

@@ -1,0 +1,49 @@
+//! Without the feature `grammar` no matcher can be made. These stand in for the real types, so that
+//! no other crate has to ask which build it is in.
+
+#![expect(missing_docs, reason = "the real types have them")]
+
+use super::{Grammar, GrammarError};
+use crate::TextModel;
+
+#[derive(Debug, Clone)]
+pub enum Matcher {}
+
+impl Matcher {
+    pub fn new(grammar: &Grammar, text: &TextModel) -> Result<Self, GrammarError> {
+        Self::compile(grammar, Some(text))
+    }
+
+    pub(super) fn compile(_: &Grammar, _: Option<&TextModel>) -> Result<Self, GrammarError> {
+        Err(GrammarError::NotBuilt)
+    }
+
+    pub fn allowed(&mut self, _: &TokenIndex, _: bool) -> Result<&[u32], GrammarError> {
+        match *self {}
+    }
+
+    pub fn advance(&mut self, _: &TextModel, _: u32) -> Result<bool, GrammarError> {
+        match *self {}
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        match *self {}
+    }
+}
+
+#[derive(Debug)]
+pub struct TokenIndex;
+
+impl TokenIndex {
+    pub fn new(_: &TextModel) -> Self {
+        Self
+    }
+
+    pub fn peak_bytes(_: &TextModel) -> usize {
+        0
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        0
+    }
+}

@@ -1,0 +1,157 @@
+//! How far one reply has got through its grammar.
+
+use std::{
+    fmt::{self, Display},
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use llguidance::{
+    earley::Parser,
+    toktrie::{SimpleVob, TokTrie},
+};
+
+use super::{
+    Grammar, GrammarError, TokenIndex,
+    compile::{Compiled, compile},
+};
+use crate::TextModel;
+
+/// A reply fails when its matcher would hold more.
+const MAX_BYTES: usize = 64 << 20;
+
+// `llguidance` reports only its lexer's size. These estimate the rest, and allow for vectors that
+// have just doubled.
+const FIXED_BYTES: usize = 64 << 10;
+const BYTES_PER_SYMBOL: usize = 512;
+const BYTES_PER_ROW: usize = 320;
+const BYTES_PER_ITEM: usize = 32;
+const BYTES_PER_TEXT_BYTE: usize = 48;
+
+/// A [`Grammar`] compiled for a model, and the text that it has matched.
+///
+/// What it allows depends on nothing but the grammar and the tokens so far. After an error it is
+/// of no more use.
+pub struct Matcher {
+    parser: Parser,
+    allowed: SimpleVob,
+    /// The size of the rules and of the record of what has been matched.
+    parser_bytes: usize,
+    /// The size of the automaton, which is built as it is walked.
+    lexer_bytes: usize,
+}
+
+impl Matcher {
+    /// Compiles `grammar`. That takes no [`TokenIndex`].
+    ///
+    /// # Errors
+    ///
+    /// If it is malformed, unsupported, unsatisfiable or too large, or names a token that `text`
+    /// lacks.
+    pub fn new(grammar: &Grammar, text: &TextModel) -> Result<Self, GrammarError> {
+        Self::compile(grammar, Some(text))
+    }
+
+    pub(super) fn compile(
+        grammar: &Grammar,
+        text: Option<&TextModel>,
+    ) -> Result<Self, GrammarError> {
+        let Compiled { parser, symbols } = compile(grammar, text)?;
+        let lexer_bytes = 2 * parser.lexer_stats().num_bytes;
+        // The rules keep the lexer's first expressions, and the parser and this a mask each.
+        let masks = text.map_or(0, |text| 3 * text.vocab_len() / 8);
+        let parser_bytes = FIXED_BYTES + symbols * BYTES_PER_SYMBOL + lexer_bytes + masks;
+        Ok(Self { parser, allowed: SimpleVob::new(), parser_bytes, lexer_bytes })
+    }
+
+    /// The tokens that may come next, as a bit for each id, from the lowest bit of the first word.
+    ///
+    /// A control token is among them only where the grammar names it. The end tokens are where the
+    /// grammar is satisfied, and `may_end` is set or nothing else is allowed.
+    ///
+    /// # Errors
+    ///
+    /// If this takes too much work or memory.
+    pub fn allowed(&mut self, index: &TokenIndex, may_end: bool) -> Result<&[u32], GrammarError> {
+        self.allowed = self.guarded(|parser| {
+            let mut allowed = parser.compute_bias(index, &[]);
+            allowed.sub(&index.unused);
+            if (may_end || allowed.is_zero()) && parser.is_accepting() {
+                index.ends.iter().for_each(|&end| allowed.allow_token(end));
+            }
+            Ok(allowed)
+        })?;
+        if self.allowed.is_zero() {
+            return Err(too_costly("none of the model's tokens fits"));
+        }
+        Ok(self.allowed.as_slice())
+    }
+
+    /// Takes a `token` that was [allowed](Self::allowed), and says whether the reply is complete.
+    ///
+    /// # Errors
+    ///
+    /// If it was not allowed, or this takes too much work or memory.
+    pub fn advance(&mut self, text: &TextModel, token: u32) -> Result<bool, GrammarError> {
+        let (is_complete, grown) = self.guarded(|parser| {
+            let mut bytes = Vec::new();
+            if parser.validate_tokens(&[token]) == 1 {
+                // The grammar names it here, which counts before any text that it could be.
+                bytes.push(TokTrie::SPECIAL_TOKEN_MARKER);
+                bytes.extend(format!("[{token}]").bytes());
+            } else if text.is_end(token) && parser.is_accepting() {
+                return Ok((true, 0));
+            } else {
+                text.append_token_bytes(token, &mut bytes);
+            }
+            let before = parser.stats().clone();
+            parser.apply_token(&bytes, token).map_err(too_costly)?;
+            let added = parser.stats().delta(&before);
+            let grown = added.rows * BYTES_PER_ROW
+                + added.all_items * BYTES_PER_ITEM
+                + bytes.len() * BYTES_PER_TEXT_BYTE;
+            let is_last = text.is_end(token) || !parser.can_advance();
+            Ok((is_last && parser.is_accepting(), grown))
+        })?;
+        self.parser_bytes += grown;
+        Ok(is_complete)
+    }
+
+    /// An upper estimate of what it holds, which grows with the reply.
+    pub fn heap_bytes(&self) -> usize {
+        self.parser_bytes + self.lexer_bytes
+    }
+
+    /// Does `work`, and checks every bound. A fault of the parser's ends this reply and no other.
+    fn guarded<T>(
+        &mut self,
+        work: impl FnOnce(&mut Parser) -> Result<T, GrammarError>,
+    ) -> Result<T, GrammarError> {
+        let result = catch_unwind(AssertUnwindSafe(|| work(&mut self.parser)))
+            .map_err(|_| too_costly("the parser failed on it"))?;
+        if let Some(error) = self.parser.get_error() {
+            return Err(too_costly(error.message()));
+        }
+        self.lexer_bytes = 2 * self.parser.lexer_stats().num_bytes;
+        if self.heap_bytes() > MAX_BYTES {
+            return Err(too_costly(format_args!("it takes over {} MiB", MAX_BYTES >> 20)));
+        }
+        result
+    }
+}
+
+fn too_costly(cause: impl Display) -> GrammarError {
+    GrammarError::TooCostly(cause.to_string())
+}
+
+impl Clone for Matcher {
+    /// Shares no automaton, or one reply could use up another's limits.
+    fn clone(&self) -> Self {
+        Self { parser: self.parser.deep_clone(), allowed: self.allowed.clone(), ..*self }
+    }
+}
+
+impl fmt::Debug for Matcher {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Matcher").finish_non_exhaustive()
+    }
+}
