@@ -61,7 +61,7 @@ impl Tokenizer {
 
     /// Whether a token is markup, such as the end of a turn, and not text.
     pub fn is_control(&self, token: u32) -> bool {
-        (token as usize) < self.vocab_len() && self.0.is_control(token)
+        self.0.is_control(token)
     }
 
     /// The bytes that a token stands for, which need not be whole characters. A control token is

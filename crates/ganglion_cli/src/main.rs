@@ -19,7 +19,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    bench, cache, chat, inspect, pack, perplexity, plan, replay, run, tokenize, train_predictor,
+    bench, cache, chat, inspect, pack, perplexity, plan, replay, run, serve, tokenize,
+    train_predictor,
 };
 
 /// Run language models that are larger than the memory you give them.
@@ -28,6 +29,7 @@ use commands::{
 enum Command {
     Run(run::Run),
     Chat(chat::Chat),
+    Serve(serve::Serve),
     Pack(pack::Pack),
     Perplexity(perplexity::Perplexity),
     Tokenize(tokenize::Tokenize),
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
+        Command::Serve(command) => command.execute(),
         Command::Pack(command) => command.execute(),
         Command::Perplexity(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),

@@ -243,14 +243,10 @@ impl Replying {
         sampling.validate().map(|()| sampling).map_err(|error| Failure::Usage(error.to_string()))
     }
 
-    /// A request for the reply to `turns`. Without a template they are run together, raw.
+    /// A request for the reply to `turns`.
     pub fn request_for(&self, turns: &[Message], tokenizer: &Tokenizer) -> Request {
         let messages = self.system.iter().map(Message::system).chain(turns.iter().cloned());
-        let chat = Chat::new(messages);
-        if tokenizer.has_template() {
-            return Request::chat(chat);
-        }
-        Request::raw(chat.messages.iter().filter_map(Message::text).collect::<Vec<_>>().join("\n"))
+        chat_or_raw(Chat::new(messages), tokenizer)
     }
 
     /// A conversation with the system message and the limits, and no turn yet.
@@ -270,7 +266,15 @@ impl Replying {
     }
 }
 
-/// Says so if [`Replying::request_for`] will have no template to use.
+/// A request for the reply to `chat`. Without a template its messages are run together, raw.
+pub fn chat_or_raw(chat: Chat, tokenizer: &Tokenizer) -> Request {
+    if tokenizer.has_template() {
+        return Request::chat(chat);
+    }
+    Request::raw(chat.messages.iter().filter_map(Message::text).collect::<Vec<_>>().join("\n"))
+}
+
+/// Says so if [`chat_or_raw`] will have no template to use.
 pub fn note_missing_template(tokenizer: &Tokenizer) {
     if !tokenizer.has_template() {
         note("note: the model has no chat template, so the prompt is run raw");

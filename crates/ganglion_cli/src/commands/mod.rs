@@ -9,5 +9,6 @@ pub mod perplexity;
 pub mod plan;
 pub mod replay;
 pub mod run;
+pub mod serve;
 pub mod tokenize;
 pub mod train_predictor;

@@ -11,6 +11,7 @@ mod plan;
 mod predictors;
 mod refusals;
 mod run;
+mod serve;
 mod shared_data;
 mod support;
 mod tools;

@@ -1,0 +1,134 @@
+//! A request's JSON, read one field at a time. So an error can name its field, and a field that
+//! nobody asks for is never parsed.
+
+use std::{cell::Cell, collections::BTreeMap, fmt::Display, ops::RangeInclusive};
+
+use axum::http::StatusCode;
+use serde::de::DeserializeOwned;
+use serde_json::{Number, value::RawValue};
+
+use crate::commands::serve::error::{ApiError, Result};
+
+pub struct Fields<'a> {
+    fields: BTreeMap<String, &'a RawValue>,
+    /// How many values have been parsed, and how many may be.
+    values: (Cell<usize>, usize),
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(body: &'a str, most_values: usize) -> Result<Self> {
+        let mut this = Self { fields: BTreeMap::new(), values: (Cell::new(0), most_values) };
+        this.check_count(count(body, b":"))?;
+        this.fields = serde_json::from_str(body).map_err(|cause| {
+            let message = format!("the body is not a JSON object: {cause}");
+            ApiError::new(StatusCode::BAD_REQUEST, message)
+        })?;
+        this.fields.retain(|_, value| value.get() != "null");
+        Ok(this)
+    }
+
+    /// A field's JSON, unless it is absent or null.
+    pub fn raw(&self, name: &str) -> Option<&'a str> {
+        self.fields.get(name).map(|value| value.get())
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        self.parse(name, b",[{")
+    }
+
+    /// As [`get`](Self::get), for lists of token ids. Those take less memory than they did as text.
+    pub fn get_ids<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        self.parse(name, b"[")
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.get(name)?.unwrap_or(false))
+    }
+
+    pub fn number(&self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>> {
+        self.get(name)?.map(|value| within(name, value, range)).transpose()
+    }
+
+    /// A whole number, which may be written as `16.0`.
+    pub fn integer(&self, name: &str, range: RangeInclusive<i128>) -> Result<Option<i128>> {
+        let Some(number) = self.get::<Number>(name)? else { return Ok(None) };
+        let float = || number.as_f64().filter(|it| it.fract() == 0.0).map(|it| it as i128);
+        let value = number.as_i128().or_else(float);
+        let value = value.ok_or_else(|| ApiError::invalid(name, "it must be a whole number"))?;
+        within(name, value, range).map(Some)
+    }
+
+    pub fn count(&self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
+        let range = *range.start() as i128..=*range.end() as i128;
+        Ok(self.integer(name, range)?.map(|count| count as usize))
+    }
+
+    /// A count for which -1, as other local servers have it, is no limit.
+    pub fn limit(&self, name: &str) -> Result<Option<usize>> {
+        let limit = self.integer(name, -1..=u64::MAX.into())?;
+        Ok(limit.map(|limit| usize::try_from(limit).unwrap_or(usize::MAX)))
+    }
+
+    /// One string, or a list of them.
+    pub fn strings(&self, name: &str) -> Result<Vec<String>> {
+        match self.raw(name) {
+            Some(json) if json.starts_with('"') => Ok(self.get(name)?.into_iter().collect()),
+            _ => Ok(self.get(name)?.unwrap_or_default()),
+        }
+    }
+
+    /// Refuses a field that would change the answer, and that the server cannot honour.
+    pub fn refuse(&self, name: &str, reason: &str) -> Result<()> {
+        match self.raw(name) {
+            None | Some("\"\"" | "[]") => Ok(()),
+            Some(_) => Err(ApiError::invalid(name, reason)),
+        }
+    }
+
+    /// Parses a field that has about as many values as it has `marks`.
+    fn parse<T: DeserializeOwned>(&self, name: &str, marks: &[u8]) -> Result<Option<T>> {
+        let Some(json) = self.raw(name) else { return Ok(None) };
+        self.values.0.update(|values| values + count(json, marks));
+        self.check_count(self.values.0.get())?;
+        serde_json::from_str(json).map(Some).map_err(|cause| {
+            // Its line and column count from the start of the field.
+            let cause = cause.to_string();
+            ApiError::invalid(name, cause.rsplit_once(" at line ").map_or(&*cause, |it| it.0))
+        })
+    }
+
+    fn check_count(&self, values: usize) -> Result<()> {
+        let most = self.values.1;
+        if values > most {
+            return Err(ApiError::too_large(format!(
+                "the body has more than {most} JSON values: send fewer, or raise --max-body"
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub fn within<T: PartialOrd + Display>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T> {
+    if !range.contains(&value) {
+        let (least, most) = range.into_inner();
+        return Err(ApiError::invalid(name, format!("{value} is not from {least} to {most}")));
+    }
+    Ok(value)
+}
+
+/// How many of `marks` there are in `json`, outside its strings.
+fn count(json: &str, marks: &[u8]) -> usize {
+    let (mut bytes, mut is_text, mut count) = (json.bytes(), false, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_text = !is_text,
+            _ => count += usize::from(!is_text && marks.contains(&byte)),
+        }
+    }
+    count
+}

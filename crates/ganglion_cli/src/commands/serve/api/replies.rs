@@ -1,0 +1,182 @@
+//! The replies that one request asked for, as one sequence of [`Delta`]s.
+
+use std::{future::poll_fn, sync::Arc, task::Poll};
+
+use bevy_ganglion::{Completion, FinishReason, Piece, Reply, ReplyStream, ToolCall};
+use futures_lite::StreamExt;
+use serde_json::{Value, json};
+
+use super::logprobs::Scored;
+use crate::{
+    commands::serve::{
+        Server,
+        error::{ApiError, Result},
+    },
+    output::note,
+};
+
+/// What is new in one choice. A whole choice is the sum of its deltas.
+#[derive(Default)]
+pub struct Delta {
+    pub index: usize,
+    pub text: String,
+    pub thinking: String,
+    /// Each with its number among the choice's calls.
+    pub calls: Vec<(usize, ToolCall)>,
+    pub scored: Vec<Scored>,
+    pub finish_reason: Option<&'static str>,
+}
+
+impl Delta {
+    pub fn is_empty(&self) -> bool {
+        let has_words = !self.text.is_empty() || !self.thinking.is_empty();
+        !has_words && self.calls.is_empty() && self.finish_reason.is_none()
+    }
+
+    /// The bytes of text that it stands for.
+    pub fn text_bytes(&self) -> usize {
+        let calls = self.calls.iter().map(|(_, call)| call.arguments.to_string().len());
+        self.text.len() + self.thinking.len() + calls.sum::<usize>()
+    }
+
+    pub fn append(&mut self, next: Self) {
+        self.text += &next.text;
+        self.thinking += &next.thinking;
+        self.calls.extend(next.calls);
+        self.scored.extend(next.scored);
+        self.finish_reason = next.finish_reason;
+    }
+}
+
+/// Dropping this cancels those that have not ended.
+pub struct Replies {
+    server: Arc<Server>,
+    live: Vec<Live>,
+    /// How many choices in a row have the same prompt.
+    per_prompt: usize,
+    usage: Usage,
+}
+
+struct Live {
+    index: usize,
+    stream: ReplyStream,
+    calls: usize,
+    characters: usize,
+    /// The tokens whose text is still held back. It may prove to be a stop string or a tool call.
+    held: Vec<Scored>,
+}
+
+#[derive(Default)]
+struct Usage {
+    prompt: usize,
+    cached: usize,
+    generated: usize,
+    thinking: usize,
+}
+
+impl Replies {
+    pub fn new(server: Arc<Server>, replies: Vec<Reply>, per_prompt: usize) -> Self {
+        let live = replies.into_iter().map(Reply::into_stream).enumerate();
+        let live = live.map(|(index, stream)| Live {
+            index,
+            stream,
+            calls: 0,
+            characters: 0,
+            held: vec![],
+        });
+        Self { server, live: live.collect(), per_prompt, usage: Usage::default() }
+    }
+
+    /// The index of each choice that has not ended, and of its prompt.
+    pub fn choices(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.live.iter().map(|live| (live.index, live.index / self.per_prompt))
+    }
+
+    /// Waits for any choice to have news, unless all have ended. Giving up the wait loses nothing.
+    pub async fn next(&mut self) -> Result<Option<Delta>> {
+        while !self.live.is_empty() {
+            let (place, piece) = poll_fn(|cx| {
+                let polls = self.live.iter_mut().map(|live| live.stream.poll_next(cx));
+                let mut polls = polls.enumerate().map(|(place, poll)| poll.map(|it| (place, it)));
+                polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+            })
+            .await;
+            let delta = match piece {
+                Some(piece) => self.live[place].read(&piece?, &self.server),
+                None => {
+                    let Live { index, stream, .. } = self.live.remove(place);
+                    self.end(index, &stream.finish().await?)?
+                }
+            };
+            if !delta.is_empty() {
+                return Ok(Some(delta));
+            }
+        }
+        Ok(None)
+    }
+
+    /// What the choices that have ended took. A prompt counts once.
+    pub fn usage(&self) -> Value {
+        let Usage { prompt, cached, generated, thinking } = self.usage;
+        json!({
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": { "cached_tokens": cached },
+            "completion_tokens_details": { "reasoning_tokens": thinking },
+        })
+    }
+
+    fn end(&mut self, index: usize, completion: &Completion) -> Result<Delta> {
+        let Completion { usage, finish_reason, thinking_tokens, candidates, .. } = completion;
+        if *finish_reason == FinishReason::Cancelled {
+            return Err(ApiError::stopped("the engine has stopped"));
+        }
+        if index.is_multiple_of(self.per_prompt) {
+            self.usage.prompt += usage.prompt_tokens();
+            self.usage.cached += usage.reused_tokens();
+        }
+        let sampled: usize = candidates.iter().map(|candidate| candidate.tokens.len()).sum();
+        self.usage.generated += usage.generated_tokens().max(sampled);
+        self.usage.thinking += thinking_tokens;
+        if self.server.verbose {
+            note(format_args!(
+                "prompt: {} tokens, {} of them cached, in {:.2} s; reply: {} tokens at {:.1}/s; {}",
+                usage.prompt_tokens(),
+                usage.reused_tokens(),
+                usage.prefill_time().as_secs_f64(),
+                usage.generated_tokens(),
+                usage.decode_tokens_per_second(),
+                finish_reason.as_str(),
+            ));
+        }
+        Ok(Delta { index, finish_reason: Some(finish_reason.as_str()), ..Delta::default() })
+    }
+}
+
+impl Live {
+    fn read(&mut self, piece: &Piece, server: &Server) -> Delta {
+        let tokenizer = server.engine.tokenizer();
+        if let Some((token, logprobs)) = piece.token().zip(piece.logprobs())
+            && !tokenizer.is_control(token)
+        {
+            self.held.push(Scored { token, offset: self.characters, logprobs: logprobs.clone() });
+            let is_first_byte = |byte: &&u8| **byte & 0xC0 != 0x80;
+            self.characters += tokenizer.token_bytes(token).iter().filter(is_first_byte).count();
+        }
+        let mut delta = Delta {
+            index: self.index,
+            text: piece.text().to_owned(),
+            thinking: piece.thinking().to_owned(),
+            calls: (self.calls..).zip(piece.tool_calls().iter().cloned()).collect(),
+            ..Delta::default()
+        };
+        self.calls += delta.calls.len();
+        if !delta.text.is_empty() {
+            delta.scored = std::mem::take(&mut self.held);
+        } else if !delta.is_empty() {
+            self.held.clear();
+        }
+        delta
+    }
+}

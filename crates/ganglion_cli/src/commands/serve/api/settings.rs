@@ -1,0 +1,133 @@
+//! The fields that both kinds of completion have.
+
+use std::collections::BTreeMap;
+
+use bevy_ganglion::{Grammar, Request, Sampling};
+use ganglion_text::candidate_seed;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::fields::{Fields, within};
+use crate::commands::serve::error::{ApiError, Result};
+
+/// The most stop strings, and the most bytes in one. Each reply has a copy of them.
+const MAX_STOPS: usize = 32;
+const MAX_STOP_BYTES: usize = 256;
+/// The most tokens in `logit_bias`.
+const MAX_BIASES: usize = 1024;
+
+pub struct Settings {
+    /// How many replies each prompt gets.
+    pub n: usize,
+    pub stream: bool,
+    /// Whether a stream ends with its `usage`.
+    pub include_usage: bool,
+    sampling: Sampling,
+    max_tokens: Option<usize>,
+    stops: Vec<String>,
+    biases: BTreeMap<u32, f32>,
+    ignore_end: bool,
+    grammar: Option<Grammar>,
+}
+
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
+enum Format {
+    Text,
+    JsonObject { schema: Option<Value> },
+    JsonSchema { json_schema: NamedSchema },
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with a `schema`")]
+struct NamedSchema {
+    schema: Option<Value>,
+}
+
+impl Settings {
+    pub fn read(fields: &Fields) -> Result<Self> {
+        let options = fields.get::<StreamOptions>("stream_options")?;
+        Ok(Self {
+            n: fields.count("n", 1..=128)?.unwrap_or(1),
+            stream: fields.flag("stream")?,
+            include_usage: options.and_then(|it| it.include_usage).unwrap_or(false),
+            sampling: sampling(fields)?,
+            max_tokens: fields.limit("max_completion_tokens")?.or(fields.limit("max_tokens")?),
+            stops: stops(fields)?,
+            biases: biases(fields)?,
+            ignore_end: fields.flag("ignore_eos")?,
+            grammar: grammar(fields)?,
+        })
+    }
+
+    /// The request for reply number `index` to a prompt.
+    pub fn apply(&self, request: Request, index: usize) -> Request {
+        let sampling = self.sampling.with_seed(candidate_seed(self.sampling.seed, index));
+        let request = request.sampling(sampling).ignore_end(self.ignore_end);
+        let request = self.max_tokens.into_iter().fold(request, Request::max_tokens);
+        let request = self.stops.iter().fold(request, Request::stop);
+        let request = self.grammar.iter().cloned().fold(request, Request::grammar);
+        self.biases.iter().fold(request, |request, (&token, &bias)| request.logit_bias(token, bias))
+    }
+}
+
+fn sampling(fields: &Fields) -> Result<Sampling> {
+    let mut sampling = Sampling::default().with_random_seed();
+    let numbers = [
+        ("temperature", 0.0..=2.0, &mut sampling.temperature),
+        ("top_p", 0.0..=1.0, &mut sampling.top_p),
+        ("min_p", 0.0..=1.0, &mut sampling.min_p),
+        ("presence_penalty", -2.0..=2.0, &mut sampling.presence_penalty),
+        ("frequency_penalty", -2.0..=2.0, &mut sampling.frequency_penalty),
+        ("repetition_penalty", 0.01..=100.0, &mut sampling.repetition_penalty),
+    ];
+    for (name, range, setting) in numbers {
+        *setting = fields.number(name, range)?.unwrap_or(*setting);
+    }
+    if let Some(top_k) = fields.limit("top_k")? {
+        sampling.top_k = if top_k == usize::MAX { 0 } else { top_k };
+    }
+    if let Some(seed) = fields.integer("seed", i64::MIN.into()..=u64::MAX.into())? {
+        sampling.seed = seed as u64;
+    }
+    Ok(sampling)
+}
+
+fn stops(fields: &Fields) -> Result<Vec<String>> {
+    let mut stops = fields.strings("stop")?;
+    stops.retain(|stop| !stop.is_empty());
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        let problem = format!("it may have {MAX_STOPS} strings, of {MAX_STOP_BYTES} bytes each");
+        return Err(ApiError::invalid("stop", problem));
+    }
+    Ok(stops)
+}
+
+fn biases(fields: &Fields) -> Result<BTreeMap<u32, f32>> {
+    let biases: BTreeMap<u32, f32> = fields.get("logit_bias")?.unwrap_or_default();
+    if biases.len() > MAX_BIASES {
+        return Err(ApiError::invalid("logit_bias", format!("it may have {MAX_BIASES} tokens")));
+    }
+    biases.values().try_for_each(|&bias| within("logit_bias", bias, -100.0..=100.0).map(drop))?;
+    Ok(biases)
+}
+
+fn grammar(fields: &Fields) -> Result<Option<Grammar>> {
+    let schema = match fields.get("response_format")? {
+        None | Some(Format::Text) => return Ok(None),
+        Some(Format::JsonObject { schema }) => schema,
+        Some(Format::JsonSchema { json_schema: NamedSchema { schema: None } }) => {
+            return Err(ApiError::invalid("response_format", "its `json_schema` has no `schema`"));
+        }
+        Some(Format::JsonSchema { json_schema }) => json_schema.schema,
+    };
+    let grammar = schema.map_or_else(|| Ok(Grammar::json_object()), |it| Grammar::json_schema(&it));
+    // The engine would refuse it too, but could not say which field it came from.
+    let grammar = grammar.and_then(|grammar| grammar.validate().map(|()| Some(grammar)));
+    grammar.map_err(|error| ApiError::invalid("response_format", error))
+}

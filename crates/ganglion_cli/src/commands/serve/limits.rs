@@ -1,0 +1,212 @@
+//! What clients may take of the server, and the part of the budget that is set aside for it.
+//!
+//! That part has three uses. Connections are counted. One request at a time is parsed, rendered and
+//! tokenized, in a workspace. All else that a request holds, from its body to its answer, is leased.
+
+use std::{
+    num::NonZero,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bevy_ganglion::Bytes;
+use clap::Args;
+
+use super::error::{ApiError, Result};
+
+/// The workspace, in bodies: a body's values, the template's copies of them, its text and its tokens.
+const WORKSPACE_BODIES: usize = 14;
+/// What can be leased is this many bodies, and [`PLACE_BYTES`] for each place in the queue.
+const LEASED_BODIES: usize = 4;
+const PLACE_BYTES: usize = 64 << 10;
+/// A connection's buffers and task.
+const CONNECTION_BYTES: usize = 32 << 10;
+/// A parsed value takes the same memory however few bytes spelt it, so a body may have only one for
+/// this many bytes of the limit.
+const BYTES_PER_VALUE: usize = 48;
+
+#[derive(Args, Clone, Copy)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// The largest request body. A larger one gets a 413
+    #[arg(long, value_name = "SIZE", default_value = "1MiB")]
+    max_body: Bytes,
+    /// The most replies that may be running or waiting. One more gets a 429
+    #[arg(long, value_name = "N", default_value = "64")]
+    max_queue: NonZero<u16>,
+    /// How long a client may take to send a request, or go without reading its answer
+    #[arg(long, value_name = "SECONDS", default_value = "30")]
+    timeout: NonZero<u32>,
+}
+
+impl Limits {
+    pub fn body(self) -> usize {
+        self.max_body.to_usize()
+    }
+
+    /// The most JSON values in a body.
+    pub fn values(self) -> usize {
+        self.body() / BYTES_PER_VALUE
+    }
+
+    pub fn queue(self) -> usize {
+        self.max_queue.get().into()
+    }
+
+    /// The most that are open at once. There are always some left for saying that the queue is full.
+    pub fn connections(self) -> usize {
+        2 * self.queue() + 32
+    }
+
+    pub fn timeout(self) -> Duration {
+        Duration::from_secs(self.timeout.get().into())
+    }
+
+    /// All that the server takes of the budget.
+    pub fn memory(self) -> u64 {
+        let workspace = self.body().saturating_mul(WORKSPACE_BODIES);
+        let connections = self.connections() * CONNECTION_BYTES;
+        workspace.saturating_add(self.leased()).saturating_add(connections) as u64
+    }
+
+    fn leased(self) -> usize {
+        self.body().saturating_mul(LEASED_BODIES).saturating_add(self.queue() * PLACE_BYTES)
+    }
+}
+
+/// How much of the [`Limits`] is in use. Clones share one count.
+#[derive(Clone)]
+pub struct Capacity {
+    pub limits: Limits,
+    used: Arc<Used>,
+}
+
+#[derive(Default)]
+struct Used {
+    places: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+impl Capacity {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, used: Arc::default() }
+    }
+
+    /// How many replies are running or waiting.
+    pub fn queued(&self) -> usize {
+        self.used.places.load(Relaxed)
+    }
+
+    /// A lease of nothing yet.
+    pub fn lease(&self) -> Lease {
+        Lease { capacity: self.clone(), places: 0, bytes: 0 }
+    }
+}
+
+/// Places in the queue and bytes of memory, which are free again when this is dropped.
+pub struct Lease {
+    capacity: Capacity,
+    places: usize,
+    bytes: usize,
+}
+
+impl Lease {
+    /// Makes its places in the queue this many.
+    pub fn queue(&mut self, places: usize) -> Result<()> {
+        let (Capacity { limits, used }, more) = (&self.capacity, places - self.places);
+        if !add_within(&used.places, more, limits.queue()) {
+            return Err(ApiError::busy(format!(
+                "the queue's {} places are taken: try again shortly, or raise --max-queue",
+                limits.queue()
+            )));
+        }
+        self.places = places;
+        Ok(())
+    }
+
+    /// Takes memory for something new. A quarter of it all is left for the replies that have begun.
+    pub fn take(&mut self, bytes: usize) -> Result<()> {
+        self.take_within(bytes, self.capacity.limits.leased() / 4 * 3)
+    }
+
+    /// Takes memory for a reply that has begun.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        self.take_within(bytes, self.capacity.limits.leased())
+    }
+
+    /// Gives up its places in the queue, and keeps its memory.
+    pub fn leave_queue(&mut self) {
+        self.capacity.used.places.fetch_sub(std::mem::take(&mut self.places), Relaxed);
+    }
+
+    fn take_within(&mut self, bytes: usize, most: usize) -> Result<()> {
+        if self.bytes.saturating_add(bytes) > most {
+            return Err(ApiError::too_large(
+                "the request and its answer need more memory than the server has for them: \
+                 ask for fewer replies, stream them, or raise --max-body",
+            ));
+        }
+        if !add_within(&self.capacity.used.bytes, bytes, most) {
+            return Err(ApiError::busy(
+                "other requests hold the server's memory: try again shortly, or raise --max-body",
+            ));
+        }
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    /// Keeps the lease for as long as `data` lives, which is until it has been sent.
+    pub fn holding(self, data: Vec<u8>) -> axum::body::Bytes {
+        struct Held {
+            data: Vec<u8>,
+            _lease: Lease,
+        }
+        impl AsRef<[u8]> for Held {
+            fn as_ref(&self) -> &[u8] {
+                &self.data
+            }
+        }
+        axum::body::Bytes::from_owner(Held { data, _lease: self })
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.leave_queue();
+        self.capacity.used.bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+fn add_within(count: &AtomicUsize, more: usize, most: usize) -> bool {
+    let add = |count: usize| count.checked_add(more).filter(|&sum| sum <= most);
+    count.fetch_update(Relaxed, Relaxed, add).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::StatusCode;
+
+    use super::*;
+
+    #[test]
+    fn newcomers_leave_memory_for_the_replies_that_have_begun() {
+        let (max_queue, timeout) = (NonZero::new(16).unwrap(), NonZero::<u32>::MIN);
+        // That is 5 MiB to lease.
+        let capacity = Capacity::new(Limits { max_body: Bytes::mib(1), max_queue, timeout });
+        let (mut first, mut second) = (capacity.lease(), capacity.lease());
+        let status = |outcome: Result<()>| outcome.err().map(|error| error.status);
+
+        assert_eq!(status(first.take(4 << 20)), Some(StatusCode::PAYLOAD_TOO_LARGE));
+        assert_eq!(status(first.take(3 << 20)), None);
+        assert_eq!(status(second.take(1 << 20)), Some(StatusCode::TOO_MANY_REQUESTS));
+        assert_eq!(status(second.grow(2 << 20)), None);
+
+        let sending = first.holding(Vec::new());
+        assert_eq!(status(second.grow(1)), Some(StatusCode::TOO_MANY_REQUESTS));
+        drop(sending);
+        assert_eq!(status(second.grow(3 << 20)), None);
+    }
+}

@@ -1,0 +1,118 @@
+//! `ganglion serve`: the engine behind OpenAI's API.
+//!
+//! [`net`] takes connections and decides who may ask, [`routes`] says what there is to ask for, and
+//! [`api`] turns JSON into requests and replies into JSON. Batching and the reuse of prefixes are
+//! the engine's own, so all that is left to do here is to stay inside the [`limits`].
+
+mod api;
+mod error;
+mod limits;
+mod net;
+mod routes;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::SystemTime,
+};
+
+use bevy_ganglion::{Bytes, Engine, EngineBuilder};
+use clap::Args;
+
+use crate::{
+    failure::{Failure, Result},
+    loading::{self, DEFAULT_MODEL, Loading},
+    options::{Generating, note_missing_template},
+    output::note,
+    process,
+};
+use limits::{Capacity, Limits};
+use net::{Access, Guard};
+
+/// How many finished requests keep their KV caches, memory allowing. A client sends its whole
+/// conversation each time, and nothing says which of them will come back.
+const KEPT_PROMPTS: usize = 32;
+
+/// Answer requests in OpenAI's API
+#[derive(Args)]
+pub struct Serve {
+    /// A hub id, a folder, a GGUF file or a pack
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// Write a line to standard error for each reply
+    #[arg(short, long)]
+    verbose: bool,
+    /// The most tokens that each reply gets in a second [default: no limit]
+    #[arg(long, value_name = "TOKENS")]
+    speed_limit: Option<f32>,
+    #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    engine: Generating,
+}
+
+/// What every request can reach.
+struct Server {
+    engine: Engine,
+    /// The model's id in the API.
+    name: String,
+    /// In seconds since 1970.
+    started: u64,
+    capacity: Capacity,
+    verbose: bool,
+    /// Why the engine has stopped, once a request has found that it has.
+    fate: OnceLock<String>,
+}
+
+impl Serve {
+    pub fn execute(self) -> Result {
+        let guard = Guard::new(&self.access)?;
+        let reserved = Bytes(process::OWN_MEMORY.0.saturating_add(self.limits.memory()));
+        let builder = self.engine.apply(loading::builder(&self.model))?;
+        let builder = builder.host_memory(reserved).kept_prompts(KEPT_PROMPTS);
+        let builder = self.speed_limit.into_iter().fold(builder, EngineBuilder::speed_limit);
+        // A port that is taken is found before the download, and none is listened on until after it.
+        let socket = self.access.bind()?;
+        let engine = Loading::start(builder)?.finish()?;
+        note_missing_template(engine.tokenizer());
+        guard.note_exposure();
+
+        let server = Arc::new(Server {
+            engine,
+            name: public_name(&self.model),
+            started: now(),
+            capacity: Capacity::new(self.limits),
+            verbose: self.verbose,
+            fate: OnceLock::new(),
+        });
+        let serve = async {
+            let listener = socket.listen(net::BACKLOG)?;
+            let Server { name, engine, .. } = &*server;
+            let (address, context) = (listener.local_addr()?, engine.context());
+            note(format_args!(
+                "Serving {name}, with a context of {context} tokens, at http://{address}/v1"
+            ));
+            net::serve(listener, routes::router(Arc::clone(&server), guard), self.limits).await;
+            Ok(())
+        };
+        // One thread does all the input and output, and one more reads one prompt at a time.
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_all().max_blocking_threads(1).build();
+        runtime
+            .and_then(|runtime| runtime.block_on(serve))
+            .map_err(|cause| Failure::Error(format!("cannot start the server: {cause}")))
+    }
+}
+
+/// A hub id as it is, and a path without the folders, which are no business of a client's.
+fn public_name(model: &Path) -> String {
+    let name = model.file_name().filter(|_| model.exists()).unwrap_or(model.as_os_str());
+    name.to_string_lossy().into_owned()
+}
+
+/// In seconds since 1970.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

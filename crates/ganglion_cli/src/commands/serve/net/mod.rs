@@ -1,0 +1,132 @@
+//! Connections: how many there may be, and how long each may keep the server waiting.
+
+mod guard;
+mod patience;
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::Router;
+use clap::Args;
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+use super::limits::Limits;
+use crate::failure::{Failure, Result};
+pub use guard::{Guard, check_key, check_sender};
+use patience::Patient;
+
+/// How many connections the system holds until they are accepted.
+pub const BACKLOG: u32 = 1024;
+/// The most in a request's headers, and in each of a connection's buffers. The system's would
+/// otherwise grow to megabytes, in which a client that has stopped reading goes unnoticed.
+const BUFFER_BYTES: usize = 16 << 10;
+/// How long a refused client may go on sending. To close on it at once would lose it the refusal.
+const LINGER: Duration = Duration::from_secs(2);
+/// The wait after a connection could not be accepted, as when there are no descriptors left.
+const RETRY: Duration = Duration::from_millis(50);
+
+/// Where the server listens, and whom it answers.
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct Access {
+    /// The address to listen on. 0.0.0.0 lets other machines in
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
+    host: IpAddr,
+    /// The port. 0 takes any that is free
+    #[arg(long, value_name = "N", default_value_t = 8080)]
+    port: u16,
+    /// Require `Authorization: Bearer KEY` [default: GANGLION_API_KEY, which other users cannot see]
+    #[arg(long, value_name = "KEY")]
+    #[expect(clippy::doc_markdown, reason = "this is help text")]
+    api_key: Option<String>,
+    /// Answer pages and apps on this origin, or on any with *. May be given more than once
+    #[arg(long, value_name = "SCHEME://HOST[:PORT]", value_parser = guard::origin)]
+    allow_origin: Vec<String>,
+    /// Answer to this name in a Host header, or to any with *. May be given more than once
+    #[arg(long, value_name = "NAME", value_parser = guard::host)]
+    allow_host: Vec<String>,
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    if text.eq_ignore_ascii_case("localhost") {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
+    guard::ip_address(text).ok_or("give an IP address, such as 127.0.0.1, 0.0.0.0 or ::1")
+}
+
+impl Access {
+    /// Takes the port, without listening yet.
+    pub fn bind(&self) -> Result<TcpSocket> {
+        let address = SocketAddr::new(self.host, self.port);
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            // On Windows this would take a port that is in use.
+            socket.set_reuseaddr(cfg!(unix))?;
+            socket.set_send_buffer_size(BUFFER_BYTES as u32)?;
+            socket.set_recv_buffer_size(4 * BUFFER_BYTES as u32)?;
+            socket.bind(address).map(|()| socket)
+        };
+        bind().map_err(|cause| {
+            Failure::Error(format!(
+                "cannot listen on {address}: {cause}. Choose another --port or --host"
+            ))
+        })
+    }
+}
+
+/// Serves connections for ever.
+pub async fn serve(listener: TcpListener, router: Router, limits: Limits) {
+    let open = Arc::new(Semaphore::new(limits.connections()));
+    while let Ok(permit) = Arc::clone(&open).acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(RETRY).await;
+            continue;
+        };
+        // The last few serve one request each, so that idle ones cannot keep newcomers waiting.
+        let keep_alive = open.available_permits() >= limits.connections() / 4;
+        let router = router.clone();
+        tokio::spawn(async move {
+            converse(stream, router, keep_alive, limits.timeout()).await;
+            drop(permit);
+        });
+    }
+}
+
+/// Serves one connection. Whatever ends it drops its reply, and so cancels that.
+async fn converse(mut stream: TcpStream, router: Router, keep_alive: bool, patience: Duration) {
+    _ = stream.set_nodelay(true);
+    let io = TokioIo::new(Patient::new(&mut stream, patience));
+    let served = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(BUFFER_BYTES)
+        .keep_alive(keep_alive)
+        .serve_connection(io, TowerToHyperService::new(router));
+    if served.await.is_ok() {
+        _ = timeout(LINGER, drain(&stream)).await;
+    }
+}
+
+async fn drain(stream: &TcpStream) -> io::Result<()> {
+    loop {
+        stream.readable().await?;
+        match stream.try_read(&mut [0; BUFFER_BYTES]) {
+            Ok(0) => return Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => tokio::task::yield_now().await,
+        }
+    }
+}

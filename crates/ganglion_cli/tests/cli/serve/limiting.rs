@@ -1,0 +1,80 @@
+//! Clients that ask for too much, leave or stall.
+
+use std::io::{BufRead, Read};
+
+use serde_json::{Value, json};
+
+use super::{Answer, CHAT, Server, content, hello};
+
+/// A reply that goes on for longer than any test waits, if the server is slow.
+fn endless(stream: bool) -> Value {
+    hello(json!({ "max_tokens": -1, "ignore_eos": true, "stream": stream }))
+}
+
+#[test]
+fn a_body_past_the_limit_is_refused_without_being_waited_for() {
+    let server = Server::start("--max-body 100KiB");
+    let post = format!("POST {CHAT}");
+    server.ask(&post, &["Content-Length: 102401"], "").refusal(413, "--max-body");
+    server.ask(&post, &[], &" ".repeat(4 << 20)).refusal(413, "--max-body");
+    let chunk = format!("{:x}\r\n{}\r\n", 60 << 10, " ".repeat(60 << 10));
+    let head = "Host: localhost\r\nTransfer-Encoding: chunked\r\nConnection: close";
+    let chunked = server.connect(&format!("{post} HTTP/1.1\r\n{head}\r\n\r\n{chunk}{chunk}"));
+    Answer::read(chunked).refusal(413, "--max-body");
+
+    let many = hello(json!({ "chat_template_kwargs": { "zeros": vec![0; 10_000] } }));
+    server.post(CHAT, &many).refusal(413, "JSON values");
+    let body = hello(json!({})).to_string();
+    server.ask(&post, &[], &(" ".repeat((100 << 10) - body.len()) + &body)).json();
+}
+
+#[test]
+fn a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place() {
+    let server = Server::start("--max-queue 2 --speed-limit 1");
+    let streamed = server.post(CHAT, &endless(true));
+    let whole = server.begin(&format!("POST {CHAT}"), &[], &endless(false).to_string());
+    server.wait_for_queue(2);
+    let refused = server.post(CHAT, &hello(json!({})));
+    assert_eq!(refused.header("retry-after"), Some("1"));
+    refused.refusal(429, "--max-queue");
+
+    drop(whole);
+    server.wait_for_queue(1);
+    server.post(CHAT, &hello(json!({ "n": 2 }))).refusal(429, "--max-queue");
+    server.post(CHAT, &hello(json!({ "max_tokens": 1 }))).json();
+    drop(streamed);
+    server.wait_for_queue(0);
+}
+
+#[test]
+fn a_stream_with_nothing_to_say_sends_keep_alives() {
+    let server = Server::start("--speed-limit 0.01");
+    let lines = server.post(CHAT, &endless(true)).body.lines();
+    assert!(lines.map(Result::unwrap).any(|line| line == ": keep-alive"));
+}
+
+#[test]
+fn a_client_that_stops_reading_is_cancelled_and_others_go_on() {
+    let server = Server::start("--timeout 1 --speed-limit 10");
+    let alone = server.post(CHAT, &hello(json!({ "max_tokens": 4 }))).json();
+    // Enough to fill the system's buffers soon. At this speed it would last for 100 s.
+    let mut heavy = endless(true);
+    (heavy["n"], heavy["logprobs"], heavy["top_logprobs"]) = (json!(16), json!(true), json!(20));
+    let mut stalled = server.post(CHAT, &heavy);
+    let beside = server.post(CHAT, &hello(json!({ "max_tokens": 4 }))).json();
+    assert_eq!(content(&beside, 0), content(&alone, 0));
+    server.wait_for_queue(0);
+
+    let mut sent = Vec::new();
+    _ = stalled.body.read_to_end(&mut sent);
+    assert!(!sent.is_empty() && !sent.ends_with(b"[DONE]\n\n"));
+}
+
+#[test]
+fn a_client_that_stops_sending_loses_its_place() {
+    let server = Server::start("--timeout 1");
+    let mut silent = server.connect("POST /v1/comp");
+    server.ask(&format!("POST {CHAT}"), &["Content-Length: 100"], "{").refusal(408, "--timeout");
+    server.wait_for_queue(0);
+    assert_eq!(silent.read(&mut [0]).unwrap(), 0);
+}
