@@ -6,6 +6,7 @@
 mod commands;
 mod failure;
 mod grammar;
+mod help;
 mod input;
 mod interrupt;
 mod loading;
@@ -19,7 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    bench, cache, chat, inspect, pack, perplexity, plan, replay, run, serve, tokenize,
+    bench, cache, chat, completions, inspect, pack, perplexity, plan, replay, run, serve, tokenize,
     train_predictor,
 };
 
@@ -39,12 +40,13 @@ enum Command {
     Replay(replay::Replay),
     TrainPredictor(train_predictor::TrainPredictor),
     Cache(cache::Cache),
+    Completions(completions::Completions),
 }
 
 fn main() -> ExitCode {
     process::keep_heap_small();
     process::forbid_telemetry();
-    let outcome = match Command::parse() {
+    let outcome = match help::parse() {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
@@ -57,6 +59,7 @@ fn main() -> ExitCode {
         Command::Replay(command) => command.execute(),
         Command::TrainPredictor(command) => command.execute(),
         Command::Cache(command) => command.execute(),
+        Command::Completions(command) => command.execute(),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod cache;
 pub mod chat;
+pub mod completions;
 pub mod inspect;
 pub mod pack;
 pub mod perplexity;

@@ -150,3 +150,18 @@ fn bench_does_the_work_that_was_asked_for_and_reports_every_rate() {
         assert!(report[key].as_f64().unwrap() > 0.0, "{key}");
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn bash_completes_commands_and_options_with_the_script() {
+    let sandbox = Sandbox::new();
+    let script = sandbox.run("completions bash").succeeded().stdout;
+    let complete = |words: &str| {
+        let ask = "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _ganglion ganglion \"${COMP_WORDS[COMP_CWORD]}\"";
+        sandbox.write("ask", format!("{script}\nCOMP_WORDS=({words}); {ask}; echo $COMPREPLY"));
+        let output = std::process::Command::new("bash").arg(sandbox.path("ask")).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    assert_eq!(complete("ganglion ser"), "serve\n");
+    assert_eq!(complete("ganglion serve --allow-o"), "--allow-origin\n");
+}
