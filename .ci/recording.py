@@ -1,7 +1,7 @@
 """Check the recording format against NumPy itself, in both directions.
 
 usage: recording.py COPY_RECORDING    the built example of that name
-       recording.py --fixture FILE    writes the sample that the Rust tests keep as version1.npz
+       recording.py --fixture FILE    writes the sample in assets/formats/version-1.npz
 """
 
 import json

@@ -45,6 +45,7 @@ mod planning;
 mod plugin;
 mod prepared;
 mod progress;
+mod prompt_bytes;
 mod replay;
 mod reply;
 mod request;

@@ -6,7 +6,9 @@ use ganglion_runtime::{Generation, Owner};
 use ganglion_text::{Chat, Matcher, Message, Sampling, Steering, StreamDecoder};
 use serde_json::Value;
 
-use crate::{Conversation, Error, ErrorKind, Grammar, Priority, Result, Tokenizer, ToolChoice};
+use crate::{
+    Conversation, Error, ErrorKind, Grammar, Priority, Result, Tokenizer, ToolChoice, prompt_bytes,
+};
 
 /// A prompt, and the settings for its reply.
 ///
@@ -198,15 +200,25 @@ impl Request {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (tokens, left_out) = match &self.prompt {
-            Prompt::Chat(chat) => (tokenizer.encode_request(chat, &self.steering)?, 0),
+            Prompt::Chat(chat) => {
+                let tools = chat.tools.as_deref().unwrap_or_default();
+                let bytes = prompt_bytes::of_chat(&chat.messages, tools, &chat.variables);
+                prompt_bytes::check(bytes, context)?;
+                (tokenizer.encode_request(chat, &self.steering)?, 0)
+            }
             Prompt::Conversation(conversation) => conversation.prompt(
                 tokenizer,
                 &self.steering,
                 context,
                 self.generation.max_tokens,
             )?,
-            Prompt::Raw(text) => (tokenizer.encode(text)?, 0),
-            Prompt::Tokens(tokens) => (tokens.clone(), 0),
+            Prompt::Raw(text) => {
+                prompt_bytes::check(text.len(), context)?;
+                (tokenizer.encode(text)?, 0)
+            }
+            Prompt::Tokens(tokens) => {
+                check_length(tokens.len(), context).map(|()| (tokens.clone(), 0))?
+            }
         };
         check_length(tokens.len(), context)?;
         if tokens.len() == context {

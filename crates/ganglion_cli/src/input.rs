@@ -9,7 +9,7 @@ use std::{
     path::Path,
 };
 
-use bevy_ganglion::Tokenizer;
+use bevy_ganglion::{Bytes, Request, Tokenizer};
 use ganglion_text::decode_text_file;
 
 use crate::{
@@ -19,6 +19,8 @@ use crate::{
 
 /// The first step. Any prompt that fits a context of 128,000 tokens is likely to end within it.
 const FIRST_BYTES: usize = 1 << 20;
+/// The most that is read of a text that is needed whole.
+const MAX_WHOLE_BYTES: usize = 32 << 20;
 /// The last tokens of a text that was cut short may differ from those of the whole.
 const MARGIN_TOKENS: usize = 256;
 /// What a token takes while it is read: its bytes, their decoding, and its id.
@@ -74,8 +76,21 @@ impl TextInput {
 
     /// Reads as much again.
     pub fn read_more(&mut self) -> Result {
+        self.read(self.bytes.len().max(FIRST_BYTES))
+    }
+
+    /// Reads up to as much again, unless the text runs past `limit` bytes.
+    fn read_more_within(&mut self, limit: usize) -> Result {
+        self.read(self.bytes.len().min(limit.saturating_sub(self.bytes.len())).max(1))?;
+        if self.bytes.len() > limit {
+            let problem = format!("it is over {} long: give a shorter text", Bytes::from(limit));
+            return Err(Failure::in_file(&self.name, problem));
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, wanted: usize) -> Result {
         let Some(rest) = &mut self.rest else { return Ok(()) };
-        let wanted = self.bytes.len().max(FIRST_BYTES);
         let read = rest.take(wanted as u64).read_to_end(&mut self.bytes);
         if read.map_err(|cause| Failure::io("read", &self.name, cause))? < wanted {
             self.rest = None;
@@ -111,7 +126,7 @@ impl TextInput {
 
     pub fn whole_text(&mut self) -> Result<String> {
         while !self.is_whole() {
-            self.read_more()?;
+            self.read_more_within(MAX_WHOLE_BYTES)?;
         }
         self.text()
     }
@@ -123,7 +138,7 @@ impl TextInput {
             if self.is_whole() || tokens.len().saturating_sub(MARGIN_TOKENS) >= most {
                 return Ok(tokens[..most.min(tokens.len())].to_vec());
             }
-            self.read_more()?;
+            self.read_more_within(Request::max_prompt_bytes(most.saturating_add(MARGIN_TOKENS)))?;
         }
     }
 }

@@ -45,3 +45,7 @@ pub(crate) const MAX_TEXT_BYTES: u64 = 128 << 20;
 
 /// The most text files that a pack may hold.
 pub(crate) const MAX_TEXT_FILES: usize = 16;
+
+pub(crate) fn text_too_long(name: &str) -> String {
+    format!("{name} is too long: the limit is {} MiB", MAX_TEXT_BYTES >> 20)
+}

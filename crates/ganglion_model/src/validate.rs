@@ -9,7 +9,7 @@ use crate::{
     Activation, Architecture, Attention, Bundle, BundleRow, Cluster, ClusterLayout, DeltaNet,
     EXTENT_ALIGN, Extent, Ffn, KvSource, LayerLayout, LayerSpec, Manifest, Mixer, Part, Projection,
     TENSOR_ALIGN, Tensor, TextFiles, Vector,
-    manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES},
+    manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES, text_too_long},
     part::{Home, Presence, Slot},
 };
 
@@ -54,6 +54,7 @@ pub(crate) fn architecture(model: &Architecture) -> Check {
     let cap = model.logit_cap.unwrap_or(1.0);
     ensure!(cap.is_normal() && cap > 0.0, "the logits' cap is {cap}")?;
     count("the width of a per-layer embedding", model.layer_embedding.unwrap_or(1), MAX_HIDDEN)?;
+    count("the number of RoPEs", model.ropes.len().max(1), MAX_LAYERS)?;
     for rope in &model.ropes {
         count("a RoPE's number of pairs", rope.frequencies.len(), MAX_HEAD_DIM / 2)?;
         finite("the RoPE magnitude", rope.magnitude)?;
@@ -123,7 +124,7 @@ fn layer_spec(model: &Architecture, index: usize) -> Check {
 pub(crate) fn text(files: &TextFiles) -> Check {
     ensure!(files.len() <= MAX_TEXT_FILES, "it has more than {MAX_TEXT_FILES} text files")?;
     files.iter().try_for_each(|(name, bytes)| {
-        ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "{name} is too long")
+        ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "{}", text_too_long(name))
     })
 }
 

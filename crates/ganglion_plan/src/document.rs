@@ -6,7 +6,9 @@ use ron::{error::SpannedError, extensions::Extensions};
 use serde::{Deserialize, Deserializer, de::Error};
 
 /// Far more than a profile or a plan takes, and far less than a model that was named in its place.
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: usize = 1 << 20;
+/// As many as a model can have layers.
+const MAX_LIST_LEN: usize = 1024;
 
 /// What is wrong with a file, and where.
 pub(crate) struct Fault {
@@ -20,19 +22,22 @@ impl Fault {
     }
 }
 
+/// A file's bytes, as far as [`decode`] needs them.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)) {
-        Err(cause) => Err(Fault::new(format_args!("{cause}. Check the path"))),
-        Ok(len) if len as u64 == MAX_FILE_BYTES => {
-            Err(Fault::new("it is too large to be one. Give a .ron file"))
-        }
-        Ok(_) => Ok(bytes),
-    }
+    let read = File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(|cause| Fault::new(format_args!("{cause}. Check the path")))
 }
 
 /// A file's text. A lone carriage return ends a line too, which RON's comments would not let it.
 pub(crate) fn decode(bytes: &[u8]) -> Result<String, Fault> {
+    if bytes.len() > MAX_FILE_BYTES {
+        let limit = MAX_FILE_BYTES >> 20;
+        return Err(Fault::new(format_args!(
+            "it is too large to be one, at over {limit} MiB. Give a .ron file"
+        )));
+    }
     let text = ganglion_text::decode_text_file(bytes).map_err(Fault::new)?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
@@ -59,6 +64,17 @@ pub(crate) fn figure<'de, D: Deserializer<'de>, T: Deserialize<'de> + PartialOrd
         return Err(Error::custom(problem));
     }
     Ok(value)
+}
+
+/// A list that is short enough for each of its entries to be held against every other.
+pub(crate) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    let list = Vec::deserialize(input)?;
+    if list.len() > MAX_LIST_LEN {
+        return Err(Error::custom(format_args!("a list has more than {MAX_LIST_LEN} entries")));
+    }
+    Ok(list)
 }
 
 /// Defines a `deserialize_with` function for each key. A figure is checked as it is parsed, since

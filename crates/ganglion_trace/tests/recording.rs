@@ -6,7 +6,7 @@ use std::path::Path;
 use ganglion_trace::recording::*;
 
 /// Written by `.ci/recording.py`, with `NumPy`. It holds [`sample`].
-const VERSION_1: &[u8] = include_bytes!("data/version1.npz");
+const VERSION_1: &[u8] = include_bytes!("../../../assets/formats/version-1.npz");
 
 fn sample() -> Recording {
     let cluster = |layer, expert, bytes, class| ClusterShape {

@@ -8,15 +8,17 @@
 use std::borrow::Cow;
 
 use ganglion_text::{Chat, Message, Steering};
+use serde_json::Map;
 
-use crate::{Conversation, Error, ErrorKind, Result, Tokenizer};
+use crate::{
+    Conversation, Error, ErrorKind, Request, Result, Tokenizer,
+    prompt_bytes::{self, MOST_BYTES_PER_TOKEN},
+};
 
 /// The room that is kept for a reply that has no limit, in tokens.
 const REPLY_ROOM: usize = 512;
 /// About how many tokens a template writes around a message.
 const MARKUP_TOKENS: usize = 4;
-/// No text averages this many bytes to a token, so a longer one need not be tokenized to be refused.
-const MOST_BYTES_PER_TOKEN: usize = 64;
 
 impl Conversation {
     /// The prompt's tokens, and how many messages are left out of it. The last turn is always in,
@@ -32,13 +34,13 @@ impl Conversation {
         let lead = self.messages.iter().take_while(instructs).count();
         let (lead, turns) = self.messages.split_at(lead);
         let room = max_tokens.unwrap_or(REPLY_ROOM).min(context / 4).max(1);
-        let most_bytes = context.saturating_mul(MOST_BYTES_PER_TOKEN);
 
+        let bytes = |cut: usize| {
+            prompt_bytes::of_chat(lead.iter().chain(&turns[cut..]), &self.tools, &self.variables)
+        };
         let encode = |cut: usize| self.encode(lead, &turns[cut..], steering, tokenizer);
         let fitting = |cut: usize| -> Result<_> {
-            if turns[cut..].iter().filter_map(Message::text).map(str::len).sum::<usize>()
-                > most_bytes
-            {
+            if bytes(cut) > Request::max_prompt_bytes(context) {
                 return Ok(None);
             }
             let tokens = encode(cut)?;
@@ -71,6 +73,7 @@ impl Conversation {
             return Ok(prompt);
         }
         let last = starts.last().copied().unwrap_or(0);
+        prompt_bytes::check(bytes(last), context)?;
         Ok((encode(last)?, last))
     }
 
@@ -127,13 +130,13 @@ fn checkpoints(
 
 /// About how many tokens a message takes, or `context` if it is hopelessly long.
 fn estimate(message: &Message, tokenizer: &Tokenizer, context: usize) -> usize {
+    if prompt_bytes::of_chat([message], &[], &Map::new()) / MOST_BYTES_PER_TOKEN > context {
+        return context;
+    }
     let text = match message.text() {
         Some(text) if message.fields.is_empty() => Cow::Borrowed(text),
         _ => Cow::Owned(serde_json::to_string(message).unwrap_or_default()),
     };
-    if text.len() / MOST_BYTES_PER_TOKEN > context {
-        return context;
-    }
     let count = |text: &str| tokenizer.encode(text).map_or(context, |tokens| tokens.len());
     MARKUP_TOKENS + count(&message.role) + count(&text)
 }

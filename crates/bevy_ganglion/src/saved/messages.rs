@@ -17,6 +17,8 @@ use serde_json::{Map, Value};
 use crate::{Conversation, Error, ErrorKind, Grammar, Priority, Result};
 
 const MAGIC: [u8; 8] = *b"GNGLCONV";
+/// Millions of words. It is read whole.
+const MAX_JSON_BYTES: u64 = 64 << 20;
 
 /// A file has the oldest version that can hold it, so that as many builds as possible read it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,13 +77,18 @@ pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
     };
     // JSON can be written that cannot be read: NaN becomes null, and nesting has a limit.
     let readable = |json: Vec<u8>| serde_json::from_slice::<Stored>(&json).map(|_| json);
-    serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
+    let json = serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
         let message = format!(
             "the conversation could not be read back ({cause}), so it was not saved: check that \
              its sampling settings are numbers, and that no value is nested 100 deep"
         );
         Error::new(ErrorKind::InvalidInput, message)
-    })
+    })?;
+    if json.len() as u64 > MAX_JSON_BYTES {
+        let message = format!("{}, so it was not saved: remove the oldest", too_long());
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(json)
 }
 
 pub fn write(json: &[u8], version: Version, file: &mut Uncached) -> io::Result<()> {
@@ -109,6 +116,9 @@ pub fn read(file: &mut Uncached) -> Result<Conversation> {
     }
     let sum = u32::from_le_bytes(file.read_bytes().map_err(unreadable)?);
     let len = u64::from_le_bytes(file.read_bytes().map_err(unreadable)?);
+    if len.min(file.remaining().map_err(unreadable)?) > MAX_JSON_BYTES {
+        return Err(damaged(too_long()));
+    }
     let json = checked(file, len, sum).map_err(unreadable)?;
     let json = json.ok_or_else(|| damaged("its messages do not match their checksum"))?;
 
@@ -152,6 +162,10 @@ pub fn unreadable(cause: io::Error) -> Error {
         _ => ErrorKind::System,
     };
     Error::new(kind, format_args!("cannot read the conversation: {cause}. Check the path"))
+}
+
+fn too_long() -> String {
+    format!("its messages take over {} MiB", MAX_JSON_BYTES >> 20)
 }
 
 fn damaged(cause: impl Display) -> Error {

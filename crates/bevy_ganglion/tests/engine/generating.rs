@@ -152,3 +152,21 @@ fn the_best_of_one_streams_the_plain_reply_and_the_best_of_more_comes_whole() {
     assert_eq!(best.candidates[..1], one.candidates);
     assert_eq!(engine.check(&request.best_of(0)).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[test]
+fn a_huge_prompt_is_refused_by_its_bytes_wherever_in_the_request_they_are() {
+    let prepared = Cache::new().builder("tiny-llama").context(64).prepare().unwrap();
+    let (huge, hello) = ("a".repeat(2 << 20), || Conversation::new([Turn::user("Hello")]));
+    for request in [
+        Request::raw(&huge),
+        Request::user(&huge),
+        Request::chat(Chat::new(vec![Turn::user(""); 20_000])),
+        Request::conversation(&Conversation::new([Turn::system(&huge), Turn::user("Hello")])),
+        Request::conversation(&hello().with_tool(serde_json::json!({"description": [huge]}))),
+        Request::conversation(&hello().with_variable("documents", &*huge)),
+    ] {
+        let error = prepared.check(&request).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::PromptTooLong { context: 64, .. }), "{error}");
+        assert!(error.to_string().contains("a context of 64 tokens is 1048576"), "{error}");
+    }
+}

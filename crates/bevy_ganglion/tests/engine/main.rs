@@ -7,6 +7,7 @@ mod calibrating;
 mod conversing;
 #[cfg(target_os = "linux")]
 mod faults;
+mod formats;
 mod generating;
 mod lifecycle;
 mod plugin;

@@ -1,13 +1,12 @@
 use std::{
     fs::{self, File},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::SystemTime,
 };
 
 use bevy_ganglion::{Completion, ErrorKind, KvCacheFormat, RestoredCache, prelude::*};
-use serde_json::json;
 
-use crate::support::{CRAWL, Cache, character, say};
+use crate::support::{CRAWL, Cache, cache_offset, character, say};
 
 const MODEL: &str = "tiny-granite.gguf";
 
@@ -37,11 +36,6 @@ impl Saved {
         let mut restored = engine.restore(&self.path).unwrap();
         (restored.cache, say(engine, &mut restored.conversation, "And then?"))
     }
-}
-
-/// Where the second section starts, as the format's page has it.
-fn cache_offset(bytes: &[u8]) -> usize {
-    24 + u64::from_le_bytes(bytes[16..24].try_into().unwrap()) as usize
 }
 
 fn flipped(bytes: &[u8], at: usize) -> Vec<u8> {
@@ -168,26 +162,17 @@ fn a_save_in_mid_reply_while_suspended_keeps_the_prompts_cache() {
 }
 
 #[test]
-fn a_file_of_version_1_opens_and_is_written_back_the_same() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/version-1.chat");
-    let conversation = Conversation::read(&path).unwrap();
-    let turns = [Turn::system("Be brief."), Turn::user("Grüß dich"), Turn::assistant("Hallo")];
-    assert_eq!(conversation.messages(), turns);
-    assert!(conversation.waiting().eq([&Turn::user("Wie geht's?")]));
-    assert_eq!(conversation.sampling, Sampling::default().with_top_k(5).with_seed(u64::MAX));
-    assert_eq!(conversation.variables["enable_thinking"], false);
-    assert_eq!(conversation.tools, [json!({"name": "open_door"})]);
-    assert_eq!((conversation.max_tokens, &*conversation.stops[0]), (Some(8), "\n"));
-    assert_eq!((conversation.ignore_end, conversation.priority), (true, Priority::High));
+fn messages_past_the_limit_are_neither_saved_nor_read() {
+    let (cache, len) = (Cache::new(), 65_u64 << 20);
+    let long = Conversation::new([Turn::user("\0".repeat(11 << 20))]);
+    let refusal = long.write(cache.path("long")).unwrap_err();
+    assert!(refusal.to_string().contains("over 64 MiB") && cache.is_empty(), "{refusal}");
 
-    // Its cache is well formed, and has a fingerprint that no model has.
-    let cache = Cache::new();
-    let engine = cache.builder(MODEL).build().unwrap();
-    assert_eq!(engine.restore(&path).unwrap().cache, RestoredCache::OtherModel);
-
-    conversation.write(cache.path("copy")).unwrap();
-    let (original, copy) = (fs::read(path).unwrap(), fs::read(cache.path("copy")).unwrap());
-    assert_eq!(original[..cache_offset(&original)], copy[..cache_offset(&copy)]);
+    fs::write(cache.path("long"), [b"GNGLCONV\x01\0\0\0\0\0\0\0", &len.to_le_bytes()[..]].concat())
+        .unwrap();
+    File::options().write(true).open(cache.path("long")).unwrap().set_len(2 * len).unwrap();
+    let refusal = Conversation::read(cache.path("long")).unwrap_err();
+    assert!(refusal.to_string().contains("over 64 MiB"), "{refusal}");
 }
 
 #[test]

@@ -77,3 +77,8 @@ impl Expected {
         assert_eq!(engine.generate(self.request()).unwrap().finish().unwrap().tokens, self.greedy);
     }
 }
+
+/// Where the second section starts, as the format's page has it.
+pub fn cache_offset(bytes: &[u8]) -> usize {
+    24 + u64::from_le_bytes(bytes[16..24].try_into().unwrap()) as usize
+}

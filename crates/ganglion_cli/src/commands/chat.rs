@@ -2,9 +2,13 @@
 //!
 //! Each turn sends the whole of it, and the engine computes only what it has not seen.
 
-use std::{mem, path::PathBuf};
+use std::{
+    io::{self, BufRead, IsTerminal, Read},
+    mem,
+    path::PathBuf,
+};
 
-use bevy_ganglion::{FinishReason, Reply, Turn};
+use bevy_ganglion::{Bytes, FinishReason, Reply, Request, Turn};
 use clap::Args;
 use rustyline::{DefaultEditor, error::ReadlineError};
 
@@ -42,7 +46,7 @@ impl Chat {
         let mut conversation = self.reply.conversation().with_sampling(sampling);
         conversation.grammar = grammar;
         let mut left_out = 0;
-        while let Some(line) = read_line(&mut editor)? {
+        while let Some(line) = read_line(&mut editor, Request::max_prompt_bytes(context))? {
             conversation.push(Turn::user(line));
             match engine.reply(&conversation) {
                 Ok(reply) => {
@@ -83,9 +87,10 @@ fn answer(reply: Reply) -> Result<Turn> {
 }
 
 /// The next line that is not blank, or `None` at the end of the input.
-fn read_line(editor: &mut DefaultEditor) -> Result<Option<String>> {
+fn read_line(editor: &mut DefaultEditor, max_bytes: usize) -> Result<Option<String>> {
     loop {
-        match editor.readline("> ") {
+        let is_typed = io::stdin().is_terminal();
+        match if is_typed { editor.readline("> ") } else { read_piped(max_bytes) } {
             Ok(line) if line.trim().is_empty() => {}
             Ok(line) => {
                 editor.add_history_entry(&line).map_err(unreadable)?;
@@ -95,6 +100,18 @@ fn read_line(editor: &mut DefaultEditor) -> Result<Option<String>> {
             Err(ReadlineError::Eof) => return Ok(None),
             Err(error) => return Err(unreadable(error)),
         }
+    }
+}
+
+/// The editor would read a line from a pipe to its end, however far off that is.
+fn read_piped(max_bytes: usize) -> rustyline::Result<String> {
+    let mut line = Vec::new();
+    match io::stdin().lock().take(max_bytes as u64 + 1).read_until(b'\n', &mut line)? {
+        0 => Err(ReadlineError::Eof),
+        len if len > max_bytes => {
+            Err(io::Error::other(format!("a line is over {} long", Bytes::from(max_bytes))).into())
+        }
+        _ => Ok(line.lines().next().transpose()?.unwrap_or_default()),
     }
 }
 

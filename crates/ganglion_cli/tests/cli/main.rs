@@ -5,6 +5,7 @@ mod chat;
 mod dense;
 mod grammars;
 mod laboratory;
+mod limits;
 #[cfg(target_os = "linux")]
 mod machine;
 mod plan;

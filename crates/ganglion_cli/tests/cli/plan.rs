@@ -134,10 +134,3 @@ fn a_plan_does_not_replace_a_model() {
     sandbox.run("plan granite.gguf -o no/p.ron").assert_refused(1, &["no/p.ron"]);
     assert!(!sandbox.has_cache());
 }
-
-#[test]
-fn the_example_plan_for_the_tiny_model_runs() {
-    let sandbox = Sandbox::new();
-    fs::copy(examples().join("tiny-granite.plan.ron"), sandbox.path("p.ron")).unwrap();
-    assert_eq!(sandbox.json(&format!("{RUN} --plan p.ron"))["tokens"], sandbox.json(RUN)["tokens"]);
-}

@@ -53,7 +53,13 @@ impl Sandbox {
     /// `ganglion` with these arguments, which are separated by single spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ganglion"));
-        command.args(arguments.split(' ')).current_dir(&self.0);
+        command.args(arguments.split(' '));
+        self.confine(command)
+    }
+
+    /// Keeps `command` to this folder and off the network.
+    pub fn confine(&self, mut command: Command) -> Command {
+        command.current_dir(&self.0);
         command.env("GANGLION_CACHE", "cache").env("HF_HOME", "hub").env("HF_HUB_OFFLINE", "1");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command

@@ -79,7 +79,11 @@ impl Header {
         let header =
             Self { version, pack_len: u64_at(32), index: Section { extent, checksum: u32_at(12) } };
         if !header.index.fits(MAX_INDEX_BYTES, header.pack_len) {
-            return Err(Error::damaged(file, "its index is too long"));
+            let limit = MAX_INDEX_BYTES >> 20;
+            let problem = format!(
+                "its index is too long: it must lie inside the pack, and take at most {limit} MiB"
+            );
+            return Err(Error::damaged(file, problem));
         }
         Ok(header)
     }

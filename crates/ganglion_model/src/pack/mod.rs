@@ -22,7 +22,7 @@ use header::{Index, Section};
 
 use crate::{
     EXTENT_ALIGN, Error, Extent, Manifest, Result, TextFiles,
-    manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES},
+    manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES, text_too_long},
     source::blob::TextSink,
     validate,
 };
@@ -91,7 +91,7 @@ impl Pack {
         }
         for (name, &section) in &index.text_files {
             if !section.fits(MAX_TEXT_BYTES, end) {
-                return Err(damaged(format!("{name} is too long")));
+                return Err(damaged(text_too_long(name)));
             }
             bytes.check(name, section)?;
         }

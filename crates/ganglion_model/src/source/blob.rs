@@ -11,7 +11,7 @@ use std::{
 use serde_json::Value;
 
 use super::sniff::HEAD_BYTES;
-use crate::{Error, Result, disk::RangeReader, manifest::MAX_TEXT_BYTES};
+use crate::{Error, Result, disk::RangeReader};
 
 /// The bytes of a range, in order. Ending early is an error.
 pub(crate) type Stream<'a> = Box<dyn Read + Send + 'a>;
@@ -52,10 +52,10 @@ pub(crate) trait Blob: Send + Sync {
         self.read(0..self.len().min(HEAD_BYTES))
     }
 
-    /// Fails if the file is larger than any text file should be.
-    fn check_text_len(&self) -> Result<()> {
-        if self.len() > MAX_TEXT_BYTES {
-            let problem = format!("it is over {} MiB long", MAX_TEXT_BYTES >> 20);
+    /// Fails if the file is larger than any of its kind should be.
+    fn check_at_most(&self, max_bytes: u64) -> Result<()> {
+        if self.len() > max_bytes {
+            let problem = format!("it is over {} MiB long", max_bytes >> 20);
             return Err(Error::damaged(self.name(), problem));
         }
         Ok(())

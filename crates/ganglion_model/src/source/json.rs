@@ -5,14 +5,9 @@ use serde::de::DeserializeOwned;
 use super::{blob::Blob, sniff};
 use crate::{Error, Result};
 
-/// The largest `config.json` or shard index.
-const MAX_JSON_BYTES: u64 = 32 << 20;
-
-pub(super) fn read<T: DeserializeOwned>(blob: &dyn Blob) -> Result<T> {
+pub(super) fn read<T: DeserializeOwned>(blob: &dyn Blob, max_bytes: u64) -> Result<T> {
     let damaged = |problem: String| Error::damaged(blob.name(), problem);
-    if blob.len() > MAX_JSON_BYTES {
-        return Err(damaged(format!("it is over {} MiB long", MAX_JSON_BYTES >> 20)));
-    }
+    blob.check_at_most(max_bytes)?;
     let bytes = blob.read(0..blob.len())?;
     sniff::refuse_stand_in(blob.name(), &bytes[..bytes.len().min(sniff::HEAD_BYTES as usize)])?;
     let text = decode(bytes).ok_or_else(|| damaged("it is neither UTF-8 nor UTF-16".to_owned()))?;

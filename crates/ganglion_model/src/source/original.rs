@@ -14,7 +14,11 @@ use super::{
     gguf,
     safetensors::{self, Shards},
 };
-use crate::{Quant, Result, TextFiles, hub::Repository};
+use crate::{
+    Quant, Result, TextFiles,
+    hub::Repository,
+    manifest::{MAX_TEXT_BYTES, text_too_long},
+};
 
 pub(crate) struct Original {
     pub location: Location,
@@ -137,6 +141,10 @@ impl TextSink for Collected {
 
 impl Write for Collected {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // As JSON, a GGUF file's tokenizer can be six times the size of its header.
+        if (self.bytes.len() + bytes.len()) as u64 > MAX_TEXT_BYTES {
+            return Err(io::Error::other(text_too_long(&self.name)));
+        }
         self.bytes.write(bytes)
     }
 

@@ -19,6 +19,8 @@ use super::{
 use crate::{
     Error, Result,
     family::{Dialect, Family, Settings, split_layer},
+    manifest::MAX_TEXT_BYTES,
+    validate,
 };
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -46,7 +48,11 @@ const PREFIXES: [&str; 5] = [
     "model.",
 ];
 
+/// Of a file's header, or of the index of shards.
 const MAX_HEADER_BYTES: u64 = 32 << 20;
+/// It is parsed into a tree, which can be many times its size.
+const MAX_CONFIG_BYTES: u64 = 2 << 20;
+const MAX_SHARDS: usize = 1 << 12;
 
 const ORIGINAL_WEIGHTS: &str =
     "Use the model's original weights in safetensors, or a GGUF file of it";
@@ -82,8 +88,10 @@ impl Shards {
             weight_map: BTreeMap<String, String>,
         }
         let blob = folder.open(INDEX)?;
-        let Index { weight_map } = json::read(&*blob)?;
+        let Index { weight_map } = json::read(&*blob, MAX_HEADER_BYTES)?;
         let files: BTreeSet<_> = weight_map.values().cloned().collect();
+        validate::count("the number of shards", files.len().max(1), MAX_SHARDS)
+            .map_err(|problem| Error::damaged(blob.name(), problem))?;
         let stays_inside = |file: &str| {
             let mut parts = Path::new(file).components();
             !file.contains('\\')
@@ -135,7 +143,7 @@ fn read_config(folder: &dyn Folder) -> Result<(&'static Family, Settings)> {
     }
     let blob = folder.open(CONFIG)?;
     let file = blob.name().to_owned();
-    let mut values: Map<String, Value> = json::read(&*blob)?;
+    let mut values: Map<String, Value> = json::read(&*blob, MAX_CONFIG_BYTES)?;
     let is_foreign = |config: &&Value| !config.is_null() && config["quant_method"] != "mxfp4";
     if let Some(quantization) = values.get("quantization_config").filter(is_foreign) {
         let method = quantization["quant_method"].as_str().unwrap_or("another tool");
@@ -216,7 +224,10 @@ fn read_header(blob: &dyn Blob) -> Result<(u64, Vec<(String, TensorInfo)>)> {
     if !matches!(sniff::identify(blob.name(), &head)?, FileKind::Safetensors)
         || len > MAX_HEADER_BYTES
     {
-        return Err(damaged(format!("its header claims to be {len} bytes long")));
+        let limit = MAX_HEADER_BYTES >> 20;
+        return Err(damaged(format!(
+            "its header claims to be {len} bytes long, and the limit is {limit} MiB"
+        )));
     }
     let bytes = blob.read(8..8 + len)?;
     let unreadable = |problem| damaged(format!("its header cannot be read: {problem}"));
@@ -242,7 +253,7 @@ pub(super) fn copy_text(folder: &dyn Folder, sink: &mut dyn TextSink) -> Result<
     }
     for name in names {
         let blob = folder.open(name)?;
-        blob.check_text_len()?;
+        blob.check_at_most(MAX_TEXT_BYTES)?;
         let mut stream = blob.stream(0..blob.len(), None)?;
         let mut head = Vec::new();
         let failed = Error::io("read", blob.name());

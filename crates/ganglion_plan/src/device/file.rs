@@ -32,7 +32,7 @@ struct Profile {
     memory_gb_per_s: f64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     compute: Option<ComputeRates>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "document::list")]
     dense: Vec<DenseRates>,
 }
 
@@ -45,7 +45,7 @@ struct Flash {
     latency_us: f64,
     #[serde(deserialize_with = "bandwidth")]
     bandwidth: Vec<Row>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "document::list")]
     by_depth: Vec<DepthRate>,
 }
 
@@ -116,7 +116,7 @@ fn queues<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
 }
 
 fn bandwidth<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Row>, D::Error> {
-    let rows = Vec::deserialize(input)?;
+    let rows = document::list(input)?;
     model(0.0, &rows).map(|_| rows).map_err(Error::custom)
 }
 

@@ -3,7 +3,7 @@
 use ganglion_npu::Provider;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use crate::document::figures;
+use crate::document::{self, figures};
 
 /// What flash delivers while fewer reads are in flight than would fill its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,7 @@ pub struct ComputeRates {
     #[serde(deserialize_with = "cores")]
     pub cores: Vec<CoreRates>,
     /// What reads take away from the kernels, by their size.
+    #[serde(deserialize_with = "document::list")]
     pub read_costs: Vec<ReadCost>,
 }
 
@@ -78,6 +79,7 @@ pub struct DenseRates {
     #[serde(deserialize_with = "launch_us")]
     pub launch_us: f64,
     /// One for each of its static graphs.
+    #[serde(deserialize_with = "document::list")]
     pub batches: Vec<BatchRate>,
 }
 
@@ -113,7 +115,7 @@ figures! {
 }
 
 fn cores<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<CoreRates>, D::Error> {
-    let cores = Vec::deserialize(input)?;
+    let cores = document::list(input)?;
     if cores.is_empty() { Err(Error::custom("`cores` is empty")) } else { Ok(cores) }
 }
 

@@ -34,6 +34,7 @@ pub(super) struct Document {
     pub dense: Dense,
     pub cache: Size,
     pub stream: Size,
+    #[serde(deserialize_with = "document::list")]
     pub splits: Vec<Split>,
     #[serde(deserialize_with = "read_depth")]
     pub read_depth: usize,
@@ -44,6 +45,7 @@ pub(super) struct Document {
     pub prefill_chunk: usize,
     #[serde(deserialize_with = "draft_length")]
     pub draft_length: usize,
+    #[serde(deserialize_with = "document::list")]
     pub hot_set: Vec<Clusters>,
 }
 

@@ -238,7 +238,7 @@ fn read_vocabulary(keys: &Object) -> Result<Vocabulary, TextError> {
         keys.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![1; census.ids()]);
     check_count("token types", types.len(), census.ids())?;
 
-    let (mut vocabulary, mut id) = (Vocabulary::with_room(&census), 0);
+    let (mut vocabulary, mut id) = (Vocabulary::with_room(GGUF, &census)?, 0);
     keys.each(TOKENS, |Text(text)| {
         let kind = match types[id as usize] {
             _ if END_TOKENS.contains(&&*text) => Kind::Control,

@@ -143,7 +143,7 @@ fn read_vocabulary(pieces: &[Piece], added: &[AddedToken]) -> Result<Vocabulary,
         }
         census.count(token.id, &token.content);
     }
-    let mut vocabulary = Vocabulary::with_room(&census);
+    let mut vocabulary = Vocabulary::with_room(SENTENCEPIECE, &census)?;
     // An added token may rename a placeholder, so it claims its id first.
     for token in added {
         let kind = if token.control { Kind::Control } else { Kind::Added };

@@ -10,18 +10,21 @@ use super::TOKENIZER;
 use crate::TextError;
 use crate::tokenizer::{GPT2_WORDS, Matches, Padding, Pattern, Rewrite, Spelling, Step};
 
-/// Each step is a level of recursion.
+/// Each step is a level of recursion, and each rewrite a pass over the text.
 const MAX_STEPS: usize = 32;
 /// How many times longer the stages together may make a text.
 const MAX_GROWTH: usize = 64;
+/// Before and after a text together.
+const MAX_WRAPPING_TOKENS: usize = 64;
 
 pub(super) fn check_bounds(rewrites: &[Rewrite], steps: &[Step]) -> Result<(), TextError> {
     let replaced = rewrites.iter().map(|rewrite| match rewrite {
         Rewrite::Replace { from, to } => to.len().div_ceil(from.len()).max(1),
-        Rewrite::Nfc | Rewrite::Prepend(_) => 1,
+        Rewrite::Prepend(prefix) => prefix.chars().count().max(1),
+        Rewrite::Nfc => 1,
     });
     let respelled = steps.iter().map(|step| if matches!(step, Step::Split { .. }) { 1 } else { 3 });
-    if steps.len() > MAX_STEPS
+    if rewrites.len() + steps.len() > MAX_STEPS
         || replaced.chain(respelled).fold(1, usize::saturating_mul) > MAX_GROWTH
     {
         let supported =
@@ -103,6 +106,8 @@ impl Metaspace {
 
 impl PreTokenizerSpec {
     pub(super) fn append_to(self, steps: &mut Vec<Step>) -> Result<(), TextError> {
+        // Before the next pattern is compiled.
+        check_bounds(&[], steps)?;
         match self {
             Self::Sequence { pretokenizers } => {
                 pretokenizers.into_iter().try_for_each(|spec| spec.append_to(steps))?;
@@ -192,6 +197,16 @@ impl PostProcessorSpec {
                         )
                     };
                     let ids = &special_tokens.get(&name).ok_or_else(undefined)?.ids;
+                    if inner_prefix.len() + prefix.len() + suffix.len() + ids.len()
+                        > MAX_WRAPPING_TOKENS
+                    {
+                        let supported = format!("at most {MAX_WRAPPING_TOKENS}");
+                        return Err(TextError::unsupported(
+                            TOKENIZER,
+                            "too many tokens around a text",
+                            supported,
+                        ));
+                    }
                     if after_text { suffix.extend(ids) } else { prefix.extend(ids) }
                 }
                 prefix.extend(inner_prefix);

@@ -91,7 +91,7 @@ fn read_vocabulary(
         return Err(TextError::malformed(TOKENIZER, cause));
     }
 
-    let mut vocabulary = Vocabulary::with_room(&census);
+    let mut vocabulary = Vocabulary::with_room(TOKENIZER, &census)?;
     // An added token may rename a placeholder, so it claims its id first.
     for token in added {
         let kind = if token.control { Kind::Control } else { Kind::Added };

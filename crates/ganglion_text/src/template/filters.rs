@@ -4,6 +4,7 @@ use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::arguments::{bind, no_names, typed};
+use super::limits;
 use super::markup::{self, escape};
 use super::printing::to_str;
 use super::strings;
@@ -26,6 +27,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter("tojson", tojson);
     environment.add_filter("trim", trim);
     environment.add_filter("truncate", truncate);
+    environment.add_filter(limits::FILTER, limits::assigned);
     environment.add_filter(markup::FILTER, markup::fence);
 }
 

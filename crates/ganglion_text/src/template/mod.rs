@@ -5,11 +5,13 @@
 
 mod arguments;
 mod filters;
+mod limits;
 mod markup;
 mod printing;
 mod python;
 mod quoting;
 mod strings;
+mod tags;
 mod tojson;
 
 use std::collections::BTreeMap;
@@ -17,6 +19,7 @@ use std::error::Error as _;
 use std::time::SystemTime;
 
 use jiff::tz::TimeZone;
+use limits::{ChatSize, MAX_SOURCE_BYTES};
 use minijinja::value::Serde;
 use minijinja::{Error, ErrorKind};
 pub(crate) use quoting::{Quoted, Quoter};
@@ -25,22 +28,21 @@ use serde_json::{Map, Value};
 use crate::reasoning::Reasoning;
 use crate::{Chat, Message, TextError};
 
-/// A unit of fuel is an instruction, or 64 bytes made or scanned.
-const BASE_FUEL: u64 = 200_000;
-/// Templates that append to one string copy the whole of it for each message.
-const FUEL_PER_INPUT_BYTE: u64 = 64;
-/// Others look through all the messages for each of them.
-const FUEL_PER_MESSAGE_PAIR: u64 = 32;
+/// A field of a few bytes can be padded to hundreds.
+const MAX_TIME_FORMAT_BYTES: usize = 256;
 
 /// A last change to a template's variables, once their text has been quoted.
 pub(crate) type Amend<'a> = &'a dyn Fn(&mut Map<String, Value>);
 
+/// A source that is ready to compile, or the limit that it is past.
+type Source = Result<Box<str>, String>;
+
 #[derive(Debug)]
 pub(crate) struct Template {
     file: &'static str,
-    default: Option<Box<str>>,
+    default: Option<Source>,
     /// Used in its place for a chat with tools.
-    tool_use: Option<Box<str>>,
+    tool_use: Option<Source>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +56,7 @@ impl Template {
         tool_use: Option<&str>,
     ) -> Option<Self> {
         let [default, tool_use] = [default, tool_use]
-            .map(|source| source.filter(|source| !source.is_empty()).map(python::adapt_source));
+            .map(|source| source.filter(|source| !source.is_empty()).map(prepare));
         (default.is_some() || tool_use.is_some()).then_some(Self { file, default, tool_use })
     }
 
@@ -69,23 +71,25 @@ impl Template {
         amend: Amend,
     ) -> Result<Quoted, TextError> {
         let source = chat.tools.as_ref().and(self.tool_use.as_ref()).or(self.default.as_ref());
-        let source = source.ok_or(TextError::NoTemplate)?;
+        let source = source.ok_or(TextError::NoTemplate)?.as_ref();
+        let source = source.map_err(|limit| self.fail(limit))?;
 
         let mut context = Map::from_iter([("documents".to_owned(), Value::Null)]);
         context.extend(chat.variables.clone());
         context.insert("tools".into(), chat.tools.clone().into());
         context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
-        let mut input_bytes = 0;
+        let mut size = ChatSize { messages: chat.messages.len(), ..ChatSize::default() };
         for (name, value) in &mut context {
             // A caller who overrides `eos_token` means the token.
             if !named_tokens.contains_key(name) {
-                input_bytes += quoter.mark(value);
+                size.bytes += quoter.mark(value);
             }
         }
         let mut messages = Vec::new();
         for message in &chat.messages {
             let mut json = message_to_json(message, reasoning);
-            input_bytes += quoter.mark(&mut json);
+            size.bytes += quoter.mark(&mut json);
+            size.text_bytes += json["content"].as_str().map_or(0, str::len);
             if let ("assistant", Some(Value::String(reply))) =
                 (&*message.role, json.get_mut("content"))
             {
@@ -93,9 +97,6 @@ impl Template {
             }
             messages.push(json);
         }
-        let pairs = (messages.len() as u64).saturating_pow(2);
-        let fuel = (BASE_FUEL + FUEL_PER_INPUT_BYTE * input_bytes as u64)
-            .saturating_add(FUEL_PER_MESSAGE_PAIR.saturating_mul(pairs));
         context.insert("messages".into(), messages.into());
         amend(&mut context);
         for (name, token) in named_tokens {
@@ -104,29 +105,54 @@ impl Template {
 
         let clock = chat.clock;
         let rendered = python::environment().and_then(|mut environment| {
-            environment.set_fuel(Some(fuel));
+            environment.set_fuel(Some(size.fuel()));
             environment.add_function("raise_exception", raise_exception);
             environment.add_function("strftime_now", move |format: &str| strftime(clock, format));
             environment.render_named_str("template", source, Serde(&context))
         });
-        rendered.map(|text| Quoted::unmark(&text)).map_err(|error| self.explain(&error))
+        let (text, limit) =
+            (rendered.map_err(|error| self.explain(&error, &size))?, size.output_bytes());
+        if text.len() > limit {
+            return Err(
+                self.fail(format_args!("it wrote more than this chat's limit of {limit} bytes"))
+            );
+        }
+        Ok(Quoted::unmark(&text))
     }
 
     pub(crate) fn mentions(&self, text: &str) -> bool {
-        [&self.default, &self.tool_use].into_iter().flatten().any(|source| source.contains(text))
+        self.sources().any(|source| source.contains(text))
     }
 
     pub(crate) fn source_bytes(&self) -> usize {
-        [&self.default, &self.tool_use].into_iter().flatten().map(|source| source.len()).sum()
+        self.sources().map(str::len).sum()
     }
 
-    fn explain(&self, error: &Error) -> TextError {
+    fn sources(&self) -> impl Iterator<Item = &str> {
+        [&self.default, &self.tool_use].into_iter().flatten().flat_map(Result::as_deref)
+    }
+
+    fn explain(&self, error: &Error, size: &ChatSize) -> TextError {
         let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
         match causes.find_map(|cause| cause.downcast_ref()) {
             Some(Raised(reason)) => TextError::ChatRejected { reason: Quoted::unmark(reason).text },
-            None => TextError::Template { file: self.file, cause: error.to_string() },
+            None if error.kind() == ErrorKind::OutOfFuel => {
+                self.fail(format_args!("{error}, past this chat's limit of {} steps", size.fuel()))
+            }
+            None => self.fail(error),
         }
     }
+
+    fn fail(&self, cause: impl ToString) -> TextError {
+        TextError::Template { file: self.file, cause: cause.to_string() }
+    }
+}
+
+fn prepare(source: &str) -> Source {
+    if source.len() > MAX_SOURCE_BYTES {
+        return Err(format!("it is over {} KiB long", MAX_SOURCE_BYTES >> 10));
+    }
+    limits::guard(&python::adapt_source(source))
 }
 
 /// As `transformers` does, drops null fields and offers reasoning under both of its usual names.
@@ -152,6 +178,10 @@ fn raise_exception(reason: String) -> Result<String, Error> {
 }
 
 fn strftime(clock: Option<SystemTime>, format: &str) -> Result<String, Error> {
+    let refuse = |cause| Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {cause}"));
+    if format.len() > MAX_TIME_FORMAT_BYTES {
+        return Err(refuse(format!("its format is over {MAX_TIME_FORMAT_BYTES} bytes long")));
+    }
     let (time, zone) = match clock {
         Some(time) => (time, TimeZone::UTC),
         None => (SystemTime::now(), TimeZone::system()),
@@ -162,5 +192,5 @@ fn strftime(clock: Option<SystemTime>, format: &str) -> Result<String, Error> {
     let format = parts.join("%%");
     jiff::Timestamp::try_from(time)
         .and_then(|time| jiff::fmt::strtime::format(&format, &time.to_zoned_datetime(zone)))
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {error}")))
+        .map_err(|error| refuse(error.to_string()))
 }

@@ -2,11 +2,10 @@
 //! characters that cannot be seen in the strings of a list or a dictionary.
 
 use minijinja::value::ValueKind;
-use minijinja::{Error, ErrorKind, State, Value};
+use minijinja::{Error, State, Value};
 
+use super::limits::check_depth;
 use super::quoting::{ESCAPE, MARK};
-
-pub(super) const MAX_DEPTH: usize = 128;
 
 pub(super) fn to_str(state: &State, value: &Value) -> Result<Value, Error> {
     Ok(match value.kind() {
@@ -30,9 +29,7 @@ pub(super) fn float(value: f64) -> String {
 }
 
 fn repr(state: &State, value: &Value, depth: usize) -> Result<String, Error> {
-    if depth > MAX_DEPTH {
-        return Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deeply"));
-    }
+    check_depth(depth)?;
     state.consume_fuel(1 + value.as_str().map_or(0, str::len) as u64 / 64)?;
     let items = || {
         let item = |item: Value| {

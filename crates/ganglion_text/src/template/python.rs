@@ -4,7 +4,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, State, Value};
 
-use super::{filters, markup, printing, strings};
+use super::{filters, limits, markup, printing, strings};
 
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -27,7 +27,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
 
 /// Jinja reads every line end as `\n`. `{% generation %}` only labels text for training, and is a
 /// scope of its own, as `{% with %}` is.
-pub(super) fn adapt_source(source: &str) -> Box<str> {
+pub(super) fn adapt_source(source: &str) -> String {
     let source = markup::adapt_source(source).replace("\r\n", "\n").replace('\r', "\n");
     let adapt_tag = |tag: &str| {
         let name = tag.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+']).trim());
@@ -36,7 +36,7 @@ pub(super) fn adapt_source(source: &str) -> Box<str> {
             _ => tag.to_owned(),
         }
     };
-    source.split_inclusive("{%").map(adapt_tag).collect::<String>().into()
+    source.split_inclusive("{%").map(adapt_tag).collect()
 }
 
 fn is_collection(value: &Value) -> bool {
@@ -51,7 +51,7 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         (None, "copy") if value.len().is_some() => Ok(value.clone()),
         (None, "index") if value.len().is_some() => {
             let (wanted,): (&Value,) = from_args(args)?;
-            let index = value.try_iter()?.position(|item| item == *wanted);
+            let index = limits::items(state, value)?.iter().position(|item| item == wanted);
             index.map(Value::from).ok_or_else(strings::not_found)
         }
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),

@@ -4,6 +4,8 @@ use minijinja::{Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::arguments::{bind, typed};
+use super::limits::{items, paid};
+use super::printing::to_str;
 
 const LINE_ENDS: [char; 10] =
     ['\n', '\r', '\x0B', '\x0C', '\x1C', '\x1D', '\x1E', '\u{85}', '\u{2028}', '\u{2029}'];
@@ -17,7 +19,10 @@ pub(super) fn call(
     state.consume_fuel(text.len() as u64 / 64)?;
     Ok(match name {
         "strip" | "lstrip" | "rstrip" => {
-            strip(text, name, typed(&bind(args, ["chars"])?[0])?).into()
+            let [set] = &bind(args, ["chars"])?;
+            let set: Option<&str> = typed(set)?;
+            state.consume_fuel(text.len() as u64 * set.map_or(0, str::len) as u64 / 1024)?;
+            strip(text, name, set).into()
         }
         "removeprefix" | "removesuffix" => {
             let [affix] = &bind(args, ["affix"])?;
@@ -32,10 +37,10 @@ pub(super) fn call(
         "split" | "rsplit" => {
             let [separator, most] = &bind(args, ["sep", "maxsplit"])?;
             let most = typed::<Option<i64>>(most)?.and_then(|most| most.try_into().ok());
-            let parts =
-                split(text, typed(separator)?, most.unwrap_or(usize::MAX), name == "rsplit");
-            state.consume_fuel(parts.len() as u64)?;
-            parts.into_iter().collect()
+            // More parts than there is fuel for will fail, and so need not be found.
+            let fuel = state.fuel_levels().and_then(|(_, left)| left.try_into().ok());
+            let most = most.into_iter().chain(fuel).min().unwrap_or(usize::MAX);
+            paid(state, split(text, typed(separator)?, most, name == "rsplit").into_iter())?.into()
         }
         "partition" | "rpartition" => {
             let [separator] = &bind(args, ["sep"])?;
@@ -46,7 +51,7 @@ pub(super) fn call(
             };
             found.map_or(absent, |(before, after)| (before, separator, after)).into()
         }
-        "splitlines" => lines(text, bind(args, ["keepends"])?[0].is_true()).collect(),
+        "splitlines" => paid(state, lines(text, bind(args, ["keepends"])?[0].is_true()))?.into(),
         "find" | "rfind" | "index" | "rindex" => {
             let [wanted, start, end] = &bind(args, ["sub", "start", "end"])?;
             let (start, part) = slice(text, typed(start)?, typed(end)?);
@@ -68,6 +73,16 @@ pub(super) fn call(
             state.consume_fuel(width as u64 / 16)?;
             pad(text, name, width, typed(fill)?).into()
         }
+        "join" => {
+            let parts = items(state, &bind(args, ["iterable"])?[0])?;
+            let bytes: usize = parts.iter().filter_map(Value::as_str).map(str::len).sum();
+            state.consume_fuel(bytes as u64 / 64)?;
+            unknown_method_callback(state, &text.into(), name, &[parts.into()])?
+        }
+        "format" => {
+            state.consume_fuel(formatted_bytes(state, text, args)? / 64)?;
+            unknown_method_callback(state, &text.into(), name, args)?
+        }
         "title" => title(text).into(),
         _ => unknown_method_callback(state, &text.into(), name, args)?,
     })
@@ -75,6 +90,21 @@ pub(super) fn call(
 
 pub(super) fn not_found() -> Error {
     Error::new(ErrorKind::InvalidOperation, "index: not found")
+}
+
+/// The most that the fields of `format` can take: each its width, its precision and the longest argument.
+fn formatted_bytes(state: &State, format: &str, args: &[Value]) -> Result<u64, Error> {
+    let longest = args.iter().try_fold(0, |longest, argument| {
+        to_str(state, argument).map(|text| text.as_str().map_or(0, str::len).max(longest))
+    })?;
+    let fields = format.split('{').skip(1).map(|rest| {
+        // A brace can be a field's fill, but then an alignment follows it.
+        let closes = |&(at, _): &(usize, _)| !rest[at + 1..].starts_with(['<', '>', '^', '=']);
+        let field = &rest[..rest.match_indices('}').find(closes).map_or(rest.len(), |(at, _)| at)];
+        let numbers = field.split(|it: char| !it.is_ascii_digit()).filter_map(|it| it.parse().ok());
+        numbers.fold(longest as u64, u64::saturating_add)
+    });
+    Ok(fields.fold(0, u64::saturating_add))
 }
 
 fn strip<'a>(text: &'a str, method: &str, set: Option<&str>) -> &'a str {

@@ -5,7 +5,8 @@ use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::arguments::{bind, typed};
-use super::printing::{MAX_DEPTH, float};
+use super::limits::{self, check_depth};
+use super::printing::float;
 use super::quoting::{ESCAPE, MARK};
 
 const MAX_INDENT: usize = 256;
@@ -57,11 +58,9 @@ struct Writer<'a, 'template, 'environment> {
 
 impl Writer<'_, '_, '_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        let refuse =
-            |what| Error::new(ErrorKind::InvalidOperation, format!("tojson cannot write {what}"));
+        check_depth(depth)?;
         self.state.consume_fuel(1 + value.as_str().map_or(0, str::len) as u64 / 64)?;
         match value.kind() {
-            _ if depth > MAX_DEPTH => return Err(refuse("a value nested this deeply".into())),
             ValueKind::None => self.json += "null",
             ValueKind::Bool => self.json += if value.is_true() { "true" } else { "false" },
             ValueKind::Number if value.is_integer() => self.json += &value.to_string(),
@@ -72,14 +71,20 @@ impl Writer<'_, '_, '_> {
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
                 self.collection(value, depth)?;
             }
-            kind => return Err(refuse(format!("a value that is {kind}"))),
+            kind => {
+                let problem = format!("tojson cannot write a value that is {kind}");
+                return Err(Error::new(ErrorKind::InvalidOperation, problem));
+            }
         }
         Ok(())
     }
 
     fn collection(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         let is_map = value.kind() == ValueKind::Map;
-        let mut items: Vec<_> = value.try_iter()?.collect();
+        let mut items = limits::items(self.state, value)?;
+        let margin = self.indent.as_ref().map_or(0, String::len) * (depth + 1);
+        let punctuation = margin + self.item_separator.len() + self.key_separator.len();
+        self.state.consume_fuel(items.len() as u64 * punctuation as u64 / 64)?;
         if is_map && self.sort_keys {
             items.sort();
         }

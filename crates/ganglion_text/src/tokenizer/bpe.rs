@@ -209,7 +209,7 @@ mod tests {
 
             let mut census = Census::default();
             (0..).zip(&texts).for_each(|(id, text)| census.count(id, text));
-            let mut vocabulary = Vocabulary::with_room(&census);
+            let mut vocabulary = Vocabulary::with_room("", &census).unwrap();
             prop_assert!((0..).zip(&texts).all(|(id, text)| vocabulary.define(id, text, Kind::Merged)));
             let merges = Merges::scored(scores.iter().copied().map(f32::from));
             let bpe = Bpe { vocabulary, merges, fallback: Fallback::default(), whole_words: false };

@@ -13,6 +13,8 @@ use regex_syntax::hir::{self, Hir, HirKind};
 use crate::TextError;
 
 const MAX_PATTERN_BYTES: usize = 2048;
+/// Of groups, choices, repeats and classes together. Real patterns have under 10.
+const MAX_NESTING: u32 = 64;
 /// Syntax that means one thing to `regex_syntax`, and another to the reference's Oniguruma.
 const DIALECT: [&str; 4] = [r"\w", r"\W", ":]]", "[[:"];
 /// Real patterns take under 20.
@@ -73,16 +75,26 @@ impl Class {
 
 impl Pattern {
     pub(crate) fn new(file: &'static str, source: &str) -> Result<Self, TextError> {
+        if source.len() > MAX_PATTERN_BYTES {
+            let feature = format!("a split pattern of {} bytes", source.len());
+            return Err(TextError::unsupported(
+                file,
+                feature,
+                format!("at most {MAX_PATTERN_BYTES}"),
+            ));
+        }
         let mut pattern = Self { nodes: vec![Node::Accept], start: ACCEPT };
         let is_dialect = DIALECT.iter().any(|syntax| source.contains(syntax));
-        let mut parser = ParserBuilder::new().multi_line(true).build();
-        let start = (source.len() <= MAX_PATTERN_BYTES && !is_dialect)
+        let mut parser = ParserBuilder::new().multi_line(true).nest_limit(MAX_NESTING).build();
+        let start = (!is_dialect)
             .then(|| parser.parse(&name_look_aheads(source)).ok())
             .flatten()
             .and_then(|hir| pattern.compile(&hir, ACCEPT));
         pattern.start = start.ok_or_else(|| {
-            let supported =
-                "a pattern of classes, greedy repeats of one class, choices and look-ahead";
+            let supported = format!(
+                "a pattern of classes, greedy repeats of one class, choices and look-ahead, \
+                 nested at most {MAX_NESTING} deep"
+            );
             TextError::unsupported(file, format!("the split pattern `{source}`"), supported)
         })?;
         Ok(pattern)
@@ -101,7 +113,7 @@ impl Pattern {
             let found = self.run(self.start, at, &mut search);
             if search.steps == 0 {
                 return Err(TextError::TooCostly {
-                    cause: "the model's split pattern is too slow on it",
+                    cause: "the model's split pattern takes over 2048 steps for each byte",
                 });
             }
             if let Some(end) = found {

@@ -3,6 +3,13 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use crate::TextError;
+
+/// As many as a model can have logits.
+const MAX_IDS: usize = 1 << 21;
+/// Looking for an added token costs up to its length at each byte of a text.
+const MAX_TOKEN_BYTES: usize = 2048;
+
 /// What a token is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -21,12 +28,14 @@ pub(crate) enum Kind {
 pub(crate) struct Census {
     ids: usize,
     text_bytes: usize,
+    longest: usize,
 }
 
 impl Census {
     pub(crate) fn count(&mut self, id: u32, text: &str) {
         self.ids = self.ids.max((id as usize).saturating_add(1));
         self.text_bytes += text.len();
+        self.longest = self.longest.max(text.len());
     }
 
     pub(crate) fn ids(&self) -> usize {
@@ -48,15 +57,27 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// Room for the tokens that were counted, all of them unused so far.
-    pub(crate) fn with_room(census: &Census) -> Self {
-        Self {
+    /// Room for the tokens that were counted in `file`, all of them unused so far.
+    pub(crate) fn with_room(file: &'static str, census: &Census) -> Result<Self, TextError> {
+        for (what, found, limit) in [
+            ("token ids", census.ids, MAX_IDS),
+            ("bytes in a token", census.longest, MAX_TOKEN_BYTES),
+        ] {
+            if found > limit {
+                return Err(TextError::unsupported(
+                    file,
+                    format!("{found} {what}"),
+                    format!("at most {limit}"),
+                ));
+            }
+        }
+        Ok(Self {
             arena: String::with_capacity(census.text_bytes),
             spans: vec![[0, 0]; census.ids],
             kinds: vec![Kind::Unused; census.ids],
             slots: vec![VACANT; census.ids + census.ids / 2 + 1],
             hasher: RandomState::new(),
-        }
+        })
     }
 
     /// Defines a token that was counted. Returns false, and changes nothing, if the id already has

@@ -8,9 +8,20 @@ use super::{Choice, Geometry, LayerShape};
 /// More than any model or cache, and far enough from overflow for sums to need no care.
 const MOST_BYTES: u64 = 1 << 48;
 const MOST_HIDDEN: usize = 1 << 20;
+/// As in a pack.
+const MOST_LAYERS: usize = 1 << 10;
+const MOST_CLUSTERS: usize = 1 << 18;
+
+/// What a reader checks before it makes room for a geometry.
+pub(super) fn counts(layers: usize, clusters: usize) -> Result<(), String> {
+    ensure!(layers <= MOST_LAYERS, "it has more than {MOST_LAYERS} layers");
+    ensure!(clusters <= MOST_CLUSTERS, "it has more than {MOST_CLUSTERS} clusters");
+    Ok(())
+}
 
 pub(super) fn geometry(geometry: &Geometry) -> Result<(), String> {
     let Geometry { hidden, layers, clusters, .. } = geometry;
+    counts(layers.len(), clusters.len())?;
     ensure!(!layers.is_empty(), "the model has no layers");
     ensure!(*hidden <= MOST_HIDDEN, "a hidden size of {hidden} is too large");
     for (index, cluster) in clusters.iter().enumerate() {

@@ -13,6 +13,9 @@ use super::{
     check,
 };
 
+/// Room for a hot set of the most clusters that a model can have.
+const MOST_HEADER_BYTES: usize = 2 << 20;
+
 type Entry<'a> = Array<ZipVerifier<ZipReader<&'a FileReader>>>;
 
 pub(super) fn read(file: File) -> Result<(Recording, Option<CacheTactics>), Problem> {
@@ -55,6 +58,12 @@ fn broken(error: rawzip::Error) -> Problem {
 
 /// The version is looked at first, since a later one may have other fields and arrays.
 fn header(mut array: Entry) -> Result<Header, Problem> {
+    if array.left() > MOST_HEADER_BYTES {
+        return Err(Problem::Damaged(format!(
+            "its header is over {} MiB long",
+            MOST_HEADER_BYTES >> 20
+        )));
+    }
     let bytes: Result<Vec<u8>, _> = (0..array.left()).map(|_| array.integer()).collect();
     let bytes = array.finish().and(bytes).map_err(Problem::Damaged)?;
     let json: Value = serde_json::from_slice(&bytes).map_err(|_| Problem::Foreign)?;
@@ -89,6 +98,7 @@ impl Columns<'_> {
     }
 
     fn geometry(&mut self, header: Header) -> Result<Geometry, String> {
+        check::counts(self.left(Column::LayerExperts), self.left(Column::ClusterLayer))?;
         let layers = self.repeat(self.left(Column::LayerExperts), |this| {
             Ok(LayerShape {
                 experts: this.integer(Column::LayerExperts)?,

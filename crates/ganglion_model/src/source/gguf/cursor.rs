@@ -104,7 +104,11 @@ impl<'a> Cursor<'a> {
             7 => json(out, self.bytes()? != [0]),
             8 => json(out, self.string("bytes in a string", MAX_STRING_BYTES)?),
             9 if depth < MAX_NESTING => return self.array(depth + 1, out),
-            9 => return Err(self.damaged("its arrays are nested too deeply")),
+            9 => {
+                return Err(
+                    self.damaged(format!("its arrays are nested more than {MAX_NESTING} deep"))
+                );
+            }
             10 => json(out, self.u64()?),
             11 => json(out, i64::from_le_bytes(self.bytes()?)),
             12 => json(out, f64::from_le_bytes(self.bytes()?)),

@@ -12,7 +12,8 @@ use crate::{
 };
 
 const MAX_KEYS: u64 = 1 << 12;
-const MAX_TENSORS: u64 = 1 << 16;
+/// In all the parts of a model together.
+pub(super) const MAX_TENSORS: u64 = 1 << 16;
 const MAX_DIMS: u32 = 4;
 
 /// The longest setting, as JSON. What is longer, such as a licence's text, is no setting.
@@ -96,7 +97,9 @@ impl<'a> Header<'a> {
             let name = self.cursor.name()?;
             let rank = self.cursor.u32()?;
             if rank > MAX_DIMS {
-                return Err(self.cursor.damaged(format!("`{name}` claims {rank} dimensions")));
+                let problem =
+                    format!("`{name}` claims {rank} dimensions, and the limit is {MAX_DIMS}");
+                return Err(self.cursor.damaged(problem));
             }
             let mut dims = (0..rank).map(|_| self.cursor.u64()).collect::<Result<Vec<_>>>()?;
             dims.reverse();

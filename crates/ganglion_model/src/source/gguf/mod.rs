@@ -10,7 +10,7 @@ use std::{
 };
 
 use ganglion_kernels::dequantize;
-use header::Header;
+use header::{Header, MAX_TENSORS};
 pub(crate) use parts::{Parts, Split};
 use serde_json::Value;
 
@@ -57,6 +57,12 @@ pub(super) fn read(files: Vec<Arc<dyn Blob>>) -> Result<Checkpoint> {
     let mut entries = header.entries(0)?;
     for (index, part) in files.iter().enumerate().skip(1) {
         entries.extend(Header::read(&**part, &mut io::sink())?.entries(index)?);
+        if entries.len() as u64 > MAX_TENSORS {
+            return Err(Error::damaged(
+                file,
+                format!("its parts have more than {MAX_TENSORS} tensors"),
+            ));
+        }
     }
     let divisors: Vec<_> = entries.extract_if(.., |entry| entry.name == ROPE_DIVISORS).collect();
     settings.tensors = Some(Arc::new(entries.iter().map(|entry| entry.name.clone()).collect()));

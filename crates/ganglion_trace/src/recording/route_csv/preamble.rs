@@ -3,11 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use crate::recording::error::ensure;
-use crate::recording::{ClusterShape, Geometry, LayerShape};
-
-/// A few bytes of text declare the clusters, so their number needs a limit of its own.
-const MOST_CLUSTERS: usize = 1 << 18;
+use crate::recording::{ClusterShape, Geometry, LayerShape, check};
 
 pub(super) fn geometry(comments: &[String]) -> Result<Geometry, String> {
     let about = comments.iter().find(|line| line.starts_with("model="));
@@ -18,10 +14,7 @@ pub(super) fn geometry(comments: &[String]) -> Result<Geometry, String> {
     let layers: usize = value(shape, "n_layer")?;
     let (experts, active): (usize, usize) =
         (value(shape, "n_expert")?, value(shape, "n_expert_used")?);
-    ensure!(
-        layers.saturating_mul(experts) <= MOST_CLUSTERS,
-        "{layers} layers of {experts} experts are more than {MOST_CLUSTERS} clusters"
-    );
+    check::counts(layers, layers.saturating_mul(experts))?;
 
     let mut sizes = BTreeMap::<usize, (u64, u64)>::new();
     for line in comments.iter().filter(|line| line.starts_with("layer=")) {

@@ -1,0 +1,120 @@
+//! Chat templates that would take all the time, the memory or the stack that there is.
+
+use crate::support::{Outcome, Sandbox};
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("chat.json", r#"[{"role": "user", "content": "Hi"}]"#);
+    sandbox
+}
+
+fn render(sandbox: &Sandbox, template: &str) -> Outcome {
+    sandbox.write("llama/chat_template.jinja", template);
+    sandbox.capped("tokenize llama --messages chat.json --json")
+}
+
+#[track_caller]
+fn assert_refused<T: AsRef<str>>(templates: impl IntoIterator<Item = T>, words: &str) {
+    let sandbox = sandbox();
+    for template in templates {
+        let (template, outcome) = (template.as_ref(), render(&sandbox, template.as_ref()));
+        let is_named =
+            outcome.stderr.contains("chat_template.jinja") && outcome.stderr.contains(words);
+        assert!(outcome.code == Some(1) && is_named, "{template:.200} gave {outcome:?}");
+    }
+}
+
+/// Templates whose syntax trees have about `depth` levels.
+fn chains(depth: usize) -> impl Iterator<Item = String> {
+    let prefixes = ["not ", "- "].map(|it| it.repeat(depth) + "1");
+    let suffixes =
+        ["+1", "|e", ".b", " if 1", "()"].map(|it| "1 ".to_owned() + &it.repeat(depth / 2));
+    prefixes
+        .into_iter()
+        .chain(suffixes)
+        .map(|it| format!("{{% if false %}}{{{{ {it} }}}}{{% endif %}}"))
+}
+
+fn branches(count: usize, inside: &str) -> String {
+    format!("{{% if a %}}{}{inside}{{% endif %}}", "{% elif a %}".repeat(count))
+}
+
+/// Assigns `value` to `ns.x` again and again.
+fn grow(value: &str) -> String {
+    let start = "{% set ns = namespace(x=['x']) %}{% for _ in range(99999) %}";
+    format!("{start}{{% set ns.x = {value} %}}{{% endfor %}}")
+}
+
+#[test]
+fn the_source() {
+    assert_refused(["x".repeat(300_000)], "over 256 KiB");
+    assert_refused(chains(20_000), "more than 512 words and signs");
+    assert_refused([format!("{{% for {}", "(".repeat(20_000))], "more than 512");
+    assert_refused([branches(10_000, "")], "more than 128 `elif`");
+    assert_refused(["{% if a %}".repeat(10_000)], "more than 32 blocks");
+    assert_refused([format!("{{{{ {}", "[".repeat(99))], "more than 32 blocks and brackets");
+}
+
+#[test]
+fn a_chain_is_found_behind_whatever_looks_like_a_tag_and_is_not() {
+    let decoys =
+        ["{# {{ ' #}", "{%- raw %}{{ '{% endraw -%}", "{{ '\\'}}' }}", "{{ {1: {1: 1}} }}", "{é"];
+    assert_refused(
+        decoys.map(|it| it.to_owned() + &chains(20_000).next().unwrap()),
+        "more than 512",
+    );
+}
+
+#[test]
+fn a_source_at_every_limit_together_fits_the_stack() {
+    let sandbox = sandbox();
+    let table = format!("{{{{ [{}]|length }}}}", "1 + 1, ".repeat(2000));
+    let brackets = format!("{{{{ {}{}a{} }}}}", "[".repeat(31), "not ".repeat(440), "]".repeat(31));
+    let blocks =
+        |chain| "{% if a %}".repeat(29) + &branches(128, chain) + &"{% endif %}".repeat(29);
+    let chains: Vec<_> = chains(500).collect();
+    for nested in chains.iter().map(|it| blocks(it)).chain([branches(128, &brackets)]) {
+        assert_eq!(render(&sandbox, &(nested + &table)).json()["text"], "2000");
+    }
+}
+
+#[test]
+fn steps_and_memory() {
+    let expressions = [
+        "'x' * 90000000",
+        "[0] * 90000000",
+        "([0] * 90000000)|tojson",
+        "([0] * 90000000).index(1)",
+        "''.join([''] * 90000000)",
+        "''.join(['x' * 999999] * 9999)",
+        "range(9999)|tojson(indent='x' * 999999)",
+        "('a' * 2000000).strip('b' * 2000000 + 'a')",
+        "('a' * 4000000).split('a')",
+        "('\\n' * 4000000).splitlines()",
+        "('a' * 99999).replace('a', 'b' * 99999)",
+        "'{:999999999}'.format(1)",
+        "('{0}' * 9999).format('x' * 999999)",
+        "'x'.center(999999999)",
+    ];
+    let loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    let growths = ["ns.x + ns.x", "[ns.x, ns.x]", "ns.x[::1]", "[ns.x[0] * 2]"].map(grow);
+    let templates = expressions.map(|it| format!("{{{{ {it} }}}}")).into_iter().chain(growths);
+    assert_refused(templates.chain([loops.into()]), "ran out of fuel");
+    assert_refused(["{{ range(10 ** 12)|list }}"], "too many elements");
+    assert_refused(["{{ strftime_now('%255Y' * 999999) }}"], "over 256 bytes");
+    assert_refused(["{{ 'x' * 600000 }}"], "wrote more than this chat's limit");
+}
+
+#[test]
+fn recursion() {
+    assert_refused(["{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"], "recursion limit");
+    assert_refused(["[ns.x]", "{'x': ns.x}", "namespace(x=ns.x)"].map(grow), "more than 128 deep");
+    assert_refused(["ns", "[ns]"].map(grow), "cannot hold itself");
+}
+
+#[test]
+fn a_long_message_does_not_buy_a_template_much_memory() {
+    let sandbox = sandbox();
+    sandbox.edit("chat.json", "Hi", &"word ".repeat(20_000));
+    render(&sandbox, "{{ 'x' * 90000000 }}").assert_refused(1, &["this chat's limit", "steps"]);
+}

@@ -1,0 +1,146 @@
+//! What a template may cost. It comes with a model, and is trusted no more than the rest of that file.
+//!
+//! `minijinja`'s fuel pays for steps and for bytes, but not for the stack: it recurses through a
+//! chain of operators as it compiles, and through a value as it prints, compares or drops one. So the
+//! source is measured first, and each value that is assigned goes through a filter that measures it.
+
+use minijinja::value::{Rest, ValueKind};
+use minijinja::{Error, ErrorKind, State, Value, tests::is_sameas};
+
+use super::tags::{Tag, tags};
+
+pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
+/// In the words and signs that [`Tag::depth`] counts.
+const MAX_EXPRESSION_DEPTH: usize = 512;
+/// Each is a level of the syntax tree.
+const MAX_ELIFS: usize = 128;
+/// Of blocks and brackets together. Each takes as much stack as ten of those.
+const MAX_NESTING: usize = 32;
+/// The statements that always have a body.
+const BLOCKS: [&str; 7] = ["autoescape", "call", "filter", "for", "if", "macro", "with"];
+/// As deep as JSON is read.
+const MAX_VALUE_DEPTH: usize = 128;
+
+/// A unit of fuel is an instruction, or 64 bytes made or scanned.
+const BASE_FUEL: u64 = 200_000;
+/// Tools, their calls and variables are taken apart value by value.
+const FUEL_PER_BYTE: u64 = 64;
+/// A message's text is only copied, by some templates once more for each later message.
+const LEAST_FUEL_PER_TEXT_BYTE: u64 = 4;
+/// Others look through all the messages for each of them.
+const FUEL_PER_MESSAGE_PAIR: u64 = 32;
+
+const BASE_OUTPUT_BYTES: usize = 2 * MAX_SOURCE_BYTES;
+const OUTPUT_PER_BYTE: usize = 32;
+
+/// The name of [`assigned`].
+pub(super) const FILTER: &str = "assigned";
+
+/// The size of a chat, which a template's limits grow with.
+#[derive(Default)]
+pub(super) struct ChatSize {
+    pub messages: usize,
+    /// Roughly its length as JSON.
+    pub bytes: usize,
+    /// How many of those are the messages' plain text.
+    pub text_bytes: usize,
+}
+
+impl ChatSize {
+    pub fn fuel(&self) -> u64 {
+        let [messages, bytes, text] =
+            [self.messages, self.bytes, self.text_bytes].map(|it| it as u64);
+        let per_text_byte = FUEL_PER_BYTE.min(LEAST_FUEL_PER_TEXT_BYTE + messages / 2);
+        (BASE_FUEL + FUEL_PER_BYTE * bytes.saturating_sub(text) + per_text_byte * text)
+            .saturating_add(FUEL_PER_MESSAGE_PAIR.saturating_mul(messages.saturating_pow(2)))
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.bytes.saturating_mul(OUTPUT_PER_BYTE).saturating_add(BASE_OUTPUT_BYTES)
+    }
+}
+
+/// The source with each `set` going through [`assigned`], or the limit that it is past.
+pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
+    let (mut guarded, mut copied, mut elifs, mut blocks) = (String::new(), 0, 0, 0_usize);
+    for Tag { code, is_statement, depth, brackets } in tags(source) {
+        let statement = if is_statement { source[code.clone()].trim_ascii_start() } else { "" };
+        let rest = statement.trim_start_matches(char::is_alphabetic);
+        match &statement[..statement.len() - rest.len()] {
+            // Otherwise it is set from a block, to a string.
+            "set"
+                if let Some((targets, value)) = rest.split_once('=')
+                    && !targets.contains('|') =>
+            {
+                guarded += &source[copied..code.end - value.len()];
+                guarded += &format!("({value})|{FILTER}({})", holders(targets));
+                copied = code.end;
+            }
+            "elif" => elifs += 1,
+            name if name == "set" || BLOCKS.contains(&name) => blocks += 1,
+            name if name.starts_with("end") => blocks = blocks.saturating_sub(1),
+            _ => {}
+        }
+        for (found, limit, what) in [
+            (depth, MAX_EXPRESSION_DEPTH, "words and signs chained in an expression"),
+            (blocks + brackets, MAX_NESTING, "blocks and brackets open at once"),
+            (elifs, MAX_ELIFS, "`elif` branches"),
+        ] {
+            if found > limit {
+                return Err(format!("it has more than {limit} {what}"));
+            }
+        }
+    }
+    Ok((guarded + &source[copied..]).into())
+}
+
+/// The namespaces whose attributes are among `targets`, as a list of arguments.
+fn holders(targets: &str) -> String {
+    let holders = targets.split([',', '(', ')']).filter_map(|it| Some(it.rsplit_once('.')?.0));
+    holders.collect::<Vec<_>>().join(",").replace('\n', " ")
+}
+
+/// Pays for all of a value that is being assigned, perhaps to attributes of the namespaces `holders`.
+pub(super) fn assigned(state: &State, value: Value, holders: Rest<Value>) -> Result<Value, Error> {
+    // A slice or a sum is a view of its operands, and views of views have a depth that does not show.
+    let value =
+        if value.kind() == ValueKind::Iterable { items(state, &value)?.into() } else { value };
+    visit(state, &value, &holders, 0).map(|()| value)
+}
+
+fn visit(state: &State, value: &Value, holders: &[Value], depth: usize) -> Result<(), Error> {
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
+        return Ok(());
+    }
+    check_depth(depth)?;
+    if holders.iter().any(|holder| is_sameas(holder, value)) {
+        return Err(Error::new(ErrorKind::InvalidOperation, "a namespace cannot hold itself"));
+    }
+    value.try_iter().into_iter().flatten().try_for_each(|item| {
+        state.consume_fuel(1)?;
+        if value.kind() == ValueKind::Map {
+            visit(state, &value.get_item(&item)?, holders, depth + 1)?;
+        }
+        visit(state, &item, holders, depth + 1)
+    })
+}
+
+pub(super) fn check_depth(depth: usize) -> Result<(), Error> {
+    if depth > MAX_VALUE_DEPTH {
+        let problem = format!("a value is nested more than {MAX_VALUE_DEPTH} deep");
+        return Err(Error::new(ErrorKind::InvalidOperation, problem));
+    }
+    Ok(())
+}
+
+/// A collection's items, each paid for as it comes: `[0] * 99999999` has cost nothing so far.
+pub(super) fn items(state: &State, collection: &Value) -> Result<Vec<Value>, Error> {
+    paid(state, collection.try_iter()?)
+}
+
+pub(super) fn paid(
+    state: &State,
+    items: impl Iterator<Item: Into<Value>>,
+) -> Result<Vec<Value>, Error> {
+    items.map(|item| state.consume_fuel(1).map(|()| item.into())).collect()
+}

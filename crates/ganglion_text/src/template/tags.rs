@@ -1,0 +1,99 @@
+//! A template's tags, found as `minijinja`'s lexer finds them, without its recursion.
+
+use std::ops::Range;
+
+/// A `{{ }}` or a `{% %}`.
+pub(super) struct Tag {
+    /// Where its code is, without the signs that control white space.
+    pub code: Range<usize>,
+    /// Whether it is a `{% %}`, and whole.
+    pub is_statement: bool,
+    /// At least the depth of its syntax tree.
+    pub depth: usize,
+    /// The most brackets that are open at once.
+    pub brackets: usize,
+}
+
+/// They end with the first that is not closed, where the parser will stop too.
+pub(super) fn tags(source: &str) -> impl Iterator<Item = Tag> {
+    let mut rest = source;
+    std::iter::from_fn(move || {
+        loop {
+            rest = rest.split_once('{')?.1;
+            let (code, end) = match rest.split_at_checked(1) {
+                Some(("{", code)) => (unsigned(code), "}}"),
+                Some(("%", code)) if let Some(raw) = after_bare(code, "raw") => {
+                    let mut starts = raw.match_indices("{%");
+                    rest = starts.find_map(|(at, _)| after_bare(&raw[at + 2..], "endraw"))?;
+                    continue;
+                }
+                Some(("%", code)) => (unsigned(code), "%}"),
+                Some(("#", comment)) => {
+                    rest = comment.split_once("#}")?.1;
+                    continue;
+                }
+                _ => continue,
+            };
+            let (start, (len, depth, brackets)) = (source.len() - code.len(), scan(code, end));
+            let after = unsigned(&code[len..]).strip_prefix(end);
+            rest = after.unwrap_or_default();
+            let is_statement = after.is_some() && end == "%}";
+            return Some(Tag { code: start..start + len, is_statement, depth, brackets });
+        }
+    })
+}
+
+/// The length of the code that `text` starts with, and its [`Tag::depth`] and [`Tag::brackets`].
+///
+/// Each word or sign may add a level to the tree, as in `- - 1` or `a.b.c`. A comma starts again from
+/// the level of its bracket, and what follows a bracket is counted on from the deepest item inside.
+fn scan(text: &str, end: &str) -> (usize, usize, usize) {
+    let is_word = |character: char| character.is_alphanumeric() || character == '_';
+    let (mut rest, mut depth, mut deepest, mut most_open) = (text, 0, 0, 0);
+    // For each open bracket: the depth at which its items start, and the most that one has reached.
+    let mut brackets: Vec<(usize, usize)> = Vec::new();
+    loop {
+        rest = rest.trim_ascii_start();
+        let is_end = brackets.is_empty() && unsigned(rest).starts_with(end);
+        let Some(first) = rest.chars().next().filter(|_| !is_end) else { break };
+        depth += 1;
+        deepest = deepest.max(depth);
+        match (first, brackets.last_mut()) {
+            ('(' | '[' | '{', _) => brackets.push((depth, depth)),
+            (',', Some((start, reached))) => (*reached, depth) = (depth.max(*reached), *start),
+            (')' | ']' | '}', _) => match brackets.pop() {
+                Some((_, reached)) => depth = depth.max(reached),
+                None => break,
+            },
+            _ => {}
+        }
+        most_open = most_open.max(brackets.len());
+        rest = match first {
+            '\'' | '"' => after_string(&rest[1..], first),
+            _ if is_word(first) => rest.trim_start_matches(is_word),
+            _ => &rest[first.len_utf8()..],
+        };
+    }
+    (text.len() - rest.len(), deepest, most_open)
+}
+
+/// What follows the closing `quote`.
+fn after_string(text: &str, quote: char) -> &str {
+    let mut characters = text.chars();
+    while let Some(character) = characters.next().filter(|&character| character != quote) {
+        if character == '\\' {
+            characters.next();
+        }
+    }
+    characters.as_str()
+}
+
+/// What follows the statement that `code` starts with, if that is `name` alone.
+fn after_bare<'a>(code: &'a str, name: &str) -> Option<&'a str> {
+    let rest = unsigned(code).trim_ascii_start().strip_prefix(name)?;
+    unsigned(rest.trim_ascii_start()).strip_prefix("%}")
+}
+
+fn unsigned(text: &str) -> &str {
+    text.strip_prefix(['-', '+']).unwrap_or(text)
+}
