@@ -101,11 +101,13 @@ fn random_tokens_come_out_as_json_that_fits_the_schema() {
     for case in ["gpt-2", "spm"].map(Case::new) {
         for seed in 0..10 {
             let reply = parse(&case.babble(&grammar, seed));
-            let (name, level): (String, i64) = (typed(&reply["name"]), typed(&reply["level"]));
+            // `-0` is an integer to JSON Schema, and a float to `serde_json`.
+            let (name, level): (String, f64) = (typed(&reply["name"]), typed(&reply["level"]));
             let moods: Vec<Option<String>> = typed(&reply["moods"]);
             assert_eq!(reply.as_object().unwrap().len(), 3, "{reply}");
             assert!((2..=12).contains(&name.chars().count()), "{reply}");
-            assert!((-3..=40).contains(&level) && moods.len() <= 2, "{reply}");
+            assert!((-3..=40).any(|whole| f64::from(whole) == level), "{reply}");
+            assert!(moods.len() <= 2, "{reply}");
             assert!(moods.iter().flatten().all(|mood| mood == "calm" || mood == "fâché"));
         }
     }
