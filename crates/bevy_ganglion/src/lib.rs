@@ -104,6 +104,7 @@ pub use usage::Usage;
 #[doc = include_str!("../../../docs/planning.md")]
 #[doc = include_str!("../../../docs/policies.md")]
 #[doc = include_str!("../../../docs/structured-output.md")]
+#[doc = include_str!("../../../docs/tools.md")]
 struct TheManualCompiles;
 
 /// What most programs need.

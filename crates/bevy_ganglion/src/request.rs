@@ -156,8 +156,9 @@ impl Request {
         self
     }
 
-    /// Keeps the reply to `grammar`, and ends it when that is complete. Only a limit on its length,
-    /// a stop string or a cancel can leave it unfinished.
+    /// Keeps the answer to `grammar`, and ends it when that is complete. Only a limit on its length,
+    /// a stop string or a cancel can leave it unfinished. In a chat the model can think first, and
+    /// can call its tools instead of answering.
     pub fn grammar(self, grammar: Grammar) -> Self {
         Self { grammar: Some(grammar), ..self }
     }
@@ -228,20 +229,23 @@ impl Request {
             );
             return Err(Error::new(ErrorKind::PromptTooLong { tokens: context, context }, message));
         }
+        let (text, choice) = (&tokenizer.0, &self.steering.tool_choice);
         let mut generation = self.generation.clone();
+        let mut grammar = self.grammar.as_ref().map(|grammar| grammar.0.clone());
         if let Some(tools) = self.tools(tokenizer) {
             // With turns left out, one conversation can come to the same prompt twice.
             let salt = generation.sampling.seed ^ (left_out as u64).reverse_bits();
-            generation.parser = tokenizer.0.reply_parser(&tokens, tools, &self.steering, salt);
-            generation.decoder = generation.parser.decoder();
+            let mut parser = text.reply_parser(&tokens, tools, &self.steering, salt);
+            grammar = text
+                .reply_grammar(&mut parser, choice, grammar.as_ref())
+                .map_err(Error::grammar)?;
+            (generation.decoder, generation.parser) = (parser.decoder(), parser);
+        } else if choice.is_forced() {
+            let message = "only a chat in the model's template can be made to call a tool";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        if matches!(self.steering.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) {
-            let message = "forcing a tool call takes the feature `grammar` of bevy_ganglion";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        let compile = |grammar: &Grammar| Matcher::new(&grammar.0, &tokenizer.0).map(Box::new);
-        generation.matcher =
-            self.grammar.as_ref().map(compile).transpose().map_err(Error::grammar)?;
+        let matcher = grammar.map(|grammar| Matcher::new(&grammar, text).map(Box::new));
+        generation.matcher = matcher.transpose().map_err(Error::grammar)?;
         Ok(Encoded { tokens, left_out, generation })
     }
 

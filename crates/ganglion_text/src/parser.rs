@@ -52,6 +52,8 @@ pub struct Parsed<'a> {
 pub struct ReplyParser {
     pub(crate) syntax: Arc<Syntax>,
     pub(crate) state: State,
+    /// Whether a grammar sees to it that each call has its opener.
+    pub(crate) needs_opener: bool,
     held: String,
     text: String,
     aside: Aside,
@@ -66,6 +68,8 @@ pub struct ReplyParser {
 pub(crate) struct Syntax {
     pub(crate) brackets: Option<Brackets>,
     pub(crate) is_harmony: bool,
+    /// False if the prompt ends with a thought that is over.
+    pub(crate) may_think: bool,
     /// `None` if there are no tools.
     pub(crate) format: Option<CallFormat>,
     pub(crate) tools: Vec<Tool>,
@@ -181,6 +185,7 @@ impl ReplyParser {
         }
         let format = syntax.format.ok_or(Fault::Wrong)?;
         let call = match self.calls {
+            0 if self.needs_opener => return Err(Fault::Wrong),
             0 => CallFormat::read_bare(cursor, &syntax.tools)?,
             _ if cursor.eat_any(format.closers())? => return Ok(()),
             _ => format.read_next(cursor, &syntax.tools)?,

@@ -12,10 +12,11 @@ pub(crate) const BRACKETS: [&str; 6] =
     ["<think>", "</think>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]"];
 
 /// In Harmony, which gpt-oss speaks, a reply is several messages. Each is on a channel.
-const HARMONY: [&str; 5] = [START, CHANNEL, "<|constrain|>", MESSAGE, MESSAGE_END];
+const HARMONY: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, MESSAGE_END];
 const HARMONY_ENDS: [&str; 2] = ["<|return|>", "<|call|>"];
 pub(crate) const START: &str = "<|start|>";
 pub(crate) const CHANNEL: &str = "<|channel|>";
+pub(crate) const CONSTRAIN: &str = "<|constrain|>";
 pub(crate) const MESSAGE: &str = "<|message|>";
 pub(crate) const MESSAGE_END: &str = "<|end|>";
 

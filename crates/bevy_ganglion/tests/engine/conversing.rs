@@ -1,20 +1,11 @@
-use std::fs;
-
 use bevy_ganglion::{ErrorKind, prelude::*};
 use futures_lite::{StreamExt, future};
 use serde_json::json;
 
-use crate::support::{Cache, Expected, asset, character, say};
+use crate::support::{Cache, Expected, character, say};
 
-/// The tiny Llama with another chat template, or none.
 fn with_template(cache: &Cache, template: Option<&str>) -> Engine {
-    let folder = cache.path("model");
-    fs::create_dir(&folder).unwrap();
-    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
-        fs::copy(asset("tiny-llama").join(name), folder.join(name)).unwrap();
-    }
-    template.inspect(|text| fs::write(folder.join("chat_template.jinja"), text).unwrap());
-    cache.builder(folder.to_str().unwrap()).context(256).build().unwrap()
+    cache.with_template(template).build().unwrap()
 }
 
 /// The prompt's text, and how many messages it leaves out.

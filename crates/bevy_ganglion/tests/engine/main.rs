@@ -4,6 +4,7 @@
 mod accelerating;
 mod building;
 mod calibrating;
+mod calling;
 mod conversing;
 #[cfg(target_os = "linux")]
 mod faults;

@@ -20,6 +20,17 @@ impl Cache {
         Engine::builder(asset(model)).cache_folder(self.0.path()).memory(Bytes::mib(64))
     }
 
+    /// The tiny Llama with another chat template, or none.
+    pub fn with_template(&self, template: Option<&str>) -> EngineBuilder {
+        let folder = self.path("model");
+        fs::create_dir(&folder).unwrap();
+        for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+            fs::copy(asset("tiny-llama").join(name), folder.join(name)).unwrap();
+        }
+        template.inspect(|text| fs::write(folder.join("chat_template.jinja"), text).unwrap());
+        self.builder(folder.to_str().unwrap()).context(256)
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -194,3 +194,16 @@ fn the_least_budget_is_exactly_what_inspect_says() {
     }
     assert_eq!(least(), before);
 }
+
+#[test]
+fn thinking_goes_to_standard_error_and_can_be_switched_off() {
+    let (sandbox, run) = (Sandbox::new(), "run llama -p Hello -n 8 --ignore-eos --seed 1");
+    sandbox.write("llama/chat_template.jinja", "{{ messages[0].content }}{# </think> #}<think>");
+    let (json, printed) = (sandbox.json(run), sandbox.run(run).succeeded());
+    let thinking = json["thinking"].as_str().unwrap();
+    assert!(!thinking.is_empty() && printed.stderr.contains(thinking), "{printed:?}");
+    assert_eq!((&json["text"], &*printed.stdout), (&json!(""), "\n"));
+
+    let direct = sandbox.json(&format!("{run} --no-think"));
+    assert!(direct["thinking"] == "" && direct["text"] != "", "{direct}");
+}

@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::cursor::GEMMA_QUOTE;
-use super::{Cursor, Fault, Reading, Tool};
+use super::{Cursor, Fault, GEMMA_QUOTE, Reading, Tool};
 
 /// A call's name and arguments.
 pub(crate) type Call = (String, Map<String, Value>);

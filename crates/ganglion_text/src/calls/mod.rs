@@ -4,7 +4,7 @@ mod cursor;
 mod format;
 mod tool;
 
-pub(crate) use cursor::{Cursor, Fault, Reading};
+pub(crate) use cursor::{Cursor, Fault, GEMMA_QUOTE, Reading};
 pub(crate) use format::CallFormat;
 use serde_json::{Value, json};
 pub(crate) use tool::Tool;
@@ -49,6 +49,13 @@ pub enum ToolChoice {
     Required,
     /// It calls this one, once.
     Named(String),
+}
+
+impl ToolChoice {
+    /// Whether the reply has to be a call.
+    pub fn is_forced(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
 }
 
 const ID_LEN: usize = 9;

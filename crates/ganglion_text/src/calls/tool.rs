@@ -14,6 +14,7 @@ pub(crate) struct Tool {
     pub(crate) name: String,
     /// A JSON schema, or null.
     pub(crate) parameters: Value,
+    pub(crate) is_strict: bool,
 }
 
 impl Tool {
@@ -23,6 +24,7 @@ impl Tool {
         Some(Self {
             name: function["name"].as_str()?.to_owned(),
             parameters: function["parameters"].clone(),
+            is_strict: function["strict"] == true,
         })
     }
 

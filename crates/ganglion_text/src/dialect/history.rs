@@ -10,7 +10,7 @@ use crate::{Chat, Message, TextError, ToolCall};
 
 pub(super) fn adapt(chat: &Chat, dialect: &Dialect) -> Result<Chat, TextError> {
     let mut chat = chat.clone();
-    chat.tools.iter_mut().flatten().for_each(|tool| wrap(tool, dialect.format));
+    chat.tools.iter_mut().flatten().for_each(|tool| complete(tool, dialect.format));
     chat.messages.iter_mut().for_each(flatten_content);
     adapt_developer(&mut chat.messages, dialect);
     link_calls(&mut chat.messages, dialect.format)?;
@@ -23,20 +23,18 @@ pub(super) fn adapt(chat: &Chat, dialect: &Dialect) -> Result<Chat, TextError> {
     Ok(chat)
 }
 
-/// Some templates look for a tool under `function`. The others print it as it is.
-fn wrap(tool: &mut Value, format: CallFormat) {
-    use CallFormat::{Gemma, Harmony, MistralList};
-    if !matches!(format, MistralList | Gemma | Harmony) {
-        return;
-    }
-    if tool.get("name").is_some() && tool.get("function").is_none() {
+/// Some templates look for a tool under `function`, or fail on one that lacks a field.
+fn complete(tool: &mut Value, format: CallFormat) {
+    use CallFormat::{Gemma, Harmony, MistralList, Xml};
+    if matches!(format, MistralList | Gemma | Harmony) && tool.get("name").is_some() {
         *tool = json!({"type": "function", "function": tool.take()});
     }
-    if let Some(Value::Object(function)) = tool.get_mut("function") {
-        function.retain(|_, value| !value.is_null());
-        if format == Harmony {
-            function.entry("description").or_insert("".into());
-        }
+    let Some(Value::Object(function)) = tool.get_mut("function") else { return };
+    function.retain(|_, value| !value.is_null());
+    match format {
+        Harmony => _ = function.entry("description").or_insert("".into()),
+        Xml => _ = function.entry("parameters").or_insert(json!({"properties": {}})),
+        _ => {}
     }
 }
 

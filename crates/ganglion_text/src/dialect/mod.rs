@@ -3,7 +3,10 @@
 //! Callers write chats as OpenAI's clients do, and templates differ in what they make of that. What
 //! a template needs is told from its source, by what it mentions.
 
+mod arguments;
+mod frame;
 mod history;
+mod lark;
 mod spelling;
 mod steering;
 
@@ -14,10 +17,13 @@ pub use steering::Steering;
 use crate::calls::{CallFormat, Tool};
 use crate::hash::hash;
 use crate::parser::{State, Syntax};
-use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END, START};
+use crate::reasoning::{Brackets, MESSAGE_END};
 use crate::template::{Quoted, Template};
 use crate::tokenizer::Vocabulary;
 use crate::{Chat, EncodedChat, ReplyParser, TextError, TextModel, ToolChoice};
+
+/// Ends a prompt in Harmony that the model is to answer without thinking.
+const EMPTY_ANALYSIS: &str = "<|channel|>analysis<|message|><|end|><|start|>assistant";
 
 /// What is particular to one model's chats.
 #[derive(Debug)]
@@ -84,7 +90,7 @@ impl TextModel {
         if thinks == Some(false) && chat.add_generation_prompt {
             let tokens = self.tokenize(&quoted)?;
             if dialect.format == CallFormat::Harmony {
-                quoted.text += &format!("{CHANNEL}analysis{MESSAGE}{MESSAGE_END}{START}assistant");
+                quoted.text += EMPTY_ANALYSIS;
             } else if let Some(brackets) = self.open_thought(&tokens) {
                 quoted.text += &format!("\n{}\n\n", brackets.close);
             } else {
@@ -112,9 +118,12 @@ impl TextModel {
         answer_ends.extend(brackets.and_then(|brackets| brackets.wrapper.last()));
         answer_ends.extend(is_harmony.then_some(MESSAGE_END));
         let markers = format.into_iter().flat_map(CallFormat::markers);
+        let tail = self.last_turn(prompt);
+        let mut thought_ends = brackets.iter().map(|it| it.close).chain([EMPTY_ANALYSIS]);
         let syntax = Syntax {
             brackets,
             is_harmony,
+            may_think: !thought_ends.any(|end| tail.trim_end().ends_with(end)),
             format,
             tools: tools.iter().filter_map(Tool::of).collect(),
             stops_at_call: steering.one_call,

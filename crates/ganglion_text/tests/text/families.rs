@@ -62,7 +62,7 @@ pub fn tools() -> Vec<Value> {
         "days": {"type": "integer"},
         "metric": {"type": "boolean"},
         "note": {"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]},
-        "hours": {"type": "array", "items": {"type": "number"}},
+        "hours": {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 24}},
     });
     let parameters = json!({
         "type": "object",

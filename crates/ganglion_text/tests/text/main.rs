@@ -6,6 +6,8 @@ mod chats;
 mod families;
 mod fixtures;
 #[cfg(feature = "grammar")]
+mod forcing;
+#[cfg(feature = "grammar")]
 mod grammars;
 mod loading;
 mod memory;

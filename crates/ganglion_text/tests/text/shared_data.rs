@@ -53,7 +53,10 @@ fn calls_go_through_real_templates_and_come_back() {
         chat.messages.push(turn.clone());
         chat.add_generation_prompt = false;
         let whole = render(&chat);
-        let reply = whole.strip_prefix(&prompt).unwrap_or_else(|| panic!("{name}: {whole}"));
+        // The prompt may end with a thought that the turn lacks.
+        let shared = whole.bytes().zip(prompt.bytes()).take_while(|(a, b)| a == b).count();
+        let reply = &whole
+            [if shared == prompt.len() { shared } else { whole[..shared].rfind('\n').unwrap() }..];
         let ends = [
             "<|im_end|>",
             "</s>",

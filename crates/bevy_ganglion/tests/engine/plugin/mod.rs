@@ -1,5 +1,6 @@
 //! The plugin, in an app that is stepped by hand.
 
+mod calling;
 mod replying;
 mod saving;
 

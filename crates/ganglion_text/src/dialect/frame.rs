@@ -1,0 +1,127 @@
+//! The grammar of a whole reply: a thought, and then calls or an answer.
+
+use super::arguments;
+use super::lark::{ANY, GAP, Lark, either, literal};
+use crate::calls::CallFormat;
+use crate::parser::State;
+use crate::reasoning::{CHANNEL, CONSTRAIN, MESSAGE, MESSAGE_END, START};
+use crate::{Grammar, GrammarError, ReplyParser, TextModel, ToolChoice};
+
+impl TextModel {
+    /// The grammar of the reply that `parser` is to read, if it needs one: to force a call, to hold
+    /// a `strict` tool's calls to its schema, or to keep the answer to the request's `own`. The
+    /// model can still think first.
+    ///
+    /// # Errors
+    ///
+    /// If the grammar would be too long.
+    pub fn reply_grammar(
+        &self,
+        parser: &mut ReplyParser,
+        choice: &ToolChoice,
+        own: Option<&Grammar>,
+    ) -> Result<Option<Grammar>, GrammarError> {
+        let is_forced = choice.is_forced();
+        let is_strict = parser.syntax.tools.iter().any(|tool| tool.is_strict);
+        if parser.state == State::Answer || !(is_forced || is_strict || own.is_some()) {
+            return Ok(own.cloned());
+        }
+        parser.needs_opener = parser.syntax.format != Some(CallFormat::Llama);
+
+        let mut frame = Frame { lark: Lark::new(self), parser };
+        let prose = (!is_forced && own.is_none()).then(|| frame.prose());
+        let calls = frame.calls(choice, prose.as_deref());
+        let answer = (!is_forced).then(|| frame.answer(prose.as_deref().unwrap_or("@answer")));
+        let start = format!("{} {}", frame.thought(), either(calls.into_iter().chain(answer)));
+        let source = frame.lark.finish(&start);
+        match own.filter(|_| !is_forced) {
+            Some(own) => own.within(&source).map(Some),
+            None => Grammar::lark(&source).map(Some),
+        }
+    }
+}
+
+struct Frame<'a> {
+    lark: Lark<'a>,
+    parser: &'a ReplyParser,
+}
+
+impl Frame<'_> {
+    fn thought(&mut self) -> String {
+        let (lark, syntax) = (&mut self.lark, &self.parser.syntax);
+        if let State::Thinking(close) = self.parser.state {
+            return format!("{} {GAP}", lark.until(ANY, close));
+        }
+        if !syntax.may_think {
+            return String::new();
+        }
+        if syntax.is_harmony {
+            let [channel, message, start] = [CHANNEL, MESSAGE, START].map(|it| lark.marker(it));
+            let text = lark.until(ANY, MESSAGE_END);
+            return format!("({channel} \"analysis\" {message} {text} {start} \"assistant\")?");
+        }
+        let Some(brackets) = syntax.brackets else { return String::new() };
+        let thought = match lark.token(brackets.open) {
+            Some(open) => format!("{open} {}", lark.until(ANY, brackets.close)),
+            // In one lexeme, since the lexer never goes back to a shorter one.
+            None => lark.until(&format!("{} {ANY}", literal(brackets.open)), brackets.close),
+        };
+        format!("({thought} {GAP})?")
+    }
+
+    fn answer(&mut self, answer: &str) -> String {
+        if !self.parser.syntax.is_harmony {
+            return answer.into();
+        }
+        let [channel, constrain, message] =
+            [CHANNEL, CONSTRAIN, MESSAGE].map(|it| self.lark.marker(it));
+        format!("{channel} \"final\" (\" \" {constrain} \"json\")? {message} {answer}")
+    }
+
+    /// A terminal for free text in which the parser will find neither a thought nor a call.
+    fn prose(&mut self) -> String {
+        let syntax = &self.parser.syntax;
+        let openers = syntax.format.map_or(&[][..], CallFormat::openers).iter();
+        let inside = openers.map(|opener| format!("{ANY} {} {ANY}", literal(opener)));
+        let thought = syntax.brackets.map(|it| format!(r"/\s*/ {} {ANY}", literal(it.open)));
+        let bare = (!self.parser.needs_opener).then(|| format!(r"/\s*\[?\s*\x7B/ {ANY}"));
+        let others: String =
+            inside.chain(thought).chain(bare).map(|it| format!(" & ~({it})")).collect();
+        self.lark.terminal(&format!("/(?s:.+)/{others}"))
+    }
+
+    /// The calls that `choice` allows, which may follow some `prose`.
+    fn calls(&mut self, choice: &ToolChoice, prose: Option<&str>) -> Option<String> {
+        let (lark, syntax) = (&mut self.lark, &self.parser.syntax);
+        let named = if let ToolChoice::Named(name) = choice { Some(name) } else { None };
+        let tools = syntax.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name));
+        let tools: Vec<_> = tools.collect();
+        let format = syntax.format.filter(|_| !tools.is_empty())?;
+        let call = arguments::call(lark, format, &tools);
+        let Some(&opener) = format.openers().first() else { return Some(call) };
+
+        let more =
+            |next: String| if named.is_some() { String::new() } else { format!("({next})*") };
+        let (open, close) = (lark.marker(opener), lark.marker(format.closers()[0]));
+        let list =
+            format!("{GAP} \"[\" {GAP} {call} {} {GAP} \"]\"", more(format!("\",\" {GAP} {call}")));
+        let repeated = |block: String| format!("{block} {}", more(format!("{GAP} {open} {block}")));
+        let rest = match format {
+            CallFormat::Hermes | CallFormat::Xml => repeated(format!("{GAP} {call} {GAP} {close}")),
+            CallFormat::Gemma => repeated(format!("{call} {close}")),
+            CallFormat::Mistral => repeated(call.clone()),
+            CallFormat::Granite | CallFormat::MistralList => list,
+            CallFormat::Python => format!("{list} {close}"),
+            CallFormat::Llama | CallFormat::Harmony => call.clone(),
+        };
+
+        // XML's other opener is part of the call.
+        let openers = if format == CallFormat::Xml { &[opener] } else { format.openers() };
+        let open = either(openers.iter().map(|opener| match prose {
+            Some(prose) => lark.until(&format!("{prose}?"), opener),
+            None => lark.marker(opener),
+        }));
+        let is_optional = if self.parser.needs_opener { "" } else { "?" };
+        Some(format!("{open}{is_optional} {rest}"))
+    }
+}

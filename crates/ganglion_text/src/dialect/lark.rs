@@ -1,0 +1,80 @@
+//! Writes a Lark grammar, a rule at a time.
+
+use std::fmt::Write;
+
+use serde_json::{Value, json};
+
+use crate::TextModel;
+
+/// Any text, as a terminal.
+pub(super) const ANY: &str = "/(?s:.*)/";
+/// Room for a line break or two, and none to ramble in.
+pub(super) const GAP: &str = r"/[ \n]{1,4}/?";
+
+pub(super) struct Lark<'a> {
+    model: &'a TextModel,
+    source: String,
+    rules: usize,
+}
+
+impl<'a> Lark<'a> {
+    pub(super) fn new(model: &'a TextModel) -> Self {
+        Self { model, source: String::new(), rules: 0 }
+    }
+
+    /// Adds a rule, and returns its name.
+    pub(super) fn rule(&mut self, body: &str) -> String {
+        self.define("rule", "", body)
+    }
+
+    /// Adds a terminal, and returns its name.
+    pub(super) fn terminal(&mut self, body: &str) -> String {
+        self.define("TEXT", "", body)
+    }
+
+    /// `marker`, as a token if it is a control token, and otherwise as text.
+    pub(super) fn marker(&self, marker: &str) -> String {
+        self.token(marker).unwrap_or_else(|| literal(marker))
+    }
+
+    /// What the terminals `text` match, as far as the first `marker` and with it.
+    pub(super) fn until(&mut self, text: &str, marker: &str) -> String {
+        match self.token(marker) {
+            Some(token) => format!("{} {token}", self.terminal(text)),
+            None => self.define("rule", "[lazy]", &format!("{text} {}", literal(marker))),
+        }
+    }
+
+    pub(super) fn token(&self, marker: &str) -> Option<String> {
+        let id = self.model.vocabulary().id(marker).filter(|&id| self.model.is_control(id))?;
+        Some(format!("<[{id}]>"))
+    }
+
+    pub(super) fn finish(self, start: &str) -> String {
+        format!("start: {start}\n{}", self.source)
+    }
+
+    fn define(&mut self, kind: &str, options: &str, body: &str) -> String {
+        let name = format!("{kind}{}", self.rules);
+        self.rules += 1;
+        _ = writeln!(self.source, "{name}{options}: {body}");
+        name
+    }
+}
+
+/// Lark's strings are JSON's, but for a raw DEL.
+pub(super) fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7F', "\\u007F")
+}
+
+pub(super) fn either(choices: impl IntoIterator<Item = String>) -> String {
+    format!("({})", Vec::from_iter(choices).join(" | "))
+}
+
+/// JSON that `schema` validates. Unless it `is_strict`, what cannot be enforced is passed over.
+pub(super) fn json(mut schema: Value, is_strict: bool) -> String {
+    if let Value::Object(fields) = &mut schema {
+        fields.insert("x-guidance".into(), json!({"lenient": !is_strict}));
+    }
+    format!("%json {schema}")
+}

@@ -1,0 +1,183 @@
+//! The grammars that hold a reply to its tools, or let it think before an answer of a set form.
+
+use ganglion_text::{Chat, Grammar, Matcher, ReplyParser, TextModel, TokenIndex, ToolChoice};
+use serde_json::{Value, json};
+
+use crate::families::*;
+
+/// A request's grammar and parser.
+struct Held {
+    model: TextModel,
+    index: TokenIndex,
+    matcher: Matcher,
+    parser: ReplyParser,
+}
+
+impl Held {
+    fn new(model: TextModel, chat: &Chat, choice: ToolChoice, own: Option<Grammar>) -> Self {
+        let mut parser = parser(&model, chat, &steering(|it| it.tool_choice = choice.clone()));
+        let grammar = model.reply_grammar(&mut parser, &choice, own.as_ref()).unwrap().unwrap();
+        let matcher =
+            Matcher::new(&grammar, &model).unwrap_or_else(|it| panic!("{it}: {grammar:?}"));
+        Self { index: TokenIndex::new(&model), model, matcher, parser }
+    }
+
+    fn allowed(&self, matcher: &mut Matcher) -> Vec<u32> {
+        let mask = matcher.allowed(&self.index, true).unwrap();
+        let tokens = 0..self.model.vocab_len() as u32;
+        tokens.filter(|&token| mask[token as usize / 32] >> (token % 32) & 1 == 1).collect()
+    }
+
+    /// Whether the model could write `reply`, and end there.
+    fn allows(&self, reply: &str) -> bool {
+        let mut matcher = self.matcher.clone();
+        let tokens = self.model.encode_raw(reply).unwrap();
+        let takes = |token| {
+            self.allowed(&mut matcher).contains(&token)
+                && matcher.advance(&self.model, token).is_ok()
+        };
+        tokens.into_iter().chain([self.model.end_tokens()[0]]).all(takes)
+    }
+
+    /// What is read of a reply whose tokens are picked at random, with a liking for those that close.
+    fn ramble(&self, mut seed: u64) -> Value {
+        let (mut matcher, mut reply) = (self.matcher.clone(), Vec::new());
+        let closing = ["</think>", "</parameter>"].map(|it| self.model.encode_raw(it).unwrap());
+        let mut planned = Vec::new();
+        loop {
+            let allowed = self.allowed(&mut matcher);
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let pick = (seed >> 33) as usize;
+            let is_free = allowed.len() > 200;
+            if is_free && planned.is_empty() {
+                planned = match pick % 4 {
+                    0 | 1 => closing[pick % 4].iter().rev().copied().collect(),
+                    2 => self.model.encode_raw("\"").unwrap(),
+                    _ => allowed.iter().copied().filter(|&it| self.model.is_control(it)).collect(),
+                };
+            }
+            let token = planned.pop().filter(|it| allowed.contains(it));
+            let token = token.unwrap_or(allowed[pick % allowed.len()]);
+            reply.extend((!self.model.is_end(token)).then_some(token));
+            if matcher.advance(&self.model, token).unwrap() {
+                let (text, aside) = read_chunks(self.parser.clone(), [&*self.model.decode(&reply)]);
+                let calls = aside.tool_calls.iter().map(|call| json!([call.name, call.arguments]));
+                return json!([text, calls.collect::<Value>()]);
+            }
+        }
+    }
+}
+
+/// A call as each family writes it. `DAYS` stands for the value of `days`.
+const CALLS: [(&str, &str); 9] = [
+    (
+        "qwen",
+        "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"A\", \"days\": DAYS}}\n</tool_call>",
+    ),
+    ("llama", r#"{"name": "weather", "parameters": {"city": "A", "days": DAYS}}"#),
+    ("granite", r#"<|tool_call|>[{"name": "weather", "arguments": {"city": "A", "days": DAYS}}]"#),
+    (
+        "old mistral",
+        r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "A", "days": DAYS}}]"#,
+    ),
+    ("mistral", r#"[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"city": "A", "days": DAYS}"#),
+    (
+        "xml",
+        "<think>Hm.</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nA\n</parameter>\n\
+         <parameter=days>\nDAYS\n</parameter>\n</function>\n</tool_call>",
+    ),
+    ("gemma", r#"<|tool_call>call:weather{city:<|"|>A<|"|>,days:DAYS}<tool_call|>"#),
+    ("lfm2", r#"<|tool_call_start|>[weather(city="A", days=DAYS)]<|tool_call_end|>"#),
+    (
+        "harmony",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary \
+         to=functions.weather <|constrain|>json<|message|>{\"city\":\"A\",\"days\":DAYS}",
+    ),
+];
+
+fn answer(family: &str, text: &str) -> String {
+    if family == "harmony" { format!("<|channel|>final<|message|>{text}") } else { text.into() }
+}
+
+#[test]
+fn each_choice_allows_what_it_should() {
+    let mut strict = question();
+    strict.tools.as_mut().unwrap()[0]["function"]["strict"] = true.into();
+    for (name, call) in CALLS {
+        let replies = [
+            call.replace("DAYS", "3"),
+            call.replace("DAYS", "true"),
+            answer(name, "It is < 0."),
+            answer(name, r#"{"cold": true}"#),
+        ];
+        let allowed = |chat, choice, own| {
+            let held = Held::new(speaker(name), chat, choice, own);
+            replies.each_ref().map(|reply| held.allows(reply))
+        };
+        let (chat, own) = (question(), Some(Grammar::json_object()));
+        assert_eq!(
+            allowed(&chat, ToolChoice::Required, None),
+            [true, false, false, false],
+            "{name}"
+        );
+        assert_eq!(allowed(&chat, ToolChoice::Named("now".into()), None), [false; 4], "{name}");
+        assert_eq!(allowed(&strict, ToolChoice::Auto, None)[..3], [true, false, true], "{name}");
+        // Llama's calls are JSON objects like any other.
+        assert_eq!(
+            allowed(&chat, ToolChoice::Auto, own),
+            [true, name == "llama", false, true],
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn whatever_a_forced_reply_says_is_read_as_a_call_that_fits() {
+    for (name, _) in CALLS {
+        let held = Held::new(speaker(name), &question(), ToolChoice::Named("weather".into()), None);
+        for seed in 0..4 {
+            let read = held.ramble(seed);
+            assert_eq!(
+                (&read[0], &read[1][0][0], &read[1][1]),
+                (&json!(""), &json!("weather"), &Value::Null),
+                "{name}: {read}"
+            );
+            let arguments = read[1][0][1].as_object().unwrap();
+            let fits = |(key, value): (&String, &Value)| match key.as_str() {
+                "city" => value.is_string(),
+                "days" => value.is_number(),
+                "metric" => value.is_boolean(),
+                "note" => value.is_string() || value.is_null(),
+                key => key == "hours" && value.is_array(),
+            };
+            assert!(arguments.contains_key("city") && arguments.iter().all(fits), "{name}: {read}");
+        }
+    }
+}
+
+#[test]
+fn an_answer_of_a_set_form_can_follow_a_thought() {
+    let mut chat = question();
+    chat.tools = None;
+    let held = |name, end: &str| {
+        let own = Grammar::regex("yes|no").ok();
+        Held::new(family(name, &format!("{PLAIN}{end}")), &chat, ToolChoice::Auto, own)
+    };
+    let (free, open, closed) =
+        (held("qwen", ""), held("qwen", "<think>"), held("qwen", "<think></think>"));
+    let replies = ["<think>Hm.</think>\n\nyes", "Hm.</think>no", "yes", "maybe"];
+    assert_eq!(replies.map(|it| free.allows(it)), [true, false, true, false]);
+    assert_eq!(replies.map(|it| open.allows(it)), [true, true, false, false]);
+    assert_eq!(replies.map(|it| closed.allows(it)), [false, false, true, false]);
+    assert!(held("gemma", "").allows("<|channel>thought\nHm.<channel|>no"));
+    let harmony = held("harmony", "");
+    assert!(harmony.allows(&answer("harmony", "no")) && !harmony.allows("no"));
+}
+
+#[test]
+fn an_answer_in_json_is_not_taken_for_a_call() {
+    let held =
+        Held::new(speaker("qwen"), &question(), ToolChoice::Auto, Some(Grammar::json_object()));
+    let answer = r#"{"name": "now"}"#;
+    assert_eq!(read(&held.model, &held.parser, answer), json!(["", answer, []]));
+}
