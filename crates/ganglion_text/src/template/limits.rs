@@ -14,7 +14,7 @@ pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
 const MAX_EXPRESSION_DEPTH: usize = 512;
 /// Each is a level of the syntax tree.
 const MAX_ELIFS: usize = 128;
-/// Of blocks and brackets together. Each takes as much stack as ten of those.
+/// Of blocks and brackets together. The parser takes far more stack for one than for an operator.
 const MAX_NESTING: usize = 32;
 /// The statements that always have a body.
 const BLOCKS: [&str; 7] = ["autoescape", "call", "filter", "for", "if", "macro", "with"];
