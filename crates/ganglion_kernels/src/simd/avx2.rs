@@ -1,7 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is two registers.
 
 #![expect(unsafe_code, reason = "intrinsics")]
-#![expect(clippy::undocumented_unsafe_blocks, reason = "one argument covers them all: see `Avx2`")]
 
 use std::arch::{asm, x86_64::*};
 
@@ -40,11 +39,13 @@ impl Simd for Avx2 {
         fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
             kernel.run(simd)
         }
+        // SAFETY: `self` proves that the CPU has these three features.
         unsafe { enabled(self, kernel) }
     }
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX2.
         [unsafe { _mm256_set1_ps(value) }; 2]
     }
 
@@ -56,6 +57,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
         let halves: [__m128i; 2] = cast(*bytes);
+        // SAFETY: `self` proves that the CPU has F16C.
         unsafe { [_mm256_cvtph_ps(halves[0]), _mm256_cvtph_ps(halves[1])] }
     }
 
@@ -63,6 +65,7 @@ impl Simd for Avx2 {
     fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
         let halves: [__m128i; 2] = cast(*bytes);
         cast(self.shift_left(
+            // SAFETY: `self` proves that the CPU has AVX2.
             unsafe { [_mm256_cvtepu16_epi32(halves[0]), _mm256_cvtepu16_epi32(halves[1])] },
             16,
         ))
@@ -75,16 +78,19 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])] }
     }
 
     #[inline(always)]
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has FMA.
         unsafe { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
     }
 
     #[inline(always)]
     fn splat_int(self, value: i32) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
         [unsafe { _mm256_set1_epi32(value) }; 2]
     }
 
@@ -96,6 +102,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
         let halves: [i64; 2] = cast(*bytes);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe {
             [
                 _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(halves[0])),
@@ -107,6 +114,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
         let halves: [i64; 2] = cast(*bytes);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe {
             [
                 _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[0])),
@@ -117,12 +125,14 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_add_epi32(a[0], b[0]), _mm256_add_epi32(a[1], b[1])] }
     }
 
     #[inline(always)]
     fn mul_add_ints(self, a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
         self.add_ints(
+            // SAFETY: `self` proves that the CPU has AVX2.
             unsafe { [_mm256_mullo_epi32(a[0], b[0]), _mm256_mullo_epi32(a[1], b[1])] },
             c,
         )
@@ -131,33 +141,39 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn and(self, a: Self::Ints, mask: i32) -> Self::Ints {
         let [mask, _] = self.splat_int(mask);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_and_si256(a[0], mask), _mm256_and_si256(a[1], mask)] }
     }
 
     #[inline(always)]
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_or_si256(a[0], b[0]), _mm256_or_si256(a[1], b[1])] }
     }
 
     #[inline(always)]
     fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints {
         let [bits, _] = self.splat_int(bits as i32);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_sllv_epi32(a[0], bits), _mm256_sllv_epi32(a[1], bits)] }
     }
 
     #[inline(always)]
     fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints {
         let [bits, _] = self.splat_int(bits as i32);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_srlv_epi32(a[0], bits), _mm256_srlv_epi32(a[1], bits)] }
     }
 
     #[inline(always)]
     fn convert(self, a: Self::Ints) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_cvtepi32_ps(a[0]), _mm256_cvtepi32_ps(a[1])] }
     }
 
     #[inline(always)]
     fn round(self, a: Self::Floats) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1])] }
     }
 
@@ -170,6 +186,7 @@ impl Simd for Avx2 {
     fn transpose(self, [a, b, c, d]: [Self::Ints; 4]) -> [Self::Ints; 4] {
         let mut out = [a; 4];
         for i in 0..2 {
+            // SAFETY: `self` proves that the CPU has AVX2.
             unsafe {
                 let front = [_mm256_unpacklo_epi32(a[i], b[i]), _mm256_unpacklo_epi32(c[i], d[i])];
                 let back = [_mm256_unpackhi_epi32(a[i], b[i]), _mm256_unpackhi_epi32(c[i], d[i])];
@@ -185,6 +202,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints {
         let table = cast([table; 2]);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_shuffle_epi8(table, bytes[0]), _mm256_shuffle_epi8(table, bytes[1])] }
     }
 
@@ -195,6 +213,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn dot_lanes(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe {
             [
                 pin(_mm256_add_epi16(sum[0], _mm256_maddubs_epi16(codes[0], x[0]))),
@@ -206,6 +225,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn widen(self, sum: Self::Ints) -> Self::Ints {
         let [ones, _] = self.splat_int(0x0001_0001);
+        // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_madd_epi16(sum[0], ones), _mm256_madd_epi16(sum[1], ones)] }
     }
 
@@ -220,6 +240,7 @@ impl Simd for Avx2 {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn pin(mut sum: __m256i) -> __m256i {
+    // SAFETY: the assembly is only a comment.
     unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
 }

@@ -1,10 +1,6 @@
 //! AVX-512 with VNNI: a vector is one register.
 
 #![expect(unsafe_code, reason = "intrinsics")]
-#![expect(
-    clippy::undocumented_unsafe_blocks,
-    reason = "one argument covers them all: see `Avx512`"
-)]
 
 use std::arch::x86_64::*;
 
@@ -45,11 +41,13 @@ impl Simd for Avx512 {
         fn enabled<K: Kernel>(simd: Avx512, kernel: K) -> K::Output {
             kernel.run(simd)
         }
+        // SAFETY: `self` proves that the CPU has these five features.
         unsafe { enabled(self, kernel) }
     }
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_set1_ps(value) }
     }
 
@@ -60,11 +58,13 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtph_ps(cast(*bytes)) }
     }
 
     #[inline(always)]
     fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         cast(self.shift_left(unsafe { _mm512_cvtepu16_epi32(cast(*bytes)) }, 16))
     }
 
@@ -75,16 +75,19 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_mul_ps(a, b) }
     }
 
     #[inline(always)]
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_fmadd_ps(a, b, c) }
     }
 
     #[inline(always)]
     fn splat_int(self, value: i32) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_set1_epi32(value) }
     }
 
@@ -95,51 +98,61 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtepu8_epi32(cast(*bytes)) }
     }
 
     #[inline(always)]
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtepi8_epi32(cast(*bytes)) }
     }
 
     #[inline(always)]
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_add_epi32(a, b) }
     }
 
     #[inline(always)]
     fn mul_add_ints(self, a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         self.add_ints(unsafe { _mm512_mullo_epi32(a, b) }, c)
     }
 
     #[inline(always)]
     fn and(self, a: Self::Ints, mask: i32) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_and_si512(a, self.splat_int(mask)) }
     }
 
     #[inline(always)]
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_or_si512(a, b) }
     }
 
     #[inline(always)]
     fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_sllv_epi32(a, self.splat_int(bits as i32)) }
     }
 
     #[inline(always)]
     fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_srlv_epi32(a, self.splat_int(bits as i32)) }
     }
 
     #[inline(always)]
     fn convert(self, a: Self::Ints) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtepi32_ps(a) }
     }
 
     #[inline(always)]
     fn round(self, a: Self::Floats) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtps_epi32(a) }
     }
 
@@ -150,6 +163,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn transpose(self, [a, b, c, d]: [Self::Ints; 4]) -> [Self::Ints; 4] {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe {
             let front = [_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d)];
             let back = [_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d)];
@@ -164,16 +178,19 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
         unsafe { _mm512_shuffle_epi8(cast([table; 4]), bytes) }
     }
 
     #[inline(always)]
     fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512 VNNI.
         unsafe { _mm512_dpbusd_epi32(sum, codes, self.splat_int(quads[quad])) }
     }
 
     #[inline(always)]
     fn dot_lanes(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512 VNNI.
         unsafe { _mm512_dpbusd_epi32(sum, codes, x) }
     }
 

@@ -1,7 +1,6 @@
 //! AArch64: a vector is four registers. The variants differ only in how they multiply bytes.
 
 #![expect(unsafe_code, reason = "intrinsics")]
-#![expect(clippy::undocumented_unsafe_blocks, reason = "one argument covers them all: see `Neon`")]
 
 mod products;
 
@@ -15,8 +14,8 @@ use super::{Dot, Kernel, LANES, Simd};
 
 /// NEON, with the byte products of `P`.
 ///
-/// The `unsafe` blocks below access no memory, and need only Armv8.0's NEON, which the target
-/// promises. That includes the conversion from half precision.
+/// Everything else needs only Armv8.0's NEON, which the target promises. That includes the
+/// conversion from half precision.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon<P>(P);
 
@@ -29,10 +28,14 @@ impl<P: Products> Neon<P> {
 type Ints = [int32x4_t; 4];
 
 /// The four registers of a vector, from an expression of their index.
+///
+/// The expression may call intrinsics that access no memory. Any that needs more than NEON takes a
+/// [`Products`] value in scope that proves it.
 macro_rules! each {
     ($index:ident => $register:expr) => {{
         let register = {
             #[inline(always)]
+            // SAFETY: the CPU has the instructions, which touch only registers, as stated above.
             |$index: usize| unsafe { $register }
         };
         [register(0), register(1), register(2), register(3)]
@@ -59,6 +62,7 @@ impl<P: Products> Simd for Neon<P> {
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {
+        // SAFETY: the target has NEON, and this touches only registers.
         [unsafe { vdupq_n_f32(value) }; 4]
     }
 
@@ -98,6 +102,7 @@ impl<P: Products> Simd for Neon<P> {
 
     #[inline(always)]
     fn splat_int(self, value: i32) -> Ints {
+        // SAFETY: the target has NEON, and this touches only registers.
         [unsafe { vdupq_n_s32(value) }; 4]
     }
 
@@ -121,6 +126,7 @@ impl<P: Products> Simd for Neon<P> {
     #[inline(always)]
     fn load_u8(self, bytes: &[u8; LANES]) -> Ints {
         let (bytes, zeros) = (cast(*bytes), opaque(cast([0; 4])));
+        // SAFETY: the target has NEON, and this touches only registers.
         let halves = unsafe { [vzip1q_u8(bytes, cast(zeros)), vzip2q_u8(bytes, cast(zeros))] };
         cast(zip_halves(cast(halves), [cast(zeros); 2]))
     }
@@ -128,6 +134,7 @@ impl<P: Products> Simd for Neon<P> {
     #[inline(always)]
     fn load_i8(self, bytes: &[u8; LANES]) -> Ints {
         let halves: [int8x8_t; 2] = cast(*bytes);
+        // SAFETY: the target has NEON, and this touches only registers.
         let halves: [int16x4_t; 4] = cast(unsafe { [vmovl_s8(halves[0]), vmovl_s8(halves[1])] });
         each!(i => vmovl_s16(halves[i]))
     }
@@ -248,16 +255,18 @@ impl<P: Products> Simd for Neon<P> {
     #[inline(always)]
     fn settle(self, totals: &mut [Self::Floats]) {
         for total in totals.as_flattened_mut() {
+            // SAFETY: the assembly is only a comment.
             unsafe {
                 asm!("/* {:v} */", inout(vreg) * total, options(nomem, nostack, preserves_flags));
             }
         }
+        // SAFETY: the assembly is empty.
         unsafe { asm!("", options(nostack, preserves_flags)) };
     }
 
     #[inline(always)]
     fn prefetch(self, address: *const u8, _once: bool) {
-        // A prefetch never faults, and nothing that the program can see depends on what it reads.
+        // SAFETY: a prefetch never faults, and changes nothing that the program can see.
         unsafe {
             asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
         }
@@ -276,6 +285,7 @@ fn zip_halves(low: [uint16x8_t; 2], high: [uint16x8_t; 2]) -> [uint16x8_t; 4] {
 /// Hides where a register came from, to keep the optimiser from a slower way of making it.
 #[inline(always)]
 fn opaque(mut register: int32x4_t) -> int32x4_t {
+    // SAFETY: the assembly is only a comment.
     unsafe {
         asm!("/* {:v} */", inout(vreg) register, options(pure, nomem, nostack, preserves_flags));
     }

@@ -66,6 +66,7 @@ impl Products for Plain {
     fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints {
         // Parting each row's first two codes from its last two lets both add to the same sums.
         let (codes, x): ([int16x8_t; 4], [i16; 8]) = (cast(codes), cast(x));
+        // SAFETY: the target has NEON, and this touches only registers.
         let (front, back) = unsafe { (vdupq_n_s16(x[2 * lane]), vdupq_n_s16(x[2 * lane + 1])) };
         let sum = each!(i => smlal(sum[i], vuzp1q_s16(codes[i & 2], codes[i | 1]), front, i % 2));
         each!(i => smlal(sum[i], vuzp2q_s16(codes[i & 2], codes[i | 1]), back, i % 2))
@@ -87,6 +88,7 @@ impl Products for Plain {
 /// The optimiser would regroup the intrinsic's additions, and spill to do so.
 #[inline(always)]
 fn smlal(mut sum: int32x4_t, a: int16x8_t, b: int16x8_t, half: usize) -> int32x4_t {
+    // SAFETY: Armv8.0 has both instructions, which touch only their operands.
     unsafe {
         if half == 1 {
             asm!("smlal2 {:v}.8h, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b,
@@ -115,6 +117,7 @@ macro_rules! by_element {
         }
     };
     ($instruction:ident, $sum:ident, $codes:ident, $x:ident, $lane:literal) => {
+        // SAFETY: the function's feature has this instruction, which touches only its operands.
         unsafe {
             asm!(concat!(stringify!($instruction), " {:v}.4s, {:v}.16b, {:v}.4b[", $lane, "]"),
                 inout(vreg) $sum, in(vreg) $codes, in(vreg) $x,
@@ -132,6 +135,7 @@ macro_rules! by_lane {
         #[inline]
         #[target_feature(enable = $feature)]
         fn $name(mut sum: int32x4_t, codes: int32x4_t, x: int32x4_t) -> int32x4_t {
+            // SAFETY: the function's feature has this instruction, which touches only its operands.
             unsafe {
                 asm!(concat!($instruction, " {:v}.4s, {:v}.16b, {:v}.16b"),
                     inout(vreg) sum, in(vreg) codes, in(vreg) x,
@@ -165,16 +169,19 @@ impl Products for DotProd {
         fn enabled<K: Kernel>(products: DotProd, kernel: K) -> K::Output {
             kernel.run(Neon(products))
         }
+        // SAFETY: `self` proves that the CPU has this feature.
         unsafe { enabled(self, kernel) }
     }
 
     #[inline(always)]
     fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints {
+        // `self` proves that the CPU has `sdot`.
         each!(i => sdot(sum[i], codes[i], x, lane))
     }
 
     #[inline(always)]
     fn dot_lanes(self, sum: Ints, codes: Ints, x: Ints) -> Ints {
+        // `self` proves that the CPU has `sdot`.
         each!(i => sdot_lanes(sum[i], codes[i], x[i]))
     }
 }
@@ -202,16 +209,19 @@ impl Products for I8mm {
         fn enabled<K: Kernel>(products: I8mm, kernel: K) -> K::Output {
             kernel.run(Neon(products))
         }
+        // SAFETY: `self` proves that the CPU has this feature.
         unsafe { enabled(self, kernel) }
     }
 
     #[inline(always)]
     fn dot(self, sum: Ints, codes: Ints, x: int32x4_t, lane: usize) -> Ints {
+        // `self` proves that the CPU has `usdot`.
         each!(i => usdot(sum[i], codes[i], x, lane))
     }
 
     #[inline(always)]
     fn dot_lanes(self, sum: Ints, codes: Ints, x: Ints) -> Ints {
+        // `self` proves that the CPU has `usdot`.
         each!(i => usdot_lanes(sum[i], codes[i], x[i]))
     }
 
@@ -235,7 +245,9 @@ impl Products for I8mm {
         lane: usize,
     ) -> [Ints; 2] {
         let [a, b] = cast(x);
+        // SAFETY: the target has NEON, and this touches only registers.
         let x = cast(unsafe { if lane == 0 { vzip1q_s64(a, b) } else { vzip2q_s64(a, b) } });
+        // `self` proves that the CPU has `smmla`.
         [
             each!(i => smmla(sums[0][i], codes[0][i], x)),
             each!(i => smmla(sums[1][i], codes[1][i], x)),
@@ -246,6 +258,7 @@ impl Products for I8mm {
 #[inline]
 #[target_feature(enable = "i8mm")]
 fn smmla(mut sum: int32x4_t, codes: int32x4_t, x: int32x4_t) -> int32x4_t {
+    // SAFETY: the function's feature has this instruction, which touches only its operands.
     unsafe {
         asm!("smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) codes, in(vreg) x,
             options(nomem, nostack, preserves_flags));
