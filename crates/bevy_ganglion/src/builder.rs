@@ -42,6 +42,7 @@ pub(crate) struct Settings {
     pub dense: DenseSettings,
     pub draft: Option<Draft>,
     pub host: Bytes,
+    pub grammars: Option<Bytes>,
     pub speed_limit: Option<f32>,
     pub trace: Option<Bytes>,
     pub verify: Verify,
@@ -99,6 +100,14 @@ impl EngineBuilder {
     /// How much of the budget to leave for the rest of the process. The default is none.
     pub fn host_memory(mut self, reserved: Bytes) -> Self {
         self.settings.host = reserved;
+        self
+    }
+
+    /// Keeps this much for the replies that follow [grammars](crate::Grammar), and room for the
+    /// index that they share, even beside a full context. It caches weights until they need it. By
+    /// default they have only what the longest running request leaves.
+    pub fn grammar_memory(mut self, reserved: Bytes) -> Self {
+        self.settings.grammars = Some(reserved);
         self
     }
 

@@ -8,6 +8,7 @@
 use ganglion_flash::page_size;
 use ganglion_model::{CONVERSION_BYTES, Manifest};
 use ganglion_plan::{Bytes, Plan, PlanError, Workload};
+use ganglion_text::TokenIndex;
 
 use crate::{
     Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer, builder::Settings, source::Found,
@@ -29,6 +30,8 @@ pub(crate) struct Demand {
     least_context: usize,
     /// The logits that are in flight while a text is scored.
     logits: usize,
+    /// The part of the pool that is kept from the context, for grammars.
+    grammars: Bytes,
     /// The peak before the runtime starts.
     start: Bytes,
 }
@@ -75,8 +78,11 @@ impl Demand {
         workload.threads = settings.threads;
         workload.dense = settings.dense.request();
         workload.drafts = settings.draft.is_some();
+        let index = TokenIndex::peak_bytes(&tokenizer.0).into();
+        let grammars = settings.grammars.map_or(Bytes(0), |matchers| sum([matchers, index]));
         workload.reserved = sum([
             settings.host,
+            grammars,
             held.into(),
             settings.trace.unwrap_or_default(),
             settings.experiment.bytes(),
@@ -87,6 +93,7 @@ impl Demand {
         Ok(Self {
             workload,
             least_context,
+            grammars,
             // One being written, one being read, and those that wait between.
             logits: (Scores::QUEUE + 2) * manifest.architecture.vocab * size_of::<f32>(),
             start: whole_mib(sum([settings.host, held.into(), passing])),
@@ -153,7 +160,9 @@ impl Demand {
     fn divide(&self, budget: Bytes, readers: usize) -> Result<Plan, PlanError> {
         let rough = self.workload(readers, 0).plan(budget)?;
         // A context that the budget chose is known only now, and its prompts need room too.
-        Ok(self.workload(readers, rough.context).plan(budget).unwrap_or(rough))
+        let mut plan = self.workload(readers, rough.context).plan(budget).unwrap_or(rough);
+        plan.pool += self.grammars.to_usize();
+        Ok(plan)
     }
 
     fn workload(&self, readers: usize, context: usize) -> Workload {

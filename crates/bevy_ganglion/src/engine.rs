@@ -47,9 +47,10 @@ impl Engine {
             request.encode(&self.tokenizer, self.context())?;
         let (owner, priority) = (request.owner(), request.priority);
         generation.draft = self.draft;
+        let matcher_bytes = generation.matcher.as_ref().map_or(0, |it| it.heap_bytes());
         let task = Task::Generate(generation);
         let updates = self.thread.submit(prompt.clone(), task, priority, owner, unbounded())?;
-        Ok(Reply::new(updates, prompt, left_out))
+        Ok(Reply::new(updates, prompt, left_out, matcher_bytes))
     }
 
     /// Starts the reply to a conversation as it is now. Adding the reply to its history is up to

@@ -9,7 +9,9 @@ use std::{
 use ganglion_runtime::Update;
 use ganglion_text::{Aside, Logprobs};
 
-use crate::{Cancel, Candidate, ReplyStream, Result, ToolCall, Turn, Usage, updates::Updates};
+use crate::{
+    Bytes, Cancel, Candidate, ReplyStream, Result, ToolCall, Turn, Usage, updates::Updates,
+};
 
 /// A reply in progress: a blocking iterator over its [`Piece`]s.
 ///
@@ -20,6 +22,7 @@ pub struct Reply {
     updates: Updates,
     prompt_tokens: Vec<u32>,
     left_out: usize,
+    matcher_bytes: usize,
     tokens: Vec<u32>,
     text: String,
     aside: Aside,
@@ -167,11 +170,17 @@ impl Piece {
 }
 
 impl Reply {
-    pub(crate) fn new(updates: Updates, prompt_tokens: Vec<u32>, left_out: usize) -> Self {
+    pub(crate) fn new(
+        updates: Updates,
+        prompt_tokens: Vec<u32>,
+        left_out: usize,
+        matcher_bytes: usize,
+    ) -> Self {
         Self {
             updates,
             prompt_tokens,
             left_out,
+            matcher_bytes,
             tokens: Vec::new(),
             text: String::new(),
             aside: Aside::default(),
@@ -184,6 +193,18 @@ impl Reply {
     /// How many of a conversation's oldest messages the context had no room for.
     pub fn left_out(&self) -> usize {
         self.left_out
+    }
+
+    /// The prompt as the model sees it.
+    pub fn prompt_tokens(&self) -> &[u32] {
+        &self.prompt_tokens
+    }
+
+    /// What its compiled grammar took to begin with. The engine queues any number of requests, so
+    /// a caller that keeps them within a [`grammar_memory`](crate::EngineBuilder::grammar_memory)
+    /// adds this up.
+    pub fn grammar_memory(&self) -> Bytes {
+        self.matcher_bytes.into()
     }
 
     /// The same reply, for async code.

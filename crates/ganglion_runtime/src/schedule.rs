@@ -196,8 +196,8 @@ fn add_token_systems(app: &mut App) {
         backlog::call_up.in_set(Admit).before(admit::end_requests),
         (
             admit::end_requests,
-            grammar::reserve_grammars,
             admit::admit,
+            grammar::reserve_grammars,
             reuse::share_prefixes,
             reuse::drop_stale,
         )

@@ -1,7 +1,7 @@
 //! Memory for the replies that follow a grammar.
 //!
-//! It comes out of the pool, and only once a request needs it. No plan has set it aside, so it gives
-//! way to what plans do promise: room for the KV cache of any one request.
+//! It comes out of the pool, and only once a request needs it. Unless the pool was made larger for
+//! it, it gives way to what every plan promises: room for the KV cache of any one request.
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::Bytes;
@@ -9,7 +9,9 @@ use ganglion_text::TokenIndex;
 
 use crate::{
     Error,
-    world::{Contest, Forks, Grammars, Ledger, Reply, Sequence, Throttle, Ticket, Writer},
+    world::{
+        Admitted, Contest, Forks, Grammars, Ledger, Reply, Sequence, Throttle, Ticket, Writer,
+    },
 };
 
 /// What a matcher may grow by before it is counted again.
@@ -20,7 +22,7 @@ pub(crate) fn reserve_grammars(
     mut commands: Commands,
     mut books: ParamSet<(Ledger, ResMut<Grammars>)>,
     throttle: Res<Throttle>,
-    live: Query<&Sequence, With<Reply>>,
+    served: Query<&Sequence, With<Admitted>>,
     writers: Query<(Entity, &Ticket, &Reply, &Writer, Option<&Forks>)>,
     contests: Query<&Contest>,
 ) -> Result {
@@ -29,7 +31,7 @@ pub(crate) fn reserve_grammars(
     if !is_wanted && ledger.grammars.bytes == 0 {
         return Ok(());
     }
-    let longest = live.iter().map(|sequence| sequence.tokens.len() + 1).max().unwrap_or(0);
+    let longest = served.iter().map(|sequence| sequence.tokens.len() + 1).max().unwrap_or(0);
     let kv = ledger.model()?.footprint.kv_cache(longest.min(ledger.settings.plan.context));
     let room = ledger.spare()?.saturating_sub(kv);
     let index = ledger.grammars.index.as_ref();
@@ -42,7 +44,8 @@ pub(crate) fn reserve_grammars(
     {
         let Some(matcher) = &writer.matcher else { continue };
         let copies = forks.and_then(|it| contests.get(it.contest).ok()).map_or(1, |it| it.count);
-        let needed = taken + copies * (matcher.heap_bytes() + GROWTH_BYTES);
+        let growth = if served.contains(entity) { GROWTH_BYTES } else { 0 };
+        let needed = taken + copies * (matcher.heap_bytes() + growth);
         if needed <= room {
             taken = needed;
         } else {

@@ -2,8 +2,10 @@
 //!
 //! That part has three uses. Connections are counted. One request at a time is parsed, rendered and
 //! tokenized, in a workspace. All else that a request holds, from its body to its answer, is leased.
+//! So are compiled grammars, out of memory that the engine keeps for them.
 
 use std::{
+    mem,
     num::NonZero,
     sync::{
         Arc,
@@ -24,6 +26,11 @@ const LEASED_BODIES: usize = 4;
 const PLACE_BYTES: usize = 64 << 10;
 /// A connection's buffers and task.
 const CONNECTION_BYTES: usize = 32 << 10;
+/// Compiled grammars can take this much for each place in the queue, and [`SPARE_GRAMMAR_BYTES`].
+const PLACE_GRAMMAR_BYTES: usize = 512 << 10;
+const SPARE_GRAMMAR_BYTES: usize = 4 << 20;
+/// What the grammars of the replies that are running may grow by.
+const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 /// A parsed value takes the same memory however few bytes spelt it, so a body may have only one for
 /// this many bytes of the limit.
 const BYTES_PER_VALUE: usize = 48;
@@ -72,6 +79,15 @@ impl Limits {
         workspace.saturating_add(self.leased()).saturating_add(connections) as u64
     }
 
+    /// What the engine is to keep for grammars: all that the leases can let in, and room to grow.
+    pub fn grammar_memory(self) -> Bytes {
+        self.leased_to_grammars().saturating_add(GRAMMAR_GROWTH_BYTES).into()
+    }
+
+    fn leased_to_grammars(self) -> usize {
+        self.queue().saturating_mul(PLACE_GRAMMAR_BYTES).saturating_add(SPARE_GRAMMAR_BYTES)
+    }
+
     fn leased(self) -> usize {
         self.body().saturating_mul(LEASED_BODIES).saturating_add(self.queue() * PLACE_BYTES)
     }
@@ -88,6 +104,7 @@ pub struct Capacity {
 struct Used {
     places: AtomicUsize,
     bytes: AtomicUsize,
+    grammar_bytes: AtomicUsize,
 }
 
 impl Capacity {
@@ -102,7 +119,7 @@ impl Capacity {
 
     /// A lease of nothing yet.
     pub fn lease(&self) -> Lease {
-        Lease { capacity: self.clone(), places: 0, bytes: 0 }
+        Lease { capacity: self.clone(), places: 0, bytes: 0, grammar_bytes: 0 }
     }
 }
 
@@ -111,20 +128,15 @@ pub struct Lease {
     capacity: Capacity,
     places: usize,
     bytes: usize,
+    grammar_bytes: usize,
 }
 
 impl Lease {
     /// Makes its places in the queue this many.
     pub fn queue(&mut self, places: usize) -> Result<()> {
         let (Capacity { limits, used }, more) = (&self.capacity, places - self.places);
-        if !add_within(&used.places, more, limits.queue()) {
-            return Err(ApiError::busy(format!(
-                "the queue's {} places are taken: try again shortly, or raise --max-queue",
-                limits.queue()
-            )));
-        }
-        self.places = places;
-        Ok(())
+        let taken = take(&used.places, &mut self.places, more, limits.queue());
+        taken.map_err(|short| short.of("places in the queue", "--max-queue"))
     }
 
     /// Takes memory for something new. A quarter of it all is left for the replies that have begun.
@@ -137,25 +149,24 @@ impl Lease {
         self.take_within(bytes, self.capacity.limits.leased())
     }
 
-    /// Gives up its places in the queue, and keeps its memory.
+    /// Takes memory for a compiled grammar.
+    pub fn take_for_grammar(&mut self, bytes: usize) -> Result<()> {
+        let Capacity { limits, used } = &self.capacity;
+        let most = limits.leased_to_grammars();
+        let taken = take(&used.grammar_bytes, &mut self.grammar_bytes, bytes, most);
+        taken.map_err(|short| short.of("memory for grammars", "--max-queue"))
+    }
+
+    /// Gives up what its replies held while they ran, and keeps the memory of its answer.
     pub fn leave_queue(&mut self) {
-        self.capacity.used.places.fetch_sub(std::mem::take(&mut self.places), Relaxed);
+        let used = &self.capacity.used;
+        used.places.fetch_sub(mem::take(&mut self.places), Relaxed);
+        used.grammar_bytes.fetch_sub(mem::take(&mut self.grammar_bytes), Relaxed);
     }
 
     fn take_within(&mut self, bytes: usize, most: usize) -> Result<()> {
-        if self.bytes.saturating_add(bytes) > most {
-            return Err(ApiError::too_large(
-                "the request and its answer need more memory than the server has for them: \
-                 ask for fewer replies, stream them, or raise --max-body",
-            ));
-        }
-        if !add_within(&self.capacity.used.bytes, bytes, most) {
-            return Err(ApiError::busy(
-                "other requests hold the server's memory: try again shortly, or raise --max-body",
-            ));
-        }
-        self.bytes += bytes;
-        Ok(())
+        let taken = take(&self.capacity.used.bytes, &mut self.bytes, bytes, most);
+        taken.map_err(|short| short.of("memory for prompts and unsent answers", "--max-body"))
     }
 
     /// Keeps the lease for as long as `data` lives, which is until it has been sent.
@@ -180,9 +191,34 @@ impl Drop for Lease {
     }
 }
 
-fn add_within(count: &AtomicUsize, more: usize, most: usize) -> bool {
+/// Why a lease could not grow.
+enum Short {
+    /// Other leases hold too much.
+    ForNow,
+    /// It would be too large even alone.
+    ForGood,
+}
+
+impl Short {
+    fn of(self, what: &str, flag: &str) -> ApiError {
+        match self {
+            Self::ForNow => ApiError::busy(format!(
+                "other requests hold the server's {what}: try again shortly, or raise {flag}"
+            )),
+            Self::ForGood => ApiError::too_large(format!(
+                "the request needs more {what} than the server has: ask for less, or raise {flag}"
+            )),
+        }
+    }
+}
+
+/// Adds `more` to a lease's `own` share of what is `used`, of which there may be `most`.
+fn take(used: &AtomicUsize, own: &mut usize, more: usize, most: usize) -> Result<(), Short> {
     let add = |count: usize| count.checked_add(more).filter(|&sum| sum <= most);
-    count.fetch_update(Relaxed, Relaxed, add).is_ok()
+    let grown = add(*own).ok_or(Short::ForGood)?;
+    used.fetch_update(Relaxed, Relaxed, add).map_err(|_| Short::ForNow)?;
+    *own = grown;
+    Ok(())
 }
 
 #[cfg(test)]

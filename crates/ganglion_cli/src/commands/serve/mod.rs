@@ -71,7 +71,8 @@ impl Serve {
         let guard = Guard::new(&self.access)?;
         let reserved = Bytes(process::OWN_MEMORY.0.saturating_add(self.limits.memory()));
         let builder = self.engine.apply(loading::builder(&self.model))?;
-        let builder = builder.host_memory(reserved).kept_prompts(KEPT_PROMPTS);
+        let builder = builder.host_memory(reserved).grammar_memory(self.limits.grammar_memory());
+        let builder = builder.kept_prompts(KEPT_PROMPTS);
         let builder = self.speed_limit.into_iter().fold(builder, EngineBuilder::speed_limit);
         // A port that is taken is found before the download, and none is listened on until after it.
         let socket = self.access.bind()?;

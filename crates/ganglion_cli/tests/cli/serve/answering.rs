@@ -169,6 +169,22 @@ fn a_schema_is_followed_even_when_only_the_likeliest_token_is_kept() {
 }
 
 #[test]
+fn constrained_replies_have_room_beside_a_full_context_in_the_least_budget() {
+    let sandbox = Sandbox::new();
+    let refusal = sandbox.run("serve llama --port 0 --threads 1 --memory 1MiB").stderr;
+    let least = refusal.trim_end().rsplit(' ').next().unwrap();
+    let server = Server::start_in(sandbox, &format!("--memory {least}"));
+    let context = server.ask("GET /v1/models/llama", &[], "").json()["max_model_len"].take();
+    let mut prompts = vec![vec![5; 4]; 24];
+    prompts[0] = vec![6; context.as_u64().unwrap() as usize - 2];
+    let format = json!({ "type": "json_object" });
+    let body = json!({ "prompt": prompts, "response_format": format, "max_tokens": 2 });
+    let answer = server.post(TEXT, &body).json();
+    let texts = answer["choices"].as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap());
+    assert_eq!(texts.filter(|text| text.starts_with('{')).count(), 24);
+}
+
+#[test]
 fn a_tool_call_comes_back_parsed_and_can_be_sent_back() {
     let server = Server::start("");
     let parameters = json!({

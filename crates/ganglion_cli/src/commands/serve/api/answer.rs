@@ -16,7 +16,7 @@ use axum::{
 use futures_lite::{FutureExt, StreamExt};
 use serde::Serialize;
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::{task::yield_now, time::timeout};
 
 use super::{
     Endpoint,
@@ -131,7 +131,7 @@ impl<E: Endpoint> Answer<E> {
         let usage = self.include_usage.then_some(Value::Null);
         for (index, prompt) in self.replies.choices() {
             if let Some(opening) = self.endpoint.opening(prompt) {
-                self.emit(events, &[Delta { index, ..opening }], usage.clone())?;
+                self.emit(events, &[Delta { index, ..opening }], usage.clone()).await?;
             }
         }
         loop {
@@ -139,18 +139,23 @@ impl<E: Endpoint> Answer<E> {
                 Ok(news) => {
                     let Some(delta) = news? else { break };
                     self.lease.grow(KEPT_FACTOR * delta.text_bytes())?;
-                    self.emit(events, &[delta], usage.clone())?;
+                    self.emit(events, &[delta], usage.clone()).await?;
                 }
                 Err(_) => _ = events.try_send(Bytes::from_static(b": keep-alive\n\n")),
             }
         }
         if self.include_usage {
-            self.emit(events, &[], Some(self.replies.usage()))?;
+            self.emit(events, &[], Some(self.replies.usage())).await?;
         }
         Ok(())
     }
 
-    fn emit(&self, events: &Sender<Bytes>, deltas: &[Delta], usage: Option<Value>) -> Result<()> {
+    async fn emit(
+        &self,
+        events: &Sender<Bytes>,
+        deltas: &[Delta],
+        usage: Option<Value>,
+    ) -> Result<()> {
         let mut event = self.write(b"data: ".to_vec(), deltas, usage)?;
         event.extend(b"\n\n");
         let mut lease = self.server.capacity.lease();
@@ -159,6 +164,8 @@ impl<E: Endpoint> Answer<E> {
             lease.take(2 * event.capacity()).map_err(|_| ApiError::busy(message))?;
         }
         _ = events.try_send(lease.holding(event));
+        // The connection is on this thread too, and must not seem to lag for want of a turn.
+        yield_now().await;
         Ok(())
     }
 

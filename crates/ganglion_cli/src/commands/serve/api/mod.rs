@@ -37,8 +37,8 @@ pub use text::Text;
 
 /// What a reply holds before its first token, and the events that a client is allowed to lag by.
 const REPLY_BYTES: usize = 32 << 10;
-/// A token of a prompt, which both ends of a reply keep, in vectors that may have doubled.
-const PROMPT_TOKEN_BYTES: usize = 12;
+/// The engine has a prompt's tokens, and so does the reply, in a vector that may have doubled.
+const PROMPT_COPIES: usize = 3;
 
 /// One path's request, and the shape of its choices.
 pub trait Endpoint: Sized + Send + Sync + 'static {
@@ -129,10 +129,11 @@ fn start<E: Endpoint>(server: Arc<Server>, body: &[u8], mut lease: Lease) -> Res
     lease.queue(count)?;
     let mut replies = Vec::with_capacity(count);
     for prompt in prompts {
-        let tokens = engine.check(&prompt)?;
-        lease.take(settings.n * (REPLY_BYTES + tokens * PROMPT_TOKEN_BYTES))?;
         for index in 0..settings.n {
-            replies.push(engine.generate(settings.apply(prompt.clone(), index))?);
+            let reply = engine.generate(settings.apply(prompt.clone(), index))?;
+            lease.take(REPLY_BYTES + PROMPT_COPIES * size_of_val(reply.prompt_tokens()))?;
+            lease.take_for_grammar(reply.grammar_memory().to_usize())?;
+            replies.push(reply);
         }
     }
     let replies = Replies::new(Arc::clone(&server), replies, settings.n);

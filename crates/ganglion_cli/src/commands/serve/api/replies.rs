@@ -62,6 +62,7 @@ struct Live {
     stream: ReplyStream,
     calls: usize,
     characters: usize,
+    has_answered: bool,
     /// The tokens whose text is still held back. It may prove to be a stop string or a tool call.
     held: Vec<Scored>,
 }
@@ -82,6 +83,7 @@ impl Replies {
             stream,
             calls: 0,
             characters: 0,
+            has_answered: false,
             held: vec![],
         });
         Self { server, live: live.collect(), per_prompt, usage: Usage::default() }
@@ -173,10 +175,44 @@ impl Live {
         };
         self.calls += delta.calls.len();
         if !delta.text.is_empty() {
+            if !std::mem::replace(&mut self.has_answered, true) {
+                let tokens = self.held.iter().map(|it| tokenizer.token_bytes(it.token));
+                self.held.drain(..markup_before(&delta.text, tokens));
+            }
             delta.scored = std::mem::take(&mut self.held);
         } else if !delta.is_empty() {
             self.held.clear();
         }
         delta
+    }
+}
+
+/// How many of the `tokens` that led to an answer's first `text` are no part of it, as the end of a
+/// thought is not.
+fn markup_before(
+    text: &str,
+    mut tokens: impl DoubleEndedIterator<Item = Vec<u8>> + ExactSizeIterator,
+) -> usize {
+    let mut tail = Vec::new();
+    let covers = |token| {
+        tail.splice(..0, token);
+        String::from_utf8_lossy(&tail).contains(text)
+    };
+    tokens.rposition(covers).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_s_scores_begin_with_its_own_first_token() {
+        let skipped =
+            |text, tokens: &[&[u8]]| markup_before(text, tokens.iter().map(|it| it.to_vec()));
+        assert_eq!(skipped("Yes", &[b"</think>", b"\n\n", b"Yes"]), 2);
+        assert_eq!(skipped("<b", &[b"</think>", b"<", b"b"]), 1);
+        assert_eq!(skipped("é", &[b"final", b"\xC3", b"\xA9"]), 1);
+        // The second may yet be a stop string.
+        assert_eq!(skipped("No", &[b"No", b"."]), 0);
     }
 }

@@ -121,9 +121,6 @@ fn grammar(fields: &Fields) -> Result<Option<Grammar>> {
     let schema = match fields.get("response_format")? {
         None | Some(Format::Text) => return Ok(None),
         Some(Format::JsonObject { schema }) => schema,
-        Some(Format::JsonSchema { json_schema: NamedSchema { schema: None } }) => {
-            return Err(ApiError::invalid("response_format", "its `json_schema` has no `schema`"));
-        }
         Some(Format::JsonSchema { json_schema }) => json_schema.schema,
     };
     let grammar = schema.map_or_else(|| Ok(Grammar::json_object()), |it| Grammar::json_schema(&it));
