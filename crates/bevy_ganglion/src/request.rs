@@ -121,8 +121,8 @@ impl Request {
         self
     }
 
-    /// How long the model thinks: `none`, `minimal`, `low`, `medium`, `high` or `xhigh`. A template
-    /// gets the nearest that it takes, and one with only a switch thinks at all but `none`.
+    /// How long the model thinks: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. A
+    /// template gets the nearest that it takes, and one with only a switch thinks at all but `none`.
     ///
     /// The engine refuses any other word.
     pub fn reasoning_effort(mut self, effort: &str) -> Self {

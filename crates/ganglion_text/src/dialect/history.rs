@@ -57,8 +57,7 @@ fn flatten_content(message: &mut Message) {
 
 /// Templates have room for one opening message of instructions.
 fn adapt_developer(messages: &mut Vec<Message>, dialect: &Dialect) {
-    let instructs = |message: &&Message| matches!(&*message.role, "system" | "developer");
-    let lead = &messages[..messages.iter().take_while(instructs).count()];
+    let lead = &messages[..messages.iter().take_while(|message| instructs(message)).count()];
     if lead.len() > 1
         && lead.iter().any(|message| message.role == "developer")
         && let Some(texts) = lead.iter().map(Message::text).collect::<Option<Vec<_>>>()
@@ -71,6 +70,30 @@ fn adapt_developer(messages: &mut Vec<Message>, dialect: &Dialect) {
             message.role = "system".into();
         }
     }
+}
+
+pub(super) fn instructs(message: &Message) -> bool {
+    matches!(&*message.role, "system" | "developer")
+}
+
+/// For a template that refuses any instructions but the first message's, or passes over them. Those
+/// that open the chat become one message, and later ones part of the user's turn beside them.
+pub(super) fn fold_instructions(messages: Vec<Message>) -> Vec<Message> {
+    let (mut folded, mut follows_instructions) = (Vec::<Message>::new(), false);
+    for mut message in messages {
+        let is_instruction = instructs(&message);
+        if is_instruction && let Some(last) = folded.last() {
+            message.role = if instructs(last) { last.role.clone() } else { "user".into() };
+        }
+        let may_join =
+            std::mem::replace(&mut follows_instructions, is_instruction) | is_instruction;
+        let last = folded.last_mut().filter(|last| may_join && last.role == message.role);
+        match (last.and_then(|last| last.content.as_mut()), message.text()) {
+            (Some(Value::String(before)), Some(text)) => before.extend(["\n\n", text]),
+            _ => folded.push(message),
+        }
+    }
+    folded
 }
 
 /// Gives each call an id and an object of arguments, and each result its call's id and name.

@@ -20,7 +20,7 @@ use crate::parser::{State, Syntax};
 use crate::reasoning::{Brackets, MESSAGE_END};
 use crate::template::{Quoted, Template};
 use crate::tokenizer::Vocabulary;
-use crate::{Chat, EncodedChat, ReplyParser, TextError, TextModel, ToolChoice};
+use crate::{Chat, EncodedChat, Message, ReplyParser, TextError, TextModel, ToolChoice};
 
 /// Ends a prompt in Harmony that the model is to answer without thinking.
 const EMPTY_ANALYSIS: &str = "<|channel|>analysis<|message|><|end|><|start|>assistant";
@@ -86,7 +86,7 @@ impl TextModel {
         let dialect = self.dialect();
         let mut chat = history::adapt(chat, dialect)?;
         let thinks = steering.apply(&mut chat, dialect)?;
-        let mut quoted = self.render_with_tools(&chat)?;
+        let mut quoted = self.render_with_instructions(&mut chat)?;
         if thinks == Some(false) && chat.add_generation_prompt {
             let tokens = self.tokenize(&quoted)?;
             if dialect.format == CallFormat::Harmony {
@@ -137,6 +137,20 @@ impl TextModel {
             None => State::Answer,
         };
         ReplyParser::new(syntax, state)
+    }
+
+    /// Renders `chat` so that all of its system messages are in the prompt.
+    fn render_with_instructions(&self, chat: &mut Chat) -> Result<Quoted, TextError> {
+        let rendered = self.render_with_tools(chat);
+        // A template that takes one after the first takes them all, so only the last is looked for.
+        let last = chat.messages.iter().skip(1).rfind(|message| history::instructs(message));
+        let is_lost = |text: &str| !rendered.as_ref().is_ok_and(|it| it.text.contains(text.trim()));
+        if !last.and_then(Message::text).is_some_and(is_lost) {
+            return rendered;
+        }
+        drop(rendered);
+        chat.messages = history::fold_instructions(std::mem::take(&mut chat.messages));
+        self.render_with_tools(chat)
     }
 
     /// Renders `chat` so that its tools are in the prompt.

@@ -7,7 +7,7 @@ use crate::calls::Tool;
 use crate::{Chat, TextError, ToolChoice};
 
 /// OpenAI's, from least to most.
-pub(super) const EFFORTS: [&str; 6] = ["none", "minimal", "low", "medium", "high", "xhigh"];
+pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// For a template that names only its default, as gpt-oss's does.
 const USUAL_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 
@@ -17,7 +17,7 @@ const USUAL_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 pub struct Steering {
     /// Whether to think first. `None` leaves that to the effort, and then to the template.
     pub thinking: Option<bool>,
-    /// How long: `none`, `minimal`, `low`, `medium`, `high` or `xhigh`.
+    /// How long: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
     pub effort: Option<String>,
     /// Whether to call tools.
     pub tool_choice: ToolChoice,

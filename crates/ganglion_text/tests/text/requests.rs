@@ -106,6 +106,24 @@ fn a_developer_is_the_system_unless_the_template_knows_better() {
 }
 
 #[test]
+fn later_instructions_reach_a_template_that_has_room_for_only_the_first() {
+    let says = |(role, text)| Message::new(role, text);
+    let chat = [("system", "A"), ("system", "B"), ("user", "c"), ("assistant", "d")];
+    let chat = chat.into_iter().chain([("system", "E"), ("user", "f"), ("developer", "G")]);
+    let chat = Chat::new(chat.map(says));
+    let ask = |later: &str| {
+        let template = format!(
+            "{{% for it in messages %}}{{% if loop.first or it.role != 'system' %}}\
+             {{{{ it.role }}}}:{{{{ it.content }}}} {{% else %}}{later}{{% endif %}}{{% endfor %}}"
+        );
+        prompt(&with_controls(&[], &template), &chat)
+    };
+    let folded = "system:A\n\nB user:c assistant:d user:E\n\nf\n\nG ";
+    assert_eq!([ask(""), ask("{{ raise_exception('No') }}")], [folded; 2]);
+    assert_eq!(ask("{{ it.content }} "), "system:A B user:c assistant:d E user:f G ");
+}
+
+#[test]
 fn a_chat_is_rendered_as_it_stands_unless_the_template_fails_on_it() {
     let chat = Chat::new(round_of_calls());
     let first = "{{ messages[1].tool_calls[0].function.arguments";
@@ -129,6 +147,7 @@ fn thinking_and_effort_become_what_the_template_takes() {
     assert_eq!(ask("", json!({}), Some(true), None), "True ");
     assert_eq!(ask("'medium'", json!({}), None, Some("none")), "False low");
     assert_eq!(ask("'medium'", json!({}), None, Some("xhigh")), "True high");
+    assert_eq!(ask("'medium'", json!({}), None, Some("max")), "True high");
     assert_eq!(ask("'none', 'high'", json!({}), None, Some("minimal")), "True high");
     assert_eq!(ask("'none', 'high'", json!({}), Some(false), Some("high")), "False none");
     let own = json!({"enable_thinking": true, "reasoning_effort": "max"});
@@ -154,7 +173,9 @@ fn a_request_that_cannot_be_met_says_why() {
     let choosing = |choice| steering(|it| it.tool_choice = choice);
     assert!(refusal(&question(), choosing(ToolChoice::Named("fly".into()))).contains("`fly`"));
     assert!(refusal(&Chat::default(), choosing(ToolChoice::Required)).contains("no tools"));
-    assert!(refusal(&question(), steering(|it| it.effort = Some("max".into()))).contains("xhigh"));
+    assert!(
+        refusal(&question(), steering(|it| it.effort = Some("utmost".into()))).contains("xhigh")
+    );
 
     let mut chat = Chat::new(round_of_calls());
     chat.messages[1].fields["tool_calls"][0]["function"]["arguments"] = "{\"city".into();
