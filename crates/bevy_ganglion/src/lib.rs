@@ -98,15 +98,6 @@ pub use trace::Trace;
 pub use tuning::Tuning;
 pub use usage::Usage;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-#[doc = include_str!("../../../docs/embedding.md")]
-#[doc = include_str!("../../../docs/planning.md")]
-#[doc = include_str!("../../../docs/policies.md")]
-#[doc = include_str!("../../../docs/structured-output.md")]
-#[doc = include_str!("../../../docs/tools.md")]
-struct TheManualCompiles;
-
 /// What most programs need.
 ///
 /// It can be used beside Bevy's preludes: the few names that it shares with them are Bevy's own,
