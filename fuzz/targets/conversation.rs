@@ -20,7 +20,7 @@ const CACHE_HEADER_BYTES: usize = 24;
 /// Those that write versions 2 and 1.
 static ENGINES: LazyLock<[Engine; 2]> = LazyLock::new(|| {
     let models = ["families/lfm2.gguf", "families/qwen2.gguf"];
-    models.map(|model| builder(asset(model)).context(128).build().unwrap())
+    models.map(|model| builder(asset(model)).context(512).build().unwrap())
 });
 
 libfuzzer_sys::fuzz_target!(init: sow(seeds(), run), |input: &[u8]| drop(run(input)));
