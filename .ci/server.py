@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -124,12 +125,13 @@ def serving(ganglion: str, capped: str, model: str, mib: int, *flags: str) -> It
 
 def check_chat(server: Server) -> None:
     require([model.id for model in server.client.models.list()] == [GRANITE], "the model is not listed")
-    question = user("What is the capital of France?")
+    question = user("What is the capital of France? Answer in one word.")
     answer = server.ask(question, max_tokens=32, logprobs=True, top_logprobs=3).choices[0]
     require("Paris" in answer.message.content and answer.finish_reason == "stop", f"a poor answer: {answer}")
     require("".join(it.token for it in answer.logprobs.content) == answer.message.content, "logprobs miss tokens")
     require(server.stream(question, max_tokens=32) == answer.message.content, "the stream says something else")
-    text = server.client.completions.create(model="any", prompt="One, two, three,", temperature=0, logprobs=2)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        text = server.client.completions.create(model="any", prompt="One, two, three,", temperature=0, logprobs=2)
     require("four" in text.choices[0].text, f"a poor continuation: {text}")
 
     reply = server.say(user("Invent a goblin, in JSON."), response_format=as_schema(SCHEMAS[0]))

@@ -2,13 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use bevy_ganglion::Grammar;
+use bevy_ganglion::{EngineBuilder, Grammar};
 use clap::Args;
 
 use crate::{
     failure::{Failure, Result},
     input::TextInput,
+    process,
 };
+
+/// What the compiler takes for each byte of source, as measured on a schema of many short fields.
+const SCRATCH_FACTOR: usize = 400;
+/// The least that is kept for the reply's matcher, which also has as much as the compiler took.
+const MATCHER_BYTES: usize = 2 << 20;
 
 #[derive(Args)]
 pub struct Constraining {
@@ -21,23 +27,33 @@ pub struct Constraining {
 }
 
 impl Constraining {
-    /// Reads the file and compiles it, so that a mistake is found before a model is fetched.
-    pub fn grammar(&self) -> Result<Option<Grammar>> {
-        let schema = self.json_schema.as_deref().map(|path| read(path, parse_schema));
-        schema.or_else(|| self.grammar.as_deref().map(|path| read(path, parse_lark))).transpose()
+    /// Reads the file and compiles it, so that a mistake is found before a model is fetched, and
+    /// makes room for it in the budget.
+    pub fn apply(&self, builder: EngineBuilder) -> Result<(EngineBuilder, Option<Grammar>)> {
+        let (grammar, source_bytes) = match (&self.json_schema, &self.grammar) {
+            (Some(path), _) => read(path, parse_schema)?,
+            (None, Some(path)) => read(path, parse_lark)?,
+            (None, None) => return Ok((builder, None)),
+        };
+        let scratch = SCRATCH_FACTOR * source_bytes;
+        let own = process::own_memory_with([process::GRAMMAR_CODE, scratch.into()]);
+        let builder = builder.host_memory(own).grammar_memory((MATCHER_BYTES + scratch).into());
+        Ok((builder, Some(grammar)))
     }
 }
 
-fn read(path: &Path, parse: fn(&str) -> Result<Grammar, String>) -> Result<Grammar> {
+/// A grammar, and the length of its source without the white space.
+fn read(path: &Path, parse: fn(&str) -> Result<Grammar, String>) -> Result<(Grammar, usize)> {
     let input = TextInput::open(path)?;
     let in_file = |problem: String| Failure::in_file(input.name(), problem);
     if !input.is_whole() {
         let most = Grammar::MAX_BYTES;
         return Err(in_file(format!("it is too long: a schema or grammar may have {most} bytes")));
     }
-    let grammar = parse(&input.prose()?).map_err(in_file)?;
+    let source = input.prose()?;
+    let grammar = parse(&source).map_err(in_file)?;
     grammar.validate().map_err(|error| in_file(error.to_string()))?;
-    Ok(grammar)
+    Ok((grammar, source.split_whitespace().map(str::len).sum()))
 }
 
 fn parse_schema(text: &str) -> Result<Grammar, String> {

@@ -8,7 +8,17 @@ use bevy_ganglion::Bytes;
 /// main thread's stack, the kernel's tables for them, and the heap that a download leaves behind.
 ///
 /// An unoptimised binary is several times the size.
-pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 32 } else { 15 });
+pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 15 });
+
+/// The pages of the binary that only grammars touch.
+pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 3 });
+/// Those that only the server does.
+pub const SERVER_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 3 });
+
+/// [`OWN_MEMORY`], and what a command needs beyond that.
+pub fn own_memory_with(more: impl IntoIterator<Item = Bytes>) -> Bytes {
+    Bytes(more.into_iter().fold(OWN_MEMORY.0, |sum, part| sum.saturating_add(part.0)))
+}
 
 /// The most that has been resident, where the system says.
 pub fn peak_resident() -> Option<u64> {

@@ -34,8 +34,9 @@ pub struct Chat {
 
 impl Chat {
     pub fn execute(self) -> Result {
-        let (sampling, grammar) = (self.reply.sampling()?, self.reply.form.grammar()?);
-        let engine = Loading::start(self.engine.apply(loading::builder(&self.model))?)?.finish()?;
+        let sampling = self.reply.sampling()?;
+        let (builder, grammar) = self.reply.form.apply(loading::builder(&self.model))?;
+        let engine = Loading::start(self.engine.apply(builder)?)?.finish()?;
         note_missing_template(engine.tokenizer());
         let (context, seed) = (engine.context(), sampling.seed);
         note(format_args!(

@@ -63,9 +63,10 @@ pub struct Run {
 
 impl Run {
     pub fn execute(mut self) -> Result {
-        let (sampling, grammar) = (self.reply.sampling()?, self.reply.form.grammar()?);
+        let sampling = self.reply.sampling()?;
+        let (builder, grammar) = self.reply.form.apply(loading::builder(&self.model))?;
         let input = self.open_prompt()?;
-        let mut builder = self.recorded.apply(self.engine.apply(loading::builder(&self.model))?)?;
+        let mut builder = self.recorded.apply(self.engine.apply(builder)?)?;
         if let Some(path) = &self.trace {
             check_folder_of(path)?;
             builder = builder.trace(self.trace_memory);

@@ -19,8 +19,9 @@ use clap::Args;
 
 use super::error::{ApiError, Result};
 
-/// The workspace, in bodies: a body's values, the template's copies of them, its text and its tokens.
-const WORKSPACE_BODIES: usize = 14;
+/// The workspace, in bodies. Text takes 11 times its size on its way to tokens, and a JSON value a
+/// kibibyte on its way through the template.
+const WORKSPACE_BODIES: usize = 12 + 1024 / BYTES_PER_VALUE;
 /// What can be leased is this many bodies, and [`PLACE_BYTES`] for each place in the queue.
 const LEASED_BODIES: usize = 4;
 const PLACE_BYTES: usize = 64 << 10;
@@ -33,7 +34,7 @@ const SPARE_GRAMMAR_BYTES: usize = 4 << 20;
 const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
 /// A parsed value takes the same memory however few bytes spelt it, so a body may have only one for
 /// this many bytes of the limit.
-const BYTES_PER_VALUE: usize = 48;
+const BYTES_PER_VALUE: usize = 64;
 
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Limits")]
@@ -73,10 +74,10 @@ impl Limits {
     }
 
     /// All that the server takes of the budget.
-    pub fn memory(self) -> u64 {
+    pub fn memory(self) -> Bytes {
         let workspace = self.body().saturating_mul(WORKSPACE_BODIES);
         let connections = self.connections() * CONNECTION_BYTES;
-        workspace.saturating_add(self.leased()).saturating_add(connections) as u64
+        workspace.saturating_add(self.leased()).saturating_add(connections).into()
     }
 
     /// What the engine is to keep for grammars: all that the leases can let in, and room to grow.

@@ -16,7 +16,7 @@ use std::{
     time::SystemTime,
 };
 
-use bevy_ganglion::{Bytes, Engine, EngineBuilder};
+use bevy_ganglion::{Engine, EngineBuilder};
 use clap::Args;
 
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     loading::{self, DEFAULT_MODEL, Loading},
     options::{Generating, note_missing_template},
     output::note,
-    process,
+    process::{self, GRAMMAR_CODE, SERVER_CODE},
 };
 use limits::{Capacity, Limits};
 use net::{Access, Guard};
@@ -69,7 +69,7 @@ struct Server {
 impl Serve {
     pub fn execute(self) -> Result {
         let guard = Guard::new(&self.access)?;
-        let reserved = Bytes(process::OWN_MEMORY.0.saturating_add(self.limits.memory()));
+        let reserved = process::own_memory_with([SERVER_CODE, GRAMMAR_CODE, self.limits.memory()]);
         let builder = self.engine.apply(loading::builder(&self.model))?;
         let builder = builder.host_memory(reserved).grammar_memory(self.limits.grammar_memory());
         let builder = builder.kept_prompts(KEPT_PROMPTS);

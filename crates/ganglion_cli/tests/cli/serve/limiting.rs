@@ -24,6 +24,9 @@ fn a_body_past_the_limit_is_refused_without_being_waited_for() {
 
     let many = hello(json!({ "chat_template_kwargs": { "zeros": vec![0; 10_000] } }));
     server.post(CHAT, &many).refusal(413, "JSON values");
+    let schema = json!({ "enum": (0..300).collect::<Vec<_>>() });
+    let format = json!({ "type": "json_schema", "json_schema": { "schema": schema } });
+    server.post(CHAT, &hello(json!({ "response_format": format }))).refusal(413, "schema");
     let body = hello(json!({})).to_string();
     server.ask(&post, &[], &(" ".repeat((100 << 10) - body.len()) + &body)).json();
 }

@@ -9,6 +9,11 @@ use serde_json::{Number, value::RawValue};
 
 use crate::commands::serve::error::{ApiError, Result};
 
+/// How many values one counts as if it is compiled into a grammar, for the memory that that takes.
+const GRAMMAR_WEIGHT: usize = 6;
+/// One of these comes before each value in a list or an object.
+const VALUE_MARKS: &[u8] = b",[{";
+
 pub struct Fields<'a> {
     fields: BTreeMap<String, &'a RawValue>,
     /// How many values have been parsed, and how many may be.
@@ -33,7 +38,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        self.parse(name, b",[{")
+        self.parse(name, VALUE_MARKS)
     }
 
     /// As [`get`](Self::get), for lists of token ids. Those take less memory than they did as text.
@@ -85,11 +90,15 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// Accounts for compiling a field that has been parsed.
+    pub fn count_as_grammar(&self, name: &str) -> Result<()> {
+        self.add_values((GRAMMAR_WEIGHT - 1) * count(self.raw(name).unwrap_or(""), VALUE_MARKS))
+    }
+
     /// Parses a field that has about as many values as it has `marks`.
     fn parse<T: DeserializeOwned>(&self, name: &str, marks: &[u8]) -> Result<Option<T>> {
         let Some(json) = self.raw(name) else { return Ok(None) };
-        self.values.0.update(|values| values + count(json, marks));
-        self.check_count(self.values.0.get())?;
+        self.add_values(count(json, marks))?;
         serde_json::from_str(json).map(Some).map_err(|cause| {
             // Its line and column count from the start of the field.
             let cause = cause.to_string();
@@ -97,11 +106,17 @@ impl<'a> Fields<'a> {
         })
     }
 
+    fn add_values(&self, more: usize) -> Result<()> {
+        self.values.0.update(|values| values + more);
+        self.check_count(self.values.0.get())
+    }
+
     fn check_count(&self, values: usize) -> Result<()> {
         let most = self.values.1;
         if values > most {
             return Err(ApiError::too_large(format!(
-                "the body has more than {most} JSON values: send fewer, or raise --max-body"
+                "the body has more than {most} JSON values, with each in a schema that is to be \
+                 enforced counted as {GRAMMAR_WEIGHT}: send fewer, or raise --max-body"
             )));
         }
         Ok(())

@@ -29,6 +29,11 @@ pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
         let problem = "it must be `none`, `auto`, `required`, a function or `allowed_tools`";
         ApiError::invalid("tool_choice", problem)
     })?;
+    let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+    if choice.is_forced() || tools.iter().any(is_strict) || fields.raw("response_format").is_some()
+    {
+        fields.count_as_grammar("tools")?;
+    }
     chat.tools = Some(tools).filter(|tools| !tools.is_empty());
     Ok((chat, choice))
 }

@@ -123,6 +123,7 @@ fn grammar(fields: &Fields) -> Result<Option<Grammar>> {
         Some(Format::JsonObject { schema }) => schema,
         Some(Format::JsonSchema { json_schema }) => json_schema.schema,
     };
+    fields.count_as_grammar("response_format")?;
     let grammar = schema.map_or_else(|| Ok(Grammar::json_object()), |it| Grammar::json_schema(&it));
     // The engine would refuse it too, but could not say which field it came from.
     let grammar = grammar.and_then(|grammar| grammar.validate().map(|()| Some(grammar)));
