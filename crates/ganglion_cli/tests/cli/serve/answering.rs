@@ -256,6 +256,7 @@ fn a_request_that_cannot_be_honoured_is_refused_by_its_field() {
         (json!({ "response_format": { "type": "yaml" } }), "response_format", "yaml"),
         (json!({ "response_format": schema }), "response_format", "cat"),
         (json!({ "tools": [{ "type": "web_search" }] }), "tools[0]", "function"),
+        (json!({ "grammar": "root ::= \"a\"" }), "grammar", "`response_format`"),
         (json!({ "tool_choice": "maybe" }), "tool_choice", "required"),
         (json!({ "functions": [{ "name": "open" }] }), "functions", "`tools`"),
     ] {

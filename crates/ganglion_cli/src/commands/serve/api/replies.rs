@@ -196,7 +196,7 @@ fn markup_before(
     let mut tail = Vec::new();
     let covers = |token| {
         tail.splice(..0, token);
-        String::from_utf8_lossy(&tail).contains(text)
+        tail.windows(text.len()).any(|part: &[u8]| part == text.as_bytes())
     };
     tokens.rposition(covers).unwrap_or(0)
 }
@@ -212,6 +212,7 @@ mod tests {
         assert_eq!(skipped("Yes", &[b"</think>", b"\n\n", b"Yes"]), 2);
         assert_eq!(skipped("<b", &[b"</think>", b"<", b"b"]), 1);
         assert_eq!(skipped("é", &[b"final", b"\xC3", b"\xA9"]), 1);
+        assert_eq!(skipped("\u{FFFD}", &[b"\xC3", b"\xC3"]), 0);
         // The second may yet be a stop string.
         assert_eq!(skipped("No", &[b"No", b"."]), 0);
     }

@@ -118,6 +118,7 @@ fn biases(fields: &Fields) -> Result<BTreeMap<u32, f32>> {
 }
 
 fn grammar(fields: &Fields) -> Result<Option<Grammar>> {
+    fields.refuse("grammar", "this server takes only a JSON schema, in `response_format`")?;
     let schema = match fields.get("response_format")? {
         None | Some(Format::Text) => return Ok(None),
         Some(Format::JsonObject { schema }) => schema,

@@ -3,7 +3,12 @@
 use bevy_ganglion::{Request, Tokenizer};
 use serde::Serialize;
 
-use super::{Endpoint, fields::Fields, logprobs, replies::Delta};
+use super::{
+    Endpoint,
+    fields::{Fields, within},
+    logprobs,
+    replies::Delta,
+};
 use crate::commands::serve::error::{ApiError, Result};
 
 /// The length of a reply if none is asked for, by OpenAI's specification.
@@ -41,7 +46,7 @@ impl Endpoint for Text {
         }
         let best_of = best_of(fields)?;
         let mut echoes = Vec::new();
-        let requests = prompts(fields)?.into_iter().map(|prompt| {
+        let requests = prompts(fields, tokenizer.vocab_len())?.into_iter().map(|prompt| {
             echoes.extend(echo.then(|| match &prompt {
                 Prompt::Text(text) => text.clone(),
                 Prompt::Tokens(tokens) => tokenizer.decode(tokens),
@@ -72,7 +77,7 @@ impl Endpoint for Text {
 }
 
 /// A text or a list of token ids, or a list of either.
-fn prompts(fields: &Fields) -> Result<Vec<Prompt>> {
+fn prompts(fields: &Fields, vocab: usize) -> Result<Vec<Prompt>> {
     const NAME: &str = "prompt";
     let inside = fields.raw(NAME).and_then(|json| json.strip_prefix('['));
     let prompts: Vec<_> = match inside.and_then(|json| json.trim_start().chars().next()) {
@@ -85,6 +90,12 @@ fn prompts(fields: &Fields) -> Result<Vec<Prompt>> {
     };
     if !(1..=MAX_PROMPTS).contains(&prompts.len()) {
         return Err(ApiError::invalid(NAME, format!("there must be from 1 to {MAX_PROMPTS}")));
+    }
+    // The engine would say so only once a stream had begun.
+    for prompt in &prompts {
+        if let Prompt::Tokens(tokens) = prompt {
+            tokens.iter().try_for_each(|&id| within(NAME, id as usize, 0..=vocab - 1).map(drop))?;
+        }
     }
     Ok(prompts)
 }
