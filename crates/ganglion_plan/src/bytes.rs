@@ -25,9 +25,30 @@ impl From<usize> for Bytes {
 }
 
 impl fmt::Display for Bytes {
-    /// Writes mebibytes as `--memory` takes them, with a decimal only if there is a fraction.
+    /// Writes mebibytes as `--memory` takes them, or a smaller unit for less than one, with a
+    /// decimal only if there is a fraction.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let decimals = usize::from(!self.0.is_multiple_of(1 << 20));
-        f.pad(&format!("{:.decimals$}MiB", self.0 as f64 / f64::from(1 << 20)))
+        let (unit, name) = match self.0 {
+            1..0x400 => (1, "B"),
+            0x400..0x10_0000 => (1 << 10, "KiB"),
+            _ => (1 << 20, "MiB"),
+        };
+        let decimals = usize::from(!self.0.is_multiple_of(unit));
+        f.pad(&format!("{:.decimals$}{name}", self.0 as f64 / unit as f64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_nothing_is_written_as_nothing() {
+        for (bytes, text) in
+            [(0, "0MiB"), (12, "12B"), (1536, "1.5KiB"), (1 << 20, "1MiB"), (5 << 19, "2.5MiB")]
+        {
+            assert_eq!(Bytes(bytes).to_string(), text);
+            assert_eq!(text.parse::<Bytes>().unwrap(), Bytes(bytes));
+        }
     }
 }

@@ -177,7 +177,10 @@ fn print_table(outcomes: &[Outcome], timed: bool) -> Result {
             outcome.policy().into(),
             format!("{:.0}", mebibytes(outcome.cache().0)),
             format!("{:.1}%", 100.0 * outcome.hit_rate()),
-            format!("{:.1}%", 100.0 * outcome.decode_hit_rate()),
+            match outcome.decode_tokens() {
+                0 => "-".into(),
+                _ => format!("{:.1}%", 100.0 * outcome.decode_hit_rate()),
+            },
             format!("{:.0}", mebibytes(outcome.flash_bytes())),
             format!("{:.1}", mebibytes(outcome.decode_flash_bytes()) / tokens),
             outcome.prefetches().to_string(),
