@@ -14,7 +14,7 @@ const PROMPT: [u32; 2] = [7, 300];
 const REPLY: usize = 2;
 
 /// How far a run had come.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
     Loading,
     Prefill,
@@ -111,6 +111,8 @@ impl Case {
                 assert!(score(runtime, &self.tokens).bits() == self.logits, "after read {nth}");
             }
         }
+        // A read that is made ahead of its step may fail in that step or the one before.
+        phases.sort();
         phases.dedup();
         assert_eq!(phases, [Phase::Loading, Phase::Prefill, Phase::Decoding], "{effect:?}");
     }
