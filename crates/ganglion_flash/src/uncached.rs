@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom, Write},
+    mem,
     path::Path,
 };
 
@@ -12,18 +13,24 @@ use crate::retry::retrying;
 /// that a process has read or dirtied.
 pub struct Uncached {
     file: File,
+    window: usize,
     /// What has passed since the cache was last released.
     held: usize,
 }
 
 impl Uncached {
-    /// How much passes before it is dropped from the page cache.
+    /// How much passes before it is dropped from the page cache, by default.
     pub const WINDOW_BYTES: usize = 1 << 20;
 
     /// Takes over `file`, and turns off the system's read-ahead for it.
     pub fn new(file: File) -> Self {
+        Self::with_window(file, Self::WINDOW_BYTES)
+    }
+
+    /// The same, with `bytes` in place of [`Self::WINDOW_BYTES`].
+    pub fn with_window(file: File, bytes: usize) -> Self {
         page_cache::take_over(&file);
-        Self { file, held: 0 }
+        Self { file, window: bytes.max(1), held: 0 }
     }
 
     /// Opens a file for reading.
@@ -47,19 +54,29 @@ impl Uncached {
         self.file.sync_all()
     }
 
-    /// Counts `len` more bytes, and says whether they fill the window.
-    fn fills_window(&mut self, len: usize) -> bool {
-        let held = self.held + len;
-        self.held = held % Self::WINDOW_BYTES;
-        held >= Self::WINDOW_BYTES
+    /// How much it may have in the page cache now.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    /// Drops what it [holds](Self::held) from the page cache, before the window is full.
+    pub fn release(&mut self) -> io::Result<()> {
+        if mem::take(&mut self.held) > 0 && page_cache::IS_USED {
+            // Only pages that have reached the disk can be dropped.
+            self.file.sync_data()?;
+            page_cache::release(&self.file);
+        }
+        Ok(())
     }
 }
 
 impl Read for Uncached {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let most = buffer.len().min(Self::WINDOW_BYTES - self.held);
+        let most = buffer.len().min(self.window - self.held);
         let len = retrying(|| self.file.read(&mut buffer[..most]))?;
-        if self.fills_window(len) {
+        self.held += len;
+        if self.held == self.window {
+            self.held = 0;
             page_cache::release(&self.file);
         }
         Ok(len)
@@ -68,12 +85,11 @@ impl Read for Uncached {
 
 impl Write for Uncached {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let most = bytes.len().min(Self::WINDOW_BYTES - self.held);
+        let most = bytes.len().min(self.window - self.held);
         let len = retrying(|| self.file.write(&bytes[..most]))?;
-        if self.fills_window(len) && page_cache::IS_USED {
-            // Only pages that have reached the disk can be dropped.
-            self.file.sync_data()?;
-            page_cache::release(&self.file);
+        self.held += len;
+        if self.held == self.window {
+            self.release()?;
         }
         Ok(len)
     }

@@ -1,7 +1,8 @@
 //! Positional reads and writes that leave nothing in the page cache.
 //!
 //! A memory limit counts the pages that a process has read or dirtied, so a pass over a large file
-//! asks for a little ahead of itself and gives back what lies behind.
+//! asks for a little ahead of itself and gives back what lies behind. `ganglion_flash`, which
+//! this crate comes before, does the same for files that are read or written in order.
 
 use std::{
     borrow::Borrow,

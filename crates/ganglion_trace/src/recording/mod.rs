@@ -27,7 +27,7 @@
 //! ```
 
 mod check;
-mod disk;
+mod destination;
 mod error;
 mod format;
 mod npy;

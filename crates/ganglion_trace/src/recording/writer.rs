@@ -3,18 +3,21 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use ganglion_flash::Uncached;
 use rawzip::ZipArchiveWriter;
 
-use super::disk::{Destination, Uncached, WINDOW};
+use super::destination::Destination;
 use super::error::Problem;
 use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS, UNKNOWN};
 use super::{CacheTactics, Choice, Geometry, LayerShape, RecordingError, Row, check, npy};
 
 const COLUMN_BUFFER: usize = 8 << 10;
 const COPY_BUFFER: usize = 128 << 10;
+/// The most that the spill files together, or the archive, may have in the page cache.
+const WINDOW: usize = 512 << 10;
 
 /// Streams a run to a file, in constant memory.
 ///
@@ -131,7 +134,7 @@ impl fmt::Debug for RecordingWriter {
 }
 
 struct Columns {
-    spills: Vec<BufWriter<Uncached<File>>>,
+    spills: Vec<BufWriter<Uncached>>,
     lens: [u64; COLUMNS.len()],
     /// After a failed write the columns no longer agree, and must not become a file.
     failure: Option<io::ErrorKind>,
@@ -139,7 +142,10 @@ struct Columns {
 
 impl Columns {
     fn new(beside: &Destination) -> io::Result<Self> {
-        let spill = |_| Ok(BufWriter::with_capacity(COLUMN_BUFFER, Uncached::new(beside.spill()?)));
+        let spill = |_| {
+            let file = Uncached::with_window(beside.spill()?, WINDOW);
+            Ok(BufWriter::with_capacity(COLUMN_BUFFER, file))
+        };
         let spills = COLUMNS.iter().map(spill).collect::<io::Result<_>>()?;
         Ok(Self { spills, lens: [0; COLUMNS.len()], failure: None })
     }
@@ -190,7 +196,7 @@ impl Columns {
             self.spills[index].write_all(&value.to_le_bytes()[..COLUMNS[index].1.bytes])?;
             self.lens[index] += 1;
         }
-        if self.spills.iter().map(|spill| spill.get_ref().cached()).sum::<usize>() < WINDOW {
+        if self.spills.iter().map(|spill| spill.get_ref().held()).sum::<usize>() < WINDOW {
             return Ok(());
         }
         self.spills.iter_mut().try_for_each(|spill| spill.get_mut().release())
@@ -201,8 +207,8 @@ impl Columns {
             rawzip::ErrorKind::IO(error) => error,
             kind => io::Error::other(kind.to_string()),
         };
-        let mut zip = ZipArchiveWriter::new(BufWriter::new(Uncached::new(file)));
-        let mut buffer = vec![0; COPY_BUFFER];
+        let file = Uncached::with_window(file.try_clone()?, WINDOW);
+        let mut zip = ZipArchiveWriter::new(BufWriter::new(file));
         for ((mut spill, len), &(name, dtype)) in
             self.spills.into_iter().zip(self.lens).zip(COLUMNS)
         {
@@ -210,8 +216,8 @@ impl Columns {
                 zip.new_file(format!("{name}.npy")).start().map_err(failed)?;
             let mut array = config.wrap(&mut entry);
             array.write_all(&npy::header(dtype, len))?;
-            spill.flush()?;
-            spill.get_mut().copy_to(&mut array, &mut buffer)?;
+            spill.rewind()?;
+            io::copy(&mut BufReader::with_capacity(COPY_BUFFER, spill.get_mut()), &mut array)?;
             let (_, descriptor) = array.finish().map_err(failed)?;
             entry.finish(descriptor).map_err(failed)?;
         }
