@@ -1,6 +1,6 @@
 //! Storage that fails, at each read of a run in turn.
 
-use std::{ops::RangeInclusive, path::Path, sync::Arc};
+use std::{collections::BTreeSet, ops::RangeInclusive, path::Path, sync::Arc};
 
 use ganglion_faults::{EIO, ENODEV, Effect, Faults, READS, strike, stumble, with_faults};
 use ganglion_flash::Backend;
@@ -21,6 +21,8 @@ enum Phase {
     Decoding,
 }
 
+const EVERY_PHASE: [Phase; 3] = [Phase::Loading, Phase::Prefill, Phase::Decoding];
+
 /// A model that streams, and what it says when it is held in memory.
 struct Case {
     model: Model,
@@ -39,8 +41,8 @@ impl Case {
         Self { model, policy, tokens, logits }
     }
 
-    fn dense() -> Self {
-        Self::new(Model::family("mistral", Quant::Q8_0), "default")
+    fn dense(policy: &'static str) -> Self {
+        Self::new(Model::family("mistral", Quant::Q8_0), policy)
     }
 
     fn mixture() -> Self {
@@ -86,14 +88,15 @@ impl Case {
 
     /// Strikes the `reads` from each read in turn. A run fails with an error that says `cause`, or
     /// can do without them, and either way the next request's logits have every bit right.
+    /// Returns the phases in which runs failed.
     fn sweep(
         &self,
         faults: &Faults,
         reads: fn(usize) -> RangeInclusive<usize>,
         effect: Effect,
         cause: &str,
-    ) {
-        let mut phases = Vec::new();
+    ) -> BTreeSet<Phase> {
+        let mut phases = BTreeSet::new();
         for nth in 0.. {
             let mut runtime = None;
             let rule = strike(READS, reads(nth), effect);
@@ -105,40 +108,51 @@ impl Case {
             if let Err((phase, error)) = outcome {
                 let message = error.to_string();
                 assert!(message.contains("model.pack") && message.contains(cause), "{message}");
-                phases.push(phase);
+                phases.insert(phase);
             }
             if let Some(runtime) = &mut runtime {
                 assert!(score(runtime, &self.tokens).bits() == self.logits, "after read {nth}");
             }
         }
-        // A read that is made ahead of its step may fail in that step or the one before.
-        phases.sort();
-        phases.dedup();
-        assert_eq!(phases, [Phase::Loading, Phase::Prefill, Phase::Decoding], "{effect:?}");
+        phases
     }
 
-    fn sweep_with_each_fault(&self) {
+    /// Removed storage fails a run in every phase, and one bad read does so at least in `certain`.
+    fn sweep_with_each_fault(&self, certain: &[Phase]) {
         with_faults(self.path().parent().unwrap(), |faults| {
-            self.sweep(faults, |nth| nth..=nth, Effect::Fail(EIO), "Input/output error");
-            self.sweep(faults, |nth| nth..=nth, Effect::Garble, "do not match their checksum");
-            self.sweep(faults, |nth| nth..=usize::MAX, Effect::Fail(ENODEV), "is connected");
+            for (effect, cause) in [
+                (Effect::Fail(EIO), "Input/output error"),
+                (Effect::Garble, "do not match their checksum"),
+            ] {
+                let phases = self.sweep(faults, |nth| nth..=nth, effect, cause);
+                assert!(certain.iter().all(|it| phases.contains(it)), "{effect:?}: {phases:?}");
+            }
+            let removed = Effect::Fail(ENODEV);
+            let phases = self.sweep(faults, |nth| nth..=usize::MAX, removed, "is connected");
+            assert_eq!(phases, EVERY_PHASE.into());
         });
     }
 }
 
 #[test]
 fn any_read_of_a_dense_model_may_fail_or_be_garbled_or_be_the_last() {
-    Case::dense().sweep_with_each_fault();
+    Case::dense("no-prefetch").sweep_with_each_fault(&EVERY_PHASE);
+}
+
+/// One that lands before it is needed is only made again, and on a busy machine they all may.
+#[test]
+fn any_read_ahead_may_fail_or_be_garbled_or_be_the_last() {
+    Case::dense("default").sweep_with_each_fault(&[Phase::Loading]);
 }
 
 #[test]
 fn any_read_of_a_mixture_of_experts_may_fail_or_be_garbled_or_be_the_last() {
-    Case::mixture().sweep_with_each_fault();
+    Case::mixture().sweep_with_each_fault(&EVERY_PHASE);
 }
 
 #[test]
 fn any_read_of_a_sparse_model_may_fail_or_be_garbled_or_be_the_last() {
-    Case::sparse().sweep_with_each_fault();
+    Case::sparse().sweep_with_each_fault(&EVERY_PHASE);
 }
 
 #[test]
@@ -165,7 +179,7 @@ fn any_read_that_opens_a_pack_may_fail_or_be_garbled() {
 
 #[test]
 fn reads_that_are_short_interrupted_or_refused_for_now_change_no_bit() {
-    for case in [Case::dense(), Case::sparse()] {
+    for case in [Case::dense("default"), Case::sparse()] {
         with_faults(case.path().parent().unwrap(), |faults| {
             let (logits, struck) = faults.inject(stumble(), || {
                 let mut runtime = case.load(&Pack::open(case.path()).unwrap()).unwrap();
