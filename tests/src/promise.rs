@@ -3,20 +3,21 @@
 #![expect(clippy::print_stderr, reason = "a test says what it skipped")]
 
 use ganglion_flash::Backend;
-use ganglion_runtime::Executor;
+use ganglion_runtime::{Config, Executor};
 
 use crate::{Model, score};
+
+/// Of the clusters that do not fit in the least budget.
+const SHARES: [f64; 4] = [0.0, 0.2, 0.6, 1.0];
+/// Enough for some dozens of reads in the smallest model.
+const OVERTAKING_TOKENS: usize = 12;
 
 /// Scores `tokens` under many schedules, and compares each one's logits with the plainest's.
 ///
 /// Each back end meets each budget and each chunking. The other settings go round at rates of their
 /// own, so that they come in many combinations.
 pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
-    let mut workload = model.workload(tokens.len());
-    workload.threads = 1;
-    let mut plain = model.config(&workload, 1.0);
-    plain.executor = Executor::SingleThreaded;
-    let expected = score(&mut model.start(plain), tokens).bits();
+    let expected = score(&mut model.start(on_one_thread(model, tokens, 1.0)), tokens).bits();
     assert_eq!(expected.len(), tokens.len() * model.pack.manifest().architecture.vocab);
 
     let executors = [Executor::Pool, Executor::SingleThreaded, Executor::MultiThreaded];
@@ -33,9 +34,9 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
         "static",
         "matrix-overlap",
     ];
-    let (mut case, mut overtaken) = (0, 0);
+    let (mut case, mut workload) = (0, model.workload(tokens.len()));
     for backend in [Backend::Auto, Backend::Threads] {
-        for (budget, share) in [0.0, 0.2, 0.6, 1.0].into_iter().enumerate() {
+        for (budget, share) in SHARES.into_iter().enumerate() {
             for (chunking, max_rows) in [tokens.len(), 7, 1].into_iter().enumerate() {
                 case += 1;
                 workload.threads = 1 + case % 4;
@@ -64,9 +65,36 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
                     share < 1.0 || counters.hits == counters.lookups,
                     "something was read with {name}"
                 );
-                overtaken += counters.overtaken_reads;
             }
         }
-        assert!(std::mem::take(&mut overtaken) > 0, "no read landed out of order with {backend}");
+        assert_overtaking_changes_no_bit(model, tokens, backend, &expected);
     }
+}
+
+/// Whether a read overtakes another is elsewhere a matter of timing, and in a small dense model it
+/// may never happen. One thread and a shuffled device leave it to the seed.
+fn assert_overtaking_changes_no_bit(
+    model: &Model,
+    tokens: &[u32],
+    backend: Backend,
+    expected: &[u32],
+) {
+    let expected = &expected[..expected.len() / tokens.len() * OVERTAKING_TOKENS];
+    let overtakes = |share| {
+        let mut config = on_one_thread(model, tokens, share);
+        (config.max_rows, config.flash.backend, config.flash.shuffle) = (1, backend, Some(1));
+        let outcome = score(&mut model.start(config), &tokens[..OVERTAKING_TOKENS]);
+        assert!(outcome.bits() == expected, "the logits differ with {backend}, share {share}");
+        outcome.usage.lifetime.overtaken_reads > 0
+    };
+    // The least budget may have no slot for a second read.
+    assert!(SHARES.into_iter().any(overtakes), "no read overtook another with {backend}");
+}
+
+fn on_one_thread(model: &Model, tokens: &[u32], share: f64) -> Config {
+    let mut workload = model.workload(tokens.len());
+    workload.threads = 1;
+    let mut config = model.config(&workload, share);
+    config.executor = Executor::SingleThreaded;
+    config
 }

@@ -19,8 +19,8 @@ pub struct Options {
     pub reader_core: Option<usize>,
     /// Whether to bypass the page cache where the file allows it. The default is to.
     pub direct: bool,
-    /// A seed for holding landed reads back and releasing them in random order. This is slow, and
-    /// is for testing that nothing depends on the order.
+    /// A seed for holding landed reads back and releasing them in random order, for testing that
+    /// nothing depends on the order. Polls then wait for the disk, so that a seed repeats itself.
     pub shuffle: Option<u64>,
     /// Slower storage to imitate. The real bytes are read, and land in order, no sooner than the
     /// model says. See [`Flash::late_reads`](crate::Flash::late_reads).

@@ -1,7 +1,7 @@
 //! A device that lands reads out of order, even on storage that never would.
 //!
-//! Nothing is released until all that was started has finished, and the choice is made among
-//! transfers sorted by offset, so the order follows from the seed and the calls, not from the disk.
+//! Even a poll waits for all that was started, and the choice is made among transfers sorted by
+//! offset, so what lands when follows from the seed and the calls, not from the disk.
 
 use super::{Device, Transfer};
 use crate::random::Random;
@@ -10,19 +10,19 @@ pub(super) struct Shuffle {
     inner: Box<dyn Device>,
     random: Random,
     held: Vec<Transfer>,
-    /// Transfers that the inner device has, and how many of them await a flush.
-    inside: usize,
-    queued: usize,
+    /// Whether the inner device has started all that it was given, so that it can be waited for.
+    flushed: bool,
 }
 
 impl Shuffle {
     pub fn new(inner: Box<dyn Device>, depth: usize, seed: u64) -> Self {
-        Self { inner, random: Random(seed), held: Vec::with_capacity(depth), inside: 0, queued: 0 }
+        Self { inner, random: Random(seed), held: Vec::with_capacity(depth), flushed: true }
     }
 
-    fn gather(&mut self, next: fn(&mut dyn Device) -> Option<Transfer>) {
-        while let Some(transfer) = next(self.inner.as_mut()) {
-            self.inside -= 1;
+    fn gather(&mut self) {
+        while self.flushed
+            && let Some(transfer) = self.inner.wait()
+        {
             self.held.push(transfer);
         }
     }
@@ -37,24 +37,22 @@ impl Shuffle {
 
 impl Device for Shuffle {
     fn submit(&mut self, transfer: Transfer) {
-        self.inside += 1;
-        self.queued += 1;
+        self.flushed = false;
         self.inner.submit(transfer);
     }
 
     fn flush(&mut self) {
-        self.queued = 0;
+        self.flushed = true;
         self.inner.flush();
     }
 
     fn poll(&mut self) -> Option<Transfer> {
-        self.gather(|inner| inner.poll());
-        let ready = self.inside <= self.queued && !self.held.is_empty();
-        if ready && self.random.below(3) > 0 { self.release() } else { None }
+        self.gather();
+        if !self.held.is_empty() && self.random.below(3) > 0 { self.release() } else { None }
     }
 
     fn wait(&mut self) -> Option<Transfer> {
-        self.gather(|inner| inner.wait());
+        self.gather();
         self.release()
     }
 

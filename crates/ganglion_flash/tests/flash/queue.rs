@@ -113,6 +113,21 @@ fn a_shuffled_order_depends_on_the_seed_alone() {
 }
 
 #[test]
+fn which_polls_find_a_shuffled_read_does_not_depend_on_how_slow_the_disk_is() {
+    let fixture = Fixture::new(READS * LEN);
+    let polls = |options| {
+        let mut flash = fixture.open(Options { shuffle: Some(1), ..options });
+        submit_all(&fixture, &mut flash);
+        (0..READS).map(|_| flash.poll().map(|landed| landed.id)).collect::<Vec<_>>()
+    };
+    let first = polls(Options::default());
+    assert!(first.contains(&None) && first.iter().any(Option::is_some), "{first:?}");
+    for options in fixture.every_way() {
+        assert_eq!(polls(simulated(options)), first);
+    }
+}
+
+#[test]
 fn a_simulated_device_lands_the_files_bytes_in_order() {
     let fixture = Fixture::new(READS * LEN);
     for options in fixture.every_way() {
