@@ -86,6 +86,8 @@ impl From<bevy_ganglion::Error> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, json_response(self.to_json().to_string())).into_response();
+        // A body that has not been read ends the connection, which a client would otherwise reuse.
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         let (name, value) = match self.status {
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),

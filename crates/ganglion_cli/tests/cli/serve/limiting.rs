@@ -50,6 +50,17 @@ fn a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place() {
 }
 
 #[test]
+fn a_refusal_that_comes_before_the_body_says_that_the_connection_ends() {
+    let server = Server::start("--max-queue 1 --speed-limit 1");
+    let _streamed = server.post(CHAT, &endless(true));
+    for (path, status) in [(CHAT, 429), ("/nowhere", 404), ("/health", 405)] {
+        let head = format!("POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n");
+        let answer = Answer::read(server.connect(&head));
+        assert_eq!((answer.status, answer.header("connection")), (status, Some("close")));
+    }
+}
+
+#[test]
 fn a_stream_with_nothing_to_say_sends_keep_alives() {
     let server = Server::start("--speed-limit 0.01");
     let lines = server.post(CHAT, &endless(true)).body.lines();
