@@ -34,8 +34,8 @@ const QUESTIONS: [&str; 8] = [
 /// With `usage`, if there is no argument.
 pub fn builder(usage: &str, budget: Bytes) -> Outcome<EngineBuilder> {
     let pack = env::args_os().nth(1).ok_or(format!("usage: {usage}"))?;
-    // As much as the command sets aside. The pages of code alone come to 13 MiB.
-    let own = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 15 });
+    // As much as the command sets aside.
+    let own = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 18 });
     Ok(Engine::builder(pack).memory(budget).host_memory(own))
 }
 

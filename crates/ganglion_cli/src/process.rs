@@ -7,13 +7,14 @@ use bevy_ganglion::Bytes;
 /// What the process holds besides the engine: the pages of the binary and of the C library, the
 /// main thread's stack, the kernel's tables for them, and the heap that a download leaves behind.
 ///
-/// An unoptimised binary is several times the size.
-pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 15 });
+/// Linux maps 14 to 17.5 MiB of those pages, depending on how the binary entered the page cache. An
+/// unoptimised one is several times the size.
+pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 18 });
 
 /// The pages of the binary that only grammars touch.
-pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 3 });
+pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 2 });
 /// Those that only the server does.
-pub const SERVER_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 3 });
+pub const SERVER_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 2 });
 
 /// [`OWN_MEMORY`], and what a command needs beyond that.
 pub fn own_memory_with(more: impl IntoIterator<Item = Bytes>) -> Bytes {
