@@ -57,6 +57,9 @@ fn assert_steady(mut runtime: Runtime) {
 
     let entities = runtime.app_mut().world().entities().len();
     (0..20).for_each(|_| assert!(runtime.step()));
-    assert_eq!(ALLOCATIONS.load(SeqCst), 0);
+    // Without io_uring, a thread allocates on its first wait for a read, whenever that comes.
+    let has_ring = cfg!(target_os = "linux") && runtime.notices().is_empty();
+    let allocations = ALLOCATIONS.load(SeqCst);
+    assert!(allocations <= if has_ring { 0 } else { 2 }, "{allocations} in 20 steps");
     assert_eq!(runtime.app_mut().world().entities().len(), entities);
 }

@@ -1,6 +1,6 @@
 //! Storage that fails, at each read of a run in turn.
 
-use std::{collections::BTreeSet, ops::RangeInclusive, path::Path, sync::Arc};
+use std::{ops::RangeInclusive, path::Path, sync::Arc};
 
 use ganglion_faults::{EIO, ENODEV, Effect, Faults, READS, strike, stumble, with_faults};
 use ganglion_flash::Backend;
@@ -14,7 +14,7 @@ const PROMPT: [u32; 2] = [7, 300];
 const REPLY: usize = 2;
 
 /// How far a run had come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     Loading,
     Prefill,
@@ -45,8 +45,8 @@ impl Case {
         Self::new(Model::family("mistral", Quant::Q8_0), policy)
     }
 
-    fn mixture() -> Self {
-        Self::new(Model::family("mixtral", Quant::Q8_0), "default")
+    fn mixture(policy: &'static str) -> Self {
+        Self::new(Model::family("mixtral", Quant::Q8_0), policy)
     }
 
     fn sparse() -> Self {
@@ -88,15 +88,15 @@ impl Case {
 
     /// Strikes the `reads` from each read in turn. A run fails with an error that says `cause`, or
     /// can do without them, and either way the next request's logits have every bit right.
-    /// Returns the phases in which runs failed.
+    /// Returns the phases in which runs failed, in the order of the reads.
     fn sweep(
         &self,
         faults: &Faults,
         reads: fn(usize) -> RangeInclusive<usize>,
         effect: Effect,
         cause: &str,
-    ) -> BTreeSet<Phase> {
-        let mut phases = BTreeSet::new();
+    ) -> Vec<Phase> {
+        let mut phases = Vec::new();
         for nth in 0.. {
             let mut runtime = None;
             let rule = strike(READS, reads(nth), effect);
@@ -108,12 +108,13 @@ impl Case {
             if let Err((phase, error)) = outcome {
                 let message = error.to_string();
                 assert!(message.contains("model.pack") && message.contains(cause), "{message}");
-                phases.insert(phase);
+                phases.push(phase);
             }
             if let Some(runtime) = &mut runtime {
                 assert!(score(runtime, &self.tokens).bits() == self.logits, "after read {nth}");
             }
         }
+        phases.dedup();
         phases
     }
 
@@ -129,7 +130,7 @@ impl Case {
             }
             let removed = Effect::Fail(ENODEV);
             let phases = self.sweep(faults, |nth| nth..=usize::MAX, removed, "is connected");
-            assert_eq!(phases, EVERY_PHASE.into());
+            assert_eq!(phases, EVERY_PHASE);
         });
     }
 }
@@ -143,11 +144,12 @@ fn any_read_of_a_dense_model_may_fail_or_be_garbled_or_be_the_last() {
 #[test]
 fn any_read_ahead_may_fail_or_be_garbled_or_be_the_last() {
     Case::dense("default").sweep_with_each_fault(&[Phase::Loading]);
+    Case::mixture("default").sweep_with_each_fault(&[Phase::Loading]);
 }
 
 #[test]
 fn any_read_of_a_mixture_of_experts_may_fail_or_be_garbled_or_be_the_last() {
-    Case::mixture().sweep_with_each_fault(&EVERY_PHASE);
+    Case::mixture("no-prefetch").sweep_with_each_fault(&EVERY_PHASE);
 }
 
 #[test]

@@ -12,6 +12,8 @@ use ganglion_model::Quant;
 use ganglion_runtime::Task;
 use ganglion_tests::{Expected, Model, greedy, run};
 
+use crate::sparsity::device;
+
 #[test]
 fn eight_threads_finish_a_reply_on_one_core_that_another_never_gives_up() {
     let expected = Expected::read("tiny-granite/expected.safetensors");
@@ -54,7 +56,10 @@ fn memory_stays_level_while_the_working_set_turns_over() {
     }
     for name in ["tiny-granite", "tiny-turbosparse-mixtral"] {
         let model = Model::tiny(name, Some(Quant::F32));
-        let mut runtime = model.start_with(32, 0.3);
+        let mut config = model.config(&model.workload(32), 0.3);
+        // The real disk's times would decide how neurons are read, and so which slots are touched.
+        config.flash.simulate = device(10_000, 1);
+        let mut runtime = model.start(config);
         let mut talk = |topic: u32| {
             let outcome = run(&mut runtime, &[7 * topic; 2], Task::Generate(greedy(2))).unwrap();
             (resident_bytes(), outcome.usage.lifetime.flash_bytes)

@@ -2,7 +2,7 @@ use std::thread;
 
 use bevy_ganglion::{ErrorKind, Message, Quant, prelude::*};
 
-use crate::support::{Cache, Expected, asset};
+use crate::support::{CRAWL, Cache, Expected, asset};
 
 /// A reply that would go on to the end of the context.
 fn endless() -> Request {
@@ -79,13 +79,11 @@ fn a_conversation_reuses_its_earlier_turns() {
 #[test]
 fn another_thread_can_cancel_a_reply() {
     let (cache, expected) = (Cache::new(), Expected::of("tiny-llama"));
-    let mut engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    let engine = cache.builder("tiny-llama.gguf").speed_limit(CRAWL).build().unwrap();
     let reply = engine.generate(endless()).unwrap();
     let cancel = reply.canceller();
-    // The engine waits for these to be read, so the reply cannot end before it is cancelled.
-    let scores = engine.score(&expected.tokens, 0).unwrap();
     thread::spawn(move || cancel.cancel()).join().unwrap();
-    drop(scores);
+    engine.set_speed_limit(None).unwrap();
     assert_eq!(reply.finish().unwrap().finish_reason, FinishReason::Cancelled);
     expected.assert_reply_of(&engine);
 }
@@ -93,7 +91,7 @@ fn another_thread_can_cancel_a_reply() {
 #[test]
 fn dropping_the_engine_cancels_its_replies() {
     let cache = Cache::new();
-    let engine = cache.builder("tiny-llama.gguf").build().unwrap();
+    let engine = cache.builder("tiny-llama.gguf").speed_limit(CRAWL).build().unwrap();
     let reply = engine.generate(endless()).unwrap();
     drop(engine);
     assert_eq!(reply.finish().unwrap().finish_reason, FinishReason::Cancelled);

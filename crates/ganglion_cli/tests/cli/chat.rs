@@ -22,7 +22,7 @@ fn the_first_reply_is_that_of_run_and_the_next_reuses_its_prompt() {
 #[test]
 fn a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt() {
     // No token holds more than one of these signs.
-    let options = format!("chat llama -n 4 --ctx 128 --system {}", "#".repeat(40));
+    let options = format!("chat llama -n 4 --seed 1 --ctx 128 --system {}", "#".repeat(40));
     let chat = Sandbox::new().pipe(&"Hello\n".repeat(6), &options).succeeded();
     assert!(chat.stderr.contains("the context is full"), "{chat:?}");
     let prompts = prompts(&chat.stderr);

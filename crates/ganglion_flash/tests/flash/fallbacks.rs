@@ -112,7 +112,8 @@ fn readers_keep_to_their_core_and_read_all_the_same_without_it() {
         let one = Options { backend: Backend::Threads, readers: 1, ..Default::default() };
         let mut flash = fixture.open(Options { reader_core: Some(core), ..one });
         assert_eq!(fixture.fetch(&mut flash, 3, 9000).bytes(), &fixture.bytes[3..9003]);
-        assert_eq!(pinned_readers(), pinned);
+        // A listing can miss a thread while another test's is ending.
+        assert_eq!((0..3).map(|_| pinned_readers()).max(), Some(pinned));
         open.push(flash);
     }
 }
@@ -139,9 +140,11 @@ fn windows_on_tmpfs_beside_one_on_a_disk_are_reported_once() {
 
 #[test]
 fn reads_leave_nothing_in_the_page_cache() {
+    // The kernel spares the odd page that another core still holds in a batch.
+    const SPARED: usize = 256 * KIB;
     let fixture = Fixture::new(8 * MIB);
     fadvise(&fixture.file, 0, None, Advice::DontNeed).unwrap();
-    if cached_bytes(&fixture) > 0 {
+    if cached_bytes(&fixture) > SPARED {
         return skip("a file system that lets go of its pages");
     }
     for options in fixture.every_way() {
@@ -149,8 +152,7 @@ fn reads_leave_nothing_in_the_page_cache() {
         for offset in [0, MIB + 5, 4 * MIB] {
             fixture.fetch(&mut flash, offset, 2 * MIB + 100);
         }
-        // The kernel spares the odd page that another core still holds in a batch.
         let cached = cached_bytes(&fixture);
-        assert!(cached <= 256 * KIB, "{cached} bytes cached with {options:?}");
+        assert!(cached <= SPARED, "{cached} bytes cached with {options:?}");
     }
 }

@@ -14,7 +14,8 @@ fn resident_bytes(start: *const u8, len: usize) -> usize {
     let mut entries = vec![0; len.div_ceil(page_size()) * 8];
     let first = start.addr() / page_size() * 8;
     File::open("/proc/self/pagemap").unwrap().read_exact_at(&mut entries, first as u64).unwrap();
-    let present = |entry: &&[u8; 8]| u64::from_ne_bytes(**entry) >> 63 == 1;
+    // A page that the kernel is moving shows as swapped, in the second bit.
+    let present = |entry: &&[u8; 8]| u64::from_ne_bytes(**entry) >> 62 != 0;
     entries.as_chunks().0.iter().filter(present).count() * page_size()
 }
 

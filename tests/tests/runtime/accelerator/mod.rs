@@ -10,7 +10,7 @@ use ganglion_model::Quant;
 use ganglion_npu::Provider;
 use ganglion_plan::{Bytes, DenseFootprint, DenseRequest};
 use ganglion_runtime::{Config, Draft, Executor, Policy, Runtime, Task};
-use ganglion_tests::{Model, Outcome, greedy, run, score, submit};
+use ganglion_tests::{Expected, Model, Outcome, greedy, run, score, submit};
 use mock::{Failure, Mock, Tally};
 
 const CONTEXT: usize = 256;
@@ -55,7 +55,10 @@ fn every_kind_of_model_has_the_cpus_logits_under_every_executor() {
     let executors = [Executor::Pool, Executor::SingleThreaded, Executor::MultiThreaded];
     let names = ["llama", "granite", "turbosparse", "turbosparse-mixtral", "prosparse"];
     for (index, name) in names.into_iter().enumerate() {
-        let (model, tokens) = (tiny(&format!("tiny-{name}")), prompt(40));
+        // The split, and so the rounding, varies from run to run. These tokens have no close calls.
+        let mut tokens = Expected::read(&format!("tiny-{name}/expected.safetensors")).tokens;
+        tokens.truncate(40);
+        let model = tiny(&format!("tiny-{name}"));
         let expected = score(&mut model.start_with(CONTEXT, 1.0), &tokens).logits.concat();
         let peak = expected.iter().fold(0.0, |peak, logit| logit.abs().max(peak));
         // With a fixed share of 1, all that a prefill has in memory is streamed.

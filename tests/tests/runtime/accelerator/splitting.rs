@@ -14,6 +14,7 @@ use ganglion_runtime::{Config, Lane, Pass, Policy, PolicyApp, Runtime, Stage, Ta
 use ganglion_tests::{greedy, run, score, submit};
 
 use super::{accelerated, prompt, tiny};
+use crate::sparsity::device;
 
 /// A machine whose CPU takes a microsecond for a row and a neuron.
 #[derive(Clone, Default)]
@@ -123,6 +124,7 @@ fn a_faster_accelerator_grows_the_hot_segment_and_a_slower_one_the_cold() {
     let model = tiny("tiny-turbosparse");
     let (mut config, _) = accelerated(&model, 0.5, 0.1);
     config.plan.tactics.splits = vec![BatchSplit::new(1, Some(0.3), 0.5)];
+    config.flash.simulate = device(10_000, 1);
     // A policy that guesses nothing, and notes the size of the segment for whole clusters.
     let hot = Arc::new(AtomicU64::new(0));
     let own = Arc::clone(&hot);

@@ -178,7 +178,7 @@ fn constrained_replies_have_room_beside_a_full_context_in_the_least_budget() {
     let mut prompts = vec![vec![5; 4]; 24];
     prompts[0] = vec![6; context.as_u64().unwrap() as usize - 2];
     let format = json!({ "type": "json_object" });
-    let body = json!({ "prompt": prompts, "response_format": format, "max_tokens": 2 });
+    let body = json!({ "prompt": prompts, "response_format": format, "max_tokens": 2, "seed": 1 });
     let answer = server.post(TEXT, &body).json();
     let texts = answer["choices"].as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap());
     assert_eq!(texts.filter(|text| text.starts_with('{')).count(), 24);
