@@ -27,7 +27,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter("tojson", tojson);
     environment.add_filter("trim", trim);
     environment.add_filter("truncate", truncate);
-    environment.add_filter(limits::FILTER, limits::assigned);
+    environment.add_filter(limits::FILTER, limits::measured);
     environment.add_filter(markup::FILTER, markup::fence);
 }
 

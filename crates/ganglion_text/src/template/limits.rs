@@ -2,12 +2,14 @@
 //!
 //! `minijinja`'s fuel pays for steps and for bytes, but not for the stack: it recurses through a
 //! chain of operators as it compiles, and through a value as it prints, compares or drops one. So the
-//! source is measured first, and each value that is assigned goes through a filter that measures it.
+//! source is measured first, and each value that is assigned or [worked on](super::operands) goes
+//! through a filter that measures it.
 
 use minijinja::value::{Rest, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value, tests::is_sameas};
 
-use super::tags::{Tag, tags};
+use super::operands::{meter_expression, meter_statement};
+use super::tags::{Tag, split_token, tags};
 
 pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// In the words and signs that [`Tag::depth`] counts.
@@ -33,8 +35,8 @@ const FUEL_PER_MESSAGE_PAIR: u64 = 32;
 const BASE_OUTPUT_BYTES: usize = 2 * MAX_SOURCE_BYTES;
 const OUTPUT_PER_BYTE: usize = 32;
 
-/// The name of [`assigned`].
-pub(super) const FILTER: &str = "assigned";
+/// The name of [`measured`].
+pub(super) const FILTER: &str = "measured";
 
 /// The size of a chat, which a template's limits grow with.
 #[derive(Default)]
@@ -60,25 +62,21 @@ impl ChatSize {
     }
 }
 
-/// The source with each `set` going through [`assigned`], or the limit that it is past.
+/// The source with its values going through [`measured`], or the limit that it is past.
 pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
     let (mut guarded, mut copied, mut elifs, mut blocks) = (String::new(), 0, 0, 0_usize);
     for Tag { code, is_statement, depth, brackets } in tags(source) {
-        let statement = if is_statement { source[code.clone()].trim_ascii_start() } else { "" };
-        let rest = statement.trim_start_matches(char::is_alphabetic);
-        match &statement[..statement.len() - rest.len()] {
-            // Otherwise it is set from a block, to a string.
-            "set"
-                if let Some((targets, value)) = rest.split_once('=')
-                    && !targets.contains('|') =>
-            {
-                guarded += &source[copied..code.end - value.len()];
-                guarded += &format!("({value})|{FILTER}({})", holders(targets));
-                copied = code.end;
-            }
+        guarded += &source[copied..code.start];
+        copied = code.end;
+        let code = &source[code];
+        let (name, rest) = split_token(if is_statement { code.trim_ascii_start() } else { "" });
+        // Otherwise it is set from a block, to a string.
+        let assignment = rest.split_once('=').filter(|it| name == "set" && !it.0.contains('|'));
+        match name {
             "elif" => elifs += 1,
-            name if name == "set" || BLOCKS.contains(&name) => blocks += 1,
-            name if name.starts_with("end") => blocks = blocks.saturating_sub(1),
+            "set" if assignment.is_none() => blocks += 1,
+            _ if BLOCKS.contains(&name) => blocks += 1,
+            _ if name.starts_with("end") => blocks = blocks.saturating_sub(1),
             _ => {}
         }
         for (found, limit, what) in [
@@ -90,6 +88,14 @@ pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
                 return Err(format!("it has more than {limit} {what}"));
             }
         }
+        guarded += &match assignment {
+            Some((targets, value)) => {
+                let (head, holders) = (&code[..code.len() - value.len()], holders(targets));
+                format!("{head}({})|{FILTER}({holders})", meter_expression(value))
+            }
+            None if is_statement => meter_statement(code),
+            None => meter_expression(code),
+        };
     }
     Ok((guarded + &source[copied..]).into())
 }
@@ -100,8 +106,8 @@ fn holders(targets: &str) -> String {
     holders.collect::<Vec<_>>().join(",").replace('\n', " ")
 }
 
-/// Pays for all of a value that is being assigned, perhaps to attributes of the namespaces `holders`.
-pub(super) fn assigned(state: &State, value: Value, holders: Rest<Value>) -> Result<Value, Error> {
+/// Pays for all that a value holds. It may be on its way to attributes of the namespaces `holders`.
+pub(super) fn measured(state: &State, value: Value, holders: Rest<Value>) -> Result<Value, Error> {
     // A slice or a sum is a view of its operands, and views of views have a depth that does not show.
     let value =
         if value.kind() == ValueKind::Iterable { items(state, &value)?.into() } else { value };
@@ -117,11 +123,11 @@ fn visit(state: &State, value: &Value, holders: &[Value], depth: usize) -> Resul
         return Err(Error::new(ErrorKind::InvalidOperation, "a namespace cannot hold itself"));
     }
     value.try_iter().into_iter().flatten().try_for_each(|item| {
-        state.consume_fuel(1)?;
-        if value.kind() == ValueKind::Map {
-            visit(state, &value.get_item(&item)?, holders, depth + 1)?;
-        }
-        visit(state, &item, holders, depth + 1)
+        let held = (value.kind() == ValueKind::Map).then(|| value.get_item(&item)).transpose()?;
+        let parts = || held.iter().chain([&item]);
+        let bytes: usize = parts().filter_map(Value::as_str).map(str::len).sum();
+        state.consume_fuel(1 + bytes as u64 / 64)?;
+        parts().try_for_each(|part| visit(state, part, holders, depth + 1))
     })
 }
 

@@ -48,7 +48,6 @@ pub(super) fn tags(source: &str) -> impl Iterator<Item = Tag> {
 /// Each word or sign may add a level to the tree, as in `- - 1` or `a.b.c`. A comma starts again from
 /// the level of its bracket, and what follows a bracket is counted on from the deepest item inside.
 fn scan(text: &str, end: &str) -> (usize, usize, usize) {
-    let is_word = |character: char| character.is_alphanumeric() || character == '_';
     let (mut rest, mut depth, mut deepest, mut most_open) = (text, 0, 0, 0);
     // For each open bracket: the depth at which its items start, and the most that one has reached.
     let mut brackets: Vec<(usize, usize)> = Vec::new();
@@ -68,13 +67,45 @@ fn scan(text: &str, end: &str) -> (usize, usize, usize) {
             _ => {}
         }
         most_open = most_open.max(brackets.len());
-        rest = match first {
-            '\'' | '"' => after_string(&rest[1..], first),
-            _ if is_word(first) => rest.trim_start_matches(is_word),
-            _ => &rest[first.len_utf8()..],
-        };
+        rest = split_token(rest).1;
     }
     (text.len() - rest.len(), deepest, most_open)
+}
+
+/// The string, number, word or sign that `text` starts with, and the rest.
+pub(super) fn split_token(text: &str) -> (&str, &str) {
+    let rest = match text.as_bytes() {
+        [quote @ (b'\'' | b'"'), ..] => after_string(&text[1..], char::from(*quote)),
+        [b'0'..=b'9', ..] => after_number(text),
+        [b'=' | b'!' | b'<' | b'>', b'=', ..] | [b'*', b'*', ..] | [b'/', b'/', ..] => &text[2..],
+        _ if text.starts_with(is_word) => text.trim_start_matches(is_word),
+        _ => &text[text.ceil_char_boundary(1)..],
+    };
+    text.split_at(text.len() - rest.len())
+}
+
+pub(super) fn is_word(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
+}
+
+/// A number ends where its digits do, even if a word follows at once, as in `1if a`.
+fn after_number(text: &str) -> &str {
+    let is_digit = |character: char| character.is_ascii_digit() || character == '_';
+    match text.as_bytes() {
+        [b'0', b'x' | b'X', ..] => {
+            return text[2..].trim_start_matches(|it: char| it.is_ascii_hexdigit() || it == '_');
+        }
+        [b'0', b'b' | b'B' | b'o' | b'O', ..] => return text[2..].trim_start_matches(is_digit),
+        _ => {}
+    }
+    let mut rest = text.trim_start_matches(is_digit);
+    if let Some(fraction) = rest.strip_prefix('.')
+        && !fraction.starts_with(|first| is_word(first) && !first.is_ascii_digit())
+    {
+        rest = fraction.trim_start_matches(is_digit);
+    }
+    let power = rest.strip_prefix(['e', 'E']).map(unsigned);
+    power.map_or(rest, |power| power.trim_start_matches(is_digit))
 }
 
 /// What follows the closing `quote`.

@@ -69,11 +69,15 @@ fn a_chain_is_found_behind_whatever_looks_like_a_tag_and_is_not() {
 fn a_source_at_every_limit_together_fits_the_stack() {
     let sandbox = sandbox();
     let table = format!("{{{{ [{}]|length }}}}", "1 + 1, ".repeat(2000));
-    let brackets = format!("{{{{ {}{}a{} }}}}", "[".repeat(31), "not ".repeat(440), "]".repeat(31));
+    let brackets = |open: &str, prefixes: String| {
+        branches(128, &format!("{{{{ {}{prefixes}a{} }}}}", open.repeat(31), "]".repeat(31)))
+    };
+    // A product is put in brackets of its own to be measured.
+    let brackets = [brackets("[", "not ".repeat(440)), brackets("[a * ", "- ".repeat(380))];
     let blocks =
         |chain| "{% if a %}".repeat(29) + &branches(128, chain) + &"{% endif %}".repeat(29);
     let chains: Vec<_> = chains(500).collect();
-    for nested in chains.iter().map(|it| blocks(it)).chain([branches(128, &brackets)]) {
+    for nested in chains.iter().map(|it| blocks(it)).chain(brackets) {
         assert_eq!(render(&sandbox, &(nested + &table)).json()["text"], "2000");
     }
 }
@@ -101,14 +105,53 @@ fn steps_and_memory() {
     let templates = expressions.map(|it| format!("{{{{ {it} }}}}")).into_iter().chain(growths);
     assert_refused(templates.chain([loops.into()]), "ran out of fuel");
     assert_refused(["{{ range(10 ** 12)|list }}"], "too many elements");
-    assert_refused(["{{ strftime_now('%255Y' * 999999) }}"], "over 256 bytes");
+    assert_refused(["{{ strftime_now('%255Y' * 99999) }}"], "over 256 bytes");
     assert_refused(["{{ 'x' * 600000 }}"], "wrote more than this chat's limit");
+}
+
+#[test]
+fn a_value_is_paid_for_whatever_takes_it() {
+    let uses = [
+        "HUGE ~ ''",
+        "[0] * 90000000 ~ ''",
+        "'' ~ 9000 * [0] * 9000",
+        "HUGE == HUGE",
+        "HUGE in 'a'",
+        "HUGE not in 'a'",
+        "HUGE|upper",
+        "HUGE|default(1)|pprint",
+        "'a' is startingwith(HUGE)",
+        "[1, 2]|join(0 or HUGE or 0)",
+        "{HUGE: 1}",
+        "{}[HUGE]",
+        "raise_exception(HUGE)",
+        "1if[0]*90000000~''else 0",
+        "['x' * 999999] * 999 ~ ''",
+        "range(9999)|map('default', range(9999)|list, true)|batch(1)|list * 9999 ~ ''",
+    ];
+    let huge = "([[0] * 9999] * 9999)";
+    let uses = uses.map(|it| format!("{{{{ {} }}}}", it.replace("HUGE", huge)));
+    let statements = [
+        "{% macro f(a, n) %}{{ f([a, a], n - 1) if n else a ~ '' }}{% endmacro %}{{ f(0, 40) }}",
+        "{% macro f(a, n) %}{{ f(a + a, n - 1) if n else a ~ '' }}{% endmacro %}{{ f([0], 40) }}",
+        "{% macro f(a=[0] * 90000000 ~ '') %}{% endmacro %}{{ f() }}",
+        "{% with a = [0] * 90000000 %}{% if a ~ '' %}{% endif %}{% endwith %}",
+        "{% for a in [[0] * 9999] * 9999 if a == a ~ '' %}{% endfor %}",
+        "{% filter replace('a', [0] * 90000000) %}a{% endfilter %}",
+        "{% set n = namespace() %}{% set a = [n] * 9999 %}{% set n.x = [0] * 9999 %}{{ a ~ '' }}",
+        "{% set a, b = [range(20000)|list], [range(20000)|list] %}\
+         {% for _ in range(99999) if a == b %}{% endfor %}",
+    ];
+    assert_refused(uses.into_iter().chain(statements.map(String::from)), "ran out of fuel");
 }
 
 #[test]
 fn recursion() {
     assert_refused(["{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"], "recursion limit");
     assert_refused(["[ns.x]", "{'x': ns.x}", "namespace(x=ns.x)"].map(grow), "more than 128 deep");
+    let deeper = format!("{}a{}", "[".repeat(25), "]".repeat(25));
+    let calls = format!("{{% macro f(a) %}}{{{{ f({deeper}) }}}}{{% endmacro %}}{{{{ f(0) }}}}");
+    assert_refused([calls], "more than 128 deep");
     assert_refused(["ns", "[ns]"].map(grow), "cannot hold itself");
 }
 
