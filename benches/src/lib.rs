@@ -13,6 +13,9 @@ use bevy_ganglion::{EngineBuilder, prelude::*};
 /// A benchmark's outcome.
 pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
+/// As much as the command sets aside for its own code and stack.
+pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 18 });
+
 const SYSTEM: &str = "You are a guide in the river town of Mossford. Travellers ask you about \
                       anything, and you answer each of them patiently and at length.";
 
@@ -34,9 +37,7 @@ const QUESTIONS: [&str; 8] = [
 /// With `usage`, if there is no argument.
 pub fn builder(usage: &str, budget: Bytes) -> Outcome<EngineBuilder> {
     let pack = env::args_os().nth(1).ok_or(format!("usage: {usage}"))?;
-    // As much as the command sets aside.
-    let own = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 18 });
-    Ok(Engine::builder(pack).memory(budget).host_memory(own))
+    Ok(Engine::builder(pack).memory(budget).host_memory(OWN_MEMORY))
 }
 
 /// The argument at `index`, or `default`.

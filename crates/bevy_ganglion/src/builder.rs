@@ -207,13 +207,6 @@ impl EngineBuilder {
         self
     }
 
-    /// Checks no cluster that is read after loading, for measuring what the checks cost.
-    #[doc(hidden)]
-    pub fn skip_checksums(mut self) -> Self {
-        self.settings.verify = Verify::Never;
-        self
-    }
-
     #[doc(hidden)]
     pub fn tuning(mut self, tuning: Tuning) -> Self {
         self.settings.tuning = tuning;
