@@ -8,6 +8,7 @@ use std::{
 };
 
 use bevy_ganglion::{Completion, Reply};
+use ganglion_flash::Destination;
 use serde::Serialize;
 
 use crate::failure::{Failure, Result};
@@ -72,17 +73,11 @@ pub fn check_folder_of(path: &Path) -> Result {
 /// Writes a small file in one step, so that a failure leaves the old one. A link is followed, and
 /// what is not a plain file, such as a terminal, is only written to.
 pub fn replace_file(path: &Path, text: &str) -> Result {
-    let write = || {
-        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        if path.metadata().is_ok_and(|file| !file.is_file()) {
-            return fs::write(path, text);
-        }
-        let mut partial = target.clone().into_os_string();
-        partial.push(format!(".{}.partial", std::process::id()));
-        let outcome = fs::write(&partial, text).and_then(|()| fs::rename(&partial, target));
-        outcome.inspect_err(|_| _ = fs::remove_file(&partial))
+    let outcome = match path.metadata() {
+        Ok(file) if !file.is_file() => fs::write(path, text),
+        _ => Destination::new(path).and_then(|destination| destination.write(text.as_bytes())),
     };
-    write().map_err(|cause| Failure::io("write", path.display(), cause))
+    outcome.map_err(|cause| Failure::io("write", path.display(), cause))
 }
 
 /// Writes a reply as it comes, and ends the line. Its thinking goes to standard error.

@@ -25,6 +25,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod destination;
 mod device;
 mod flash;
 mod mapped;
@@ -39,6 +40,7 @@ mod source;
 mod uncached;
 mod window;
 
+pub use destination::{Destination, Partial};
 pub use flash::{Flash, slot_bytes};
 pub use mapped::{Mapped, Paging};
 pub use measure::measure;

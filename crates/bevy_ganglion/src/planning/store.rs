@@ -2,16 +2,14 @@
 //! measured again.
 
 use std::{
-    fs,
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
+use ganglion_flash::Destination;
 use ganglion_model::{Cache, Pack, checksum};
 use ganglion_plan::{ActivationProfile, Cores, DeviceProfile, ModelId};
 use ganglion_runtime::Config;
-
-use crate::saved::Partial;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Store(PathBuf);
@@ -67,8 +65,6 @@ impl Store {
 
     fn keep(&self, path: &Path, text: &str) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
-        let (partial, mut file) = Partial::beside(path)?;
-        file.write_all(text.as_bytes())?;
-        partial.commit(file)
+        Destination::new(path)?.write(text.as_bytes())
     }
 }

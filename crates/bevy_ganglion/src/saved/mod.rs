@@ -5,15 +5,13 @@
 
 mod cache;
 mod messages;
-mod partial;
 
 use std::{io, path::Path};
 
-use ganglion_flash::Uncached;
+use ganglion_flash::{Destination, Uncached};
 
 use crate::{Conversation, Engine, Error, ErrorKind, Result};
 use messages::Version;
-pub(crate) use partial::Partial;
 
 /// A conversation that [`Engine::restore`] has read.
 #[derive(Debug)]
@@ -128,8 +126,9 @@ fn write(
     };
     let write = || {
         let json = messages::encode(conversation)?;
-        let (partial, file) = Partial::beside(path).map_err(unwritable)?;
-        fill(json, file)?.and_then(|file| partial.commit(file)).map_err(unwritable)
+        let (file, partial) =
+            Destination::new(path).and_then(Destination::begin_private).map_err(unwritable)?;
+        fill(json, Uncached::new(file))?.and_then(|file| partial.commit(file)).map_err(unwritable)
     };
     write().map_err(|error| error.about(&path.to_string_lossy()))
 }

@@ -123,7 +123,6 @@ fn a_save_that_fails_leaves_the_old_file_and_nothing_else() {
     assert_eq!(unreadable.write(&path).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(Conversation::read(&path).unwrap().sampling.seed, 1);
 
-    // This one fails at the last step, when the file is renamed.
     fs::create_dir(cache.path("folder")).unwrap();
     assert_eq!(character(2).write(cache.path("folder")).unwrap_err().kind(), ErrorKind::System);
     assert_eq!(fs::read_dir(&cache.0).unwrap().count(), 2);

@@ -29,6 +29,15 @@ fn a_recording_replays_as_a_table_csv_json_and_a_plot() {
 }
 
 #[test]
+fn a_replay_that_decodes_nothing_shows_no_decode_hit_rate() {
+    let sandbox = Sandbox::new();
+    sandbox.json("run granite.gguf -p Hello -n 1 --record run.npz");
+    let table = sandbox.run("replay run.npz --policy lru").succeeded().stdout;
+    let row = table.lines().find(|line| line.starts_with("lru")).unwrap();
+    assert_eq!(row.split_whitespace().nth(3), Some("-"), "{table}");
+}
+
+#[test]
 fn a_simulated_device_is_labelled_and_changes_no_token() {
     let sandbox = Sandbox::new();
     sandbox.write("phone.ron", include_str!("../../../../plans/oneplus-12.ron"));

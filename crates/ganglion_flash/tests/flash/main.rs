@@ -6,6 +6,7 @@ mod allocation;
 mod fallbacks;
 mod queue;
 mod reading;
+mod replacing;
 #[cfg(target_os = "linux")]
 mod residency;
 mod slots;

@@ -27,7 +27,6 @@
 //! ```
 
 mod check;
-mod destination;
 mod error;
 mod format;
 mod npy;

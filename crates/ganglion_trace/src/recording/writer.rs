@@ -6,10 +6,9 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use ganglion_flash::Uncached;
+use ganglion_flash::{Destination, Uncached};
 use rawzip::ZipArchiveWriter;
 
-use super::destination::Destination;
 use super::error::Problem;
 use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS, UNKNOWN};
 use super::{CacheTactics, Choice, Geometry, LayerShape, RecordingError, Row, check, npy};
@@ -112,9 +111,8 @@ impl RecordingWriter {
         self.write(|columns| columns.offsets(STEP_OFFSETS).and(columns.offsets(RECORD_OFFSETS)))?;
         let Self { path, destination, columns, .. } = self;
         let commit = || {
-            let draft = destination.draft()?;
-            columns.archive(draft.as_file())?;
-            destination.commit(draft)
+            let (file, partial) = destination.begin()?;
+            partial.commit(columns.archive(file)?)
         };
         commit().map_err(|error| Problem::Write(error).at(&path))
     }
@@ -202,12 +200,12 @@ impl Columns {
         self.spills.iter_mut().try_for_each(|spill| spill.get_mut().release())
     }
 
-    fn archive(self, file: &File) -> io::Result<()> {
+    fn archive(self, file: File) -> io::Result<Uncached> {
         let failed = |error: rawzip::Error| match error.into_kind() {
             rawzip::ErrorKind::IO(error) => error,
             kind => io::Error::other(kind.to_string()),
         };
-        let file = Uncached::with_window(file.try_clone()?, WINDOW);
+        let file = Uncached::with_window(file, WINDOW);
         let mut zip = ZipArchiveWriter::new(BufWriter::new(file));
         for ((mut spill, len), &(name, dtype)) in
             self.spills.into_iter().zip(self.lens).zip(COLUMNS)
@@ -221,6 +219,6 @@ impl Columns {
             let (_, descriptor) = array.finish().map_err(failed)?;
             entry.finish(descriptor).map_err(failed)?;
         }
-        zip.finish().map_err(failed)?.into_inner()?.release()
+        Ok(zip.finish().map_err(failed)?.into_inner()?)
     }
 }
