@@ -48,16 +48,19 @@ impl io::Write for Checksum {
 ///
 /// A CRC is the CRC of as many zeros, exclusive-or what each part adds: its bare remainder, shifted
 /// by the number of bytes that follow it.
-pub(crate) struct ScatteredChecksum {
+#[derive(Debug)]
+pub struct ScatteredChecksum {
     len: u64,
     sum: AtomicU32,
 }
 
 impl ScatteredChecksum {
+    /// The checksum of `len` zeros.
     pub fn new(len: u64) -> Self {
         Self { len, sum: AtomicU32::new(!shift(!0, len)) }
     }
 
+    /// Puts `part` at `offset`. It must end within the length.
     pub fn add(&self, offset: u64, part: &[u8]) {
         // The hasher inverts its state on the way in and out.
         let mut bare = Hasher::new_with_initial(!0);
@@ -67,15 +70,16 @@ impl ScatteredChecksum {
     }
 
     /// The checksum so far.
-    pub fn get(&self) -> u32 {
+    pub(crate) fn get(&self) -> u32 {
         self.sum.load(Ordering::Relaxed)
     }
 
     /// Goes on from what [`get`](Self::get) gave.
-    pub fn set(&mut self, sum: u32) {
+    pub(crate) fn set(&mut self, sum: u32) {
         self.sum = sum.into();
     }
 
+    /// The checksum of the whole.
     pub fn finish(self) -> u32 {
         self.sum.into_inner()
     }

@@ -6,7 +6,7 @@ use bevy_ecs::prelude::*;
 use bytemuck::Zeroable;
 use crossbeam_utils::CachePadded;
 use ganglion_kernels::{GridMut, InputBlock, Inputs, Kernels, Matrix, RowSum};
-use ganglion_model::Activation;
+use ganglion_model::{Activation, ScatteredChecksum};
 use ganglion_plan::{MAX_DRAFT, Placement};
 use ganglion_trace::Recorder;
 
@@ -22,6 +22,8 @@ pub(crate) const BAND_ROWS: usize = MAX_DRAFT + 1;
 const PRODUCT_ROWS: usize = 96;
 /// The fewest multiply-adds that are worth handing to another thread.
 const LEAST_TILE: usize = 1 << 15;
+/// In bytes.
+const CHECKSUM_TILE: usize = 128 << 10;
 
 #[derive(Resource)]
 pub(crate) struct Compute {
@@ -96,6 +98,14 @@ impl Compute {
         out.bands(band).flat_map(move |(row, out)| {
             out.strips(width).map(move |(col, out)| (row, matrix.starting_at(col), out))
         })
+    }
+
+    /// The checksum of `bytes`, on all the threads. The others often wait for these very bytes.
+    pub fn checksum(&self, bytes: &[u8]) -> u32 {
+        let sum = ScatteredChecksum::new(bytes.len() as u64);
+        let tiles = (0..).step_by(CHECKSUM_TILE).zip(bytes.chunks(CHECKSUM_TILE));
+        self.pool.for_each(tiles, |(offset, tile)| sum.add(offset, tile));
+        sum.finish()
     }
 
     /// Normalises each row of `source` into `values`, and rounds it into `blocks`.

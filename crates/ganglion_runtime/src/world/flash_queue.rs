@@ -36,26 +36,25 @@ impl FlashQueue {
         Error::Damaged { pack: self.pack.clone(), offset }
     }
 
-    /// The checksum that a read of this cluster, which has just landed, is to be compared with.
-    pub fn checksum_due(&self, FlashExtent { shape, verified }: &FlashExtent) -> Option<u32> {
+    /// Whether a read of this cluster, which has just landed, is to be compared with its checksum.
+    pub fn is_check_due(&self, FlashExtent { shape, verified }: &FlashExtent) -> bool {
         let Extent { offset, len } = shape.extent;
-        let is_due = match self.verify {
+        match self.verify {
             Verify::FirstRead => !verified || self.flash.has_changed(offset, len),
             Verify::EveryRead => true,
             Verify::Never => false,
-        };
-        is_due.then_some(shape.checksum)
+        }
     }
 
-    /// Checks the outcome of reading `extent` and, if one is given, its checksum.
+    /// Checks the outcome of reading `extent`, and its checksum.
     pub fn check(
         &self,
         outcome: io::Result<&[u8]>,
         extent: Extent,
-        expected: Option<u32>,
+        expected: u32,
     ) -> Result<(), Error> {
         let bytes = outcome.map_err(|cause| self.read_error(cause))?;
-        expected.map_or(Ok(()), |expected| self.compare(extent, checksum(bytes), expected))
+        self.compare(extent, checksum(bytes), expected)
     }
 
     pub fn compare(&self, extent: Extent, checksum: u32, expected: u32) -> Result<(), Error> {

@@ -154,7 +154,7 @@ impl Reader<'_, '_> {
         let queue = self.models.get_mut(self.settings.model)?.0.into_inner();
         let extent = (shape.extent.offset, shape.extent.len as usize);
         let read = read_now(&mut queue.flash, &queue.arena, (&mut slot, bytes), extent);
-        queue.check(read, shape.extent, Some(shape.checksum))?;
+        queue.check(read, shape.extent, shape.checksum)?;
         Ok(slot.ok_or("a read left no slot")?.lease())
     }
 
@@ -239,8 +239,12 @@ impl Reader<'_, '_> {
         let args = [("layer", cluster.layer()), ("expert", cluster.expert()), ("bytes", bytes)];
         let id = recorder.flash_span(name, started, recorder.now(), args);
 
-        let checked =
-            queue.check(result.map(|()| slot.bytes()), extent, queue.checksum_due(&place));
+        let checked = match result {
+            Ok(()) if queue.is_check_due(&place) => {
+                queue.compare(extent, self.compute.checksum(slot.bytes()), place.shape.checksum)
+            }
+            unchecked => unchecked.map_err(|cause| queue.read_error(cause)),
+        };
         place.verified = checked.is_ok();
         *weights = if place.verified { Weights::Ready(slot, id) } else { Weights::Blank(slot) };
         // A guess that fails is read again if it is needed, and only that failure is anyone's.

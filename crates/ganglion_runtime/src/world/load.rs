@@ -183,7 +183,7 @@ pub(crate) fn hold_table(world: &mut World, model: Entity) {
     let Table { extent, checksum, .. } = *table;
     let buffer = (&mut *whole, model.footprint.slot_bytes(extent));
     let read = read_now(flash, &queue.arena, buffer, (extent.offset, extent.len as usize));
-    if queue.check(read, extent, Some(checksum)).is_err() {
+    if queue.check(read, extent, checksum).is_err() {
         *whole = None;
     }
 }
@@ -237,7 +237,7 @@ fn read_all(
             return Ok(slots.into_iter().flatten().collect());
         };
         let (extent, checksum) = extents[id as usize];
-        queue.check(result.map(|()| slot.bytes()), extent, Some(checksum))?;
+        queue.check(result.map(|()| slot.bytes()), extent, checksum)?;
         slots[id as usize] = Some(slot);
         done += extent.len;
     }
