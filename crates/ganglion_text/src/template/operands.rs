@@ -45,7 +45,7 @@ pub(super) fn meter_statement(code: &str) -> String {
             while !["in", ""].contains(&meter.copy()) {}
             false
         }
-        "macro" => !meter.copy().is_empty(),
+        "macro" => !meter.copy_word().is_empty(),
         name => name == "call",
     };
     if parameters && meter.peek() == "(" {
@@ -86,6 +86,11 @@ impl<'a> Meter<'a> {
 
     fn copy_if(&mut self, tokens: &[&str]) -> bool {
         tokens.contains(&self.peek()) && !self.copy().is_empty()
+    }
+
+    /// Anything else is left, since a closing bracket that was passed over would deepen the recursion.
+    fn copy_word(&mut self) -> &'a str {
+        if self.peek().starts_with(is_word) { self.copy() } else { "" }
     }
 
     fn measure(&mut self) {
@@ -142,7 +147,7 @@ impl<'a> Meter<'a> {
         while let sign @ ("|" | "is") = self.peek() {
             let mut ahead = Meter { rest: self.rest, metered: String::new() };
             _ = (ahead.copy(), ahead.copy_if(&["not"]));
-            if !HARMLESS.contains(&ahead.copy()) && may_be_large {
+            if !HARMLESS.contains(&ahead.copy_word()) && may_be_large {
                 self.measure();
             }
             self.metered += &ahead.metered;
@@ -179,7 +184,7 @@ impl<'a> Meter<'a> {
         loop {
             match self.peek() {
                 "(" | "[" => self.brackets(Within::Brackets),
-                "." => _ = (self.copy(), self.copy()),
+                "." => _ = (self.copy(), self.copy_word()),
                 _ => return may_be_large,
             }
             may_be_large = true;

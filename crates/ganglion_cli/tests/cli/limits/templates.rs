@@ -66,6 +66,12 @@ fn a_chain_is_found_behind_whatever_looks_like_a_tag_and_is_not() {
 }
 
 #[test]
+fn a_bracket_that_closes_where_a_name_should_be_is_only_a_syntax_error() {
+    let lists = ["(a.),", "(a|),", "(a is),", "(a is not),", "(a*),", "(-),"];
+    assert_refused(lists.map(|it| format!("{{{{ [{}] }}}}", it.repeat(20_000))), "syntax error");
+}
+
+#[test]
 fn a_source_at_every_limit_together_fits_the_stack() {
     let sandbox = sandbox();
     let table = format!("{{{{ [{}]|length }}}}", "1 + 1, ".repeat(2000));
