@@ -47,29 +47,44 @@ fn interrupted_in_step(model: &Model, share: f64, step: usize) -> Runtime {
 
 #[test]
 fn guesses_that_prove_wrong_leave_no_trace_in_the_state() {
-    // It repeats itself, so that there is something to look up.
-    let asked = prompt(1, 12).repeat(3);
     for (name, stranger) in FAMILIES.into_iter().zip(FAMILIES.into_iter().rev()) {
         // A rough copy is right for part of a pass, and a stranger for none of it.
         let (model, rough) = (family(name), Model::family(name, Quant::Q4_0));
+        let drafts = [(0.0, &rough, 1.0), (0.5, &family(stranger), 0.0)];
         let mut counts = [(0, 0); 2];
-        for (temperature, draft, share) in [(0.0, &rough, 1.0), (0.5, &family(stranger), 0.0)] {
-            let mut generation = greedy(80);
-            generation.sampling = Sampling::default().with_temperature(temperature).with_seed(7);
-            let plain = run(&mut roomy(&model), &asked, drafting::task(&generation, None)).unwrap();
-            let mut runtime = drafting::start(&model, draft, share);
-            for (source, counts) in [Draft::Model, Draft::Lookup].into_iter().zip(&mut counts) {
-                let drafted = run(&mut runtime, &asked, drafting::task(&generation, Some(source)));
-                let Outcome { tokens, usage, .. } = drafted.unwrap();
-                assert_eq!(tokens, plain.tokens, "{source:?} at {temperature}");
-                let said = [&asked[..], &tokens].concat();
-                assert_eq!(reused_for(&model, &mut runtime, &said), said.len() - 1);
-                counts.0 += usage.accepted_tokens;
-                counts.1 += usage.drafted_tokens - usage.accepted_tokens;
-            }
+        // How much is guessed depends on how long passes take, so one prompt may not be enough.
+        let is_covered = (1..9).any(|topic| {
+            // It repeats itself, so that there is something to look up.
+            count_guesses(&model, &drafts, &prompt(topic, 12).repeat(3), &mut counts);
+            let [(right, wrong), (_, misled)] = counts;
+            right > 0 && wrong > 0 && misled > 0
+        });
+        assert!(is_covered, "{name}: {counts:?}");
+    }
+}
+
+/// Checks that drafting changes nothing, and adds up the right and the wrong guesses of the draft
+/// models and of looking up.
+fn count_guesses(
+    model: &Model,
+    drafts: &[(f32, &Model, f64)],
+    asked: &[u32],
+    counts: &mut [(usize, usize); 2],
+) {
+    for &(temperature, draft, share) in drafts {
+        let mut generation = greedy(80);
+        generation.sampling = Sampling::default().with_temperature(temperature).with_seed(7);
+        let plain = run(&mut roomy(model), asked, drafting::task(&generation, None)).unwrap();
+        let mut runtime = drafting::start(model, draft, share);
+        for (source, counts) in [Draft::Model, Draft::Lookup].into_iter().zip(&mut *counts) {
+            let drafted = run(&mut runtime, asked, drafting::task(&generation, Some(source)));
+            let Outcome { tokens, usage, .. } = drafted.unwrap();
+            assert_eq!(tokens, plain.tokens, "{source:?} at {temperature}");
+            let said = [asked, &tokens].concat();
+            assert_eq!(reused_for(model, &mut runtime, &said), said.len() - 1);
+            counts.0 += usage.accepted_tokens;
+            counts.1 += usage.drafted_tokens - usage.accepted_tokens;
         }
-        let [(right, wrong), (_, misled)] = counts;
-        assert!(right > 0 && wrong > 0 && misled > 0, "{counts:?}");
     }
 }
 
