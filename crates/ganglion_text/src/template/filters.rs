@@ -4,8 +4,8 @@ use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::arguments::{bind, no_names, typed};
-use super::limits;
 use super::markup::{self, escape};
+use super::measuring::{self, per_item, without_view};
 use super::printing::to_str;
 use super::strings;
 use super::tojson::{margin, tojson};
@@ -22,13 +22,32 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter("float", float);
     environment.add_filter("indent", indent);
     environment.add_filter("int", int);
-    environment.add_filter("sort", sort);
     environment.add_filter("string", to_str);
     environment.add_filter("tojson", tojson);
     environment.add_filter("trim", trim);
     environment.add_filter("truncate", truncate);
-    environment.add_filter(limits::FILTER, limits::measured);
     environment.add_filter(markup::FILTER, markup::fence);
+    environment.add_filter(measuring::MEASURED, measuring::measured);
+    environment.add_filter(measuring::STORED, measuring::stored);
+    // Jinja has no such filter, and its result holds more than it shows.
+    environment.remove_filter("chain");
+    // Each takes a filter, a test or an attribute's path, to use on every item.
+    for (name, filter) in [
+        ("groupby", Value::from_function(filters::groupby)),
+        ("join", Value::from_function(filters::join)),
+        ("map", Value::from_function(map)),
+        ("max", Value::from_function(filters::max)),
+        ("min", Value::from_function(filters::min)),
+        ("reject", Value::from_function(filters::reject)),
+        ("rejectattr", Value::from_function(filters::rejectattr)),
+        ("select", Value::from_function(filters::select)),
+        ("selectattr", Value::from_function(filters::selectattr)),
+        ("sort", Value::from_function(sort)),
+        ("sum", Value::from_function(filters::sum)),
+        ("unique", Value::from_function(filters::unique)),
+    ] {
+        environment.add_filter(name, per_item(filter));
+    }
 }
 
 fn center(state: &mut State, text: String, args: Args) -> Result<Value, Error> {
@@ -44,6 +63,10 @@ fn default(value: Value, args: Args) -> Result<Value, Error> {
 
 fn dictsort(value: &Value, args: Args) -> Result<Value, Error> {
     filters::dictsort(value, by_name(args, ["case_sensitive", "by", "reverse"])?)
+}
+
+fn map(state: &mut State, value: Value, args: Args) -> Result<Vec<Value>, Error> {
+    filters::map(state, value, args)?.into_iter().map(|item| without_view(state, item)).collect()
 }
 
 fn sort(state: &State, value: Value, args: Args) -> Result<Value, Error> {

@@ -3,11 +3,9 @@
 //! `minijinja`'s fuel pays for steps and for bytes, but not for the stack: it recurses through a
 //! chain of operators as it compiles, and through a value as it prints, compares or drops one. So the
 //! source is measured first, and each value that is assigned or [worked on](super::operands) goes
-//! through a filter that measures it.
+//! through a filter that [measures](super::measuring) it.
 
-use minijinja::value::{Rest, ValueKind};
-use minijinja::{Error, ErrorKind, State, Value, tests::is_sameas};
-
+use super::measuring::{MEASURED, STORED};
 use super::operands::{meter_expression, meter_statement};
 use super::tags::{Tag, split_token, tags};
 
@@ -20,8 +18,8 @@ const MAX_ELIFS: usize = 128;
 const MAX_NESTING: usize = 32;
 /// The statements that always have a body.
 const BLOCKS: [&str; 7] = ["autoescape", "call", "filter", "for", "if", "macro", "with"];
-/// As deep as JSON is read.
-const MAX_VALUE_DEPTH: usize = 128;
+/// A name is hashed or compared at each use, for one step.
+const MAX_NAME_BYTES: usize = 256;
 
 /// A unit of fuel is an instruction, or 64 bytes made or scanned.
 const BASE_FUEL: u64 = 200_000;
@@ -34,9 +32,6 @@ const FUEL_PER_MESSAGE_PAIR: u64 = 32;
 
 const BASE_OUTPUT_BYTES: usize = 2 * MAX_SOURCE_BYTES;
 const OUTPUT_PER_BYTE: usize = 32;
-
-/// The name of [`measured`].
-pub(super) const FILTER: &str = "measured";
 
 /// The size of a chat, which a template's limits grow with.
 #[derive(Default)]
@@ -62,15 +57,15 @@ impl ChatSize {
     }
 }
 
-/// The source with its values going through [`measured`], or the limit that it is past.
+/// The source with its values going through [`MEASURED`], or the limit that it is past.
 pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
     let (mut guarded, mut copied, mut elifs, mut blocks) = (String::new(), 0, 0, 0_usize);
-    for Tag { code, is_statement, depth, brackets } in tags(source) {
+    for Tag { code, is_statement, depth, brackets, longest_name } in tags(source) {
         guarded += &source[copied..code.start];
         copied = code.end;
         let code = &source[code];
         let (name, rest) = split_token(if is_statement { code.trim_ascii_start() } else { "" });
-        // Otherwise it is set from a block, to a string.
+        // Otherwise it is set from a block, which may have filters.
         let assignment = rest.split_once('=').filter(|it| name == "set" && !it.0.contains('|'));
         match name {
             "elif" => elifs += 1,
@@ -83,70 +78,23 @@ pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
             (depth, MAX_EXPRESSION_DEPTH, "words and signs chained in an expression"),
             (blocks + brackets, MAX_NESTING, "blocks and brackets open at once"),
             (elifs, MAX_ELIFS, "`elif` branches"),
+            (longest_name, MAX_NAME_BYTES, "bytes in a name"),
         ] {
             if found > limit {
                 return Err(format!("it has more than {limit} {what}"));
             }
         }
+        let is_stored = name == "set" && rest.split(['=', '|']).take(1).any(|it| it.contains('.'));
+        let filter = if is_stored { STORED } else { MEASURED };
         guarded += &match assignment {
-            Some((targets, value)) => {
-                let (head, holders) = (&code[..code.len() - value.len()], holders(targets));
-                format!("{head}({})|{FILTER}({holders})", meter_expression(value))
+            Some((_, value)) => {
+                let head = &code[..code.len() - value.len()];
+                format!("{head}({})|{filter} ", meter_expression(value))
             }
+            None if name == "set" => format!("{}|{filter} ", meter_statement(code)),
             None if is_statement => meter_statement(code),
             None => meter_expression(code),
         };
     }
     Ok((guarded + &source[copied..]).into())
-}
-
-/// The namespaces whose attributes are among `targets`, as a list of arguments.
-fn holders(targets: &str) -> String {
-    let holders = targets.split([',', '(', ')']).filter_map(|it| Some(it.rsplit_once('.')?.0));
-    holders.collect::<Vec<_>>().join(",").replace('\n', " ")
-}
-
-/// Pays for all that a value holds. It may be on its way to attributes of the namespaces `holders`.
-pub(super) fn measured(state: &State, value: Value, holders: Rest<Value>) -> Result<Value, Error> {
-    // A slice or a sum is a view of its operands, and views of views have a depth that does not show.
-    let value =
-        if value.kind() == ValueKind::Iterable { items(state, &value)?.into() } else { value };
-    visit(state, &value, &holders, 0).map(|()| value)
-}
-
-fn visit(state: &State, value: &Value, holders: &[Value], depth: usize) -> Result<(), Error> {
-    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
-        return Ok(());
-    }
-    check_depth(depth)?;
-    if holders.iter().any(|holder| is_sameas(holder, value)) {
-        return Err(Error::new(ErrorKind::InvalidOperation, "a namespace cannot hold itself"));
-    }
-    value.try_iter().into_iter().flatten().try_for_each(|item| {
-        let held = (value.kind() == ValueKind::Map).then(|| value.get_item(&item)).transpose()?;
-        let parts = || held.iter().chain([&item]);
-        let bytes: usize = parts().filter_map(Value::as_str).map(str::len).sum();
-        state.consume_fuel(1 + bytes as u64 / 64)?;
-        parts().try_for_each(|part| visit(state, part, holders, depth + 1))
-    })
-}
-
-pub(super) fn check_depth(depth: usize) -> Result<(), Error> {
-    if depth > MAX_VALUE_DEPTH {
-        let problem = format!("a value is nested more than {MAX_VALUE_DEPTH} deep");
-        return Err(Error::new(ErrorKind::InvalidOperation, problem));
-    }
-    Ok(())
-}
-
-/// A collection's items, each paid for as it comes: `[0] * 99999999` has cost nothing so far.
-pub(super) fn items(state: &State, collection: &Value) -> Result<Vec<Value>, Error> {
-    paid(state, collection.try_iter()?)
-}
-
-pub(super) fn paid(
-    state: &State,
-    items: impl Iterator<Item: Into<Value>>,
-) -> Result<Vec<Value>, Error> {
-    items.map(|item| state.consume_fuel(1).map(|()| item.into())).collect()
 }

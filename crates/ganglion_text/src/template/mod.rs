@@ -7,6 +7,7 @@ mod arguments;
 mod filters;
 mod limits;
 mod markup;
+mod measuring;
 mod operands;
 mod printing;
 mod python;

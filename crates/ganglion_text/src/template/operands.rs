@@ -3,13 +3,13 @@
 //! A list costs little to make, however much it stands for: `[0] * 99999999` is a view, and `[a, a]`
 //! shares its halves. `minijinja` then prints, compares or hashes all of it for one step, or for none
 //! if it is a constant. So an expression is rewritten with a filter after each operand, which
-//! [measures](super::limits::measured) it before an operator, a filter or a call can have it:
+//! [measures](super::measuring::measured) it before an operator, a filter or a call can have it:
 //!
 //! ```text
 //! a ~ [b] * 2    becomes    a|measured ~ ([b|measured]|measured * 2)|measured
 //! ```
 
-use super::limits::FILTER;
+use super::measuring::MEASURED;
 use super::tags::{is_word, split_token};
 
 /// The filters and tests that do not look inside a value, or that pay as they go.
@@ -27,6 +27,8 @@ const HARMLESS: [&str; 12] = [
     "trim",
     "undefined",
 ];
+/// A string that is written in this many bytes costs little more than a step, whatever is done with it.
+const SHORT_STRING_BYTES: usize = 256;
 /// What takes only the truth of the value beside it, or passes it on.
 const NO_OPERATORS: [&str; 9] = ["", ",", "=", "and", "else", "if", "not", "or", "recursive"];
 
@@ -94,7 +96,7 @@ impl<'a> Meter<'a> {
     }
 
     fn measure(&mut self) {
-        self.metered.extend(["|", FILTER, " "]);
+        self.metered.extend(["|", MEASURED, " "]);
     }
 
     fn is_at_value(&self) -> bool {
@@ -165,16 +167,18 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// A value with its signs, attributes, subscripts and calls. Returns false for a string or a
+    /// A value with its signs, attributes, subscripts and calls. Returns false for a short string or a
     /// number as it is written.
     fn value(&mut self) -> bool {
         while self.copy_if(&["-"]) {}
         let is_quote = |token: &str| token.starts_with(['\'', '"']);
         let mut may_be_large = false;
         if is_quote(self.peek()) {
+            let start = self.metered.len();
             while is_quote(self.peek()) {
                 self.copy();
             }
+            may_be_large = self.metered.len() - start > SHORT_STRING_BYTES;
         } else if self.peek().starts_with(is_word) {
             may_be_large = !self.copy().starts_with(|first: char| first.is_ascii_digit());
         } else if self.peek() == "{" {

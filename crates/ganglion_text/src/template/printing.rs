@@ -4,7 +4,7 @@
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value};
 
-use super::limits::check_depth;
+use super::measuring::check_depth;
 use super::quoting::{ESCAPE, MARK};
 
 pub(super) fn to_str(state: &State, value: &Value) -> Result<Value, Error> {

@@ -4,7 +4,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, State, Value};
 
-use super::{filters, limits, markup, printing, strings};
+use super::{filters, markup, measuring, printing, strings};
 
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -16,7 +16,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
         let escaped = text.as_str().and_then(markup::escape_unfenced);
         minijinja::escape_formatter(out, state, &escaped.map_or(text, Value::from))
     });
-    environment.add_function("joiner", minijinja_contrib::globals::joiner);
+    environment.add_function("joiner", joiner);
     filters::add_to(&mut environment);
     environment
         .add_test("number", |value: &Value| value.is_number() || value.kind() == ValueKind::Bool);
@@ -39,6 +39,11 @@ pub(super) fn adapt_source(source: &str) -> String {
     source.split_inclusive("{%").map(adapt_tag).collect()
 }
 
+/// It takes only a string, since what it holds cannot be measured.
+fn joiner(separator: Option<&str>) -> Value {
+    minijinja_contrib::globals::joiner(separator.map(Value::from))
+}
+
 fn is_collection(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
@@ -51,7 +56,7 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         (None, "copy") if value.len().is_some() => Ok(value.clone()),
         (None, "index") if value.len().is_some() => {
             let (wanted,): (&Value,) = from_args(args)?;
-            let index = limits::items(state, value)?.iter().position(|item| item == wanted);
+            let index = measuring::items(state, value)?.iter().position(|item| item == wanted);
             index.map(Value::from).ok_or_else(strings::not_found)
         }
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),

@@ -4,7 +4,7 @@ use minijinja::{Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::arguments::{bind, typed};
-use super::limits::{items, paid};
+use super::measuring::{items, paid};
 use super::printing::to_str;
 
 const LINE_ENDS: [char; 10] =

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 /// A `{{ }}` or a `{% %}`.
+#[derive(Default)]
 pub(super) struct Tag {
     /// Where its code is, without the signs that control white space.
     pub code: Range<usize>,
@@ -12,6 +13,8 @@ pub(super) struct Tag {
     pub depth: usize,
     /// The most brackets that are open at once.
     pub brackets: usize,
+    /// In bytes.
+    pub longest_name: usize,
 }
 
 /// They end with the first that is not closed, where the parser will stop too.
@@ -34,21 +37,20 @@ pub(super) fn tags(source: &str) -> impl Iterator<Item = Tag> {
                 }
                 _ => continue,
             };
-            let (start, (len, depth, brackets)) = (source.len() - code.len(), scan(code, end));
-            let after = unsigned(&code[len..]).strip_prefix(end);
+            let tag = scan(source, source.len() - code.len(), end);
+            let after = unsigned(&source[tag.code.end..]).strip_prefix(end);
             rest = after.unwrap_or_default();
-            let is_statement = after.is_some() && end == "%}";
-            return Some(Tag { code: start..start + len, is_statement, depth, brackets });
+            return Some(Tag { is_statement: after.is_some() && end == "%}", ..tag });
         }
     })
 }
 
-/// The length of the code that `text` starts with, and its [`Tag::depth`] and [`Tag::brackets`].
+/// Measures the code from `start` up to the sign `end`.
 ///
 /// Each word or sign may add a level to the tree, as in `- - 1` or `a.b.c`. A comma starts again from
 /// the level of its bracket, and what follows a bracket is counted on from the deepest item inside.
-fn scan(text: &str, end: &str) -> (usize, usize, usize) {
-    let (mut rest, mut depth, mut deepest, mut most_open) = (text, 0, 0, 0);
+fn scan(source: &str, start: usize, end: &str) -> Tag {
+    let (mut rest, mut depth, mut tag) = (&source[start..], 0, Tag::default());
     // For each open bracket: the depth at which its items start, and the most that one has reached.
     let mut brackets: Vec<(usize, usize)> = Vec::new();
     loop {
@@ -56,7 +58,7 @@ fn scan(text: &str, end: &str) -> (usize, usize, usize) {
         let is_end = brackets.is_empty() && unsigned(rest).starts_with(end);
         let Some(first) = rest.chars().next().filter(|_| !is_end) else { break };
         depth += 1;
-        deepest = deepest.max(depth);
+        tag.depth = tag.depth.max(depth);
         match (first, brackets.last_mut()) {
             ('(' | '[' | '{', _) => brackets.push((depth, depth)),
             (',', Some((start, reached))) => (*reached, depth) = (depth.max(*reached), *start),
@@ -66,10 +68,12 @@ fn scan(text: &str, end: &str) -> (usize, usize, usize) {
             },
             _ => {}
         }
-        most_open = most_open.max(brackets.len());
-        rest = split_token(rest).1;
+        tag.brackets = tag.brackets.max(brackets.len());
+        let token;
+        (token, rest) = split_token(rest);
+        tag.longest_name = tag.longest_name.max(if is_word(first) { token.len() } else { 0 });
     }
-    (text.len() - rest.len(), deepest, most_open)
+    Tag { code: start..source.len() - rest.len(), ..tag }
 }
 
 /// The string, number, word or sign that `text` starts with, and the rest.

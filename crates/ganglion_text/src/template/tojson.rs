@@ -5,7 +5,7 @@ use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::arguments::{bind, typed};
-use super::limits::{self, check_depth};
+use super::measuring::{self, check_depth};
 use super::printing::float;
 use super::quoting::{ESCAPE, MARK};
 
@@ -81,7 +81,7 @@ impl Writer<'_, '_, '_> {
 
     fn collection(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         let is_map = value.kind() == ValueKind::Map;
-        let mut items = limits::items(self.state, value)?;
+        let mut items = measuring::items(self.state, value)?;
         let margin = self.indent.as_ref().map_or(0, String::len) * (depth + 1);
         let punctuation = margin + self.item_separator.len() + self.key_separator.len();
         self.state.consume_fuel(items.len() as u64 * punctuation as u64 / 64)?;

@@ -48,6 +48,7 @@ fn grow(value: &str) -> String {
 #[test]
 fn the_source() {
     assert_refused(["x".repeat(300_000)], "over 256 KiB");
+    assert_refused([format!("{{{{ a.{} }}}}", "b".repeat(257))], "more than 256 bytes in a name");
     assert_refused(chains(20_000), "more than 512 words and signs");
     assert_refused([format!("{{% for {}", "(".repeat(20_000))], "more than 512");
     assert_refused([branches(10_000, "")], "more than 128 `elif`");
@@ -154,11 +155,58 @@ fn a_value_is_paid_for_whatever_takes_it() {
 #[test]
 fn recursion() {
     assert_refused(["{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"], "recursion limit");
-    assert_refused(["[ns.x]", "{'x': ns.x}", "namespace(x=ns.x)"].map(grow), "more than 128 deep");
+    assert_refused(["[ns.x]", "{'x': ns.x}"].map(grow), "more than 128 deep");
     let deeper = format!("{}a{}", "[".repeat(25), "]".repeat(25));
     let calls = format!("{{% macro f(a) %}}{{{{ f({deeper}) }}}}{{% endmacro %}}{{{{ f(0) }}}}");
     assert_refused([calls], "more than 128 deep");
-    assert_refused(["ns", "[ns]"].map(grow), "cannot hold itself");
+}
+
+#[test]
+fn depth_that_a_value_does_not_show() {
+    let far_end = "{% set first = namespace() %}{% set ns = namespace(last=first) %}\
+        {% for _ in range(99999) %}{% set last, next = ns.last, namespace() %}LINK\
+        {% set ns.last = next %}{% endfor %}";
+    let links = ["{% set last.next = next %}", "{% set last.next | d(next, true) %}{% endset %}"];
+    let in_a_loop = "{% set ns = namespace(x=0) %}{% for _ in range(99999) %}\
+        {% for _ in [ns.x, 0, 0] %}{% set ns.x = loop %}{% endfor %}{% endfor %}";
+    let held = ["ns", "[ns]", "namespace(x=ns.x)"].map(grow).into_iter().chain([in_a_loop.into()]);
+    let linked = links.map(|link| far_end.replace("LINK", link));
+    assert_refused(held.chain(linked), "cannot be given a namespace or `loop`");
+    assert_refused(["{% for _ in 'a' %}{{ loop.changed([loop]) }}{% endfor %}"], "hold `loop`");
+    assert_refused([grow("joiner(ns.x)")], "not a string");
+    assert_refused([grow("{}|chain(ns.x)")], "unknown filter");
+    // These leave out what they were made from, and so must not keep it.
+    let sandbox = sandbox();
+    sandbox.edit("chat.json", "}", &format!(r#", "name": "{}"}}"#, "x".repeat(10_000)));
+    for view in ["[[]]|map('zip', [ns.x])|list", "[{'a': ns.x}]|map('reverse')|list"] {
+        render(&sandbox, &grow(view)).assert_refused(1, &["ran out of fuel"]);
+    }
+}
+
+#[test]
+fn an_argument_is_paid_for_each_time_that_it_is_read() {
+    let uses = [
+        "ITEMS|map('replace', long, '')|list",
+        "ITEMS|map('map', 'replace', long, '')|list",
+        "ITEMS|map(attribute=path)|list",
+        "ITEMS|select('in', long)|list",
+        "ITEMS|reject('in', long)|list",
+        "ITEMS|selectattr(path)|list",
+        "ITEMS|rejectattr(path)|list",
+        "ITEMS|groupby(path)",
+        "ITEMS|sort(attribute=path)",
+        "ITEMS|unique(attribute=path)",
+        "ITEMS|min(attribute=path)",
+        "ITEMS|max(attribute=path)",
+        "ITEMS|sum(attribute=path)",
+        "ITEMS|join(attribute=path)",
+    ];
+    let uses = uses.map(|it| format!("{{{{ {} }}}}", it.replace("ITEMS", "(['a'] * 9999)")));
+    let written = format!("'a'|replace('{}', '')", "xy".repeat(120_000));
+    let loops = ["'a'|replace(long, '')", "'a'.find(long)", "{'a': 0, 'b': 0}[long]", &written]
+        .map(|it| format!("{{% for _ in range(9999) if {it} %}}{{% endfor %}}"));
+    let start = "{% set long, path = 'xy' * 200000, '0.' * 200000 ~ '0' %}";
+    assert_refused(uses.into_iter().chain(loops).map(|it| start.to_owned() + &it), "out of fuel");
 }
 
 #[test]
