@@ -107,7 +107,8 @@ impl Original {
         self.local_files().iter().filter_map(|path| describe(path)).collect()
     }
 
-    fn local_files(&self) -> Vec<PathBuf> {
+    /// The files on disk that it is read from. A model on the hub has none.
+    pub fn local_files(&self) -> Vec<PathBuf> {
         match &self.location {
             Location::Gguf(parts) => parts.0.clone(),
             Location::Folder(folder, chosen) => {
