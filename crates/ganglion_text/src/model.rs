@@ -26,7 +26,7 @@ const MAX_CHECKED_ROLES: usize = 4;
 ///
 /// It does not change once loaded, so one can be shared between threads and sequences.
 pub struct TextModel {
-    parts: Parts,
+    pub(crate) parts: Parts,
     reasoning: Reasoning,
     dialect: Dialect,
     vocab_len: usize,
