@@ -2,26 +2,28 @@
 
 #![expect(unsafe_code, reason = "neither the standard library nor rustix has these calls")]
 
-use std::{ffi::CString, ptr};
+use std::{
+    ffi::{CStr, CString},
+    ptr,
+};
 
 use libc::qos_class_t::{self, QOS_CLASS_DEFAULT, QOS_CLASS_USER_INITIATED, QOS_CLASS_UTILITY};
 
-use super::{CoreClass, Cores};
+use super::{
+    CoreClass, Cores,
+    perf_levels::{self, PerfLevel},
+};
 
-/// The system does not say how fast a level is, so the efficient one is assumed to be this, and
-/// any between it and the first to be halfway.
-const LITTLE_SPEED: f64 = 1.0 / 3.0;
 /// A priority within a quality of service, where 0 is the highest and −15 the lowest.
 const YIELDED: i32 = -4;
 
 pub fn detect() -> Option<Cores> {
-    let last = sysctl("hw.nperflevels".into())? - 1;
-    let class = |level: usize| {
-        let count = sysctl(format!("hw.perflevel{level}.logicalcpu"))?;
-        let speed = 1.0 - (1.0 - LITTLE_SPEED) * level as f64 / last.max(1) as f64;
-        Some(CoreClass { count, cpus: Vec::new(), speed, is_little: level > 0 && level == last })
+    let level = |level| {
+        let name = string(format!("hw.perflevel{level}.name"));
+        Some(PerfLevel { name, count: count(format!("hw.perflevel{level}.logicalcpu"))? })
     };
-    (0..=last).map(class).collect::<Option<_>>().map(Cores::of_classes)
+    let levels: Option<Vec<_>> = (0..count("hw.nperflevels".into())?).map(level).collect();
+    Some(perf_levels::classify(&levels?))
 }
 
 pub fn seat(class: Option<&CoreClass>, has_yielded: bool) {
@@ -44,12 +46,21 @@ fn set_quality(quality: qos_class_t, priority: i32) {
 }
 
 /// A count, if the system has it and it is not zero.
-fn sysctl(name: String) -> Option<usize> {
+fn count(name: String) -> Option<usize> {
+    Some(u32::from_ne_bytes(sysctl(name)?) as usize).filter(|&count| count > 0)
+}
+
+fn string(name: String) -> Option<String> {
+    Some(CStr::from_bytes_until_nul(&sysctl::<64>(name)?).ok()?.to_str().ok()?.to_owned())
+}
+
+/// A value of up to `N` bytes, followed by zeros.
+fn sysctl<const N: usize>(name: String) -> Option<[u8; N]> {
     let name = CString::new(name).ok()?;
-    let (mut value, mut len) = (0_u32, size_of::<u32>());
+    let (mut value, mut len) = ([0; N], N);
     // SAFETY: The name ends in a zero, and `value` has room for the `len` bytes that may be written.
     let status = unsafe {
-        libc::sysctlbyname(name.as_ptr(), (&raw mut value).cast(), &mut len, ptr::null_mut(), 0)
+        libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &mut len, ptr::null_mut(), 0)
     };
-    (status == 0 && value > 0).then_some(value as usize)
+    (status == 0).then_some(value)
 }

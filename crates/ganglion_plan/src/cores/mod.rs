@@ -13,6 +13,8 @@ mod cpu_sets;
     path = "other.rs"
 )]
 mod os;
+#[cfg(any(target_vendor = "apple", test))]
+mod perf_levels;
 mod placement;
 mod sysfs;
 
