@@ -50,7 +50,9 @@ fn a_disk_is_read_directly_through_io_uring_and_the_callers_flags_stay() {
     assert_eq!(fcntl_getfl(&fixture.file).unwrap(), flags);
     if !flash.is_direct() {
         skip(&format!("a disk: {}", flash.fallbacks()[0]));
-    } else if fixture.has_io_uring() {
+    } else if !fixture.has_io_uring() {
+        skip("io_uring");
+    } else {
         assert_eq!(flash.backend(), Backend::IoUring);
         assert!(flash.fallbacks().is_empty());
     }
@@ -59,7 +61,7 @@ fn a_disk_is_read_directly_through_io_uring_and_the_callers_flags_stay() {
 #[test]
 fn threads_stand_in_where_io_uring_is_forbidden() {
     let fixture = Fixture::new(64 * KIB);
-    if !fixture.open(Options::default()).is_direct() {
+    if !fixture.has_direct_io() {
         return skip("direct I/O");
     }
     for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
@@ -78,7 +80,7 @@ fn threads_stand_in_where_io_uring_is_forbidden() {
 fn a_batch_that_the_kernel_refuses_lands_as_errors_beside_the_reads_it_took() {
     let fixture = Fixture::new(4 * MIB);
     if !fixture.has_io_uring() {
-        return;
+        return skip("io_uring");
     }
     let mut flash = fixture.open(Options { backend: Backend::IoUring, ..Default::default() });
     flash.submit(fixture.read(&flash, 0, MIB)).unwrap();

@@ -34,11 +34,7 @@ fn may_be_huge(address: *const u8) -> bool {
 }
 
 fn has_huge_pages() -> bool {
-    let found = Path::new("/sys/kernel/mm/transparent_hugepage").exists();
-    if !found {
-        skip("transparent huge pages");
-    }
-    found
+    Path::new("/sys/kernel/mm/transparent_hugepage").exists()
 }
 
 #[test]
@@ -73,7 +69,7 @@ fn a_slot_costs_nothing_until_it_is_read_into() {
 #[test]
 fn a_block_may_be_huge_only_while_it_has_no_hole() {
     if !has_huge_pages() {
-        return;
+        return skip("transparent huge pages");
     }
     let arena = Arena::new(64 * MIB).unwrap();
     let mut slots: Vec<Slot> = (0..7).map(|_| arena.slot(SLOT).unwrap()).collect();
@@ -97,7 +93,8 @@ fn pages_are_resident_once_populated_and_huge_only_where_that_fits() {
     assert_eq!(resident_bytes(pages.as_ptr(), len), 0);
     pages.populate();
     assert_eq!(resident_bytes(pages.as_ptr(), len), len);
-    if has_huge_pages() {
-        assert!(may_be_huge(&pages[0]) && !may_be_huge(&pages[2 * MIB]));
+    if !has_huge_pages() {
+        return skip("transparent huge pages");
     }
+    assert!(may_be_huge(&pages[0]) && !may_be_huge(&pages[2 * MIB]));
 }

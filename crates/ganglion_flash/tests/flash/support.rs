@@ -42,19 +42,27 @@ impl Fixture {
         self.try_open(options).unwrap()
     }
 
-    /// Each back end that this system has, direct and buffered.
+    /// Each back end, direct and buffered. It says which of those this system lacks.
     pub fn every_way(&self) -> Vec<Options> {
         let mut backends = vec![Backend::Threads];
-        if cfg!(target_os = "linux") && self.has_io_uring() {
+        if self.has_io_uring() {
             backends.push(Backend::IoUring);
+        } else if cfg!(target_os = "linux") {
+            skip("io_uring");
+        }
+        if !self.has_direct_io() {
+            skip("direct I/O");
         }
         let options = |backend, direct| Options { backend, direct, ..Default::default() };
         backends.into_iter().flat_map(|it| [options(it, true), options(it, false)]).collect()
     }
 
     pub fn has_io_uring(&self) -> bool {
-        let flash = self.try_open(Options { backend: Backend::IoUring, ..Default::default() });
-        flash.inspect_err(|cause| skip(&format!("io_uring: {cause}"))).is_ok()
+        self.try_open(Options { backend: Backend::IoUring, ..Default::default() }).is_ok()
+    }
+
+    pub fn has_direct_io(&self) -> bool {
+        self.open(Options::default()).is_direct()
     }
 
     /// A read with a fresh slot, whose id is its offset.
