@@ -2,13 +2,14 @@
 //!
 //! A pack's name says all that it was made from, so finding one takes neither an index nor the
 //! network: `LABEL-PLACE.QUANT.STATE.pack`. `PLACE` is a hash of the source's path or hub id, and
-//! `STATE` of its files' sizes and times and of the converter's revision.
+//! `STATE` of its files' stamps and of the converter's revision.
 
 use std::{ffi::OsStr, fmt, fs, path::Path};
 
 use crate::{Quant, checksum, hub::HubName, source::original::Location};
 
 const MAX_LABEL_CHARS: usize = 96;
+const MAX_REVISION_CHARS: usize = 64;
 
 /// In the place of a quantization, for a GGUF file whose tensors keep their types.
 const KEPT: &str = "kept";
@@ -37,13 +38,19 @@ impl Key {
     }
 
     pub fn on_hub(name: &HubName) -> Self {
-        let label = name.as_str().replace(['/', ':'], "--");
-        Self::new(Some(label.as_ref()), name.as_str().as_ref())
+        let tag = name.tag().map(|tag| format!(":{tag}")).unwrap_or_default();
+        let [id, tag] = [name.id(), &tag].map(|part| part.replace(['/', ':'], "--"));
+        let mut key = Self::new(Some(format!("{id}{tag}").as_ref()), name.as_str().as_ref());
+        // No other label has an `@` or a `+`, so `model` can tell the revision from the tag.
+        if let Some(revision) = name.revision() {
+            let revision = revision.chars().map(|c| if c == '/' { '+' } else { portable(c) });
+            let revision: String = revision.take(MAX_REVISION_CHARS).collect();
+            key.label.insert_str(id.len().min(MAX_LABEL_CHARS), &format!("@{revision}"));
+        }
+        key
     }
 
     fn new(label: Option<&OsStr>, place: &OsStr) -> Self {
-        let portable =
-            |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
         let label = label.unwrap_or_default().to_string_lossy();
         let label = label.chars().map(portable).take(MAX_LABEL_CHARS).collect();
         Self { label, place: checksum(place.as_encoded_bytes()) }
@@ -52,8 +59,13 @@ impl Key {
     /// What to call its model: the name on the hub, which has no `--` of its own, or else the label.
     pub fn model(&self) -> String {
         let name = self.label.replacen("--", "/", 1).replacen("--", ":", 1).replace("--", "/");
+        let name = name.replace('+', "/");
         if checksum(name.as_bytes()) == self.place { name } else { self.label.clone() }
     }
+}
+
+fn portable(c: char) -> char {
+    if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' }
 }
 
 impl fmt::Display for Key {

@@ -8,11 +8,10 @@ use std::{
 
 use ureq::{
     Agent, Body,
-    http::{Response, Uri},
-    tls::{Certificate, RootCerts, TlsConfig},
+    http::{HeaderMap, Response, Uri},
 };
 
-use super::HubSettings;
+use super::{HubSettings, proxy::proxy_for, refusal, tls};
 use crate::{Error, Result, convert::check_cancel};
 
 /// How often a request is made again without getting any further.
@@ -25,9 +24,17 @@ const MAX_REDIRECTS: usize = 8;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 
+/// The longest wait that is granted. The hub's rate limits start afresh every five minutes.
+const MAX_WAIT: Duration = Duration::from_secs(60 * 60);
+
+/// The most that is shown of a problem, whose words may be a server's.
+const MAX_PROBLEM_CHARS: usize = 1000;
+
 pub(super) enum Failure {
     /// What happened, which may not happen again.
     Passing(String),
+    /// The same, with how long the server asks to be left alone.
+    Postponed(String, Duration),
     Lasting(Error),
 }
 
@@ -39,16 +46,8 @@ pub(super) struct Client {
 
 impl Client {
     pub fn new(settings: &HubSettings) -> Self {
-        // These are the system's, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`.
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
-        #[allow(deprecated, reason = "the provider that replaces it takes minutes to compile")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(Arc::new(provider))
-            .root_certs(RootCerts::from(roots));
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(tls::config())
             .user_agent(concat!("ganglion/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
@@ -57,6 +56,10 @@ impl Client {
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
         Self { agent: config.build().into(), settings: Arc::new(settings.clone()) }
+    }
+
+    pub fn max_range_bytes(&self) -> u64 {
+        self.settings.max_range_bytes.max(1)
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -73,7 +76,8 @@ impl Client {
     ) -> Result<T> {
         let mut failures = 0;
         loop {
-            check_cancel(cancel)?;
+            self.check_cancel(cancel)?;
+            let mut delay = self.settings.retry_delay.saturating_mul(1 << failures);
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Failure::Lasting(error)) => return Err(error),
@@ -81,15 +85,30 @@ impl Client {
                     return Err(failed(name, problem, "Check the connection, and try again"));
                 }
                 Err(Failure::Passing(_)) => {}
+                Err(Failure::Postponed(problem, wait)) => {
+                    let seconds = wait.as_secs();
+                    if failures == retries || wait > MAX_WAIT {
+                        return Err(failed(name, problem, &format!("Try again in {seconds} s")));
+                    }
+                    if let Some(report) = &self.settings.on_wait {
+                        let problem = plain_text(&problem);
+                        report(&format!("{name}: {problem}. Waiting {seconds} s, as it asks"));
+                    }
+                    // Added to the usual delay, since the server has rounded its figure.
+                    delay = delay.saturating_add(wait);
+                }
             }
-            let (since, delay) =
-                (Instant::now(), self.settings.retry_delay.saturating_mul(1 << failures));
+            let since = Instant::now();
             while let Some(left) = delay.checked_sub(since.elapsed()) {
-                check_cancel(cancel)?;
+                self.check_cancel(cancel)?;
                 thread::sleep(left.min(CANCEL_POLL));
             }
             failures += 1;
         }
+    }
+
+    fn check_cancel(&self, cancel: Option<&AtomicBool>) -> Result<()> {
+        check_cancel(cancel).and(check_cancel(self.settings.cancel.as_deref()))
     }
 
     /// Gets `url`, or a `range` of it, following redirects. Errors call it `name`.
@@ -106,31 +125,15 @@ impl Client {
         for _ in 0..MAX_REDIRECTS {
             let host =
                 origin(&url).ok_or_else(|| refuse("its address is not a URL", check_endpoint))?;
-            let mut request = self.agent.get(&url).header("Accept-Encoding", "identity");
-            if let Some(range) = range {
-                request = request.header("Range", range);
-            }
-            if let Some(token) =
-                self.settings.token.as_ref().filter(|_| hub.as_ref() == Some(&host))
-            {
-                request = request.header("Authorization", format!("Bearer {token}"));
-            }
-            let mut response = request.call().map_err(|cause| classify(name, &cause))?;
+            let mut response = self.send(name, &url, range, hub.as_ref() == Some(&host))?;
             linked = linked.or_else(|| response.headers().get(LINKED_ETAG).cloned());
             if let Some(hash) = &linked {
                 response.headers_mut().insert(LINKED_ETAG, hash.clone());
             }
-            let status = format!("the hub answered {}", response.status());
-            url = match (response.status().as_u16(), header(&response, "location")) {
+            url = match (response.status().as_u16(), header(response.headers(), "location")) {
                 (200 | 206 | 416, _) => return Ok(response),
                 (301..=308, Some(target)) => follow(&url, &host, target),
-                (401 | 403 | 404, _) => {
-                    let advice = "Check the name, which is not a path on this machine either. \
-                                  For a private or gated model, set HF_TOKEN";
-                    return Err(refuse(&status, advice));
-                }
-                (408 | 429 | 500.., _) => return Err(Failure::Passing(status)),
-                _ => return Err(refuse(&status, check_endpoint)),
+                _ => return Err(refusal::interpret(name, response)),
             };
             if host.starts_with("https:") && !url.starts_with("https:") {
                 return Err(refuse(
@@ -141,18 +144,56 @@ impl Client {
         }
         Err(refuse("it redirects too often", check_endpoint))
     }
+
+    /// Makes one request, through the proxy for its own address.
+    fn send(
+        &self,
+        name: &str,
+        url: &str,
+        range: Option<&str>,
+        is_to_hub: bool,
+    ) -> Result<Response<Body>, Failure> {
+        let (variable, proxy) = match proxy_for(&self.settings, url) {
+            Some((variable, None)) => {
+                let advice = "Write it as http://HOST:PORT or socks5h://HOST:PORT, or unset it";
+                let problem = format!("{variable} is not the address of a proxy");
+                return Err(Failure::Lasting(failed(name, problem, advice)));
+            }
+            Some((variable, proxy)) => (Some(variable), proxy),
+            None => (None, None),
+        };
+        let request = self.agent.get(url).config().proxy(proxy).build();
+        let mut request = request.header("Accept-Encoding", "identity");
+        if let Some(range) = range {
+            request = request.header("Range", range);
+        }
+        if let Some(token) = self.settings.token.as_ref().filter(|_| is_to_hub) {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        request.call().map_err(|cause| match (classify(name, &cause), variable) {
+            (Failure::Passing(problem), Some(variable)) => {
+                Failure::Passing(format!("{problem}, through the proxy in {variable}"))
+            }
+            (failure, _) => failure,
+        })
+    }
 }
 
-pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
+pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
 }
 
 pub(super) fn failed(name: &str, problem: impl ToString, advice: &str) -> Error {
     Error::Download {
         file: name.to_owned(),
-        problem: problem.to_string(),
+        problem: plain_text(&problem.to_string()),
         advice: advice.to_owned(),
     }
+}
+
+/// `text` as one line that cannot command a terminal.
+fn plain_text(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_PROBLEM_CHARS).collect()
 }
 
 fn classify(name: &str, cause: &ureq::Error) -> Failure {

@@ -15,7 +15,7 @@ use super::{
 use crate::Result;
 
 /// The least and the most that a download [in steps](Download::in_steps) asks for at once.
-const STEP_BYTES: (u64, u64) = (64 << 10, 8 << 20);
+const SMALL_STEP_BYTES: (u64, u64) = (64 << 10, 8 << 20);
 
 pub(super) struct RemoteFile {
     client: Client,
@@ -32,7 +32,8 @@ impl RemoteFile {
         let (len, hash) = client.retry(&name, RETRIES, None, || {
             let mut response = client.get(&name, &url, Some("bytes=0-0"))?;
             let (_, len) = span(&name, &response)?;
-            let digits = header(&response, LINKED_ETAG).unwrap_or_default().trim_matches('"');
+            let digits =
+                header(response.headers(), LINKED_ETAG).unwrap_or_default().trim_matches('"');
             let hash = Hash::large_file(digits).or_else(|| Hash::git_blob(digits));
             // A connection is only used again once its body has been read.
             _ = response.body_mut().as_reader().take(2).read_to_end(&mut Vec::new());
@@ -46,11 +47,12 @@ impl RemoteFile {
         range: Range<u64>,
         cancel: Option<&'a AtomicBool>,
     ) -> Download<'a> {
-        Download { file: self, end: range.end, step: range, cancel, body: None }
+        let (step, step_bytes) = (range.start..range.start, (u64::MAX, u64::MAX));
+        Download { file: self, step, step_bytes, end: range.end, cancel, body: None }
     }
 
-    /// A body that starts with the first byte of `range`.
-    fn connect(&self, range: &Range<u64>) -> Result<BodyReader<'static>, Failure> {
+    /// A body that starts with the first byte of `range`, and whether it has all the rest of the file.
+    fn connect(&self, range: &Range<u64>) -> Result<(BodyReader<'static>, bool), Failure> {
         let wanted = format!("bytes={}-{}", range.start, range.end - 1);
         let response = self.client.get(&self.name, &self.url, Some(&wanted))?;
         let (start, len) = span(&self.name, &response)?;
@@ -60,9 +62,10 @@ impl RemoteFile {
             ));
         }
         // A server may ignore the range, and send the whole file.
+        let is_whole = response.status() == 200;
         let mut body = response.into_body().into_reader();
         io::copy(&mut body.by_ref().take(range.start - start), &mut io::sink()).map_err(passing)?;
-        Ok(body)
+        Ok((body, is_whole))
     }
 }
 
@@ -70,7 +73,7 @@ impl RemoteFile {
 fn span(name: &str, response: &Response<Body>) -> Result<(u64, u64), Failure> {
     let partial = || {
         let (range, len) =
-            header(response, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+            header(response.headers(), "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
         Some((range.split_once('-')?.0.parse().ok()?, len.parse().ok()?))
     };
     let span = match response.status().as_u16() {
@@ -92,6 +95,8 @@ pub(super) struct Download<'a> {
     file: &'a RemoteFile,
     /// What is left of the range that is asked for at once.
     step: Range<u64>,
+    /// The least and the most that a step takes, within the client's limit.
+    step_bytes: (u64, u64),
     end: u64,
     cancel: Option<&'a AtomicBool>,
     body: Option<BodyReader<'static>>,
@@ -100,28 +105,43 @@ pub(super) struct Download<'a> {
 impl Download<'_> {
     /// Asks for a little at first, for a reader that may stop at the end of a header.
     pub fn in_steps(self) -> Self {
-        Self { step: self.step.start..self.step.start, ..self }
+        Self { step_bytes: SMALL_STEP_BYTES, ..self }
     }
 
     /// The offset of the next byte.
     pub fn position(&self) -> u64 {
         self.step.start
     }
+
+    /// The body that the next byte comes from.
+    fn take_body(&mut self) -> Result<BodyReader<'static>, Failure> {
+        if let Some(body) = self.body.take() {
+            return Ok(body);
+        }
+        self.step.end = self.next_step_end();
+        let (body, is_whole) = self.file.connect(&self.step)?;
+        // A server that ignores ranges would send the file from its start for every step.
+        if is_whole {
+            self.step.end = self.end;
+        }
+        Ok(body)
+    }
+
+    fn next_step_end(&self) -> u64 {
+        let len = self.position().saturating_mul(3).clamp(self.step_bytes.0, self.step_bytes.1);
+        self.end.min(self.position().saturating_add(len.min(self.file.client.max_range_bytes())))
+    }
 }
 
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.step.is_empty() {
-            let len = self.position().saturating_mul(3).clamp(STEP_BYTES.0, STEP_BYTES.1);
-            self.step.end = self.end.min(self.position().saturating_add(len));
-        }
-        let len = (self.step.end - self.step.start).min(buffer.len() as u64) as usize;
-        if len == 0 {
+        if buffer.is_empty() || self.position() >= self.end {
             return Ok(0);
         }
         let file = self.file;
         let read = file.client.retry(&file.name, RETRIES, self.cancel, || {
-            let mut body = self.body.take().map_or_else(|| file.connect(&self.step), Ok)?;
+            let mut body = self.take_body()?;
+            let len = (self.step.end - self.step.start).min(buffer.len() as u64) as usize;
             let read = body.read(&mut buffer[..len]).map_err(passing)?;
             if read == 0 {
                 return Err(Failure::Passing("the connection closed early".to_owned()));

@@ -9,12 +9,18 @@ mod client;
 mod download;
 mod name;
 #[cfg(feature = "hub")]
+mod proxy;
+#[cfg(feature = "hub")]
+mod refusal;
+#[cfg(feature = "hub")]
 mod remote;
 mod saved;
 mod settings;
 mod tags;
 #[cfg(feature = "hub")]
 mod tally;
+#[cfg(feature = "hub")]
+mod tls;
 #[cfg(feature = "hub")]
 mod verified;
 
@@ -31,6 +37,9 @@ use crate::{
         safetensors::{INDEX, WEIGHTS},
     },
 };
+
+/// The revision of a name that gives none.
+const MAIN: &str = "main";
 
 fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -96,7 +105,8 @@ impl Repository {
         Ok(HubModel { name, folder, gguf_parts, is_listed })
     }
 
-    /// The model at the commit of a snapshot that has its weights, or else at `main`.
+    /// The model at the revision that is named. With none, it is at the commit of a snapshot that
+    /// has its weights, or else at `main`.
     fn find(&self) -> Result<HubModel> {
         let saved = Saved::of(&self.asked, &self.settings);
         let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked));
@@ -115,20 +125,24 @@ impl Repository {
             };
             // A snapshot may lack small files that matter, such as the chat template, so the hub is
             // asked all the same. It gets one try, since we can do without it.
+            let named = self.asked.revision();
             if let Some(snapshot) = whole {
-                let Ok(revision) = list(&snapshot.commit, 0) else { return local(snapshot) };
+                let Ok(revision) = list(named.unwrap_or(&snapshot.commit), 0) else {
+                    return local(snapshot);
+                };
                 if let Some(model) = listed(revision).ok().filter(|it| it.is_in(&snapshot)) {
                     return Ok(model);
                 }
             }
-            return listed(list("main", client::RETRIES)?);
+            return listed(list(named.unwrap_or(MAIN), client::RETRIES)?);
         }
         let advice = if cfg!(feature = "hub") {
             "It is neither a path nor a model that has been downloaded, and HF_HUB_OFFLINE is set"
         } else {
             "It is not a path, and this build cannot download: enable the cargo feature `hub`"
         };
-        let snapshot = whole.or_else(|| saved.filter(|_| self.asked.tag().is_none())?.main());
+        let untagged = saved.filter(|_| self.asked.tag().is_none());
+        let snapshot = whole.or_else(|| untagged?.current(&self.asked));
         local(snapshot.ok_or_else(|| Error::missing(self.asked.as_str(), advice))?)
     }
 }

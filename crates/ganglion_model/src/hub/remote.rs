@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fmt::Write,
     sync::{Arc, Mutex, PoisonError},
 };
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use super::{
@@ -23,6 +23,10 @@ use crate::{
 };
 
 const MAX_LISTING_BYTES: u64 = 8 << 20;
+
+/// What is escaped in one segment of a URL, such as a revision, and in a path of several.
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 
 pub(super) struct Revision {
     client: Client,
@@ -72,9 +76,11 @@ impl Revision {
         retries: u32,
     ) -> Result<Self> {
         let (client, id) = (Client::new(&repository.settings), repository.asked.id());
+        let (name, revision) =
+            (repository.asked.untagged(), utf8_percent_encode(revision, SEGMENT));
         let url = client.url(&format!("api/models/{id}/revision/{revision}?blobs=true"));
-        let bytes = client.retry(id, retries, None, || {
-            let body = client.get(id, &url, None)?.into_body().into_with_config();
+        let bytes = client.retry(name, retries, None, || {
+            let body = client.get(name, &url, None)?.into_body().into_with_config();
             body.limit(MAX_LISTING_BYTES)
                 .read_to_vec()
                 .map_err(|cause| Failure::Passing(cause.to_string()))
@@ -83,9 +89,11 @@ impl Revision {
             serde_json::from_slice::<Listing>(&bytes).ok().filter(|listing| is_hex(&listing.sha));
         let Listing { sha, siblings } = listing.ok_or_else(|| {
             let advice = "Check HF_ENDPOINT, and whether the network wants you to sign in";
-            client::failed(id, "the answer is not a list of its files", advice)
+            client::failed(name, "the answer is not a list of its files", advice)
         })?;
-        let files = siblings.iter().map(|it| (it.rfilename.clone(), it.hash())).collect();
+        // A file's name may be shown to the user, and must not command a terminal.
+        let siblings = siblings.iter().filter(|it| !it.rfilename.contains(char::is_control));
+        let files = siblings.map(|it| (it.rfilename.clone(), it.hash())).collect();
         Ok(Self { client, id: id.to_owned(), commit: sha, files, saved, opened: Mutex::default() })
     }
 
@@ -103,7 +111,8 @@ impl Revision {
         let Some(hash) = self.files.get(file) else {
             return Err(Error::missing(name, "The model needs it: choose another upload"));
         };
-        let url = self.client.url(&format!("{}/resolve/{}/{}", self.id, self.commit, escape(file)));
+        let path = utf8_percent_encode(file, PATH);
+        let url = self.client.url(&format!("{}/resolve/{}/{path}", self.id, self.commit));
         let remote = RemoteFile::open(self.client.clone(), name, url)?;
         Ok(Arc::new(HubFile::new(remote, hash.clone())))
     }
@@ -131,16 +140,4 @@ impl Folder for Revision {
         opened.insert(file.to_owned(), blob.clone());
         Ok(blob)
     }
-}
-
-fn escape(path: &str) -> String {
-    let mut escaped = String::new();
-    for byte in path.bytes() {
-        if byte.is_ascii_alphanumeric() || b"-_.~/".contains(&byte) {
-            escaped.push(byte.into());
-        } else {
-            _ = write!(escaped, "%{byte:02X}");
-        }
-    }
-    escaped
 }

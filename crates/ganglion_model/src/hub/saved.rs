@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{HubName, HubSettings, tags};
+use super::{HubName, HubSettings, MAIN, tags};
 use crate::source::{
     blob::{Folder, LocalFolder},
     safetensors::{CONFIG, SENTENCEPIECE, Shards, TOKENIZER},
@@ -31,18 +31,21 @@ impl Saved {
         Some(Self(settings.cache.as_ref()?.join(repository)))
     }
 
-    /// The snapshot of the commit that `main` was at when `huggingface_hub` last looked.
-    pub fn main(&self) -> Option<Snapshot> {
-        self.snapshot(fs::read_to_string(self.0.join("refs/main")).ok()?.trim())
+    /// The snapshot of the commit that the revision of `name` was at when `huggingface_hub` last
+    /// looked.
+    pub fn current(&self, name: &HubName) -> Option<Snapshot> {
+        let revision = name.revision().unwrap_or(MAIN);
+        let commit = fs::read_to_string(self.0.join("refs").join(revision));
+        self.snapshot(commit.as_deref().map_or(revision, str::trim))
     }
 
-    /// A snapshot that has all of the model. GGUF files are fetched one by one, so that which is
-    /// wanted may be from an earlier commit than the last.
+    /// A snapshot that has all of the model. GGUF files are fetched one by one, so unless a revision
+    /// is named, that which is wanted may be from an earlier commit than the last.
     pub fn whole(&self, name: &HubName) -> Option<Snapshot> {
         let commits = LocalFolder::new(&self.0.join("snapshots")).list();
-        let others = commits.iter().filter(|_| name.tag().is_some());
+        let others = commits.iter().filter(|_| name.tag().is_some() && name.revision().is_none());
         let mut snapshots =
-            self.main().into_iter().chain(others.filter_map(|it| self.snapshot(it)));
+            self.current(name).into_iter().chain(others.filter_map(|it| self.snapshot(it)));
         snapshots.find(|snapshot| snapshot.has_all_of(name))
     }
 

@@ -1,6 +1,11 @@
 //! How to reach the hub, from the variables that `huggingface_hub` reads.
 
-use std::{env, fmt, fs, path::PathBuf, time::Duration};
+use std::{
+    env, fmt, fs,
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use crate::cache::{env_path, xdg_cache};
 
@@ -21,10 +26,25 @@ pub struct HubSettings {
     pub timeout: Duration,
     /// The wait before the first retry. It doubles for each of the others.
     pub retry_delay: Duration,
+    /// The most bytes that one request asks for. The hub's storage refuses ranges of tens of
+    /// gigabytes, and each request counts against a rate limit.
+    pub max_range_bytes: u64,
+    /// The proxy for HTTPS addresses: `https_proxy`.
+    pub https_proxy: Option<String>,
+    /// The proxy for HTTP addresses: `http_proxy`.
+    pub http_proxy: Option<String>,
+    /// The proxy for addresses whose scheme has none: `all_proxy`.
+    pub all_proxy: Option<String>,
+    /// The hosts that are reached without a proxy, with commas between: `no_proxy`.
+    pub no_proxy: Option<String>,
+    /// Set it to end any request's retries and waits with [`Error::Cancelled`](crate::Error).
+    pub cancel: Option<Arc<AtomicBool>>,
+    /// Given a line for the user before each wait that the hub asks for, on the thread that waits.
+    pub on_wait: Option<Arc<dyn Fn(&str) + Send + Sync>>,
 }
 
 impl HubSettings {
-    /// The hub at `endpoint`, with no token and no cache.
+    /// The hub at `endpoint`, with no token, no cache and no proxy.
     pub fn new(endpoint: impl Into<String>) -> Self {
         Self {
             endpoint: endpoint.into(),
@@ -33,12 +53,18 @@ impl HubSettings {
             offline: false,
             timeout: Duration::from_secs(20),
             retry_delay: Duration::from_millis(500),
+            max_range_bytes: 256 << 20,
+            https_proxy: None,
+            http_proxy: None,
+            all_proxy: None,
+            no_proxy: None,
+            cancel: None,
+            on_wait: None,
         }
     }
 
     /// The settings in the environment.
     pub fn from_env() -> Self {
-        let tidy = |value: String| Some(value.trim().to_owned()).filter(|value| !value.is_empty());
         let var = |name| env::var(name).ok().and_then(tidy);
         let home = env_path("HF_HOME").or_else(|| Some(xdg_cache()?.join("huggingface")));
         let in_home = |name| home.as_ref().map(|home| home.join(name));
@@ -54,12 +80,30 @@ impl HubSettings {
             cache: env_path("HF_HUB_CACHE").or_else(|| in_home("hub")),
             offline: var("HF_HUB_OFFLINE").is_some_and(is_on),
             timeout: seconds.map_or(defaults.timeout, |s| Duration::from_secs(s.max(1).into())),
-            ..defaults
+            ..defaults.with_proxies(|name| env::var(name).ok())
+        }
+    }
+
+    /// Takes the proxies from the variables that `var` reads, in lower case or else in upper.
+    pub(super) fn with_proxies(self, var: impl Fn(&str) -> Option<String>) -> Self {
+        let var = |name: &str| var(name).and_then(tidy);
+        let either = |name: &str| var(name).or_else(|| var(&name.to_ascii_uppercase()));
+        Self {
+            https_proxy: either("https_proxy"),
+            http_proxy: either("http_proxy"),
+            all_proxy: either("all_proxy"),
+            no_proxy: either("no_proxy"),
+            ..self
         }
     }
 }
 
-/// Leaves the token out.
+/// A value without the space around it, unless that leaves nothing.
+fn tidy(value: String) -> Option<String> {
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Leaves out the token, and the proxies, whose addresses may hold passwords.
 impl fmt::Debug for HubSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("HubSettings")

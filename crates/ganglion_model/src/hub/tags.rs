@@ -5,6 +5,13 @@ use crate::{Error, Result, source::gguf::Split};
 /// What a repository without a tag gives, in the order in which llama.cpp prefers them.
 const DEFAULTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
+/// Ends the name of a file in PowerInfer's format. The dense files beside one are for comparison: they
+/// lack its predictors, and do not say which activation they need.
+const POWERINFER: &str = ".POWERINFER";
+
+/// What a repository of PowerInfer's files gives without a tag. It is their only quantization.
+const POWERINFER_DEFAULT: &str = "Q4_0";
+
 /// Marks Unsloth's mixes. A tag may leave it out.
 const DYNAMIC: &str = "UD-";
 
@@ -36,10 +43,9 @@ pub(super) fn uploads(files: &[String]) -> Vec<Upload> {
     if !all.iter().all(Upload::has_side_word) {
         all.retain(|upload| !upload.has_side_word());
     }
-    let formats: Vec<_> = all.iter().filter_map(|upload| upload.format.clone()).collect();
-    let is_unique = |format: &String| formats.iter().filter(|&other| other == format).count() == 1;
-    for upload in &mut all {
-        upload.tag = upload.format.clone().filter(is_unique).unwrap_or_else(|| upload.stem.clone());
+    for index in 0..all.len() {
+        let format = all[index].format.clone().filter(|format| matching(&all, format) == [index]);
+        all[index].tag = format.unwrap_or_else(|| all[index].stem.clone());
     }
     all
 }
@@ -48,10 +54,7 @@ pub(super) fn uploads(files: &[String]) -> Vec<Upload> {
 pub(super) fn choose(id: &str, mut uploads: Vec<Upload>, tag: Option<&str>) -> Result<Upload> {
     let found = match tag {
         Some(tag) => matching(&uploads, tag),
-        None => {
-            let preferred = DEFAULTS.iter().flat_map(|tag| matching(&uploads, tag));
-            preferred.chain(0..uploads.len()).take(1).collect()
-        }
+        None => Vec::from_iter(default(&uploads)),
     };
     let choose_from = |indices: &mut dyn Iterator<Item = usize>| {
         let tags: Vec<_> = indices.map(|index| &*uploads[index].tag).collect();
@@ -70,6 +73,15 @@ pub(super) fn choose(id: &str, mut uploads: Vec<Upload>, tag: Option<&str>) -> R
     Err(Error::unsupported(id, problem, advice))
 }
 
+/// The index of the upload that a name without a tag means.
+fn default(uploads: &[Upload]) -> Option<usize> {
+    let ranked = |tags: &'static [&str]| {
+        tags.iter().flat_map(|tag| matching(uploads, tag)).chain(0..uploads.len())
+    };
+    let sparse = ranked(&[POWERINFER_DEFAULT]).find(|&index| uploads[index].is_powerinfer());
+    sparse.or_else(|| ranked(&DEFAULTS).next())
+}
+
 /// The indices of the uploads that fit `tag` best.
 fn matching(uploads: &[Upload], tag: &str) -> Vec<usize> {
     let name = Split::of(&tag.to_ascii_lowercase()).map(|split| split.stem.to_ascii_uppercase());
@@ -83,7 +95,11 @@ fn matching(uploads: &[Upload], tag: &str) -> Vec<usize> {
     let indices = |fits: &dyn Fn(&Upload) -> bool| -> Vec<_> {
         (0..uploads.len()).filter(|&index| fits(&uploads[index])).collect()
     };
-    fits.into_iter().map(indices).find(|found| !found.is_empty()).unwrap_or_default()
+    let mut found = fits.into_iter().map(indices).find(|it| !it.is_empty()).unwrap_or_default();
+    if found.iter().any(|&index| uploads[index].is_powerinfer()) {
+        found.retain(|&index| uploads[index].is_powerinfer());
+    }
+    found
 }
 
 impl Upload {
@@ -103,6 +119,10 @@ impl Upload {
         self.stem.contains("MMPROJ")
             || (self.has_side_word() && self.format.is_none())
             || first_words.any(|word| SIDE_WORDS.contains(&word))
+    }
+
+    fn is_powerinfer(&self) -> bool {
+        self.stem.ends_with(POWERINFER)
     }
 
     fn has_side_word(&self) -> bool {
@@ -191,6 +211,16 @@ mod tests {
         let files = "mtp-a-MTP-Q8_0.gguf a-MTP-Q8_0.gguf a-MTP-Q4_0.gguf";
         assert_eq!(chosen(files, Some("Q8_0")), "a-MTP-Q8_0.gguf");
         assert_eq!(chosen("a-imatrix.gguf b-Q4_0-imatrix.gguf", None), "b-Q4_0-imatrix.gguf");
+    }
+
+    #[test]
+    fn powerinfer_s_file_wins_over_a_dense_one_unless_that_is_named() {
+        let files = "b-v0.1.gguf b-v0.1.powerinfer.gguf b-v0.1.Q4_0.gguf b-v0.1.Q8_0.gguf
+            b-v0.1.Q4_0.powerinfer.gguf";
+        assert_eq!(chosen(files, None), "b-v0.1.Q4_0.powerinfer.gguf");
+        assert_eq!(chosen(files, Some("Q4_0")), "b-v0.1.Q4_0.powerinfer.gguf");
+        assert_eq!(chosen(files, Some("B-V0.1.Q4_0.GGUF")), "b-v0.1.Q4_0.gguf");
+        assert_eq!(chosen("b.gguf b.powerinfer.gguf", None), "b.powerinfer.gguf");
     }
 
     #[test]

@@ -1,5 +1,9 @@
 //! Downloads, from a hub on the loopback interface.
 
+mod proxies;
+mod refusals;
+mod revisions;
+
 use std::{
     fs,
     sync::atomic::{AtomicBool, Ordering},
@@ -79,6 +83,26 @@ fn broken_connections_resume_where_they_stopped() {
         starts.len() > 10 && starts.windows(2).all(|pair| pair[1] == pair[0] + 50_000),
         "{starts:?}"
     );
+}
+
+#[test]
+fn no_request_asks_for_more_than_the_limit_unless_ranges_are_ignored() {
+    const LIMIT: usize = 30_000;
+    let download = |behave: fn(&Request, usize) -> Reply| {
+        let hub = MockHub::start(asset(MODEL), behave);
+        let mut settings = hub.settings();
+        settings.max_range_bytes = LIMIT as u64;
+        assert_downloads(settings);
+        hub.requests().into_iter().filter(wants_weights).count()
+    };
+    let strict = download(|request, _| match request.range {
+        Some((first, last)) if last - first >= LIMIT => Reply::Status(400),
+        _ => Reply::Properly,
+    });
+    let len = fs::metadata(asset(MODEL).join("model.safetensors")).unwrap().len() as usize;
+    assert_eq!(strict, len.div_ceil(LIMIT));
+    // Each answer of such a server starts at the file's first byte.
+    assert_eq!(download(|_, _| Reply::IgnoreRange), 1);
 }
 
 #[test]

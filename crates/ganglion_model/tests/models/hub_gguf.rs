@@ -90,6 +90,17 @@ fn a_tag_in_any_case_or_none_gives_the_pack_of_that_file() {
 }
 
 #[test]
+fn a_repository_with_a_sparse_file_and_a_dense_one_gives_the_sparse_one() {
+    let (folder, sparse) = (TempDir::new().unwrap(), "tiny-relu.powerinfer.gguf");
+    put(folder.path().join("tiny.Q4_0.gguf"), bytes_of(LLAMA));
+    put(folder.path().join("tiny.Q4_0.powerinfer.gguf"), bytes_of(sparse));
+    let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
+    for tag in ["", ":Q4_0"] {
+        assert_is(&source(tag, hub.settings()), sparse);
+    }
+}
+
+#[test]
 fn safetensors_win_where_there_is_no_tag() {
     let folder = copy_of("tiny-llama");
     let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
@@ -163,7 +174,10 @@ fn a_pack_that_the_disk_cannot_hold_is_refused_before_its_weights_are_fetched() 
     let source = source("", hub.settings());
     let size = source.manifest(None).unwrap().weight_bytes();
     if fs4::available_space(&out).unwrap() > size / 2 {
-        return eprintln!("skipped: this disk has terabytes free");
+        cfg_select! {
+            target_os = "linux" => { return ganglion_faults::skip("a disk with under a terabyte free"); }
+            _ => { panic!("this test needs a disk with under a terabyte free"); }
+        }
     }
     let error = Cache::new(out.path()).convert(&source, Conversion::default()).unwrap_err();
     let Error::NoSpace { needed, free, .. } = error else { panic!("{error}") };

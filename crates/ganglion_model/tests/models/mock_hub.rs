@@ -31,6 +31,8 @@ pub struct Request {
 pub enum Reply {
     Properly,
     Status(u16),
+    /// A status, lines of headers that each end in CRLF, and a body.
+    Refusal(u16, &'static str, &'static str),
     Redirect(String),
     IgnoreRange,
     /// Closes the connection after this much of the body.
@@ -150,6 +152,7 @@ fn respond(mut stream: TcpStream, folder: &Path, request: &Request, reply: Reply
     let content = content(folder, &request.path, with_hashes);
     let (status, header, body) = match (&reply, content, request.range) {
         (Reply::Status(status), ..) => (*status, String::new(), Vec::new()),
+        (&Reply::Refusal(status, headers, body), ..) => (status, headers.into(), body.into()),
         (Reply::Redirect(to), ..) => (302, format!("Location: {to}\r\n"), Vec::new()),
         (_, None, _) => (404, String::new(), Vec::new()),
         (Reply::IgnoreRange, Some(all), _) | (_, Some(all), None) => (200, String::new(), all),

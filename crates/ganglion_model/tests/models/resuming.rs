@@ -167,14 +167,15 @@ fn a_download_that_the_network_ends_goes_on_next_time() {
     assert!(setup.finish().0 > 250_000);
 }
 
-/// A process that is killed leaves its file as it is at that moment.
+/// A process that is killed leaves its file as it is at that moment. Windows lets nobody read a
+/// locked file, so there the moments cannot be seen.
+#[cfg(unix)]
 #[test]
 fn a_download_resumes_from_any_moment() {
     let (setup, mut moments) = (Setup::new("tiny-llama.gguf"), Vec::new());
     let mut progress = |_| {
         let path = setup.cache.entries().unwrap().remove(0).path;
-        // Windows lets nobody read a locked file.
-        moments.extend(fs::read(&path).map(|bytes| (path, bytes)));
+        moments.push((path.clone(), fs::read(path).unwrap()));
     };
     let conversion = Conversion { progress: Some(&mut progress), ..Conversion::default() };
     setup.download(&setup.hub(|_| Reply::Properly), conversion).unwrap();
@@ -185,7 +186,7 @@ fn a_download_resumes_from_any_moment() {
         starts.push(setup.finish().0);
     }
     starts.dedup();
-    assert!(starts.len() > 3 || cfg!(windows), "{starts:?}");
+    assert!(starts.len() > 3, "{starts:?}");
 }
 
 #[cfg(target_os = "linux")]
