@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::SystemTime;
 use std::{fmt, io};
 
 use crate::device::{self, Device, Transfer};
 use crate::source::Source;
+use crate::stamp::{Change, ChangeDetector};
 use crate::window::Windows;
 use crate::{ALIGN, Backend, Fallback, Landed, Options, Read, Refusal, Refused, page_size};
 
@@ -26,6 +28,9 @@ pub struct Flash {
     windows: Arc<Windows>,
     /// One for each window.
     sources: Arc<[Source]>,
+    /// One for each window.
+    detectors: Vec<ChangeDetector>,
+    generation: u64,
     depth: usize,
     in_flight: usize,
     bytes_read: u64,
@@ -80,8 +85,11 @@ impl Flash {
         let (device, backend) = device::open(&sources, &options, &mut fallbacks)?;
         let at_once = if backend == Backend::Threads { options.readers } else { depth };
         let cached = sources.iter().map(Source::page_cache_bytes).max().unwrap_or(0);
+        let now = SystemTime::now();
 
         Ok(Self {
+            detectors: sources.iter().map(|it| ChangeDetector::new(now, it.stamp())).collect(),
+            generation: 0,
             device,
             windows: Arc::new(windows),
             depth,
@@ -138,12 +146,28 @@ impl Flash {
         self.device.wait().map(|transfer| self.land(transfer))
     }
 
-    /// Whether a file that holds any of the `len` bytes at `offset` may have been written to since
-    /// it was opened. Ask after their read has landed, so that no write can come in between.
-    pub fn has_changed(&self, offset: u64, len: u64) -> bool {
+    /// How many times [`look_for_writes`](Self::look_for_writes) has found that a file changed.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Looks at the files that hold the `len` bytes at `offset`, and returns the generation, or
+    /// `None` while one of them may be being written. Ask after a read of those bytes has landed.
+    ///
+    /// Two reads of them gave the same bytes if the generation from before the first was submitted
+    /// is the one that this returns after the second.
+    pub fn look_for_writes(&mut self, offset: u64, len: u64) -> Option<u64> {
         let [first, last] = [offset, offset.saturating_add(len.saturating_sub(1))]
             .map(|offset| self.windows.locate(offset).window);
-        self.sources[first..=last].iter().any(Source::has_changed)
+        let mut is_known = true;
+        for window in first..=last {
+            match self.detectors[window].observe(SystemTime::now(), self.sources[window].stamp()) {
+                Change::None => {}
+                Change::Finished => self.generation += 1,
+                Change::Unknown => is_known = false,
+            }
+        }
+        is_known.then_some(self.generation)
     }
 
     /// How many reads have been submitted and not yet handed back.

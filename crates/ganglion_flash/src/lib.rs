@@ -27,6 +27,7 @@
 
 mod destination;
 mod device;
+mod direct_reader;
 mod flash;
 mod mapped;
 mod measure;
@@ -37,10 +38,14 @@ mod random;
 mod read;
 mod retry;
 mod source;
+mod stamp;
 mod uncached;
 mod window;
+#[cfg(windows)]
+pub mod windows;
 
 pub use destination::{Destination, Partial};
+pub use direct_reader::DirectReader;
 pub use flash::{Flash, slot_bytes};
 pub use mapped::{Mapped, Paging};
 pub use measure::measure;
@@ -48,6 +53,8 @@ pub use memory::{Arena, Buffer, Lease, Pages, Slot, page_size};
 pub use model::{FlashModel, InvalidModel};
 pub use options::{Backend, Fallback, Options};
 pub use read::{Landed, Read, Refusal, Refused};
+pub use source::CACHE_SERIALIZES_DIRECT_READS;
+pub use stamp::FileStamp;
 pub use uncached::Uncached;
 
 /// Direct reads begin and end at multiples of this many bytes, in the file and in memory.

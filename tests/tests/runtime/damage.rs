@@ -79,6 +79,26 @@ fn bits_that_flip_in_mid_reply_are_found_though_they_were_checked_before() {
 }
 
 #[test]
+fn a_pack_that_is_rewritten_with_its_modification_time_restored_is_checked_again() {
+    let model = Model::tiny("tiny-llama.gguf", None);
+    let file = File::options().write(true).open(model.pack.path().unwrap()).unwrap();
+    let modified = file.metadata().unwrap().modified().unwrap();
+    let rewrite = || {
+        flip(&model, clusters(&model));
+        file.set_modified(modified).unwrap();
+    };
+    let mut runtime = model.start_with(32, 0.0);
+    let expected = attempt(&mut model.start_with(32, 1.0), 7).unwrap();
+    // The second round follows checks that were made after a change.
+    for _ in 0..2 {
+        assert!(attempt(&mut runtime, 7).unwrap() == expected);
+        rewrite();
+        assert!(matches!(attempt(&mut runtime, 8), Err(Error::Damaged { .. })));
+        rewrite();
+    }
+}
+
+#[test]
 fn a_damaged_expert_fails_only_those_of_a_batch_that_need_it() {
     let (model, tokens) = (granite(), 10..18);
     let mut whole = model.start_with(512, 1.0);

@@ -1,7 +1,7 @@
 //! The file, opened so that reading it leaves nothing in the page cache.
 //!
 //! Direct I/O does that by itself, but it can be refused, be quietly buffered, or even report
-//! success and deliver nothing. So it is tried on known bytes before it is used, and unless the
+//! success and deliver nothing. So it is tried on one block before it is used, and unless the
 //! system vouches for it, reads are small and their pages are evicted as soon as they are copied.
 
 #[cfg_attr(any(target_os = "linux", target_os = "android"), path = "linux.rs")]
@@ -12,10 +12,14 @@ mod os;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use crate::retry::retrying;
-use crate::{ALIGN, Pages, page_size};
+use crate::{ALIGN, FileStamp, Pages, page_size};
+
+/// Whether direct reads of a file take turns once it has been read through the cache. Windows caches
+/// a file by mapping it, serializes unbuffered reads of a mapped file, and goes on doing so for
+/// handles that were opened in that time: see <https://github.com/Helldez/BigMoeOnEdge/pull/185>.
+pub const CACHE_SERIALIZES_DIRECT_READS: bool = cfg!(windows);
 
 /// The most that one call reads: enough to saturate a drive, without pinning a whole model's pages.
 const DIRECT_PIECE_BYTES: usize = 16 << 20;
@@ -34,24 +38,29 @@ enum Mode {
 pub(crate) struct Source {
     file: File,
     mode: Mode,
-    /// When the file had last been written to, as of its opening.
-    modified: Option<SystemTime>,
 }
 
 impl Source {
     pub fn buffered(file: &File) -> io::Result<Self> {
-        Ok(Self { file: os::open_buffered(file)?, mode: Mode::Buffered, modified: modified(file) })
+        Ok(Self { file: os::open_buffered(file)?, mode: Mode::Buffered })
     }
 
-    /// The same file for direct reads, if one of the block at `offset` gives what this source does.
+    /// The same file for direct reads, if a trial read of the block at `offset` is right.
     pub fn to_direct(&self, offset: u64) -> io::Result<Self> {
+        self.probe_direct(offset, !CACHE_SERIALIZES_DIRECT_READS)
+    }
+
+    /// The trial read is compared with a buffered one if `may_use_cache`, and else with another
+    /// direct one.
+    fn probe_direct(&self, offset: u64, may_use_cache: bool) -> io::Result<Self> {
         let (file, vouched) = os::open_direct(&self.file)?;
         let mode = if vouched { Mode::Direct } else { Mode::PresumedDirect };
-        let direct = Self { file, mode, ..*self };
+        let direct = Self { file, mode };
 
         let block = offset - offset % ALIGN as u64;
         let (mut known, mut probe) = (Pages::new(ALIGN)?, Pages::new(ALIGN)?);
-        let len = retrying(|| self.read_at(block, &mut known))?;
+        let reference = if may_use_cache { self } else { &direct };
+        let len = retrying(|| reference.read_at(block, &mut known))?;
         // Every byte starts out wrong, so a read that writes nothing cannot pass.
         probe.iter_mut().zip(known.iter()).for_each(|(probe, known)| *probe = !known);
         let probed = retrying(|| direct.read_at(block, &mut probe))?;
@@ -75,9 +84,8 @@ impl Source {
         self.mode != Mode::Buffered
     }
 
-    /// Whether the file has been written to since it was opened, or the system will not say.
-    pub fn has_changed(&self) -> bool {
-        self.modified.is_none() || modified(&self.file) != self.modified
+    pub fn stamp(&self) -> Option<FileStamp> {
+        FileStamp::of(&self.file).ok()
     }
 
     /// The most that one call should read.
@@ -113,6 +121,25 @@ impl std::os::fd::AsFd for Source {
     }
 }
 
-fn modified(file: &File) -> Option<SystemTime> {
-    file.metadata().and_then(|status| status.modified()).ok()
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn direct_reads_can_be_tried_without_a_buffered_one() {
+        // Beside the test's program, since the temporary folder may be no disk at all.
+        let folder = std::env::current_exe().unwrap().with_file_name("");
+        let named = tempfile::NamedTempFile::new_in(folder).unwrap();
+        // Every buffered read fails, since this handle is only for writing.
+        let mut file = File::options().write(true).open(&named).unwrap();
+        file.write_all(&[7; ALIGN]).unwrap();
+        let source = Source { file, mode: Mode::Buffered };
+        if let Err(cause) = os::open_direct(&source.file) {
+            return ganglion_faults::skip(&format!("direct I/O: {cause}"));
+        }
+        assert!(source.probe_direct(0, true).is_err());
+        assert!(source.probe_direct(0, false).unwrap().is_direct());
+    }
 }

@@ -3,9 +3,9 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use ganglion_flash::{Flash, Options, Read, measure, slot_bytes};
+use ganglion_flash::{DirectReader, Flash, Options, Read, measure, slot_bytes};
 
-use crate::support::{Fixture, KIB, MIB};
+use crate::support::{Fixture, KIB, MIB, skip};
 
 #[test]
 fn reads_give_the_files_bytes_at_any_alignment_of_window_and_offset() {
@@ -91,5 +91,19 @@ fn measuring_gives_a_rate_and_leaves_nothing_in_flight() {
         assert!(flash.bytes_read() >= 4 * 64 * KIB as u64);
         assert_eq!(flash.in_flight(), 0);
         assert!(measure(&mut flash, 2 * MIB, 1, Duration::ZERO).is_err());
+    }
+}
+
+#[test]
+fn a_direct_reader_gives_any_range_and_ends_with_the_file() {
+    let (len, fixture) = (3 * MIB + 5, Fixture::new(3 * MIB + 5));
+    if !fixture.has_direct_io() {
+        return skip("direct I/O");
+    }
+    for range in [0..0, 0..44, 4095..4097, 7..2 * MIB + 9, MIB..len, len - 3..len + MIB] {
+        let reader = DirectReader::new(&fixture.file, range.start as u64..range.end as u64);
+        let mut bytes = Vec::new();
+        std::io::copy(&mut reader.unwrap(), &mut bytes).unwrap();
+        assert!(bytes == fixture.bytes[range.start..range.end.min(len)], "{range:?}");
     }
 }

@@ -6,7 +6,6 @@ use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Flash, Read, Slot};
 use ganglion_model::{Extent, checksum};
 
-use super::FlashExtent;
 use crate::{Error, Verify};
 
 /// A model's pack, and the memory that it is read into.
@@ -36,13 +35,12 @@ impl FlashQueue {
         Error::Damaged { pack: self.pack.clone(), offset }
     }
 
-    /// Whether a read of this cluster, which has just landed, is to be compared with its checksum.
-    pub fn is_check_due(&self, FlashExtent { shape, verified }: &FlashExtent) -> bool {
-        let Extent { offset, len } = shape.extent;
+    /// The [generation](Flash::look_for_writes) of the pack's bytes in `extent`, whose read has just
+    /// landed. It is `None` if an earlier check of them is not to be relied on.
+    pub fn generation_of(&mut self, Extent { offset, len }: Extent) -> Option<u64> {
         match self.verify {
-            Verify::FirstRead => !verified || self.flash.has_changed(offset, len),
-            Verify::EveryRead => true,
-            Verify::Never => false,
+            Verify::FirstRead => self.flash.look_for_writes(offset, len),
+            Verify::EveryRead | Verify::Never => None,
         }
     }
 

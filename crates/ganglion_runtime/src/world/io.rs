@@ -10,7 +10,7 @@ use super::{
     Awaited, Compute, Fault, FlashExtent, FlashQueue, LayerId, Settings, Victims, Weights, read_now,
 };
 use crate::{
-    Counters, Error, NeuronCluster,
+    Counters, Error, NeuronCluster, Verify,
     cache::{Transfer, Transfers, Urgency},
     neurons::{Span, Staging},
 };
@@ -24,6 +24,8 @@ struct PendingRead {
     target: Target,
     /// Counts up in the order of submission.
     number: u64,
+    /// The generation of the pack's files at its submission.
+    generation: u64,
     started: Timestamp,
 }
 
@@ -195,7 +197,8 @@ impl Reader<'_, '_> {
         queue.flash.submit(Read { id: request.to_bits(), offset, len, slot })?;
         queue.submitted += 1;
         let (number, started) = (queue.submitted, self.compute.recorder.now());
-        self.requests.get_mut(request)?.0 = Some(PendingRead { target, number, started });
+        let read = PendingRead { target, number, generation: queue.flash.generation(), started };
+        self.requests.get_mut(request)?.0 = Some(read);
         Ok(())
     }
 
@@ -211,7 +214,7 @@ impl Reader<'_, '_> {
         counters.flash_bytes += total - mem::replace(&mut queue.counted_bytes, total);
         queue.latest_landed = queue.latest_landed.max(read.number);
         match read.target {
-            Target::Cluster(cluster) => self.take_cluster(cluster, read.started, slot, result),
+            Target::Cluster(cluster) => self.take_cluster(cluster, &read, slot, result),
             Target::Neurons(span, layer) => {
                 let (recorder, bytes) = (&self.compute.recorder, slot.bytes().len());
                 let args = [("layer", layer.0), ("bytes", bytes)];
@@ -223,13 +226,25 @@ impl Reader<'_, '_> {
         }
     }
 
+    /// The generation of a cluster that has just landed. A new one voids every earlier check.
+    fn generation_of(&mut self, cluster: Entity) -> Result<Option<u64>> {
+        let (mut queue, _) = self.models.get_mut(self.settings.model)?;
+        let before = queue.flash.generation();
+        let generation = queue.generation_of(self.weights.get(cluster)?.1.shape.extent);
+        if queue.flash.generation() != before {
+            self.weights.iter_mut().for_each(|(_, mut place)| place.verified = false);
+        }
+        Ok(generation)
+    }
+
     fn take_cluster(
         &mut self,
         entity: Entity,
-        started: Timestamp,
+        read: &PendingRead,
         slot: Slot,
         result: io::Result<()>,
     ) -> Result {
+        let is_unchanged = self.generation_of(entity)? == Some(read.generation);
         let (queue, _) = self.models.get(self.settings.model)?;
         let (mut weights, mut place) = self.weights.get_mut(entity)?;
         let (cluster, extent) = (self.clusters.get(entity)?, place.shape.extent);
@@ -237,16 +252,18 @@ impl Reader<'_, '_> {
         let (recorder, name) = (&self.compute.recorder, if demanded { "read" } else { "prefetch" });
         let bytes = extent.len as usize;
         let args = [("layer", cluster.layer()), ("expert", cluster.expert()), ("bytes", bytes)];
-        let id = recorder.flash_span(name, started, recorder.now(), args);
+        let id = recorder.flash_span(name, read.started, recorder.now(), args);
 
+        let is_trusted = queue.verify == Verify::Never || (place.verified && is_unchanged);
         let checked = match result {
-            Ok(()) if queue.is_check_due(&place) => {
+            Ok(()) if !is_trusted => {
                 queue.compare(extent, self.compute.checksum(slot.bytes()), place.shape.checksum)
             }
             unchecked => unchecked.map_err(|cause| queue.read_error(cause)),
         };
-        place.verified = checked.is_ok();
-        *weights = if place.verified { Weights::Ready(slot, id) } else { Weights::Blank(slot) };
+        // A read that began before a change may have brought the old bytes, and vouches for no others.
+        place.verified = checked.is_ok() && is_unchanged;
+        *weights = if checked.is_ok() { Weights::Ready(slot, id) } else { Weights::Blank(slot) };
         // A guess that fails is read again if it is needed, and only that failure is anyone's.
         if let Err(error) = checked
             && demanded
