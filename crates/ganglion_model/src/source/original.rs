@@ -1,12 +1,14 @@
 //! A model as its publisher made it, before it is a pack.
 
 use std::{
+    fs::File,
     io::{self, Write},
     mem,
     path::{Path, PathBuf},
     sync::OnceLock,
-    time::UNIX_EPOCH,
 };
+
+use ganglion_flash::FileStamp;
 
 use super::{
     blob::{LocalFile, LocalFolder, TextSink},
@@ -97,12 +99,9 @@ impl Original {
     /// Changes whenever one of its files on disk is written to, replaced, added or removed.
     pub fn stamp(&self) -> String {
         let describe = |path: &Path| {
-            let metadata = path.metadata().ok()?;
-            let modified =
-                metadata.modified().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
-            let (name, nanos) =
-                (path.file_name()?.display(), modified.unwrap_or_default().as_nanos());
-            Some(format!("{name} {} {nanos}\n", metadata.len()))
+            // Opening a pipe would wait for its writer.
+            let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+            Some(format!("{} {}\n", path.file_name()?.display(), FileStamp::of(&file).ok()?))
         };
         self.local_files().iter().filter_map(|path| describe(path)).collect()
     }

@@ -62,6 +62,21 @@ fn a_gguf_file_that_is_replaced_by_one_of_its_size_is_converted_again() {
 }
 
 #[test]
+fn a_source_that_is_rewritten_with_its_size_and_time_restored_is_converted_again() {
+    let ((_parent, cache), folder) = (new_cache(), copy_of("tiny-llama"));
+    let convert = || {
+        cache.convert(&open(&folder).unwrap(), Conversion::default()).unwrap().manifest().clone()
+    };
+    let (before, path) = (convert(), folder.path().join("model.safetensors"));
+    let (mut bytes, modified) = (fs::read(&path).unwrap(), path.metadata().unwrap().modified());
+    bytes[100_000..200_000].fill(0);
+    fs::write(&path, bytes).unwrap();
+    File::options().write(true).open(&path).unwrap().set_modified(modified.unwrap()).unwrap();
+    assert!(convert() != before);
+    assert_eq!(files_in(cache.folder()).len(), 1);
+}
+
+#[test]
 fn a_source_that_changes_while_it_is_read_makes_no_pack() {
     let ((parent, cache), folder) = (new_cache(), copy_of("tiny-llama"));
     let mut progress = |_| fs::write(folder.path().join("generation_config.json"), "{}").unwrap();
