@@ -1,8 +1,8 @@
 //! Positional reads and writes that leave nothing in the page cache.
 //!
 //! A memory limit counts the pages that a process has read or dirtied, so a pass over a large file
-//! asks for a little ahead of itself and gives back what lies behind. `ganglion_flash`, which
-//! this crate comes before, does the same for files that are read or written in order.
+//! asks for a little ahead of itself and gives back what lies behind. `ganglion_flash::Uncached`
+//! does the same for files that are read or written in order.
 
 use std::{
     borrow::Borrow,
@@ -12,6 +12,8 @@ use std::{
     thread,
     time::Duration,
 };
+
+use ganglion_flash::{CACHE_SERIALIZES_DIRECT_READS, DirectReader};
 
 /// How far a [`RangeReader`] has the system read ahead.
 const READ_AHEAD: u64 = 1 << 20;
@@ -31,12 +33,17 @@ pub(crate) struct RangeReader<F: Borrow<File>> {
     left: Range<u64>,
     /// The part that may be in the page cache on our account.
     cached: Range<u64>,
+    /// Does the reading on a system where one cached read of a pack would slow the engine's own.
+    direct: Option<DirectReader>,
 }
 
 impl<F: Borrow<File>> RangeReader<F> {
     pub fn new(file: F, range: Range<u64>) -> Self {
         cache::take_over(file.borrow());
-        Self { file, cached: range.start..range.start, left: range }
+        let direct =
+            CACHE_SERIALIZES_DIRECT_READS.then(|| DirectReader::new(file.borrow(), range.clone()));
+        let direct = direct.and_then(Result::ok);
+        Self { file, cached: range.start..range.start, left: range, direct }
     }
 
     fn release_up_to(&mut self, end: u64) {
@@ -58,7 +65,10 @@ impl<F: Borrow<File>> Read for RangeReader<F> {
             cache::prefetch(self.file.borrow(), self.cached.end..end);
             self.cached.end = self.cached.end.max(end);
         }
-        let read = read_at(self.file.borrow(), &mut buffer[..len as usize], self.left.start)?;
+        let read = match &mut self.direct {
+            Some(direct) => direct.read(buffer)?,
+            None => read_at(self.file.borrow(), &mut buffer[..len as usize], self.left.start)?,
+        };
         if read == 0 {
             return Err(shrunk());
         }
@@ -150,6 +160,17 @@ pub(crate) fn flush(file: &File) -> io::Result<()> {
         cache::release(file, 0..i64::MAX as u64);
     }
     Ok(())
+}
+
+/// Makes `file` sparse or ends that, on a system where scattered writes need it. Says whether it did.
+///
+/// Before it writes to any other file, NTFS writes zeros over all that is unwritten before that place.
+/// A pack's text files come first and lie at its end, so the whole pack would be written twice.
+pub(crate) fn skip_zero_fill(_file: &File, _is_on: bool) -> bool {
+    cfg_select! {
+        windows => ganglion_flash::windows::set_sparse(_file, _is_on).is_ok(),
+        _ => false,
+    }
 }
 
 /// Advice to the page cache. A system may ignore it, so its failures are ignored too.

@@ -150,8 +150,8 @@ fn profile_name(name: &str) -> Option<&str> {
 
 fn partial_kind(path: &Path) -> CacheEntryKind {
     let Ok(file) = File::open(path) else { return CacheEntryKind::Partial(None) };
-    match file.try_lock_shared() {
-        Err(fs::TryLockError::WouldBlock) => CacheEntryKind::Converting,
+    match fs4::FileExt::try_lock_shared(&file) {
+        Err(fs4::TryLockError::WouldBlock) => CacheEntryKind::Converting,
         _ => CacheEntryKind::Partial(Bookmark::read(&file).map(|bookmark| bookmark.progress)),
     }
 }

@@ -42,7 +42,7 @@ use std::{
 pub(crate) use arrange::arrange;
 pub use assemble::assemble;
 use journal::Journal;
-use partial::Partial;
+use partial::{Partial, WriteOrder};
 use writer::PackWriter;
 
 use crate::{EXTENT_ALIGN, Error, Manifest, Pack, Quant, Result, source::original::Original};
@@ -115,7 +115,7 @@ pub(crate) fn convert(
     let mut journal = Journal::new(&file, checkpoint, &manifest);
     let is_resumed = journal.resume(&mut pack);
     if !is_resumed {
-        file.reserve(EXTENT_ALIGN + manifest.weight_bytes())?;
+        file.reserve(EXTENT_ALIGN + manifest.weight_bytes(), WriteOrder::Scattered)?;
         model.copy_text(&mut pack)?;
     }
     let written =
@@ -148,7 +148,7 @@ fn write_pack(
     fill: impl FnOnce(&Manifest, &mut PackWriter, Conversion) -> Result<()>,
 ) -> Result<Pack> {
     let file = Partial::create(path, || check_cancel(conversion.cancel))?;
-    file.reserve(EXTENT_ALIGN + manifest.weight_bytes())?;
+    file.reserve(EXTENT_ALIGN + manifest.weight_bytes(), WriteOrder::Scattered)?;
     let mut pack = PackWriter::new(&file, &manifest);
     fill(&manifest, &mut pack, conversion)?;
     pack.finish(manifest)?;
@@ -158,7 +158,7 @@ fn write_pack(
 
 pub(crate) fn copy(pack: &Pack, path: &Path, mut conversion: Conversion) -> Result<Pack> {
     let file = Partial::create(path, || check_cancel(conversion.cancel))?;
-    file.reserve(pack.len())?;
+    file.reserve(pack.len(), WriteOrder::Sequential)?;
     let (mut reader, mut buffer) = (pack.reader(), vec![0; 1 << 20]);
     for offset in (0..pack.len()).step_by(buffer.len()) {
         conversion.report(offset, pack.len())?;

@@ -5,7 +5,7 @@
 //! conversion takes it over. A download is [kept](Partial::keep) for that on purpose.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, AtomicU64, Ordering},
@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use fs4::{FileExt, TryLockError};
 use same_file::Handle;
 
 use crate::{Error, Result, disk};
@@ -23,6 +24,13 @@ pub(crate) const SUFFIX: &str = ".partial";
 const FLUSH_BYTES: u64 = 4 << 20;
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
+
+/// How a file will be written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WriteOrder {
+    Sequential,
+    Scattered,
+}
 
 pub(crate) struct Partial {
     file: File,
@@ -79,12 +87,14 @@ impl Partial {
     }
 
     /// Makes the file `len` zeros, if its disk has room for them.
-    pub fn reserve(&self, len: u64) -> Result<()> {
+    pub fn reserve(&self, len: u64, order: WriteOrder) -> Result<()> {
         let failed = Error::io("write", &self.name);
         self.file.set_len(0).map_err(&failed)?;
         self.check_room(len)?;
-        // Scattered writes would otherwise leave the clusters in fragments. Not every file system can.
-        _ = fs4::FileExt::allocate(&self.file, len);
+        if !(order == WriteOrder::Scattered && disk::skip_zero_fill(&self.file, true)) {
+            // This keeps the file from ending up in fragments. Not every file system can.
+            _ = FileExt::allocate(&self.file, len);
+        }
         self.file.set_len(len).map_err(&failed)
     }
 
@@ -135,6 +145,7 @@ impl Partial {
     /// Waits until the file, and its length, would outlast a power cut.
     pub fn seal(&self) -> Result<()> {
         self.flush()?;
+        disk::skip_zero_fill(&self.file, false);
         self.file.sync_all().map_err(Error::io("write", &self.name))
     }
 
@@ -172,7 +183,7 @@ pub(crate) fn check_target(target: &Path) -> Result<()> {
 /// Removes the partial file at `path`, unless a living process is writing it. Says whether it did.
 pub(crate) fn remove_abandoned(path: &Path) -> io::Result<bool> {
     let file = File::options().read(true).write(true).open(path)?;
-    let is_abandoned = file.try_lock().is_ok() && is_at(&file, path)?;
+    let is_abandoned = FileExt::try_lock(&file).is_ok() && is_at(&file, path)?;
     if is_abandoned {
         fs::remove_file(path)?;
     }
@@ -181,7 +192,7 @@ pub(crate) fn remove_abandoned(path: &Path) -> io::Result<bool> {
 
 /// Takes the lock of `file`, which was opened from `path`.
 fn claim(file: File, path: &Path) -> io::Result<Option<File>> {
-    match file.try_lock() {
+    match FileExt::try_lock(&file) {
         Err(TryLockError::WouldBlock) => Ok(None),
         // A file system without locks is no reason to refuse a conversion.
         Ok(()) | Err(TryLockError::Error(_)) => Ok(is_at(&file, path)?.then_some(file)),
@@ -211,8 +222,18 @@ mod tests {
     fn a_file_that_the_disk_has_no_room_for_is_refused_and_removed() {
         let folder = tempfile::tempdir().unwrap();
         let file = Partial::create(&folder.path().join("new/model.pack"), || Ok(())).unwrap();
-        assert!(matches!(file.reserve(1 << 60), Err(Error::NoSpace { .. })));
+        assert!(matches!(file.reserve(1 << 60, WriteOrder::Scattered), Err(Error::NoSpace { .. })));
         drop(file);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
+
+    #[cfg(windows)]
+    #[test]
+    fn a_write_at_the_end_of_a_new_file_does_not_fill_it_with_zeros() {
+        let (folder, len) = (tempfile::tempdir().unwrap(), 64 << 20);
+        let file = Partial::create(&folder.path().join("model.pack"), || Ok(())).unwrap();
+        file.reserve(len, WriteOrder::Scattered).unwrap();
+        file.write_at(b"a tokenizer", len).and_then(|()| file.flush()).unwrap();
+        assert!(file.file().allocated_size().unwrap() < len / 8);
     }
 }

@@ -36,6 +36,9 @@ impl Window {
     /// The whole file at `path`. The `advice` is for when there is none.
     pub fn open(path: &Path, advice: &str) -> Result<Self> {
         let name = path.display().to_string();
+        // Its conversion, or whoever copied it here, has left it in the cache.
+        #[cfg(windows)]
+        ganglion_flash::windows::purge_cache(path);
         let file = File::open(path).map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => Error::missing(&name, advice),
             _ => Error::io("open", &name)(cause),

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     EXTENT_ALIGN, Error, Result,
-    convert::partial::{self, Partial},
+    convert::partial::{self, Partial, WriteOrder},
 };
 
 /// Each part is an open file while the pack is in use.
@@ -76,7 +76,7 @@ impl Pack {
 
     fn write_part(&self, header: &PartHeader, pack: &mut impl Read, file: &Partial) -> Result<()> {
         let len = header.split.share_of(header.number);
-        file.reserve(EXTENT_ALIGN + len)?;
+        file.reserve(EXTENT_ALIGN + len, WriteOrder::Sequential)?;
         file.write_at(&header.encode(), 0)?;
         let mut buffer = vec![0; CHUNK];
         for offset in (0..len).step_by(CHUNK) {
