@@ -145,7 +145,12 @@ impl<'a> Cursor<'a> {
             match self.character()? {
                 '\\' => self.escape(&mut text)?,
                 // LFM2's template does not escape an apostrophe.
-                '\'' if quote == '\'' && !self.sees(&[",", ":", ")", "]", "}"])? => text.push('\''),
+                '\'' if quote == '\'' && !self.sees(&[",", ":", ")", "]", "}"])? => {
+                    if ends_with_keyword(&text) {
+                        return Err(Fault::Wrong);
+                    }
+                    text.push('\'');
+                }
                 end if end == quote => return Ok(Some(text)),
                 other => text.push(other),
             }
@@ -162,11 +167,11 @@ impl<'a> Cursor<'a> {
             'x' => self.hex(2)?,
             'U' => self.hex(8)?,
             'u' => match self.hex(4)? {
-                high @ 0xD800..0xDC00 => {
-                    self.expect("\\u")?;
-                    let low = self.hex(4)?.checked_sub(0xDC00).filter(|&low| low < 0x400);
-                    0x10000 + ((high - 0xD800) << 10) + low.ok_or(Fault::Wrong)?
-                }
+                high @ 0xD800..0xDC00 => match self.low_surrogate()? {
+                    Some(low) => 0x10000 + ((high - 0xD800) << 10) + low,
+                    None => char::REPLACEMENT_CHARACTER.into(),
+                },
+                0xDC00..0xE000 => char::REPLACEMENT_CHARACTER.into(),
                 code => code,
             },
             itself @ ('"' | '\'' | '\\' | '/') => itself.into(),
@@ -178,6 +183,19 @@ impl<'a> Cursor<'a> {
         };
         text.push(char::from_u32(code).ok_or(Fault::Wrong)?);
         Ok(())
+    }
+
+    /// Takes the second half of a surrogate pair, if that comes next, and returns its ten bits.
+    fn low_surrogate(&mut self) -> Reading<Option<u32>> {
+        let mut ahead = *self;
+        if ahead.character()? != '\\' || ahead.character()? != 'u' {
+            return Ok(None);
+        }
+        let low = ahead.hex(4)?.checked_sub(0xDC00).filter(|&low| low < 0x400);
+        if low.is_some() {
+            *self = ahead;
+        }
+        Ok(low)
     }
 
     fn hex(&mut self, digits: usize) -> Reading<u32> {
@@ -192,4 +210,11 @@ impl<'a> Cursor<'a> {
         self.0 = characters.as_str();
         Ok(next)
     }
+}
+
+/// Whether a string ends as `Oslo, unit=` does. The quote that follows then opens the next argument,
+/// and this one was never closed.
+fn ends_with_keyword(text: &str) -> bool {
+    let key = text.strip_suffix('=').and_then(|text| text.rsplit_once(','));
+    key.is_some_and(|(_, key)| key.trim().chars().all(|it| it.is_alphanumeric() || it == '_'))
 }

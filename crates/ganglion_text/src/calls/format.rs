@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Cursor, Fault, GEMMA_QUOTE, Reading, Tool};
+use super::{Cursor, Fault, GEMMA_QUOTE, Reading, Tool, xml};
 
 /// A call's name and arguments.
 pub(crate) type Call = (String, Map<String, Value>);
@@ -83,15 +83,29 @@ impl CallFormat {
         [self.openers(), self.closers(), inner].into_iter().flatten().copied()
     }
 
-    /// Reads the call that follows an opener. Of a list, that is the first.
-    pub(crate) fn read(self, cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+    /// Reads the call that follows an opener. Of a list, that is the first. `is_last` says that the
+    /// reply ends where the cursor's text does.
+    pub(crate) fn read(self, cursor: &mut Cursor, tools: &[Tool], is_last: bool) -> Reading<Call> {
         cursor.eat("[")?;
-        self.read_item(cursor, tools)
+        self.read_item(cursor, tools, is_last)
     }
 
     /// Reads a call without an opener that follows another call.
-    pub(crate) fn read_next(self, cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
-        if cursor.eat_any(&[",", ";"])? { self.read_item(cursor, tools) } else { json(cursor) }
+    pub(crate) fn read_next(self, cursor: &mut Cursor, tools: &[Tool], is_last: bool) -> Reading<Call> {
+        if cursor.eat_any(&[",", ";"])? { self.read_item(cursor, tools, is_last) } else { json(cursor) }
+    }
+
+    /// Reads `text` from its first opener, if it is nothing but calls up to the end of the reply.
+    pub(crate) fn read_to_end(self, text: &str, tools: &[Tool], is_last: bool) -> Reading<Vec<Call>> {
+        let (mut cursor, mut calls) = (Cursor(text), Vec::new());
+        while !(is_last && cursor.0.trim().is_empty()) {
+            if cursor.eat_any(self.openers())? {
+                calls.push(self.read(&mut cursor, tools, is_last)?);
+            } else if !cursor.eat_any(self.closers())? {
+                calls.push(self.read_next(&mut cursor, tools, is_last)?);
+            }
+        }
+        Ok(calls)
     }
 
     /// Reads a call in JSON that nothing but its tool's name tells from an answer.
@@ -105,7 +119,7 @@ impl CallFormat {
         if tools.iter().any(|tool| tool.name == call.0) { Ok(call) } else { Err(Fault::Wrong) }
     }
 
-    fn read_item(self, cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
+    fn read_item(self, cursor: &mut Cursor, tools: &[Tool], is_last: bool) -> Reading<Call> {
         if cursor.sees(&["{"])? {
             return json(cursor);
         }
@@ -118,7 +132,7 @@ impl CallFormat {
                 cursor.eat("[ARGS]")?;
                 Ok((name.into(), cursor.object()?))
             }
-            Self::Xml => xml(cursor, tools),
+            Self::Xml => xml::read(cursor, tools, is_last),
             Self::Gemma => {
                 cursor.expect("call:")?;
                 Ok((cursor.word()?.into(), cursor.object()?))
@@ -145,28 +159,4 @@ fn json(cursor: &mut Cursor) -> Reading<Call> {
         _ => return Err(Fault::Wrong),
     };
     Ok((name, arguments))
-}
-
-fn xml(cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
-    const END: &str = "</parameter>";
-    cursor.eat("<function=")?;
-    let name = cursor.word()?;
-    cursor.expect(">")?;
-    let tool = tools.iter().find(|tool| tool.name == name);
-    let mut arguments = Map::new();
-    while !cursor.eat("</function>")? {
-        cursor.expect("<parameter=")?;
-        let key = cursor.until(">")?;
-        let start = cursor.0;
-        // Nothing is escaped, so a value may hold its own closing tag.
-        cursor.until(END)?;
-        while !cursor.sees(&["<parameter=", "</function>"])? {
-            cursor.until(END)?;
-        }
-        let text = &start[..start.len() - cursor.0.len() - END.len()];
-        let text = text.strip_prefix('\n').unwrap_or(text);
-        let text = text.strip_suffix('\n').unwrap_or(text);
-        arguments.insert(key.into(), Tool::typed(tool, key, text));
-    }
-    Ok((name.into(), arguments))
 }

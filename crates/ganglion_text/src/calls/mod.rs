@@ -3,6 +3,7 @@
 mod cursor;
 mod format;
 mod tool;
+mod xml;
 
 pub(crate) use cursor::{Cursor, Fault, GEMMA_QUOTE, Reading};
 pub(crate) use format::CallFormat;

@@ -1,5 +1,7 @@
 //! The replies here are written as each family's template or manual shows them.
 
+mod unclosed;
+
 use ganglion_text::{Chat, Message, Steering, ToolChoice};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -105,6 +107,7 @@ fn what_is_not_a_whole_call_is_text() {
         ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo"),
         ("gemma", r#"<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>"#),
         ("lfm2", "<|tool_call_start|>[weather(Oslo)]<|tool_call_end|>"),
+        ("lfm2", "<|tool_call_start|>[weather(city='Oslo, note='cold')]<|tool_call_end|>"),
         ("harmony", "<|channel|>analysis to=python<|message|>print(1)"),
         ("harmony", r#"<|channel|>commentary to=functions.weather<|message|>{"ci"#),
     ] {
@@ -144,8 +147,8 @@ fn the_schema_says_what_an_unquoted_value_is() {
 #[test]
 fn python_s_values_are_read() {
     let reply =
-        r#"<|tool_call_start|>[now(a='it's \x41\d', b=(None, -1e2), c={'k': "\ud83d\ude00"},)]"#;
-    let arguments = json!({"a": "it's A\\d", "b": [null, -100.0], "c": {"k": "😀"}});
+        r#"<|tool_call_start|>[now(a='it's \x41\d', b=(None, -1e2), c={'k': "\ud83d\ude00\ud83d."},)]"#;
+    let arguments = json!({"a": "it's A\\d", "b": [null, -100.0], "c": {"k": "😀\u{FFFD}."}});
     assert_eq!(parsed("lfm2", reply)[2], json!([["now", arguments]]));
 }
 

@@ -4,6 +4,8 @@
 //! call that cannot be read, is part of the answer. The result does not depend on where the text
 //! was cut into chunks.
 
+mod thinking;
+
 use std::mem;
 use std::sync::Arc;
 
@@ -152,7 +154,7 @@ impl ReplyParser {
 
     fn boundary<'a>(&mut self, text: &'a str, is_last: bool) -> &'a str {
         let mut cursor = Cursor(text);
-        match self.markup(&mut cursor) {
+        match self.markup(&mut cursor, is_last) {
             Ok(()) => {
                 self.has_markup = true;
                 cursor.0
@@ -168,7 +170,7 @@ impl ReplyParser {
         }
     }
 
-    fn markup(&mut self, cursor: &mut Cursor) -> Reading<()> {
+    fn markup(&mut self, cursor: &mut Cursor, is_last: bool) -> Reading<()> {
         let syntax = Arc::clone(&self.syntax);
         if syntax.is_harmony {
             return self.header(cursor);
@@ -188,7 +190,7 @@ impl ReplyParser {
             0 if self.needs_opener => return Err(Fault::Wrong),
             0 => CallFormat::read_bare(cursor, &syntax.tools)?,
             _ if cursor.eat_any(format.closers())? => return Ok(()),
-            _ => format.read_next(cursor, &syntax.tools)?,
+            _ => format.read_next(cursor, &syntax.tools, is_last)?,
         };
         self.add_call(call);
         Ok(())
@@ -220,19 +222,6 @@ impl ReplyParser {
         Ok(())
     }
 
-    fn thinking<'a>(&mut self, text: &'a str, closer: &str, is_last: bool) -> &'a str {
-        let text = if self.has_thought { text } else { text.trim_start() };
-        let (before, found) = before_marker(text, &[closer], is_last);
-        let thought = before.trim_end();
-        self.aside.thinking += thought;
-        self.has_thought |= !thought.is_empty();
-        if found.is_none() {
-            return &text[thought.len()..];
-        }
-        self.state = State::Boundary;
-        &text[before.len() + closer.len()..]
-    }
-
     fn answer<'a>(&mut self, text: &'a str, is_last: bool) -> &'a str {
         let (before, found) = before_marker(text, &self.syntax.answer_ends, is_last);
         // The white space before a call belongs to it.
@@ -257,7 +246,7 @@ impl ReplyParser {
         let mut cursor = Cursor(text);
         _ = cursor.eat_any(format.openers());
         let after_opener = cursor.0;
-        let rest = match format.read(&mut cursor, &self.syntax.tools) {
+        let rest = match format.read(&mut cursor, &self.syntax.tools, is_last) {
             Ok(call) => {
                 self.add_call(call);
                 return cursor.0;
