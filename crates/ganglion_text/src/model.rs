@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::SystemTime;
 
+use crate::chat::{cut_at_tag, tag_end};
 use crate::dialect::Dialect;
 use crate::hash::{FNV_BASIS, fnv};
 use crate::load::{self, Parts};
@@ -83,7 +84,7 @@ impl TextModel {
     ///
     /// If there is no template, or it rejects the chat, does not know a role, fails or runs too long.
     pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat, TextError> {
-        match self.render_checked(chat, &|_| {}) {
+        match self.render_unadapted(chat) {
             Ok(quoted) => Ok(EncodedChat { tokens: self.tokenize(&quoted)?, text: quoted.text }),
             Err(_) => self.encode_request(chat, &Steering::default()),
         }
@@ -185,6 +186,15 @@ impl TextModel {
         let quoted = self.render(chat, amend)?;
         self.check_roles(chat, amend, &quoted.text)?;
         Ok(quoted)
+    }
+
+    fn render_unadapted(&self, chat: &Chat) -> Result<Quoted, TextError> {
+        if !chat.continue_final_message {
+            return self.render_checked(chat, &|_| {});
+        }
+        let mut tagged = chat.clone();
+        tag_end(&mut tagged.messages)?;
+        cut_at_tag(self.render_checked(&tagged, &|_| {})?)
     }
 
     fn add_prefix(&self, tokens: &mut Vec<u32>) {

@@ -91,7 +91,7 @@ impl Conversation {
                 let message = "the model has no chat template, so it cannot be given tools";
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
-            return with.encode(&messages.filter_map(Message::text).collect::<Vec<_>>().join("\n"));
+            return with.encode(&messages.map(Message::plain_text).collect::<Vec<_>>().join("\n"));
         }
         let mut chat = Chat::new(messages.cloned());
         chat.tools = (!self.tools.is_empty()).then(|| self.tools.clone());

@@ -91,12 +91,26 @@ impl CallFormat {
     }
 
     /// Reads a call without an opener that follows another call.
-    pub(crate) fn read_next(self, cursor: &mut Cursor, tools: &[Tool], is_last: bool) -> Reading<Call> {
-        if cursor.eat_any(&[",", ";"])? { self.read_item(cursor, tools, is_last) } else { json(cursor) }
+    pub(crate) fn read_next(
+        self,
+        cursor: &mut Cursor,
+        tools: &[Tool],
+        is_last: bool,
+    ) -> Reading<Call> {
+        if cursor.eat_any(&[",", ";"])? {
+            self.read_item(cursor, tools, is_last)
+        } else {
+            json(cursor)
+        }
     }
 
     /// Reads `text` from its first opener, if it is nothing but calls up to the end of the reply.
-    pub(crate) fn read_to_end(self, text: &str, tools: &[Tool], is_last: bool) -> Reading<Vec<Call>> {
+    pub(crate) fn read_to_end(
+        self,
+        text: &str,
+        tools: &[Tool],
+        is_last: bool,
+    ) -> Reading<Vec<Call>> {
         let (mut cursor, mut calls) = (Cursor(text), Vec::new());
         while !(is_last && cursor.0.trim().is_empty()) {
             if cursor.eat_any(self.openers())? {

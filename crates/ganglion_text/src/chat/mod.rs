@@ -1,31 +1,36 @@
 //! A conversation as a chat template sees it. Templates read whatever fields they like, so all but
 //! the few that every template shares are kept as JSON.
 
+mod continuing;
+mod parts;
+
 use std::time::SystemTime;
 
-use serde::{Deserialize, Deserializer, Serialize};
+pub(crate) use continuing::{cut_at_tag, tag_end};
+pub(crate) use parts::THOUGHT_FIELDS;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{TextError, ToolCall, file};
 
 /// The input of a chat template.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "ChatFile")]
 #[non_exhaustive]
 pub struct Chat {
     /// The turns so far.
     pub messages: Vec<Message>,
     /// JSON schemas of the tools that the model may call.
-    #[serde(default)]
     pub tools: Option<Vec<Value>>,
     /// Whether to open the assistant's turn at the end. True unless said otherwise.
-    #[serde(default = "yes", deserialize_with = "yes_if_null")]
     pub add_generation_prompt: bool,
+    /// Whether to leave the last message open instead, so that the reply continues it. One without
+    /// content is continued in its thinking. The reply holds only what is new.
+    pub continue_final_message: bool,
     /// Further template variables, such as `enable_thinking` or `documents`. In a messages file
     /// these are all the other keys.
-    #[serde(flatten)]
     pub variables: Map<String, Value>,
     /// A fixed time for `strftime_now`, shown in UTC. Without one it gives the local time.
-    #[serde(skip)]
     pub clock: Option<SystemTime>,
 }
 
@@ -36,6 +41,7 @@ impl Chat {
             messages: messages.into_iter().collect(),
             tools: None,
             add_generation_prompt: true,
+            continue_final_message: false,
             variables: Map::new(),
             clock: None,
         }
@@ -69,16 +75,30 @@ impl Default for Chat {
     }
 }
 
-fn yes() -> bool {
-    true
+/// The keys of a messages file.
+#[derive(Deserialize)]
+struct ChatFile {
+    messages: Vec<Message>,
+    tools: Option<Vec<Value>>,
+    add_generation_prompt: Option<bool>,
+    continue_final_message: Option<Value>,
+    #[serde(flatten)]
+    variables: Map<String, Value>,
 }
 
-fn yes_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or(true))
+impl TryFrom<ChatFile> for Chat {
+    type Error = TextError;
+
+    fn try_from(file: ChatFile) -> Result<Self, TextError> {
+        let ChatFile { messages, tools, variables, .. } = file;
+        let mut chat = Self { messages, tools, variables, ..Self::default() };
+        chat.set_ending(file.add_generation_prompt, file.continue_final_message.as_ref())?;
+        Ok(chat)
+    }
 }
 
 /// One turn of a [`Chat`].
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
     /// Who speaks: `system`, `user`, `assistant`, `tool`, or whatever else the template knows.
@@ -123,7 +143,7 @@ impl Message {
     #[must_use]
     pub fn with_thinking(mut self, thinking: &str) -> Self {
         if !thinking.is_empty() {
-            self.fields.insert("reasoning_content".into(), thinking.into());
+            self.fields.insert(THOUGHT_FIELDS[0].into(), thinking.into());
         }
         self
     }

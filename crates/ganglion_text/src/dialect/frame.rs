@@ -23,10 +23,13 @@ impl TextModel {
     ) -> Result<Option<Grammar>, GrammarError> {
         let is_forced = choice.is_forced();
         let is_strict = parser.syntax.tools.iter().any(|tool| tool.is_strict);
-        if parser.state == State::Answer || !(is_forced || is_strict || own.is_some()) {
+        // Once an answer has begun it can still end in calls, but in Harmony only after a new header.
+        let is_answering = parser.state == State::Answer;
+        let may_call = parser.syntax.format.is_some() && (is_forced || !parser.syntax.is_harmony);
+        if is_answering && !may_call || !(is_forced || is_strict || own.is_some()) {
             return Ok(own.cloned());
         }
-        parser.needs_opener = parser.syntax.format != Some(CallFormat::Llama);
+        parser.needs_opener = is_answering || parser.syntax.format != Some(CallFormat::Llama);
 
         let mut frame = Frame { lark: Lark::new(self), parser };
         let prose = (!is_forced && own.is_none()).then(|| frame.prose());
@@ -49,10 +52,17 @@ struct Frame<'a> {
 impl Frame<'_> {
     fn thought(&mut self) -> String {
         let (lark, syntax) = (&mut self.lark, &self.parser.syntax);
+        if syntax.is_harmony && self.parser.state != State::Boundary {
+            return format!(
+                "{} {} \"assistant\"",
+                lark.until(ANY, MESSAGE_END),
+                lark.marker(START)
+            );
+        }
         if let State::Thinking(close) = self.parser.state {
             return format!("{} {GAP}", lark.until(ANY, close));
         }
-        if !syntax.may_think {
+        if !syntax.may_think || self.parser.state == State::Answer {
             return String::new();
         }
         if syntax.is_harmony {

@@ -1,58 +1,63 @@
-//! From a chat as OpenAI's clients send it to the shape that a template reads.
+//! From messages as OpenAI's clients send them to the shape that a template reads.
 
 use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 
 use super::Dialect;
-use crate::calls::{self, CallFormat};
+use crate::calls::{self, CallFormat, Cursor};
+use crate::chat::{self, THOUGHT_FIELDS};
 use crate::{Chat, Message, TextError, ToolCall};
 
-pub(super) fn adapt(chat: &Chat, dialect: &Dialect) -> Result<Chat, TextError> {
-    let mut chat = chat.clone();
-    chat.tools.iter_mut().flatten().for_each(|tool| complete(tool, dialect.format));
-    chat.messages.iter_mut().for_each(flatten_content);
-    adapt_developer(&mut chat.messages, dialect);
-    link_calls(&mut chat.messages, dialect.format)?;
+/// The messages of `chat`, with the changes that every chat gets.
+pub(super) fn adapt(chat: &Chat, dialect: &Dialect) -> Result<Vec<Message>, TextError> {
+    let mut messages = chat.messages.clone();
+    messages.iter_mut().for_each(replace_function_calling);
+    if chat.continue_final_message {
+        chat::tag_end(&mut messages)?;
+    }
+    messages.iter_mut().for_each(|message| message.flatten(dialect.reads_thought_parts));
+    adapt_developer(&mut messages, dialect);
+    link_calls(&mut messages, dialect.format);
     if matches!(dialect.format, CallFormat::Llama | CallFormat::Harmony) {
-        chat.messages = one_call_a_turn(chat.messages);
+        messages = one_call_a_turn(messages);
     }
     if dialect.format == CallFormat::Harmony {
-        chat.messages.iter_mut().for_each(think_aloud);
+        // The template leaves out the thinking that came before the last answer.
+        let answers = |message: &Message| message.role == "assistant" && !has_calls(message);
+        let answered = messages.iter().rposition(answers).unwrap_or(0);
+        messages[answered..].iter_mut().for_each(think_aloud);
+        messages = messages.into_iter().flat_map(text_before_calls).collect();
     }
-    Ok(chat)
+    Ok(messages)
 }
 
-/// Some templates look for a tool under `function`, or fail on one that lacks a field.
-fn complete(tool: &mut Value, format: CallFormat) {
-    use CallFormat::{Gemma, Harmony, MistralList, Xml};
-    if matches!(format, MistralList | Gemma | Harmony) && tool.get("name").is_some() {
-        *tool = json!({"type": "function", "function": tool.take()});
-    }
-    let Some(Value::Object(function)) = tool.get_mut("function") else { return };
-    function.retain(|_, value| !value.is_null());
-    match format {
-        Harmony => _ = function.entry("description").or_insert("".into()),
-        Xml => _ = function.entry("parameters").or_insert(json!({"properties": {}})),
-        _ => {}
-    }
+pub(super) fn instructs(message: &Message) -> bool {
+    matches!(&*message.role, "system" | "developer")
 }
 
-/// Every template takes a string. Some pass over anything else in silence.
-fn flatten_content(message: &mut Message) {
-    fn text_of(part: &Value) -> Option<&str> {
-        part["text"].as_str().filter(|_| part["type"] == "text")
+pub(super) fn has_calls(message: &Message) -> bool {
+    message.fields.contains_key("tool_calls")
+}
+
+/// Gives what a message says beside its calls a turn of its own.
+pub(super) fn text_before_calls(mut message: Message) -> impl Iterator<Item = Message> {
+    let text = (has_calls(&message) && !message.is_blank())
+        .then(|| Message { content: message.content.replace("".into()), ..Message::assistant("") });
+    text.into_iter().chain([message])
+}
+
+/// OpenAI's deprecated `function_call` and role `function` become a tool's call and result.
+fn replace_function_calling(message: &mut Message) {
+    if message.role == "function" {
+        message.role = "tool".into();
     }
-    let content = message.content.as_ref().unwrap_or(&Value::Null);
-    let parts = content.as_array().and_then(|parts| parts.iter().map(text_of).collect());
-    let text = match (content, parts) {
-        (Value::String(_), _) => return,
-        (Value::Null, _) => String::new(),
-        (_, Some::<Vec<_>>(parts)) if !parts.is_empty() => parts.join("\n"),
-        _ if message.role == "tool" => content.to_string(),
-        _ => return,
-    };
-    message.content = Some(text.into());
+    if let Some(call) = message.fields.shift_remove("function_call").filter(Value::is_object) {
+        match message.fields.entry("tool_calls").or_insert(Value::Null) {
+            Value::Array(calls) => calls.push(call),
+            none => *none = json!([call]),
+        }
+    }
 }
 
 /// Templates have room for one opening message of instructions.
@@ -72,32 +77,8 @@ fn adapt_developer(messages: &mut Vec<Message>, dialect: &Dialect) {
     }
 }
 
-pub(super) fn instructs(message: &Message) -> bool {
-    matches!(&*message.role, "system" | "developer")
-}
-
-/// For a template that refuses any instructions but the first message's, or passes over them. Those
-/// that open the chat become one message, and later ones part of the user's turn beside them.
-pub(super) fn fold_instructions(messages: Vec<Message>) -> Vec<Message> {
-    let (mut folded, mut follows_instructions) = (Vec::<Message>::new(), false);
-    for mut message in messages {
-        let is_instruction = instructs(&message);
-        if is_instruction && let Some(last) = folded.last() {
-            message.role = if instructs(last) { last.role.clone() } else { "user".into() };
-        }
-        let may_join =
-            std::mem::replace(&mut follows_instructions, is_instruction) | is_instruction;
-        let last = folded.last_mut().filter(|last| may_join && last.role == message.role);
-        match (last.and_then(|last| last.content.as_mut()), message.text()) {
-            (Some(Value::String(before)), Some(text)) => before.extend(["\n\n", text]),
-            _ => folded.push(message),
-        }
-    }
-    folded
-}
-
 /// Gives each call an id and an object of arguments, and each result its call's id and name.
-fn link_calls(messages: &mut [Message], format: CallFormat) -> Result<(), TextError> {
+fn link_calls(messages: &mut [Message], format: CallFormat) {
     let is_picky = matches!(format, CallFormat::MistralList | CallFormat::Mistral);
     let fitted = |id: &str| match is_picky && !calls::has_id_shape(id) {
         true => calls::id_from(id.bytes().map(u64::from)),
@@ -105,14 +86,21 @@ fn link_calls(messages: &mut [Message], format: CallFormat) -> Result<(), TextEr
     };
     let mut unanswered = Vec::new();
     for (index, message) in messages.iter_mut().enumerate() {
-        if let Some(listed) = message.fields.get("tool_calls") {
-            let rejected = |cause| TextError::Request {
-                cause: format!("a tool call in message {} {cause}", index + 1),
+        if let Some(listed) = message.fields.get_mut("tool_calls").map(Value::take) {
+            let listed = match listed {
+                Value::Array(calls) => calls,
+                Value::Null => Vec::new(),
+                call => vec![call],
             };
-            unanswered = read_calls(listed, index).map_err(rejected)?;
-            unanswered.iter_mut().for_each(|call| call.id = fitted(&call.id));
-            message.set_tool_calls(&unanswered);
-        } else if message.role == "tool" {
+            let read = |(call, place)| read_call(call, [index as u64, place]);
+            let mut calls: Vec<_> = listed.into_iter().zip(0..).map(read).collect();
+            calls.iter_mut().for_each(|call| call.id = fitted(&call.id));
+            message.set_tool_calls(&calls);
+            if !calls.is_empty() {
+                unanswered = calls;
+            }
+        }
+        if message.role == "tool" {
             let id = message.tool_call_id().map(fitted);
             let answers = |call: &ToolCall| id.as_ref().is_none_or(|id| *id == call.id);
             let call = unanswered.iter().position(answers).map(|at| unanswered.remove(at));
@@ -123,30 +111,33 @@ fn link_calls(messages: &mut [Message], format: CallFormat) -> Result<(), TextEr
             }
         }
     }
-    Ok(())
 }
 
-fn read_calls(listed: &Value, message: usize) -> Result<Vec<ToolCall>, &'static str> {
-    const NO_OBJECT: &str = "has `arguments` that are not a JSON object";
-    let read = |(index, call): (usize, &Value)| {
-        let function = call.get("function").unwrap_or(call);
-        let name = function["name"].as_str().ok_or("has no `name`")?;
-        let arguments = match &function["arguments"] {
-            Value::Object(arguments) => arguments.clone(),
-            Value::Null => Map::new(),
-            Value::String(text) if text.trim().is_empty() => Map::new(),
-            Value::String(text) => serde_json::from_str(text).map_err(|_| NO_OBJECT)?,
-            _ => return Err(NO_OBJECT),
-        };
-        let made_up = || calls::id_from([message as u64, index as u64]);
-        let id = call["id"].as_str().map_or_else(made_up, str::to_owned);
-        Ok(ToolCall::new(id, name, arguments.into()))
+/// A call without an id gets one from its `place` in the chat.
+fn read_call(mut call: Value, place: [u64; 2]) -> ToolCall {
+    let id = call["id"].as_str().map_or_else(|| calls::id_from(place), str::to_owned);
+    let kind = ["function", "custom"].into_iter().find(|&kind| call[kind].is_object());
+    let called = if let Some(kind) = kind { &mut call[kind] } else { &mut call };
+    let name = called["name"].as_str().unwrap_or("unknown").to_owned();
+    // A custom tool's input is free text.
+    let key = if kind == Some("custom") { "input" } else { "arguments" };
+    let given = called.get_mut(key).map(Value::take).unwrap_or_default();
+    let parsed = given.as_str().filter(|_| kind != Some("custom")).and_then(parse_arguments);
+    let arguments = match (parsed, given) {
+        (Some(arguments), _) | (_, Value::Object(arguments)) => arguments,
+        (_, Value::Null) => Map::new(),
+        // The model is shown what it wrote, even if that was cut off.
+        (_, other) => Map::from_iter([(key.to_owned(), other)]),
     };
-    match listed {
-        Value::Null => Ok(Vec::new()),
-        Value::Array(calls) => calls.iter().enumerate().map(read).collect(),
-        _ => Err("is not in a list"),
+    ToolCall::new(id, name, arguments.into())
+}
+
+fn parse_arguments(text: &str) -> Option<Map<String, Value>> {
+    if ["", "null"].contains(&text.trim()) {
+        return Some(Map::new());
     }
+    let mut cursor = Cursor(text);
+    cursor.object().ok().filter(|_| cursor.0.trim().is_empty())
 }
 
 /// Llama's template refuses a second call in a turn, and gpt-oss's drops it. So each call gets a
@@ -173,12 +164,11 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
 
 /// gpt-oss's template takes the text before a call for thinking, and refuses a turn with both.
 fn think_aloud(message: &mut Message) {
-    if !message.fields.contains_key("tool_calls") || message.text().is_none_or(str::is_empty) {
+    if !has_calls(message) || message.text().is_none_or(str::is_empty) {
         return;
     }
     let said = message.content.replace("".into());
-    let thoughts =
-        ["reasoning_content", "thinking", "reasoning"].map(|it| message.fields.remove(it));
+    let thoughts = THOUGHT_FIELDS.map(|it| message.fields.remove(it));
     let thought = thoughts.iter().flatten().find_map(Value::as_str);
     let texts: Vec<_> = thought.into_iter().chain(said.as_ref().and_then(Value::as_str)).collect();
     message.fields.insert("thinking".into(), texts.join("\n\n").into());

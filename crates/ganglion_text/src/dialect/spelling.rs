@@ -59,7 +59,7 @@ fn spell_calls(message: &mut Value, format: CallFormat) {
         CallFormat::Python => {
             ("", format!("<|tool_call_start|>[{}]<|tool_call_end|>", joined(python, ", ")))
         }
-        _ => ("\n", joined(|call| format!("<tool_call>\n{}\n</tool_call>", dumps(call)), "\n")),
+        _ => ("\n", joined(hermes_call, "\n")),
     };
     append(message, gap, &text);
 }
@@ -120,6 +120,10 @@ fn append(message: &mut Value, gap: &str, text: &str) {
     message["content"] = [before, if before.is_empty() { "" } else { gap }, text].concat().into();
 }
 
+pub(super) fn hermes_call(function: &Value) -> String {
+    format!("<tool_call>\n{}\n</tool_call>", dumps(function))
+}
+
 fn python(function: &Value) -> String {
     let keyword = |(key, value): (&String, &Value)| match value {
         Value::Null => format!("{key}=None"),
@@ -133,7 +137,7 @@ fn python(function: &Value) -> String {
 }
 
 /// JSON with Python's spaces, which is what models were trained on.
-fn dumps(value: &Value) -> String {
+pub(super) fn dumps(value: &Value) -> String {
     let member = |(key, value): (&String, _)| format!("{}: {}", json!(key), dumps(value));
     match value {
         Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(dumps)).join(", ")),

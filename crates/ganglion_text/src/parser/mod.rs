@@ -63,6 +63,8 @@ pub struct ReplyParser {
     has_markup: bool,
     has_thought: bool,
     has_text: bool,
+    /// Whether the reply follows words that are in its prompt.
+    is_resumed: bool,
 }
 
 /// What a reply may hold.
@@ -103,9 +105,17 @@ impl ReplyParser {
         Self { syntax: Arc::new(syntax), state, has_markup, ..Self::default() }
     }
 
+    /// Starts in the middle of a turn. If that `has_words`, the white space that comes next is real.
+    pub(crate) fn resume(&mut self, state: State, has_words: bool) {
+        let is_thinking = matches!(state, State::Thinking(_));
+        (self.state, self.has_markup, self.is_resumed) = (state, is_thinking, has_words);
+        (self.has_thought, self.has_text) = (has_words && is_thinking, has_words && !is_thinking);
+    }
+
     /// A decoder that spells out the control tokens which this has to see.
     pub fn decoder(&self) -> StreamDecoder {
-        StreamDecoder::showing(self.syntax.tokens.clone())
+        let decoder = StreamDecoder::showing(self.syntax.tokens.clone());
+        if self.is_resumed { decoder.with_leading_space() } else { decoder }
     }
 
     /// Takes the text of the next token.

@@ -27,6 +27,7 @@ use minijinja::{Error, ErrorKind};
 pub(crate) use quoting::{Quoted, Quoter};
 use serde_json::{Map, Value};
 
+use crate::chat::THOUGHT_FIELDS;
 use crate::reasoning::Reasoning;
 use crate::{Chat, Message, TextError};
 
@@ -79,7 +80,7 @@ impl Template {
         let mut context = Map::from_iter([("documents".to_owned(), Value::Null)]);
         context.extend(chat.variables.clone());
         context.insert("tools".into(), chat.tools.clone().into());
-        context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
+        context.insert("add_generation_prompt".into(), chat.opens_turn().into());
         let mut size = ChatSize { messages: chat.messages.len(), ..ChatSize::default() };
         for (name, value) in &mut context {
             // A caller who overrides `eos_token` means the token.
@@ -166,8 +167,7 @@ fn message_to_json(message: &Message, reasoning: &Reasoning) -> Value {
     if message.role == "assistant" {
         reasoning.separate(&mut fields);
     }
-    let reasoning =
-        ["reasoning_content", "thinking", "reasoning"].iter().find_map(|&name| fields.get(name));
+    let reasoning = THOUGHT_FIELDS.iter().find_map(|&name| fields.get(name));
     if let Some(reasoning) = reasoning.cloned() {
         fields.entry("thinking").or_insert_with(|| reasoning.clone());
         fields.insert("reasoning_content".into(), reasoning);

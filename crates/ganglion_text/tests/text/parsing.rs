@@ -146,8 +146,7 @@ fn the_schema_says_what_an_unquoted_value_is() {
 
 #[test]
 fn python_s_values_are_read() {
-    let reply =
-        r#"<|tool_call_start|>[now(a='it's \x41\d', b=(None, -1e2), c={'k': "\ud83d\ude00\ud83d."},)]"#;
+    let reply = r#"<|tool_call_start|>[now(a='it's \x41\d', b=(None, -1e2), c={'k': "\ud83d\ude00\ud83d."},)]"#;
     let arguments = json!({"a": "it's A\\d", "b": [null, -100.0], "c": {"k": "😀\u{FFFD}."}});
     assert_eq!(parsed("lfm2", reply)[2], json!([["now", arguments]]));
 }

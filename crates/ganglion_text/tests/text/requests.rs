@@ -1,5 +1,9 @@
 //! Chats in the shape of OpenAI's API, as templates come to see them.
 
+mod continuing;
+pub mod generated;
+mod repairs;
+
 use ganglion_text::{Chat, Message, Steering, TextModel, ToolChoice};
 use serde_json::{Value, json};
 
@@ -176,10 +180,6 @@ fn a_request_that_cannot_be_met_says_why() {
     assert!(
         refusal(&question(), steering(|it| it.effort = Some("utmost".into()))).contains("xhigh")
     );
-
-    let mut chat = Chat::new(round_of_calls());
-    chat.messages[1].fields["tool_calls"][0]["function"]["arguments"] = "{\"city".into();
-    assert!(refusal(&chat, Steering::default()).contains("message 2 has `arguments`"));
 
     let hidden = model.encode_request(&question(), &choosing(ToolChoice::None)).unwrap();
     assert_eq!(hidden.text, "user:Is it cold?<|im_end|>");

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::families::{self, parser, question};
 use crate::fixtures::*;
+use crate::requests::generated::assert_any_history_is_rendered;
 use crate::requests::round_of_calls;
 
 fn data(folder: &str) -> Vec<PathBuf> {
@@ -75,6 +76,14 @@ fn calls_go_through_real_templates_and_come_back() {
         chat.messages.insert(0, Message::new("developer", "Be brief."));
         let text = render(&chat);
         assert!(["Oslo", "noon", "-3"].iter().all(|it| text.contains(it)), "{name}: {text}");
+    }
+}
+
+#[test]
+#[ignore = "needs GANGLION_SHARED, the folder with data/templates"]
+fn any_history_reaches_a_real_template_whole() {
+    for folder in data("templates") {
+        assert_any_history_is_rendered(&folder.to_string_lossy(), &with_template_of(&folder), 256);
     }
 }
 

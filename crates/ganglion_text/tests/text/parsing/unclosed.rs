@@ -26,8 +26,10 @@ fn a_parameter_without_its_closing_tag_ends_where_the_next_part_of_the_call_begi
 
 #[test]
 fn a_tag_that_a_value_only_mentions_stays_in_it() {
-    for city in ["a </function> b", "a <parameter=other> b", "a\n<parameter=city>\n</tool_call> b"] {
-        let reply = format!("<function=weather>\n<parameter=city>\n{city}\n</parameter></function>");
+    for city in ["a </function> b", "a <parameter=other> b", "a\n<parameter=city>\n</tool_call> b"]
+    {
+        let reply =
+            format!("<function=weather>\n<parameter=city>\n{city}\n</parameter></function>");
         assert_eq!(parsed("xml", &reply), json!(["", "", [["weather", {"city": city}]]]));
     }
 }

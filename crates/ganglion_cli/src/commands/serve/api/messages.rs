@@ -1,7 +1,7 @@
 //! A client's messages and tools, as a chat template wants them.
 
 use bevy_ganglion::{Chat, Message, ToolChoice};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::fields::Fields;
 use crate::commands::serve::error::{ApiError, Result};
@@ -15,9 +15,11 @@ pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
     }
     let mut chat = Chat::new(messages);
     for (index, message) in chat.messages.iter_mut().enumerate() {
-        tidy(message).map_err(|it| ApiError::invalid(format!("messages[{index}].content"), it))?;
+        let checked = message.check_content();
+        checked.map_err(|it| ApiError::invalid(format!("messages[{index}].content"), it))?;
+        tidy(message);
     }
-    chat.variables = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    read_variables(fields, &mut chat)?;
 
     let mut tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
     if let Some(index) = tools.iter().position(|tool| name_of(tool).is_none()) {
@@ -38,34 +40,32 @@ pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
     Ok((chat, choice))
 }
 
-/// Makes the content a string, and drops the empty fields that clients send back from an answer:
-/// templates ask whether a field is there, and not what it holds.
-fn tidy(message: &mut Message) -> Result<(), String> {
+/// Drops the empty fields that clients send back from an answer: templates ask whether a field is
+/// there, and not what it holds.
+fn tidy(message: &mut Message) {
     let is_empty = |value: &Value| value.is_null() || value.as_array().is_some_and(Vec::is_empty);
     message.fields.retain(|_, value| !is_empty(value));
-    let text = match message.content.take() {
-        None => String::new(),
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => {
-            parts.iter().map(text_of).collect::<Result<Vec<_>, _>>()?.join("\n")
-        }
-        Some(_) => return Err("it must be a string, a list of text parts or null".to_owned()),
-    };
-    message.content = Some(text.into());
-    Ok(())
 }
 
-fn text_of(part: &Value) -> Result<&str, String> {
-    match part["type"].as_str() {
-        Some(kind @ ("text" | "refusal")) => {
-            part[kind].as_str().ok_or_else(|| format!("a `{kind}` part needs a string `{kind}`"))
-        }
-        Some(kind) => Err(format!(
-            "it has a part of the type `{kind}`, and this server reads only text, with no images, \
-             audio or files"
-        )),
-        None => Err("each part must be an object with a `type`".to_owned()),
+/// Reads what goes to the template beside the messages and tools. As in vLLM, `chat_template_kwargs`
+/// wins over a field of the same name.
+fn read_variables(fields: &Fields, chat: &mut Chat) -> Result<()> {
+    const NO_TEMPLATE: &str = "a request cannot replace the model's template: put it in the \
+                               model's folder, as chat_template.jinja";
+    fields.refuse("chat_template", NO_TEMPLATE)?;
+    chat.variables = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    if chat.variables.get("chat_template").is_some_and(Value::is_string) {
+        return Err(ApiError::invalid("chat_template_kwargs.chat_template", NO_TEMPLATE));
     }
+    if let Some(documents) = fields.get::<Vec<Map<String, Value>>>("documents")? {
+        chat.variables.entry("documents").or_insert(documents.into());
+    }
+    let opens = chat.variables.shift_remove("add_generation_prompt").and_then(|it| it.as_bool());
+    let opens = opens.or(fields.get("add_generation_prompt")?);
+    let continues = chat.variables.shift_remove("continue_final_message");
+    let continues = continues.or(fields.get("continue_final_message")?);
+    let ending = chat.set_ending(opens, continues.as_ref());
+    ending.map_err(|it| ApiError::invalid("continue_final_message", it))
 }
 
 fn name_of(tool: &Value) -> Option<&str> {

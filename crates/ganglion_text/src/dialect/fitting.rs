@@ -1,0 +1,135 @@
+//! Finding the least change to a chat with which its template writes all of it.
+//!
+//! A template may refuse a history, or pass over a part of it without a word. To see the second, the
+//! template is also given an outline of the chat, in which each text and each call's name is a number.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use serde_json::{Map, Value, json};
+
+use super::repairs::{self, ATTEMPTS, Repair};
+use super::spelling::{self, Place};
+use super::{descriptions, history};
+use crate::calls::Tool;
+use crate::template::Quoted;
+use crate::{Chat, Message, TextError, TextModel, chat};
+
+/// Comes before each number in an outline. No template escapes digits or changes their case.
+const LABEL: &str = "80417263";
+
+pub(super) struct Fitting<'a> {
+    pub(super) model: &'a TextModel,
+    pub(super) original: &'a Chat,
+    /// The tools and variables for the template. Each rendering puts its own messages in.
+    pub(super) chat: Chat,
+}
+
+impl Fitting<'_> {
+    /// Renders the chat with the first repairs that lose nothing, or else with those that lose least.
+    pub(super) fn render(mut self) -> Result<Quoted, TextError> {
+        let (outline, labels) = outline(history::adapt(self.original, self.model.dialect())?);
+        let is_lone_question = matches!(&outline[..], [only] if only.role == "user");
+        let (mut tried, mut best) = (BTreeSet::new(), None::<(usize, &[Repair])>);
+        let mut failure = TextError::NoTemplate;
+        for repairs in ATTEMPTS {
+            let outline = repairs::apply(repairs, outline.clone(), self.is_open());
+            if !tried.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(&outline)) {
+                continue;
+            }
+            let mut rendered = self.render_repaired(repairs);
+            if repairs.is_empty() && rendered.is_err() && self.simplify_tools() {
+                rendered = self.render_repaired(repairs);
+            }
+            match rendered {
+                Ok(prompt) => {
+                    let lost = if is_lone_question { 0 } else { self.count_lost(outline, labels) };
+                    if lost == 0 {
+                        return Ok(prompt);
+                    }
+                    best = best.filter(|&(least, _)| least <= lost).or(Some((lost, repairs)));
+                }
+                Err(error) => failure = error,
+            }
+        }
+        self.render_repaired(best.ok_or(failure)?.1)
+    }
+
+    fn is_open(&self) -> bool {
+        self.original.continue_final_message
+    }
+
+    fn render_repaired(&mut self, repairs: &[Repair]) -> Result<Quoted, TextError> {
+        let messages = history::adapt(self.original, self.model.dialect())?;
+        let prompt = self.render_messages(repairs::apply(repairs, messages, self.is_open()))?;
+        if self.is_open() { chat::cut_at_tag(prompt) } else { Ok(prompt) }
+    }
+
+    /// How many of an outline's `labels` the template leaves out.
+    fn count_lost(&mut self, outline: Vec<Message>, labels: usize) -> usize {
+        let Ok(Quoted { text, .. }) = self.render_messages(outline) else { return 0 };
+        let numbers =
+            text.split(LABEL).skip(1).filter_map(|rest| rest.split_once('.')?.0.parse().ok());
+        labels - numbers.filter(|&number: &usize| number < labels).collect::<BTreeSet<_>>().len()
+    }
+
+    /// Makes the tools plainer if the template fails on them. Returns whether that has helped.
+    fn simplify_tools(&mut self) -> bool {
+        let question = || vec![Message::user("Hello")];
+        if self.chat.tools.is_none() || self.render_messages(question()).is_ok() {
+            return false;
+        }
+        let mut tools = self.chat.tools.take().unwrap_or_default();
+        let has_helped = descriptions::simplify(&mut tools, |tool| {
+            self.chat.tools = Some(vec![tool.clone()]);
+            self.render_messages(question()).is_ok()
+        });
+        self.chat.tools = Some(tools);
+        has_helped
+    }
+
+    /// Renders `messages` so that the tools are in the prompt.
+    fn render_messages(&mut self, messages: Vec<Message>) -> Result<Quoted, TextError> {
+        self.chat.messages = messages;
+        let (chat, dialect) = (&self.chat, self.model.dialect());
+        let tools = chat.tools.iter().flatten().filter_map(Tool::of);
+        // JSON may spell any other name in its own way.
+        let is_plain = |it: char| it.is_ascii_alphanumeric() || "_-.".contains(it);
+        let name = tools.map(|tool| tool.name).find(|name| name.chars().all(is_plain));
+        let render = |place| {
+            let amend = |context: &mut Map<_, _>| spelling::amend(context, dialect, place);
+            let quoted = self.model.render_checked(chat, &amend)?;
+            if name.as_ref().is_some_and(|name| !quoted.text.contains(name)) {
+                let reason = "it leaves the tools out of the prompt; send none".into();
+                return Err(TextError::ChatRejected { reason });
+            }
+            Ok(quoted)
+        };
+        let rendered = match render(Place::System) {
+            // Some templates refuse a system message, and some pass over it.
+            Err(_) if !dialect.writes_tools && chat.tools.is_some() => render(Place::User),
+            rendered => rendered,
+        };
+        self.chat.messages = Vec::new();
+        rendered
+    }
+}
+
+/// The outline of `messages`, and how many labels it has.
+fn outline(mut messages: Vec<Message>) -> (Vec<Message>, usize) {
+    let mut count = 0;
+    let mut label = || {
+        count += 1;
+        Value::from(format!("{LABEL}{}.", count - 1))
+    };
+    for message in &mut messages {
+        message.content = Some(if message.is_blank() { "".into() } else { label() });
+        let calls = message.fields.get_mut("tool_calls").and_then(Value::as_array_mut);
+        for call in calls.into_iter().flatten() {
+            call["function"] = json!({"name": label(), "arguments": {}});
+        }
+        // Templates drop old thinking on purpose.
+        message.fields.retain(|name, _| !chat::THOUGHT_FIELDS.contains(&name.as_str()));
+    }
+    (messages, count)
+}
