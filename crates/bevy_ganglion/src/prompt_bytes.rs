@@ -1,12 +1,14 @@
-//! Refusing a prompt by its size alone, before anything copies, renders or tokenizes it.
+//! Keeping a prompt's way to tokens inside the budget. One that is too large is refused by its size
+//! alone, before anything copies, renders or tokenizes it.
 
+use ganglion_text::{Chat, Steering, TextError};
 use serde_json::{Map, Value};
 
-use crate::{Error, ErrorKind, Message, Request, Result};
+use crate::{Error, ErrorKind, Message, Request, Result, Tokenizer};
 
 /// No text averages this many bytes to a token.
 pub(crate) const MOST_BYTES_PER_TOKEN: usize = 64;
-/// This much is tokenized whatever the context, so that a refusal can give the number of tokens.
+/// This much is counted whatever the context, so that a refusal can give the number of tokens.
 const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
 
 impl Request {
@@ -28,6 +30,38 @@ pub(crate) fn check(bytes: usize, context: usize) -> Result<()> {
         return Err(Error::new(ErrorKind::PromptTooLong { tokens, context }, message));
     }
     Ok(())
+}
+
+/// The tokens of a raw prompt, unless it is far too long for `context`.
+pub(crate) fn encode_text(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<Vec<u32>> {
+    check(text.len(), context)?;
+    tokenizer.0.check_text_size(text, context).map_err(|error| refusal(error, context))?;
+    tokenizer.encode(text)
+}
+
+/// The tokens that ask for a reply to `chat`, unless it is far too long for `context`.
+pub(crate) fn encode_chat(
+    tokenizer: &Tokenizer,
+    chat: &Chat,
+    steering: &Steering,
+    context: usize,
+) -> Result<Vec<u32>> {
+    let tools = chat.tools.as_deref().unwrap_or_default();
+    check(of_chat(&chat.messages, tools, &chat.variables), context)?;
+    let mut steering = steering.clone();
+    steering.context = Some(context);
+    let encoded = tokenizer.0.encode_request(chat, &steering);
+    Ok(encoded.map_err(|error| refusal(error, context))?.tokens)
+}
+
+/// A prompt that the memory of a context cannot render counts as too long for it: the cures are the same.
+pub(crate) fn refusal(error: TextError, context: usize) -> Error {
+    let tokens = match error {
+        TextError::TooLong { tokens, .. } => tokens,
+        TextError::OutOfMemory { .. } => context,
+        other => return Error::text(other),
+    };
+    Error::new(ErrorKind::PromptTooLong { tokens, context }, error)
 }
 
 /// The size of all that a template is given. A message is at least a token, even if it is empty.

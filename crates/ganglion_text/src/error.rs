@@ -70,6 +70,27 @@ pub enum TextError {
         /// What failed, and on which line.
         cause: String,
     },
+    /// A prompt is so far past the context that it was not tokenized whole.
+    #[error(
+        "the prompt has about {tokens} tokens, and the context holds {context}: shorten the prompt, \
+         or allow a longer context or more memory"
+    )]
+    TooLong {
+        /// An estimate of its length.
+        tokens: usize,
+        /// The length of the context.
+        context: usize,
+    },
+    /// A chat cannot be rendered in the memory that there is for it.
+    #[error(
+        "the chat template needs more than the {} KiB of memory that there is for rendering these \
+         messages: shorten them, allow a longer context, or give a raw prompt",
+        bytes >> 10
+    )]
+    OutOfMemory {
+        /// The limit.
+        bytes: usize,
+    },
     /// The tokenizer cannot get through a text within its bounds on time and size.
     #[error("the text cannot be tokenized: {cause}; give it in shorter parts")]
     TooCostly {

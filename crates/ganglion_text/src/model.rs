@@ -182,19 +182,24 @@ impl TextModel {
         Ok(tokens)
     }
 
-    pub(crate) fn render_checked(&self, chat: &Chat, amend: Amend) -> Result<Quoted, TextError> {
-        let quoted = self.render(chat, amend)?;
-        self.check_roles(chat, amend, &quoted.text)?;
+    pub(crate) fn render_checked(
+        &self,
+        chat: &Chat,
+        amend: Amend,
+        memory: usize,
+    ) -> Result<Quoted, TextError> {
+        let quoted = self.render(chat, amend, memory)?;
+        self.check_roles(chat, amend, memory, &quoted.text)?;
         Ok(quoted)
     }
 
     fn render_unadapted(&self, chat: &Chat) -> Result<Quoted, TextError> {
         if !chat.continue_final_message {
-            return self.render_checked(chat, &|_| {});
+            return self.render_checked(chat, &|_| {}, usize::MAX);
         }
         let mut tagged = chat.clone();
         tag_end(&mut tagged.messages)?;
-        cut_at_tag(self.render_checked(&tagged, &|_| {})?)
+        cut_at_tag(self.render_checked(&tagged, &|_| {}, usize::MAX)?)
     }
 
     fn add_prefix(&self, tokens: &mut Vec<u32>) {
@@ -203,14 +208,20 @@ impl TextModel {
         }
     }
 
-    fn render(&self, chat: &Chat, amend: Amend) -> Result<Quoted, TextError> {
+    fn render(&self, chat: &Chat, amend: Amend, memory: usize) -> Result<Quoted, TextError> {
         let template = self.parts.template.as_ref().ok_or(TextError::NoTemplate)?;
         let quoter = Quoter(&self.parts.tokenizer);
-        template.render(chat, &self.parts.named, &self.reasoning, &quoter, amend)
+        template.render(chat, &self.parts.named, &self.reasoning, &quoter, amend, memory)
     }
 
     /// Many templates pass over a role that they do not know, such as `User`, without a word.
-    fn check_roles(&self, chat: &Chat, amend: Amend, rendered: &str) -> Result<(), TextError> {
+    fn check_roles(
+        &self,
+        chat: &Chat,
+        amend: Amend,
+        memory: usize,
+        rendered: &str,
+    ) -> Result<(), TextError> {
         let roles = chat.messages.iter().map(|message| message.role.as_str());
         let unusual: BTreeSet<_> = roles.filter(|role| !USUAL_ROLES.contains(role)).collect();
         for role in unusual.into_iter().take(MAX_CHECKED_ROLES) {
@@ -219,7 +230,7 @@ impl TextModel {
                 *message =
                     Message::new(role, format!("Not {}", message.text().unwrap_or_default()));
             }
-            if self.render(&reworded, amend).is_ok_and(|other| other.text == rendered) {
+            if self.render(&reworded, amend, memory).is_ok_and(|other| other.text == rendered) {
                 let reason = format!(
                     "it has no place for the role `{role}`; use `system`, `user`, `assistant` or `tool`"
                 );
@@ -235,7 +246,7 @@ impl TextModel {
         let mut chat = Chat::new([Message::user("Hello"), Message::assistant(REPLY)]);
         chat.add_generation_prompt = false;
         chat.clock = Some(SystemTime::UNIX_EPOCH);
-        let text = self.render(&chat, &|_| {}).ok()?.text;
+        let text = self.render(&chat, &|_| {}, usize::MAX).ok()?.text;
         self.parts.tokenizer.leading_control(text.rsplit_once(REPLY)?.1.trim_start())
     }
 }

@@ -11,7 +11,7 @@ use ganglion_text::{Chat, Message, Steering};
 use serde_json::Map;
 
 use crate::{
-    Conversation, Error, ErrorKind, Request, Result, Tokenizer,
+    Conversation, Error, ErrorKind, Result, Tokenizer,
     prompt_bytes::{self, MOST_BYTES_PER_TOKEN},
 };
 
@@ -35,16 +35,11 @@ impl Conversation {
         let (lead, turns) = self.messages.split_at(lead);
         let room = max_tokens.unwrap_or(REPLY_ROOM).min(context / 4).max(1);
 
-        let bytes = |cut: usize| {
-            prompt_bytes::of_chat(lead.iter().chain(&turns[cut..]), &self.tools, &self.variables)
-        };
-        let encode = |cut: usize| self.encode(lead, &turns[cut..], steering, tokenizer);
-        let fitting = |cut: usize| -> Result<_> {
-            if bytes(cut) > Request::max_prompt_bytes(context) {
-                return Ok(None);
-            }
-            let tokens = encode(cut)?;
-            Ok((tokens.len() + room <= context).then_some((tokens, cut)))
+        let encode = |cut: usize| self.encode(lead, &turns[cut..], steering, tokenizer, context);
+        let fitting = |cut: usize| match encode(cut) {
+            Ok(tokens) => Ok((tokens.len() + room <= context).then_some((tokens, cut))),
+            Err(error) if matches!(error.kind(), ErrorKind::PromptTooLong { .. }) => Ok(None),
+            Err(error) => Err(error),
         };
         let size = |message: &Message| estimate(message, tokenizer, context);
 
@@ -73,7 +68,6 @@ impl Conversation {
             return Ok(prompt);
         }
         let last = starts.last().copied().unwrap_or(0);
-        prompt_bytes::check(bytes(last), context)?;
         Ok((encode(last)?, last))
     }
 
@@ -84,19 +78,26 @@ impl Conversation {
         turns: &[Message],
         steering: &Steering,
         with: &Tokenizer,
+        context: usize,
     ) -> Result<Vec<u32>> {
         let messages = lead.iter().chain(turns);
+        let bytes = prompt_bytes::of_chat(messages.clone(), &self.tools, &self.variables);
+        prompt_bytes::check(bytes, context)?;
         if !with.has_template() {
             if !self.tools.is_empty() {
                 let message = "the model has no chat template, so it cannot be given tools";
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
-            return with.encode(&messages.map(Message::plain_text).collect::<Vec<_>>().join("\n"));
+            let text = messages.map(Message::plain_text).collect::<Vec<_>>().join("\n");
+            return prompt_bytes::encode_text(with, &text, context);
         }
+        let checked =
+            with.0.check_chat_size(messages.clone(), &self.tools, &self.variables, context);
+        checked.map_err(|error| prompt_bytes::refusal(error, context))?;
         let mut chat = Chat::new(messages.cloned());
         chat.tools = (!self.tools.is_empty()).then(|| self.tools.clone());
         chat.variables = self.variables.clone();
-        with.encode_request(&chat, steering)
+        prompt_bytes::encode_chat(with, &chat, steering, context)
     }
 }
 
@@ -137,6 +138,6 @@ fn estimate(message: &Message, tokenizer: &Tokenizer, context: usize) -> usize {
         Some(text) if message.fields.is_empty() => Cow::Borrowed(text),
         _ => Cow::Owned(serde_json::to_string(message).unwrap_or_default()),
     };
-    let count = |text: &str| tokenizer.encode(text).map_or(context, |tokens| tokens.len());
+    let count = |text: &str| tokenizer.0.estimate_tokens(text).unwrap_or(context);
     MARKUP_TOKENS + count(&message.role) + count(&text)
 }

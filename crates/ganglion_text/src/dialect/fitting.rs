@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use super::repairs::{self, ATTEMPTS, Repair};
 use super::spelling::{self, Place};
 use super::{descriptions, history};
-use crate::calls::Tool;
+use crate::calls::{CallFormat, Tool};
 use crate::template::Quoted;
 use crate::{Chat, Message, TextError, TextModel, chat};
 
@@ -23,6 +23,8 @@ pub(super) struct Fitting<'a> {
     pub(super) original: &'a Chat,
     /// The tools and variables for the template. Each rendering puts its own messages in.
     pub(super) chat: Chat,
+    /// What each rendering may take, in bytes.
+    pub(super) memory: usize,
 }
 
 impl Fitting<'_> {
@@ -33,41 +35,52 @@ impl Fitting<'_> {
         let (mut tried, mut best) = (BTreeSet::new(), None::<(usize, &[Repair])>);
         let mut failure = TextError::NoTemplate;
         for repairs in ATTEMPTS {
-            let outline = repairs::apply(repairs, outline.clone(), self.is_open());
-            if !tried.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(&outline)) {
+            let messages = self.repaired(repairs)?;
+            if !tried.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(&messages)) {
                 continue;
             }
-            let mut rendered = self.render_repaired(repairs);
+            let mut rendered = self.prompt(messages);
             if repairs.is_empty() && rendered.is_err() && self.simplify_tools() {
-                rendered = self.render_repaired(repairs);
+                rendered = self.prompt(self.repaired(repairs)?);
             }
             match rendered {
                 Ok(prompt) => {
+                    let outline = self.repair(outline.clone(), repairs);
                     let lost = if is_lone_question { 0 } else { self.count_lost(outline, labels) };
                     if lost == 0 {
                         return Ok(prompt);
                     }
                     best = best.filter(|&(least, _)| least <= lost).or(Some((lost, repairs)));
                 }
+                Err(error @ TextError::OutOfMemory { .. }) => return Err(error),
                 Err(error) => failure = error,
             }
         }
-        self.render_repaired(best.ok_or(failure)?.1)
+        self.prompt(self.repaired(best.ok_or(failure)?.1)?)
     }
 
-    fn is_open(&self) -> bool {
-        self.original.continue_final_message
+    /// The chat's messages after `repairs`. They are made anew each time, so that only one copy is held.
+    fn repaired(&self, repairs: &[Repair]) -> Result<Vec<Message>, TextError> {
+        Ok(self.repair(history::adapt(self.original, self.model.dialect())?, repairs))
     }
 
-    fn render_repaired(&mut self, repairs: &[Repair]) -> Result<Quoted, TextError> {
-        let messages = history::adapt(self.original, self.model.dialect())?;
-        let prompt = self.render_messages(repairs::apply(repairs, messages, self.is_open()))?;
-        if self.is_open() { chat::cut_at_tag(prompt) } else { Ok(prompt) }
+    fn repair(&self, messages: Vec<Message>, repairs: &[Repair]) -> Vec<Message> {
+        let messages = repairs::apply(repairs, messages, self.original.continue_final_message);
+        match self.model.dialect().format {
+            CallFormat::Harmony => history::place_text_for_harmony(messages),
+            _ => messages,
+        }
     }
 
-    /// How many of an outline's `labels` the template leaves out.
+    fn prompt(&mut self, messages: Vec<Message>) -> Result<Quoted, TextError> {
+        let prompt = self.render_messages(messages)?;
+        if self.original.continue_final_message { chat::cut_at_tag(prompt) } else { Ok(prompt) }
+    }
+
+    /// How many of an outline's `labels` the template leaves out. If it leaves out the tools or fails,
+    /// that is worse than all of them.
     fn count_lost(&mut self, outline: Vec<Message>, labels: usize) -> usize {
-        let Ok(Quoted { text, .. }) = self.render_messages(outline) else { return 0 };
+        let Ok(Quoted { text, .. }) = self.render_messages(outline) else { return labels + 1 };
         let numbers =
             text.split(LABEL).skip(1).filter_map(|rest| rest.split_once('.')?.0.parse().ok());
         labels - numbers.filter(|&number: &usize| number < labels).collect::<BTreeSet<_>>().len()
@@ -98,7 +111,7 @@ impl Fitting<'_> {
         let name = tools.map(|tool| tool.name).find(|name| name.chars().all(is_plain));
         let render = |place| {
             let amend = |context: &mut Map<_, _>| spelling::amend(context, dialect, place);
-            let quoted = self.model.render_checked(chat, &amend)?;
+            let quoted = self.model.render_checked(chat, &amend, self.memory)?;
             if name.as_ref().is_some_and(|name| !quoted.text.contains(name)) {
                 let reason = "it leaves the tools out of the prompt; send none".into();
                 return Err(TextError::ChatRejected { reason });
@@ -128,6 +141,8 @@ fn outline(mut messages: Vec<Message>) -> (Vec<Message>, usize) {
         for call in calls.into_iter().flatten() {
             call["function"] = json!({"name": label(), "arguments": {}});
         }
+        // A tool's name in the prompt is to be a sign of its description alone.
+        message.fields.get_mut("name").into_iter().for_each(|name| *name = "_".into());
         // Templates drop old thinking on purpose.
         message.fields.retain(|name, _| !chat::THOUGHT_FIELDS.contains(&name.as_str()));
     }

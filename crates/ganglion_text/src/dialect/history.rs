@@ -22,13 +22,6 @@ pub(super) fn adapt(chat: &Chat, dialect: &Dialect) -> Result<Vec<Message>, Text
     if matches!(dialect.format, CallFormat::Llama | CallFormat::Harmony) {
         messages = one_call_a_turn(messages);
     }
-    if dialect.format == CallFormat::Harmony {
-        // The template leaves out the thinking that came before the last answer.
-        let answers = |message: &Message| message.role == "assistant" && !has_calls(message);
-        let answered = messages.iter().rposition(answers).unwrap_or(0);
-        messages[answered..].iter_mut().for_each(think_aloud);
-        messages = messages.into_iter().flat_map(text_before_calls).collect();
-    }
     Ok(messages)
 }
 
@@ -162,7 +155,16 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     turns
 }
 
-/// gpt-oss's template takes the text before a call for thinking, and refuses a turn with both.
+/// gpt-oss's template takes the text before a call for thinking, which it leaves out once an answer
+/// has followed. So there the text gets a turn of its own.
+pub(super) fn place_text_for_harmony(mut messages: Vec<Message>) -> Vec<Message> {
+    let answers = |message: &Message| message.role == "assistant" && !has_calls(message);
+    let answered = messages.iter().rposition(answers).unwrap_or(0);
+    messages[answered..].iter_mut().for_each(think_aloud);
+    messages.into_iter().flat_map(text_before_calls).collect()
+}
+
+/// The template refuses a turn of calls that has both text and thinking.
 fn think_aloud(message: &mut Message) {
     if !has_calls(message) || message.text().is_none_or(str::is_empty) {
         return;

@@ -4,6 +4,7 @@
 //! a template needs is told from its source, by what it mentions.
 
 mod arguments;
+mod budget;
 mod descriptions;
 mod fitting;
 mod frame;
@@ -80,19 +81,40 @@ impl TextModel {
     ///
     /// # Errors
     ///
-    /// As `encode_chat`. Also if `steering` names an unknown effort or tool, or the tools would not
-    /// reach the model.
+    /// As `encode_chat`. Also if `steering` names an unknown effort or tool, the tools would not
+    /// reach the model, or the chat is too large for the context that `steering` gives.
     pub fn encode_request(
         &self,
         chat: &Chat,
         steering: &Steering,
+    ) -> Result<EncodedChat, TextError> {
+        let Some(context) = steering.context else {
+            return self.encode_adapted(chat, steering, usize::MAX);
+        };
+        let (messages, tools) = (chat.messages.iter(), chat.tools.as_deref().unwrap_or_default());
+        let memory = self.check_chat_size(messages.clone(), tools, &chat.variables, context)?;
+        self.encode_adapted(chat, steering, memory).map_err(|error| match error {
+            TextError::OutOfMemory { .. } => {
+                self.explain_size(messages, tools, &chat.variables, context)
+            }
+            other => other,
+        })
+    }
+
+    /// The template may take `memory` bytes.
+    fn encode_adapted(
+        &self,
+        chat: &Chat,
+        steering: &Steering,
+        memory: usize,
     ) -> Result<EncodedChat, TextError> {
         let dialect = self.dialect();
         let (tools, variables) = (chat.tools.clone(), chat.variables.clone());
         let mut rest = Chat { messages: Vec::new(), tools, variables, ..*chat };
         rest.tools.iter_mut().flatten().for_each(|it| descriptions::complete(it, dialect.format));
         let thinks = steering.apply(&mut rest, dialect)?;
-        let mut quoted = Fitting { model: self, original: chat, chat: rest }.render()?;
+        let mut quoted = Fitting { model: self, original: chat, chat: rest, memory }.render()?;
+        steering.context.map_or(Ok(()), |context| self.check_text_size(&quoted.text, context))?;
         if thinks == Some(false) && chat.opens_turn() {
             let tokens = self.tokenize(&quoted)?;
             if dialect.format == CallFormat::Harmony {

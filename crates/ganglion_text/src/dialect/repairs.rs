@@ -122,6 +122,10 @@ fn fill_gaps(messages: Vec<Message>) -> Vec<Message> {
             if message.is_blank() {
                 message = user_filler(turns.len());
             }
+            // Qwen's templates take such a turn for a result, and need a question.
+            if message.text().is_some_and(|text| text.trim_end().ends_with("</tool_response>")) {
+                message.append(USER_FILLER.into());
+            }
             awaits_answer = true;
         } else if message.role == "assistant" {
             turns.extend((!awaits_answer).then(|| user_filler(turns.len())));

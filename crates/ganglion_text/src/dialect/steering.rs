@@ -11,7 +11,7 @@ pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high
 /// For a template that names only its default, as gpt-oss's does.
 const USUAL_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 
-/// How a reply is to think and call tools. A chat's own variables win over it.
+/// How a reply is to think and call tools, and the room that it has. A chat's own variables win over it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Steering {
@@ -23,6 +23,9 @@ pub struct Steering {
     pub tool_choice: ToolChoice,
     /// Whether the reply ends with its first call.
     pub one_call: bool,
+    /// The tokens of context that the prompt has to fit. If it is known, the prompt is made or refused
+    /// within its [`prompt_memory`](crate::TextModel::prompt_memory).
+    pub context: Option<usize>,
 }
 
 impl Steering {

@@ -4,26 +4,24 @@ use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::arguments::{bind, no_names, typed};
+use super::growth::{
+    Estimate, escaped_bytes, formatted_bytes, growing, joined_bytes, listed_bytes,
+};
 use super::markup::{self, escape};
 use super::measuring::{self, per_item, without_view};
 use super::printing::to_str;
-use super::strings;
 use super::tojson::{margin, tojson};
+use super::{memory, strings};
 
 type Args = Rest<ValueOrKwargs>;
 
 pub(super) fn add_to(environment: &mut Environment) {
-    environment.add_filter("center", center);
     environment.add_filter("d", default);
     environment.add_filter("default", default);
     environment.add_filter("dictsort", dictsort);
-    environment.add_filter("e", escape);
-    environment.add_filter("escape", escape);
     environment.add_filter("float", float);
-    environment.add_filter("indent", indent);
     environment.add_filter("int", int);
     environment.add_filter("string", to_str);
-    environment.add_filter("tojson", tojson);
     environment.add_filter("trim", trim);
     environment.add_filter("truncate", truncate);
     environment.add_filter(markup::FILTER, markup::fence);
@@ -34,7 +32,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     // Each takes a filter, a test or an attribute's path, to use on every item.
     for (name, filter) in [
         ("groupby", Value::from_function(filters::groupby)),
-        ("join", Value::from_function(filters::join)),
+        ("join", Value::from_function(growing(Value::from_function(filters::join), joined_bytes))),
         ("map", Value::from_function(map)),
         ("max", Value::from_function(filters::max)),
         ("min", Value::from_function(filters::min)),
@@ -48,11 +46,46 @@ pub(super) fn add_to(environment: &mut Environment) {
     ] {
         environment.add_filter(name, per_item(filter));
     }
+    // Each can make a value that is far larger than its arguments.
+    let counts_itself: Estimate = |_, _| Ok(0);
+    for (name, filter, estimate) in [
+        ("batch", Value::from_function(filters::batch), listed_bytes as Estimate),
+        ("center", Value::from_function(center), counts_itself),
+        ("e", Value::from_function(escape), escaped_bytes),
+        ("escape", Value::from_function(escape), escaped_bytes),
+        ("format", Value::from_function(filters::format), formatted_bytes),
+        ("indent", Value::from_function(indent), counts_itself),
+        ("lines", Value::from_function(lines), counts_itself),
+        ("list", Value::from_function(filters::list), listed_bytes),
+        ("pprint", Value::from_function(filters::pprint), escaped_bytes),
+        ("replace", Value::from_function(replace), counts_itself),
+        ("slice", Value::from_function(filters::slice), listed_bytes),
+        ("split", Value::from_function(split), counts_itself),
+        ("tojson", Value::from_function(tojson), counts_itself),
+    ] {
+        environment.add_filter(name, growing(filter, estimate));
+    }
 }
 
 fn center(state: &mut State, text: String, args: Args) -> Result<Value, Error> {
     let [width] = bind(&args.into_values(), ["width"])?;
     strings::call(state, &text, "center", &[or(width, 80)])
+}
+
+fn lines(state: &mut State, text: &str) -> Result<Value, Error> {
+    strings::call(state, text, "splitlines", &[])
+}
+
+fn split(state: &mut State, text: &str, args: Args) -> Result<Value, Error> {
+    strings::call(state, text, "split", &args.into_values())
+}
+
+fn replace(state: &mut State, value: &Value, args: Args) -> Result<Value, Error> {
+    let [old, new, count] = bind(&args.into_values(), ["old", "new", "count"])?;
+    let count = typed::<Option<i64>>(&count)?.unwrap_or(-1);
+    let (text, args) =
+        (to_str(state, value)?, [to_str(state, &old)?, to_str(state, &new)?, count.into()]);
+    strings::call(state, text.as_str().unwrap_or_default(), "replace", &args)
 }
 
 fn default(value: Value, args: Args) -> Result<Value, Error> {
@@ -80,6 +113,7 @@ fn indent(state: &State, text: String, args: Args) -> Result<String, Error> {
     let (text, mut indented) = (text + "\n", String::new());
     for (index, line) in strings::lines(&text, false).enumerate() {
         state.consume_fuel(1 + margin.len() as u64 / 64)?;
+        memory::reserve(state, indented.len() + margin.len() + line.len())?;
         let has_margin =
             if index == 0 { first.is_true() } else { blank.is_true() || !line.is_empty() };
         indented.extend([

@@ -5,6 +5,7 @@
 //! source is measured first, and each value that is assigned or [worked on](super::operands) goes
 //! through a filter that [measures](super::measuring) it.
 
+use super::captures::Blocks;
 use super::measuring::{MEASURED, STORED};
 use super::operands::{meter_expression, meter_statement};
 use super::tags::{Tag, split_token, tags};
@@ -59,24 +60,24 @@ impl ChatSize {
 
 /// The source with its values going through [`MEASURED`], or the limit that it is past.
 pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
-    let (mut guarded, mut copied, mut elifs, mut blocks) = (String::new(), 0, 0, 0_usize);
+    let (mut guarded, mut copied, mut elifs, mut blocks) = (String::new(), 0, 0, Blocks::default());
     for Tag { code, is_statement, depth, brackets, longest_name } in tags(source) {
-        guarded += &source[copied..code.start];
+        let text = &source[copied..code.start];
+        guarded.extend([text, &blocks.count_text(text, is_statement)]);
         copied = code.end;
         let code = &source[code];
         let (name, rest) = split_token(if is_statement { code.trim_ascii_start() } else { "" });
         // Otherwise it is set from a block, which may have filters.
         let assignment = rest.split_once('=').filter(|it| name == "set" && !it.0.contains('|'));
-        match name {
-            "elif" => elifs += 1,
-            "set" if assignment.is_none() => blocks += 1,
-            _ if BLOCKS.contains(&name) => blocks += 1,
-            _ if name.starts_with("end") => blocks = blocks.saturating_sub(1),
-            _ => {}
-        }
+        let opens_block = BLOCKS.contains(&name) || name == "set" && assignment.is_none();
+        elifs += usize::from(name == "elif");
         for (found, limit, what) in [
             (depth, MAX_EXPRESSION_DEPTH, "words and signs chained in an expression"),
-            (blocks + brackets, MAX_NESTING, "blocks and brackets open at once"),
+            (
+                blocks.depth() + usize::from(opens_block) + brackets,
+                MAX_NESTING,
+                "blocks and brackets open at once",
+            ),
             (elifs, MAX_ELIFS, "`elif` branches"),
             (longest_name, MAX_NAME_BYTES, "bytes in a name"),
         ] {
@@ -86,7 +87,7 @@ pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
         }
         let is_stored = name == "set" && rest.split(['=', '|']).take(1).any(|it| it.contains('.'));
         let filter = if is_stored { STORED } else { MEASURED };
-        guarded += &match assignment {
+        let metered = match assignment {
             Some((_, value)) => {
                 let head = &code[..code.len() - value.len()];
                 format!("{head}({})|{filter} ", meter_expression(value))
@@ -94,6 +95,11 @@ pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
             None if name == "set" => format!("{}|{filter} ", meter_statement(code)),
             None if is_statement => meter_statement(code),
             None => meter_expression(code),
+        };
+        guarded += &match name {
+            _ if opens_block => blocks.open(name, metered),
+            _ if name.starts_with("end") => blocks.close(metered),
+            _ => metered,
         };
     }
     Ok((guarded + &source[copied..]).into())

@@ -3,6 +3,10 @@
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
 
+use super::memory::{self, ITEM_BYTES};
+
+/// What an item of a collection is printed with, or a number printed as.
+const PUNCTUATION_BYTES: usize = 8;
 /// As deep as JSON is read.
 const MAX_VALUE_DEPTH: usize = 128;
 
@@ -18,10 +22,12 @@ const LOOP: &str = "Loop";
 
 pub(super) fn measured(state: &State, value: Value) -> Result<Value, Error> {
     let value = without_view(state, value)?;
-    visit(state, &value, 0, &|part, depth| match depth > 0 && is_a(part, LOOP) {
+    let size = visit(state, &value, 0, &|part, depth| match depth > 0 && is_a(part, LOOP) {
         true => Err(refuse("a list or a dictionary cannot hold `loop`")),
         false => Ok(()),
     })?;
+    // Whatever takes the value may copy it, or print it.
+    memory::reserve(state, size)?;
     Ok(value)
 }
 
@@ -44,9 +50,10 @@ pub(super) fn per_item(
         if let [collection, args @ ..] = &args[..] {
             let spent = |state: &State| state.fuel_levels().map_or(0, |(spent, _)| spent);
             let before = spent(state);
-            args.iter().try_for_each(|argument| visit(state, argument, 0, &|_, _| Ok(())))?;
+            args.iter().try_for_each(|argument| size(state, argument).map(drop))?;
             let count = collection.try_iter().map_or(0, Iterator::count);
             state.consume_fuel((spent(state) - before).saturating_mul(count as u64))?;
+            memory::reserve(state, count.saturating_mul(size_of::<Value>()))?;
         }
         filter.call(state, &args)
     }
@@ -57,22 +64,31 @@ pub(super) fn without_view(state: &State, value: Value) -> Result<Value, Error> 
     Ok(if value.kind() == ValueKind::Iterable { items(state, &value)?.into() } else { value })
 }
 
-/// Calls `check` with each collection in `value`, and its depth.
+/// Pays for all that `value` holds, and returns about how long it is when printed.
+pub(super) fn size(state: &State, value: &Value) -> Result<usize, Error> {
+    visit(state, value, 0, &|_, _| Ok(()))
+}
+
+/// Calls `check` with each collection in `value`, and its depth. Returns the value's [`size`].
 fn visit(
     state: &State,
     value: &Value,
     depth: usize,
     check: &impl Fn(&Value, usize) -> Result<(), Error>,
-) -> Result<(), Error> {
+) -> Result<usize, Error> {
+    memory::track(state, value)?;
     if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
-        return state.consume_fuel(value.as_str().map_or(0, str::len) as u64 / 64);
+        let len = value.as_str().map_or(0, str::len);
+        return state.consume_fuel(len as u64 / 64).map(|()| len);
     }
     check_depth(depth)?;
     check(value, depth)?;
-    value.try_iter().into_iter().flatten().try_for_each(|item| {
+    value.try_iter().into_iter().flatten().try_fold(0, |size: usize, item| {
         state.consume_fuel(1)?;
         let held = (value.kind() == ValueKind::Map).then(|| value.get_item(&item)).transpose()?;
-        held.iter().chain([&item]).try_for_each(|part| visit(state, part, depth + 1, check))
+        held.iter().chain([&item]).try_fold(size, |size, part| {
+            Ok(size.saturating_add(visit(state, part, depth + 1, check)? + PUNCTUATION_BYTES))
+        })
     })
 }
 
@@ -101,5 +117,12 @@ pub(super) fn paid(
     state: &State,
     items: impl Iterator<Item: Into<Value>>,
 ) -> Result<Vec<Value>, Error> {
-    items.map(|item| state.consume_fuel(1).map(|()| item.into())).collect()
+    let pay = |(item, count): (_, usize)| {
+        state.consume_fuel(1)?;
+        if count.is_multiple_of(64) {
+            memory::reserve(state, count * ITEM_BYTES)?;
+        }
+        Ok(Into::into(item))
+    };
+    items.zip(1..).map(pay).collect()
 }

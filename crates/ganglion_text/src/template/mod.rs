@@ -4,11 +4,15 @@
 //! so between prompts a template holds no memory, and a broken one does not stop raw generation.
 
 mod arguments;
+mod captures;
 mod filters;
+mod growth;
 mod limits;
 mod markup;
 mod measuring;
+mod memory;
 mod operands;
+mod output;
 mod printing;
 mod python;
 mod quoting;
@@ -22,8 +26,10 @@ use std::time::SystemTime;
 
 use jiff::tz::TimeZone;
 use limits::{ChatSize, MAX_SOURCE_BYTES};
+use memory::Meter;
 use minijinja::value::Serde;
 use minijinja::{Error, ErrorKind};
+use output::Output;
 pub(crate) use quoting::{Quoted, Quoter};
 use serde_json::{Map, Value};
 
@@ -64,7 +70,8 @@ impl Template {
     }
 
     /// Renders `chat`, and reports where `quoter` found control tokens in what the chat supplied.
-    /// Those that `amend` then adds to the template's variables are real.
+    /// Those that `amend` then adds to the template's variables are real. It may take `memory`
+    /// bytes.
     pub(crate) fn render(
         &self,
         chat: &Chat,
@@ -72,6 +79,7 @@ impl Template {
         reasoning: &Reasoning,
         quoter: &Quoter,
         amend: Amend,
+        memory: usize,
     ) -> Result<Quoted, TextError> {
         let source = chat.tools.as_ref().and(self.tool_use.as_ref()).or(self.default.as_ref());
         let source = source.ok_or(TextError::NoTemplate)?.as_ref();
@@ -106,21 +114,41 @@ impl Template {
             context.entry(name).or_insert_with(|| token.as_str().into());
         }
 
-        let clock = chat.clock;
-        let rendered = python::environment().and_then(|mut environment| {
-            environment.set_fuel(Some(size.fuel()));
-            environment.add_function("raise_exception", raise_exception);
-            environment.add_function("strftime_now", move |format: &str| strftime(clock, format));
-            environment.render_named_str("template", source, Serde(&context))
-        });
-        let (text, limit) =
-            (rendered.map_err(|error| self.explain(&error, &size))?, size.output_bytes());
-        if text.len() > limit {
-            return Err(
-                self.fail(format_args!("it wrote more than this chat's limit of {limit} bytes"))
-            );
+        // Quoting may have made it larger, and it is about to be copied once more.
+        if size.bytes > memory / 2 {
+            return Err(TextError::OutOfMemory { bytes: memory });
         }
-        Ok(Quoted::unmark(&text))
+        let variables = minijinja::Value::from(Serde(&context));
+        drop(context);
+        Ok(Quoted::unmark(&self.run(source, variables, chat.clock, &size, memory)?))
+    }
+
+    fn run(
+        &self,
+        source: &str,
+        variables: minijinja::Value,
+        clock: Option<SystemTime>,
+        size: &ChatSize,
+        memory: usize,
+    ) -> Result<String, TextError> {
+        let mut environment = python::environment().map_err(|error| self.fail(error))?;
+        environment.set_fuel(Some(size.fuel()));
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", move |format: &str| strftime(clock, format));
+        let (meter, limit) = (Meter::add_to(&mut environment, memory), size.output_bytes());
+        let mut output = Output { bytes: Vec::new(), limit, is_past_limit: false, meter: &meter };
+        let rendered = environment
+            .template_from_named_str("template", source)
+            .and_then(|template| template.render_captured_to(variables, &mut output).map(drop));
+        match rendered {
+            Ok(()) => String::from_utf8(output.bytes).map_err(|error| self.fail(error)),
+            Err(_) if meter.is_exceeded() => Err(TextError::OutOfMemory { bytes: memory }),
+            Err(_) if output.is_past_limit => {
+                Err(self
+                    .fail(format_args!("it wrote more than this chat's limit of {limit} bytes")))
+            }
+            Err(error) => Err(self.explain(&error, size)),
+        }
     }
 
     pub(crate) fn mentions(&self, text: &str) -> bool {

@@ -8,8 +8,12 @@
 //! ```text
 //! a ~ [b] * 2    becomes    a|measured ~ ([b|measured]|measured * 2)|measured
 //! ```
+//!
+//! The operands of a sum or a product also go through filters of the [memory meter](super::memory), which
+//! so knows the size of the result before it is made.
 
 use super::measuring::MEASURED;
+use super::memory::{COMPUTED, OPERAND};
 use super::tags::{is_word, split_token};
 
 /// The filters and tests that do not look inside a value, or that pay as they go.
@@ -110,7 +114,7 @@ impl<'a> Meter<'a> {
             if within == Within::Parameters && ["", ","].contains(&before) && self.is_at_value() {
                 self.copy();
             } else if self.is_at_value() && self.peek() != "not" {
-                self.product(within != Within::Tag || !NO_OPERATORS.contains(&before));
+                self.sum(within != Within::Tag || !NO_OPERATORS.contains(&before));
             }
             if ["", ")", "]", "}"].contains(&self.peek()) {
                 return;
@@ -122,14 +126,39 @@ impl<'a> Meter<'a> {
         }
     }
 
+    /// Products with `+`, `-` or `~` between them.
+    fn sum(&mut self, is_used: bool) {
+        self.product(is_used);
+        self.chain(&["+", "-", "~"], |meter, _| {
+            meter.product(true);
+            "+"
+        });
+    }
+
+    /// Takes any `operators` that follow an operand, and has the memory meter told of all their
+    /// operands. `next` takes the one after an operator, and says what that counts as.
+    fn chain(&mut self, operators: &[&str], mut next: impl FnMut(&mut Self, &str) -> &'static str) {
+        if !operators.contains(&self.peek()) {
+            return;
+        }
+        self.metered.extend(["|", OPERAND, "('')"]);
+        while operators.contains(&self.peek()) {
+            let operator = self.copy();
+            let kind = next(self, operator);
+            self.metered.extend(["|", OPERAND, "('", kind, "')"]);
+        }
+        self.metered.extend(["|", COMPUTED, " "]);
+    }
+
     /// Only `*` makes more of its operands than their sum, so its result is measured too.
     fn product(&mut self, is_used: bool) {
         let (start, mut multiplies) = (self.metered.len(), false);
         self.operand(is_used);
-        while ["*", "**", "/", "//", "%"].contains(&self.peek()) {
-            multiplies |= self.copy() == "*";
-            self.operand(true);
-        }
+        self.chain(&["*", "**", "/", "//", "%"], |meter, operator| {
+            multiplies |= operator == "*";
+            meter.operand(true);
+            if operator == "**" { "**" } else { "*" }
+        });
         if multiplies {
             self.metered.insert_str(start, " (");
             self.metered.push(')');

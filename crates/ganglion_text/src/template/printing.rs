@@ -4,14 +4,18 @@
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value};
 
-use super::measuring::check_depth;
+use super::measuring::{check_depth, size};
+use super::memory;
 use super::quoting::{ESCAPE, MARK};
 
 pub(super) fn to_str(state: &State, value: &Value) -> Result<Value, Error> {
     Ok(match value.kind() {
         ValueKind::String => value.clone(),
         ValueKind::Undefined => "".into(),
-        _ => repr(state, value, 0)?.into(),
+        _ => {
+            memory::reserve(state, size(state, value)?)?;
+            repr(state, value, 0)?.into()
+        }
     })
 }
 

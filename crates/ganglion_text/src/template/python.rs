@@ -4,7 +4,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, State, Value};
 
-use super::{filters, markup, measuring, printing, strings};
+use super::{filters, markup, measuring, memory, printing, strings};
 
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -14,7 +14,9 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_formatter(|out, state, value| {
         let text = printing::to_str(state, value)?;
         let escaped = text.as_str().and_then(markup::escape_unfenced);
-        minijinja::escape_formatter(out, state, &escaped.map_or(text, Value::from))
+        let text = escaped.map_or(text, Value::from);
+        memory::capture(state, text.as_str().map_or(0, str::len))?;
+        minijinja::escape_formatter(out, state, &text)
     });
     environment.add_function("joiner", joiner);
     filters::add_to(&mut environment);

@@ -29,6 +29,13 @@ impl Quoter<'_> {
         self.mark_value(value, false)
     }
 
+    /// How many bytes `text` takes once its control tokens are marked.
+    pub(crate) fn marked_len(&self, text: &str) -> usize {
+        let controls =
+            text.char_indices().filter_map(|(at, _)| self.0.leading_control(&text[at..]));
+        text.len() + 2 * MARK.len_utf8() * controls.count()
+    }
+
     /// The brackets around a reply's reasoning are the model's own, and its template looks for them.
     pub(super) fn unmark_brackets(&self, reply: &mut String) {
         for bracket in BRACKETS {

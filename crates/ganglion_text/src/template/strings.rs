@@ -5,6 +5,7 @@ use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::arguments::{bind, typed};
 use super::measuring::{items, paid};
+use super::memory::{ITEM_BYTES, reserve};
 use super::printing::to_str;
 
 const LINE_ENDS: [char; 10] =
@@ -17,6 +18,7 @@ pub(super) fn call(
     args: &[Value],
 ) -> Result<Value, Error> {
     state.consume_fuel(text.len() as u64 / 64)?;
+    reserve(state, text.len())?;
     Ok(match name {
         "strip" | "lstrip" | "rstrip" => {
             let [set] = &bind(args, ["chars"])?;
@@ -40,7 +42,11 @@ pub(super) fn call(
             // More parts than there is fuel for will fail, and so need not be found.
             let fuel = state.fuel_levels().and_then(|(_, left)| left.try_into().ok());
             let most = most.into_iter().chain(fuel).min().unwrap_or(usize::MAX);
-            paid(state, split(text, typed(separator)?, most, name == "rsplit").into_iter())?.into()
+            let separator: Option<&str> = typed(separator)?;
+            let cuts = separator
+                .map_or_else(|| text.matches(is_space).count(), |it| text.matches(it).count());
+            reserve(state, cuts.min(most).saturating_mul(ITEM_BYTES))?;
+            paid(state, split(text, separator, most, name == "rsplit").into_iter())?.into()
         }
         "partition" | "rpartition" => {
             let [separator] = &bind(args, ["sep"])?;
@@ -71,16 +77,27 @@ pub(super) fn call(
             let [width, fill] = &bind(args, ["width", "fillchar"])?;
             let width = typed::<i64>(width)?.max(0) as usize;
             state.consume_fuel(width as u64 / 16)?;
-            pad(text, name, width, typed(fill)?).into()
+            let fill: Option<char> = typed(fill)?;
+            reserve(state, width.saturating_mul(fill.map_or(1, char::len_utf8)))?;
+            pad(text, name, width, fill).into()
         }
         "join" => {
             let parts = items(state, &bind(args, ["iterable"])?[0])?;
             let bytes: usize = parts.iter().filter_map(Value::as_str).map(str::len).sum();
             state.consume_fuel(bytes as u64 / 64)?;
+            reserve(state, parts.len().saturating_mul(text.len()).saturating_add(bytes))?;
             unknown_method_callback(state, &text.into(), name, &[parts.into()])?
         }
         "format" => {
-            state.consume_fuel(formatted_bytes(state, text, args)? / 64)?;
+            let bytes = formatted_bytes(state, text, args)?;
+            state.consume_fuel(bytes / 64)?;
+            reserve(state, bytes.try_into().unwrap_or(usize::MAX))?;
+            unknown_method_callback(state, &text.into(), name, args)?
+        }
+        "replace" => {
+            let part = |index: usize| args.get(index).and_then(Value::as_str).unwrap_or_default();
+            let added = text.matches(part(0)).count().saturating_mul(part(1).len());
+            reserve(state, added.saturating_add(text.len()))?;
             unknown_method_callback(state, &text.into(), name, args)?
         }
         "title" => title(text).into(),

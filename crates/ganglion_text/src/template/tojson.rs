@@ -6,6 +6,7 @@ use minijinja::{Error, ErrorKind, State, Value};
 
 use super::arguments::{bind, typed};
 use super::measuring::{self, check_depth};
+use super::memory;
 use super::printing::float;
 use super::quoting::{ESCAPE, MARK};
 
@@ -60,6 +61,9 @@ impl Writer<'_, '_, '_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         check_depth(depth)?;
         self.state.consume_fuel(1 + value.as_str().map_or(0, str::len) as u64 / 64)?;
+        let text = value.as_str().unwrap_or_default();
+        let escapes = text.bytes().filter(|&byte| byte < b' ' || self.ensure_ascii && byte > b'~');
+        memory::reserve(self.state, self.json.len() + text.len() + 5 * escapes.count())?;
         match value.kind() {
             ValueKind::None => self.json += "null",
             ValueKind::Bool => self.json += if value.is_true() { "true" } else { "false" },
@@ -67,7 +71,7 @@ impl Writer<'_, '_, '_> {
             ValueKind::Number => {
                 self.json += &float(f64::try_from(value.clone())?).replace("inf", "Infinity");
             }
-            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::String => self.string(text),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
                 self.collection(value, depth)?;
             }
@@ -85,6 +89,7 @@ impl Writer<'_, '_, '_> {
         let margin = self.indent.as_ref().map_or(0, String::len) * (depth + 1);
         let punctuation = margin + self.item_separator.len() + self.key_separator.len();
         self.state.consume_fuel(items.len() as u64 * punctuation as u64 / 64)?;
+        memory::reserve(self.state, self.json.len() + items.len().saturating_mul(punctuation))?;
         if is_map && self.sort_keys {
             items.sort();
         }

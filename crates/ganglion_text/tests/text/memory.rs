@@ -40,6 +40,12 @@ unsafe impl GlobalAlloc for Measured {
     }
 }
 
+/// What `work` returns, and the most that it had of the heap.
+pub fn with_peak<T>(work: impl FnOnce() -> T) -> (T, usize) {
+    HEAP.set((0, 0));
+    (work(), HEAP.get().1 as usize)
+}
+
 fn a_quarter_of_a_million_tokens() -> Files {
     let letters: Vec<_> = ('一'..).take(500).map(String::from).collect();
     let pairs = letters.iter().flat_map(|left| letters.iter().map(move |right| [left, right]));

@@ -1,5 +1,6 @@
 //! Chats in the shape of OpenAI's API, as templates come to see them.
 
+mod budget;
 mod continuing;
 pub mod generated;
 mod repairs;

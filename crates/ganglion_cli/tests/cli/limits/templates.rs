@@ -210,6 +210,16 @@ fn an_argument_is_paid_for_each_time_that_it_is_read() {
 }
 
 #[test]
+fn a_prompt_that_would_buy_more_memory_than_there_is_gets_an_answer_or_a_refusal() {
+    let sandbox = sandbox();
+    sandbox.write("long.txt", "word ".repeat(180_000));
+    sandbox.write("llama/chat_template.jinja", "{{ ('x' * 99000000) | length }}");
+    sandbox.capped("run llama --prompt-file long.txt").assert_refused(1, &["tokens", "holds 1024"]);
+    sandbox.write("llama/chat_template.jinja", "{{ ('x' * 3000000) | length }}");
+    sandbox.capped("run llama -p Hi").assert_refused(1, &["template", "KiB of memory"]);
+}
+
+#[test]
 fn a_long_message_does_not_buy_a_template_much_memory() {
     let sandbox = sandbox();
     sandbox.edit("chat.json", "Hi", &"word ".repeat(20_000));

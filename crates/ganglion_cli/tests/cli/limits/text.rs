@@ -51,7 +51,7 @@ fn input_without_end() {
     // No length of message makes this template's prompt too many tokens.
     sandbox.write("llama/chat_template.jinja", "{{ messages[0].content[:9] }}");
     for (arguments, words) in [
-        ("run llama --ctx 64", "the limit for a context of 64 tokens is 1048576"),
+        ("run llama --ctx 64", "context"),
         ("chat llama --ctx 64 --memory 64MiB --threads 1", "a line is over 1MiB"),
         ("tokenize llama --prompt-file -", "over 32MiB"),
         ("tokenize llama --messages -", "over 32MiB"),

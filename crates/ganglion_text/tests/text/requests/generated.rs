@@ -121,7 +121,8 @@ const NINE_LETTER_IDS: &str = "m.role == 'tool' and m.tool_call_id | length != 9
 const ONE_CALL: &str = "m.tool_calls | length > 1";
 const SYSTEM_FIRST: &str = "m.role == 'system' and not loop.first";
 const NO_SYSTEM: &str = "m.role == 'system'";
-const NEEDS_USER: &str = "'user' not in messages | map(attribute='role')";
+const NEEDS_USER: &str = "messages | selectattr('role', 'eq', 'user') | map(attribute='content') \
+                          | reject('endingwith', '</tool_response>') | length == 0";
 const STRAY_RESULT: &str = "m.role == 'tool' and not ns.called";
 const CALL_TEXT: &str = "m.tool_calls";
 
