@@ -69,3 +69,25 @@ fn what_cannot_be_continued_is_refused_by_name() {
         br#"{"messages": [], "continue_final_message": true, "add_generation_prompt": true}"#;
     assert!(Chat::from_json(both).unwrap_err().to_string().contains("cannot both be true"));
 }
+
+#[cfg(feature = "grammar")]
+#[test]
+fn a_continued_answer_can_still_be_made_to_end_in_a_call() {
+    use ganglion_text::{Matcher, ToolChoice};
+
+    let header = "<|end|><|start|>assistant<|channel|>commentary to=functions.now json<|message|>";
+    for (name, call) in [
+        ("qwen", r#"<tool_call>{"name": "now", "arguments": {}}</tool_call>"#.to_owned()),
+        ("harmony", format!("{header}{{}}")),
+    ] {
+        let (model, mut chat) = (speaker(name), ending_with(json!({"content": "I will look."})));
+        chat.tools = Some(tools());
+        let mut parser = resumed(&model, &chat);
+        let grammar = model.reply_grammar(&mut parser, &ToolChoice::Required, None).unwrap();
+        let mut matcher = Matcher::new(&grammar.unwrap(), &model).unwrap();
+        for token in model.encode_raw(&call).unwrap() {
+            matcher.advance(&model, token).unwrap();
+        }
+        assert_eq!(read(&model, &parser, &call), json!(["", "", [["now", {}]]]));
+    }
+}
