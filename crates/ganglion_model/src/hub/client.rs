@@ -45,7 +45,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(settings: &HubSettings) -> Self {
+    pub fn new(settings: &Arc<HubSettings>) -> Self {
         let config = Agent::config_builder()
             .tls_config(tls::config())
             .user_agent(concat!("ganglion/", env!("CARGO_PKG_VERSION")))
@@ -55,7 +55,7 @@ impl Client {
             .timeout_connect(Some(settings.timeout.min(MAX_CONNECT_TIME)))
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
-        Self { agent: config.build().into(), settings: Arc::new(settings.clone()) }
+        Self { agent: config.build().into(), settings: settings.clone() }
     }
 
     pub fn max_range_bytes(&self) -> u64 {

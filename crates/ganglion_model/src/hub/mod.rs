@@ -48,7 +48,7 @@ fn is_hex(text: &str) -> bool {
 pub(crate) struct Repository {
     /// What the user called it.
     pub asked: HubName,
-    settings: HubSettings,
+    settings: Arc<HubSettings>,
     model: OnceLock<HubModel>,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct HubModel {
 
 impl Repository {
     pub fn new(asked: HubName, settings: HubSettings) -> Self {
-        Self { asked, settings, model: OnceLock::new() }
+        Self { asked, settings: Arc::new(settings), model: OnceLock::new() }
     }
 
     /// What was asked for or, once [`model`](Self::model) has found it, what that means.
