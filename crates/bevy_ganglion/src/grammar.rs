@@ -1,8 +1,9 @@
 //! The form that a reply has to take.
 
+use ganglion_text::GrammarError;
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::{Bytes, Error, Result};
 
 /// A JSON schema, a Lark grammar or a regular expression, which a reply cannot depart from.
 ///
@@ -27,8 +28,11 @@ pub struct Grammar(pub(crate) ganglion_text::Grammar);
 impl Grammar {
     /// The most source that a grammar can have. A schema counts without its whitespace.
     pub const MAX_BYTES: usize = ganglion_text::Grammar::MAX_BYTES;
+    /// The most that compiling one is ever allowed to take.
+    pub const MAX_COMPILER_MEMORY: Bytes = Bytes(ganglion_text::Grammar::MAX_COMPILER_BYTES as u64);
 
-    /// JSON that `schema` validates. A keyword that cannot be enforced is refused, not ignored.
+    /// JSON that `schema` validates. What cannot be enforced token by token is checked on the
+    /// finished value, and a reply that breaks it fails.
     ///
     /// # Errors
     ///
@@ -77,6 +81,33 @@ impl Grammar {
     ///
     /// If it is malformed, unsupported, unsatisfiable or too large.
     pub fn validate(&self) -> Result<()> {
-        self.0.validate().map_err(Error::grammar)
+        self.validate_within(Self::MAX_COMPILER_MEMORY)
+    }
+
+    /// As [`validate`](Self::validate), in at most this much `memory`.
+    ///
+    /// # Errors
+    ///
+    /// Also if that is too little.
+    pub fn validate_within(&self, memory: Bytes) -> Result<()> {
+        self.0.validate_within(memory.to_usize()).map(drop).map_err(Error::grammar)
+    }
+
+    /// Finds, in at most this much `memory`, a [`compiler_memory`] that is enough for it, and then
+    /// about what a reply that follows it takes of the [`grammar_memory`] to begin with. There is
+    /// none if `memory` is too little to tell.
+    ///
+    /// [`compiler_memory`]: crate::EngineBuilder::compiler_memory
+    /// [`grammar_memory`]: crate::EngineBuilder::grammar_memory
+    ///
+    /// # Errors
+    ///
+    /// As [`validate`](Self::validate).
+    pub fn needs(&self, memory: Bytes) -> Result<Option<(Bytes, Bytes)>> {
+        let measure = |bytes: usize| Ok((bytes.into(), self.0.validate_within(bytes)?.into()));
+        match ganglion_text::Grammar::in_least_memory(memory.to_usize(), measure) {
+            Err(GrammarError::NoRoom { .. }) if memory < Self::MAX_COMPILER_MEMORY => Ok(None),
+            outcome => outcome.map(Some).map_err(Error::grammar),
+        }
     }
 }

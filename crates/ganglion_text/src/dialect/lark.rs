@@ -71,10 +71,27 @@ pub(super) fn either(choices: impl IntoIterator<Item = String>) -> String {
     format!("({})", Vec::from_iter(choices).join(" | "))
 }
 
-/// JSON that `schema` validates. Unless it `is_strict`, what cannot be enforced is passed over.
-pub(super) fn json(mut schema: Value, is_strict: bool) -> String {
+/// JSON that `schema` validates, as far as a grammar can see to that. A strict tool's call is
+/// checked as a whole once it has been read.
+pub(super) fn json(mut schema: Value, _is_strict: bool) -> String {
+    drop_prose(&mut schema);
     if let Value::Object(fields) = &mut schema {
-        fields.insert("x-guidance".into(), json!({"lenient": !is_strict}));
+        fields.insert("x-guidance".into(), json!({"lenient": true}));
     }
     format!("%json {schema}")
+}
+
+/// Descriptions are most of a tool, and would count against the length of its grammar.
+fn drop_prose(schema: &mut Value) {
+    match schema {
+        Value::Object(fields) => fields.retain(|name, value| {
+            if name != "const" && name != "enum" {
+                drop_prose(value);
+            }
+            // A property of one of these names has a schema here, and not a string.
+            !(value.is_string() && (name == "description" || name == "title"))
+        }),
+        Value::Array(items) => items.iter_mut().for_each(drop_prose),
+        _ => {}
+    }
 }

@@ -4,17 +4,31 @@
 #![expect(missing_docs, reason = "the real types have them")]
 
 use super::{Grammar, GrammarError};
-use crate::TextModel;
+use crate::{ReplyParser, TextModel, ToolCall, calls::Tool};
 
 #[derive(Debug, Clone)]
 pub enum Matcher {}
 
 impl Matcher {
-    pub fn new(grammar: &Grammar, text: &TextModel) -> Result<Self, GrammarError> {
-        Self::compile(grammar, Some(text))
+    pub fn new(_: &Grammar, _: &TextModel) -> Result<Self, GrammarError> {
+        Err(GrammarError::NotBuilt)
     }
 
-    pub(super) fn compile(_: &Grammar, _: Option<&TextModel>) -> Result<Self, GrammarError> {
+    pub fn for_reply(
+        _: &Grammar,
+        _: &ReplyParser,
+        _: &TextModel,
+        _: usize,
+    ) -> Result<Self, GrammarError> {
+        Err(GrammarError::NotBuilt)
+    }
+
+    pub(super) fn compile(
+        _: &Grammar,
+        _: Option<&TextModel>,
+        _: &[Tool],
+        _: usize,
+    ) -> Result<Self, GrammarError> {
         Err(GrammarError::NotBuilt)
     }
 
@@ -23,6 +37,10 @@ impl Matcher {
     }
 
     pub fn advance(&mut self, _: &TextModel, _: u32) -> Result<bool, GrammarError> {
+        match *self {}
+    }
+
+    pub fn check_call(&self, _: &ToolCall) -> Result<(), GrammarError> {
         match *self {}
     }
 

@@ -11,7 +11,7 @@ use llguidance::{
     toktrie::{Recognizer, SimpleVob, TokTrie},
 };
 
-use super::compile::blank_trie;
+use super::build::blank_trie;
 use crate::{TextModel, tokenizer::Kind};
 
 /// A character that a JSON string holds as it is.

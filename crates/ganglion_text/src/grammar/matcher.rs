@@ -3,6 +3,7 @@
 use std::{
     fmt::{self, Display},
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
 };
 
 use llguidance::{
@@ -10,11 +11,8 @@ use llguidance::{
     toktrie::{SimpleVob, TokTrie},
 };
 
-use super::{
-    Grammar, GrammarError, TokenIndex,
-    compile::{Compiled, compile},
-};
-use crate::TextModel;
+use super::{Grammar, GrammarError, TokenIndex, build::Built, checks::Checks, compile::compile};
+use crate::{ReplyParser, TextModel, ToolCall, calls::Tool};
 
 /// A reply fails when its matcher would hold more.
 const MAX_BYTES: usize = 64 << 20;
@@ -33,6 +31,7 @@ const BYTES_PER_TEXT_BYTE: usize = 48;
 /// of no more use.
 pub struct Matcher {
     parser: Parser,
+    checks: Arc<Checks>,
     allowed: SimpleVob,
     /// The size of the rules and of the record of what has been matched.
     parser_bytes: usize,
@@ -48,19 +47,43 @@ impl Matcher {
     /// If it is malformed, unsupported, unsatisfiable or too large, or names a token that `text`
     /// lacks.
     pub fn new(grammar: &Grammar, text: &TextModel) -> Result<Self, GrammarError> {
-        Self::compile(grammar, Some(text))
+        Self::compile(grammar, Some(text), &[], Grammar::MAX_COMPILER_BYTES)
+    }
+
+    /// Compiles the grammar of the reply that `parser` is to read, in at most `bytes` of memory,
+    /// and prepares to [check the calls](Self::check_call) of its strict tools.
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new), and [`GrammarError::NoRoom`].
+    pub fn for_reply(
+        grammar: &Grammar,
+        parser: &ReplyParser,
+        text: &TextModel,
+        bytes: usize,
+    ) -> Result<Self, GrammarError> {
+        Self::compile(grammar, Some(text), &parser.syntax.tools, bytes)
     }
 
     pub(super) fn compile(
         grammar: &Grammar,
         text: Option<&TextModel>,
+        tools: &[Tool],
+        bytes: usize,
     ) -> Result<Self, GrammarError> {
-        let Compiled { parser, symbols } = compile(grammar, text)?;
+        let (Built { parser, symbols, .. }, checks) = compile(grammar, text, tools, bytes)?;
         let lexer_bytes = 2 * parser.lexer_stats().num_bytes;
         // The rules keep the lexer's first expressions, and the parser and this a mask each.
         let masks = text.map_or(0, |text| 3 * text.vocab_len() / 8);
-        let parser_bytes = FIXED_BYTES + symbols * BYTES_PER_SYMBOL + lexer_bytes + masks;
-        Ok(Self { parser, allowed: SimpleVob::new(), parser_bytes, lexer_bytes })
+        let parser_bytes =
+            FIXED_BYTES + symbols * BYTES_PER_SYMBOL + lexer_bytes + masks + checks.heap_bytes();
+        Ok(Self {
+            parser,
+            checks: checks.into(),
+            allowed: SimpleVob::new(),
+            parser_bytes,
+            lexer_bytes,
+        })
     }
 
     /// The tokens that may come next, as a bit for each id, from the lowest bit of the first word.
@@ -90,8 +113,10 @@ impl Matcher {
     ///
     /// # Errors
     ///
-    /// If it was not allowed, or this takes too much work or memory.
+    /// If it was not allowed, or this takes too much work or memory. [`GrammarError::Broken`] if it
+    /// completes a value that does not fit its schema.
     pub fn advance(&mut self, text: &TextModel, token: u32) -> Result<bool, GrammarError> {
+        let known = self.parser.captures().len();
         let (is_complete, grown) = self.guarded(|parser| {
             let mut bytes = Vec::new();
             if parser.validate_tokens(&[token]) == 1 {
@@ -112,8 +137,23 @@ impl Matcher {
             let is_last = text.is_end(token) || !parser.can_advance();
             Ok((is_last && parser.is_accepting(), grown))
         })?;
-        self.parser_bytes += grown;
+        if is_complete {
+            // A number at the very end is not captured until its lexeme is known to be over.
+            self.guarded(|parser| Ok(parser.scan_eos()))?;
+        }
+        let captures = self.parser.captures().get(known..).unwrap_or_default();
+        self.parser_bytes += grown + captures.iter().map(|it| 2 * it.1.len()).sum::<usize>();
+        self.checks.check_captures(captures)?;
         Ok(is_complete)
+    }
+
+    /// Holds a call of a strict tool to that tool's schema.
+    ///
+    /// # Errors
+    ///
+    /// [`GrammarError::Broken`], if its arguments do not fit.
+    pub fn check_call(&self, call: &ToolCall) -> Result<(), GrammarError> {
+        self.checks.check_call(call)
     }
 
     /// An upper estimate of what it holds, which grows with the reply.
@@ -146,7 +186,8 @@ fn too_costly(cause: impl Display) -> GrammarError {
 impl Clone for Matcher {
     /// Shares no automaton, or one reply could use up another's limits.
     fn clone(&self) -> Self {
-        Self { parser: self.parser.deep_clone(), allowed: self.allowed.clone(), ..*self }
+        let (checks, allowed) = (Arc::clone(&self.checks), self.allowed.clone());
+        Self { parser: self.parser.deep_clone(), checks, allowed, ..*self }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Replies that follow a JSON schema or a grammar, by `llguidance`.
 //!
 //! A [`Grammar`] is only source, and suits any model. A [`Matcher`] is that source compiled for one
-//! reply: before each token it finds, in the model's [`TokenIndex`], those that may come next.
+//! reply: before each token it finds, in the model's [`TokenIndex`], those that may come next. What
+//! a schema asks for and no grammar can enforce, the matcher checks on the finished value.
 //!
 //! Only `llguidance`'s parser is used. Its own matcher installs a panic hook for the whole process,
 //! and its slicer keeps more than a dozen copies of the vocabulary.
@@ -9,13 +10,23 @@
 #[cfg(not(feature = "grammar"))]
 mod absent;
 #[cfg(feature = "grammar")]
+mod build;
+#[cfg(feature = "grammar")]
+mod checks;
+#[cfg(feature = "grammar")]
 mod compile;
 #[cfg(feature = "grammar")]
 mod index;
 #[cfg(feature = "grammar")]
+mod lark_cost;
+#[cfg(feature = "grammar")]
 mod matcher;
 #[cfg(feature = "grammar")]
+mod meter;
+#[cfg(feature = "grammar")]
 mod rewrite;
+#[cfg(feature = "grammar")]
+mod schema;
 
 use std::{fmt::Display, sync::Arc};
 
@@ -39,6 +50,21 @@ pub enum GrammarError {
     /// Matching went past its bounds on time or memory, in the middle of a reply.
     #[error("the schema or grammar cannot be followed any further ({0}): simplify it")]
     TooCostly(String),
+    /// Compiling it would take more memory than was allowed for that.
+    #[error(
+        "the schema or grammar takes more than the {} MiB that there is to compile it in: simplify it{}",
+        allowed >> 20,
+        if *allowed < Grammar::MAX_COMPILER_BYTES { ", or allow more memory" } else { "" }
+    )]
+    NoRoom {
+        /// In bytes.
+        allowed: usize,
+    },
+    /// A finished value breaks a keyword that the grammar could not hold it to.
+    #[error(
+        "the reply does not fit its schema: {0}. State that rule in the prompt, or try another seed"
+    )]
+    Broken(String),
     /// The crate was built without the feature `grammar`.
     #[error("this build cannot follow a schema or grammar: turn on the feature `grammar`")]
     NotBuilt,
@@ -47,6 +73,14 @@ pub enum GrammarError {
 impl GrammarError {
     fn invalid(cause: impl Display) -> Self {
         Self::Invalid(cause.to_string().trim_end().to_owned())
+    }
+
+    #[cfg(feature = "grammar")]
+    fn in_tool(self, name: &str) -> Self {
+        match self {
+            Self::Invalid(cause) => Self::Invalid(format!("in the tool `{name}`, {cause}")),
+            other => other,
+        }
     }
 }
 
@@ -66,6 +100,8 @@ enum Source {
 impl Grammar {
     /// The most source that a grammar can have. A schema counts without its whitespace.
     pub const MAX_BYTES: usize = 256 << 10;
+    /// The most memory that compiling a grammar is ever allowed.
+    pub const MAX_COMPILER_BYTES: usize = 128 << 20;
 
     /// JSON that `schema` validates.
     ///
@@ -110,13 +146,33 @@ impl Grammar {
         [&*self.0, &[Source::Lark(lark.to_owned())]].concat().try_into()
     }
 
-    /// Compiles it without a model, and so takes any token that it names on trust.
+    /// Compiles it without a model, and so takes any token that it names on trust. That takes at
+    /// most `bytes` of memory. Returns an estimate of what its [`Matcher`] holds to begin with.
     ///
     /// # Errors
     ///
     /// For whatever else [`Matcher::new`] would refuse.
-    pub fn validate(&self) -> Result<(), GrammarError> {
-        Matcher::compile(self, None).map(|_| ())
+    pub fn validate_within(&self, bytes: usize) -> Result<usize, GrammarError> {
+        Matcher::compile(self, None, &[], bytes).map(|matcher| matcher.heap_bytes())
+    }
+
+    /// Calls `compile` with ever more bytes to compile in, up to `most`, until they are enough.
+    ///
+    /// # Errors
+    ///
+    /// As the last call.
+    pub fn in_least_memory<T>(
+        most: usize,
+        mut compile: impl FnMut(usize) -> Result<T, GrammarError>,
+    ) -> Result<T, GrammarError> {
+        let most = most.min(Self::MAX_COMPILER_BYTES);
+        let mut bytes = most.min(2 << 20);
+        loop {
+            match compile(bytes) {
+                Err(GrammarError::NoRoom { .. }) if bytes < most => bytes = most.min(2 * bytes),
+                outcome => return outcome,
+            }
+        }
     }
 }
 

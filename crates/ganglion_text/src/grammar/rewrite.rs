@@ -1,43 +1,25 @@
-//! What a user wrote, as `llguidance` is to read it: JSON with its whitespace bounded, tokens by id
-//! instead of by name, and `@answer` pointing at the grammar inside.
+//! The Lark that a user wrote, as `llguidance` is to read it: tokens by id instead of by name, and
+//! `@answer` and each `%json` as references to grammars of their own.
 
 use std::fmt::Write;
 
-use serde_json::{Deserializer, Value, json};
+use serde::de::IgnoredAny;
+use serde_json::Deserializer;
 
 use super::GrammarError;
 use crate::TextModel;
 
-/// Between two of JSON's lexemes: nothing, a space, or one line break and its indentation. That is
-/// room for the layouts that models write, and none to ramble in.
-const WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,32}";
-
-/// Bounds the whitespace of `schema`, unless its `x-guidance` says something of that.
-pub(super) fn schema(schema: Value) -> Result<Value, GrammarError> {
-    let mut fields = match schema {
-        Value::Object(fields) => fields,
-        Value::Bool(true) => Default::default(),
-        Value::Bool(false) => {
-            return Err(GrammarError::invalid("no value fits the schema `false`"));
-        }
-        _ => return Err(GrammarError::invalid("a schema is an object, as {\"type\": \"string\"}")),
-    };
-    if let Value::Object(options) = fields.entry("x-guidance").or_insert_with(|| json!({}))
-        && !options.contains_key("whitespace_flexible")
-    {
-        options.entry("whitespace_pattern").or_insert_with(|| WHITESPACE.into());
-    }
-    Ok(fields.into())
-}
-
 /// Rewrites Lark `source`, line for line. `answer` names the grammar that it is around, if any.
-/// Without a `text`, every name is taken for a token.
+/// Without a `text`, every name is taken for a token. `add_schema` takes the text of a schema, and
+/// returns the name of its grammar.
 pub(super) fn lark(
     source: &str,
     answer: Option<&str>,
     text: Option<&TextModel>,
+    mut add_schema: impl FnMut(&str) -> Result<String, GrammarError>,
 ) -> Result<String, GrammarError> {
     let (mut rest, mut written) = (source, String::with_capacity(source.len()));
+    let mut breaks = 0;
     while !rest.is_empty() {
         let at_line = |cause: String| {
             let line = 1 + source[..source.len() - rest.len()].matches('\n').count();
@@ -45,12 +27,12 @@ pub(super) fn lark(
         };
         let (lexeme, mut after) = rest.split_at(lexeme_length(rest));
         if lexeme == "%json" {
-            let mut values = Deserializer::from_str(after).into_iter::<Value>();
-            let value = (values.next().unwrap_or(Ok(Value::Null)))
+            let mut values = Deserializer::from_str(after).into_iter::<IgnoredAny>();
+            (values.next().transpose())
                 .map_err(|cause| at_line(format!("what follows %json is not JSON: {cause}")))?;
             let (json, tail) = after.split_at(values.byte_offset());
-            let breaks = "\n".repeat(json.matches('\n').count());
-            _ = write!(written, "%json {breaks}{}", schema(value)?);
+            breaks += json.matches('\n').count();
+            _ = write!(written, "@{} ", add_schema(json)?);
             after = tail;
         } else if lexeme.starts_with('@') {
             let name = answer.filter(|_| lexeme == "@answer");
@@ -64,6 +46,9 @@ pub(super) fn lark(
                     ))
                 })?;
             _ = write!(written, "<[{id}]>");
+        } else if lexeme == "\n" {
+            // A schema's own line breaks come here, where they cannot end a rule early.
+            written.push_str(&"\n".repeat(1 + std::mem::take(&mut breaks)));
         } else {
             written.push_str(lexeme);
         }
@@ -74,7 +59,7 @@ pub(super) fn lark(
 
 /// The length of the comment, literal, token or marked word that `text` starts with, or else of its
 /// first character.
-fn lexeme_length(text: &str) -> usize {
+pub(super) fn lexeme_length(text: &str) -> usize {
     let mut characters = text.chars();
     let (first, rest) = (characters.next().unwrap_or_default(), characters.as_str());
     let until = |ends: fn(char) -> bool| 1 + rest.find(ends).unwrap_or(rest.len());

@@ -1,9 +1,14 @@
 //! The grammars that hold a reply to its tools, or let it think before an answer of a set form.
 
-use ganglion_text::{Chat, Grammar, Matcher, ReplyParser, TextModel, TokenIndex, ToolChoice};
+use ganglion_text::{
+    Chat, Grammar, GrammarError, Matcher, ReplyParser, TextModel, TokenIndex, ToolCall, ToolChoice,
+};
 use serde_json::{Value, json};
 
 use crate::families::*;
+
+/// What the server has to compile a grammar in, by default.
+const SERVER_BYTES: usize = 24 << 20;
 
 /// A request's grammar and parser.
 struct Held {
@@ -17,8 +22,8 @@ impl Held {
     fn new(model: TextModel, chat: &Chat, choice: ToolChoice, own: Option<Grammar>) -> Self {
         let mut parser = parser(&model, chat, &steering(|it| it.tool_choice = choice.clone()));
         let grammar = model.reply_grammar(&mut parser, &choice, own.as_ref()).unwrap().unwrap();
-        let matcher =
-            Matcher::new(&grammar, &model).unwrap_or_else(|it| panic!("{it}: {grammar:?}"));
+        let matcher = Matcher::for_reply(&grammar, &parser, &model, SERVER_BYTES)
+            .unwrap_or_else(|it| panic!("{it}: {grammar:?}"));
         Self { index: TokenIndex::new(&model), model, matcher, parser }
     }
 
@@ -180,4 +185,67 @@ fn an_answer_in_json_is_not_taken_for_a_call() {
         Held::new(speaker("qwen"), &question(), ToolChoice::Auto, Some(Grammar::json_object()));
     let answer = r#"{"name": "now"}"#;
     assert_eq!(read(&held.model, &held.parser, answer), json!(["", answer, []]));
+}
+
+#[test]
+fn a_call_is_checked_against_all_of_its_schema_only_if_its_tool_is_strict() {
+    for (name, call) in CALLS {
+        for is_strict in [false, true] {
+            let mut chat = question();
+            let tool = &mut chat.tools.as_mut().unwrap()[0]["function"];
+            tool["strict"] = is_strict.into();
+            tool["parameters"]["properties"]["days"]["not"] = json!({"const": 13});
+            let held = Held::new(speaker(name), &chat, ToolChoice::Required, None);
+            assert!(held.allows(&call.replace("DAYS", "13")), "{name}");
+            let check = |days| {
+                let arguments = json!({"city": "A", "days": days});
+                held.matcher.check_call(&ToolCall::new("id", "weather", arguments))
+            };
+            assert_eq!(check(3), Ok(()));
+            let names_it = |cause: &str| cause.contains("`weather`") && cause.contains("/days");
+            let is_broken = matches!(check(13), Err(GrammarError::Broken(it)) if names_it(&it));
+            assert_eq!(is_broken, is_strict, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_large_integer_in_a_tools_schema_is_kept_whole() {
+    for (name, call) in CALLS {
+        let mut chat = question();
+        let days = json!({"type": "integer", "enum": [9_007_199_254_740_993_u64]});
+        chat.tools.as_mut().unwrap()[0]["function"]["parameters"]["properties"]["days"] = days;
+        let held = Held::new(speaker(name), &chat, ToolChoice::Required, None);
+        let allows = |days| held.allows(&call.replace("DAYS", days));
+        assert!(allows("9007199254740993") && !allows("9007199254740992"), "{name}");
+    }
+}
+
+#[test]
+fn sixty_ordinary_tools_compile_in_the_servers_memory() {
+    let tool = |number| {
+        let kinds = [
+            json!({"type": "string"}),
+            json!({"type": "integer", "minimum": 1, "maximum": 100 + number}),
+            json!({"type": "string", "enum": ["open", "closed", "all"]}),
+            json!({"type": "array", "items": {"type": "string"}}),
+            json!({"type": "boolean"}),
+            json!({"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]}),
+            json!({"type": "string"}),
+            json!({"type": "number"}),
+        ];
+        let properties = kinds.into_iter().enumerate().map(|(place, mut schema)| {
+            schema["description"] = "What this parameter is for. ".repeat(20).into();
+            (format!("parameter_{number}_{place}"), schema)
+        });
+        let parameters = json!({"type": "object", "properties": properties.collect::<Value>()});
+        let name = format!("tool_{number}");
+        json!({"type": "function", "function": {"name": name, "parameters": parameters, "strict": number % 2 == 0}})
+    };
+    for (name, call) in CALLS {
+        let mut chat = question();
+        chat.tools.as_mut().unwrap().extend((0..60).map(tool));
+        let held = Held::new(speaker(name), &chat, ToolChoice::Required, None);
+        assert!(held.allows(&call.replace("DAYS", "3")), "{name}");
+    }
 }

@@ -11,13 +11,13 @@ use crate::fixtures::*;
 const WORDS: [&str; 5] =
     ["abcdefghij", "abcdefghijk", "abcdefghijklmnopqrstuvwxyzabcde", "a\"", "\":"];
 
-struct Case {
+pub struct Case {
     text: TextModel,
     index: TokenIndex,
 }
 
 impl Case {
-    fn new(vocabulary: &str) -> Self {
+    pub fn new(vocabulary: &str) -> Self {
         let mut keys = gguf_with_tokens(vocabulary, &WORDS, 1);
         if let Some(Value::Array(scores)) = keys.get_mut("tokenizer.ggml.scores") {
             scores.extend(WORDS.map(|_| json!(0.0)));
@@ -59,8 +59,23 @@ impl Case {
         })
     }
 
+    /// What comes of a reply of `text`, if the grammar lets it be written and end there.
+    pub fn outcome(&self, grammar: &Grammar, text: &str) -> Option<Result<(), GrammarError>> {
+        let mut matcher = Matcher::new(grammar, &self.text).unwrap();
+        let bytes = text.bytes().map(|byte| self.token(&[byte]));
+        for (place, token) in bytes.chain([EOS]).enumerate() {
+            self.allowed(&mut matcher).contains(&token).then_some(())?;
+            match matcher.advance(&self.text, token) {
+                Ok(false) => {}
+                Ok(true) => return (place + 1 >= text.len()).then_some(Ok(())),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        None
+    }
+
     /// The reply of a model to which every token is as likely as any other.
-    fn babble(&self, grammar: &Grammar, seed: u64) -> String {
+    pub fn babble(&self, grammar: &Grammar, seed: u64) -> String {
         let mut matcher = Matcher::new(grammar, &self.text).unwrap();
         let mut sampler = Sampler::new(Sampling::default().with_top_k(0).with_seed(seed));
         let (logits, mut tokens) = (vec![0.0; self.text.vocab_len()], Vec::new());
@@ -77,11 +92,11 @@ impl Case {
     }
 }
 
-fn schema(schema: Value) -> Grammar {
+pub fn schema(schema: Value) -> Grammar {
     Grammar::json_schema(&schema).unwrap()
 }
 
-fn lark(source: &str) -> Grammar {
+pub fn lark(source: &str) -> Grammar {
     Grammar::lark(source).unwrap()
 }
 
@@ -194,16 +209,16 @@ fn a_lazy_rule_ends_at_its_text_whether_that_is_one_token_or_several() {
 #[test]
 fn what_cannot_be_followed_is_refused_with_its_cause() {
     let text = Case::new("gpt-2").text;
-    let array = |keyword: &str| schema(json!({"type": "array", "items": {keyword: true}}));
     let cases = [
-        (array("uniqueItems"), "uniqueItems"),
-        (array("not"), "not"),
-        (array("dependentRequired"), "dependentRequired"),
-        (schema(json!({"type": "string", "format": "colour"})), "colour"),
+        (schema(json!({"dependentRequired": true})), "`dependentRequired` must be an object"),
+        (schema(json!({"pattern": "(a"})), "the pattern (a is malformed"),
+        (schema(json!({"not": {"$ref": "#"}})), "in a circle"),
+        (schema(json!({"const": 1e20})), "64 bits"),
+        (schema(json!({"$ref": "file:///schema.json"})), "not in the schema"),
         (schema(json!({"type": "strnig"})), "strnig"),
         (schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "nsatisfiable"),
         (schema(json!({"$ref": "other.json"})), "other.json"),
-        (schema(json!(false)), "`false`"),
+        (schema(json!(false)), "no value fits"),
         (schema(json!([])), "is an object"),
         (Grammar::regex("a\\").unwrap(), "incomplete escape"),
         (lark(""), "start"),
@@ -230,12 +245,14 @@ fn what_cannot_be_followed_is_refused_with_its_cause() {
 #[test]
 fn the_longest_chains_and_the_largest_counts_take_neither_the_stack_nor_the_heap() {
     let rules: String = (0..8000).map(|link| format!("r{link}: r{}\n", link + 1)).collect();
-    lark(&format!("start: r0\n{rules}r8000: \"a\"")).validate().unwrap();
+    lark(&format!("start: r0\n{rules}r8000: \"a\"")).validate_within(usize::MAX).unwrap();
     let link = |next| json!({"items": {"$ref": format!("#/d/{next}")}, "type": "array"});
     let links: Vec<_> = (1..=4000).map(link).chain([json!({"type": "null"})]).collect();
-    schema(json!({"$ref": "#/d/0", "d": links})).validate().unwrap();
-    schema(json!({"minItems": 1_000_000_000, "maxLength": 1_000_000_000})).validate().unwrap();
-    lark("start: a{1000000000}\na: \"a\"").validate().unwrap();
+    schema(json!({"$ref": "#/d/0", "d": links})).validate_within(usize::MAX).unwrap();
+    schema(json!({"minItems": 1_000_000_000, "maxLength": 1_000_000_000}))
+        .validate_within(usize::MAX)
+        .unwrap();
+    lark("start: a{1000000000}\na: \"a\"").validate_within(usize::MAX).unwrap();
 }
 
 #[test]

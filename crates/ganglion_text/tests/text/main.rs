@@ -15,6 +15,8 @@ mod parsing;
 mod reasoning;
 mod requests;
 mod sampling;
+#[cfg(feature = "grammar")]
+mod schemas;
 mod sentencepiece;
 mod shared_data;
 mod streaming;
