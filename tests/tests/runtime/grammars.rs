@@ -3,7 +3,7 @@
 use ganglion_model::Quant;
 use ganglion_runtime::{Draft, Error, FinishReason, Generation, Priority, Task};
 use ganglion_tests::{Model, Outcome, greedy, run, submit, submit_as};
-use ganglion_text::{Grammar, Matcher, Sampling, TokenIndex};
+use ganglion_text::{Grammar, GrammarError, Matcher, Sampling, TokenIndex};
 use serde_json::json;
 
 use crate::drafting::{start, task};
@@ -111,4 +111,55 @@ fn a_pool_with_no_room_fails_the_grammar_and_no_other_request() {
     let mut config = model.config(&model.workload(64), 0.0);
     config.plan.pool += short.to_usize();
     run(&mut model.start(config), &PROMPT, Task::Generate(words(&model, 0))).unwrap();
+}
+
+/// One digit, under a rule that only the validator knows.
+fn digit_except(model: &Model, excluded: &[u8], seed: u64) -> Generation {
+    let schema = json!({"type": "integer", "minimum": 1, "maximum": 9, "not": {"enum": excluded}});
+    let matcher = Matcher::new(&Grammar::json_schema(&schema).unwrap(), &model.text).unwrap();
+    let mut generation = Generation::default();
+    generation.sampling = Sampling::default().with_temperature(2.0).with_seed(seed);
+    generation.matcher = Some(Box::new(matcher));
+    generation
+}
+
+#[test]
+fn a_candidate_that_breaks_the_schema_drops_out_and_the_last_fails_the_request() {
+    let model = Model::tiny("tiny-granite", None);
+    let mut runtime = model.start_with(256, 1.0);
+    let mut best_of_eight = |excluded: &[u8]| {
+        let mut contest = digit_except(&model, excluded, 1);
+        contest.best_of = Some(8);
+        run(&mut runtime, &PROMPT, task(&contest, None))
+    };
+    let free = best_of_eight(&[0]).unwrap();
+    let others: Vec<_> = free.candidates.iter().filter(|it| it.text != free.text).collect();
+    let likeliest =
+        others.iter().max_by(|a, b| a.mean_log_probability.total_cmp(&b.mean_log_probability));
+
+    let held = best_of_eight(&[free.text.trim().parse().unwrap()]).unwrap();
+    assert_eq!(held.text, likeliest.unwrap().text);
+    assert!(held.candidates.iter().map(|it| it.seed).eq(others.iter().map(|it| it.seed)));
+    let error = best_of_eight(&[1, 2, 3, 4, 5, 6, 7, 8, 9]).map(|it| it.text).unwrap_err();
+    assert!(matches!(error, Error::Grammar(GrammarError::Broken(_))), "{error}");
+}
+
+#[test]
+fn the_compiler_is_lent_no_more_than_the_pool_can_spare_and_a_reply_goes_on() {
+    let model = Model::tiny("tiny-granite", None);
+    let alone = run(&mut model.start_with(64, 0.0), &PROMPT, Task::Generate(greedy(40))).unwrap();
+    let mut config = model.config(&model.workload(64), 0.0);
+    config.plan.pool += 5 << 20;
+    let mut runtime = model.start(config);
+    let (updates, _) = submit(&mut runtime, &PROMPT, Task::Generate(greedy(40)));
+    (0..5).for_each(|_| assert!(runtime.step()));
+
+    let mut lent = Vec::new();
+    let outcome = runtime.lend_to_compiler(|allowed| {
+        lent.push(allowed >> 20);
+        Err::<(), _>(GrammarError::NoRoom { allowed })
+    });
+    assert!(outcome.is_err() && lent == [2, 4, 5], "{lent:?}");
+    while runtime.step() {}
+    assert_eq!(Outcome::collect(&updates).unwrap().tokens, alone.tokens);
 }

@@ -7,7 +7,7 @@ use std::sync::Weak;
 
 use async_channel::{Receiver, Sender, unbounded};
 use bevy_ecs::prelude::*;
-use ganglion_text::Aside;
+use ganglion_text::{Aside, GrammarError};
 
 use crate::{Candidate, Error, FinishReason, Update, Usage};
 
@@ -44,11 +44,13 @@ pub(crate) struct Entrant {
     /// The sum over its tokens.
     log_probability: f64,
     end: Option<(FinishReason, Box<Usage>)>,
+    /// Why it is out of the contest, if what it wrote does not fit the request's schema.
+    fault: Option<Error>,
 }
 
 impl Entrant {
     pub fn has_ended(&self) -> bool {
-        self.end.is_some()
+        self.end.is_some() || self.fault.is_some()
     }
 
     fn mean_log_probability(&self) -> f64 {
@@ -71,11 +73,15 @@ impl Contest {
             unsent: Aside::default(),
             log_probability: 0.0,
             end: None,
+            fault: None,
         });
         updates
     }
 
     /// Takes in the candidates' updates, and says whether any has just ended.
+    ///
+    /// One that breaks its schema does so for its seed alone, and only drops out. That fails the
+    /// request when none is left.
     pub fn listen(&mut self) -> Result<bool, Error> {
         let mut any_ended = false;
         for entrant in &mut self.entrants {
@@ -100,18 +106,23 @@ impl Contest {
                         entrant.text.push_str(&text);
                         (entrant.end, any_ended) = (Some((reason, usage)), true);
                     }
+                    Update::Failed(error @ Error::Grammar(GrammarError::Broken(_))) => {
+                        (entrant.fault, any_ended) = (Some(error), true);
+                    }
                     Update::Failed(error) => return Err(error),
                     Update::Logits { .. } | Update::Judged { .. } => {}
                 }
             }
         }
-        Ok(any_ended)
+        let are_all_out = self.entrants.iter().all(|entrant| entrant.fault.is_some());
+        let first = self.entrants.first_mut().filter(|_| are_all_out);
+        first.and_then(|first| first.fault.take()).map_or(Ok(any_ended), Err)
     }
 
     /// The likeliest of those that have ended, and the first among equals.
     pub fn leader(&self) -> Option<usize> {
         let mean = |index: usize| self.entrants[index].mean_log_probability();
-        let ended = (0..self.entrants.len()).filter(|&index| self.entrants[index].has_ended());
+        let ended = (0..self.entrants.len()).filter(|&index| self.entrants[index].end.is_some());
         ended.reduce(|best, index| if mean(index) > mean(best) { index } else { best })
     }
 
@@ -120,6 +131,7 @@ impl Contest {
         let Some((reason, usage)) = self.outcome(winner) else { return };
         let Entrant { text, sent, unsent, .. } = &self.entrants[winner];
         let (text, aside) = (text[*sent..].to_owned(), unsent.clone());
+        let winner = self.entrants[..winner].iter().filter(|it| it.fault.is_none()).count();
         let candidates = self.entrants.drain(..).filter_map(|entrant| {
             let mean_log_probability = entrant.mean_log_probability();
             let Entrant { seed, tokens, text, aside, end, .. } = entrant;
@@ -142,6 +154,8 @@ impl Contest {
     fn outcome(&self, winner: usize) -> Option<(FinishReason, Usage)> {
         let (mut reason, mut total) =
             self.entrants[winner].end.as_ref().map(|(reason, usage)| (*reason, **usage))?;
+        let dropped = self.entrants.iter().filter(|entrant| entrant.fault.is_some());
+        total.discarded_tokens += dropped.map(|entrant| entrant.tokens.len()).sum::<usize>();
         let losers = self.entrants.iter().enumerate().filter(|&(index, _)| index != winner);
         for (own_reason, usage) in losers.filter_map(|(_, entrant)| entrant.end.as_ref()) {
             // One that was cut short might have won.

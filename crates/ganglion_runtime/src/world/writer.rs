@@ -23,8 +23,10 @@ impl Default for SharedSampler {
 pub(crate) struct Grammars {
     /// Built for the first token that needs it.
     pub index: Option<TokenIndex>,
-    /// What the pool has set aside for the index and the matchers.
+    /// What the pool has set aside for the index, the matchers and the compiler.
     pub bytes: usize,
+    /// The compiler's part of that, while it runs.
+    pub compiling: usize,
 }
 
 /// On a live sequence that generates.
@@ -39,6 +41,8 @@ pub(crate) struct Writer {
     pub logprobs: Option<usize>,
     /// It sees only the tokens that stand, so neither a draft nor a lost KV cache takes it back.
     pub matcher: Option<Box<Matcher>>,
+    /// Why the reply fails instead of ending, once a call has broken its tool's schema.
+    pub fault: Option<Error>,
     prompt: usize,
     bias: Vec<(u32, f32)>,
     ignore_end: bool,
@@ -61,6 +65,7 @@ impl Writer {
             stops: StopFilter::new(generation.stops),
             logprobs,
             matcher,
+            fault: None,
             prompt,
             bias,
             ignore_end,
@@ -102,12 +107,27 @@ impl Writer {
         }
         let parsed = self.parser.push(self.decoder.push(text, token));
         let filtered = self.stops.push(parsed.text);
-        (filtered.text.to_owned(), parsed.aside, parsed.stopped || filtered.stopped)
+        let (text, stopped) = (filtered.text.to_owned(), parsed.stopped || filtered.stopped);
+        let mut aside = parsed.aside;
+        self.check_calls(&mut aside);
+        (text, aside, stopped || self.fault.is_some())
     }
 
     pub(super) fn finish(&mut self) -> (String, Aside) {
         let parsed = self.parser.finish(self.decoder.finish());
-        (self.stops.push(parsed.text).text.to_owned() + self.stops.finish(), parsed.aside)
+        let text = self.stops.push(parsed.text).text.to_owned() + self.stops.finish();
+        let mut aside = parsed.aside;
+        self.check_calls(&mut aside);
+        (text, aside)
+    }
+
+    /// A caller may run a call as soon as it hears of it, so one that is broken is never passed on.
+    fn check_calls(&mut self, aside: &mut Aside) {
+        let Some(matcher) = &self.matcher else { return };
+        if let Err(error) = aside.tool_calls.iter().try_for_each(|call| matcher.check_call(call)) {
+            aside.tool_calls.clear();
+            self.fault = Some(error.into());
+        }
     }
 }
 
