@@ -1,8 +1,9 @@
 //! What clients may take of the server, and the part of the budget that is set aside for it.
 //!
 //! That part has three uses. Connections are counted. One request at a time is parsed, rendered and
-//! tokenized, in a workspace. All else that a request holds, from its body to its answer, is leased.
-//! So are compiled grammars, out of memory that the engine keeps for them.
+//! tokenized in a workspace, and has its grammar compiled. All else that a request holds, from its
+//! body to its answer, is leased. So are compiled grammars, out of memory that the engine keeps for
+//! them.
 
 use std::{
     mem,
@@ -19,9 +20,12 @@ use clap::Args;
 
 use super::error::{ApiError, Result};
 
-/// The workspace, in bodies. Text takes 11 times its size on its way to tokens, and a JSON value a
-/// kibibyte on its way through the template.
-const WORKSPACE_BODIES: usize = 12 + 1024 / BYTES_PER_VALUE;
+/// The workspace, in bodies. Text takes 11 times its size on its way to tokens.
+const WORKSPACE_BODIES: usize = 12;
+/// A JSON value takes this on its way through the template. That is over by the time that a grammar
+/// is compiled, so the compiler has the same memory, and [`SPARE_COMPILER_BYTES`].
+const TEMPLATE_BYTES_PER_VALUE: usize = 1024;
+const SPARE_COMPILER_BYTES: usize = 8 << 20;
 /// What can be leased is this many bodies, and [`PLACE_BYTES`] for each place in the queue.
 const LEASED_BODIES: usize = 4;
 const PLACE_BYTES: usize = 64 << 10;
@@ -73,7 +77,7 @@ impl Limits {
         Duration::from_secs(self.timeout.get().into())
     }
 
-    /// All that the server takes of the budget.
+    /// All that the server takes of the budget, but for [`compiler_memory`].
     pub fn memory(self) -> Bytes {
         let workspace = self.body().saturating_mul(WORKSPACE_BODIES);
         let connections = self.connections() * CONNECTION_BYTES;
@@ -92,6 +96,11 @@ impl Limits {
     fn leased(self) -> usize {
         self.body().saturating_mul(LEASED_BODIES).saturating_add(self.queue() * PLACE_BYTES)
     }
+}
+
+/// What the engine is to set aside for compiling grammars, if a body may have this many `values`.
+pub fn compiler_memory(values: usize) -> Bytes {
+    values.saturating_mul(TEMPLATE_BYTES_PER_VALUE).saturating_add(SPARE_COMPILER_BYTES).into()
 }
 
 /// How much of the [`Limits`] is in use. Clones share one count.

@@ -1,40 +1,59 @@
 //! A request's JSON, read one field at a time. So an error can name its field, and a field that
 //! nobody asks for is never parsed.
 
-use std::{cell::Cell, collections::BTreeMap, fmt::Display, ops::RangeInclusive};
+mod surrogates;
+
+use std::{
+    borrow::Cow,
+    cell::Cell,
+    collections::BTreeMap,
+    fmt::Display,
+    ops::{Range, RangeInclusive},
+};
 
 use axum::http::StatusCode;
+use bevy_ganglion::Bytes;
 use serde::de::DeserializeOwned;
 use serde_json::{Number, value::RawValue};
 
-use crate::commands::serve::error::{ApiError, Result};
+use crate::commands::serve::{
+    error::{ApiError, Result},
+    limits,
+};
 
-/// How many values one counts as if it is compiled into a grammar, for the memory that that takes.
-const GRAMMAR_WEIGHT: usize = 6;
+/// How many values one counts as if it is compiled into a grammar, which keeps a copy of it.
+const GRAMMAR_WEIGHT: usize = 2;
 /// One of these comes before each value in a list or an object.
 const VALUE_MARKS: &[u8] = b",[{";
 
 pub struct Fields<'a> {
-    fields: BTreeMap<String, &'a RawValue>,
+    body: Cow<'a, str>,
+    /// Where each is in the body.
+    fields: BTreeMap<String, Range<usize>>,
     /// How many values have been parsed, and how many may be.
     values: (Cell<usize>, usize),
 }
 
 impl<'a> Fields<'a> {
     pub fn new(body: &'a str, most_values: usize) -> Result<Self> {
-        let mut this = Self { fields: BTreeMap::new(), values: (Cell::new(0), most_values) };
-        this.check_count(count(body, b":"))?;
-        this.fields = serde_json::from_str(body).map_err(|cause| {
-            let message = format!("the body is not a JSON object: {cause}");
-            ApiError::new(StatusCode::BAD_REQUEST, message)
-        })?;
-        this.fields.retain(|_, value| value.get() != "null");
+        let (body, values) = (surrogates::replace_lone(body), (Cell::new(0), most_values));
+        let mut this = Self { body, fields: BTreeMap::new(), values };
+        this.check_count(count(&this.body, b":"))?;
+        let fields: BTreeMap<String, &RawValue> =
+            serde_json::from_str(&this.body).map_err(|cause| {
+                let message = format!("the body is not a JSON object: {cause}");
+                ApiError::new(StatusCode::BAD_REQUEST, message)
+            })?;
+        for (name, value) in fields.into_iter().filter(|(_, value)| value.get() != "null") {
+            let start = value.get().as_ptr().addr() - this.body.as_ptr().addr();
+            this.fields.insert(name, start..start + value.get().len());
+        }
         Ok(this)
     }
 
     /// A field's JSON, unless it is absent or null.
-    pub fn raw(&self, name: &str) -> Option<&'a str> {
-        self.fields.get(name).map(|value| value.get())
+    pub fn raw(&self, name: &str) -> Option<&str> {
+        self.fields.get(name).map(|place| &self.body[place.clone()])
     }
 
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
@@ -93,6 +112,11 @@ impl<'a> Fields<'a> {
     /// Accounts for compiling a field that has been parsed.
     pub fn count_as_grammar(&self, name: &str) -> Result<()> {
         self.add_values((GRAMMAR_WEIGHT - 1) * count(self.raw(name).unwrap_or(""), VALUE_MARKS))
+    }
+
+    /// The most that compiling a grammar from this body may take.
+    pub fn compiler_memory(&self) -> Bytes {
+        limits::compiler_memory(self.values.1)
     }
 
     /// Parses a field that has about as many values as it has `marks`.
