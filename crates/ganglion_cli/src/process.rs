@@ -11,8 +11,8 @@ use bevy_ganglion::Bytes;
 /// unoptimised one is several times the size.
 pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 18 });
 
-/// The pages of the binary that only grammars touch.
-pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 2 });
+/// The pages of the binary that only grammars touch: the compiler's, and the validator's.
+pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 16 } else { 5 });
 /// Those that only the server does.
 pub const SERVER_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 2 });
 
