@@ -65,6 +65,14 @@ fn a_pattern_with_a_look_ahead_guides_the_reply_and_is_checked() {
 }
 
 #[test]
+fn patterns_are_checked_together_in_the_syntax_of_ecmascript_or_else_of_rust() {
+    for other in [r"^\S+:\S+$", r"(?i)\Aa:b\z"] {
+        let pair = json!({"prefixItems": [{"pattern": r"^\$\w+$"}, {"pattern": other}], "uniqueItems": true});
+        assert_outcomes(pair, &[(r#"["$a", "a:b"]"#, Stands), (r#"["a"]"#, Masked)]);
+    }
+}
+
+#[test]
 fn the_keys_of_a_map_are_held_to_their_schema() {
     let map = |keys| json!({"propertyNames": keys, "additionalProperties": {"type": "integer"}});
     let (short, long) = (r#"{"a": 1}"#, r#"{"abc": 1}"#);

@@ -64,16 +64,22 @@ impl Validator {
         meter.keep_scratch(BUILDING_BYTES + 2 * bytes)?;
 
         // JSON Schema has ECMAScript's patterns, but schemas from Python and Rust have their own.
-        let mut syntax = PatternSyntax::Ecma262;
+        let patterns = patterns(document);
+        let mut sizes = |syntax| -> Result<(_, Vec<_>), _> {
+            let sizes = patterns.iter().map(|pattern| measure(pattern, syntax, meter));
+            Ok((syntax, sizes.collect::<Result<_, GrammarError>>()?))
+        };
+        let (syntax, sizes) = match sizes(PatternSyntax::Ecma262) {
+            Err(GrammarError::Invalid(_)) => sizes(PatternSyntax::Engine),
+            measured => measured,
+        }?;
         let mut most = AUTOMATON_BYTES[0];
-        for pattern in patterns(document) {
-            let (own, size) = measure(pattern, meter)?;
+        for (pattern, size) in patterns.into_iter().zip(sizes) {
             let (automata, branches) = backtracking(pattern);
             let taken =
                 automata * (3 * size + STATE_BYTES) + branches.min(MAX_BRANCHES) * BYTES_PER_BRANCH;
             meter.hold(taken)?;
             (bytes, most) = (bytes + taken, most.max(size));
-            syntax = syntax.max(own);
         }
         let compiled = build(&render(document), syntax, most);
         Ok(Self { compiled: compiled.map_err(GrammarError::invalid)?, bytes })
@@ -121,17 +127,15 @@ fn patterns(document: &Document) -> BTreeSet<&str> {
     own.chain(named.flat_map(Map::keys).map(String::as_str)).collect()
 }
 
-/// The syntax that `pattern` compiles in, and the size of automaton that it needs.
-fn measure(pattern: &str, meter: &mut Meter) -> Result<(PatternSyntax, usize), GrammarError> {
+/// The size of automaton that `pattern` needs.
+fn measure(pattern: &str, syntax: PatternSyntax, meter: &mut Meter) -> Result<usize, GrammarError> {
     let schema = json!({"pattern": pattern});
+    meter.keep_scratch(BUILDING_BYTES + regex_bytes(pattern))?;
     for size in AUTOMATON_BYTES {
         let automata = backtracking(pattern).0 * (3 * size + STATE_BYTES);
         meter.afford(BUILDING_BYTES + regex_bytes(pattern) + automata)?;
-        for syntax in [PatternSyntax::Ecma262, PatternSyntax::Engine] {
-            if build(&schema, syntax, size).is_ok() {
-                meter.keep_scratch(BUILDING_BYTES + regex_bytes(pattern))?;
-                return Ok((syntax, size));
-            }
+        if build(&schema, syntax, size).is_ok() {
+            return Ok(size);
         }
     }
     let start: String = pattern.chars().take(100).collect();
