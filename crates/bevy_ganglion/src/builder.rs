@@ -269,11 +269,21 @@ impl EngineBuilder {
     }
 
     pub(crate) fn find(&self) -> Result<Found> {
-        self.model.find(self.quant, self.cache.as_deref())
+        self.model.find(self.quant, self.cache.as_deref(), self.hub_settings())
     }
 
     fn find_draft(&self) -> Result<Option<Found>> {
-        self.draft_model.as_ref().map(|model| model.find(None, self.cache.as_deref())).transpose()
+        let find =
+            |model: &ModelSource| model.find(None, self.cache.as_deref(), self.hub_settings());
+        self.draft_model.as_ref().map(find).transpose()
+    }
+
+    /// The environment's, with waits that the caller hears of and can cancel.
+    fn hub_settings(&self) -> ganglion_model::HubSettings {
+        let mut hub = ganglion_model::HubSettings::from_env();
+        hub.cancel = Some(self.watcher.cancel.flag.clone());
+        hub.on_wait = self.settings.dense.listener.as_ref().map(|listener| listener.0.clone());
+        hub
     }
 }
 

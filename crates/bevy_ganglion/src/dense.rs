@@ -41,7 +41,7 @@ impl DenseSettings {
     }
 }
 
-pub(crate) struct Listener(Box<dyn Fn(&str) + Send + Sync>);
+pub(crate) struct Listener(pub Arc<dyn Fn(&str) + Send + Sync>);
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -59,7 +59,7 @@ pub(crate) struct Notices {
 
 impl Notices {
     pub fn new(first: Vec<String>, status: Arc<DenseStatus>, listener: Option<Listener>) -> Self {
-        listener.into_iter().for_each(|listener| status.listen(listener.0));
+        listener.into_iter().for_each(|listener| status.listen(move |line| listener.0(line)));
         Self { first, with_warning: OnceLock::new(), status }
     }
 
@@ -88,9 +88,10 @@ impl EngineBuilder {
         self
     }
 
-    /// Reports a [notice](Engine::notices) that comes after the load, on the engine's thread.
+    /// Reports a [notice](Engine::notices) that comes after the load, on the engine's thread. It
+    /// also reports each wait that the hub asks for, on the thread that waits.
     pub fn on_notice(mut self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        self.settings.dense.listener = Some(Listener(Box::new(report)));
+        self.settings.dense.listener = Some(Listener(Arc::new(report)));
         self
     }
 }

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use ganglion_model::{Cache, Manifest, Pack, Quant, Source, TextFiles};
+use ganglion_model::{Cache, HubSettings, Manifest, Pack, Quant, Source, TextFiles};
 
 use crate::{Error, ErrorKind, Result, Tokenizer, progress::Watcher};
 
@@ -45,9 +45,14 @@ impl ModelSource {
     }
 
     /// Finds the model's pack if it has one. This never uses the network.
-    pub(crate) fn find(&self, quant: Option<Quant>, cache: Option<&Path>) -> Result<Found> {
+    pub(crate) fn find(
+        &self,
+        quant: Option<Quant>,
+        cache: Option<&Path>,
+        hub: HubSettings,
+    ) -> Result<Found> {
         match &self.0 {
-            Place::Named(name) => find_named(name, quant, cache).map_err(Error::model),
+            Place::Named(name) => find_named(name, quant, cache, hub).map_err(Error::model),
             Place::Embedded(_) if quant.is_some() => {
                 let message = "an embedded pack cannot be converted: leave the quantization out";
                 Err(Error::new(ErrorKind::Unsupported, message))
@@ -80,8 +85,9 @@ fn find_named(
     name: &Path,
     quant: Option<Quant>,
     cache: Option<&Path>,
+    hub: HubSettings,
 ) -> ganglion_model::Result<Found> {
-    let source = Source::open(name)?;
+    let source = Source::open_with(name, hub)?;
     let cache = match cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder))) {
         Ok(cache) => cache,
         // A phone has no home folder, and a pack needs none.

@@ -136,6 +136,25 @@ fn a_converted_hub_model_runs_without_trying_the_network() {
     assert_eq!(hub.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
 }
 
+#[cfg(feature = "hub")]
+#[test]
+fn a_wait_that_the_hub_asks_for_is_announced() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let (sandbox, hub) = (Sandbox::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut command = sandbox.command("inspect owner/tiny");
+    command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+    let child = command.env_remove("HF_HUB_OFFLINE").env("no_proxy", "*").spawn().unwrap();
+    std::thread::spawn(move || {
+        for answer in ["429 Slow\r\nRetry-After: 1", "404 No"] {
+            let (mut stream, _) = hub.accept().unwrap();
+            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            write!(stream, "HTTP/1.1 {answer}\r\nConnection: close\r\n\r\n").unwrap();
+        }
+    });
+    Outcome::of(child).assert_refused(1, &["Waiting 1 s", "404"]);
+}
+
 #[test]
 fn many_threads_on_one_core_convert_and_say_the_same() {
     let crowded = std::thread::spawn(|| {
