@@ -8,14 +8,12 @@
 use ganglion_flash::page_size;
 use ganglion_model::{CONVERSION_BYTES, Manifest};
 use ganglion_plan::{Bytes, Plan, PlanError, Workload};
-use ganglion_text::TokenIndex;
+use ganglion_text::{TextModel, TokenIndex};
 
 use crate::{
     Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer, builder::Settings, source::Found,
 };
 
-/// What a token of context takes on its way in and out: text, the template's copies, ids.
-const BYTES_PER_TOKEN: usize = 64;
 /// The peak of loading a tokenizer, beyond what it keeps, for each byte of its files.
 const LOADING_FACTOR: usize = 3;
 /// The page cache that one reader thread can hold, less a page for alignment.
@@ -167,7 +165,7 @@ impl Demand {
 
     fn workload(&self, readers: usize, context: usize) -> Workload {
         let mut workload = self.workload.clone();
-        let text = BYTES_PER_TOKEN.saturating_mul(context.max(self.least_context));
+        let text = TextModel::prompt_memory(context.max(self.least_context));
         let page_cache = readers * (READER_CACHE_BYTES + page_size());
         workload.reserved =
             sum([workload.reserved, text.max(self.logits).into(), page_cache.into()]);

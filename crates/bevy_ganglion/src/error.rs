@@ -36,8 +36,8 @@ pub enum ErrorKind {
     /// The prompt does not fit the context.
     #[non_exhaustive]
     PromptTooLong {
-        /// The length of the prompt, or the least that it can be if it was refused by its
-        /// [bytes](crate::Request::max_prompt_bytes).
+        /// The length of the prompt, or an estimate if it was refused by its
+        /// [bytes](crate::Request::max_prompt_bytes) or by the memory that it takes to render.
         tokens: usize,
         /// The length of the context.
         context: usize,

@@ -202,10 +202,7 @@ impl Request {
         }
         let (tokens, left_out) = match &self.prompt {
             Prompt::Chat(chat) => {
-                let tools = chat.tools.as_deref().unwrap_or_default();
-                let bytes = prompt_bytes::of_chat(&chat.messages, tools, &chat.variables);
-                prompt_bytes::check(bytes, context)?;
-                (tokenizer.encode_request(chat, &self.steering)?, 0)
+                (prompt_bytes::encode_chat(tokenizer, chat, &self.steering, context)?, 0)
             }
             Prompt::Conversation(conversation) => conversation.prompt(
                 tokenizer,
@@ -213,10 +210,7 @@ impl Request {
                 context,
                 self.generation.max_tokens,
             )?,
-            Prompt::Raw(text) => {
-                prompt_bytes::check(text.len(), context)?;
-                (tokenizer.encode(text)?, 0)
-            }
+            Prompt::Raw(text) => (prompt_bytes::encode_text(tokenizer, text, context)?, 0),
             Prompt::Tokens(tokens) => {
                 check_length(tokens.len(), context).map(|()| (tokens.clone(), 0))?
             }
@@ -236,6 +230,9 @@ impl Request {
             // With turns left out, one conversation can come to the same prompt twice.
             let salt = generation.sampling.seed ^ (left_out as u64).reverse_bits();
             let mut parser = text.reply_parser(&tokens, tools, &self.steering, salt);
+            if let Prompt::Chat(chat) = &self.prompt {
+                text.resume_reply(&mut parser, chat, &tokens);
+            }
             grammar = text
                 .reply_grammar(&mut parser, choice, grammar.as_ref())
                 .map_err(Error::grammar)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ganglion_model::TextFiles;
-use ganglion_text::{Chat, Steering, TextModel};
+use ganglion_text::{Chat, TextModel};
 
 use crate::{Error, Result};
 
@@ -48,10 +48,6 @@ impl Tokenizer {
     pub fn encode_chat(&self, chat: &Chat) -> Result<EncodedChat> {
         let encoded = self.0.encode_chat(chat).map_err(Error::text)?;
         Ok(EncodedChat { text: encoded.text, tokens: encoded.tokens })
-    }
-
-    pub(crate) fn encode_request(&self, chat: &Chat, steering: &Steering) -> Result<Vec<u32>> {
-        Ok(self.0.encode_request(chat, steering).map_err(Error::text)?.tokens)
     }
 
     /// The text of these tokens, control tokens included.

@@ -271,7 +271,7 @@ pub fn chat_or_raw(chat: Chat, tokenizer: &Tokenizer) -> Request {
     if tokenizer.has_template() {
         return Request::chat(chat);
     }
-    Request::raw(chat.messages.iter().filter_map(Message::text).collect::<Vec<_>>().join("\n"))
+    Request::raw(chat.messages.iter().map(Message::plain_text).collect::<Vec<_>>().join("\n"))
 }
 
 /// Says so if [`chat_or_raw`] will have no template to use.

@@ -3,6 +3,7 @@
 
 mod answering;
 mod guarding;
+mod histories;
 mod limiting;
 
 use std::{
