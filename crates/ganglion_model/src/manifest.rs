@@ -35,9 +35,11 @@ impl Manifest {
 /// The tokenizer, chat template and settings of a model, verbatim and by file name.
 ///
 /// A checkpoint gives whichever it has of `tokenizer.json`, `tokenizer_config.json`,
-/// `special_tokens_map.json`, `generation_config.json`, `config.json` and `chat_template.jinja`.
+/// `special_tokens_map.json`, `generation_config.json`, `config.json`, `chat_template.jinja`,
+/// `additional_chat_templates/tool_use.jinja` and `chat_template.json`.
 /// Without the first, it gives `tokenizer.model` and `added_tokens.json` in its place.
 /// A GGUF file gives `gguf_tokenizer.json`: one JSON object of its `tokenizer.*` keys and its name.
+/// If it has `general.sampling.*` keys it also gives `gguf_sampling.json`, where they lack that prefix.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;
 
 /// The largest text file. The largest tokenizers in use take a quarter of it.

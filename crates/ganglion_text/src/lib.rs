@@ -17,6 +17,7 @@ mod hash;
 mod load;
 mod model;
 mod parser;
+mod python_json;
 mod reasoning;
 mod sampling;
 mod stop;
@@ -32,6 +33,7 @@ pub use file::decode_text_file;
 pub use grammar::{Grammar, GrammarError, Matcher, TokenIndex};
 pub use model::TextModel;
 pub use parser::{Aside, Parsed, ReplyParser};
+pub use python_json::quote_non_finite;
 pub use sampling::{
     Adjustments, Logprobs, Sampler, Sampling, SamplingError, candidate_seed, token_log_probability,
     token_probability,

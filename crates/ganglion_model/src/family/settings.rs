@@ -145,6 +145,14 @@ impl Settings {
         Ok(self.size(Key("", "nextn_predict_layers"))?.unwrap_or(0))
     }
 
+    /// How many layers a checkpoint may have past its count, for multi-token prediction.
+    pub fn drafting_layers(&self) -> Result<usize> {
+        let names = ["num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"];
+        names
+            .into_iter()
+            .try_fold(0, |most, name| Ok(most.max(self.size(Key(name, ""))?.unwrap_or(0))))
+    }
+
     /// A size that GGUF must state, and for which `transformers` has a `default`.
     pub(super) fn size_or(&self, key: Key, default: usize) -> Result<usize> {
         let default = (self.dialect == Dialect::Transformers).then_some(default);

@@ -1,5 +1,6 @@
 //! JSON files as editors and Python save them.
 
+use ganglion_text::quote_non_finite;
 use serde::de::DeserializeOwned;
 
 use super::{blob::Blob, sniff};
@@ -11,7 +12,7 @@ pub(super) fn read<T: DeserializeOwned>(blob: &dyn Blob, max_bytes: u64) -> Resu
     let bytes = blob.read(0..blob.len())?;
     sniff::refuse_stand_in(blob.name(), &bytes[..bytes.len().min(sniff::HEAD_BYTES as usize)])?;
     let text = decode(bytes).ok_or_else(|| damaged("it is neither UTF-8 nor UTF-16".to_owned()))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    serde_json::from_str(&quote_non_finite(text.trim_start_matches('\u{feff}').into()))
         .map_err(|problem| damaged(format!("its JSON cannot be read: {problem}")))
 }
 

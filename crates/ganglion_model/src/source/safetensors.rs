@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
-    blob::{Blob, Folder, TextSink},
+    blob::{Blob, Folder, LocalFolder, TextSink},
     checkpoint::{Checkpoint, Entry},
     json, mxfp4,
     sniff::{self, FileKind},
@@ -28,14 +28,19 @@ pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 
-const TEXT_FILES: [&str; 6] = [
+const TEXT_FILES: [&str; 8] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     CONFIG,
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
 ];
+
+/// Marks the folder of a `LoRA` or another adapter, which `transformers` applies to the weights.
+pub(crate) const ADAPTER: &str = "adapter_config.json";
 
 pub(crate) const SENTENCEPIECE: &str = "tokenizer.model";
 
@@ -68,17 +73,15 @@ impl Shards {
     /// `chosen` is a file that the user named: the whole checkpoint, unless it is in the index.
     pub fn find(folder: &dyn Folder, chosen: Option<&str>) -> Result<Self> {
         let single = |file: &str| Self { files: [file.to_owned()].into(), index: None };
-        let indexed = folder.contains(INDEX).then(|| Self::indexed(folder)).transpose()?;
-        let has_single = folder.contains(WEIGHTS);
-        match (indexed, chosen) {
+        // As in `transformers`, the single file wins: an index and its shards can outlive a merge.
+        if folder.contains(WEIGHTS) && chosen.is_none_or(|file| file == WEIGHTS) {
+            return Ok(single(WEIGHTS));
+        }
+        match (folder.contains(INDEX).then(|| Self::indexed(folder)).transpose()?, chosen) {
             (Some(shards), Some(file)) if shards.files.contains(file) => Ok(shards),
             (_, Some(file)) => Ok(single(file)),
-            // An index can outlive shards that were merged into one file.
-            (Some(shards), _) if !has_single || shards.files.iter().any(|f| folder.contains(f)) => {
-                Ok(shards)
-            }
-            _ if has_single => Ok(single(WEIGHTS)),
-            _ => Err(lacks(folder, WEIGHTS)),
+            (Some(shards), None) => Ok(shards),
+            (None, None) => Err(lacks(folder, WEIGHTS)),
         }
     }
 
@@ -106,16 +109,31 @@ impl Shards {
 }
 
 pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoint> {
+    if folder.contains(ADAPTER) {
+        let problem = format!("it has an adapter ({ADAPTER}), and adapters are not supported");
+        let advice = "Merge it into the weights with PEFT's `merge_and_unload`, or move its files away to run the base model";
+        return Err(Error::unsupported(folder.name(), problem, advice));
+    }
     let (family, settings) = read_config(folder)?;
     let mut checkpoint = Checkpoint::new(folder.name(), family, &settings)?;
     let layers = checkpoint.architecture.layers.len();
+    let stored_layers = layers + settings.drafting_layers()?;
     let Shards { files, index } = Shards::find(folder, chosen)?;
+    if let Some(named) = settings.values.get("transformers_weights").and_then(Value::as_str)
+        && chosen.is_none()
+        && named != if index.is_some() { INDEX } else { WEIGHTS }
+    {
+        let problem = format!("`transformers_weights` says that the weights are in {named}");
+        return Err(Error::unsupported(settings.file, problem, "Give that file's path on disk"));
+    }
     let mut entries = Vec::new();
     for (file, shard) in files.iter().enumerate() {
         let blob = folder.open(shard)?;
         checkpoint.files.push(blob.clone());
         let (data, tensors) = read_header(&*blob)?;
-        for (name, tensor) in tensors {
+        let is_indexed =
+            |name: &String| index.as_ref().is_none_or(|it| it.get(name) == Some(shard));
+        for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_indexed(name)) {
             let short =
                 PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(&name);
             let purpose = {
@@ -123,12 +141,19 @@ pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoi
                     if tensor.dtype == "U8" { short.strip_suffix(mxfp4::CODES) } else { None };
                 family.purpose(&checkpoint.architecture, stem.unwrap_or(short))
             };
-            // Other modalities, and layers past the last, which predict further tokens.
+            // The other tensors belong to other modalities, or predict further tokens.
             let is_text_model = match split_layer(short) {
+                Some((layer, _)) if layer >= stored_layers => {
+                    let problem = format!(
+                        "it has the tensor `{name}`, but its {CONFIG} counts only {layers} layers"
+                    );
+                    let advice = "Correct `num_hidden_layers`, or save the model again";
+                    return Err(Error::unsupported(blob.name(), problem, advice));
+                }
                 Some((layer, name)) => layer < layers && !name.ends_with("rotary_emb.inv_freq"),
                 None => purpose.is_some() || short == "norm.bias" || short == "lm_head.bias",
             };
-            if is_text_model && index.as_ref().is_none_or(|index| index.get(&name) == Some(shard)) {
+            if is_text_model {
                 entries.push((purpose, tensor.entry(&*blob, name, file, data)?));
             }
         }
@@ -243,6 +268,17 @@ pub(super) fn text_files(folder: &dyn Folder) -> Vec<&'static str> {
     let stands_in = !folder.contains(TOKENIZER) && folder.contains(SENTENCEPIECE);
     let stand_ins = stands_in.then_some([SENTENCEPIECE, "added_tokens.json"]);
     TEXT_FILES.into_iter().chain(stand_ins.into_iter().flatten()).collect()
+}
+
+/// Whether `path` has the name of a checkpoint's settings or tokenizer, and lies beside weights.
+pub(crate) fn is_checkpoint_file(path: &Path) -> bool {
+    let is_named = |path: &Path| {
+        let folder = LocalFolder::new(path.parent().unwrap_or(path));
+        let mut names = TEXT_FILES.into_iter().chain([INDEX, SENTENCEPIECE, ADAPTER]);
+        names.any(|name| path.ends_with(name))
+            && folder.list().iter().any(|file| file.ends_with(".safetensors"))
+    };
+    is_named(path) || path.canonicalize().is_ok_and(|target| is_named(&target))
 }
 
 pub(super) fn copy_text(folder: &dyn Folder, sink: &mut dyn TextSink) -> Result<()> {

@@ -26,6 +26,7 @@ fn shards_are_read_by_their_index_and_strays_are_not() {
 #[test]
 fn a_shard_outside_the_folder_is_refused() {
     let folder = copy_of(LLAMA);
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
     for shard in ["../model.safetensors", "a/../../model.safetensors", "/model", "..\\model"] {
         let index = json!({"weight_map": {"lm_head.weight": shard}});
         fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
@@ -94,8 +95,9 @@ fn the_spellings_of_transformers_5_load() {
 
 #[test]
 fn the_text_model_of_a_larger_checkpoint_loads() {
-    let text: Value =
+    let mut text: Value =
         serde_json::from_slice(&fs::read(asset("tiny-llama/config.json")).unwrap()).unwrap();
+    text["num_nextn_predict_layers"] = 1.into();
     let folder =
         configured(LLAMA, json!({"model_type": "llava", "hidden_size": 7, "text_config": text}));
     Safetensors::edit(&folder, |file| {
@@ -248,4 +250,43 @@ fn the_manifest_is_known_before_conversion() {
         assert_eq!(before.architecture, after.architecture);
         assert!(before.layout.extents().map(|at| at.0).eq(after.layout.extents().map(|at| at.0)));
     }
+}
+
+#[test]
+fn the_single_file_wins_over_old_shards_as_in_transformers() {
+    let folder = copy_of(LLAMA);
+    Safetensors::edit(&folder, |old| _ = old.0.remove("model.norm.weight"));
+    Safetensors::shard(folder.path());
+    let weights = "model.safetensors";
+    fs::copy(asset(LLAMA).join(weights), folder.path().join(weights)).unwrap();
+    assert_same_model(&folder, LLAMA);
+    assert_refused(
+        configured(LLAMA, json!({"transformers_weights": "b.safetensors"})),
+        "b.safetensors",
+    );
+}
+
+#[test]
+fn weights_that_would_be_passed_over_are_refused() {
+    let folder = copy_of(LLAMA);
+    fs::write(folder.path().join("adapter_config.json"), "{}").unwrap();
+    assert_refused(&folder, "adapters are not supported");
+    assert_refused(configured(LLAMA, json!({"num_hidden_layers": 2})), "counts only 2 layers");
+    let one_head = json!({"num_hidden_layers": 1, "num_nextn_predict_layers": 1});
+    assert_refused(configured(LLAMA, one_head), "`model.layers.2.");
+}
+
+#[test]
+fn pythons_words_for_numbers_are_not_damage() {
+    let with = |settings: &str| {
+        let folder = copy_of(LLAMA);
+        let path = folder.path().join("config.json");
+        let config = fs::read_to_string(&path).unwrap();
+        fs::write(path, format!("{}, {settings}}}", config.trim_end().strip_suffix('}').unwrap()))
+            .unwrap();
+        folder
+    };
+    let unread = with(r#""note": "a \" NaN \\", "limits": [-Infinity, NaN, Infinity]"#);
+    assert_same_model(&unread, LLAMA);
+    assert_refused(with(r#""rms_norm_eps": NaN"#), "`rms_norm_eps` is \"NaN\", not a number");
 }

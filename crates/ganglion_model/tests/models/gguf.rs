@@ -191,3 +191,11 @@ fn no_spoiled_header_byte_causes_a_panic() {
     }
     assert!(refused > 700, "{refused}");
 }
+
+#[test]
+fn a_files_sampling_settings_are_kept_in_its_pack() {
+    let mut model = small();
+    model.set("general.sampling.top_k", json!(7));
+    let files = Converted::new(saved(&model.encode(32)), None).pack.text_files().unwrap();
+    assert_eq!(files["gguf_sampling.json"], br#"{"top_k":7}"#);
+}

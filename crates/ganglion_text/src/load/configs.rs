@@ -5,13 +5,17 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::json::Object;
-use super::{Files, read_text};
+use super::{Files, read_config, read_text};
 use crate::TextError;
 use crate::template::Template;
 use crate::tokenizer::AddedToken;
 
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
+/// Where `transformers` saves the template for chats with tools, beside [`TEMPLATE`].
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// Where a model that also sees images may keep its only template.
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 /// What the files around a tokenizer say.
 pub(super) struct Configs {
@@ -28,7 +32,7 @@ impl Configs {
 
         // Where both name a token, the later file wins.
         for file in ["special_tokens_map.json", TOKENIZER_CONFIG] {
-            let Some(text) = read_text(files, file)? else { continue };
+            let Some(text) = read_config(files, file)? else { continue };
             let config = Object::parse(file, &text)?;
             named.extend(named_tokens(&config));
             // As a list it names nothing.
@@ -41,11 +45,18 @@ impl Configs {
                 config.get("chat_template")?.and_then(|spec| TemplateSpec::build(spec, file));
         }
         if let Some(source) = read_text(files, TEMPLATE)? {
-            template = Template::new(TEMPLATE, Some(&source), None);
+            let tool_use = read_text(files, TOOL_TEMPLATE)?;
+            template = Template::new(TEMPLATE, Some(&source), tool_use.as_deref());
+        }
+        if template.is_none()
+            && let Some(text) = read_config(files, PROCESSOR_TEMPLATE)?
+        {
+            let spec = Object::parse(PROCESSOR_TEMPLATE, &text)?.get("chat_template")?;
+            template = spec.and_then(|spec| TemplateSpec::build(spec, PROCESSOR_TEMPLATE));
         }
         let mut suppressed = Vec::new();
         for file in ["config.json", "generation_config.json"] {
-            let Some(text) = read_text(files, file)? else { continue };
+            let Some(text) = read_config(files, file)? else { continue };
             let config = Object::parse(file, &text)?;
             for section in [&config.child("text_config")?, &config] {
                 ends.extend(section.get("eos_token_id")?.into_iter().flat_map(Ids::into_valid));

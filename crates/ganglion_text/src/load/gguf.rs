@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::configs::Ids;
 use super::json::{Object, Text};
 use super::merge_list::{self, Repeats};
-use super::{GGUF, Parts, gguf_presets};
+use super::{Files, GGUF, Parts, gguf_presets, sampling};
 use crate::TextError;
 use crate::template::Template;
 use crate::tokenizer::{
@@ -74,7 +74,7 @@ struct Family {
     default_ids: [Option<u32>; 2],
 }
 
-pub(super) fn load(text: &str) -> Result<Parts, TextError> {
+pub(super) fn load(files: &Files, text: &str) -> Result<Parts, TextError> {
     let keys = Object::parse(GGUF, text)?;
     let read_family = match keys.require::<String>("tokenizer.ggml.model")?.as_str() {
         "gpt2" => byte_level,
@@ -117,6 +117,7 @@ pub(super) fn load(text: &str) -> Result<Parts, TextError> {
         suffix: eos.filter(|_| adds_eos).into_iter().collect(),
         prefixes_chats: true,
         ends,
+        sampling: sampling::load(files)?,
         suppressed: keys
             .get("tokenizer.ggml.suppress_tokens")?
             .map_or_else(Vec::new, |ids: Ids| ids.into_valid().collect()),

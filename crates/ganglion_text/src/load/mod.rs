@@ -7,6 +7,7 @@ mod gguf_presets;
 mod json;
 mod merge_list;
 mod protobuf;
+mod sampling;
 mod sentencepiece;
 mod stages;
 mod transformers;
@@ -16,7 +17,7 @@ use std::collections::BTreeMap;
 
 use crate::template::Template;
 use crate::tokenizer::Tokenizer;
-use crate::{TextError, file};
+use crate::{Sampling, TextError, file, quote_non_finite};
 
 const TOKENIZER: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
@@ -41,11 +42,12 @@ pub(crate) struct Parts {
     pub(crate) prefixes_chats: bool,
     pub(crate) ends: Vec<u32>,
     pub(crate) suppressed: Vec<u32>,
+    pub(crate) sampling: Sampling,
 }
 
 pub(crate) fn load(files: &Files) -> Result<Parts, TextError> {
     if let Some(text) = read_text(files, "gguf_tokenizer.json")? {
-        return gguf::load(&text);
+        return gguf::load(files, &text);
     }
     if !files.contains_key(TOKENIZER)
         && let Some(bytes) = read(files, SENTENCEPIECE)?
@@ -66,4 +68,12 @@ fn read<'a>(files: &'a Files, name: &'static str) -> Result<Option<&'a [u8]>, Te
 fn read_text<'a>(files: &'a Files, name: &'static str) -> Result<Option<Cow<'a, str>>, TextError> {
     let Some(bytes) = read(files, name)? else { return Ok(None) };
     file::decode(bytes).map(Some).map_err(|error| TextError::malformed(name, error))
+}
+
+/// The text of a JSON file of settings, which Python may have written.
+fn read_config<'a>(
+    files: &'a Files,
+    name: &'static str,
+) -> Result<Option<Cow<'a, str>>, TextError> {
+    Ok(read_text(files, name)?.map(quote_non_finite))
 }

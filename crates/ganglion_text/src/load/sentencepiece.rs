@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::configs::{Configs, TOKENIZER_CONFIG};
 use super::json::Object;
 use super::protobuf::Message;
-use super::{Files, Parts, SENTENCEPIECE, read_text};
+use super::{Files, Parts, SENTENCEPIECE, read_config, read_text, sampling};
 use crate::TextError;
 use crate::tokenizer::{
     AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Merges, Normalizer, Padding, Rewrite,
@@ -27,7 +27,7 @@ pub(super) fn load(files: &Files, bytes: &[u8]) -> Result<Parts, TextError> {
     let model = message(bytes)?;
     let section = |field| message(model.bytes(field).ok_or_else(damaged)?);
     let (trainer, normalizer) = (section(2)?, section(3)?);
-    let config = read_text(files, TOKENIZER_CONFIG)?;
+    let config = read_config(files, TOKENIZER_CONFIG)?;
     let config = Object::parse(TOKENIZER_CONFIG, config.as_deref().unwrap_or("{}"))?;
     check_is_like_llama(trainer, normalizer, &config)?;
 
@@ -70,6 +70,7 @@ pub(super) fn load(files: &Files, bytes: &[u8]) -> Result<Parts, TextError> {
         prefixes_chats: false,
         ends,
         suppressed,
+        sampling: sampling::load(files)?,
     })
 }
 

@@ -5,7 +5,7 @@ use super::configs::Configs;
 use super::json::Object;
 use super::merge_list::{self, Repeats};
 use super::stages::{self, DecoderSpec, NormalizerSpec, PostProcessorSpec, PreTokenizerSpec};
-use super::{Files, Parts, TOKENIZER, read_text};
+use super::{Files, Parts, TOKENIZER, read_text, sampling};
 use crate::TextError;
 use crate::tokenizer::{
     AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Normalizer, Spelling, Step, Tokenizer,
@@ -54,6 +54,7 @@ pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
         prefixes_chats: false,
         ends,
         suppressed,
+        sampling: sampling::load(files)?,
     })
 }
 

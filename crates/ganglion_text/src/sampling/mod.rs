@@ -7,6 +7,7 @@
 //! do.
 
 mod adjustments;
+mod chosen;
 mod logprobs;
 mod noise;
 mod scan;
@@ -14,6 +15,7 @@ mod settings;
 mod shortlist;
 
 pub use adjustments::Adjustments;
+pub(crate) use chosen::Chosen;
 pub use logprobs::Logprobs;
 use noise::Race;
 pub use noise::candidate_seed;
@@ -74,37 +76,14 @@ impl Sampler {
         &self.settings
     }
 
-    /// Chooses the token that follows `history`, the prompt included. A logit of negative infinity
-    /// rules its token out.
+    /// Chooses the token that follows `history`, the prompt included, after the `adjustments`. A
+    /// logit of negative infinity rules its token out. What is ruled out takes no place among the
+    /// top-k, and no share of top-p.
     ///
     /// # Errors
     ///
     /// If the settings are not [valid](Sampling::validate), a logit is NaN or positive infinity,
     /// or every token is ruled out.
-    pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32, SamplingError> {
-        self.sample_except(&[], logits, history)
-    }
-
-    /// [`sample`](Self::sample), with the `suppressed` tokens ruled out.
-    ///
-    /// # Errors
-    ///
-    /// The same.
-    pub fn sample_except(
-        &mut self,
-        suppressed: &[u32],
-        logits: &[f32],
-        history: &[u32],
-    ) -> Result<u32, SamplingError> {
-        self.sample_with(Adjustments { suppressed, ..Adjustments::default() }, logits, history)
-    }
-
-    /// [`sample`](Self::sample), after the `adjustments`. What those rule out takes no
-    /// place among the top-k, and no share of top-p.
-    ///
-    /// # Errors
-    ///
-    /// The same.
     pub fn sample_with(
         &mut self,
         adjustments: Adjustments,

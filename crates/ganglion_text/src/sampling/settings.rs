@@ -6,8 +6,12 @@ use std::hash::{BuildHasher, RandomState};
 use serde::{Deserialize, Serialize};
 
 use super::SamplingError;
+use super::chosen::{Chosen, SetByMethod};
 
 /// How a [`Sampler`](super::Sampler) chooses.
+///
+/// A setting that you have not chosen is the model's own, if its files give one. Choose it with its
+/// `with_` method, or by giving its field a value other than the default.
 ///
 /// ```
 /// # use ganglion_text::Sampling;
@@ -15,7 +19,7 @@ use super::SamplingError;
 /// assert!(settings.validate().is_ok());
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(from = "Chosen", into = "Chosen")]
 #[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits. 0 takes the likeliest token, and the lowest id among equals.
@@ -31,21 +35,16 @@ pub struct Sampling {
     /// How many of the last tokens count as recent.
     pub repetition_window: usize,
     /// Is taken from the logit of each token that the reply has so far. From -2 to 2.
-    #[serde(skip_serializing_if = "is_zero")]
     pub presence_penalty: f32,
     /// Is taken from a token's logit for each time that the reply has it so far. From -2 to 2.
-    #[serde(skip_serializing_if = "is_zero")]
     pub frequency_penalty: f32,
     /// Decides the noise.
     pub seed: u64,
-}
-
-fn is_zero(value: &f32) -> bool {
-    *value == 0.0
+    pub(super) set: SetByMethod,
 }
 
 impl Default for Sampling {
-    /// Temperature 0.7, top-k 40 and top-p 0.95, with seed 0.
+    /// The model's own settings, or else temperature 0.7, top-k 40 and top-p 0.95; and seed 0.
     fn default() -> Self {
         Self {
             temperature: 0.7,
@@ -57,50 +56,61 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             seed: 0,
+            set: SetByMethod::default(),
         }
     }
 }
 
 impl Sampling {
-    /// Always the likeliest token.
+    /// Always the likeliest token, without any repetition penalty of the model's own.
     pub fn greedy() -> Self {
-        Self::default().with_temperature(0.0)
+        Self::default().with_repetition_penalty(1.0).with_temperature(0.0)
+    }
+
+    /// The settings that have been chosen here, with `defaults` for the rest.
+    #[must_use]
+    pub fn or(self, defaults: Self) -> Self {
+        Chosen::from(self).over(defaults)
     }
 
     /// Sets [`temperature`](Self::temperature).
     #[must_use]
     pub fn with_temperature(self, temperature: f32) -> Self {
-        Self { temperature, ..self }
+        Self { temperature, set: SetByMethod { temperature: true, ..self.set }, ..self }
     }
 
     /// Sets [`top_k`](Self::top_k).
     #[must_use]
     pub fn with_top_k(self, top_k: usize) -> Self {
-        Self { top_k, ..self }
+        Self { top_k, set: SetByMethod { top_k: true, ..self.set }, ..self }
     }
 
     /// Sets [`top_p`](Self::top_p).
     #[must_use]
     pub fn with_top_p(self, top_p: f32) -> Self {
-        Self { top_p, ..self }
+        Self { top_p, set: SetByMethod { top_p: true, ..self.set }, ..self }
     }
 
     /// Sets [`min_p`](Self::min_p).
     #[must_use]
     pub fn with_min_p(self, min_p: f32) -> Self {
-        Self { min_p, ..self }
+        Self { min_p, set: SetByMethod { min_p: true, ..self.set }, ..self }
     }
 
     /// Sets [`repetition_penalty`](Self::repetition_penalty).
     #[must_use]
     pub fn with_repetition_penalty(self, repetition_penalty: f32) -> Self {
-        Self { repetition_penalty, ..self }
+        Self {
+            repetition_penalty,
+            set: SetByMethod { repetition_penalty: true, ..self.set },
+            ..self
+        }
     }
 
     /// Sets [`repetition_window`](Self::repetition_window).
     #[must_use]
     pub fn with_repetition_window(self, repetition_window: usize) -> Self {
-        Self { repetition_window, ..self }
+        Self { repetition_window, set: SetByMethod { repetition_window: true, ..self.set }, ..self }
     }
 
     /// Sets [`presence_penalty`](Self::presence_penalty).

@@ -36,7 +36,7 @@ proptest! {
             Adjustments { prompt, bias: &[(5, eighth(bias))], suppressed: &[], allowed: Some(&allowed) };
         prop_assert_eq!(
             Sampler::new(settings).sample_with(adjustments, &logits, &history),
-            Sampler::new(plain).sample(&expected, &history)
+            Sampler::new(plain).sample_with(Default::default(), &expected, &history)
         );
     }
 }

@@ -179,3 +179,41 @@ fn text_files_are_utf8_or_marked_utf16() {
         assert_names(&decode_text_file(bytes).unwrap_err().to_string(), [name, "save it as UTF-8"]);
     }
 }
+
+#[test]
+fn a_template_is_found_wherever_transformers_or_llama_cpp_looks() {
+    let render = |files: &Files, has_tools: bool| {
+        let mut chat = Chat::new([Message::user("Hi")]);
+        chat.tools = has_tools.then(|| vec![json!({"name": "f"})]);
+        TextModel::from_files(files).unwrap().encode_chat(&chat).unwrap().text
+    };
+    let mut all = files([
+        ("tokenizer.json", spec(&TOKENIZERS, "gpt2")),
+        ("chat_template.json", json!({"chat_template": "processor"})),
+    ]);
+    assert_eq!(render(&all, false), "processor");
+    let config = br#"{"chat_template": "config", "model_max_length": Infinity}"#;
+    all.insert("tokenizer_config.json".into(), config.into());
+    assert_eq!(render(&all, false), "config");
+    all.insert("chat_template.jinja".into(), b"own".into());
+    all.insert("additional_chat_templates/tool_use.jinja".into(), b"tools".into());
+    assert_eq!([render(&all, false), render(&all, true)], ["own", "tools"]);
+}
+
+#[test]
+fn the_sampling_keys_that_a_model_has_replace_the_usual_ones() {
+    let usual = ganglion_text::Sampling::default();
+    let of = |name, keys| {
+        let all = files([("gguf_tokenizer.json", spec(&GGUF, "qwen2")), (name, keys)]);
+        TextModel::from_files(&all).unwrap().sampling()
+    };
+    let config = |keys| of("generation_config.json", keys);
+    assert_eq!(config(json!({"top_p": 0.5, "top_k": null})), usual.with_top_p(0.5));
+    assert_eq!(config(json!({"top_k": -1, "min_p": 0.25})), usual.with_top_k(0).with_min_p(0.25));
+    assert!(config(json!({"do_sample": false, "temperature": 0.6})).is_greedy());
+    assert!(config(json!({"temperature": "hot"})).validate().is_err());
+    assert_eq!(
+        of("gguf_sampling.json", json!({"temp": 1, "penalty_repeat": 1.5, "penalty_last_n": -1})),
+        usual.with_temperature(1.0).with_repetition_penalty(1.5).with_repetition_window(usize::MAX)
+    );
+}

@@ -60,10 +60,14 @@ fn the_files_of_a_checkpoint() {
     ] {
         let sandbox = Sandbox::new();
         sandbox.write_huge(&format!("llama/{file}"), start);
+        if file.contains("index") {
+            std::fs::remove_file(sandbox.path("llama/model.safetensors")).unwrap();
+        }
         sandbox.capped("inspect llama").assert_refused(1, &[file, words]);
     }
 
     let sandbox = Sandbox::new();
+    std::fs::remove_file(sandbox.path("llama/model.safetensors")).unwrap();
     let shards: Map<_, _> = (0..4097).map(|it| (it.to_string(), it.to_string().into())).collect();
     sandbox.write("llama/model.safetensors.index.json", json!({"weight_map": shards}).to_string());
     sandbox.capped("inspect llama").assert_refused(1, &["shards is 4097", "4096"]);

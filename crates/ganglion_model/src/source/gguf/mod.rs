@@ -12,7 +12,7 @@ use std::{
 use ganglion_kernels::dequantize;
 use header::{Header, MAX_TENSORS};
 pub(crate) use parts::{Parts, Split};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
     blob::{Blob, TextSink},
@@ -104,7 +104,18 @@ fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> 
 
 pub(super) fn copy_text(blob: &dyn Blob, sink: &mut dyn TextSink) -> Result<()> {
     sink.begin("gguf_tokenizer.json");
-    let mut out = BufWriter::with_capacity(64 << 10, sink);
-    Header::read(blob, &mut out)?;
-    out.flush().map_err(Error::io("copy", blob.name()))
+    let failed = Error::io("copy", blob.name());
+    let mut out = BufWriter::with_capacity(64 << 10, &mut *sink);
+    let Header { metadata, .. } = Header::read(blob, &mut out)?;
+    out.flush().map_err(&failed)?;
+    drop(out);
+
+    let own =
+        |(key, value): (String, _)| Some((key.strip_prefix("general.sampling.")?.into(), value));
+    let sampling: Map<_, _> = metadata.into_iter().filter_map(own).collect();
+    if !sampling.is_empty() {
+        sink.begin("gguf_sampling.json");
+        cursor::json(sink, sampling).map_err(&failed)?;
+    }
+    Ok(())
 }

@@ -1,0 +1,46 @@
+//! The sampling settings that a model's publisher recommends.
+
+use super::json::Object;
+use super::{Files, read_config};
+use crate::sampling::Chosen;
+use crate::{Sampling, TextError, TextModel};
+
+/// A file that can hold them, and its keys in the order of [`Chosen`]'s fields.
+const SOURCES: [(&str, [&str; 6]); 2] = [
+    (
+        "generation_config.json",
+        ["temperature", "top_k", "top_p", "min_p", "repetition_penalty", ""],
+    ),
+    ("gguf_sampling.json", ["temp", "top_k", "top_p", "min_p", "penalty_repeat", "penalty_last_n"]),
+];
+
+/// A value that is no number reads as NaN. It then fails the requests that rely on it, by name, and
+/// the model still loads.
+pub(super) fn load(files: &Files) -> Result<Sampling, TextError> {
+    for (file, keys) in SOURCES {
+        let Some(text) = read_config(files, file)? else { continue };
+        let config = Object::parse(file, &text)?;
+        let [temperature, top_k, top_p, min_p, penalty, window] =
+            keys.map(|key| config.get::<f32>(key).unwrap_or(Some(f32::NAN)));
+        let is_greedy = config.get("do_sample") == Ok(Some(false));
+        let chosen = Chosen {
+            temperature: if is_greedy { Some(0.0) } else { temperature },
+            // Both are written as -1 for no limit.
+            top_k: top_k.map(|count| count.max(0.0) as usize),
+            repetition_window: window.map(|it| if it < 0.0 { usize::MAX } else { it as usize }),
+            top_p,
+            min_p,
+            repetition_penalty: penalty,
+            ..Chosen::default()
+        };
+        return Ok(chosen.into());
+    }
+    Ok(Sampling::default())
+}
+
+impl TextModel {
+    /// The sampling settings that the model's files give, and the usual ones for the rest.
+    pub fn sampling(&self) -> Sampling {
+        self.parts.sampling
+    }
+}
