@@ -1,5 +1,7 @@
 //! A history, and the settings with which it is answered.
 
+mod calls;
+mod settings;
 mod window;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -10,6 +12,7 @@ use ganglion_text::{Message, Sampling};
 use serde_json::{Map, Value};
 
 use crate::{Grammar, Priority, ReplyState};
+pub(crate) use settings::{QueuedPrompt, ReplySettings};
 
 /// One [`Message`] of a [`Conversation`], under a name that Bevy's prelude leaves free.
 pub type Turn = Message;
@@ -36,7 +39,7 @@ pub type Turn = Message;
 #[derive(Component, Debug, Default)]
 #[require(ReplyState)]
 pub struct Conversation {
-    /// How tokens are chosen. The default has a fixed seed, so it repeats itself.
+    /// How tokens are chosen. The default is the model's own way, with a fixed seed.
     pub sampling: Sampling,
     /// Variables for the chat template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
@@ -56,8 +59,9 @@ pub struct Conversation {
     pub priority: Priority,
     /// Shared with snapshots, so that taking one in a frame copies no text.
     pub(crate) messages: Arc<Vec<Message>>,
-    /// Prompts whose replies have not begun. `None` asks for a reply to the history as it is.
-    pub(crate) waiting: VecDeque<Option<Message>>,
+    pub(crate) waiting: VecDeque<QueuedPrompt>,
+    /// The calls that still wait for their results, once the plugin has begun to keep count.
+    pub(crate) open_call_ids: Option<Vec<String>>,
     pub(crate) owner: Owner,
 }
 
@@ -143,7 +147,7 @@ impl Conversation {
     /// The turns of the [`Prompt`](crate::Prompt)s that wait for an earlier reply to end. They are
     /// not in the history yet. They are saved with the conversation, and left out of a fork.
     pub fn waiting(&self) -> impl Iterator<Item = &Turn> {
-        self.waiting.iter().flatten()
+        self.waiting.iter().filter_map(|prompt| prompt.turn.as_ref())
     }
 
     /// Forgets the prompts that are [`waiting`](Self::waiting).
@@ -151,31 +155,15 @@ impl Conversation {
         self.waiting.clear();
     }
 
-    /// Whether the history ends with the results of only some of a turn's calls.
-    pub(crate) fn lacks_results(&self) -> bool {
-        let results = self.messages.iter().rev().take_while(|turn| turn.role == "tool").count();
-        let caller = self.messages.iter().rev().nth(results);
-        let calls = caller.and_then(|turn| turn.fields.get("tool_calls")?.as_array());
-        calls.is_some_and(|calls| (1..calls.len()).contains(&results))
-    }
-
     /// A copy that is still the same conversation, for another thread.
     pub(crate) fn snapshot(&self) -> Self {
-        Self { owner: self.owner.clone(), waiting: self.waiting.clone(), ..self.clone() }
+        let (waiting, open_call_ids) = (self.waiting.clone(), self.open_call_ids.clone());
+        Self { waiting, open_call_ids, ..self.under(self.settings()) }
     }
 }
 
 impl Clone for Conversation {
     fn clone(&self) -> Self {
-        Self {
-            variables: self.variables.clone(),
-            tools: self.tools.clone(),
-            stops: self.stops.clone(),
-            grammar: self.grammar.clone(),
-            messages: self.messages.clone(),
-            waiting: VecDeque::new(),
-            owner: Owner::default(),
-            ..*self
-        }
+        Self { owner: Owner::default(), ..self.under(self.settings()) }
     }
 }

@@ -10,7 +10,8 @@ use crate::{Bytes, Completion, Error, RestoredCache, Result, ToolCall, Turn};
 ///
 /// The reply comes as [`ReplyText`]s, and then one [`ReplyFinished`] or [`ReplyFailed`]. A prompt
 /// may be sent at any time. It waits for the model to load, and for the conversation's earlier
-/// replies, and its turn joins the history when those have ended.
+/// replies, and its turn joins the history when those have ended. It is answered with the settings
+/// that the conversation had when it was triggered.
 ///
 /// The results of one turn's calls get one reply between them, once the last has been sent.
 #[derive(EntityEvent, Clone, Debug)]
@@ -113,6 +114,9 @@ pub struct ReplyThinking {
 
 /// The model has called one of a conversation's tools. Answer with [`Prompt::tool`], at once or
 /// in any later frame.
+///
+/// It comes once the reply is in the history, just before [`ReplyFinished`]. A call that has no
+/// answer when its conversation is saved comes again after a restore, and no other does.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ToolCalled {

@@ -3,6 +3,7 @@
 //! A frame only moves values into channels and out of them. Whatever takes time (loading,
 //! templates, tokenizing, files, waiting for the engine) is a job for one [`host`] thread.
 
+mod calls;
 mod events;
 mod ganglion;
 mod host;

@@ -1,16 +1,19 @@
 //! From a prompt to a message in the history.
 
-use std::{collections::VecDeque, task::Poll};
+use std::{collections::VecDeque, sync::Arc, task::Poll};
 
 use bevy_ecs::prelude::*;
 
 use super::{
-    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, ReplyThinking, StopReply, ToolCalled,
-    announce,
+    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, ReplyThinking, StopReply, announce,
+    calls::announce_calls,
     host::{Answer, Host, Job},
     saves::Restore,
 };
-use crate::{Completion, Conversation, Error, ErrorKind, Reply, Request, Result, Turn};
+use crate::{
+    Completion, Conversation, Error, ErrorKind, Reply, Request, Result, ToolCall, Turn,
+    conversation::{QueuedPrompt, ReplySettings},
+};
 
 /// The most tokens that one frame takes in. The rest wait in their channels.
 const TOKENS_PER_FRAME: usize = 1024;
@@ -23,6 +26,10 @@ pub struct ReplyState {
     live: Option<Live>,
     /// In the order that they were asked for. No reply starts until they have landed.
     pub(super) restores: VecDeque<Restore>,
+    /// Calls that are in the history, and that the app has yet to be told of.
+    pub(super) unannounced: VecDeque<ToolCall>,
+    /// Whether a reply has ended whose last event is still to come. The next does not start before.
+    is_ending: bool,
 }
 
 #[derive(Debug)]
@@ -30,6 +37,7 @@ struct Live {
     phase: Phase,
     /// What the prompt added to the history.
     turn: Option<Turn>,
+    settings: Arc<ReplySettings>,
     is_stopped: bool,
 }
 
@@ -65,9 +73,10 @@ impl ReplyState {
         self.live.as_ref()?.reply()
     }
 
-    /// Whether a reply is under way that nobody has stopped.
-    pub(super) fn owes_reply(&self) -> bool {
-        self.live.as_ref().is_some_and(|live| !live.is_stopped)
+    /// The prompt that would start the reply again, if one is under way that nobody has stopped.
+    pub(super) fn owed_reply(&self) -> Option<QueuedPrompt> {
+        let live = self.live.as_ref().filter(|live| !live.is_stopped)?;
+        Some(QueuedPrompt { turn: None, settings: Arc::clone(&live.settings) })
     }
 
     pub(super) fn stop(&mut self) {
@@ -81,20 +90,45 @@ impl ReplyState {
     }
 
     fn can_start(&self, conversation: &Conversation) -> bool {
-        self.live.is_none() && self.restores.is_empty() && !conversation.waiting.is_empty()
+        let is_busy = self.live.is_some() || self.is_ending || !self.restores.is_empty();
+        !is_busy && !conversation.waiting.is_empty()
     }
 
     fn start(&mut self, conversation: &mut Conversation, host: &Host) {
-        let Some(turn) = conversation.waiting.pop_front() else { return };
+        let Some(QueuedPrompt { turn, settings }) = conversation.waiting.pop_front() else {
+            return;
+        };
         if let Some(turn) = &turn {
             conversation.push(turn.clone());
             if conversation.lacks_results() {
                 return;
             }
         }
-        let request = Box::new(Request::conversation(conversation));
+        let request = Box::new(Request::conversation(&conversation.under((*settings).clone())));
         let phase = Phase::Starting(host.ask(|answer| Job::Reply(request, answer)));
-        self.live = Some(Live { phase, turn, is_stopped: false });
+        self.live = Some(Live { phase, turn, settings, is_stopped: false });
+    }
+
+    /// Puts the reply that has ended into the history, and then tells of its calls and of its end.
+    fn end(&mut self, entity: Entity, conversation: &mut Conversation, commands: &mut Commands) {
+        let Some(live) = self.live.take() else { return };
+        let calls = live.reply().map_or(Vec::new(), |reply| reply.aside().tool_calls.clone());
+        let outcome = live.end(entity, conversation);
+        if !calls.is_empty() {
+            // A save by an older release can hold the result of a call whose reply it still owes.
+            let open = conversation.open_calls();
+            self.unannounced.extend(calls.into_iter().filter(|call| open.contains(call)));
+            self.is_ending = true;
+            commands.queue(move |world: &mut World| {
+                announce_calls(world, entity);
+                world.get_mut::<Self>(entity).into_iter().for_each(|mut it| it.is_ending = false);
+            });
+        }
+        match outcome {
+            Some(Ok(finished)) => announce(commands, finished),
+            Some(Err(failed)) => announce(commands, failed),
+            None => {}
+        }
     }
 }
 
@@ -118,7 +152,7 @@ impl Live {
     }
 
     /// Announces what has come since an earlier [`progress`](Self::progress).
-    fn report(&self, [thought, said, called]: [usize; 3], entity: Entity, commands: &mut Commands) {
+    fn report(&self, [thought, said, _]: [usize; 3], entity: Entity, commands: &mut Commands) {
         let Some(reply) = self.reply() else { return };
         let news = |all: &str, old: usize| (all.len() > old).then(|| all[old..].to_owned());
         if let Some(text) = news(&reply.aside().thinking, thought) {
@@ -126,9 +160,6 @@ impl Live {
         }
         if let Some(text) = news(reply.text(), said) {
             announce(commands, ReplyText { entity, text });
-        }
-        for call in &reply.aside().tool_calls[called..] {
-            announce(commands, ToolCalled { entity, call: call.clone() });
         }
     }
 
@@ -152,8 +183,13 @@ impl Live {
         Poll::Pending
     }
 
-    /// Puts a reply that has ended into the history, and says so.
-    fn end(self, entity: Entity, conversation: &mut Conversation, commands: &mut Commands) {
+    /// Puts a reply that has ended into the history, and returns its last event, unless it is to
+    /// be tried again.
+    fn end(
+        self,
+        entity: Entity,
+        conversation: &mut Conversation,
+    ) -> Option<Result<ReplyFinished, ReplyFailed>> {
         let (said, has_begun) = (self.said(), self.progress() != [0; 3]);
         let had_fitted = matches!(self.phase, Phase::Streaming(_)) && !self.is_stopped;
         let result = match self.phase {
@@ -164,17 +200,18 @@ impl Live {
         let mut turn = None;
         if result.is_ok() || has_begun {
             // Even an empty one, since templates insist that roles alternate.
-            conversation.push(said);
+            conversation.push_reply(said);
         } else if self.turn.is_some() {
             turn = conversation.messages_mut().pop_if(|last| Some(&*last) == self.turn.as_ref());
         }
         match result {
-            Ok(completion) => announce(commands, ReplyFinished { entity, completion }),
+            Ok(completion) => Some(Ok(ReplyFinished { entity, completion })),
             // A lower budget has shortened the context since, so more of the history is left out.
             Err(error) if had_fitted && matches!(error.kind(), ErrorKind::PromptTooLong { .. }) => {
-                conversation.waiting.push_front(turn);
+                conversation.waiting.push_front(QueuedPrompt { turn, settings: self.settings });
+                None
             }
-            Err(error) => announce(commands, ReplyFailed { entity, error, turn }),
+            Err(error) => Some(Err(ReplyFailed { entity, error, turn })),
         }
     }
 }
@@ -189,7 +226,9 @@ pub(super) fn on_prompt(
     let Ok((mut conversation, mut state)) = conversations.get_mut(entity) else {
         return commands.trigger(ReplyFailed { entity, error: no_conversation(entity), turn });
     };
-    conversation.waiting.push_back(turn);
+    turn.iter().for_each(|turn| conversation.close_call(turn));
+    let settings = Arc::new(conversation.settings());
+    conversation.waiting.push_back(QueuedPrompt { turn, settings });
     if state.can_start(&conversation) {
         state.start(&mut conversation, &ganglion.host);
     }
@@ -232,8 +271,8 @@ pub(super) fn advance(
             live.report(shown, entity, &mut commands);
             state.set_changed();
         }
-        if has_ended && let Some(live) = state.live.take() {
-            live.end(entity, &mut conversation, &mut commands);
+        if has_ended {
+            state.end(entity, &mut conversation, &mut commands);
             allowance = allowance.saturating_sub(REPLY_COST);
         }
     }

@@ -1,16 +1,17 @@
 //! Saving and restoring from systems.
 
-use std::{mem, path::PathBuf};
+use std::{mem, path::PathBuf, sync::Arc};
 
 use bevy_ecs::prelude::*;
 
 use super::{
     ConversationRestored, ConversationSaved, Ganglion, ReplyState, RestoreConversation,
     SaveConversation, announce,
+    calls::announce_calls,
     host::{Answer, Job},
     replies::no_conversation,
 };
-use crate::{Conversation, Restored};
+use crate::{Conversation, Restored, conversation::QueuedPrompt};
 
 /// The most restores that land in one frame.
 const RESTORES_PER_FRAME: usize = 16;
@@ -45,10 +46,10 @@ pub(super) fn on_save(
 
 fn save_job(entity: Entity, conversation: &Conversation, state: &ReplyState, path: PathBuf) -> Job {
     let mut snapshot = conversation.snapshot();
-    if state.owes_reply() {
-        snapshot.waiting.push_front(None);
+    if let Some(prompt) = state.owed_reply() {
+        snapshot.waiting.push_front(prompt);
     } else if state.is_replying() {
-        snapshot.push(state.turn());
+        snapshot.push_reply(state.turn());
     }
     Job::Save(entity, Box::new(snapshot), path)
 }
@@ -91,12 +92,21 @@ pub(super) fn finish_restores(
             for later in &mut state.restores {
                 later.earlier = later.earlier - restore.earlier + conversation.waiting.len();
             }
-            conversation.waiting.extend(old.waiting.into_iter().skip(restore.earlier));
+            // These prompts were meant for the restored conversation, and so take its settings.
+            let settings = Arc::new(conversation.settings());
+            let later = old.waiting.into_iter().skip(restore.earlier);
+            let later =
+                later.map(|prompt| QueuedPrompt { settings: Arc::clone(&settings), ..prompt });
+            conversation.waiting.extend(later);
+            let open = conversation.open_calls();
+            conversation.open_call_ids = Some(open.iter().map(|call| call.id.clone()).collect());
+            state.unannounced = open.into();
             restored.cache
         });
         for path in restore.saves {
             ganglion.host.send(save_job(entity, &conversation, &state, path));
         }
         announce(&mut commands, ConversationRestored { entity, path: restore.path, result });
+        commands.queue(move |world: &mut World| announce_calls(world, entity));
     }
 }

@@ -2,21 +2,22 @@
 
 use std::{
     borrow::Cow,
-    collections::VecDeque,
+    collections::BTreeMap,
     fmt::Display,
     io::{self, Read, Seek, SeekFrom, Write},
     sync::Arc,
 };
 
 use ganglion_flash::Uncached;
-use ganglion_model::{Checksum, checksum};
-use ganglion_text::{Message, Sampling};
+use ganglion_model::{CONVERSATION_MAGIC as MAGIC, Checksum, checksum};
+use ganglion_text::{Message, ToolCall};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
-use crate::{Conversation, Error, ErrorKind, Grammar, Priority, Result};
+use crate::{
+    Conversation, Error, ErrorKind, Result,
+    conversation::{QueuedPrompt, ReplySettings},
+};
 
-const MAGIC: [u8; 8] = *b"GNGLCONV";
 /// Millions of words. It is read whole.
 const MAX_JSON_BYTES: u64 = 64 << 20;
 
@@ -28,53 +29,74 @@ pub enum Version {
     Recurrent = 2,
     /// It has a setting that older builds would pass over, and may have such states.
     Steered = 3,
+    /// It has a prompt with settings of its own, or open calls that its history does not show.
+    Queued = 4,
 }
 
-const NEWEST: u32 = Version::Steered as u32;
+const NEWEST: u32 = Version::Queued as u32;
 
-impl Version {
-    /// What a conversation's messages and settings need.
-    pub fn of(conversation: &Conversation) -> Self {
-        let Conversation { thinking, grammar, sampling, .. } = conversation;
-        let is_steered = thinking.is_some() || grammar.is_some() || sampling.penalizes_reply();
-        if is_steered { Self::Steered } else { Self::Plain }
-    }
-}
-
-/// The stored form, apart from [`Conversation`] so that the API and the format can move apart.
 #[derive(Serialize, Deserialize)]
 struct Stored<'a> {
     messages: Cow<'a, [Message]>,
-    waiting: VecDeque<Option<Message>>,
-    sampling: Sampling,
-    variables: Map<String, Value>,
-    tools: Vec<Value>,
+    waiting: Vec<Option<Message>>,
+    #[serde(flatten)]
+    settings: ReplySettings,
+    /// Those of the prompts that wait, by their index, where they are not the conversation's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    waiting_settings: BTreeMap<usize, ReplySettings>,
+    /// The ids of the open calls, unless they are those that the history ends with.
     #[serde(skip_serializing_if = "Option::is_none")]
-    thinking: Option<bool>,
-    max_tokens: Option<usize>,
-    stops: Vec<String>,
-    ignore_end: bool,
-    priority: Priority,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    grammar: Option<ganglion_text::Grammar>,
+    open_calls: Option<Vec<String>>,
 }
 
-/// The JSON of a conversation.
-pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
-    let copy = conversation.snapshot();
-    let stored = Stored {
-        messages: Cow::Borrowed(conversation.messages()),
-        waiting: copy.waiting,
-        sampling: copy.sampling,
-        variables: copy.variables,
-        tools: copy.tools,
-        thinking: copy.thinking,
-        max_tokens: copy.max_tokens,
-        stops: copy.stops,
-        ignore_end: copy.ignore_end,
-        priority: copy.priority,
-        grammar: copy.grammar.map(|grammar| grammar.0),
-    };
+impl<'a> Stored<'a> {
+    fn of(conversation: &'a Conversation) -> Self {
+        let (settings, waiting) = (conversation.settings(), conversation.waiting.iter());
+        let own_settings = waiting.clone().map(|prompt| &*prompt.settings).enumerate();
+        let ids = |calls: Vec<ToolCall>| calls.into_iter().map(|call| call.id).collect::<Vec<_>>();
+        let open_calls = ids(conversation.open_calls());
+        Self {
+            messages: Cow::Borrowed(conversation.messages()),
+            waiting: waiting.map(|prompt| prompt.turn.clone()).collect(),
+            waiting_settings: (own_settings.filter(|(_, own)| **own != settings))
+                .map(|(index, own)| (index, own.clone()))
+                .collect(),
+            settings,
+            open_calls: (open_calls != ids(conversation.last_unanswered_calls()))
+                .then_some(open_calls),
+        }
+    }
+
+    fn version(&self) -> Version {
+        let ReplySettings { thinking, grammar, sampling, .. } = &self.settings;
+        if !self.waiting_settings.is_empty() || self.open_calls.is_some() {
+            Version::Queued
+        } else if thinking.is_some() || grammar.is_some() || sampling.penalizes_reply() {
+            Version::Steered
+        } else {
+            Version::Plain
+        }
+    }
+
+    fn into_conversation(mut self) -> Conversation {
+        let usual = Arc::new(self.settings.clone());
+        let waiting = self.waiting.into_iter().enumerate().map(|(index, turn)| {
+            let own = self.waiting_settings.remove(&index);
+            QueuedPrompt { turn, settings: own.map_or_else(|| Arc::clone(&usual), Arc::new) }
+        });
+        let history = Conversation {
+            messages: Arc::new(self.messages.into_owned()),
+            waiting: waiting.collect(),
+            open_call_ids: self.open_calls,
+            ..Conversation::default()
+        };
+        history.with_settings(self.settings)
+    }
+}
+
+/// The JSON of a conversation, and the version that it needs.
+pub fn encode(conversation: &Conversation) -> Result<(Vec<u8>, Version)> {
+    let stored = Stored::of(conversation);
     // JSON can be written that cannot be read: NaN becomes null, and nesting has a limit.
     let readable = |json: Vec<u8>| serde_json::from_slice::<Stored>(&json).map(|_| json);
     let json = serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
@@ -88,7 +110,7 @@ pub fn encode(conversation: &Conversation) -> Result<Vec<u8>> {
         let message = format!("{}, so it was not saved: remove the oldest", too_long());
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
-    Ok(json)
+    Ok((json, stored.version()))
 }
 
 pub fn write(json: &[u8], version: Version, file: &mut Uncached) -> io::Result<()> {
@@ -122,21 +144,7 @@ pub fn read(file: &mut Uncached) -> Result<Conversation> {
     let json = checked(file, len, sum).map_err(unreadable)?;
     let json = json.ok_or_else(|| damaged("its messages do not match their checksum"))?;
 
-    let stored: Stored = serde_json::from_slice(&json).map_err(damaged)?;
-    Ok(Conversation {
-        messages: Arc::new(stored.messages.into_owned()),
-        waiting: stored.waiting,
-        sampling: stored.sampling,
-        variables: stored.variables,
-        tools: stored.tools,
-        thinking: stored.thinking,
-        max_tokens: stored.max_tokens,
-        stops: stored.stops,
-        ignore_end: stored.ignore_end,
-        priority: stored.priority,
-        grammar: stored.grammar.map(Grammar),
-        owner: Default::default(),
-    })
+    serde_json::from_slice(&json).map(Stored::into_conversation).map_err(damaged)
 }
 
 /// The next `len` bytes, if they have the checksum `sum`. None is kept until that is known.

@@ -6,9 +6,10 @@
 mod cache;
 mod messages;
 
-use std::{io, path::Path};
+use std::{fs, io, path::Path};
 
 use ganglion_flash::{Destination, Uncached};
+use ganglion_model::Output;
 
 use crate::{Conversation, Engine, Error, ErrorKind, Result};
 use messages::Version;
@@ -62,8 +63,8 @@ impl Conversation {
     ///
     /// As [`Engine::save`].
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        write(self, path.as_ref(), |json, mut file| {
-            let written = messages::write(&json, Version::of(self), &mut file);
+        write(self, path.as_ref(), |json, version, mut file| {
+            let written = messages::write(&json, version, &mut file);
             Ok(written.and_then(|()| cache::write_none(&mut file)).map(|()| file))
         })
     }
@@ -72,14 +73,15 @@ impl Conversation {
 impl Engine {
     /// Saves a conversation with its KV cache, also while suspended or in the middle of a reply.
     ///
-    /// The file changes only once it is whole. Replies pause while the cache is written.
+    /// The file changes only once it is whole, and its folder is made if need be. Replies pause while the cache is written.
     ///
     /// # Errors
     ///
-    /// If the file cannot be written, or a setting is not a number. Any old file is left as it was.
+    /// If the file cannot be written or holds a model, or a setting is not a number. Any old file
+    /// is left as it was.
     pub fn save(&self, conversation: &Conversation, path: impl AsRef<Path>) -> Result<()> {
-        let (owner, version) = (conversation.owner.clone(), Version::of(conversation));
-        write(conversation, path.as_ref(), |json, mut file| {
+        let owner = conversation.owner.clone();
+        write(conversation, path.as_ref(), |json, version, mut file| {
             self.thread.call(move |runtime| {
                 let is_recurrent = runtime.snapshot_bytes() > 0;
                 let version = if is_recurrent { version.max(Version::Recurrent) } else { version };
@@ -115,7 +117,7 @@ fn open(path: &Path) -> Result<(Conversation, Uncached)> {
 fn write(
     conversation: &Conversation,
     path: &Path,
-    fill: impl FnOnce(Vec<u8>, Uncached) -> Result<io::Result<Uncached>>,
+    fill: impl FnOnce(Vec<u8>, Version, Uncached) -> Result<io::Result<Uncached>>,
 ) -> Result<()> {
     let unwritable = |cause: io::Error| {
         let message = format!(
@@ -125,10 +127,14 @@ fn write(
         Error::new(ErrorKind::System, message)
     };
     let write = || {
-        let json = messages::encode(conversation)?;
+        let (json, version) = messages::encode(conversation)?;
+        path.parent().map(fs::create_dir_all).transpose().map_err(unwritable)?;
         let (file, partial) =
             Destination::new(path).and_then(Destination::begin_private).map_err(unwritable)?;
-        fill(json, Uncached::new(file))?.and_then(|file| partial.commit(file)).map_err(unwritable)
+        fill(json, version, Uncached::new(file))?
+            .and_then(|file| partial.commit(file))
+            .map_err(unwritable)
     };
+    Output::Conversation.check(path, &[]).map_err(Error::model)?;
     write().map_err(|error| error.about(&path.to_string_lossy()))
 }

@@ -151,3 +151,12 @@ fn a_recording_of_version_1_is_replayed() {
     let replay = recording.replay(&Policy::default(), Some(Bytes::mib(1)), &Device::default());
     assert_eq!(replay.map(|it| (it.decode_tokens(), it.hit_rate())).unwrap(), (1, 1.0));
 }
+
+#[test]
+fn a_conversation_of_version_4_keeps_its_prompts_settings_and_its_open_call() {
+    let (cache, path) = (Cache::new(), fixture(4, "chat"));
+    let conversation = Conversation::read(&path).unwrap();
+    assert_eq!((conversation.messages().len(), conversation.max_tokens), (3, Some(2)));
+    conversation.write(cache.path("copy")).unwrap();
+    assert_eq!(fs::read(cache.path("copy")).unwrap(), fs::read(&path).unwrap());
+}

@@ -1,5 +1,7 @@
 //! Tells what a file is from its first bytes, whatever it is called.
 
+use std::path::Path;
+
 use crate::{
     Error, Result,
     pack::{header::MAGIC, parts},
@@ -28,6 +30,16 @@ pub(crate) fn identify(file: &str, head: &[u8]) -> Result<FileKind> {
         _ => "this is not a model file",
     };
     Err(Error::unsupported(file, problem, SUPPORTED))
+}
+
+/// Whether a file that begins with `head` holds weights in another program's format.
+pub(crate) fn is_weights(head: &[u8], path: &Path) -> bool {
+    // PyTorch's files are archives, as recordings are, so only their names tell.
+    let is_pytorch = path.extension().is_some_and(|it| it == "bin" || it == "pt" || it == "pth");
+    match identify("", head) {
+        Ok(kind) => matches!(kind, FileKind::Gguf | FileKind::Safetensors),
+        Err(_) => is_pytorch && matches!(head, [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..]),
+    }
 }
 
 /// Refuses what a failed download or clone leaves in a file's place.

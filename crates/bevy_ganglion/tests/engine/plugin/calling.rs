@@ -16,7 +16,7 @@ fn thinking_reaches_the_app_apart_from_the_text() {
 
 #[test]
 #[cfg_attr(not(feature = "grammar"), ignore = "needs the feature `grammar`")]
-fn an_observer_can_answer_a_call_while_its_reply_is_under_way() {
+fn an_observer_can_answer_a_call_at_once() {
     let cache = Cache::new();
     let mut game = Game::new(cache.with_template(Some(CALLER)));
     game.0.add_observer(|called: On<ToolCalled>, mut commands: Commands| {

@@ -2,6 +2,7 @@
 
 mod calling;
 mod replying;
+mod save_points;
 mod saving;
 
 use std::{
@@ -13,7 +14,7 @@ use bevy_app::prelude::*;
 use bevy_ecs::prelude::*;
 use bevy_ganglion::{EngineBuilder, ErrorKind, LoadStage, prelude::*};
 
-use crate::support::{CRAWL, Cache, character, say};
+use crate::support::{CRAWL, Cache, cache_offset, character, say};
 
 const MODEL: &str = "tiny-granite.gguf";
 

@@ -78,3 +78,44 @@ fn a_prompt_that_was_saved_while_it_waited_is_answered_once_after_a_restore() {
     game.wait::<ReplyFinished>(4);
     assert_eq!(game.history(entity), history_alone(&cache, 1, &["One", "Two", "Three"]));
 }
+
+#[test]
+fn a_prompt_that_waits_keeps_the_settings_of_its_trigger_through_a_save() {
+    let cache = Cache::new();
+    let (mut game, path) = (Game::new(cache.builder(MODEL)), cache.path("new/folder/inn.chat"));
+    let entity = game.interrupt(1, "One");
+    for (max_tokens, text) in [(5, Some("Two")), (2, None)] {
+        let mut conversation = game.0.world_mut().get_mut::<Conversation>(entity).unwrap();
+        conversation.max_tokens = Some(max_tokens);
+        text.into_iter().for_each(|text| game.send(Prompt::user(entity, text)));
+    }
+    game.send(SaveConversation::new(entity, &path));
+    game.ganglion().set_speed_limit(None).unwrap();
+    game.wait::<ReplyFinished>(2);
+    game.send(RestoreConversation::new(entity, &path));
+    game.send(Prompt::user(entity, "Three"));
+    game.wait::<ReplyFinished>(5);
+    let lengths = game.seen::<ReplyFinished>().iter().map(|it| it.completion.tokens.len());
+    assert_eq!(lengths.collect::<Vec<_>>(), [12, 5, 12, 5, 2]);
+}
+
+#[test]
+fn a_restore_announces_a_call_until_its_result_has_been_sent() {
+    let cache = Cache::new();
+    // No model loads, so the result's reply fails, which takes the result out of the history.
+    let mut game = Game::new(cache.builder(MODEL).memory(Bytes::mib(1))).watch::<ToolCalled>();
+    let call = ToolCall::new("a", "door", serde_json::json!({"side": "left"}));
+    let turns = [Turn::user("Go"), Turn::assistant("").with_tool_calls(&[call.clone()])];
+    let path = cache.path("inn.chat");
+    Conversation::new(turns.clone()).write(&path).unwrap();
+    let entity = game.spawn(Conversation::default());
+    game.send(RestoreConversation::new(entity, &path));
+    assert_eq!(game.wait::<ToolCalled>(1).call, call);
+
+    game.send(Prompt::tool(entity, &call, "Open."));
+    game.wait::<ReplyFailed>(1);
+    game.send(SaveConversation::new(entity, &path));
+    game.send(RestoreConversation::new(entity, &path));
+    game.wait::<ConversationRestored>(2).result.unwrap();
+    assert_eq!((game.history(entity), game.seen::<ToolCalled>().len()), (&turns[..], 1));
+}
