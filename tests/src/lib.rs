@@ -181,7 +181,15 @@ pub fn submit_as(
 ) -> (Receiver<Update>, Cancel) {
     let ((updates, receiver), cancel) = (async_channel::unbounded(), Cancel::default());
     let (prompt, owner) = (prompt.to_vec(), owner.cloned());
-    runtime.submit(Request { prompt, task, updates, cancel: cancel.clone(), priority, owner });
+    runtime.submit(Request {
+        prompt,
+        task,
+        updates,
+        cancel: cancel.clone(),
+        priority,
+        owner,
+        client: None,
+    });
     (receiver, cancel)
 }
 

@@ -4,6 +4,7 @@
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
+    collections::BTreeSet,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
 };
 
@@ -14,6 +15,7 @@ use ganglion_tests::{Model, greedy, submit};
 
 static COUNTING: AtomicBool = AtomicBool::new(false);
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static COMPONENTS_ADDED: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -55,11 +57,24 @@ fn assert_steady(mut runtime: Runtime) {
     (0..32).for_each(|_| assert!(runtime.step()));
     assert!(ALLOCATIONS.swap(0, SeqCst) > 0, "the first steps fill the cache");
 
-    let entities = runtime.app_mut().world().entities().len();
+    // The observer also sees an entity that is spawned and despawned within one step.
+    runtime.app_mut().add_observer(|_: On<Add<()>>| _ = COMPONENTS_ADDED.fetch_add(1, SeqCst));
+    COMPONENTS_ADDED.store(0, SeqCst);
+    let before = entities(&mut runtime);
     (0..20).for_each(|_| assert!(runtime.step()));
     // Without io_uring, a thread allocates on its first wait for a read, whenever that comes.
     let has_ring = cfg!(target_os = "linux") && runtime.notices().is_empty();
     let allocations = ALLOCATIONS.load(SeqCst);
     assert!(allocations <= if has_ring { 0 } else { 2 }, "{allocations} in 20 steps");
-    assert_eq!(runtime.app_mut().world().entities().len(), entities);
+    assert_eq!((COMPONENTS_ADDED.load(SeqCst), entities(&mut runtime)), (0, before.clone()));
+
+    let _more = submit(&mut runtime, &[8; 4], Task::Generate(greedy(4)));
+    runtime.step();
+    assert!(COMPONENTS_ADDED.load(SeqCst) > 0, "a new request's sequence is seen");
+    assert_ne!(entities(&mut runtime), before);
+}
+
+fn entities(runtime: &mut Runtime) -> BTreeSet<Entity> {
+    let world = runtime.app_mut().world_mut();
+    world.query::<Entity>().iter(world).collect()
 }

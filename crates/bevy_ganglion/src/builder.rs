@@ -3,7 +3,7 @@
 use std::{num::NonZero, path::PathBuf, thread};
 
 use ganglion_kernels::KvFormat;
-use ganglion_model::Quant;
+use ganglion_model::{Output, Quant};
 use ganglion_plan::Cores;
 use ganglion_runtime::{Draft, Interrupt, Verify};
 
@@ -51,8 +51,10 @@ pub(crate) struct Settings {
     pub planning: Planning,
     pub tuning: Tuning,
     pub interrupt: Interrupt,
-    /// What the conversion had to leave undone.
-    pub notice: Option<String>,
+    /// Whether the budget follows the memory that is free.
+    pub is_automatic: bool,
+    /// Lines for the user about what happened before the load.
+    pub notices: Vec<String>,
 }
 
 /// How the KV cache stores keys and values.
@@ -92,7 +94,7 @@ impl EngineBuilder {
     }
 
     /// The most memory that the engine takes at any moment, conversion included. The default is
-    /// [`Budget::Auto`].
+    /// [`Budget::Auto`]. One above the limit of the process's cgroup is lowered to that, with a notice.
     pub fn memory(self, budget: impl Into<Budget>) -> Self {
         Self { budget: budget.into(), ..self }
     }
@@ -232,6 +234,13 @@ impl EngineBuilder {
         self.settings.planning.store = Store::new(self.cache.as_deref());
         self.settings.planning.label = self.model.label();
         let budget = self.settings.planning.memory(self.budget)?;
+        let has_plan = self.settings.planning.plan.is_some();
+        self.settings.is_automatic = self.budget == Budget::Auto && !has_plan;
+        self.settings.notices.extend(self.budget.notice().filter(|_| !has_plan));
+        if let Some(path) = &self.settings.experiment.record {
+            let mut models = self.draft_model.iter().chain([&self.model]);
+            models.try_for_each(|model| model.check_output(Output::Recording, path))?;
+        }
         let (model, draft) = (self.find()?, self.find_draft()?);
         PreparedEngine::new(model, draft, budget, self.settings, self.watcher)
     }
@@ -285,12 +294,6 @@ impl EngineBuilder {
         hub.on_wait = self.settings.dense.listener.as_ref().map(|listener| listener.0.clone());
         hub
     }
-}
-
-pub(crate) fn resolve(budget: Budget) -> Result<Bytes> {
-    budget.resolve().map_err(|cause| {
-        Error::new(ErrorKind::System, format_args!("{cause}: give the budget as a size"))
-    })
 }
 
 fn cores() -> usize {

@@ -4,8 +4,8 @@ use async_channel::{bounded, unbounded};
 use ganglion_runtime::{Draft, Task};
 
 use crate::{
-    Conversation, EngineBuilder, Error, ErrorKind, ModelSource, Priority, Reply, Request, Result,
-    Scores, Tokenizer, Trace,
+    Conversation, EngineBuilder, Error, ErrorKind, ModelSource, Reply, Request, Result, Scores,
+    Tokenizer, Trace,
     dense::Notices,
     lifecycle::Lifecycle,
     request::{Encoded, check_length},
@@ -45,11 +45,10 @@ impl Engine {
     pub fn generate(&self, request: Request) -> Result<Reply> {
         let Encoded { tokens: prompt, left_out, mut generation } =
             request.encode(&self.tokenizer, self.context())?;
-        let (owner, priority) = (request.owner(), request.priority);
         generation.draft = self.draft;
         let matcher_bytes = generation.matcher.as_ref().map_or(0, |it| it.heap_bytes());
         let task = Task::Generate(generation);
-        let updates = self.thread.submit(prompt.clone(), task, priority, owner, unbounded())?;
+        let updates = self.thread.submit(prompt.clone(), task, Some(&request), unbounded())?;
         Ok(Reply::new(updates, prompt, left_out, matcher_bytes))
     }
 
@@ -91,7 +90,7 @@ impl Engine {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (task, channel) = (Task::Score { from }, bounded(Scores::QUEUE));
-        self.thread.submit(tokens.to_vec(), task, Priority::Normal, None, channel).map(Scores::new)
+        self.thread.submit(tokens.to_vec(), task, None, channel).map(Scores::new)
     }
 
     /// The model's tokenizer and chat template.

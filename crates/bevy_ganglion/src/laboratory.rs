@@ -15,7 +15,7 @@ use crate::{Bytes, Device, Engine, EngineBuilder, Error, Policy, Result};
 pub(crate) struct Experiment {
     policy: Option<Policy>,
     device: Option<Device>,
-    record: Option<PathBuf>,
+    pub record: Option<PathBuf>,
     inputs: bool,
     pub trained_predictor: bool,
     pub observer: Option<Observer>,
@@ -28,10 +28,15 @@ impl Experiment {
         self.record.as_ref().map_or(0, |_| RecordingWriter::MEMORY_BYTES).into()
     }
 
-    pub fn apply(&self, config: &mut Config) -> Result<()> {
+    /// A recording is for sharing, so it calls the model by a `label` that holds no path.
+    pub fn apply(&self, config: &mut Config, label: &str) -> Result<()> {
         config.policy = self.policy.clone().unwrap_or_default();
         config.flash.simulate = self.device.as_ref().map(|device| device.0.flash.clone());
-        config.record = self.record.clone().map(|path| Record { path, inputs: self.inputs });
+        config.record = self.record.clone().map(|path| Record {
+            path,
+            model: label.into(),
+            inputs: self.inputs,
+        });
         (config.trained_predictor, config.observer) =
             (self.trained_predictor, self.observer.clone());
         config.census.clone_from(&self.census);

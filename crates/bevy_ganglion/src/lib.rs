@@ -25,6 +25,7 @@
 //! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].
 //! The feature `grammar` makes replies follow a JSON schema or a [`Grammar`].
 
+mod budget;
 mod builder;
 mod calibration;
 mod cancel;

@@ -5,7 +5,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ganglion_plan::Plan;
 use ganglion_runtime::Runtime;
 
-use crate::{Budget, Bytes, Engine, Result, builder::resolve, demand::Demand, pace};
+use crate::{
+    Budget, Bytes, Engine, Result,
+    budget::{free_memory, resolve},
+    demand::Demand,
+    pace,
+};
 
 /// What an engine needs to follow a new budget, and what it has been told so far.
 #[derive(Debug)]
@@ -68,11 +73,15 @@ impl Engine {
     ///
     /// [`BudgetTooSmall`](crate::ErrorKind::BudgetTooSmall), at once. The old budget then stays.
     pub fn set_memory(&self, budget: impl Into<Budget>) -> Result<()> {
-        let plan = self.lifecycle.plan(resolve(budget.into())?)?;
+        let budget = budget.into();
+        let plan = self.lifecycle.plan(resolve(budget)?)?;
         let mut state = self.lifecycle.state();
         let is_lower = plan.budget < state.plan.budget;
         state.plan = plan.clone();
-        let apply = |runtime: &mut Runtime| runtime.set_plan(plan);
+        let apply = move |runtime: &mut Runtime| {
+            runtime.watch_memory((budget == Budget::Auto).then_some(free_memory));
+            runtime.set_plan(plan);
+        };
         if is_lower { self.thread.interrupt(apply) } else { self.thread.send(apply) }
     }
 

@@ -5,11 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ganglion_model::{Pack, Source};
+use ganglion_model::{Output, Pack, Source};
 
 use crate::{
     Bytes, EngineBuilder, Error, ErrorKind, Result,
-    builder::resolve,
+    budget::resolve,
     calibration::{Calibration, Profiler},
     demand::check_conversion,
     source::Found,
@@ -33,7 +33,7 @@ impl EngineBuilder {
     }
 
     /// Converts the model to a pack at `path`, which changes only once the pack is whole. Returns
-    /// its size.
+    /// its size. Of the files that hold a model, it replaces only a pack of the same architecture.
     ///
     /// A sparse model is [profiled](Self::calibration) too, which takes a budget that can run it,
     /// and room on disk for a second copy.
@@ -43,7 +43,7 @@ impl EngineBuilder {
     /// As [`prepare`](Self::prepare), or if the pack cannot be written.
     pub fn write_pack(mut self, path: impl AsRef<Path>) -> Result<Bytes> {
         let (path, threads) = (path.as_ref(), self.settings.threads);
-        let (model, profiler) = self.find_to_convert(path)?;
+        let (model, profiler) = self.find_to_convert(&[path.to_owned()], false)?;
         let (name, watcher) = (model.name().to_owned(), &mut self.watcher);
         let pack = match (model, profiler) {
             (Found::Unconverted { source, quant, .. }, None) => {
@@ -78,7 +78,7 @@ impl EngineBuilder {
     /// As [`write_pack`](Self::write_pack), or if there would be more than 9,999 parts.
     pub fn write_pack_parts(mut self, path: impl AsRef<Path>, most: Bytes) -> Result<Vec<PathBuf>> {
         let path = path.as_ref();
-        let (model, profiler) = self.find_to_convert(&path.with_added_extension("001"))?;
+        let (model, profiler) = self.find_to_convert(&Pack::part_paths(path), true)?;
         let (name, watcher) = (model.name().to_owned(), &mut self.watcher);
         let pack = model.into_pack(watcher, self.settings.threads)?;
         let sort = |it: Profiler| Scratch::new(path, |to| it.run(&name, &pack, to, watcher));
@@ -91,10 +91,14 @@ impl EngineBuilder {
     }
 
     /// The model, and how to profile it if it needs that. Whatever would be refused on the way to
-    /// `path` is refused now.
-    fn find_to_convert(&self, path: &Path) -> Result<(Found, Option<Profiler>)> {
+    /// `paths` is refused now.
+    fn find_to_convert(
+        &self,
+        paths: &[PathBuf],
+        is_split: bool,
+    ) -> Result<(Found, Option<Profiler>)> {
         let (budget, model) = (resolve(self.budget)?, self.find()?);
-        model.manifest()?;
+        let architecture = &model.manifest()?.architecture;
         let (tokenizer, text_bytes) = model.tokenizer()?;
         let is_wanted = !matches!(model, Found::Pack(_))
             || matches!(self.settings.calibration, Calibration::Text(_));
@@ -103,7 +107,8 @@ impl EngineBuilder {
             false => None,
         };
         check_conversion(budget, self.settings.host, text_bytes)?;
-        self.model.check_output(path)?;
+        let output = if is_split { Output::PackPart } else { Output::Pack }(architecture);
+        paths.iter().try_for_each(|path| self.model.check_output(output, path))?;
         Ok((model, profiler))
     }
 }

@@ -10,9 +10,9 @@ use ganglion_runtime::{Config, Runtime};
 use ganglion_trace::Recorder;
 
 use crate::{
-    Bytes, Engine, Error, ErrorKind, Request, Result, Tokenizer, Trace, builder::Settings,
-    calibration::Profiler, demand::Demand, dense::Notices, lifecycle::Lifecycle, pace,
-    progress::Watcher, source::Found, thread::EngineThread,
+    Bytes, Engine, Error, ErrorKind, Request, Result, Tokenizer, Trace, budget::free_memory,
+    builder::Settings, calibration::Profiler, demand::Demand, dense::Notices, lifecycle::Lifecycle,
+    pace, progress::Watcher, source::Found, thread::EngineThread,
 };
 
 /// A model that is known to fit its budget, from [`prepare`](crate::EngineBuilder::prepare).
@@ -57,7 +57,8 @@ impl PreparedEngine {
         config.interrupt = settings.interrupt.clone();
         config.kept_prompts = settings.kept_prompts;
         config.verify = settings.verify;
-        settings.experiment.apply(&mut config)?;
+        settings.experiment.apply(&mut config, &settings.planning.label)?;
+        config.free_memory = settings.is_automatic.then_some(free_memory);
         settings.tuning.apply(&mut config)?;
         Ok(Self { model, draft, tokenizer, demand, config, settings, watcher })
     }
@@ -111,7 +112,7 @@ impl PreparedEngine {
                 Ok(sorted) => pack = sorted,
                 Err(error) if error.kind() == ErrorKind::System => {
                     let notice = format!("the model runs slower without its profile: {error}");
-                    self.settings.notice = Some(notice);
+                    self.settings.notices.push(notice);
                 }
                 Err(error) => return Err(error),
             }
@@ -167,7 +168,7 @@ impl PreparedEngine {
         }
         let trace = settings.trace.map(|capacity| Trace(Recorder::new(capacity.to_usize())));
         config.recorder = trace.clone().map_or_else(Recorder::off, |trace| trace.0);
-        describe(&config, pack.name(), settings.experiment.notice());
+        describe(&config, &settings.planning.label, settings.experiment.notice());
         config.on_load = Some(watcher.into_load_watcher());
 
         let (plan, status) = (config.plan.clone(), config.dense.status.clone());
@@ -175,7 +176,7 @@ impl PreparedEngine {
         let load =
             move || Runtime::new(&pack, draft.as_ref(), text, config).map_err(Error::runtime);
         let (thread, mut notices) = EngineThread::spawn(interrupt, load)?;
-        notices.extend(settings.experiment.notice().into_iter().chain(settings.notice));
+        notices.extend(settings.experiment.notice().into_iter().chain(settings.notices));
         demand.settle_dense(status.holds_library());
         let lifecycle = Lifecycle::new(demand, readers, plan);
         let notices = Notices::new(notices, status, settings.dense.listener);

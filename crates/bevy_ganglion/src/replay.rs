@@ -9,7 +9,7 @@ use crate::{Bytes, Device, Error, ErrorKind, Policy, Result};
 
 /// Which clusters each token of a run needed. Clones share one copy.
 #[derive(Clone, Debug)]
-pub struct Recording(Arc<recording::Recording>, Option<Arc<recording::CacheTactics>>);
+pub struct Recording(Arc<recording::Recording>);
 
 impl Recording {
     /// Reads what [`record`](crate::EngineBuilder::record) wrote, or a route trace in CSV.
@@ -19,9 +19,9 @@ impl Recording {
     /// If the file cannot be read, is neither, or is damaged.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let kind = if path.as_ref().exists() { ErrorKind::Damaged } else { ErrorKind::NotFound };
-        let opened = recording::Recording::open_with_tactics(path);
-        let (recording, tactics) = opened.map_err(|error| Error::new(kind, error))?;
-        Ok(Self(Arc::new(recording), tactics.map(Arc::new)))
+        let recording =
+            recording::Recording::open(path).map_err(|error| Error::new(kind, error))?;
+        Ok(Self(Arc::new(recording)))
     }
 
     /// The name of the model that was run.
@@ -48,8 +48,7 @@ impl Recording {
     ///
     /// If the cache has no size, or no room for a cluster; or if the policy fails.
     pub fn replay(&self, policy: &Policy, cache: Option<Bytes>, device: &Device) -> Result<Replay> {
-        let (tactics, cache) = (self.1.as_deref(), cache.map(|cache| cache.0));
-        let result = replay(&self.0, tactics, policy, cache, &device.0);
+        let result = replay(&self.0, policy, cache.map(|cache| cache.0), &device.0);
         Ok(Replay { policy: policy.name().into(), result: result.map_err(Error::runtime)? })
     }
 }

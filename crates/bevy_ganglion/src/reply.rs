@@ -285,7 +285,7 @@ impl Reply {
 
     fn absorb(&mut self, update: Result<Update>) -> Option<Result<Piece>> {
         let piece = match update {
-            Ok(Update::Token { id, text, aside, latency, logprobs }) => {
+            Ok(Update::Token { id, text, aside, latency, logprobs, .. }) => {
                 self.tokens.push(id);
                 self.aside.append(&aside);
                 Piece { text, aside, token: Some((id, latency)), logprobs }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ganglion_runtime::{Generation, Owner};
+use ganglion_runtime::{Client, Generation, Owner};
 use ganglion_text::{Chat, Matcher, Message, Sampling, Steering, StreamDecoder};
 use serde_json::Value;
 
@@ -26,6 +26,7 @@ pub struct Request {
     steering: Steering,
     pub(crate) generation: Generation,
     pub(crate) priority: Priority,
+    pub(crate) client: Option<Client>,
     grammar: Option<Grammar>,
 }
 
@@ -62,7 +63,7 @@ impl Request {
 
     /// A conversation as it is now, with its settings. Its oldest turns are left out if need be.
     pub fn conversation(conversation: &Conversation) -> Self {
-        let prompt = Prompt::Conversation(Arc::new(conversation.snapshot()));
+        let prompt = Prompt::Conversation(Arc::new(conversation.under(conversation.settings())));
         let mut this = Self::new(prompt, StreamDecoder::new());
         this.generation.max_tokens = conversation.max_tokens;
         this.generation.stops.clone_from(&conversation.stops);
@@ -87,10 +88,11 @@ impl Request {
         let mut generation = Generation::default();
         generation.decoder = decoder;
         let (steering, priority) = (Steering::default(), Priority::Normal);
-        Self { prompt, steering, generation, priority, grammar: None }
+        Self { prompt, steering, generation, priority, client: None, grammar: None }
     }
 
-    /// How tokens are chosen. The default has a fixed seed, so it repeats itself.
+    /// How tokens are chosen. What `sampling` leaves unchosen is as the model's own files say. The
+    /// default has a fixed seed, so it repeats itself.
     pub fn sampling(mut self, sampling: Sampling) -> Self {
         self.generation.sampling = sampling;
         self
@@ -185,6 +187,16 @@ impl Request {
         Self { priority, ..self }
     }
 
+    /// Makes this request on behalf of a `client` of your server, as reply number `choice` of those
+    /// that it asked for at once, counting from 0.
+    ///
+    /// It then shares a KV cache only with requests of the same client, and only in whole messages
+    /// or blocks of 128 tokens, so that nobody can guess at another's prompt by what is reused. And
+    /// it lets later requests go first, the more so the more replies its client has in line.
+    pub fn for_client(self, client: impl Into<Arc<str>>, choice: usize) -> Self {
+        Self { client: Some(Client { id: client.into(), choice }), ..self }
+    }
+
     pub(crate) fn owner(&self) -> Option<Owner> {
         match &self.prompt {
             Prompt::Conversation(conversation) => Some(conversation.owner.clone()),
@@ -195,6 +207,11 @@ impl Request {
     /// What the engine is to be given, if it can run in this context.
     pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Encoded> {
         self.generation.validate().map_err(Error::runtime)?;
+        let sampling = self.generation.sampling.or(tokenizer.sampling());
+        sampling.validate().map_err(|cause| {
+            let message = format!("in the model's own sampling settings, {cause}: set it yourself");
+            Error::new(ErrorKind::InvalidInput, message)
+        })?;
         let vocab = tokenizer.vocab_len();
         if let Some((token, _)) = self.generation.bias.iter().find(|it| it.0 as usize >= vocab) {
             let message = format!("logit_bias has token {token}, but the model has only {vocab}");
@@ -225,6 +242,7 @@ impl Request {
         }
         let (text, choice) = (&tokenizer.0, &self.steering.tool_choice);
         let mut generation = self.generation.clone();
+        generation.sampling = sampling;
         let mut grammar = self.grammar.as_ref().map(|grammar| grammar.0.clone());
         if let Some(tools) = self.tools(tokenizer) {
             // With turns left out, one conversation can come to the same prompt twice.

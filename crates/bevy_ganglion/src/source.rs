@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use ganglion_model::{Cache, HubSettings, Manifest, Pack, Quant, Source, TextFiles};
+use ganglion_model::{Cache, HubSettings, Manifest, Output, Pack, Quant, Source, TextFiles};
 
 use crate::{Error, ErrorKind, Result, Tokenizer, progress::Watcher};
 
@@ -37,11 +37,15 @@ impl ModelSource {
         Self(Place::Embedded(parts.into_iter().collect()))
     }
 
-    /// A name that means something on another machine: a hub id, or the end of a path.
-    pub(crate) fn label(&self) -> String {
+    /// A name that is fit to show to others: a hub id, or the end of a path without its folders.
+    pub fn label(&self) -> String {
         let Place::Named(name) = &self.0 else { return "an embedded pack".into() };
-        let end = name.file_name().filter(|_| name.exists());
-        end.unwrap_or(name.as_os_str()).to_string_lossy().into_owned()
+        if Source::open(name).is_ok_and(|source| source.is_hub()) {
+            return name.to_string_lossy().into_owned();
+        }
+        // A path such as `..` has no name of its own.
+        let whole = name.canonicalize().unwrap_or_default();
+        name.file_name().or(whole.file_name()).unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// Finds the model's pack if it has one. This never uses the network.
@@ -68,10 +72,19 @@ impl ModelSource {
         }
     }
 
-    /// Fails if the model's pack cannot be written to `path`.
-    pub(crate) fn check_output(&self, path: &Path) -> Result<()> {
-        let Place::Named(name) = &self.0 else { return Ok(()) };
-        Source::open(name).and_then(|source| source.check_output(path)).map_err(Error::model)
+    /// Fails if writing `output` to `path` would destroy the model, or something else of value.
+    pub(crate) fn check_output(&self, output: Output, path: &Path) -> Result<()> {
+        let source = match &self.0 {
+            Place::Named(name) => Some(Source::open(name).map_err(Error::model)?),
+            Place::Embedded(_) => None,
+        };
+        let checked = match (source, output) {
+            (Some(source), Output::Pack(_) | Output::PackPart(_)) => {
+                source.check_output(output, path)
+            }
+            (source, _) => output.check(path, &source.map(|it| it.files()).unwrap_or_default()),
+        };
+        checked.map_err(Error::model)
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use ganglion_runtime::{Interrupt, Owner, Request, Runtime, Task, Update};
+use ganglion_runtime::{Interrupt, Request, Runtime, Task, Update};
 
 use crate::{Cancel, Error, ErrorKind, Priority, Result, updates::Updates};
 
@@ -72,19 +72,26 @@ impl EngineThread {
         Ok((this, notices))
     }
 
-    /// Sends a request, whose news will come through `channel`.
+    /// Sends a request, whose news will come through `channel`. It stands in line as its `origin`
+    /// says, if it has one.
     pub fn submit(
         &self,
         prompt: Vec<u32>,
         task: Task,
-        priority: Priority,
-        owner: Option<Owner>,
+        origin: Option<&crate::Request>,
         channel: (async_channel::Sender<Update>, async_channel::Receiver<Update>),
     ) -> Result<Updates> {
         let (updates, receiver) = channel;
         let cancel = Cancel { bell: Some(Bell(self.commands.clone())), ..Cancel::new() };
-        let (flag, priority) = (cancel.flag.clone().into(), priority.into_runtime());
-        let request = Request { prompt, task, updates, cancel: flag, priority, owner };
+        let request = Request {
+            prompt,
+            task,
+            updates,
+            cancel: cancel.flag.clone().into(),
+            priority: origin.map_or(Priority::Normal, |it| it.priority).into_runtime(),
+            owner: origin.and_then(crate::Request::owner),
+            client: origin.and_then(|it| it.client.clone()),
+        };
         self.send(|runtime| runtime.submit(request))?;
         Ok(Updates { receiver: Box::pin(receiver), cancel, fate: self.fate.clone() })
     }

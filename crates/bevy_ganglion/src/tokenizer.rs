@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ganglion_model::TextFiles;
-use ganglion_text::{Chat, TextModel};
+use ganglion_text::{Chat, Sampling, TextModel};
 
 use crate::{Error, Result};
 
@@ -71,6 +71,12 @@ impl Tokenizer {
     /// Whether the model has a chat template.
     pub fn has_template(&self) -> bool {
         self.0.has_template()
+    }
+
+    /// The settings that a request has unless it chooses others: the model's own, where its files
+    /// give them.
+    pub fn sampling(&self) -> Sampling {
+        self.0.sampling()
     }
 
     /// One more than the highest token id.

@@ -2,7 +2,7 @@
 
 use ganglion_flash::Backend;
 use ganglion_kernels::Kernels;
-use ganglion_runtime::{Config, Policy};
+use ganglion_runtime::Config;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -13,10 +13,6 @@ pub struct Tuning {
     pub kernels: Option<String>,
     /// `uring`, `threads`, or `buffered` for threads that read through the page cache.
     pub io: Option<String>,
-    /// `next-use` or `lru`.
-    pub retention: Option<String>,
-    /// Whether to leave every read until its layer asks.
-    pub no_prefetch: bool,
     /// The most tokens in one step.
     pub max_rows: Option<usize>,
     /// Fixes an accelerator's share of the work that it could take, from 0 to 1.
@@ -46,14 +42,6 @@ impl Tuning {
         ];
         if let Some(io) = choose("I/O back end", &self.io, &backends)? {
             (config.flash.backend, config.flash.direct) = io;
-        }
-        let policies = [("next-use", "forecast"), ("lru", "lru")];
-        let retention = choose("retention policy", &self.retention, &policies)?;
-        for name in retention.into_iter().chain(self.no_prefetch.then_some("no-prefetch")) {
-            let policy = name
-                .parse::<Policy>()
-                .map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))?;
-            config.policy = config.policy.clone().and(policy);
         }
         config.dense.share = self.dense_share;
         config.kernels = self.kernels()?;

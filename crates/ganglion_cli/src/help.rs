@@ -1,6 +1,6 @@
 //! The examples at the foot of each `--help`.
 
-use clap::{CommandFactory, FromArgMatches, builder::Styles};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, builder::Styles};
 
 use crate::Command;
 
@@ -34,8 +34,9 @@ const EXAMPLES: &[&str] = &[
 const MAIN: [&str; 3] = ["run", "chat", "serve"];
 
 /// Reads the process's arguments. A wrong call, or one for help, ends the process.
-pub fn parse() -> Command {
-    Command::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit())
+pub fn parse() -> (Command, ArgMatches) {
+    let matches = command().get_matches();
+    (Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)
 }
 
 fn command() -> clap::Command {

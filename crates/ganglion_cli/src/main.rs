@@ -12,8 +12,11 @@ mod interrupt;
 mod loading;
 mod options;
 mod output;
+mod paths;
 mod process;
 mod progress;
+mod prompt;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -46,7 +49,13 @@ enum Command {
 fn main() -> ExitCode {
     process::keep_heap_small();
     process::forbid_telemetry();
-    let outcome = match help::parse() {
+    let (command, matches) = help::parse();
+    let outcome = paths::check(&matches).and_then(|()| execute(command));
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn execute(command: Command) -> failure::Result {
+    match command {
         Command::Run(command) => command.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
@@ -60,6 +69,5 @@ fn main() -> ExitCode {
         Command::TrainPredictor(command) => command.execute(),
         Command::Cache(command) => command.execute(),
         Command::Completions(command) => command.execute(),
-    };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    }
 }

@@ -11,7 +11,7 @@ use clap::{Args, ValueEnum};
 use crate::{
     failure::{Failure, Result},
     grammar::Constraining,
-    output::{check_folder_of, note},
+    output::note,
 };
 
 /// The options of every command that converts or runs a model.
@@ -38,6 +38,11 @@ impl Resources {
         let builder =
             self.threads.map(NonZero::get).into_iter().fold(builder, EngineBuilder::threads);
         self.quant.into_iter().fold(builder, EngineBuilder::quant)
+    }
+
+    /// For the commands that load no engine, which would otherwise say it.
+    pub fn note_lowered_memory(&self) {
+        self.memory.and_then(Budget::notice).inspect(|notice| note(format_args!("note: {notice}")));
     }
 }
 
@@ -74,10 +79,6 @@ pub struct Running {
     kernels: Option<String>,
     #[arg(long, hide = true)]
     io: Option<String>,
-    #[arg(long, hide = true)]
-    retention: Option<String>,
-    #[arg(long, hide = true)]
-    no_prefetch: bool,
     #[arg(long, hide = true)]
     max_rows: Option<usize>,
     #[arg(long, hide = true)]
@@ -125,8 +126,6 @@ impl Running {
         Tuning {
             kernels: self.kernels.clone(),
             io: self.io.clone(),
-            retention: self.retention.clone(),
-            no_prefetch: self.no_prefetch,
             max_rows: self.max_rows,
             dense_share: self.dense_share,
         }
@@ -172,13 +171,8 @@ pub struct Recorded {
 }
 
 impl Recorded {
-    pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
-        self.record.as_deref().map(check_folder_of).transpose()?;
-        Ok(self
-            .record
-            .iter()
-            .fold(builder, EngineBuilder::record)
-            .record_inputs(self.record_inputs))
+    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+        self.record.iter().fold(builder, EngineBuilder::record).record_inputs(self.record_inputs)
     }
 }
 
@@ -192,27 +186,29 @@ pub struct Replying {
     /// The most tokens to generate [default: until the model stops, or the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// The temperature. 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature)]
-    temp: f32,
-    /// Keep this many of the likeliest tokens. 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = Sampling::default().top_k)]
-    top_k: usize,
+    /// The temperature. 0 always takes the likeliest token [default: the model's, or 0.7]
+    #[arg(long, value_name = "T")]
+    temp: Option<f32>,
+    /// Keep this many of the likeliest tokens. 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
     /// Keep the likeliest tokens that hold this share of the probability. 1 keeps all
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
-    top_p: f32,
+    /// [default: the model's, or 0.95]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
     /// Keep the tokens that are at least this likely, relative to the likeliest. 0 keeps all
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
-    min_p: f32,
-    /// Make recent tokens less likely. 1 changes nothing
-    #[arg(long, value_name = "R", default_value_t = Sampling::default().repetition_penalty)]
-    repeat_penalty: f32,
-    /// Make the reply's tokens less likely to come again, from -2 to 2
-    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
-    presence_penalty: f32,
-    /// The same, for each time that a token has come
-    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
-    frequency_penalty: f32,
+    /// [default: the model's, or 0]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Make recent tokens less likely. 1 changes nothing [default: the model's, or 1]
+    #[arg(long, value_name = "R")]
+    repeat_penalty: Option<f32>,
+    /// Make the reply's tokens less likely to come again, from -2 to 2 [default: 0]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// The same, for each time that a token has come [default: 0]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
     /// The same seed gives the same text [default: a random one]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -231,15 +227,17 @@ impl Replying {
     pub fn sampling(&self) -> Result<Sampling> {
         // A seed of 32 bits survives a JSON reader that has only doubles.
         let random = || Sampling::default().with_random_seed().seed >> 32;
-        let sampling = Sampling::default()
-            .with_temperature(self.temp)
-            .with_top_k(self.top_k)
-            .with_top_p(self.top_p)
-            .with_min_p(self.min_p)
-            .with_repetition_penalty(self.repeat_penalty)
-            .with_presence_penalty(self.presence_penalty)
-            .with_frequency_penalty(self.frequency_penalty)
-            .with_seed(self.seed.unwrap_or_else(random));
+        let sampling = Sampling::default().with_seed(self.seed.unwrap_or_else(random));
+        let sampling = self.temp.into_iter().fold(sampling, Sampling::with_temperature);
+        let sampling = self.top_k.into_iter().fold(sampling, Sampling::with_top_k);
+        let sampling = self.top_p.into_iter().fold(sampling, Sampling::with_top_p);
+        let sampling = self.min_p.into_iter().fold(sampling, Sampling::with_min_p);
+        let sampling =
+            self.repeat_penalty.into_iter().fold(sampling, Sampling::with_repetition_penalty);
+        let sampling =
+            self.presence_penalty.into_iter().fold(sampling, Sampling::with_presence_penalty);
+        let sampling =
+            self.frequency_penalty.into_iter().fold(sampling, Sampling::with_frequency_penalty);
         sampling.validate().map(|()| sampling).map_err(|error| Failure::Usage(error.to_string()))
     }
 

@@ -2,26 +2,28 @@
 
 use std::{
     fmt::Display,
-    fs,
+    fs::File,
     io::{self, Write},
     path::Path,
 };
 
 use bevy_ganglion::{Completion, Reply};
-use ganglion_flash::Destination;
+use ganglion_flash::{Destination, Uncached};
 use serde::Serialize;
 
-use crate::failure::{Failure, Result};
+use crate::{
+    failure::{Failure, Result},
+    terminal::write_text,
+};
 
 /// Writes a line to standard error.
 pub fn note(line: impl Display) {
-    _ = writeln!(io::stderr(), "{line}");
+    _ = write_text(io::stderr(), &format!("{line}\n"));
 }
 
 /// Writes to standard output, at once.
 pub fn print(text: impl Display) -> Result {
-    let mut out = io::stdout().lock();
-    write!(out, "{text}").and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+    write_text(io::stdout().lock(), &text.to_string()).map_err(|cause| match cause.kind() {
         io::ErrorKind::BrokenPipe => Failure::OutputClosed,
         _ => Failure::io("write to", "standard output", cause),
     })
@@ -64,18 +66,15 @@ pub fn note_slow_reads(count: u64) {
     }
 }
 
-/// Finds a mistyped path before the run, without making a file that a failed run would leave.
-pub fn check_folder_of(path: &Path) -> Result {
-    let folder = path.with_file_name(".").metadata();
-    folder.map(drop).map_err(|cause| Failure::io("write", path.display(), cause))
-}
-
-/// Writes a small file in one step, so that a failure leaves the old one. A link is followed, and
-/// what is not a plain file, such as a terminal, is only written to.
-pub fn replace_file(path: &Path, text: &str) -> Result {
+/// Has `write` fill a file in one step, so that a failure leaves the old one. A link is followed,
+/// and what is not a plain file, such as a terminal, is only written to.
+pub fn replace_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result {
     let outcome = match path.metadata() {
-        Ok(file) if !file.is_file() => fs::write(path, text),
-        _ => Destination::new(path).and_then(|destination| destination.write(text.as_bytes())),
+        Ok(file) if !file.is_file() => File::create(path).and_then(|mut file| write(&mut file)),
+        _ => Destination::new(path).and_then(Destination::begin).and_then(|(file, partial)| {
+            let mut file = Uncached::new(file);
+            write(&mut file).and_then(|()| partial.commit(file))
+        }),
     };
     outcome.map_err(|cause| Failure::io("write", path.display(), cause))
 }
@@ -84,7 +83,7 @@ pub fn replace_file(path: &Path, text: &str) -> Result {
 pub fn stream(mut reply: Reply) -> Result<Completion> {
     let mut is_thinking = false;
     for piece in reply.by_ref().map_while(Result::ok) {
-        _ = io::stderr().write_all(piece.thinking().as_bytes());
+        _ = write_text(io::stderr(), piece.thinking());
         is_thinking |= !piece.thinking().is_empty();
         if !piece.text().is_empty() && std::mem::take(&mut is_thinking) {
             note('\n');

@@ -23,10 +23,11 @@ const LEAST_BARE_BYTES: f64 = (1 << 20) as f64;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Budget {
-    /// Three quarters of what is free when the engine starts.
+    /// Three quarters of what is free when the engine starts. If the machine later runs short, the
+    /// engine gives up cached weights.
     #[default]
     Auto,
-    /// This amount.
+    /// This amount, or the limit of the process's cgroup if that is lower.
     Exactly(Bytes),
     /// This much of the machine's memory, or of its cgroup's limit if that is lower.
     Percent(f64),
@@ -40,12 +41,24 @@ impl Budget {
     /// If it depends on the machine's memory, and the system does not say how much there is.
     pub fn resolve(self) -> io::Result<Bytes> {
         Ok(match self {
-            Self::Exactly(bytes) => bytes,
+            Self::Exactly(bytes) => self.lower_limit().unwrap_or(bytes),
             Self::Auto => MachineMemory::now()?.safe_share(),
             Self::Percent(percent) => {
                 Bytes((MachineMemory::now()?.total.0 as f64 * percent / 100.0) as u64)
             }
         })
+    }
+
+    /// A line for the user, if this comes to less than it asks for.
+    pub fn notice(self) -> Option<String> {
+        let limit = self.lower_limit()?;
+        Some(format!("the memory budget is lowered to {limit}, the limit of this process's cgroup"))
+    }
+
+    /// The cgroup's limit, if this amount is above it. The system ends a process that passes it.
+    fn lower_limit(self) -> Option<Bytes> {
+        let Self::Exactly(bytes) = self else { return None };
+        MachineMemory::now().ok()?.limit.filter(|&limit| limit < bytes)
     }
 }
 

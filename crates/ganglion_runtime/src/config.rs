@@ -14,7 +14,7 @@ use ganglion_model::Pack;
 use ganglion_plan::{Census, Plan};
 use ganglion_trace::Recorder;
 
-use crate::{DenseOptions, Executor, Observer, Policy, Record, neurons::Sparsity};
+use crate::{DenseOptions, Executor, FreeMemory, Observer, Policy, Record, neurons::Sparsity};
 
 /// How a [`Runtime`](crate::Runtime) runs. Nothing here changes a result but the plan's KV format,
 /// its accelerator, and a predictor that is trained or replaced.
@@ -45,6 +45,8 @@ pub struct Config {
     pub max_rows: usize,
     /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
     pub kept_prompts: usize,
+    /// If it is given, the cache shrinks while the machine is short of memory.
+    pub free_memory: Option<FreeMemory>,
     /// How the plan's accelerator is run.
     pub dense: DenseOptions,
     /// Where spans go.
@@ -62,6 +64,7 @@ impl Config {
             flash: Options { depth: plan.tactics.read_depth, ..Options::default() },
             max_rows: plan.tactics.prefill_chunk,
             kept_prompts: 0,
+            free_memory: None,
             plan,
             kernels: Kernels::detect(),
             executor: Executor::default(),

@@ -44,3 +44,5 @@ pub use request::{
 pub use runtime::Runtime;
 pub use saved_kv::SavedKv;
 pub use schedule::{Layer, LayerSet, Token, TokenSet};
+pub use token::pressure::FreeMemory;
+pub use world::Client;

@@ -12,7 +12,7 @@ use async_channel::Sender;
 use bevy_ecs::prelude::*;
 use ganglion_text::{Adjustments, Aside, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder};
 
-use crate::Error;
+use crate::{Client, Error};
 
 /// A sequence to run. It ends with one [`Update::Finished`] or [`Update::Failed`].
 #[derive(Debug)]
@@ -29,6 +29,8 @@ pub struct Request {
     pub priority: Priority,
     /// The conversation that it is a turn of.
     pub owner: Option<Owner>,
+    /// On whose behalf it is made, if not on the app's own.
+    pub client: Option<Client>,
 }
 
 /// A request's claim against the others. It changes when text comes, never what it is.
@@ -193,11 +195,9 @@ pub enum Update {
         latency: Duration,
         /// How likely it was, if that was asked.
         logprobs: Option<Logprobs>,
+        /// The natural logarithm of its probability, if it is part of a best-of's candidate.
+        score: Option<f32>,
     },
-    /// The natural logarithm of the next token's probability. Only a candidate of a best-of has one,
-    /// and it goes no further than the contest.
-    #[doc(hidden)]
-    Scored(f32),
     /// A best-of request has its winner. It comes just before the end, unless no token was made.
     Judged {
         /// All the replies, starting with that of the request's own seed.

@@ -12,7 +12,7 @@ use ganglion_plan::{Cores, Placement, Plan};
 use ganglion_text::TextModel;
 
 use crate::{
-    Cancel, Config, DenseStatus, Error, Layer, Request, Task, Token,
+    Cancel, Config, DenseStatus, Error, FreeMemory, Layer, Request, Task, Token,
     accelerator::Accelerator,
     cache::Classes,
     census,
@@ -22,7 +22,10 @@ use crate::{
     replay::{Tape, record_plugin},
     saved_kv::fingerprint,
     schedule::{SchedulePlugin, model_plugin, recurrent_plugin},
-    token::backlog::{self, Backlog},
+    token::{
+        backlog::{self, Backlog},
+        pressure::MemoryPressure,
+    },
     world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, Tracer, hold_table, load},
 };
 
@@ -65,6 +68,7 @@ impl Runtime {
         let (mut app, accelerated) = (App::empty(), accelerator.is_some());
         app.add_plugins(SchedulePlugin { executor: config.executor, accelerated })
             .insert_resource(Compute::new(&config, &placement))
+            .insert_resource(MemoryPressure::new(config.free_memory))
             .insert_resource(Tracer(config.recorder.clone()));
         let sparsity_of = |pack: &Pack| Sparsity::of(pack.manifest(), &config);
         let sparsity = sparsity_of(pack);
@@ -124,7 +128,7 @@ impl Runtime {
             Task::Score { .. } => 1,
         };
         self.throttle().wake = None;
-        self.app.world_mut().resource_mut::<Backlog>().push(request, number);
+        backlog::enqueue(self.app.world_mut(), request, number);
     }
 
     /// Cancels every request. All have ended after the next step.
@@ -178,6 +182,11 @@ impl Runtime {
         if holds_table {
             hold_table(self.app.world_mut(), model);
         }
+    }
+
+    /// Changes [`Config::free_memory`].
+    pub fn watch_memory(&mut self, free_memory: Option<FreeMemory>) {
+        self.app.insert_resource(MemoryPressure::new(free_memory));
     }
 
     /// Stops all work, and frees the cached clusters, the activations and an accelerator's sessions.

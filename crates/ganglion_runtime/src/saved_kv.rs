@@ -16,7 +16,8 @@ use ganglion_plan::head_page;
 use crate::{
     Owner, Priority, Runtime,
     world::{
-        Admitted, Idle, KvCache, Landmark, Model, Sequence, Settings, Snapshot, Ticket, read_count,
+        Admitted, Idle, KvCache, Landmark, Model, Rank, Sequence, Settings, Snapshot, Ticket,
+        read_count,
     },
 };
 
@@ -135,11 +136,8 @@ impl Runtime {
         self.tickets += 1;
         let world = self.app.world_mut();
         let sequence = Sequence::new(world.resource::<Settings>().model, tokens);
-        let ticket = Ticket {
-            priority: Priority::default(),
-            number: self.tickets,
-            owner: owner.downgrade(),
-        };
+        let rank = Rank::new(Priority::default(), self.tickets, self.tickets);
+        let ticket = Ticket::new(rank, None, owner.downgrade());
         world.spawn((sequence, kv, ticket, Idle { since: Instant::now() }));
         Ok(true)
     }

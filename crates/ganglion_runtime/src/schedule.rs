@@ -204,7 +204,9 @@ fn add_token_systems(app: &mut App) {
             .chain()
             .in_set(Admit),
         draft::open_drafts.in_set(Draft),
-        (batch::choose_sequences, batch::choose_rows, make_room::make_room).chain().in_set(Batch),
+        (pressure::watch_memory, batch::choose_sequences, batch::choose_rows, make_room::make_room)
+            .chain()
+            .in_set(Batch),
         (
             reserve::size_step.before(Stage::Segments),
             reserve::resize_cache.after(Stage::Segments),

@@ -7,13 +7,13 @@ use bevy_ecs::prelude::*;
 use crate::{
     Counters, Draft, Error, FinishReason, Owner, Request, Task, Update, Usage,
     token::draft::Drafting,
-    world::{Contest, Forks, Model, Reply, Sequence, Settings, Ticket, Writer},
+    world::{Contest, Forks, Model, Rank, Reply, Sequence, Settings, Ticket, Writer},
 };
 
 /// Spawns the sequence for `request`, unless it can be answered at once. Any further candidates
-/// will have the tickets after `number`.
-pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64, arrived: Instant) {
-    let Request { prompt, task, updates, cancel, priority, owner } = request;
+/// will have the tickets after that of `rank`.
+pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arrived: Instant) {
+    let Request { prompt, task, updates, cancel, owner, client, .. } = request;
     let settings = world.resource::<Settings>();
     let entity = world.entity(settings.model);
     let (model, &lifetime) = entity.components::<(&Model, &Counters)>();
@@ -66,7 +66,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, number: u64, ar
         world.entity_mut(id).insert(Forks { contest });
     }
     let mut entity = world.entity_mut(id);
-    entity.insert((Ticket { priority, number, owner }, cancel, reply));
+    entity.insert((Ticket::new(rank, client.map(|it| it.id), owner), cancel, reply));
     if let Some(writer) = writer {
         entity.insert(writer);
     }

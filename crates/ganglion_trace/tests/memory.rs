@@ -101,7 +101,8 @@ fn a_recording_streams_without_allocating() {
     let (row, choice) =
         (Row { sequence: 0, position: 0, token: None }, Choice { row: 0, expert: 0, weight: 1.0 });
     let peak = peak_bytes(|| {
-        let mut writer = RecordingWriter::create(folder.path().join("run"), &geometry).unwrap();
+        let mut writer =
+            RecordingWriter::create(folder.path().join("run"), &geometry, None).unwrap();
         let step = |_| {
             writer.begin_step(&[row], true, None).unwrap();
             writer.layer(&[choice], &[], &[], &inputs).unwrap();

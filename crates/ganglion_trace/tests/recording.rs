@@ -49,11 +49,11 @@ fn sample() -> Recording {
         step(vec![], false, Some(6 << 30), vec![]),
         step(vec![row(2, Some(0))], true, Some(0), vec![abandoned]),
     ];
-    Recording { geometry, steps }
+    Recording { geometry, steps, tactics: None }
 }
 
 fn start(path: &Path, recording: &Recording) -> RecordingWriter {
-    let mut writer = RecordingWriter::create(path, &recording.geometry).unwrap();
+    let mut writer = RecordingWriter::create(path, &recording.geometry, None).unwrap();
     for step in &recording.steps {
         writer.begin_step(&step.rows, step.decode, step.cache_bytes).unwrap();
         for it in &step.layers {
@@ -105,7 +105,8 @@ fn a_path_that_cannot_be_written_is_refused_at_the_start() {
     let folder = tempfile::tempdir().unwrap();
     for name in ["", "missing/run.npz", "missing/", &"n".repeat(300)] {
         let path = folder.path().join(name);
-        let error = RecordingWriter::create(&path, &sample().geometry).unwrap_err().to_string();
+        let error =
+            RecordingWriter::create(&path, &sample().geometry, None).unwrap_err().to_string();
         assert!(error.starts_with(&format!("{}: cannot write", path.display())), "{error}");
     }
 }

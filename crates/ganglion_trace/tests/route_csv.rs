@@ -16,7 +16,7 @@ fn open(bytes: impl AsRef<[u8]>) -> Result<Recording, RecordingError> {
 
 #[test]
 fn a_turns_prompt_is_one_step_and_each_decoded_token_another() {
-    let Recording { geometry, steps } = open(SAMPLE).unwrap();
+    let Recording { geometry, steps, .. } = open(SAMPLE).unwrap();
     assert_eq!((&*geometry.model, geometry.first_cache_bytes), ("tiny, v2.gguf", None));
     assert_eq!(geometry.layers[0], LayerShape { experts: 1, active: 0, fixed_bytes: 900 });
     let clusters: Vec<_> = geometry.clusters.iter().map(|it| (it.layer, it.bytes)).collect();
@@ -105,7 +105,7 @@ fn the_public_traces_have_the_lookups_that_their_curves_imply() {
             line.split(',').map(|cell| cell.parse().unwrap()).collect()
         };
 
-        let Recording { geometry, steps } = Recording::open(path("route")).unwrap();
+        let Recording { geometry, steps, .. } = Recording::open(path("route")).unwrap();
         let (mut lookups, mut bytes) = ([0.0; 2], 0);
         for step in &steps {
             assert_eq!(step.layers.len(), geometry.layers.len());

@@ -9,7 +9,7 @@ use ganglion_trace::recording::Recording;
 
 fn play(recording: &Arc<Recording>, policy: &str, bytes: Option<u64>) -> Replayed {
     let device = DeviceProfile::load(asset("../plans/oneplus-12.ron")).unwrap();
-    replay(recording, None, &policy.parse().unwrap(), bytes, &device).unwrap()
+    replay(recording, &policy.parse().unwrap(), bytes, &device).unwrap()
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn a_replay_of_granite_has_the_hit_rate_of_the_run() {
     let path = folder.path().join("run.npz");
     let live = super::answer(48, |config| {
         config.policy = "lru".parse().unwrap();
-        config.record = Some(Record { path: path.clone(), inputs: false });
+        config.record = Some(Record { path: path.clone(), model: "granite".into(), inputs: false });
     });
     let replayed = play(&Arc::new(Recording::open(&path).unwrap()), "lru", None).decode;
     assert_eq!((replayed.hits, replayed.lookups), (live.decode.hits, live.decode.lookups));

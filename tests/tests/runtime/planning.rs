@@ -163,7 +163,7 @@ fn the_hot_set_is_in_memory_at_the_start_and_a_replay_knows_it() {
     let mut config = model.config(&model.workload(96), 0.5);
     config.plan.tactics.hot_set = (all - last..all).map(|cluster| cluster as u32).collect();
     config.plan.tactics.prefetch_depth = Some(0);
-    config.record = Some(Record { path: path.clone(), inputs: false });
+    config.record = Some(Record { path: path.clone(), model: "tiny".into(), inputs: false });
     let mut runtime = model.start(config);
 
     let world = runtime.app_mut().world_mut();
@@ -177,13 +177,12 @@ fn the_hot_set_is_in_memory_at_the_start_and_a_replay_knows_it() {
 
     let usage = run(&mut runtime, &PROMPT, Task::Generate(greedy(12))).unwrap().usage;
     runtime.finish_recording().unwrap();
-    let (recording, tactics) = Recording::open_with_tactics(&path).unwrap();
-    let (recording, on) = (Arc::new(recording), device(1.0, &cores(2, 1.0), ""));
-    let books = |tactics| {
-        let all = replay(&recording, tactics, &Policy::default(), None, &on).unwrap().all;
+    let (recording, on) = (Recording::open(&path).unwrap(), device(1.0, &cores(2, 1.0), ""));
+    let books = |recording: Recording| {
+        let all = replay(&Arc::new(recording), &Policy::default(), None, &on).unwrap().all;
         (all.hits, all.evictions, all.prefetches)
     };
     let ran = usage.lifetime;
-    assert_eq!(books(tactics.as_ref()), (ran.hits, ran.evictions, ran.prefetches));
-    assert_ne!(books(None), books(tactics.as_ref()));
+    assert_eq!(books(recording.clone()), (ran.hits, ran.evictions, ran.prefetches));
+    assert_ne!(books(Recording { tactics: None, ..recording.clone() }), books(recording));
 }

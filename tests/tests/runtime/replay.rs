@@ -19,7 +19,7 @@ fn device() -> DeviceProfile {
 }
 
 fn play(recording: &Arc<Recording>, policy: &str, bytes: Option<u64>) -> Replayed {
-    replay(recording, None, &policy.parse().unwrap(), bytes, &device()).unwrap()
+    replay(recording, &policy.parse().unwrap(), bytes, &device()).unwrap()
 }
 
 fn books(counters: Counters) -> [u64; 5] {
@@ -37,7 +37,8 @@ fn a_replay_has_every_hit_of_the_run_under_each_policy() {
         for (policy, seed) in live.zip(0..) {
             let plan = |share| model.config(&model.workload(96), share).plan;
             let mut config = model.config(&model.workload(96), 0.5);
-            config.record = Some(Record { path: path.clone(), inputs: seed % 2 == 0 });
+            config.record =
+                Some(Record { path: path.clone(), model: "tiny".into(), inputs: seed % 2 == 0 });
             (config.policy, config.flash.shuffle) = (policy.parse().unwrap(), Some(seed));
             let mut runtime = model.start(config);
             let prompt: Vec<u32> = (10..36).collect();
@@ -81,7 +82,7 @@ fn recording(steps: &[&[u32]]) -> Arc<Recording> {
             layers: vec![LayerRecord { choices, ..LayerRecord::default() }],
         }
     };
-    Arc::new(Recording { geometry, steps: (0..).zip(steps).map(step).collect() })
+    Arc::new(Recording { geometry, steps: (0..).zip(steps).map(step).collect(), tactics: None })
 }
 
 #[test]
@@ -117,7 +118,7 @@ fn more_overlap_hides_more_of_the_reads() {
 
 #[test]
 fn a_cache_of_no_size_or_no_use_is_refused() {
-    let refusal = |bytes| replay(&recording(&[&[0]]), None, &Policy::default(), bytes, &device());
+    let refusal = |bytes| replay(&recording(&[&[0]]), &Policy::default(), bytes, &device());
     assert!(matches!(refusal(None), Err(Error::NoCacheSize)));
     assert!(matches!(refusal(Some(MB - 1)), Err(Error::CacheTooSmall { .. })));
 }

@@ -255,7 +255,8 @@ fn neurons_are_read_from_a_pack_inside_another_file_and_from_one_in_parts() {
 fn a_model_with_a_predictor_is_not_recorded() {
     let ((model, _), folder) = (turbosparse(), tempfile::tempdir().unwrap());
     let mut config = decoding(&model, 0.5, "default");
-    config.record = Some(Record { path: folder.path().join("run.npz"), inputs: false });
+    config.record =
+        Some(Record { path: folder.path().join("run.npz"), model: "tiny".into(), inputs: false });
     let loaded = Runtime::new(&model.pack, None, Arc::clone(&model.text), config);
     assert!(matches!(loaded, Err(Error::NotRecordable)));
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);

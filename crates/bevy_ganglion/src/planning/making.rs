@@ -9,7 +9,7 @@ use ganglion_plan::{
 };
 
 use super::{MemoryUse, Plan, PlanReport, accelerator, is_telling, survey, watching::watch};
-use crate::{Budget, Bytes, Device, Error, ErrorKind, PreparedEngine, Result, builder::resolve};
+use crate::{Budget, Bytes, Device, Error, ErrorKind, PreparedEngine, Result, budget::resolve};
 
 impl PreparedEngine {
     /// Converts the model if it needs that, and solves for the fastest way to run it in the budget.

@@ -21,8 +21,8 @@ pub use report::{MemoryUse, PlanReport};
 pub(crate) use store::Store;
 
 use crate::{
-    Budget, Bytes, Dense, EngineBuilder, Error, ErrorKind, Result,
-    builder::{Settings, resolve},
+    Budget, Bytes, Dense, EngineBuilder, Error, ErrorKind, Result, budget::resolve,
+    builder::Settings,
 };
 
 /// The least memory in which a survey sees past the CPU's caches.

@@ -168,3 +168,31 @@ fn a_huge_prompt_is_refused_by_its_bytes_wherever_in_the_request_they_are() {
         assert!(error.to_string().contains("a context of 64 tokens is 1048576"), "{error}");
     }
 }
+
+/// With `top_k` 1, `transformers` gives the greedy reply whatever the seed.
+#[test]
+fn a_models_own_sampling_is_the_default_and_chosen_or_saved_settings_win() {
+    let (cache, expected) = (Cache::new(), Expected::of("tiny-llama"));
+    let builder = cache.with_template(None).quant(bevy_ganglion::Quant::F32);
+    let config = r#"{"do_sample": true, "temperature": 5, "top_k": 1}"#;
+    std::fs::write(cache.path("model/generation_config.json"), config).unwrap();
+    let engine = builder.build().unwrap();
+    let is_greedy = |sampling| {
+        let reply = engine.generate(expected.request().sampling(sampling)).unwrap();
+        reply.finish().unwrap().tokens == expected.greedy
+    };
+    let saved = |sampling| {
+        Conversation::default().with_sampling(sampling).write(cache.path("saved")).unwrap();
+        Conversation::read(cache.path("saved")).unwrap().sampling
+    };
+    let seeded = Sampling::default().with_seed(3);
+    let mut assigned = seeded;
+    assigned.top_k = 0;
+    assert!(is_greedy(seeded) && is_greedy(saved(seeded)));
+    // 40 is also the engine's own default.
+    for chosen in [seeded.with_top_k(40), assigned] {
+        assert!(!is_greedy(chosen) && !is_greedy(saved(chosen)));
+    }
+    let old = Conversation::read(asset("formats/version-3.chat")).unwrap().sampling;
+    assert_eq!(old.or(engine.tokenizer().sampling()), old);
+}

@@ -6,7 +6,7 @@ use std::{
 
 use bevy_ganglion::{Completion, ErrorKind, KvCacheFormat, RestoredCache, prelude::*};
 
-use crate::support::{CRAWL, Cache, cache_offset, character, say};
+use crate::support::{CRAWL, Cache, asset, cache_offset, character, say};
 
 const MODEL: &str = "tiny-granite.gguf";
 
@@ -193,4 +193,17 @@ fn a_recurrent_model_saves_its_state_in_version_2_and_no_other_model_does() {
         assert_eq!((cache, next.usage.reused_tokens()), (RestoredCache::Damaged, 0));
         assert_eq!(next.tokens, saved.next.tokens);
     }
+}
+
+#[test]
+fn a_save_or_a_recording_never_replaces_a_model() {
+    let (cache, path) = (Cache::new(), asset("tiny-granite.gguf"));
+    let copy = cache.path("model.gguf");
+    std::fs::copy(&path, &copy).unwrap();
+    let saved = character(1).write(&copy).unwrap_err();
+    let recorded = cache.builder("tiny-granite").record(&copy).prepare().unwrap_err();
+    assert!(
+        [saved, recorded].iter().all(|error| error.to_string().contains("would replace the model"))
+    );
+    assert!(std::fs::read(copy).unwrap() == std::fs::read(path).unwrap());
 }

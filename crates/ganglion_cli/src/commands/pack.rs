@@ -36,6 +36,7 @@ pub struct Pack {
 
 impl Pack {
     pub fn execute(self) -> Result {
+        self.resources.note_lowered_memory();
         let cancel = Cancel::new();
         let mut builder =
             self.resources.apply(loading::builder(&self.model)).cancel_on(cancel.clone());

@@ -1,10 +1,6 @@
 //! `ganglion plan`: how to run a model on a device, and what to expect of it.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
 use bevy_ganglion::{Bytes, MemoryUse, PlanReport};
 use clap::Args;
@@ -14,7 +10,7 @@ use crate::{
     failure::{Failure, Result},
     loading::{self, DEFAULT_MODEL, Loading},
     options::Generating,
-    output::{self, check_folder_of, mebibytes, note},
+    output::{self, mebibytes, note},
 };
 
 /// Measure the device, and work out the fastest way to run a model in a budget
@@ -51,32 +47,15 @@ impl Plan {
             return Err(Failure::Usage(problem.into()));
         }
         let outputs = [&self.output, &self.save_device].map(Option::as_deref);
-        outputs.into_iter().flatten().try_for_each(check_output)?;
-        if self.output.is_some() && self.output == self.save_device {
-            return Err(Failure::Usage("-o and --save-device name the same file".into()));
-        }
         let report = Loading::start(self.engine.apply(loading::builder(&self.model))?)?.plan()?;
         report.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
         let texts = [report.plan.as_ron(), &report.device.to_ron()];
         for (path, text) in outputs.into_iter().zip(texts) {
-            path.map(|path| output::replace_file(path, text)).transpose()?;
+            path.map(|path| output::replace_file(path, |file| file.write_all(text.as_bytes())))
+                .transpose()?;
         }
         if self.json { print_json(&report) } else { print_table(&report) }
     }
-}
-
-/// A slip of the hand must not put a plan in the place of a model.
-fn check_output(path: &Path) -> Result {
-    let mut start = Vec::new();
-    if path.is_file() {
-        _ = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
-    }
-    // Every format of weights has zeros among its first bytes, and so does text in UTF-16.
-    let is_utf16 = start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff");
-    if path.is_dir() || start.contains(&0) && !is_utf16 {
-        return Err(Failure::in_file(path.display(), "it is not a RON file: choose another name"));
-    }
-    check_folder_of(path)
 }
 
 fn parts(memory: MemoryUse) -> [(&'static str, &'static str, Bytes); 7] {

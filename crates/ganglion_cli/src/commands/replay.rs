@@ -1,6 +1,6 @@
 //! `ganglion replay`: policies over a recording, beside the optimum.
 
-use std::{fs, path::PathBuf, str::FromStr};
+use std::{path::PathBuf, str::FromStr};
 
 use bevy_ganglion::{Bytes, Device, Policy, Recording, Replay as Outcome};
 use clap::Args;
@@ -66,7 +66,6 @@ impl FromStr for CacheSize {
 impl Replay {
     pub fn execute(self) -> Result {
         let device = self.device.as_ref().map(Device::load).transpose()?;
-        self.plot.as_deref().map(output::check_folder_of).transpose()?;
         let (recording, clock) =
             (Recording::open(&self.recording)?, device.clone().unwrap_or_default());
         let (policies, asked) = self.policies()?;
@@ -83,7 +82,7 @@ impl Replay {
         }
         if let Some(path) = &self.plot {
             let plot = Outcome::plot(recording.model(), &outcomes);
-            fs::write(path, plot).map_err(|cause| Failure::io("write", path.display(), cause))?;
+            output::replace_file(path, |file| file.write_all(plot.as_bytes()))?;
         }
         if device.is_some() || outcomes.iter().any(|outcome| outcome.prefetches() > 0) {
             note(format_args!("note: times and late prefetches are simulated: {clock}"));

@@ -1,25 +1,21 @@
 //! `ganglion run`: one prompt, one reply.
 
-use std::{
-    fs::File,
-    io::{self, IsTerminal},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use bevy_ganglion::{
-    Bytes, Completion, ErrorKind, FinishReason, Message, PreparedEngine, Request, Trace,
+    Bytes, Completion, Error, ErrorKind, FinishReason, Message, PreparedEngine, Request, Trace,
 };
 use clap::{Args, builder::RangedU64ValueParser};
 use serde_json::json;
 
 use crate::{
     failure::{Failure, Result},
-    input::TextInput,
     interrupt,
     loading::{self, DEFAULT_MODEL, Loading},
     options::{Generating, Recorded, Replying, note_missing_template},
-    output::{self, check_folder_of, mebibytes, note},
+    output::{self, mebibytes, note},
     process,
+    prompt::PromptInput,
 };
 
 /// Reply to one prompt
@@ -28,7 +24,7 @@ pub struct Run {
     /// A hub id, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
-    /// The prompt [default: standard input]
+    /// The prompt. Whatever is piped in follows it
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A file that holds the prompt
@@ -65,10 +61,10 @@ impl Run {
     pub fn execute(mut self) -> Result {
         let sampling = self.reply.sampling()?;
         let (builder, grammar) = self.reply.form.apply(loading::builder(&self.model))?;
-        let input = self.open_prompt()?;
-        let mut builder = self.recorded.apply(self.engine.apply(builder)?)?;
-        if let Some(path) = &self.trace {
-            check_folder_of(path)?;
+        let input = PromptInput::open(self.prompt.take(), self.prompt_file.as_deref(), self.raw)?;
+        let is_structured = grammar.is_some();
+        let mut builder = self.recorded.apply(self.engine.apply(builder)?);
+        if self.trace.is_some() {
             builder = builder.trace(self.trace_memory);
         }
         let loading = Loading::start(builder)?;
@@ -77,7 +73,8 @@ impl Run {
         let request = self.best_of.into_iter().fold(request, Request::best_of);
         let request = grammar.into_iter().fold(request, Request::grammar);
         loading.engine.check(&request)?;
-        if self.best_of > Some(1) && sampling.is_greedy() {
+        if self.best_of > Some(1) && sampling.or(loading.engine.tokenizer().sampling()).is_greedy()
+        {
             note("note: with --temp 0 all the candidates are alike, so only one is computed");
         }
 
@@ -99,6 +96,11 @@ impl Run {
         } else {
             note_statistics(&completion, sampling.seed, context);
         }
+        if is_structured && completion.finish_reason == FinishReason::Length {
+            note(
+                "note: the reply was cut short, so it does not fit its schema or grammar: raise -n or --ctx",
+            );
+        }
         output::note_slow_reads(completion.usage.slow_reads());
         recorded?;
         match completion.finish_reason {
@@ -107,41 +109,29 @@ impl Run {
         }
     }
 
-    fn open_prompt(&mut self) -> Result<TextInput> {
-        match (self.prompt.take(), &self.prompt_file) {
-            (Some(text), _) => Ok(TextInput::from_argument(text)),
-            (None, Some(path)) => TextInput::open(path),
-            (None, None) if io::stdin().is_terminal() => Err(Failure::Usage(
-                "there is no prompt: give -p TEXT or --prompt-file F, or pipe one in".to_owned(),
-            )),
-            (None, None) => TextInput::open(Path::new("-")),
-        }
-    }
-
     /// Reads the prompt, unless its start is too long already.
-    fn request(&self, mut input: TextInput, engine: &PreparedEngine) -> Result<Request> {
-        if self.raw {
-            input.note_kept_line_ends();
-        } else {
+    fn request(&self, mut input: PromptInput, engine: &PreparedEngine) -> Result<Request> {
+        if !self.raw {
             note_missing_template(engine.tokenizer());
         }
         loop {
-            let request = match if self.raw { input.text()? } else { input.prose()? } {
+            let request = match input.text()? {
                 text if text.is_empty() => Request::tokens([]),
                 text if self.raw => Request::raw(text),
                 text => self.reply.request_for(&[Message::user(text)], engine.tokenizer()),
             };
-            match engine.check(&request) {
-                Ok(_) if input.is_whole() => return Ok(request),
-                Ok(_) => input.read_more()?,
-                Err(error) => {
-                    let too_long = matches!(error.kind(), ErrorKind::PromptTooLong { .. });
-                    return Err(if too_long && !input.is_whole() {
-                        Failure::in_file(input.name(), format!("in its first part alone, {error}"))
-                    } else {
-                        error.into()
-                    });
+            let is_too_long =
+                |error: &Error| matches!(error.kind(), ErrorKind::PromptTooLong { .. });
+            match (engine.check(&request), input.unfinished()) {
+                (Ok(_), None) => return Ok(request),
+                (Ok(_), Some(part)) => part.read_more()?,
+                (Err(error), Some(part)) if is_too_long(&error) => {
+                    return Err(Failure::in_file(
+                        part.name(),
+                        format!("in its first part alone, {error}"),
+                    ));
                 }
+                (Err(error), _) => return Err(error.into()),
             }
         }
     }
@@ -150,9 +140,9 @@ impl Run {
 fn write_trace(trace: &Trace, path: &Path) -> Result {
     let ends_in = |end: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
     let is_page = ends_in("html") || ends_in("htm");
-    File::create(path)
-        .and_then(|file| if is_page { trace.write_html(file) } else { trace.write_chrome(file) })
-        .map_err(|cause| Failure::io("write", path.display(), cause))?;
+    output::replace_file(path, |file| {
+        if is_page { trace.write_html(file) } else { trace.write_chrome(file) }
+    })?;
     if let dropped @ 1.. = trace.dropped() {
         note(format_args!(
             "note: the trace had no room for {dropped} records: raise --trace-memory"

@@ -15,7 +15,7 @@ fn listed(sandbox: &Sandbox) -> Vec<String> {
 fn converted() -> Sandbox {
     let sandbox = Sandbox::new();
     for model in ["llama", "llama --quant f16", "granite.gguf"] {
-        sandbox.run(&format!("pack {model} -o out.pack --split 8MiB")).succeeded();
+        sandbox.run(&format!("pack {model} -o {}.pack --split 8MiB", &model[..5])).succeeded();
     }
     sandbox
 }

@@ -1,6 +1,6 @@
 //! Machines that offer less, disks that fill, and processes that are stopped or get in each other's way.
 
-use std::{fs, io, net::TcpListener, sync::mpsc};
+use std::{fs, io, net::TcpListener, process::Stdio, sync::mpsc};
 
 use ganglion_faults::{
     Call, EINVAL, ENOSPC, EPERM, Effect, SIGCONT, SIGINT, SIGKILL, SIGSTOP, files_in,
@@ -99,9 +99,9 @@ fn a_second_process_waits_for_the_firsts_conversion_or_takes_over_when_that_is_k
             let rule = move |call| (stop(call), send.send(call)).0;
             let wait_for = |kind, count| calls.iter().filter(|&it| it == kind).nth(count).unwrap();
             let ([first, second], _) = faults.inject(rule, || {
-                let first = sandbox.command(RUN).spawn().unwrap();
+                let first = sandbox.command(RUN).stdin(Stdio::null()).spawn().unwrap();
                 wait_for(Call::Write, 5);
-                let second = sandbox.command(RUN).spawn().unwrap();
+                let second = sandbox.command(RUN).stdin(Stdio::null()).spawn().unwrap();
                 // It has been refused the lock, and has tried again.
                 wait_for(Call::Lock, 1);
                 signal(&first, fate);

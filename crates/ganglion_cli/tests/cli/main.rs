@@ -8,6 +8,7 @@ mod laboratory;
 mod limits;
 #[cfg(target_os = "linux")]
 mod machine;
+mod outputs;
 mod plan;
 mod predictors;
 mod refusals;
@@ -15,4 +16,6 @@ mod run;
 mod serve;
 mod shared_data;
 mod support;
+#[cfg(target_os = "linux")]
+mod terminal;
 mod tools;

@@ -130,7 +130,9 @@ fn a_plan_alone_turns_the_accelerator_on_and_the_flag_turns_it_off() {
 #[test]
 fn a_plan_does_not_replace_a_model() {
     let sandbox = Sandbox::new();
-    sandbox.run("plan granite.gguf -o granite.gguf").assert_refused(1, &["not a RON file"]);
+    sandbox
+        .run("plan granite.gguf -o granite.gguf")
+        .assert_refused(1, &["would replace the model"]);
     sandbox.run("plan granite.gguf -o no/p.ron").assert_refused(1, &["no/p.ron"]);
     assert!(!sandbox.has_cache());
 }

@@ -207,3 +207,39 @@ fn thinking_goes_to_standard_error_and_can_be_switched_off() {
     let direct = sandbox.json(&format!("{run} --no-think"));
     assert!(direct["thinking"] == "" && direct["text"] != "", "{direct}");
 }
+
+#[test]
+fn what_is_piped_in_follows_the_prompt() {
+    let sandbox = Sandbox::new();
+    sandbox.write("ask.txt", "Summarise:");
+    let prompt = |input: &str, options: &str| {
+        sandbox.pipe(input, &format!("run llama -n 1 --json{options}")).json()["prompt_tokens"]
+            .take()
+    };
+    let joined = prompt("Summarise:\n\nSome notes\n", "");
+    assert_eq!(prompt("Some notes\r\n", " -p Summarise:"), joined);
+    assert_eq!(prompt("Some notes\n", " --prompt-file ask.txt"), joined);
+    assert_eq!(prompt("", " -p Summarise:"), prompt("Summarise:", " --prompt-file -"));
+    assert_eq!(prompt("b", " --raw -p a"), prompt("ab", " --raw"));
+}
+
+#[test]
+fn a_wait_for_standard_input_is_explained() {
+    let sandbox = Sandbox::new();
+    let mut child = sandbox.command("run llama -n 1 -p Hi").spawn().unwrap();
+    let mut said = String::new();
+    let mut stderr = std::io::BufReader::new(child.stderr.as_mut().unwrap());
+    std::io::BufRead::read_line(&mut stderr, &mut said).unwrap();
+    assert!(said.contains("waiting for standard input") && said.contains("</dev/null"), "{said}");
+    crate::support::Outcome::of(child).succeeded();
+}
+
+#[test]
+fn structured_output_that_is_cut_short_says_so() {
+    let sandbox = Sandbox::new();
+    sandbox.write("form.json", r#"{"const": "a few words"}"#);
+    for (options, is_cut) in [("-n 3", true), ("-n 3 --json", true), ("-n 60", false)] {
+        let run = sandbox.run(&format!("run llama -p Hi --json-schema form.json {options}"));
+        assert_eq!(run.succeeded().stderr.contains("cut short"), is_cut, "{options}");
+    }
+}

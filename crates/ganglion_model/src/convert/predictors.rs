@@ -46,11 +46,6 @@ impl Architecture {
 }
 
 impl Pack {
-    /// [`Architecture::check_trainable`], for this pack's model.
-    pub fn check_trainable(&self) -> Result<()> {
-        self.manifest().architecture.check_trainable(self.name())
-    }
-
     /// Writes a copy to `path`, which may be its own, with the predictors that `layer` gives in
     /// place of any that were trained before. It is asked for each layer once, first to last.
     ///
@@ -63,7 +58,7 @@ impl Pack {
         path: impl AsRef<Path>,
         conversion: Conversion,
     ) -> Result<Pack> {
-        self.check_trainable()?;
+        self.manifest().architecture.check_trainable(self.name())?;
         let old = &self.manifest().layout;
         let mut model = self.manifest().architecture.clone();
         let predictor = Some(Predictor::trained(rank));

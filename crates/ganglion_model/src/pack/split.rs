@@ -24,6 +24,13 @@ const MAX_PARTS: u64 = 9999;
 const CHUNK: usize = 1 << 20;
 
 impl Pack {
+    /// The paths that splitting a pack at `base` can replace: its first part's, and those of the
+    /// files that are numbered as parts are.
+    pub fn part_paths(base: &Path) -> Vec<PathBuf> {
+        let later = numbered(base, "").filter(|&(number, _)| number > 1).map(|(_, path)| path);
+        [path_of(base, 1)].into_iter().chain(later).collect()
+    }
+
     /// Writes the pack as `PATH.001`, `PATH.002` and so on, each of `most_bytes` at most, and
     /// returns their paths. A file at `path` itself is left alone.
     ///

@@ -23,7 +23,8 @@ use original::{Location, Original};
 use sniff::FileKind;
 
 use crate::{
-    Conversion, Error, HubSettings, Manifest, Pack, Quant, Result, TextFiles, convert,
+    Conversion, Error, HubSettings, Manifest, Output, Pack, Quant, Result, TextFiles,
+    check_distinct, convert,
     hub::{HubName, Repository},
     pack::parts,
 };
@@ -111,12 +112,17 @@ impl Source {
         matches!(self.kind, Kind::Pack(_))
     }
 
-    /// Fails if its pack cannot have `path`: a folder, or the file that it is converted from.
-    pub fn check_output(&self, path: &Path) -> Result<()> {
-        if !self.is_pack() && same_file::is_same_file(path, &self.name).unwrap_or(false) {
-            let problem = "the pack would replace the model that it is made from";
-            return Err(Error::unsupported(&self.name, problem, "Give it another path"));
+    /// The files on disk that it is read from.
+    pub fn files(&self) -> Vec<PathBuf> {
+        match &self.kind {
+            Kind::Pack(path) => vec![path.clone()],
+            Kind::Original(model) => model.local_files(),
         }
+    }
+
+    /// Fails if this `output`, a pack of it, cannot have `path`. A pack may be written over itself.
+    pub fn check_output(&self, output: Output, path: &Path) -> Result<()> {
+        output.check(path, &if self.is_pack() { Vec::new() } else { self.files() })?;
         convert::partial::check_target(path)
     }
 
@@ -129,7 +135,8 @@ impl Source {
                 convert::copy(&open_pack(from, conversion.quant)?, path, conversion)
             }
             Kind::Original(model) => {
-                self.check_output(path)?;
+                check_distinct(path, &self.files())?;
+                convert::partial::check_target(path)?;
                 convert::convert(model, path, conversion, || None)
             }
         }

@@ -209,6 +209,6 @@ fn a_pack_replaces_neither_its_source_nor_a_folder() {
     let path = folder.path().join("model.gguf");
     fs::copy(asset("tiny-llama.gguf"), &path).unwrap();
     let source = open(&path).unwrap();
-    assert_says(source.convert(&path, Conversion::default()), "would replace the model");
+    assert_says(source.convert(&path, Conversion::default()), "the output would replace");
     assert_says(source.convert(&folder, Conversion::default()), "not a file");
 }

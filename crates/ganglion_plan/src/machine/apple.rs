@@ -22,14 +22,14 @@ pub fn memory() -> Option<MachineMemory> {
     #[cfg(target_os = "ios")]
     if let left @ 1.. = os_proc_available_memory() {
         let left = Bytes::from(left).min(total);
-        return Some(MachineMemory { total: left, free: left });
+        return Some(MachineMemory { total: left, free: left, limit: None });
     }
 
     let pages = page_counts()?;
     // Pages that were read ahead are counted both as free and as belonging to files.
     let unused = pages.free_count.saturating_sub(pages.speculative_count);
     let free = [unused, pages.external_page_count, pages.purgeable_count].map(u64::from);
-    Some(MachineMemory { total, free: bytes(free.iter().sum()).min(total) })
+    Some(MachineMemory { total, free: bytes(free.iter().sum()).min(total), limit: None })
 }
 
 fn page_counts() -> Option<libc::vm_statistics64> {

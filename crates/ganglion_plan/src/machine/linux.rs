@@ -39,7 +39,8 @@ pub fn memory() -> Option<MachineMemory> {
 fn read(file: impl Fn(&Path) -> Option<String>) -> Option<MachineMemory> {
     let meminfo = file(Path::new("/proc/meminfo"))?;
     let kib = |key| field(&meminfo, key).map(|kib| Bytes(kib.saturating_mul(1024)));
-    let mut least = MachineMemory { total: kib("MemTotal:")?, free: kib("MemAvailable:")? };
+    let (total, free) = (kib("MemTotal:")?, kib("MemAvailable:")?);
+    let mut least = MachineMemory { total, free, limit: None };
 
     let groups = file(Path::new("/proc/self/cgroup")).unwrap_or_default();
     for version in &VERSIONS {
@@ -52,6 +53,7 @@ fn read(file: impl Fn(&Path) -> Option<String>) -> Option<MachineMemory> {
             }
         }
     }
+    least.limit = (least.total < total).then_some(least.total);
     Some(least)
 }
 
@@ -71,7 +73,11 @@ impl Version {
         let stat = file("memory.stat").unwrap_or_default();
         let cache = self.cache.iter().filter_map(|key| field(&stat, key)).sum();
         let used = number(self.usage).unwrap_or(0).saturating_sub(cache);
-        Some(MachineMemory { total: Bytes(limit), free: Bytes(limit.saturating_sub(used)) })
+        Some(MachineMemory {
+            total: Bytes(limit),
+            free: Bytes(limit.saturating_sub(used)),
+            limit: Some(Bytes(limit)),
+        })
     }
 }
 
@@ -94,7 +100,9 @@ mod tests {
             let found = files.iter().chain([&meminfo]).find(|file| Path::new(file.0) == path);
             found.map(|file| file.1.to_owned())
         });
-        memory.map(|memory| (memory.total.0, memory.free.0)).unwrap()
+        let MachineMemory { total, free, limit } = memory.unwrap();
+        assert_eq!(limit, Some(total).filter(|total| total.0 < 4_096_000));
+        (total.0, free.0)
     }
 
     #[test]

@@ -22,6 +22,8 @@ pub struct MachineMemory {
     pub total: Bytes,
     /// What is unused, or holds page cache that the system would give up.
     pub free: Bytes,
+    /// The lowest limit of a cgroup above the process, if one is below the machine's memory.
+    pub limit: Option<Bytes>,
 }
 
 impl MachineMemory {

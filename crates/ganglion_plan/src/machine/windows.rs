@@ -13,5 +13,5 @@ pub fn memory() -> Option<MachineMemory> {
     let answered = unsafe { GlobalMemoryStatusEx(&mut status) } != 0;
     // What is available includes the file cache's standby pages.
     let free = Bytes(status.ullAvailPhys.min(status.ullAvailPageFile));
-    answered.then_some(MachineMemory { total: Bytes(status.ullTotalPhys), free })
+    answered.then_some(MachineMemory { total: Bytes(status.ullTotalPhys), free, limit: None })
 }

@@ -227,7 +227,7 @@ fn no_slot_is_lost_to_a_failed_read_a_cancelled_request_or_a_change_of_budget() 
                     let task = Task::Generate(Generation { max_tokens: Some(4), ..Default::default() });
                     cancel = Cancel::default();
                     let (updates, cancel, priority) = (updates.clone(), cancel.clone(), Priority::Normal);
-                    runtime.submit(Request { prompt, task, updates, cancel, priority, owner: None });
+                    runtime.submit(Request { prompt, task, updates, cancel, priority, owner: None, client: None });
                 }
                 Event::Steps(count) => {
                     runtime.resume();

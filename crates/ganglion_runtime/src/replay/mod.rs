@@ -67,7 +67,7 @@ impl Playback {
 
 /// Runs `policy` over `recording`, with a cache of `cache_bytes` or else of the recorded sizes.
 ///
-/// With the recorded sizes, the `recorded` tactics and the run's own policy, every hit and miss is
+/// With the recorded sizes and the run's own policy, every hit and miss is
 /// the run's. Times are those of `device`, whose compute takes as long as its memory needs to
 /// deliver the weights.
 ///
@@ -76,13 +76,12 @@ impl Playback {
 /// If the cache has no size, or no room for a cluster; or if the policy fails.
 pub fn replay(
     recording: &Arc<Recording>,
-    recorded: Option<&CacheTactics>,
     policy: &Policy,
     cache_bytes: Option<u64>,
     device: &DeviceProfile,
 ) -> Result<Replayed, Error> {
     let mut tactics = Tactics::default();
-    if let Some(CacheTactics { stream_bytes, prefetch_depth, hot_set, .. }) = recorded {
+    if let Some(CacheTactics { stream_bytes, prefetch_depth, hot_set, .. }) = &recording.tactics {
         (tactics.stream, tactics.prefetch_depth) = (Bytes(*stream_bytes), *prefetch_depth);
         tactics.hot_set = hot_set[..].into();
     }

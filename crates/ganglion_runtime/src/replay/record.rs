@@ -18,6 +18,8 @@ use crate::{
 pub struct Record {
     /// The file, which appears at [`finish_recording`](crate::Runtime::finish_recording).
     pub path: PathBuf,
+    /// What the file calls the model.
+    pub model: String,
     /// Whether to keep each router's input and scores too, which is four bytes for each of a row's
     /// hidden values in each layer.
     pub inputs: bool,
@@ -33,14 +35,15 @@ pub(crate) struct Tape {
 
 impl Tape {
     pub fn create(
-        Record { path, inputs }: &Record,
+        Record { path, model, inputs }: &Record,
         geometry: &Geometry,
         tactics: &Tactics,
     ) -> Result<Self, Error> {
         let mut kept = CacheTactics::default();
         (kept.stream_bytes, kept.prefetch_depth) = (tactics.stream.0, tactics.prefetch_depth);
         kept.hot_set = tactics.hot_set.to_vec();
-        let writer = RecordingWriter::create_with_tactics(path, geometry, Some(kept));
+        let geometry = Geometry { model: model.clone(), ..geometry.clone() };
+        let writer = RecordingWriter::create(path, &geometry, Some(kept));
         let writer = writer.map_err(Error::recording)?;
         Ok(Self { writer: Ok(writer), inputs: *inputs, cache_bytes: None })
     }

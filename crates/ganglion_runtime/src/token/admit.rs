@@ -8,10 +8,12 @@ use ganglion_kernels::PAGE_POSITIONS;
 
 use crate::{
     Cancel, Counters, Error, FinishReason,
-    world::{Admitted, BAND_ROWS, Batch, Ledger, Reply, Sequence, Settings, Ticket, Writer},
+    world::{
+        Admitted, BAND_ROWS, Batch, Ledger, Reply, Sequence, Settings, Ticket, Writer, reusable,
+    },
 };
 
-/// How many requests are served at once, not counting those of lower priority.
+/// How many requests are served at once, not counting those that stand further back in line.
 pub(super) const MOST_ADMITTED: usize = BAND_ROWS;
 
 /// Ends the requests that were cancelled, or that a lower budget has left longer than the context.
@@ -67,10 +69,12 @@ pub(crate) fn admit(
         .filter(|(_, ticket, _)| Some(ticket.rank()) > last)
         .min_by_key(|(_, ticket, _)| ticket.rank())
     {
-        // Those of lower priority will give way.
-        let peers = served.iter().filter(|(other, ..)| other.priority >= ticket.priority);
-        let shared = peers.clone().map(|(_, other, _)| other.shared(&sequence.tokens)).max();
-        let shared_pages = shared.unwrap_or(0) / PAGE_POSITIONS;
+        // Those that stand further back will give way.
+        let peers = served.iter().filter(|(other, ..)| other.rank() < ticket.rank());
+        let shared = peers.clone().map(|&(other_ticket, other, _)| {
+            reusable((other, other_ticket), (sequence, ticket), &ledger.settings.text)
+        });
+        let shared_pages = shared.max().unwrap_or(0) / PAGE_POSITIONS;
         let taken = peers.clone().map(|(_, other, shared)| pages(other) - shared).sum::<usize>();
         let (count, needed) = (peers.count(), taken + pages(sequence) - shared_pages);
         if count >= MOST_ADMITTED || count > 0 && needed * page + count * (state + logits) > room {

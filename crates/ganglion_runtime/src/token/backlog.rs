@@ -28,11 +28,6 @@ pub(crate) struct Backlog {
 }
 
 impl Backlog {
-    /// Puts a request in line, with the ticket `number`.
-    pub fn push(&mut self, request: Request, number: u64) {
-        self.requests.insert(Rank::new(request.priority, number), (request, Instant::now()));
-    }
-
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty()
     }
@@ -47,6 +42,19 @@ impl Backlog {
         self.unchecked = rest.next().map(|(&rank, _)| rank);
         cancelled
     }
+}
+
+/// Puts a request in line, with the ticket `number`.
+pub(crate) fn enqueue(world: &mut World, request: Request, number: u64) {
+    let yielded = request.client.as_ref().map_or(0, |client| {
+        let mut live = world.query_filtered::<&Ticket, With<Reply>>();
+        let live = live.iter(world).filter_map(|ticket| ticket.client.as_ref());
+        let backlog = world.resource::<Backlog>().requests.values();
+        let backlog = backlog.filter_map(|(other, _)| Some(&other.client.as_ref()?.id));
+        client.places_yielded(live.chain(backlog).filter(|&id| *id == client.id).count())
+    });
+    let rank = Rank::new(request.priority, number.saturating_add(yielded), number);
+    world.resource_mut::<Backlog>().requests.insert(rank, (request, Instant::now()));
 }
 
 /// Ends the requests that were cancelled in the backlog, and spawns those whose turn is near.
@@ -77,6 +85,6 @@ pub(crate) fn cancel_all(world: &mut World) {
 
 fn take_up(world: &mut World, rank: Rank) {
     if let Some((request, arrived)) = world.resource_mut::<Backlog>().requests.remove(&rank) {
-        spawn_request(world, request, rank.number(), arrived);
+        spawn_request(world, request, rank, arrived);
     }
 }

@@ -7,6 +7,7 @@ use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
 
+use super::pressure::MemoryPressure;
 use crate::world::{
     Admitted, Batch, Drafter, Fault, KvCache, Ledger, Rank, Reply, Run, Sequence, Throttle, Ticket,
 };
@@ -100,6 +101,7 @@ pub(crate) fn choose_sequences(
 pub(crate) fn choose_rows(
     ledger: Ledger,
     candidates: Res<Candidates>,
+    pressure: Res<MemoryPressure>,
     sequences: Query<(&Sequence, &KvCache)>,
     mut batch: ResMut<Batch>,
 ) -> Result {
@@ -123,7 +125,7 @@ pub(crate) fn choose_rows(
             bytes <= left
                 && (!is_prompt
                     || shape(rows).rows <= ledger.settings.plan.decode.rows
-                    || bytes <= footprint.allowance(left))
+                    || bytes <= footprint.allowance(left.min(pressure.cache_limit)))
         };
         let rows = if !is_prompt {
             // Guesses are checked all at once.

@@ -41,11 +41,7 @@ pub(crate) fn fork(
             entity.insert((
                 Sequence { tokens: sequence.tokens.clone(), ..*sequence },
                 kv.prefix(kv.len()),
-                Ticket {
-                    priority: ticket.priority,
-                    number: ticket.number + index as u64,
-                    owner: Default::default(),
-                },
+                ticket.fork(index),
                 Admitted::new(kv.len() / PAGE_POSITIONS),
                 Reply { updates, ..*reply },
                 cancel.clone(),

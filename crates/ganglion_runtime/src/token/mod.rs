@@ -10,6 +10,7 @@ pub(crate) mod grammar;
 pub(crate) mod layers;
 pub(crate) mod logits;
 pub(crate) mod make_room;
+pub(crate) mod pressure;
 pub(crate) mod reserve;
 pub(crate) mod reuse;
 pub(crate) mod sample;

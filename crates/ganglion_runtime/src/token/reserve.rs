@@ -8,6 +8,7 @@ use std::io;
 use bevy_ecs::prelude::*;
 use ganglion_plan::{Shape, Widths};
 
+use super::pressure::MemoryPressure;
 use crate::{
     Error, Split,
     cache::Cache,
@@ -24,6 +25,7 @@ pub(crate) fn size_step(
     batch: Res<Batch>,
     ledger: Ledger,
     throttle: Res<Throttle>,
+    pressure: Res<MemoryPressure>,
     tracer: Res<Tracer>,
     admitted: Query<(), With<Admitted>>,
     mut reserved: ResMut<Reserved>,
@@ -46,6 +48,7 @@ pub(crate) fn size_step(
 
     let (footprint, activations) = (&ledger.model()?.footprint, ledger.step_bytes(reserved.next));
     let left = ledger.free().saturating_sub(batch.new_kv_bytes + activations);
+    let left = left.min(pressure.cache_limit);
     let tactics = &ledger.settings.plan.tactics;
     let bytes = if throttle.suspended { 0 } else { tactics.cache_within(left, footprint) };
     *split = Split {

@@ -2,11 +2,14 @@
 
 use bevy_ecs::prelude::*;
 
-use crate::world::{Admitted, BAND_ROWS, Idle, KvCache, Ledger, Reply, Sequence, Ticket};
+use crate::world::{
+    Admitted, BAND_ROWS, Idle, KvCache, Ledger, Reply, Sequence, Settings, Ticket, reusable,
+};
 
 /// Starts each prompt from the longest prefix that some sequence has computed. One that shares
 /// more with a prompt ahead of it follows: it waits for that to get there.
 pub(crate) fn share_prefixes(
+    settings: Res<Settings>,
     mut requests: Query<(Entity, &mut Reply, &mut Admitted)>,
     mut sequences: Query<(&Sequence, &Ticket, &mut KvCache, Has<Admitted>)>,
 ) -> Result {
@@ -17,10 +20,13 @@ pub(crate) fn share_prefixes(
         if kv.len() >= reply.first_output {
             continue;
         }
-        let wanted = &own.tokens[..reply.first_output.min(own.tokens.len() - 1)];
+        let wanted = reply.first_output.min(own.tokens.len() - 1);
         let (mut best, mut coming) = ((kv.len(), kv), 0);
         for (other, other_ticket, kv, is_served) in &sequences {
-            let shared = if is_served || kv.len() > best.0 { other.shared(wanted) } else { 0 };
+            if !is_served && kv.len() <= best.0 {
+                continue;
+            }
+            let shared = reusable((other, other_ticket), (own, ticket), &settings.text).min(wanted);
             if kv.reach(shared) > best.0 {
                 best = (kv.reach(shared), kv);
             }
@@ -66,8 +72,11 @@ pub(crate) fn drop_stale(
         let replaced = if ticket.has_owner() {
             later.any(|(other, _, kv, served)| other.replaces(ticket) && (served || kv.len() > 0))
         } else if ownerless < ledger.settings.kept_prompts {
-            let own = &sequence.tokens[..kv.len()];
-            later.any(|(_, other, kv, _)| kv.len() >= own.len() && other.tokens.starts_with(own))
+            later.any(|(other_ticket, other, other_kv, _)| {
+                let shared =
+                    reusable((other, other_ticket), (sequence, ticket), &ledger.settings.text);
+                other_kv.len().min(shared) >= kv.len()
+            })
         } else {
             !newcomers.is_empty()
         };

@@ -120,13 +120,11 @@ pub(crate) fn sample(
             };
             let (text, aside, stopped) = writer.write(&settings.text, id);
             compute.recorder.token(ticket.number as u32, &text, latency);
-            if writer.is_scored {
-                reply.send(Update::Scored(token_log_probability(row, id)));
-            }
+            let score = writer.is_scored.then(|| token_log_probability(row, id));
             let latency = std::mem::take(&mut latency);
             let known = settings.text.vocab_len();
             let logprobs = writer.logprobs.map(|top| Logprobs::of(row, known, id, top));
-            let heard = reply.send(Update::Token { id, text, aside, latency, logprobs });
+            let heard = reply.send(Update::Token { id, text, aside, latency, logprobs, score });
             reply.usage.generated_tokens += 1;
             let end = [
                 (is_last || stopped, FinishReason::Stop),

@@ -9,7 +9,7 @@ use bevy_ecs::prelude::*;
 use ganglion_plan::StateShape;
 
 use crate::world::{
-    Admitted, Batch, Drafter, KvCache, Landmark, Ledger, Reply, Sequence, Ticket, Writer,
+    Admitted, Batch, Drafter, KvCache, Landmark, Ledger, Reply, Sequence, Ticket, Writer, reusable,
 };
 
 /// Finds where each prompt next parts from another, for its chunk to end there, and keeps the state
@@ -17,13 +17,13 @@ use crate::world::{
 pub(crate) fn find_partings(
     ledger: Ledger,
     batch: Res<Batch>,
-    mut requests: Query<(Entity, &Sequence, &mut Admitted)>,
-    mut sequences: Query<(Entity, &Sequence, &mut KvCache, Has<Reply>), With<Ticket>>,
+    mut requests: Query<(Entity, &Sequence, &Ticket, &mut Admitted)>,
+    mut sequences: Query<(Entity, &Sequence, &mut KvCache, &Ticket, Has<Reply>)>,
 ) -> Result {
     if ledger.model()?.footprint.state == 0 {
         return Ok(());
     }
-    for (entity, own, mut admitted) in &mut requests {
+    for (entity, own, ticket, mut admitted) in &mut requests {
         let mut kv = sequences.get_mut(entity)?.2;
         let len = kv.len();
         if admitted.parting.take_if(|at| *at <= len) == Some(len) && !batch.crowded {
@@ -34,8 +34,8 @@ pub(crate) fn find_partings(
             continue;
         }
         let others = sequences.iter().filter(|&(other, ..)| other != entity);
-        let partings = others.filter_map(|(_, other, kv, is_live)| {
-            let shared = other.shared(&own.tokens);
+        let partings = others.filter_map(|(_, other, kv, other_ticket, is_live)| {
+            let shared = reusable((other, other_ticket), (own, ticket), &ledger.settings.text);
             let is_wanted = is_live && kv.len() < shared || shared + StateShape::LAG < other.prompt;
             (is_wanted && far.contains(&shared)).then_some(shared)
         });

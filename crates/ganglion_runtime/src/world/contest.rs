@@ -87,8 +87,8 @@ impl Contest {
         for entrant in &mut self.entrants {
             while let Ok(update) = entrant.news.try_recv() {
                 match update {
-                    Update::Scored(score) => entrant.log_probability += f64::from(score),
-                    Update::Token { id, ref text, ref aside, .. } => {
+                    Update::Token { id, ref text, ref aside, score, .. } => {
+                        entrant.log_probability += score.map_or(0.0, f64::from);
                         entrant.tokens.push(id);
                         entrant.text.push_str(text);
                         entrant.aside.append(aside);

@@ -14,6 +14,7 @@
 
 mod activations;
 mod batch;
+mod client;
 mod compute;
 mod contest;
 mod fault;
@@ -44,6 +45,8 @@ pub(crate) use activations::*;
 pub(crate) use batch::*;
 use bevy_app::App;
 use bevy_ecs::prelude::*;
+pub use client::Client;
+pub(crate) use client::{PLACES_PER_CHOICE, reusable};
 pub(crate) use compute::*;
 pub(crate) use contest::*;
 pub(crate) use fault::*;

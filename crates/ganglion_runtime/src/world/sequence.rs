@@ -1,5 +1,7 @@
 //! Sequences, and the guesses that are made about how they go on.
 
+use std::sync::Arc;
+
 use bevy_ecs::prelude::*;
 
 use super::KvCache;
@@ -45,6 +47,8 @@ impl Sequence {
 pub(crate) struct Drafter {
     /// The sequence that it guesses for, or last did.
     pub target: Entity,
+    /// The client of that sequence.
+    pub client: Option<Arc<str>>,
     /// The chance that all its guesses so far are right, while it is making them.
     pub chance: Option<f32>,
 }

@@ -1,9 +1,14 @@
 //! A request's place in line, and how far it has got.
 
-use std::{cmp::Reverse, sync::Weak, time::Instant};
+use std::{
+    cmp::Reverse,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
 use bevy_ecs::prelude::*;
 
+use super::PLACES_PER_CHOICE;
 use crate::{Owner, Priority};
 
 /// On every sequence that came from a request, for as long as it exists.
@@ -12,34 +17,54 @@ pub(crate) struct Ticket {
     pub priority: Priority,
     /// Counts up in the order of arrival.
     pub number: u64,
+    /// Where it stands in line: its number, unless it lets some later requests go first.
+    pub place: u64,
+    /// The [id](crate::Client::id) of the client that it is for.
+    pub client: Option<Arc<str>>,
     /// Dangles if there is no [`Owner`], or no longer one.
     pub owner: Weak<()>,
 }
 
 /// The order in which requests are served. The least comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank(Reverse<Priority>, u64);
+pub(crate) struct Rank {
+    priority: Reverse<Priority>,
+    place: u64,
+    number: u64,
+}
 
 impl Rank {
-    pub const FIRST: Self = Self(Reverse(Priority::High), 0);
-    pub const LAST: Self = Self(Reverse(Priority::Low), u64::MAX);
+    pub const FIRST: Self = Self::new(Priority::High, 0, 0);
+    pub const LAST: Self = Self::new(Priority::Low, u64::MAX, u64::MAX);
 
-    pub fn new(priority: Priority, number: u64) -> Self {
-        Self(Reverse(priority), number)
+    pub const fn new(priority: Priority, place: u64, number: u64) -> Self {
+        Self { priority: Reverse(priority), place, number }
     }
 
     pub fn priority(self) -> Priority {
-        self.0.0
+        self.priority.0
     }
 
     pub fn number(self) -> u64 {
-        self.1
+        self.number
     }
 }
 
 impl Ticket {
+    pub fn new(rank: Rank, client: Option<Arc<str>>, owner: Weak<()>) -> Self {
+        Self { priority: rank.priority(), number: rank.number, place: rank.place, client, owner }
+    }
+
+    /// The ticket of candidate `index` of a best-of, whose first has this one.
+    pub fn fork(&self, index: usize) -> Self {
+        let stride = if self.client.is_some() { PLACES_PER_CHOICE } else { 1 };
+        let place = self.place.saturating_add(stride * index as u64);
+        let rank = Rank::new(self.priority, place, self.number + index as u64);
+        Self::new(rank, self.client.clone(), Weak::new())
+    }
+
     pub fn rank(&self) -> Rank {
-        Rank::new(self.priority, self.number)
+        Rank::new(self.priority, self.place, self.number)
     }
 
     pub fn has_owner(&self) -> bool {

@@ -17,7 +17,7 @@
 //!     output_bytes: 8192,
 //!     first_cache_bytes: None,
 //! };
-//! let mut writer = RecordingWriter::create(&path, &geometry)?;
+//! let mut writer = RecordingWriter::create(&path, &geometry, None)?;
 //! writer.begin_step(&[Row { sequence: 0, position: 0, token: Some(7) }], true, None)?;
 //! writer.layer(&[Choice { row: 0, expert: 1, weight: 1.0 }], &[], &[], &[])?;
 //! writer.finish()?;
@@ -51,23 +51,18 @@ pub struct Recording {
     pub geometry: Geometry,
     /// The passes through the model, in order.
     pub steps: Vec<Step>,
+    /// How the run's cache was set up, if it recorded that.
+    pub tactics: Option<CacheTactics>,
 }
 
 impl Recording {
     /// Reads a recording or a route trace in CSV, which it tells apart by their content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, RecordingError> {
-        Self::open_with_tactics(path).map(|(recording, _)| recording)
-    }
-
-    /// As [`open`](Self::open), with the run's tactics if it recorded them.
-    pub fn open_with_tactics(
-        path: impl AsRef<Path>,
-    ) -> Result<(Self, Option<CacheTactics>), RecordingError> {
         let path = path.as_ref();
         Self::read(path).map_err(|problem| problem.at(path))
     }
 
-    fn read(path: &Path) -> Result<(Self, Option<CacheTactics>), Problem> {
+    fn read(path: &Path) -> Result<Self, Problem> {
         let mut file = File::open(path).map_err(Problem::Read)?;
         let mut bytes = Vec::new();
         (&mut file).take(4096).read_to_end(&mut bytes).map_err(Problem::Read)?;
@@ -76,7 +71,7 @@ impl Recording {
         }
         route_csv::recognize(&bytes)?;
         file.read_to_end(&mut bytes).map_err(Problem::Read)?;
-        Ok((route_csv::read(&bytes)?, None))
+        route_csv::read(&bytes)
     }
 }
 

@@ -8,17 +8,14 @@ use serde_json::Value;
 use super::error::{Problem, ensure};
 use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS, UNKNOWN};
 use super::npy::Array;
-use super::{
-    CacheTactics, Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step,
-    check,
-};
+use super::{Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step, check};
 
 /// Room for a hot set of the most clusters that a model can have.
 const MOST_HEADER_BYTES: usize = 2 << 20;
 
 type Entry<'a> = Array<ZipVerifier<ZipReader<&'a FileReader>>>;
 
-pub(super) fn read(file: File) -> Result<(Recording, Option<CacheTactics>), Problem> {
+pub(super) fn read(file: File) -> Result<Recording, Problem> {
     let size = file.metadata().map_err(Problem::Read)?.len();
     let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
     let archive = ZipArchive::from_file(file, &mut buffer).map_err(broken)?;
@@ -45,11 +42,9 @@ pub(super) fn read(file: File) -> Result<(Recording, Option<CacheTactics>), Prob
     };
 
     found[Column::Header as usize].ok_or(Problem::Foreign)?;
-    let mut header = header(open(Column::Header as usize)?)?;
+    let header = header(open(Column::Header as usize)?)?;
     let arrays = (0..COLUMNS.len()).map(open).collect::<Result<_, _>>()?;
-    let (tactics, columns) =
-        (header.tactics.take(), Columns { arrays, reached: [0; COLUMNS.len()] });
-    Ok((columns.recording(header).map_err(Problem::Damaged)?, tactics))
+    Columns { arrays, reached: [0; COLUMNS.len()] }.recording(header).map_err(Problem::Damaged)
 }
 
 fn broken(error: rawzip::Error) -> Problem {
@@ -83,7 +78,8 @@ struct Columns<'a> {
 }
 
 impl Columns<'_> {
-    fn recording(mut self, header: Header) -> Result<Recording, String> {
+    fn recording(mut self, mut header: Header) -> Result<Recording, String> {
+        let tactics = header.tactics.take();
         let geometry = self.geometry(header)?;
         check::geometry(&geometry)?;
         for (offsets, _) in STEP_OFFSETS.into_iter().chain(RECORD_OFFSETS) {
@@ -94,7 +90,7 @@ impl Columns<'_> {
             .map(|index| self.step(&geometry).map_err(|error| format!("in step {index}, {error}")))
             .collect::<Result<_, _>>()?;
         self.arrays[Column::Header as usize + 1..].iter_mut().try_for_each(Array::finish)?;
-        Ok(Recording { geometry, steps })
+        Ok(Recording { geometry, steps, tactics })
     }
 
     fn geometry(&mut self, header: Header) -> Result<Geometry, String> {

@@ -37,12 +37,7 @@ impl RecordingWriter {
     pub const MEMORY_BYTES: usize = 2 << 20;
 
     /// Starts a recording, and fails now if `path` cannot be written.
-    pub fn create(path: impl AsRef<Path>, geometry: &Geometry) -> Result<Self, RecordingError> {
-        Self::create_with_tactics(path, geometry, None)
-    }
-
-    /// As [`create`](Self::create), for a run that has these `tactics`.
-    pub fn create_with_tactics(
+    pub fn create(
         path: impl AsRef<Path>,
         geometry: &Geometry,
         tactics: Option<CacheTactics>,

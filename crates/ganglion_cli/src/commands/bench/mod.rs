@@ -75,7 +75,7 @@ impl Bench {
         let (cases, mut rounds) = (workload::read(path)?, Vec::new());
         // Recording takes time, so it has a round of its own.
         if self.recorded.record.is_some() {
-            let engine = Loading::start(self.recorded.apply(self.builder()?)?)?.finish()?;
+            let engine = Loading::start(self.recorded.apply(self.builder()?))?.finish()?;
             rounds::run(&engine, &cases, self.max_tokens)?;
             engine.finish_recording()?;
         }
@@ -105,7 +105,7 @@ impl Bench {
     }
 
     fn time_prompt(&self) -> Result {
-        let loading = Loading::start(self.recorded.apply(self.builder()?)?)?;
+        let loading = Loading::start(self.recorded.apply(self.builder()?))?;
         let request = self.request(&loading.engine)?;
         let loading = loading.convert()?;
         let (threads, budget) = (loading.engine.threads(), loading.engine.memory());

@@ -11,12 +11,12 @@ mod net;
 mod routes;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, OnceLock},
     time::SystemTime,
 };
 
-use bevy_ganglion::{Engine, EngineBuilder};
+use bevy_ganglion::{Engine, EngineBuilder, ModelSource};
 use clap::Args;
 
 use crate::{
@@ -82,7 +82,7 @@ impl Serve {
 
         let server = Arc::new(Server {
             engine,
-            name: public_name(&self.model),
+            name: ModelSource::from(&self.model).label(),
             started: now(),
             capacity: Capacity::new(self.limits),
             verbose: self.verbose,
@@ -105,12 +105,6 @@ impl Serve {
             .and_then(|runtime| runtime.block_on(serve))
             .map_err(|cause| Failure::Error(format!("cannot start the server: {cause}")))
     }
-}
-
-/// A hub id as it is, and a path without the folders, which are no business of a client's.
-fn public_name(model: &Path) -> String {
-    let name = model.file_name().filter(|_| model.exists()).unwrap_or(model.as_os_str());
-    name.to_string_lossy().into_owned()
 }
 
 /// In seconds since 1970.

@@ -6,16 +6,14 @@ use std::{fmt::Display, num::NonZero, path::PathBuf, thread};
 use bevy_ganglion::{Bytes, EngineBuilder};
 use ganglion_flash::Uncached;
 use ganglion_kernels::{Format, InputBlock, KvFormat};
-use ganglion_model::{Architecture, CONVERSION_BYTES, Manifest, Pack, Predictor, Source};
+use ganglion_model::{Architecture, CONVERSION_BYTES, Manifest, Output, Pack, Predictor, Source};
 use ganglion_plan::Workload;
 use ganglion_train::{Options, Shape, memory_needed};
 
 use super::{TrainPredictor, texts::Texts};
 use crate::{
     failure::{Failure, Result},
-    input, loading,
-    output::check_folder_of,
-    process,
+    input, loading, process,
 };
 
 /// The tokens that are run together, if the model takes as many.
@@ -40,14 +38,13 @@ impl Job {
     pub fn new(command: &TrainPredictor) -> Result<Self> {
         let TrainPredictor { model, output, resources, recall, seed, .. } = command;
         let source = Source::open(model)?;
-        source.check_output(output)?;
-        check_folder_of(output)?;
         let builder = resources.apply(loading::builder(model));
         let manifest = match builder.inspect()?.pack {
             Some(pack) => Pack::open(pack)?.manifest().clone(),
             None => source.manifest(resources.quant)?,
         };
         let architecture = &manifest.architecture;
+        source.check_output(Output::Pack(architecture), output)?;
         architecture.check_trainable(&model.to_string_lossy())?;
 
         let Architecture { hidden: inputs, vocab, context, .. } = *architecture;
@@ -57,6 +54,7 @@ impl Job {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let threads = resources.threads.map_or(cores, |threads| threads.get().min(cores));
         let rank = choose_rank(command.rank, &shapes)?;
+        resources.note_lowered_memory();
         let budget = resources.memory.unwrap_or_default().resolve();
         let samples: usize = shapes.iter().map(|shape| 2 * shape.held_bytes()).sum();
         let logits = Uncached::WINDOW_BYTES + vocab * size_of::<f32>();

@@ -2,6 +2,7 @@
 //! `ganglion run` says, and its shape is that of OpenAI's specification.
 
 mod answering;
+mod extensions;
 mod guarding;
 mod histories;
 mod limiting;

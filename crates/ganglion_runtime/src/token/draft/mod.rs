@@ -17,7 +17,7 @@ use crate::{
     Draft,
     world::{
         Admitted, Drafter, KvCache, Logits, Model, Reply, Sequence, Settings, SharedSampler, Step,
-        Writer,
+        Ticket, Writer,
     },
 };
 
@@ -88,7 +88,7 @@ pub(crate) fn open_drafts(
     settings: Res<Settings>,
     models: Query<&Model>,
     mut targets: Query<
-        (Entity, &mut Sequence, &KvCache, &mut Drafting, &Reply, &Writer),
+        (Entity, &mut Sequence, &KvCache, &mut Drafting, &Reply, &Writer, &Ticket),
         (With<Admitted>, Without<Drafter>),
     >,
     mut drafters: Query<(Entity, &mut Sequence, &mut KvCache, &mut Drafter)>,
@@ -102,7 +102,7 @@ pub(crate) fn open_drafts(
         surplus.target = entity;
         commands.entity(entity).despawn();
     }
-    for (target, mut sequence, kv, mut drafting, reply, writer) in &mut targets {
+    for (target, mut sequence, kv, mut drafting, reply, writer, ticket) in &mut targets {
         let decoding = reply.decode_from.is_some() && sequence.is_decoding(kv);
         if !decoding || std::mem::replace(&mut drafting.opened, true) {
             continue;
@@ -128,11 +128,17 @@ pub(crate) fn open_drafts(
         let usable = drafters
             .iter_mut()
             .filter(|(.., drafter)| [target, Entity::PLACEHOLDER].contains(&drafter.target));
-        let drafter = Drafter { target, chance: Some(1.0) };
+        let drafter = Drafter { target, client: ticket.client.clone(), chance: Some(1.0) };
         if let Some((_, mut own, mut kv, mut old)) =
             usable.max_by_key(|(.., drafter)| drafter.target == target)
         {
-            kv.rewind(own.shared(&sequence.tokens).min(sequence.tokens.len() - 1));
+            // A client's timing must show no more of an earlier request than its usage does.
+            let most = match &ticket.client {
+                Some(_) if old.client != ticket.client => 0,
+                Some(_) if old.target != target => reply.usage.reused_tokens,
+                _ => usize::MAX,
+            };
+            kv.rewind(own.shared(&sequence.tokens).min(most).min(sequence.tokens.len() - 1));
             own.tokens.clone_from(&sequence.tokens);
             own.drafted = 0;
             if old.target != target {

@@ -4,7 +4,7 @@ use bevy_ganglion::{Request, Tokenizer};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{Endpoint, fields::Fields, logprobs, messages::read_chat, replies::Delta};
+use super::{Endpoint, fields::Fields, logprobs, messages::read_chat, replies::Delta, unsupported};
 use crate::{
     commands::serve::error::{ApiError, Result},
     options::chat_or_raw,
@@ -30,6 +30,11 @@ impl Endpoint for Chat {
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn read(fields: &Fields, tokenizer: &Tokenizer) -> Result<(Self, Vec<Request>)> {
+        for (name, neutral) in
+            [("add_special_tokens", "false"), ("best_of", "1"), ("echo", "false")]
+        {
+            unsupported::refuse(fields, name, &[neutral])?;
+        }
         let (chat, choice) = read_chat(fields)?;
         if chat.tools.is_some() && !tokenizer.has_template() {
             return Err(ApiError::invalid(

@@ -3,18 +3,20 @@
 mod answer;
 mod chat;
 mod fields;
+mod format;
 mod logprobs;
 mod messages;
 mod replies;
 mod settings;
 mod text;
+mod unsupported;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
     body::{Body, HttpBody},
-    extract::State,
-    http::StatusCode,
+    extract::{Extension, State},
+    http::{HeaderMap, StatusCode, header},
     response::Response,
 };
 use bevy_ganglion::{Bytes, Request, Tokenizer};
@@ -40,6 +42,9 @@ const REPLY_BYTES: usize = 32 << 10;
 /// The engine has a prompt's tokens, and so does the reply, in a vector that may have doubled.
 const PROMPT_COPIES: usize = 3;
 
+/// vLLM's limit.
+const MAX_SALT_BYTES: usize = 1024;
+
 /// One path's request, and the shape of its choices.
 pub trait Endpoint: Sized + Send + Sync + 'static {
     /// How an answer's id begins.
@@ -59,8 +64,11 @@ pub trait Endpoint: Sized + Send + Sync + 'static {
 
 pub async fn complete<E: Endpoint>(
     State(server): State<Arc<Server>>,
+    Extension(address): Extension<IpAddr>,
+    headers: HeaderMap,
     body: Body,
 ) -> Result<Response> {
+    let sender = format!("{address} {:?}", headers.get(header::ORIGIN));
     let outcome = async {
         let (limits, mut lease) = (server.capacity.limits, server.capacity.lease());
         check_size(body.size_hint().lower(), limits)?;
@@ -71,7 +79,7 @@ pub async fn complete<E: Endpoint>(
             ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
         })??;
         let server = Arc::clone(&server);
-        let answer = spawn_blocking(move || start::<E>(server, &body, lease)).await;
+        let answer = spawn_blocking(move || start::<E>(server, &sender, &body, lease)).await;
         let answer =
             answer.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))??;
         answer.send().await
@@ -111,14 +119,21 @@ fn check_size(bytes: u64, limits: Limits) -> Result<()> {
     Ok(())
 }
 
-/// Hands the engine all the replies that `body` asks for, or none.
-fn start<E: Endpoint>(server: Arc<Server>, body: &[u8], mut lease: Lease) -> Result<Answer<E>> {
+/// Hands the engine all the replies that `body` asks for, or none. The `sender` is its address and
+/// its origin.
+fn start<E: Endpoint>(
+    server: Arc<Server>,
+    sender: &str,
+    body: &[u8],
+    mut lease: Lease,
+) -> Result<Answer<E>> {
     let Server { engine, capacity, .. } = &*server;
     let body = ganglion_text::decode_text_file(body).map_err(|cause| {
         ApiError::new(StatusCode::BAD_REQUEST, format_args!("cannot read the body: {cause}"))
     })?;
     let fields = Fields::new(&body, capacity.limits.values())?;
     let settings = Settings::read(&fields)?;
+    let client = client(sender, &fields)?;
     let (endpoint, prompts) = E::read(&fields, engine.tokenizer())?;
 
     let (count, most) = (prompts.len().saturating_mul(settings.n), capacity.limits.queue());
@@ -126,11 +141,13 @@ fn start<E: Endpoint>(server: Arc<Server>, body: &[u8], mut lease: Lease) -> Res
         let problem = format!("{count} replies are more than the {most} of --max-queue");
         return Err(ApiError::invalid(if settings.n > 1 { "n" } else { "prompt" }, problem));
     }
-    lease.queue(count)?;
+    // However much one request asks for, others still find a place.
+    lease.queue(count.min(most - most / 4))?;
     let mut replies = Vec::with_capacity(count);
     for prompt in prompts {
         for index in 0..settings.n {
-            let reply = engine.generate(settings.apply(prompt.clone(), index))?;
+            let request = settings.apply(prompt.clone(), index);
+            let reply = engine.generate(request.for_client(Arc::clone(&client), replies.len()))?;
             lease.take(REPLY_BYTES + PROMPT_COPIES * size_of_val(reply.prompt_tokens()))?;
             lease.take_for_grammar(reply.grammar_memory().to_usize())?;
             replies.push(reply);
@@ -138,4 +155,13 @@ fn start<E: Endpoint>(server: Arc<Server>, body: &[u8], mut lease: Lease) -> Res
     }
     let replies = Replies::new(Arc::clone(&server), replies, settings.n);
     Ok(Answer::new(server, endpoint, replies, settings, lease))
+}
+
+/// Tells apart those who must not learn of each other's prompts.
+fn client(sender: &str, fields: &Fields) -> Result<Arc<str>> {
+    let salt = fields.get::<String>("cache_salt")?.unwrap_or_default();
+    if salt.len() > MAX_SALT_BYTES {
+        return Err(ApiError::invalid("cache_salt", format!("it may have {MAX_SALT_BYTES} bytes")));
+    }
+    Ok(format!("{sender}\n{salt}").into())
 }

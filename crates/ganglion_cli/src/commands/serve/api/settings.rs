@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use bevy_ganglion::{Grammar, Request, Sampling};
 use ganglion_text::candidate_seed;
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::fields::{Fields, within};
+use super::{
+    fields::{Fields, within},
+    format::read_grammar,
+    unsupported,
+};
 use crate::commands::serve::error::{ApiError, Result};
 
 /// The most stop strings, and the most bytes in one. Each reply has a copy of them.
@@ -35,33 +38,21 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
-enum Format {
-    Text,
-    JsonObject { schema: Option<Value> },
-    JsonSchema { json_schema: NamedSchema },
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object with a `schema`")]
-struct NamedSchema {
-    schema: Option<Value>,
-}
-
 impl Settings {
     pub fn read(fields: &Fields) -> Result<Self> {
+        unsupported::refuse_all(fields)?;
         let options = fields.get::<StreamOptions>("stream_options")?;
         Ok(Self {
-            n: fields.count("n", 1..=128)?.unwrap_or(1),
+            n: fields.count("n_cmpl", 1..=128)?.or(fields.count("n", 1..=128)?).unwrap_or(1),
             stream: fields.flag("stream")?,
             include_usage: options.and_then(|it| it.include_usage).unwrap_or(false),
             sampling: sampling(fields)?,
-            max_tokens: fields.limit("max_completion_tokens")?.or(fields.limit("max_tokens")?),
+            max_tokens: (fields.limit("n_predict")?.or(fields.limit("max_completion_tokens")?))
+                .or(fields.limit("max_tokens")?),
             stops: stops(fields)?,
             biases: biases(fields)?,
             ignore_end: fields.flag("ignore_eos")?,
-            grammar: grammar(fields)?,
+            grammar: read_grammar(fields)?,
         })
     }
 
@@ -78,23 +69,27 @@ impl Settings {
 
 fn sampling(fields: &Fields) -> Result<Sampling> {
     let mut sampling = Sampling::default().with_random_seed();
-    let numbers = [
-        ("temperature", 0.0..=2.0, &mut sampling.temperature),
-        ("top_p", 0.0..=1.0, &mut sampling.top_p),
-        ("min_p", 0.0..=1.0, &mut sampling.min_p),
-        ("presence_penalty", -2.0..=2.0, &mut sampling.presence_penalty),
-        ("frequency_penalty", -2.0..=2.0, &mut sampling.frequency_penalty),
-        ("repetition_penalty", 0.01..=100.0, &mut sampling.repetition_penalty),
+    let numbers: [(_, _, fn(_, _) -> _); _] = [
+        ("temperature", 0.0..=2.0, Sampling::with_temperature),
+        ("top_p", 0.0..=1.0, Sampling::with_top_p),
+        ("min_p", 0.0..=1.0, Sampling::with_min_p),
+        ("presence_penalty", -2.0..=2.0, Sampling::with_presence_penalty),
+        ("frequency_penalty", -2.0..=2.0, Sampling::with_frequency_penalty),
+        ("repetition_penalty", 0.01..=100.0, Sampling::with_repetition_penalty),
+        // llama.cpp's name, which is also that of the flag.
+        ("repeat_penalty", 0.01..=100.0, Sampling::with_repetition_penalty),
     ];
-    for (name, range, setting) in numbers {
-        *setting = fields.number(name, range)?.unwrap_or(*setting);
+    for (name, range, set) in numbers {
+        sampling = fields.number(name, range)?.into_iter().fold(sampling, set);
     }
     if let Some(top_k) = fields.limit("top_k")? {
-        sampling.top_k = if top_k == usize::MAX { 0 } else { top_k };
+        sampling = sampling.with_top_k(if top_k == usize::MAX { 0 } else { top_k });
     }
-    if let Some(seed) = fields.integer("seed", i64::MIN.into()..=u64::MAX.into())? {
-        sampling.seed = seed as u64;
-    }
+    sampling =
+        fields.limit("repeat_last_n")?.into_iter().fold(sampling, Sampling::with_repetition_window);
+    // To llama.cpp and vLLM, -1 asks for a random seed.
+    let seed = fields.integer("seed", i64::MIN.into()..=u64::MAX.into())?.filter(|&it| it != -1);
+    sampling.seed = seed.map_or(sampling.seed, |seed| seed as u64);
     Ok(sampling)
 }
 
@@ -115,18 +110,4 @@ fn biases(fields: &Fields) -> Result<BTreeMap<u32, f32>> {
     }
     biases.values().try_for_each(|&bias| within("logit_bias", bias, -100.0..=100.0).map(drop))?;
     Ok(biases)
-}
-
-fn grammar(fields: &Fields) -> Result<Option<Grammar>> {
-    fields.refuse("grammar", "this server takes only a JSON schema, in `response_format`")?;
-    let schema = match fields.get("response_format")? {
-        None | Some(Format::Text) => return Ok(None),
-        Some(Format::JsonObject { schema }) => schema,
-        Some(Format::JsonSchema { json_schema }) => json_schema.schema,
-    };
-    fields.count_as_grammar("response_format")?;
-    let grammar = schema.map_or_else(|| Ok(Grammar::json_object()), |it| Grammar::json_schema(&it));
-    // The engine would refuse it too, but could not say which field it came from.
-    let grammar = grammar.and_then(|grammar| grammar.validate().map(|()| Some(grammar)));
-    grammar.map_err(|error| ApiError::invalid("response_format", error))
 }

@@ -8,6 +8,7 @@ use super::{
     fields::{Fields, within},
     logprobs,
     replies::Delta,
+    unsupported,
 };
 use crate::commands::serve::error::{ApiError, Result};
 
@@ -40,6 +41,7 @@ impl Endpoint for Text {
 
     fn read(fields: &Fields, tokenizer: &Tokenizer) -> Result<(Self, Vec<Request>)> {
         fields.refuse("suffix", "this server cannot fill in the middle of a text")?;
+        unsupported::refuse(fields, "add_special_tokens", &["true"])?;
         let (top, echo) = (fields.count("logprobs", 0..=logprobs::MAX_TOP)?, fields.flag("echo")?);
         if echo && top.is_some() {
             return Err(ApiError::invalid("echo", "this server has no `logprobs` for a prompt"));

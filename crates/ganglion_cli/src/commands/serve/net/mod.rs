@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use axum::Router;
+use axum::{Extension, Router};
 use clap::Args;
 use hyper::server::conn::http1;
 use hyper_util::{
@@ -91,13 +91,13 @@ impl Access {
 pub async fn serve(listener: TcpListener, router: Router, limits: Limits) {
     let open = Arc::new(Semaphore::new(limits.connections()));
     while let Ok(permit) = Arc::clone(&open).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             sleep(RETRY).await;
             continue;
         };
         // The last few serve one request each, so that idle ones cannot keep newcomers waiting.
         let keep_alive = open.available_permits() >= limits.connections() / 4;
-        let router = router.clone();
+        let router = router.clone().layer(Extension(peer.ip().to_canonical()));
         tokio::spawn(async move {
             converse(stream, router, keep_alive, limits.timeout()).await;
             drop(permit);

@@ -1,0 +1,84 @@
+//! The prompt of `ganglion run`: an argument or a file, followed by whatever is piped in.
+
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use crate::{
+    failure::{Failure, Result},
+    input::TextInput,
+    output::note,
+};
+
+/// How long standard input may stay open before the user is told what is being waited for.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct PromptInput {
+    parts: Vec<TextInput>,
+    /// Whether it is taken as it stands, with its line ends and with nothing between its parts.
+    is_raw: bool,
+}
+
+impl PromptInput {
+    pub fn open(text: Option<String>, file: Option<&Path>, is_raw: bool) -> Result<Self> {
+        let stdin = Path::new("-");
+        let is_stdin = |file: &Path| {
+            file == stdin || same_file::is_same_file(file, "/dev/stdin").unwrap_or(false)
+        };
+        let is_piped = !io::stdin().is_terminal() && !file.is_some_and(is_stdin);
+        let given = match text {
+            Some(text) => Some(TextInput::from_argument(text)),
+            None => file.map(TextInput::open).transpose()?,
+        };
+        let parts = match (given, is_piped) {
+            (Some(given), true) => vec![given, noting_a_wait(|| TextInput::open(stdin))?],
+            (Some(given), false) => vec![given],
+            (None, true) => vec![TextInput::open(stdin)?],
+            (None, false) => {
+                let problem = "there is no prompt: give -p TEXT or --prompt-file F, or pipe one in";
+                return Err(Failure::Usage(problem.to_owned()));
+            }
+        };
+        if is_raw {
+            parts.iter().for_each(TextInput::note_kept_line_ends);
+        }
+        Ok(Self { parts, is_raw })
+    }
+
+    /// As much of it as has been read.
+    pub fn text(&self) -> Result<String> {
+        let read = if self.is_raw { TextInput::text } else { TextInput::prose };
+        let mut texts = self.parts.iter().map(read).collect::<Result<Vec<_>>>()?;
+        texts.retain(|text| !text.is_empty());
+        Ok(match <[_; 1]>::try_from(texts) {
+            Ok([only]) => only,
+            Err(texts) => texts.join(if self.is_raw { "" } else { "\n\n" }),
+        })
+    }
+
+    /// A part that has not been read to its end.
+    pub fn unfinished(&mut self) -> Option<&mut TextInput> {
+        self.parts.iter_mut().find(|part| !part.is_whole())
+    }
+}
+
+/// Runs `read`. A script whose standard input is never closed would otherwise hang without a word.
+fn noting_a_wait<T>(read: impl FnOnce() -> T) -> T {
+    let (reading, ended) = mpsc::channel::<()>();
+    // The note is a courtesy, so a thread that cannot be started is no error.
+    _ = thread::Builder::new().spawn(move || {
+        if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            note(
+                "note: waiting for standard input, which is added to the prompt. If there is none, \
+                 run with </dev/null",
+            );
+        }
+    });
+    let outcome = read();
+    drop(reading);
+    outcome
+}

@@ -1,0 +1,31 @@
+//! Keeping text from commanding a terminal.
+//!
+//! A reply, and the names and messages in a model's files, are written by strangers. Their escape
+//! sequences could retitle the window, clear it, or hide text.
+
+use std::io::{self, IsTerminal, Write};
+
+/// Writes `text` to `stream`. On a terminal its control characters are spelt out, and anywhere else
+/// it is data, which stays as it is.
+pub fn write_text(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {
+    match stream.is_terminal() {
+        true => stream.write_all(escape_controls(text).as_bytes()),
+        false => stream.write_all(text.as_bytes()),
+    }?;
+    stream.flush()
+}
+
+/// The spelling is JSON's, so JSON stays valid. A carriage return is dropped, since it is harmless
+/// before a line feed and otherwise overwrites the line.
+fn escape_controls(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\r' => {}
+            '\n' | '\t' => shown.push(character),
+            _ if character.is_control() => shown += &format!("\\u{:04x}", u32::from(character)),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
