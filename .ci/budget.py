@@ -21,6 +21,18 @@ FILLING = ["-p", "Tell me about tides. " * 40, "--ignore-eos", "--ctx", "512"]
 ASSETS = Path(__file__).resolve().parent.parent / "assets"
 TINY_SPARSE = ["turbosparse", "turbosparse-mixtral", "bamboo", "prosparse", "relu.powerinfer.gguf"]
 
+# Runs a command and, once that writes, takes 700 MiB a little at a time: 10 for each few bytes of the reply.
+NEIGHBOUR = """
+import subprocess, sys
+with subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE) as engine:
+    taken = []
+    while text := engine.stdout.read(8):
+        sys.stdout.buffer.write(text)
+        if len(taken) < 70:
+            taken.append(b"x" * (10 << 20))
+sys.exit(engine.returncode or len(taken) < 70)
+"""
+
 
 def require(condition: bool, message: str) -> None:
     if not condition:
@@ -37,7 +49,9 @@ class Machine:
 
     def call(self, *command: str) -> subprocess.CompletedProcess[str]:
         folders = {"GANGLION_CACHE": str(self.home / "packs"), "HF_HOME": str(self.home / "hub")}
-        return subprocess.run(command, env=os.environ | folders, capture_output=True, text=True, check=False)
+        return subprocess.run(
+            command, env=os.environ | folders, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        )
 
     def run(self, model: str, mib: int, *flags: str) -> str:
         """The reply, from a run that must keep within `mib`."""
@@ -89,6 +103,18 @@ def check(machine: Machine) -> None:
     require(machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48", "--draft", SMOL) == plain, "drafting changed the text")
 
 
+def check_pressure(machine: Machine) -> None:
+    """A cgroup that has less than the budget, from the start or because another process takes its memory."""
+    command = [machine.ganglion, "run", GRANITE, *QUESTION, "-n", "200", "--ignore-eos"]
+    over = machine.call(machine.capped, "384", "--", *command, "--memory", "4GiB")
+    require(over.returncode == 0 and "lowered to 384MiB" in over.stderr, f"over the limit: {over.stderr[-600:]}")
+
+    shared = machine.call(machine.capped, "1200", "--", sys.executable, "-c", NEIGHBOUR, *command)
+    require(shared.returncode == 0, f"beside a process that grows: {shared.stderr[-600:]}")
+    require(shared.stdout == over.stdout, "memory pressure changed the text")
+    print(f"{GRANITE}: the same text with a budget over the limit, and beside a process of 700 MiB", flush=True)
+
+
 def check_sparse(machine: Machine, synthesize: str) -> None:
     # Each first run converts the model and profiles it.
     for model in (str(ASSETS / f"tiny-{name}") for name in TINY_SPARSE):
@@ -107,4 +133,5 @@ if __name__ == "__main__":
     binary, synthesizer, limiter, parent = sys.argv[1:]
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         check(Machine(binary, limiter, Path(folder)))
+        check_pressure(Machine(binary, limiter, Path(folder)))
         check_sparse(Machine(binary, limiter, Path(folder)), synthesizer)

@@ -22,7 +22,7 @@ class Run(NamedTuple):
 
 def measure(command: list[str]) -> Run:
     start = time.perf_counter()
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    output = subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
     process = time.perf_counter() - start
     reply = json.loads(output)
     steps = len(reply["tokens"]) - 1

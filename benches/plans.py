@@ -21,7 +21,7 @@ PROMPT = "Write a long story about a lighthouse keeper."
 
 
 def output_of(command: list[str]) -> dict[str, float]:
-    done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)
+    done = subprocess.run([*command, "--json"], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(done.stderr)
     result: dict[str, float] = json.loads(done.stdout)

@@ -32,7 +32,7 @@ Figures = dict[str, float]
 
 def execute(command: list[Any]) -> str:
     words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{shlex.join(words)}\nexit {done.returncode}: {done.stderr.strip()[-600:]}")
     return done.stdout

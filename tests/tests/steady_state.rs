@@ -58,7 +58,12 @@ fn assert_steady(mut runtime: Runtime) {
     assert!(ALLOCATIONS.swap(0, SeqCst) > 0, "the first steps fill the cache");
 
     // The observer also sees an entity that is spawned and despawned within one step.
-    runtime.app_mut().add_observer(|_: On<Add<()>>| _ = COMPONENTS_ADDED.fetch_add(1, SeqCst));
+    let world = runtime.app_mut().world_mut();
+    let observer = Observer::new(|_: On<Add<()>>| _ = COMPONENTS_ADDED.fetch_add(1, SeqCst));
+    let components = world.components().iter_registered().map(|(id, _)| id);
+    let observer = observer.with_components(components);
+    world.spawn(observer);
+    world.flush();
     COMPONENTS_ADDED.store(0, SeqCst);
     let before = entities(&mut runtime);
     (0..20).for_each(|_| assert!(runtime.step()));

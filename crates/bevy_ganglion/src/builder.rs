@@ -3,7 +3,7 @@
 use std::{num::NonZero, path::PathBuf, thread};
 
 use ganglion_kernels::KvFormat;
-use ganglion_model::{Output, Quant};
+use ganglion_model::{Output, ParseLimit, Quant};
 use ganglion_plan::Cores;
 use ganglion_runtime::{Draft, Interrupt, Verify};
 
@@ -55,6 +55,12 @@ pub(crate) struct Settings {
     pub is_automatic: bool,
     /// Lines for the user about what happened before the load.
     pub notices: Vec<String>,
+}
+
+impl Settings {
+    pub fn parse_limit(&self, budget: Bytes) -> ParseLimit {
+        ParseLimit { budget: budget.0, reserved: self.host.0 }
+    }
 }
 
 /// How the KV cache stores keys and values.
@@ -252,7 +258,8 @@ impl EngineBuilder {
     /// If the model or its tokenizer is missing, damaged or unsupported.
     pub fn inspect(&self) -> Result<ModelInfo> {
         let (model, draft) = (self.find()?, self.find_draft()?);
-        let (demand, manifest, tokenizer) = Demand::assess(&model, draft.as_ref(), &self.settings)?;
+        let (demand, manifest, tokenizer) =
+            Demand::assess(&model, draft.as_ref(), &self.settings, self.parse_limit())?;
         Ok(ModelInfo::new(&model, &manifest, &tokenizer, demand.needs()))
     }
 
@@ -262,7 +269,7 @@ impl EngineBuilder {
     ///
     /// If the tokenizer is missing, damaged or unsupported.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Ok(self.find()?.tokenizer()?.0)
+        Ok(self.find()?.tokenizer(self.parse_limit())?.0)
     }
 
     /// Reads the whole of the model's pack, and compares it with its checksums.
@@ -278,13 +285,20 @@ impl EngineBuilder {
     }
 
     pub(crate) fn find(&self) -> Result<Found> {
-        self.model.find(self.quant, self.cache.as_deref(), self.hub_settings())
+        self.model.find(self.quant, self.cache.as_deref(), self.hub_settings(), self.parse_limit())
     }
 
     fn find_draft(&self) -> Result<Option<Found>> {
-        let find =
-            |model: &ModelSource| model.find(None, self.cache.as_deref(), self.hub_settings());
+        let find = |model: &ModelSource| {
+            model.find(None, self.cache.as_deref(), self.hub_settings(), self.parse_limit())
+        };
         self.draft_model.as_ref().map(find).transpose()
+    }
+
+    /// A budget that cannot be worked out is left for whoever needs it to report.
+    pub(crate) fn parse_limit(&self) -> ParseLimit {
+        let budget = self.settings.planning.memory(self.budget);
+        budget.map_or(ParseLimit::NONE, |budget| self.settings.parse_limit(budget))
     }
 
     /// The environment's, with waits that the caller hears of and can cancel.

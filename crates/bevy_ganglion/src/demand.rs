@@ -6,7 +6,7 @@
 //! of this depends on whether the model has been converted, so neither does the least budget.
 
 use ganglion_flash::page_size;
-use ganglion_model::{CONVERSION_BYTES, Manifest};
+use ganglion_model::{CONVERSION_BYTES, Manifest, ParseLimit, TOKENIZER_FACTOR};
 use ganglion_plan::{Bytes, Plan, PlanError, Workload};
 use ganglion_text::{TextModel, TokenIndex};
 
@@ -14,8 +14,6 @@ use crate::{
     Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer, builder::Settings, source::Found,
 };
 
-/// The peak of loading a tokenizer, beyond what it keeps, for each byte of its files.
-const LOADING_FACTOR: usize = 3;
 /// The page cache that one reader thread can hold, less a page for alignment.
 const READER_CACHE_BYTES: usize = 1 << 20;
 
@@ -34,32 +32,73 @@ pub(crate) struct Demand {
     start: Bytes,
 }
 
+/// What a tokenizer takes of a budget, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenizerCost {
+    held: usize,
+    /// The peak of loading it, beyond that.
+    loading: usize,
+    /// The index of its vocabulary that grammars need.
+    index: usize,
+}
+
+impl TokenizerCost {
+    /// For one that has been loaded from files of `file_bytes`.
+    pub fn of(tokenizer: &Tokenizer, file_bytes: usize) -> Self {
+        Self {
+            held: tokenizer.0.heap_bytes(),
+            loading: TOKENIZER_FACTOR as usize * file_bytes,
+            index: TokenIndex::peak_bytes(&tokenizer.0),
+        }
+    }
+
+    /// For one that there was no room to load. The figures are above those of real vocabularies.
+    fn estimate(loading: usize) -> Self {
+        let file_bytes = loading / TOKENIZER_FACTOR as usize;
+        Self { held: 2 * file_bytes, loading, index: 8 * file_bytes }
+    }
+}
+
 impl Demand {
     /// Reads a model's metadata and its tokenizer, and those of a draft model.
     pub fn assess(
         model: &Found,
         draft: Option<&Found>,
         settings: &Settings,
+        limit: ParseLimit,
     ) -> Result<(Self, Manifest, Tokenizer)> {
         let manifest = model.manifest()?;
         settings.planning.check(&manifest, model.pack())?;
-        let (tokenizer, file_bytes) = model.tokenizer()?;
-        let this = Self::new(model, &manifest, draft, settings, &tokenizer, file_bytes)?;
-        Ok((this, manifest, tokenizer))
+        let demand = |cost| Self::new(model, &manifest, draft, settings, cost);
+        let (tokenizer, file_bytes) = match model.text_files(limit) {
+            Err(error @ ganglion_model::Error::OverBudget { needed, .. }) => {
+                let MemoryNeeds { least, context, .. } =
+                    demand(TokenizerCost::estimate(needed as usize))?.needs();
+                let refusal =
+                    PlanError::BudgetTooSmall { budget: Bytes(limit.budget), least, context };
+                let message = format!("{refusal}. That is an estimate, since {error}");
+                return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
+            }
+            files => model.load_tokenizer(files.map_err(Error::model)?)?,
+        };
+        let mut cost = TokenizerCost::of(&tokenizer, file_bytes);
+        if let Some(draft) = draft {
+            let (theirs, file_bytes) = draft.tokenizer(limit)?;
+            check_vocabularies(draft.name(), &theirs, &tokenizer)?;
+            let theirs = TokenizerCost::of(&theirs, file_bytes);
+            cost.loading = cost.loading.max(theirs.loading + theirs.held);
+        }
+        Ok((demand(cost)?, manifest, tokenizer))
     }
 
-    /// The same, once the model's tokenizer has been loaded from files of `file_bytes`.
+    /// The same, once the tokenizers have been measured.
     pub fn new(
         model: &Found,
         manifest: &Manifest,
         draft: Option<&Found>,
         settings: &Settings,
-        tokenizer: &Tokenizer,
-        file_bytes: usize,
+        TokenizerCost { held, loading, index }: TokenizerCost,
     ) -> Result<Self> {
-        let held = tokenizer.0.heap_bytes();
-        let mut loading = LOADING_FACTOR * file_bytes;
-
         let kv = settings.kv_cache.into_kernels();
         let workload_of = |model: &Found, manifest: &Manifest| match model.pack() {
             Some(pack) => Workload::of_pack(pack, kv),
@@ -68,15 +107,12 @@ impl Demand {
         let mut workload = workload_of(model, manifest);
         if let Some(draft) = draft {
             workload = workload.with_draft_model(workload_of(draft, &draft.manifest()?));
-            let (theirs, file_bytes) = draft.tokenizer()?;
-            check_vocabularies(draft.name(), &theirs, tokenizer)?;
-            loading = loading.max(LOADING_FACTOR * file_bytes + theirs.0.heap_bytes());
         }
         workload.context = settings.context;
         workload.threads = settings.threads;
         workload.dense = settings.dense.request();
         workload.drafts = settings.draft.is_some();
-        let index = TokenIndex::peak_bytes(&tokenizer.0).into();
+        let index = index.into();
         let grammars = settings.grammars.map_or(Bytes(0), |matchers| sum([matchers, index]));
         workload.reserved = sum([
             settings.host,
@@ -183,7 +219,8 @@ fn least_context(workload: &Workload) -> Result<usize, PlanError> {
 
 /// Refuses a budget that cannot hold a conversion and the tokenizer that is checked before it.
 pub(crate) fn check_conversion(budget: Bytes, host: Bytes, text_bytes: usize) -> Result<()> {
-    let passing = Bytes(CONVERSION_BYTES).max(((LOADING_FACTOR + 1) * text_bytes).into());
+    let passing =
+        Bytes(CONVERSION_BYTES).max(((TOKENIZER_FACTOR as usize + 1) * text_bytes).into());
     let least = whole_mib(sum([host, passing]));
     if budget < least {
         let message = format!(

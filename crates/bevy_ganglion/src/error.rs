@@ -72,6 +72,14 @@ impl Error {
     pub(crate) fn model(error: ganglion_model::Error) -> Self {
         use ganglion_model::Error::*;
         let kind = match error {
+            OverBudget { needed, limit, .. } => {
+                let least = Bytes::mib(limit.reserved.saturating_add(needed).div_ceil(1 << 20));
+                let budget = Bytes(limit.budget);
+                let message = format!(
+                    "a memory budget of {budget} is too small: {error}, so this model needs at least {least}"
+                );
+                return Self::new(ErrorKind::BudgetTooSmall { least }, message);
+            }
             Missing { .. } => ErrorKind::NotFound,
             Truncated { .. } | Damaged { .. } => ErrorKind::Damaged,
             Unsupported { .. } => ErrorKind::Unsupported,

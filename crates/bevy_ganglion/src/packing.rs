@@ -99,7 +99,7 @@ impl EngineBuilder {
     ) -> Result<(Found, Option<Profiler>)> {
         let (budget, model) = (resolve(self.budget)?, self.find()?);
         let architecture = &model.manifest()?.architecture;
-        let (tokenizer, text_bytes) = model.tokenizer()?;
+        let (tokenizer, text_bytes) = model.tokenizer(self.parse_limit())?;
         let is_wanted = !matches!(model, Found::Pack(_))
             || matches!(self.settings.calibration, Calibration::Text(_));
         let profiler = match is_wanted {

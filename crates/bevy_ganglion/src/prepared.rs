@@ -38,7 +38,8 @@ impl PreparedEngine {
         watcher: Watcher,
     ) -> Result<Self> {
         pace::interval(settings.speed_limit)?;
-        let (demand, _, tokenizer) = Demand::assess(&model, draft.as_ref(), &settings)?;
+        let (demand, _, tokenizer) =
+            Demand::assess(&model, draft.as_ref(), &settings, settings.parse_limit(budget))?;
         Self::assessed(model, draft, tokenizer, demand, budget, settings, watcher)
     }
 

@@ -7,7 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use ganglion_model::{Cache, HubSettings, Manifest, Output, Pack, Quant, Source, TextFiles};
+use ganglion_model::{
+    Cache, HubSettings, Manifest, Output, Pack, ParseLimit, Quant, Source, TOKENIZER_FACTOR,
+    TextFiles,
+};
 
 use crate::{Error, ErrorKind, Result, Tokenizer, progress::Watcher};
 
@@ -54,9 +57,10 @@ impl ModelSource {
         quant: Option<Quant>,
         cache: Option<&Path>,
         hub: HubSettings,
+        limit: ParseLimit,
     ) -> Result<Found> {
         match &self.0 {
-            Place::Named(name) => find_named(name, quant, cache, hub).map_err(Error::model),
+            Place::Named(name) => find_named(name, quant, cache, hub, limit).map_err(Error::model),
             Place::Embedded(_) if quant.is_some() => {
                 let message = "an embedded pack cannot be converted: leave the quantization out";
                 Err(Error::new(ErrorKind::Unsupported, message))
@@ -67,7 +71,7 @@ impl ModelSource {
                 let parts = copies.collect::<io::Result<Vec<_>>>().map_err(|cause| {
                     Error::new(ErrorKind::System, format_args!("cannot open the pack: {cause}"))
                 })?;
-                Pack::from_parts(parts).map(Found::Pack).map_err(Error::model)
+                Pack::from_parts(parts, limit).map(Found::Pack).map_err(Error::model)
             }
         }
     }
@@ -99,12 +103,13 @@ fn find_named(
     quant: Option<Quant>,
     cache: Option<&Path>,
     hub: HubSettings,
+    limit: ParseLimit,
 ) -> ganglion_model::Result<Found> {
-    let source = Source::open_with(name, hub)?;
+    let source = Source::open_with(name, hub)?.parse_within(limit);
     let cache = match cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder))) {
         Ok(cache) => cache,
         // A phone has no home folder, and a pack needs none.
-        Err(error) if quant.is_none() => return Pack::open(name).map(Found::Pack).or(Err(error)),
+        Err(_) if source.is_pack() => Cache::new(""),
         Err(error) => return Err(error),
     };
     Ok(match cache.find(&source, quant)? {
@@ -158,8 +163,11 @@ impl Found {
     }
 
     /// The tokenizer, and the size of the files that it was loaded from.
-    pub fn tokenizer(&self) -> Result<(Tokenizer, usize)> {
-        let files = self.text_files().map_err(Error::model)?;
+    pub fn tokenizer(&self, limit: ParseLimit) -> Result<(Tokenizer, usize)> {
+        self.load_tokenizer(self.text_files(limit).map_err(Error::model)?)
+    }
+
+    pub fn load_tokenizer(&self, files: TextFiles) -> Result<(Tokenizer, usize)> {
         Ok((Tokenizer::from_files(self.name(), &files)?, files.values().map(Vec::len).sum()))
     }
 
@@ -172,9 +180,13 @@ impl Found {
         }
     }
 
-    fn text_files(&self) -> ganglion_model::Result<TextFiles> {
+    pub fn text_files(&self, limit: ParseLimit) -> ganglion_model::Result<TextFiles> {
         match self {
-            Self::Pack(pack) | Self::Unprofiled(pack) => pack.text_files(),
+            Self::Pack(pack) | Self::Unprofiled(pack) => {
+                let name = format!("the tokenizer of {}", pack.name());
+                limit.check(&name, TOKENIZER_FACTOR * pack.text_bytes())?;
+                pack.text_files()
+            }
             Self::Unconverted { source, .. } => source.text_files(),
         }
     }

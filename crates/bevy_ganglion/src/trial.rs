@@ -5,8 +5,11 @@
 use ganglion_model::{Manifest, Pack};
 
 use crate::{
-    Bytes, Cancel, Engine, Error, PreparedEngine, Result, Tokenizer, builder::Settings,
-    demand::Demand, progress::Watcher, source::Found,
+    Bytes, Cancel, Engine, Error, PreparedEngine, Result, Tokenizer,
+    builder::Settings,
+    demand::{Demand, TokenizerCost},
+    progress::Watcher,
+    source::Found,
 };
 
 /// Such an engine, before it is started.
@@ -36,7 +39,8 @@ impl Trial {
         tokenizer: &Tokenizer,
         settings: Settings,
     ) -> Result<Self> {
-        let demand = Demand::new(model, manifest, None, &settings, tokenizer, 0)?;
+        let demand =
+            Demand::new(model, manifest, None, &settings, TokenizerCost::of(tokenizer, 0))?;
         Ok(Self { settings, tokenizer: tokenizer.clone(), demand })
     }
 

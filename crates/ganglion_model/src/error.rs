@@ -73,6 +73,16 @@ pub enum Error {
         /// The bytes that are free.
         free: u64,
     },
+    /// Parsing a file would take more memory than the [limit](crate::Source::parse_within).
+    #[error("reading {file} takes about {} MiB", needed.div_ceil(1 << 20))]
+    OverBudget {
+        /// A path, hub id or URL.
+        file: String,
+        /// What parsing takes, in bytes, with the files that came before it.
+        needed: u64,
+        /// The limit.
+        limit: crate::ParseLimit,
+    },
     /// The operating system refused.
     #[error("cannot {action} {file}: {cause}. {}", advice_for(cause))]
     Io {

@@ -56,5 +56,8 @@ pub use output::{CONVERSATION_MAGIC, Output, check_distinct};
 pub use pack::{Pack, header::PACK_VERSION};
 pub use part::Part;
 pub use quant::{Quant, UnknownQuant};
-pub use source::Source;
+pub use source::{
+    Source,
+    allowance::{ParseLimit, TOKENIZER_FACTOR},
+};
 pub use weights::{MatrixId, TrainedPredictor, Weights};

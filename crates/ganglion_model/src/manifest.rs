@@ -39,7 +39,7 @@ impl Manifest {
 /// `additional_chat_templates/tool_use.jinja` and `chat_template.json`.
 /// Without the first, it gives `tokenizer.model` and `added_tokens.json` in its place.
 /// A GGUF file gives `gguf_tokenizer.json`: one JSON object of its `tokenizer.*` keys and its name.
-/// If it has `general.sampling.*` keys it also gives `gguf_sampling.json`, where they lack that prefix.
+/// It also gives `gguf_sampling.json`: its `general.sampling.*` keys, without that prefix.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;
 
 /// The largest text file. The largest tokenizers in use take a quarter of it.

@@ -19,7 +19,9 @@ fn every_extent_of_a_split_pack_is_read_into_the_slot_that_is_planned_for_it() {
         file.write_all(&[&vec![7; offset][..], &bytes].concat()).unwrap();
         (file, offset as u64, bytes.len() as u64)
     };
-    let embedded = Pack::from_parts(paths.iter().enumerate().map(embed)).unwrap();
+    let embedded =
+        Pack::from_parts(paths.iter().enumerate().map(embed), ganglion_model::ParseLimit::NONE)
+            .unwrap();
     for (pack, margin) in [(Pack::open(&paths[0]).unwrap(), 0), (embedded, ALIGN)] {
         assert_eq!(pack.is_skewed(), margin > 0);
         let mut flash = Flash::open_windows(pack.windows(), Options::default()).unwrap();

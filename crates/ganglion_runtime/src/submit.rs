@@ -66,7 +66,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
         world.entity_mut(id).insert(Forks { contest });
     }
     let mut entity = world.entity_mut(id);
-    entity.insert((Ticket::new(rank, client.map(|it| it.id), owner), cancel, reply));
+    entity.insert((Ticket::new(rank, client, owner), cancel, reply));
     if let Some(writer) = writer {
         entity.insert(writer);
     }

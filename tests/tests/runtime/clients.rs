@@ -87,7 +87,7 @@ fn many_long_replies_keep_no_newcomer_waiting() {
     let model = Model::tiny("tiny-granite.gguf", None);
     let alone = answer(&mut server(&model), "a", &[7, 8]).tokens;
     // One request for many replies, more than are ever spawned; and one client with many requests.
-    for (count, choices_per_request, newcomer) in [(16, 16, "a"), (128, 128, "a"), (32, 1, "b")] {
+    for (count, choices_per_request, newcomer) in [(16, 16, "a"), (128, 128, "a"), (128, 1, "b")] {
         // There is memory for them all, or for a few.
         for mut runtime in [server(&model), model.start_with(256, 0.0)] {
             let crowd = (0..count).map(|index| ("a", index % choices_per_request));

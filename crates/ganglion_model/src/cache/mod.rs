@@ -3,6 +3,7 @@
 mod aliases;
 mod entries;
 mod names;
+mod refresh;
 
 use std::{
     env,
@@ -20,7 +21,7 @@ use crate::{
     pack::header::FIRST_VERSION,
     quant,
     source::{
-        Kind, open_pack,
+        Kind,
         original::{Location, Original},
     },
 };
@@ -64,19 +65,21 @@ impl Cache {
         self.folder.join("profiles")
     }
 
-    /// The pack of `source`, if it needs no conversion. This never uses the network.
+    /// The pack of `source`, if it needs no conversion.
     ///
     /// A source that is a pack is its own. A cached pack that does not open is taken as absent.
+    /// The network is used only to add a small file that an older release left out of a download.
     pub fn find(&self, source: &Source, quant: Option<Quant>) -> Result<Option<Pack>> {
         match &source.kind {
-            Kind::Pack(path) => open_pack(path, quant).map(Some),
+            Kind::Pack(path) => source.open_pack(path, quant).map(Some),
             Kind::Original(model) => {
+                let found = self.open(&pack_name(model, quant));
+                let Location::Hub(repository) = &model.location else { return Ok(found) };
                 let aliased = || {
-                    let Location::Hub(repository) = &model.location else { return None };
                     let key = Key::on_hub(&self.alias(&repository.asked)?);
                     self.open(&PackName { key, quant, ..pack_name(model, quant) })
                 };
-                Ok(self.open(&pack_name(model, quant)).or_else(aliased))
+                Ok(found.or_else(aliased).map(|pack| self.refresh(pack, repository)))
             }
         }
     }
@@ -87,7 +90,7 @@ impl Cache {
     /// stopped goes on from where it was.
     pub fn convert(&self, source: &Source, conversion: Conversion<'_>) -> Result<Pack> {
         let model = match &source.kind {
-            Kind::Pack(path) => return open_pack(path, conversion.quant),
+            Kind::Pack(path) => return source.open_pack(path, conversion.quant),
             Kind::Original(model) => model,
         };
         let quant = conversion.quant;

@@ -14,9 +14,6 @@ use ureq::{
 use super::{HubSettings, proxy::proxy_for, refusal, tls};
 use crate::{Error, Result, convert::check_cancel};
 
-/// How often a request is made again without getting any further.
-pub(super) const RETRIES: u32 = 5;
-
 /// Has the hash of the file that the hub sends or redirects to.
 pub(super) const LINKED_ETAG: &str = "x-linked-etag";
 
@@ -56,6 +53,10 @@ impl Client {
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
         Self { agent: config.build().into(), settings: settings.clone() }
+    }
+
+    pub fn retries(&self) -> u32 {
+        self.settings.retries
     }
 
     pub fn max_range_bytes(&self) -> u64 {

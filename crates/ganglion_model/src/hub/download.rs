@@ -9,7 +9,7 @@ use std::{
 use ureq::{Body, BodyReader, http::Response};
 
 use super::{
-    client::{self, Client, Failure, LINKED_ETAG, RETRIES, header},
+    client::{self, Client, Failure, LINKED_ETAG, header},
     tally::Hash,
 };
 use crate::Result;
@@ -29,7 +29,7 @@ pub(super) struct RemoteFile {
 
 impl RemoteFile {
     pub fn open(client: Client, name: String, url: String) -> Result<Self> {
-        let (len, hash) = client.retry(&name, RETRIES, None, || {
+        let (len, hash) = client.retry(&name, client.retries(), None, || {
             let mut response = client.get(&name, &url, Some("bytes=0-0"))?;
             let (_, len) = span(&name, &response)?;
             let digits =
@@ -139,7 +139,7 @@ impl Read for Download<'_> {
             return Ok(0);
         }
         let file = self.file;
-        let read = file.client.retry(&file.name, RETRIES, self.cancel, || {
+        let read = file.client.retry(&file.name, file.client.retries(), self.cancel, || {
             let mut body = self.take_body()?;
             let len = (self.step.end - self.step.start).min(buffer.len() as u64) as usize;
             let read = body.read(&mut buffer[..len]).map_err(passing)?;

@@ -24,7 +24,10 @@ mod tls;
 #[cfg(feature = "hub")]
 mod verified;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 pub(crate) use name::HubName;
 use saved::{Saved, Snapshot};
@@ -33,6 +36,7 @@ pub use settings::HubSettings;
 use crate::{
     Error, Result,
     source::{
+        allowance::Allowance,
         blob::{Blob, Folder},
         safetensors::{INDEX, WEIGHTS},
     },
@@ -68,6 +72,13 @@ impl Repository {
         Self { asked, settings: Arc::new(settings), model: OnceLock::new() }
     }
 
+    /// The model `name` on the same hub, for a request that the caller can do without: it gets one
+    /// short try.
+    pub fn without_patience(&self, name: HubName) -> Self {
+        let timeout = self.settings.timeout.min(Duration::from_secs(2));
+        Self::new(name, HubSettings { retries: 0, timeout, ..(*self.settings).clone() })
+    }
+
     /// What was asked for or, once [`model`](Self::model) has found it, what that means.
     pub fn name(&self) -> &HubName {
         self.model.get().map_or(&self.asked, |model| &model.name)
@@ -79,11 +90,11 @@ impl Repository {
     }
 
     /// Its files, at the commit that the first call chose.
-    pub fn model(&self) -> Result<&HubModel> {
+    pub fn model(&self, allowance: &Allowance) -> Result<&HubModel> {
         if let Some(model) = self.model.get() {
             return Ok(model);
         }
-        let model = self.find()?;
+        let model = self.find(allowance)?;
         Ok(self.model.get_or_init(|| model))
     }
 
@@ -107,9 +118,9 @@ impl Repository {
 
     /// The model at the revision that is named. With none, it is at the commit of a snapshot that
     /// has its weights, or else at `main`.
-    fn find(&self) -> Result<HubModel> {
+    fn find(&self, allowance: &Allowance) -> Result<HubModel> {
         let saved = Saved::of(&self.asked, &self.settings);
-        let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked));
+        let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked, allowance));
         let local = |snapshot: Snapshot| {
             let files = snapshot.files();
             self.choose(Box::new(snapshot.folder), &files, false)
@@ -134,7 +145,7 @@ impl Repository {
                     return Ok(model);
                 }
             }
-            return listed(list(named.unwrap_or(MAIN), client::RETRIES)?);
+            return listed(list(named.unwrap_or(MAIN), self.settings.retries)?);
         }
         let advice = if cfg!(feature = "hub") {
             "It is neither a path nor a model that has been downloaded, and HF_HUB_OFFLINE is set"

@@ -7,6 +7,7 @@ use std::{
 
 use super::{HubName, HubSettings, MAIN, tags};
 use crate::source::{
+    allowance::Allowance,
     blob::{Folder, LocalFolder},
     safetensors::{CONFIG, SENTENCEPIECE, Shards, TOKENIZER},
 };
@@ -41,12 +42,12 @@ impl Saved {
 
     /// A snapshot that has all of the model. GGUF files are fetched one by one, so unless a revision
     /// is named, that which is wanted may be from an earlier commit than the last.
-    pub fn whole(&self, name: &HubName) -> Option<Snapshot> {
+    pub fn whole(&self, name: &HubName, allowance: &Allowance) -> Option<Snapshot> {
         let commits = LocalFolder::new(&self.0.join("snapshots")).list();
         let others = commits.iter().filter(|_| name.tag().is_some() && name.revision().is_none());
         let mut snapshots =
             self.current(name).into_iter().chain(others.filter_map(|it| self.snapshot(it)));
-        snapshots.find(|snapshot| snapshot.has_all_of(name))
+        snapshots.find(|snapshot| snapshot.has_all_of(name, allowance))
     }
 
     pub fn snapshot(&self, commit: &str) -> Option<Snapshot> {
@@ -68,10 +69,11 @@ impl Snapshot {
         files_under(&self.folder.path, MAX_DEPTH)
     }
 
-    fn has_all_of(&self, name: &HubName) -> bool {
+    fn has_all_of(&self, name: &HubName, allowance: &Allowance) -> bool {
         let has = |file: &str| self.folder.path.join(file).is_file();
         let gguf = tags::choose(name.id(), tags::uploads(&self.files()), name.tag());
-        let weights = Shards::find(&self.folder, None).ok().filter(|_| name.tag().is_none());
+        let weights =
+            Shards::find(&self.folder, None, allowance).ok().filter(|_| name.tag().is_none());
         match weights {
             Some(Shards { files, .. }) => {
                 has(CONFIG)

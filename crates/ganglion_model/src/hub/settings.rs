@@ -26,6 +26,8 @@ pub struct HubSettings {
     pub timeout: Duration,
     /// The wait before the first retry. It doubles for each of the others.
     pub retry_delay: Duration,
+    /// How often a request is made again without getting any further.
+    pub retries: u32,
     /// The most bytes that one request asks for. The hub's storage refuses ranges of tens of
     /// gigabytes, and each request counts against a rate limit.
     pub max_range_bytes: u64,
@@ -53,6 +55,7 @@ impl HubSettings {
             offline: false,
             timeout: Duration::from_secs(20),
             retry_delay: Duration::from_millis(500),
+            retries: 5,
             max_range_bytes: 256 << 20,
             https_proxy: None,
             http_proxy: None,

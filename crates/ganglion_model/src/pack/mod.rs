@@ -4,6 +4,7 @@
 //! header | fixed extent | embedding table | clusters | text files | index
 //! ```
 
+mod append;
 mod bytes;
 pub(crate) mod cluster_table;
 pub(crate) mod header;
@@ -23,9 +24,12 @@ use header::{Index, Section};
 use crate::{
     EXTENT_ALIGN, Error, Extent, Manifest, Result, TextFiles,
     manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES, text_too_long},
-    source::blob::TextSink,
+    source::{allowance::ParseLimit, blob::TextSink},
     validate,
 };
+
+/// What a byte of the index takes while it is parsed.
+const INDEX_FACTOR: u64 = 5;
 
 /// An open pack, whose header, manifest and text files have been checked.
 #[derive(Debug)]
@@ -39,22 +43,31 @@ impl Pack {
     /// Opens the pack at `path`. One that was [split](Self::split) is found by the path of a part,
     /// or by the path without its number if no file has that.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = parts::resolve(path.as_ref());
+        Self::open_within(path.as_ref(), ParseLimit::NONE)
+    }
+
+    pub(crate) fn open_within(path: &Path, parse_limit: ParseLimit) -> Result<Self> {
+        let path = parts::resolve(path);
         let window = Window::open(&path, "Check the path")?;
         let name = window.name.clone();
         let windows =
             if parts::is_part(&window)? { parts::open(&path, window)? } else { vec![window] };
-        Self::read(Bytes { windows, name }, Some(path))
+        Self::read(Bytes { windows, name }, Some(path), parse_limit)
     }
 
     /// Opens a pack that takes `len` bytes of another file from `offset`, at any alignment.
     pub fn from_file(file: File, offset: u64, len: u64) -> Result<Self> {
-        Self::from_parts([(file, offset, len)])
+        Self::from_parts([(file, offset, len)], ParseLimit::NONE)
     }
 
     /// Opens a pack that was [split](Self::split), from its parts in order. Each is a file, an
     /// offset at any alignment, and a length. A whole pack counts as its own only part.
-    pub fn from_parts(parts: impl IntoIterator<Item = (File, u64, u64)>) -> Result<Self> {
+    ///
+    /// Its index is parsed only if that is within `parse_limit`.
+    pub fn from_parts(
+        parts: impl IntoIterator<Item = (File, u64, u64)>,
+        parse_limit: ParseLimit,
+    ) -> Result<Self> {
         let parts: Vec<_> = parts.into_iter().collect();
         let count = parts.len();
         let name = match parts[..] {
@@ -73,14 +86,15 @@ impl Pack {
         if count > 1 || parts::is_part(&windows[0])? {
             windows = parts::join(windows.into_iter().map(Ok))?;
         }
-        Self::read(Bytes { windows, name }, None)
+        Self::read(Bytes { windows, name }, None, parse_limit)
     }
 
-    fn read(mut bytes: Bytes, path: Option<PathBuf>) -> Result<Self> {
+    fn read(mut bytes: Bytes, path: Option<PathBuf>, parse_limit: ParseLimit) -> Result<Self> {
         let header = bytes.header()?;
         Error::check_len(&bytes.name, header.pack_len, bytes.len())?;
         bytes.truncate(header.pack_len);
 
+        parse_limit.check(&bytes.name, INDEX_FACTOR * header.index.extent.len)?;
         let damaged = |problem: String| Error::damaged(&bytes.name, problem);
         let index: Index = serde_json::from_slice(&bytes.load("its index", header.index)?)
             .map_err(|problem| damaged(format!("its index cannot be read: {problem}")))?;
@@ -119,6 +133,19 @@ impl Pack {
         let load =
             |(name, &section): (&String, _)| Ok((name.clone(), self.bytes.load(name, section)?));
         self.index.text_files.iter().map(load).collect()
+    }
+
+    /// The size of the tokenizer's files.
+    pub fn text_bytes(&self) -> u64 {
+        self.index.text_files.values().map(|section| section.extent.len).sum()
+    }
+
+    pub(crate) fn has_text(&self, name: &str) -> bool {
+        self.index.text_files.contains_key(name)
+    }
+
+    pub(crate) fn text_file(&self, name: &str) -> Option<Vec<u8>> {
+        self.bytes.load(name, *self.index.text_files.get(name)?).ok()
     }
 
     /// Where the pack's bytes lie: ranges of files, each an offset and a length, to be laid end to

@@ -3,12 +3,19 @@
 use ganglion_text::quote_non_finite;
 use serde::de::DeserializeOwned;
 
-use super::{blob::Blob, sniff};
+use super::{allowance::Allowance, blob::Blob, sniff};
 use crate::{Error, Result};
 
-pub(super) fn read<T: DeserializeOwned>(blob: &dyn Blob, max_bytes: u64) -> Result<T> {
+/// Each of its bytes takes `factor` of the `allowance`.
+pub(super) fn read<T: DeserializeOwned>(
+    blob: &dyn Blob,
+    max_bytes: u64,
+    factor: u64,
+    allowance: &Allowance,
+) -> Result<T> {
     let damaged = |problem: String| Error::damaged(blob.name(), problem);
     blob.check_at_most(max_bytes)?;
+    allowance.spend(blob.name(), factor * blob.len())?;
     let bytes = blob.read(0..blob.len())?;
     sniff::refuse_stand_in(blob.name(), &bytes[..bytes.len().min(sniff::HEAD_BYTES as usize)])?;
     let text = decode(bytes).ok_or_else(|| damaged("it is neither UTF-8 nor UTF-16".to_owned()))?;

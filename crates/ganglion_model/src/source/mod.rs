@@ -3,6 +3,7 @@
 //! It is read no further than each question needs. Opening one only tells its kind, its manifest
 //! takes the settings and the tensors' headers, and only conversion touches a weight.
 
+pub(crate) mod allowance;
 pub(crate) mod blob;
 pub(crate) mod checkpoint;
 pub(crate) mod gguf;
@@ -23,7 +24,7 @@ use original::{Location, Original};
 use sniff::FileKind;
 
 use crate::{
-    Conversion, Error, HubSettings, Manifest, Output, Pack, Quant, Result, TextFiles,
+    Conversion, Error, HubSettings, Manifest, Output, Pack, ParseLimit, Quant, Result, TextFiles,
     check_distinct, convert,
     hub::{HubName, Repository},
     pack::parts,
@@ -32,6 +33,7 @@ use crate::{
 /// A model, in any form that is or can become a pack.
 pub struct Source {
     name: String,
+    parse_limit: ParseLimit,
     pub(crate) kind: Kind,
 }
 
@@ -42,7 +44,7 @@ pub(crate) enum Kind {
 
 impl Source {
     /// Finds out what `model` is, without using the network. A path wins over a hub id,
-    /// which may end in the tag of a GGUF file: `owner/name:Q4_K_M`.
+    /// which may name a revision and the tag of a GGUF file: `owner/name@main:Q4_K_M`.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(model, HubSettings::from_env())
     }
@@ -54,7 +56,13 @@ impl Source {
         let location = match path.metadata() {
             Ok(metadata) if metadata.is_dir() => Location::Folder(LocalFolder::new(path), None),
             Ok(_) => match sniff::identify(&name, &LocalFile::open(path)?.head()?)? {
-                FileKind::Pack => return Ok(Self { name, kind: Kind::Pack(path.to_owned()) }),
+                FileKind::Pack => {
+                    return Ok(Self {
+                        name,
+                        parse_limit: ParseLimit::NONE,
+                        kind: Kind::Pack(path.to_owned()),
+                    });
+                }
                 FileKind::Gguf => Location::Gguf(gguf::Parts::of(path)),
                 FileKind::Safetensors => Location::Folder(
                     LocalFolder::new(path.parent().unwrap_or(path)),
@@ -71,7 +79,21 @@ impl Source {
             }
             Err(cause) => return Err(Error::io("open", name)(cause)),
         };
-        Ok(Self { name, kind: Kind::Original(Box::new(Original::new(location))) })
+        Ok(Self {
+            name,
+            parse_limit: ParseLimit::NONE,
+            kind: Kind::Original(Box::new(Original::new(location))),
+        })
+    }
+
+    /// Has a file refused with [`Error::OverBudget`] if parsing it would pass `limit`.
+    #[must_use]
+    pub fn parse_within(mut self, limit: ParseLimit) -> Self {
+        self.parse_limit = limit;
+        if let Kind::Original(model) = &mut self.kind {
+            model.parse_limit = limit;
+        }
+        self
     }
 
     /// The path or hub id that it was opened by. Once the hub has been asked, an id has the name of
@@ -94,7 +116,7 @@ impl Source {
     /// the source is itself a pack.
     pub fn manifest(&self, quant: Option<Quant>) -> Result<Manifest> {
         match &self.kind {
-            Kind::Pack(path) => Ok(open_pack(path, quant)?.manifest().clone()),
+            Kind::Pack(path) => Ok(self.open_pack(path, quant)?.manifest().clone()),
             Kind::Original(model) => convert::arrange(model.checkpoint()?, model.quant(quant)),
         }
     }
@@ -103,7 +125,7 @@ impl Source {
     pub fn text_files(&self) -> Result<TextFiles> {
         match &self.kind {
             Kind::Pack(path) => Pack::open(path)?.text_files(),
-            Kind::Original(model) => model.text_files(),
+            Kind::Original(model) => model.text_files(&self.name),
         }
     }
 
@@ -132,7 +154,7 @@ impl Source {
         let path = path.as_ref();
         match &self.kind {
             Kind::Pack(from) => {
-                convert::copy(&open_pack(from, conversion.quant)?, path, conversion)
+                convert::copy(&self.open_pack(from, conversion.quant)?, path, conversion)
             }
             Kind::Original(model) => {
                 check_distinct(path, &self.files())?;
@@ -141,19 +163,19 @@ impl Source {
             }
         }
     }
+
+    pub(crate) fn open_pack(&self, path: &Path, quant: Option<Quant>) -> Result<Pack> {
+        let Some(quant) = quant else { return Pack::open_within(path, self.parse_limit) };
+        Err(Error::unsupported(
+            path.display(),
+            format!("a pack cannot be converted to {quant}"),
+            "Leave the quantization out, or start from the original model",
+        ))
+    }
 }
 
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Source").field(&self.name).finish()
     }
-}
-
-pub(crate) fn open_pack(path: &Path, quant: Option<Quant>) -> Result<Pack> {
-    let Some(quant) = quant else { return Pack::open(path) };
-    Err(Error::unsupported(
-        path.display(),
-        format!("a pack cannot be converted to {quant}"),
-        "Leave the quantization out, or start from the original model",
-    ))
 }

@@ -11,6 +11,7 @@ use std::{
 use ganglion_flash::FileStamp;
 
 use super::{
+    allowance::{Allowance, ParseLimit, TOKENIZER_FACTOR},
     blob::{LocalFile, LocalFolder, TextSink},
     checkpoint::Checkpoint,
     gguf,
@@ -24,6 +25,8 @@ use crate::{
 
 pub(crate) struct Original {
     pub location: Location,
+    /// The most memory that parsing its files may take.
+    pub parse_limit: ParseLimit,
     /// The checkpoint, and the files' stamp from before it was read.
     read: OnceLock<(Checkpoint, String)>,
 }
@@ -37,7 +40,7 @@ pub(crate) enum Location {
 
 impl Original {
     pub fn new(location: Location) -> Self {
-        Self { location, read: OnceLock::new() }
+        Self { location, parse_limit: ParseLimit::NONE, read: OnceLock::new() }
     }
 
     /// What a request for `quant` comes to. `None` keeps every tensor as it is.
@@ -55,15 +58,19 @@ impl Original {
         if let Some((checkpoint, _)) = self.read.get() {
             return Ok(checkpoint);
         }
-        let stamp = self.stamp();
+        let (stamp, allowance) = (self.stamp(), &self.allowance());
         let checkpoint = match &self.location {
-            Location::Gguf(parts) => gguf::read(parts.open()?)?,
-            Location::Folder(folder, chosen) => safetensors::read(folder, chosen.as_deref())?,
+            Location::Gguf(parts) => gguf::read(parts.open()?, allowance)?,
+            Location::Folder(folder, chosen) => {
+                safetensors::read(folder, chosen.as_deref(), allowance)?
+            }
             Location::Hub(repository) => {
-                let model = repository.model()?;
+                let model = repository.model(allowance)?;
                 match model.gguf_parts().collect::<Result<Vec<_>>>()? {
-                    parts if parts.is_empty() => safetensors::read(&*model.folder, None)?,
-                    parts => gguf::read(parts)?,
+                    parts if parts.is_empty() => {
+                        safetensors::read(&*model.folder, None, allowance)?
+                    }
+                    parts => gguf::read(parts, allowance)?,
                 }
             }
         };
@@ -72,23 +79,33 @@ impl Original {
 
     pub fn copy_text(&self, sink: &mut dyn TextSink) -> Result<()> {
         match &self.location {
-            Location::Gguf(parts) => gguf::copy_text(&LocalFile::open(parts.first())?, sink),
+            Location::Gguf(parts) => {
+                gguf::copy_text(&LocalFile::open(parts.first())?, sink, &self.allowance())
+            }
             Location::Folder(folder, _) => safetensors::copy_text(folder, sink),
             Location::Hub(repository) => {
-                let model = repository.model()?;
+                let model = repository.model(&self.allowance())?;
                 match model.gguf_parts().next() {
-                    Some(first) => gguf::copy_text(&*first?, sink),
+                    Some(first) => gguf::copy_text(&*first?, sink, &self.allowance()),
                     None => safetensors::copy_text(&*model.folder, sink),
                 }
             }
         }
     }
 
-    pub fn text_files(&self) -> Result<TextFiles> {
-        let mut collected = Collected::default();
+    /// Errors call the model `name`.
+    pub fn text_files(&self, name: &str) -> Result<TextFiles> {
+        let room = self.parse_limit.room() / TOKENIZER_FACTOR;
+        let mut collected = Collected { room, ..Collected::default() };
         self.copy_text(&mut collected)?;
         collected.begin("");
+        let file = format!("the tokenizer of {name}");
+        self.parse_limit.check(&file, TOKENIZER_FACTOR * collected.total_len)?;
         Ok(collected.files)
+    }
+
+    fn allowance(&self) -> Allowance {
+        Allowance::new(self.parse_limit)
     }
 
     /// Whether its files differ from those that [`checkpoint`](Self::checkpoint) read.
@@ -111,10 +128,12 @@ impl Original {
         match &self.location {
             Location::Gguf(parts) => parts.0.clone(),
             Location::Folder(folder, chosen) => {
-                let shards = Shards::find(folder, chosen.as_deref()).map(|shards| shards.files);
+                let shards = Shards::find(folder, chosen.as_deref(), &self.allowance())
+                    .map(|shards| shards.files);
                 let shards = shards.iter().flatten().map(String::as_str);
                 let others = safetensors::text_files(folder);
-                let others = others.iter().copied().chain([safetensors::INDEX]);
+                let others =
+                    others.iter().copied().chain([safetensors::INDEX, safetensors::ADAPTER]);
                 shards.chain(others).map(|file| folder.path.join(file)).collect()
             }
             Location::Hub(_) => Vec::new(),
@@ -127,10 +146,15 @@ struct Collected {
     files: TextFiles,
     name: String,
     bytes: Vec<u8>,
+    /// The size of the current file and of all of them. Past `room`, bytes are only counted.
+    len: u64,
+    total_len: u64,
+    room: u64,
 }
 
 impl TextSink for Collected {
     fn begin(&mut self, name: &str) {
+        self.len = 0;
         let finished = mem::replace(&mut self.name, name.to_owned());
         if !finished.is_empty() {
             self.bytes.shrink_to_fit();
@@ -142,10 +166,12 @@ impl TextSink for Collected {
 impl Write for Collected {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         // As JSON, a GGUF file's tokenizer can be six times the size of its header.
-        if (self.bytes.len() + bytes.len()) as u64 > MAX_TEXT_BYTES {
+        self.len += bytes.len() as u64;
+        self.total_len += bytes.len() as u64;
+        if self.len > MAX_TEXT_BYTES {
             return Err(io::Error::other(text_too_long(&self.name)));
         }
-        self.bytes.write(bytes)
+        if self.total_len > self.room { Ok(bytes.len()) } else { self.bytes.write(bytes) }
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{
+    allowance::{Allowance, LIST_FACTOR, TREE_FACTOR},
     blob::{Blob, Folder, LocalFolder, TextSink},
     checkpoint::{Checkpoint, Entry},
     json, mxfp4,
@@ -27,6 +28,7 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 const TEXT_FILES: [&str; 8] = [
     TOKENIZER,
@@ -36,7 +38,7 @@ const TEXT_FILES: [&str; 8] = [
     CONFIG,
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "chat_template.json",
+    PROCESSOR_TEMPLATE,
 ];
 
 /// Marks the folder of a `LoRA` or another adapter, which `transformers` applies to the weights.
@@ -71,13 +73,16 @@ pub(crate) struct Shards {
 
 impl Shards {
     /// `chosen` is a file that the user named: the whole checkpoint, unless it is in the index.
-    pub fn find(folder: &dyn Folder, chosen: Option<&str>) -> Result<Self> {
+    pub fn find(folder: &dyn Folder, chosen: Option<&str>, allowance: &Allowance) -> Result<Self> {
         let single = |file: &str| Self { files: [file.to_owned()].into(), index: None };
         // As in `transformers`, the single file wins: an index and its shards can outlive a merge.
         if folder.contains(WEIGHTS) && chosen.is_none_or(|file| file == WEIGHTS) {
             return Ok(single(WEIGHTS));
         }
-        match (folder.contains(INDEX).then(|| Self::indexed(folder)).transpose()?, chosen) {
+        match (
+            folder.contains(INDEX).then(|| Self::indexed(folder, allowance)).transpose()?,
+            chosen,
+        ) {
             (Some(shards), Some(file)) if shards.files.contains(file) => Ok(shards),
             (_, Some(file)) => Ok(single(file)),
             (Some(shards), None) => Ok(shards),
@@ -85,13 +90,13 @@ impl Shards {
         }
     }
 
-    fn indexed(folder: &dyn Folder) -> Result<Self> {
+    fn indexed(folder: &dyn Folder, allowance: &Allowance) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
         let blob = folder.open(INDEX)?;
-        let Index { weight_map } = json::read(&*blob, MAX_HEADER_BYTES)?;
+        let Index { weight_map } = json::read(&*blob, MAX_HEADER_BYTES, LIST_FACTOR, allowance)?;
         let files: BTreeSet<_> = weight_map.values().cloned().collect();
         validate::count("the number of shards", files.len().max(1), MAX_SHARDS)
             .map_err(|problem| Error::damaged(blob.name(), problem))?;
@@ -108,17 +113,21 @@ impl Shards {
     }
 }
 
-pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoint> {
+pub(super) fn read(
+    folder: &dyn Folder,
+    chosen: Option<&str>,
+    allowance: &Allowance,
+) -> Result<Checkpoint> {
     if folder.contains(ADAPTER) {
         let problem = format!("it has an adapter ({ADAPTER}), and adapters are not supported");
         let advice = "Merge it into the weights with PEFT's `merge_and_unload`, or move its files away to run the base model";
         return Err(Error::unsupported(folder.name(), problem, advice));
     }
-    let (family, settings) = read_config(folder)?;
+    let (family, settings) = read_config(folder, allowance)?;
     let mut checkpoint = Checkpoint::new(folder.name(), family, &settings)?;
     let layers = checkpoint.architecture.layers.len();
     let stored_layers = layers + settings.drafting_layers()?;
-    let Shards { files, index } = Shards::find(folder, chosen)?;
+    let Shards { files, index } = Shards::find(folder, chosen, allowance)?;
     if let Some(named) = settings.values.get("transformers_weights").and_then(Value::as_str)
         && chosen.is_none()
         && named != if index.is_some() { INDEX } else { WEIGHTS }
@@ -130,7 +139,7 @@ pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoi
     for (file, shard) in files.iter().enumerate() {
         let blob = folder.open(shard)?;
         checkpoint.files.push(blob.clone());
-        let (data, tensors) = read_header(&*blob)?;
+        let (data, tensors) = read_header(&*blob, allowance)?;
         let is_indexed =
             |name: &String| index.as_ref().is_none_or(|it| it.get(name) == Some(shard));
         for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_indexed(name)) {
@@ -162,13 +171,14 @@ pub(super) fn read(folder: &dyn Folder, chosen: Option<&str>) -> Result<Checkpoi
     checkpoint.fill(family, &settings, &entries)
 }
 
-fn read_config(folder: &dyn Folder) -> Result<(&'static Family, Settings)> {
+fn read_config(folder: &dyn Folder, allowance: &Allowance) -> Result<(&'static Family, Settings)> {
     if !folder.contains(CONFIG) {
         return Err(lacks(folder, CONFIG));
     }
     let blob = folder.open(CONFIG)?;
     let file = blob.name().to_owned();
-    let mut values: Map<String, Value> = json::read(&*blob, MAX_CONFIG_BYTES)?;
+    let mut values: Map<String, Value> =
+        json::read(&*blob, MAX_CONFIG_BYTES, TREE_FACTOR, allowance)?;
     let is_foreign = |config: &&Value| !config.is_null() && config["quant_method"] != "mxfp4";
     if let Some(quantization) = values.get("quantization_config").filter(is_foreign) {
         let method = quantization["quant_method"].as_str().unwrap_or("another tool");
@@ -240,7 +250,7 @@ impl TensorInfo {
 }
 
 /// Where the data starts, and the tensors in it.
-fn read_header(blob: &dyn Blob) -> Result<(u64, Vec<(String, TensorInfo)>)> {
+fn read_header(blob: &dyn Blob, allowance: &Allowance) -> Result<(u64, Vec<(String, TensorInfo)>)> {
     let damaged = |problem: String| Error::damaged(blob.name(), problem);
     let head = blob.head()?;
     sniff::refuse_stand_in(blob.name(), &head)?;
@@ -254,6 +264,7 @@ fn read_header(blob: &dyn Blob) -> Result<(u64, Vec<(String, TensorInfo)>)> {
             "its header claims to be {len} bytes long, and the limit is {limit} MiB"
         )));
     }
+    allowance.spend(blob.name(), LIST_FACTOR * len)?;
     let bytes = blob.read(8..8 + len)?;
     let unreadable = |problem| damaged(format!("its header cannot be read: {problem}"));
     let mut raw: BTreeMap<String, &RawValue> =

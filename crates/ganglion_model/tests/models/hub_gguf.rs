@@ -277,3 +277,38 @@ fn what_an_old_snapshot_lacks_is_taken_from_main() {
         assert!(last.path.contains(&format!("/revision/{revision}?")), "{last:?}");
     }
 }
+
+/// The fixture is a pack of a GGUF file from before packs kept its sampling settings.
+#[test]
+fn a_download_by_an_older_release_gains_its_sampling_settings_without_its_weights() {
+    let (folder, packs) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let mut model = Gguf::llama(256, 64, 512);
+    model.set("general.sampling.top_k", json!(7));
+    put(folder.path().join("tiny-F32.gguf"), model.encode(32));
+    let (hub, cache) =
+        (MockHub::start(folder.path(), |_, _| Reply::Properly), Cache::new(packs.path()));
+    let new = cache.convert(&source(":F32", hub.settings()), Conversion::default()).unwrap();
+    fs::copy(asset("formats/version-3.pack"), new.path().unwrap()).unwrap();
+    let find = |settings| cache.find(&source(":F32", settings), None).unwrap().unwrap();
+    let mut expected = find(offline()).text_files().unwrap();
+    let down = MockHub::start(folder.path(), |_, _| Reply::Status(503));
+    assert_eq!(
+        (find(down.settings()).text_files().unwrap(), down.requests().len()),
+        (expected.clone(), 1)
+    );
+
+    let before = hub.requests().len();
+    let refreshed = find(hub.settings());
+    assert_eq!(expected.insert("gguf_sampling.json".into(), br#"{"top_k":7}"#.into()), None);
+    assert_eq!(refreshed.text_files().unwrap(), expected);
+    refreshed.verify().unwrap();
+    let requests = hub.requests();
+    assert!(
+        requests[before..]
+            .iter()
+            .filter_map(|it| it.range)
+            .all(|(_, last)| last < 4 * HEADER_BYTES)
+    );
+    find(hub.settings());
+    assert_eq!(hub.requests().len(), requests.len());
+}

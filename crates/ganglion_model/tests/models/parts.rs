@@ -84,12 +84,14 @@ fn a_set_opens_by_any_part_or_by_the_name_they_share() {
 fn parts_open_inside_other_files_at_any_alignment() {
     let set = Set::new(Quant::Q4_0);
     let count = set.paths.len();
-    let pack = Pack::from_parts(set.embedded(0..count)).unwrap();
+    let pack = Pack::from_parts(set.embedded(0..count), ganglion_model::ParseLimit::NONE).unwrap();
     set.assert_is(&pack);
     let (_, first_offset, _) = pack.windows().next().unwrap();
     assert!(pack.is_skewed() && first_offset.is_multiple_of(4096));
 
-    let refused = |parts, words: &str| assert_says(Pack::from_parts(set.embedded(parts)), words);
+    let refused = |parts, words: &str| {
+        assert_says(Pack::from_parts(set.embedded(parts), ganglion_model::ParseLimit::NONE), words)
+    };
     refused(vec![], "at least one part");
     refused(vec![0], &format!("part 2 of a pack in {count} parts: not found"));
     refused(vec![0, 2], &format!("part 3 of {count}, in the place of part 2"));
@@ -97,7 +99,7 @@ fn parts_open_inside_other_files_at_any_alignment() {
     let mut parts = set.embedded(0..count);
     parts[1].2 -= 1;
     assert_says(
-        Pack::from_parts(parts),
+        Pack::from_parts(parts, ganglion_model::ParseLimit::NONE),
         "part 2 of those given (at byte 1000 of its file) is trunc",
     );
 }

@@ -46,14 +46,15 @@ impl Backlog {
 
 /// Puts a request in line, with the ticket `number`.
 pub(crate) fn enqueue(world: &mut World, request: Request, number: u64) {
-    let yielded = request.client.as_ref().map_or(0, |client| {
+    let place = request.client.as_ref().map_or(number, |client| {
         let mut live = world.query_filtered::<&Ticket, With<Reply>>();
-        let live = live.iter(world).filter_map(|ticket| ticket.client.as_ref());
-        let backlog = world.resource::<Backlog>().requests.values();
-        let backlog = backlog.filter_map(|(other, _)| Some(&other.client.as_ref()?.id));
-        client.places_yielded(live.chain(backlog).filter(|&id| *id == client.id).count())
+        let live = live.iter(world).filter_map(|it| Some((it.client.as_ref()?, it.place)));
+        let backlog = world.resource::<Backlog>().requests.iter();
+        let backlog =
+            backlog.filter_map(|(rank, (it, _))| Some((it.client.as_ref()?, rank.place())));
+        client.round(live.chain(backlog), number)
     });
-    let rank = Rank::new(request.priority, number.saturating_add(yielded), number);
+    let rank = Rank::new(request.priority, place, number);
     world.resource_mut::<Backlog>().requests.insert(rank, (request, Instant::now()));
 }
 

@@ -9,10 +9,9 @@ use super::{Sequence, Ticket};
 
 /// Where no message ends, a client's prompts share only whole blocks of this many tokens.
 const SHARED_BLOCK: usize = 128;
-/// How many later requests may pass a reply, for each one that its client has in line already.
-const PLACES_PER_QUEUED_REPLY: u64 = 4;
-/// The same, for each earlier reply to the same question.
-pub(crate) const PLACES_PER_CHOICE: u64 = 64;
+/// How many rounds each choice of a request comes after the one before. With two, the client's next
+/// request stands ahead of the second choice.
+const ROUNDS_PER_CHOICE: u64 = 2;
 
 /// On whose behalf a request is made.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,13 +23,30 @@ pub struct Client {
 }
 
 impl Client {
-    /// How far behind its arrival this request stands in line, if its client has `queued` others.
+    /// The round in which this request is served, given the clients' requests that are `in_line`,
+    /// each with its round. With none, a new count starts at `first`.
     ///
-    /// This is fair queueing by virtual arrival time: whoever asks for much falls behind whoever
-    /// asks for little, but only by a bounded number of requests, so nobody starves.
-    pub(crate) fn places_yielded(&self, queued: usize) -> u64 {
-        let own = PLACES_PER_CHOICE.saturating_mul(self.choice as u64);
-        own.saturating_add(PLACES_PER_QUEUED_REPLY * queued as u64)
+    /// This is start-time fair queueing. A request comes one round after its client's last, or after
+    /// the round that is being served. So whoever asks for little passes whoever has asked for much,
+    /// and since the rounds advance, nobody starves.
+    pub(crate) fn round<'a>(
+        &self,
+        in_line: impl Iterator<Item = (&'a Self, u64)>,
+        first: u64,
+    ) -> u64 {
+        let (mut current, mut own_last) = (None::<u64>, None);
+        for (other, round) in in_line {
+            current = Some(current.map_or(round, |current| current.min(round)));
+            if other.id == self.id && other.choice == 0 {
+                own_last = own_last.max(Some(round));
+            }
+        }
+        own_last.or(current).unwrap_or(first).saturating_add(self.delay().max(1))
+    }
+
+    /// How many rounds it comes after the first choice of its request.
+    pub(crate) fn delay(&self) -> u64 {
+        ROUNDS_PER_CHOICE.saturating_mul(self.choice as u64)
     }
 }
 
@@ -44,7 +60,7 @@ pub(crate) fn reusable(
     (taker, taker_ticket): (&Sequence, &Ticket),
     text: &TextModel,
 ) -> usize {
-    if source_ticket.client != taker_ticket.client {
+    if source_ticket.client_id() != taker_ticket.client_id() {
         return 0;
     }
     let shared = source.shared(&taker.tokens);

@@ -46,7 +46,7 @@ pub(crate) use batch::*;
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 pub use client::Client;
-pub(crate) use client::{PLACES_PER_CHOICE, reusable};
+pub(crate) use client::reusable;
 pub(crate) use compute::*;
 pub(crate) use contest::*;
 pub(crate) use fault::*;

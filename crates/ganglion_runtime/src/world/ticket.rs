@@ -8,8 +8,7 @@ use std::{
 
 use bevy_ecs::prelude::*;
 
-use super::PLACES_PER_CHOICE;
-use crate::{Owner, Priority};
+use crate::{Client, Owner, Priority};
 
 /// On every sequence that came from a request, for as long as it exists.
 #[derive(Component, Debug)]
@@ -17,10 +16,9 @@ pub(crate) struct Ticket {
     pub priority: Priority,
     /// Counts up in the order of arrival.
     pub number: u64,
-    /// Where it stands in line: its number, unless it lets some later requests go first.
+    /// Where it stands in line: its number, or the [round](Client::round) of a client's request.
     pub place: u64,
-    /// The [id](crate::Client::id) of the client that it is for.
-    pub client: Option<Arc<str>>,
+    pub client: Option<Client>,
     /// Dangles if there is no [`Owner`], or no longer one.
     pub owner: Weak<()>,
 }
@@ -45,22 +43,30 @@ impl Rank {
         self.priority.0
     }
 
+    pub fn place(self) -> u64 {
+        self.place
+    }
+
     pub fn number(self) -> u64 {
         self.number
     }
 }
 
 impl Ticket {
-    pub fn new(rank: Rank, client: Option<Arc<str>>, owner: Weak<()>) -> Self {
+    pub fn new(rank: Rank, client: Option<Client>, owner: Weak<()>) -> Self {
         Self { priority: rank.priority(), number: rank.number, place: rank.place, client, owner }
     }
 
     /// The ticket of candidate `index` of a best-of, whose first has this one.
     pub fn fork(&self, index: usize) -> Self {
-        let stride = if self.client.is_some() { PLACES_PER_CHOICE } else { 1 };
-        let place = self.place.saturating_add(stride * index as u64);
+        let client = self.client.clone().map(|client| Client { choice: index, ..client });
+        let place = self.place.saturating_add(client.as_ref().map_or(index as u64, Client::delay));
         let rank = Rank::new(self.priority, place, self.number + index as u64);
-        Self::new(rank, self.client.clone(), Weak::new())
+        Self::new(rank, client, Weak::new())
+    }
+
+    pub fn client_id(&self) -> Option<&Arc<str>> {
+        self.client.as_ref().map(|client| &client.id)
     }
 
     pub fn rank(&self) -> Rank {

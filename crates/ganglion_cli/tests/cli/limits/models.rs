@@ -108,3 +108,26 @@ fn the_index_of_a_pack() {
     sandbox.write_huge("m.pack", &[&header[..], &checksum(&header).to_le_bytes()].concat());
     sandbox.capped("inspect m.pack").assert_refused(1, &["m.pack", "16 MiB"]);
 }
+
+/// A debug build sets 40 MiB aside, so these files have 20 to be parsed in.
+#[test]
+fn no_file_is_parsed_past_the_budget() {
+    let zeros = |count| format!("{{\"padding\": [{}0],", "0,".repeat(count));
+    for (file, count) in [("config.json", 900_000), ("tokenizer.json", 12_000_000)] {
+        let sandbox = Sandbox::new();
+        let text = std::fs::read_to_string(sandbox.path("llama").join(file)).unwrap();
+        sandbox.write(&format!("llama/{file}"), text.replacen('{', &zeros(count), 1));
+        for model in ["llama", "llama.pack"] {
+            let refusal = sandbox.run(&format!("run {model} -p Hi -n 1 --memory 60MiB"));
+            refusal.assert_refused(1, &["too small", "reading", file.trim_end_matches(".json")]);
+            let least = refusal.stderr.rsplit(' ').next().unwrap().trim();
+            let reply = sandbox.json(&format!("run {model} -p Hi -n 1 --memory {least}"));
+            let least: bevy_ganglion::Bytes = least.parse().unwrap();
+            assert!(reply["peak_rss_bytes"].as_u64().is_none_or(|peak| peak <= least.0));
+            if file == "config.json" {
+                break;
+            }
+            sandbox.run("pack llama -o llama.pack").succeeded();
+        }
+    }
+}

@@ -7,7 +7,10 @@ use serde::Serialize;
 
 use crate::{
     Error, Result,
-    source::blob::{Blob, Stream},
+    source::{
+        allowance::Allowance,
+        blob::{Blob, Stream},
+    },
 };
 
 /// The most that the metadata and the list of tensors may take.
@@ -20,16 +23,22 @@ pub(super) struct Cursor<'a> {
     blob: &'a dyn Blob,
     stream: BufReader<Stream<'a>>,
     pub position: u64,
+    allowance: &'a Allowance,
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(blob: &'a dyn Blob) -> Result<Self> {
+    pub fn new(blob: &'a dyn Blob, allowance: &'a Allowance) -> Result<Self> {
         let stream = BufReader::with_capacity(64 << 10, blob.stream(0..blob.len(), None)?);
-        Ok(Self { blob, stream, position: 0 })
+        Ok(Self { blob, stream, position: 0, allowance })
     }
 
     pub fn damaged(&self, problem: impl ToString) -> Error {
         Error::damaged(self.blob.name(), problem)
+    }
+
+    /// Accounts for `bytes` of the header that are kept in memory.
+    pub fn keep(&self, bytes: u64) -> Result<()> {
+        self.allowance.spend(self.blob.name(), bytes)
     }
 
     /// Fails unless the header has room for `bytes` more.
@@ -80,6 +89,8 @@ impl<'a> Cursor<'a> {
     fn string(&mut self, what: &str, limit: u64) -> Result<String> {
         let len = self.count(what, limit)?;
         self.expect(len)?;
+        // Each stray byte becomes three.
+        self.allowance.check(self.blob.name(), 4 * len)?;
         let mut bytes = vec![0; len as usize];
         self.fill(&mut bytes)?;
         Ok(String::from_utf8(bytes)

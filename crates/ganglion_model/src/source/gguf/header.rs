@@ -8,13 +8,20 @@ use serde_json::{Map, Value};
 use super::cursor::{self, Cursor};
 use crate::{
     Error, Result,
-    source::{blob::Blob, checkpoint::Entry, sniff},
+    source::{
+        allowance::{Allowance, TREE_FACTOR},
+        blob::Blob,
+        checkpoint::Entry,
+        sniff,
+    },
 };
 
 const MAX_KEYS: u64 = 1 << 12;
 /// In all the parts of a model together.
 pub(super) const MAX_TENSORS: u64 = 1 << 16;
 const MAX_DIMS: u32 = 4;
+/// What a tensor takes in memory on its way into a checkpoint, apart from its name.
+const ENTRY_BYTES: u64 = 512;
 
 /// The longest setting, as JSON. What is longer, such as a licence's text, is no setting.
 const MAX_SETTING_BYTES: usize = 4 << 10;
@@ -46,9 +53,13 @@ pub(super) struct Header<'a> {
 
 impl<'a> Header<'a> {
     /// Writes the `tokenizer.*` keys to `tokenizer` as a JSON object, and keeps the rest.
-    pub fn read(blob: &'a dyn Blob, tokenizer: &mut dyn Write) -> Result<Self> {
+    pub fn read(
+        blob: &'a dyn Blob,
+        tokenizer: &mut dyn Write,
+        allowance: &'a Allowance,
+    ) -> Result<Self> {
         sniff::refuse_stand_in(blob.name(), &blob.head()?)?;
-        let mut cursor = Cursor::new(blob)?;
+        let mut cursor = Cursor::new(blob, allowance)?;
         let is_powerinfer = match &cursor.bytes()? {
             b"GGUF" => false,
             b"PWRI" => true,
@@ -83,6 +94,7 @@ impl<'a> Header<'a> {
             } else {
                 let mut json = Clipped(Vec::new());
                 cursor.value(&mut json)?;
+                cursor.keep(TREE_FACTOR * (key.len() + json.0.len()) as u64)?;
                 metadata.insert(key, serde_json::from_slice(&json.0).unwrap_or("too long".into()));
             }
         }
@@ -95,6 +107,7 @@ impl<'a> Header<'a> {
         let mut entries = Vec::new();
         for _ in 0..self.tensors {
             let name = self.cursor.name()?;
+            self.cursor.keep(ENTRY_BYTES + 2 * name.len() as u64)?;
             let rank = self.cursor.u32()?;
             if rank > MAX_DIMS {
                 let problem =

@@ -15,6 +15,7 @@ pub(crate) use parts::{Parts, Split};
 use serde_json::{Map, Value};
 
 use super::{
+    allowance::Allowance,
     blob::{Blob, TextSink},
     checkpoint::{Checkpoint, Entry},
 };
@@ -24,15 +25,19 @@ use crate::{
     validate,
 };
 
+/// The text files that its metadata becomes.
+pub(crate) const TOKENIZER: &str = "gguf_tokenizer.json";
+pub(crate) const SAMPLING: &str = "gguf_sampling.json";
+
 /// Divides RoPE's frequencies: how GGUF stores Llama 3's scaling, and the pairs that Gemma's global
 /// layers leave still. It is for a model's first RoPE.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// `files` are the model's parts, in order. There is at least one.
-pub(super) fn read(files: Vec<Arc<dyn Blob>>) -> Result<Checkpoint> {
+pub(super) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<Checkpoint> {
     let first = files[0].clone();
     let file = first.name();
-    let header = Header::read(&*first, &mut io::sink())?;
+    let header = Header::read(&*first, &mut io::sink(), allowance)?;
     let count = header.metadata.get("split.count").and_then(Value::as_u64).unwrap_or(1);
     if count.max(1) != files.len() as u64 {
         let advice = format!("Keep them together, named as in model-00001-of-{count:05}.gguf");
@@ -56,7 +61,7 @@ pub(super) fn read(files: Vec<Arc<dyn Blob>>) -> Result<Checkpoint> {
 
     let mut entries = header.entries(0)?;
     for (index, part) in files.iter().enumerate().skip(1) {
-        entries.extend(Header::read(&**part, &mut io::sink())?.entries(index)?);
+        entries.extend(Header::read(&**part, &mut io::sink(), allowance)?.entries(index)?);
         if entries.len() as u64 > MAX_TENSORS {
             return Err(Error::damaged(
                 file,
@@ -102,20 +107,22 @@ fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> 
         .map_err(|problem| Error::damaged(blob.name(), problem))
 }
 
-pub(super) fn copy_text(blob: &dyn Blob, sink: &mut dyn TextSink) -> Result<()> {
-    sink.begin("gguf_tokenizer.json");
+pub(super) fn copy_text(
+    blob: &dyn Blob,
+    sink: &mut dyn TextSink,
+    allowance: &Allowance,
+) -> Result<()> {
+    sink.begin(TOKENIZER);
     let failed = Error::io("copy", blob.name());
     let mut out = BufWriter::with_capacity(64 << 10, &mut *sink);
-    let Header { metadata, .. } = Header::read(blob, &mut out)?;
+    let Header { metadata, .. } = Header::read(blob, &mut out, allowance)?;
     out.flush().map_err(&failed)?;
     drop(out);
 
     let own =
         |(key, value): (String, _)| Some((key.strip_prefix("general.sampling.")?.into(), value));
     let sampling: Map<_, _> = metadata.into_iter().filter_map(own).collect();
-    if !sampling.is_empty() {
-        sink.begin("gguf_sampling.json");
-        cursor::json(sink, sampling).map_err(&failed)?;
-    }
-    Ok(())
+    // Even an empty one, by which the cache knows that a pack has these settings.
+    sink.begin(SAMPLING);
+    cursor::json(sink, sampling).map_err(&failed)
 }

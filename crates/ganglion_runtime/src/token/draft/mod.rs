@@ -128,13 +128,13 @@ pub(crate) fn open_drafts(
         let usable = drafters
             .iter_mut()
             .filter(|(.., drafter)| [target, Entity::PLACEHOLDER].contains(&drafter.target));
-        let drafter = Drafter { target, client: ticket.client.clone(), chance: Some(1.0) };
+        let drafter = Drafter { target, client: ticket.client_id().cloned(), chance: Some(1.0) };
         if let Some((_, mut own, mut kv, mut old)) =
             usable.max_by_key(|(.., drafter)| drafter.target == target)
         {
             // A client's timing must show no more of an earlier request than its usage does.
-            let most = match &ticket.client {
-                Some(_) if old.client != ticket.client => 0,
+            let most = match ticket.client_id() {
+                Some(id) if old.client.as_ref() != Some(id) => 0,
                 Some(_) if old.target != target => reply.usage.reused_tokens,
                 _ => usize::MAX,
             };
