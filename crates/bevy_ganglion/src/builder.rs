@@ -43,6 +43,7 @@ pub(crate) struct Settings {
     pub draft: Option<Draft>,
     pub host: Bytes,
     pub grammars: Option<Bytes>,
+    pub compiler: Option<Bytes>,
     pub speed_limit: Option<f32>,
     pub trace: Option<Bytes>,
     pub verify: Verify,
@@ -116,6 +117,14 @@ impl EngineBuilder {
     /// default they have only what the longest running request leaves.
     pub fn grammar_memory(mut self, reserved: Bytes) -> Self {
         self.settings.grammars = Some(reserved);
+        self
+    }
+
+    /// Sets this much aside for compiling [grammars](crate::Grammar), and refuses one that needs
+    /// more. They are then compiled one at a time on the caller's thread, while replies go on. By
+    /// default the engine compiles each between two steps, in memory that cached weights give up.
+    pub fn compiler_memory(mut self, reserved: Bytes) -> Self {
+        self.settings.compiler = Some(reserved);
         self
     }
 

@@ -16,6 +16,8 @@ use crate::{
 
 /// The page cache that one reader thread can hold, less a page for alignment.
 const READER_CACHE_BYTES: usize = 1 << 20;
+/// What is kept for grammars is also where they are compiled, and an ordinary one takes this much.
+const LEAST_COMPILER_MEMORY: Bytes = Bytes::mib(4);
 
 /// What a model and its settings ask of a budget.
 #[derive(Clone, Debug)]
@@ -112,11 +114,13 @@ impl Demand {
         workload.threads = settings.threads;
         workload.dense = settings.dense.request();
         workload.drafts = settings.draft.is_some();
-        let index = index.into();
-        let grammars = settings.grammars.map_or(Bytes(0), |matchers| sum([matchers, index]));
+        let lent = if settings.compiler.is_some() { Bytes(0) } else { LEAST_COMPILER_MEMORY };
+        let grammars =
+            settings.grammars.map_or(Bytes(0), |kept| sum([kept.max(lent), index.into()]));
         workload.reserved = sum([
             settings.host,
             grammars,
+            settings.compiler.unwrap_or_default(),
             held.into(),
             settings.trace.unwrap_or_default(),
             settings.experiment.bytes(),

@@ -6,6 +6,7 @@ use ganglion_runtime::{Draft, Task};
 use crate::{
     Conversation, EngineBuilder, Error, ErrorKind, ModelSource, Reply, Request, Result, Scores,
     Tokenizer, Trace,
+    compiler::{Compiler, Lender},
     dense::Notices,
     lifecycle::Lifecycle,
     request::{Encoded, check_length},
@@ -20,6 +21,7 @@ use crate::{
 pub struct Engine {
     pub(crate) thread: EngineThread,
     pub(crate) tokenizer: Tokenizer,
+    pub(crate) compiler: Compiler,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
     pub(crate) trace: Option<Trace>,
@@ -33,7 +35,8 @@ impl Engine {
     }
 
     /// Tokenizes the prompt, compiles any grammar, starts the reply, and returns without waiting for
-    /// the model.
+    /// the model. A grammar waits for the step that is under way, unless it has
+    /// [memory of its own](EngineBuilder::compiler_memory).
     ///
     /// Whatever prefix the prompt shares with a live request, a conversation or the request before
     /// is not computed again.
@@ -43,8 +46,7 @@ impl Engine {
     /// If the prompt is empty or longer than the context, the template rejects the chat, a setting is
     /// out of range, or the grammar does not compile.
     pub fn generate(&self, request: Request) -> Result<Reply> {
-        let Encoded { tokens: prompt, left_out, mut generation } =
-            request.encode(&self.tokenizer, self.context())?;
+        let Encoded { tokens: prompt, left_out, mut generation, .. } = self.encode(&request)?;
         generation.draft = self.draft;
         let matcher_bytes = generation.matcher.as_ref().map_or(0, |it| it.heap_bytes());
         let task = Task::Generate(generation);
@@ -69,7 +71,12 @@ impl Engine {
     ///
     /// As [`generate`](Self::generate).
     pub fn check(&self, request: &Request) -> Result<usize> {
-        request.encode(&self.tokenizer, self.context()).map(|encoded| encoded.tokens.len())
+        self.encode(request).map(|encoded| encoded.tokens.len())
+    }
+
+    fn encode(&self, request: &Request) -> Result<Encoded> {
+        let encoded = request.encode(&self.tokenizer, self.context())?;
+        self.compiler.compile(encoded, &self.tokenizer, Lender::Engine(&self.thread))
     }
 
     /// Runs `tokens` through the model, for the logits at each position from `from` to the last.

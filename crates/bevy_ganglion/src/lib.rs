@@ -30,6 +30,7 @@ mod builder;
 mod calibration;
 mod cancel;
 mod candidate;
+mod compiler;
 mod conversation;
 mod demand;
 mod dense;

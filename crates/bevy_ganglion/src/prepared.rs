@@ -10,9 +10,18 @@ use ganglion_runtime::{Config, Runtime};
 use ganglion_trace::Recorder;
 
 use crate::{
-    Bytes, Engine, Error, ErrorKind, Request, Result, Tokenizer, Trace, budget::free_memory,
-    builder::Settings, calibration::Profiler, demand::Demand, dense::Notices, lifecycle::Lifecycle,
-    pace, progress::Watcher, source::Found, thread::EngineThread,
+    Bytes, Engine, Error, ErrorKind, Request, Result, Tokenizer, Trace,
+    budget::free_memory,
+    builder::Settings,
+    calibration::Profiler,
+    compiler::{Compiler, Lender},
+    demand::Demand,
+    dense::Notices,
+    lifecycle::Lifecycle,
+    pace,
+    progress::Watcher,
+    source::Found,
+    thread::EngineThread,
 };
 
 /// A model that is known to fit its budget, from [`prepare`](crate::EngineBuilder::prepare).
@@ -95,7 +104,9 @@ impl PreparedEngine {
     ///
     /// As [`Engine::generate`].
     pub fn check(&self, request: &Request) -> Result<usize> {
-        request.encode(&self.tokenizer, self.context()).map(|encoded| encoded.tokens.len())
+        let encoded = request.encode(&self.tokenizer, self.context())?;
+        let (compiler, pool) = (Compiler::new(self.settings.compiler), self.config.plan.pool);
+        Ok(compiler.compile(encoded, &self.tokenizer, Lender::Pool(pool))?.tokens.len())
     }
 
     /// Downloads and converts whatever has not been, without loading it. A sparse model is
@@ -181,7 +192,8 @@ impl PreparedEngine {
         demand.settle_dense(status.holds_library());
         let lifecycle = Lifecycle::new(demand, readers, plan);
         let notices = Notices::new(notices, status, settings.dense.listener);
-        let engine = Engine { thread, tokenizer, lifecycle, draft: settings.draft, trace, notices };
+        let (compiler, draft) = (Compiler::new(settings.compiler), settings.draft);
+        let engine = Engine { thread, tokenizer, compiler, lifecycle, draft, trace, notices };
         engine.set_speed_limit(settings.speed_limit)?;
         Ok(engine)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ganglion_runtime::{Client, Generation, Owner};
-use ganglion_text::{Chat, Matcher, Message, Sampling, Steering, StreamDecoder};
+use ganglion_text::{Chat, Message, Sampling, Steering, StreamDecoder};
 use serde_json::Value;
 
 use crate::{
@@ -45,6 +45,8 @@ pub(crate) struct Encoded {
     /// How many of a conversation's messages are not among them.
     pub left_out: usize,
     pub generation: Generation,
+    /// The whole reply's, until it has been compiled.
+    pub grammar: Option<ganglion_text::Grammar>,
 }
 
 impl Request {
@@ -259,9 +261,7 @@ impl Request {
             let message = "only a chat in the model's template can be made to call a tool";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let matcher = grammar.map(|grammar| Matcher::new(&grammar, text).map(Box::new));
-        generation.matcher = matcher.transpose().map_err(Error::grammar)?;
-        Ok(Encoded { tokens, left_out, generation })
+        Ok(Encoded { tokens, left_out, generation, grammar })
     }
 
     /// The tools of a prompt that goes through the template. No other has its reply parsed.

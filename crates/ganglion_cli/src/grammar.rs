@@ -1,8 +1,8 @@
 //! The options that give a reply a form.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use bevy_ganglion::{EngineBuilder, Grammar};
+use bevy_ganglion::{Bytes, EngineBuilder, Grammar};
 use clap::Args;
 
 use crate::{
@@ -11,10 +11,14 @@ use crate::{
     process,
 };
 
-/// What the compiler takes for each byte of source, as measured on a schema of many short fields.
-const SCRATCH_FACTOR: usize = 400;
-/// The least that is kept for the reply's matcher, which also has as much as the compiler took.
-const MATCHER_BYTES: usize = 2 << 20;
+/// A JSON value of the source, as it is parsed and as the grammar keeps it.
+const BYTES_PER_VALUE: usize = 512;
+/// What a grammar may be compiled in, whatever the budget, to find out how much it needs.
+const LEAST_TRIAL_BYTES: u64 = 4 << 20;
+/// Compiling the rules around it, which let the model think first.
+const FRAME_BYTES: u64 = 1 << 20;
+/// Each reply's matcher may grow by this much, and by as much as it began with.
+const GROWTH_BYTES: u64 = 2 << 20;
 
 #[derive(Args)]
 pub struct Constraining {
@@ -28,32 +32,51 @@ pub struct Constraining {
 
 impl Constraining {
     /// Reads the file and compiles it, so that a mistake is found before a model is fetched, and
-    /// makes room for it in the budget.
-    pub fn apply(&self, builder: EngineBuilder) -> Result<(EngineBuilder, Option<Grammar>)> {
-        let (grammar, source_bytes) = match (&self.json_schema, &self.grammar) {
-            (Some(path), _) => read(path, parse_schema)?,
-            (None, Some(path)) => read(path, parse_lark)?,
+    /// makes room in the `budget` for compiling it again and for this many `replies` at once.
+    pub fn apply(
+        &self,
+        builder: EngineBuilder,
+        budget: Option<Bytes>,
+        replies: usize,
+    ) -> Result<(EngineBuilder, Option<Grammar>)> {
+        let (path, parse): (_, fn(&str) -> _) = match (&self.json_schema, &self.grammar) {
+            (Some(path), _) => (path, parse_schema),
+            (None, Some(path)) => (path, parse_lark),
             (None, None) => return Ok((builder, None)),
         };
-        let scratch = SCRATCH_FACTOR * source_bytes;
-        let own = process::own_memory_with([process::GRAMMAR_CODE, scratch.into()]);
-        let builder = builder.host_memory(own).grammar_memory((MATCHER_BYTES + scratch).into());
-        Ok((builder, Some(grammar)))
-    }
-}
+        let input = TextInput::open(path)?;
+        let in_file = |problem: String| Failure::in_file(input.name(), problem);
+        if !input.is_whole() {
+            let most = Grammar::MAX_BYTES;
+            return Err(in_file(format!(
+                "it is too long: a schema or grammar may have {most} bytes"
+            )));
+        }
+        let source = input.prose()?;
+        let values =
+            if self.json_schema.is_some() { source.matches([',', '[', '{']).count() } else { 0 };
+        let parsed = Bytes::from(3 * source.len() + values * BYTES_PER_VALUE);
+        let own = process::own_memory_with([process::GRAMMAR_CODE, parsed]);
 
-/// A grammar, and the length of its source without the white space.
-fn read(path: &Path, parse: fn(&str) -> Result<Grammar, String>) -> Result<(Grammar, usize)> {
-    let input = TextInput::open(path)?;
-    let in_file = |problem: String| Failure::in_file(input.name(), problem);
-    if !input.is_whole() {
-        let most = Grammar::MAX_BYTES;
-        return Err(in_file(format!("it is too long: a schema or grammar may have {most} bytes")));
+        // A budget that cannot be worked out is refused when the engine is built.
+        let budget = budget.unwrap_or_default().0;
+        if budget < own.0 && parsed.0 > LEAST_TRIAL_BYTES {
+            return Err(in_file(format!(
+                "the memory budget is too small to read it: allow more than {own}"
+            )));
+        }
+        let grammar = parse(&source).map_err(in_file)?;
+        let room = Bytes(budget.saturating_sub(own.0).max(LEAST_TRIAL_BYTES));
+        let needs = grammar.needs(room).map_err(|error| in_file(error.to_string()))?;
+        process::release_heap();
+        // Where it could not be measured, the engine refuses the budget with one that is sure to do.
+        let most = Grammar::MAX_COMPILER_MEMORY;
+        let (compiler, matcher) = needs.unwrap_or((most, Bytes(most.0 / 4)));
+
+        let matchers = Bytes(replies as u64 * (2 * matcher.0 + GROWTH_BYTES));
+        let builder = builder.host_memory(own).grammar_memory(matchers);
+        Ok((builder.compiler_memory(Bytes(compiler.0 + FRAME_BYTES)), Some(grammar)))
     }
-    let source = input.prose()?;
-    let grammar = parse(&source).map_err(in_file)?;
-    grammar.validate().map_err(|error| in_file(error.to_string()))?;
-    Ok((grammar, source.split_whitespace().map(str::len).sum()))
 }
 
 fn parse_schema(text: &str) -> Result<Grammar, String> {

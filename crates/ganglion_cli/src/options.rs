@@ -3,8 +3,8 @@
 use std::{num::NonZero, path::PathBuf};
 
 use bevy_ganglion::{
-    Budget, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Plan, Policy,
-    Quant, Request, Sampling, Tokenizer, Tuning,
+    Budget, Bytes, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Plan,
+    Policy, Quant, Request, Sampling, Tokenizer, Tuning,
 };
 use clap::{Args, ValueEnum};
 
@@ -148,6 +148,15 @@ pub struct Generating {
 }
 
 impl Generating {
+    /// The budget that the options ask for, if that can be worked out.
+    pub fn budget(&self) -> Option<Bytes> {
+        let Running { plan, resources, .. } = &self.running;
+        match plan {
+            Some(path) => Plan::load(path).ok().map(|plan| plan.memory()),
+            None => resources.memory.unwrap_or_default().resolve().ok(),
+        }
+    }
+
     pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
         let builder = self.running.apply(builder)?;
         let builder = self.ctx.map(NonZero::get).into_iter().fold(builder, EngineBuilder::context);

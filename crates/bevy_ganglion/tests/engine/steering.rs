@@ -63,3 +63,29 @@ fn a_conversation_keeps_its_grammar_through_a_save() {
         assert_eq!(reply.unwrap_err().kind(), ErrorKind::Unsupported);
     }
 }
+
+#[cfg(feature = "grammar")]
+#[test]
+fn a_grammar_is_compiled_only_in_memory_that_the_budget_has() {
+    let cache = Cache::new();
+    let words = Vec::from_iter((0..15_000).map(|number| format!("word {number}")));
+    let grammar = Grammar::json_schema(&serde_json::json!({"enum": words})).unwrap();
+    let request = Request::user("A word?").grammar(grammar);
+    let builder = || cache.builder("tiny-llama").context(512);
+    let refusal = builder().memory(Bytes(1)).build().unwrap_err();
+    let ErrorKind::BudgetTooSmall { least, .. } = refusal.kind() else { panic!("{refusal}") };
+
+    let builders = [
+        (builder().memory(least), false),
+        (builder().memory(Bytes(least.0 + (64 << 20))), true),
+        (builder().compiler_memory(Bytes::mib(2)), false),
+        (builder().memory(Bytes::mib(128)).compiler_memory(Bytes::mib(64)), true),
+    ];
+    for (builder, has_room) in builders {
+        let engine = builder.build().unwrap();
+        match engine.generate(request.clone()).and_then(|reply| reply.finish()) {
+            Ok(reply) => assert!(has_room && reply.text.starts_with("\"word "), "{}", reply.text),
+            Err(error) => assert!(!has_room && error.to_string().contains("to compile"), "{error}"),
+        }
+    }
+}

@@ -35,7 +35,8 @@ pub struct Chat {
 impl Chat {
     pub fn execute(self) -> Result {
         let sampling = self.reply.sampling()?;
-        let (builder, grammar) = self.reply.form.apply(loading::builder(&self.model))?;
+        let (builder, grammar) =
+            self.reply.form.apply(loading::builder(&self.model), self.engine.budget(), 1)?;
         let engine = Loading::start(self.engine.apply(builder)?)?.finish()?;
         note_missing_template(engine.tokenizer());
         let (context, seed) = (engine.context(), sampling.seed);

@@ -60,7 +60,8 @@ pub struct Run {
 impl Run {
     pub fn execute(mut self) -> Result {
         let sampling = self.reply.sampling()?;
-        let (builder, grammar) = self.reply.form.apply(loading::builder(&self.model))?;
+        let (builder, replies) = (loading::builder(&self.model), self.best_of.unwrap_or(1));
+        let (builder, grammar) = self.reply.form.apply(builder, self.engine.budget(), replies)?;
         let input = PromptInput::open(self.prompt.take(), self.prompt_file.as_deref(), self.raw)?;
         let is_structured = grammar.is_some();
         let mut builder = self.recorded.apply(self.engine.apply(builder)?);

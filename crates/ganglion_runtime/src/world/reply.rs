@@ -54,13 +54,16 @@ impl Reply {
     pub fn finish(
         &self,
         mut entity: EntityCommands,
-        writer: Option<&mut Writer>,
+        mut writer: Option<&mut Writer>,
         reason: FinishReason,
         counters: Counters,
     ) {
         let decode = counters.since(self.decode_from.unwrap_or(counters));
         let usage = Usage { decode, lifetime: counters, ..self.usage };
-        let (text, aside) = writer.map(Writer::finish).unwrap_or_default();
+        let (text, aside) = writer.as_deref_mut().map(Writer::finish).unwrap_or_default();
+        if let Some(error) = writer.and_then(|writer| writer.fault.take()) {
+            return self.fail(entity, error);
+        }
         self.send(Update::Finished { text, aside, reason, usage: Box::new(usage) });
         entity.retain::<(Sequence, Ticket)>().insert(Idle { since: Instant::now() });
     }

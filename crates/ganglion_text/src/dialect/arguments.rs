@@ -47,12 +47,12 @@ fn in_json(tools: &[&Tool], key: &str) -> String {
         json!({"type": "object", "properties": properties, "required": ["name", key], "additionalProperties": false})
     });
     let schema = json!({"anyOf": calls.collect::<Value>(), "$defs": definitions});
-    lark::json(schema, tools.iter().any(|tool| tool.is_strict))
+    lark::json(schema)
 }
 
 fn mistral(lark: &mut Lark, tool: &Tool) -> String {
     let (id, args) = (lark.marker("[CALL_ID]"), lark.marker("[ARGS]"));
-    let arguments = lark::json(closed(tool), tool.is_strict);
+    let arguments = lark::json(closed(tool));
     format!("{} ({id} /[a-zA-Z0-9]{{9}}/)? {args} {arguments}", literal(&tool.name))
 }
 
@@ -60,7 +60,7 @@ fn mistral(lark: &mut Lark, tool: &Tool) -> String {
 fn harmony(lark: &mut Lark, tool: &Tool) -> String {
     let [channel, constrain, message] = [CHANNEL, CONSTRAIN, MESSAGE].map(|it| lark.marker(it));
     let recipient = literal(&format!("commentary to=functions.{} ", tool.name));
-    let arguments = lark::json(closed(tool), tool.is_strict);
+    let arguments = lark::json(closed(tool));
     format!("{channel} {recipient} {constrain}? \"json\" {message} {arguments}")
 }
 
@@ -169,7 +169,7 @@ fn value(schema: &Value, tool: &Tool) -> String {
     if part != *schema {
         part["$defs"] = json!({"tool": moved(&tool.parameters, PLACE)});
     }
-    lark::json(part, tool.is_strict)
+    lark::json(part)
 }
 
 /// The schema of a tool's arguments, which allows no others unless it says so.

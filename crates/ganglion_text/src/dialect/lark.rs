@@ -73,7 +73,7 @@ pub(super) fn either(choices: impl IntoIterator<Item = String>) -> String {
 
 /// JSON that `schema` validates, as far as a grammar can see to that. A strict tool's call is
 /// checked as a whole once it has been read.
-pub(super) fn json(mut schema: Value, _is_strict: bool) -> String {
+pub(super) fn json(mut schema: Value) -> String {
     drop_prose(&mut schema);
     if let Value::Object(fields) = &mut schema {
         fields.insert("x-guidance".into(), json!({"lenient": true}));

@@ -72,6 +72,7 @@ impl Serve {
         let reserved = process::own_memory_with([SERVER_CODE, GRAMMAR_CODE, self.limits.memory()]);
         let builder = self.engine.apply(loading::builder(&self.model))?;
         let builder = builder.host_memory(reserved).grammar_memory(self.limits.grammar_memory());
+        let builder = builder.compiler_memory(limits::compiler_memory(self.limits.values()));
         let builder = builder.kept_prompts(KEPT_PROMPTS);
         let builder = self.speed_limit.into_iter().fold(builder, EngineBuilder::speed_limit);
         // A port that is taken is found before the download, and none is listened on until after it.

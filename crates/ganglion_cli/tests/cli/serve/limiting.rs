@@ -24,7 +24,7 @@ fn a_body_past_the_limit_is_refused_without_being_waited_for() {
 
     let many = hello(json!({ "chat_template_kwargs": { "zeros": vec![0; 10_000] } }));
     server.post(CHAT, &many).refusal(413, "JSON values");
-    let schema = json!({ "enum": (0..300).collect::<Vec<_>>() });
+    let schema = json!({ "enum": (0..1000).collect::<Vec<_>>() });
     let format = json!({ "type": "json_schema", "json_schema": { "schema": schema } });
     server.post(CHAT, &hello(json!({ "response_format": format }))).refusal(413, "schema");
     let body = hello(json!({})).to_string();
@@ -91,4 +91,40 @@ fn a_client_that_stops_sending_loses_its_place() {
     server.ask(&format!("POST {CHAT}"), &["Content-Length: 100"], "{").refusal(408, "--timeout");
     server.wait_for_queue(0);
     assert_eq!(silent.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn sixty_tools_can_be_required_and_a_broken_call_is_never_sent() {
+    let server = Server::start("");
+    let tool = |name: String, properties: Value, is_strict: bool| {
+        let parameters = json!({ "type": "object", "properties": properties, "required": ["p0"] });
+        json!({ "type": "function", "function": { "name": name, "parameters": parameters, "strict": is_strict } })
+    };
+    let ask = |tools: Value, max_tokens: usize| {
+        let fields = json!({ "tools": tools, "tool_choice": "required", "parallel_tool_calls": false, "max_tokens": max_tokens });
+        server.post(CHAT, &hello(fields))
+    };
+    let text = json!({ "type": "string", "description": "Text", "maxLength": 80 });
+    let properties: Value = (0..12).map(|place| (format!("p{place}"), text.clone())).collect();
+    // This model's context is too short for them, which is found only once the body is let in.
+    let sixty = (0..60).map(|number| tool(format!("t{number}"), properties.clone(), false));
+    assert_eq!(ask(sixty.collect(), 1).refusal(400, "context")["code"], "context_length_exceeded");
+
+    let never = json!({ "p0": { "const": 1, "not": { "type": "integer" } } });
+    let answer = ask(json!([tool("f".into(), never.clone(), false)]), 300).json();
+    assert_eq!(answer["choices"][0]["finish_reason"], "tool_calls");
+    ask(json!([tool("f".into(), never, true)]), 300).refusal(400, "in a call of `f`, /p0");
+}
+
+#[test]
+fn half_of_a_surrogate_pair_is_read_as_the_replacement_character() {
+    let server = Server::start("");
+    let ask = |text: &str| {
+        let body = format!(
+            r#"{{"messages": [{{"role": "user", "content": "{text}"}}], "max_tokens": 8, "temperature": 0}}"#
+        );
+        let answer = server.ask(&format!("POST {CHAT}"), &[], &body).json();
+        (content(&answer, 0).to_owned(), answer["usage"]["prompt_tokens"].clone())
+    };
+    assert_eq!(ask(r"pears \ud83c"), ask("pears \u{FFFD}"));
 }

@@ -70,7 +70,9 @@ pub fn read_grammar(fields: &Fields) -> Result<Option<Grammar>> {
         }
     };
     // The engine would refuse it too, but could not say which field it came from.
-    let grammar = grammar.and_then(|grammar| grammar.validate().map(|()| Some(grammar)));
+    let grammar = grammar.and_then(|grammar| {
+        grammar.validate_within(fields.compiler_memory()).map(|()| Some(grammar))
+    });
     grammar.map_err(|error| ApiError::invalid(name, error))
 }
 
