@@ -256,8 +256,15 @@ impl EngineBuilder {
             let mut models = self.draft_model.iter().chain([&self.model]);
             models.try_for_each(|model| model.check_output(Output::Recording, path))?;
         }
-        let (model, draft) = (self.find()?, self.find_draft()?);
-        PreparedEngine::new(model, draft, budget, self.settings, self.watcher)
+        let asked = self.budget;
+        let found = self.find().and_then(|model| Ok((model, self.find_draft()?)));
+        let prepared = found.and_then(|(model, draft)| {
+            PreparedEngine::new(model, draft, budget, self.settings, self.watcher)
+        });
+        prepared.map_err(|error| match (error.kind(), asked.notice()) {
+            (ErrorKind::BudgetTooSmall { .. }, Some(lowered)) => error.about(&lowered),
+            _ => error,
+        })
     }
 
     /// Describes the model, and the memory that it needs with these settings. No weight is read.

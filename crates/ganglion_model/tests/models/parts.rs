@@ -90,7 +90,7 @@ fn parts_open_inside_other_files_at_any_alignment() {
     assert!(pack.is_skewed() && first_offset.is_multiple_of(4096));
 
     let refused = |parts, words: &str| {
-        assert_says(Pack::from_parts(set.embedded(parts), ganglion_model::ParseLimit::NONE), words)
+        assert_says(Pack::from_parts(set.embedded(parts), ganglion_model::ParseLimit::NONE), words);
     };
     refused(vec![], "at least one part");
     refused(vec![0], &format!("part 2 of a pack in {count} parts: not found"));

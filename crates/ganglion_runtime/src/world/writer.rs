@@ -91,12 +91,12 @@ impl Writer {
         let (sampler, adjustments) =
             (sampler.with(self.sampling), adjustments(self.prompt, &self.bias, text));
         let Some(matcher) = &mut self.matcher else {
-            let token = sampler.sample_with(adjustments, logits, history)?;
+            let token = sampler.sample(adjustments, logits, history)?;
             return Ok((token, !self.ignore_end && text.is_end(token)));
         };
         let index = grammars.index.get_or_insert_with(|| TokenIndex::new(text));
         let allowed = Some(matcher.allowed(index, !self.ignore_end)?);
-        let token = sampler.sample_with(Adjustments { allowed, ..adjustments }, logits, history)?;
+        let token = sampler.sample(Adjustments { allowed, ..adjustments }, logits, history)?;
         Ok((token, matcher.advance(text, token)?))
     }
 

@@ -84,7 +84,7 @@ impl Sampler {
     ///
     /// If the settings are not [valid](Sampling::validate), a logit is NaN or positive infinity,
     /// or every token is ruled out.
-    pub fn sample_with(
+    pub fn sample(
         &mut self,
         adjustments: Adjustments,
         logits: &[f32],

@@ -35,8 +35,8 @@ proptest! {
         let adjustments =
             Adjustments { prompt, bias: &[(5, eighth(bias))], suppressed: &[], allowed: Some(&allowed) };
         prop_assert_eq!(
-            Sampler::new(settings).sample_with(adjustments, &logits, &history),
-            Sampler::new(plain).sample_with(Default::default(), &expected, &history)
+            Sampler::new(settings).sample(adjustments, &logits, &history),
+            Sampler::new(plain).sample(Default::default(), &expected, &history)
         );
     }
 }

@@ -82,7 +82,7 @@ impl Case {
         loop {
             let allowed = Some(matcher.allowed(&self.index, true).unwrap());
             let adjustments = Adjustments { allowed, ..Adjustments::default() };
-            let token = sampler.sample_with(adjustments, &logits, &tokens).unwrap();
+            let token = sampler.sample(adjustments, &logits, &tokens).unwrap();
             tokens.push(token);
             if matcher.advance(&self.text, token).unwrap() {
                 let bytes = tokens.into_iter().flat_map(|token| self.bytes(token));

@@ -8,7 +8,7 @@ fn uncut() -> Sampling {
 }
 
 fn sample(settings: Sampling, logits: &[f32]) -> Result<u32, SamplingError> {
-    Sampler::new(settings).sample_with(Default::default(), logits, &[])
+    Sampler::new(settings).sample(Default::default(), logits, &[])
 }
 
 fn wavy(len: usize) -> Vec<f32> {
@@ -31,7 +31,7 @@ fn tokens_are_drawn_with_the_probabilities_of_transformers() {
         let mut sampler = Sampler::new(settings.with_repetition_window(recent.len()));
         let mut counts = vec![0.0; logits.len()];
         for start in 0..DRAWS {
-            counts[sampler.sample_with(Default::default(), &logits, &history[start..]).unwrap()
+            counts[sampler.sample(Default::default(), &logits, &history[start..]).unwrap()
                 as usize] += 1.0;
         }
         for (count, probability) in
@@ -51,7 +51,7 @@ fn tokens_are_drawn_with_the_probabilities_of_transformers() {
 fn the_seed_and_the_position_decide_and_earlier_calls_do_not() {
     let (logits, history) = (wavy(500), [0; 64]);
     let draw = |sampler: &mut Sampler, position: usize| {
-        sampler.sample_with(Default::default(), &logits, &history[..position]).unwrap()
+        sampler.sample(Default::default(), &logits, &history[..position]).unwrap()
     };
     let mut sampler = Sampler::new(Sampling::default());
     let forwards: Vec<_> = (0..64).map(|position| draw(&mut sampler, position)).collect();

@@ -105,7 +105,8 @@ fn a_restore_announces_a_call_until_its_result_has_been_sent() {
     // No model loads, so the result's reply fails, which takes the result out of the history.
     let mut game = Game::new(cache.builder(MODEL).memory(Bytes::mib(1))).watch::<ToolCalled>();
     let call = ToolCall::new("a", "door", serde_json::json!({"side": "left"}));
-    let turns = [Turn::user("Go"), Turn::assistant("").with_tool_calls(&[call.clone()])];
+    let turns =
+        [Turn::user("Go"), Turn::assistant("").with_tool_calls(std::slice::from_ref(&call))];
     let path = cache.path("inn.chat");
     Conversation::new(turns.clone()).write(&path).unwrap();
     let entity = game.spawn(Conversation::default());

@@ -191,7 +191,7 @@ pub(crate) fn extend_drafts(
             [run.outputs.start * architecture.vocab..][..shared];
         let (sampler, adjustments) =
             (sampler.0.with(writer.sampling), writer.adjustments(&settings.text));
-        let Ok(token) = sampler.sample_with(adjustments, row, &own.tokens) else {
+        let Ok(token) = sampler.sample(adjustments, row, &own.tokens) else {
             continue;
         };
 
