@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ganglion_model::{Output, Pack, Source};
+use ganglion_model::{Output, Pack, Source, TOKENIZER_FACTOR};
 
 use crate::{
     Bytes, EngineBuilder, Error, ErrorKind, Result,
@@ -99,7 +99,12 @@ impl EngineBuilder {
     ) -> Result<(Found, Option<Profiler>)> {
         let (budget, model) = (resolve(self.budget)?, self.find()?);
         let architecture = &model.manifest()?.architecture;
-        let (tokenizer, text_bytes) = model.tokenizer(self.parse_limit())?;
+        let files = model.text_files(self.parse_limit());
+        if let Err(ganglion_model::Error::OverBudget { needed, .. }) = files {
+            // The conversion needs more than the parsing, so its figure is the one to give.
+            check_conversion(budget, self.settings.host, (needed / TOKENIZER_FACTOR) as usize)?;
+        }
+        let (tokenizer, text_bytes) = model.load_tokenizer(files.map_err(Error::model)?)?;
         let is_wanted = !matches!(model, Found::Pack(_))
             || matches!(self.settings.calibration, Calibration::Text(_));
         let profiler = match is_wanted {

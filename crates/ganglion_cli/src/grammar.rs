@@ -14,7 +14,7 @@ use crate::{
 /// A JSON value of the source, as it is parsed and as the grammar keeps it.
 const BYTES_PER_VALUE: usize = 512;
 /// What a grammar may be compiled in, whatever the budget, to find out how much it needs.
-const LEAST_TRIAL_BYTES: u64 = 4 << 20;
+const LEAST_TRIAL_BYTES: u64 = 8 << 20;
 /// Compiling the rules around it, which let the model think first.
 const FRAME_BYTES: u64 = 1 << 20;
 /// Each reply's matcher may grow by this much, and by as much as it began with.

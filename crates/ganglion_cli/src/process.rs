@@ -7,9 +7,9 @@ use bevy_ganglion::Bytes;
 /// What the process holds besides the engine: the pages of the binary and of the C library, the
 /// main thread's stack, the kernel's tables for them, and the heap that a download leaves behind.
 ///
-/// Linux maps 14 to 17.5 MiB of those pages, depending on how the binary entered the page cache. An
+/// Linux maps 16 to 21 MiB of those pages, depending on how the binary entered the page cache. An
 /// unoptimised one is several times the size.
-pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 18 });
+pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else { 22 });
 
 /// The pages of the binary that only grammars touch: the compiler's, and the validator's.
 pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 16 } else { 5 });
