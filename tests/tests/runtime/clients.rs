@@ -101,3 +101,21 @@ fn many_long_replies_keep_no_newcomer_waiting() {
         }
     }
 }
+
+#[test]
+fn a_long_prompt_and_a_short_one_both_advance() {
+    let model = Model::tiny("tiny-granite.gguf", None);
+    let mut config = model.config(&model.workload(256), 1.0);
+    config.max_rows = 8;
+    let mut runtime = model.start(config);
+    let long = ask(&mut runtime, ("a", 0), &text(200), 1);
+    runtime.step();
+    // Each step brings another short prompt, which could take all of its rows.
+    let mut short = Vec::new();
+    while long.is_empty() {
+        assert!(short.len() <= 2 * 200 / 8);
+        short.push(ask(&mut runtime, (&short.len().to_string(), 0), &[7; 8], 1));
+        runtime.step();
+        assert!(short.len() < 2 || !short[0].is_empty());
+    }
+}

@@ -32,6 +32,8 @@ pub(crate) struct Pending {
     first_output: usize,
     /// A position that its rows must not run past.
     stop: Option<usize>,
+    /// How many tokens are left, if it is a client's prompt.
+    client_backlog: Option<usize>,
 }
 
 /// The sequences that may take part in this step, in the order in which they get rows.
@@ -63,7 +65,14 @@ pub(crate) fn choose_sequences(
         let first_output = sequence.tokens.len() - 1;
         let is_prompt = kv.len() < first_output;
         let (rank, stop) = (Rank::LAST, None);
-        pending.push(Pending { sequence: entity, rank, is_prompt, first_output, stop });
+        pending.push(Pending {
+            sequence: entity,
+            rank,
+            is_prompt,
+            first_output,
+            stop,
+            client_backlog: None,
+        });
         batch.model = sequence.model;
     }
     if !pending.is_empty() {
@@ -86,7 +95,16 @@ pub(crate) fn choose_sequences(
             // A reply that is computed again passes its prompt's end, where a snapshot is due.
             let is_again = reply.usage.generated_tokens > 0 && kv.len() < sequence.prompt;
             let stop = admitted.parting.or(is_again.then_some(sequence.prompt));
-            pending.push(Pending { sequence: entity, rank, is_prompt, first_output, stop });
+            let left = sequence.tokens.len() - kv.len();
+            let client_backlog = (is_prompt && ticket.client.is_some()).then_some(left);
+            pending.push(Pending {
+                sequence: entity,
+                rank,
+                is_prompt,
+                first_output,
+                stop,
+                client_backlog,
+            });
         }
     }
     *turn += usize::from(!pending.is_empty());
@@ -94,7 +112,12 @@ pub(crate) fn choose_sequences(
         let highest = pending.iter().map(|pending| pending.rank.priority()).max();
         pending.retain(|pending| Some(pending.rank.priority()) == highest);
     }
-    pending.sort_unstable_by_key(|pending| (pending.is_prompt, pending.rank));
+    // In every other step the shortest of the clients' prompts goes first, so that a long one holds
+    // up no short one, and is itself never starved.
+    let is_shortest_first = !turn.is_multiple_of(2);
+    pending.sort_unstable_by_key(|it| {
+        (it.is_prompt, it.client_backlog.filter(|_| is_shortest_first), it.rank)
+    });
 }
 
 /// Gives each candidate as many rows as there is memory for.
@@ -110,7 +133,7 @@ pub(crate) fn choose_rows(
     let free = ledger.free().saturating_sub(footprint.least_cache());
     let mut prompt_rows = candidates.prompt_rows;
 
-    for &Pending { sequence, rank, is_prompt, first_output, stop } in &candidates.pending {
+    for &Pending { sequence, rank, is_prompt, first_output, stop, .. } in &candidates.pending {
         let (Sequence { tokens, .. }, kv) = sequences.get(sequence)?;
         let (position, wanted) = (kv.len(), stop.unwrap_or(tokens.len()) - kv.len());
         let outputs = |rows: usize| (position + rows).saturating_sub(first_output.max(position));
