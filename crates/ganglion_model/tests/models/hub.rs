@@ -199,3 +199,24 @@ fn a_snapshot_on_disk_is_used_and_only_its_gaps_are_downloaded() {
         up.requests()[1..].iter().all(|request| request.path.ends_with("tokenizer_config.json"))
     );
 }
+
+#[test]
+fn a_download_without_a_template_gains_the_one_in_chat_template_json_or_stops_asking() {
+    for template in [r#"{"chat_template": "Hi"}"#, "{}"] {
+        let (folder, packs) = (copy_of(MODEL), TempDir::new().unwrap());
+        fs::write(folder.path().join("tokenizer_config.json"), "{}").unwrap();
+        let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
+        let cache = Cache::new(packs.path());
+        cache.convert(&source(hub.settings()), Conversion::default()).unwrap();
+        if template != "{}" {
+            fs::write(folder.path().join("chat_template.json"), template).unwrap();
+        }
+        let before = hub.requests().len();
+        let find = || cache.find(&source(hub.settings()), None).unwrap().unwrap();
+        assert_eq!(find().text_files().unwrap()["chat_template.json"], template.as_bytes());
+        let requests = hub.requests();
+        assert!(!requests[before..].iter().any(wants_weights));
+        find().verify().unwrap();
+        assert_eq!(hub.requests().len(), requests.len());
+    }
+}
