@@ -26,9 +26,7 @@ pub struct PromptInput {
 impl PromptInput {
     pub fn open(text: Option<String>, file: Option<&Path>, is_raw: bool) -> Result<Self> {
         let stdin = Path::new("-");
-        let is_stdin = |file: &Path| {
-            file == stdin || same_file::is_same_file(file, "/dev/stdin").unwrap_or(false)
-        };
+        let is_stdin = |file: &Path| file == stdin || names_stdin(file);
         let is_piped = !io::stdin().is_terminal() && !file.is_some_and(is_stdin);
         let given = match text {
             Some(text) => Some(TextInput::from_argument(text)),
@@ -81,4 +79,18 @@ fn noting_a_wait<T>(read: impl FnOnce() -> T) -> T {
     let outcome = read();
     drop(reading);
     outcome
+}
+
+/// Whether `file` is standard input by another name. It must not be opened to find out: a named
+/// pipe loses its text when its reader closes it.
+#[cfg(unix)]
+fn names_stdin(file: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
+    identity(file).is_some_and(|own| Some(own) == identity(Path::new("/dev/stdin")))
+}
+
+#[cfg(not(unix))]
+fn names_stdin(_: &Path) -> bool {
+    false
 }

@@ -223,6 +223,30 @@ fn what_is_piped_in_follows_the_prompt() {
     assert_eq!(prompt("b", " --raw -p a"), prompt("ab", " --raw"));
 }
 
+#[cfg(unix)]
+#[test]
+fn a_prompt_file_that_is_a_pipe_is_read_once_and_whole() {
+    let sandbox = Sandbox::new();
+    let run = "run llama -n 1 --json";
+    let prompt = |input: &str, options: &str| {
+        sandbox.pipe(input, &format!("{run}{options}")).json()["prompt_tokens"].take()
+    };
+    let expected = prompt("Some notes", "");
+    assert_eq!(prompt("Some notes", " --prompt-file /dev/stdin"), expected);
+
+    let fifo = sandbox.path("fifo");
+    assert!(std::process::Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+    // Only the first reader gets the text. A second finds the pipe empty, and does not hang.
+    std::thread::spawn(move || {
+        let _ = std::fs::write(&fifo, "Some notes");
+        loop {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            let Ok(_) = std::fs::OpenOptions::new().write(true).open(&fifo) else { break };
+        }
+    });
+    assert_eq!(prompt("", " --prompt-file fifo"), expected);
+}
+
 #[test]
 fn a_wait_for_standard_input_is_explained() {
     let sandbox = Sandbox::new();
