@@ -138,6 +138,10 @@ fn a_text_is_continued_from_any_form_of_prompt() {
     let best = server.sandbox.json("run llama --raw -p Bye -n 16 --seed 3 --best-of 4");
     let answer = server.post(TEXT, &json!({ "prompt": "Bye", "seed": 3, "best_of": 4 })).json();
     assert_eq!(answer["choices"][0]["text"], best["text"]);
+    for name in ["n", "n_cmpl"] {
+        let both = json!({ "prompt": "Bye", "best_of": 4, name: 2 });
+        server.post(TEXT, &both).refusal(400, "cannot go with");
+    }
 
     // Greedy, so each token is the likeliest.
     let answer =

@@ -27,6 +27,9 @@ fn a_body_past_the_limit_is_refused_without_being_waited_for() {
     let schema = json!({ "enum": (0..1000).collect::<Vec<_>>() });
     let format = json!({ "type": "json_schema", "json_schema": { "schema": schema } });
     server.post(CHAT, &hello(json!({ "response_format": format }))).refusal(413, "schema");
+    server.post(CHAT, &hello(json!({ "guided_json": schema.to_string() }))).refusal(413, "schema");
+    let tools = json!([{ "type": "function", "function": { "name": "f", "parameters": schema } }]);
+    server.post(CHAT, &hello(json!({ "tools": tools, "guided_json": {} }))).refusal(413, "schema");
     let body = hello(json!({})).to_string();
     server.ask(&post, &[], &(" ".repeat((100 << 10) - body.len()) + &body)).json();
 }

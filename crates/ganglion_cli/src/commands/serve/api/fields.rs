@@ -14,7 +14,7 @@ use std::{
 use axum::http::StatusCode;
 use bevy_ganglion::Bytes;
 use serde::de::DeserializeOwned;
-use serde_json::{Number, value::RawValue};
+use serde_json::{Number, Value, value::RawValue};
 
 use crate::commands::serve::{
     error::{ApiError, Result},
@@ -112,6 +112,12 @@ impl<'a> Fields<'a> {
     /// Accounts for compiling a field that has been parsed.
     pub fn count_as_grammar(&self, name: &str) -> Result<()> {
         self.add_values((GRAMMAR_WEIGHT - 1) * count(self.raw(name).unwrap_or(""), VALUE_MARKS))
+    }
+
+    /// Parses the schema that a field holds as a string, and accounts for that and for compiling it.
+    pub fn schema_in_string(&self, name: &str, json: &str) -> Result<Value> {
+        self.add_values(GRAMMAR_WEIGHT * count(json, VALUE_MARKS))?;
+        serde_json::from_str(json).map_err(|cause| ApiError::invalid(name, cause))
     }
 
     /// The most that compiling a grammar from this body may take.

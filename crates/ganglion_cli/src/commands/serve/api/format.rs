@@ -41,6 +41,11 @@ enum Constraint {
     Choice(Vec<String>),
 }
 
+/// Whether any of the fields that can hold a reply to a form was sent.
+pub fn is_given(fields: &Fields) -> bool {
+    FIELDS.iter().any(|name| fields.raw(name).is_some())
+}
+
 pub fn read_grammar(fields: &Fields) -> Result<Option<Grammar>> {
     fields.refuse("grammar", "this server takes no GBNF: send a schema in `response_format`")?;
     let mut chosen = None;
@@ -56,9 +61,9 @@ pub fn read_grammar(fields: &Fields) -> Result<Option<Grammar>> {
         Constraint::JsonObject(false) => return Ok(None),
         Constraint::JsonObject(true) => Ok(Grammar::json_object()),
         // vLLM also takes a schema as a string.
-        Constraint::Json(Value::String(text)) => Grammar::json_schema(
-            &serde_json::from_str(&text).map_err(|cause| ApiError::invalid(name, cause))?,
-        ),
+        Constraint::Json(Value::String(text)) => {
+            Grammar::json_schema(&fields.schema_in_string(name, &text)?)
+        }
         Constraint::Json(schema) => Grammar::json_schema(&schema),
         Constraint::Regex(pattern) => Grammar::regex(&pattern),
         Constraint::Choice(choices) if choices.is_empty() => {

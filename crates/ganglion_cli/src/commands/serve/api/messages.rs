@@ -3,7 +3,7 @@
 use bevy_ganglion::{Chat, Message, ToolChoice};
 use serde_json::{Map, Value};
 
-use super::fields::Fields;
+use super::{fields::Fields, format};
 use crate::commands::serve::error::{ApiError, Result};
 
 pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
@@ -32,8 +32,7 @@ pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
         ApiError::invalid("tool_choice", problem)
     })?;
     let is_strict = |tool: &Value| tool["function"]["strict"] == true;
-    if choice.is_forced() || tools.iter().any(is_strict) || fields.raw("response_format").is_some()
-    {
+    if choice.is_forced() || tools.iter().any(is_strict) || format::is_given(fields) {
         fields.count_as_grammar("tools")?;
     }
     chat.tools = Some(tools).filter(|tools| !tools.is_empty());

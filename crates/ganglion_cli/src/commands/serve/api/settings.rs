@@ -43,7 +43,7 @@ impl Settings {
         unsupported::refuse_all(fields)?;
         let options = fields.get::<StreamOptions>("stream_options")?;
         Ok(Self {
-            n: fields.count("n_cmpl", 1..=128)?.or(fields.count("n", 1..=128)?).unwrap_or(1),
+            n: choices(fields)?,
             stream: fields.flag("stream")?,
             include_usage: options.and_then(|it| it.include_usage).unwrap_or(false),
             sampling: sampling(fields)?,
@@ -110,4 +110,9 @@ fn biases(fields: &Fields) -> Result<BTreeMap<u32, f32>> {
     }
     biases.values().try_for_each(|&bias| within("logit_bias", bias, -100.0..=100.0).map(drop))?;
     Ok(biases)
+}
+
+/// How many replies each prompt gets.
+pub fn choices(fields: &Fields) -> Result<usize> {
+    Ok(fields.count("n_cmpl", 1..=128)?.or(fields.count("n", 1..=128)?).unwrap_or(1))
 }

@@ -8,7 +8,7 @@ use super::{
     fields::{Fields, within},
     logprobs,
     replies::Delta,
-    unsupported,
+    settings, unsupported,
 };
 use crate::commands::serve::error::{ApiError, Result};
 
@@ -104,7 +104,7 @@ fn prompts(fields: &Fields, vocab: usize) -> Result<Vec<Prompt>> {
 
 /// How many candidates a reply is chosen from, if there is any choosing.
 fn best_of(fields: &Fields) -> Result<Option<usize>> {
-    let n = fields.count("n", 1..=usize::MAX)?.unwrap_or(1);
+    let n = settings::choices(fields)?;
     let best_of = fields.count("best_of", 0..=Request::MAX_BEST_OF)?.filter(|&count| count > n);
     if best_of.is_some() && (n > 1 || fields.flag("stream")? || fields.raw("logprobs").is_some()) {
         return Err(ApiError::invalid("best_of", "it cannot go with `n`, `stream` or `logprobs`"));
