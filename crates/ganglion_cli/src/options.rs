@@ -40,7 +40,8 @@ impl Resources {
         self.quant.into_iter().fold(builder, EngineBuilder::quant)
     }
 
-    /// For the commands that load no engine, which would otherwise say it.
+    /// Says so if `--memory` is lowered to what the system allows. An engine says this itself, so
+    /// only the commands that load none call it.
     pub fn note_lowered_memory(&self) {
         self.memory.and_then(Budget::notice).inspect(|notice| note(format_args!("note: {notice}")));
     }
