@@ -43,6 +43,8 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let engine = builder(asset("families/mixtral.gguf")).record(&run).build().unwrap();
     generate(&engine).unwrap();
     engine.finish_recording().unwrap();
-    let csv = asset("../crates/ganglion_trace/tests/data/route.csv");
-    [asset("formats/version-1.npz"), csv, run].into_iter().map(read)
+    let data = |name| asset("../crates/ganglion_trace/tests/data").join(name);
+    [asset("formats/version-1.npz"), data("neurons.npz"), data("route.csv"), run]
+        .into_iter()
+        .map(read)
 }

@@ -14,9 +14,10 @@ fn copy() -> Result<(), Box<dyn Error>> {
     let recording = Recording::open(from)?;
     let mut writer = RecordingWriter::create(to, &recording.geometry, recording.tactics.clone())?;
     for step in &recording.steps {
-        writer.begin_step(&step.rows, step.decode, step.cache_bytes)?;
+        writer.begin_step(&step.rows, step.decode, step.cache_bytes, step.cold_share)?;
         for layer in &step.layers {
             writer.layer(&layer.choices, &layer.next_scores, &layer.scores, &layer.inputs)?;
+            writer.neurons(&layer.predicted, &layer.open)?;
         }
     }
     Ok(writer.finish()?)

@@ -95,17 +95,21 @@ fn recording_a_trace_allocates_nothing() {
 #[test]
 fn a_recording_streams_without_allocating() {
     let folder = tempfile::tempdir().unwrap();
-    let layers = vec![LayerShape { experts: 1, active: 0, fixed_bytes: 0 }];
-    let (geometry, inputs) =
-        (Geometry { hidden: 4096, layers, ..Geometry::default() }, [0.5; 4096]);
+    let layers =
+        vec![LayerShape { experts: 1, bundle_bytes: 2, gate_bytes: 1, ..Default::default() }];
+    let clusters =
+        vec![ClusterShape { bytes: 128, slot_bytes: 128, neurons: 64, ..Default::default() }];
+    let (read_rates, inputs) = (vec![(4096, 1 << 30)], [0.5; 4096]);
+    let geometry = Geometry { hidden: 4096, layers, clusters, read_rates, ..Geometry::default() };
     let (row, choice) =
         (Row { sequence: 0, position: 0, token: None }, Choice { row: 0, expert: 0, weight: 1.0 });
     let peak = peak_bytes(|| {
         let mut writer =
             RecordingWriter::create(folder.path().join("run"), &geometry, None).unwrap();
         let step = |_| {
-            writer.begin_step(&[row], true, None).unwrap();
+            writer.begin_step(&[row], true, None, Some(0.5)).unwrap();
             writer.layer(&[choice], &[], &[], &inputs).unwrap();
+            writer.neurons(&[3], &[1]).unwrap();
         };
         assert_eq!(allocations(|| (0..200).for_each(step)), 0);
         let _: &(dyn Send + Sync) = &writer;

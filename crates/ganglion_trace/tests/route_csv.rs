@@ -18,7 +18,10 @@ fn open(bytes: impl AsRef<[u8]>) -> Result<Recording, RecordingError> {
 fn a_turns_prompt_is_one_step_and_each_decoded_token_another() {
     let Recording { geometry, steps, .. } = open(SAMPLE).unwrap();
     assert_eq!((&*geometry.model, geometry.first_cache_bytes), ("tiny, v2.gguf", None));
-    assert_eq!(geometry.layers[0], LayerShape { experts: 1, active: 0, fixed_bytes: 900 });
+    assert_eq!(
+        geometry.layers[0],
+        LayerShape { experts: 1, active: 0, fixed_bytes: 900, bundle_bytes: 0, gate_bytes: 0 }
+    );
     let clusters: Vec<_> = geometry.clusters.iter().map(|it| (it.layer, it.bytes)).collect();
     assert_eq!(clusters, [[(1, 3000); 4], [(2, 2000); 4]].concat());
 

@@ -66,9 +66,15 @@ fn a_replay_has_every_hit_of_the_run_under_each_policy() {
 
 /// One layer of experts of a megabyte, and a step for each list of those that its token chose.
 fn recording(steps: &[&[u32]]) -> Arc<Recording> {
-    let cluster = |expert| ClusterShape { layer: 0, expert, bytes: MB, slot_bytes: MB, class: 0 };
+    let cluster =
+        |expert| ClusterShape { layer: 0, expert, bytes: MB, slot_bytes: MB, class: 0, neurons: 0 };
     let geometry = Geometry {
-        layers: vec![LayerShape { experts: 8, active: steps[0].len(), fixed_bytes: 2 * MB }],
+        layers: vec![LayerShape {
+            experts: 8,
+            active: steps[0].len(),
+            fixed_bytes: 2 * MB,
+            ..LayerShape::default()
+        }],
         clusters: (0..8).map(cluster).collect(),
         ..Geometry::default()
     };
@@ -79,6 +85,7 @@ fn recording(steps: &[&[u32]]) -> Arc<Recording> {
             rows: vec![Row { sequence: 0, position, token: None }],
             decode: true,
             cache_bytes: None,
+            cold_share: None,
             layers: vec![LayerRecord { choices, ..LayerRecord::default() }],
         }
     };

@@ -68,19 +68,19 @@ fn geometry(layers: &[Vec<usize>]) -> Geometry {
     let cluster = |layer| {
         move |(expert, &class): (usize, &usize)| {
             let bytes = [3, 7][class];
-            ClusterShape { layer, expert, bytes, slot_bytes: bytes, class }
+            ClusterShape { layer, expert, bytes, slot_bytes: bytes, class, neurons: 0 }
         }
     };
     let clusters =
         layers.iter().enumerate().flat_map(|(layer, it)| it.iter().enumerate().map(cluster(layer)));
-    let shape = |it: &Vec<_>| LayerShape { experts: it.len(), active: 1, fixed_bytes: 0 };
+    let shape = |it: &Vec<_>| LayerShape { experts: it.len(), active: 1, ..LayerShape::default() };
     Geometry {
         model: String::new(),
         hidden: 0,
         layers: layers.iter().map(shape).collect(),
         clusters: clusters.collect(),
         output_bytes: 0,
-        first_cache_bytes: None,
+        ..Geometry::default()
     }
 }
 

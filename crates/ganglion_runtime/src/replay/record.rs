@@ -75,7 +75,7 @@ fn record_step(
     let rows =
         if batch.model == classes.model && !fault.is_raised() { &batch.rows[..] } else { &[] };
     if tape.cache_bytes.replace(classes.bytes) != Some(classes.bytes) || !rows.is_empty() {
-        tape.write(|writer| writer.begin_step(rows, batch.is_decode, Some(classes.bytes)));
+        tape.write(|writer| writer.begin_step(rows, batch.is_decode, Some(classes.bytes), None));
     }
 }
 

@@ -13,6 +13,7 @@ pub(super) fn geometry(pack: &Pack, footprint: &Footprint, first_cache_bytes: u6
             experts: spec.ffn.experts(),
             active,
             fixed_bytes: layout.matrices().map(|tensor| tensor.bytes()).sum(),
+            ..LayerShape::default()
         });
         clusters.extend(layout.clusters.iter().map(|cluster| ClusterShape {
             layer,
@@ -20,6 +21,7 @@ pub(super) fn geometry(pack: &Pack, footprint: &Footprint, first_cache_bytes: u6
             bytes: cluster.extent.padded_len(),
             slot_bytes: footprint.slot_bytes(cluster.extent) as u64,
             class: footprint.class_of(cluster.extent).expect("each cluster has a class"),
+            neurons: 0,
         }));
     }
     Geometry {
@@ -29,5 +31,6 @@ pub(super) fn geometry(pack: &Pack, footprint: &Footprint, first_cache_bytes: u6
         clusters,
         output_bytes: layout.output.bytes(),
         first_cache_bytes: Some(first_cache_bytes),
+        ..Geometry::default()
     }
 }

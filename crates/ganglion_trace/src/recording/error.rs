@@ -22,8 +22,10 @@ pub(super) enum Problem {
          give a CSV file that starts with `# route_trace v1`"
     )]
     Foreign,
-    #[error("this is version {0} of its format, and only version 1 is known; upgrade Ganglion")]
-    Version(u64),
+    #[error(
+        "this is version {found} of its format, and the newest known is {known}; upgrade Ganglion"
+    )]
+    Version { found: u64, known: u64 },
     #[error("its arrays are compressed; save them with `numpy.savez`, not `savez_compressed`")]
     Compressed,
     #[error("the recording is damaged: {0}; copy or record it again")]

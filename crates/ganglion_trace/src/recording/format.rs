@@ -1,11 +1,11 @@
-//! The arrays of format 1, and its header.
+//! The arrays of a recording, and its header.
 
 use serde::{Deserialize, Serialize};
 
 use super::{CacheTactics, npy::Dtype};
 
 pub(super) const NAME: &str = "ganglion recording";
-pub(super) const VERSION: u64 = 1;
+pub(super) const VERSION: u64 = 2;
 
 /// The JSON in [`Column::Header`].
 #[derive(Serialize, Deserialize)]
@@ -60,16 +60,35 @@ columns! {
     NextScores "next_scores" F32,
     Scores "scores" F32,
     Inputs "inputs" F32,
+    LayerBundleBytes "layer_bundle_bytes" I64,
+    LayerGateBytes "layer_gate_bytes" I64,
+    ClusterNeurons "cluster_neurons" I64,
+    FirstHeats "first_heats" F32,
+    ReadSizes "read_sizes" U64,
+    ReadRates "read_rates" U64,
+    StepColdShare "step_cold_share" F32,
+    RecordMasks "record_mask_offsets" I64,
+    Predicted "predicted" U64,
+    Open "open" U64,
+}
+
+/// How many of the columns a file of `version` has. Each version adds its own at the end.
+pub(super) fn column_count(version: u64) -> usize {
+    match version {
+        1 => Column::LayerBundleBytes as usize,
+        _ => COLUMNS.len(),
+    }
 }
 
 /// Each array of offsets, and a column that it cuts into runs.
 pub(super) const STEP_OFFSETS: [(Column, Column); 2] =
     [(Column::StepRows, Column::RowToken), (Column::StepRecords, Column::RecordChoices)];
-pub(super) const RECORD_OFFSETS: [(Column, Column); 4] = [
+pub(super) const RECORD_OFFSETS: [(Column, Column); 5] = [
     (Column::RecordChoices, Column::ChoiceRow),
     (Column::RecordNextScores, Column::NextScores),
     (Column::RecordScores, Column::Scores),
     (Column::RecordInputs, Column::Inputs),
+    (Column::RecordMasks, Column::Predicted),
 ];
 
 /// Stands for a token or a cache size that is not known.

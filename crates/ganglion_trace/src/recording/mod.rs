@@ -1,4 +1,4 @@
-//! Which clusters each token needed: record a run once, and replay it under many policies.
+//! Which clusters and neurons each token needed: record a run once, and replay it under many policies.
 //!
 //! A [`RecordingWriter`] streams a run into a file that `numpy.load` opens. [`Recording::open`]
 //! reads that file, or a route trace in CSV. `docs/recording-format.md` describes both.
@@ -8,17 +8,17 @@
 //!
 //! # let folder = tempfile::tempdir()?;
 //! # let path = folder.path().join("run.npz");
-//! let cluster = |expert| ClusterShape { layer: 0, expert, bytes: 900, slot_bytes: 1024, class: 0 };
+//! let cluster = |expert| ClusterShape { expert, bytes: 900, slot_bytes: 1024, ..Default::default() };
 //! let geometry = Geometry {
 //!     model: "two experts".into(),
 //!     hidden: 64,
-//!     layers: vec![LayerShape { experts: 2, active: 1, fixed_bytes: 4096 }],
+//!     layers: vec![LayerShape { experts: 2, active: 1, fixed_bytes: 4096, ..Default::default() }],
 //!     clusters: vec![cluster(0), cluster(1)],
 //!     output_bytes: 8192,
-//!     first_cache_bytes: None,
+//!     ..Default::default()
 //! };
 //! let mut writer = RecordingWriter::create(&path, &geometry, None)?;
-//! writer.begin_step(&[Row { sequence: 0, position: 0, token: Some(7) }], true, None)?;
+//! writer.begin_step(&[Row { sequence: 0, position: 0, token: Some(7) }], true, None, None)?;
 //! writer.layer(&[Choice { row: 0, expert: 1, weight: 1.0 }], &[], &[], &[])?;
 //! writer.finish()?;
 //!
@@ -88,7 +88,7 @@ pub struct CacheTactics {
 }
 
 /// All that a cache needs to know of a model, without its weights.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Geometry {
     /// The model's name, which may be any text.
     pub model: String,
@@ -102,10 +102,15 @@ pub struct Geometry {
     pub output_bytes: u64,
     /// The size of the cache that was filled at load. With `None` it started empty.
     pub first_cache_bytes: Option<u64>,
+    /// Each cluster's heat at load, which is finite, or empty.
+    pub first_heats: Vec<f32>,
+    /// The table of the [`FlashModel`](ganglion_flash::FlashModel) by which the run chose how to
+    /// read: sizes of read, each with its bytes a second. Empty unless a layer is read by neuron.
+    pub read_rates: Vec<(u64, u64)>,
 }
 
 /// One layer of a [`Geometry`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LayerShape {
     /// How many experts it has. A dense layer has one.
     pub experts: usize,
@@ -113,10 +118,15 @@ pub struct LayerShape {
     pub active: usize,
     /// Its weights that always stay in memory.
     pub fixed_bytes: u64,
+    /// The size of one neuron's bundle, or 0 unless the layer is read by neuron.
+    pub bundle_bytes: usize,
+    /// The start of a bundle, up to the end of its gate row: neither none nor all of it. 0 unless
+    /// the layer is read by neuron.
+    pub gate_bytes: usize,
 }
 
 /// One cluster of a [`Geometry`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ClusterShape {
     /// An index into [`Geometry::layers`].
     pub layer: usize,
@@ -128,6 +138,10 @@ pub struct ClusterShape {
     pub slot_bytes: u64,
     /// Clusters of a class share slots. Less than the number of clusters.
     pub class: usize,
+    /// How many neurons it has, whose bundles fit in `bytes`. An expert's clusters tile its neurons
+    /// in order, and the experts of a layer have equally many. 0 if it is not known, but never in
+    /// a layer that is read by neuron.
+    pub neurons: usize,
 }
 
 /// One pass of a batch through the model.
@@ -139,6 +153,8 @@ pub struct Step {
     pub decode: bool,
     /// The size that the cache had during the step, if it is known.
     pub cache_bytes: Option<u64>,
+    /// The plan's share of the cache for single neurons during the step, from 0 to 1.
+    pub cold_share: Option<f32>,
     /// One for each layer from the first. Fewer than the model's if the step was abandoned.
     pub layers: Vec<LayerRecord>,
 }
@@ -154,7 +170,7 @@ pub struct Row {
     pub token: Option<u32>,
 }
 
-/// What one layer's router saw and chose in a [`Step`].
+/// What one layer's router and predictor saw and chose in a [`Step`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LayerRecord {
     /// By row, best first. A row may have none, and has at most [`LayerShape::active`], or one in
@@ -166,6 +182,12 @@ pub struct LayerRecord {
     pub scores: Vec<f32>,
     /// The router's input: `[rows][hidden]`, or empty.
     pub inputs: Vec<f32>,
+    /// The neurons that the predictor named, as bit masks: `[routes][words]`. The routes are
+    /// `choices`, ordered by expert and then by row. Neuron `n` of an expert is bit `n % 64` of word
+    /// `n / 64`, and no bit past the last neuron is set. Empty unless the layer is read by neuron.
+    pub predicted: Vec<u64>,
+    /// Those of `predicted` whose gate was not zero, in the same shape.
+    pub open: Vec<u64>,
 }
 
 /// An expert that a row needs.

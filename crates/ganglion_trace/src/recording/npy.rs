@@ -17,6 +17,7 @@ impl Dtype {
     pub const BOOL: Self = Self { kind: b'b', bytes: 1 };
     pub const U8: Self = Self { kind: b'u', bytes: 1 };
     pub const U32: Self = Self { kind: b'u', bytes: 4 };
+    pub const U64: Self = Self { kind: b'u', bytes: 8 };
     pub const I64: Self = Self { kind: b'i', bytes: 8 };
     pub const F32: Self = Self { kind: b'f', bytes: 4 };
 

@@ -1,4 +1,4 @@
-//! Reads format 1. The columns are read side by side, so each value is in memory only once.
+//! Reads every version. The columns are read side by side, so each value is in memory only once.
 
 use std::fs::File;
 
@@ -43,7 +43,7 @@ pub(super) fn read(file: File) -> Result<Recording, Problem> {
 
     found[Column::Header as usize].ok_or(Problem::Foreign)?;
     let header = header(open(Column::Header as usize)?)?;
-    let arrays = (0..COLUMNS.len()).map(open).collect::<Result<_, _>>()?;
+    let arrays = (0..format::column_count(header.version)).map(open).collect::<Result<_, _>>()?;
     Columns { arrays, reached: [0; COLUMNS.len()] }.recording(header).map_err(Problem::Damaged)
 }
 
@@ -64,14 +64,17 @@ fn header(mut array: Entry) -> Result<Header, Problem> {
     let json: Value = serde_json::from_slice(&bytes).map_err(|_| Problem::Foreign)?;
     match json["version"].as_u64() {
         _ if json["format"] != format::NAME => Err(Problem::Foreign),
-        Some(version) if version > format::VERSION => Err(Problem::Version(version)),
-        Some(format::VERSION) => serde_json::from_value(json)
+        Some(found) if found > format::VERSION => {
+            Err(Problem::Version { found, known: format::VERSION })
+        }
+        Some(1..) => serde_json::from_value(json)
             .map_err(|error| Problem::Damaged(format!("in its header, {error}"))),
         _ => Err(Problem::Damaged("its header has no valid version".into())),
     }
 }
 
 struct Columns<'a> {
+    /// Those that the file's version has. The others read as empty, or as zeros.
     arrays: Vec<Entry<'a>>,
     /// The last value read from each array of offsets.
     reached: [usize; COLUMNS.len()],
@@ -81,14 +84,15 @@ impl Columns<'_> {
     fn recording(mut self, mut header: Header) -> Result<Recording, String> {
         let tactics = header.tactics.take();
         let geometry = self.geometry(header)?;
-        check::geometry(&geometry)?;
+        let mask_bits = check::geometry(&geometry)?;
         for (offsets, _) in STEP_OFFSETS.into_iter().chain(RECORD_OFFSETS) {
             let name = COLUMNS[offsets as usize].0;
             ensure!(self.integer::<i64>(offsets)? == 0, "`{name}` does not start at 0");
         }
-        let steps = (0..self.left(Column::StepDecode))
-            .map(|index| self.step(&geometry).map_err(|error| format!("in step {index}, {error}")))
-            .collect::<Result<_, _>>()?;
+        let steps = (0..self.left(Column::StepDecode)).map(|index| {
+            self.step(&geometry, &mask_bits).map_err(|error| format!("in step {index}, {error}"))
+        });
+        let steps = steps.collect::<Result<_, _>>()?;
         self.arrays[Column::Header as usize + 1..].iter_mut().try_for_each(Array::finish)?;
         Ok(Recording { geometry, steps, tactics })
     }
@@ -100,6 +104,8 @@ impl Columns<'_> {
                 experts: this.integer(Column::LayerExperts)?,
                 active: this.integer(Column::LayerActive)?,
                 fixed_bytes: this.integer(Column::LayerFixedBytes)?,
+                bundle_bytes: this.integer(Column::LayerBundleBytes)?,
+                gate_bytes: this.integer(Column::LayerGateBytes)?,
             })
         })?;
         let clusters = self.repeat(self.left(Column::ClusterLayer), |this| {
@@ -109,15 +115,32 @@ impl Columns<'_> {
                 bytes: this.integer(Column::ClusterBytes)?,
                 slot_bytes: this.integer(Column::ClusterSlotBytes)?,
                 class: this.integer(Column::ClusterClass)?,
+                neurons: this.integer(Column::ClusterNeurons)?,
             })
         })?;
+        let first_heats = self.floats(Column::FirstHeats, self.left(Column::FirstHeats))?;
+        let read_rates = self.repeat(self.left(Column::ReadSizes), |this| {
+            Ok((this.integer(Column::ReadSizes)?, this.integer(Column::ReadRates)?))
+        })?;
         let Header { model, hidden, output_bytes, first_cache_bytes, .. } = header;
-        Ok(Geometry { model, hidden, layers, clusters, output_bytes, first_cache_bytes })
+        Ok(Geometry {
+            model,
+            hidden,
+            layers,
+            clusters,
+            output_bytes,
+            first_cache_bytes,
+            first_heats,
+            read_rates,
+        })
     }
 
-    fn step(&mut self, geometry: &Geometry) -> Result<Step, String> {
+    fn step(&mut self, geometry: &Geometry, mask_bits: &[usize]) -> Result<Step, String> {
         let decode = self.integer::<u8>(Column::StepDecode)? != 0;
         let cache_bytes = self.optional(Column::StepCacheBytes)?;
+        let cold_share = self.arrays.get_mut(Column::StepColdShare as usize).map(Array::float);
+        let cold_share = cold_share.transpose()?.filter(|share| !share.is_nan());
+        check::cold_share(cold_share)?;
         let [rows, records] = self.runs(STEP_OFFSETS)?;
         let rows = self.repeat(rows, |this| {
             Ok(Row {
@@ -126,13 +149,19 @@ impl Columns<'_> {
                 token: this.optional(Column::RowToken)?,
             })
         })?;
-        let layers = (0..records).map(|index| self.record(geometry, rows.len(), index));
+        let layers = (0..records).map(|index| self.record(geometry, mask_bits, rows.len(), index));
         let layers = layers.collect::<Result<_, _>>()?;
-        Ok(Step { rows, decode, cache_bytes, layers })
+        Ok(Step { rows, decode, cache_bytes, cold_share, layers })
     }
 
-    fn record(&mut self, of: &Geometry, rows: usize, index: usize) -> Result<LayerRecord, String> {
-        let [choices, next_scores, scores, inputs] = self.runs(RECORD_OFFSETS)?;
+    fn record(
+        &mut self,
+        of: &Geometry,
+        mask_bits: &[usize],
+        rows: usize,
+        index: usize,
+    ) -> Result<LayerRecord, String> {
+        let [choices, next_scores, scores, inputs, words] = self.runs(RECORD_OFFSETS)?;
         let choices = self.repeat(choices, |this| {
             Ok(Choice {
                 row: this.integer(Column::ChoiceRow)?,
@@ -147,12 +176,16 @@ impl Columns<'_> {
             &choices,
             [next_scores, scores, inputs],
         )?;
-        let mut floats = |column, len| self.repeat(len, |it| it.arrays[column as usize].float());
+        let predicted = self.repeat(words, |this| this.integer(Column::Predicted))?;
+        let open = self.repeat(words, |this| this.integer(Column::Open))?;
+        check::masks(index, (choices.len(), mask_bits[index]), &predicted, &open)?;
         Ok(LayerRecord {
             choices,
-            next_scores: floats(Column::NextScores, next_scores)?,
-            scores: floats(Column::Scores, scores)?,
-            inputs: floats(Column::Inputs, inputs)?,
+            next_scores: self.floats(Column::NextScores, next_scores)?,
+            scores: self.floats(Column::Scores, scores)?,
+            inputs: self.floats(Column::Inputs, inputs)?,
+            predicted,
+            open,
         })
     }
 
@@ -188,11 +221,15 @@ impl Columns<'_> {
         known.transpose().map_err(|_| format!("`{name}` holds {value}, out of range"))
     }
 
-    fn integer<T: TryFrom<i128>>(&mut self, column: Column) -> Result<T, String> {
-        self.arrays[column as usize].integer()
+    fn floats(&mut self, column: Column, len: usize) -> Result<Vec<f32>, String> {
+        self.repeat(len, |this| this.arrays[column as usize].float())
+    }
+
+    fn integer<T: TryFrom<i128> + Default>(&mut self, column: Column) -> Result<T, String> {
+        self.arrays.get_mut(column as usize).map_or(Ok(T::default()), Array::integer)
     }
 
     fn left(&self, column: Column) -> usize {
-        self.arrays[column as usize].left()
+        self.arrays.get(column as usize).map_or(0, Array::left)
     }
 }

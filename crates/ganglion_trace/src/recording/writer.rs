@@ -1,5 +1,5 @@
-//! Writes format 1. An archive holds one array after another, but a run adds to all of them at
-//! once, so each grows in a spill file of its own until the end.
+//! Writes the newest version. An archive holds one array after another, but a run adds to all of
+//! them at once, so each grows in a spill file of its own until the end.
 
 use std::fmt;
 use std::fs::File;
@@ -30,6 +30,10 @@ pub struct RecordingWriter {
     hidden: usize,
     /// The rows of the open step, and how many of its layers are written.
     step: Option<(usize, usize)>,
+    /// For each layer, the bits of one mask.
+    mask_bits: Vec<usize>,
+    /// The index of the last layer written, and its routes whose masks are still to come.
+    unmasked: (usize, usize),
 }
 
 impl RecordingWriter {
@@ -43,13 +47,22 @@ impl RecordingWriter {
         tactics: Option<CacheTactics>,
     ) -> Result<Self, RecordingError> {
         let path = path.as_ref();
-        check::geometry(geometry).map_err(|why| Problem::Refused(why).at(path))?;
+        let mask_bits = check::geometry(geometry).map_err(|why| Problem::Refused(why).at(path))?;
         let failed = |error| Problem::Write(error).at(path);
         let destination = Destination::new(path).map_err(failed)?;
         let mut columns = Columns::new(&destination).map_err(failed)?;
         columns.attempt(|columns| columns.geometry(geometry, tactics)).map_err(failed)?;
         let (layers, hidden) = (geometry.layers.clone(), geometry.hidden);
-        Ok(Self { path: path.into(), destination, columns, layers, hidden, step: None })
+        Ok(Self {
+            path: path.into(),
+            destination,
+            columns,
+            layers,
+            hidden,
+            step: None,
+            mask_bits,
+            unmasked: (0, 0),
+        })
     }
 
     /// Starts a [`Step`](super::Step), and ends the one before, however many layers it has.
@@ -58,8 +71,11 @@ impl RecordingWriter {
         rows: &[Row],
         decode: bool,
         cache_bytes: Option<u64>,
+        cold_share: Option<f32>,
     ) -> Result<(), RecordingError> {
-        check::cache_bytes(cache_bytes).map_err(|why| Problem::Refused(why).at(&self.path))?;
+        self.check_masks_written()?;
+        check::cache_bytes(cache_bytes).map_err(|why| self.refused(why))?;
+        check::cold_share(cold_share).map_err(|why| self.refused(why))?;
         self.step = Some((rows.len(), 0));
         self.write(|columns| {
             columns.offsets(STEP_OFFSETS)?;
@@ -68,6 +84,7 @@ impl RecordingWriter {
                 Column::StepCacheBytes,
                 [cache_bytes.map_or(UNKNOWN, u64::cast_signed)],
             )?;
+            columns.floats(Column::StepColdShare, [cold_share.unwrap_or(f32::NAN)])?;
             columns.integers(Column::RowSequence, rows.iter().map(|row| row.sequence.into()))?;
             columns.integers(Column::RowPosition, rows.iter().map(|row| row.position.into()))?;
             columns.integers(
@@ -77,7 +94,8 @@ impl RecordingWriter {
         })
     }
 
-    /// Adds the step's next [`LayerRecord`](super::LayerRecord), without allocating.
+    /// Adds the step's next [`LayerRecord`](super::LayerRecord), without allocating. If the layer
+    /// is read by neuron, the next call must be [`neurons`](Self::neurons).
     pub fn layer(
         &mut self,
         choices: &[Choice],
@@ -85,11 +103,13 @@ impl RecordingWriter {
         scores: &[f32],
         inputs: &[f32],
     ) -> Result<(), RecordingError> {
-        let refused = |why| Problem::Refused(why).at(&self.path);
+        self.check_masks_written()?;
+        let refused = |why| self.refused(why);
         let (rows, index) = self.step.ok_or_else(|| refused("no step has begun".into()))?;
         let lens = [next_scores, scores, inputs].map(<[f32]>::len);
         check::layer((&self.layers, self.hidden), rows, index, choices, lens).map_err(refused)?;
         self.step = Some((rows, index + 1));
+        self.unmasked = (index, if self.mask_bits[index] > 0 { choices.len() } else { 0 });
         self.write(|columns| {
             columns.offsets(RECORD_OFFSETS)?;
             columns.integers(Column::ChoiceRow, choices.iter().map(|it| it.row.into()))?;
@@ -101,8 +121,23 @@ impl RecordingWriter {
         })
     }
 
+    /// Adds the masks [`predicted`](super::LayerRecord::predicted) and
+    /// [`open`](super::LayerRecord::open) to the layer just written, without allocating. They are
+    /// empty for a layer that is not read by neuron, and the call can then be left out.
+    pub fn neurons(&mut self, predicted: &[u64], open: &[u64]) -> Result<(), RecordingError> {
+        let (index, routes) = self.unmasked;
+        check::masks(index, (routes, self.mask_bits[index]), predicted, open)
+            .map_err(|why| self.refused(why))?;
+        self.unmasked = (index, 0);
+        self.write(|columns| {
+            columns.integers(Column::Predicted, predicted.iter().map(|it| it.cast_signed()))?;
+            columns.integers(Column::Open, open.iter().map(|it| it.cast_signed()))
+        })
+    }
+
     /// Puts the file together and renames it into place. Meanwhile the disk holds it up to twice.
     pub fn finish(mut self) -> Result<(), RecordingError> {
+        self.check_masks_written()?;
         self.write(|columns| columns.offsets(STEP_OFFSETS).and(columns.offsets(RECORD_OFFSETS)))?;
         let Self { path, destination, columns, .. } = self;
         let commit = || {
@@ -110,6 +145,17 @@ impl RecordingWriter {
             partial.commit(columns.archive(file)?)
         };
         commit().map_err(|error| Problem::Write(error).at(&path))
+    }
+
+    fn check_masks_written(&self) -> Result<(), RecordingError> {
+        match self.unmasked {
+            (_, 0) => Ok(()),
+            (index, _) => Err(self.refused(format!("layer {index} lacks its masks of neurons"))),
+        }
+    }
+
+    fn refused(&self, why: String) -> RecordingError {
+        Problem::Refused(why).at(&self.path)
     }
 
     fn write(
@@ -164,7 +210,13 @@ impl Columns {
         self.integers(Column::ClusterExpert, clusters().map(|it| it.expert as i64))?;
         self.integers(Column::ClusterBytes, clusters().map(|it| it.bytes as i64))?;
         self.integers(Column::ClusterSlotBytes, clusters().map(|it| it.slot_bytes as i64))?;
-        self.integers(Column::ClusterClass, clusters().map(|it| it.class as i64))
+        self.integers(Column::ClusterClass, clusters().map(|it| it.class as i64))?;
+        self.integers(Column::LayerBundleBytes, layers().map(|it| it.bundle_bytes as i64))?;
+        self.integers(Column::LayerGateBytes, layers().map(|it| it.gate_bytes as i64))?;
+        self.integers(Column::ClusterNeurons, clusters().map(|it| it.neurons as i64))?;
+        self.floats(Column::FirstHeats, geometry.first_heats.iter().copied())?;
+        self.integers(Column::ReadSizes, geometry.read_rates.iter().map(|it| it.0.cast_signed()))?;
+        self.integers(Column::ReadRates, geometry.read_rates.iter().map(|it| it.1.cast_signed()))
     }
 
     /// Notes in each array of offsets where its values have got to.
@@ -174,8 +226,8 @@ impl Columns {
         })
     }
 
-    fn floats(&mut self, column: Column, values: impl Iterator<Item = f32>) -> io::Result<()> {
-        self.integers(column, values.map(|value| value.to_bits().into()))
+    fn floats(&mut self, column: Column, values: impl IntoIterator<Item = f32>) -> io::Result<()> {
+        self.integers(column, values.into_iter().map(|value| value.to_bits().into()))
     }
 
     /// Appends as many of each value's low bytes as the column's type has.

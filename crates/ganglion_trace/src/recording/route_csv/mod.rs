@@ -20,7 +20,7 @@ pub(super) fn recognize(start: &[u8]) -> Result<(), Problem> {
         .and_then(|(_, rest)| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok());
     match version {
         Some(1) => Ok(()),
-        Some(version @ 2..) => Err(Problem::Version(version)),
+        Some(found @ 2..) => Err(Problem::Version { found, known: 1 }),
         _ if text.split(['\r', '\n']).any(table::is_heading) => Err(Problem::Route(
             "it lacks the `#` lines above the table, which give the experts' sizes".into(),
         )),
@@ -76,7 +76,7 @@ fn step(lines: &[Line], layers: usize, last_routed: u32) -> Step {
     let reached = lines.iter().map(|line| line.layer).max().unwrap_or_default();
     let layers = if reached == last_routed { layers } else { reached as usize + 1 };
     let layers = vec![LayerRecord::default(); layers];
-    let mut step = Step { rows: Vec::new(), decode: lines[0].decode, cache_bytes: None, layers };
+    let mut step = Step { decode: lines[0].decode, layers, ..Step::default() };
     for (row, lines) in (0..).zip(lines.chunk_by(|a, b| a.position == b.position)) {
         step.rows.push(Row { sequence: lines[0].turn, position: lines[0].position, token: None });
         for &Line { layer, expert, weight, .. } in lines {

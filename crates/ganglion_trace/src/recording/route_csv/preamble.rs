@@ -28,11 +28,12 @@ pub(super) fn geometry(comments: &[String]) -> Result<Geometry, String> {
             sizes.get(&layer).ok_or_else(|| format!("it lacks the line `# layer={layer}`"))?;
         if bytes == 0 {
             // A dense layer, all of whose weights are fixed.
-            geometry.layers.push(LayerShape { experts: 1, active: 0, fixed_bytes });
+            geometry.layers.push(LayerShape { experts: 1, fixed_bytes, ..LayerShape::default() });
             continue;
         }
-        geometry.layers.push(LayerShape { experts, active, fixed_bytes });
-        let cluster = |expert| ClusterShape { layer, expert, bytes, slot_bytes: bytes, class: 0 };
+        geometry.layers.push(LayerShape { experts, active, fixed_bytes, ..LayerShape::default() });
+        let cluster =
+            |expert| ClusterShape { layer, expert, bytes, slot_bytes: bytes, class: 0, neurons: 0 };
         geometry.clusters.extend((0..experts).map(cluster));
     }
     Ok(geometry)
