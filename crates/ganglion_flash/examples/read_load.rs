@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let len = file.metadata()?.len();
     let places = len.checked_sub(READ_BYTES as u64).ok_or("the file is too short")? + 1;
     let options = Options { depth: BATCH as usize, ..Options::default() };
-    let (mut flash, arena) = (Flash::open(&file, 0, len, options)?, Arena::new(4 << 20)?);
+    let (mut flash, arena) = (Flash::open(&file, 0, len, options)?, Arena::default());
     let mut slots: Vec<_> = (0..BATCH).map_while(|_| arena.slot(READ_BYTES + ALIGN)).collect();
 
     let (random, start, mut batches, mut id) = (RandomState::new(), Instant::now(), 0, 0);

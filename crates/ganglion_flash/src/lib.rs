@@ -13,8 +13,8 @@
 //!
 //! // The file holds "header, then the pack"; the window is its last 13 bytes.
 //! let mut flash = Flash::open(&file, 8, 13, Options::default())?;
-//! let arena = Arena::new(1 << 30)?;
-//! let slot = arena.slot(flash.slot_bytes_at(9, 4)).expect("the arena is empty");
+//! let arena = Arena::default();
+//! let slot = arena.slot(flash.slot_bytes_at(9, 4)).expect("there is address space");
 //!
 //! flash.submit(Read { id: 7, offset: 9, len: 4, slot })?;
 //! flash.flush();

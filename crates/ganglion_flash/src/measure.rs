@@ -35,8 +35,9 @@ pub fn measure(
 
     let depth = depth.clamp(1, flash.depth());
     let slot_bytes = flash.slot_bytes(read_bytes.max(1));
-    let arena = Arena::new(slot_bytes.saturating_mul(depth))?;
-    let mut slots: Vec<Slot> = (0..depth).map_while(|_| arena.slot(slot_bytes)).collect();
+    let arena = Arena::default();
+    let slots: Option<Vec<Slot>> = (0..depth).map(|_| arena.slot(slot_bytes)).collect();
+    let mut slots = slots.ok_or(io::ErrorKind::OutOfMemory)?;
 
     let rate = run(flash, &mut slots, &mut read_into, Duration::ZERO)
         .and_then(|_page_faults_included| run(flash, &mut slots, &mut read_into, duration));

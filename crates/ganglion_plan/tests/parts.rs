@@ -25,7 +25,7 @@ fn every_extent_of_a_split_pack_is_read_into_the_slot_that_is_planned_for_it() {
     for (pack, margin) in [(Pack::open(&paths[0]).unwrap(), 0), (embedded, ALIGN)] {
         assert_eq!(pack.is_skewed(), margin > 0);
         let mut flash = Flash::open_windows(pack.windows(), Options::default()).unwrap();
-        let arena = Arena::new(64 << 20).unwrap();
+        let arena = Arena::default();
         for (extent, sum) in pack.manifest().layout.extents() {
             let (offset, len) = (extent.offset, extent.len as usize);
             let slot = arena.slot(slot_bytes(len + margin)).unwrap();

@@ -7,7 +7,7 @@ use crate::Plain;
 pub const PAGES: usize = 4;
 
 loom::lazy_static! {
-    /// The accesses to each page of the one arena that a test has.
+    /// The accesses to each page of the one region that a test has at a time.
     static ref ACCESSES: [Plain; PAGES] = Default::default();
 }
 
@@ -52,5 +52,11 @@ impl Mapping {
         // SAFETY: The index has shown the range to be inside the bytes, which are mutable through
         // a shared reference, and the caller vouches that they are unused.
         unsafe { self.at(range.start).write_bytes(0, range.len()) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        ACCESSES.iter().for_each(Plain::write);
     }
 }

@@ -3,6 +3,10 @@
 #[path = "../../../crates/ganglion_flash/src/memory/arena.rs"]
 #[expect(dead_code, reason = "nothing here is resident")]
 mod arena;
+#[path = "../../../crates/ganglion_flash/src/memory/free_list.rs"]
+mod free_list;
+#[path = "../../../crates/ganglion_flash/src/memory/regions.rs"]
+mod regions;
 #[path = "../../../crates/ganglion_flash/src/memory/slot.rs"]
 #[expect(dead_code, reason = "nothing here is used as plain memory")]
 mod slot;
@@ -17,6 +21,7 @@ use slot::Slot;
 use crate::explore;
 
 const HUGE_PAGE: usize = 2;
+const REGION: usize = PAGES;
 
 /// Writes `value` to a slot as a read from flash would, unless it is leased.
 fn fill(slot: Slot, value: u8) -> Result<Slot, Slot> {
@@ -44,7 +49,7 @@ fn lend(slot: &Slot, value: u8) -> thread::JoinHandle<()> {
 #[test]
 fn a_slot_is_written_only_after_every_lease_has_been_read() {
     explore(4, || {
-        let slot = filled(&Arena::new(PAGES).unwrap(), 1);
+        let slot = filled(&Arena::default(), 1);
         let readers = [lend(&slot, 1), lend(&slot, 1)];
         thread::yield_now();
         let outcome = fill(slot, 2);
@@ -56,7 +61,7 @@ fn a_slot_is_written_only_after_every_lease_has_been_read() {
 #[test]
 fn a_range_is_discarded_and_reused_only_after_its_last_reader() {
     explore(4, || {
-        let arena = Arena::new(PAGES).unwrap();
+        let arena = Arena::default();
         let slot = filled(&arena, 1);
         let readers = [lend(&slot, 1), lend(&slot, 1)];
         drop(slot);
@@ -70,7 +75,7 @@ fn a_range_is_discarded_and_reused_only_after_its_last_reader() {
 #[test]
 fn threads_that_take_and_release_slots_never_share_one() {
     explore(3, || {
-        let arena = Arena::new(2).unwrap();
+        let arena = Arena::default();
         let threads = [1, 2].map(|value| {
             let arena = arena.clone();
             thread::spawn(move || {

@@ -23,13 +23,14 @@ pub(super) fn measure(
         Flash::open_windows(pack.windows(), Options { depth: 1, ..Options::default() })?;
     let slots: Vec<_> =
         clusters.clone().map(|it| flash.slot_bytes(it.extent.len as usize)).collect();
-    let (costs, read) = (provider.costs(Shape::new(hidden, clusters.clone())), slots.iter().sum());
+    let (costs, read) =
+        (provider.costs(Shape::new(hidden, clusters.clone())), slots.iter().sum::<usize>());
     if provider.library_bytes() + costs.resident + costs.passing() + read as u64 > memory as u64 {
         return Err("the budget has no room for it".into());
     }
     let mut backend = ganglion_npu::open(&ganglion_npu::Options::new(provider))?;
 
-    let (arena, mut weights) = (Arena::new(read)?, Vec::new());
+    let (arena, mut weights) = (Arena::default(), Vec::new());
     for (cluster, bytes) in clusters.clone().zip(slots) {
         let slot = arena.slot(bytes).ok_or("there is no memory for its weights")?;
         let (offset, len) = (cluster.extent.offset, cluster.extent.len as usize);

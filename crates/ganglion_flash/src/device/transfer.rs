@@ -167,7 +167,7 @@ impl Transfer {
 #[cfg(test)]
 impl Transfer {
     pub fn example(id: u64, offset: u64, len: usize) -> Self {
-        let slot = crate::Arena::new(1 << 20).unwrap().slot(1 << 16).unwrap();
+        let slot = crate::Arena::default().slot(1 << 16).unwrap();
         Self::new(
             id,
             Arc::new(Windows::new([(0, 1 << 20)])),

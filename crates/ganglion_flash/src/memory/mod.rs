@@ -4,9 +4,11 @@
 //! can rely on neither, so large buffers are mapped here, where both are under control.
 
 mod arena;
+mod free_list;
 #[cfg_attr(windows, path = "windows.rs")]
 mod mapping;
 mod pages;
+mod regions;
 mod slot;
 
 /// All that the arena and its slots synchronise through. `tests/interleavings` compiles them over a
@@ -22,3 +24,6 @@ pub use slot::{Buffer, Lease, Slot};
 
 /// The size of a transparent huge page where ordinary pages are 4 KiB.
 const HUGE_PAGE: usize = 2 << 20;
+
+/// How much address space an arena maps at a time: little beside a budget, and much beside a slot.
+const REGION: usize = 32 * HUGE_PAGE;

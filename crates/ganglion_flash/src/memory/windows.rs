@@ -1,5 +1,5 @@
-//! A mapping on Windows, which charges memory when it is committed and not when it is touched. An
-//! arena may be many times the machine's memory, so it is only reserved, and committed slot by slot.
+//! A mapping on Windows, which charges memory when it is committed and not when it is touched. A
+//! region may be mostly free, so it is only reserved, and committed slot by slot.
 
 #![expect(unsafe_code, reason = "the standard library cannot reserve address space")]
 

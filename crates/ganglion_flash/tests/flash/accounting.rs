@@ -54,7 +54,7 @@ fn the_live_bytes_are_those_of_the_slots_that_something_holds() {
     let flash = RefCell::new(fixture.open(Options::default()));
     fixture.file.set_len(FILE as u64).unwrap();
     proptest!(ProptestConfig::with_cases(64), |(actions in vec(action(), 0..60))| {
-        let (arena, mut flash) = (Arena::new(256 * page_size()).unwrap(), flash.borrow_mut());
+        let (arena, mut flash) = (Arena::default(), flash.borrow_mut());
         let (mut slots, mut leases) = (Vec::<Held<Slot>>::new(), Vec::<Held<Lease>>::new());
         for (number, action) in actions.into_iter().enumerate() {
             match action {

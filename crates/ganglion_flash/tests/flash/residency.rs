@@ -9,6 +9,7 @@ use ganglion_flash::{Arena, Options, Pages, Slot, page_size};
 use crate::support::{Fixture, KIB, MIB, skip};
 
 const SLOT: usize = 832 * KIB;
+const REGION: usize = 64 * MIB;
 
 fn resident_bytes(start: *const u8, len: usize) -> usize {
     let mut entries = vec![0; len.div_ceil(page_size()) * 8];
@@ -44,7 +45,7 @@ fn resident_memory_follows_the_live_slots() {
     let mut slots: Vec<Slot> = (0..20).map(|_| fixture.fetch(&mut flash, 0, SLOT)).collect();
     let base = slots[0].bytes().as_ptr();
     let check = |slots: &[Slot]| {
-        let (live, resident) = (slots.len() * SLOT, resident_bytes(base, 256 * MIB));
+        let (live, resident) = (slots.len() * SLOT, resident_bytes(base, REGION));
         assert!((live..=live + Arena::SLACK_BYTES).contains(&resident), "{resident} for {live}");
         assert!(slots.iter().all(|slot| slot.bytes() == fixture.bytes));
     };
@@ -52,7 +53,8 @@ fn resident_memory_follows_the_live_slots() {
 
     slots = slots.into_iter().step_by(3).collect();
     check(&slots);
-    slots.clear();
+    // The first keeps the region mapped.
+    slots.truncate(1);
     check(&slots);
     for _ in 0..6 {
         slots.push(fixture.fetch(&mut flash, 0, SLOT));
@@ -61,8 +63,40 @@ fn resident_memory_follows_the_live_slots() {
 }
 
 #[test]
+fn mixed_sizes_come_and_go_within_the_slack_and_never_overlap() {
+    let arena = Arena::default();
+    let first = arena.slot(1).unwrap();
+    let mut buffers = Vec::new();
+    for step in 0..400_usize {
+        // At most 8 of under 4 MiB, which one region holds wherever they lie.
+        let bytes = [48 * KIB, 3 * MIB + 64 * KIB, SLOT, 2 * MIB, 1200 * KIB][step * step / 7 % 5];
+        let mut buffer = arena.slot(bytes).unwrap().into_memory().unwrap();
+        buffer.iter_mut().step_by(page_size()).for_each(|byte| *byte = step as u8);
+        buffers.push((buffer, step as u8));
+        while buffers.len() > 7 - step % 11 / 10 * 5 {
+            let (buffer, value) = buffers.swap_remove(step * 5 / 3 % buffers.len());
+            assert!(buffer.iter().step_by(page_size()).all(|&byte| byte == value));
+        }
+        let resident = resident_bytes(first.bytes().as_ptr(), REGION);
+        assert!(resident <= arena.live_bytes() + Arena::SLACK_BYTES, "in step {step}");
+    }
+}
+
+#[test]
+fn only_the_newest_region_has_slack() {
+    let (arena, len) = (Arena::default(), 15 * MIB + 64 * KIB);
+    let take = || arena.slot(len).unwrap().into_memory().unwrap();
+    let mut buffers = [(); 4].map(|()| take());
+    buffers[3][len - 1] = 1;
+    let end = buffers[3].as_ptr_range().end;
+    let _in_another_region = take();
+    assert_eq!(resident_bytes(end, REGION - 4 * len), 0);
+    assert!(!has_huge_pages() || !may_be_huge(end));
+}
+
+#[test]
 fn a_slot_costs_nothing_until_it_is_read_into() {
-    let slot = Arena::new(MIB).unwrap().slot(SLOT).unwrap();
+    let slot = Arena::default().slot(SLOT).unwrap();
     assert_eq!(resident_bytes(slot.bytes().as_ptr(), SLOT), 0);
 }
 
@@ -71,7 +105,7 @@ fn a_block_may_be_huge_only_while_it_has_no_hole() {
     if !has_huge_pages() {
         return skip("transparent huge pages");
     }
-    let arena = Arena::new(64 * MIB).unwrap();
+    let arena = Arena::default();
     let mut slots: Vec<Slot> = (0..7).map(|_| arena.slot(SLOT).unwrap()).collect();
     let base = slots[0].bytes().as_ptr();
     let blocks = || [0, 1, 2, 3].map(|block| may_be_huge(base.wrapping_add(block * 2 * MIB)));
@@ -84,6 +118,15 @@ fn a_block_may_be_huge_only_while_it_has_no_hole() {
     assert_eq!(blocks(), [false, false, true, false]);
     slots.extend(arena.slot(SLOT));
     assert_eq!(blocks(), [true, true, true, false]);
+}
+
+#[test]
+fn a_slot_with_its_own_mapping_is_huge_only_where_that_fits() {
+    if !has_huge_pages() {
+        return skip("transparent huge pages");
+    }
+    let buffer = Arena::default().slot(71 * MIB).unwrap().into_memory().unwrap();
+    assert!(may_be_huge(&buffer[69 * MIB]) && !may_be_huge(&buffer[70 * MIB]));
 }
 
 #[test]

@@ -14,30 +14,30 @@ fn address(slot: &Slot) -> usize {
 }
 
 #[test]
-fn a_released_range_is_reused_for_its_own_size() {
+fn released_ranges_join_and_serve_any_size() {
     let page = page_size();
-    let arena = Arena::new(5 * page).unwrap();
+    let arena = Arena::default();
     let (one, two) = (arena.slot(1).unwrap(), arena.slot(page + 1).unwrap());
     assert_eq!((one.capacity(), two.capacity()), (page, 2 * page));
     let base = address(&one);
     assert_eq!((base % (2 * MIB), address(&two)), (0, base + page));
 
-    drop(one);
-    let other = arena.slot(2 * page).unwrap();
-    let again = arena.slot(page).unwrap();
-    assert_eq!((address(&other), address(&again)), (base + 3 * page, base));
-    assert_eq!(arena.live_bytes(), 5 * page);
-    assert!(arena.slot(1).is_none());
+    let (three, _last) = (arena.slot(page).unwrap(), arena.slot(page).unwrap());
+    drop((one, three));
+    let too_large = arena.slot(2 * page).unwrap();
+    assert_eq!(address(&too_large), base + 5 * page);
+    drop(two);
+    let (most, rest) = (arena.slot(3 * page).unwrap(), arena.slot(page).unwrap());
+    assert_eq!((address(&most), address(&rest)), (base, base + 3 * page));
+    assert_eq!(arena.live_bytes(), 7 * page);
 }
 
 #[test]
 fn impossible_sizes_are_errors() {
     for bytes in [usize::MAX, usize::MAX - 4 * MIB] {
-        assert!(Arena::new(bytes).is_err());
         assert!(Pages::new(bytes).is_err());
-        assert!(Arena::new(MIB).unwrap().slot(bytes).is_none());
+        assert!(Arena::default().slot(bytes).is_none());
     }
-    assert!(Arena::new(0).unwrap().slot(0).is_none());
 }
 
 #[test]

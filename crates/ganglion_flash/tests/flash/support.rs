@@ -31,7 +31,7 @@ impl Fixture {
         let mut file = tempfile::tempfile_in(folder)?;
         file.write_all(&bytes)?;
         file.sync_all()?;
-        Ok(Self { file, bytes, arena: Arena::new(256 * MIB)? })
+        Ok(Self { file, bytes, arena: Arena::default() })
     }
 
     pub fn try_open(&self, options: Options) -> io::Result<Flash> {

@@ -145,7 +145,7 @@ impl<'a> Traffic<'a> {
         period: Duration,
     ) -> io::Result<Self> {
         let (slot_bytes, depth) = (flash.slot_bytes(bytes), depth.min(flash.depth()));
-        let arena = Arena::new(slot_bytes * depth)?;
+        let arena = Arena::default();
         let idle = (0..depth).map_while(|_| arena.slot(slot_bytes)).collect();
         let (random, due) = (RandomState::new(), Instant::now());
         let mut this = Self { flash, idle, bytes, random, period: Duration::ZERO, due, reads: 0 };

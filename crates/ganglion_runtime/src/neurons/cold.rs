@@ -223,7 +223,7 @@ mod tests {
     fn segment(slots: usize) -> Cold {
         let mut footprint = NeuronFootprint::default();
         (footprint.bundle, footprint.neurons) = (page_size(), 10);
-        let mut cold = Cold::new(footprint, Arena::new(1 << 20).unwrap(), page_size()).unwrap();
+        let mut cold = Cold::new(footprint, Arena::default(), page_size()).unwrap();
         cold.resize((slots * cold.chunk_cost()) as u64);
         cold
     }

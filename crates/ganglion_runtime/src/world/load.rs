@@ -35,15 +35,11 @@ pub(crate) fn load(
             notices.push(notice);
         }
     }
-    // A cold segment's slots are all of one size, which the arena cannot find among the others.
-    let cold = if footprint.neurons.neurons > 0 { footprint.whole_cache() } else { 0 };
-    let arena = Arena::new(footprint.fixed + footprint.table + footprint.whole_cache() + cold)
-        .map_err(Error::memory)?;
     let idle = (0..flash.depth()).map(|_| world.spawn(IoRequest::default()).id()).collect();
     let mut queue = FlashQueue {
         pack: pack.name().into(),
         flash,
-        arena,
+        arena: Arena::default(),
         verify: config.verify,
         idle,
         submitted: 0,
