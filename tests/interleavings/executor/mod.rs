@@ -1,24 +1,24 @@
-//! The pool, and the relay that runs a schedule's systems on it.
+//! The pool, and what runs a schedule's systems on it.
 
-#[path = "../../../crates/ganglion_runtime/src/executor/board.rs"]
-mod board;
+#[path = "../../../crates/ganglion_runtime/src/executor/backoff.rs"]
+mod backoff;
+#[path = "../../../crates/ganglion_runtime/src/executor/balancing.rs"]
+mod balancing;
+#[path = "../../../crates/ganglion_runtime/src/executor/graph_runner.rs"]
+mod graph_runner;
 #[path = "../../../crates/ganglion_runtime/src/executor/pool.rs"]
 #[expect(dead_code, reason = "no test here chooses the size of its tiles")]
 mod pool;
-#[path = "../../../crates/ganglion_runtime/src/executor/relay.rs"]
-mod relay;
-#[path = "../../../crates/ganglion_runtime/src/executor/sharing.rs"]
-mod sharing;
-#[path = "../../../crates/ganglion_runtime/src/executor/wait.rs"]
-mod wait;
+#[path = "../../../crates/ganglion_runtime/src/executor/shared_job.rs"]
+mod shared_job;
 
 mod sync;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use graph_runner::Node;
 use loom::{sync::Notify, thread};
 use pool::Pool;
-use relay::{Node, Relay};
 
 use crate::{Plain, explore};
 
@@ -84,7 +84,7 @@ const DIAMOND: &[u64] = &[0b0110, 0b1000, 0b1000, 0];
 fn run_graph(pool: &Pool, dependents: &[u64], also: impl Fn(usize) + Sync) {
     let nodes = graph(dependents);
     let outputs: Vec<_> = nodes.iter().map(|_| Plain::default()).collect();
-    Relay::new(nodes.len()).run(pool, &nodes, |node| {
+    graph_runner::run_graph(pool, &nodes, |node| {
         let mut before = nodes.iter().filter(|other| other.dependents >> node.system & 1 == 1);
         assert!(before.all(|other| outputs[other.system].read() == 1));
         also(node.system);

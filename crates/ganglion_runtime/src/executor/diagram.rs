@@ -4,13 +4,12 @@ use std::fmt::Write;
 
 use bevy_ecs::prelude::*;
 
-use super::{PoolEdges, graph::nodes};
+use super::{graph::DependencyPass, graph_runner::members};
 
 /// A Mermaid flowchart of a built `schedule`, with an arrow wherever one system waits for another.
 /// The rounded systems are skipped while the whole model is in memory.
 pub(crate) fn diagram(schedule: &Schedule, world: &World) -> Option<String> {
-    let PoolEdges(edges) = world.get_resource()?;
-    let (all, resident) = (nodes(schedule, edges, true)?, nodes(schedule, edges, false)?);
+    let [resident, all] = world.get_resource::<DependencyPass>()?.graphs(schedule).ok()?;
     let name = |name: String| name.rsplit("::").next().unwrap_or_default().to_owned();
     let names: Vec<_> =
         schedule.systems().ok()?.map(|(_, system)| name(system.name().to_string())).collect();
@@ -20,8 +19,8 @@ pub(crate) fn diagram(schedule: &Schedule, world: &World) -> Option<String> {
         if resident.iter().all(|other| other.system != node.system) {
             _ = writeln!(text, "    {name}([{name}])");
         }
-        for (_, next) in (0..).zip(&all).filter(|(index, _)| node.dependents >> index & 1 != 0) {
-            _ = writeln!(text, "    {name} --> {}", names[next.system]);
+        for next in members(node.dependents) {
+            _ = writeln!(text, "    {name} --> {}", names[all[next].system]);
         }
     }
     Some(text)

@@ -1,30 +1,31 @@
 //! What runs a layer's systems, and the threads that it runs them on.
 //!
 //! Bevy's multi-threaded executor parks its threads between systems, which costs more than a small
-//! model's whole layer. The default here keeps a private pool of workers close at hand instead.
+//! model's whole layer. The default here keeps a private pool of workers spinning instead.
 
-mod board;
+mod backoff;
+mod balancing;
 mod diagram;
 mod graph;
+mod graph_runner;
 mod parallel;
 mod pool;
-mod relay;
-mod sharing;
+mod shared_job;
 mod sync;
 #[cfg(test)]
 mod tests;
 mod threads;
-mod wait;
 
 use std::sync::Arc;
 
+pub(crate) use backoff::spin_lock;
 use bevy_ecs::{
     prelude::*,
     schedule::{MultiThreadedExecutor, SingleThreadedExecutor},
 };
 pub(crate) use diagram::diagram;
+use graph::DependencyPass;
 pub(crate) use pool::Pool;
-pub(crate) use wait::spin_lock;
 
 use crate::Error;
 
@@ -32,8 +33,8 @@ use crate::Error;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Executor {
-    /// The engine's own workers. A schedule with run conditions, commands, or exclusive or
-    /// non-send systems is still run correctly, but one system at a time.
+    /// The engine's own workers. A schedule with run conditions, commands, exclusive or non-send
+    /// systems, or more than 64 systems is run one system at a time, and a notice says why.
     #[default]
     Pool,
     /// Bevy's single-threaded executor.
@@ -52,10 +53,6 @@ pub(crate) struct Streaming(pub bool);
 #[derive(Clone, Debug, Hash, PartialEq, Eq, SystemSet)]
 pub(crate) struct WhileStreaming;
 
-/// Present when the layer schedule is to run on the pool.
-#[derive(Resource)]
-struct PoolEdges(graph::Edges);
-
 impl Executor {
     pub(crate) fn install(self, schedule: &mut Schedule, world: &mut World) {
         world.init_resource::<Streaming>();
@@ -67,31 +64,32 @@ impl Executor {
             }
         };
         if self == Self::Pool {
-            let edges = graph::Edges::default();
-            schedule.add_build_pass(edges.clone());
-            world.insert_resource(PoolEdges(edges));
+            schedule.add_build_pass(world.get_resource_or_init::<DependencyPass>().clone());
         }
     }
 }
 
-/// Builds `schedule` if it has changed, and fits an executor on `pool` to the new graph.
+/// Builds `schedule` if it has changed, and fits an executor on `pool` to the new graph. If the pool
+/// cannot run that graph, it returns a line that tells the user why.
 pub(crate) fn prepare(
     schedule: &mut Schedule,
     world: &mut World,
     pool: &Arc<Pool>,
-) -> Result<(), Error> {
+) -> Result<Option<String>, Error> {
     if !schedule.is_changed() {
-        return Ok(());
+        return Ok(None);
     }
     build(schedule, world)?;
-    if let Some(PoolEdges(edges)) = world.get_resource() {
-        let graphs = [false, true]
-            .map(|streaming| graph::nodes(schedule, edges, streaming).unwrap_or_default());
-        schedule.set_executor(parallel::PoolExecutor::new(Arc::clone(pool), graphs));
-        // At once, so that the executor's first build is the one that its nodes came from.
-        build(schedule, world)?;
-    }
-    Ok(())
+    let Some(pass) = world.get_resource::<DependencyPass>() else { return Ok(None) };
+    let graphs = pass.graphs(schedule);
+    let notice = graphs
+        .as_ref()
+        .err()
+        .map(|cause| format!("the layer schedule runs one system at a time, because {cause}"));
+    schedule
+        .set_executor(parallel::PoolExecutor::new(Arc::clone(pool), graphs.unwrap_or_default()));
+    // At once, so that the executor's first build is the one that its nodes came from.
+    build(schedule, world).map(|()| notice)
 }
 
 /// Builds `schedule`, with an error where running it would panic.

@@ -16,15 +16,14 @@ use bevy_ecs::{
 
 use super::{
     Pool, Streaming,
-    relay::{Node, Relay},
+    graph_runner::{Node, run_graph},
 };
 
 pub(super) struct PoolExecutor {
     pool: Arc<Pool>,
-    /// The nodes while not [`Streaming`], and while so. Empty if the schedule is not the build that
-    /// these were made from.
+    /// The nodes while not [`Streaming`], and while so. Empty if the schedule must run serially,
+    /// or is not the build that these were made from.
     graphs: [Vec<Node>; 2],
-    relay: Relay,
     initialized: bool,
     fallback: SingleThreadedExecutor,
 }
@@ -32,8 +31,7 @@ pub(super) struct PoolExecutor {
 impl PoolExecutor {
     /// An executor for the build that `graphs` came from, which must be the next one that it is given.
     pub fn new(pool: Arc<Pool>, graphs: [Vec<Node>; 2]) -> Self {
-        let relay = Relay::new(graphs[1].len());
-        Self { pool, graphs, relay, initialized: false, fallback: SingleThreadedExecutor::new() }
+        Self { pool, graphs, initialized: false, fallback: SingleThreadedExecutor::new() }
     }
 }
 
@@ -59,9 +57,9 @@ impl SystemExecutor for PoolExecutor {
         // SAFETY: the systems are only run, never replaced.
         let systems = Systems(unsafe { schedule.systems_mut() }.as_mut_ptr());
         let world = world.as_unsafe_world_cell();
-        self.relay.run(&self.pool, nodes, |node| {
+        run_graph(&self.pool, nodes, |node| {
             // SAFETY: `init` drops the graphs of any other build, so the node is one of these
-            // systems. The relay runs it once, and after every node with a path to it, and any two
+            // systems. `run_graph` runs it once, and after every node with a path to it, and any two
             // that conflict have such a path. The schedule has initialized it on this world, which
             // is borrowed exclusively, and no graph is made if one is exclusive or not `Send`.
             unsafe { systems.run(node.system, world, on_error) };

@@ -1,10 +1,10 @@
 //! The workers, which take both systems and kernel tiles.
 //!
-//! A thread with work to share posts a job on a [`Board`], and works on it too. Idle workers watch the
-//! boards: they spin at first, since the next job is usually microseconds away, then yield their
+//! A thread with work to share puts it in a [`SharedJob`], and works on it too. Idle workers poll
+//! those: they spin at first, since the next job is usually microseconds away, then yield their
 //! core, and at last sleep. Nothing is allocated.
 //!
-//! On a machine with cores of several speeds, each thread keeps to its class, and [`sharing`] stops
+//! On a machine with cores of several speeds, each thread keeps to its class, and [`balancing`] stops
 //! the slow ones from holding up the rest.
 
 use std::{
@@ -18,10 +18,10 @@ use std::{
 use crossbeam_utils::CachePadded;
 
 use super::{
-    board::{Board, Job},
-    sharing::{self, Rivals},
+    backoff::{Backoff, sleep_briefly, spin_lock},
+    balancing::{self, FasterThreads},
+    shared_job::{Job, SharedJob},
     sync::{AtomicBool, AtomicU64, AtomicUsize, Condvar, Mutex, thread_local},
-    wait::{Patience, nap, spin_lock},
 };
 
 thread_local! {
@@ -29,11 +29,12 @@ thread_local! {
 }
 
 struct Shared {
-    systems: CachePadded<Board>,
-    tiles: Box<[CachePadded<Board>]>,
+    systems: CachePadded<SharedJob>,
+    /// One for each thread, so that all can share tiles at once.
+    tiles: Box<[CachePadded<SharedJob>]>,
     sleepers: CachePadded<AtomicUsize>,
-    bed: Mutex<()>,
-    alarm: Condvar,
+    sleep_lock: Mutex<()>,
+    wakeup: Condvar,
     closed: AtomicBool,
     /// Whether all work waits for something slow, so that there is no point in spinning.
     stalled: AtomicBool,
@@ -42,35 +43,35 @@ struct Shared {
 impl Shared {
     /// Systems come first, since they start reads and make more tiles.
     fn work(&self) -> bool {
-        self.systems.visit(usize::MAX) || self.tiles.iter().any(|board| board.visit(usize::MAX))
+        self.systems.help(usize::MAX) || self.tiles.iter().any(|job| job.help(usize::MAX))
     }
 
     fn serve(&self) {
-        let mut patience = Patience::default();
+        let mut backoff = Backoff::default();
         while !self.closed.load(Relaxed) {
             if self.work() {
-                patience = Patience::default();
-            } else if self.stalled.load(Relaxed) || !patience.wait() {
+                backoff = Backoff::default();
+            } else if self.stalled.load(Relaxed) || !backoff.snooze() {
                 self.sleep();
-                patience = Patience::default();
+                backoff = Backoff::default();
             }
         }
     }
 
     fn sleep(&self) {
-        let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
+        let guard = self.sleep_lock.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.fetch_add(1, SeqCst);
-        let mut boards = self.tiles.iter().chain([&self.systems]);
-        if boards.all(|board| board.offers.load(SeqCst) == 0) && !self.closed.load(SeqCst) {
-            drop(self.alarm.wait(bed));
+        let mut jobs = self.tiles.iter().chain([&self.systems]);
+        if jobs.all(|job| job.offers.load(SeqCst) == 0) && !self.closed.load(SeqCst) {
+            drop(self.wakeup.wait(guard));
         }
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
     fn wake(&self) {
         if self.sleepers.load(SeqCst) > 0 {
-            let _bed = self.bed.lock();
-            self.alarm.notify_all();
+            let _guard = self.sleep_lock.lock();
+            self.wakeup.notify_all();
         }
     }
 }
@@ -92,8 +93,8 @@ impl Worker {
 /// Threads that share work with the one that calls.
 pub(crate) struct Pool {
     shared: Arc<Shared>,
-    /// Each thread's rivals, or none at all if no thread has any.
-    rivals: Box<[Rivals]>,
+    /// For each thread, those that are much faster. Empty if no thread has any.
+    faster: Box<[FasterThreads]>,
     tile_divisor: usize,
     /// Joins the workers when it is dropped.
     _threads: Box<dyn Send + Sync>,
@@ -111,18 +112,19 @@ impl Pool {
             systems: CachePadded::default(),
             tiles: (0..threads).map(|_| CachePadded::default()).collect(),
             sleepers: CachePadded::default(),
-            bed: Mutex::default(),
-            alarm: Condvar::new(),
+            sleep_lock: Mutex::default(),
+            wakeup: Condvar::new(),
             closed: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
         });
         let workers = (1..threads).map(|index| Worker { index, shared: Arc::clone(&shared) });
         let _threads = Box::new(spawn(workers.collect()));
-        let mut rivals: Box<[_]> = speeds.iter().map(|&own| Rivals::of(own, speeds)).collect();
-        if !rivals.iter().any(|rivals| rivals.exist()) {
-            rivals = Box::default();
+        let mut faster: Box<[_]> =
+            speeds.iter().map(|&own| FasterThreads::of(own, speeds)).collect();
+        if !faster.iter().any(|faster| faster.exist()) {
+            faster = Box::default();
         }
-        Self { shared, rivals, tile_divisor: sharing::tile_divisor(speeds), _threads }
+        Self { shared, faster, tile_divisor: balancing::tile_divisor(speeds), _threads }
     }
 
     pub fn threads(&self) -> usize {
@@ -149,44 +151,38 @@ impl Pool {
     {
         let mut tiles = tiles.fuse();
         let (Some(first), second) = (tiles.next(), tiles.next()) else { return };
-        let boards = &self.shared.tiles;
-        let mut boards = boards.iter().cycle().skip(Self::worker()).take(boards.len());
-        let board = if second.is_some() && self.threads() > 1 {
-            boards.find_map(|board| board.take())
-        } else {
-            None
-        };
+        let mut jobs = self.shared.tiles.iter().cycle().skip(Self::worker()).take(self.threads());
+        let can_share = second.is_some() && self.threads() > 1;
+        let reservation = can_share.then(|| jobs.find_map(|job| job.reserve())).flatten();
         let rest = second.into_iter().chain(tiles);
-        let Some(board) = board else { return [first].into_iter().chain(rest).for_each(work) };
+        let Some(reservation) = reservation else {
+            return [first].into_iter().chain(rest).for_each(work);
+        };
 
-        let counted = (!self.rivals.is_empty()).then(|| exact_len(&rest)).flatten();
+        let count = (!self.faster.is_empty()).then(|| exact_len(&rest)).flatten();
         let rest = CachePadded::new(Mutex::new(rest));
-        let finish = |tile: Option<I::Item>, offers: &AtomicU64| {
+        let do_tile = |offers: &AtomicU64, may_decline: bool| {
+            let mut rest = spin_lock(&rest);
+            if let Some(count) = count.filter(|_| may_decline) {
+                let left = rest.size_hint().0;
+                let taken = 1 + count.saturating_sub(left);
+                let faster = self.faster.get(Self::worker());
+                if faster.is_some_and(|faster| faster.would_finish_sooner(left, taken)) {
+                    return false;
+                }
+            }
+            let tile = rest.next();
+            drop(rest);
             if tile.is_none() {
                 offers.store(0, Relaxed);
             }
             tile.map(&work).is_some()
         };
-        let job = |offers: &AtomicU64| {
-            let tile = spin_lock(&rest).next();
-            finish(tile, offers)
-        };
         // Only helpers decline: the faster threads may all be busy with something else.
-        let fair_job = |offers: &AtomicU64| {
-            let (rivals, mut rest) = (self.rivals.get(Self::worker()), spin_lock(&rest));
-            let left = rest.size_hint().0;
-            let taken = counted.map_or(0, |offered| 1 + offered.saturating_sub(left));
-            if rivals.is_some_and(|rivals| rivals.would_finish_sooner(left, taken)) {
-                return false;
-            }
-            let tile = rest.next();
-            drop(rest);
-            finish(tile, offers)
-        };
-        board.post(if counted.is_some() { &fair_job } else { &job }, |offers| {
+        reservation.share(&|offers| do_tile(offers, true), |offers| {
             self.offer(offers, 1);
             work(first);
-            while job(offers) {}
+            while do_tile(offers, false) {}
         });
     }
 
@@ -201,7 +197,7 @@ impl Pool {
 
     /// Does one tile of another thread's, and says whether there was one.
     pub fn help(&self) -> bool {
-        self.shared.tiles.iter().any(|board| board.visit(1))
+        self.shared.tiles.iter().any(|job| job.help(1))
     }
 
     /// Offers `job` to the workers while the caller does `own`, and then helps until it is `done`.
@@ -211,17 +207,18 @@ impl Pool {
         own: impl FnOnce(&AtomicU64),
         done: impl Fn() -> bool,
     ) {
-        let board = self.shared.systems.take().expect("a pool runs one schedule at a time");
-        board.post(job, |offers| {
+        let reservation =
+            self.shared.systems.reserve().expect("a pool runs one schedule at a time");
+        reservation.share(job, |offers| {
             own(offers);
-            let mut patience = Patience::default();
+            let mut backoff = Backoff::default();
             while !done() {
                 if self.shared.work() {
-                    patience = Patience::default();
+                    backoff = Backoff::default();
                 } else if self.shared.stalled.load(Relaxed) {
-                    nap();
+                    sleep_briefly();
                 } else {
-                    patience.wait_or_nap();
+                    backoff.snooze_or_sleep();
                 }
             }
         });

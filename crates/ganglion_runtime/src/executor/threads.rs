@@ -25,9 +25,9 @@ impl Pool {
                 .thread_name("ganglion worker".into())
                 .build();
             for worker in workers {
-                let take_seat = placement.seat(worker.index);
+                let pin_to_cores = placement.seat(worker.index);
                 let task = async move {
-                    take_seat();
+                    pin_to_cores();
                     worker.serve();
                 };
                 threads.spawn(task).detach();

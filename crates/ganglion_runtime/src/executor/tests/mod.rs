@@ -1,4 +1,4 @@
-mod sharing;
+mod balancing;
 
 use std::{
     panic::{self, AssertUnwindSafe},
@@ -39,8 +39,12 @@ impl Rig {
         Self { world, schedule, pool: Arc::new(Pool::new(threads)) }
     }
 
+    fn prepare(&mut self) -> Option<String> {
+        prepare(&mut self.schedule, &mut self.world, &self.pool).unwrap()
+    }
+
     fn run(&mut self) -> String {
-        prepare(&mut self.schedule, &mut self.world, &self.pool).unwrap();
+        self.prepare();
         self.schedule.run(&mut self.world);
         std::mem::take(&mut self.world.resource::<Log>().0.lock().unwrap())
     }
@@ -136,6 +140,39 @@ fn run_conditions_and_commands_added_later_are_honoured() {
         commands.insert_resource(Log(Mutex::new("new".into())));
     });
     assert_eq!(rig.run(), "new");
+}
+
+#[test]
+fn a_notice_names_what_makes_the_schedule_serial_once_and_only_on_the_pool() {
+    #[derive(Clone, Debug, Hash, PartialEq, Eq, SystemSet)]
+    struct Mine;
+    fn plain() {}
+    fn deferred(_: Commands) {}
+    fn exclusive(_: &mut World) {}
+    fn non_send(_: Option<NonSend<u8>>) {}
+
+    let cases: [(fn(&mut Schedule) -> &mut Schedule, _); 7] = [
+        (|it| it.add_systems(plain.run_if(|| true)), "::plain` has a run condition"),
+        (|it| it.configure_sets(Mine.run_if(|| true)), "the set `Mine` has a run condition"),
+        (|it| it.add_systems((plain, plain).run_if(|| true)), "plain)` has a run condition"),
+        (|it| it.add_systems((deferred, plain).chain()), "::deferred` has commands"),
+        (|it| it.add_systems(exclusive), "::exclusive` is exclusive"),
+        (|it| it.add_systems(non_send), "::non_send` is non-send"),
+        (|it| it.add_systems(plain), "65 systems, which is more than 64"),
+    ];
+    for (change, cause) in cases {
+        let mut rig = Rig::new(2);
+        (0..64).for_each(|_| _ = rig.schedule.add_systems(note('a')));
+        assert_eq!((rig.prepare(), rig.run().len()), (None, 64));
+        change(&mut rig.schedule);
+        let notice = rig.prepare().unwrap_or_default();
+        assert!(notice.contains(cause), "{cause}: {notice}");
+        assert_eq!((rig.prepare(), rig.run().len()), (None, 64));
+
+        let mut rig = Rig::with(Executor::SingleThreaded, 1);
+        change(&mut rig.schedule);
+        assert_eq!(rig.prepare(), None);
+    }
 }
 
 #[test]

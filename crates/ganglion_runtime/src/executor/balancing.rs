@@ -1,4 +1,4 @@
-//! Sharing tiles between threads of different speeds, so that a slow one holds nobody up.
+//! Load balancing between threads of different speeds, so that a slow one holds nobody up.
 //!
 //! Equal tiles go to whoever asks, except that a slow thread declines one if the faster threads
 //! would finish all that is left before it finished that one. Tiles that shrink are cut so small
@@ -7,17 +7,18 @@
 /// What one thread knows of those that are at least twice as fast. No others can finish a tile of
 /// their own and then a further one in the time that it takes over one.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Rivals {
+pub(super) struct FasterThreads {
     threads: usize,
     /// How many further tiles they are sure to finish in that time.
     tiles: usize,
 }
 
-impl Rivals {
-    /// The rivals of a thread of `speed`, among threads of `speeds`.
+impl FasterThreads {
+    /// Those of a thread of `speed`, among threads of `speeds`.
     pub fn of(speed: f64, speeds: &[f64]) -> Self {
-        let laps = speeds.iter().map(|other| (other / speed) as usize).filter(|&laps| laps >= 2);
-        Self { threads: laps.clone().count(), tiles: laps.map(|laps| laps - 1).sum() }
+        let ratios =
+            speeds.iter().map(|other| (other / speed) as usize).filter(|&ratio| ratio >= 2);
+        Self { threads: ratios.clone().count(), tiles: ratios.map(|ratio| ratio - 1).sum() }
     }
 
     pub fn exist(self) -> bool {

@@ -6,18 +6,18 @@ use super::sync::{Instant, Mutex, MutexGuard, SPINS, sleep, spin_loop, yield_now
 
 /// Longer than the gap between two steps.
 const YIELD_FOR: Duration = Duration::from_millis(2);
-const NAP: Duration = Duration::from_micros(50);
+const BRIEF_SLEEP: Duration = Duration::from_micros(50);
 
-/// The state of one wait.
+/// One wait, which spins at first, then yields its core, and at last sleeps.
 #[derive(Default)]
-pub(crate) struct Patience {
+pub(super) struct Backoff {
     spins: u32,
     yielding_since: Option<Instant>,
 }
 
-impl Patience {
+impl Backoff {
     /// Pauses for a moment. Returns false once it would be better to block.
-    pub fn wait(&mut self) -> bool {
+    pub fn snooze(&mut self) -> bool {
         if self.spins < SPINS {
             self.spins += 1;
             spin_loop();
@@ -28,28 +28,27 @@ impl Patience {
     }
 
     /// Pauses, for a wait that has nothing to block on.
-    pub fn wait_or_nap(&mut self) {
-        if !self.wait() {
-            nap();
+    pub fn snooze_or_sleep(&mut self) {
+        if !self.snooze() {
+            sleep_briefly();
         }
     }
 }
 
-/// Gives up the core for a moment.
-pub(crate) fn nap() {
-    sleep(NAP);
+pub(super) fn sleep_briefly() {
+    sleep(BRIEF_SLEEP);
 }
 
 /// Locks a mutex that is only ever held briefly, without going to sleep on it.
 ///
 /// Poison is ignored: the panic behind it is on its way to the thread that steps the engine.
 pub(crate) fn spin_lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    let mut patience = Patience::default();
+    let mut backoff = Backoff::default();
     loop {
         match mutex.try_lock() {
             Ok(guard) => return guard,
             Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => patience.wait_or_nap(),
+            Err(TryLockError::WouldBlock) => backoff.snooze_or_sleep(),
         }
     }
 }

@@ -14,7 +14,7 @@ use ganglion_plan::Cores;
 
 use crate::executor::{
     Pool,
-    sharing::{Rivals, tile_divisor},
+    balancing::{FasterThreads, tile_divisor},
 };
 
 /// A pool of a thread and one that is five times slower, on cores that no system will pin them to.
@@ -85,7 +85,7 @@ fn finish(speeds: &[f64], mut work: usize, cut: impl Fn(f64, usize) -> Option<us
 
 fn with_declining(speeds: &[f64], tiles: usize) -> f64 {
     finish(speeds, tiles, |speed, left| {
-        (!Rivals::of(speed, speeds).would_finish_sooner(left, tiles - left)).then_some(1)
+        (!FasterThreads::of(speed, speeds).would_finish_sooner(left, tiles - left)).then_some(1)
     })
 }
 
@@ -123,7 +123,7 @@ fn shrinking_tiles_end_within_a_hundredth_of_the_ideal() {
 fn equal_threads_decline_nothing() {
     for (threads, divisor) in [(1, 1), (2, 3), (6, 11)] {
         let speeds = vec![0.3; threads];
-        assert!(!Rivals::of(0.3, &speeds).exist());
+        assert!(!FasterThreads::of(0.3, &speeds).exist());
         assert_eq!(tile_divisor(&speeds), divisor);
     }
 }
