@@ -36,7 +36,6 @@ pub use settings::HubSettings;
 use crate::{
     Error, Result,
     source::{
-        allowance::Allowance,
         blob::{Blob, Folder},
         safetensors::{INDEX, WEIGHTS},
     },
@@ -90,11 +89,11 @@ impl Repository {
     }
 
     /// Its files, at the commit that the first call chose.
-    pub fn model(&self, allowance: &Allowance) -> Result<&HubModel> {
+    pub fn model(&self) -> Result<&HubModel> {
         if let Some(model) = self.model.get() {
             return Ok(model);
         }
-        let model = self.find(allowance)?;
+        let model = self.find()?;
         Ok(self.model.get_or_init(|| model))
     }
 
@@ -118,9 +117,9 @@ impl Repository {
 
     /// The model at the revision that is named. With none, it is at the commit of a snapshot that
     /// has its weights, or else at `main`.
-    fn find(&self, allowance: &Allowance) -> Result<HubModel> {
+    fn find(&self) -> Result<HubModel> {
         let saved = Saved::of(&self.asked, &self.settings);
-        let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked, allowance));
+        let whole = saved.as_ref().and_then(|saved| saved.whole(&self.asked));
         let local = |snapshot: Snapshot| {
             let files = snapshot.files();
             self.choose(Box::new(snapshot.folder), &files, false)

@@ -7,7 +7,6 @@ use std::{
 
 use super::{HubName, HubSettings, MAIN, tags};
 use crate::source::{
-    allowance::Allowance,
     blob::{Folder, LocalFolder},
     safetensors::{CONFIG, SENTENCEPIECE, Shards, TOKENIZER},
 };
@@ -42,12 +41,12 @@ impl Saved {
 
     /// A snapshot that has all of the model. GGUF files are fetched one by one, so unless a revision
     /// is named, that which is wanted may be from an earlier commit than the last.
-    pub fn whole(&self, name: &HubName, allowance: &Allowance) -> Option<Snapshot> {
+    pub fn whole(&self, name: &HubName) -> Option<Snapshot> {
         let commits = LocalFolder::new(&self.0.join("snapshots")).list();
         let others = commits.iter().filter(|_| name.tag().is_some() && name.revision().is_none());
         let mut snapshots =
             self.current(name).into_iter().chain(others.filter_map(|it| self.snapshot(it)));
-        snapshots.find(|snapshot| snapshot.has_all_of(name, allowance))
+        snapshots.find(|snapshot| snapshot.has_all_of(name))
     }
 
     pub fn snapshot(&self, commit: &str) -> Option<Snapshot> {
@@ -69,13 +68,12 @@ impl Snapshot {
         files_under(&self.folder.path, MAX_DEPTH)
     }
 
-    fn has_all_of(&self, name: &HubName, allowance: &Allowance) -> bool {
+    fn has_all_of(&self, name: &HubName) -> bool {
         let has = |file: &str| self.folder.path.join(file).is_file();
         let gguf = tags::choose(name.id(), tags::uploads(&self.files()), name.tag());
-        let weights =
-            Shards::find(&self.folder, None, allowance).ok().filter(|_| name.tag().is_none());
-        match weights {
-            Some(Shards { files, .. }) => {
+        let weights = name.tag().is_none().then(|| Shards::list(&self.folder, None));
+        match weights.filter(|files| !files.is_empty()) {
+            Some(files) => {
                 has(CONFIG)
                     && (has(TOKENIZER) || has(SENTENCEPIECE))
                     && files.iter().all(|f| has(f))

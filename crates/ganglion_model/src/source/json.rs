@@ -23,13 +23,18 @@ pub(super) fn read<T: DeserializeOwned>(
         .map_err(|problem| damaged(format!("its JSON cannot be read: {problem}")))
 }
 
-/// JSON begins with an ASCII character, so a zero byte betrays UTF-16 even without a mark.
 fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xFF, 0xFE, ..] | [_, 0, ..] => u16::from_le_bytes,
-        [0xFE, 0xFF, ..] | [0, _, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
+    let Some(unit) = utf16_byte_order(&bytes) else { return String::from_utf8(bytes).ok() };
     let units = bytes.as_chunks().0.iter().copied().map(unit);
     char::decode_utf16(units).collect::<Result<_, _>>().ok()
+}
+
+/// How to read the units of a file with this `start`, unless it is UTF-8. JSON begins with an ASCII
+/// character, so a zero byte betrays UTF-16 even without a mark.
+pub(super) fn utf16_byte_order(start: &[u8]) -> Option<fn([u8; 2]) -> u16> {
+    match start {
+        [0xFF, 0xFE, ..] | [_, 0, ..] => Some(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, _, ..] => Some(u16::from_be_bytes),
+        _ => None,
+    }
 }

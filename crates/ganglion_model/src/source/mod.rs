@@ -12,6 +12,7 @@ pub(crate) mod mxfp4;
 pub(crate) mod original;
 mod predictors;
 pub(crate) mod safetensors;
+mod shard_names;
 pub(crate) mod sniff;
 
 use std::{
@@ -134,7 +135,8 @@ impl Source {
         matches!(self.kind, Kind::Pack(_))
     }
 
-    /// The files on disk that it is read from.
+    /// The files on disk that it is read from, whatever the limit on parsing. Listing them takes
+    /// little memory.
     pub fn files(&self) -> Vec<PathBuf> {
         match &self.kind {
             Kind::Pack(path) => vec![path.clone()],

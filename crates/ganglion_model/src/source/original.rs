@@ -65,7 +65,7 @@ impl Original {
                 safetensors::read(folder, chosen.as_deref(), allowance)?
             }
             Location::Hub(repository) => {
-                let model = repository.model(allowance)?;
+                let model = repository.model()?;
                 match model.gguf_parts().collect::<Result<Vec<_>>>()? {
                     parts if parts.is_empty() => {
                         safetensors::read(&*model.folder, None, allowance)?
@@ -84,7 +84,7 @@ impl Original {
             }
             Location::Folder(folder, _) => safetensors::copy_text(folder, sink),
             Location::Hub(repository) => {
-                let model = repository.model(&self.allowance())?;
+                let model = repository.model()?;
                 match model.gguf_parts().next() {
                     Some(first) => gguf::copy_text(&*first?, sink, &self.allowance()),
                     None => safetensors::copy_text(&*model.folder, sink),
@@ -128,9 +128,8 @@ impl Original {
         match &self.location {
             Location::Gguf(parts) => parts.0.clone(),
             Location::Folder(folder, chosen) => {
-                let shards = Shards::find(folder, chosen.as_deref(), &self.allowance())
-                    .map(|shards| shards.files);
-                let shards = shards.iter().flatten().map(String::as_str);
+                let shards = Shards::list(folder, chosen.as_deref());
+                let shards = shards.iter().map(String::as_str);
                 let others = safetensors::text_files(folder);
                 let others =
                     others.iter().copied().chain([safetensors::INDEX, safetensors::ADAPTER]);

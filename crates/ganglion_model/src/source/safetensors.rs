@@ -15,6 +15,7 @@ use super::{
     blob::{Blob, Folder, LocalFolder, TextSink},
     checkpoint::{Checkpoint, Entry},
     json, mxfp4,
+    shard_names::{self, MAX_NAME_BYTES, MAX_SHARDS},
     sniff::{self, FileKind},
 };
 use crate::{
@@ -59,30 +60,47 @@ const PREFIXES: [&str; 5] = [
 const MAX_HEADER_BYTES: u64 = 32 << 20;
 /// It is parsed into a tree, which can be many times its size.
 const MAX_CONFIG_BYTES: u64 = 2 << 20;
-const MAX_SHARDS: usize = 1 << 12;
 
 const ORIGINAL_WEIGHTS: &str =
     "Use the model's original weights in safetensors, or a GGUF file of it";
 
 /// The files that hold the weights.
 pub(crate) struct Shards {
-    pub files: BTreeSet<String>,
+    files: BTreeSet<String>,
     /// The file of each tensor, if there is an index.
     index: Option<BTreeMap<String, String>>,
 }
 
 impl Shards {
     /// `chosen` is a file that the user named: the whole checkpoint, unless it is in the index.
-    pub fn find(folder: &dyn Folder, chosen: Option<&str>, allowance: &Allowance) -> Result<Self> {
+    fn find(folder: &dyn Folder, chosen: Option<&str>, allowance: &Allowance) -> Result<Self> {
+        Self::choose(folder, chosen, || Self::indexed(folder, allowance))
+    }
+
+    /// The files that [`find`](Self::find) would give, or none. It needs no allowance, since it only
+    /// [scans](shard_names) an index.
+    pub fn list(folder: &LocalFolder, chosen: Option<&str>) -> BTreeSet<String> {
+        let scanned = || {
+            let blob = folder.open(INDEX)?;
+            blob.check_at_most(MAX_HEADER_BYTES)?;
+            let mut files = shard_names::scan(blob.stream(0..blob.len(), None)?);
+            files.retain(|file| stays_inside(file));
+            Ok(Self { files, index: None })
+        };
+        Self::choose(folder, chosen, scanned).map(|shards| shards.files).unwrap_or_default()
+    }
+
+    fn choose(
+        folder: &dyn Folder,
+        chosen: Option<&str>,
+        read_index: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
         let single = |file: &str| Self { files: [file.to_owned()].into(), index: None };
         // As in `transformers`, the single file wins: an index and its shards can outlive a merge.
         if folder.contains(WEIGHTS) && chosen.is_none_or(|file| file == WEIGHTS) {
             return Ok(single(WEIGHTS));
         }
-        match (
-            folder.contains(INDEX).then(|| Self::indexed(folder, allowance)).transpose()?,
-            chosen,
-        ) {
+        match (folder.contains(INDEX).then(read_index).transpose()?, chosen) {
             (Some(shards), Some(file)) if shards.files.contains(file) => Ok(shards),
             (_, Some(file)) => Ok(single(file)),
             (Some(shards), None) => Ok(shards),
@@ -100,17 +118,21 @@ impl Shards {
         let files: BTreeSet<_> = weight_map.values().cloned().collect();
         validate::count("the number of shards", files.len().max(1), MAX_SHARDS)
             .map_err(|problem| Error::damaged(blob.name(), problem))?;
-        let stays_inside = |file: &str| {
-            let mut parts = Path::new(file).components();
-            !file.contains('\\')
-                && parts.all(|p| matches!(p, Component::Normal(_) | Component::CurDir))
-        };
+        if files.iter().any(|file| file.len() > MAX_NAME_BYTES) {
+            let problem = format!("the name of a shard is over {MAX_NAME_BYTES} bytes long");
+            return Err(Error::damaged(blob.name(), problem));
+        }
         if let Some(file) = files.iter().find(|file| !stays_inside(file)) {
             let problem = format!("it names `{file}`, which is outside its folder");
             return Err(Error::damaged(blob.name(), problem));
         }
         Ok(Self { files, index: Some(weight_map) })
     }
+}
+
+fn stays_inside(file: &str) -> bool {
+    let mut parts = Path::new(file).components();
+    !file.contains('\\') && parts.all(|p| matches!(p, Component::Normal(_) | Component::CurDir))
 }
 
 pub(super) fn read(

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ganglion_model::{Embedding, Quant, Table};
+use ganglion_model::{Embedding, Quant, Source, Table};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -31,6 +31,36 @@ fn a_shard_outside_the_folder_is_refused() {
         let index = json!({"weight_map": {"lm_head.weight": shard}});
         fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
         assert_refused(&folder, "outside its folder");
+    }
+}
+
+#[test]
+fn a_shard_with_too_long_a_name_is_refused() {
+    let folder = copy_of(LLAMA);
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    let index = json!({"weight_map": {"lm_head.weight": "x".repeat(1025)}});
+    fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+    assert_refused(&folder, "over 1024 bytes");
+}
+
+#[test]
+fn the_shards_are_listed_however_their_index_is_spelled() {
+    let index = r#"{"metadata": {"loss": NaN, "by": "no.bin", "weight_map": {"a": "no.bin"}},
+        "weight\u005fmap": {"no.bin": "a.bin", "}\":\\": "\u00e9\/é.bin", "b": "../no.bin", "c": "a.bin"},
+        "note": "weight_map", "more": {"a": "no.bin"}}"#;
+    let marked = format!("\u{feff}{index}");
+    let folder = TempDir::new().unwrap();
+    for bytes in [
+        index.as_bytes().to_vec(),
+        marked.as_bytes().to_vec(),
+        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        index.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        index.split_once("\"c\"").unwrap().0.into(),
+    ] {
+        fs::write(folder.path().join("model.safetensors.index.json"), bytes).unwrap();
+        let mut files = Source::open(&folder).unwrap().files();
+        files.retain(|file| file.extension().is_some_and(|it| it == "bin"));
+        assert_eq!(files, ["a.bin", "é/é.bin"].map(|name| folder.path().join(name)));
     }
 }
 
