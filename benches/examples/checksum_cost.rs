@@ -16,8 +16,8 @@ use std::{
 use ganglion_benches::{OWN_MEMORY, Outcome, argument};
 use ganglion_model::Pack;
 use ganglion_plan::Bytes;
-use ganglion_runtime::{Config, Task, Verify};
-use ganglion_tests::{Model, greedy, submit};
+use ganglion_runtime::{Task, Verify};
+use ganglion_tests::{Model, Setup, greedy, submit};
 use ganglion_text::Sampling;
 
 const USAGE: &str = "usage: checksum_cost PACK [BUDGET] [TOKENS] [ROUNDS]";
@@ -63,7 +63,7 @@ fn decode(model: &Model, budget: Bytes, tokens: usize, round: usize) -> Outcome<
 
     let mut engines = Vec::new();
     for way in (round..).take(WAYS.len()).map(|turn| turn % WAYS.len()) {
-        let mut config = Config::new(plan.clone());
+        let mut config = Setup::new(plan.clone());
         config.verify = WAYS[way].1;
         let mut runtime = model.start(config);
         let (updates, _) = submit(&mut runtime, &prompt, Task::Generate(generation.clone()));

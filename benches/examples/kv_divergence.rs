@@ -10,7 +10,7 @@
 
 use std::{env, error::Error, fs};
 
-use bevy_ganglion::{Dense, Engine, KvCacheFormat, Logits, Tuning};
+use bevy_ganglion::{Dense, Engine, KvCacheFormat, Logits};
 
 const CHUNK: usize = 512;
 
@@ -21,8 +21,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             (builder(model), text.clone(), builder(model).kv_cache(KvCacheFormat::Q8))
         }
         [_, model, text, dense] if dense == "onnx" => {
-            let tuning = Tuning { dense_share: Some(1.0), ..Tuning::default() };
-            (builder(model), text.clone(), builder(model).dense(Dense::Onnx).tuning(tuning))
+            let all = builder(model).configure(|config| config.dense.share = Some(1.0));
+            (builder(model), text.clone(), all.dense(Dense::Onnx))
         }
         _ => return Err("usage: kv_divergence MODEL TEXT_FILE [onnx]".into()),
     };

@@ -4,6 +4,7 @@ mod expected;
 mod promise;
 
 use std::{
+    ops::{Deref, DerefMut},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -12,7 +13,7 @@ use async_channel::Receiver;
 pub use expected::Expected;
 use ganglion_kernels::KvFormat;
 use ganglion_model::{Cache, Conversion, Pack, Quant, Source};
-use ganglion_plan::{Bytes, Footprint, Workload};
+use ganglion_plan::{Bytes, Footprint, Plan, Workload};
 use ganglion_runtime::{
     Cancel, Candidate, Config, Error, FinishReason, Generation, Owner, Priority, Request, Runtime,
     Task, Update, Usage,
@@ -24,6 +25,36 @@ use tempfile::TempDir;
 /// The path of a file in `assets/`.
 pub fn asset(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../assets").join(name)
+}
+
+/// What a runtime starts with: a plan, and the [`Config`] that this dereferences to.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// Where the memory goes.
+    pub plan: Plan,
+    /// All the rest.
+    pub config: Config,
+}
+
+impl Setup {
+    /// The default settings, with `plan`.
+    pub fn new(plan: Plan) -> Self {
+        Self { plan, config: Config::default() }
+    }
+}
+
+impl Deref for Setup {
+    type Target = Config;
+
+    fn deref(&self) -> &Config {
+        &self.config
+    }
+}
+
+impl DerefMut for Setup {
+    fn deref_mut(&mut self) -> &mut Config {
+        &mut self.config
+    }
 }
 
 /// A converted model.
@@ -78,7 +109,7 @@ impl Model {
     /// Settings for the least budget plus room for a `share` of the other clusters, from 0 to 1.
     ///
     /// The pool is set to the byte, since a tiny model fits in the rounding of a real budget.
-    pub fn config(&self, workload: &Workload, share: f64) -> Config {
+    pub fn config(&self, workload: &Workload, share: f64) -> Setup {
         let mut plan = workload.plan(Bytes::mib(1 << 14)).unwrap();
         if share < 1.0 {
             let (footprint, parts) =
@@ -90,12 +121,18 @@ impl Model {
                 + others as usize;
             (plan.holds_model, plan.holds_table) = (false, false);
         }
-        Config::new(plan)
+        Setup::new(plan)
     }
 
     /// Loads the model.
-    pub fn start(&self, config: Config) -> Runtime {
-        Runtime::new(&self.pack, None, Arc::clone(&self.text), config).unwrap()
+    pub fn start(&self, setup: Setup) -> Runtime {
+        self.try_start(None, setup).unwrap()
+    }
+
+    /// Loads the model and any `draft` model, if they can be.
+    pub fn try_start(&self, draft: Option<&Self>, setup: Setup) -> Result<Runtime, Error> {
+        let (draft, text) = (draft.map(|draft| &draft.pack), Arc::clone(&self.text));
+        Runtime::new(&self.pack, draft, text, setup.plan, setup.config)
     }
 
     /// Loads the model with a context of `context`, and room for a `share` of its clusters.

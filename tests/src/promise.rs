@@ -3,9 +3,9 @@
 #![expect(clippy::print_stderr, reason = "a test says what it skipped")]
 
 use ganglion_flash::Backend;
-use ganglion_runtime::{Config, Executor};
+use ganglion_runtime::Executor;
 
-use crate::{Model, score};
+use crate::{Model, Setup, score};
 
 /// Of the clusters that do not fit in the least budget.
 const SHARES: [f64; 4] = [0.0, 0.2, 0.6, 1.0];
@@ -42,7 +42,8 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
                 workload.threads = 1 + case % 4;
                 let mut config = model.config(&workload, share);
                 config.executor = executors[(budget + chunking) % 3];
-                (config.max_rows, config.policy) = (max_rows, policies[case % 11].parse().unwrap());
+                (config.plan.tactics.prefill_chunk, config.policy) =
+                    (max_rows, policies[case % 11].parse().unwrap());
                 (config.flash.backend, config.flash.shuffle) =
                     (backend, (case % 2 == 0).then_some(case as u64));
                 let name = format!("share {share}, {config:?}");
@@ -82,7 +83,8 @@ fn assert_overtaking_changes_no_bit(
     let expected = &expected[..expected.len() / tokens.len() * OVERTAKING_TOKENS];
     let overtakes = |share| {
         let mut config = on_one_thread(model, tokens, share);
-        (config.max_rows, config.flash.backend, config.flash.shuffle) = (1, backend, Some(1));
+        (config.plan.tactics.prefill_chunk, config.flash.backend, config.flash.shuffle) =
+            (1, backend, Some(1));
         let outcome = score(&mut model.start(config), &tokens[..OVERTAKING_TOKENS]);
         assert!(outcome.bits() == expected, "the logits differ with {backend}, share {share}");
         outcome.usage.lifetime.overtaken_reads > 0
@@ -91,7 +93,7 @@ fn assert_overtaking_changes_no_bit(
     assert!(SHARES.into_iter().any(overtakes), "no read overtook another with {backend}");
 }
 
-fn on_one_thread(model: &Model, tokens: &[u32], share: f64) -> Config {
+fn on_one_thread(model: &Model, tokens: &[u32], share: f64) -> Setup {
     let mut workload = model.workload(tokens.len());
     workload.threads = 1;
     let mut config = model.config(&workload, share);

@@ -62,6 +62,10 @@ impl Error {
         Self { kind, message: message.to_string() }
     }
 
+    pub(crate) fn invalid(message: impl ToString) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
     /// Says which model this is about.
     pub(crate) fn about(self, model: &str) -> Self {
         Self::new(self.kind, format_args!("{model}: {self}"))

@@ -23,82 +23,35 @@
 //!
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
 //! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].
-//! The feature `grammar` makes replies follow a JSON schema or a [`Grammar`].
+//! The feature `grammar` makes replies follow a JSON schema or a [`Grammar`]. The feature
+//! `figures`, the only one that is on by default, draws traces and replays.
 
-mod budget;
-mod builder;
-mod calibration;
-mod cancel;
-mod candidate;
-mod compiler;
-mod conversation;
-mod demand;
-mod dense;
-mod device;
+// From the top down: `plugin`, `loading`, `lab`, `engine`, `error`. Each imports only later ones.
 mod engine;
 mod error;
-mod grammar;
-mod info;
-mod laboratory;
-mod lifecycle;
-mod pace;
-mod packing;
-mod planning;
+mod lab;
+mod loading;
 mod plugin;
-mod prepared;
-mod progress;
-mod prompt_bytes;
-mod replay;
-mod reply;
-mod request;
-mod saved;
-mod scores;
-mod source;
-mod stream;
-mod thread;
-mod tokenizer;
-mod trace;
-mod trial;
-mod tuning;
-mod updates;
-mod usage;
 
-pub use builder::{EngineBuilder, KvCacheFormat};
-pub use cancel::Cancel;
-pub use candidate::Candidate;
-pub use conversation::{Conversation, Turn};
-pub use dense::Dense;
-pub use device::Device;
-pub use engine::Engine;
+pub use engine::{
+    Completion, Conversation, ConversionStage, Dense, Engine, EngineBuilder, Grammar, Logits,
+    MemoryNeeds, ModelInfo, ModelSource, Piece, Plan, PreparedEngine, Progress, Reply, ReplyStream,
+    Request, Restored, RestoredCache, Scores, Sparsity, Tokenizer, Turn,
+};
 pub use error::{Error, ErrorKind, Result};
+pub use ganglion_kernels::KvFormat as KvCacheFormat;
 pub use ganglion_model::{Quant, UnknownQuant};
 pub use ganglion_plan::{Bottleneck, Budget, Bytes, Forecast, ParseSizeError};
 pub use ganglion_runtime::{
-    Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCluster, Pass, Placement, Policy,
-    PolicyApp, Prediction, Reading, Split, Stage, Token, TokenSet, UnknownPolicy,
+    Cancel, Candidate, FinishReason, Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCluster,
+    Pass, Placement, Policy, PolicyApp, Prediction, Priority, Reading, Split, Stage, Token,
+    TokenSet, UnknownPolicy, Usage,
 };
 #[doc(hidden)]
 pub use ganglion_runtime::{Observation, Observer};
-pub use ganglion_text::{Chat, Logprobs, Message, Sampling, ToolCall, ToolChoice};
-pub use grammar::Grammar;
-pub use info::{MemoryNeeds, ModelInfo, Sparsity};
-pub use pace::Priority;
-pub use planning::{MemoryUse, Plan, PlanReport};
+pub use ganglion_text::{Chat, EncodedChat, Logprobs, Message, Sampling, ToolCall, ToolChoice};
+pub use lab::{Device, MemoryUse, PlanReport, Recording, Replay, Trace};
 pub use plugin::*;
-pub use prepared::PreparedEngine;
-pub use progress::{ConversionStage, Progress};
-pub use replay::{Recording, Replay};
-pub use reply::{Completion, FinishReason, Piece, Reply};
-pub use request::Request;
-pub use saved::{Restored, RestoredCache};
-pub use scores::{Logits, Scores};
-pub use source::ModelSource;
-pub use stream::ReplyStream;
-pub use tokenizer::{EncodedChat, Tokenizer};
-pub use trace::Trace;
-#[doc(hidden)]
-pub use tuning::Tuning;
-pub use usage::Usage;
 
 /// What most programs need.
 ///

@@ -1,12 +1,14 @@
 //! The groups of options that several commands share.
 
-use std::{num::NonZero, path::PathBuf};
+use std::{num::NonZero, path::PathBuf, sync::OnceLock};
 
 use bevy_ganglion::{
     Budget, Bytes, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Plan,
-    Policy, Quant, Request, Sampling, Tokenizer, Tuning,
+    Policy, Quant, Request, Sampling, Tokenizer,
 };
 use clap::{Args, ValueEnum};
+use ganglion_flash::Backend;
+use ganglion_kernels::Kernels;
 
 use crate::{
     failure::{Failure, Result},
@@ -72,6 +74,8 @@ pub struct Running {
     /// profile of this machine]
     #[arg(long, value_name = "F.ron")]
     plan: Option<PathBuf>,
+    #[arg(skip)]
+    loaded_plan: OnceLock<bevy_ganglion::Result<Plan>>,
     /// Make flash as slow as in this device profile
     #[arg(long, value_name = "F.ron")]
     device: Option<PathBuf>,
@@ -79,7 +83,7 @@ pub struct Running {
     #[arg(long, hide = true)]
     kernels: Option<String>,
     #[arg(long, hide = true)]
-    io: Option<String>,
+    io: Option<Io>,
     #[arg(long, hide = true)]
     max_rows: Option<usize>,
     #[arg(long, hide = true)]
@@ -98,13 +102,31 @@ enum DenseBackend {
     Onnx,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Io {
+    Uring,
+    Threads,
+    /// Threads that read through the page cache.
+    Buffered,
+}
+
 impl Running {
     pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
         let format = match self.kv_cache {
             KvCache::F16 => KvCacheFormat::F16,
             KvCache::Q8 => KvCacheFormat::Q8,
         };
-        let builder = self.resources.apply(builder).kv_cache(format).tuning(self.tuning());
+        let kernels = self.kernels()?;
+        let builder = self.resources.apply(builder).kv_cache(format).configure(|config| {
+            (config.kernels, config.dense.share) = (kernels, self.dense_share);
+            (config.flash.backend, config.flash.direct) = match self.io {
+                None => (Backend::Auto, true),
+                Some(Io::Uring) => (Backend::IoUring, true),
+                Some(Io::Threads) => (Backend::Threads, true),
+                Some(Io::Buffered) => (Backend::Threads, false),
+            };
+        });
+        let builder = self.max_rows.into_iter().fold(builder, EngineBuilder::prefill_chunk);
         let builder = builder.trained_predictor(self.predictor);
         let dense = self.dense.map(|backend| match backend {
             DenseBackend::Cpu => Dense::Cpu,
@@ -112,10 +134,17 @@ impl Running {
         });
         let builder = dense.into_iter().fold(builder, EngineBuilder::dense);
         let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);
-        let plan = self.plan.as_ref().map(Plan::load).transpose()?;
-        let builder = plan.into_iter().fold(builder, EngineBuilder::plan);
+        let builder = self.plan()?.into_iter().fold(builder, EngineBuilder::plan);
         let device = self.device.as_ref().map(Device::load).transpose()?;
         Ok(device.into_iter().fold(builder, EngineBuilder::simulate))
+    }
+
+    /// The plan to follow. Its file is read once, since it may be a pipe.
+    fn plan(&self) -> bevy_ganglion::Result<Option<Plan>> {
+        self.plan
+            .as_ref()
+            .map(|path| self.loaded_plan.get_or_init(|| Plan::load(path)).clone())
+            .transpose()
     }
 
     /// Whether the user has said how the engine is to schedule.
@@ -123,13 +152,14 @@ impl Running {
         self.plan.is_some() || !self.policy.is_empty()
     }
 
-    pub fn tuning(&self) -> Tuning {
-        Tuning {
-            kernels: self.kernels.clone(),
-            io: self.io.clone(),
-            max_rows: self.max_rows,
-            dense_share: self.dense_share,
-        }
+    /// The instruction set that was asked for, or else the best that this CPU has.
+    pub fn kernels(&self) -> Result<Kernels> {
+        let Some(name) = &self.kernels else { return Ok(Kernels::detect()) };
+        Kernels::available().find(|set| set.name() == name).ok_or_else(|| {
+            let names = Kernels::available().map(Kernels::name).collect::<Vec<_>>().join(", ");
+            let problem = format!("there is no instruction set called {name} here");
+            Failure::Error(format!("{problem}: choose from {names}"))
+        })
     }
 }
 
@@ -151,10 +181,9 @@ pub struct Generating {
 impl Generating {
     /// The budget that the options ask for, if that can be worked out.
     pub fn budget(&self) -> Option<Bytes> {
-        let Running { plan, resources, .. } = &self.running;
-        match plan {
-            Some(path) => Plan::load(path).ok().map(|plan| plan.memory()),
-            None => resources.memory.unwrap_or_default().resolve().ok(),
+        match self.running.plan().ok()? {
+            Some(plan) => Some(plan.memory()),
+            None => self.running.resources.memory.unwrap_or_default().resolve().ok(),
         }
     }
 

@@ -11,23 +11,21 @@ use std::{
 use ganglion_flash::Options;
 use ganglion_kernels::Kernels;
 use ganglion_model::Pack;
-use ganglion_plan::{Census, Plan};
+use ganglion_plan::Census;
 use ganglion_trace::Recorder;
 
 use crate::{DenseOptions, Executor, FreeMemory, Observer, Policy, Record, neurons::Sparsity};
 
-/// How a [`Runtime`](crate::Runtime) runs. Nothing here changes a result but the plan's KV format,
-/// its accelerator, and a predictor that is trained or replaced.
+/// How a [`Runtime`](crate::Runtime) runs, beside what its [`Plan`](ganglion_plan::Plan) says.
+/// Nothing here changes a result but a predictor that is trained or replaced.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// Where the memory goes. It must have been made for the packs that are run.
-    pub plan: Plan,
     /// The instruction set.
     pub kernels: Kernels,
     /// What runs a layer's systems.
     pub executor: Executor,
-    /// How flash is read.
+    /// How flash is read. The depth of the queue is the plan's, whatever this says.
     pub flash: Options,
     /// Which reads of a cluster are compared with its checksum.
     pub verify: Verify,
@@ -41,8 +39,6 @@ pub struct Config {
     pub observer: Option<Observer>,
     /// Counts what a lone reply needs. It must have been made for the model, as it is read.
     pub census: Option<Arc<Mutex<Census>>>,
-    /// The most tokens in one step.
-    pub max_rows: usize,
     /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
     pub kept_prompts: usize,
     /// If it is given, the cache shrinks while the machine is short of memory.
@@ -57,15 +53,12 @@ pub struct Config {
     pub on_load: Option<LoadWatcher>,
 }
 
-impl Config {
-    /// The fastest settings for `plan`.
-    pub fn new(plan: Plan) -> Self {
+impl Default for Config {
+    fn default() -> Self {
         Self {
-            flash: Options { depth: plan.tactics.read_depth, ..Options::default() },
-            max_rows: plan.tactics.prefill_chunk,
+            flash: Options::default(),
             kept_prompts: 0,
             free_memory: None,
-            plan,
             kernels: Kernels::detect(),
             executor: Executor::default(),
             verify: Verify::default(),
@@ -80,7 +73,9 @@ impl Config {
             on_load: None,
         }
     }
+}
 
+impl Config {
     /// Whether `pack` has a trained predictor that would be used.
     pub fn uses_trained_predictor(&self, pack: &Pack) -> bool {
         let mut layers = pack.manifest().architecture.layers.iter();

@@ -5,12 +5,16 @@ use std::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
+    task::Waker,
     time::Duration,
 };
 
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
-use ganglion_text::{Adjustments, Aside, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder};
+use ganglion_text::{
+    Adjustments, Aside, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder, ToolCall,
+};
+use serde::{Deserialize, Serialize};
 
 use crate::{Client, Error};
 
@@ -33,11 +37,14 @@ pub struct Request {
     pub client: Option<Client>,
 }
 
-/// A request's claim against the others. It changes when text comes, never what it is.
+/// A reply's standing beside others. It changes when tokens come, never which.
 ///
-/// A higher one is started first, and is the last to give up its KV cache when memory is short.
-/// While it is being served, lower ones take part in one step of four.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A higher one starts first, and is the last to lose its KV cache when memory is short. Replies
+/// below the highest that is live advance in one step of four.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Priority {
     /// For what nobody is waiting for.
@@ -90,7 +97,7 @@ pub struct Generation {
     pub decoder: StreamDecoder,
     /// How that is divided into thinking, tool calls and the answer, which is all that stops see.
     pub parser: ReplyParser,
-    /// Where guesses about the next tokens come from. They change the speed, never the text.
+    /// Where draft tokens come from. They change the speed, never the text.
     pub draft: Option<Draft>,
     /// How many replies to sample, for the likeliest to be kept. If there are several, no
     /// [`Update::Token`] is sent, and all the text comes with [`Update::Finished`].
@@ -129,25 +136,28 @@ impl Generation {
     }
 }
 
-/// One of the replies that [`Generation::best_of`] chose among.
+/// One of the replies that a best-of-N request sampled.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Candidate {
     /// The seed with which a plain request gives this reply.
     pub seed: u64,
-    /// All that it generated, which is at least one token.
-    pub tokens: Vec<u32>,
-    /// Its answer.
+    /// Its answer, without any stop string or end token.
     pub text: String,
-    /// Its thinking and tool calls.
-    pub aside: Aside,
+    /// What it thought first.
+    pub thinking: String,
+    /// The tools that it called.
+    pub tool_calls: Vec<ToolCall>,
+    /// All that it generated, with any stop string or end token. There is at least one.
+    pub tokens: Vec<u32>,
     /// Why it ended.
-    pub reason: FinishReason,
-    /// The mean of its tokens' log-probabilities.
+    pub finish_reason: FinishReason,
+    /// The mean over its [`tokens`](Self::tokens) of the natural logarithm of their probability,
+    /// by the model's own logits: before any penalty, temperature or truncation.
     pub mean_log_probability: f64,
 }
 
-/// A source of guesses, several of which one pass over the weights can confirm.
+/// A source of draft tokens for speculative decoding: one pass over the weights can confirm several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
@@ -157,25 +167,41 @@ pub enum Draft {
     Model,
 }
 
-/// A flag that any thread can raise to end a request.
+/// A flag that any thread can raise, to end a load or a reply. Clones share one flag.
 #[derive(Clone, Component, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
+pub struct Cancel {
+    flag: Arc<AtomicBool>,
+    waker: Option<Waker>,
+}
 
 impl Cancel {
-    /// Raises the flag.
+    /// A flag that has not been raised.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// One that also wakes the thread that steps, which looks at no flag while it sleeps.
+    #[doc(hidden)]
+    pub fn waking(waker: Waker) -> Self {
+        Self { waker: Some(waker), ..Self::default() }
+    }
+
+    /// Raises the flag, for good. This does not wait.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        if !self.flag.swap(true, Ordering::Relaxed) {
+            self.waker.iter().for_each(Waker::wake_by_ref);
+        }
     }
 
     /// Whether the flag has been raised.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.flag.load(Ordering::Relaxed)
     }
-}
 
-impl From<Arc<AtomicBool>> for Cancel {
-    fn from(flag: Arc<AtomicBool>) -> Self {
-        Self(flag)
+    /// The flag itself, for a conversion or a download to watch.
+    #[doc(hidden)]
+    pub fn flag(&self) -> &Arc<AtomicBool> {
+        &self.flag
     }
 }
 
@@ -218,7 +244,7 @@ pub enum Update {
         text: String,
         /// Thinking and tool calls that had been held back.
         aside: Aside,
-        /// Why it is over.
+        /// Why it is over, before [`FinishReason::given_calls`].
         reason: FinishReason,
         /// What it took.
         usage: Box<Usage>,
@@ -227,19 +253,42 @@ pub enum Update {
     Failed(Error),
 }
 
-/// Why a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model wrote an end token, a stop string or all of its grammar, or the prompt has been scored.
+    /// The model wrote an end token or a stop string, or has completed its grammar.
     Stop,
+    /// The model has called tools, and waits for their results.
+    ToolCalls,
     /// The reply reached its limit, or the end of the context.
     Length,
-    /// The request was cancelled.
+    /// The reply was cancelled, or its engine dropped.
     Cancelled,
 }
 
-/// What a request took. Decoding is all that comes after the first token.
+impl FinishReason {
+    /// `"stop"`, `"tool_calls"`, `"length"` or `"cancelled"`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::ToolCalls => "tool_calls",
+            Self::Length => "length",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    /// The reason of a reply that has made these `calls` in all.
+    #[doc(hidden)]
+    pub fn given_calls(self, calls: &[ToolCall]) -> Self {
+        if self == Self::Stop && !calls.is_empty() { Self::ToolCalls } else { self }
+    }
+}
+
+/// The counts and times of one reply. Prefill ends with the first token, and decoding is the rest.
+///
+/// For a best-of-N request, decoding lasts until the last candidate ends, and every figure but
+/// [`generated_tokens`](Self::generated_tokens()) covers all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Usage {
@@ -247,7 +296,7 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// How much of the prompt was already in the KV cache.
     pub reused_tokens: usize,
-    /// The length of the reply.
+    /// The length of the reply, with its end token.
     pub generated_tokens: usize,
     /// How many tokens the candidates that lost a best-of decoded, after their first.
     pub discarded_tokens: usize,
@@ -260,20 +309,85 @@ pub struct Usage {
     /// The time from the first token to the last.
     pub decode_time: Duration,
     /// What the cache did while decoding.
+    #[doc(hidden)]
     pub decode: Counters,
     /// What the cache has done since the model was opened, loading included.
+    #[doc(hidden)]
     pub lifetime: Counters,
 }
 
 impl Usage {
+    /// The length of the prompt.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
+    }
+
+    /// How much of the prompt was in a KV cache already.
+    pub fn reused_tokens(&self) -> usize {
+        self.reused_tokens
+    }
+
+    /// The length of the reply, with its end token.
+    pub fn generated_tokens(&self) -> usize {
+        self.generated_tokens
+    }
+
+    /// How many tokens were drafted.
+    pub fn drafted_tokens(&self) -> usize {
+        self.drafted_tokens
+    }
+
+    /// How many of the draft tokens were right.
+    pub fn accepted_tokens(&self) -> usize {
+        self.accepted_tokens
+    }
+
+    /// The time to the first token.
+    pub fn prefill_time(&self) -> Duration {
+        self.prefill_time
+    }
+
+    /// The time from the first token to the last.
+    pub fn decode_time(&self) -> Duration {
+        self.decode_time
+    }
+
     /// The prompt's tokens that were computed, over the time to the first token.
     pub fn prefill_tokens_per_second(&self) -> f64 {
         rate(self.prompt_tokens - self.reused_tokens, self.prefill_time)
     }
 
-    /// Each candidate's tokens after its first, over their time. Zero if there were none.
+    /// The tokens after the first, over their time. Zero if there were none. The candidates of a
+    /// best-of are counted together.
     pub fn decode_tokens_per_second(&self) -> f64 {
         rate(self.generated_tokens.saturating_sub(1) + self.discarded_tokens, self.decode_time)
+    }
+
+    /// The share of the clusters needed in decoding that took no read, from 0 to 1. A cluster that
+    /// was read ahead is a miss. In a model with a predictor it is the share of the neurons.
+    pub fn cache_hit_rate(&self) -> f64 {
+        self.decode.hit_rate()
+    }
+
+    /// The bytes read from flash in decoding.
+    pub fn decode_flash_bytes(&self) -> u64 {
+        self.decode.flash_bytes
+    }
+
+    /// The bytes of weights that decoding computed with, counted once for each pass.
+    pub fn decode_weight_bytes(&self) -> u64 {
+        self.decode.weight_bytes
+    }
+
+    /// How many reads in decoding took longer than a simulated device
+    /// would have, because the real one was slower.
+    pub fn slow_reads(&self) -> u64 {
+        self.decode.slow_reads
+    }
+
+    /// The bytes read from flash since the engine was built, loading and earlier replies included.
+    pub fn lifetime_flash_bytes(&self) -> u64 {
+        self.lifetime.flash_bytes
     }
 }
 
@@ -291,9 +405,9 @@ pub struct Counters {
     pub hits: u64,
     /// How many clusters were dropped from memory.
     pub evictions: u64,
-    /// How many clusters were read on a guess.
+    /// How many clusters were prefetched.
     pub prefetches: u64,
-    /// How many guesses were right.
+    /// How many of those were then needed.
     pub useful_prefetches: u64,
     /// How many reads landed after one that was submitted later.
     pub overtaken_reads: u64,

@@ -55,19 +55,21 @@ impl Runtime {
         pack: &Pack,
         draft: Option<&Pack>,
         text: Arc<TextModel>,
+        mut plan: Plan,
         mut config: Config,
     ) -> Result<Self, Error> {
         config.policy.check_live()?;
-        let placement = match config.plan.tactics.pinned {
-            true => Cores::detect().place(config.plan.threads),
-            false => Placement::anywhere(config.plan.threads),
+        let placement = match plan.tactics.pinned {
+            true => Cores::detect().place(plan.threads),
+            false => Placement::anywhere(plan.threads),
         };
+        config.flash.depth = plan.tactics.read_depth;
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
         let mut notices = Vec::new();
-        let accelerator = Accelerator::open(pack.manifest(), &mut config, &mut notices);
+        let accelerator = Accelerator::open(pack.manifest(), &mut plan, &config, &mut notices);
         let (mut app, accelerated) = (App::empty(), accelerator.is_some());
         app.add_plugins(SchedulePlugin { executor: config.executor, accelerated })
-            .insert_resource(Compute::new(&config, &placement))
+            .insert_resource(Compute::new(&plan, &config, &placement))
             .insert_resource(MemoryPressure::new(config.free_memory))
             .insert_resource(Tracer(config.recorder.clone()));
         let sparsity_of = |pack: &Pack| Sparsity::of(pack.manifest(), &config);
@@ -92,8 +94,9 @@ impl Runtime {
         }
         let world = app.world_mut();
         world.schedule_scope(Token, |world, schedule| build(schedule, world))?;
-        let model = load(world, pack, &config, false, &mut notices)?;
-        let draft = draft.map(|pack| load(world, pack, &config, true, &mut notices)).transpose()?;
+        let model = load(world, pack, &plan, &config, false, &mut notices)?;
+        let draft =
+            draft.map(|pack| load(world, pack, &plan, &config, true, &mut notices)).transpose()?;
         let &Stages { predictor, mapped, .. } = world.resource();
         let mut layers = pack.manifest().architecture.layers.iter();
         let is_trained = layers.any(|layer| layer.ffn.predictor.is_some_and(|it| it.trained));
@@ -101,11 +104,10 @@ impl Runtime {
         let trained = if is_trained && config.trained_predictor { "trained" } else { "" };
         let dense = if accelerated { "accelerated" } else { "" };
         let departures = format!("{}{trained}{dense}", predictor.unwrap_or_default());
-        let fingerprint = fingerprint(pack.manifest(), config.plan.kv, &departures);
+        let fingerprint = fingerprint(pack.manifest(), plan.kv, &departures);
         world.insert_resource(Batch::new(model));
         world.insert_resource(Settings {
-            plan: config.plan,
-            max_rows: config.max_rows.max(1),
+            plan,
             kept_prompts: config.kept_prompts,
             interrupt: config.interrupt,
             text,

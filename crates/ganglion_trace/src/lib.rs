@@ -1,7 +1,8 @@
 //! What the engine did: traces of when, and [`recording`]s of which clusters.
 //!
 //! A [`Recorder`] takes spans and counters from any thread into memory of a fixed size. It writes
-//! them as JSON for [Perfetto](https://ui.perfetto.dev), or as a report in one HTML page.
+//! them as JSON for [Perfetto](https://ui.perfetto.dev), or, with the default feature `figures`, as
+//! a report in one HTML page.
 //!
 //! ```
 //! use ganglion_trace::{Phase, Recorder, span, stall};
@@ -18,16 +19,19 @@
 //! }
 //! recorder.counter("cache hit rate", 0.75);
 //!
-//! let (mut json, mut html) = (Vec::new(), Vec::new());
+//! let (mut json, mut html) = (Vec::new(), Vec::<u8>::new());
 //! recorder.write_chrome(&mut json)?;
+//! # #[cfg(feature = "figures")]
 //! recorder.write_html(&mut html)?;
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
 mod buffer;
 mod chrome;
+#[cfg(feature = "figures")]
 mod figure;
 mod grid;
+#[cfg(feature = "figures")]
 mod html;
 mod lanes;
 mod log;
@@ -40,6 +44,7 @@ mod sites;
 mod span;
 mod summary;
 
+#[cfg(feature = "figures")]
 pub use figure::{LinePlot, Series, Window, line_plot_svg, timeline_svg};
 pub use grid::ClusterUse;
 pub use record::{ReadId, Timestamp};

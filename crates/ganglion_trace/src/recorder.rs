@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use crate::chrome;
 use crate::grid::ClusterUse;
 use crate::log::Log;
 use crate::record::{ReadId, Record, Timestamp};
 use crate::sites::{Kind, Site};
 use crate::span::Span;
 use crate::summary::Phase;
-use crate::{chrome, html};
 
 /// Records spans and counters from any thread. Clones share one buffer. The default is off.
 ///
@@ -159,14 +159,6 @@ impl Recorder {
     /// The output is buffered here, so `out` can be a bare file.
     pub fn write_chrome(&self, out: impl io::Write) -> io::Result<()> {
         chrome::write(&self.log(), out)
-    }
-
-    /// Streams a report on all that has been recorded so far: one HTML page of SVG figures, which
-    /// has no scripts and fetches nothing.
-    ///
-    /// The output is buffered here, so `out` can be a bare file.
-    pub fn write_html(&self, out: impl io::Write) -> io::Result<()> {
-        html::write(&self.log(), out)
     }
 
     /// An empty log when the recorder is off.

@@ -7,7 +7,7 @@ use std::{env, fs, path::Path};
 use ganglion_model::Quant;
 use ganglion_plan::{Bytes, PlanFile};
 use ganglion_runtime::{Config, Task, Usage};
-use ganglion_tests::{Model, assert_scheduling_changes_no_bit, asset, greedy, run};
+use ganglion_tests::{Model, Setup, assert_scheduling_changes_no_bit, asset, greedy, run};
 use ganglion_text::{Chat, Message};
 use ganglion_trace::Recorder;
 use serde_json::{Value, from_value};
@@ -26,7 +26,7 @@ fn question(model: &Model) -> Vec<u32> {
 /// Answers the question with Granite in 384 MiB.
 fn answer(tokens: usize, adjust: impl Fn(&mut Config)) -> Usage {
     let model = Model::real(GRANITE, None);
-    let mut config = Config::new(model.workload(512).plan(Bytes::mib(384)).unwrap());
+    let mut config = Setup::new(model.workload(512).plan(Bytes::mib(384)).unwrap());
     adjust(&mut config);
     let mut runtime = model.start(config);
     let outcome = run(&mut runtime, &question(&model), Task::Generate(greedy(tokens))).unwrap();

@@ -108,7 +108,7 @@ fn the_winner_has_the_highest_mean_log_probability_by_the_models_own_logits() {
         let winner = means.iter().position(|mean| means.iter().all(|other| mean >= other));
         assert_eq!(outcome.winner, winner);
         let best = &outcome.candidates[winner.unwrap()];
-        assert_eq!((&outcome.text, outcome.reason), (&best.text, best.reason));
+        assert_eq!((&outcome.text, outcome.reason), (&best.text, best.finish_reason));
         winners.insert(winner);
     }
     assert!(winners.len() > 1);
@@ -141,7 +141,7 @@ fn each_candidate_is_its_seeds_plain_reply_whatever_the_budget_and_the_drafts() 
         (plain.sampling.seed, plain.best_of) = (own.seed, None);
         let plain = generate(&mut roomy, &plain);
         assert_eq!((&own.tokens, &own.text), (&plain.tokens, &plain.text));
-        assert_eq!((own.tokens.len(), own.reason), (96 - 40, FinishReason::Length));
+        assert_eq!((own.tokens.len(), own.finish_reason), (96 - 40, FinishReason::Length));
     }
 
     let mut least = model.start_with(96, 0.0);
@@ -152,8 +152,7 @@ fn each_candidate_is_its_seeds_plain_reply_whatever_the_budget_and_the_drafts() 
     let drafting = model.workload(96).with_draft_model(model.workload(96));
     for (draft, share) in [(Draft::Lookup, 0.3), (Draft::Model, 0.0), (Draft::Model, 1.0)] {
         let config = model.config(&drafting, share);
-        let mut runtime =
-            Runtime::new(&model.pack, Some(&model.pack), Arc::clone(&model.text), config).unwrap();
+        let mut runtime = model.try_start(Some(&model), config).unwrap();
         generation.draft = Some(draft);
         let outcome = generate(&mut runtime, &generation);
         assert_eq!(outcome.candidates, expected.candidates, "{draft:?} at {share}");

@@ -89,8 +89,7 @@ fn requests_that_outgrow_the_budget_together_all_finish() {
     let drafting = model.workload(128).with_draft_model(model.workload(128));
     for draft in [None, Some(Draft::Lookup), Some(Draft::Model)] {
         let config = model.config(&drafting, 0.0);
-        let mut runtime =
-            Runtime::new(&model.pack, Some(&model.pack), Arc::clone(&model.text), config).unwrap();
+        let mut runtime = model.try_start(Some(&model), config).unwrap();
         let mut generation = greedy(100);
         generation.draft = draft;
         let requests: Vec<_> = (0..5)
@@ -135,7 +134,7 @@ fn kept_prompts_outlast_other_requests_until_they_are_the_oldest_or_are_continue
 fn a_cancelled_prefill_is_kept_for_its_retry() {
     let model = granite();
     let mut config = model.config(&model.workload(512), 1.0);
-    (config.kept_prompts, config.max_rows) = (2, 50);
+    (config.kept_prompts, config.plan.tactics.prefill_chunk) = (2, 50);
     let mut runtime = model.start(config);
     let (updates, cancel) = submit(&mut runtime, &prompt(1, 200), task(4));
     (0..3).for_each(|_| assert!(runtime.step()));

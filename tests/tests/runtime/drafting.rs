@@ -1,7 +1,5 @@
 //! Drafts save passes, and leave the text as it was.
 
-use std::sync::Arc;
-
 use ganglion_model::Quant;
 use ganglion_runtime::{Draft, Error, Generation, Runtime, Task};
 use ganglion_tests::{Expected, Model, greedy, run};
@@ -9,7 +7,7 @@ use ganglion_text::Sampling;
 
 pub fn start(model: &Model, draft: &Model, share: f64) -> Runtime {
     let config = model.config(&model.workload(256).with_draft_model(draft.workload(256)), share);
-    Runtime::new(&model.pack, Some(&draft.pack), Arc::clone(&model.text), config).unwrap()
+    model.try_start(Some(draft), config).unwrap()
 }
 
 pub fn task(generation: &Generation, draft: Option<Draft>) -> Task {

@@ -65,7 +65,7 @@ impl Case {
         // Neighbouring neurons share their reads, and no time is spent measuring the device.
         config.flash.simulate = device(10_000, 1);
         (config.policy, config.verify) = (self.policy.parse().unwrap(), Verify::EveryRead);
-        Runtime::new(pack, None, Arc::clone(&self.model.text), config)
+        Runtime::new(pack, None, Arc::clone(&self.model.text), config.plan, config.config)
     }
 
     /// Loads the model into `runtime` and asks it for its reply, of which no token may be wrong.

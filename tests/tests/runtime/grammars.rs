@@ -38,7 +38,7 @@ fn a_reply_is_the_same_alone_drafted_and_as_a_candidate() {
 
     let (mut drafted, mut accepted) = (0, 0);
     for candidate in candidates {
-        assert_words(&candidate.text, candidate.reason);
+        assert_words(&candidate.text, candidate.finish_reason);
         for draft in [None, Some(Draft::Model), Some(Draft::Lookup)] {
             let reply = run(&mut runtime, &PROMPT, task(&words(&model, candidate.seed), draft));
             let Outcome { tokens, usage, .. } = reply.unwrap();

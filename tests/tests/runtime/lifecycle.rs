@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -135,7 +134,7 @@ fn a_load_can_be_called_off() {
     let load = |watcher| {
         let mut config = model.config(&model.workload(64), 1.0);
         config.on_load = Some(watcher);
-        Runtime::new(&model.pack, None, Arc::clone(&model.text), config)
+        model.try_start(None, config)
     };
     assert!(matches!(load(LoadWatcher::new(|done, all| done < all / 2)), Err(Error::Cancelled)));
     let mut runtime = load(LoadWatcher::new(|done, all| done <= all)).unwrap();

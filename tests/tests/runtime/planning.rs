@@ -7,8 +7,8 @@ use ganglion_plan::{
     ActivationProfile, BatchSplit, Bottleneck, Bytes, Census, DenseRequest, DeviceProfile,
     Footprint, Plan, Planner, Tactics,
 };
-use ganglion_runtime::{Config, Draft, Policy, Record, Task, replay};
-use ganglion_tests::{Model, greedy, run};
+use ganglion_runtime::{Draft, Policy, Record, Task, replay};
+use ganglion_tests::{Model, Setup, greedy, run};
 use ganglion_trace::recording::Recording;
 
 const PROMPT: [u32; 6] = [11, 12, 13, 14, 15, 16];
@@ -41,7 +41,7 @@ fn planner(
 }
 
 /// The profile of a reply of 80 tokens, and what the engine counted of it.
-fn watch(model: &Model, mut config: Config) -> (ActivationProfile, ganglion_runtime::Counters) {
+fn watch(model: &Model, mut config: Setup) -> (ActivationProfile, ganglion_runtime::Counters) {
     let census = Census::new(model.pack.manifest(), config.reads_neurons(&model.pack));
     let census = Arc::clone(config.census.insert(Arc::new(Mutex::new(census))));
     let outcome = run(&mut model.start(config), &PROMPT, Task::Generate(greedy(81))).unwrap();
@@ -141,7 +141,7 @@ fn no_tactics_change_a_token() {
         let reply = |plan: Plan| {
             let mut generation = greedy(24);
             generation.draft = Some(Draft::Lookup);
-            run(&mut model.start(Config::new(plan)), &PROMPT, Task::Generate(generation)).unwrap()
+            run(&mut model.start(Setup::new(plan)), &PROMPT, Task::Generate(generation)).unwrap()
         };
         let expected = reply(model.config(&workload, 1.0).plan).tokens;
         for seed in 0..3 {

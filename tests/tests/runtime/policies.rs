@@ -4,7 +4,7 @@ use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, LazyLock},
+    sync::LazyLock,
 };
 
 use bevy_ecs::{prelude::*, schedule::ScheduleCleanupPolicy};
@@ -100,8 +100,8 @@ proptest! {
     ) {
         let (model, tokens, expected) = &CASES[case];
         let mut config = model.config(&model.workload(32), share);
-        (config.policy, config.max_rows, config.executor) = (random_policy(seed), max_rows, executor);
-        (config.flash.depth, config.flash.shuffle) = (depth, shuffle);
+        (config.policy, config.plan.tactics.prefill_chunk, config.executor) = (random_policy(seed), max_rows, executor);
+        (config.plan.tactics.read_depth, config.flash.shuffle) = (depth, shuffle);
         let outcome = score(&mut model.start(config), tokens);
         prop_assert!(outcome.bits() == *expected);
         prop_assert!(outcome.usage.lifetime.evictions > 0 || share > 0.5);
@@ -187,7 +187,7 @@ fn a_policy_that_needs_the_future_or_has_no_such_name_is_refused() {
     let (model, ..) = &CASES[0];
     let mut config = model.config(&model.workload(32), 0.2);
     config.policy = "Belady".parse().unwrap();
-    let refused = Runtime::new(&model.pack, None, Arc::clone(&model.text), config);
+    let refused = model.try_start(None, config);
     assert!(matches!(refused, Err(Error::OfflinePolicy(_))));
     let unknown = "lru+fifo".parse::<Policy>().unwrap_err().to_string();
     assert!(unknown.contains("\"fifo\"") && unknown.contains("s3-fifo"), "{unknown}");

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, OpenOptions},
     io::Write,
-    sync::Arc,
 };
 
 use ganglion_model::{Embedding, Table};
@@ -132,7 +131,7 @@ fn a_flipped_bit_is_an_error_and_never_a_token() {
     case.rewrite(&damaged);
     assert!(matches!(case.generate(&mut runtime), Err(Error::Damaged { .. })));
     let in_memory = case.model.config(&case.model.workload(64), 1.0);
-    let loaded = Runtime::new(&case.model.pack, None, Arc::clone(&case.model.text), in_memory);
+    let loaded = case.model.try_start(None, in_memory);
     assert!(matches!(loaded, Err(Error::Damaged { .. })));
 
     case.rewrite(&whole);
@@ -150,7 +149,7 @@ fn a_damaged_embedding_table_is_refused_even_when_it_stays_on_flash() {
     case.rewrite(&damaged);
     for share in [0.0, 1.0] {
         let config = case.model.config(&case.model.workload(64), share);
-        let loaded = Runtime::new(&case.model.pack, None, Arc::clone(&case.model.text), config);
+        let loaded = case.model.try_start(None, config);
         assert!(matches!(loaded, Err(Error::Damaged { offset, .. }) if offset == extent.offset));
     }
 }

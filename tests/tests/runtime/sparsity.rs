@@ -14,11 +14,10 @@ use bevy_ecs::{
 use ganglion_flash::{Backend, FlashModel};
 use ganglion_model::{BundleRow, Pack, Quant};
 use ganglion_runtime::{
-    Config, Counters, Error, Executor, Firing, Layer, Observer, Policy, PolicyApp, Record, Runtime,
-    Stage, Task,
+    Counters, Error, Executor, Firing, Layer, Observer, Policy, PolicyApp, Record, Stage, Task,
 };
 use ganglion_tests::{
-    Expected, Model, Outcome, assert_scheduling_changes_no_bit, greedy, run, score, submit,
+    Expected, Model, Outcome, Setup, assert_scheduling_changes_no_bit, greedy, run, score, submit,
 };
 
 const WAYS: [&str; 10] = [
@@ -44,13 +43,13 @@ fn turbosparse() -> (Model, Vec<u32>) {
 }
 
 /// Settings that take a token a step, with room for a `share` of the clusters.
-fn decoding(model: &Model, share: f64, policy: &str) -> Config {
+fn decoding(model: &Model, share: f64, policy: &str) -> Setup {
     let mut config = model.config(&model.workload(64), share);
-    (config.max_rows, config.policy) = (1, policy.parse().unwrap());
+    (config.plan.tactics.prefill_chunk, config.policy) = (1, policy.parse().unwrap());
     config
 }
 
-fn counters(model: &Model, config: Config, tokens: &[u32]) -> Counters {
+fn counters(model: &Model, config: Setup, tokens: &[u32]) -> Counters {
     score(&mut model.start(config), tokens).usage.lifetime
 }
 
@@ -88,10 +87,10 @@ fn no_way_of_reading_or_caching_neurons_changes_a_bit() {
         let ways = WAYS.into_iter().flat_map(|way| [(way, 0.0), (way, 0.6)]);
         for (case, (way, share)) in (index..).zip(ways) {
             let mut config = decoding(&model, share, way);
-            config.max_rows = [1, 24, 5][case % 3];
+            config.plan.tactics.prefill_chunk = [1, 24, 5][case % 3];
             config.executor = [Executor::Pool, Executor::SingleThreaded][case / 4 % 2];
             config.flash.backend = [Backend::Auto, Backend::Threads][case / 2 % 2];
-            config.flash.depth = [64, 64, 2, 64, 1][case % 5];
+            config.plan.tactics.read_depth = [64, 64, 2, 64, 1][case % 5];
             config.flash.shuffle = (case % 7 < 2).then_some(case as u64);
             let name = format!("share {share}, {config:?}");
             let mut runtime = model.start(config);
@@ -257,7 +256,7 @@ fn a_model_with_a_predictor_is_not_recorded() {
     let mut config = decoding(&model, 0.5, "default");
     config.record =
         Some(Record { path: folder.path().join("run.npz"), model: "tiny".into(), inputs: false });
-    let loaded = Runtime::new(&model.pack, None, Arc::clone(&model.text), config);
+    let loaded = model.try_start(None, config);
     assert!(matches!(loaded, Err(Error::NotRecordable)));
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }

@@ -6,7 +6,7 @@ use super::{
     BudgetChanged, ModelFailed,
     host::{Host, Job, News},
 };
-use crate::{Budget, Bytes, EngineBuilder, Error, Result, pace};
+use crate::{Budget, Bytes, EngineBuilder, Error, Result, engine::lifecycle::token_interval};
 
 /// The most news that one frame takes in.
 const NEWS_PER_FRAME: usize = 256;
@@ -121,7 +121,7 @@ impl Ganglion {
     ///
     /// If the limit is out of range.
     pub fn set_speed_limit(&mut self, tokens_per_second: Option<f32>) -> Result<()> {
-        pace::interval(tokens_per_second)?;
+        token_interval(tokens_per_second)?;
         self.host.send(Job::SetSpeedLimit(tokens_per_second));
         Ok(())
     }

@@ -16,7 +16,7 @@ use super::{ConversationSaved, LoadProgress, LoadStage, ModelLoaded, ganglion::L
 use crate::{
     Budget, Cancel, Conversation, Engine, EngineBuilder, Error, ErrorKind, Reply, Request,
     Restored, RestoredCache, Result,
-    thread::{Fate, JoinOnDrop},
+    engine::thread::{JoinOnDrop, PanicMessage},
 };
 
 pub enum Job {
@@ -51,8 +51,8 @@ pub struct Host {
 impl Host {
     pub fn spawn(builder: EngineBuilder) -> Self {
         let ((jobs, inbox), (outbox, news)) = (unbounded(), unbounded());
-        let (loading, own_outbox) = (builder.watcher.cancel.clone(), outbox.clone());
-        let interrupt = builder.settings.interrupt.clone();
+        let (loading, own_outbox) = (builder.callbacks.cancel.clone(), outbox.clone());
+        let interrupt = builder.config.interrupt.clone();
         let run = move || serve(builder, &inbox, &own_outbox);
         let thread = thread::Builder::new().name("ganglion host".into()).spawn(run);
         if let Err(cause) = &thread {
@@ -94,7 +94,7 @@ impl<T> Answer<T> {
         match self.0.try_recv() {
             Ok(result) => Some(result),
             Err(TryRecvError::Empty) => None,
-            Err(TryRecvError::Closed) => Some(Err(Fate::default().error())),
+            Err(TryRecvError::Closed) => Some(Err(PanicMessage::default().error())),
         }
     }
 }
@@ -103,14 +103,14 @@ fn serve(builder: EngineBuilder, inbox: &Receiver<Job>, outbox: &Sender<News>) {
     // The engine's threads are started from this one, and so give way to the app's too.
     ganglion_plan::yield_to_host();
     let tell = |news| _ = outbox.try_send(news);
-    let loaded = guarded(|| load(builder, outbox));
+    let loaded = catch_panic(|| load(builder, outbox));
     let engine = || loaded.as_ref().map_err(Error::clone);
-    tell(engine().map_or_else(News::Failed, welcome));
+    tell(engine().map_or_else(News::Failed, loaded_news));
 
     while let Ok(job) = inbox.recv_blocking() {
         match job {
             Job::Save(entity, conversation, path) => {
-                let result = guarded(|| save(engine().ok(), &conversation, &path));
+                let result = catch_panic(|| save(engine().ok(), &conversation, &path));
                 tell(News::Saved(ConversationSaved { entity, path, result }));
             }
             // The app has gone, and only its saves still matter.
@@ -134,11 +134,11 @@ fn load(mut builder: EngineBuilder, outbox: &Sender<News>) -> Result<Engine> {
         let outbox = outbox.clone();
         move |done, total| _ = outbox.try_send(News::Progress(LoadProgress { stage, done, total }))
     };
-    builder.watcher.also_report(reporter(LoadStage::Converting), reporter(LoadStage::Reading));
+    builder.callbacks.also_report(reporter(LoadStage::Converting), reporter(LoadStage::Reading));
     builder.build()
 }
 
-fn welcome(engine: &Engine) -> News {
+fn loaded_news(engine: &Engine) -> News {
     let mut notices = engine.notices().to_vec();
     if !engine.tokenizer().has_template() {
         notices.push("the model has no chat template, so conversations are run raw".into());
@@ -166,11 +166,11 @@ fn restore(engine: Option<&Engine>, path: &Path) -> Result<Restored> {
 
 fn fulfil<T>(answer: &Sender<Result<T>>, work: impl FnOnce() -> Result<T>) {
     if !answer.is_closed() {
-        _ = answer.try_send(guarded(work));
+        _ = answer.try_send(catch_panic(work));
     }
 }
 
 /// A panic is one job's error, and the jobs behind it are still done.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    Fate::default().guard(work).flatten()
+fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    PanicMessage::default().catch(work).flatten()
 }

@@ -3,7 +3,6 @@
 //! A frame only moves values into channels and out of them. Whatever takes time (loading,
 //! templates, tokenizing, files, waiting for the engine) is a job for one [`host`] thread.
 
-mod calls;
 mod events;
 mod ganglion;
 mod host;
@@ -62,6 +61,7 @@ impl Plugin for GanglionPlugin {
     fn build(&self, app: &mut App) {
         let builder = self.builder.lock().unwrap_or_else(PoisonError::into_inner).take();
         let Some(builder) = builder else { return };
+        replies::require_state(app.world_mut());
         let systems = (ganglion::read_news, saves::finish_restores, replies::advance);
         let systems = systems.chain().in_set(GanglionSystems).run_if(resource_exists::<Ganglion>);
         if let Some(mut order) = app.world_mut().get_resource_mut::<MainScheduleOrder>() {

@@ -1,18 +1,17 @@
 //! From a prompt to a message in the history.
 
-use std::{collections::VecDeque, sync::Arc, task::Poll};
+use std::{collections::VecDeque, path::PathBuf, sync::Arc, task::Poll};
 
 use bevy_ecs::prelude::*;
 
 use super::{
-    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, ReplyThinking, StopReply, announce,
-    calls::announce_calls,
+    Ganglion, Prompt, ReplyFailed, ReplyFinished, ReplyText, ReplyThinking, StopReply, ToolCalled,
+    announce,
     host::{Answer, Host, Job},
-    saves::Restore,
 };
 use crate::{
-    Completion, Conversation, Error, ErrorKind, Reply, Request, Result, ToolCall, Turn,
-    conversation::{QueuedPrompt, ReplySettings},
+    Completion, Conversation, Error, ErrorKind, Reply, Request, Restored, Result, ToolCall, Turn,
+    engine::conversation::{QueuedPrompt, ReplySettings},
 };
 
 /// The most tokens that one frame takes in. The rest wait in their channels.
@@ -20,7 +19,7 @@ const TOKENS_PER_FRAME: usize = 1024;
 /// What starting or ending a reply counts as, in tokens.
 const REPLY_COST: usize = 32;
 
-/// What the plugin is doing for a [`Conversation`], which brings this component with it.
+/// What the plugin is doing for a [`Conversation`]. It gives each of them this component.
 #[derive(Component, Debug, Default)]
 pub struct ReplyState {
     live: Option<Live>,
@@ -30,6 +29,17 @@ pub struct ReplyState {
     pub(super) unannounced: VecDeque<ToolCall>,
     /// Whether a reply has ended whose last event is still to come. The next does not start before.
     is_ending: bool,
+}
+
+/// A restore that has been asked for.
+#[derive(Debug)]
+pub(super) struct Restore {
+    pub path: PathBuf,
+    pub answer: Answer<Restored>,
+    /// Saves that came after it. Made at once, they would write the old conversation over the new.
+    pub saves: Vec<PathBuf>,
+    /// How many of the waiting prompts came before it, and so go with the old conversation.
+    pub earlier: usize,
 }
 
 #[derive(Debug)]
@@ -56,21 +66,21 @@ impl ReplyState {
 
     /// The answer of that reply so far.
     pub fn text(&self) -> &str {
-        self.reply().map_or("", Reply::text)
+        self.so_far().map_or("", |reply| &reply.text)
     }
 
     /// What the model has thought for it so far.
     pub fn thinking(&self) -> &str {
-        self.reply().map_or("", |reply| &reply.aside().thinking)
+        self.so_far().map_or("", |reply| &reply.thinking)
     }
 
     /// That reply so far, as a turn.
     pub(super) fn turn(&self) -> Turn {
-        self.live.as_ref().map_or_else(|| Turn::assistant(""), Live::said)
+        self.so_far().map_or_else(|| Turn::assistant(""), Completion::turn)
     }
 
-    fn reply(&self) -> Option<&Reply> {
-        self.live.as_ref()?.reply()
+    fn so_far(&self) -> Option<&Completion> {
+        self.live.as_ref()?.so_far()
     }
 
     /// The prompt that would start the reply again, if one is under way that nobody has stopped.
@@ -104,18 +114,19 @@ impl ReplyState {
                 return;
             }
         }
-        let request = Box::new(Request::conversation(&conversation.under((*settings).clone())));
+        let request = Box::new(Request::conversation_with(conversation, Arc::clone(&settings)));
         let phase = Phase::Starting(host.ask(|answer| Job::Reply(request, answer)));
         self.live = Some(Live { phase, turn, settings, is_stopped: false });
     }
 
     /// Puts the reply that has ended into the history, and then tells of its calls and of its end.
     fn end(&mut self, entity: Entity, conversation: &mut Conversation, commands: &mut Commands) {
+        let calls = self.so_far().map_or(Vec::new(), |reply| reply.tool_calls.clone());
+        let said = self.turn();
         let Some(live) = self.live.take() else { return };
-        let calls = live.reply().map_or(Vec::new(), |reply| reply.aside().tool_calls.clone());
-        let outcome = live.end(entity, conversation);
+        let outcome = live.end(said, entity, conversation);
         if !calls.is_empty() {
-            // A save by an older release can hold the result of a call whose reply it still owes.
+            // A restored prompt that waits may hold the result of one of them already.
             let open = conversation.open_calls();
             self.unannounced.extend(calls.into_iter().filter(|call| open.contains(call)));
             self.is_ending = true;
@@ -133,32 +144,26 @@ impl ReplyState {
 }
 
 impl Live {
-    fn reply(&self) -> Option<&Reply> {
+    fn so_far(&self) -> Option<&Completion> {
         match &self.phase {
-            Phase::Streaming(reply) => Some(reply),
+            Phase::Streaming(reply) => Some(&reply.so_far),
             _ => None,
         }
     }
 
-    fn said(&self) -> Turn {
-        self.reply().map_or_else(|| Turn::assistant(""), Reply::turn)
+    /// The lengths of its thinking and its answer.
+    fn lengths(&self) -> [usize; 2] {
+        self.so_far().map_or([0; 2], |reply| [reply.thinking.len(), reply.text.len()])
     }
 
-    /// The lengths of its thinking, its answer and its list of calls.
-    fn progress(&self) -> [usize; 3] {
-        self.reply().map_or([0; 3], |reply| {
-            [reply.aside().thinking.len(), reply.text().len(), reply.aside().tool_calls.len()]
-        })
-    }
-
-    /// Announces what has come since an earlier [`progress`](Self::progress).
-    fn report(&self, [thought, said, _]: [usize; 3], entity: Entity, commands: &mut Commands) {
-        let Some(reply) = self.reply() else { return };
+    /// Announces what has come since it had these [`lengths`](Self::lengths).
+    fn report(&self, [thought, said]: [usize; 2], entity: Entity, commands: &mut Commands) {
+        let Some(reply) = self.so_far() else { return };
         let news = |all: &str, old: usize| (all.len() > old).then(|| all[old..].to_owned());
-        if let Some(text) = news(&reply.aside().thinking, thought) {
+        if let Some(text) = news(&reply.thinking, thought) {
             announce(commands, ReplyThinking { entity, text });
         }
-        if let Some(text) = news(reply.text(), said) {
+        if let Some(text) = news(&reply.text, said) {
             announce(commands, ReplyText { entity, text });
         }
     }
@@ -183,14 +188,15 @@ impl Live {
         Poll::Pending
     }
 
-    /// Puts a reply that has ended into the history, and returns its last event, unless it is to
-    /// be tried again.
+    /// Puts what a reply `said` into the history, and returns its last event, unless it is to be
+    /// tried again.
     fn end(
         self,
+        said: Turn,
         entity: Entity,
         conversation: &mut Conversation,
     ) -> Option<Result<ReplyFinished, ReplyFailed>> {
-        let (said, has_begun) = (self.said(), self.progress() != [0; 3]);
+        let has_begun = said != Turn::assistant("");
         let had_fitted = matches!(self.phase, Phase::Streaming(_)) && !self.is_stopped;
         let result = match self.phase {
             Phase::Starting(_) => Ok(Completion::cancelled()),
@@ -240,6 +246,20 @@ pub(super) fn on_stop(stop: On<StopReply>, mut states: Query<&mut ReplyState>) {
     }
 }
 
+/// Has every conversation come with a [`ReplyState`].
+pub(super) fn require_state(world: &mut World) {
+    // Bevy refuses this once an entity has had the component.
+    if world.try_register_required_components::<Conversation, ReplyState>().is_err() {
+        let mut spawned = world.query_filtered::<Entity, With<Conversation>>();
+        let states = spawned.iter(world).map(|entity| (entity, ReplyState::default()));
+        let states: Vec<_> = states.collect();
+        world.insert_batch_if_new(states);
+        world.add_observer(|added: On<Add<Conversation>>, mut commands: Commands| {
+            commands.entity(added.entity).try_insert_if_new(ReplyState::default());
+        });
+    }
+}
+
 /// A conversation that is removed or replaced takes its reply with it.
 pub(super) fn on_discard(discard: On<Discard<Conversation>>, mut states: Query<&mut ReplyState>) {
     if let Ok(mut state) = states.get_mut(discard.entity) {
@@ -265,9 +285,9 @@ pub(super) fn advance(
             }
             continue;
         };
-        let shown = live.progress();
+        let shown = live.lengths();
         let has_ended = live.poll(&mut allowance).is_ready();
-        if live.progress() != shown {
+        if live.lengths() != shown {
             live.report(shown, entity, &mut commands);
             state.set_changed();
         }
@@ -278,7 +298,21 @@ pub(super) fn advance(
     }
 }
 
+/// Triggers [`ToolCalled`] for each call that the app has not heard of.
+///
+/// Each call's observers have had their full effect before the next. If one asks for a restore, the
+/// remaining calls wait for its outcome, since they belong to a history that may be replaced.
+pub(super) fn announce_calls(world: &mut World, entity: Entity) {
+    while let Some(mut state) = world.get_mut::<ReplyState>(entity)
+        && state.restores.is_empty()
+        && let Some(call) = state.bypass_change_detection().unannounced.pop_front()
+    {
+        world.trigger(ToolCalled { entity, call });
+        world.flush();
+    }
+}
+
 pub(super) fn no_conversation(entity: Entity) -> Error {
     let message = format!("entity {entity} has no `Conversation`: insert one first");
-    Error::new(ErrorKind::InvalidInput, message)
+    Error::invalid(message)
 }

@@ -7,25 +7,13 @@ use bevy_ecs::prelude::*;
 use super::{
     ConversationRestored, ConversationSaved, Ganglion, ReplyState, RestoreConversation,
     SaveConversation, announce,
-    calls::announce_calls,
-    host::{Answer, Job},
-    replies::no_conversation,
+    host::Job,
+    replies::{Restore, announce_calls, no_conversation},
 };
-use crate::{Conversation, Restored, conversation::QueuedPrompt};
+use crate::{Conversation, engine::conversation::QueuedPrompt};
 
 /// The most restores that land in one frame.
 const RESTORES_PER_FRAME: usize = 16;
-
-/// A restore that has been asked for.
-#[derive(Debug)]
-pub(super) struct Restore {
-    path: PathBuf,
-    answer: Answer<Restored>,
-    /// Saves that came after it. Made at once, they would write the old conversation over the new.
-    saves: Vec<PathBuf>,
-    /// How many of the waiting prompts came before it, and so go with the old conversation.
-    earlier: usize,
-}
 
 pub(super) fn on_save(
     save: On<SaveConversation>,

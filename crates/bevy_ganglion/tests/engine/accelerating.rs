@@ -6,7 +6,7 @@ use std::{
     sync::mpsc,
 };
 
-use bevy_ganglion::{Dense, ErrorKind, Tuning, prelude::*};
+use bevy_ganglion::{Dense, ErrorKind, prelude::*};
 
 use crate::support::{CRAWL, Cache, Expected};
 
@@ -26,7 +26,7 @@ fn a_budget_that_falls_in_mid_reply_keeps_room_for_the_library_and_warns_once() 
     let (sender, heard) = mpsc::channel();
     let engine = (cache.builder("tiny-granite.gguf").memory(Bytes::mib(1024)).speed_limit(CRAWL))
         .dense(Dense::Onnx)
-        .tuning(Tuning { dense_share: Some(1.0), ..Tuning::default() })
+        .configure(|config| config.dense.share = Some(1.0))
         .on_notice(move |notice| _ = sender.send(notice.to_owned()));
     let engine = engine.build().unwrap();
     let first = engine.notices().to_vec();

@@ -1,6 +1,6 @@
 use std::{fs, sync::mpsc};
 
-use bevy_ganglion::{Cancel, ErrorKind, ModelSource, Quant, Tuning, prelude::*};
+use bevy_ganglion::{Cancel, ErrorKind, ModelSource, Quant, prelude::*};
 
 use crate::support::{Cache, Expected, asset};
 
@@ -90,9 +90,9 @@ fn a_split_pack_runs_from_inside_other_files() {
 
 #[test]
 fn reads_through_the_page_cache_give_the_same_reply() {
-    let tuning = Tuning { io: Some("buffered".into()), ..Tuning::default() };
     let cache = Cache::new();
-    let engine = cache.builder("tiny-llama.gguf").tuning(tuning).build().unwrap();
+    let buffered = cache.builder("tiny-llama.gguf").configure(|config| config.flash.direct = false);
+    let engine = buffered.build().unwrap();
     Expected::of("tiny-llama").assert_reply_of(&engine);
 }
 

@@ -17,14 +17,15 @@ pub const MAX_HEAD_DIM: usize = 512;
 /// The number of elements in a line.
 pub(super) const LINE: usize = PAGE_POSITIONS;
 
-/// How keys and values are stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// How the KV cache stores keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum KvFormat {
     /// Half-precision floats.
     #[default]
     F16,
-    /// Signed bytes, with a scale for each position of each head. About half the size, and lossy.
+    /// Signed bytes, with a scale for each position of each head. It takes about half the memory,
+    /// and changes the logits slightly.
     Q8,
 }
 

@@ -63,10 +63,11 @@ impl Accelerator {
     /// The driver's thread keeps to the caller's cores, so this comes before the caller is pinned.
     pub fn open(
         manifest: &Manifest,
-        config: &mut Config,
+        whole: &mut ganglion_plan::Plan,
+        config: &Config,
         notices: &mut Vec<String>,
     ) -> Option<Self> {
-        let (plan, options) = (config.plan.dense?, &config.dense);
+        let (plan, options) = (whole.dense?, &config.dense);
         let mut parts = manifest.layout.layers.iter().flat_map(|layer| layer.weights.keys());
         let opened = if config.observer.is_some() {
             Err("an accelerator cannot tell an observer which neurons fire".into())
@@ -78,7 +79,7 @@ impl Accelerator {
             Self::start(plan.provider, config, notices)
         };
         let opened = opened.inspect_err(|cause| options.status.fail(cause));
-        options.status.release(&mut config.plan);
+        options.status.release(whole);
         opened.ok()
     }
 

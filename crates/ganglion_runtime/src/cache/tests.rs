@@ -219,7 +219,7 @@ fn no_slot_is_lost_to_a_failed_read_a_cancelled_request_or_a_change_of_budget() 
     let (updates, heard) = async_channel::unbounded();
     proptest!(ProptestConfig::with_cases(24), |(events in vec(event(), 8..24))| {
         truncate(1.0);
-        let mut runtime = Runtime::new(&pack, None, text.clone(), Config::new(plan(0.2))).unwrap();
+        let mut runtime = Runtime::new(&pack, None, text.clone(), plan(0.2), Config::default()).unwrap();
         let mut cancel = Cancel::default();
         for event in events.into_iter().chain([Event::Audit]) {
             match event {

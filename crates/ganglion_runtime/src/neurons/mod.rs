@@ -121,6 +121,7 @@ pub(crate) fn spawn_segment(
     world: &mut World,
     model: Entity,
     pack: &Pack,
+    plan: &ganglion_plan::Plan,
     config: &Config,
 ) -> Result<(), Error> {
     let (loaded, queue) = world.entity(model).components::<(&Model, &FlashQueue)>();
@@ -132,7 +133,7 @@ pub(crate) fn spawn_segment(
     world.insert_resource(staging);
     world.insert_resource(lookup::ColdHits(Vec::with_capacity(footprint.widest_layer)));
     world.insert_resource(glean::Gleanings(Vec::with_capacity(footprint.widest_layer)));
-    world.insert_resource(reads::NeuronReads::new(footprint, config.plan.tactics.longest_read));
+    world.insert_resource(reads::NeuronReads::new(footprint, plan.tactics.longest_read));
     world.resource_mut::<Classes>().most_streamed = PREFILL_STREAM_BYTES;
     if world.resource::<Stages>().mapped {
         world.insert_resource(mapped::MappedPack::open(pack, config)?);

@@ -57,7 +57,7 @@ pub(crate) fn choose_sequences(
     let (settings, Candidates { pending, prompt_rows }) = (&*ledger.settings, &mut *candidates);
     batch.restart(settings.model);
     pending.clear();
-    (*prompt_rows, throttle.wake) = (settings.max_rows, None);
+    (*prompt_rows, throttle.wake) = (settings.plan.tactics.prefill_chunk, None);
     if throttle.is_held() {
         return;
     }
@@ -86,7 +86,7 @@ pub(crate) fn choose_sequences(
     {
         let is_prompt = !sequence.is_decoding(kv) || reply.usage.generated_tokens == 0;
         if !is_prompt {
-            *prompt_rows = settings.max_rows.min(SHARED_CHUNK);
+            *prompt_rows = settings.plan.tactics.prefill_chunk.min(SHARED_CHUNK);
         }
         if let Some(due) = throttle.due(reply).filter(|&due| !is_prompt && due > horizon) {
             throttle.wake = Some(throttle.wake.map_or(due, |wake| wake.min(due)));

@@ -48,13 +48,13 @@ pub(crate) struct Workspace {
 pub(crate) type Product<'a> = (Matrix<'a>, Inputs<'a>, GridMut<'a>);
 
 impl Compute {
-    pub fn new(config: &Config, placement: &Placement) -> Self {
-        let (floats, blocks) = config.plan.widths.workspace();
+    pub fn new(plan: &ganglion_plan::Plan, config: &Config, placement: &Placement) -> Self {
+        let (floats, blocks) = plan.widths.workspace();
         let workspace = |_| {
             Mutex::new(Workspace {
                 floats: vec![0.0; floats],
                 blocks: vec![InputBlock::zeroed(); blocks],
-                sum: RowSum::new(config.plan.widths.bundle),
+                sum: RowSum::new(plan.widths.bundle),
             })
             .into()
         };
@@ -62,7 +62,7 @@ impl Compute {
             kernels: config.kernels,
             pool: Arc::new(Pool::placed(placement)),
             recorder: config.recorder.clone(),
-            workspaces: (0..config.plan.threads).map(workspace).collect(),
+            workspaces: (0..plan.threads).map(workspace).collect(),
         }
     }
 

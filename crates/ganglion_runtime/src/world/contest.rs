@@ -136,7 +136,17 @@ impl Contest {
             let mean_log_probability = entrant.mean_log_probability();
             let Entrant { seed, tokens, text, aside, end, .. } = entrant;
             let (reason, _) = end.filter(|_| !tokens.is_empty())?;
-            Some(Candidate { seed, tokens, text, aside, reason, mean_log_probability })
+            let Aside { thinking, tool_calls, .. } = aside;
+            let finish_reason = reason.given_calls(&tool_calls);
+            Some(Candidate {
+                seed,
+                text,
+                thinking,
+                tool_calls,
+                tokens,
+                finish_reason,
+                mean_log_probability,
+            })
         });
         let candidates: Vec<_> = candidates.collect();
         if !candidates.is_empty() {

@@ -23,12 +23,13 @@ use crate::{
 pub(crate) fn load(
     world: &mut World,
     pack: &Pack,
+    plan: &ganglion_plan::Plan,
     config: &Config,
     is_draft: bool,
     notices: &mut Vec<String>,
 ) -> Result<Entity, Error> {
     let Manifest { architecture, layout, .. } = pack.manifest();
-    let footprint = Footprint::of_pack(pack, config.plan.kv);
+    let footprint = Footprint::of_pack(pack, plan.kv);
     let flash = open(pack, config.flash.clone())?;
     for notice in flash.fallbacks().iter().map(ToString::to_string) {
         if !notices.contains(&notice) {
@@ -54,11 +55,11 @@ pub(crate) fn load(
     }
 
     let entity = world.spawn_empty().id();
-    let clusters = spawn_clusters(world, entity, pack, &footprint, config, is_draft)?;
+    let clusters = spawn_clusters(world, entity, pack, &footprint, plan, config, is_draft)?;
     let first = layout.clusters().zip(&clusters).filter(|(_, (_, cached))| *cached);
     let mut extents = vec![(layout.fixed, layout.fixed_checksum)];
     extents.extend(first.map(|(cluster, _)| (cluster.extent, cluster.checksum)));
-    let held = layout.embedding.table().filter(|_| is_draft || config.plan.holds_table);
+    let held = layout.embedding.table().filter(|_| is_draft || plan.holds_table);
     extents.extend(held.map(|table| (table.extent, table.checksum)));
     let (watcher, total) = (config.on_load.as_ref(), extents.iter().map(|(it, _)| it.len).sum());
     let mut open_table = |table: Table| {
@@ -97,7 +98,7 @@ pub(crate) fn load(
         layer.bundles = LayerBundles::new(spec.ffn, layout, &own, neurons, fixed.bytes(), config);
         neurons += spec.ffn.experts() * spec.ffn.neurons;
         if let Some(attention) = spec.mixer.attention() {
-            kv_offset += attention.cached_heads() * head_page(attention, config.plan.kv).bytes();
+            kv_offset += attention.cached_heads() * head_page(attention, plan.kv).bytes();
             if let KvSource::Layer(source) = attention.kv {
                 layer.kv_offset = layers[source].kv_offset;
             }
@@ -125,7 +126,7 @@ pub(crate) fn load(
     };
     world.entity_mut(entity).insert((model, queue, counters));
     if by_neuron {
-        neurons::spawn_segment(world, entity, pack, config)?;
+        neurons::spawn_segment(world, entity, pack, plan, config)?;
     }
     Ok(entity)
 }
@@ -137,10 +138,11 @@ fn spawn_clusters(
     model: Entity,
     pack: &Pack,
     footprint: &Footprint,
+    plan: &ganglion_plan::Plan,
     config: &Config,
     is_draft: bool,
 ) -> Result<Vec<(Entity, bool)>, Error> {
-    let first_cache = config.plan.first_cache(footprint).max(footprint.least_cache()) as u64;
+    let first_cache = plan.first_cache(footprint).max(footprint.least_cache()) as u64;
     let geometry = geometry(pack, footprint, first_cache);
     if is_draft {
         let clusters: Vec<_> = geometry.clusters.iter().map(|_| world.spawn_empty().id()).collect();
@@ -152,7 +154,7 @@ fn spawn_clusters(
         if by_neuron {
             return Err(Error::NotRecordable);
         }
-        world.insert_resource(Tape::create(record, &geometry, &config.plan.tactics)?);
+        world.insert_resource(Tape::create(record, &geometry, &plan.tactics)?);
     }
     let layers = &pack.manifest().layout.layers;
     let widest = layers.iter().map(|layer| layer.clusters.len()).max();
@@ -161,7 +163,7 @@ fn spawn_clusters(
     let is_profiled = by_neuron && pack.manifest().is_profiled();
     let rates = layers.iter().filter(|_| is_profiled).flat_map(|layer| &layer.firing);
     let rates: Vec<_> = rates.copied().collect();
-    Ok(spawn_cache(world, model, &geometry, &config.plan.tactics, &rates, first_cache))
+    Ok(spawn_cache(world, model, &geometry, &plan.tactics, &rates, first_cache))
 }
 
 fn open(pack: &Pack, options: Options) -> Result<Flash, Error> {

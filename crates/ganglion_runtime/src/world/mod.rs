@@ -81,7 +81,6 @@ use crate::{
 #[derive(Resource)]
 pub(crate) struct Settings {
     pub plan: Plan,
-    pub max_rows: usize,
     pub kept_prompts: usize,
     pub interrupt: Interrupt,
     pub text: Arc<TextModel>,

@@ -178,6 +178,7 @@ impl Message {
 
 /// A [`Chat`] in the model's own format.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct EncodedChat {
     /// What the template wrote.
     pub text: String,

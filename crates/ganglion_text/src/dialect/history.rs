@@ -80,13 +80,7 @@ fn link_calls(messages: &mut [Message], format: CallFormat) {
     let mut unanswered = Vec::new();
     for (index, message) in messages.iter_mut().enumerate() {
         if let Some(listed) = message.fields.get_mut("tool_calls").map(Value::take) {
-            let listed = match listed {
-                Value::Array(calls) => calls,
-                Value::Null => Vec::new(),
-                call => vec![call],
-            };
-            let read = |(call, place)| read_call(call, [index as u64, place]);
-            let mut calls: Vec<_> = listed.into_iter().zip(0..).map(read).collect();
+            let mut calls = read_calls(listed, |place| calls::id_from([index as u64, place]));
             calls.iter_mut().for_each(|call| call.id = fitted(&call.id));
             message.set_tool_calls(&calls);
             if !calls.is_empty() {
@@ -106,9 +100,25 @@ fn link_calls(messages: &mut [Message], format: CallFormat) {
     }
 }
 
-/// A call without an id gets one from its `place` in the chat.
-fn read_call(mut call: Value, place: [u64; 2]) -> ToolCall {
-    let id = call["id"].as_str().map_or_else(|| calls::id_from(place), str::to_owned);
+impl Message {
+    /// The tools that this message calls. A call that was written without an id has an empty one.
+    pub fn tool_calls(&self) -> Vec<ToolCall> {
+        read_calls(self.fields.get("tool_calls").cloned().unwrap_or_default(), |_| String::new())
+    }
+}
+
+/// A call without an id gets the `missing_id` for its place in the list.
+fn read_calls(listed: Value, missing_id: impl Fn(u64) -> String) -> Vec<ToolCall> {
+    let listed = match listed {
+        Value::Array(calls) => calls,
+        Value::Null => Vec::new(),
+        call => vec![call],
+    };
+    listed.into_iter().zip(0..).map(|(call, place)| read_call(call, || missing_id(place))).collect()
+}
+
+fn read_call(mut call: Value, missing_id: impl FnOnce() -> String) -> ToolCall {
+    let id = call["id"].as_str().map_or_else(missing_id, str::to_owned);
     let kind = ["function", "custom"].into_iter().find(|&kind| call[kind].is_object());
     let called = if let Some(kind) = kind { &mut call[kind] } else { &mut call };
     let name = called["name"].as_str().unwrap_or("unknown").to_owned();

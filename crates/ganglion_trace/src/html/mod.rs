@@ -5,6 +5,7 @@ mod timelines;
 use std::fmt::{self, Display, Formatter};
 use std::io::{self, BufWriter, Write};
 
+use crate::Recorder;
 use crate::figure::latencies::Latencies;
 use crate::figure::text::{Escaped, Percent, Time};
 use crate::figure::{heat_map, stalls, svg};
@@ -22,7 +23,17 @@ const HEAD: &str = r#"<!doctype html>
 /// The text of later replies is left out.
 const MOST_REPLIES: usize = 16;
 
-pub(crate) fn write(log: &Log, out: impl Write) -> io::Result<()> {
+impl Recorder {
+    /// Streams a report on all that has been recorded so far: one HTML page of SVG figures, which
+    /// has no scripts and fetches nothing.
+    ///
+    /// The output is buffered here, so `out` can be a bare file.
+    pub fn write_html(&self, out: impl io::Write) -> io::Result<()> {
+        write(&self.log(), out)
+    }
+}
+
+fn write(log: &Log, out: impl Write) -> io::Result<()> {
     let mut out = BufWriter::new(out);
     write!(out, "{}", fmt::from_fn(|f| page(f, log)))?;
     out.flush()

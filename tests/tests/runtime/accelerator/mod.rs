@@ -10,7 +10,7 @@ use ganglion_model::Quant;
 use ganglion_npu::Provider;
 use ganglion_plan::{Bytes, DenseFootprint, DenseRequest};
 use ganglion_runtime::{Config, Draft, Executor, Policy, Runtime, Task};
-use ganglion_tests::{Expected, Model, Outcome, greedy, run, score, submit};
+use ganglion_tests::{Expected, Model, Outcome, Setup, greedy, run, score, submit};
 use mock::{Failure, Mock, Tally};
 
 const CONTEXT: usize = 256;
@@ -25,7 +25,7 @@ fn prompt(len: u32) -> Vec<u32> {
 
 /// Settings with a mock that has a share of the memory that every cluster would take it, and with
 /// room in the cache for another share.
-fn accelerated(model: &Model, sessions: f64, cache: f64) -> (Config, Arc<Tally>) {
+fn accelerated(model: &Model, sessions: f64, cache: f64) -> (Setup, Arc<Tally>) {
     let all = DenseFootprint::of(model.pack.manifest()).fit(Provider::Cpu, usize::MAX).bytes;
     let (mut workload, mut request) = (model.workload(CONTEXT), DenseRequest::new(Provider::Cpu));
     request.sessions = Some(Bytes((all as f64 * sessions) as u64));
@@ -42,7 +42,7 @@ fn use_mock(config: &mut Config, failure: Option<(Failure, usize)>) -> Arc<Tally
     tally
 }
 
-fn generate(model: &Model, config: Config, count: usize) -> Outcome {
+fn generate(model: &Model, config: Setup, count: usize) -> Outcome {
     run(&mut model.start(config), &prompt(20), Task::Generate(greedy(count))).unwrap()
 }
 
@@ -65,7 +65,7 @@ fn every_kind_of_model_has_the_cpus_logits_under_every_executor() {
         let cases = [(1.0, 40, Some(1.0)), (0.5, 40, Some(1.0)), (0.0, 40, None), (0.4, 3, None)];
         for (case, (cache, max_rows, share)) in (index..).zip(cases) {
             let (mut config, tally) = accelerated(&model, 0.5, cache);
-            (config.executor, config.max_rows) = (executors[case % 3], max_rows);
+            (config.executor, config.plan.tactics.prefill_chunk) = (executors[case % 3], max_rows);
             config.dense.share = share;
             let (status, case) = (Arc::clone(&config.dense.status), format!("{name}, case {case}"));
 
@@ -99,8 +99,7 @@ fn every_policy_and_a_draft_model_run_beside_the_accelerator() {
     let (mut config, mut generation) = (model.config(&workload, 0.3), greedy(4));
     use_mock(&mut config, None);
     generation.draft = Some(Draft::Model);
-    let mut runtime =
-        Runtime::new(&model.pack, Some(&model.pack), Arc::clone(&model.text), config).unwrap();
+    let mut runtime = model.try_start(Some(&model), config).unwrap();
     let outcome = run(&mut runtime, &prompt(20), Task::Generate(generation)).unwrap();
     assert_eq!(outcome.tokens, expected);
     assert!(outcome.usage.drafted_tokens > 0 && outcome.usage.lifetime.neurons_accelerated > 0);

@@ -110,7 +110,7 @@ fn a_prefill_streams_clusters_only_where_that_is_faster() {
     let model = tiny("tiny-llama");
     let streamed = [0.05, 100.0].map(|cost| {
         let (mut config, _) = accelerated(&model, 0.4, 1.0);
-        config.max_rows = 32;
+        config.plan.tactics.prefill_chunk = 32;
         let (machine, mut runtime) = (Machine::new(&mut config), model.start(config));
         machine.set_cost(move |lane, _| if lane == Lane::Streamed { cost } else { 0.05 });
         score(&mut runtime, &prompt(256));

@@ -1,6 +1,6 @@
 //! Everything at once, in budgets of a few states.
 
-use ganglion_runtime::{Draft, FinishReason, Owner, Priority, Runtime};
+use ganglion_runtime::{Draft, FinishReason, Owner, Priority};
 use ganglion_tests::{Outcome, greedy, submit_as};
 use proptest::{collection::vec, prelude::*, sample::select};
 
@@ -56,7 +56,7 @@ proptest! {
         let config = model.config(&workload, 0.0);
         let (least, interrupt) = (config.plan.clone(), config.interrupt.clone());
         let mut runtime =
-            Runtime::new(&model.pack, Some(&model.pack), model.text.clone(), config).unwrap();
+            model.try_start(Some(&model), config).unwrap();
         on_each_layer(&mut runtime, move |at| _ = interrupts.contains(&at).then(|| interrupt.raise()));
 
         let (owners, mut replies) = ([(); 3].map(|()| Owner::default()), Vec::new());

@@ -3,8 +3,8 @@
 use bevy_ecs::prelude::*;
 use ganglion_model::Quant;
 use ganglion_plan::Shape;
-use ganglion_runtime::{Config, Draft, FinishReason, Layer, LayerSet, Priority, Runtime, Task};
-use ganglion_tests::{Model, Outcome, greedy, run, score, submit, submit_as};
+use ganglion_runtime::{Draft, FinishReason, Layer, LayerSet, Priority, Runtime, Task};
+use ganglion_tests::{Model, Outcome, Setup, greedy, run, score, submit, submit_as};
 use ganglion_text::Sampling;
 
 use super::{CONTEXT, FAMILIES, families, family, least, reused_for, roomy};
@@ -27,12 +27,12 @@ fn layers(model: &Model) -> usize {
 }
 
 /// Settings for chunks of 40 rows, even with a `share` that has no room for a snapshot.
-fn in_chunks(model: &Model, share: f64) -> Config {
+fn in_chunks(model: &Model, share: f64) -> Setup {
     let (mut config, shape) =
         (model.config(&model.workload(128), share), Shape { rows: 40, outputs: 40 });
     let plan = &mut config.plan;
     plan.pool += plan.widths.step_bytes(shape) - plan.widths.step_bytes(plan.decode);
-    (plan.decode, config.max_rows) = (shape, shape.rows);
+    (plan.decode, config.plan.tactics.prefill_chunk) = (shape, shape.rows);
     config
 }
 
@@ -136,8 +136,7 @@ fn a_pass_that_is_interrupted_at_any_layer_costs_only_itself() {
         for draft in [None, Some(Draft::Model)] {
             let config = model.config(&workload, 1.0);
             let (interrupt, first) = (config.interrupt.clone(), layers(&model));
-            let mut runtime =
-                Runtime::new(&model.pack, Some(&model.pack), model.text.clone(), config).unwrap();
+            let mut runtime = model.try_start(Some(&model), config).unwrap();
             on_each_layer(&mut runtime, move |count| {
                 if count > first && [0, 5].contains(&(count % 13)) && count < 200 {
                     interrupt.raise();

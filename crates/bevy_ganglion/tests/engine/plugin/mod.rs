@@ -26,7 +26,10 @@ struct Game(App);
 
 impl Game {
     fn new(builder: EngineBuilder) -> Self {
-        let mut app = App::new();
+        Self::in_app(App::new(), builder)
+    }
+
+    fn in_app(mut app: App, builder: EngineBuilder) -> Self {
         app.add_plugins(GanglionPlugin::new(builder));
         let replies =
             Self(app).watch::<ReplyText>().watch::<ReplyFinished>().watch::<ReplyFailed>();
@@ -163,4 +166,16 @@ fn systems_change_the_budget_and_suspend_without_changing_the_text() {
     game.ganglion().resume();
     game.wait::<ReplyFinished>(1);
     assert_eq!(game.history(entity), history_alone(&cache, 1, &["Hello"]));
+}
+
+#[test]
+fn a_conversation_can_be_spawned_before_the_plugin_is_added() {
+    let (cache, mut app) = (Cache::new(), App::new());
+    let early = app.world_mut().spawn(character(1)).id();
+    let mut game = Game::in_app(app, cache.builder(MODEL));
+    let late = game.spawn(character(1));
+    [early, late].into_iter().for_each(|entity| game.send(Prompt::user(entity, "Hello")));
+    game.wait::<ReplyFinished>(2);
+    let expected = history_alone(&cache, 1, &["Hello"]);
+    assert_eq!([game.history(early), game.history(late)], [&expected; 2]);
 }

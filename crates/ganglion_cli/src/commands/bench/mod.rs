@@ -121,7 +121,7 @@ impl Bench {
         let rate = |bytes: u64| ratio(bytes as f64 / 1e9, usage.decode_time().as_secs_f64());
         let (dram, flash) = (rate(usage.decode_weight_bytes()), rate(usage.decode_flash_bytes()));
         let report = Report {
-            kernels: self.engine.running.tuning().kernels_name()?,
+            kernels: self.engine.running.kernels()?.name(),
             threads,
             memory_bytes: budget.0,
             peak_rss_bytes,

@@ -1,0 +1,253 @@
+//! All that a budget has to cover, known from metadata alone.
+//!
+//! The runtime's own needs are a [`Workload`]. Here they are joined by the library's: the tokenizer,
+//! a trace, prompts and replies, and the page cache of reads that cannot be direct. Before the
+//! runtime starts, the same budget has to hold a conversion and the loading of the tokenizer. None
+//! of this depends on whether the model has been converted, so neither does the least budget.
+
+use ganglion_flash::page_size;
+use ganglion_model::{CONVERSION_BYTES, Manifest, ParseLimit, TOKENIZER_FACTOR};
+use ganglion_plan::{Bytes, Plan, PlanError, Workload};
+use ganglion_text::{TextModel, TokenIndex};
+use ganglion_trace::recording::RecordingWriter;
+
+use super::source::Found;
+use crate::{Dense, EngineBuilder, Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer};
+
+/// The page cache that one reader thread can hold, less a page for alignment.
+const READER_CACHE_BYTES: usize = 1 << 20;
+/// What is kept for grammars is also where they are compiled, and an ordinary one takes this much.
+const LEAST_COMPILER_MEMORY: Bytes = Bytes::mib(4);
+
+/// What a model and its settings ask of a budget.
+#[derive(Clone, Debug)]
+pub(crate) struct Demand {
+    /// Has reserved the host's share, the tokenizer and the trace.
+    workload: Workload,
+    /// The context that the least budget is for.
+    least_context: usize,
+    /// The logits that are in flight while a text is scored.
+    logits: usize,
+    /// The part of the pool that is kept from the context, for grammars.
+    grammars: Bytes,
+    /// The peak before the runtime starts.
+    start: Bytes,
+}
+
+/// What a tokenizer takes of a budget, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenizerCost {
+    held: usize,
+    /// The peak of loading it, beyond that.
+    loading: usize,
+    /// The index of its vocabulary that grammars need.
+    index: usize,
+}
+
+impl TokenizerCost {
+    /// For one that has been loaded from files of `file_bytes`.
+    pub fn of(tokenizer: &Tokenizer, file_bytes: usize) -> Self {
+        Self {
+            held: tokenizer.0.heap_bytes(),
+            loading: TOKENIZER_FACTOR as usize * file_bytes,
+            index: TokenIndex::peak_bytes(&tokenizer.0),
+        }
+    }
+
+    /// For one that there was no room to load. The figures are above those of real vocabularies.
+    fn estimate(loading: usize) -> Self {
+        let file_bytes = loading / TOKENIZER_FACTOR as usize;
+        Self { held: 2 * file_bytes, loading, index: 8 * file_bytes }
+    }
+}
+
+impl Demand {
+    /// Reads a model's metadata and its tokenizer, and those of a draft model.
+    pub fn assess(
+        model: &Found,
+        draft: Option<&Found>,
+        settings: &EngineBuilder,
+        limit: ParseLimit,
+    ) -> Result<(Self, Manifest, Tokenizer)> {
+        let manifest = model.manifest()?;
+        settings.check_plan(&manifest, model.pack())?;
+        let demand = |cost| Self::new(model, &manifest, draft, settings, cost);
+        let (tokenizer, file_bytes) = match model.text_files(limit) {
+            Err(error @ ganglion_model::Error::OverBudget { needed, .. }) => {
+                let MemoryNeeds { least, context, .. } =
+                    demand(TokenizerCost::estimate(needed as usize))?.needs();
+                let refusal =
+                    PlanError::BudgetTooSmall { budget: Bytes(limit.budget), least, context };
+                let message = format!("{refusal}. That is an estimate, since {error}");
+                return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
+            }
+            files => model.load_tokenizer(files.map_err(Error::model)?)?,
+        };
+        let mut cost = TokenizerCost::of(&tokenizer, file_bytes);
+        if let Some(draft) = draft {
+            let (theirs, file_bytes) = draft.tokenizer(limit)?;
+            check_vocabularies(draft.name(), &theirs, &tokenizer)?;
+            let theirs = TokenizerCost::of(&theirs, file_bytes);
+            cost.loading = cost.loading.max(theirs.loading + theirs.held);
+        }
+        Ok((demand(cost)?, manifest, tokenizer))
+    }
+
+    /// The same, once the tokenizers have been measured.
+    pub fn new(
+        model: &Found,
+        manifest: &Manifest,
+        draft: Option<&Found>,
+        settings: &EngineBuilder,
+        TokenizerCost { held, loading, index }: TokenizerCost,
+    ) -> Result<Self> {
+        let workload_of = |model: &Found, manifest: &Manifest| match model.pack() {
+            Some(pack) => Workload::of_pack(pack, settings.kv_cache),
+            None => Workload::of_manifest(manifest, settings.kv_cache),
+        };
+        let mut workload = workload_of(model, manifest);
+        if let Some(draft) = draft {
+            workload = workload.with_draft_model(workload_of(draft, &draft.manifest()?));
+        }
+        workload.context = settings.context;
+        workload.threads = settings.threads;
+        workload.dense = (settings.dense == Some(Dense::Onnx)).then_some(settings.accelerator);
+        workload.drafts = settings.draft.is_some();
+        let lent =
+            if settings.compiler_memory.is_some() { Bytes(0) } else { LEAST_COMPILER_MEMORY };
+        let grammars =
+            settings.grammar_memory.map_or(Bytes(0), |kept| sum([kept.max(lent), index.into()]));
+        workload.reserved = sum([
+            settings.host_memory,
+            grammars,
+            settings.compiler_memory.unwrap_or_default(),
+            held.into(),
+            settings.trace_memory.unwrap_or_default(),
+            settings.config.record.as_ref().map_or(0, |_| RecordingWriter::MEMORY_BYTES).into(),
+        ]);
+
+        let passing = Bytes(CONVERSION_BYTES).max(loading.into());
+        let least_context = least_context(&workload).map_err(|it| settings.plan_error(it))?;
+        Ok(Self {
+            workload,
+            least_context,
+            grammars,
+            // One being written, one being read, and those that wait between.
+            logits: (Scores::QUEUE + 2) * manifest.architecture.vocab * size_of::<f32>(),
+            start: whole_mib(sum([settings.host_memory, held.into(), passing])),
+        })
+    }
+
+    pub fn set_threads(&mut self, threads: usize) {
+        self.workload.threads = threads;
+    }
+
+    /// The least budget, and where it goes.
+    pub fn needs(&self) -> MemoryNeeds {
+        let workload = self.workload(1, 0);
+        let least = workload.least_memory().max(self.start);
+        let parts = workload.breakdown();
+        let named = sum([parts.fixed, parts.kv_cache, parts.cache]);
+        MemoryNeeds {
+            least,
+            context: self.least_context,
+            whole_model: workload.whole_model_memory().max(least),
+            fixed_weights: parts.fixed,
+            kv_cache: parts.kv_cache,
+            streaming: parts.cache,
+            other: Bytes(least.0.saturating_sub(named.0)),
+        }
+    }
+
+    /// Divides `budget`, with room for the page cache of as many `readers` as it can afford, and
+    /// says how many that is. A read that is direct needs no room, and asks for none.
+    pub fn plan(&self, budget: Bytes, readers: usize) -> Result<(Plan, usize), PlanError> {
+        let least = self.needs().least;
+        if budget < least {
+            let context = self.least_context;
+            return Err(PlanError::BudgetTooSmall { budget, least, context });
+        }
+        let affordable = |&readers: &usize| self.workload(readers, 0).least_memory() <= budget;
+        let readers = (0..=readers).rfind(affordable).unwrap_or(0);
+        Ok((self.divide(budget, readers)?, readers))
+    }
+
+    /// Settles, once the engine has loaded, whether every later budget must hold an accelerator's
+    /// library, or none has any use for it.
+    pub fn settle_dense(&mut self, holds_library: bool) {
+        self.workload.dense = self.workload.dense.filter(|_| holds_library);
+        self.workload.dense.iter_mut().for_each(|dense| dense.is_open = true);
+    }
+
+    /// Divides another budget for an engine that is running. A context that was asked for gives
+    /// way if it does not fit.
+    pub fn replan(&self, budget: Bytes, readers: usize) -> Result<Plan> {
+        self.divide(budget, readers).map_err(Error::plan).or_else(|refusal| {
+            let mut loose = self.clone();
+            loose.workload.context = None;
+            loose.least_context = least_context(&loose.workload).map_err(Error::plan)?;
+            if loose.least_context >= self.least_context {
+                return Err(refusal);
+            }
+            let mut plan = loose.divide(budget, readers).map_err(Error::plan)?;
+            plan.context = plan.context.min(self.least_context);
+            Ok(plan)
+        })
+    }
+
+    fn divide(&self, budget: Bytes, readers: usize) -> Result<Plan, PlanError> {
+        let rough = self.workload(readers, 0).plan(budget)?;
+        // A context that the budget chose is known only now, and its prompts need room too.
+        let mut plan = self.workload(readers, rough.context).plan(budget).unwrap_or(rough);
+        plan.pool += self.grammars.to_usize();
+        Ok(plan)
+    }
+
+    fn workload(&self, readers: usize, context: usize) -> Workload {
+        let mut workload = self.workload.clone();
+        let text = TextModel::prompt_memory(context.max(self.least_context));
+        let page_cache = readers * (READER_CACHE_BYTES + page_size());
+        workload.reserved =
+            sum([workload.reserved, text.max(self.logits).into(), page_cache.into()]);
+        workload
+    }
+}
+
+/// The context that the least budget for `workload` holds.
+fn least_context(workload: &Workload) -> Result<usize, PlanError> {
+    match workload.plan(Bytes(0)) {
+        Err(PlanError::BudgetTooSmall { context, .. }) => Ok(context),
+        other => Ok(other?.context),
+    }
+}
+
+/// Refuses a budget that cannot hold a conversion and the tokenizer that is checked before it.
+pub(crate) fn check_conversion(budget: Bytes, host: Bytes, text_bytes: usize) -> Result<()> {
+    let passing =
+        Bytes(CONVERSION_BYTES).max(((TOKENIZER_FACTOR as usize + 1) * text_bytes).into());
+    let least = whole_mib(sum([host, passing]));
+    if budget < least {
+        let message = format!(
+            "a memory budget of {budget} is too small: converting this model needs at least {least}"
+        );
+        return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
+    }
+    Ok(())
+}
+
+fn check_vocabularies(draft: &str, theirs: &Tokenizer, ours: &Tokenizer) -> Result<()> {
+    if theirs.0.vocab_fingerprint() != ours.0.vocab_fingerprint() {
+        let message = "its vocabulary is not the model's, so it cannot draft for it: \
+                       choose a smaller model of the same family, or draft by lookup";
+        return Err(Error::new(ErrorKind::Unsupported, message).about(draft));
+    }
+    Ok(())
+}
+
+fn sum<const N: usize>(parts: [Bytes; N]) -> Bytes {
+    Bytes(parts.iter().fold(0, |sum, part| sum.saturating_add(part.0)))
+}
+
+fn whole_mib(bytes: Bytes) -> Bytes {
+    Bytes::mib(bytes.0.div_ceil(1 << 20))
+}

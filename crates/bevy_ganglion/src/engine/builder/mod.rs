@@ -1,0 +1,307 @@
+//! Describing an engine, and all that can be asked of a model without running it.
+//!
+//! A setting that the runtime acts on is written straight to its [`Config`]. The builder's own
+//! fields are what it takes to find the model ([`source`]) and to divide the budget ([`demand`]).
+
+pub(crate) mod demand;
+pub(crate) mod info;
+pub(crate) mod plan;
+pub(crate) mod progress;
+pub(crate) mod source;
+
+use std::{num::NonZero, path::PathBuf, sync::Arc, thread};
+
+use ganglion_model::{HubSettings, ParseLimit, Quant};
+use ganglion_npu::Provider;
+use ganglion_plan::{Cores, DenseRequest, DeviceProfile, PlanFile};
+use ganglion_runtime::{Config, Draft, Verify};
+
+use crate::{Budget, Bytes, Cancel, Error, ErrorKind, KvCacheFormat, Result, Tokenizer};
+use progress::{Callbacks, Progress};
+use source::{Found, ModelSource};
+
+/// The settings of an [`Engine`](crate::Engine), from [`Engine::builder`](crate::Engine::builder).
+#[derive(Debug)]
+#[must_use]
+pub struct EngineBuilder {
+    pub(crate) config: Config,
+    pub(crate) callbacks: Callbacks,
+
+    pub(crate) model: ModelSource,
+    pub(crate) draft_model: Option<ModelSource>,
+    pub(crate) quant: Option<Quant>,
+    pub(crate) cache_folder: Option<PathBuf>,
+    pub(crate) calibration: Calibration,
+
+    pub(crate) budget: Budget,
+    pub(crate) host_memory: Bytes,
+    pub(crate) grammar_memory: Option<Bytes>,
+    pub(crate) compiler_memory: Option<Bytes>,
+    pub(crate) trace_memory: Option<Bytes>,
+
+    pub(crate) plan: Option<PlanFile>,
+    pub(crate) context: Option<usize>,
+    pub(crate) kv_cache: KvCacheFormat,
+    pub(crate) draft: Option<Draft>,
+    pub(crate) threads: usize,
+    /// It may be more than this machine has cores, in a plan for another.
+    pub(crate) asked_threads: Option<usize>,
+    /// `None` leaves the choice to a plan.
+    pub(crate) dense: Option<Dense>,
+    pub(crate) accelerator: DenseRequest,
+    /// Overrides the plan's.
+    pub(crate) prefill_chunk: Option<usize>,
+    pub(crate) speed_limit: Option<f32>,
+
+    /// Whether the configuration's policy is the user's, which a later one adds to.
+    pub(crate) has_policy: bool,
+    /// It can be set before there is a recording to apply it to.
+    pub(crate) record_inputs: bool,
+    pub(crate) simulated: Option<DeviceProfile>,
+}
+
+/// What computes the hottest clusters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Dense {
+    /// The engine's own threads.
+    #[default]
+    Cpu,
+    /// An NPU through ONNX Runtime, or that library's own kernels where there is none. It needs the
+    /// cargo feature `onnx`. The logits change slightly, and from run to run.
+    Onnx,
+}
+
+/// What a sparse model is profiled with.
+#[derive(Debug)]
+pub(crate) enum Calibration {
+    BuiltIn,
+    Text(String),
+    Off,
+}
+
+impl EngineBuilder {
+    pub(crate) fn new(model: ModelSource) -> Self {
+        Self {
+            config: Config::default(),
+            callbacks: Callbacks::default(),
+            model,
+            draft_model: None,
+            quant: None,
+            cache_folder: None,
+            calibration: Calibration::BuiltIn,
+            budget: Budget::Auto,
+            host_memory: Bytes(0),
+            grammar_memory: None,
+            compiler_memory: None,
+            trace_memory: None,
+            plan: None,
+            context: None,
+            kv_cache: KvCacheFormat::default(),
+            draft: None,
+            threads: Cores::detect().default_threads(),
+            asked_threads: None,
+            dense: None,
+            accelerator: DenseRequest::new(Provider::native()),
+            prefill_chunk: None,
+            speed_limit: None,
+            has_policy: false,
+            record_inputs: false,
+            simulated: None,
+        }
+    }
+
+    /// The most memory that the engine takes at any moment, conversion included. The default is
+    /// [`Budget::Auto`]. One above the limit of the process's cgroup is lowered to that, with a notice.
+    pub fn memory(self, budget: impl Into<Budget>) -> Self {
+        Self { budget: budget.into(), ..self }
+    }
+
+    /// How much of the budget to leave for the rest of the process. The default is none.
+    pub fn host_memory(self, reserved: Bytes) -> Self {
+        Self { host_memory: reserved, ..self }
+    }
+
+    /// Keeps this much for the replies that follow [grammars](crate::Grammar), and room for the
+    /// index that they share, even beside a full context. It caches weights until they need it. By
+    /// default they have only what the longest running request leaves.
+    pub fn grammar_memory(self, reserved: Bytes) -> Self {
+        Self { grammar_memory: Some(reserved), ..self }
+    }
+
+    /// Sets this much aside for compiling [grammars](crate::Grammar), and refuses one that needs
+    /// more. They are then compiled one at a time on the caller's thread, while replies go on. By
+    /// default the engine compiles each between two steps, in memory that cached weights give up.
+    pub fn compiler_memory(self, reserved: Bytes) -> Self {
+        Self { compiler_memory: Some(reserved), ..self }
+    }
+
+    /// The most tokens in a prompt and its reply together. The default is as many as the model and
+    /// the budget allow, and at least 512.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// How many threads compute. The most is one for each core available, and the default leaves
+    /// out a phone's little cores.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = threads.clamp(1, thread::available_parallelism().map_or(1, NonZero::get));
+        self.asked_threads = Some(threads);
+        self
+    }
+
+    /// Keeps the KV caches of this many finished requests for later ones to start from, while the
+    /// budget can spare them. It suits callers that interleave chats without a
+    /// [`Conversation`](crate::Conversation) for each. By default one is kept only until the next
+    /// request arrives.
+    pub fn kept_prompts(mut self, count: usize) -> Self {
+        self.config.kept_prompts = count;
+        self
+    }
+
+    /// How weights that arrive as floats are stored. By default a GGUF file stays as it is, and a
+    /// checkpoint gets about 4.5 bits a weight. A pack cannot be given one.
+    pub fn quant(self, quant: Quant) -> Self {
+        Self { quant: Some(quant), ..self }
+    }
+
+    /// How keys and values are stored.
+    pub fn kv_cache(self, format: KvCacheFormat) -> Self {
+        Self { kv_cache: format, ..self }
+    }
+
+    /// What computes the hottest clusters. If an accelerator is missing, has no room in the budget or
+    /// fails, the CPU takes its work, no token is lost, and one [notice](crate::Engine::notices) says why.
+    pub fn dense(self, backend: Dense) -> Self {
+        Self { dense: Some(backend), ..self }
+    }
+
+    /// The most of the budget that an accelerator takes for its copies of weights and its scratch.
+    /// The default is half of what the least budget and its library leave.
+    pub fn dense_memory(mut self, sessions: Bytes) -> Self {
+        self.accelerator.sessions = Some(sessions);
+        self
+    }
+
+    /// Speculative decoding: drafts the next tokens from what followed the last few before, so that
+    /// one pass over the weights can confirm several. This changes the speed, never the text.
+    pub fn draft_by_lookup(self) -> Self {
+        Self { draft: Some(Draft::Lookup), draft_model: None, ..self }
+    }
+
+    /// Drafts with a smaller model of the same vocabulary, which is held whole inside the budget.
+    pub fn draft_model(self, model: impl Into<ModelSource>) -> Self {
+        Self { draft: Some(Draft::Model), draft_model: Some(model.into()), ..self }
+    }
+
+    /// Starts with this [speed limit](crate::Engine::set_speed_limit). The default is none.
+    pub fn speed_limit(self, tokens_per_second: f32) -> Self {
+        Self { speed_limit: Some(tokens_per_second), ..self }
+    }
+
+    /// Where converted models and profiles are kept. The default is `GANGLION_CACHE`, or else
+    /// `ganglion` in the user's cache folder.
+    pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache_folder: Some(folder.into()), ..self }
+    }
+
+    /// Reports on any conversion, on the thread that waits for it.
+    pub fn on_progress(mut self, report: impl FnMut(Progress<'_>) + Send + 'static) -> Self {
+        self.callbacks.progress = Some(Box::new(report));
+        self
+    }
+
+    /// Reports how much of the weights that start in memory has been read, and how much there is,
+    /// on the engine's thread. A draft model's are counted afresh.
+    pub fn on_load(mut self, report: impl FnMut(Bytes, Bytes) + Send + 'static) -> Self {
+        self.callbacks.load = Some(Box::new(report));
+        self
+    }
+
+    /// Reports a [notice](crate::Engine::notices) that comes after the load, on the engine's thread. It
+    /// also reports each wait that the hub asks for, on the thread that waits.
+    pub fn on_notice(mut self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.callbacks.notice = Some(Arc::new(report));
+        self
+    }
+
+    /// A flag that ends the conversion or the load, and leaves nothing half done behind.
+    pub fn cancel_on(mut self, cancel: Cancel) -> Self {
+        self.callbacks.cancel = cancel;
+        self
+    }
+
+    /// Compares every read of the weights with its checksum, which slows a model that streams.
+    ///
+    /// By default a cluster is checked when it is first read, and again only if the pack's file has
+    /// been written to. This is for storage that may give other bytes the second time, unnoticed.
+    pub fn verify_every_read(mut self) -> Self {
+        self.config.verify = Verify::EveryRead;
+        self
+    }
+
+    /// For benchmarks and tests, such as those of one instruction set. It is not promised to stay.
+    #[doc(hidden)]
+    pub fn configure(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(&mut self.config);
+        self
+    }
+
+    /// The most tokens in one step, whatever the plan says. It is not promised to stay.
+    #[doc(hidden)]
+    pub fn prefill_chunk(self, tokens: usize) -> Self {
+        Self { prefill_chunk: Some(tokens.max(1)), ..self }
+    }
+
+    /// Loads the tokenizer alone. This needs neither weights nor a supported architecture.
+    ///
+    /// # Errors
+    ///
+    /// If the tokenizer is missing, damaged or unsupported.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(self.find()?.tokenizer(self.parse_limit())?.0)
+    }
+
+    /// Reads the whole of the model's pack, and compares it with its checksums.
+    ///
+    /// # Errors
+    ///
+    /// If it is damaged, or the model has not been converted.
+    pub fn verify(&self) -> Result<()> {
+        let model = self.find()?;
+        let message = "only a pack has checksums to verify: run or pack this model first";
+        let unconverted = || Error::new(ErrorKind::NotFound, message).about(model.name());
+        model.pack().ok_or_else(unconverted)?.verify().map_err(Error::model)
+    }
+
+    pub(crate) fn find(&self) -> Result<Found> {
+        self.find_source(&self.model, self.quant)
+    }
+
+    pub(crate) fn find_draft(&self) -> Result<Option<Found>> {
+        self.draft_model.as_ref().map(|model| self.find_source(model, None)).transpose()
+    }
+
+    fn find_source(&self, model: &ModelSource, quant: Option<Quant>) -> Result<Found> {
+        let mut hub = HubSettings::from_env();
+        hub.cancel = Some(Arc::clone(self.callbacks.cancel.flag()));
+        hub.on_wait = self.callbacks.notice.clone();
+        model.find(quant, self.cache_folder.as_deref(), hub, self.parse_limit())
+    }
+
+    /// A budget that cannot be worked out is left for whoever needs it to report.
+    pub(crate) fn parse_limit(&self) -> ParseLimit {
+        self.resolve_budget().map_or(ParseLimit::NONE, |budget| self.parse_limit_in(budget))
+    }
+
+    pub(crate) fn parse_limit_in(&self, budget: Bytes) -> ParseLimit {
+        ParseLimit { budget: budget.0, reserved: self.host_memory.0 }
+    }
+}
+
+/// The memory that `budget` comes to on this machine.
+pub(crate) fn resolve(budget: Budget) -> Result<Bytes> {
+    budget.resolve().map_err(|cause| {
+        Error::new(ErrorKind::System, format_args!("{cause}: give the budget as a size"))
+    })
+}

@@ -1,0 +1,98 @@
+//! Following a plan that was made beforehand.
+
+use std::path::Path;
+
+use ganglion_model::{Manifest, Pack};
+use ganglion_plan::{Cores, Footprint, MachineMemory, PlanError, PlanFile};
+
+use super::resolve;
+use crate::{Budget, Bytes, Dense, EngineBuilder, Error, Result};
+
+/// How to run one model in one budget. It is kept as RON that people can read and edit.
+#[derive(Clone, Debug)]
+pub struct Plan(pub(crate) PlanFile);
+
+impl Plan {
+    /// Reads a plan that `ganglion plan` wrote, such as those in the repository's `plans/`.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be read or is not a plan, with the line at fault.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        PlanFile::load(path).map(Self).map_err(Error::invalid)
+    }
+
+    /// As [`load`](Self::load), from a file's contents.
+    ///
+    /// # Errors
+    ///
+    /// If they are not a plan.
+    pub fn from_ron(contents: impl AsRef<[u8]>) -> Result<Self> {
+        PlanFile::from_ron(contents).map(Self).map_err(Error::invalid)
+    }
+
+    /// The plan as a file holds it.
+    pub fn as_ron(&self) -> &str {
+        self.0.as_ron()
+    }
+
+    /// The budget that it is for.
+    pub fn memory(&self) -> Bytes {
+        self.0.memory()
+    }
+}
+
+impl EngineBuilder {
+    /// Follows `plan`, and takes its memory, which [`memory`](Self::memory) then only limits. A
+    /// context, a number of threads or a dense back end that is set here goes before the plan's.
+    ///
+    /// A plan for another model, or one that breaks the budget, is refused with the line at fault.
+    pub fn plan(mut self, Plan(plan): Plan) -> Self {
+        self.context = self.context.or(plan.context());
+        if self.asked_threads.is_none() {
+            self.threads = plan.threads().min(Cores::detect().count());
+        }
+        if let Some(dense) = plan.dense() {
+            self.dense.get_or_insert(Dense::Onnx);
+            self.accelerator.provider = dense.provider;
+            self.accelerator.sessions = self.accelerator.sessions.or(dense.sessions);
+        }
+        Self { plan: Some(plan), ..self }
+    }
+
+    /// What the budget comes to. A plan's memory stands in for it, if it is no more.
+    pub(crate) fn resolve_budget(&self) -> Result<Bytes> {
+        let Some(plan) = &self.plan else { return resolve(self.budget) };
+        let most = match self.budget {
+            Budget::Auto => MachineMemory::now().map_or(plan.memory(), |now| now.free),
+            budget => resolve(budget)?,
+        };
+        plan.check_budget(most).map(|()| plan.memory()).map_err(Error::invalid)
+    }
+
+    /// Refuses a plan that does not suit the model. Its weights are known once it has a `pack`.
+    pub(crate) fn check_plan(&self, manifest: &Manifest, pack: Option<&Pack>) -> Result<()> {
+        let Some(plan) = &self.plan else { return Ok(()) };
+        pack.map_or(Ok(()), |pack| plan.check_weights(pack.manifest())).map_err(Error::invalid)?;
+        plan.tactics(manifest).map(drop).map_err(Error::invalid)
+    }
+
+    /// Why the memory could not be divided, with a line of the plan if that set it.
+    pub(crate) fn plan_error(&self, error: PlanError) -> Error {
+        let blamed = self.plan.as_ref().map(|plan| plan.blame(&error));
+        let plain = Error::plan(error);
+        blamed.map_or(plain.clone(), |blamed| Error::new(plain.kind(), blamed))
+    }
+
+    /// Gives `plan` the tactics of the user's, if there is one.
+    pub(crate) fn follow_plan(&self, pack: &Pack, plan: &mut ganglion_plan::Plan) -> Result<()> {
+        let Some(file) = &self.plan else { return Ok(()) };
+        self.check_plan(pack.manifest(), Some(pack))?;
+        file.check_predictor(self.config.uses_trained_predictor(pack)).map_err(Error::invalid)?;
+        let mut tactics = file.tactics(pack.manifest()).map_err(Error::invalid)?;
+        // What the plan gave an accelerator that is not wanted goes to the cache.
+        tactics.cache = tactics.cache.filter(|_| file.dense().is_none() || plan.dense.is_some());
+        plan.follow(tactics, &Footprint::of_pack(pack, plan.kv));
+        Ok(())
+    }
+}

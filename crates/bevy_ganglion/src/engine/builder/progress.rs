@@ -1,0 +1,130 @@
+//! Watching a conversion or a load, and ending it.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use ganglion_model::{Conversion, Pack, Quant, Source};
+use ganglion_runtime::LoadWatcher;
+
+use crate::{Bytes, Cancel, Error, Result};
+
+/// How far the conversion of a model has come. A download is converted as it arrives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The path or hub id of the model, or of the draft model.
+    pub model: &'a str,
+    /// Whether it comes from the hub.
+    pub is_download: bool,
+    /// What is being done. Each stage counts from nothing to a total of its own.
+    pub stage: ConversionStage,
+    /// How much of its weights has been converted: at first nothing, unless a download resumes,
+    /// and at last the total.
+    pub done: Bytes,
+    /// The size of its weights before conversion, and of any that take a second pass.
+    pub total: Bytes,
+}
+
+/// The stages of a conversion, in order. Only a sparse model has more than the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ConversionStage {
+    /// Its weights are written to a pack.
+    Converting,
+    /// It reads a [calibration](crate::EngineBuilder::calibration) text, whose bytes are counted.
+    Profiling,
+    /// Its neurons are sorted by how often that text needed them.
+    Reordering,
+}
+
+impl<'a> Progress<'a> {
+    pub(crate) fn start(model: &'a str, stage: ConversionStage) -> Self {
+        Self { model, is_download: false, stage, done: Bytes(0), total: Bytes(0) }
+    }
+}
+
+/// How the caller hears of a conversion and a load, and can end them.
+#[derive(Default)]
+pub(crate) struct Callbacks {
+    pub progress: Option<Box<dyn FnMut(Progress<'_>) + Send>>,
+    pub load: Option<Box<dyn FnMut(Bytes, Bytes) + Send>>,
+    pub notice: Option<Arc<dyn Fn(&str) + Send + Sync>>,
+    pub cancel: Cancel,
+}
+
+impl Callbacks {
+    /// Runs a conversion of `source`, reporting to the caller.
+    pub fn convert(
+        &mut self,
+        source: &Source,
+        quant: Option<Quant>,
+        threads: usize,
+        convert: impl FnOnce(Conversion<'_>) -> ganglion_model::Result<Pack>,
+    ) -> Result<Pack> {
+        let mut stage = Progress::start(source.name(), ConversionStage::Converting);
+        stage.is_download = source.is_hub();
+        self.write_pack(stage, threads, |how| convert(Conversion { quant, ..how }))
+    }
+
+    /// Runs a `stage` that writes a pack, reporting to the caller.
+    pub fn write_pack(
+        &mut self,
+        stage: Progress<'_>,
+        threads: usize,
+        write: impl FnOnce(Conversion<'_>) -> ganglion_model::Result<Pack>,
+    ) -> Result<Pack> {
+        let cancel = Arc::clone(self.cancel.flag());
+        let mut report = |ganglion_model::Progress { done, total }| self.report(stage, done, total);
+        let (progress, cancel) = (Some(&mut report as _), Some(&*cancel));
+        write(Conversion { quant: None, threads, progress, cancel }).map_err(Error::model)
+    }
+
+    pub fn report(&mut self, stage: Progress<'_>, done: u64, total: u64) {
+        if let Some(progress) = &mut self.progress {
+            progress(Progress { done: Bytes(done), total: Bytes(total), ..stage });
+        }
+    }
+
+    /// Fails as a cancelled conversion does, if the flag has been raised.
+    pub fn check_cancelled(&self) -> Result<()> {
+        match self.cancel.is_cancelled() {
+            true => Err(Error::model(ganglion_model::Error::Cancelled)),
+            false => Ok(()),
+        }
+    }
+
+    /// Adds listeners to the conversion and the load, beside the caller's.
+    pub fn also_report(
+        &mut self,
+        converting: impl Fn(Bytes, Bytes) + Send + 'static,
+        loading: impl Fn(Bytes, Bytes) + Send + 'static,
+    ) {
+        let (mut progress, mut load) = (self.progress.take(), self.load.take());
+        self.progress = Some(Box::new(move |at| {
+            converting(at.done, at.total);
+            progress.iter_mut().for_each(|report| report(at));
+        }));
+        self.load = Some(Box::new(move |done, total| {
+            loading(done, total);
+            load.iter_mut().for_each(|report| report(done, total));
+        }));
+    }
+
+    pub fn into_load_watcher(self) -> LoadWatcher {
+        let (report, cancel) = (self.load.map(Mutex::new), self.cancel);
+        LoadWatcher::new(move |done, total| {
+            if let Some(report) = &report {
+                report.lock().unwrap_or_else(PoisonError::into_inner)(Bytes(done), Bytes(total));
+            }
+            !cancel.is_cancelled()
+        })
+    }
+}
+
+impl fmt::Debug for Callbacks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Callbacks").field("cancel", &self.cancel).finish_non_exhaustive()
+    }
+}

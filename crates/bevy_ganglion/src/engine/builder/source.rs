@@ -1,0 +1,194 @@
+//! Where a model comes from, and how much of it has been read.
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use ganglion_model::{
+    Cache, HubSettings, Manifest, Output, Pack, ParseLimit, Quant, Source, TOKENIZER_FACTOR,
+    TextFiles,
+};
+
+use super::progress::Callbacks;
+use crate::{Error, ErrorKind, Result, Tokenizer};
+
+/// A hub id, a folder of safetensors, a GGUF file or a pack. Strings and paths convert to it.
+///
+/// A name that could be either is a path if that exists, and otherwise a hub id.
+#[derive(Clone, Debug)]
+pub struct ModelSource(Place);
+
+#[derive(Clone, Debug)]
+enum Place {
+    Named(PathBuf),
+    /// A file, an offset and a length for each part.
+    Embedded(Arc<[(File, u64, u64)]>),
+}
+
+impl ModelSource {
+    /// A pack that takes `len` bytes of another file from `offset`, such as an asset in an APK. It
+    /// needs no alignment, and must not be compressed.
+    pub fn embedded(file: File, offset: u64, len: u64) -> Self {
+        Self::embedded_parts([(file, offset, len)])
+    }
+
+    /// A pack that was [split](crate::EngineBuilder::write_pack_parts), from its parts in order. Each
+    /// is a file, an offset and a length, as for [`embedded`](Self::embedded).
+    pub fn embedded_parts(parts: impl IntoIterator<Item = (File, u64, u64)>) -> Self {
+        Self(Place::Embedded(parts.into_iter().collect()))
+    }
+
+    /// A name that is fit to show to others: a hub id, or the end of a path without its folders.
+    pub fn label(&self) -> String {
+        let Place::Named(name) = &self.0 else { return "an embedded pack".into() };
+        if Source::open(name).is_ok_and(|source| source.is_hub()) {
+            return name.to_string_lossy().into_owned();
+        }
+        // A path such as `..` has no name of its own.
+        let whole = name.canonicalize().unwrap_or_default();
+        name.file_name().or(whole.file_name()).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// Finds the model's pack if it has one. This never uses the network.
+    pub(crate) fn find(
+        &self,
+        quant: Option<Quant>,
+        cache: Option<&Path>,
+        hub: HubSettings,
+        limit: ParseLimit,
+    ) -> Result<Found> {
+        match &self.0 {
+            Place::Named(name) => find_named(name, quant, cache, hub, limit).map_err(Error::model),
+            Place::Embedded(_) if quant.is_some() => {
+                let message = "an embedded pack cannot be converted: leave the quantization out";
+                Err(Error::new(ErrorKind::Unsupported, message))
+            }
+            Place::Embedded(parts) => {
+                let copies =
+                    parts.iter().map(|(file, offset, len)| Ok((file.try_clone()?, *offset, *len)));
+                let parts = copies.collect::<io::Result<Vec<_>>>().map_err(|cause| {
+                    Error::new(ErrorKind::System, format_args!("cannot open the pack: {cause}"))
+                })?;
+                Pack::from_parts(parts, limit).map(Found::Pack).map_err(Error::model)
+            }
+        }
+    }
+
+    /// Fails if writing `output` to `path` would destroy the model, or something else of value.
+    pub(crate) fn check_output(&self, output: Output, path: &Path) -> Result<()> {
+        let source = match &self.0 {
+            Place::Named(name) => Some(Source::open(name).map_err(Error::model)?),
+            Place::Embedded(_) => None,
+        };
+        let checked = match (source, output) {
+            (Some(source), Output::Pack(_) | Output::PackPart(_)) => {
+                source.check_output(output, path)
+            }
+            (source, _) => output.check(path, &source.map(|it| it.files()).unwrap_or_default()),
+        };
+        checked.map_err(Error::model)
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for ModelSource {
+    fn from(name: P) -> Self {
+        Self(Place::Named(name.as_ref().to_owned()))
+    }
+}
+
+fn find_named(
+    name: &Path,
+    quant: Option<Quant>,
+    cache: Option<&Path>,
+    hub: HubSettings,
+    limit: ParseLimit,
+) -> ganglion_model::Result<Found> {
+    let source = Source::open_with(name, hub)?.parse_within(limit);
+    let cache = match cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder))) {
+        Ok(cache) => cache,
+        // A phone has no home folder, and a pack needs none.
+        Err(_) if source.is_pack() => Cache::new(""),
+        Err(error) => return Err(error),
+    };
+    Ok(match cache.find(&source, quant)? {
+        Some(pack) if !source.is_pack() && lacks_profile(pack.manifest()) => {
+            Found::Unprofiled(pack)
+        }
+        Some(pack) => Found::Pack(pack),
+        None => Found::Unconverted { source, quant, cache },
+    })
+}
+
+fn lacks_profile(manifest: &Manifest) -> bool {
+    manifest.architecture.is_sparse() && !manifest.is_profiled()
+}
+
+/// A model that has been located, and of which no weight has been read.
+#[derive(Debug)]
+pub(crate) enum Found {
+    Pack(Pack),
+    /// A sparse model in the cache, whose conversion stopped short of profiling it.
+    Unprofiled(Pack),
+    Unconverted {
+        source: Source,
+        quant: Option<Quant>,
+        cache: Cache,
+    },
+}
+
+impl Found {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Pack(pack) | Self::Unprofiled(pack) => pack.name(),
+            Self::Unconverted { source, .. } => source.name(),
+        }
+    }
+
+    pub fn pack(&self) -> Option<&Pack> {
+        match self {
+            Self::Pack(pack) | Self::Unprofiled(pack) => Some(pack),
+            Self::Unconverted { .. } => None,
+        }
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        match self {
+            Self::Pack(pack) | Self::Unprofiled(pack) => Ok(pack.manifest().clone()),
+            Self::Unconverted { source, quant, .. } => {
+                source.manifest(*quant).map_err(Error::model)
+            }
+        }
+    }
+
+    /// The tokenizer, and the size of the files that it was loaded from.
+    pub fn tokenizer(&self, limit: ParseLimit) -> Result<(Tokenizer, usize)> {
+        self.load_tokenizer(self.text_files(limit).map_err(Error::model)?)
+    }
+
+    pub fn load_tokenizer(&self, files: TextFiles) -> Result<(Tokenizer, usize)> {
+        Ok((Tokenizer::from_files(self.name(), &files)?, files.values().map(Vec::len).sum()))
+    }
+
+    pub fn into_pack(self, callbacks: &mut Callbacks, threads: usize) -> Result<Pack> {
+        match self {
+            Self::Pack(pack) | Self::Unprofiled(pack) => Ok(pack),
+            Self::Unconverted { source, quant, cache } => {
+                callbacks.convert(&source, quant, threads, |how| cache.convert(&source, how))
+            }
+        }
+    }
+
+    pub fn text_files(&self, limit: ParseLimit) -> ganglion_model::Result<TextFiles> {
+        match self {
+            Self::Pack(pack) | Self::Unprofiled(pack) => {
+                let name = format!("the tokenizer of {}", pack.name());
+                limit.check(&name, TOKENIZER_FACTOR * pack.text_bytes())?;
+                pack.text_files()
+            }
+            Self::Unconverted { source, .. } => source.text_files(),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! A loaded model, behind blocking calls.
+
+use std::sync::{Arc, OnceLock};
+
+use async_channel::{Receiver, Sender, bounded, unbounded};
+use ganglion_runtime::{DenseStatus, Draft, Task, Update};
+use ganglion_trace::Recorder;
+
+use super::{
+    lifecycle::Lifecycle,
+    reply::Updates,
+    request::{
+        Encoded, check_length,
+        compiler::{Compiler, Lender},
+    },
+    thread::EngineThread,
+};
+use crate::{
+    Conversation, EngineBuilder, Error, ModelSource, Reply, Request, Result, Scores, Tokenizer,
+};
+
+/// A model running inside a memory budget, on threads of its own.
+///
+/// It can be shared between threads. Dropping it cancels its replies, joins its threads and gives
+/// its memory back.
+#[derive(Debug)]
+pub struct Engine {
+    pub(crate) thread: EngineThread,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) compiler: Compiler,
+    pub(crate) lifecycle: Lifecycle,
+    pub(crate) draft: Option<Draft>,
+    pub(crate) recorder: Recorder,
+    pub(crate) notices: Notices,
+}
+
+impl Engine {
+    /// Starts to describe an engine for a hub id, a folder, a GGUF file or a pack.
+    pub fn builder(model: impl Into<ModelSource>) -> EngineBuilder {
+        EngineBuilder::new(model.into())
+    }
+
+    /// Tokenizes the prompt, compiles any grammar, starts the reply, and returns without waiting for
+    /// the model. A grammar waits for the step that is under way, unless it has
+    /// [memory of its own](EngineBuilder::compiler_memory).
+    ///
+    /// Whatever prefix the prompt shares with a live request, a conversation or the request before
+    /// is not computed again.
+    ///
+    /// # Errors
+    ///
+    /// If the prompt is empty or longer than the context, the template rejects the chat, a setting is
+    /// out of range, or the grammar does not compile.
+    pub fn generate(&self, request: Request) -> Result<Reply> {
+        let Encoded { tokens: prompt, left_out, mut generation, .. } = self.encode(&request)?;
+        generation.draft = self.draft;
+        let matcher_bytes = generation.matcher.as_ref().map_or(0, |it| it.heap_bytes());
+        let task = Task::Generate(generation);
+        let updates = self.submit(prompt.clone(), task, Some(&request), unbounded())?;
+        Ok(Reply::new(updates, prompt, left_out, matcher_bytes))
+    }
+
+    /// Starts the reply to a conversation as it is now. Adding the reply to its history is up to
+    /// the caller.
+    ///
+    /// # Errors
+    ///
+    /// As [`generate`](Self::generate). The prompt is too long only if the leading system messages
+    /// and the last turn are.
+    pub fn reply(&self, conversation: &Conversation) -> Result<Reply> {
+        self.generate(Request::conversation(conversation))
+    }
+
+    /// Finds out whether the engine would take `request`, and returns the length of its prompt.
+    ///
+    /// # Errors
+    ///
+    /// As [`generate`](Self::generate).
+    pub fn check(&self, request: &Request) -> Result<usize> {
+        self.encode(request).map(|encoded| encoded.tokens.len())
+    }
+
+    fn encode(&self, request: &Request) -> Result<Encoded> {
+        let encoded = request.encode(&self.tokenizer, self.context())?;
+        self.compiler.compile(encoded, &self.tokenizer, Lender::Engine(&self.thread))
+    }
+
+    /// Runs `tokens` through the model, for the logits at each position from `from` to the last.
+    /// The engine waits for each to be read, and so do any replies that are under way.
+    ///
+    /// # Errors
+    ///
+    /// If there are more tokens than the context holds, `from` is not one of their positions, or
+    /// the engine is suspended.
+    pub fn score(&mut self, tokens: &[u32], from: usize) -> Result<Scores<'_>> {
+        check_length(tokens.len(), self.context())?;
+        if self.is_suspended() {
+            let message = "a suspended engine cannot score: resume it first";
+            return Err(Error::invalid(message));
+        }
+        if from >= tokens.len() {
+            let message = format!("cannot score from position {from} of {} tokens", tokens.len());
+            return Err(Error::invalid(message));
+        }
+        let (task, channel) = (Task::Score { from }, bounded(Scores::QUEUE));
+        self.submit(tokens.to_vec(), task, None, channel).map(Scores::new)
+    }
+
+    /// Sends the runtime a task, which is queued as its `origin` says if it has one.
+    fn submit(
+        &self,
+        prompt: Vec<u32>,
+        task: Task,
+        origin: Option<&Request>,
+        (updates, receiver): (Sender<Update>, Receiver<Update>),
+    ) -> Result<Updates> {
+        let cancel = self.thread.cancel_flag();
+        let request = ganglion_runtime::Request {
+            prompt,
+            task,
+            updates,
+            cancel: cancel.clone(),
+            priority: origin.map(|it| it.priority).unwrap_or_default(),
+            owner: origin.and_then(Request::owner),
+            client: origin.and_then(|it| it.client.clone()),
+        };
+        self.thread.send(|runtime| runtime.submit(request))?;
+        Ok(Updates { receiver: Box::pin(receiver), cancel, panic: self.thread.panic.clone() })
+    }
+
+    /// The model's tokenizer and chat template.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The slower ways of reading or computing that have had to be taken, as lines for the user. An
+    /// accelerator can add [one more](EngineBuilder::on_notice) while the engine runs.
+    pub fn notices(&self) -> &[String] {
+        let Notices { at_load, with_warning, accelerator } = &self.notices;
+        match accelerator.warning().filter(|&warning| at_load.iter().all(|it| it != warning)) {
+            Some(late) => with_warning.get_or_init(|| [&at_load[..], &[late.into()]].concat()),
+            None => at_load,
+        }
+    }
+
+    /// How much of the feed-forward work so far an [accelerator](EngineBuilder::dense) has done,
+    /// from 0 to 1.
+    pub fn accelerated_share(&self) -> f64 {
+        self.notices.accelerator.share()
+    }
+}
+
+/// An engine's lines for the user: those from its load, and an accelerator's warning after that.
+#[derive(Debug)]
+pub(crate) struct Notices {
+    at_load: Vec<String>,
+    with_warning: OnceLock<Vec<String>>,
+    accelerator: Arc<DenseStatus>,
+}
+
+impl Notices {
+    pub fn new(at_load: Vec<String>, accelerator: Arc<DenseStatus>) -> Self {
+        Self { at_load, with_warning: OnceLock::new(), accelerator }
+    }
+}

@@ -1,0 +1,193 @@
+//! An engine whose budget has been settled, and whose weights have not been touched.
+//!
+//! Whatever can be refused is refused at this stage, before a download of gigabytes.
+
+use std::path::Path;
+
+use ganglion_flash::{Backend, Flash, Options};
+use ganglion_model::{Output, Pack};
+use ganglion_plan::Plan;
+use ganglion_runtime::{Config, Runtime};
+use ganglion_trace::Recorder;
+
+use super::{
+    builder::{demand::Demand, source::Found},
+    handle::Notices,
+    lifecycle::{Lifecycle, free_memory, token_interval},
+    request::compiler::{Compiler, Lender},
+    thread::EngineThread,
+};
+use crate::{Budget, Bytes, Engine, EngineBuilder, Error, ErrorKind, Request, Result, Tokenizer};
+
+/// A model that is known to fit its budget, from [`prepare`](EngineBuilder::prepare).
+#[derive(Debug)]
+#[must_use]
+pub struct PreparedEngine {
+    pub(crate) builder: EngineBuilder,
+    pub(crate) model: Found,
+    pub(crate) draft: Option<Found>,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) demand: Demand,
+    /// It allows for reads that go through the page cache, since that is not known yet.
+    pub(crate) plan: Plan,
+    /// Lines for the user about what happened before the load.
+    pub(crate) notices: Vec<String>,
+}
+
+impl EngineBuilder {
+    /// Does the part of [`build`](Self::build) that needs no weights.
+    ///
+    /// # Errors
+    ///
+    /// If the model or its tokenizer is missing, damaged or unsupported, the budget is too small, or
+    /// the [plan](Self::plan) does not suit them.
+    pub fn prepare(mut self) -> Result<PreparedEngine> {
+        let (budget, lowered) = (self.resolve_budget()?, self.budget.notice());
+        let has_plan = self.plan.is_some();
+        self.config.free_memory = (self.budget == Budget::Auto && !has_plan).then_some(free_memory);
+        if let Some(record) = &self.config.record {
+            let mut models = self.draft_model.iter().chain([&self.model]);
+            models.try_for_each(|model| model.check_output(Output::Recording, &record.path))?;
+        }
+        let mut prepared =
+            self.prepare_in(budget).map_err(|error| match (error.kind(), &lowered) {
+                (ErrorKind::BudgetTooSmall { .. }, Some(lowered)) => error.about(lowered),
+                _ => error,
+            })?;
+        prepared.notices.extend(lowered.filter(|_| !has_plan));
+        Ok(prepared)
+    }
+
+    fn prepare_in(self, budget: Bytes) -> Result<PreparedEngine> {
+        let (model, draft) = (self.find()?, self.find_draft()?);
+        token_interval(self.speed_limit)?;
+        let (demand, _, tokenizer) =
+            Demand::assess(&model, draft.as_ref(), &self, self.parse_limit_in(budget))?;
+        PreparedEngine::new(self, model, draft, tokenizer, demand, budget)
+    }
+}
+
+impl PreparedEngine {
+    pub(crate) fn new(
+        builder: EngineBuilder,
+        model: Found,
+        draft: Option<Found>,
+        tokenizer: Tokenizer,
+        demand: Demand,
+        budget: Bytes,
+    ) -> Result<Self> {
+        let plan = demand.plan(budget, builder.config.flash.readers);
+        let (plan, _) = plan.map_err(|error| builder.plan_error(error))?;
+        builder.config.policy.check_live().map_err(Error::runtime)?;
+        Ok(Self { builder, model, draft, tokenizer, demand, plan, notices: Vec::new() })
+    }
+
+    /// The model's tokenizer and chat template.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The context that the engine will have, in tokens.
+    pub fn context(&self) -> usize {
+        self.plan.context
+    }
+
+    /// The memory budget that the engine will keep to.
+    pub fn memory(&self) -> Bytes {
+        self.plan.budget
+    }
+
+    /// The number of threads that will compute.
+    pub fn threads(&self) -> usize {
+        self.plan.threads
+    }
+
+    /// The path of the model's pack, once it has one.
+    pub fn pack_path(&self) -> Option<&Path> {
+        self.model.pack()?.path()
+    }
+
+    /// Finds out now whether the engine will take `request`, and returns the length of its prompt.
+    ///
+    /// # Errors
+    ///
+    /// As [`Engine::generate`].
+    pub fn check(&self, request: &Request) -> Result<usize> {
+        let encoded = request.encode(&self.tokenizer, self.context())?;
+        let (compiler, pool) = (Compiler::new(self.builder.compiler_memory), self.plan.pool);
+        Ok(compiler.compile(encoded, &self.tokenizer, Lender::Pool(pool))?.tokens.len())
+    }
+
+    /// Starts the runtime on a model that has been converted. Without a plan of the user's, `solve`
+    /// can improve on the default tactics.
+    pub(crate) fn start(self, solve: fn(&EngineBuilder, &Pack, &mut Plan)) -> Result<Engine> {
+        let Self { mut builder, model, draft, tokenizer, mut demand, mut plan, notices } = self;
+        let mut open = |model: Found| model.into_pack(&mut builder.callbacks, plan.threads);
+        let (pack, draft) = (open(model)?, draft.map(open).transpose()?);
+
+        let flash = &builder.config.flash;
+        let cached = draft.iter().chain([&pack]).any(|pack| uses_page_cache(pack, flash));
+        let readers = if cached { flash.readers } else { 0 };
+        let (exact, readers) = demand.plan(plan.budget, readers).map_err(Error::plan)?;
+        // More room can mean a shorter context, if it lets an embedding table in.
+        if exact.context >= plan.context {
+            let context = plan.context;
+            plan = exact;
+            plan.context = context;
+        }
+        match builder.plan {
+            Some(_) => builder.follow_plan(&pack, &mut plan)?,
+            None => solve(&builder, &pack, &mut plan),
+        }
+        plan.tactics.prefill_chunk = builder.prefill_chunk.unwrap_or(plan.tactics.prefill_chunk);
+
+        let mut config = builder.config;
+        if cached {
+            // Each read in flight holds page cache, so there may be only as many as were paid for.
+            config.flash.readers = readers;
+            match config.flash.backend {
+                Backend::IoUring => plan.tactics.read_depth = readers,
+                _ => config.flash.backend = Backend::Threads,
+            }
+        }
+        let simulated =
+            builder.simulated.map(|it| format!("flash is simulated: {} ({})", it.name, it.origin));
+        if let Some(capacity) = builder.trace_memory {
+            config.recorder = Recorder::new(capacity.to_usize());
+            describe(&config, &plan, &builder.model.label(), simulated.as_deref());
+        }
+        let on_notice = builder.callbacks.notice.clone();
+        config.on_load = Some(builder.callbacks.into_load_watcher());
+
+        let (recorder, status) = (config.recorder.clone(), config.dense.status.clone());
+        let (text, own_plan) = (tokenizer.0.clone(), plan.clone());
+        let (thread, mut at_load) = EngineThread::spawn(config.interrupt.clone(), move || {
+            Runtime::new(&pack, draft.as_ref(), text, own_plan, config).map_err(Error::runtime)
+        })?;
+        at_load.extend(simulated.into_iter().chain(notices));
+        on_notice.into_iter().for_each(|report| status.listen(move |line| report(line)));
+        demand.settle_dense(status.holds_library());
+        let (lifecycle, notices) =
+            (Lifecycle::new(demand, readers, plan), Notices::new(at_load, status));
+        let (compiler, draft) = (Compiler::new(builder.compiler_memory), builder.draft);
+        let engine = Engine { thread, tokenizer, compiler, lifecycle, draft, recorder, notices };
+        engine.set_speed_limit(builder.speed_limit)?;
+        Ok(engine)
+    }
+}
+
+/// Tells the trace what is being run.
+fn describe(config: &Config, plan: &Plan, model: &str, device: Option<&str>) {
+    let Config { recorder, policy, kernels, .. } = config;
+    recorder.describe("model", model);
+    recorder.describe("budget", plan.budget);
+    recorder.describe("policy", policy.name());
+    recorder.describe("compute", format_args!("{} threads, {}", plan.threads, kernels.name()));
+    device.into_iter().for_each(|device| recorder.describe("device", device));
+}
+
+/// Whether reading `pack` takes page cache. A failure is left for the runtime to report.
+fn uses_page_cache(pack: &Pack, options: &Options) -> bool {
+    let options = Options { backend: Backend::Threads, readers: 1, ..options.clone() };
+    !Flash::open_windows(pack.windows(), options).is_ok_and(|flash| flash.page_cache_bytes() == 0)
+}

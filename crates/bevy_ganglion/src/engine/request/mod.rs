@@ -1,0 +1,298 @@
+//! What to continue, and how.
+
+pub(crate) mod compiler;
+mod prompt_bytes;
+mod window;
+
+use std::sync::Arc;
+
+use ganglion_runtime::{Client, Generation, Owner};
+use ganglion_text::{Chat, Message, Sampling, Steering, StreamDecoder};
+use serde_json::Value;
+
+use super::conversation::ReplySettings;
+use crate::{Conversation, Error, ErrorKind, Grammar, Priority, Result, Tokenizer, ToolChoice};
+use window::History;
+
+/// A prompt, and the settings for its reply.
+///
+/// ```
+/// # use bevy_ganglion::prelude::*;
+/// let request = Request::user("Name a colour.")
+///     .sampling(Sampling::default().with_seed(7))
+///     .max_tokens(16)
+///     .stop("\n");
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request {
+    prompt: Prompt,
+    steering: Steering,
+    generation: Generation,
+    pub(crate) priority: Priority,
+    pub(crate) client: Option<Client>,
+    grammar: Option<ganglion_text::Grammar>,
+}
+
+#[derive(Clone, Debug)]
+enum Prompt {
+    Chat(Chat),
+    Conversation(History),
+    Raw(String),
+    Tokens(Vec<u32>),
+}
+
+/// A [`Request`] in one model's terms.
+pub(crate) struct Encoded {
+    pub tokens: Vec<u32>,
+    /// How many of a conversation's messages are not among them.
+    pub left_out: usize,
+    pub generation: Generation,
+    /// The whole reply's, until it has been compiled.
+    pub grammar: Option<ganglion_text::Grammar>,
+}
+
+impl Request {
+    /// The most candidates that [`best_of`](Self::best_of) takes.
+    pub const MAX_BEST_OF: usize = Generation::MAX_BEST_OF;
+
+    /// One user turn, in the model's chat template.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::chat(Chat::new([Message::user(text)]))
+    }
+
+    /// Messages in the model's chat template, all of which must fit the context.
+    pub fn chat(chat: Chat) -> Self {
+        Self::new(Prompt::Chat(chat), StreamDecoder::new())
+    }
+
+    /// A conversation as it is now, with its settings. Its oldest turns are left out if need be.
+    pub fn conversation(conversation: &Conversation) -> Self {
+        Self::conversation_with(conversation, Arc::new(conversation.settings()))
+    }
+
+    /// A conversation's history, to be answered with `settings` and not with its own.
+    pub(crate) fn conversation_with(from: &Conversation, settings: Arc<ReplySettings>) -> Self {
+        let (messages, owner) = (Arc::clone(&from.messages), from.owner.clone());
+        let history = History { messages, owner, settings: Arc::clone(&settings) };
+        let mut this = Self::new(Prompt::Conversation(history), StreamDecoder::new());
+        this.generation.max_tokens = settings.max_tokens;
+        this.generation.stops.clone_from(&settings.stops);
+        this.steering.thinking = settings.thinking;
+        this.grammar.clone_from(&settings.grammar);
+        this.sampling(settings.sampling).ignore_end(settings.ignore_end).priority(settings.priority)
+    }
+
+    /// Text to continue as it stands, control tokens included.
+    pub fn raw(text: impl Into<String>) -> Self {
+        Self::new(Prompt::Raw(text.into()), StreamDecoder::continuing())
+    }
+
+    /// Token ids to continue.
+    pub fn tokens(tokens: impl Into<Vec<u32>>) -> Self {
+        Self::new(Prompt::Tokens(tokens.into()), StreamDecoder::continuing())
+    }
+
+    fn new(prompt: Prompt, decoder: StreamDecoder) -> Self {
+        let mut generation = Generation::default();
+        generation.decoder = decoder;
+        let (steering, priority) = (Steering::default(), Priority::Normal);
+        Self { prompt, steering, generation, priority, client: None, grammar: None }
+    }
+
+    /// How tokens are chosen. What `sampling` leaves unchosen is as the model's own files say. The
+    /// default has a fixed seed, so it repeats itself.
+    pub fn sampling(mut self, sampling: Sampling) -> Self {
+        self.generation.sampling = sampling;
+        self
+    }
+
+    /// The most tokens to generate. The default is as many as the context has room for.
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.generation.max_tokens = Some(tokens);
+        self
+    }
+
+    /// Adds a string that ends the reply, and is left out of it. Only the answer is searched.
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.generation.stops.push(text.into());
+        self
+    }
+
+    /// Whether to carry on past the model's end tokens.
+    pub fn ignore_end(mut self, ignore: bool) -> Self {
+        self.generation.ignore_end = ignore;
+        self
+    }
+
+    /// Whether the model thinks before it answers, if it is one that can. The default is its
+    /// template's. A chat's own variables, such as `enable_thinking`, win over this.
+    pub fn thinking(mut self, thinks: bool) -> Self {
+        self.steering.thinking = Some(thinks);
+        self
+    }
+
+    /// How long the model thinks: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. A
+    /// template gets the nearest that it takes, and one with only a switch thinks at all but `none`.
+    ///
+    /// The engine refuses any other word.
+    pub fn reasoning_effort(mut self, effort: &str) -> Self {
+        self.steering.effort = Some(effort.to_owned());
+        self
+    }
+
+    /// Whether the reply calls the chat's tools. To force a call takes the feature `grammar`.
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.steering.tool_choice = choice;
+        self
+    }
+
+    /// Whether the reply may make several calls, as it may by default. If not, it ends with its
+    /// first.
+    pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
+        self.steering.one_call = !parallel;
+        self
+    }
+
+    /// Samples this many [`Candidate`](crate::Candidate)s in one batch over the prompt, and replies
+    /// with the likeliest: the first of those with the highest mean log-probability for a token.
+    ///
+    /// Candidate 0 has the request's seed, and the others seeds that follow from it. Greedy ones
+    /// would all be alike, so one is computed. With more than one, the reply is a single piece that
+    /// comes when the last has ended.
+    ///
+    /// The engine refuses 0, and more than [`MAX_BEST_OF`](Self::MAX_BEST_OF).
+    pub fn best_of(mut self, candidates: usize) -> Self {
+        self.generation.best_of = Some(candidates);
+        self
+    }
+
+    /// Keeps the answer to `grammar`, and ends it when that is complete. Only a limit on its length,
+    /// a stop string or a cancel can leave it unfinished. In a chat the model can think first, and
+    /// can call its tools instead of answering.
+    pub fn grammar(self, grammar: Grammar) -> Self {
+        Self { grammar: Some(grammar.0), ..self }
+    }
+
+    /// Adds `bias` to the logit of `token` at every position. Biases for one token add up.
+    ///
+    /// The engine takes from -100 to 100, and negative infinity, which rules the token out.
+    pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
+        self.generation.bias.push((token, bias));
+        self
+    }
+
+    /// Gives each token's piece its [`logprobs`](crate::Piece::logprobs), with the `top` likeliest
+    /// tokens. The one piece of a [best of several](Self::best_of) has none.
+    ///
+    /// The engine refuses more than [`Logprobs::MAX_TOP`](crate::Logprobs::MAX_TOP).
+    pub fn logprobs(mut self, top: usize) -> Self {
+        self.generation.logprobs = Some(top);
+        self
+    }
+
+    /// Its standing beside other requests.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Makes this request on behalf of a `client` of your server, as reply number `choice` of those
+    /// that it asked for at once, counting from 0.
+    ///
+    /// It then shares a KV cache only with requests of the same client, and only in whole messages
+    /// or blocks of 128 tokens, so that nobody can guess at another's prompt by what is reused. And
+    /// it lets later requests go first, the more so the more replies its client has in line.
+    pub fn for_client(self, client: impl Into<Arc<str>>, choice: usize) -> Self {
+        Self { client: Some(Client { id: client.into(), choice }), ..self }
+    }
+
+    pub(crate) fn owner(&self) -> Option<Owner> {
+        match &self.prompt {
+            Prompt::Conversation(history) => Some(history.owner.clone()),
+            _ => None,
+        }
+    }
+
+    /// What the engine is to be given, if it can run in this context.
+    pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Encoded> {
+        self.generation.validate().map_err(Error::runtime)?;
+        let sampling = self.generation.sampling.or(tokenizer.sampling());
+        sampling.validate().map_err(|cause| {
+            let message = format!("in the model's own sampling settings, {cause}: set it yourself");
+            Error::invalid(message)
+        })?;
+        let vocab = tokenizer.vocab_len();
+        if let Some((token, _)) = self.generation.bias.iter().find(|it| it.0 as usize >= vocab) {
+            let message = format!("logit_bias has token {token}, but the model has only {vocab}");
+            return Err(Error::invalid(message));
+        }
+        let mut steering = self.steering.clone();
+        steering.context = Some(context);
+        let (tokens, left_out) = match &self.prompt {
+            Prompt::Chat(chat) => {
+                let tools = chat.tools.as_deref().unwrap_or_default();
+                let bytes = prompt_bytes::of_chat(&chat.messages, tools, &chat.variables);
+                prompt_bytes::check(bytes, context)?;
+                let encoded = tokenizer.0.encode_request(chat, &steering);
+                (encoded.map_err(|error| prompt_bytes::refusal(error, context))?.tokens, 0)
+            }
+            Prompt::Conversation(history) => {
+                history.prompt(tokenizer, &steering, context, self.generation.max_tokens)?
+            }
+            Prompt::Raw(text) => (prompt_bytes::encode_text(tokenizer, text, context)?, 0),
+            Prompt::Tokens(tokens) => {
+                check_length(tokens.len(), context).map(|()| (tokens.clone(), 0))?
+            }
+        };
+        check_length(tokens.len(), context)?;
+        if tokens.len() == context {
+            let message = format!(
+                "the prompt has {context} tokens, which leave no room for a reply in a context of \
+                 {context}: shorten the prompt, or allow a longer context or more memory"
+            );
+            return Err(Error::new(ErrorKind::PromptTooLong { tokens: context, context }, message));
+        }
+        let (text, choice) = (&tokenizer.0, &self.steering.tool_choice);
+        let mut generation = self.generation.clone();
+        generation.sampling = sampling;
+        let mut grammar = self.grammar.clone();
+        if let Some(tools) = self.tools(tokenizer) {
+            // With turns left out, one conversation can come to the same prompt twice.
+            let salt = generation.sampling.seed ^ (left_out as u64).reverse_bits();
+            let mut parser = text.reply_parser(&tokens, tools, &self.steering, salt);
+            if let Prompt::Chat(chat) = &self.prompt {
+                text.resume_reply(&mut parser, chat, &tokens);
+            }
+            grammar = text
+                .reply_grammar(&mut parser, choice, grammar.as_ref())
+                .map_err(Error::grammar)?;
+            (generation.decoder, generation.parser) = (parser.decoder(), parser);
+        } else if choice.is_forced() {
+            let message = "only a chat in the model's template can be made to call a tool";
+            return Err(Error::invalid(message));
+        }
+        Ok(Encoded { tokens, left_out, generation, grammar })
+    }
+
+    /// The tools of a prompt that goes through the template. No other has its reply parsed.
+    fn tools(&self, tokenizer: &Tokenizer) -> Option<&[Value]> {
+        match &self.prompt {
+            Prompt::Chat(chat) => Some(chat.tools.as_deref().unwrap_or_default()),
+            Prompt::Conversation(it) if tokenizer.has_template() => Some(&it.settings.tools),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) fn check_length(tokens: usize, context: usize) -> Result<()> {
+    if tokens == 0 {
+        let message = format!(
+            "the prompt is empty: it has 0 tokens, and a context of {context} needs at least 1"
+        );
+        return Err(Error::invalid(message));
+    }
+    if tokens > context {
+        return Err(Error::runtime(ganglion_runtime::Error::PromptTooLong { tokens, context }));
+    }
+    Ok(())
+}

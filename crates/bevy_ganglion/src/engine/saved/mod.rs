@@ -1,0 +1,141 @@
+//! A conversation in a file, as `docs/conversation-format.md` lays it out.
+//!
+//! The messages are the user's, and cannot be made again: damage to them is an error. The KV cache
+//! only saves time: whatever is wrong with it, the conversation is restored without it.
+
+mod cache;
+mod messages;
+
+use std::{fs, io, path::Path};
+
+use ganglion_flash::{Destination, Uncached};
+use ganglion_model::Output;
+
+use crate::{Conversation, Engine, Error, ErrorKind, Result};
+use messages::Version;
+
+/// A conversation that [`Engine::restore`] has read.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Restored {
+    /// Its messages and its settings.
+    pub conversation: Conversation,
+    /// What became of its KV cache.
+    pub cache: RestoredCache,
+}
+
+/// What became of a saved KV cache. Unless it was [`Loaded`](Self::Loaded), the next reply starts
+/// with a prefill. The text is that of the engine's model either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RestoredCache {
+    /// It is in memory.
+    #[non_exhaustive]
+    Loaded {
+        /// How many tokens it holds.
+        tokens: usize,
+    },
+    /// The conversation had none when it was saved.
+    NotSaved,
+    /// It was made with other weights, another KV format or other arithmetic.
+    OtherModel,
+    /// The memory budget or the context has no room for it.
+    NoRoom,
+    /// It is cut short, cannot be read, or does not match its checksum.
+    Damaged,
+    /// No model was loaded to take it.
+    NoModel,
+}
+
+impl Conversation {
+    /// Reads the messages and settings of a saved conversation. This needs no engine.
+    ///
+    /// # Errors
+    ///
+    /// If the file is missing, of another kind or a newer version, or its messages are damaged.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        open(path.as_ref()).map(|(conversation, _)| conversation)
+    }
+
+    /// Saves the messages and settings, without a KV cache. This needs no engine.
+    ///
+    /// # Errors
+    ///
+    /// As [`Engine::save`].
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        write(self, path.as_ref(), |json, version, mut file| {
+            let written = messages::write(&json, version, &mut file);
+            Ok(written.and_then(|()| cache::write_none(&mut file)).map(|()| file))
+        })
+    }
+}
+
+impl Engine {
+    /// Saves a conversation with its KV cache, also while suspended or in the middle of a reply.
+    ///
+    /// The file changes only once it is whole, and its folder is made if need be. Replies pause
+    /// while the cache is written.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be written or holds a model, or a setting is not a number. Any old file
+    /// is left as it was.
+    pub fn save(&self, conversation: &Conversation, path: impl AsRef<Path>) -> Result<()> {
+        let owner = conversation.owner.clone();
+        write(conversation, path.as_ref(), |json, version, mut file| {
+            self.thread.call(move |runtime| {
+                let is_recurrent = runtime.snapshot_bytes() > 0;
+                let version = if is_recurrent { version.max(Version::Recurrent) } else { version };
+                messages::write(&json, version, &mut file)?;
+                cache::write(runtime, &owner, &mut file).map(|()| file)
+            })
+        })
+    }
+
+    /// Reads a saved conversation, with its KV cache if that can be used.
+    ///
+    /// # Errors
+    ///
+    /// As [`Conversation::read`].
+    pub fn restore(&self, path: impl AsRef<Path>) -> Result<Restored> {
+        let (conversation, mut file) = open(path.as_ref())?;
+        let (owner, context) = (conversation.owner.clone(), self.context());
+        let cache =
+            self.thread.call(move |runtime| cache::read(runtime, &owner, context, &mut file))?;
+        Ok(Restored { conversation, cache: cache.unwrap_or(RestoredCache::Damaged) })
+    }
+}
+
+/// Reads the messages, and leaves the file at the start of the cache.
+fn open(path: &Path) -> Result<(Conversation, Uncached)> {
+    let read = || {
+        let mut file = Uncached::open(path).map_err(messages::unreadable)?;
+        Ok((messages::read(&mut file)?, file))
+    };
+    read().map_err(|error: Error| error.about(&path.to_string_lossy()))
+}
+
+fn write(
+    conversation: &Conversation,
+    path: &Path,
+    fill: impl FnOnce(Vec<u8>, Version, Uncached) -> Result<io::Result<Uncached>>,
+) -> Result<()> {
+    let unwritable = |cause: io::Error| {
+        let message = format!(
+            "cannot save the conversation: {cause}. Check the folder and the free space; any \
+             earlier save is unchanged"
+        );
+        Error::new(ErrorKind::System, message)
+    };
+    let write = || {
+        let (json, version) = messages::encode(conversation)?;
+        path.parent().map(fs::create_dir_all).transpose().map_err(unwritable)?;
+        let (file, partial) =
+            Destination::new(path).and_then(Destination::begin_private).map_err(unwritable)?;
+        fill(json, version, Uncached::new(file))?
+            .and_then(|file| partial.commit(file))
+            .map_err(unwritable)
+    };
+    Output::Conversation.check(path, &[]).map_err(Error::model)?;
+    write().map_err(|error| error.about(&path.to_string_lossy()))
+}

@@ -1,0 +1,80 @@
+//! Measuring an engine, and trying other ways to schedule it.
+//!
+//! An engine can run under another policy or on a simulated [`device`], and leave a [`trace`] of its
+//! time or a recording to [`replay`]. [`calibration`] and [`planning`] measure how a model uses its
+//! weights, each with a [`trial`] engine of its own.
+
+mod calibration;
+mod device;
+mod planning;
+mod replay;
+mod trace;
+mod trial;
+
+use std::path::PathBuf;
+
+use ganglion_runtime::{Observer, Record};
+
+use crate::{Engine, EngineBuilder, Error, Policy, Result};
+pub(crate) use calibration::Profiler;
+pub use device::Device;
+pub(crate) use planning::solve_from_profiles;
+pub use planning::{MemoryUse, PlanReport};
+pub use replay::{Recording, Replay};
+pub use trace::Trace;
+
+impl EngineBuilder {
+    /// Schedules by `policy`, which adds to any that was given before. What a policy allocates for
+    /// itself is outside the budget.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.config.policy = if self.has_policy { self.config.policy.and(policy) } else { policy };
+        Self { has_policy: true, ..self }
+    }
+
+    /// Whether to use the predictor that `ganglion train-predictor` wrote into the pack. It skips
+    /// some neurons that would have fired, and so changes the answer.
+    pub fn trained_predictor(mut self, used: bool) -> Self {
+        self.config.trained_predictor = used;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn observe(mut self, observer: Observer) -> Self {
+        self.config.observer = Some(observer);
+        self
+    }
+
+    /// Holds each read back until `device`'s flash would have delivered it. Compute is this
+    /// machine's own.
+    pub fn simulate(mut self, device: Device) -> Self {
+        self.config.flash.simulate = Some(device.0.flash.clone());
+        Self { simulated: Some(device.0), ..self }
+    }
+
+    /// Writes down which clusters each token needs, for a [`Recording`]. The file
+    /// appears at [`Engine::finish_recording`], or when the engine is dropped.
+    pub fn record(mut self, path: impl Into<PathBuf>) -> Self {
+        // A recording is for sharing, so it calls the model by a label that holds no path.
+        let (model, inputs) = (self.model.label(), self.record_inputs);
+        self.config.record = Some(Record { path: path.into(), model, inputs });
+        self
+    }
+
+    /// Whether a recording also keeps each router's input and scores, for replaying a policy that
+    /// reads them. They take four bytes for each of a token's hidden values in each layer.
+    pub fn record_inputs(mut self, inputs: bool) -> Self {
+        self.config.record.iter_mut().for_each(|record| record.inputs = inputs);
+        Self { record_inputs: inputs, ..self }
+    }
+}
+
+impl Engine {
+    /// Ends the recording, if one is being made, and puts its file in place.
+    ///
+    /// # Errors
+    ///
+    /// If any of it could not be written.
+    pub fn finish_recording(&self) -> Result<()> {
+        self.thread.call(|runtime| runtime.finish_recording())?.map_err(Error::runtime)
+    }
+}

@@ -1,0 +1,55 @@
+//! Finding the fastest way to run a model on a machine.
+//!
+//! An engine that is given no [`Plan`](crate::Plan) solves for its own as it loads, from the profiles
+//! in the cache folder. [`PreparedEngine::plan`](crate::PreparedEngine::plan) measures afresh.
+
+mod accelerator;
+mod making;
+mod report;
+mod store;
+mod watching;
+
+use ganglion_flash::Options;
+use ganglion_model::Pack;
+use ganglion_plan::{ActivationProfile, Cores, Footprint, Plan, Planner, Survey};
+use ganglion_runtime::Config;
+
+use crate::EngineBuilder;
+pub use report::{MemoryUse, PlanReport};
+use store::Store;
+
+/// The least memory in which a survey sees past the CPU's caches.
+const LEAST_SURVEY_BYTES: usize = 96 << 20;
+
+/// Gives `plan` the best tactics for the cached profiles. A machine that has none is measured
+/// quickly, if the model streams and the result can be kept.
+pub(crate) fn solve_from_profiles(builder: &EngineBuilder, pack: &Pack, plan: &mut Plan) {
+    let Some(store) = Store::of(builder) else { return };
+    let (config, cores) = (&builder.config, Cores::detect());
+    let footprint = Footprint::of_pack(pack, plan.kv);
+    let device = store.device(pack, &cores, config).or_else(|| {
+        let survey = survey(Survey::quick, config, plan, &footprint);
+        let is_due = !plan.holds_model && is_representative(&survey, pack) && store.is_writable();
+        let device = is_due.then(|| survey.run(pack, &cores, "a first run").ok())??;
+        store.keep_device(pack, &cores, config, &device);
+        Some(device)
+    });
+    let Some(device) = device else { return };
+    let assumed = ActivationProfile::assumed(pack.manifest(), config.reads_neurons(pack));
+    let activation = store.activation(pack, &assumed).unwrap_or(assumed);
+    let planner = Planner::new(pack.manifest(), footprint, activation, device);
+    planner.simulating(builder.simulated.clone()).solve(plan);
+}
+
+/// A survey of some `kind`, in the memory that the weights have yet to take.
+fn survey(kind: fn(usize) -> Survey, config: &Config, plan: &Plan, model: &Footprint) -> Survey {
+    let mut survey = kind(plan.pool + model.fixed);
+    survey.kernels = config.kernels;
+    survey.flash = Options { depth: plan.tactics.read_depth, ..config.flash.clone() };
+    survey
+}
+
+/// Whether what `survey` finds with `pack` holds for other models too.
+fn is_representative(survey: &Survey, pack: &Pack) -> bool {
+    survey.memory >= LEAST_SURVEY_BYTES && pack.len() >= Survey::LEAST_PACK_BYTES
+}

@@ -1,0 +1,59 @@
+//! Measuring a model's activation profile, by watching it write.
+//!
+//! What a cache can reuse depends on how alike neighbouring tokens are, so the text is the model's
+//! own. A [`Trial`] writes it.
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use ganglion_model::Pack;
+use ganglion_plan::{ActivationProfile, Census};
+
+use crate::{Bytes, ErrorKind, PreparedEngine, Request, Result, lab::trial::Trial};
+
+const PROMPT: &str = "Explain how a city gets its drinking water, and then tell a story about it.";
+/// The reply goes on to the most tokens, unless it has the least and its time is up.
+const MOST_TOKENS: usize = 256;
+const LEAST_TOKENS: usize = 48;
+const TIME: Duration = Duration::from_secs(12);
+/// Shorter than the least default context, which leaves the census room in a tight budget.
+const CONTEXT: usize = 384;
+
+/// Returns `None` if the budget has no room for a census, or the context none for a reply.
+pub(super) fn watch(
+    prepared: &PreparedEngine,
+    pack: &Pack,
+    budget: Bytes,
+) -> Result<Option<ActivationProfile>> {
+    let PreparedEngine { builder: user, tokenizer, model, .. } = prepared;
+    let (manifest, by_neuron) = (pack.manifest(), user.config.reads_neurons(pack));
+    let context = CONTEXT.min(manifest.architecture.context);
+    let builder = Trial::builder(user, context, Census::bytes(manifest, by_neuron));
+    let builder = builder.kv_cache(user.kv_cache).trained_predictor(user.config.trained_predictor);
+    let mut trial = Trial::new(model, manifest, tokenizer, builder)?;
+    if budget < trial.least_memory() {
+        return Ok(None);
+    }
+    let census = Arc::new(Mutex::new(Census::new(manifest, by_neuron)));
+    trial.builder.config.census = Some(Arc::clone(&census));
+    let engine = trial.start(pack, budget)?;
+
+    let request =
+        if tokenizer.has_template() { Request::user(PROMPT) } else { Request::raw(PROMPT) };
+    let reply = match engine.generate(request.max_tokens(MOST_TOKENS).ignore_end(true)) {
+        Err(error) if matches!(error.kind(), ErrorKind::PromptTooLong { .. }) => return Ok(None),
+        reply => reply?,
+    };
+    let start = Instant::now();
+    for (count, piece) in reply.enumerate() {
+        piece?;
+        user.callbacks.check_cancelled()?;
+        if count >= LEAST_TOKENS && start.elapsed() > TIME {
+            break;
+        }
+    }
+    drop(engine);
+    Ok(census.lock().unwrap_or_else(PoisonError::into_inner).profile())
+}

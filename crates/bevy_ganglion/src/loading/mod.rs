@@ -1,0 +1,91 @@
+//! The whole way from a builder to a running engine: prepare, convert, calibrate, plan, start.
+//!
+//! The first and the last steps are the engine's own. Calibrating and planning are the lab's, which
+//! runs a trial engine for them, so the sequence stands above both.
+
+mod packing;
+
+use crate::{
+    Engine, EngineBuilder, ErrorKind, PlanReport, PreparedEngine, Result,
+    engine::builder::source::Found,
+    lab::{Profiler, solve_from_profiles},
+};
+
+impl EngineBuilder {
+    /// Converts the model unless that has been done, loads it, and starts the engine.
+    ///
+    /// # Errors
+    ///
+    /// As [`prepare`](Self::prepare) and [`PreparedEngine::load`].
+    pub fn build(self) -> Result<Engine> {
+        self.prepare()?.load()
+    }
+}
+
+impl PreparedEngine {
+    /// Downloads and converts whatever has not been, without loading it. A sparse model is
+    /// [profiled](crate::EngineBuilder::calibration) as well.
+    ///
+    /// # Errors
+    ///
+    /// If the weights cannot be read, the pack cannot be written, or the conversion is cancelled.
+    pub fn convert(mut self) -> Result<Self> {
+        let (threads, name, profiler) =
+            (self.threads(), self.model.name().to_owned(), self.profiler()?);
+        let mut pack = self.model.into_pack(&mut self.builder.callbacks, threads)?;
+        if let Some((profiler, path)) = profiler.zip(pack.path()) {
+            match profiler.run(&name, &pack, path, &mut self.builder.callbacks) {
+                Ok(sorted) => pack = sorted,
+                Err(error) if error.kind() == ErrorKind::System => {
+                    let notice = format!("the model runs slower without its profile: {error}");
+                    self.notices.push(notice);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.model = Found::Pack(pack);
+        // A draft model is held whole, so the order of its neurons does not matter.
+        let draft = self.draft.map(|draft| draft.into_pack(&mut self.builder.callbacks, threads));
+        self.draft = draft.transpose()?.map(Found::Pack);
+        Ok(self)
+    }
+
+    /// How to profile the model's pack in the cache, if it needs that. A model runs without a
+    /// profile too, so a budget that has no room for making one leaves that to a later run.
+    fn profiler(&self) -> Result<Option<Profiler>> {
+        if matches!(self.model, Found::Pack(_)) {
+            return Ok(None);
+        }
+        match Profiler::new(&self.model, &self.tokenizer, self.memory(), &self.builder) {
+            Err(error) if matches!(error.kind(), ErrorKind::BudgetTooSmall { .. }) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Converts whatever has not been, reads the weights that stay in memory, and starts the engine.
+    ///
+    /// # Errors
+    ///
+    /// As [`convert`](Self::convert), or if the pack is damaged, the system refuses memory, or the
+    /// load is cancelled.
+    pub fn load(self) -> Result<Engine> {
+        self.convert()?.start(solve_from_profiles)
+    }
+
+    /// Converts the model if it needs that, and solves for the fastest way to run it in the budget.
+    ///
+    /// This machine is measured for a few seconds, unless a [device](crate::EngineBuilder::simulate)
+    /// was given whose profile has its cores. Of one that has not, the plan is for this machine
+    /// with that device's flash. The first time, a model with experts or a predictor also writes
+    /// for up to a quarter of a minute, to show how it uses its weights. Both profiles are cached.
+    ///
+    /// An accelerator is timed if [one is wanted](crate::EngineBuilder::dense), or `ORT_DYLIB_PATH`
+    /// is set. Its library then stays in the process, outside the budget of an engine without it.
+    ///
+    /// # Errors
+    ///
+    /// As [`load`](Self::load).
+    pub fn plan(self) -> Result<PlanReport> {
+        self.convert()?.make_plan()
+    }
+}
