@@ -50,7 +50,9 @@ fn main() -> ExitCode {
     process::keep_heap_small();
     process::forbid_telemetry();
     let (command, matches) = help::parse();
-    let outcome = paths::check(&matches).and_then(|()| execute(command));
+    // A wrong call has an exit code of its own, so it is found before any fault of a path.
+    let usage = if let Command::Plan(plan) = &command { plan.check_usage() } else { Ok(()) };
+    let outcome = usage.and_then(|()| paths::check(&matches)).and_then(|()| execute(command));
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }
 

@@ -1,9 +1,10 @@
 //! `ganglion plan`: how to run a model on a device, and what to expect of it.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, slice};
 
 use bevy_ganglion::{Bytes, MemoryUse, PlanReport};
 use clap::Args;
+use ganglion_model::check_distinct;
 use serde_json::json;
 
 use crate::{
@@ -40,12 +41,23 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn execute(self) -> Result {
+    /// Refuses options that contradict each other.
+    pub fn check_usage(&self) -> Result {
         if self.engine.running.has_schedule() {
             let problem =
                 "a plan is made afresh, for the default policy: leave out --plan and --policy";
             return Err(Failure::Usage(problem.into()));
         }
+        if let (Some(plan), Some(device)) = (&self.output, &self.save_device)
+            && check_distinct(plan, slice::from_ref(device)).is_err()
+        {
+            let both = format!("-o and --save-device both name {}", plan.display());
+            return Err(Failure::Usage(format!("{both}: give each a file of its own")));
+        }
+        Ok(())
+    }
+
+    pub fn execute(self) -> Result {
         let outputs = [&self.output, &self.save_device].map(Option::as_deref);
         let report = Loading::start(self.engine.apply(loading::builder(&self.model))?)?.plan()?;
         report.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));

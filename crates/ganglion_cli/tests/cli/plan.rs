@@ -136,3 +136,11 @@ fn a_plan_does_not_replace_a_model() {
     sandbox.run("plan granite.gguf -o no/p.ron").assert_refused(1, &["no/p.ron"]);
     assert!(!sandbox.has_cache());
 }
+
+#[test]
+fn one_file_for_the_plan_and_the_profile_is_a_wrong_call() {
+    let sandbox = Sandbox::new();
+    let outcome = sandbox.run("plan granite.gguf -o p.ron --save-device ./p.ron");
+    outcome.assert_refused(2, &["-o", "--save-device", "p.ron"]);
+    assert!(!sandbox.path("p.ron").exists());
+}
