@@ -105,6 +105,7 @@ impl ReplyState {
     }
 
     fn start(&mut self, conversation: &mut Conversation, host: &Host) {
+        conversation.track_calls();
         let Some(QueuedPrompt { turn, settings }) = conversation.waiting.pop_front() else {
             return;
         };
@@ -128,7 +129,8 @@ impl ReplyState {
         if !calls.is_empty() {
             // A restored prompt that waits may hold the result of one of them already.
             let open = conversation.open_calls();
-            self.unannounced.extend(calls.into_iter().filter(|call| open.contains(call)));
+            self.unannounced
+                .extend(calls.into_iter().filter(|call| open.iter().any(|it| it.id == call.id)));
             self.is_ending = true;
             commands.queue(move |world: &mut World| {
                 announce_calls(world, entity);

@@ -11,15 +11,21 @@ impl Conversation {
     /// Appends a reply that the plugin has received, and opens its calls.
     pub(crate) fn push_reply(&mut self, reply: Message) {
         let calls = reply.tool_calls().into_iter().map(|call| call.id);
-        self.open_call_ids.get_or_insert_default().extend(calls);
+        self.track_calls().extend(calls);
         self.push(reply);
     }
 
     /// Closes the call that `turn` is the result of, even if the turn never stays in the history.
     pub(crate) fn close_call(&mut self, turn: &Message) {
-        if let Some(open) = &mut self.open_call_ids {
-            open.retain(|id| Some(id.as_str()) != turn.tool_call_id());
-        }
+        self.track_calls().retain(|id| Some(id.as_str()) != turn.tool_call_id());
+    }
+
+    /// The ids of the open calls. The plugin must call this before it first adds to a history, which
+    /// hides the calls that the history ended with.
+    pub(crate) fn track_calls(&mut self) -> &mut Vec<String> {
+        let last = || self.last_unanswered_calls().into_iter().map(|call| call.id).collect();
+        let ids = self.open_call_ids.clone().unwrap_or_else(last);
+        self.open_call_ids.insert(ids)
     }
 
     /// The calls that are open, oldest first.

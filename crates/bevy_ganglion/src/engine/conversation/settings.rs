@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::{Conversation, Grammar, Priority};
 
 /// All that shapes a reply, apart from the history. This is also how they are saved.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ReplySettings {
     pub sampling: Sampling,
     pub variables: Map<String, Value>,

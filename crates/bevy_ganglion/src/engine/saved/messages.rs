@@ -53,12 +53,15 @@ impl<'a> Stored<'a> {
     fn of(conversation: &'a Conversation) -> Self {
         let (settings, waiting) = (conversation.settings(), conversation.waiting.iter());
         let own_settings = waiting.clone().map(|prompt| &*prompt.settings).enumerate();
+        // Two `Sampling`s can be equal and still differ in which settings were chosen, as JSON shows.
+        let json = |settings: &ReplySettings| serde_json::to_vec(settings).ok();
+        let usual = json(&settings);
         let ids = |calls: Vec<ToolCall>| calls.into_iter().map(|call| call.id).collect::<Vec<_>>();
         let open_calls = ids(conversation.open_calls());
         Self {
             messages: Cow::Borrowed(conversation.messages()),
             waiting: waiting.map(|prompt| prompt.turn.clone()).collect(),
-            waiting_settings: (own_settings.filter(|(_, own)| **own != settings))
+            waiting_settings: (own_settings.filter(|(_, own)| json(own) != usual))
                 .map(|(index, own)| (index, own.clone()))
                 .collect(),
             settings,

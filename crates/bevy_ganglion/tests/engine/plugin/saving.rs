@@ -1,6 +1,7 @@
 use bevy_ganglion::RestoredCache;
 
 use super::*;
+use crate::calling::CALLER;
 
 #[test]
 fn an_app_that_is_saved_in_mid_reply_and_dropped_goes_on_in_the_next() {
@@ -119,4 +120,41 @@ fn a_restore_announces_a_call_until_its_result_has_been_sent() {
     game.send(RestoreConversation::new(entity, &path));
     game.wait::<ConversationRestored>(2).result.unwrap();
     assert_eq!((game.history(entity), game.seen::<ToolCalled>().len()), (&turns[..], 1));
+}
+
+#[test]
+fn a_prompt_that_waits_keeps_a_sampling_setting_that_was_chosen_at_its_default() {
+    let cache = Cache::new();
+    let (mut game, path) = (Game::new(cache.builder(MODEL)), cache.path("inn.chat"));
+    let entity = game.spawn(Conversation::default());
+    game.send(Prompt::user(entity, "One"));
+    // The chosen 40 overrides a model's own setting, and the default 40 does not.
+    game.0.world_mut().get_mut::<Conversation>(entity).unwrap().sampling =
+        Sampling::default().with_top_k(40);
+    game.send(Prompt::user(entity, "Two"));
+    game.0.world_mut().get_mut::<Conversation>(entity).unwrap().sampling = Sampling::default();
+    game.send(SaveConversation::new(entity, &path));
+    game.wait::<ConversationSaved>(1).result.unwrap();
+
+    let bytes = std::fs::read(&path).unwrap();
+    let saved: serde_json::Value =
+        serde_json::from_slice(&bytes[24..cache_offset(&bytes)]).unwrap();
+    assert!(saved["sampling"]["top_k"].is_null());
+    assert_eq!(saved["waiting_settings"]["1"]["sampling"]["top_k"], 40);
+}
+
+#[test]
+fn a_call_that_was_written_by_hand_stays_open_through_a_reply() {
+    let cache = Cache::new();
+    let mut game = Game::new(cache.with_template(Some(CALLER))).watch::<ToolCalled>();
+    let calls = [ToolCall::new("a", "door", serde_json::json!({}))];
+    let turns = [Turn::user("Go"), Turn::assistant("").with_tool_calls(&calls)];
+    let entity = game.spawn(Conversation::new(turns).with_max_tokens(2));
+    game.send(Prompt::user(entity, "Hurry"));
+    game.wait::<ReplyFinished>(1);
+    game.send(SaveConversation::new(entity, cache.path("inn.chat")));
+    game.send(RestoreConversation::new(entity, cache.path("inn.chat")));
+    game.wait::<ConversationRestored>(1).result.unwrap();
+    let announced: Vec<_> = game.seen::<ToolCalled>().iter().map(|it| it.call.clone()).collect();
+    assert_eq!(announced, calls);
 }
