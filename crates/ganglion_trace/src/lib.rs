@@ -26,6 +26,8 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+#![cfg_attr(not(feature = "figures"), expect(dead_code, reason = "only figures read some records"))]
+
 mod buffer;
 mod chrome;
 #[cfg(feature = "figures")]

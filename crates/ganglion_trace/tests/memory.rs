@@ -76,6 +76,7 @@ fn a_recorder_and_its_exports_keep_to_the_capacity() {
             decode(&recorder, 60);
             (0..40_000).for_each(|_| recorder.token(0, "a long token", Duration::ZERO));
             assert!(recorder.dropped() > 0);
+            #[cfg(feature = "figures")]
             recorder.write_html(io::sink()).unwrap();
             recorder.write_chrome(io::sink()).unwrap();
         });

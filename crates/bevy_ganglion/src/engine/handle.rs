@@ -1,6 +1,6 @@
 //! A loaded model, behind blocking calls.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use async_channel::{Receiver, Sender, bounded, unbounded};
 use ganglion_runtime::{DenseStatus, Draft, Task, Update};
@@ -9,14 +9,12 @@ use ganglion_trace::Recorder;
 use super::{
     lifecycle::Lifecycle,
     reply::Updates,
-    request::{
-        Encoded, check_length,
-        compiler::{Compiler, Lender},
-    },
+    request::{Encoded, check_length},
     thread::EngineThread,
 };
 use crate::{
-    Conversation, EngineBuilder, Error, ModelSource, Reply, Request, Result, Scores, Tokenizer,
+    Bytes, Conversation, EngineBuilder, Error, ModelSource, Reply, Request, Result, Scores,
+    Tokenizer,
 };
 
 /// A model running inside a memory budget, on threads of its own.
@@ -27,11 +25,16 @@ use crate::{
 pub struct Engine {
     pub(crate) thread: EngineThread,
     pub(crate) tokenizer: Tokenizer,
-    pub(crate) compiler: Compiler,
+    /// One grammar at a time has all of it. Without it, the cache of weights lends the memory.
+    pub(crate) compiler_memory: Option<Mutex<Bytes>>,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
     pub(crate) recorder: Recorder,
-    pub(crate) notices: Notices,
+    pub(crate) accelerator: Arc<DenseStatus>,
+    /// Those from the load.
+    pub(crate) notices: Vec<String>,
+    /// The same, and a warning that the accelerator has given since.
+    pub(crate) later_notices: OnceLock<Vec<String>>,
 }
 
 impl Engine {
@@ -81,8 +84,17 @@ impl Engine {
     }
 
     fn encode(&self, request: &Request) -> Result<Encoded> {
-        let encoded = request.encode(&self.tokenizer, self.context())?;
-        self.compiler.compile(encoded, &self.tokenizer, Lender::Engine(&self.thread))
+        let mut encoded = request.encode(&self.tokenizer, self.context())?;
+        let Some(compile) = encoded.take_compiler(&self.tokenizer) else { return Ok(encoded) };
+        let matcher = match &self.compiler_memory {
+            Some(reserved) => {
+                let reserved = reserved.lock().unwrap_or_else(PoisonError::into_inner);
+                compile(reserved.to_usize())
+            }
+            None => self.thread.call(|runtime| runtime.lend_to_compiler(compile))?,
+        };
+        encoded.generation.matcher = Some(Box::new(matcher.map_err(Error::grammar)?));
+        Ok(encoded)
     }
 
     /// Runs `tokens` through the model, for the logits at each position from `from` to the last.
@@ -136,30 +148,17 @@ impl Engine {
     /// The slower ways of reading or computing that have had to be taken, as lines for the user. An
     /// accelerator can add [one more](EngineBuilder::on_notice) while the engine runs.
     pub fn notices(&self) -> &[String] {
-        let Notices { at_load, with_warning, accelerator } = &self.notices;
-        match accelerator.warning().filter(|&warning| at_load.iter().all(|it| it != warning)) {
-            Some(late) => with_warning.get_or_init(|| [&at_load[..], &[late.into()]].concat()),
-            None => at_load,
+        match self.accelerator.warning().filter(|&late| self.notices.iter().all(|it| it != late)) {
+            Some(late) => {
+                self.later_notices.get_or_init(|| [&self.notices[..], &[late.into()]].concat())
+            }
+            None => &self.notices,
         }
     }
 
     /// How much of the feed-forward work so far an [accelerator](EngineBuilder::dense) has done,
     /// from 0 to 1.
     pub fn accelerated_share(&self) -> f64 {
-        self.notices.accelerator.share()
-    }
-}
-
-/// An engine's lines for the user: those from its load, and an accelerator's warning after that.
-#[derive(Debug)]
-pub(crate) struct Notices {
-    at_load: Vec<String>,
-    with_warning: OnceLock<Vec<String>>,
-    accelerator: Arc<DenseStatus>,
-}
-
-impl Notices {
-    pub fn new(at_load: Vec<String>, accelerator: Arc<DenseStatus>) -> Self {
-        Self { at_load, with_warning: OnceLock::new(), accelerator }
+        self.accelerator.share()
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! Whatever can be refused is refused at this stage, before a download of gigabytes.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    sync::{Mutex, OnceLock},
+};
 
 use ganglion_flash::{Backend, Flash, Options};
 use ganglion_model::{Output, Pack};
@@ -12,9 +15,7 @@ use ganglion_trace::Recorder;
 
 use super::{
     builder::{demand::Demand, source::Found},
-    handle::Notices,
     lifecycle::{Lifecycle, free_memory, token_interval},
-    request::compiler::{Compiler, Lender},
     thread::EngineThread,
 };
 use crate::{Budget, Bytes, Engine, EngineBuilder, Error, ErrorKind, Request, Result, Tokenizer};
@@ -113,9 +114,12 @@ impl PreparedEngine {
     ///
     /// As [`Engine::generate`].
     pub fn check(&self, request: &Request) -> Result<usize> {
-        let encoded = request.encode(&self.tokenizer, self.context())?;
-        let (compiler, pool) = (Compiler::new(self.builder.compiler_memory), self.plan.pool);
-        Ok(compiler.compile(encoded, &self.tokenizer, Lender::Pool(pool))?.tokens.len())
+        let mut encoded = request.encode(&self.tokenizer, self.context())?;
+        if let Some(compile) = encoded.take_compiler(&self.tokenizer) {
+            let bytes = self.builder.compiler_memory.map_or(self.plan.pool, Bytes::to_usize);
+            compile(bytes).map_err(Error::grammar)?;
+        }
+        Ok(encoded.tokens.len())
     }
 
     /// Starts the runtime on a model that has been converted. Without a plan of the user's, `solve`
@@ -167,10 +171,17 @@ impl PreparedEngine {
         at_load.extend(simulated.into_iter().chain(notices));
         on_notice.into_iter().for_each(|report| status.listen(move |line| report(line)));
         demand.settle_dense(status.holds_library());
-        let (lifecycle, notices) =
-            (Lifecycle::new(demand, readers, plan), Notices::new(at_load, status));
-        let (compiler, draft) = (Compiler::new(builder.compiler_memory), builder.draft);
-        let engine = Engine { thread, tokenizer, compiler, lifecycle, draft, recorder, notices };
+        let engine = Engine {
+            thread,
+            tokenizer,
+            compiler_memory: builder.compiler_memory.map(Mutex::new),
+            lifecycle: Lifecycle::new(demand, readers, plan),
+            draft: builder.draft,
+            recorder,
+            accelerator: status,
+            notices: at_load,
+            later_notices: OnceLock::new(),
+        };
         engine.set_speed_limit(builder.speed_limit)?;
         Ok(engine)
     }

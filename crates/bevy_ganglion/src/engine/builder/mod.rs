@@ -171,7 +171,8 @@ impl EngineBuilder {
     }
 
     /// What computes the hottest clusters. If an accelerator is missing, has no room in the budget or
-    /// fails, the CPU takes its work, no token is lost, and one [notice](crate::Engine::notices) says why.
+    /// fails, the CPU takes its work, no token is lost, and one
+    /// [notice](crate::Engine::notices) says why.
     pub fn dense(self, backend: Dense) -> Self {
         Self { dense: Some(backend), ..self }
     }
@@ -218,8 +219,8 @@ impl EngineBuilder {
         self
     }
 
-    /// Reports a [notice](crate::Engine::notices) that comes after the load, on the engine's thread. It
-    /// also reports each wait that the hub asks for, on the thread that waits.
+    /// Reports a [notice](crate::Engine::notices) that comes after the load, on the engine's
+    /// thread. It also reports each wait that the hub asks for, on the thread that waits.
     pub fn on_notice(mut self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.callbacks.notice = Some(Arc::new(report));
         self

@@ -1,13 +1,12 @@
 //! What to continue, and how.
 
-pub(crate) mod compiler;
 mod prompt_bytes;
 mod window;
 
 use std::sync::Arc;
 
 use ganglion_runtime::{Client, Generation, Owner};
-use ganglion_text::{Chat, Message, Sampling, Steering, StreamDecoder};
+use ganglion_text::{Chat, GrammarError, Matcher, Message, Sampling, Steering, StreamDecoder};
 use serde_json::Value;
 
 use super::conversation::ReplySettings;
@@ -49,7 +48,19 @@ pub(crate) struct Encoded {
     pub left_out: usize,
     pub generation: Generation,
     /// The whole reply's, until it has been compiled.
-    pub grammar: Option<ganglion_text::Grammar>,
+    grammar: Option<ganglion_text::Grammar>,
+}
+
+impl Encoded {
+    /// If there is a grammar, a function that compiles it in a given number of bytes.
+    pub fn take_compiler(
+        &mut self,
+        tokenizer: &Tokenizer,
+    ) -> Option<impl Fn(usize) -> Result<Matcher, GrammarError> + Send + use<>> {
+        let grammar = self.grammar.take()?;
+        let (parser, text) = (self.generation.parser.clone(), Arc::clone(&tokenizer.0));
+        Some(move |bytes| Matcher::for_reply(&grammar, &parser, &text, bytes))
+    }
 }
 
 impl Request {
