@@ -1,6 +1,6 @@
 """Check promise 1 on real and sparse models: each run finishes under a kernel limit of its own --memory.
 
-usage: budget.py GANGLION SYNTHESIZE CAPPED SCRATCH_PARENT
+usage: budget.py GANGLION SYNTHESIZE SHARED SCRATCH_PARENT
 """
 
 import json
@@ -20,6 +20,8 @@ QUESTION = ["-p", "Why is the sky blue?", "--temp", "0"]
 FILLING = ["-p", "Tell me about tides. " * 40, "--ignore-eos", "--ctx", "512"]
 ASSETS = Path(__file__).resolve().parent.parent / "assets"
 TINY_SPARSE = ["turbosparse", "turbosparse-mixtral", "bamboo", "prosparse", "relu.powerinfer.gguf"]
+# The most, in MiB, that these may need with a context of 4,096.
+LARGE_SHAPES = {"llama3.3-70b": 1600, "qwen3.5-397b-a17b": 700, "qwen3-235b-a22b": 1050}
 
 # Runs a command and, once that writes, takes 700 MiB a little at a time: 10 for each few bytes of the reply.
 NEIGHBOUR = """
@@ -98,9 +100,30 @@ def check(machine: Machine) -> None:
     require(machine.run(GRANITE, 384, *QUESTION, "--plan", plan) == first, "a plan changed the answer")
     require(machine.least(GRANITE) == least, "converting changed the least budget")
     machine.run(GRANITE, least, *FILLING)
+    require(machine.run(GRANITE, least, *QUESTION) == first, "streaming the fixed weights changed the answer")
 
     plain = machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48")
     require(machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48", "--draft", SMOL) == plain, "drafting changed the text")
+    start = machine.run(SMOL_LARGE, machine.least(SMOL_LARGE), *QUESTION, "-n", "12")
+    require(plain.startswith(start), "the least budget changed the text")
+
+    # Less address space than the model has bytes.
+    command = [machine.ganglion, "run", SMOL_LARGE, "--memory", "400MiB", "--json", *QUESTION, "-n", "12"]
+    confined = machine.call("prlimit", f"--as={900 << 20}", *command)
+    require(confined.returncode == 0, f"in 900 MiB of address space: {confined.stderr[-600:]}")
+    require(json.loads(confined.stdout)["text"] == start, "a limit on address space changed the text")
+
+
+def check_large_shapes(machine: Machine, shared: Path) -> None:
+    """Files with the shapes of large models, and no weights."""
+    for name, most in LARGE_SHAPES.items():
+        path = str(machine.home / f"{name}.gguf")
+        made = machine.call(str(shared / "bench/hollow"), str(shared / f"data/shapes/{name}.json"), path)
+        require(made.returncode == 0, f"hollow failed: {made.stderr[-600:]}")
+        shown = machine.call(machine.ganglion, "inspect", path, "--ctx", "4096", "--threads", "2", "--json")
+        least = json.loads(shown.stdout)["least_memory_bytes"] / 2**20
+        print(f"{name}: at least {least:.0f} MiB", flush=True)
+        require(least <= most, f"that is over {most} MiB")
 
 
 def check_pressure(machine: Machine) -> None:
@@ -130,8 +153,11 @@ def check_sparse(machine: Machine, synthesize: str) -> None:
 
 
 if __name__ == "__main__":
-    binary, synthesizer, limiter, parent = sys.argv[1:]
+    binary, synthesizer, data, parent = sys.argv[1:]
+    limiter = f"{data}/bench/capped"
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        check(Machine(binary, limiter, Path(folder)))
-        check_pressure(Machine(binary, limiter, Path(folder)))
-        check_sparse(Machine(binary, limiter, Path(folder)), synthesizer)
+        bare = Machine(binary, limiter, Path(folder))
+        check(bare)
+        check_pressure(bare)
+        check_sparse(bare, synthesizer)
+        check_large_shapes(bare, Path(data))

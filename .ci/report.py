@@ -122,7 +122,7 @@ def check_in_perfetto(browser: Browser, path: Path, events: list[Json]) -> None:
 def check_recording(path: Path, result: Json) -> None:
     with np.load(path) as arrays:
         header = json.loads(arrays["header"].tobytes())
-        require((header["format"], header["version"]) == ("ganglion recording", 1), f"the header is {header}")
+        require((header["format"], header["version"]) == ("ganglion recording", 2), f"the header is {header}")
         # The last token is sampled, and never goes through the model.
         tokens = result["prompt_tokens"] + result["tokens"][:-1]
         require(arrays["row_token"].tolist()[: len(tokens)] == tokens, "the recording's tokens are not the run's")

@@ -26,7 +26,7 @@ fn run(input: &[u8]) -> Outcome {
         return solve(DeviceProfile::load(asset("formats/version-2.device.ron"))?, activation);
     }
     let plan = PlanFile::from_ron(input)?;
-    if is_new((plan.tactics(PACK.manifest())?, plan.memory(), plan.context(), plan.dense())) {
+    if is_new((plan.tuning(PACK.manifest())?, plan.memory(), plan.context(), plan.dense())) {
         generate(&builder(PACK.path().unwrap()).plan(Plan::from_ron(input)?).build()?)?;
     }
     Ok(())
@@ -38,8 +38,8 @@ fn assumed() -> ActivationProfile {
 
 /// Plans for the least budget, in which the model streams.
 fn solve(device: DeviceProfile, activation: ActivationProfile) -> Outcome {
-    let (workload, footprint) =
-        (Workload::of_pack(&PACK, KvFormat::F16), Footprint::of_pack(&PACK, KvFormat::F16));
+    let footprint = Footprint::of_pack(&PACK, KvFormat::F16);
+    let workload = Workload::new(PACK.manifest(), footprint.clone(), ganglion_runtime::BUFFERS);
     let mut plan = workload.plan(workload.least_memory())?;
     let planner = Planner::new(PACK.manifest(), footprint, activation, device);
     plan.threads = planner.threads(&plan).min(PlanFile::MOST_THREADS);

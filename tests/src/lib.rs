@@ -15,8 +15,8 @@ use ganglion_kernels::KvFormat;
 use ganglion_model::{Cache, Conversion, Pack, Quant, Source};
 use ganglion_plan::{Bytes, Footprint, Plan, Workload};
 use ganglion_runtime::{
-    Cancel, Candidate, Config, Error, FinishReason, Generation, Owner, Priority, Request, Runtime,
-    Task, Update, Usage,
+    BUFFERS, Cancel, Candidate, Config, Error, FinishReason, Generation, Owner, Priority, Request,
+    Runtime, Task, Update, Usage,
 };
 use ganglion_text::{Sampling, TextModel};
 pub use promise::assert_scheduling_changes_no_bit;
@@ -99,14 +99,19 @@ impl Model {
         Self { pack, text, _folder: folder }
     }
 
+    /// Running this model on one thread, with its own context.
+    pub fn workload_with(&self, kv: KvFormat) -> Workload {
+        Workload::new(self.pack.manifest(), Footprint::of_pack(&self.pack, kv), BUFFERS)
+    }
+
     /// Running this model on two threads, with a context of `context`.
     pub fn workload(&self, context: usize) -> Workload {
-        let mut workload = Workload::of_pack(&self.pack, KvFormat::F16);
+        let mut workload = self.workload_with(KvFormat::F16);
         (workload.context, workload.threads) = (Some(context), 2);
         workload
     }
 
-    /// Settings for the least budget plus room for a `share` of the other clusters, from 0 to 1.
+    /// Settings that pin the fixed weights, with room for a `share` of the clusters beyond the least, from 0 to 1.
     ///
     /// The pool is set to the byte, since a tiny model fits in the rounding of a real budget.
     pub fn config(&self, workload: &Workload, share: f64) -> Setup {
@@ -115,13 +120,23 @@ impl Model {
             let (footprint, parts) =
                 (Footprint::of_pack(&self.pack, plan.kv), workload.breakdown());
             let others = (footprint.whole_cache() - footprint.least_cache()) as f64 * share;
-            plan.pool = plan.widths.step_bytes(plan.decode)
+            plan.pool = plan.step_bytes(plan.decode)
                 + parts.kv_cache.to_usize()
                 + parts.cache.to_usize()
                 + others as usize;
             (plan.holds_model, plan.holds_table) = (false, false);
         }
         Setup::new(plan)
+    }
+
+    /// Settings for the least budget, to the byte, plus room for a `share` of the fixed weights that it
+    /// leaves on flash.
+    pub fn streaming(&self, workload: &Workload, share: f64) -> Setup {
+        let mut setup = self.config(workload, 0.0);
+        let footprint = Footprint::of_pack(&self.pack, setup.plan.kv);
+        setup.plan.pool += ((footprint.fixed - footprint.least_fixed) as f64 * share) as usize;
+        (setup.plan.pins_fixed, setup.plan.tuning.stream) = (false, Bytes(0));
+        setup
     }
 
     /// Loads the model.

@@ -3,7 +3,7 @@
 #![expect(clippy::print_stderr, reason = "a test says what it skipped")]
 
 use ganglion_flash::Backend;
-use ganglion_runtime::Executor;
+use ganglion_runtime::{Counters, Executor};
 
 use crate::{Model, Setup, score};
 
@@ -42,7 +42,7 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
                 workload.threads = 1 + case % 4;
                 let mut config = model.config(&workload, share);
                 config.executor = executors[(budget + chunking) % 3];
-                (config.plan.tactics.prefill_chunk, config.policy) =
+                (config.plan.tuning.prefill_chunk, config.policy) =
                     (max_rows, policies[case % 11].parse().unwrap());
                 (config.flash.backend, config.flash.shuffle) =
                     (backend, (case % 2 == 0).then_some(case as u64));
@@ -70,6 +70,22 @@ pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
         }
         assert_overtaking_changes_no_bit(model, tokens, backend, &expected);
     }
+    assert_streaming_changes_no_bit(model, tokens, &expected);
+}
+
+/// The least budget, and some more, in which the weights that every token needs are read for each.
+fn assert_streaming_changes_no_bit(model: &Model, tokens: &[u32], expected: &[u32]) {
+    for (case, (share, rows)) in (0..).zip([(0.0, 1), (0.0, tokens.len()), (0.4, 7), (0.9, 3)]) {
+        let mut setup = model.streaming(&model.workload(tokens.len()), share);
+        (setup.plan.tuning.prefill_chunk, setup.flash.shuffle) = (rows, Some(case));
+        let outcome = score(&mut model.start(setup), tokens);
+        assert!(outcome.bits() == expected, "the logits differ with {share} of the fixed weights");
+        let Counters { reads, lookups, hits, prefetches, useful_prefetches, .. } =
+            outcome.usage.lifetime;
+        // A token's embeddings take two reads at the most.
+        let others = lookups - hits + prefetches - useful_prefetches + 2 * tokens.len() as u64;
+        assert!(rows > 1 || reads > others, "no fixed weight was read");
+    }
 }
 
 /// Whether a read overtakes another is elsewhere a matter of timing, and in a small dense model it
@@ -83,7 +99,7 @@ fn assert_overtaking_changes_no_bit(
     let expected = &expected[..expected.len() / tokens.len() * OVERTAKING_TOKENS];
     let overtakes = |share| {
         let mut config = on_one_thread(model, tokens, share);
-        (config.plan.tactics.prefill_chunk, config.flash.backend, config.flash.shuffle) =
+        (config.plan.tuning.prefill_chunk, config.flash.backend, config.flash.shuffle) =
             (1, backend, Some(1));
         let outcome = score(&mut model.start(config), &tokens[..OVERTAKING_TOKENS]);
         assert!(outcome.bits() == expected, "the logits differ with {backend}, share {share}");

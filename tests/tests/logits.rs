@@ -4,7 +4,6 @@ use std::fs;
 
 use ganglion_kernels::{Kernels, KvFormat};
 use ganglion_model::{Pack, Quant};
-use ganglion_plan::Workload;
 use ganglion_runtime::Task;
 use ganglion_tests::{Expected, Model, asset, greedy, run, score};
 
@@ -114,7 +113,7 @@ fn a_file_of_low_bit_formats_is_off_by_no_more_than_its_eight_bit_activations() 
 fn an_eight_bit_kv_cache_stays_close() {
     let (model, expected) =
         (Model::tiny("tiny-llama.gguf", None), Expected::read("tiny-llama/expected.safetensors"));
-    let config = model.config(&Workload::of_pack(&model.pack, KvFormat::Q8), 1.0);
+    let config = model.config(&model.workload_with(KvFormat::Q8), 1.0);
     let error = expected.relative_error(&score(&mut model.start(config), &expected.tokens).logits);
     assert!((EXACT..0.04).contains(&error), "the logits are off by {error}");
 }

@@ -38,9 +38,11 @@ static ALLOCATOR: Counting = Counting;
 
 /// One test, since the allocator counts for the whole process.
 #[test]
-fn the_layer_loop_allocates_nothing_while_clusters_or_neurons_stream() {
+fn the_layer_loop_allocates_nothing_while_any_kind_of_weight_streams() {
     assert_steady(Model::tiny("tiny-granite.gguf", None).start_with(128, 0.2));
     assert_steady(Model::family("qwen35moe", Quant::Q8_0).start_with(128, 0.2));
+    let dense = Model::family("mistral", Quant::Q8_0);
+    assert_steady(dense.start(dense.streaming(&dense.workload(128), 0.0)));
     let sparse = Model::tiny("tiny-turbosparse", None);
     let mut config = sparse.config(&sparse.workload(128), 0.2);
     config.policy = "llm-in-a-flash+gate-first".parse().unwrap();
@@ -68,7 +70,8 @@ fn assert_steady(mut runtime: Runtime) {
     let before = entities(&mut runtime);
     (0..20).for_each(|_| assert!(runtime.step()));
     // Without io_uring, a thread allocates on its first wait for a read, whenever that comes.
-    let has_ring = cfg!(target_os = "linux") && runtime.notices().is_empty();
+    let has_ring =
+        cfg!(target_os = "linux") && runtime.notices().iter().all(|it| it.contains("every token"));
     let allocations = ALLOCATIONS.load(SeqCst);
     assert!(allocations <= if has_ring { 0 } else { 2 }, "{allocations} in 20 steps");
     assert_eq!((COMPONENTS_ADDED.load(SeqCst), entities(&mut runtime)), (0, before.clone()));

@@ -131,7 +131,6 @@ impl Error {
             | Schedule(_)
             | Policy(_)
             | OfflinePolicy(_)
-            | NotRecordable
             | CacheTooSmall { .. }
             | NoCacheSize => ErrorKind::InvalidInput,
             Damaged { .. } | NotFinite => ErrorKind::Damaged,

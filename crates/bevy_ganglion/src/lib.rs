@@ -43,9 +43,9 @@ pub use ganglion_kernels::KvFormat as KvCacheFormat;
 pub use ganglion_model::{Quant, UnknownQuant};
 pub use ganglion_plan::{Bottleneck, Budget, Bytes, Forecast, ParseSizeError};
 pub use ganglion_runtime::{
-    Cancel, Candidate, FinishReason, Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCluster,
-    Pass, Placement, Policy, PolicyApp, Prediction, Priority, Reading, Split, Stage, Token,
-    TokenSet, UnknownPolicy, Usage,
+    Cancel, Candidate, FinishReason, Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCache,
+    NeuronCluster, Pass, Placement, Policy, PolicyApp, Prediction, Priority, Reading, Split, Stage,
+    Token, TokenSet, UnknownPolicy, Usage, wait_for_reads,
 };
 #[doc(hidden)]
 pub use ganglion_runtime::{Observation, Observer};
@@ -59,14 +59,14 @@ pub use plugin::*;
 /// for writing a policy. That is why a [`Message`] is spelt [`Turn`].
 pub mod prelude {
     pub use bevy_app::App;
-    pub use bevy_ecs::prelude::{Entity, Local, Query, Res, ResMut};
+    pub use bevy_ecs::prelude::{Entity, Local, Query, Res, ResMut, Single};
 
     pub use crate::{
         Budget, BudgetChanged, Bytes, Chat, Conversation, ConversationRestored, ConversationSaved,
         Device, Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Grammar, Guesses,
-        Heat, Misses, ModelFailed, ModelLoaded, ModelState, NeuronCluster, Pass, Placement, Policy,
-        PolicyApp, Prediction, Priority, Prompt, Recording, Replay, ReplyFailed, ReplyFinished,
-        ReplyState, ReplyText, ReplyThinking, Request, RestoreConversation, Sampling,
-        SaveConversation, Stage, StopReply, ToolCall, ToolCalled, ToolChoice, Turn,
+        Heat, Misses, ModelFailed, ModelLoaded, ModelState, NeuronCache, NeuronCluster, Pass,
+        Placement, Policy, PolicyApp, Prediction, Priority, Prompt, Recording, Replay, ReplyFailed,
+        ReplyFinished, ReplyState, ReplyText, ReplyThinking, Request, RestoreConversation,
+        Sampling, SaveConversation, Stage, StopReply, ToolCall, ToolCalled, ToolChoice, Turn,
     };
 }

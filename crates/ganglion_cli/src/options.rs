@@ -172,7 +172,7 @@ pub struct Generating {
     /// allow, and at least 512]
     #[arg(long, value_name = "N")]
     ctx: Option<NonZero<usize>>,
-    /// Guess tokens ahead with a smaller model, or by `lookup` in the text so far. This changes the
+    /// Draft tokens ahead with a smaller model, or by `lookup` in the text so far. This changes the
     /// speed, never the text
     #[arg(long, value_name = "MODEL|lookup")]
     draft: Option<PathBuf>,

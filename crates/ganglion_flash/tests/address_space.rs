@@ -52,4 +52,13 @@ fn address_space_stays_near_the_peak_of_live_bytes_while_sizes_replace_one_anoth
     assert!((100 * MIB..110 * MIB).contains(&(mapped_bytes() - before)));
     drop(large);
     assert!(mapped_bytes() < before + 8 * MIB);
+
+    // What is expected comes in one piece, and anything more as it is asked for.
+    let arena = Arena::expecting(200 * MIB);
+    slots.push(arena.slot(MIB).unwrap());
+    assert!((200 * MIB..210 * MIB).contains(&(mapped_bytes() - before)));
+    slots.extend((0..200).map(|_| arena.slot(MIB).unwrap()));
+    assert!((264 * MIB..276 * MIB).contains(&(mapped_bytes() - before)));
+    slots.clear();
+    assert!(mapped_bytes() < before + 8 * MIB);
 }

@@ -12,6 +12,11 @@ pub fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)
 }
 
+/// The [`checksum`] of parts laid end to end, from each one's checksum and their common length.
+pub fn joined_checksum(sums: &[u32], len: u64) -> u32 {
+    sums.iter().fold(0, |joined, &sum| shift(joined, len) ^ sum)
+}
+
 /// A [`checksum`] of bytes that arrive a part at a time, in order.
 #[derive(Clone, Debug, Default)]
 pub struct Checksum(Hasher);
@@ -62,11 +67,13 @@ impl ScatteredChecksum {
 
     /// Puts `part` at `offset`. It must end within the length.
     pub fn add(&self, offset: u64, part: &[u8]) {
-        // The hasher inverts its state on the way in and out.
-        let mut bare = Hasher::new_with_initial(!0);
-        bare.update(part);
-        let following = self.len - offset - part.len() as u64;
-        self.sum.fetch_xor(shift(!bare.finalize(), following), Ordering::Relaxed);
+        self.add_checksum(offset, part.len() as u64, checksum(part));
+    }
+
+    /// Puts `len` bytes whose own checksum is `sum` at `offset`.
+    pub fn add_checksum(&self, offset: u64, len: u64, sum: u32) {
+        let remainder = sum ^ Self::new(len).finish();
+        self.sum.fetch_xor(shift(remainder, self.len - offset - len), Ordering::Relaxed);
     }
 
     /// The checksum so far.
@@ -103,5 +110,9 @@ mod tests {
         sum.add(2, b"3456");
         assert_eq!(sum.finish(), 0xCBF4_3926);
         assert_eq!(checksum(b"123456789"), 0xCBF4_3926);
+        assert_eq!(
+            joined_checksum(&[b"123", b"456", b"789"].map(|it| checksum(it)), 3),
+            0xCBF4_3926
+        );
     }
 }

@@ -46,7 +46,7 @@ mod weights;
 pub use architecture::*;
 pub use bundle::{Bundle, BundleRow};
 pub use cache::{Cache, CacheEntry, CacheEntryKind};
-pub use checksum::{Checksum, ScatteredChecksum, checksum};
+pub use checksum::{Checksum, ScatteredChecksum, checksum, joined_checksum};
 pub use convert::{CONVERSION_BYTES, Conversion, Progress, assemble};
 pub use error::{Error, Result};
 pub use hub::HubSettings;

@@ -19,6 +19,11 @@ pub const JOB_ROWS: usize = BATCH_SIZES[BATCH_SIZES.len() - 1];
 /// The stack of the thread that drives the accelerator, and the lists of its work.
 const DRIVER_BYTES: usize = 1 << 20;
 
+/// The lengths of a job's inputs, scales and outputs, for graphs of up to this many `neurons`.
+pub fn job_floats(hidden: usize, neurons: usize) -> [usize; 3] {
+    [hidden, neurons, hidden].map(|width| JOB_ROWS * width)
+}
+
 /// An accelerator that a [`Workload`](crate::Workload) asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -135,7 +140,8 @@ impl DenseFootprint {
             }
             residents.blocks.push(blocks);
         }
-        let job = JOB_ROWS * (2 * self.hidden + residents.neurons) * size_of::<f32>();
+        let job =
+            job_floats(self.hidden, residents.neurons).iter().sum::<usize>() * size_of::<f32>();
         residents.bytes += passing + job + DRIVER_BYTES;
         residents
     }

@@ -5,7 +5,7 @@
 //!
 //! A [`DeviceProfile`] says how fast a machine's flash and memory are, and [`Cores`] which of its
 //! cores are worth computing on. From that and a model's [`ActivationProfile`], a [`Planner`] solves
-//! for the plan's [`Tactics`], which a [`PlanFile`] keeps.
+//! for the plan's [`Tuning`], which a [`PlanFile`] keeps.
 
 mod activation;
 mod budget;
@@ -20,30 +20,30 @@ mod machine;
 mod plan;
 mod planner;
 mod scratch;
+mod slices;
 mod state;
-mod tactics;
+mod tuning;
 mod workload;
 
 pub use activation::{ActivationProfile, Census};
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
 pub use cores::{CoreClass, Cores, Placement, yield_to_host};
-pub use dense::{DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents};
+pub use dense::{DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents, job_floats};
 pub use device::{
     BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, Origin, ProfileError,
     ReadCost, Survey,
 };
 pub use file::{ModelId, PlanFile, PlanFileError};
-pub use footprint::{
-    Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, TRANSIT_SLOTS, head_page, table_window,
-};
+pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, head_page};
 pub use machine::MachineMemory;
-pub use plan::Plan;
+pub use plan::{Plan, WeightShares};
 pub use planner::{Bottleneck, Forecast, Planner};
-pub use scratch::{MAX_DRAFT, PREDICTOR_STRIP, Shape, TILE_ROWS, Widths};
+pub use scratch::{MAX_DRAFT, Shape, Widths};
+pub use slices::{SlicedTensor, Slices};
 pub use state::StateShape;
-pub use tactics::{
-    BatchSplit, Tactics, USUAL_DENSE_GUESSES, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,
+pub use tuning::{
+    BatchSplit, Tuning, USUAL_DENSE_GUESSES, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,
     usual_cold,
 };
-pub use workload::{Breakdown, PlanError, Workload};
+pub use workload::{Breakdown, BufferSizes, PlanError, Workload};

@@ -1,12 +1,15 @@
 //! A budget, divided.
 //!
 //! Part of a budget is spoken for as long as the engine runs. The rest is one pool, from which the
-//! KV cache and a prefill's activations take what they need, step by step. Whatever they leave
-//! caches clusters.
+//! KV cache and a prefill's activations take what they need, step by step. Whatever they leave holds
+//! weights: first any that every token needs and the plan could not pin, and then clusters.
 
 use ganglion_kernels::KvFormat;
 
-use crate::{Bytes, DensePlan, Footprint, Shape, Tactics, Widths, workload::LEAST_CONTEXT};
+use crate::{Bytes, DensePlan, Footprint, Shape, Tuning, Widths};
+
+/// The context that a budget must have room for when none is asked for.
+pub(crate) const LEAST_CONTEXT: usize = 512;
 
 /// How the runtime is to spend a budget.
 #[derive(Clone, Debug)]
@@ -26,6 +29,11 @@ pub struct Plan {
     pub widths: Widths,
     /// The activations that are always allocated, which are enough to decode.
     pub decode: Shape,
+    /// Whether the weights that every token needs are pinned, outside the pool. Otherwise only the
+    /// room to stream them through is.
+    pub pins_fixed: bool,
+    /// The least budget that would pin them.
+    pub pinning_budget: Bytes,
     /// Whether an embedding table is held in memory, instead of read a token at a time.
     pub holds_table: bool,
     /// Whether every cluster is read at the start.
@@ -33,25 +41,71 @@ pub struct Plan {
     /// What is set aside for an accelerator, if the workload asked for one.
     pub dense: Option<DensePlan>,
     /// How that memory is used.
-    pub tactics: Tactics,
+    pub tuning: Tuning,
+    pub(crate) step_bytes: fn(&Widths, Shape) -> usize,
+}
+
+/// How the memory for weights is divided, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WeightShares {
+    /// For the weights that every token needs, and an embedding table that is held.
+    pub fixed: usize,
+    /// For clusters and single neurons.
+    pub cache: usize,
 }
 
 impl Plan {
-    /// What the cache takes while the KV cache is empty.
-    pub fn most_cache(&self, model: &Footprint) -> usize {
-        let left = self.pool.saturating_sub(self.widths.step_bytes(self.decode));
-        self.tactics.cache_within(left, model)
+    /// The size of the activations for a step of this `shape`, or for decoding if that is more.
+    pub fn step_bytes(&self, shape: Shape) -> usize {
+        (self.step_bytes)(&self.widths, shape.union(self.decode))
     }
 
-    /// Changes to `tactics`, which may leave the cache less room than the model needs.
-    pub fn follow(&mut self, tactics: Tactics, model: &Footprint) {
-        self.tactics = tactics;
+    /// What a `model`'s weights get when the pool has `spare` bytes for them, and they may take
+    /// `limit` in all. Each segment gets its least in any case.
+    pub fn weight_shares(&self, model: &Footprint, spare: usize, limit: usize) -> WeightShares {
+        let table = if self.holds_table { model.table } else { 0 };
+        let (outside, ring) = match self.pins_fixed {
+            true => (model.fixed + table, 0),
+            // A cluster's read has to overlap the computing of those before it.
+            false => (model.least_fixed, self.tuning.stream.to_usize()),
+        };
+        let total = spare.max(model.least_cache()).saturating_add(outside).min(limit);
+        let ring = ring.min(model.whole_cache() / 2).max(model.least_cache());
+        let fixed = match total.saturating_sub(ring) {
+            room if room >= model.fixed + table => model.fixed + table,
+            room => room.clamp(model.least_fixed, model.fixed),
+        };
+        WeightShares { fixed, cache: self.tuning.cache_within(total.saturating_sub(fixed), model) }
+    }
+
+    /// How much of the pool's `spare` bytes, beyond the cache's least, may go to what only saves time:
+    /// all that the weights have no use for, or else a third.
+    pub fn allowance(&self, model: &Footprint, spare: usize) -> usize {
+        let unpinned = if self.pins_fixed { 0 } else { model.fixed - model.least_fixed };
+        let wanted = unpinned + model.whole_cache() - model.least_cache();
+        (spare / 3).max(spare.saturating_sub(wanted))
+    }
+
+    /// What the weights take while the KV caches take `kv` bytes, and no prompt is being read.
+    pub fn decoding_shares(&self, model: &Footprint, kv: usize) -> WeightShares {
+        let spare = self.pool.saturating_sub(self.step_bytes(self.decode) + kv);
+        self.weight_shares(model, spare, usize::MAX)
+    }
+
+    /// What the cache takes while the KV cache is empty.
+    pub fn most_cache(&self, model: &Footprint) -> usize {
+        self.decoding_shares(model, 0).cache
+    }
+
+    /// Changes to `tuning`, which may leave the cache less room than the model needs.
+    pub fn follow(&mut self, tuning: Tuning, model: &Footprint) {
+        self.tuning = tuning;
         self.holds_model &= self.most_cache(model) == model.whole_cache();
     }
 
-    /// How much of a model's clusters to read at the start: all, or what leaves a prompt some room.
-    pub fn first_cache(&self, model: &Footprint) -> usize {
+    /// How much of a model to read at the start: all, or what leaves a prompt some room.
+    pub fn first_shares(&self, model: &Footprint) -> WeightShares {
         let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(LEAST_CONTEXT)) };
-        self.tactics.limit_cache(self.pool.saturating_sub(self.widths.step_bytes(self.decode) + kv))
+        self.decoding_shares(model, kv)
     }
 }

@@ -1,19 +1,12 @@
-//! The size of a step's activations.
+//! The shapes of a step's activations, from which the runtime declares its buffers.
 
-use ganglion_flash::page_size;
-use ganglion_kernels::{Attention, DeltaHead, InputBlock, InputGroup, RowSum};
+use ganglion_kernels::InputBlock;
 use ganglion_model::{LayerLayout, LayerSpec, Manifest, Part};
 
 use crate::StateShape;
 
 /// The most tokens that are drafted for one pass.
 pub const MAX_DRAFT: usize = 15;
-
-/// The most rows that a thread takes through a cluster at a time.
-pub const TILE_ROWS: usize = 48;
-
-/// How many neurons a thread scores at a time: a multiple of a mask's word, and of a panel.
-pub const PREDICTOR_STRIP: usize = 512;
 
 /// How much a step holds at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,13 +44,15 @@ pub struct Widths {
     /// What a recurrent mixer is given, if there is one.
     pub channels: usize,
     /// The neurons of a shared expert, or a layer's own embedding, if there is either.
-    pub beside: usize,
+    pub shared: usize,
     /// A token's embeddings for all the layers, if it has those.
     pub embeddings: usize,
     /// The sines and cosines of all rotary embeddings.
     pub rotations: usize,
     /// A router's scores.
     pub experts: usize,
+    /// The experts that a row chooses.
+    pub active: usize,
     /// A cluster's neurons.
     pub neurons: usize,
     /// The logits.
@@ -75,9 +70,6 @@ pub struct Widths {
 }
 
 impl Widths {
-    /// How many separately mapped buffers the scratch may be, each rounded up to a page.
-    const BUFFERS: usize = 24;
-
     pub(crate) fn of(Manifest { architecture, layout, .. }: &Manifest) -> Self {
         let embedding = architecture.layer_embedding.unwrap_or(0);
         let layer = |(layer, layout): (&LayerSpec, &LayerLayout)| {
@@ -89,7 +81,8 @@ impl Widths {
                 keys: rows(Part::Key),
                 gates: layer.mixer.attention().map_or(0, |_| rows(Part::MixerGate)),
                 channels: state.map_or(0, |shape| shape.projected),
-                beside: embedding.max(rows(Part::SharedGate)),
+                active: ffn.active(),
+                shared: embedding.max(rows(Part::SharedGate)),
                 experts,
                 ..Self::default()
             };
@@ -126,7 +119,8 @@ impl Widths {
             keys: self.keys.max(other.keys),
             gates: self.gates.max(other.gates),
             channels: self.channels.max(other.channels),
-            beside: self.beside.max(other.beside),
+            shared: self.shared.max(other.shared),
+            active: self.active.max(other.active),
             embeddings: self.embeddings.max(other.embeddings),
             rotations: self.rotations.max(other.rotations),
             experts: self.experts.max(other.experts),
@@ -138,73 +132,5 @@ impl Widths {
             listed: self.listed.max(other.listed),
             accelerated: self.accelerated || other.accelerated,
         }
-    }
-
-    /// The size of the activations of a step.
-    pub fn step_bytes(&self, shape: Shape) -> usize {
-        // The residual, its norm, the mixer's output, and the clusters' sums in 64 bits; queries
-        // and what they mix; keys and values; scores, and three numbers for each choice.
-        let floats =
-            5 * self.hidden + 2 * self.queries + 2 * self.keys + self.rotations + 4 * self.experts;
-        let blocks = InputBlock::count(self.hidden) + InputBlock::count(self.queries);
-        let row = (floats + self.gates + self.channels) * size_of::<f32>()
-            + blocks * size_of::<InputBlock>();
-        shape.rows.next_multiple_of(MAX_DRAFT + 1)
-            * (row + self.beside_row_bytes() + self.sparse_row_bytes())
-            + if self.bundle > 0 { 4 * page_size() + self.list_bytes() } else { 0 }
-            + if self.accelerated { self.shipment_bytes(shape.rows) } else { 0 }
-            + shape.outputs * self.vocab * size_of::<f32>()
-            + (Self::BUFFERS + shape.rows / (MAX_DRAFT + 1)) * page_size()
-    }
-
-    /// What a row takes in the networks beside the clusters: an input, gates, ups and an output.
-    fn beside_row_bytes(&self) -> usize {
-        let floats = 2 * (self.hidden + self.beside) + self.embeddings;
-        let blocks = InputBlock::count(self.hidden) + InputBlock::count(self.beside);
-        if self.beside > 0 {
-            floats * size_of::<f32>() + blocks * size_of::<InputBlock>()
-        } else {
-            0
-        }
-    }
-
-    /// What a row takes besides, in a model of bundles: its input twice more, the predictor's hidden
-    /// values, and the masks of what was predicted and what fired.
-    fn sparse_row_bytes(&self) -> usize {
-        InputGroup::count(self.bundle) * size_of::<InputGroup>()
-            + InputBlock::count(self.bundle + self.ranks) * size_of::<InputBlock>()
-            + self.ranks * size_of::<f32>()
-            + 2 * self.masks * size_of::<u64>()
-    }
-
-    /// An accelerator's own copy of the rows' inputs, routes and masks, and its outputs.
-    fn shipment_bytes(&self, rows: usize) -> usize {
-        let row = (2 * self.hidden + 2 * self.experts + 1) * size_of::<f32>()
-            + self.masks * size_of::<u64>();
-        rows * row + 6 * page_size()
-    }
-
-    /// The two queues' lists of neurons, at three numbers each, and a bit for each that is wanted.
-    fn list_bytes(&self) -> usize {
-        self.listed * (2 * 3 * size_of::<u32>() + 1)
-    }
-
-    /// The size of one thread's scratch.
-    pub(crate) fn workspace_bytes(&self) -> usize {
-        let (floats, blocks) = self.workspace();
-        floats * size_of::<f32>() + blocks * size_of::<InputBlock>() + RowSum::bytes(self.bundle)
-    }
-
-    /// The most that a reply's sampler holds: a copy of the logits, and a list of candidates.
-    pub(crate) fn sampler_bytes(&self) -> usize {
-        3 * self.vocab * size_of::<f32>()
-    }
-
-    /// The number of floats, and of input blocks, that one thread works in.
-    pub fn workspace(&self) -> (usize, usize) {
-        let cluster = TILE_ROWS * (2 * self.neurons + self.hidden);
-        let scores = if self.ranks > 0 { TILE_ROWS * PREDICTOR_STRIP } else { 0 };
-        let mixer = Attention::SCRATCH.max(DeltaHead::SCRATCH);
-        (cluster.max(scores).max(mixer), TILE_ROWS * InputBlock::count(self.neurons))
     }
 }

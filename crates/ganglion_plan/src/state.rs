@@ -22,7 +22,7 @@ pub struct StateShape {
 }
 
 impl StateShape {
-    /// The most positions that the matrices lag by: all those of a pass that checks guesses.
+    /// The most positions that the matrices lag by: all those of a pass that checks draft tokens.
     pub const LAG: usize = MAX_DRAFT + 1;
 
     /// That of a `mixer`, if it is recurrent.

@@ -1,23 +1,33 @@
 //! What is to be run: the least budget for it, and the [`Plan`] for any larger one.
 
 use ganglion_flash::Arena;
-use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
-use ganglion_model::{Manifest, Pack};
+use ganglion_kernels::PAGE_POSITIONS;
+use ganglion_model::Manifest;
 use thiserror::Error;
 
 use crate::{
-    Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Plan, Shape, Tactics,
-    Widths,
+    Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Plan, Shape, Tuning,
+    Widths, plan::LEAST_CONTEXT,
 };
 
-/// The context that a budget must have room for when none is asked for.
-pub(crate) const LEAST_CONTEXT: usize = 512;
 /// The ECS world and the I/O queues.
 const ENGINE_BYTES: usize = 3 << 19;
 /// What a thread touches of its stack and its allocator's arena.
 const THREAD_BYTES: usize = 192 << 10;
 /// One part in this many of a budget is left for page tables, which a cgroup counts.
 const KERNEL_SHARE: usize = 400;
+
+/// How much the runtime allocates besides weights and KV caches, in bytes. It works these out from
+/// the declarations that it allocates by.
+#[derive(Clone, Copy, Debug)]
+pub struct BufferSizes {
+    /// For a step.
+    pub step: fn(&Widths, Shape) -> usize,
+    /// For as long as it runs on this many threads.
+    pub engine: fn(&Widths, usize) -> usize,
+    /// For as long as a model is loaded.
+    pub model: fn(&Manifest, &Footprint) -> usize,
+}
 
 /// What is to be run.
 #[derive(Clone, Debug)]
@@ -26,7 +36,9 @@ pub struct Workload {
     draft: Option<Footprint>,
     accelerated: DenseFootprint,
     widths: Widths,
-    kv: KvFormat,
+    buffers: BufferSizes,
+    /// [`BufferSizes::model`], for the models together.
+    records: usize,
     longest_context: usize,
     /// The context in tokens. `None` is as long as the model and the budget allow.
     pub context: Option<usize>,
@@ -36,6 +48,8 @@ pub struct Workload {
     pub drafts: bool,
     /// What the budget must cover besides the runtime: the tokenizer, a trace, the process itself.
     pub reserved: Bytes,
+    /// What the pool has beyond any context's needs, for grammars.
+    pub headroom: Bytes,
     /// The accelerator behind the dense queue, if one is wanted. It takes only what the budget has
     /// beyond its least.
     pub dense: Option<DenseRequest>,
@@ -47,13 +61,16 @@ pub struct Workload {
 pub enum PlanError {
     /// The budget is below [`Workload::least_memory`].
     #[error(
-        "a memory budget of {budget} is too small: with a context of {context} tokens this model needs at least {least}"
+        "a memory budget of {budget} is too small: with a context of {context} tokens this model needs at least {least}{}",
+        if pinned > least { format!(", and {pinned} to keep in memory the weights that every token needs") } else { String::new() }
     )]
     BudgetTooSmall {
         /// The budget that was given.
         budget: Bytes,
         /// The least that would do.
         least: Bytes,
+        /// The least that would pin the weights that every token needs.
+        pinned: Bytes,
         /// The context that was planned for.
         context: usize,
     },
@@ -71,7 +88,7 @@ pub enum PlanError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Breakdown {
-    /// The weights that stay in memory: attention, routers, the output matrix, a draft model.
+    /// The room that attention, routers and the output matrix stream through, and any draft model.
     pub fixed: Bytes,
     /// The KV cache when the context is full, with any recurrent state.
     pub kv_cache: Bytes,
@@ -82,30 +99,23 @@ pub struct Breakdown {
 }
 
 impl Workload {
-    /// Running a model that may not have been converted yet, on one thread.
-    pub fn of_manifest(manifest: &Manifest, kv: KvFormat) -> Self {
-        Self::new(manifest, Footprint::of_manifest(manifest, kv), kv)
-    }
-
-    /// Running an open pack, on one thread.
-    pub fn of_pack(pack: &Pack, kv: KvFormat) -> Self {
-        Self::new(pack.manifest(), Footprint::of_pack(pack, kv), kv)
-    }
-
-    fn new(manifest: &Manifest, model: Footprint, kv: KvFormat) -> Self {
+    /// Running the model of `manifest`, which has this footprint, on one thread.
+    pub fn new(manifest: &Manifest, model: Footprint, buffers: BufferSizes) -> Self {
         let widths = Widths::of(manifest);
         let longest_context = manifest.architecture.context;
         Self {
+            records: (buffers.model)(manifest, &model),
             model,
             draft: None,
             accelerated: DenseFootprint::of(manifest),
             widths,
-            kv,
+            buffers,
             longest_context,
             context: None,
             threads: 1,
             drafts: false,
             reserved: Bytes(0),
+            headroom: Bytes(0),
             dense: None,
         }
     }
@@ -116,6 +126,7 @@ impl Workload {
         Self {
             draft: Some(draft.model),
             widths: self.widths.max(draft.widths),
+            records: self.records + draft.records,
             drafts: true,
             ..self
         }
@@ -127,7 +138,7 @@ impl Workload {
             fixed: self.fixed().into(),
             kv_cache: self.kv_cache(self.least_context()).into(),
             cache: self.model.least_cache().into(),
-            other: self.overhead().saturating_add(self.widths.step_bytes(self.decode())).into(),
+            other: self.overhead().saturating_add(self.step_bytes(&self.widths)).into(),
         }
     }
 
@@ -136,10 +147,17 @@ impl Workload {
         budget_for(self.least_usable())
     }
 
+    /// The least budget that pins the weights that every token needs, in whole mebibytes.
+    pub fn pinning_memory(&self) -> Bytes {
+        budget_for(self.least_usable().saturating_add(self.unpinned()))
+    }
+
     /// The least budget with which no weight is read after the start, in whole mebibytes.
     pub fn whole_model_memory(&self) -> Bytes {
         let snapshots = self.models().map(|model| model.state).sum::<usize>();
-        budget_for(self.least_usable().saturating_add(self.left_on_flash() + snapshots))
+        budget_for(
+            self.least_usable().saturating_add(self.unpinned() + self.left_on_flash() + snapshots),
+        )
     }
 
     /// Divides `budget`.
@@ -153,17 +171,27 @@ impl Workload {
         if !(1..=longest).contains(&least_context) {
             return Err(PlanError::Context { asked: least_context, longest });
         }
+        let pinned = self.pinning_memory();
         if budget < least {
-            return Err(PlanError::BudgetTooSmall { budget, least, context: least_context });
+            return Err(PlanError::BudgetTooSmall {
+                budget,
+                least,
+                pinned,
+                context: least_context,
+            });
         }
         let usable = budget.to_usize() - budget.to_usize() / KERNEL_SHARE;
-        let spare = usable - self.least_usable();
-        let mut pool = usable - self.fixed() - self.overhead();
+        let mut pool = usable - self.fixed() - self.overhead() + self.headroom.to_usize();
+        // Nothing else gets more than its least until the fixed weights are pinned.
+        let spare = (usable - self.least_usable()).checked_sub(self.unpinned());
+        let pins_fixed = spare.is_some();
+        pool -= if pins_fixed { self.unpinned() } else { 0 };
+        let spare = spare.unwrap_or(0);
         let (dense, widths) = self.plan_dense(spare);
         let taken = dense.map_or(0, |it| it.library + it.sessions) - self.library_bytes();
         pool -= taken;
         let spare = spare - taken - self.extra_step_bytes(widths);
-        let holds_table = spare >= self.left_on_flash();
+        let holds_table = pins_fixed && spare >= self.left_on_flash();
         // Memory that a larger budget would give to the table is not promised to the context, so
         // that raising a budget never shortens it.
         let spare = if holds_table {
@@ -182,13 +210,16 @@ impl Workload {
             pool,
             context: self.context.unwrap_or(longest.min(pages.saturating_mul(PAGE_POSITIONS))),
             threads: self.threads.max(1),
-            kv: self.kv,
+            kv: self.model.kv,
             widths,
             decode,
             holds_table,
-            holds_model: pool - widths.step_bytes(decode) >= self.model.whole_cache(),
+            pins_fixed,
+            pinning_budget: pinned,
+            holds_model: pins_fixed && pool - self.step_bytes(&widths) >= self.model.whole_cache(),
+            step_bytes: self.buffers.step,
             dense,
-            tactics: Tactics::usual(&self.widths),
+            tuning: Tuning::usual(&self.widths),
         })
     }
 
@@ -202,7 +233,11 @@ impl Workload {
 
     /// How much more decoding takes with these `widths` than with the model's own.
     fn extra_step_bytes(&self, widths: Widths) -> usize {
-        widths.step_bytes(self.decode()) - self.widths.step_bytes(self.decode())
+        self.step_bytes(&widths) - self.step_bytes(&self.widths)
+    }
+
+    fn step_bytes(&self, widths: &Widths) -> usize {
+        (self.buffers.step)(widths, self.decode())
     }
 
     fn library_bytes(&self) -> usize {
@@ -221,7 +256,12 @@ impl Workload {
             .fold(0, usize::saturating_add)
     }
 
-    /// The weights that the least budget has no room for.
+    /// The fixed weights that the least budget has no room for.
+    fn unpinned(&self) -> usize {
+        self.model.fixed - self.model.least_fixed
+    }
+
+    /// The other weights that it has no room for.
     fn left_on_flash(&self) -> usize {
         self.model.table + self.model.whole_cache() - self.model.least_cache()
     }
@@ -231,8 +271,7 @@ impl Workload {
     }
 
     fn fixed(&self) -> usize {
-        self.model.fixed
-            + self.draft.as_ref().map_or(0, |draft| draft.fixed + draft.table + draft.whole_cache())
+        self.model.least_fixed + self.draft.as_ref().map_or(0, Footprint::whole)
     }
 
     fn kv_cache(&self, positions: usize) -> usize {
@@ -244,11 +283,12 @@ impl Workload {
     }
 
     fn overhead(&self) -> usize {
-        let thread = THREAD_BYTES + self.widths.workspace_bytes();
-        let threads = thread.saturating_mul(self.threads.max(1));
-        (ENGINE_BYTES + Arena::SLACK_BYTES + self.widths.sampler_bytes() + self.library_bytes())
-            .saturating_add(threads)
+        let threads = self.threads.max(1);
+        (ENGINE_BYTES + Arena::SLACK_BYTES + self.records + self.library_bytes())
+            .saturating_add((self.buffers.engine)(&self.widths, threads))
+            .saturating_add(THREAD_BYTES.saturating_mul(threads))
             .saturating_add(self.reserved.to_usize())
+            .saturating_add(self.headroom.to_usize())
     }
 }
 

@@ -1,12 +1,6 @@
 //! What a runtime is set up with.
 
-use std::{
-    fmt,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
-    },
-};
+use std::sync::{Arc, Mutex};
 
 use ganglion_flash::Options;
 use ganglion_kernels::Kernels;
@@ -14,7 +8,10 @@ use ganglion_model::Pack;
 use ganglion_plan::Census;
 use ganglion_trace::Recorder;
 
-use crate::{DenseOptions, Executor, FreeMemory, Observer, Policy, Record, neurons::Sparsity};
+use crate::{
+    DenseOptions, Executor, FreeMemory, Interrupt, LoadWatcher, Notices, Observer, Policy, Record,
+    Verify, weights::Sparsity,
+};
 
 /// How a [`Runtime`](crate::Runtime) runs, beside what its [`Plan`](ganglion_plan::Plan) says.
 /// Nothing here changes a result but a predictor that is trained or replaced.
@@ -41,12 +38,14 @@ pub struct Config {
     pub census: Option<Arc<Mutex<Census>>>,
     /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
     pub kept_prompts: usize,
-    /// If it is given, the cache shrinks while the machine is short of memory.
+    /// If it is given, the weights give way while the machine is short of memory.
     pub free_memory: Option<FreeMemory>,
     /// How the plan's accelerator is run.
     pub dense: DenseOptions,
     /// Where spans go.
     pub recorder: Recorder,
+    /// Where lines for the user go.
+    pub notices: Notices,
     /// Gets the attention of the thread that steps.
     pub interrupt: Interrupt,
     /// Follows the reading of the weights at the start.
@@ -69,6 +68,7 @@ impl Default for Config {
             census: None,
             dense: DenseOptions::default(),
             recorder: Recorder::off(),
+            notices: Notices::default(),
             interrupt: Interrupt::default(),
             on_load: None,
         }
@@ -84,78 +84,6 @@ impl Config {
 
     /// Whether the model of `pack` would be read and cached neuron by neuron.
     pub fn reads_neurons(&self, pack: &Pack) -> bool {
-        Sparsity::of(pack.manifest(), self) == Sparsity::Predicted
-    }
-}
-
-/// Which reads of a whole cluster are compared with its checksum, once the model has been loaded.
-/// What is read in loading, and every single neuron and embedding, is checked whatever this says.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Verify {
-    /// Each cluster's first, and every one after the pack's file has been written to.
-    #[default]
-    FirstRead,
-    /// All, for storage that may give other bytes the second time and report nothing.
-    EveryRead,
-    /// None, for measuring what the checks cost. A damaged pack then gives wrong text.
-    Never,
-}
-
-/// A flag with which any thread can make the step under way give up within a layer. Its rows are
-/// computed again by a later one.
-#[derive(Clone, Debug, Default)]
-pub struct Interrupt {
-    raised: Arc<AtomicBool>,
-    holds: Arc<AtomicUsize>,
-}
-
-/// Keeps an [`Interrupt`] raised until it is dropped.
-#[derive(Debug)]
-pub struct Hold(Arc<AtomicUsize>);
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-impl Interrupt {
-    /// Raises the flag, until the end of this step or the next. Whatever the stepping thread is to
-    /// attend to should be sent to it first.
-    pub fn raise(&self) {
-        self.raised.store(true, Ordering::SeqCst);
-    }
-
-    /// Has every step give up for a short while, on behalf of something that cannot be sent yet.
-    pub fn hold(&self) -> Hold {
-        self.holds.fetch_add(1, Ordering::Relaxed);
-        Hold(Arc::clone(&self.holds))
-    }
-
-    pub(crate) fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::Relaxed) || self.holds.load(Ordering::Relaxed) > 0
-    }
-
-    pub(crate) fn lower(&self) {
-        self.raised.swap(false, Ordering::SeqCst);
-    }
-}
-
-/// A function that is told how many bytes of a model have been read, and of how many. It returns
-/// whether to go on.
-#[derive(Clone)]
-pub struct LoadWatcher(pub(crate) Arc<dyn Fn(u64, u64) -> bool + Send + Sync>);
-
-impl LoadWatcher {
-    /// Wraps `watch`, which is called on the thread that loads.
-    pub fn new(watch: impl Fn(u64, u64) -> bool + Send + Sync + 'static) -> Self {
-        Self(Arc::new(watch))
-    }
-}
-
-impl fmt::Debug for LoadWatcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LoadWatcher").finish_non_exhaustive()
+        Sparsity::of(pack.manifest(), self.trained_predictor) == Sparsity::Predicted
     }
 }

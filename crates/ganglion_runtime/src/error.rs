@@ -2,6 +2,7 @@
 
 use std::{any::Any, io, sync::Arc};
 
+use bevy_ecs::error::BevyError;
 use ganglion_plan::Bytes;
 use ganglion_text::{GrammarError, Logprobs, SamplingError};
 use ganglion_trace::recording::RecordingError;
@@ -96,11 +97,6 @@ pub enum Error {
     /// A policy that looks at the future was given to a live engine.
     #[error("the policy {0} needs to know the future: record a run, and replay that")]
     OfflinePolicy(String),
-    /// A recording was asked of a model whose reads follow its neurons.
-    #[error(
-        "a recording has each token's experts and not its neurons, so a model with a predictor could not be replayed: run it without recording"
-    )]
-    NotRecordable,
     /// A recording could not be written.
     #[error(transparent)]
     Recording(Arc<RecordingError>),
@@ -124,6 +120,12 @@ impl Error {
 
     pub(crate) fn of_panic(payload: &(dyn Any + Send)) -> Self {
         Self::Policy(panic_message(payload).into())
+    }
+
+    /// The engine's own error in one that a system has returned, or else what that says.
+    pub(crate) fn from_system(error: BevyError) -> Self {
+        let said = || Self::Schedule(error.to_string().lines().next().unwrap_or_default().into());
+        error.downcast_ref().cloned().unwrap_or_else(said)
     }
 
     pub(crate) fn memory(cause: io::Error) -> Self {

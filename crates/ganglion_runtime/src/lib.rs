@@ -1,48 +1,72 @@
 //! The Ganglion engine as a Bevy schedule.
 //!
-//! Weights stay on flash in neuron clusters, and come into a cache as tokens need them. Clusters,
-//! cache segments, reads and compute queues are entities, and the stages of a token are systems.
-//! The graph is in `schedule.rs`, with a module for each stage under `token` and `layer`. The state
-//! is in `world`, the cache's books are in `cache`, and the choices that only affect speed are in
-//! `policy`. `replay` runs those last two without a model. `neurons` adds the systems of a model
-//! whose sparsity goes down to single neurons, and `accelerator` those that put an NPU to work.
+//! Weights stay on flash, and come into memory as tokens need them. Weight groups, cache segments, I/O
+//! requests and XPU queues are entities, and the stages of a token are systems. Start at `schedule.rs`,
+//! which has the graph. Each folder holds one feature's components, systems and plugin, and imports
+//! only from those below it:
+//!
+//! | Module | Has |
+//! |---|---|
+//! | `runtime`, `config`, `buffers`, `saved_kv` | The handle, which adds the plugins |
+//! | `baselines` | The policies that the default is compared with |
+//! | `replay` | Recording a run, and running a policy over it without weights |
+//! | `policy` | The choices that only affect speed |
+//! | `sequences` | Admission, batches, drafts and sampling |
+//! | `layers` | The forward pass |
+//! | `queues` | The CPU and an NPU, which compute clusters |
+//! | `weights` | Groups, segments and reads |
+//! | `kv` | Pages and recurrent states |
+//! | `step` | A step's rows and activations |
+//! | `compute` | Buffers, and sharing kernels' work among threads |
+//! | `schedule`, `stage` | The sets and their order |
+//! | `executor` | The threads |
 //!
 //! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
 
-mod accelerator;
-mod cache;
-mod census;
+mod baselines;
+mod buffers;
+mod client;
+mod compute;
 mod config;
 mod error;
 mod executor;
-mod layer;
-mod neurons;
+mod kv;
+mod layers;
+mod notices;
 mod policy;
+mod queues;
 mod replay;
 mod request;
 mod runtime;
 mod saved_kv;
 mod schedule;
-mod submit;
-mod token;
-mod world;
+mod sequences;
+mod stage;
+mod step;
+mod weights;
 
-pub use accelerator::{DenseOptions, DenseStatus, Lane, Timing};
-pub use cache::{Heat, NeuronCluster, Placement};
-pub use config::{Config, Hold, Interrupt, LoadWatcher, Verify};
+pub use baselines::UnknownPolicy;
+pub use buffers::BUFFERS;
+pub use client::Client;
+pub use config::Config;
 pub use error::Error;
 pub use executor::Executor;
-pub use neurons::{Firing, Observation, Observer};
-pub use policy::{
-    Guesses, Misses, Pass, Policy, PolicyApp, Prediction, Reading, Split, Stage, UnknownPolicy,
-};
-pub use replay::{Record, Replayed, replay};
+pub use layers::{Observation, Observer, Prediction};
+pub use notices::Notices;
+pub use policy::{Pass, Policy};
+pub use queues::npu::{DenseOptions, DenseStatus, Timing, WorkKind};
+pub use replay::{Record, Replayed, replay, wait_for_reads};
 pub use request::{
     Cancel, Candidate, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task,
     Update, Usage,
 };
 pub use runtime::Runtime;
 pub use saved_kv::SavedKv;
-pub use schedule::{Layer, LayerSet, Token, TokenSet};
-pub use token::pressure::FreeMemory;
-pub use world::Client;
+pub use schedule::{Layer, LayerSet, Stage, Token, TokenSet};
+pub use sequences::FreeMemory;
+pub use stage::PolicyApp;
+pub use step::{Hold, Interrupt};
+pub use weights::{
+    Firing, Guesses, Heat, LoadWatcher, Misses, NeuronCache, NeuronCluster, Placement, Reading,
+    Split, Verify,
+};

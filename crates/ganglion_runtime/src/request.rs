@@ -12,7 +12,8 @@ use std::{
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
 use ganglion_text::{
-    Adjustments, Aside, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder, ToolCall,
+    Adjustments, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder, ThinkingAndCalls,
+    ToolCall,
 };
 use serde::{Deserialize, Serialize};
 
@@ -216,7 +217,7 @@ pub enum Update {
         /// The whole characters that it releases, which may be none.
         text: String,
         /// The thinking and tool calls that it releases.
-        aside: Aside,
+        extras: ThinkingAndCalls,
         /// The time since the pass that gave the token before, or since the request began.
         latency: Duration,
         /// How likely it was, if that was asked.
@@ -243,7 +244,7 @@ pub enum Update {
         /// Text that had been held back as the possible start of a stop string or a character.
         text: String,
         /// Thinking and tool calls that had been held back.
-        aside: Aside,
+        extras: ThinkingAndCalls,
         /// Why it is over, before [`FinishReason::given_calls`].
         reason: FinishReason,
         /// What it took.
@@ -437,13 +438,20 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// The share of lookups that were hits, from 0 to 1: of neurons where there is a predictor, and
-    /// otherwise of clusters. It is 1 if there were none.
+    /// The lookups and the hits: of neurons where there is a predictor, and otherwise of clusters.
+    pub fn lookups_and_hits(&self) -> (u64, u64) {
+        if self.neuron_lookups > 0 {
+            (self.neuron_lookups, self.neuron_hits)
+        } else {
+            (self.lookups, self.hits)
+        }
+    }
+
+    /// The share of those lookups that were hits, from 0 to 1. It is 1 if there were none.
     pub fn hit_rate(&self) -> f64 {
-        match (self.neuron_lookups, self.lookups) {
-            (0, 0) => 1.0,
-            (0, lookups) => self.hits as f64 / lookups as f64,
-            (lookups, _) => self.neuron_hits as f64 / lookups as f64,
+        match self.lookups_and_hits() {
+            (0, _) => 1.0,
+            (lookups, hits) => hits as f64 / lookups as f64,
         }
     }
 

@@ -6,27 +6,32 @@ use std::{
 };
 
 use bevy_app::App;
-use bevy_ecs::prelude::*;
+use bevy_ecs::{prelude::*, system::RunSystemOnce};
 use ganglion_model::Pack;
 use ganglion_plan::{Cores, Placement, Plan};
-use ganglion_text::TextModel;
+use ganglion_text::{Grammar, GrammarError, TextModel};
 
 use crate::{
-    Cancel, Config, DenseStatus, Error, FreeMemory, Layer, Request, Task, Token,
-    accelerator::Accelerator,
-    cache::Classes,
-    census,
-    executor::{build, diagram, prepare},
-    neurons::Sparsity,
-    policy::Stages,
-    replay::{Tape, record_plugin},
+    Cancel, Config, DenseStatus, Error, FreeMemory, Interrupt, Layer, Notices, Request, Task,
+    Token,
+    baselines::mmap,
+    compute::{Allocator, Compute, Workspace},
+    executor::{Pool, build, diagram},
+    layers,
+    policy::census,
+    queues::{self, npu::Accelerator},
+    replay::{ActiveRecording, record_plugin},
     saved_kv::fingerprint,
-    schedule::{SchedulePlugin, model_plugin, recurrent_plugin},
-    token::{
+    schedule::SchedulePlugin,
+    sequences::{
+        self, Loan, MemoryPressure, Reply,
         backlog::{self, Backlog},
-        pressure::MemoryPressure,
+        grammar::unused_room,
+        prepare_layers,
     },
-    world::{Batch, Compute, EmbeddingTable, Reply, Settings, Throttle, Tracer, hold_table, load},
+    stage::{Replacements, install_stages},
+    step::{self, Batch, CurrentPlan, Throttle, Tracer},
+    weights::{self, ClusterCache, IoQueue, Loader, Models, fixed::streaming_notice},
 };
 
 /// A loaded model, in a world of its own.
@@ -39,12 +44,11 @@ pub struct Runtime {
     /// How many tickets have been handed out.
     pub(crate) tickets: u64,
     replies: QueryState<(), With<Reply>>,
-    notices: Vec<String>,
     dense: Arc<DenseStatus>,
 }
 
 impl Runtime {
-    /// Reads the fixed weights of `pack`, and as many clusters as the plan has room for.
+    /// Checks the fixed weights of `pack`, and reads as much of it as the `plan` has room for.
     ///
     /// A `draft` model must share the vocabulary of `text`.
     ///
@@ -59,67 +63,38 @@ impl Runtime {
         mut config: Config,
     ) -> Result<Self, Error> {
         config.policy.check_live()?;
-        let placement = match plan.tactics.pinned {
+        let placement = match plan.tuning.pinned {
             true => Cores::detect().place(plan.threads),
             false => Placement::anywhere(plan.threads),
         };
-        config.flash.depth = plan.tactics.read_depth;
+        config.flash.depth = plan.tuning.read_depth;
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
-        let mut notices = Vec::new();
-        let accelerator = Accelerator::open(pack.manifest(), &mut plan, &config, &mut notices);
-        let (mut app, accelerated) = (App::empty(), accelerator.is_some());
-        app.add_plugins(SchedulePlugin { executor: config.executor, accelerated })
-            .insert_resource(Compute::new(&plan, &config, &placement))
-            .insert_resource(MemoryPressure::new(config.free_memory))
-            .insert_resource(Tracer(config.recorder.clone()));
-        let sparsity_of = |pack: &Pack| Sparsity::of(pack.manifest(), &config);
-        let sparsity = sparsity_of(pack);
-        config.policy.build(&mut app, sparsity);
-        model_plugin(&mut app, sparsity, draft.map_or(Sparsity::None, sparsity_of));
-        let models = [pack].into_iter().chain(draft).map(|pack| &pack.manifest().architecture);
-        if models.flat_map(|model| &model.layers).any(|layer| layer.mixer.attention().is_none()) {
-            recurrent_plugin(&mut app);
-        }
-        if let Some(accelerator) = accelerator {
-            accelerator.install(&mut app, pack.manifest());
-        }
-        if let Some(observer) = config.observer.clone() {
-            app.insert_resource(observer);
-        }
-        if let Some(census) = config.census.clone() {
-            census::plugin(&mut app, census);
-        }
-        if config.record.is_some() {
-            record_plugin(&mut app);
-        }
+        let (manifest, reports) = (pack.manifest(), (&config.recorder, &config.notices));
+        let accelerator = Accelerator::open(
+            manifest,
+            &mut plan,
+            &config.dense,
+            config.observer.is_some(),
+            reports,
+        );
+        let is_accelerated = accelerator.is_some();
+
+        let (mut app, predictor) = build_app(pack, draft, &config, accelerator, &plan, &placement)?;
         let world = app.world_mut();
-        world.schedule_scope(Token, |world, schedule| build(schedule, world))?;
-        let model = load(world, pack, &plan, &config, false, &mut notices)?;
-        let draft =
-            draft.map(|pack| load(world, pack, &plan, &config, true, &mut notices)).transpose()?;
-        let &Stages { predictor, mapped, .. } = world.resource();
-        let mut layers = pack.manifest().architecture.layers.iter();
-        let is_trained = layers.any(|layer| layer.ffn.predictor.is_some_and(|it| it.trained));
-        notices.extend(predictor_notice(sparsity, is_trained, mapped, &config).map(String::from));
-        let trained = if is_trained && config.trained_predictor { "trained" } else { "" };
-        let dense = if accelerated { "accelerated" } else { "" };
-        let departures = format!("{}{trained}{dense}", predictor.unwrap_or_default());
-        let fingerprint = fingerprint(pack.manifest(), plan.kv, &departures);
-        world.insert_resource(Batch::new(model));
-        world.insert_resource(Settings {
-            plan,
-            kept_prompts: config.kept_prompts,
-            interrupt: config.interrupt,
-            text,
-            model,
-            draft,
-        });
-        if accelerated {
-            Accelerator::warm_up(world)?;
+        load(world, (pack, draft), text, &plan, &config).map_err(Error::from_system)?;
+        let is_trained = config.uses_trained_predictor(pack);
+        let fingerprint = fingerprint(manifest, plan.kv, (predictor, is_trained, is_accelerated));
+        world.insert_resource(CurrentPlan(plan));
+        if is_accelerated {
+            Accelerator::warm_up(world).map_err(Error::from_system)?;
         }
-        let (replies, dense) = (world.query_filtered(), config.dense.status);
-        notices.extend(dense.warning().map(String::from));
-        Ok(Self { app, fingerprint, tickets: 0, replies, notices, dense })
+        let replies = world.query_filtered();
+        let mut runtime =
+            Self { app, fingerprint, tickets: 0, replies, dense: config.dense.status };
+        // Now, so that a policy that slows the layers down is among the first notices. One that cannot
+        // be run fails the requests.
+        _ = runtime.app.world_mut().schedule_scope(Layer, prepare_layers);
+        Ok(runtime)
     }
 
     /// Queues a request for the next step.
@@ -148,7 +123,7 @@ impl Runtime {
         let world = self.app.world_mut();
         world.run_schedule(Token);
         world.clear_trackers();
-        world.resource::<Settings>().interrupt.lower();
+        world.resource::<Interrupt>().lower();
         self.has_requests()
     }
 
@@ -173,17 +148,12 @@ impl Runtime {
     pub fn set_plan(&mut self, mut plan: Plan) {
         self.dense.release(&mut plan);
         let world = self.app.world_mut();
-        world.resource_mut::<Classes>().follow(&plan.tactics);
-        let (holds_table, mut settings) = (plan.holds_table, world.resource_mut::<Settings>());
-        settings.plan = plan;
-        let model = settings.model;
-        if let Some(mut table) = world.get_mut::<EmbeddingTable>(model).filter(|_| !holds_table) {
-            table.whole = None;
-        }
-        self.tidy();
-        if holds_table {
-            hold_table(self.app.world_mut(), model);
-        }
+        world
+            .query::<&mut ClusterCache>()
+            .iter_mut(world)
+            .for_each(|mut it| it.follow(&plan.tuning));
+        world.insert_resource(CurrentPlan(plan));
+        self.rebalance();
     }
 
     /// Changes [`Config::free_memory`].
@@ -191,11 +161,11 @@ impl Runtime {
         self.app.insert_resource(MemoryPressure::new(free_memory));
     }
 
-    /// Stops all work, and frees the cached clusters, the activations and an accelerator's sessions.
-    /// The fixed weights and the KV caches stay.
+    /// Stops all work, and frees the weights, the activations and an accelerator's sessions. The KV
+    /// caches stay.
     pub fn suspend(&mut self) {
         self.throttle().suspended = true;
-        self.tidy();
+        self.rebalance();
     }
 
     /// Goes on from where [`suspend`](Self::suspend) left off.
@@ -217,14 +187,41 @@ impl Runtime {
     ///
     /// If any of it could not be written.
     pub fn finish_recording(&mut self) -> Result<(), Error> {
-        self.app.world_mut().remove_resource::<Tape>().map_or(Ok(()), Tape::finish)
+        self.app
+            .world_mut()
+            .remove_resource::<ActiveRecording>()
+            .map_or(Ok(()), ActiveRecording::finish)
+    }
+
+    /// Calls `compile` with a number of bytes that the pool has given up for it, and with more for
+    /// as long as it asks and the pool can. No step runs meanwhile, so none can need them.
+    ///
+    /// # Errors
+    ///
+    /// As the last call.
+    pub fn lend_to_compiler<T>(
+        &mut self,
+        mut compile: impl FnMut(usize) -> Result<T, GrammarError>,
+    ) -> Result<T, GrammarError> {
+        let most = self.app.world_mut().run_system_once(unused_room).unwrap_or(0);
+        Grammar::in_least_memory(most, |bytes| {
+            self.free_up(bytes);
+            compile(bytes)
+        })
+    }
+
+    /// Leaves this many `bytes` of the pool unused, until the next step.
+    pub(crate) fn free_up(&mut self, bytes: usize) {
+        self.app.insert_resource(Loan(bytes));
+        self.rebalance();
+        self.app.insert_resource(Loan(0));
     }
 
     /// Takes a step that computes nothing, to bring memory in line with the plan.
-    pub(crate) fn tidy(&mut self) {
-        self.throttle().tidying = true;
+    pub(crate) fn rebalance(&mut self) {
+        self.throttle().rebalancing = true;
         self.step();
-        self.throttle().tidying = false;
+        self.throttle().rebalancing = false;
     }
 
     fn throttle(&mut self) -> Mut<'_, Throttle> {
@@ -235,15 +232,20 @@ impl Runtime {
     /// executor runs.
     pub fn layer_diagram(&mut self) -> Option<String> {
         self.app.world_mut().schedule_scope(Layer, |world, schedule| {
-            let pool = Arc::clone(&world.resource::<Compute>().pool);
-            prepare(schedule, world, &pool).ok()?;
+            prepare_layers(world, schedule).ok()?;
             diagram(schedule, world)
         })
     }
 
-    /// The slower ways of reading that had to be taken, as lines for the user.
+    /// How much memory the slots for weights take now.
+    pub fn weight_bytes(&mut self) -> usize {
+        let world = self.app.world_mut();
+        world.query::<&IoQueue>().iter(world).map(|queue| queue.arena.live_bytes()).sum()
+    }
+
+    /// The [`Config::notices`] so far.
     pub fn notices(&self) -> &[String] {
-        &self.notices
+        self.app.world().resource::<Notices>().all()
     }
 
     /// The app that holds the engine's world, for adding and replacing systems.
@@ -252,20 +254,105 @@ impl Runtime {
     }
 }
 
-/// A line for the user, if the predictor or the paging is not what they may take it for.
-fn predictor_notice(
-    sparsity: Sparsity,
-    is_trained: bool,
-    mapped: bool,
+/// Adds every plugin, with the systems that these models need. Also returns the name of any predictor
+/// that the policy has put in place of the router.
+fn build_app(
+    pack: &Pack,
+    draft: Option<&Pack>,
     config: &Config,
-) -> Option<&'static str> {
-    match (is_trained, config.trained_predictor) {
-        (true, false) => Some("the pack's trained predictor is not used unless it is asked for"),
-        _ if mapped && sparsity == Sparsity::Predicted => {
-            Some("mapped weights are not checked, and keep to the budget only under a kernel limit")
-        }
-        _ if mapped => Some("the model has no predictor, so it is read and not mapped"),
-        (false, true) => Some("the pack has no trained predictor to use"),
-        _ => None,
+    accelerator: Option<Accelerator>,
+    plan: &Plan,
+    placement: &Placement,
+) -> Result<(App, Option<&'static str>), Error> {
+    let (mut app, by_neuron) = (App::empty(), config.reads_neurons(pack));
+    let declare = |alloc: &mut Allocator| {
+        let workspaces =
+            alloc.repeat(plan.threads, |alloc| Workspace::declare(alloc, &plan.widths));
+        (workspaces, queues::declare_cpu(alloc, &plan.widths))
+    };
+    let (workspaces, cpu) = Allocator::allocate(declare).map_err(Error::memory)?;
+    let (pool, recorder) = (Arc::new(Pool::placed(placement)), config.recorder.clone());
+    app.add_plugins(SchedulePlugin {
+        executor: config.executor,
+        accelerated: accelerator.is_some(),
+    })
+    .add_plugins((step::plugin, weights::index_plugin, weights::slots_plugin, queues::plugin))
+    .insert_resource(Tracer(recorder.clone()))
+    .insert_resource(Compute { kernels: config.kernels, pool, recorder, workspaces })
+    .insert_resource(MemoryPressure::new(config.free_memory))
+    .insert_resource(config.interrupt.clone())
+    .insert_resource(config.notices.clone());
+    app.world_mut().spawn(cpu);
+    if by_neuron {
+        app.add_plugins((
+            weights::neurons::index_plugin,
+            weights::neurons::slots_plugin,
+            queues::neurons::plugin,
+        ));
     }
+    config.policy.build(&mut app, by_neuron);
+    let predictor = app.world().non_send::<Replacements>().predictor;
+
+    let models: Vec<_> = [pack].into_iter().chain(draft).map(Pack::manifest).collect();
+    let mut specs = models.iter().flat_map(|it| &it.architecture.layers);
+    let is_recurrent = specs.any(|it| it.mixer.attention().is_none());
+    layers::plugin(&mut app, &models);
+    sequences::plugin(&mut app, config.kept_prompts, is_recurrent);
+    install_stages(&mut app, by_neuron, true);
+    accelerator.into_iter().for_each(|accelerator| accelerator.install(&mut app, pack.manifest()));
+    config.observer.clone().into_iter().for_each(|observer| _ = app.insert_resource(observer));
+    config.census.clone().into_iter().for_each(|census| census::plugin(&mut app, census));
+    if config.record.is_some() {
+        record_plugin(&mut app);
+    }
+    app.world_mut().schedule_scope(Token, |world, schedule| build(schedule, world))?;
+    Ok((app, predictor))
+}
+
+/// Loads the models, and says whatever about them the user may not expect.
+fn load(
+    world: &mut World,
+    (pack, draft): (&Pack, Option<&Pack>),
+    text: Arc<TextModel>,
+    plan: &Plan,
+    config: &Config,
+) -> Result {
+    let Config { flash, trained_predictor, notices, on_load, .. } = config;
+    let loader = Loader {
+        plan,
+        flash,
+        trained_predictor: *trained_predictor,
+        watcher: on_load.as_ref(),
+        notices,
+    };
+    let (main, geometry) = loader.load(world, pack, false)?;
+    if let Some(record) = &config.record {
+        world.insert_resource(ActiveRecording::create(record, &geometry, &plan.tuning)?);
+    }
+    let draft =
+        draft.map(|pack| loader.load(world, pack, true)).transpose()?.map(|(model, _)| model);
+    world.insert_resource(Batch::new(main));
+    world.insert_resource(Models { main, draft, text });
+    // What is read in loading is always checked, and never traced.
+    for mut queue in world.query::<&mut IoQueue>().iter_mut(world) {
+        (queue.verify, queue.recorder) = (config.verify, config.recorder.clone());
+    }
+    let layers = &pack.manifest().layout.layers;
+    config
+        .recorder
+        .set_grid(layers.len(), layers.iter().map(|it| it.clusters.len()).max().unwrap_or(0));
+
+    if !plan.pins_fixed {
+        notices.say(streaming_notice(plan));
+    }
+    let mut predictors =
+        pack.manifest().architecture.layers.iter().filter_map(|it| it.ffn.predictor);
+    match (predictors.any(|predictor| predictor.trained), trained_predictor) {
+        (true, false) => {
+            notices.say("the pack's trained predictor is not used unless it is asked for");
+        }
+        (false, true) => notices.say("the pack has no trained predictor to use"),
+        _ => {}
+    }
+    Ok(mmap::open(world, pack, flash, config.reads_neurons(pack))?)
 }

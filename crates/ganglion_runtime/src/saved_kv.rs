@@ -9,16 +9,17 @@ use std::{
     time::Instant,
 };
 
+use bevy_ecs::system::RunSystemOnce;
 use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
 use ganglion_model::Manifest;
 use ganglion_plan::head_page;
 
 use crate::{
     Owner, Priority, Runtime,
-    world::{
-        Admitted, Idle, KvCache, Landmark, Model, Rank, Sequence, Settings, Snapshot, Ticket,
-        read_count,
-    },
+    kv::{KvCache, Snapshot, SnapshotKind, read_count},
+    sequences::{Admitted, Idle, MemoryPool, Rank, Sequence, Ticket},
+    step::CurrentPlan,
+    weights::{Model, Models},
 };
 
 /// Raise this with any change to the layout of a page, or to the bits that a layer computes.
@@ -86,7 +87,7 @@ impl Runtime {
     /// What a snapshot of an earlier state may add to that. It is zero unless the model is recurrent.
     pub fn snapshot_bytes(&self) -> u64 {
         let model = self.model();
-        if model.footprint.state > 0 { Snapshot::saved_bytes(model) } else { 0 }
+        if model.footprint.state > 0 { Snapshot::saved_bytes(&model.kv) } else { 0 }
     }
 
     /// The KV cache of `owner`'s latest request, live or over, if it has been kept.
@@ -99,7 +100,7 @@ impl Runtime {
             .filter(|(ticket, _, kv)| ticket.belongs_to(owner) && kv.len() > 0);
         let (_, sequence, kv) = own.max_by_key(|(ticket, ..)| ticket.number)?;
         let mut states: Vec<_> =
-            kv.current().into_iter().chain(kv.snapshot(Landmark::Prompt).cloned()).collect();
+            kv.current().into_iter().chain(kv.snapshot(SnapshotKind::Prompt).cloned()).collect();
         states.dedup_by(|a, b| Arc::ptr_eq(&a.state, &b.state));
         Some(SavedKv { tokens: &sequence.tokens[..kv.len()], kv, heads, states, state_bytes })
     }
@@ -123,7 +124,7 @@ impl Runtime {
             return Ok(false);
         }
         let (mut kv, used) = (KvCache::default(), len_bytes(&self.heads(), 1, 0) as usize);
-        kv.reserve_pages(tokens.len(), self.model()).map_err(io::Error::other)?;
+        kv.reserve_pages(tokens.len(), &self.model().kv).map_err(io::Error::other)?;
         for (_, page) in kv.next_pages(tokens.len()) {
             from.read_exact(&mut page[..used])?;
         }
@@ -135,7 +136,7 @@ impl Runtime {
 
         self.tickets += 1;
         let world = self.app.world_mut();
-        let sequence = Sequence::new(world.resource::<Settings>().model, tokens);
+        let sequence = Sequence::new(world.resource::<Models>().main, tokens);
         let rank = Rank::new(Priority::default(), self.tickets, self.tickets);
         let ticket = Ticket::new(rank, None, owner.downgrade());
         world.spawn((sequence, kv, ticket, Idle { since: Instant::now() }));
@@ -145,16 +146,16 @@ impl Runtime {
     /// Reads the state of `kv`, and any snapshot, which is kept only if it displaces no KV cache.
     fn restore_states(&mut self, kv: &mut KvCache, from: &mut impl Read) -> io::Result<()> {
         let (count, len, bytes) = (read_count(from, 1..3)?, kv.len(), self.model().footprint.state);
-        kv.set_state(Snapshot::read(self.model(), len..len + 1, from)?.state);
+        kv.set_state(Snapshot::read(&self.model().kv, len..len + 1, from)?.state);
         if count == 1 {
             return Ok(());
         }
         let world = self.app.world_mut();
-        let taken = world.query::<&Model>().iter(world).map(Model::kv_bytes).sum::<usize>();
+        let taken = world.query::<&Model>().iter(world).map(|it| it.kv.in_use()).sum::<usize>();
         if self.set_aside(bytes, taken) {
             kv.set_snapshot(
-                Landmark::Prompt,
-                Some(Snapshot::read(self.model(), 0..len + 1, from)?),
+                SnapshotKind::Prompt,
+                Some(Snapshot::read(&self.model().kv, 0..len + 1, from)?),
             );
         } else {
             io::copy(&mut from.take(self.snapshot_bytes()), &mut io::sink())?;
@@ -168,31 +169,29 @@ impl Runtime {
         let world = self.app.world_mut();
         let mut live = world.query::<(&KvCache, &Admitted)>();
         let taken: usize = live.iter(world).map(|(kv, _)| footprint.kv_cache(kv.len())).sum();
-        tokens <= world.resource::<Settings>().plan.context
+        tokens <= world.resource::<CurrentPlan>().0.context
             && self.set_aside(footprint.kv_cache(tokens), taken)
     }
 
     /// Frees `bytes` of the pool, if that leaves enough to decode with beside what is `taken`.
     fn set_aside(&mut self, bytes: usize, taken: usize) -> bool {
-        let least = self.model().footprint.least_cache();
-        let plan = &mut self.app.world_mut().resource_mut::<Settings>().into_inner().plan;
-        if least + plan.widths.step_bytes(plan.decode) + taken + bytes > plan.pool {
-            return false;
+        let spare =
+            self.app.world_mut().run_system_once(|pool: MemoryPool| pool.spare().unwrap_or(0));
+        let fits = taken + bytes <= spare.unwrap_or(0);
+        if fits {
+            self.free_up(bytes);
         }
-        plan.pool -= bytes;
-        self.tidy();
-        self.app.world_mut().resource_mut::<Settings>().plan.pool += bytes;
-        true
+        fits
     }
 
     fn model(&self) -> &Model {
         let world = self.app.world();
-        world.entity(world.resource::<Settings>().model).components::<&Model>()
+        world.entity(world.resource::<Models>().main).components::<&Model>()
     }
 
     /// The layout of each head in a page, in order.
     fn heads(&self) -> Vec<HeadPage> {
-        let format = self.app.world().resource::<Settings>().plan.kv;
+        let format = self.model().footprint.kv;
         let layers = self.model().layers.iter().filter_map(|layer| layer.attention());
         layers.flat_map(|spec| vec![head_page(spec, format); spec.cached_heads()]).collect()
     }
@@ -206,13 +205,17 @@ fn len_bytes(heads: &[HeadPage], tokens: usize, states: u64) -> u64 {
 }
 
 /// FNV-1a, over all that decides a KV cache's bytes. The weights count through their checksums.
+///
+/// The `departures` from the reference are a replaced predictor's name, and whether a trained predictor
+/// and an accelerator are used.
 pub(crate) fn fingerprint(
     Manifest { architecture, layout, .. }: &Manifest,
     kv: KvFormat,
-    departures: &str,
+    departures: (Option<&str>, bool, bool),
 ) -> u64 {
-    let described = format!("{REVISION} {kv:?} {architecture:?}{departures}").into_bytes();
-    let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_ne_bytes());
+    let described = serde_json::to_vec(&(REVISION, kv as u8, architecture, departures));
+    let described = described.expect("an architecture is plain data");
+    let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_le_bytes());
     described.into_iter().chain(checksums).fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
     })

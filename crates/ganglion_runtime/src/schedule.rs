@@ -9,7 +9,8 @@
 //! ```
 //!
 //! No system waits for one that is not before it, so any executor can run them. While the whole
-//! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch` and `SparseCompute` are skipped.
+//! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch`, `SparseCompute` and `NextLayer`, which
+//! ends `Merge`, are skipped. Each folder's plugin puts its own systems in these sets.
 
 use std::panic;
 
@@ -20,14 +21,7 @@ use bevy_ecs::{
     schedule::{LogLevel, ScheduleBuildSettings, ScheduleLabel, SingleThreadedExecutor},
 };
 
-use crate::{
-    Executor, Prediction, Stage,
-    executor::WhileStreaming,
-    layer,
-    neurons::{self, Sparsity},
-    policy::{Overlap, Stages},
-    token, world,
-};
+use crate::executor::{Executor, WhileStreaming};
 
 /// Advances every live sequence by one step: a chunk of its prompt, or its next token.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, ScheduleLabel)]
@@ -39,7 +33,7 @@ pub struct Token;
 pub enum TokenSet {
     /// Ends the requests that were cancelled, and starts those that there is room for.
     Admit,
-    /// Guesses at the tokens to come, for this step to check.
+    /// Drafts the tokens to come, for this step to check.
     Draft,
     /// Chooses the step's rows.
     Batch,
@@ -53,6 +47,21 @@ pub enum TokenSet {
     Logits,
     /// Chooses tokens, and reports them.
     Sample,
+}
+
+/// The parts of [`TokenSet::Reserve`], in order. Memory is given back before any is taken.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
+pub(crate) enum ReserveSet {
+    /// Sizes the activations, and leaves the weights the rest.
+    Size,
+    /// The segments' indices give up what no longer fits.
+    Evict,
+    /// Those slots are freed.
+    Release,
+    /// The activations and the KV pages are allocated.
+    Allocate,
+    /// Weights that are pinned again are read.
+    Refill,
 }
 
 /// Takes the step's rows through one layer.
@@ -75,7 +84,7 @@ pub enum LayerSet {
     Dispatch,
     /// Starts reading the missing clusters, and waits for none.
     Fetch,
-    /// A policy guesses which clusters later layers will need, and they are given slots.
+    /// A policy says which clusters later layers will need, and they are given slots.
     Prefetch,
     /// Computes the hits on the dense queue, and any shared expert.
     DenseCompute,
@@ -83,9 +92,44 @@ pub enum LayerSet {
     SparseCompute,
     /// Adds the clusters' outputs to the residual stream.
     Merge,
+    /// The end of `Merge`: waits for the next layer's fixed weights, if they stream.
+    NextLayer,
 }
 
-/// Sets up both schedules with their sets, and the systems that need no weights.
+/// A decision that [`PolicyApp::replace`](crate::PolicyApp::replace) hands to systems of your own.
+///
+/// All but `Segments` can read the [`Pass`](crate::Pass). While the whole model is in memory there
+/// is nothing to read or evict, and of those only `Predict` runs.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Which experts each row goes through: write the [`Prediction`](crate::Prediction). The pass
+    /// has the router's own choices. This one is part of the model, and can change the answer.
+    Predict,
+    /// What stays in memory: write any cluster's [`Heat`](crate::Heat).
+    Retention,
+    /// Which miss is read first: rearrange the [`Misses`](crate::Misses).
+    ReadOrder,
+    /// Which queue computes a hit: write its [`Placement`](crate::Placement). With an accelerator
+    /// this comes before the lookup, and runs even while the whole model is in memory.
+    Placement,
+    /// What to read early: add to the [`Guesses`](crate::Guesses).
+    Prefetch,
+    /// With a predictor, how each cluster's missing neurons are read: see its
+    /// [`Firing`](crate::Firing), and write its [`Reading`](crate::Reading). It follows `Predict`.
+    Reading,
+    /// With a predictor, how much of the cache is for single neurons: write the
+    /// [`Split`](crate::Split). It runs once in a step, before the layers.
+    Segments,
+    /// With a predictor, which single neurons give way to the missing ones: evict from the
+    /// [`NeuronCache`](crate::NeuronCache). It comes just before `Retention`.
+    NeuronRetention,
+    /// What the misses wait for before they are computed, which by default is nothing. See
+    /// [`wait_for_reads`](crate::wait_for_reads).
+    Barrier,
+}
+
+/// Sets up both schedules with their sets.
 pub(crate) struct SchedulePlugin {
     pub executor: Executor,
     /// An accelerator's systems give [`Stage::Placement`] an earlier place.
@@ -104,7 +148,7 @@ impl Plugin for SchedulePlugin {
                 .configure_sets(Stage::Placement.in_set(LayerSet::Dispatch).in_set(WhileStreaming));
         }
         self.executor.install(&mut layer, app.world_mut());
-        app.add_schedule(token).add_schedule(layer).add_plugins(world::resources);
+        app.add_schedule(token).add_schedule(layer);
         app.insert_resource(FallbackErrorHandler(stop));
     }
 }
@@ -121,154 +165,29 @@ fn stop(mut error: BevyError, context: ErrorContext) {
 }
 
 fn token_schedule() -> Schedule {
-    use TokenSet::*;
+    use {ReserveSet::*, TokenSet::*};
 
     let mut schedule = Schedule::new(Token);
-    schedule.configure_sets((Admit, Draft, Batch, Reserve, Embed, Layers, Logits, Sample).chain());
-    schedule.configure_sets(Stage::Segments.in_set(Reserve));
+    schedule.configure_sets((
+        (Admit, Draft, Batch, Reserve, Embed, Layers, Logits, Sample).chain(),
+        (Size, Stage::Segments, Evict, Release, Allocate, Refill).chain().in_set(Reserve),
+    ));
     schedule
 }
 
 fn layer_schedule() -> Schedule {
     use LayerSet::*;
-    use layer::*;
 
     let mut schedule = Schedule::new(Layer);
     schedule.configure_sets((
         (Attention, Predict, Lookup, Retain, Dispatch, Fetch, Prefetch, Merge).chain(),
         (DenseCompute, SparseCompute).after(Dispatch).before(Merge),
-        (Retain, Fetch, Prefetch).in_set(WhileStreaming),
+        (Retain, Fetch, Prefetch, NextLayer, Stage::Reading, Stage::Barrier).in_set(WhileStreaming),
+        NextLayer.in_set(Merge),
         Stage::Predict.in_set(Predict),
-        Stage::Reading.in_set(Lookup).in_set(WhileStreaming),
-        (Stage::Retention, Stage::ReadOrder).chain().in_set(Retain),
+        Stage::Reading.in_set(Lookup),
+        (Stage::NeuronRetention, Stage::Retention, Stage::ReadOrder).chain().in_set(Retain),
         Stage::Prefetch.in_set(Prefetch),
     ));
-    schedule.add_systems((
-        lookup::look_up.in_set(Lookup).in_set(WhileStreaming),
-        retain::retain.in_set(Retain).after(Stage::Retention).after(Stage::ReadOrder),
-        prefetch::prefetch.in_set(Prefetch).after(Stage::Prefetch),
-    ));
     schedule
-}
-
-/// Adds the systems that run a model, as the policies' [`Stages`] have them. A `draft` model is
-/// always in memory.
-pub(crate) fn model_plugin(app: &mut App, model: Sparsity, draft: Sparsity) {
-    app.init_resource::<token::backlog::Backlog>().init_resource::<token::batch::Candidates>();
-    add_token_systems(app);
-    add_layer_systems(app);
-    if model.max(draft) > Sparsity::None {
-        neurons::compute_plugin(app);
-    }
-    if model == Sparsity::Predicted {
-        neurons::streaming_plugin(app);
-    }
-    Stages::install(app, |stage| model == Sparsity::Predicted || !stage.is_for_neurons());
-}
-
-/// Adds the systems that only a model with recurrent layers needs.
-pub(crate) fn recurrent_plugin(app: &mut App) {
-    use layer::{attention, recurrent};
-    use token::{snapshots::*, *};
-
-    let systems = (
-        find_partings
-            .in_set(TokenSet::Admit)
-            .after(reuse::share_prefixes)
-            .before(reuse::drop_stale),
-        (take_snapshots, drop_snapshots)
-            .chain()
-            .in_set(TokenSet::Batch)
-            .before(batch::choose_sequences),
-        recover.in_set(TokenSet::Sample).after(sample::settle).before(sample::send_logits),
-    );
-    let mixer = (recurrent::project_channels, recurrent::recur).chain().in_set(LayerSet::Attention);
-    app.add_systems(Token, systems)
-        .add_systems(Layer, mixer.after(attention::attend).before(attention::add_output));
-}
-
-fn add_token_systems(app: &mut App) {
-    use TokenSet::*;
-    use token::*;
-
-    app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable));
-    let systems = (
-        backlog::call_up.in_set(Admit).before(admit::end_requests),
-        (
-            admit::end_requests,
-            admit::admit,
-            grammar::reserve_grammars,
-            reuse::share_prefixes,
-            reuse::drop_stale,
-        )
-            .chain()
-            .in_set(Admit),
-        draft::open_drafts.in_set(Draft),
-        (pressure::watch_memory, batch::choose_sequences, batch::choose_rows, make_room::make_room)
-            .chain()
-            .in_set(Batch),
-        (
-            reserve::size_step.before(Stage::Segments),
-            reserve::resize_cache.after(Stage::Segments),
-            reserve::release_slots,
-            reserve::allocate,
-        )
-            .chain()
-            .in_set(Reserve),
-        (embed::embed, embed::embed_layers, embed::find_rotations).chain().in_set(Embed),
-        layers::run_layers.in_set(Layers),
-        logits::score_vocabulary.in_set(Logits),
-        (
-            sample::settle,
-            sample::send_logits,
-            draft::extend_drafts,
-            best_of::fork,
-            sample::sample,
-            best_of::judge,
-        )
-            .chain()
-            .in_set(Sample),
-    );
-    app.add_systems(Token, systems);
-}
-
-fn add_layer_systems(app: &mut App) {
-    use LayerSet::*;
-    use layer::*;
-    use sparse_compute::{compute_arrivals, compute_hits};
-
-    let systems = (
-        (attention::project, attention::attend, attention::add_output).chain().in_set(Attention),
-        predict::route.in_set(predict::Routed).before(Stage::Predict),
-        dispatch::dispatch.in_set(Dispatch).after(Stage::Placement),
-        fetch::fetch.in_set(Fetch),
-        // Even with no shared expert. The longest chain starts first, and a shorter one here would
-        // leave a lone thread waiting for neurons before it had computed the hits.
-        (dense_compute::compute_hot, shared::compute_shared).chain().in_set(DenseCompute),
-        (compute_hits, compute_arrivals.after(Prefetch))
-            .chain()
-            .in_set(SparseCompute)
-            .in_set(WhileStreaming),
-        (merge::merge, merge::finish_layer).chain().in_set(Merge),
-    );
-    app.configure_sets(
-        Layer,
-        (predict::Routed.in_set(Predict), Stage::Predict.in_set(predict::Routed)),
-    );
-    app.add_systems(Layer, systems);
-
-    let &Stages { predictor, overlap, .. } = app.world().resource();
-    if predictor.is_some() {
-        app.insert_resource(Prediction(Vec::new())).add_systems(
-            Layer,
-            predict::adopt_prediction.in_set(predict::Routed).after(Stage::Predict),
-        );
-    }
-    let waiting = fetch::Waiting.in_set(WhileStreaming).after(Prefetch).before(SparseCompute);
-    match overlap {
-        Overlap::Cluster => return,
-        Overlap::Matrix => app.configure_sets(Layer, waiting.after(DenseCompute)),
-        Overlap::Blocking => app.configure_sets(Layer, waiting.before(DenseCompute)),
-    };
-    app.add_systems(Layer, fetch::wait_for_reads.in_set(fetch::Waiting));
 }

@@ -32,7 +32,7 @@ pub use error::TextError;
 pub use file::decode_text_file;
 pub use grammar::{Grammar, GrammarError, Matcher, TokenIndex};
 pub use model::TextModel;
-pub use parser::{Aside, Parsed, ReplyParser};
+pub use parser::{Parsed, ReplyParser, ThinkingAndCalls};
 pub use python_json::quote_non_finite;
 pub use sampling::{
     Adjustments, Logprobs, Sampler, Sampling, SamplingError, candidate_seed, token_log_probability,

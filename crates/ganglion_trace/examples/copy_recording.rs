@@ -12,7 +12,7 @@ fn copy() -> Result<(), Box<dyn Error>> {
     let paths: Vec<_> = std::env::args_os().skip(1).collect();
     let [from, to] = &paths[..] else { return Err("usage: copy_recording FROM TO".into()) };
     let recording = Recording::open(from)?;
-    let mut writer = RecordingWriter::create(to, &recording.geometry, recording.tactics.clone())?;
+    let mut writer = RecordingWriter::create(to, &recording.geometry, recording.tuning.clone())?;
     for step in &recording.steps {
         writer.begin_step(&step.rows, step.decode, step.cache_bytes, step.cold_share)?;
         for layer in &step.layers {

@@ -30,6 +30,14 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// Equality, which reads no text if both have it at the same address.
+    fn is(&self, other: &Self) -> bool {
+        let same = |a: &str, b: &str| std::ptr::eq(a, b) || a == b;
+        same(self.name, other.name)
+            && self.keys.iter().zip(other.keys).all(|(a, b)| same(a, b))
+            && self.kind == other.kind
+    }
+
     /// Splits `args` into a site and its values, which stop at `u32::MAX`.
     #[inline]
     pub fn new<const N: usize>(
@@ -71,7 +79,7 @@ impl Sites {
         let first = site.name.as_ptr().addr().checked_rem(self.0.len())?;
         (first..self.0.len())
             .chain(0..first)
-            .find(|&i| self.0[i].site.get_or_init(|| *site) == site)
+            .find(|&i| self.0[i].site.get_or_init(|| *site).is(site))
     }
 
     pub fn get(&self, index: usize) -> Option<&Site> {

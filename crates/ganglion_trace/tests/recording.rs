@@ -60,12 +60,12 @@ fn sample() -> Recording {
         step(vec![], false, Some(6 << 30), vec![]),
         step(vec![row(2, Some(0))], true, Some(0), vec![abandoned]),
     ];
-    Recording { geometry, steps, tactics: None }
+    Recording { geometry, steps, tuning: None }
 }
 
 /// [`sample`], with a mixture that is read by neuron. Each of its experts has 66.
 fn neuron_sample() -> Recording {
-    let Recording { mut geometry, mut steps, tactics } = sample();
+    let Recording { mut geometry, mut steps, tuning } = sample();
     (geometry.layers[1].bundle_bytes, geometry.layers[1].gate_bytes) = (3, 1);
     geometry.clusters[1..].iter_mut().for_each(|cluster| cluster.neurons = 66);
     geometry.first_heats = vec![0.0, 0.25, 0.5, 1.0];
@@ -73,7 +73,7 @@ fn neuron_sample() -> Recording {
     (steps[0].cold_share, steps[2].cold_share) = (Some(1.0), Some(0.25));
     steps[0].layers[1].predicted = vec![u64::MAX, 0b11, 0b110, 0];
     steps[0].layers[1].open = vec![1 << 63, 0b10, 0b100, 0];
-    Recording { geometry, steps, tactics }
+    Recording { geometry, steps, tuning }
 }
 
 fn start(path: &Path, recording: &Recording) -> RecordingWriter {

@@ -163,7 +163,7 @@ fn the_example_plans_for_granite_suit_it() {
     for device in ["epyc-zen3", "oneplus-12"] {
         let plan = PlanFile::load(asset(&format!("../plans/granite-{device}.plan.ron"))).unwrap();
         plan.check_weights(model.pack.manifest()).unwrap();
-        assert!(!plan.tactics(model.pack.manifest()).unwrap().hot_set.is_empty());
+        assert!(!plan.tuning(model.pack.manifest()).unwrap().hot_set.is_empty());
         model.workload(512).plan(plan.memory()).unwrap();
     }
 }

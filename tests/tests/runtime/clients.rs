@@ -106,7 +106,7 @@ fn many_long_replies_keep_no_newcomer_waiting() {
 fn a_long_prompt_and_a_short_one_both_advance() {
     let model = Model::tiny("tiny-granite.gguf", None);
     let mut config = model.config(&model.workload(256), 1.0);
-    config.plan.tactics.prefill_chunk = 8;
+    config.plan.tuning.prefill_chunk = 8;
     let mut runtime = model.start(config);
     let long = ask(&mut runtime, ("a", 0), &text(200), 1);
     runtime.step();

@@ -134,7 +134,7 @@ fn kept_prompts_outlast_other_requests_until_they_are_the_oldest_or_are_continue
 fn a_cancelled_prefill_is_kept_for_its_retry() {
     let model = granite();
     let mut config = model.config(&model.workload(512), 1.0);
-    (config.kept_prompts, config.plan.tactics.prefill_chunk) = (2, 50);
+    (config.kept_prompts, config.plan.tuning.prefill_chunk) = (2, 50);
     let mut runtime = model.start(config);
     let (updates, cancel) = submit(&mut runtime, &prompt(1, 200), task(4));
     (0..3).for_each(|_| assert!(runtime.step()));

@@ -27,6 +27,8 @@ const EVERY_PHASE: [Phase; 3] = [Phase::Loading, Phase::Prefill, Phase::Decoding
 struct Case {
     model: Model,
     policy: &'static str,
+    /// Whether the weights that every token needs stream too.
+    is_least: bool,
     /// The prompt and the reply.
     tokens: Vec<u32>,
     /// The logits of each of those, as bits.
@@ -38,7 +40,7 @@ impl Case {
         let reply = run(&mut model.start_with(32, 1.0), &PROMPT, Task::Generate(greedy(REPLY)));
         let tokens = [&PROMPT[..], &reply.unwrap().tokens].concat();
         let logits = score(&mut model.start_with(32, 1.0), &tokens).bits();
-        Self { model, policy, tokens, logits }
+        Self { model, policy, is_least: false, tokens, logits }
     }
 
     fn dense(policy: &'static str) -> Self {
@@ -60,7 +62,10 @@ impl Case {
     fn load(&self, pack: &Pack) -> Result<Runtime, Error> {
         let mut workload = self.model.workload(32);
         workload.threads = 1;
-        let mut config = self.model.config(&workload, 0.5);
+        let mut config = match self.is_least {
+            true => self.model.streaming(&workload, 0.0),
+            false => self.model.config(&workload, 0.5),
+        };
         (config.flash.backend, config.flash.readers) = (Backend::Threads, 2);
         // Neighbouring neurons share their reads, and no time is spent measuring the device.
         config.flash.simulate = device(10_000, 1);
@@ -150,6 +155,11 @@ fn any_read_ahead_may_fail_or_be_garbled_or_be_the_last() {
 #[test]
 fn any_read_of_a_mixture_of_experts_may_fail_or_be_garbled_or_be_the_last() {
     Case::mixture("no-prefetch").sweep_with_each_fault(&EVERY_PHASE);
+}
+
+#[test]
+fn any_read_at_the_least_budget_may_fail_or_be_garbled_or_be_the_last() {
+    Case { is_least: true, ..Case::mixture("no-prefetch") }.sweep_with_each_fault(&EVERY_PHASE);
 }
 
 #[test]

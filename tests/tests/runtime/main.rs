@@ -23,3 +23,4 @@ mod replay;
 mod requests;
 mod scheduling;
 mod sparsity;
+mod streaming;

@@ -1,11 +1,11 @@
-//! The planner on devices of round figures, and the runtime under any tactics.
+//! The planner on devices of round figures, and the runtime under any tuning.
 
 use std::sync::{Arc, Mutex};
 
 use ganglion_model::Quant;
 use ganglion_plan::{
     ActivationProfile, BatchSplit, Bottleneck, Bytes, Census, DenseRequest, DeviceProfile,
-    Footprint, Plan, Planner, Tactics,
+    Footprint, Plan, Planner, Tuning,
 };
 use ganglion_runtime::{Draft, Policy, Record, Task, replay};
 use ganglion_tests::{Model, Setup, greedy, run};
@@ -83,7 +83,7 @@ fn a_census_foretells_what_a_cache_of_next_to_nothing_reads() {
         let (activation, counted) = watch(&model, config);
         assert_eq!(activation.tokens(), 80);
 
-        plan.tactics.prefetch_depth = Some(0);
+        plan.tuning.prefetch_depth = Some(0);
         let planner = planner(&model, &plan, Some(activation), device(1.0, &cores(2, 1.0), ""));
         let forecast = planner.forecast(&plan);
         let hits = counted.hit_rate();
@@ -111,28 +111,27 @@ fn slow_cores_get_no_thread_and_a_faster_accelerator_gets_more_of_a_larger_batch
             "(provider: Cpu, launch_us: 0, batches: [(rows: 32, resident: {rate}, streamed: 1)])"
         );
         planner(&model, &plan, None, device(1.0, slow, &npu)).solve(&mut plan);
-        [1, 4].map(|rows| plan.tactics.split(rows).dense)
+        [1, 4].map(|rows| plan.tuning.split(rows).dense)
     };
     // Two cores do 0.002 billion multiply-adds a second, so at that rate one row is shared evenly.
     assert_eq!(shares(0.002), [0.5, 0.8]);
     assert_eq!(shares(0.006), [0.75, 0.92]);
 }
 
-/// Tactics that differ from the usual in every way.
-fn odd_tactics(plan: &Plan, clusters: u32, seed: usize) -> Tactics {
-    let mut tactics = plan.tactics.clone();
-    tactics.cache = Some(Bytes::from(plan.pool / (1 + seed)));
-    (tactics.stream, tactics.longest_read) =
-        (Bytes(seed as u64 * 60_000), Bytes(seed as u64 * 4096));
-    tactics.hot_set = (0..clusters).filter(|cluster| cluster % 3 == seed as u32).collect();
-    tactics.splits = vec![BatchSplit::new(1, Some(seed as f32 / 2.0), 0.0)];
-    (tactics.read_depth, tactics.prefetch_depth) = (1 + seed, Some([0, 1, 4096][seed]));
-    (tactics.prefill_chunk, tactics.draft_length, tactics.pinned) = (1 + 2 * seed, seed, false);
-    tactics
+/// Tuning that differ from the usual in every way.
+fn odd_tuning(plan: &Plan, clusters: u32, seed: usize) -> Tuning {
+    let mut tuning = plan.tuning.clone();
+    tuning.cache = Some(Bytes::from(plan.pool / (1 + seed)));
+    (tuning.stream, tuning.longest_read) = (Bytes(seed as u64 * 60_000), Bytes(seed as u64 * 4096));
+    tuning.hot_set = (0..clusters).filter(|cluster| cluster % 3 == seed as u32).collect();
+    tuning.splits = vec![BatchSplit::new(1, Some(seed as f32 / 2.0), 0.0)];
+    (tuning.read_depth, tuning.prefetch_depth) = (1 + seed, Some([0, 1, 4096][seed]));
+    (tuning.prefill_chunk, tuning.draft_length, tuning.pinned) = (1 + 2 * seed, seed, false);
+    tuning
 }
 
 #[test]
-fn no_tactics_change_a_token() {
+fn no_tuning_change_a_token() {
     for name in ["tiny-llama", "tiny-granite", "tiny-turbosparse-mixtral"] {
         let model = Model::tiny(name, Some(Quant::Q8_0));
         let clusters = model.pack.manifest().layout.clusters().count() as u32;
@@ -146,7 +145,7 @@ fn no_tactics_change_a_token() {
         let expected = reply(model.config(&workload, 1.0).plan).tokens;
         for seed in 0..3 {
             let mut plan = model.config(&workload, 0.5).plan;
-            plan.tactics = odd_tactics(&plan, clusters, seed);
+            plan.tuning = odd_tuning(&plan, clusters, seed);
             let outcome = reply(plan);
             assert_eq!(outcome.tokens, expected, "{name}, {seed}");
             assert!(seed > 0 || outcome.usage.drafted_tokens == 0, "{name} drafted");
@@ -161,8 +160,8 @@ fn the_hot_set_is_in_memory_at_the_start_and_a_replay_knows_it() {
     let (layout, path) = (&model.pack.manifest().layout, folder.path().join("run.npz"));
     let (all, last) = (layout.clusters().count(), layout.layers.last().unwrap().clusters.len());
     let mut config = model.config(&model.workload(96), 0.5);
-    config.plan.tactics.hot_set = (all - last..all).map(|cluster| cluster as u32).collect();
-    config.plan.tactics.prefetch_depth = Some(0);
+    config.plan.tuning.hot_set = (all - last..all).map(|cluster| cluster as u32).collect();
+    config.plan.tuning.prefetch_depth = Some(0);
     config.record = Some(Record { path: path.clone(), model: "tiny".into(), inputs: false });
     let mut runtime = model.start(config);
 
@@ -184,5 +183,5 @@ fn the_hot_set_is_in_memory_at_the_start_and_a_replay_knows_it() {
     };
     let ran = usage.lifetime;
     assert_eq!(books(recording.clone()), (ran.hits, ran.evictions, ran.prefetches));
-    assert_ne!(books(Recording { tactics: None, ..recording.clone() }), books(recording));
+    assert_ne!(books(Recording { tuning: None, ..recording.clone() }), books(recording));
 }

@@ -100,8 +100,8 @@ proptest! {
     ) {
         let (model, tokens, expected) = &CASES[case];
         let mut config = model.config(&model.workload(32), share);
-        (config.policy, config.plan.tactics.prefill_chunk, config.executor) = (random_policy(seed), max_rows, executor);
-        (config.plan.tactics.read_depth, config.flash.shuffle) = (depth, shuffle);
+        (config.policy, config.plan.tuning.prefill_chunk, config.executor) = (random_policy(seed), max_rows, executor);
+        (config.plan.tuning.read_depth, config.flash.shuffle) = (depth, shuffle);
         let outcome = score(&mut model.start(config), tokens);
         prop_assert!(outcome.bits() == *expected);
         prop_assert!(outcome.usage.lifetime.evictions > 0 || share > 0.5);

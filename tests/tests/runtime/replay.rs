@@ -2,9 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bevy_ecs::system::Single;
 use ganglion_flash::FlashModel;
+use ganglion_model::Quant;
 use ganglion_plan::{DeviceProfile, Origin};
-use ganglion_runtime::{Counters, Error, Policy, Record, Replayed, Task, replay};
+use ganglion_runtime::{
+    Counters, Error, NeuronCache, Policy, PolicyApp, Record, Replayed, Stage, Task, replay,
+};
 use ganglion_tests::{Model, Outcome, greedy, submit};
 use ganglion_trace::recording::{
     Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step,
@@ -22,7 +26,7 @@ fn play(recording: &Arc<Recording>, policy: &str, bytes: Option<u64>) -> Replaye
     replay(recording, &policy.parse().unwrap(), bytes, &device()).unwrap()
 }
 
-fn books(counters: Counters) -> [u64; 5] {
+fn cache_counts(counters: Counters) -> [u64; 5] {
     let Counters { lookups, hits, evictions, prefetches, useful_prefetches, .. } = counters;
     [lookups, hits, evictions, prefetches, useful_prefetches]
 }
@@ -57,11 +61,110 @@ fn a_replay_has_every_hit_of_the_run_under_each_policy() {
             runtime.finish_recording().unwrap();
             let usage = Outcome::collect(&updates).unwrap().usage;
             let replayed = play(&Arc::new(Recording::open(&path).unwrap()), policy, None);
-            assert_eq!(books(replayed.all), books(usage.lifetime), "{name}, {policy}");
+            assert_eq!(
+                cache_counts(replayed.all),
+                cache_counts(usage.lifetime),
+                "{name}, {policy}"
+            );
             assert_eq!(replayed.decode.hit_rate(), usage.decode.hit_rate(), "{name}, {policy}");
             assert!(usage.decode.hits > 0 && usage.decode.hits < usage.decode.lookups);
         }
     }
+}
+
+/// Evicts the neurons that have gone unused for longest.
+fn evict_idlest(mut neurons: Single<&mut NeuronCache>) {
+    let mut slots: Vec<_> = (0..neurons.slots()).collect();
+    slots.sort_by_key(|&slot| u32::MAX - neurons.idle(slot));
+    slots.into_iter().for_each(|slot| _ = neurons.evict(slot));
+}
+
+#[test]
+fn a_replay_of_a_model_with_a_predictor_has_every_hit_of_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.npz");
+    let idlest = Policy::new("idlest", |app| _ = app.replace(Stage::NeuronRetention, evict_idlest));
+    let named = ["default", "gate-first", "unbundled", "by-cluster", "no-cache", "llm-in-a-flash"];
+    let policies = named.map(|name| name.parse::<Policy>().unwrap());
+    let neurons =
+        |it: Counters| [it.neuron_lookups, it.neuron_hits, it.neurons_predicted, it.open_gates];
+    for name in ["tiny-turbosparse", "tiny-turbosparse-mixtral"] {
+        let (model, mut hits) = (Model::tiny(name, Some(Quant::Q4_0)), Vec::new());
+        let own = [idlest.clone(), policies[5].clone().and(idlest.clone())];
+        for (policy, seed) in policies.iter().chain(&own).zip(0..) {
+            let plan = |share| model.config(&model.workload(96), share).plan;
+            let mut config = model.config(&model.workload(96), 0.5);
+            config.record =
+                Some(Record { path: path.clone(), model: "tiny".into(), inputs: false });
+            (config.policy, config.flash.shuffle) = (policy.clone(), Some(seed));
+            let mut runtime = model.start(config);
+            let prompt: Vec<u32> = (10..36).collect();
+            let (updates, _) = submit(&mut runtime, &prompt, Task::Generate(greedy(60)));
+            for step in 0..60 {
+                match step {
+                    15 => runtime.set_plan(plan(0.1)),
+                    30 => runtime.set_plan(plan(0.4)),
+                    40 => (runtime.suspend(), runtime.resume()).1,
+                    _ => {}
+                }
+                runtime.step();
+            }
+            while runtime.step() {}
+            runtime.finish_recording().unwrap();
+            let (run, case) = (Outcome::collect(&updates).unwrap().usage.lifetime, policy.name());
+            let recording = Arc::new(Recording::open(&path).unwrap());
+            let replayed = replay(&recording, policy, None, &device()).unwrap().all;
+            assert_eq!(neurons(replayed), neurons(run), "{name}, {case}");
+            assert_eq!(cache_counts(replayed), cache_counts(run), "{name}, {case}");
+            assert!(run.neuron_hits < run.neuron_lookups, "{name}, {case}");
+            assert!(
+                play(&recording, "belady", None).all.neuron_hits >= run.neuron_hits,
+                "{name}, {case}"
+            );
+            hits.push(run.neuron_hits);
+        }
+        assert_ne!(hits[5], hits[7], "the policy changed no eviction in {name}");
+    }
+}
+
+/// One layer of eight neurons, and a step for each of those that is needed in turn. The cache holds
+/// the cluster that it always does, and three neurons.
+fn neuron_recording(needed: &[u32]) -> Arc<Recording> {
+    let cluster =
+        |neurons| ClusterShape { bytes: MB, slot_bytes: MB, neurons, ..Default::default() };
+    let layer =
+        LayerShape { experts: 1, bundle_bytes: MB as usize, gate_bytes: 1, ..Default::default() };
+    let geometry = Geometry {
+        layers: vec![layer],
+        clusters: vec![cluster(1); 8],
+        read_rates: vec![(4096, MB)],
+        ..Geometry::default()
+    };
+    let step = |(position, neuron)| Step {
+        rows: vec![Row { sequence: 0, position, token: None }],
+        decode: true,
+        layers: vec![LayerRecord {
+            choices: vec![Choice { row: 0, expert: 0, weight: 1.0 }],
+            predicted: vec![1_u64 << neuron],
+            open: vec![1_u64 << neuron],
+            ..LayerRecord::default()
+        }],
+        ..Step::default()
+    };
+    Arc::new(Recording { geometry, steps: (0..).zip(needed).map(step).collect(), tuning: None })
+}
+
+#[test]
+fn single_neurons_have_the_textbook_faults_too() {
+    let recording = neuron_recording(&[7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1]);
+    let faults = |policy: Policy| {
+        let all = replay(&recording, &policy, Some(4 * MB + MB / 2), &device()).unwrap().all;
+        all.neuron_lookups - all.neuron_hits
+    };
+    let lru = Policy::new("lru", |app| _ = app.replace(Stage::NeuronRetention, evict_idlest));
+    assert_eq!(faults("llm-in-a-flash+no-prefetch".parse::<Policy>().unwrap().and(lru)), 12);
+    // One fewer than the book's 9, since page 4 is needed once, and need not be kept at all.
+    assert_eq!(faults("belady".parse().unwrap()), 8);
 }
 
 /// One layer of experts of a megabyte, and a step for each list of those that its token chose.
@@ -89,7 +192,7 @@ fn recording(steps: &[&[u32]]) -> Arc<Recording> {
             layers: vec![LayerRecord { choices, ..LayerRecord::default() }],
         }
     };
-    Arc::new(Recording { geometry, steps: (0..).zip(steps).map(step).collect(), tactics: None })
+    Arc::new(Recording { geometry, steps: (0..).zip(steps).map(step).collect(), tuning: None })
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn any_order_of_the_unordered_systems_will_do() {
     let expected = score(&mut model.start_with(32, 1.0), &tokens[..32]).bits();
     for seed in 0..12 {
         let mut config = model.config(&model.workload(32), 0.1);
-        (config.executor, config.plan.tactics.prefill_chunk) =
+        (config.executor, config.plan.tuning.prefill_chunk) =
             ([Executor::SingleThreaded, Executor::Pool][seed % 2], 2);
         let mut runtime = model.start(config);
         let settings = ScheduleBuildSettings {

@@ -14,13 +14,13 @@ use bevy_ecs::{
 use ganglion_flash::{Backend, FlashModel};
 use ganglion_model::{BundleRow, Pack, Quant};
 use ganglion_runtime::{
-    Counters, Error, Executor, Firing, Layer, Observer, Policy, PolicyApp, Record, Stage, Task,
+    Counters, Error, Executor, Firing, Layer, Observer, Policy, PolicyApp, Stage, Task,
 };
 use ganglion_tests::{
     Expected, Model, Outcome, Setup, assert_scheduling_changes_no_bit, greedy, run, score, submit,
 };
 
-const WAYS: [&str; 10] = [
+const WAYS: [&str; 11] = [
     "default",
     "by-neuron",
     "gate-first",
@@ -31,6 +31,7 @@ const WAYS: [&str; 10] = [
     "no-cache+unbundled+blocking",
     "llm-in-a-flash",
     "mmap",
+    "mmap+blocking",
 ];
 
 fn case(name: &str, quant: Quant) -> (Model, Vec<u32>) {
@@ -45,7 +46,7 @@ fn turbosparse() -> (Model, Vec<u32>) {
 /// Settings that take a token a step, with room for a `share` of the clusters.
 fn decoding(model: &Model, share: f64, policy: &str) -> Setup {
     let mut config = model.config(&model.workload(64), share);
-    (config.plan.tactics.prefill_chunk, config.policy) = (1, policy.parse().unwrap());
+    (config.plan.tuning.prefill_chunk, config.policy) = (1, policy.parse().unwrap());
     config
 }
 
@@ -87,10 +88,10 @@ fn no_way_of_reading_or_caching_neurons_changes_a_bit() {
         let ways = WAYS.into_iter().flat_map(|way| [(way, 0.0), (way, 0.6)]);
         for (case, (way, share)) in (index..).zip(ways) {
             let mut config = decoding(&model, share, way);
-            config.plan.tactics.prefill_chunk = [1, 24, 5][case % 3];
+            config.plan.tuning.prefill_chunk = [1, 24, 5][case % 3];
             config.executor = [Executor::Pool, Executor::SingleThreaded][case / 4 % 2];
             config.flash.backend = [Backend::Auto, Backend::Threads][case / 2 % 2];
-            config.plan.tactics.read_depth = [64, 64, 2, 64, 1][case % 5];
+            config.plan.tuning.read_depth = [64, 64, 2, 64, 1][case % 5];
             config.flash.shuffle = (case % 7 < 2).then_some(case as u64);
             let name = format!("share {share}, {config:?}");
             let mut runtime = model.start(config);
@@ -128,9 +129,10 @@ fn up_and_down_rows_are_read_only_behind_an_open_gate() {
     let of = |policy| counters(&model, decoding(&model, 0.0, policy), &tokens);
     let (apart, phased) = (of("no-cache+unbundled"), of("no-cache+gate-first"));
     let misses = apart.neuron_lookups - apart.neuron_hits;
-    assert_eq!(apart.reads, 3 * misses);
+    let embeddings = tokens.len() as u64;
+    assert_eq!(apart.reads, 3 * misses + embeddings);
     // The one cluster that is in memory has open gates too, but no more than it has hits.
-    let second_reads = phased.reads - misses;
+    let second_reads = phased.reads - misses - embeddings;
     assert!(second_reads < misses * 9 / 10);
     assert!((phased.open_gates - phased.neuron_hits..=phased.open_gates).contains(&second_reads));
 }
@@ -248,17 +250,6 @@ fn neurons_are_read_from_a_pack_inside_another_file_and_from_one_in_parts() {
             "{way}"
         );
     }
-}
-
-#[test]
-fn a_model_with_a_predictor_is_not_recorded() {
-    let ((model, _), folder) = (turbosparse(), tempfile::tempdir().unwrap());
-    let mut config = decoding(&model, 0.5, "default");
-    config.record =
-        Some(Record { path: folder.path().join("run.npz"), model: "tiny".into(), inputs: false });
-    let loaded = model.try_start(None, config);
-    assert!(matches!(loaded, Err(Error::NotRecordable)));
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! A loaded model, behind blocking calls.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use async_channel::{Receiver, Sender, bounded, unbounded};
-use ganglion_runtime::{DenseStatus, Draft, Task, Update};
+use ganglion_runtime::{DenseStatus, Draft, Notices, Task, Update};
 use ganglion_trace::Recorder;
 
 use super::{
@@ -30,11 +30,8 @@ pub struct Engine {
     pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
     pub(crate) recorder: Recorder,
+    pub(crate) notices: Notices,
     pub(crate) accelerator: Arc<DenseStatus>,
-    /// Those from the load.
-    pub(crate) notices: Vec<String>,
-    /// The same, and a warning that the accelerator has given since.
-    pub(crate) later_notices: OnceLock<Vec<String>>,
 }
 
 impl Engine {
@@ -145,15 +142,10 @@ impl Engine {
         &self.tokenizer
     }
 
-    /// The slower ways of reading or computing that have had to be taken, as lines for the user. An
-    /// accelerator can add [one more](EngineBuilder::on_notice) while the engine runs.
+    /// The slower ways of reading or computing that have had to be taken, as lines for the user.
+    /// [More](EngineBuilder::on_notice) can come while the engine runs.
     pub fn notices(&self) -> &[String] {
-        match self.accelerator.warning().filter(|&late| self.notices.iter().all(|it| it != late)) {
-            Some(late) => {
-                self.later_notices.get_or_init(|| [&self.notices[..], &[late.into()]].concat())
-            }
-            None => &self.notices,
-        }
+        self.notices.all()
     }
 
     /// How much of the feed-forward work so far an [accelerator](EngineBuilder::dense) has done,

@@ -47,7 +47,7 @@ impl Lifecycle {
             return Ok(self.first.clone());
         }
         let mut plan = self.demand.replan(budget, self.readers)?;
-        plan.tactics = self.first.tactics.for_any_budget();
+        plan.tuning = self.first.tuning.for_any_budget();
         Ok(plan)
     }
 }
@@ -87,8 +87,8 @@ impl Engine {
         if is_lower { self.thread.interrupt(apply) } else { self.thread.send(apply) }
     }
 
-    /// Stops all work within a layer, and frees the cached weights and an accelerator's copies,
-    /// before it returns. The fixed weights and the KV caches stay.
+    /// Stops all work within a layer, and frees the weights and an accelerator's copies before it
+    /// returns. The KV caches stay, and so do the norms and biases, which are tiny.
     ///
     /// Replies wait, and new ones can be asked for. Cancelling and saving still work.
     ///

@@ -2,15 +2,12 @@
 //!
 //! Whatever can be refused is refused at this stage, before a download of gigabytes.
 
-use std::{
-    path::Path,
-    sync::{Mutex, OnceLock},
-};
+use std::{path::Path, sync::Mutex};
 
 use ganglion_flash::{Backend, Flash, Options};
 use ganglion_model::{Output, Pack};
 use ganglion_plan::Plan;
-use ganglion_runtime::{Config, Runtime};
+use ganglion_runtime::{Config, Notices, Runtime};
 use ganglion_trace::Recorder;
 
 use super::{
@@ -123,7 +120,7 @@ impl PreparedEngine {
     }
 
     /// Starts the runtime on a model that has been converted. Without a plan of the user's, `solve`
-    /// can improve on the default tactics.
+    /// can improve on the default tuning.
     pub(crate) fn start(self, solve: fn(&EngineBuilder, &Pack, &mut Plan)) -> Result<Engine> {
         let Self { mut builder, model, draft, tokenizer, mut demand, mut plan, notices } = self;
         let mut open = |model: Found| model.into_pack(&mut builder.callbacks, plan.threads);
@@ -143,14 +140,14 @@ impl PreparedEngine {
             Some(_) => builder.follow_plan(&pack, &mut plan)?,
             None => solve(&builder, &pack, &mut plan),
         }
-        plan.tactics.prefill_chunk = builder.prefill_chunk.unwrap_or(plan.tactics.prefill_chunk);
+        plan.tuning.prefill_chunk = builder.prefill_chunk.unwrap_or(plan.tuning.prefill_chunk);
 
         let mut config = builder.config;
         if cached {
             // Each read in flight holds page cache, so there may be only as many as were paid for.
             config.flash.readers = readers;
             match config.flash.backend {
-                Backend::IoUring => plan.tactics.read_depth = readers,
+                Backend::IoUring => plan.tuning.read_depth = readers,
                 _ => config.flash.backend = Backend::Threads,
             }
         }
@@ -163,14 +160,17 @@ impl PreparedEngine {
         let on_notice = builder.callbacks.notice.clone();
         config.on_load = Some(builder.callbacks.into_load_watcher());
 
-        let (recorder, status) = (config.recorder.clone(), config.dense.status.clone());
+        // A builder's clones share no notices.
+        config.notices = Notices::default();
+        let (recorder, accelerator) = (config.recorder.clone(), config.dense.status.clone());
+        let (earlier, notices) = (notices, config.notices.clone());
         let (text, own_plan) = (tokenizer.0.clone(), plan.clone());
-        let (thread, mut at_load) = EngineThread::spawn(config.interrupt.clone(), move || {
+        let thread = EngineThread::spawn(config.interrupt.clone(), move || {
             Runtime::new(&pack, draft.as_ref(), text, own_plan, config).map_err(Error::runtime)
         })?;
-        at_load.extend(simulated.into_iter().chain(notices));
-        on_notice.into_iter().for_each(|report| status.listen(move |line| report(line)));
-        demand.settle_dense(status.holds_library());
+        simulated.into_iter().chain(earlier).for_each(|line| notices.say(line));
+        on_notice.into_iter().for_each(|report| notices.listen(move |line| report(line)));
+        demand.settle_dense(accelerator.holds_library());
         let engine = Engine {
             thread,
             tokenizer,
@@ -178,9 +178,8 @@ impl PreparedEngine {
             lifecycle: Lifecycle::new(demand, readers, plan),
             draft: builder.draft,
             recorder,
-            accelerator: status,
-            notices: at_load,
-            later_notices: OnceLock::new(),
+            notices,
+            accelerator,
         };
         engine.set_speed_limit(builder.speed_limit)?;
         Ok(engine)

@@ -46,19 +46,18 @@ impl Wake for StepWaker {
 }
 
 impl EngineThread {
-    /// Starts the thread, and waits for it to `load` a runtime that heeds `interrupt`. Returns the
-    /// runtime's notices.
+    /// Starts the thread, and waits for it to `load` a runtime that heeds `interrupt`.
     pub fn spawn(
         interrupt: Interrupt,
         load: impl FnOnce() -> Result<Runtime> + Send + 'static,
-    ) -> Result<(Self, Vec<String>)> {
+    ) -> Result<Self> {
         let (commands, inbox) = channel();
         let (report, loaded) = channel();
         let panic = PanicMessage::default();
         let own_panic = panic.clone();
         let run = move || match own_panic.catch(load).flatten() {
             Ok(mut runtime) => {
-                _ = report.send(Ok(runtime.notices().to_vec()));
+                _ = report.send(Ok(()));
                 // The runtime outlives the catch, so a panic is on record before any channel closes.
                 _ = own_panic.catch(|| serve(&mut runtime, &inbox));
             }
@@ -70,8 +69,8 @@ impl EngineThread {
             })?;
         let _thread = JoinOnDrop(Some(thread));
         let this = Self { commands, interrupt, panic, _thread };
-        let notices = loaded.recv().map_err(|_| this.panic.error())??;
-        Ok((this, notices))
+        loaded.recv().map_err(|_| this.panic.error())??;
+        Ok(this)
     }
 
     /// A flag for a request. Raising it wakes the thread, which may be suspended or rate-limited.

@@ -7,7 +7,7 @@ use ganglion_trace::recording;
 
 use crate::{Bytes, Device, Error, ErrorKind, Policy, Result};
 
-/// Which clusters each token of a run needed. Clones share one copy.
+/// Which clusters or neurons each token of a run needed. Clones share one copy.
 #[derive(Clone, Debug)]
 pub struct Recording(Arc<recording::Recording>);
 
@@ -71,7 +71,8 @@ impl Replay {
         Bytes(self.result.cache_bytes)
     }
 
-    /// The share of all lookups that took no read. A cluster that was prefetched is a miss.
+    /// The share of all lookups that took no read. A cluster that was prefetched is a miss. In a
+    /// model with a predictor the lookups are of neurons.
     pub fn hit_rate(&self) -> f64 {
         self.result.all.hit_rate()
     }
@@ -83,7 +84,8 @@ impl Replay {
 
     /// How many lookups missed in the steps that decode.
     pub fn decode_misses(&self) -> u64 {
-        self.result.decode.lookups - self.result.decode.hits
+        let (lookups, hits) = self.result.decode.lookups_and_hits();
+        lookups - hits
     }
 
     /// All that was read, but for the cache's first fill.

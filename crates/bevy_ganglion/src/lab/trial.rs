@@ -51,7 +51,7 @@ impl Trial {
         self.demand.needs().least
     }
 
-    /// Loads the model from its `pack`, with the default tactics.
+    /// Loads the model from its `pack`, with the default tuning.
     pub fn start(self, pack: &Pack, budget: Bytes) -> Result<Engine> {
         let Self { builder, tokenizer, demand } = self;
         let model = Found::Pack(pack.try_clone().map_err(Error::model)?);

@@ -122,16 +122,15 @@ fn a_conversation_of_version_1_opens_and_is_written_back_the_same() {
 }
 
 #[test]
-fn a_conversation_of_version_2_goes_on_from_its_state() {
+fn a_conversation_of_version_2_goes_on_with_its_cache_computed_again() {
     let cache = Cache::new();
     let engine = pack(&cache, "version-3.pack");
     let mut restored = engine.restore(fixture(2, "chat")).unwrap();
-    assert!(matches!(restored.cache, RestoredCache::Loaded { .. }), "{:?}", restored.cache);
+    assert_eq!(restored.cache, RestoredCache::OtherModel);
     let next = say(&engine, &mut restored.conversation, "And then?");
 
     let (engine, mut afresh) = (pack(&cache, "version-3.pack"), character(2));
-    let first = say(&engine, &mut afresh, "Hello");
-    assert!(next.usage.reused_tokens() >= first.prompt_tokens.len());
+    say(&engine, &mut afresh, "Hello");
     assert_eq!(next.tokens, say(&engine, &mut afresh, "And then?").tokens);
     assert_eq!(restored.conversation.messages(), afresh.messages());
 }
@@ -150,6 +149,14 @@ fn a_recording_of_version_1_is_replayed() {
     assert_eq!((recording.model(), recording.whole_cache()), ("tiny \"é\"", Bytes(4 * 4096)));
     let replay = recording.replay(&Policy::default(), Some(Bytes::mib(1)), &Device::default());
     assert_eq!(replay.map(|it| (it.decode_tokens(), it.hit_rate())).unwrap(), (1, 1.0));
+}
+
+/// The run that it records reported 81% hits.
+#[test]
+fn a_recording_of_version_2_is_replayed_with_its_neurons() {
+    let recording = Recording::open(fixture(2, "npz")).unwrap();
+    let replay = recording.replay(&Policy::default(), None, &Device::default()).unwrap();
+    assert_eq!((replay.decode_tokens(), (100.0 * replay.decode_hit_rate()).round()), (5, 81.0));
 }
 
 #[test]

@@ -73,6 +73,7 @@ impl Inspect {
             "verified": self.verify,
             "context": memory.context,
             "least_memory_bytes": memory.least.0,
+            "pinned_memory_bytes": memory.pinned.0,
             "fixed_weight_bytes": memory.fixed_weights.0,
             "kv_cache_bytes": memory.kv_cache.0,
             "streaming_bytes": memory.streaming.0,
@@ -121,6 +122,7 @@ impl Inspect {
             ("  KV cache", size(info.memory.kv_cache)),
             ("  streaming", size(info.memory.streaming)),
             ("  the rest", size(info.memory.other)),
+            ("Pinned in", info.memory.pinned.to_string()),
             ("Held whole in", whole_model.to_string()),
         ]);
         output::print_table(&rows)

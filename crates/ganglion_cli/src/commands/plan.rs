@@ -75,7 +75,7 @@ fn parts(memory: MemoryUse) -> [(&'static str, &'static str, Bytes); 7] {
         ("fixed_weight_bytes", "  fixed weights", memory.fixed_weights),
         ("hot_bytes", "  hot segment", memory.hot),
         ("cold_bytes", "  cold segment", memory.cold),
-        ("stream_bytes", "  stream segment", memory.stream),
+        ("stream_bytes", "  ring for reads", memory.stream),
         ("accelerator_bytes", "  accelerator", memory.accelerator),
         ("spare_bytes", "  spare", memory.spare),
         ("other_bytes", "  the rest", memory.other),

@@ -39,6 +39,16 @@ impl Arena {
     /// record of the free range that may follow it.
     pub const SLOT_RECORD_BYTES: usize = size_of::<([usize; 2], Claim)>() + FreeList::RANGE_BYTES;
 
+    /// An arena that maps address space for this many `bytes` in few pieces, of up to 1 GiB.
+    ///
+    /// The end of each piece gets small pages, and a read into those takes one of the device's segments
+    /// for every page. A few such slots can fill its queue.
+    pub fn expecting(bytes: usize) -> Self {
+        let arena = Self::default();
+        arena.lock().regions.expected_bytes = bytes;
+        arena
+    }
+
     /// An empty slot of `bytes` rounded up to whole pages, or `None` if address space has run out,
     /// or on Windows the memory that can be committed.
     pub fn slot(&self, bytes: usize) -> Option<Slot> {

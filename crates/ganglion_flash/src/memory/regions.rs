@@ -17,12 +17,16 @@ use super::{HUGE_PAGE, REGION};
 
 /// Ranges are in one space of offsets, in which region `n` starts at `n * STRIDE`. The gap keeps
 /// the free ranges of two regions from joining.
-const STRIDE: usize = REGION + HUGE_PAGE;
+const STRIDE: usize = LARGEST_REGION + HUGE_PAGE;
+/// iOS refuses a mapping of several gibibytes.
+const LARGEST_REGION: usize = 16 * REGION;
 
 #[derive(Default)]
 pub(super) struct Regions {
-    /// `None` where a region has been unmapped.
-    mappings: Vec<Option<Mapping>>,
+    /// Each with its length. `None` where a region has been unmapped.
+    mappings: Vec<Option<(Mapping, usize)>>,
+    /// Until this much is mapped, regions are as large as they can be.
+    pub expected_bytes: usize,
     free: FreeList,
     /// The free end of the block that is being filled. Nothing else that is free may be resident.
     slack: Option<Range<usize>>,
@@ -55,8 +59,8 @@ impl Regions {
         // SAFETY: The caller vouches that the range is taken and unused.
         unsafe { self.discard(range.clone()) };
         let joined = self.free.release(range);
-        if joined.len() == REGION {
-            self.mappings[joined.start / STRIDE] = None;
+        let region = &mut self.mappings[joined.start / STRIDE];
+        if region.take_if(|(_, len)| *len == joined.len()).is_some() {
             self.free.remove(joined);
         }
     }
@@ -65,18 +69,24 @@ impl Regions {
     pub fn locate(&self, range: Range<usize>) -> (&Mapping, Range<usize>) {
         let mapping = self.mappings[range.start / STRIDE].as_ref();
         let start = range.start % STRIDE;
-        (mapping.expect("a region stays mapped while it holds a slot"), start..start + range.len())
+        (
+            &mapping.expect("a region stays mapped while it holds a slot").0,
+            start..start + range.len(),
+        )
     }
 
     /// Fills the lowest vacancy, so that offsets grow no further than address space does.
     fn map_region(&mut self) -> Option<()> {
-        let mapping = Mapping::new(REGION).ok()?;
+        let mapped: usize = self.mappings.iter().flatten().map(|&(_, len)| len).sum();
+        let len = self.expected_bytes.saturating_sub(mapped).clamp(REGION, LARGEST_REGION);
+        let len = len.next_multiple_of(HUGE_PAGE);
+        let mapping = Mapping::new(len).ok()?;
         let index = self.mappings.iter().position(Option::is_none).unwrap_or_else(|| {
             self.mappings.push(None);
             self.mappings.len() - 1
         });
-        self.mappings[index] = Some(mapping);
-        self.free.release(index * STRIDE..index * STRIDE + REGION);
+        self.mappings[index] = Some((mapping, len));
+        self.free.release(index * STRIDE..index * STRIDE + len);
         Some(())
     }
 

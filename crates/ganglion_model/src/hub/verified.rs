@@ -68,7 +68,13 @@ impl Blob for HubFile {
     ) -> Result<Stream<'a>> {
         let whole = self.tally().filter(|_| range == (0..self.len())).map(|tally| tally.fresh());
         let (start, download) = (range.start, self.remote.download(range, cancel).in_steps());
-        Ok(Box::new(Aside { file: self, start, download, sum: Checksum::default(), whole }))
+        Ok(Box::new(ThinkingAndCalls {
+            file: self,
+            start,
+            download,
+            sum: Checksum::default(),
+            whole,
+        }))
     }
 
     fn pass<'a>(&'a self, range: Range<u64>, cancel: Option<&'a AtomicBool>) -> Result<Stream<'a>> {
@@ -131,7 +137,7 @@ impl Read for Pass<'_> {
 }
 
 /// Any other read.
-struct Aside<'a> {
+struct ThinkingAndCalls<'a> {
     file: &'a HubFile,
     start: u64,
     download: Download<'a>,
@@ -140,7 +146,7 @@ struct Aside<'a> {
     whole: Option<Tally>,
 }
 
-impl Read for Aside<'_> {
+impl Read for ThinkingAndCalls<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (offset, read) = (self.download.position(), self.download.read(buffer)?);
         self.sum.update(&buffer[..read]);
@@ -152,7 +158,7 @@ impl Read for Aside<'_> {
     }
 }
 
-impl Drop for Aside<'_> {
+impl Drop for ThinkingAndCalls<'_> {
     fn drop(&mut self) {
         if let Some(mut tally) = self.file.tally() {
             tally.glimpse(self.start..self.download.position(), self.sum.clone().finish());

@@ -6,7 +6,7 @@
 use ganglion_model::Manifest;
 
 use super::{ModelId, PlanFile, PlanFileError};
-use crate::{BatchSplit, Bytes, PlanError, Tactics};
+use crate::{BatchSplit, Bytes, PlanError, Tuning};
 
 const AGAIN: &str = "Make a plan for this one with `ganglion plan`";
 
@@ -65,12 +65,12 @@ impl PlanFile {
         self.refuse(line, error)
     }
 
-    /// The plan's tactics for the model of `manifest`, which need not have been converted.
+    /// The plan's tuning for the model of `manifest`, which need not have been converted.
     ///
     /// # Errors
     ///
     /// If the plan is for a model of another shape, or its parts do not fit in its memory.
-    pub fn tactics(&self, manifest: &Manifest) -> Result<Tactics, PlanFileError> {
+    pub fn tuning(&self, manifest: &Manifest) -> Result<Tuning, PlanFileError> {
         let (plan, lines, ours) = (&self.document, &self.lines, ModelId::of("", manifest));
         let shape = |it: &ModelId| {
             format!(
@@ -97,7 +97,7 @@ impl PlanFile {
             splits.push(BatchSplit::new(split.rows, Some(split.cold), split.dense));
         }
         splits.sort_by_key(|split| split.rows);
-        Ok(Tactics {
+        Ok(Tuning {
             cache: Some(plan.cache.0),
             stream: plan.stream.0,
             hot_set: self.hot_set(manifest)?.into(),
@@ -129,8 +129,7 @@ impl PlanFile {
             })?;
         }
         let (stream, cache) = (plan.stream.0, plan.cache.0);
-        let problem =
-            format!("the stream segment takes {stream}, and the whole cache only {cache}");
+        let problem = format!("`stream` takes {stream}, and the whole cache only {cache}");
         if stream > cache { Err(self.refuse(lines.stream, problem)) } else { Ok(()) }
     }
 

@@ -18,10 +18,10 @@ impl PlanFile {
     ) -> Self {
         let ModelId { layers, clusters, bytes, checksum, .. } = ModelId::of(name, manifest);
         let [name, device] = [name, device].map(|it| ron::to_string(it).expect("it is a string"));
-        let (tactics, version, threads) = (&plan.tactics, Self::VERSION, plan.threads);
+        let (tuning, version, threads) = (&plan.tuning, Self::VERSION, plan.threads);
         let cache = Bytes::from(plan.most_cache(footprint).next_multiple_of(1 << 20));
         let [memory, cache, stream, longest_read] =
-            [plan.budget, cache, tactics.stream.min(cache), tactics.longest_read].map(size);
+            [plan.budget, cache, tuning.stream.min(cache), tuning.longest_read].map(size);
         let context = context.map_or("None".into(), |tokens| tokens.to_string());
         let dense = plan.dense.filter(|dense| dense.sessions > 0).map_or("Cpu".into(), |dense| {
             let sessions = size(dense.sessions.next_multiple_of(1 << 10).into());
@@ -29,11 +29,11 @@ impl PlanFile {
         });
         let predictor = if trained_predictor { "\n    trained_predictor: true," } else { "" };
         let mut splits = String::new();
-        for split in &tactics.splits {
+        for split in &tuning.splits {
             let (rows, cold, dense) = (split.rows, split.cold.unwrap_or(0.0), split.dense);
             _ = writeln!(splits, "        (rows: {rows}, cold: {cold:.2}, dense: {dense:.2}),");
         }
-        let (mut hot_set, mut rest, mut first) = (String::new(), &tactics.hot_set[..], 0);
+        let (mut hot_set, mut rest, mut first) = (String::new(), &tuning.hot_set[..], 0);
         for layer in &manifest.layout.layers {
             let end = first + layer.clusters.len() as u32;
             let own = rest.split_off(..rest.partition_point(|&cluster| cluster < end));
@@ -41,8 +41,8 @@ impl PlanFile {
             first = end;
         }
         let (pinned, read_depth, prefetch_depth) =
-            (tactics.pinned, tactics.read_depth, tactics.prefetch_depth.unwrap_or(0));
-        let (prefill_chunk, draft_length) = (tactics.prefill_chunk, tactics.draft_length);
+            (tuning.pinned, tuning.read_depth, tuning.prefetch_depth.unwrap_or(0));
+        let (prefill_chunk, draft_length) = (tuning.prefill_chunk, tuning.draft_length);
         let text = format!(
             "Plan(
     version: {version},
@@ -58,7 +58,7 @@ impl PlanFile {
     // Whether threads keep to their classes of core, fastest first.
     pinned: {pinned},
     dense: {dense},
-    // The most that the hot, cold and stream segments take together. The KV cache grows into it.
+    // The most that the hot and cold segments take together. The KV cache grows into it.
     cache: {cache},
     stream: {stream},
     // By batch size: the cold segment's share of the cache, and an accelerator's of the work.

@@ -1,4 +1,4 @@
-//! The planner: the tactics that a model of a step's time finds fastest on a device.
+//! The planner: the tuning that a model of a step's time finds fastest on a device.
 //!
 //! `work` says what a token asks of the weights, `reuse` how much of that a cache misses, `speeds`
 //! how long the device takes over each piece, and `step` puts them on a timeline. The planner tries
@@ -112,14 +112,14 @@ impl Planner {
         speed(all) > 1.05 * speed(all - count)
     }
 
-    /// Gives `plan` the best tactics for its memory and its threads.
+    /// Gives `plan` the best tuning for its memory and its threads.
     pub fn solve(&self, plan: &mut Plan) {
-        plan.tactics = Problem::new(self, plan, &self.speeds(plan)).solve();
+        plan.tuning = Problem::new(self, plan, &self.speeds(plan)).solve();
     }
 
-    /// What to expect of `plan`, with the tactics that it has.
+    /// What to expect of `plan`, with the tuning that it has.
     pub fn forecast(&self, plan: &Plan) -> Forecast {
-        let time = Problem::new(self, plan, &self.speeds(plan)).decode(&plan.tactics);
+        let time = Problem::new(self, plan, &self.speeds(plan)).decode(&plan.tuning);
         let bottleneck = match time.is_arithmetic {
             _ if time.total - time.compute > time.compute || time.flash > time.compute => {
                 Bottleneck::Flash

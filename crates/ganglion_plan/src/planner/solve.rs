@@ -1,4 +1,4 @@
-//! Choosing each of the tactics.
+//! Choosing each setting of the tuning.
 
 use std::{iter, sync::Arc};
 
@@ -11,8 +11,8 @@ use super::{
     step::{POSITION, StepTime, Steps},
 };
 use crate::{
-    BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tactics, USUAL_DENSE_GUESSES,
-    USUAL_PROMOTIONS, usual_cold,
+    BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tuning, USUAL_DENSE_GUESSES,
+    USUAL_PROMOTIONS, WeightShares, usual_cold,
 };
 
 /// The batch sizes that get a split of their own.
@@ -21,7 +21,7 @@ const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
 const MARGIN: f64 = 0.02;
 /// How much slower a split is taken to be for differing from that of the next smaller batch.
 const MOVING: f64 = 1.05;
-/// The chance that a drafted token is right, for the surest guesses.
+/// The chance that a drafted token is right, at best.
 const SURE_GUESS: f64 = 0.95;
 
 pub(super) struct Problem<'a> {
@@ -39,14 +39,14 @@ impl<'a> Problem<'a> {
     }
 
     /// The time of a step that decodes one sequence.
-    pub fn decode(&self, tactics: &Tactics) -> StepTime {
-        self.time(&self.reuse, Shape { rows: 1, outputs: 1 }, 1, tactics)
+    pub fn decode(&self, tuning: &Tuning) -> StepTime {
+        self.time(&self.reuse, Shape { rows: 1, outputs: 1 }, 1, tuning)
     }
 
-    pub fn solve(&self) -> Tactics {
-        let mut tactics = Tactics::usual(&self.plan.widths);
+    pub fn solve(&self) -> Tuning {
+        let mut tuning = Tuning::usual(&self.plan.widths);
         let (work, by_neuron) = (&self.planner.work, self.planner.activation.by_neuron);
-        tactics.prefetch_depth = Some(match work.routing {
+        tuning.prefetch_depth = Some(match work.routing {
             _ if by_neuron => USUAL_PROMOTIONS,
             // The share that the look-ahead policy is sure of.
             Some((_, active)) => (3 * active).div_ceil(5),
@@ -54,41 +54,48 @@ impl<'a> Problem<'a> {
         });
         if work.routing.is_none() && !by_neuron {
             // Other things being equal, reads are quicker into a short ring.
-            tactics.stream = Bytes::mib(4);
+            tuning.stream = Bytes::mib(4);
         }
-        let decode = |tactics: &Tactics| self.decode(tactics).total;
+        let decode = |tuning: &Tuning| self.decode(tuning).total;
         // Each of these three bears on the others, so they are gone through twice.
         for _ in 0..2 {
             let streams = [4, 6, 10, 16, 24, 32, 48, 64].map(Bytes::mib);
-            choose(&mut tactics, |it| &mut it.stream, streams, decode);
+            choose(&mut tuning, |it| &mut it.stream, streams, decode);
             let depths = (0..=self.planner.activation.guesses.len()).chain([128]).map(Some);
             let depths = depths.filter(|&depth| (depth == Some(128)) == work.routing.is_none());
-            choose(&mut tactics, |it| &mut it.prefetch_depth, depths, decode);
-            choose(&mut tactics, |it| &mut it.read_depth, [16, 32, 64, 128], decode);
+            choose(&mut tuning, |it| &mut it.prefetch_depth, depths, decode);
+            choose(&mut tuning, |it| &mut it.read_depth, [16, 32, 64, 128], decode);
         }
-        tactics.longest_read = self.longest_read(&tactics);
+        tuning.longest_read = self.longest_read(&tuning);
         for rows in BATCHES {
-            let split = self.split(rows, &tactics);
-            tactics.splits.push(split);
+            let split = self.split(rows, &tuning);
+            tuning.splits.push(split);
         }
-        tactics.hot_set = self.hot_set(&tactics);
-        tactics.prefill_chunk = self.prefill_chunk(&tactics);
-        tactics.draft_length = self.draft_length(&tactics);
-        tactics
+        tuning.hot_set = self.hot_set(&tuning);
+        tuning.prefill_chunk = self.prefill_chunk(&tuning);
+        tuning.draft_length = self.draft_length(&tuning);
+        tuning
     }
 
     fn reuse(&self, rows: usize) -> Reuse {
         Reuse::new(&self.planner.activation, &self.planner.work.sizes, rows)
     }
 
-    /// What the cache has in a step of this `shape` and this many `sequences`, in bytes of clusters.
-    fn cache(&self, shape: Shape, sequences: usize, tactics: &Tactics) -> f64 {
-        let (plan, footprint) = (self.plan, &self.planner.footprint);
+    /// What the weights have in a step of this `shape` and this many `sequences`.
+    fn shares(&self, shape: Shape, sequences: usize, tuning: &Tuning) -> WeightShares {
+        let plan = Plan { tuning: tuning.clone(), ..self.plan.clone() };
+        let footprint = &self.planner.footprint;
         // Each sequence of a recurrent model also keeps a snapshot.
         let kv = sequences * (footprint.kv_cache(POSITION.min(plan.context)) + footprint.state);
-        let left = plan.pool.saturating_sub(kv + plan.widths.step_bytes(shape.union(plan.decode)));
-        let cache = tactics.cache_within(left, footprint);
-        cache as f64 / footprint.whole_cache() as f64 * self.planner.work.clusters.bytes
+        let spare = plan.pool.saturating_sub(kv + plan.step_bytes(shape));
+        plan.weight_shares(footprint, spare, usize::MAX)
+    }
+
+    /// The cache's part of that, in bytes of clusters.
+    fn cache(&self, shape: Shape, sequences: usize, tuning: &Tuning) -> f64 {
+        let Planner { footprint, work, .. } = self.planner;
+        let cache = self.shares(shape, sequences, tuning).cache;
+        cache as f64 / footprint.whole_cache() as f64 * work.clusters.bytes
     }
 
     fn cold(&self, cache: f64, share: Option<f32>) -> f64 {
@@ -98,7 +105,7 @@ impl<'a> Problem<'a> {
         if self.planner.activation.by_neuron { cold.min(outside) } else { 0.0 }
     }
 
-    fn time(&self, reuse: &Reuse, shape: Shape, sequences: usize, tactics: &Tactics) -> StepTime {
+    fn time(&self, reuse: &Reuse, shape: Shape, sequences: usize, tuning: &Tuning) -> StepTime {
         let Planner { work, footprint, activation, .. } = self.planner;
         let state = work.state * size_of::<f32>() as f64;
         let steps = Steps {
@@ -112,37 +119,39 @@ impl<'a> Problem<'a> {
             row: self.reuse.needed(),
             by_neuron: activation.by_neuron,
         };
-        let cache = self.cache(shape, sequences, tactics);
-        steps.time(tactics, cache, self.cold(cache, tactics.split(sequences).cold))
+        let cache = self.cache(shape, sequences, tuning);
+        let time = steps.time(tuning, cache, self.cold(cache, tuning.split(sequences).cold));
+        let pinned = footprint.pinned(self.shares(shape, sequences, tuning).fixed);
+        steps.with_streamed_fixed(time, footprint.fixed.saturating_sub(pinned) as f64, tuning)
     }
 
     /// Merging pays while a longer read delivers markedly more.
-    fn longest_read(&self, tactics: &Tactics) -> Bytes {
-        let Some(bundle) = self.planner.work.bundle else { return tactics.longest_read };
-        let rate = |bytes: f64| bytes / self.speeds.read(bytes, tactics.read_depth as f64);
-        let most = tactics.longest_read.0;
+    fn longest_read(&self, tuning: &Tuning) -> Bytes {
+        let Some(bundle) = self.planner.work.bundle else { return tuning.longest_read };
+        let rate = |bytes: f64| bytes / self.speeds.read(bytes, tuning.read_depth as f64);
+        let most = tuning.longest_read.0;
         let mut sizes = ((bundle as u64).next_multiple_of(ALIGN as u64)..most).step_by(ALIGN);
         Bytes(sizes.find(|&bytes| rate(bytes as f64) >= 0.95 * rate(most as f64)).unwrap_or(most))
     }
 
-    fn split(&self, rows: usize, tactics: &Tactics) -> BatchSplit {
+    fn split(&self, rows: usize, tuning: &Tuning) -> BatchSplit {
         let (reuse, shape) = (self.reuse(rows), Shape { rows, outputs: rows });
-        let cache = self.cache(shape, rows, tactics);
+        let cache = self.cache(shape, rows, tuning);
         let usual = usual_cold(cache as u64, self.planner.footprint.token as u64) as f64 / cache;
         let usual = if self.planner.activation.by_neuron { hundredths(usual) } else { 0.0 };
-        let smaller = tactics.splits.last().and_then(|split| split.cold);
+        let smaller = tuning.splits.last().and_then(|split| split.cold);
         let splits = vec![BatchSplit::new(rows, smaller.or(Some(usual)), 0.0)];
-        let mut tactics = Tactics { splits, ..tactics.clone() };
-        let time = |tactics: &Tactics| self.time(&reuse, shape, rows, tactics);
+        let mut tuning = Tuning { splits, ..tuning.clone() };
+        let time = |tuning: &Tuning| self.time(&reuse, shape, rows, tuning);
         // Without a census nothing speaks for the cold segment but the rule of thumb.
         if self.planner.activation.by_neuron && self.planner.activation.tokens > 0 {
             let shares = (0..=16).map(|part| Some(part as f32 / 20.0));
             // Moving the border between the segments takes reads, whenever the batch changes.
-            let moved = |it: &Tactics| smaller.is_some_and(|cold| it.splits[0].cold != Some(cold));
-            let cost = |it: &Tactics| time(it).total * if moved(it) { MOVING } else { 1.0 };
-            choose(&mut tactics, |it| &mut it.splits[0].cold, shares, cost);
+            let moved = |it: &Tuning| smaller.is_some_and(|cold| it.splits[0].cold != Some(cold));
+            let cost = |it: &Tuning| time(it).total * if moved(it) { MOVING } else { 1.0 };
+            choose(&mut tuning, |it| &mut it.splits[0].cold, shares, cost);
         }
-        BatchSplit { dense: self.dense_share(rows, time(&tactics).clusters), ..tactics.splits[0] }
+        BatchSplit { dense: self.dense_share(rows, time(&tuning).clusters), ..tuning.splits[0] }
     }
 
     /// The share of its resident blocks with which an accelerator finishes when the CPU does, which
@@ -162,11 +171,11 @@ impl<'a> Problem<'a> {
     }
 
     /// The most needed clusters that the hot segment has room for.
-    fn hot_set(&self, tactics: &Tactics) -> Arc<[u32]> {
+    fn hot_set(&self, tuning: &Tuning) -> Arc<[u32]> {
         let Planner { work, activation, .. } = self.planner;
-        let cache = self.cache(self.plan.decode, 1, tactics);
-        let stream = if cache < work.clusters.bytes { tactics.stream.0 as f64 } else { 0.0 };
-        let mut room = cache - self.cold(cache, tactics.split(1).cold) - stream.min(cache / 2.0);
+        let cache = self.cache(self.plan.decode, 1, tuning);
+        let stream = if cache < work.clusters.bytes { tuning.stream.0 as f64 } else { 0.0 };
+        let mut room = cache - self.cold(cache, tuning.split(1).cold) - stream.min(cache / 2.0);
         let mut order: Vec<_> = (0..work.sizes.len()).collect();
         let rate = |cluster: usize| activation.rates[cluster];
         let tie = |cluster: usize| work.tie_breaks[cluster];
@@ -181,16 +190,16 @@ impl<'a> Problem<'a> {
     }
 
     /// Each chunk reads the missing weights again, and its activations push some more out.
-    fn prefill_chunk(&self, tactics: &Tactics) -> usize {
-        let (prompt, plan) = (self.plan.context.min(tactics.prefill_chunk), self.plan);
-        let each = self.speeds.read(self.planner.work.cluster(), tactics.read_depth as f64);
+    fn prefill_chunk(&self, tuning: &Tuning) -> usize {
+        let (prompt, plan) = (self.plan.context.min(tuning.prefill_chunk), self.plan);
+        let each = self.speeds.read(self.planner.work.cluster(), tuning.read_depth as f64);
         let time = |rows: usize| {
             let shape = Shape { rows, outputs: 1 };
-            let evicted = self.cache(plan.decode, 1, tactics) - self.cache(shape, 1, tactics);
-            let chunk = self.time(&self.reuse(rows), shape, 1, tactics).total;
+            let evicted = self.cache(plan.decode, 1, tuning) - self.cache(shape, 1, tuning);
+            let chunk = self.time(&self.reuse(rows), shape, 1, tuning).total;
             chunk * prompt as f64 / rows as f64 + evicted / self.planner.work.cluster() * each
         };
-        let mut chunk = tactics.prefill_chunk;
+        let mut chunk = tuning.prefill_chunk;
         let smaller = iter::successors(Some(prompt / 2), |rows| Some(rows / 2));
         choose(
             &mut chunk,
@@ -201,12 +210,12 @@ impl<'a> Problem<'a> {
         chunk
     }
 
-    /// The length at which even the surest guesses stop paying. The engine drafts less by itself.
-    fn draft_length(&self, tactics: &Tactics) -> usize {
-        let per_token = |&guesses: &usize| {
-            let shape = Shape { rows: guesses + 1, outputs: guesses + 1 };
+    /// The length at which even the surest drafts stop paying. The engine drafts less by itself.
+    fn draft_length(&self, tuning: &Tuning) -> usize {
+        let per_token = |&drafted: &usize| {
+            let shape = Shape { rows: drafted + 1, outputs: drafted + 1 };
             let tokens = (1.0 - SURE_GUESS.powi(shape.rows as i32)) / (1.0 - SURE_GUESS);
-            self.time(&self.reuse(shape.rows), shape, 1, tactics).total / tokens
+            self.time(&self.reuse(shape.rows), shape, 1, tuning).total / tokens
         };
         let mut length = MAX_DRAFT;
         choose(&mut length, |it| it, [3, 5, 7, 11], per_token);

@@ -6,7 +6,7 @@
 use ganglion_flash::ALIGN;
 
 use super::{reuse::Reuse, speeds::Speeds, work::Work};
-use crate::{Tactics, USUAL_OPEN_GATES};
+use crate::{Tuning, USUAL_OPEN_GATES};
 
 /// The position in its sequence that a row is taken to have.
 pub(super) const POSITION: usize = 128;
@@ -55,7 +55,7 @@ pub(super) struct Steps<'a> {
 
 impl Steps<'_> {
     /// The time with a `cache` of this size, of which `cold` is for single neurons.
-    pub fn time(&self, tactics: &Tactics, cache: f64, cold: f64) -> StepTime {
+    pub fn time(&self, tuning: &Tuning, cache: f64, cold: f64) -> StepTime {
         let (work, speeds, needed) = (self.work, self.speeds, self.reuse.needed());
         let macs = work.macs(self.rows * self.row);
         let clusters = match work.bundle {
@@ -77,10 +77,21 @@ impl Steps<'_> {
         };
         match work.routing {
             _ if cache >= work.clusters.bytes => resident,
-            _ if self.by_neuron => self.by_neuron(resident, tactics, cache, cold),
-            Some((_, active)) => self.by_expert(resident, tactics, cache, active),
-            None => self.in_order(resident, tactics, cache),
+            _ if self.by_neuron => self.by_neuron(resident, tuning, cache, cold),
+            Some((_, active)) => self.by_expert(resident, tuning, cache, active),
+            None => self.in_order(resident, tuning, cache),
         }
+    }
+
+    /// The same step if it also reads this many `bytes` of fixed weights, a layer ahead.
+    pub fn with_streamed_fixed(&self, step: StepTime, bytes: f64, tuning: &Tuning) -> StepTime {
+        if bytes == 0.0 {
+            return step;
+        }
+        let slice = 2.0 * self.work.cluster();
+        let flash = step.flash + bytes / slice * self.speeds.read(slice, tuning.read_depth as f64);
+        let total = step.total.max(overlapped(step.compute, flash));
+        StepTime { total, flash, read_bytes: step.read_bytes + bytes, ..step }
     }
 
     /// The fixed phases of all the layers.
@@ -99,18 +110,18 @@ impl Steps<'_> {
         self.speeds.product(self.work.output.bytes, self.outputs * self.work.output.count)
     }
 
-    /// How many reads of clusters the stream segment has room for.
-    fn slots(&self, tactics: &Tactics, cache: f64) -> f64 {
-        ((tactics.stream.0 as f64).min(cache / 2.0) / self.work.cluster()).max(2.0)
+    /// How many reads of clusters the ring has room for.
+    fn slots(&self, tuning: &Tuning, cache: f64) -> f64 {
+        ((tuning.stream.0 as f64).min(cache / 2.0) / self.work.cluster()).max(2.0)
     }
 
     /// A dense model knows all that it will need, so flash rests only when the ring is full.
-    fn in_order(&self, resident: StepTime, tactics: &Tactics, cache: f64) -> StepTime {
+    fn in_order(&self, resident: StepTime, tuning: &Tuning, cache: f64) -> StepTime {
         let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
-        let ahead = tactics.prefetch_depth.map_or(f64::INFINITY, |depth| depth as f64);
-        let slots = self.slots(tactics, cache);
+        let ahead = tuning.prefetch_depth.map_or(f64::INFINITY, |depth| depth as f64);
+        let slots = self.slots(tuning, cache);
         let reads = (work.clusters.bytes - (cache - slots * size).max(0.0)) / size;
-        let depth = slots.min(tactics.read_depth as f64);
+        let depth = slots.min(tuning.read_depth as f64);
         let (each, cost) = (speeds.read(size, depth), speeds.read_cost(size) / speeds.threads);
         // Nothing starts a read during a fixed phase, and reads slow that phase down.
         let covered = depth.min(ahead) * (each - cost).max(0.0);
@@ -132,14 +143,14 @@ impl Steps<'_> {
     fn by_expert(
         &self,
         resident: StepTime,
-        tactics: &Tactics,
+        tuning: &Tuning,
         cache: f64,
         active: usize,
     ) -> StepTime {
         let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
         let (missed, needed) = (self.reuse.missed_clusters(cache), self.reuse.needed());
-        let (misses, slots) = (missed / size / work.layers, self.slots(tactics, cache));
-        let guessed = &self.guesses[..tactics.prefetch_depth.unwrap_or(0).min(self.guesses.len())];
+        let (misses, slots) = (missed / size / work.layers, self.slots(tuning, cache));
+        let guessed = &self.guesses[..tuning.prefetch_depth.unwrap_or(0).min(self.guesses.len())];
         let right = guessed.iter().copied().map(f64::from).sum::<f64>() / active as f64;
         // A wrong guess is at a rarer expert, which is less likely to be cached.
         let absent = (1.0 - cache / work.clusters.bytes).max(missed / needed);
@@ -149,7 +160,7 @@ impl Steps<'_> {
         let (early, late) =
             (misses * (right + wrong) * room, misses * (1.0 - right.min(1.0) * room));
 
-        let depth = (tactics.read_depth as f64).min(slots);
+        let depth = (tuning.read_depth as f64).min(slots);
         let (fixed, clusters) = (self.fixed() / work.layers, resident.clusters / work.layers);
         let cost = speeds.read_cost(size) / speeds.threads;
         // The last cluster to land is computed by one thread.
@@ -174,9 +185,9 @@ impl Steps<'_> {
     }
 
     /// With a predictor nothing is known early, and a layer's reads race its hits.
-    fn by_neuron(&self, resident: StepTime, tactics: &Tactics, cache: f64, cold: f64) -> StepTime {
+    fn by_neuron(&self, resident: StepTime, tuning: &Tuning, cache: f64, cold: f64) -> StepTime {
         let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
-        let (bundle, depth) = (work.bundle.unwrap_or(size), tactics.read_depth as f64);
+        let (bundle, depth) = (work.bundle.unwrap_or(size), tuning.read_depth as f64);
         let span = bundle + ALIGN as f64;
         let (small, large) = (speeds.read(span, depth), speeds.read(size, depth));
         let [mut flash, mut cost, mut read_bytes, mut missed] = [0.0; 4];

@@ -7,7 +7,7 @@ use crate::{Heat, Pass, PolicyApp, Stage};
 
 const HALF_LIFE: usize = 32;
 
-pub(super) fn plugin(app: &mut App) {
+pub(crate) fn plugin(app: &mut App) {
     app.replace(Stage::Retention, count_uses);
 }
 

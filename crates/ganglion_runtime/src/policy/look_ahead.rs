@@ -1,8 +1,8 @@
 //! Prefetch by asking the next layer's router about this layer's input.
 //!
 //! The residual stream changes little from one layer to the next, so that finds most of the
-//! experts. A wrong guess delays the reads behind it, so only the surest are made.
-//! Dense layers need no guessing, and are read ahead as far as there are slots.
+//! experts. A wrong prefetch delays the reads behind it, so only the surest are made.
+//! Dense layers need no prediction, and are read ahead as far as there are slots.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -10,11 +10,11 @@ use ganglion_plan::USUAL_DENSE_GUESSES;
 
 use crate::{Guesses, Pass, PolicyApp, Stage};
 
-/// The share of a row's guessed experts that are read, best first, unless the plan says. On Granite
+/// The share of a row's predicted experts that are read, best first, unless the plan says. On Granite
 /// the fifth of eight is right 94% of the time, and the eighth 58%.
 const SURE_SHARE: f32 = 0.6;
 
-pub(super) fn plugin(app: &mut App) {
+pub(crate) fn plugin(app: &mut App) {
     app.replace(Stage::Prefetch, look_ahead);
 }
 
@@ -50,7 +50,7 @@ pub(super) fn look_ahead(pass: Pass, mut guesses: ResMut<Guesses>, mut scratch: 
     }
     let experts = (0..wanted.len()).filter(|&expert| wanted[expert]);
     guesses.extend(experts.flat_map(|expert| pass.clusters(next, expert)));
-    // One row's few guesses fill the gap while attention runs. Many keep the queue from running dry.
+    // One row's few prefetches fill the gap while attention runs. Many keep the queue from running dry.
     if pass.rows() == 1 {
         guesses.defer();
     }

@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 
 use crate::{Heat, Pass, PolicyApp, Stage};
 
-pub(super) fn plugin(app: &mut App) {
+pub(crate) fn plugin(app: &mut App) {
     app.replace(Stage::Retention, score_by_recency);
 }
 

@@ -1,14 +1,31 @@
 //! What a policy can see.
 
+use std::sync::Arc;
+
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_kernels::GridMut;
 use ganglion_model::Part;
+use ganglion_trace::recording::{LayerRecord, Recording};
 
 use crate::{
-    cache::{Classes, Place, Residency},
-    replay::Playback,
-    world::{BAND_ROWS, Compute, LayerId, Needs, Normed, Residual, Router, Step},
+    compute::{BAND_ROWS, Compute, SlicedMatrix},
+    layers::Router,
+    step::{Normed, Residual},
+    weights::{ClusterCache, Needs, Place, Residency, Step},
 };
+
+/// In a replay, the recording and the step that is being replayed.
+#[derive(Resource)]
+pub(crate) struct Playback {
+    pub recording: Arc<Recording>,
+    pub step: usize,
+}
+
+impl Playback {
+    pub fn layer(&self, layer: usize) -> &LayerRecord {
+        &self.recording.steps[self.step].layers[layer]
+    }
+}
 
 /// One layer's pass over a step's rows, as a policy sees it. It is the same in a replay.
 ///
@@ -19,7 +36,7 @@ pub struct Pass<'w, 's> {
     needs: Needs<'w, 's>,
     step: Step<'w, 's>,
     residency: Query<'w, 's, &'static Residency>,
-    classes: Res<'w, Classes>,
+    cache: Single<'w, 's, &'static ClusterCache>,
     normed: Res<'w, Normed>,
     residual: Res<'w, Residual>,
     compute: Option<Res<'w, Compute>>,
@@ -29,7 +46,7 @@ pub struct Pass<'w, 's> {
 impl Pass<'_, '_> {
     /// The current layer, counted from 0.
     pub fn layer(&self) -> usize {
-        self.needs.layer()
+        self.needs.batch.layer
     }
 
     /// How many layers the model has.
@@ -39,19 +56,18 @@ impl Pass<'_, '_> {
 
     /// How many experts `layer` has: 1 if it is dense, and 0 if there is no such layer.
     pub fn experts(&self, layer: usize) -> usize {
-        self.needs.layers().get(layer).map_or(0, |layer| layer.experts.len())
+        self.needs.layers().get(layer).map_or(0, |layer| layer.shape.experts)
     }
 
     /// How many of `layer`'s experts a token chooses, if it has a router.
     pub fn active(&self, layer: usize) -> Option<usize> {
-        self.needs.layers().get(layer)?.active
+        Some(self.needs.layers().get(layer)?.shape.active).filter(|&active| active > 0)
     }
 
     /// The entities of an expert's [`NeuronCluster`](crate::NeuronCluster)s: none if there is no
     /// such expert.
     pub fn clusters(&self, layer: usize, expert: usize) -> &[Entity] {
-        let clusters = self.needs.layers().get(layer).and_then(|layer| layer.experts.get(expert));
-        clusters.map_or(&[], Vec::as_slice)
+        self.needs.layers().get(layer).map_or(&[], |layer| &layer.clusters[layer.of(expert)])
     }
 
     /// The clusters that the current layer needs, each once, in the order of the pack.
@@ -61,24 +77,24 @@ impl Pass<'_, '_> {
 
     /// Whether `cluster` is in memory, an accelerator's included, or on its way.
     pub fn is_cached(&self, cluster: Entity) -> bool {
-        self.residency.get(cluster).is_ok_and(|it| it.place != Place::Flash || it.lent)
+        self.residency.get(cluster).is_ok_and(|it| it.place != Place::Flash || it.accelerated)
     }
 
     /// Whether an accelerator has been computing `cluster` from a copy of its own, so that the cache
     /// has no use for it.
     pub fn is_accelerated(&self, cluster: Entity) -> bool {
-        self.residency.get(cluster).is_ok_and(|residency| residency.lent)
+        self.residency.get(cluster).is_ok_and(|residency| residency.accelerated)
     }
 
     /// The size of the cache in this step. It follows the budget and the KV caches.
     pub fn cache_bytes(&self) -> u64 {
-        self.classes.bytes
+        self.cache.bytes
     }
 
     /// How much the plan would have read ahead for each row of this step, if it says: that many of
     /// a router's likeliest experts, or else clusters.
     pub fn prefetch_depth(&self) -> Option<usize> {
-        self.classes.prefetch_depth.filter(|_| self.is_decode())
+        self.cache.prefetch_depth.filter(|_| self.is_decode())
     }
 
     /// Whether every row is a reply's, and none a prompt's.
@@ -146,12 +162,13 @@ impl Pass<'_, '_> {
 
     /// The rows that the next layer has no use for are left as NaN.
     fn score_next(&self, scores: &mut Vec<f32>) -> Option<()> {
-        let next = LayerId(self.layer() + 1);
+        let next = self.layer() + 1;
         let model = self.step.model().ok()?;
-        let (layer, architecture) = (model.layers.get(next.0)?, &model.architecture);
+        let (layer, architecture) = (model.layers.get(next)?, &model.architecture);
         let (router, tensor) = (Router::of(layer)?, layer.tensor(Part::Router)?);
-        let (matrix, compute) = (self.step.matrix(tensor).ok()?, self.compute.as_ref()?);
-        let (kernels, experts) = (compute.kernels, tensor.rows);
+        let (matrix, compute) =
+            (SlicedMatrix::new(tensor, self.step.fixed().ok()?), self.compute.as_ref()?);
+        let (kernels, experts) = (compute.kernels, matrix.tensor.rows);
         let streams = (&*self.residual, &*self.normed);
         scores.resize(self.rows() * experts, f32::NAN);
         let mut live = self.step.live_rows(next).ok()?.map(|row| row as usize).peekable();
@@ -165,7 +182,9 @@ impl Pass<'_, '_> {
             let inputs = router.inputs(kernels, architecture, streams, first..end, || {
                 &mut workspace.insert(compute.workspace()).floats
             });
-            kernels.matmul(matrix, inputs, GridMut::new(out, experts));
+            for (expert, out) in GridMut::new(out, experts).strips(|_| matrix.slice_rows) {
+                kernels.matmul(matrix.starting_at(expert), inputs, out);
+            }
             router.score(kernels, out);
         }
         Some(())

@@ -14,7 +14,7 @@ use crate::{Heat, NeuronCluster, Pass, PolicyApp, Stage};
 const SMALL_SHARE: u64 = 10;
 const MOST_USES: u8 = 3;
 
-pub(super) fn plugin(app: &mut App) {
+pub(crate) fn plugin(app: &mut App) {
     app.register_required_components::<NeuronCluster, Entry>().replace(Stage::Retention, enqueue);
 }
 

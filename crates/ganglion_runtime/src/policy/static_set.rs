@@ -8,7 +8,7 @@ use crate::{Heat, Pass, PolicyApp, Stage};
 /// The steps that start within this many tokens are the profile.
 const PROFILE_TOKENS: usize = 64;
 
-pub(super) fn plugin(app: &mut App) {
+pub(crate) fn plugin(app: &mut App) {
     app.replace(Stage::Retention, profile);
 }
 

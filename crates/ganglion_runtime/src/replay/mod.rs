@@ -3,6 +3,7 @@
 //! The world has the engine's schedules and sets. Only the systems that need a model are missing:
 //! routes come from the recording, and a clock stands in for the reads and the compute.
 
+pub(crate) mod belady;
 mod clock;
 mod record;
 
@@ -13,23 +14,33 @@ use std::{
 };
 
 use bevy_app::App;
-use bevy_ecs::prelude::*;
+use bevy_ecs::{prelude::*, schedule::ScheduleConfigs, system::ScheduleSystem};
 use clock::Clock;
-use ganglion_plan::{Bytes, DeviceProfile, Tactics};
-use ganglion_trace::recording::{CacheTactics, LayerRecord, Recording};
+use ganglion_plan::{Bytes, DeviceProfile, Tuning};
+use ganglion_trace::recording::{CacheTuning, Recording};
 pub use record::Record;
-pub(crate) use record::{Tape, record_plugin};
+pub(crate) use record::{ActiveRecording, record_plugin};
 
 use crate::{
-    Counters, Error, Executor, Layer, LayerSet, Policy, Stage, Token, TokenSet,
-    cache::{Cache, Classes, spawn_cache},
-    executor::{Streaming, build},
-    layer::lookup::look_up,
-    neurons::Sparsity,
-    policy::Stages,
-    schedule::SchedulePlugin,
-    world::{Batch, CurrentLayer, LayerId, Needs, Routes},
+    error::Error,
+    executor::{Executor, Streaming, build},
+    policy::{Playback, Policy},
+    queues,
+    request::Counters,
+    schedule::{Layer, LayerSet, ReserveSet, SchedulePlugin, Token, TokenSet},
+    stage::install_stages,
+    step::{self, Batch, Mask, Masks, Routes},
+    weights::{self, ClusterCache, ClusterMap, Needs, Split, cache::look_up, neurons},
 };
+
+/// Systems for [`Stage::Barrier`](crate::Stage) that wait until a layer's reads have landed, as far as
+/// there are slots for them. In a replay they wait on its clock.
+///
+/// Put them before [`LayerSet::DenseCompute`] for reads that block all compute, or after it to compute
+/// the hits meanwhile.
+pub fn wait_for_reads() -> ScheduleConfigs<ScheduleSystem> {
+    (queues::neurons::wait_for_neurons, queues::cpu::wait_for_clusters, clock::wait()).chain()
+}
 
 /// What a policy did with a recording.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,7 +52,7 @@ pub struct Replayed {
     pub all: Counters,
     /// What it did in the steps that decode.
     pub decode: Counters,
-    /// How many right guesses had yet to land when their layer needed them, on the simulated device.
+    /// How many useful prefetches had yet to land when their layer needed them, on the simulated device.
     pub late_prefetches: u64,
     /// How many rows the steps that decode had.
     pub decode_tokens: u64,
@@ -49,20 +60,6 @@ pub struct Replayed {
     pub decode_time: Duration,
     /// How much of that time compute waited for flash.
     pub decode_stall: Duration,
-}
-
-/// The recording, and the step that is being replayed.
-#[derive(Resource)]
-pub(crate) struct Playback {
-    pub recording: Arc<Recording>,
-    pub step: usize,
-    cache_bytes: u64,
-}
-
-impl Playback {
-    pub fn layer(&self, layer: usize) -> &LayerRecord {
-        &self.recording.steps[self.step].layers[layer]
-    }
 }
 
 /// Runs `policy` over `recording`, with a cache of `cache_bytes` or else of the recorded sizes.
@@ -80,47 +77,53 @@ pub fn replay(
     cache_bytes: Option<u64>,
     device: &DeviceProfile,
 ) -> Result<Replayed, Error> {
-    let mut tactics = Tactics::default();
-    if let Some(CacheTactics { stream_bytes, prefetch_depth, hot_set, .. }) = &recording.tactics {
-        (tactics.stream, tactics.prefetch_depth) = (Bytes(*stream_bytes), *prefetch_depth);
-        tactics.hot_set = hot_set[..].into();
+    let mut tuning = Tuning::default();
+    if let Some(CacheTuning { stream_bytes, prefetch_depth, hot_set, .. }) = &recording.tuning {
+        (tuning.stream, tuning.prefetch_depth) = (Bytes(*stream_bytes), *prefetch_depth);
+        tuning.hot_set = hot_set[..].into();
     }
-    let run = || run(&mut world(recording, &tactics, policy, cache_bytes, device)?, cache_bytes);
+    let run = || run(&mut world(recording, &tuning, policy, cache_bytes, device)?, cache_bytes);
     panic::catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|cause| Err(Error::of_panic(&*cause)))
 }
 
 fn world(
     recording: &Arc<Recording>,
-    tactics: &Tactics,
+    tuning: &Tuning,
     policy: &Policy,
     cache_bytes: Option<u64>,
     device: &DeviceProfile,
 ) -> Result<App, Error> {
-    let mut app = App::empty();
-    app.add_plugins(SchedulePlugin { executor: Executor::SingleThreaded, accelerated: false })
-        .add_systems(Token, (resize.in_set(TokenSet::Reserve), run_layers.in_set(TokenSet::Layers)))
+    let (mut app, geometry) = (App::empty(), &recording.geometry);
+    let by_neuron = !geometry.read_rates.is_empty();
+    let schedules = SchedulePlugin { executor: Executor::SingleThreaded, accelerated: false };
+    let count = (
+        count_hits.in_set(LayerSet::Lookup).after(look_up),
+        neurons::count_neurons.in_set(LayerSet::Merge),
+    );
+    app.add_plugins((schedules, step::plugin, weights::index_plugin))
         .add_systems(
-            Layer,
-            (
-                route.in_set(LayerSet::Predict),
-                count_hits.in_set(LayerSet::Lookup).after(look_up),
-                clock::tick.in_set(LayerSet::Merge),
-            ),
-        );
-    policy.build(&mut app, Sparsity::None);
-    Stages::install(&mut app, |stage| stage != Stage::Predict && !stage.is_for_neurons());
+            Token,
+            (find_streaming.in_set(ReserveSet::Refill), run_layers.in_set(TokenSet::Layers)),
+        )
+        .add_systems(Layer, (route.in_set(LayerSet::Predict), count));
+    clock::plugin(&mut app, device);
+    if by_neuron {
+        neurons::index_plugin(&mut app);
+        neurons::spawn_index(app.world_mut(), geometry).map_err(Error::from_system)?;
+    }
+    policy.build(&mut app, by_neuron);
+    install_stages(&mut app, by_neuron, false);
 
-    let (world, geometry) = (app.world_mut(), &recording.geometry);
+    let world = app.world_mut();
     let model = world.spawn_empty().id();
     let first = geometry.first_cache_bytes.map_or(0, |first| cache_bytes.unwrap_or(first));
-    spawn_cache(world, model, geometry, tactics, &[], first);
-    let least = world.resource::<Classes>().least();
+    weights::spawn_cache(world, model, (geometry, tuning, first), |_| ());
+    let least = world.resource::<Split>().least;
     if let Some(bytes) = cache_bytes.filter(|&bytes| bytes < least) {
         return Err(Error::CacheTooSmall { bytes: Bytes(bytes), least: Bytes(least) });
     }
     world.insert_resource(Batch::new(model));
-    world.insert_resource(Clock::new(device.clone()));
-    world.insert_resource(Playback { recording: Arc::clone(recording), step: 0, cache_bytes: 0 });
+    world.insert_resource(Playback { recording: Arc::clone(recording), step: 0 });
     world.schedule_scope(Layer, |world, schedule| build(schedule, world))?;
     Ok(app)
 }
@@ -134,22 +137,25 @@ fn run(app: &mut App, cache_bytes: Option<u64>) -> Result<Replayed, Error> {
         let bytes = cache_bytes.or(step.cache_bytes).ok_or(Error::NoCacheSize)?;
         // Zero stands for a suspended engine, which takes no steps.
         let bytes = bytes.max((!step.layers.is_empty()).into());
-        let mut playback = world.resource_mut::<Playback>();
-        (playback.step, playback.cache_bytes) = (index, bytes);
+        let mut split = world.resource_mut::<Split>();
+        let cache = bytes.min(split.whole);
+        // The plan's share was solved for the recorded size.
+        split.restart(cache, step.cold_share.filter(|_| cache_bytes.is_none()));
+        world.resource_mut::<Playback>().step = index;
         let mut batch = world.resource_mut::<Batch>();
         (batch.is_decode, _) = (step.decode, batch.rows.clone_from(&step.rows));
 
-        let before = world.resource::<Clock>().times();
+        let &Clock { now: started, stall: stalled, .. } = world.resource();
         world.run_schedule(Token);
         world.clear_trackers();
         let counters = world.get::<Counters>(model).copied().unwrap_or_default();
         let change = counters.since(std::mem::replace(&mut result.all, counters));
         if step.decode && !step.layers.is_empty() {
-            let (now, stall) = world.resource::<Clock>().times();
+            let &Clock { now, stall, .. } = world.resource();
             result.decode = result.decode.plus(change);
             result.decode_tokens += step.rows.len() as u64;
-            result.decode_time += now - before.0;
-            result.decode_stall += stall - before.1;
+            result.decode_time += now - started;
+            result.decode_stall += stall - stalled;
         }
         if !step.layers.is_empty() {
             (sizes, steps) = (sizes + u128::from(bytes), steps + 1);
@@ -161,27 +167,42 @@ fn run(app: &mut App, cache_bytes: Option<u64>) -> Result<Replayed, Error> {
     Ok(result)
 }
 
-fn resize(
-    playback: Res<Playback>,
-    batch: Res<Batch>,
-    mut cache: Cache,
+fn find_streaming(
+    cache: Single<(&ClusterCache, &mut weights::Transfers)>,
     mut streaming: ResMut<Streaming>,
-) -> Result {
-    streaming.0 = !cache.resize(playback.cache_bytes, batch.rows())?;
-    Ok(())
+) {
+    let (cache, mut transfers) = cache.into_inner();
+    // There is no memory to give back.
+    transfers.retain(|transfer| transfer.to.is_some());
+    streaming.0 = !cache.is_whole;
 }
 
 fn run_layers(world: &mut World) {
     let playback = world.resource::<Playback>();
     for layer in 0..playback.recording.steps[playback.step].layers.len() {
-        world.resource_mut::<CurrentLayer>().0 = LayerId(layer);
+        world.resource_mut::<Batch>().layer = layer;
         world.run_schedule(Layer);
     }
 }
 
-fn route(playback: Res<Playback>, current: Res<CurrentLayer>, mut routes: ResMut<Routes>) {
-    routes.choices.clone_from(&playback.layer(current.0.0).choices);
-    routes.sort(playback.recording.geometry.layers[current.0.0].experts);
+fn route(
+    playback: Res<Playback>,
+    batch: Res<Batch>,
+    map: Single<&ClusterMap>,
+    mut routes: ResMut<Routes>,
+    mut masks: ResMut<Masks>,
+) {
+    let (record, layer) = (playback.layer(batch.layer), &map.0[batch.layer]);
+    routes.choices.clone_from(&record.choices);
+    routes.sort(layer.shape.experts);
+    if layer.shape.bundle_bytes == 0 {
+        return masks.reset(0, 0);
+    }
+    masks.reset(routes.rows.len(), layer.neurons);
+    for (mask, words) in [(Mask::Predicted, &record.predicted), (Mask::Open, &record.open)] {
+        (0..).zip(words).for_each(|(word, &bits)| masks.set(mask, 0, word, bits));
+    }
+    masks.unite(&routes);
 }
 
 /// With everything in memory there is no lookup.

@@ -4,13 +4,16 @@ use std::path::PathBuf;
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use ganglion_plan::Tactics;
-use ganglion_trace::recording::{CacheTactics, Geometry, RecordingError, RecordingWriter};
+use ganglion_plan::Tuning;
+use ganglion_trace::recording::{CacheTuning, Geometry, RecordingError, RecordingWriter};
 
 use crate::{
-    Error, Layer, LayerSet, Pass, Token, TokenSet,
-    cache::Classes,
-    world::{Batch, Fault, Normed, Routes, Step},
+    error::Error,
+    layers::merge,
+    policy::Pass,
+    schedule::{Layer, LayerSet, Token, TokenSet},
+    step::{Batch, Fault, Mask, Masks, Normed},
+    weights::{Models, Needs, Split, Step},
 };
 
 /// Where to record which clusters each token needs.
@@ -26,26 +29,27 @@ pub struct Record {
 }
 
 #[derive(Resource)]
-pub(crate) struct Tape {
+pub(crate) struct ActiveRecording {
     /// The first failure ends the recording, and not the reply.
     writer: Result<RecordingWriter, RecordingError>,
     inputs: bool,
-    cache_bytes: Option<u64>,
+    /// The cache's size and the plan's cold share, as they were last written.
+    last_split: Option<(u64, Option<f32>)>,
 }
 
-impl Tape {
+impl ActiveRecording {
     pub fn create(
         Record { path, model, inputs }: &Record,
         geometry: &Geometry,
-        tactics: &Tactics,
+        tuning: &Tuning,
     ) -> Result<Self, Error> {
-        let mut kept = CacheTactics::default();
-        (kept.stream_bytes, kept.prefetch_depth) = (tactics.stream.0, tactics.prefetch_depth);
-        kept.hot_set = tactics.hot_set.to_vec();
+        let mut kept = CacheTuning::default();
+        (kept.stream_bytes, kept.prefetch_depth) = (tuning.stream.0, tuning.prefetch_depth);
+        kept.hot_set = tuning.hot_set.to_vec();
         let geometry = Geometry { model: model.clone(), ..geometry.clone() };
         let writer = RecordingWriter::create(path, &geometry, Some(kept));
         let writer = writer.map_err(Error::recording)?;
-        Ok(Self { writer: Ok(writer), inputs: *inputs, cache_bytes: None })
+        Ok(Self { writer: Ok(writer), inputs: *inputs, last_split: None })
     }
 
     pub fn finish(self) -> Result<(), Error> {
@@ -61,39 +65,49 @@ impl Tape {
 
 pub(crate) fn record_plugin(app: &mut App) {
     app.add_systems(Token, record_step.after(TokenSet::Reserve).before(TokenSet::Embed))
-        .add_systems(Layer, record_layer.after(LayerSet::Predict).before(LayerSet::Lookup));
+        .add_systems(Layer, record_layer.in_set(LayerSet::Merge).before(merge));
 }
 
 /// A draft model's step, or one without rows, matters only if it changes the cache's size.
 fn record_step(
     batch: Res<Batch>,
     fault: Res<Fault>,
-    classes: Res<Classes>,
-    tape: Option<ResMut<Tape>>,
+    models: Res<Models>,
+    split: Res<Split>,
+    mut recording: If<ResMut<ActiveRecording>>,
 ) {
-    let Some(mut tape) = tape else { return };
-    let rows =
-        if batch.model == classes.model && !fault.is_raised() { &batch.rows[..] } else { &[] };
-    if tape.cache_bytes.replace(classes.bytes) != Some(classes.bytes) || !rows.is_empty() {
-        tape.write(|writer| writer.begin_step(rows, batch.is_decode, Some(classes.bytes), None));
+    let rows = if batch.model == models.main && !fault.is_raised() { &batch.rows[..] } else { &[] };
+    let now @ (bytes, cold) = (split.cache, split.planned);
+    if recording.last_split.replace(now) != Some(now) || !rows.is_empty() {
+        recording.write(|writer| writer.begin_step(rows, batch.is_decode, Some(bytes), cold));
     }
 }
 
+/// Only once a layer has been computed is it known which of its gates were open.
 fn record_layer(
-    pass: Pass,
-    step: Step,
-    classes: Res<Classes>,
-    routes: Res<Routes>,
-    normed: Res<Normed>,
-    tape: Option<ResMut<Tape>>,
+    (pass, step, needs): (Pass, Step, Needs),
+    (models, normed, masks): (Res<Models>, Res<Normed>, Res<Masks>),
+    mut recording: If<ResMut<ActiveRecording>>,
     mut next_scores: Local<Vec<f32>>,
+    mut words: Local<[Vec<u64>; 2]>,
 ) -> Result {
-    let Some(mut tape) = tape.filter(|_| step.batch.model == classes.model) else { return Ok(()) };
+    if step.batch.model != models.main {
+        return Ok(());
+    }
     drop(pass.next_router_scores(&mut next_scores));
-    let rows = if tape.inputs { pass.rows() } else { 0 };
-    let scores =
-        routes.scores.rows(rows, step.layer()?.spec.ffn.routing.map_or(0, |it| it.experts));
+    let (routes, shape, rows) =
+        (&needs.routes, needs.layer().shape, if recording.inputs { pass.rows() } else { 0 });
+    let scores = routes.scores.rows(rows, if shape.active > 0 { shape.experts } else { 0 });
     let inputs = normed.0.values.rows(rows, step.model()?.architecture.hidden);
-    tape.write(|writer| writer.layer(&routes.choices, &next_scores, scores, inputs));
+    for (words, mask) in words.iter_mut().zip([Mask::Predicted, Mask::Open]) {
+        words.clear();
+        words.extend(
+            masks.words(mask, 0..if shape.bundle_bytes > 0 { routes.rows.len() } else { 0 }),
+        );
+    }
+    recording.write(|writer| {
+        writer.layer(&routes.choices, &next_scores, scores, inputs)?;
+        writer.neurons(&words[0], &words[1])
+    });
     Ok(())
 }

@@ -18,7 +18,7 @@ use crate::{StreamDecoder, ToolCall};
 /// All of a reply, or of a part of one, that is not its answer.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Aside {
+pub struct ThinkingAndCalls {
     /// Thoughts, without their markup or the white space around them.
     pub thinking: String,
     /// How many chunks opened, continued or closed a thought. A chunk is a token's text.
@@ -27,7 +27,7 @@ pub struct Aside {
     pub tool_calls: Vec<ToolCall>,
 }
 
-impl Aside {
+impl ThinkingAndCalls {
     /// Adds what came next.
     pub fn append(&mut self, next: &Self) {
         self.thinking += &next.thinking;
@@ -43,7 +43,7 @@ pub struct Parsed<'a> {
     /// More of the answer, perhaps none.
     pub text: &'a str,
     /// The rest.
-    pub aside: Aside,
+    pub extras: ThinkingAndCalls,
     /// Whether the reply has made the one call that it may, and so is over.
     pub stopped: bool,
 }
@@ -58,7 +58,7 @@ pub struct ReplyParser {
     pub(crate) needs_opener: bool,
     held: String,
     text: String,
-    aside: Aside,
+    extras: ThinkingAndCalls,
     calls: u64,
     has_markup: bool,
     has_thought: bool,
@@ -123,7 +123,7 @@ impl ReplyParser {
         let is_thinking = |state| matches!(state, State::Thinking(_));
         let was_thinking = is_thinking(self.state);
         self.read(chunk, false);
-        self.aside.thinking_tokens = usize::from(was_thinking || is_thinking(self.state));
+        self.extras.thinking_tokens = usize::from(was_thinking || is_thinking(self.state));
         self.release()
     }
 
@@ -135,7 +135,7 @@ impl ReplyParser {
 
     fn release(&mut self) -> Parsed<'_> {
         let stopped = self.state == State::Stopped;
-        Parsed { text: &self.text, aside: mem::take(&mut self.aside), stopped }
+        Parsed { text: &self.text, extras: mem::take(&mut self.extras), stopped }
     }
 
     fn read(&mut self, chunk: &str, is_last: bool) {
@@ -277,7 +277,7 @@ impl ReplyParser {
 
     fn add_call(&mut self, (name, arguments): (String, Map<String, Value>)) {
         let id = calls::id_from([self.calls, self.syntax.salt]);
-        self.aside.tool_calls.push(ToolCall::new(id, name, arguments.into()));
+        self.extras.tool_calls.push(ToolCall::new(id, name, arguments.into()));
         (self.calls, self.has_markup) = (self.calls + 1, true);
         self.state = if self.syntax.stops_at_call { State::Stopped } else { State::Boundary };
     }

@@ -45,7 +45,7 @@ impl ReplyParser {
     }
 
     fn think(&mut self, text: &str) {
-        self.aside.thinking += text;
+        self.extras.thinking += text;
         self.has_thought |= !text.is_empty();
     }
 }

@@ -60,6 +60,11 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    /// The most that it holds for a vocabulary of this size: a copy of the logits, and a shortlist.
+    pub fn peak_bytes(vocab: usize) -> usize {
+        vocab * (size_of::<f32>() + size_of::<Candidate>())
+    }
+
     /// A sampler with these settings.
     pub fn new(settings: Sampling) -> Self {
         Self { settings, steered: Vec::new(), shortlist: Shortlist::default() }

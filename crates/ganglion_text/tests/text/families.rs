@@ -1,6 +1,6 @@
 //! Models that have each family's markup, and a way to feed them a reply.
 
-use ganglion_text::{Aside, Chat, Message, ReplyParser, Steering, TextModel};
+use ganglion_text::{Chat, Message, ReplyParser, Steering, TextModel, ThinkingAndCalls};
 use serde_json::{Value, json};
 
 use crate::fixtures::with_controls;
@@ -94,17 +94,17 @@ pub fn parser(model: &TextModel, chat: &Chat, steering: &Steering) -> ReplyParse
 pub fn read_chunks<'a>(
     mut parser: ReplyParser,
     chunks: impl IntoIterator<Item = &'a str>,
-) -> (String, Aside) {
-    let (mut text, mut aside) = (String::new(), Aside::default());
+) -> (String, ThinkingAndCalls) {
+    let (mut text, mut extras) = (String::new(), ThinkingAndCalls::default());
     for chunk in chunks.into_iter().map(Some).chain([None]) {
         let parsed = match chunk {
             Some(chunk) => parser.push(chunk),
             None => parser.finish(""),
         };
         text += parsed.text;
-        aside.append(&parsed.aside);
+        extras.append(&parsed.extras);
     }
-    (text, aside)
+    (text, extras)
 }
 
 /// `[thinking, answer, [[name, arguments], ...]]`, which must be the same whether the reply comes
@@ -112,9 +112,9 @@ pub fn read_chunks<'a>(
 #[track_caller]
 pub fn read(model: &TextModel, parser: &ReplyParser, reply: &str) -> Value {
     let summary = |chunks: Vec<&str>| {
-        let (text, aside) = read_chunks(parser.clone(), chunks);
-        let calls = aside.tool_calls.iter().map(|call| json!([call.name, call.arguments]));
-        json!([aside.thinking, text, calls.collect::<Value>()])
+        let (text, extras) = read_chunks(parser.clone(), chunks);
+        let calls = extras.tool_calls.iter().map(|call| json!([call.name, call.arguments]));
+        json!([extras.thinking, text, calls.collect::<Value>()])
     };
     let whole = summary(reply.split_inclusive(|_| true).collect());
     for (at, _) in reply.char_indices() {

@@ -65,8 +65,9 @@ impl Held {
             let token = token.unwrap_or(allowed[pick % allowed.len()]);
             reply.extend((!self.model.is_end(token)).then_some(token));
             if matcher.advance(&self.model, token).unwrap() {
-                let (text, aside) = read_chunks(self.parser.clone(), [&*self.model.decode(&reply)]);
-                let calls = aside.tool_calls.iter().map(|call| json!([call.name, call.arguments]));
+                let (text, extras) =
+                    read_chunks(self.parser.clone(), [&*self.model.decode(&reply)]);
+                let calls = extras.tool_calls.iter().map(|call| json!([call.name, call.arguments]));
                 return json!([text, calls.collect::<Value>()]);
             }
         }

@@ -158,7 +158,7 @@ fn the_request_says_how_many_calls_are_read() {
     assert_eq!(read(&model, &none, call), json!(["", call, []]));
     let mut one = parser(&model, &question(), &steering(|it| it.one_call = true));
     let parsed = one.push(&call.repeat(2));
-    assert_eq!((parsed.aside.tool_calls.len(), parsed.stopped), (1, true));
+    assert_eq!((parsed.extras.tool_calls.len(), parsed.stopped), (1, true));
 }
 
 #[test]
@@ -167,9 +167,9 @@ fn ids_differ_between_calls_and_between_turns_and_suit_mistral() {
     let mut ids = std::collections::BTreeSet::new();
     for _ in 0..3 {
         let parser = parser(&model, &chat, &Steering::default());
-        let (_, aside) = read_chunks(parser, [r#"<tool_call>{"name": "now"}"#; 2]);
-        ids.extend(aside.tool_calls.iter().map(|call| call.id.clone()));
-        chat.messages.push(Message::assistant("").with_tool_calls(&aside.tool_calls));
+        let (_, extras) = read_chunks(parser, [r#"<tool_call>{"name": "now"}"#; 2]);
+        ids.extend(extras.tool_calls.iter().map(|call| call.id.clone()));
+        chat.messages.push(Message::assistant("").with_tool_calls(&extras.tool_calls));
     }
     assert_eq!(ids.len(), 6);
     assert!(ids.iter().all(|id| id.len() == 9 && id.chars().all(|it| it.is_ascii_alphanumeric())));
@@ -187,7 +187,7 @@ fn any_json_arguments_are_read_as_serde_json_wrote_them() {
     proptest!(ProptestConfig::with_cases(64), |(key: String, text in "(?s).*", a: f64, b: i64)| {
         let arguments = json!({key: [text, {"a": a, "b": b}]});
         let reply = format!("<tool_call>{:#}", json!({"name": "now", "arguments": arguments}));
-        let (_, aside) = read_chunks(parser.clone(), [&*reply]);
-        prop_assert_eq!(&aside.tool_calls[0].arguments, &arguments);
+        let (_, extras) = read_chunks(parser.clone(), [&*reply]);
+        prop_assert_eq!(&extras.tool_calls[0].arguments, &arguments);
     });
 }

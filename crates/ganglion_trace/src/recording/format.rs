@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CacheTactics, npy::Dtype};
+use super::{CacheTuning, npy::Dtype};
 
 pub(super) const NAME: &str = "ganglion recording";
 pub(super) const VERSION: u64 = 2;
@@ -17,7 +17,8 @@ pub(super) struct Header {
     pub output_bytes: u64,
     pub first_cache_bytes: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tactics: Option<CacheTactics>,
+    #[serde(rename = "tactics")]
+    pub tuning: Option<CacheTuning>,
 }
 
 macro_rules! columns {

@@ -52,7 +52,7 @@ pub struct Recording {
     /// The passes through the model, in order.
     pub steps: Vec<Step>,
     /// How the run's cache was set up, if it recorded that.
-    pub tactics: Option<CacheTactics>,
+    pub tuning: Option<CacheTuning>,
 }
 
 impl Recording {
@@ -78,8 +78,8 @@ impl Recording {
 /// The settings of a run's plan that bear on what its cache held. Any values are safe.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct CacheTactics {
-    /// The size of a stream segment while decoding.
+pub struct CacheTuning {
+    /// The size of a hot segment's ring while decoding.
     pub stream_bytes: u64,
     /// How much was read ahead for each row, unless that was left to the policy.
     pub prefetch_depth: Option<usize>,

@@ -82,7 +82,7 @@ struct Columns<'a> {
 
 impl Columns<'_> {
     fn recording(mut self, mut header: Header) -> Result<Recording, String> {
-        let tactics = header.tactics.take();
+        let tuning = header.tuning.take();
         let geometry = self.geometry(header)?;
         let mask_bits = check::geometry(&geometry)?;
         for (offsets, _) in STEP_OFFSETS.into_iter().chain(RECORD_OFFSETS) {
@@ -94,7 +94,7 @@ impl Columns<'_> {
         });
         let steps = steps.collect::<Result<_, _>>()?;
         self.arrays[Column::Header as usize + 1..].iter_mut().try_for_each(Array::finish)?;
-        Ok(Recording { geometry, steps, tactics })
+        Ok(Recording { geometry, steps, tuning })
     }
 
     fn geometry(&mut self, header: Header) -> Result<Geometry, String> {

@@ -11,7 +11,7 @@ use rawzip::ZipArchiveWriter;
 
 use super::error::Problem;
 use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS, UNKNOWN};
-use super::{CacheTactics, Choice, Geometry, LayerShape, RecordingError, Row, check, npy};
+use super::{CacheTuning, Choice, Geometry, LayerShape, RecordingError, Row, check, npy};
 
 const COLUMN_BUFFER: usize = 8 << 10;
 const COPY_BUFFER: usize = 128 << 10;
@@ -44,14 +44,14 @@ impl RecordingWriter {
     pub fn create(
         path: impl AsRef<Path>,
         geometry: &Geometry,
-        tactics: Option<CacheTactics>,
+        tuning: Option<CacheTuning>,
     ) -> Result<Self, RecordingError> {
         let path = path.as_ref();
         let mask_bits = check::geometry(geometry).map_err(|why| Problem::Refused(why).at(path))?;
         let failed = |error| Problem::Write(error).at(path);
         let destination = Destination::new(path).map_err(failed)?;
         let mut columns = Columns::new(&destination).map_err(failed)?;
-        columns.attempt(|columns| columns.geometry(geometry, tactics)).map_err(failed)?;
+        columns.attempt(|columns| columns.geometry(geometry, tuning)).map_err(failed)?;
         let (layers, hidden) = (geometry.layers.clone(), geometry.hidden);
         Ok(Self {
             path: path.into(),
@@ -196,11 +196,11 @@ impl Columns {
         write(self).inspect_err(|error| self.failure = Some(error.kind()))
     }
 
-    fn geometry(&mut self, geometry: &Geometry, tactics: Option<CacheTactics>) -> io::Result<()> {
+    fn geometry(&mut self, geometry: &Geometry, tuning: Option<CacheTuning>) -> io::Result<()> {
         let &Geometry { ref model, hidden, output_bytes, first_cache_bytes, .. } = geometry;
         let (format, version, model) = (format::NAME.into(), format::VERSION, model.clone());
         let header =
-            Header { format, version, model, hidden, output_bytes, first_cache_bytes, tactics };
+            Header { format, version, model, hidden, output_bytes, first_cache_bytes, tuning };
         self.integers(Column::Header, serde_json::to_vec(&header)?.into_iter().map(i64::from))?;
         let (layers, clusters) = (|| geometry.layers.iter(), || geometry.clusters.iter());
         self.integers(Column::LayerExperts, layers().map(|it| it.experts as i64))?;

@@ -21,10 +21,10 @@ fn a_failure_in_mid_reply_loses_no_token_and_warns_once() {
         let start = |failure, (executor, cache)| {
             let (mut config, _) = accelerated(&model, 0.5, cache);
             (config.dense.share, config.executor) = (Some(1.0), executor);
-            let (tally, status) = (use_mock(&mut config, failure), config.dense.status.clone());
+            let (tally, notices) = (use_mock(&mut config, failure), config.notices.clone());
             let (runtime, heard) = (model.start(config), Arc::new(Mutex::new(Vec::new())));
             let own = Arc::clone(&heard);
-            status.listen(move |warning| own.lock().unwrap().push(warning.to_owned()));
+            notices.listen(move |warning| own.lock().unwrap().push(warning.to_owned()));
             (runtime, tally, heard)
         };
         let (mut runtime, tally, _) = start(None, (Pool, 1.0));
@@ -59,7 +59,9 @@ fn the_cache_gets_the_memory_of_an_accelerator_that_has_failed() {
         let mut runtime = model.start(config);
         run(&mut runtime, &prompt(8), Task::Generate(greedy(32))).unwrap();
         runtime.set_plan(plan);
-        run(&mut runtime, &prompt(9), Task::Generate(greedy(8))).unwrap().usage.decode.reads
+        let decode = run(&mut runtime, &prompt(9), Task::Generate(greedy(8))).unwrap().usage.decode;
+        // Each token's embedding is read in any case.
+        decode.reads - 7
     };
     assert!(reads(None) > 0);
     assert_eq!(reads(Some((Failure::Error, 30))), 0);

@@ -65,7 +65,7 @@ fn every_kind_of_model_has_the_cpus_logits_under_every_executor() {
         let cases = [(1.0, 40, Some(1.0)), (0.5, 40, Some(1.0)), (0.0, 40, None), (0.4, 3, None)];
         for (case, (cache, max_rows, share)) in (index..).zip(cases) {
             let (mut config, tally) = accelerated(&model, 0.5, cache);
-            (config.executor, config.plan.tactics.prefill_chunk) = (executors[case % 3], max_rows);
+            (config.executor, config.plan.tuning.prefill_chunk) = (executors[case % 3], max_rows);
             config.dense.share = share;
             let (status, case) = (Arc::clone(&config.dense.status), format!("{name}, case {case}"));
 
@@ -110,7 +110,7 @@ fn what_the_accelerator_holds_is_not_read_and_leaves_its_slots_to_the_rest() {
     for name in ["tiny-llama", "tiny-granite", "tiny-turbosparse"] {
         let model = tiny(name);
         let (mut config, _) = accelerated(&model, 1.0, 0.0);
-        config.dense.share = Some(1.0);
+        (config.dense.share, config.plan.holds_table) = (Some(1.0), true);
         assert_eq!(generate(&model, config, 16).usage.decode.reads, 0, "{name}");
     }
 
@@ -118,7 +118,7 @@ fn what_the_accelerator_holds_is_not_read_and_leaves_its_slots_to_the_rest() {
     let model = tiny("tiny-llama");
     let reads = |share| {
         let (mut config, _) = accelerated(&model, 0.6, 0.4);
-        config.dense.share = Some(share);
+        (config.dense.share, config.plan.holds_table) = (Some(share), true);
         let mut runtime = model.start(config);
         let mut reply = || run(&mut runtime, &prompt(8), Task::Generate(greedy(16))).unwrap();
         reply();

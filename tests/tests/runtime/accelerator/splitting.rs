@@ -10,7 +10,7 @@ use std::{
 };
 
 use ganglion_plan::BatchSplit;
-use ganglion_runtime::{Config, Lane, Pass, Policy, PolicyApp, Runtime, Stage, Task, Timing};
+use ganglion_runtime::{Config, Pass, Policy, PolicyApp, Runtime, Stage, Task, Timing, WorkKind};
 use ganglion_tests::{greedy, run, score, submit};
 
 use super::{accelerated, prompt, tiny};
@@ -22,25 +22,26 @@ struct Machine(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    /// The accelerator's microseconds for a row and a neuron, by the lane and the number of rows.
-    cost: Option<Box<dyn Fn(Lane, usize) -> f64 + Send>>,
+    /// The accelerator's microseconds for a row and a neuron, by the kind and the number of rows.
+    cost: Option<Box<dyn Fn(WorkKind, usize) -> f64 + Send>>,
     timings: Vec<Timing>,
 }
 
 impl Machine {
     fn new(config: &mut Config) -> Self {
-        let (this, is_cpu) = (Self::default(), |lane| matches!(lane, Lane::Dense | Lane::Sparse));
+        let (this, is_cpu) =
+            (Self::default(), |kind| matches!(kind, WorkKind::Dense | WorkKind::Sparse));
         let own = this.clone();
-        config.dense.clock = Some(Arc::new(move |timing @ Timing { lane, rows, work, .. }| {
+        config.dense.clock = Some(Arc::new(move |timing @ Timing { kind, rows, work, .. }| {
             let mut state = own.0.lock().unwrap();
             state.timings.push(timing);
-            let cost = if is_cpu(lane) { 1.0 } else { state.cost.as_ref().unwrap()(lane, rows) };
+            let cost = if is_cpu(kind) { 1.0 } else { state.cost.as_ref().unwrap()(kind, rows) };
             Duration::from_secs_f64(work as f64 * cost / 1e6)
         }));
         this
     }
 
-    fn set_cost(&self, cost: impl Fn(Lane, usize) -> f64 + Send + 'static) {
+    fn set_cost(&self, cost: impl Fn(WorkKind, usize) -> f64 + Send + 'static) {
         self.0.lock().unwrap().cost = Some(Box::new(cost));
     }
 
@@ -49,11 +50,11 @@ impl Machine {
     }
 }
 
-/// The part of the work that `lane` did, in the later half of the layers that had this many `rows`.
-fn share(timings: &[Timing], lane: Lane, rows: usize) -> f64 {
+/// The part of the work that `kind` did, in the later half of the layers that had this many `rows`.
+fn share(timings: &[Timing], kind: WorkKind, rows: usize) -> f64 {
     let timings: Vec<_> = timings.iter().filter(|timing| timing.rows == rows).collect();
     let later = timings[timings.len() / 2..].iter();
-    let own: u64 = later.clone().filter(|it| it.lane == lane).map(|it| it.work).sum();
+    let own: u64 = later.clone().filter(|it| it.kind == kind).map(|it| it.work).sum();
     own as f64 / later.map(|it| it.work).sum::<u64>() as f64
 }
 
@@ -71,7 +72,7 @@ fn work_moves_to_whichever_queue_finishes_sooner() {
     for (cost, expected) in costs {
         machine.set_cost(move |_, _| cost);
         reply(&mut runtime, 80);
-        let found = share(&machine.take_timings(), Lane::Resident, 1);
+        let found = share(&machine.take_timings(), WorkKind::Resident, 1);
         assert!((found - expected).abs() < 0.01, "{found} of the work at a cost of {cost}");
     }
 }
@@ -81,7 +82,7 @@ fn the_first_layer_has_the_plans_share() {
     let model = tiny("tiny-llama");
     for (dense, expected) in [(0.25, [192, 64]), (0.75, [64, 192])] {
         let (mut config, _) = accelerated(&model, 1.0, 1.0);
-        config.plan.tactics.splits = vec![BatchSplit::new(1, None, dense)];
+        config.plan.tuning.splits = vec![BatchSplit::new(1, None, dense)];
         let (machine, mut runtime) = (Machine::new(&mut config), model.start(config));
         machine.set_cost(|_, _| 1.0);
         score(&mut runtime, &prompt(1));
@@ -101,7 +102,7 @@ fn the_split_follows_the_batch_as_sequences_finish() {
     let _replies = [(7, 12), (8, 12), (9, 24)].map(submit);
     while runtime.step() {}
     let timings = machine.take_timings();
-    let shares = [3, 1].map(|rows| share(&timings, Lane::Resident, rows));
+    let shares = [3, 1].map(|rows| share(&timings, WorkKind::Resident, rows));
     assert!((shares[0] - 0.5).abs() < 0.02 && (shares[1] - 0.25).abs() < 0.02, "{shares:?}");
 }
 
@@ -110,11 +111,11 @@ fn a_prefill_streams_clusters_only_where_that_is_faster() {
     let model = tiny("tiny-llama");
     let streamed = [0.05, 100.0].map(|cost| {
         let (mut config, _) = accelerated(&model, 0.4, 1.0);
-        config.plan.tactics.prefill_chunk = 32;
+        config.plan.tuning.prefill_chunk = 32;
         let (machine, mut runtime) = (Machine::new(&mut config), model.start(config));
-        machine.set_cost(move |lane, _| if lane == Lane::Streamed { cost } else { 0.05 });
+        machine.set_cost(move |kind, _| if kind == WorkKind::Streamed { cost } else { 0.05 });
         score(&mut runtime, &prompt(256));
-        share(&machine.take_timings(), Lane::Streamed, 32)
+        share(&machine.take_timings(), WorkKind::Streamed, 32)
     });
     assert!(streamed[0] > 0.5 && streamed[1] < 0.05, "{streamed:?}");
 }
@@ -123,7 +124,7 @@ fn a_prefill_streams_clusters_only_where_that_is_faster() {
 fn a_faster_accelerator_grows_the_hot_segment_and_a_slower_one_the_cold() {
     let model = tiny("tiny-turbosparse");
     let (mut config, _) = accelerated(&model, 0.5, 0.1);
-    config.plan.tactics.splits = vec![BatchSplit::new(1, Some(0.3), 0.5)];
+    config.plan.tuning.splits = vec![BatchSplit::new(1, Some(0.3), 0.5)];
     config.flash.simulate = device(10_000, 1);
     // A policy that guesses nothing, and notes the size of the segment for whole clusters.
     let hot = Arc::new(AtomicU64::new(0));

@@ -31,8 +31,8 @@ fn in_chunks(model: &Model, share: f64) -> Setup {
     let (mut config, shape) =
         (model.config(&model.workload(128), share), Shape { rows: 40, outputs: 40 });
     let plan = &mut config.plan;
-    plan.pool += plan.widths.step_bytes(shape) - plan.widths.step_bytes(plan.decode);
-    (plan.decode, config.plan.tactics.prefill_chunk) = (shape, shape.rows);
+    plan.pool += plan.step_bytes(shape) - plan.step_bytes(plan.decode);
+    (plan.decode, config.plan.tuning.prefill_chunk) = (shape, shape.rows);
     config
 }
 

@@ -7,7 +7,8 @@
 
 use ganglion_flash::page_size;
 use ganglion_model::{CONVERSION_BYTES, Manifest, ParseLimit, TOKENIZER_FACTOR};
-use ganglion_plan::{Bytes, Plan, PlanError, Workload};
+use ganglion_plan::{Bytes, Footprint, Plan, PlanError, Workload};
+use ganglion_runtime::BUFFERS;
 use ganglion_text::{TextModel, TokenIndex};
 use ganglion_trace::recording::RecordingWriter;
 
@@ -28,8 +29,6 @@ pub(crate) struct Demand {
     least_context: usize,
     /// The logits that are in flight while a text is scored.
     logits: usize,
-    /// The part of the pool that is kept from the context, for grammars.
-    grammars: Bytes,
     /// The peak before the runtime starts.
     start: Bytes,
 }
@@ -74,10 +73,8 @@ impl Demand {
         let demand = |cost| Self::new(model, &manifest, draft, settings, cost);
         let (tokenizer, file_bytes) = match model.text_files(limit) {
             Err(error @ ganglion_model::Error::OverBudget { needed, .. }) => {
-                let MemoryNeeds { least, context, .. } =
-                    demand(TokenizerCost::estimate(needed as usize))?.needs();
-                let refusal =
-                    PlanError::BudgetTooSmall { budget: Bytes(limit.budget), least, context };
+                let demand = demand(TokenizerCost::estimate(needed as usize))?;
+                let (least, refusal) = (demand.needs().least, demand.refusal(Bytes(limit.budget)));
                 let message = format!("{refusal}. That is an estimate, since {error}");
                 return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
             }
@@ -101,9 +98,12 @@ impl Demand {
         settings: &EngineBuilder,
         TokenizerCost { held, loading, index }: TokenizerCost,
     ) -> Result<Self> {
-        let workload_of = |model: &Found, manifest: &Manifest| match model.pack() {
-            Some(pack) => Workload::of_pack(pack, settings.kv_cache),
-            None => Workload::of_manifest(manifest, settings.kv_cache),
+        let workload_of = |model: &Found, manifest: &Manifest| {
+            let footprint = match model.pack() {
+                Some(pack) => Footprint::of_pack(pack, settings.kv_cache),
+                None => Footprint::of_manifest(manifest, settings.kv_cache),
+            };
+            Workload::new(manifest, footprint, BUFFERS)
         };
         let mut workload = workload_of(model, manifest);
         if let Some(draft) = draft {
@@ -115,11 +115,10 @@ impl Demand {
         workload.drafts = settings.draft.is_some();
         let lent =
             if settings.compiler_memory.is_some() { Bytes(0) } else { LEAST_COMPILER_MEMORY };
-        let grammars =
+        workload.headroom =
             settings.grammar_memory.map_or(Bytes(0), |kept| sum([kept.max(lent), index.into()]));
         workload.reserved = sum([
             settings.host_memory,
-            grammars,
             settings.compiler_memory.unwrap_or_default(),
             held.into(),
             settings.trace_memory.unwrap_or_default(),
@@ -131,7 +130,6 @@ impl Demand {
         Ok(Self {
             workload,
             least_context,
-            grammars,
             // One being written, one being read, and those that wait between.
             logits: (Scores::QUEUE + 2) * manifest.architecture.vocab * size_of::<f32>(),
             start: whole_mib(sum([settings.host_memory, held.into(), passing])),
@@ -150,6 +148,7 @@ impl Demand {
         let named = sum([parts.fixed, parts.kv_cache, parts.cache]);
         MemoryNeeds {
             least,
+            pinned: workload.pinning_memory().max(least),
             context: self.least_context,
             whole_model: workload.whole_model_memory().max(least),
             fixed_weights: parts.fixed,
@@ -162,14 +161,20 @@ impl Demand {
     /// Divides `budget`, with room for the page cache of as many `readers` as it can afford, and
     /// says how many that is. A read that is direct needs no room, and asks for none.
     pub fn plan(&self, budget: Bytes, readers: usize) -> Result<(Plan, usize), PlanError> {
-        let least = self.needs().least;
+        let MemoryNeeds { least, pinned, .. } = self.needs();
         if budget < least {
-            let context = self.least_context;
-            return Err(PlanError::BudgetTooSmall { budget, least, context });
+            return Err(self.refusal(budget));
         }
-        let affordable = |&readers: &usize| self.workload(readers, 0).least_memory() <= budget;
+        // More readers are not worth a weight that would have been pinned.
+        let floor = if budget < pinned { Workload::least_memory } else { Workload::pinning_memory };
+        let affordable = |&readers: &usize| floor(&self.workload(readers, 0)) <= budget;
         let readers = (0..=readers).rfind(affordable).unwrap_or(0);
         Ok((self.divide(budget, readers)?, readers))
+    }
+
+    fn refusal(&self, budget: Bytes) -> PlanError {
+        let MemoryNeeds { least, pinned, context, .. } = self.needs();
+        PlanError::BudgetTooSmall { budget, least, pinned, context }
     }
 
     /// Settles, once the engine has loaded, whether every later budget must hold an accelerator's
@@ -198,8 +203,10 @@ impl Demand {
     fn divide(&self, budget: Bytes, readers: usize) -> Result<Plan, PlanError> {
         let rough = self.workload(readers, 0).plan(budget)?;
         // A context that the budget chose is known only now, and its prompts need room too.
-        let mut plan = self.workload(readers, rough.context).plan(budget).unwrap_or(rough);
-        plan.pool += self.grammars.to_usize();
+        let exact = self.workload(readers, rough.context).plan(budget).ok();
+        let mut plan = exact.filter(|exact| exact.pins_fixed == rough.pins_fixed).unwrap_or(rough);
+        // The figure that a user is told is the one that a new engine would go by.
+        plan.pinning_budget = self.needs().pinned;
         Ok(plan)
     }
 

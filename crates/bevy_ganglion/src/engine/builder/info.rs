@@ -43,7 +43,7 @@ pub struct ModelInfo {
     pub clusters: usize,
     /// The size of its weights once converted.
     pub weights: Bytes,
-    /// How much of that is feed-forward weights, which can be left on flash.
+    /// How much of that is feed-forward weights, which are the first to be left on flash.
     pub feed_forward: Bytes,
     /// How much of the whole is in each format, largest first.
     pub formats: Vec<(String, Bytes)>,
@@ -73,11 +73,14 @@ pub struct Sparsity {
 pub struct MemoryNeeds {
     /// The least budget that is accepted. It is the same before and after conversion.
     pub least: Bytes,
+    /// The least budget that keeps in memory the weights that every token needs. Below it some of
+    /// those are read again for each token, which is much slower.
+    pub pinned: Bytes,
     /// The least budget with which no weight is read after the start.
     pub whole_model: Bytes,
     /// The context that these figures are for, in tokens.
     pub context: usize,
-    /// The weights that always stay in memory, a draft model's included.
+    /// The room that the weights that every token needs stream through, and any draft model.
     pub fixed_weights: Bytes,
     /// The KV cache when the context is full.
     pub kv_cache: Bytes,

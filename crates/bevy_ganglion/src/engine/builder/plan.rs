@@ -74,7 +74,7 @@ impl EngineBuilder {
     pub(crate) fn check_plan(&self, manifest: &Manifest, pack: Option<&Pack>) -> Result<()> {
         let Some(plan) = &self.plan else { return Ok(()) };
         pack.map_or(Ok(()), |pack| plan.check_weights(pack.manifest())).map_err(Error::invalid)?;
-        plan.tactics(manifest).map(drop).map_err(Error::invalid)
+        plan.tuning(manifest).map(drop).map_err(Error::invalid)
     }
 
     /// Why the memory could not be divided, with a line of the plan if that set it.
@@ -84,15 +84,15 @@ impl EngineBuilder {
         blamed.map_or(plain.clone(), |blamed| Error::new(plain.kind(), blamed))
     }
 
-    /// Gives `plan` the tactics of the user's, if there is one.
+    /// Gives `plan` the tuning of the user's, if there is one.
     pub(crate) fn follow_plan(&self, pack: &Pack, plan: &mut ganglion_plan::Plan) -> Result<()> {
         let Some(file) = &self.plan else { return Ok(()) };
         self.check_plan(pack.manifest(), Some(pack))?;
         file.check_predictor(self.config.uses_trained_predictor(pack)).map_err(Error::invalid)?;
-        let mut tactics = file.tactics(pack.manifest()).map_err(Error::invalid)?;
+        let mut tuning = file.tuning(pack.manifest()).map_err(Error::invalid)?;
         // What the plan gave an accelerator that is not wanted goes to the cache.
-        tactics.cache = tactics.cache.filter(|_| file.dense().is_none() || plan.dense.is_some());
-        plan.follow(tactics, &Footprint::of_pack(pack, plan.kv));
+        tuning.cache = tuning.cache.filter(|_| file.dense().is_none() || plan.dense.is_some());
+        plan.follow(tuning, &Footprint::of_pack(pack, plan.kv));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use ganglion_runtime::Update;
-use ganglion_text::{Aside, Logprobs};
+use ganglion_text::{Logprobs, ThinkingAndCalls};
 
 use crate::{Bytes, Cancel, Candidate, FinishReason, Result, ToolCall, Turn, Usage};
 pub use scores::{Logits, Scores};
@@ -36,7 +36,7 @@ pub struct Reply {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     text: String,
-    aside: Aside,
+    extras: ThinkingAndCalls,
     token: Option<(u32, Duration)>,
     logprobs: Option<Logprobs>,
 }
@@ -79,11 +79,11 @@ impl Completion {
         Turn::assistant(&self.text).with_thinking(&self.thinking).with_tool_calls(&self.tool_calls)
     }
 
-    fn append(&mut self, text: &str, aside: &Aside) {
+    fn append(&mut self, text: &str, extras: &ThinkingAndCalls) {
         self.text += text;
-        self.thinking += &aside.thinking;
-        self.thinking_tokens += aside.thinking_tokens;
-        self.tool_calls.extend_from_slice(&aside.tool_calls);
+        self.thinking += &extras.thinking;
+        self.thinking_tokens += extras.thinking_tokens;
+        self.tool_calls.extend_from_slice(&extras.tool_calls);
     }
 
     /// A reply that was cancelled before the engine heard of it.
@@ -113,12 +113,12 @@ impl Piece {
 
     /// Whole characters of what the model thinks before it answers.
     pub fn thinking(&self) -> &str {
-        &self.aside.thinking
+        &self.extras.thinking
     }
 
     /// The calls that this piece completes.
     pub fn tool_calls(&self) -> &[ToolCall] {
-        &self.aside.tool_calls
+        &self.extras.tool_calls
     }
 
     /// The token that was generated.
@@ -207,17 +207,17 @@ impl Reply {
     fn absorb(&mut self, update: Result<Update>) -> Option<Result<Piece>> {
         let all = &mut self.so_far;
         match update {
-            Ok(Update::Token { id, text, aside, latency, logprobs, .. }) => {
+            Ok(Update::Token { id, text, extras, latency, logprobs, .. }) => {
                 all.tokens.push(id);
-                all.append(&text, &aside);
-                Some(Ok(Piece { text, aside, token: Some((id, latency)), logprobs }))
+                all.append(&text, &extras);
+                Some(Ok(Piece { text, extras, token: Some((id, latency)), logprobs }))
             }
-            Ok(Update::Finished { text, aside, reason, usage }) => {
-                all.append(&text, &aside);
+            Ok(Update::Finished { text, extras, reason, usage }) => {
+                all.append(&text, &extras);
                 (all.finish_reason, all.usage) = (reason.given_calls(&all.tool_calls), *usage);
                 self.end = Some(Ok(()));
-                let has_news = !text.is_empty() || aside != Aside::default();
-                has_news.then_some(Ok(Piece { text, aside, token: None, logprobs: None }))
+                let has_news = !text.is_empty() || extras != ThinkingAndCalls::default();
+                has_news.then_some(Ok(Piece { text, extras, token: None, logprobs: None }))
             }
             Ok(Update::Judged { candidates, winner }) => {
                 all.tokens.clone_from(&candidates[winner].tokens);

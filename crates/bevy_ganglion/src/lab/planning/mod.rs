@@ -21,7 +21,7 @@ use store::Store;
 /// The least memory in which a survey sees past the CPU's caches.
 const LEAST_SURVEY_BYTES: usize = 96 << 20;
 
-/// Gives `plan` the best tactics for the cached profiles. A machine that has none is measured
+/// Gives `plan` the best tuning for the cached profiles. A machine that has none is measured
 /// quickly, if the model streams and the result can be kept.
 pub(crate) fn solve_from_profiles(builder: &EngineBuilder, pack: &Pack, plan: &mut Plan) {
     let Some(store) = Store::of(builder) else { return };
@@ -45,7 +45,7 @@ pub(crate) fn solve_from_profiles(builder: &EngineBuilder, pack: &Pack, plan: &m
 fn survey(kind: fn(usize) -> Survey, config: &Config, plan: &Plan, model: &Footprint) -> Survey {
     let mut survey = kind(plan.pool + model.fixed);
     survey.kernels = config.kernels;
-    survey.flash = Options { depth: plan.tactics.read_depth, ..config.flash.clone() };
+    survey.flash = Options { depth: plan.tuning.read_depth, ..config.flash.clone() };
     survey
 }
 

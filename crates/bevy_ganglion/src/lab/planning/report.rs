@@ -1,6 +1,6 @@
 //! A plan, explained.
 
-use ganglion_plan::{DeviceProfile, Footprint, Forecast};
+use ganglion_plan::{DeviceProfile, Footprint, Forecast, WeightShares};
 
 use crate::{Bytes, Device, MemoryNeeds, Plan};
 
@@ -32,13 +32,13 @@ pub struct PlanReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryUse {
-    /// The weights that every token needs, and a draft model.
+    /// As many as fit of the weights that every token needs, and a draft model.
     pub fixed_weights: Bytes,
     /// The segment of whole clusters.
     pub hot: Bytes,
     /// The segment of single neurons.
     pub cold: Bytes,
-    /// The segment that reads land in.
+    /// The ring that reads of clusters land in.
     pub stream: Bytes,
     /// An accelerator's library and sessions.
     pub accelerator: Bytes,
@@ -50,14 +50,15 @@ pub struct MemoryUse {
 
 impl MemoryUse {
     pub(super) fn of(plan: &ganglion_plan::Plan, model: &Footprint, needs: MemoryNeeds) -> Self {
-        let (cache, tactics) = (plan.most_cache(model), &plan.tactics);
+        let (WeightShares { fixed, cache }, tuning) =
+            (plan.decoding_shares(model, 0), &plan.tuning);
         let outside = model.whole_cache() - cache;
-        let cold = ((tactics.split(1).cold.unwrap_or(0.0) * cache as f32) as usize).min(outside);
-        let stream =
-            if outside > 0 { tactics.stream.to_usize().min((cache - cold) / 2) } else { 0 };
-        let fixed = needs.fixed_weights.to_usize() + if plan.holds_table { model.table } else { 0 };
+        let cold = ((tuning.split(1).cold.unwrap_or(0.0) * cache as f32) as usize).min(outside);
+        let stream = if outside > 0 { tuning.stream.to_usize().min((cache - cold) / 2) } else { 0 };
+        let pooled = if plan.pins_fixed { cache } else { cache + fixed - model.least_fixed };
+        let fixed = fixed + needs.fixed_weights.to_usize() - model.least_fixed;
         let accelerator = plan.dense.map_or(0, |dense| dense.library + dense.sessions);
-        let spare = plan.pool.saturating_sub(plan.widths.step_bytes(plan.decode) + cache);
+        let spare = plan.pool.saturating_sub(plan.step_bytes(plan.decode) + pooled);
         Self {
             fixed_weights: fixed.into(),
             hot: (cache - cold - stream).into(),
@@ -79,10 +80,10 @@ pub(super) fn settings(
     model: &Footprint,
     device: &DeviceProfile,
 ) -> Vec<(&'static str, String)> {
-    let (tactics, by_neuron) = (&plan.tactics, model.neurons.neurons > 0);
+    let (tuning, by_neuron) = (&plan.tuning, model.neurons.neurons > 0);
     let by_batch = |share: fn(&ganglion_plan::BatchSplit) -> f32| {
         let each =
-            tactics.splits.iter().map(|it| format!("{:.0}% at {}", 100.0 * share(it), it.rows));
+            tuning.splits.iter().map(|it| format!("{:.0}% at {}", 100.0 * share(it), it.rows));
         each.collect::<Vec<_>>().join(", ") + " rows"
     };
     let (mut left, classes) = (plan.threads, device.compute.iter().flat_map(|it| &it.cores));
@@ -94,17 +95,17 @@ pub(super) fn settings(
     let seats = seats.collect::<Vec<_>>().join(", ");
     let clusters: usize = model.classes.iter().map(|class| class.clusters).sum();
     let size =
-        if by_neuron { tactics.longest_read.to_usize() } else { model.whole_cache() / clusters };
+        if by_neuron { tuning.longest_read.to_usize() } else { model.whole_cache() / clusters };
     let flash = device.flash.table().iter().map(|&(_, rate)| rate).max().unwrap_or(0) as f64 / 1e9;
     let memory = device.memory_bandwidth / 1e9;
     let mut settings = vec![
         ("Bandwidth", format!("memory {memory:.1} GB/s, flash up to {flash:.1} GB/s")),
         ("Threads", format!("{}, on cores: {seats}", plan.threads)),
-        ("Hot set", format!("{} of {clusters} clusters", tactics.hot_set.len())),
-        ("Reads", format!("up to {} of {} KiB at once", tactics.read_depth, size >> 10)),
-        ("Prefetch depth", tactics.prefetch_depth.unwrap_or(0).to_string()),
-        ("Prefill chunk", format!("up to {} tokens", tactics.prefill_chunk)),
-        ("Draft length", format!("up to {} tokens", tactics.draft_length)),
+        ("Hot set", format!("{} of {clusters} clusters", tuning.hot_set.len())),
+        ("Reads", format!("up to {} of {} KiB at once", tuning.read_depth, size >> 10)),
+        ("Prefetch depth", tuning.prefetch_depth.unwrap_or(0).to_string()),
+        ("Prefill chunk", format!("up to {} tokens", tuning.prefill_chunk)),
+        ("Draft length", format!("up to {} tokens", tuning.draft_length)),
     ];
     for rates in &device.dense {
         let each = rates.batches.iter().map(|it| format!("{} at {}", it.resident, it.rows));

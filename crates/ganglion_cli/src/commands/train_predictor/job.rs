@@ -7,7 +7,8 @@ use bevy_ganglion::{Bytes, EngineBuilder};
 use ganglion_flash::Uncached;
 use ganglion_kernels::{Format, InputBlock, KvFormat};
 use ganglion_model::{Architecture, CONVERSION_BYTES, Manifest, Output, Pack, Predictor, Source};
-use ganglion_plan::Workload;
+use ganglion_plan::{Footprint, Workload};
+use ganglion_runtime::BUFFERS;
 use ganglion_train::{Options, Shape, memory_needed};
 
 use super::{TrainPredictor, texts::Texts};
@@ -141,7 +142,8 @@ impl Job {
     /// What an engine takes to use predictors, besides their weights.
     fn machinery(&self, mut manifest: Manifest) -> u64 {
         let least = |manifest: &Manifest| {
-            let mut workload = Workload::of_manifest(manifest, KvFormat::F16);
+            let footprint = Footprint::of_manifest(manifest, KvFormat::F16);
+            let mut workload = Workload::new(manifest, footprint, BUFFERS);
             (workload.context, workload.threads) = (Some(self.chunk), self.options.threads);
             workload.least_memory().0
         };

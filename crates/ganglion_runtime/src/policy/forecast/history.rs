@@ -5,7 +5,7 @@
 
 use std::{iter::successors, ops::Range};
 
-use crate::Pass;
+use crate::{Pass, compute::Allocator};
 
 /// How many tokens are remembered.
 const TOKENS: usize = 256;
@@ -118,19 +118,19 @@ impl Query {
 }
 
 impl History {
-    pub fn new(layers: usize, experts: usize, active: usize) -> Self {
+    pub fn declare(alloc: &mut Allocator, layers: usize, experts: usize, active: usize) -> Self {
         Self {
             experts,
             active,
             kept: layers as f32 / (layers as f32 + 4.0),
-            routes: vec![experts as u16; layers * TOKENS * active],
+            routes: alloc.repeat(layers * TOKENS * active, |_| experts as u16),
             sequences: [0; TOKENS],
             successors: [None; TOKENS],
             written: 0,
             fresh: 0,
-            queries: vec![Query::BLANK; QUERIES],
+            queries: alloc.repeat(QUERIES, |_| Query::BLANK),
             asking: 0,
-            worth: vec![0.0; experts + 1],
+            worth: alloc.repeat(experts + 1, |_| 0.0),
         }
     }
 

@@ -14,13 +14,22 @@ mod scoring;
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
+use ganglion_model::Architecture;
 use history::Rows;
 use scoring::Forecast;
 
-use crate::{Heat, Pass, PolicyApp, Stage};
+use crate::{Heat, Pass, PolicyApp, Stage, compute::Allocator};
 
-pub(super) fn plugin(app: &mut App) {
+pub(crate) fn plugin(app: &mut App) {
     app.replace(Stage::Retention, score_by_forecast);
+}
+
+/// What it keeps for a model, which the budget covers since it is the default.
+pub(crate) fn state_bytes(Architecture { layers, .. }: &Architecture) -> usize {
+    let routed = layers.iter().filter_map(|layer| layer.ffn.routing);
+    let Some(most) = routed.clone().max_by_key(|it| it.experts * it.active) else { return 0 };
+    Allocator::dry_run(|alloc| Forecast::declare(alloc, routed.count(), most.experts, most.active))
+        .1
 }
 
 struct State {
@@ -37,7 +46,9 @@ impl State {
         let experts = routed.iter().map(|&layer| pass.experts(layer)).max()?;
         let active = routed.iter().filter_map(|&layer| pass.active(layer)).max()?;
         u16::try_from(experts).ok()?;
-        Some(Self { forecast: Forecast::new(routed.len(), experts, active), routed })
+        let forecast =
+            Allocator::allocate(|it| Forecast::declare(it, routed.len(), experts, active));
+        Some(Self { forecast: forecast.ok()?, routed })
     }
 }
 

@@ -6,6 +6,7 @@ use super::{
     history::{History, Rows},
     logistic::{Features, Logistic, lift, sigmoid},
 };
+use crate::compute::Allocator;
 
 /// How much of each average one step replaces: the last step, lately, and two longer times.
 const RATES: [f32; 4] = [1.0, 1.0 / 4.0, 1.0 / 12.0, 1.0 / 64.0];
@@ -64,7 +65,7 @@ impl Usage {
 
 impl Forecast {
     /// For `layers` routed layers, in which a row chooses `active` of `experts` (under 65,536).
-    pub fn new(layers: usize, experts: usize, active: usize) -> Self {
+    pub fn declare(alloc: &mut Allocator, layers: usize, experts: usize, active: usize) -> Self {
         let even = active as f32 / experts as f32;
         let usage =
             Usage { averages: [even; 4], lifts: [0.0; 4], expected: [even; 2], later: even };
@@ -73,15 +74,15 @@ impl Forecast {
             layers,
             experts,
             even,
-            usage: vec![usage; layers * experts],
-            steps: vec![0.0; layers],
-            pending: vec![[false; 2]; layers],
-            history: History::new(layers, experts, active),
+            usage: alloc.repeat(layers * experts, |_| usage.clone()),
+            steps: alloc.repeat(layers, |_| 0.0),
+            pending: alloc.repeat(layers, |_| [false; 2]),
+            history: History::declare(alloc, layers, experts, active),
             models: from_fn(|_| Logistic::new(guess)),
             last_layer: usize::MAX,
             batch: 1,
-            shares: vec![0.0; experts + 1],
-            weights: vec![0.0; experts + 1],
+            shares: alloc.repeat(experts + 1, |_| 0.0),
+            weights: alloc.repeat(experts + 1, |_| 0.0),
         }
     }
 

@@ -74,6 +74,6 @@ fn a_call_that_is_only_drafted_or_is_cut_short_stays_in_its_thought() {
         }
     }
     let mut parser = parser(&speaker("qwen"), &question(), &Steering::default());
-    let streamed = parser.push("<think>Use <tool_call> tags").aside.thinking;
+    let streamed = parser.push("<think>Use <tool_call> tags").extras.thinking;
     assert_eq!(streamed, "Use <tool_call> tags");
 }

@@ -33,7 +33,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Recording, Problem> {
         let Table { comments, lines } = Table::parse(&decode(bytes))?;
         let geometry = preamble::geometry(&comments)?;
         check::geometry(&geometry)?;
-        Ok(Recording { steps: steps(&geometry, lines, bytes.len())?, geometry, tactics: None })
+        Ok(Recording { steps: steps(&geometry, lines, bytes.len())?, geometry, tuning: None })
     };
     read().map_err(Problem::Route)
 }

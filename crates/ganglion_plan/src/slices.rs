@@ -1,0 +1,122 @@
+//! The weights that every token needs, cut into slices and put in the order of their use.
+//!
+//! A slice is a run of one matrix's rows, about twice as large as a cluster. A stage is the slices
+//! that have to be in memory together. There is one for the projection to per-layer embeddings,
+//! which may be empty, one for each layer, and as many for the output matrix as keep each within the
+//! size of the widest layer.
+
+use std::ops::Range;
+
+use ganglion_flash::{ALIGN, slot_bytes};
+use ganglion_model::{Extent, Layout, Part, Tensor};
+
+/// A slice's rows are a multiple of this: whole panels, and whole words of a predictor's mask.
+const ROW_MULTIPLE: usize = 64;
+
+/// A tensor, and where its slices are in a list of them.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SlicedTensor {
+    /// The tensor.
+    pub tensor: Tensor,
+    /// How many rows each slice has but the last.
+    pub slice_rows: usize,
+    /// The index of the first slice.
+    pub first: usize,
+}
+
+impl SlicedTensor {
+    /// The indices of its slices.
+    pub fn slices(&self) -> Range<usize> {
+        self.first..self.first + self.tensor.rows.div_ceil(self.slice_rows)
+    }
+}
+
+/// A model's fixed weights and tables, but for the vectors that are copied at load.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Slices {
+    /// Where each slice lies in the pack: those of the stages, and then those of the tables.
+    pub extents: Vec<Extent>,
+    /// The tensors of the fixed extent.
+    pub tensors: Vec<SlicedTensor>,
+    /// One for each of [`Layout::tables`].
+    pub tables: Vec<SlicedTensor>,
+    /// Neighbours overlap in a router, which the layer before it uses to look ahead.
+    pub stages: Vec<Range<usize>>,
+}
+
+impl Slices {
+    /// Cuts the weights of `layout`.
+    pub fn of(layout: &Layout) -> Self {
+        let target = 2 * layout.clusters().map(|it| it.extent.len).max().unwrap_or(0);
+        let mut this = Self::default();
+        let add = |this: &mut Self, tensor| {
+            let sliced = this.cut(layout.fixed, tensor, target);
+            this.tensors.push(sliced);
+        };
+        let router = |layer: usize| layout.layers.get(layer)?.weights.get(&Part::Router).copied();
+
+        layout.layer_embedding.into_iter().for_each(|it| add(&mut this, it.projection));
+        let mut start = this.extents.len();
+        this.stages.push(0..start);
+        router(0).into_iter().for_each(|tensor| add(&mut this, tensor));
+        for (index, layer) in layout.layers.iter().enumerate() {
+            for (&part, &tensor) in &layer.weights {
+                if part != Part::Router && (!part.is_vector() || part.is_expert_bias()) {
+                    add(&mut this, tensor);
+                }
+            }
+            let predictors = layer.predictors.iter().flat_map(|it| [it.first, it.second]);
+            predictors.for_each(|projection| add(&mut this, projection.weight));
+            let next = this.extents.len();
+            router(index + 1).into_iter().for_each(|tensor| add(&mut this, tensor));
+            this.stages.push(start..this.extents.len());
+            start = next;
+        }
+
+        let widest = this.widest_stage();
+        add(&mut this, layout.output);
+        let slot = Self::slot_bytes(this.extents[start]);
+        let (end, step) = (this.extents.len(), (widest / slot).max(1));
+        this.stages.extend((start..end).step_by(step).map(|first| first..end.min(first + step)));
+        this.tables = layout.tables().map(|it| this.cut(it.extent, it.tensor, target)).collect();
+        this
+    }
+
+    /// The size of the slot for a slice, which may start anywhere in a block.
+    pub fn slot_bytes(extent: Extent) -> usize {
+        slot_bytes(extent.len as usize + ALIGN)
+    }
+
+    /// The size of the slots of some `slices`.
+    pub fn bytes(&self, slices: Range<usize>) -> usize {
+        self.extents[slices].iter().copied().map(Self::slot_bytes).sum()
+    }
+
+    /// The slices that are in some stage.
+    pub fn staged(&self) -> Range<usize> {
+        0..self.stages.last().map_or(0, |stage| stage.end)
+    }
+
+    /// The size of the largest stage.
+    pub fn widest_stage(&self) -> usize {
+        self.stages.iter().map(|stage| self.bytes(stage.clone())).max().unwrap_or(0)
+    }
+
+    /// Appends the slices of a `tensor` that lies in `extent`, each of about `target` bytes. A vector
+    /// is one slice.
+    fn cut(&mut self, extent: Extent, tensor: Tensor, target: u64) -> SlicedTensor {
+        let bytes = |rows| Tensor { rows, ..tensor }.bytes();
+        let slice_rows = match tensor.cols {
+            1 => tensor.rows,
+            _ => ROW_MULTIPLE * (target / bytes(ROW_MULTIPLE)).max(1) as usize,
+        };
+        let first = self.extents.len();
+        self.extents.extend((0..tensor.rows).step_by(slice_rows).map(|row| Extent {
+            offset: extent.offset + tensor.offset + bytes(row),
+            len: bytes(slice_rows.min(tensor.rows - row)),
+        }));
+        SlicedTensor { tensor, slice_rows, first }
+    }
+}

@@ -1,0 +1,39 @@
+//! What the runtime allocates besides weights and KV caches, for a plan to allow for.
+//!
+//! Each size is a dry run of the declaration that the memory is allocated by.
+
+use ganglion_model::Manifest;
+use ganglion_plan::{BufferSizes, Footprint, Shape, Widths};
+use ganglion_text::Sampler;
+
+use crate::{
+    compute::{Allocator, Workspace},
+    policy::forecast,
+    queues::{declare_cpu, npu::Payload},
+    step::declare_activations,
+    weights::record_bytes,
+};
+
+/// For [`Workload::new`](ganglion_plan::Workload::new).
+pub const BUFFERS: BufferSizes = BufferSizes { step, engine, model };
+
+fn step(widths: &Widths, shape: Shape) -> usize {
+    let declare = |alloc: &mut Allocator| {
+        Payload::declare(alloc, widths, if widths.accelerated { shape.rows } else { 0 });
+        declare_activations(alloc, widths, shape)
+    };
+    Allocator::dry_run(declare).1
+}
+
+fn engine(widths: &Widths, threads: usize) -> usize {
+    let declare = |alloc: &mut Allocator| {
+        alloc.set_aside::<u8>(Sampler::peak_bytes(widths.vocab));
+        alloc.repeat(threads, |alloc| Workspace::declare(alloc, widths));
+        declare_cpu(alloc, widths)
+    };
+    Allocator::dry_run(declare).1
+}
+
+fn model(manifest: &Manifest, footprint: &Footprint) -> usize {
+    record_bytes(manifest, footprint) + forecast::state_bytes(&manifest.architecture)
+}

@@ -1,0 +1,166 @@
+//! What recurrent layers keep of a sequence.
+//!
+//! A position that has been folded into a layer's matrices cannot be taken out again. So the latest
+//! positions are left out, and a journal keeps their inputs, for a later step to take through the
+//! same arithmetic. A state is thus good for every length from where it is folded to where its
+//! journal ends. Anything shorter takes a snapshot, or starting again.
+
+use std::{
+    io::{self, Read, Write},
+    ops::Range,
+    sync::Arc,
+};
+
+use ganglion_plan::StateShape;
+
+use super::KvPool;
+use crate::compute::Buffer;
+
+/// One layer's part of a [`State`].
+pub(crate) struct LayerState {
+    pub shape: StateShape,
+    /// How many positions the matrices have taken in.
+    pub folded: usize,
+    /// The matrices, then the journal.
+    floats: Buffer<f32>,
+}
+
+/// A ring of rows. Position `p` has the row of index `p + history`, and those before the first
+/// position are zeros.
+pub(crate) struct Journal<'a> {
+    shape: StateShape,
+    rows: &'a mut [f32],
+}
+
+impl Journal<'_> {
+    pub fn row(&self, index: usize) -> &[f32] {
+        &self.rows[place(self.shape, index)]
+    }
+
+    pub fn row_mut(&mut self, index: usize) -> &mut [f32] {
+        &mut self.rows[place(self.shape, index)]
+    }
+}
+
+fn place(shape: StateShape, index: usize) -> Range<usize> {
+    let start = index % shape.rows() * shape.width;
+    start..start + shape.width
+}
+
+impl LayerState {
+    /// The matrices and the journal.
+    pub fn parts(&mut self) -> (&mut [f32], Journal<'_>) {
+        let shape = self.shape;
+        let (matrices, rows) = self.floats.rows_mut(1, shape.floats()).split_at_mut(shape.matrices);
+        (matrices, Journal { shape, rows })
+    }
+
+    fn floats(&self) -> &[f32] {
+        self.floats.rows(1, self.shape.floats())
+    }
+}
+
+/// Every recurrent layer's state. One that is shared is copied before it is written.
+pub(crate) struct State {
+    layers: Vec<Option<LayerState>>,
+    _counted: Arc<()>,
+}
+
+impl State {
+    /// A copy of `source`, or the state before the first position.
+    pub fn new(pool: &KvPool, source: Option<&Self>) -> io::Result<Self> {
+        let zeros = |shape: StateShape| {
+            Buffer::new(shape.floats()).map(|floats| LayerState { shape, folded: 0, floats })
+        };
+        let layers = pool.shapes.iter().copied().map(|shape| shape.map(zeros).transpose());
+        let mut layers: Vec<_> = layers.collect::<io::Result<_>>()?;
+        for (own, source) in
+            layers.iter_mut().flatten().zip(source.iter().flat_map(|it| it.layers()))
+        {
+            own.floats.rows_mut(1, own.shape.floats()).copy_from_slice(source.floats());
+            own.folded = source.folded;
+        }
+        Ok(Self { layers, _counted: Arc::clone(&pool.states) })
+    }
+
+    pub fn layer_mut(&mut self, layer: usize) -> Option<&mut LayerState> {
+        self.layers[layer].as_mut()
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &LayerState> {
+        self.layers.iter().flatten()
+    }
+
+    /// The least length that it is good for. The layers differ after a step that was abandoned.
+    pub fn earliest(&self) -> usize {
+        self.layers().map(|layer| layer.folded).max().unwrap_or(0)
+    }
+}
+
+/// A state, and the greatest length that it is good for.
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    pub state: Arc<State>,
+    pub len: usize,
+}
+
+impl Snapshot {
+    /// How much [`Self::write_to`] writes.
+    pub fn saved_bytes(pool: &KvPool) -> u64 {
+        let layer = |shape: StateShape| size_of::<u64>() + shape.floats() * size_of::<f32>();
+        (size_of::<u64>() + pool.shapes.iter().copied().flatten().map(layer).sum::<usize>()) as u64
+    }
+
+    /// Writes its length, and then each layer's fold, matrices and journal.
+    pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
+        out.write_all(&(self.len as u64).to_le_bytes())?;
+        for layer @ &LayerState { shape, folded, .. } in self.state.layers() {
+            let (matrices, rows) = layer.floats().split_at(shape.matrices);
+            out.write_all(&(folded as u64).to_le_bytes())?;
+            out.write_all(bytemuck::cast_slice(matrices))?;
+            for index in folded..self.len + shape.history {
+                out.write_all(bytemuck::cast_slice(&rows[place(shape, index)]))?;
+            }
+            // The other rows may have been copied from another conversation.
+            let unused = (folded + StateShape::LAG - self.len) * shape.width * size_of::<f32>();
+            io::copy(&mut io::repeat(0).take(unused as u64), out)?;
+        }
+        Ok(())
+    }
+
+    /// Reads one whose length is among `lens`.
+    pub fn read(pool: &KvPool, lens: Range<usize>, from: &mut impl Read) -> io::Result<Self> {
+        let (len, mut state) = (read_count(from, lens)?, State::new(pool, None)?);
+        for layer in state.layers.iter_mut().flatten() {
+            let folded = read_count(from, len.saturating_sub(StateShape::LAG)..len + 1)?;
+            layer.folded = folded;
+            let (matrices, mut journal) = layer.parts();
+            from.read_exact(bytemuck::cast_slice_mut(matrices))?;
+            for index in folded..folded + journal.shape.rows() {
+                from.read_exact(bytemuck::cast_slice_mut(journal.row_mut(index)))?;
+            }
+        }
+        Ok(Self { state: Arc::new(state), len })
+    }
+}
+
+/// Reads a number that must be `within` a range.
+pub(crate) fn read_count(from: &mut impl Read, within: Range<usize>) -> io::Result<usize> {
+    let mut bytes = [0; 8];
+    from.read_exact(&mut bytes)?;
+    let count = usize::try_from(u64::from_le_bytes(bytes)).ok();
+    count.filter(|count| within.contains(count)).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// The snapshots that a sequence keeps, in order of worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SnapshotKind {
+    /// As far as it has got in its prompt.
+    Prompt,
+    /// Where its prompt diverges from another.
+    Divergence,
+}
+
+impl SnapshotKind {
+    pub const ALL: [Self; 2] = [Self::Prompt, Self::Divergence];
+}

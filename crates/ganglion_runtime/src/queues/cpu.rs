@@ -1,0 +1,129 @@
+//! The CPU's systems: the hits while flash works, and each streamed cluster as soon as it has landed.
+
+use std::time::Instant;
+
+use bevy_ecs::prelude::*;
+use ganglion_trace::span;
+
+use super::{
+    Accumulators, Awaited, DenseWork, FeedForward, LayerInputs, SparseWork, Work,
+    feed_forward::Style, neurons::keep_needed,
+};
+use crate::{
+    step::{Batch, Victims},
+    weights::{ClusterTensors, Io, NeuronCache, Reader, Urgency, Weights, neurons::ColdSlots},
+};
+
+/// How many prefetches may be left waiting for the device when a layer ends. A policy that asks for
+/// them faster than flash reads is held back here.
+const MOST_BACKLOG: usize = 128;
+
+/// Computes the hits, which need nothing from flash.
+pub(crate) fn compute_hot(
+    inputs: LayerInputs,
+    out: Accumulators,
+    mut dense: Single<&mut DenseWork>,
+) -> Result {
+    let started = dense.busy.filter(|_| !dense.work.clusters.is_empty()).map(|_| Instant::now());
+    FeedForward::new(&inputs, &out)?.drain(&mut dense.work, Style::Dense);
+    dense.busy.iter_mut().zip(started).for_each(|(busy, started)| *busy += started.elapsed());
+    Ok(())
+}
+
+/// Computes the hits that a policy has placed with the arrivals.
+pub(crate) fn compute_hits(
+    inputs: LayerInputs,
+    out: Accumulators,
+    mut sparse: Single<&mut SparseWork>,
+) -> Result {
+    FeedForward::new(&inputs, &out)?.drain(&mut sparse.work, Style::Sparse);
+    Ok(())
+}
+
+/// Computes the awaited clusters as they land, and starts the reads that were waiting for their
+/// slots. While none has landed, it takes tiles from the other systems.
+pub(crate) fn compute_arrivals(
+    inputs: LayerInputs,
+    out: Accumulators,
+    clusters: Query<&ClusterTensors>,
+    cpu: Single<(&mut SparseWork, &mut Awaited)>,
+    mut cold: Option<Single<(&mut NeuronCache, &mut ColdSlots)>>,
+    mut io: Io,
+) -> Result {
+    let (ffn, (mut sparse, awaited)) = (FeedForward::new(&inputs, &out)?, cpu.into_inner());
+    let (mut reader, awaited) = (io.of(ffn.batch.model)?, &mut awaited.into_inner().clusters);
+    if awaited.is_empty() && reader.transfers.is_empty() {
+        return Ok(());
+    }
+    let _span = span!(ffn.compute.recorder, "arrivals", layer = ffn.batch.layer);
+    loop {
+        reader.poll()?;
+        if let Some((cluster, error)) = reader.take_failure(awaited) {
+            ffn.fault.raise_for(Victims::Expert(clusters.get(cluster)?.0.expert), error);
+        }
+        if ffn.fault.is_raised() {
+            // What is still in flight may fail too, and is no fault of the next request's.
+            awaited.clear();
+            while reader.wait()? {}
+            return Ok(());
+        }
+        if awaited.is_empty() {
+            return reader.catch_up(MOST_BACKLOG);
+        }
+        // While reads wait for slots, free some before the device runs out of work.
+        let most = match reader.start(awaited)? {
+            true => usize::MAX,
+            false => reader.queue.flash.in_flight().max(ffn.compute.pool.threads()),
+        };
+        let (landed, mut index) = (&mut sparse.work.clusters, 0);
+        while let Some(&cluster) = awaited.get(index).filter(|_| landed.len() < most) {
+            let Some(work) = Work::new(clusters.get(cluster)?.0, reader.weights(cluster)?) else {
+                index += 1;
+                continue;
+            };
+            awaited.remove(index);
+            let victims = Victims::Expert(work.shape.expert);
+            match cold
+                .as_deref_mut()
+                .map_or(Ok(true), |(cache, slots)| keep_needed(&work, cache, slots))
+            {
+                Ok(true) => landed.push(work),
+                Ok(false) => ffn.fault.raise_for(victims, reader.discard(cluster)?),
+                Err(error) => ffn.fault.raise(error),
+            }
+        }
+        if landed.is_empty() && !ffn.fault.is_raised() {
+            wait_for_a_read(&ffn, awaited[0], &mut reader)?;
+        }
+        ffn.drain(&mut sparse.work, Style::Sparse);
+    }
+}
+
+fn wait_for_a_read(ffn: &FeedForward, first: Entity, reader: &mut Reader) -> Result {
+    let cause = match reader.weights(first)? {
+        Weights::Reading(Urgency::Demand) => "demand read",
+        Weights::Reading(Urgency::Prefetch) => "late prefetch",
+        _ => "free slot",
+    };
+    while ffn.compute.pool.help() {
+        if reader.poll()? {
+            return Ok(());
+        }
+    }
+    reader.stall(cause, ffn.batch.layer)
+}
+
+/// Waits for this layer's clusters, as far as there are slots for them.
+pub(crate) fn wait_for_clusters(
+    batch: Res<Batch>,
+    awaited: Single<&Awaited>,
+    mut io: If<Io>,
+) -> Result {
+    let mut reader = io.of(batch.model)?;
+    for &cluster in &awaited.clusters {
+        while matches!(reader.weights(cluster)?, Weights::Reading(_)) {
+            reader.stall("demand read", batch.layer)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! XPU queues: an entity for each processor, with the work that is waiting for it.
+//!
+//! The CPU's work is in two components, so that two systems can compute side by side: the hits, and
+//! what arrives from flash. An accelerator's queue exists only while a plan has one.
+
+mod bundles;
+pub(crate) mod cpu;
+mod dispatch;
+mod feed_forward;
+pub(crate) mod neurons;
+pub(crate) mod npu;
+mod rates;
+
+use std::{mem, time::Duration};
+
+use bevy_app::App;
+use bevy_ecs::prelude::*;
+pub(crate) use feed_forward::{Accumulators, FeedForward, LayerInputs};
+use ganglion_flash::Lease;
+use ganglion_model::Cluster;
+use ganglion_plan::Widths;
+use ganglion_trace::ReadId;
+use rates::{BySize, Rate};
+
+use crate::{
+    compute::Allocator,
+    executor::WhileStreaming,
+    schedule::{Layer, LayerSet, Stage},
+    weights::{Weights, neurons::Located},
+};
+
+/// A processor. Its rates are measured only while there is another to share the work with.
+#[derive(Component, Default)]
+pub(crate) struct XpuQueue {
+    /// On the weights that it has, and on those that are on their way to it.
+    rates: [BySize<Rate>; 2],
+}
+
+/// The CPU's hits.
+#[derive(Component)]
+pub(crate) struct DenseWork {
+    pub work: WorkList,
+    /// How long they have taken, if an accelerator's systems want to know.
+    pub busy: Option<Duration>,
+}
+
+/// The CPU's clusters that have arrived, and the hits that a policy places with them.
+#[derive(Component)]
+pub(crate) struct SparseWork {
+    pub work: WorkList,
+    /// The neurons that were found in the cold segment.
+    pub cold_hits: Vec<Located>,
+}
+
+/// What the current layer needs, and the CPU has yet to be given.
+#[derive(Component, Default)]
+pub(crate) struct Awaited {
+    pub clusters: Vec<Entity>,
+    /// Whether any single neurons are.
+    pub neurons: bool,
+    /// Whether this layer's work has been handed out at all.
+    pub dispatched: bool,
+}
+
+pub(crate) struct WorkList {
+    pub clusters: Vec<Work>,
+    /// Scratch for their needed neurons, if they are bundles.
+    neurons: Vec<Located>,
+}
+
+/// A cluster that is ready to be computed.
+pub(crate) struct Work {
+    /// Keeps the slot from being reused.
+    pub weights: Lease,
+    pub shape: Cluster,
+    /// The read that it has been waiting for, if any.
+    pub read: ReadId,
+}
+
+impl Work {
+    /// `None` unless the `weights` have landed.
+    pub fn new(shape: Cluster, weights: &mut Weights) -> Option<Self> {
+        let Weights::Ready(slot, read) = weights else { return None };
+        Some(Self { weights: slot.lease(), shape, read: mem::replace(read, ReadId::NONE) })
+    }
+}
+
+/// The components of the CPU's queue.
+pub(crate) fn declare_cpu(alloc: &mut Allocator, widths: &Widths) -> impl Bundle + use<> {
+    let mut list = || WorkList { clusters: Vec::new(), neurons: alloc.list(widths.listed) };
+    let (dense, work) = (DenseWork { work: list(), busy: None }, list());
+    let sparse = SparseWork { work, cold_hits: alloc.list(widths.listed) };
+    (XpuQueue::default(), dense, sparse, Awaited::default())
+}
+
+/// Adds the systems that hand a layer's clusters to the CPU, and compute them.
+pub(crate) fn plugin(app: &mut App) {
+    use LayerSet::*;
+
+    let sparse = (cpu::compute_hits, cpu::compute_arrivals.after(Prefetch)).chain();
+    let systems = (
+        dispatch::dispatch.in_set(Dispatch).after(Stage::Placement),
+        dispatch::fetch.in_set(Fetch),
+        cpu::compute_hot.in_set(DenseCompute),
+        sparse.in_set(SparseCompute).in_set(WhileStreaming),
+    );
+    app.add_systems(Layer, systems);
+}

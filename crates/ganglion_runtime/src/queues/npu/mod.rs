@@ -1,0 +1,157 @@
+//! An accelerator's queue: systems that exist only while a plan has one.
+//!
+//! The hottest clusters of each layer are resident, as constants of its sessions, in a few blocks.
+//! Each layer's blocks are divided between it and the CPU so that both finish together, by rates
+//! that are measured as the engine runs. In a prefill it can take streamed clusters too.
+//!
+//! ```text
+//!                                                       ┌─► the driver's thread ─┐
+//! Placement ─► divide ─► look up ─► dispatch ─► launch ─┼─► the CPU's queues ────┼─► collect ─► merge
+//!                                                       └─► flash ───────────────┘
+//! ```
+//!
+//! The work is divided before the lookup, so what the accelerator takes is not read. Its slot in the
+//! cache is kept while nothing else wants it, and is the first to go otherwise.
+//!
+//! A back end that fails is dropped. The step is abandoned, and the CPU takes it again.
+
+mod balance;
+mod collect;
+mod divide;
+mod driver;
+mod launch;
+mod options;
+mod sessions;
+mod submission;
+
+use bevy_app::App;
+use bevy_ecs::prelude::*;
+use driver::Driver;
+use ganglion_model::Manifest;
+use ganglion_npu::{Error, Provider};
+use ganglion_plan::{DenseFootprint, Plan};
+use ganglion_trace::Recorder;
+pub use options::{DenseOptions, DenseStatus, Timing, WorkKind};
+use sessions::Sessions;
+pub(crate) use submission::Payload;
+use submission::Submission;
+
+use super::{DenseWork, XpuQueue, dispatch};
+use crate::{
+    notices::Notices,
+    schedule::{Layer, LayerSet, ReserveSet, Stage, Token, TokenSet},
+    weights::{cache::look_up, neurons::look_up_neurons},
+};
+
+/// A back end that has been opened.
+#[derive(Component)]
+pub(crate) struct Accelerator {
+    options: DenseOptions,
+    provider: Provider,
+    /// `None` once the back end has been dropped.
+    driver: Option<Driver>,
+    /// `None` while the driver has it.
+    submission: Option<Box<Submission>>,
+}
+
+impl Accelerator {
+    /// Opens the plan's back end, if it has one. If that cannot be, the plan gets its memory back.
+    ///
+    /// The driver's thread keeps to the caller's cores, so this comes before the caller is pinned.
+    pub fn open(
+        manifest: &Manifest,
+        plan: &mut Plan,
+        options: &DenseOptions,
+        is_observed: bool,
+        (recorder, notices): (&Recorder, &Notices),
+    ) -> Option<Self> {
+        let dense = plan.dense?;
+        _ = options.status.notices.set(notices.clone());
+        let mut parts = manifest.layout.layers.iter().flat_map(|layer| layer.weights.keys());
+        let opened = if is_observed {
+            Err("an accelerator cannot tell an observer which neurons fire".into())
+        } else if parts.any(|part| part.is_expert_bias()) {
+            Err("an accelerator cannot add the biases of this model's experts".into())
+        } else if dense.sessions == 0 {
+            Err(sessions::NO_ROOM.into())
+        } else {
+            Self::start(dense.provider, options.clone(), recorder, notices)
+        };
+        let opened = opened.inspect_err(|cause| options.status.fail(cause));
+        options.status.release(plan);
+        opened.ok()
+    }
+
+    /// Tries the `first` provider, and then the library's own kernels.
+    fn start(
+        first: Provider,
+        options: DenseOptions,
+        recorder: &Recorder,
+        notices: &Notices,
+    ) -> Result<Self, String> {
+        let (mut provider, mut remark) = (first, String::new());
+        let mut opened = options.open(provider)?;
+        if let Err(cause @ Error::Provider { .. }) = &opened
+            && first != Provider::Cpu
+        {
+            (provider, remark) = (Provider::Cpu, format!(" ({cause})"));
+            opened = options.open(provider)?;
+        }
+        let backend = opened.map_err(|cause| cause.to_string())?;
+        let name = backend.name().to_owned();
+        let driver = Driver::spawn(backend, recorder.clone())
+            .map_err(|cause| format!("cannot start the accelerator's thread: {cause}"))?;
+        notices.say(format!("the dense queue runs on {name}{remark}"));
+        recorder.describe("accelerator", name);
+        Ok(Self { options, provider, driver: Some(driver), submission: Some(Box::default()) })
+    }
+
+    /// Adds the accelerator's queue and its systems, for the model of `manifest`.
+    pub fn install(self, app: &mut App, manifest: &Manifest) {
+        let world = app.world_mut();
+        for mut hits in world.query::<&mut DenseWork>().iter_mut(world) {
+            hits.busy = Some(Default::default());
+        }
+        world.spawn((XpuQueue::default(), self, balance::Balance::default()));
+        world.spawn(Sessions::new(DenseFootprint::of(manifest)));
+
+        let systems = (
+            sessions::follow_plan.before(TokenSet::Admit),
+            divide::report_lead.after(ReserveSet::Size).before(Stage::Segments),
+            (sessions::load_blocks, sessions::size_submission)
+                .chain()
+                .after(ReserveSet::Refill)
+                .in_set(TokenSet::Reserve),
+        );
+        app.add_systems(Token, systems);
+
+        use LayerSet::*;
+        let divide = divide::divide.after(Stage::Placement).before(look_up_neurons).before(look_up);
+        let launch = (launch::offer_streamed, launch::launch).chain().after(dispatch::dispatch);
+        let collect =
+            (collect::collect, collect::learn).chain().after(Prefetch).after(DenseCompute);
+        let systems = (
+            divide.in_set(Lookup),
+            launch.in_set(Dispatch),
+            collect.after(SparseCompute).before(Merge),
+        );
+        app.configure_sets(Layer, Stage::Placement.after(Stage::Reading).in_set(Lookup))
+            .add_systems(Layer, systems);
+    }
+
+    /// Loads the first blocks, so that a failure is known before any request.
+    pub fn warm_up(world: &mut World) -> Result {
+        world.run_system_cached::<(), _, _>(sessions::follow_plan)?;
+        world.run_system_cached::<(), _, _>(sessions::load_blocks)?;
+        Ok(world.run_system_cached::<(), _, _>(sessions::follow_plan)?)
+    }
+
+    fn status(&self) -> &DenseStatus {
+        &self.options.status
+    }
+
+    /// The driver, unless the back end has failed.
+    fn driver(&self) -> Option<&Driver> {
+        self.driver.as_ref().filter(|_| !self.status().has_failed())
+    }
+}

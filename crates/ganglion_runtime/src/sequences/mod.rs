@@ -1,0 +1,104 @@
+//! Sequences: which requests are served, how their rows are batched, and what comes of a step.
+//!
+//! | Entity | Components |
+//! |---|---|
+//! | sequence | [`Sequence`], [`KvCache`](crate::kv::KvCache), [`Ticket`]; [`Reply`] while it is live, and then [`Idle`] |
+//! | best-of request | [`BestOf`] |
+
+mod admit;
+pub(crate) mod backlog;
+mod batch;
+mod best_of;
+mod candidates;
+mod draft;
+mod generator;
+pub(crate) mod grammar;
+mod make_room;
+mod pool;
+mod pressure;
+mod reply;
+mod reserve;
+mod reuse;
+mod run_layers;
+mod sample;
+mod sequence;
+mod snapshots;
+mod submit;
+mod ticket;
+
+use batch::Contention;
+use bevy_app::App;
+use bevy_ecs::prelude::*;
+use candidates::{BestOf, Forks};
+use generator::{Generator, Grammars, SharedSampler};
+pub(crate) use pool::{Loan, MemoryPool};
+pub use pressure::FreeMemory;
+pub(crate) use pressure::MemoryPressure;
+pub(crate) use reply::Reply;
+use reuse::{KeptPrompts, reusable};
+pub(crate) use run_layers::prepare_layers;
+use sequence::Drafter;
+pub(crate) use sequence::Sequence;
+pub(crate) use ticket::{Admitted, Idle, Rank, Ticket};
+
+use crate::{
+    schedule::{ReserveSet, Token, TokenSet},
+    step::{Reserved, Throttle},
+};
+
+type Scoring = (With<Reply>, Without<Generator>);
+
+/// Adds the systems around the forward pass. Only a `recurrent` model needs those for snapshots.
+pub(crate) fn plugin(app: &mut App, kept_prompts: usize, recurrent: bool) {
+    use TokenSet::*;
+
+    app.init_resource::<backlog::Backlog>()
+        .init_resource::<Contention>()
+        .init_resource::<Throttle>()
+        .init_resource::<SharedSampler>()
+        .init_resource::<Grammars>()
+        .init_resource::<Loan>()
+        .init_resource::<Reserved>()
+        .insert_resource(KeptPrompts(kept_prompts));
+    // A token's weights flush the CPU's caches, so even a system with nothing to do costs microseconds.
+    let has_drafts = any_match_filter::<Or<(With<draft::Drafting>, With<Drafter>)>>;
+    let has_special = any_match_filter::<Or<(Scoring, With<Drafter>, With<Forks>)>>;
+    let admit = (
+        backlog::spawn_next,
+        admit::end_requests,
+        admit::admit,
+        grammar::reserve_grammars,
+        reuse::share_prefixes,
+        reuse::drop_stale,
+    );
+    let batch =
+        (pressure::watch_memory, batch::choose_sequences, batch::choose_rows, make_room::make_room);
+    let sample = (
+        sample::settle,
+        (sample::send_logits, draft::extend_drafts, best_of::fork).chain().run_if(has_special),
+        sample::sample,
+        best_of::choose_best.run_if(any_with_component::<BestOf>),
+    );
+    let systems = (
+        admit.chain().run_if(admit::has_news).in_set(Admit),
+        draft::open_drafts.run_if(has_drafts).in_set(Draft),
+        batch.chain().in_set(Batch),
+        reserve::size_step.in_set(ReserveSet::Size),
+        (reserve::allocate_activations, reserve::allocate_kv).chain().in_set(ReserveSet::Allocate),
+        run_layers::run_layers.in_set(Layers),
+        sample.chain().in_set(Sample),
+    );
+    app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable))
+        .add_systems(Token, systems);
+
+    if recurrent {
+        use snapshots::*;
+
+        let systems = (
+            find_divergences.in_set(Admit).after(reuse::share_prefixes).before(reuse::drop_stale),
+            (take_snapshots, drop_snapshots).chain().in_set(Batch).before(batch::choose_sequences),
+            recover.in_set(Sample).after(sample::settle).before(sample::send_logits),
+        );
+        app.add_systems(Token, systems);
+    }
+}

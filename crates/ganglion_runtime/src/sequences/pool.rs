@@ -1,0 +1,61 @@
+//! What is left of the plan's pool.
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_plan::Shape;
+
+use super::Grammars;
+use crate::{
+    step::CurrentPlan,
+    weights::{Model, Models},
+};
+
+/// What the pool has lent between two steps: to a grammar's compiler, or for a KV cache to be restored.
+#[derive(Default, Resource)]
+pub(crate) struct Loan(pub usize);
+
+#[derive(SystemParam)]
+pub(crate) struct MemoryPool<'w, 's> {
+    pub plan: Res<'w, CurrentPlan>,
+    pub ids: Res<'w, Models>,
+    pub models: Query<'w, 's, &'static Model>,
+    pub(super) grammars: Res<'w, Grammars>,
+    loan: Res<'w, Loan>,
+}
+
+impl MemoryPool<'_, '_> {
+    /// The model that answers.
+    pub fn model(&self) -> Result<&Model> {
+        Ok(self.models.get(self.ids.main)?)
+    }
+
+    /// The pool, less the KV caches and the grammars.
+    pub fn free(&self) -> usize {
+        self.plan.0.pool.saturating_sub(self.loan.0 + self.kv_bytes() + self.grammars.bytes)
+    }
+
+    /// The most that the KV caches can take, and leave enough to decode with.
+    pub fn kv_room(&self) -> Result<usize> {
+        Ok(self.spare()?.saturating_sub(self.grammars.bytes))
+    }
+
+    /// The same for the KV caches and the grammars together.
+    pub fn spare(&self) -> Result<usize> {
+        let least =
+            self.model()?.footprint.least_cache() + self.plan.0.step_bytes(Shape::default());
+        Ok(self.plan.0.pool.saturating_sub(self.loan.0 + least))
+    }
+
+    /// How much of some `spare` bytes may go to what only saves time.
+    pub fn allowance(&self, spare: usize) -> usize {
+        self.model().map_or(0, |model| self.plan.0.allowance(&model.footprint, spare))
+    }
+
+    /// Whether the KV caches take more than their room, as they can once the budget has been lowered.
+    pub fn is_overdrawn(&self) -> Result<bool> {
+        Ok(self.kv_bytes() > self.kv_room()?)
+    }
+
+    pub fn kv_bytes(&self) -> usize {
+        self.models.iter().map(|model| model.kv.in_use()).sum()
+    }
+}

@@ -1,0 +1,123 @@
+//! Reuse: computing a prefix once, and keeping it for as long as it is worth its memory.
+
+use bevy_ecs::prelude::*;
+use ganglion_text::TextModel;
+
+use super::{Admitted, Idle, MemoryPool, Reply, Sequence, Ticket};
+use crate::{compute::BAND_ROWS, kv::KvCache, weights::Models};
+
+/// Where no message ends, a client's prompts share only whole blocks of this many tokens.
+const SHARED_BLOCK: usize = 128;
+
+/// How many sequences without an owner outlast the next request's arrival.
+#[derive(Resource)]
+pub(crate) struct KeptPrompts(pub usize);
+
+/// Starts each prompt from the longest prefix that some sequence has computed. One that shares
+/// more with a prompt ahead of it follows: it waits for that to get there.
+pub(crate) fn share_prefixes(
+    ids: Res<Models>,
+    mut requests: Query<(Entity, &mut Reply, &mut Admitted)>,
+    mut sequences: Query<(&Sequence, &Ticket, &mut KvCache, Has<Admitted>)>,
+) -> Result {
+    for (entity, mut reply, mut admitted) in &mut requests {
+        let (own, ticket, kv, _) = sequences.get(entity)?;
+        // A few rows cost less than a step does, so it takes more to start following.
+        let margin = if std::mem::take(&mut admitted.follows) { 0 } else { BAND_ROWS };
+        if kv.len() >= reply.first_output {
+            continue;
+        }
+        let wanted = reply.first_output.min(own.tokens.len() - 1);
+        let (mut best, mut coming) = ((kv.len(), kv), 0);
+        for (other, other_ticket, kv, is_served) in &sequences {
+            if !is_served && kv.len() <= best.0 {
+                continue;
+            }
+            let shared = reusable((other, other_ticket), (own, ticket), &ids.text).min(wanted);
+            if kv.reach(shared) > best.0 {
+                best = (kv.reach(shared), kv);
+            }
+            if is_served && kv.len() < shared && other_ticket.rank() < ticket.rank() {
+                coming = coming.max(shared);
+            }
+        }
+        admitted.follows = coming > best.0 + margin;
+        if best.0 > kv.len() {
+            if reply.decode_from.is_none() {
+                reply.usage.reused_tokens += best.0 - kv.len();
+            }
+            let prefix = best.1.prefix(best.0);
+            *sequences.get_mut(entity)?.2 = prefix;
+        }
+    }
+    Ok(())
+}
+
+/// Drops the sequences that a later one has replaced, and then the oldest, while they take more
+/// than a third of the pool from a model that could use it. The latest always stays.
+///
+/// Those without an owner are replaced by whatever comes next, but for the few that are to be kept.
+/// Each of those stays until another sequence has computed all that it has.
+pub(crate) fn drop_stale(
+    mut commands: Commands,
+    pool: MemoryPool,
+    kept: Res<KeptPrompts>,
+    idle: Query<(Entity, &Ticket, &Sequence, &KvCache, &Idle)>,
+    others: Query<(&Ticket, &Sequence, &KvCache, Has<Admitted>)>,
+    newcomers: Query<(), Added<Admitted>>,
+    changed: Query<(), Added<Idle>>,
+) -> Result {
+    if newcomers.is_empty() && changed.is_empty() && !pool.plan.is_changed() {
+        return Ok(());
+    }
+    let footprint = &pool.model()?.footprint;
+    let allowance = pool.allowance(pool.kv_room()?);
+    let (mut held, mut ownerless) = (0, 0);
+    let latest_first = idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since).rev();
+    for (entity, ticket, sequence, kv, _) in latest_first {
+        let mut later = others.iter().filter(|(other, ..)| other.number > ticket.number);
+        let replaced = if ticket.has_owner() {
+            later.any(|(other, _, kv, served)| other.replaces(ticket) && (served || kv.len() > 0))
+        } else if ownerless < kept.0 {
+            later.any(|(other_ticket, other, other_kv, _)| {
+                let shared = reusable((other, other_ticket), (sequence, ticket), &pool.ids.text);
+                other_kv.len().min(shared) >= kv.len()
+            })
+        } else {
+            !newcomers.is_empty()
+        };
+        let total = held + kv.share_of(footprint);
+        if replaced || kv.len() == 0 || held > 0 && total > allowance {
+            commands.entity(entity).despawn();
+        } else {
+            held = total;
+            ownerless += usize::from(!ticket.has_owner());
+        }
+    }
+    Ok(())
+}
+
+/// How many of the first tokens of `taker` may come from the KV cache of `source`.
+///
+/// What is reused shows in a reply's usage and in its timing. If a client could reuse any prefix,
+/// it could guess the prompt of another user at its address token by token. So the length is cut
+/// back to the end of a message, of a whole prompt or reply, or of a block.
+pub(crate) fn reusable(
+    (source, source_ticket): (&Sequence, &Ticket),
+    (taker, taker_ticket): (&Sequence, &Ticket),
+    text: &TextModel,
+) -> usize {
+    if source_ticket.client_id() != taker_ticket.client_id() {
+        return 0;
+    }
+    let shared = source.shared(&taker.tokens);
+    if taker_ticket.client.is_none() {
+        return shared;
+    }
+    let is_boundary = |&len: &usize| {
+        len.is_multiple_of(SHARED_BLOCK)
+            || [source.prompt, source.tokens.len()].contains(&len)
+            || text.is_end(source.tokens[len - 1])
+    };
+    (0..=shared).rfind(is_boundary).unwrap_or(0)
+}

@@ -1,0 +1,68 @@
+//! Layers: the loop around the [`Layer`] schedule.
+
+use std::sync::Arc;
+
+use bevy_ecs::prelude::*;
+
+use super::{Drafter, Reply, admit::end_requests};
+use crate::{
+    compute::Compute,
+    error::Error,
+    executor::prepare,
+    notices::Notices,
+    request::Cancel,
+    schedule::Layer,
+    step::{Batch, Fault, Interrupt},
+    weights::Model,
+};
+
+/// Runs each layer in turn. Between two, it ends the requests that were cancelled, and it empties
+/// the batch if the step has been interrupted or is no longer worth finishing.
+pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> Result {
+    let model = world.get::<Model>(world.resource::<Batch>().model);
+    let layers = model.ok_or("the batch has no model")?.layers.len();
+    world.schedule_scope(Layer, |world, schedule| {
+        prepare_layers(world, schedule)
+            .unwrap_or_else(|error| world.resource::<Fault>().raise(error));
+        for layer in 0..layers {
+            let mut abandon = world.resource::<Interrupt>().is_raised();
+            if flags.iter(world).any(Cancel::is_cancelled) {
+                world.run_system_cached::<(), _, _>(end_requests)?;
+                // The cancelled rows ride along, unless starting again without them is quicker.
+                let (live, rows) = (live_rows(world), world.resource::<Batch>().rows());
+                abandon |= (rows - live) * (layers - layer) > live * layer;
+            }
+            if abandon {
+                world.resource_mut::<Batch>().runs.clear();
+            }
+            if abandon || world.resource::<Fault>().is_raised() {
+                break;
+            }
+            world.resource_mut::<Batch>().layer = layer;
+            schedule.run(world);
+            // An accelerator that fails abandons the step.
+            if world.resource::<Batch>().runs.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Builds the [`Layer`] schedule if it has changed, and tells the user if it has to run serially.
+pub(crate) fn prepare_layers(world: &mut World, schedule: &mut Schedule) -> Result<(), Error> {
+    let pool = Arc::clone(&world.resource::<Compute>().pool);
+    let notice = prepare(schedule, world, &pool)?;
+    notice.into_iter().for_each(|line| world.resource::<Notices>().say(line));
+    Ok(())
+}
+
+/// How many of the batch's rows are for a request that has not ended.
+fn live_rows(world: &World) -> usize {
+    let is_live = |sequence| {
+        let request = world.get::<Drafter>(sequence).map_or(sequence, |drafter| drafter.target);
+        world.get::<Reply>(request).is_some()
+    };
+    let runs = world.resource::<Batch>().runs.iter();
+    runs.filter(|run| is_live(run.sequence)).map(|run| run.rows.len()).sum()
+}

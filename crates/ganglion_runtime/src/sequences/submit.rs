@@ -1,0 +1,108 @@
+//! From a request to a sequence that waits its turn.
+
+use std::{sync::Weak, time::Instant};
+
+use bevy_ecs::prelude::*;
+use ganglion_plan::Plan;
+
+use super::{BestOf, Forks, Generator, Rank, Reply, Sequence, Ticket, draft::Drafting};
+use crate::{
+    error::Error,
+    request::{Counters, Draft, FinishReason, Owner, Request, Task, Update, Usage},
+    step::CurrentPlan,
+    weights::{Model, Models},
+};
+
+/// Spawns the sequence for `request`, unless it can be answered at once. Any further candidates
+/// will have the tickets after that of `rank`.
+pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arrived: Instant) {
+    let Request { prompt, task, updates, cancel, owner, client, .. } = request;
+    let (CurrentPlan(plan), ids) = (world.resource(), world.resource::<Models>());
+    let entity = world.entity(ids.main);
+    let (model, &lifetime) = entity.components::<(&Model, &Counters)>();
+    let usage = Usage { prompt_tokens: prompt.len(), lifetime, ..Usage::default() };
+    let mut reply = Reply {
+        updates,
+        usage,
+        first_output: 0,
+        clock: arrived,
+        decode_from: None,
+        last_tokens: None,
+    };
+    if let Err(error) = check(&prompt, &task, model, plan, ids) {
+        reply.send(Update::Failed(error));
+        return;
+    }
+    let ends = [
+        (matches!(&task, Task::Generate(it) if it.max_tokens == Some(0)), FinishReason::Length),
+        (cancel.is_cancelled(), FinishReason::Cancelled),
+    ];
+    if let Some((_, reason)) = ends.into_iter().find(|&(reached, _)| reached) {
+        let (text, extras) = Default::default();
+        reply.send(Update::Finished { text, extras, reason, usage: Box::new(usage) });
+        return;
+    }
+
+    let (mut generator, mut drafting, mut best_of) = (None, None, None);
+    match task {
+        Task::Score { from } => reply.first_output = from.min(prompt.len()),
+        Task::Generate(generation) => {
+            reply.first_output = prompt.len() - 1;
+            // More rows make a mixture read more experts, so only a dense model's reads are saved.
+            let dense = model.layers.iter().all(|layer| layer.spec.ffn.routing.is_none());
+            let streams = dense && !plan.holds_model;
+            let most = plan.tuning.draft_length;
+            drafting = generation.draft.map(|source| Drafting::new(source, streams, most));
+            best_of =
+                generation.best_of.map(|_| (generation.candidates(), generation.sampling.seed));
+            generator = Some(Generator::new(generation, prompt.len()));
+        }
+    }
+    let owner = owner.as_ref().map_or_else(Weak::new, Owner::downgrade);
+    let sequence = Sequence::new(ids.main, prompt);
+    let id = world.spawn(sequence).id();
+    if let Some((count, seed)) = best_of {
+        let (updates, owner) = (reply.updates, owner.clone());
+        let mut best_of = BestOf { updates, owner, count, contenders: Vec::new() };
+        reply.updates = best_of.enter(id, seed);
+        let best_of = world.spawn((best_of, cancel.clone())).id();
+        world.entity_mut(id).insert(Forks { best_of });
+    }
+    let mut entity = world.entity_mut(id);
+    entity.insert((Ticket::new(rank, client, owner), cancel, reply));
+    if let Some(generator) = generator {
+        entity.insert(generator);
+    }
+    if let Some(drafting) = drafting {
+        entity.insert(drafting);
+    }
+}
+
+fn check(
+    prompt: &[u32],
+    task: &Task,
+    model: &Model,
+    plan: &Plan,
+    ids: &Models,
+) -> Result<(), Error> {
+    let (vocab, context) = (model.architecture.vocab, plan.context);
+    let mut needed = prompt.len();
+    if let Task::Generate(generation) = task {
+        generation.validate()?;
+        needed += 1;
+        let possible = plan.decode.outputs > 1
+            && (generation.draft != Some(Draft::Model) || ids.draft.is_some());
+        if generation.draft.is_some() && !possible {
+            return Err(Error::NoDraft);
+        }
+    }
+    if prompt.is_empty() {
+        Err(Error::EmptyPrompt)
+    } else if needed > context {
+        Err(Error::PromptTooLong { tokens: prompt.len(), context })
+    } else if let Some(&token) = prompt.iter().find(|&&token| token as usize >= vocab) {
+        Err(Error::UnknownToken { token, vocab })
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! Replacing the systems of a stage.
+
+use std::any::type_name;
+
+use bevy_app::App;
+use bevy_ecs::{
+    prelude::*,
+    schedule::{InternedSystemSet, ScheduleConfigs},
+    system::ScheduleSystem,
+};
+
+use crate::schedule::{Layer, LayerSet, Stage, Token};
+
+/// Lets a plugin take over a [`Stage`] of the engine.
+pub trait PolicyApp {
+    /// Runs `systems` for `stage`, in place of whatever would have. `|| {}` switches it off.
+    fn replace<M, S>(&mut self, stage: Stage, systems: S) -> &mut Self
+    where
+        S: IntoScheduleConfigs<ScheduleSystem, M>;
+}
+
+impl PolicyApp for App {
+    fn replace<M, S>(&mut self, stage: Stage, systems: S) -> &mut Self
+    where
+        S: IntoScheduleConfigs<ScheduleSystem, M>,
+    {
+        // Even an empty set orders what comes before and after it, so only the systems are ordered.
+        let systems = match stage {
+            Stage::Barrier => systems.after(LayerSet::Prefetch).before(LayerSet::SparseCompute),
+            _ => systems.into_configs(),
+        };
+        replace_systems(self, stage, systems);
+        if stage == Stage::Predict {
+            self.world_mut().non_send_mut::<Replacements>().predictor = Some(type_name::<S>());
+        }
+        self
+    }
+}
+
+/// The systems that bring a layer's missing neurons to the kernels. Users cannot replace these, since
+/// another source of bytes could bypass the budget.
+#[derive(Clone, Debug, Hash, PartialEq, Eq, SystemSet)]
+pub(crate) struct NeuronSource;
+
+/// The systems that go into the schedules once every policy has had its say.
+#[derive(Default)]
+pub(crate) struct Replacements {
+    systems: Vec<(InternedSystemSet, ScheduleConfigs<ScheduleSystem>)>,
+    /// The name of what has replaced the router.
+    pub predictor: Option<&'static str>,
+}
+
+pub(crate) fn replace_systems<M>(
+    app: &mut App,
+    set: impl SystemSet,
+    systems: impl IntoScheduleConfigs<ScheduleSystem, M>,
+) {
+    let (world, set) = (app.world_mut(), set.intern());
+    world.init_non_send::<Replacements>();
+    let chosen = &mut world.non_send_mut::<Replacements>().into_inner().systems;
+    chosen.retain(|(other, _)| *other != set);
+    chosen.push((set, systems.in_set(set)));
+}
+
+/// Adds the chosen systems to their schedules. Some are only for a model that is read `by_neuron`, and
+/// some only for one that is `live`, and not replayed.
+pub(crate) fn install_stages(app: &mut App, by_neuron: bool, live: bool) {
+    let for_neurons =
+        [Stage::Reading, Stage::Segments, Stage::NeuronRetention].map(|it| it.intern());
+    let is_wanted = |set| match set == NeuronSource.intern() {
+        true => by_neuron && live,
+        false => {
+            (by_neuron || !for_neurons.contains(&set)) && (live || set != Stage::Predict.intern())
+        }
+    };
+    let chosen = app.world_mut().remove_non_send::<Replacements>().unwrap_or_default().systems;
+    for (set, systems) in chosen.into_iter().filter(|&(set, _)| is_wanted(set)) {
+        match set == Stage::Segments.intern() {
+            true => app.add_systems(Token, systems),
+            false => app.add_systems(Layer, systems),
+        };
+    }
+}

@@ -1,0 +1,123 @@
+//! A step's activations, each a row for every row of the batch.
+
+use bevy_ecs::prelude::*;
+use ganglion_kernels::{InputBlock, InputGroup, RowInput};
+use ganglion_plan::{Shape, Widths};
+
+use super::{Masks, Routes, Sums};
+use crate::compute::{Allocator, Buffer, InputBuffer};
+
+/// The shape that the activations are allocated for.
+#[derive(Default, Resource)]
+pub(crate) struct Reserved {
+    pub now: Shape,
+    /// What the cache has made room for, for this step.
+    pub next: Shape,
+}
+
+/// The residual stream.
+#[derive(Resource)]
+pub(crate) struct Residual(pub Buffer<f32>);
+
+/// The residual stream after the latest norm.
+#[derive(Resource)]
+pub(crate) struct Normed(pub InputBuffer);
+
+/// A mixer's activations.
+#[derive(Resource)]
+pub(crate) struct Heads {
+    /// A recurrent mixer has here what its queries recall.
+    pub queries: Buffer<f32>,
+    pub keys: Buffer<f32>,
+    pub values: Buffer<f32>,
+    /// What the mixed values are gated by, if they are.
+    pub gates: Buffer<f32>,
+    /// A recurrent mixer's channels, and after each row's those of its gates that its journal keeps.
+    pub channels: Buffer<f32>,
+    pub mixed: InputBuffer,
+    pub output: Buffer<f32>,
+    /// `[rows][ropes][head_dim]`: cosines, then sines.
+    pub rotations: Buffer<f32>,
+}
+
+/// The activations of a shared expert, and of the network that takes a layer's own embedding in.
+#[derive(Resource)]
+pub(crate) struct SharedExpert {
+    pub input: InputBuffer,
+    pub gates: InputBuffer,
+    pub ups: Buffer<f32>,
+    pub output: Buffer<f32>,
+    /// `[rows][layers][width]`
+    pub embeddings: Buffer<f32>,
+}
+
+/// The activations that only a model of bundles has.
+#[derive(Resource)]
+pub(crate) struct BundleInputs {
+    /// [`Normed`] as the bundle kernels take it.
+    pub groups: Buffer<InputGroup>,
+    /// [`Residual`], rounded.
+    pub residual: Buffer<InputBlock>,
+    /// What a predictor's first matrix gives: `[routes][rank]`.
+    pub hidden: InputBuffer,
+}
+
+impl BundleInputs {
+    /// What bundles take in for a `row`, which is `hidden` wide.
+    pub fn row<'a>(&'a self, normed: &'a Normed, row: usize, hidden: usize) -> RowInput<'a> {
+        let groups = self.groups.row(row, InputGroup::count(hidden));
+        RowInput { values: normed.0.values.row(row, hidden), groups }
+    }
+}
+
+/// `[outputs][vocab]`
+#[derive(Resource)]
+pub(crate) struct Logits(pub Buffer<f32>);
+
+/// Declares the activations for steps of up to this shape. The result puts them in a world.
+pub(crate) fn declare_activations(
+    alloc: &mut Allocator,
+    widths: &Widths,
+    Shape { rows, outputs }: Shape,
+) -> impl FnOnce(&mut World) + use<> {
+    let &Widths { hidden, queries, keys, shared, bundle, .. } = widths;
+    let shared_rows = if shared > 0 { rows } else { 0 };
+    let residual = Residual(alloc.buffer(rows * hidden));
+    let normed = Normed(alloc.inputs(rows, hidden));
+    let heads = Heads {
+        queries: alloc.buffer(rows * queries),
+        keys: alloc.buffer(rows * keys),
+        values: alloc.buffer(rows * keys),
+        gates: alloc.buffer(rows * widths.gates),
+        channels: alloc.buffer(rows * widths.channels),
+        mixed: alloc.inputs(rows, queries),
+        output: alloc.buffer(rows * hidden),
+        rotations: alloc.buffer(rows * widths.rotations),
+    };
+    let shared = SharedExpert {
+        input: alloc.inputs(shared_rows, hidden),
+        gates: alloc.inputs(shared_rows, shared),
+        ups: alloc.buffer(shared_rows * shared),
+        output: alloc.buffer(shared_rows * hidden),
+        embeddings: alloc.buffer(rows * widths.embeddings),
+    };
+    let bundle_inputs = BundleInputs {
+        groups: alloc.buffer(rows * InputGroup::count(bundle)),
+        residual: alloc.buffer(rows * InputBlock::count(bundle)),
+        hidden: alloc.inputs(rows, widths.ranks),
+    };
+    let (routes, masks) =
+        (Routes::declare(alloc, widths, rows), Masks::declare(alloc, widths, rows));
+    let (sums, logits) = (Sums::declare(alloc, rows, hidden), alloc.buffer(outputs * widths.vocab));
+    |world| {
+        world.insert_resource(residual);
+        world.insert_resource(normed);
+        world.insert_resource(heads);
+        world.insert_resource(shared);
+        world.insert_resource(bundle_inputs);
+        world.insert_resource(routes);
+        world.insert_resource(masks);
+        world.insert_resource(sums);
+        world.insert_resource(Logits(logits));
+    }
+}

@@ -1,0 +1,77 @@
+//! One step's work: rows of (sequence, position), prefill and decode mixed.
+
+use std::{ops::Range, time::Instant};
+
+use bevy_ecs::prelude::*;
+use ganglion_plan::Shape;
+use ganglion_trace::recording::Row;
+
+#[derive(Resource)]
+pub(crate) struct Batch {
+    /// The model that all the rows go through.
+    pub model: Entity,
+    /// The layer that the [`Layer`](crate::Layer) schedule is being run for.
+    pub layer: usize,
+    /// Empty once the step has been abandoned.
+    pub runs: Vec<Run>,
+    pub rows: Vec<Row>,
+    /// The rows that get logits.
+    pub outputs: Vec<u32>,
+    /// Whether every row is a reply's next token, or a draft token after it.
+    pub is_decode: bool,
+    /// The size of the KV pages and the states that the rows have yet to be given.
+    pub new_kv_bytes: usize,
+    pub started: Instant,
+}
+
+impl Batch {
+    pub fn new(model: Entity) -> Self {
+        Self {
+            model,
+            layer: 0,
+            runs: Vec::new(),
+            rows: Vec::new(),
+            outputs: Vec::new(),
+            is_decode: true,
+            new_kv_bytes: 0,
+            started: Instant::now(),
+        }
+    }
+
+    /// Empties the batch, for another step of `model`.
+    pub fn restart(&mut self, model: Entity) {
+        self.runs.clear();
+        self.rows.clear();
+        self.outputs.clear();
+        (self.model, self.is_decode, self.started) = (model, true, Instant::now());
+        self.new_kv_bytes = 0;
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape { rows: self.rows(), outputs: self.outputs.len() }
+    }
+}
+
+/// Consecutive positions of one sequence.
+#[derive(Clone, Debug)]
+pub(crate) struct Run {
+    pub sequence: Entity,
+    /// The position of its first row.
+    pub position: usize,
+    pub rows: Range<usize>,
+    /// Its part of [`Batch::outputs`], which are its last rows.
+    pub outputs: Range<usize>,
+    /// How far a recurrent state should be folded, if there is a choice.
+    pub settled: usize,
+}
+
+impl Run {
+    /// The position of the first row that gets logits.
+    pub fn first_output(&self) -> usize {
+        self.position + self.rows.len() - self.outputs.len()
+    }
+}

@@ -1,0 +1,60 @@
+//! What has gone wrong in a step, and whose requests it costs.
+
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, Ordering},
+};
+
+use bevy_ecs::prelude::*;
+
+use super::{Routes, Run};
+use crate::{Error, executor::spin_lock};
+
+/// The first error of this step, which ends it. Any thread may raise one, through a shared reference.
+#[derive(Default, Resource)]
+pub(crate) struct Fault {
+    raised: AtomicBool,
+    error: Mutex<Option<(Error, Victims)>>,
+}
+
+/// The rows that cannot be computed. The sequences that have none of them take the step again.
+#[derive(Clone, Copy)]
+pub(crate) enum Victims {
+    All,
+    Row(usize),
+    /// Those that are routed to this expert of the layer where the step ended.
+    Expert(usize),
+}
+
+impl Fault {
+    /// Fails every sequence in the batch.
+    pub fn raise(&self, error: Error) {
+        self.raise_for(Victims::All, error);
+    }
+
+    pub fn raise_for(&self, victims: Victims, error: Error) {
+        spin_lock(&self.error).get_or_insert((error, victims));
+        self.raised.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    pub fn take(&mut self) -> Option<(Error, Victims)> {
+        *self.raised.get_mut() = false;
+        spin_lock(&self.error).take()
+    }
+}
+
+impl Victims {
+    pub fn include(self, run: &Run, routes: &Routes) -> bool {
+        match self {
+            Self::All => true,
+            Self::Row(row) => run.rows.contains(&row),
+            Self::Expert(expert) => {
+                routes.rows[routes.of(expert)].iter().any(|&row| run.rows.contains(&(row as usize)))
+            }
+        }
+    }
+}

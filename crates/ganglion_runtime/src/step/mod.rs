@@ -1,0 +1,43 @@
+//! What the systems of one step share: its rows, their activations and routes, and any fault.
+
+mod activations;
+mod batch;
+mod fault;
+mod masks;
+mod routes;
+mod sums;
+mod throttle;
+
+pub(crate) use activations::*;
+pub(crate) use batch::{Batch, Run};
+use bevy_app::App;
+use bevy_ecs::prelude::*;
+pub(crate) use fault::{Fault, Victims};
+use ganglion_plan::{Plan, Shape, Widths};
+use ganglion_trace::Recorder;
+pub(crate) use masks::{Mask, Masks};
+pub(crate) use routes::{Bypass, Choice, Routes};
+pub(crate) use sums::Sums;
+pub(crate) use throttle::Throttle;
+pub use throttle::{Hold, Interrupt};
+
+use crate::compute::Allocator;
+
+/// The plan that the engine is keeping to.
+#[derive(Resource)]
+pub(crate) struct CurrentPlan(pub Plan);
+
+/// The recorder, for the systems that a replay runs too.
+#[derive(Default, Resource)]
+pub(crate) struct Tracer(pub Recorder);
+
+pub(crate) fn plugin(app: &mut App) {
+    app.init_resource::<Fault>().init_resource::<Tracer>();
+    free_activations(app.world_mut());
+}
+
+/// Replaces the activations by empty ones.
+pub(crate) fn free_activations(world: &mut World) {
+    let declare = |alloc: &mut _| declare_activations(alloc, &Widths::default(), Shape::default());
+    Allocator::dry_run(declare).0(world);
+}

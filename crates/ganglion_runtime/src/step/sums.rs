@@ -1,0 +1,48 @@
+//! Where the clusters' outputs meet.
+//!
+//! The sums are integers, so the order in which clusters finish cannot change them. All queues
+//! share one set, since a set for each thread would take more memory than the rest of a prefill.
+
+use std::sync::Mutex;
+
+use bevy_ecs::prelude::*;
+use crossbeam_utils::CachePadded;
+use ganglion_kernels::{Kernels, RowSum};
+
+use crate::{
+    compute::{Allocator, BAND_ROWS, Buffer},
+    executor::spin_lock,
+};
+
+/// `[rows][hidden]`, in bands that are locked for the time of one row's addition.
+#[derive(Resource)]
+pub(crate) struct Sums(Vec<CachePadded<Mutex<Buffer<i64>>>>);
+
+impl Sums {
+    pub fn declare(alloc: &mut Allocator, rows: usize, hidden: usize) -> Self {
+        let band = |alloc: &mut Allocator| Mutex::new(alloc.buffer(BAND_ROWS * hidden)).into();
+        Self(alloc.repeat(rows.div_ceil(BAND_ROWS), band))
+    }
+
+    /// Adds `weight` times `terms` to `row`. Returns false if one of them is not finite.
+    #[must_use]
+    pub fn add(&self, kernels: Kernels, row: usize, terms: &[f32], weight: f32) -> bool {
+        let mut band = spin_lock(&self.0[row / BAND_ROWS]);
+        kernels.add_exact(
+            &mut band.rows_mut(BAND_ROWS, terms.len())[row % BAND_ROWS * terms.len()..],
+            terms,
+            weight,
+        )
+    }
+
+    /// Adds a thread's own `sum`, of `cols` values, to `row`.
+    pub fn pour(&self, kernels: Kernels, row: usize, cols: usize, sum: &mut RowSum) {
+        let mut band = spin_lock(&self.0[row / BAND_ROWS]);
+        kernels.pour(sum, &mut band.rows_mut(BAND_ROWS, cols)[row % BAND_ROWS * cols..][..cols]);
+    }
+
+    /// Adds `scale` times a band's sums to the same rows of `out`, and clears them.
+    pub fn drain(&self, kernels: Kernels, band: usize, scale: f32, out: &mut [f32]) {
+        kernels.drain_exact(spin_lock(&self.0[band]).rows_mut(1, out.len()), scale, out);
+    }
+}

@@ -1,0 +1,184 @@
+//! A hot segment, and the choice of the cluster that gives up its slot.
+//!
+//! Reads land in a part of it that is a ring once it is full: a read then waits for the slot of an
+//! earlier one, so that a layer with many misses cannot flush the rest. Leaving the ring copies nothing.
+
+use std::{
+    cmp::Ordering,
+    collections::{BinaryHeap, VecDeque},
+    mem,
+};
+
+use bevy_ecs::prelude::*;
+
+use super::{Clusters, Heat, NeuronCluster, Place, Residency, Segment, Split, Urgency};
+
+/// The segment of the clusters that have one size of slot. Sizes are in bytes of slots.
+#[derive(Component, Debug, Default)]
+#[require(Segment)]
+pub(super) struct Hot {
+    /// Its largest cluster, the most that it has of one layer, and all its clusters.
+    pub largest: u64,
+    pub widest_layer: u64,
+    pub whole: u64,
+    pub ring_capacity: u64,
+    /// The clusters whose place is [`Place::Used`], oldest first, and their size.
+    pub used: (VecDeque<Entity>, u64),
+    /// The same for [`Place::Prefetched`].
+    pub prefetched: (VecDeque<Entity>, u64),
+    /// The clusters outside the ring that the current layer does not need.
+    pub spare: BinaryHeap<Claim>,
+    /// Whether that is up to date.
+    pub is_ranked: bool,
+}
+
+impl Hot {
+    /// Its share of a cache of `bytes`: one slot, and as large a part of its other clusters as any
+    /// segment has.
+    pub fn capacity(&self, bytes: u64, &Split { least, whole, .. }: &Split) -> u64 {
+        let granted = u128::from(bytes.clamp(least, whole) - least);
+        let share =
+            u128::from(self.whole - self.largest) * granted / u128::from(whole - least).max(1);
+        if bytes == 0 { 0 } else { self.largest + share as u64 }
+    }
+}
+
+/// A hot segment with its clusters.
+pub(super) struct HotIndex<'a, 'w, 's> {
+    pub class: usize,
+    pub segment: &'a mut Segment,
+    pub hot: &'a mut Hot,
+    pub clusters: &'a mut Clusters<'w, 's>,
+}
+
+impl HotIndex<'_, '_, '_> {
+    /// Whether there is room for `bytes` more.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        self.segment.used + bytes <= self.segment.capacity
+    }
+
+    /// Whether prefetches may take `bytes` more. They pass their slots on to each other, so without a
+    /// limit of their own they would keep for good all that a prefill had lent them.
+    pub fn may_prefetch(&self, bytes: u64) -> bool {
+        self.hot.prefetched.1 + bytes <= self.hot.ring_capacity
+    }
+
+    /// Changes a cluster's place. The caller has taken it off any list of the ring's.
+    pub fn put(&mut self, cluster: Entity, to: Place) -> Result {
+        let (_, shape, mut residency, _) = self.clusters.get_mut(cluster)?;
+        let (from, Hot { used, prefetched, .. }) =
+            (mem::replace(&mut residency.place, to), &mut *self.hot);
+        let bytes = |is_there: bool| if is_there { shape.bytes() } else { 0 };
+        self.segment.used =
+            self.segment.used + bytes(to != Place::Flash) - bytes(from != Place::Flash);
+        for ((list, size), place) in [(used, Place::Used), (prefetched, Place::Prefetched)] {
+            *size = *size + bytes(to == place) - bytes(from == place);
+            list.extend((to == place).then_some(cluster));
+        }
+        Ok(())
+    }
+
+    /// The prefetches for a `layer` that has just been looked up have proved right or wrong.
+    pub fn settle_prefetches(&mut self, layer: usize) -> Result {
+        for _ in 0..self.hot.prefetched.0.len() {
+            let Some(entity) = self.hot.prefetched.0.pop_front() else { break };
+            let (_, cluster, residency, _) = self.clusters.get(entity)?;
+            let place = match (cluster.layer() == layer, residency.needed) {
+                (false, _) => Place::Prefetched,
+                (true, true) => Place::Used,
+                (true, false) => Place::Hot,
+            };
+            self.put(entity, place)?;
+        }
+        Ok(())
+    }
+
+    pub fn end_layer(&mut self) -> Result {
+        self.hot.is_ranked = false;
+        while let Some(used) = self.hot.used.0.pop_front() {
+            self.put(used, Place::Hot)?;
+        }
+        Ok(())
+    }
+
+    /// Evicts a cluster for a read of `bytes`, if any may be for one of this `urgency`.
+    pub fn evict(&mut self, bytes: u64, urgency: Urgency) -> Result<Option<Entity>> {
+        let is_full = self.hot.used.1 + self.hot.prefetched.1 + bytes > self.hot.ring_capacity;
+        let coldest = self.coldest_spare();
+        let oldest = self.hot.used.0.pop_front_if(|_| is_full || coldest.is_none());
+        let victim = match (oldest, coldest) {
+            (Some(oldest), Some(coldest)) if Claim::new(self.clusters.get(oldest)?) < coldest => {
+                self.put(oldest, Place::Hot)?;
+                self.hot.spare.pop().map(|claim| claim.cluster)
+            }
+            (Some(oldest), _) => Some(oldest),
+            (None, _) if urgency == Urgency::Prefetch && (is_full || coldest.is_none()) => None,
+            (None, Some(_)) => self.hot.spare.pop().map(|claim| claim.cluster),
+            // The cache is smaller than the layer: a prefetch goes, or else a hit once it is computed.
+            (None, None) => {
+                let prefetched = self.hot.prefetched.0.pop_back();
+                prefetched.or_else(|| Some(claims(self.clusters, self.class, true).max()?.cluster))
+            }
+        };
+        victim.map(|victim| self.put(victim, Place::Flash).map(|()| victim)).transpose()
+    }
+
+    /// Only the first call in a layer looks at every cluster.
+    fn coldest_spare(&mut self) -> Option<Claim> {
+        let Hot { spare, is_ranked, .. } = self.hot;
+        if !mem::replace(is_ranked, true) {
+            spare.clear();
+            spare.extend(claims(self.clusters, self.class, false));
+        }
+        spare.peek().copied()
+    }
+}
+
+/// The claims of a segment's hot clusters: those that the current layer has `needed`, or the others.
+fn claims<'a>(
+    clusters: &'a Clusters,
+    class: usize,
+    needed: bool,
+) -> impl Iterator<Item = Claim> + 'a {
+    let members = clusters.iter().filter(move |(_, cluster, residency, _)| {
+        residency.place == Place::Hot && residency.needed == needed && cluster.shape.class == class
+    });
+    members.map(Claim::new)
+}
+
+/// A cluster's claim to its slot. Ordered so that a heap pops the coldest first.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Claim {
+    cluster: Entity,
+    heat: f64,
+    precedence: u32,
+}
+
+impl Claim {
+    fn new(
+        (entity, cluster, residency, heat): (Entity, &NeuronCluster, &Residency, &Heat),
+    ) -> Self {
+        let heat = if residency.accelerated { f64::NEG_INFINITY } else { heat.0 };
+        Self { cluster: entity, heat, precedence: cluster.precedence }
+    }
+}
+
+impl Ord for Claim {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.heat.total_cmp(&self.heat).then(self.precedence.cmp(&other.precedence))
+    }
+}
+
+impl PartialOrd for Claim {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Claim {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Claim {}

@@ -1,0 +1,178 @@
+//! Neuron clusters: the unit of reading, caching and computing.
+
+use std::ops::Range;
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_model::Cluster;
+use ganglion_trace::recording::{ClusterShape, Geometry, LayerShape};
+
+use crate::step::{Batch, Routes};
+
+/// A run of feed-forward neurons whose gate, up and down weights are stored together: an expert, a
+/// slice of a large one, or a tile of a dense layer.
+///
+/// A policy gives every cluster a component of its own with
+/// `app.register_required_components::<NeuronCluster, Mine>()`.
+#[derive(Component, Debug)]
+#[component(immutable)]
+#[require(Residency, Heat, Placement)]
+pub struct NeuronCluster {
+    pub(crate) shape: ClusterShape,
+    /// Its place among its layer's clusters.
+    pub(crate) index: usize,
+    /// Its first neuron, counted within its expert.
+    pub(crate) first_neuron: usize,
+    /// Of two that are equally hot, the one with the lower number is kept.
+    pub(crate) precedence: u32,
+}
+
+impl NeuronCluster {
+    /// The layer that it belongs to.
+    pub fn layer(&self) -> usize {
+        self.shape.layer
+    }
+
+    /// The expert that it is, or is a slice of. It is 0 in a dense layer.
+    pub fn expert(&self) -> usize {
+        self.shape.expert
+    }
+
+    /// What it takes of the cache.
+    #[expect(clippy::misnamed_getters, reason = "policies need no other size")]
+    pub fn bytes(&self) -> u64 {
+        self.shape.slot_bytes
+    }
+
+    pub(crate) fn neurons(&self) -> Range<usize> {
+        self.first_neuron..self.first_neuron + self.shape.neurons
+    }
+}
+
+/// Where a cluster's matrices lie in its slot.
+#[derive(Component)]
+pub(crate) struct ClusterTensors(pub Cluster);
+
+/// How much the retention policy wants a cluster kept. The coldest is evicted first.
+///
+/// Only the order matters, and any value is safe. It starts at zero. Among equals, the cache keeps
+/// the same share of every layer, so that flash has work during all of them.
+#[derive(Clone, Component, Copy, Debug, Default, PartialEq)]
+pub struct Heat(pub f64);
+
+/// The queue that computes a cluster when it is a hit. A miss is always the sparse queue's.
+#[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// The queue that works beside the reads, or the accelerator behind it.
+    #[default]
+    Dense,
+    /// The queue that goes on to the clusters that arrive. It is always the CPU's.
+    Sparse,
+}
+
+/// A cluster's place in the cache's index. Its weights may be a little behind.
+#[derive(Component, Debug, Default)]
+pub(crate) struct Residency {
+    pub place: Place,
+    /// Whether the current layer needs it.
+    pub needed: bool,
+    /// Whether an accelerator has been computing it from a copy of its own. It is then the first to
+    /// be evicted, and is not read ahead.
+    pub accelerated: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Place {
+    #[default]
+    Flash,
+    /// In its segment, until it is the coldest there.
+    Hot,
+    /// In its segment's ring, for the current layer.
+    Used,
+    /// In its segment's ring, for a layer that is still to come.
+    Prefetched,
+}
+
+/// The way from a model's layers and experts to its clusters.
+#[derive(Component, Debug)]
+pub(crate) struct ClusterMap(pub Vec<LayerClusters>);
+
+#[derive(Debug)]
+pub(crate) struct LayerClusters {
+    pub shape: LayerShape,
+    /// By expert. A dense layer has one expert.
+    pub clusters: Vec<Entity>,
+    /// Where each expert's clusters start, and where the last's end.
+    starts: Vec<usize>,
+    /// The number of neurons in an expert.
+    pub neurons: usize,
+    /// How many neurons the layers before it have.
+    first_neuron: usize,
+}
+
+impl LayerClusters {
+    /// An expert's part of `clusters`, which is empty if there is no such expert.
+    pub fn of(&self, expert: usize) -> Range<usize> {
+        self.starts
+            .get(expert..)
+            .and_then(|it| it.first_chunk())
+            .map_or(0..0, |&[start, end]| start..end)
+    }
+
+    /// A neuron's number among all the model's.
+    pub fn neuron_id(&self, expert: usize, neuron: usize) -> usize {
+        self.first_neuron + expert * self.neurons + neuron
+    }
+}
+
+impl ClusterMap {
+    /// `entities` has one for each of the geometry's clusters.
+    pub fn new(geometry: &Geometry, entities: &[Entity]) -> Self {
+        let mut order: Vec<_> = geometry.clusters.iter().zip(entities).collect();
+        order.sort_by_key(|(shape, _)| (shape.layer, shape.expert));
+        let (mut rest, mut first_neuron) = (&order[..], 0);
+        let layer = |(layer, &shape): (usize, &LayerShape)| {
+            let own;
+            (own, rest) = rest.split_at(rest.partition_point(|(it, _)| it.layer == layer));
+            let start = |expert| own.partition_point(|(it, _)| it.expert < expert);
+            let neurons = own[..start(1)].iter().map(|(it, _)| it.neurons).sum();
+            let first = first_neuron;
+            first_neuron += shape.experts * neurons;
+            LayerClusters {
+                shape,
+                clusters: own.iter().map(|&(_, &entity)| entity).collect(),
+                starts: (0..=shape.experts).map(start).collect(),
+                neurons,
+                first_neuron: first,
+            }
+        };
+        Self(geometry.layers.iter().enumerate().map(layer).collect())
+    }
+}
+
+/// The clusters that the current layer's routes lead to.
+#[derive(SystemParam)]
+pub(crate) struct Needs<'w, 's> {
+    pub batch: Res<'w, Batch>,
+    pub routes: Res<'w, Routes>,
+    maps: Query<'w, 's, &'static ClusterMap>,
+}
+
+impl Needs<'_, '_> {
+    pub fn layers(&self) -> &[LayerClusters] {
+        self.maps.get(self.batch.model).map_or(&[], |map| &map.0)
+    }
+
+    pub fn layer(&self) -> &LayerClusters {
+        &self.layers()[self.batch.layer]
+    }
+
+    /// Those that the cache has to find, each once, in the order of the pack.
+    pub fn clusters(&self) -> impl Iterator<Item = Entity> {
+        let (layer, routes) = (self.layer(), &*self.routes);
+        let chosen = (0..layer.shape.experts).filter(|&expert| !routes.of(expert).is_empty());
+        let whole =
+            chosen.flat_map(|expert| layer.of(expert)).filter(|&it| routes.bypass(it).is_none());
+        whole.map(|index| layer.clusters[index])
+    }
+}

@@ -1,0 +1,404 @@
+//! Reads: carrying out the transfers, in order, as slots and the device's queue allow.
+
+use std::{io, mem, ops::Range, sync::Arc};
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_flash::{Arena, Flash, Landed, Lease, Read, Slot};
+use ganglion_model::Extent;
+use ganglion_trace::{Recorder, Timestamp, stall};
+
+use super::{
+    FlashExtent, NeuronCluster, Slots, Transfer, Transfers, Urgency, WeightGroup, Weights,
+};
+use crate::{compute::Compute, error::Error, request::Counters};
+
+/// Which reads of a whole cluster are compared with its checksum, once the model has been loaded.
+/// What is read in loading, and all but a whole cluster, is checked whatever this says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verify {
+    /// Each cluster's first, and every one after the pack's file has been written to.
+    #[default]
+    FirstRead,
+    /// All, for storage that may give other bytes the second time and report nothing.
+    EveryRead,
+    /// None, for measuring what the checks cost. A damaged pack then gives wrong text.
+    Never,
+}
+
+/// A model's way to flash.
+#[derive(Component)]
+#[require(Transfers, Counters)]
+pub(crate) struct IoQueue {
+    /// What to call the pack in an error.
+    pack: String,
+    pub flash: Flash,
+    pub arena: Arena,
+    pub verify: Verify,
+    pub recorder: Recorder,
+    /// The [`IoRequest`]s that are idle.
+    pub idle: Vec<Entity>,
+    /// This step's demand reads that failed. A failed prefetch is nobody's fault, and is tried again.
+    pub failures: Vec<(Entity, Error)>,
+    /// How many reads have been submitted.
+    submitted: u64,
+    /// The latest of those, counting from 1, that has landed.
+    latest_landed: u64,
+    /// How much of what it has read is in the model's counters.
+    counted_bytes: u64,
+}
+
+impl IoQueue {
+    /// Spawns a request for each place in the queue of `flash`.
+    pub fn new(world: &mut World, pack: &str, flash: Flash, arena: Arena) -> Self {
+        Self {
+            idle: (0..flash.depth()).map(|_| world.spawn(IoRequest::Idle).id()).collect(),
+            pack: pack.into(),
+            counted_bytes: 0,
+            flash,
+            arena,
+            verify: Verify::FirstRead,
+            recorder: Recorder::off(),
+            failures: Vec::new(),
+            submitted: 0,
+            latest_landed: 0,
+        }
+    }
+
+    pub fn read_error(&self, cause: io::Error) -> Error {
+        Error::Read { pack: self.pack.clone(), cause: Arc::new(cause) }
+    }
+
+    pub fn damage_at(&self, offset: u64) -> Error {
+        Error::Damaged { pack: self.pack.clone(), offset }
+    }
+}
+
+/// A place in the device's queue. These entities are spawned once and reused.
+#[derive(Component, Default)]
+pub(crate) enum IoRequest {
+    #[default]
+    Idle,
+    /// The device holds the slot until the read lands, whatever becomes of the step.
+    InFlight {
+        target: Target,
+        /// Counts up in the order of submission.
+        number: u64,
+        /// The generation of the pack's files at its submission.
+        generation: u64,
+        started: Timestamp,
+    },
+    /// Neurons, which have yet to be copied out. A group's slot goes straight to its segment.
+    Landed(NeuronRows, Slot, Result<(), Error>),
+}
+
+impl IoRequest {
+    /// Makes it idle, if it has neurons that have landed.
+    pub fn take_landed(&mut self) -> Option<(NeuronRows, Slot, Result<(), Error>)> {
+        match matches!(self, Self::Landed(..)).then(|| mem::take(self))? {
+            Self::Landed(rows, slot, outcome) => Some((rows, slot, outcome)),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) enum Target {
+    Group(Entity),
+    Neurons { rows: NeuronRows, layer: usize },
+}
+
+/// The same rows of some neighbouring neurons.
+#[derive(Clone, Debug)]
+pub(crate) struct NeuronRows {
+    /// Places among the layer's neurons that are being read.
+    pub neurons: Range<usize>,
+    /// Gate, up and down are 0, 1 and 2. A bundle's header goes with its gate.
+    pub rows: Range<usize>,
+}
+
+type Groups<'w, 's> =
+    Query<'w, 's, (&'static WeightGroup, &'static mut FlashExtent, Option<&'static NeuronCluster>)>;
+
+/// What reading writes to: the queues, their requests, and the segments' slots.
+#[derive(SystemParam)]
+pub(crate) struct Io<'w, 's> {
+    queues: Query<'w, 's, (&'static mut IoQueue, &'static mut Transfers, &'static mut Counters)>,
+    requests: Query<'w, 's, (Entity, &'static mut IoRequest)>,
+    slots: Query<'w, 's, &'static mut Slots>,
+    groups: Groups<'w, 's>,
+    compute: Res<'w, Compute>,
+}
+
+impl<'w, 's> Io<'w, 's> {
+    pub fn of(&mut self, model: Entity) -> Result<Reader<'_, 'w, 's>> {
+        let Self { queues, requests, slots, groups, compute } = self;
+        let (queue, transfers, counters) = queues.get_mut(model)?;
+        let (queue, transfers) = (queue.into_inner(), transfers.into_inner());
+        let counters = counters.into_inner();
+        Ok(Reader { queue, transfers, counters, requests, slots, groups, compute })
+    }
+}
+
+/// Starts one model's reads, and takes them in as they land.
+///
+/// Where a method is told which groups are `awaited`, those are the ones that the current layer has
+/// yet to compute. Their slots are not taken from them.
+pub(crate) struct Reader<'a, 'w, 's> {
+    pub queue: &'a mut IoQueue,
+    pub transfers: &'a mut Transfers,
+    pub requests: &'a mut Query<'w, 's, (Entity, &'static mut IoRequest)>,
+    pub counters: &'a mut Counters,
+    slots: &'a mut Query<'w, 's, &'static mut Slots>,
+    groups: &'a mut Groups<'w, 's>,
+    compute: &'a Compute,
+}
+
+impl Reader<'_, '_, '_> {
+    pub fn weights(&mut self, group: Entity) -> Result<&mut Weights> {
+        let &WeightGroup { segment, index, .. } = self.groups.get(group)?.0;
+        Ok(&mut self.slots.get_mut(segment)?.into_inner().0[index])
+    }
+
+    pub fn extent(&mut self, group: Entity) -> Result<&mut FlashExtent> {
+        Ok(self.groups.get_mut(group)?.1.into_inner())
+    }
+
+    /// Whether every group of `segment` has landed.
+    pub fn is_filled(&self, segment: Entity) -> bool {
+        let is_ready = |weights: &Weights| matches!(weights, Weights::Ready(..));
+        self.slots.get(segment).is_ok_and(|slots| slots.0.iter().all(is_ready))
+    }
+
+    /// Starts all the transfers that it can. Returns false if one has to wait for a slot, or for a
+    /// place in the device's queue.
+    pub fn start(&mut self, awaited: &[Entity]) -> Result<bool> {
+        let (mut all_landed, mut unhindered) = (true, true);
+        for &group in awaited {
+            all_landed &= matches!(self.weights(group)?, Weights::Ready(..));
+            self.retry(group)?;
+        }
+        while let Some(&Transfer { from, to, urgency, deferred }) = self.transfers.front()
+            && (all_landed || !deferred)
+        {
+            let is_free = from.map_or(Ok(true), |from| self.can_give_up(from, awaited))?;
+            unhindered = is_free && !self.queue.idle.is_empty();
+            if !unhindered {
+                break;
+            }
+            self.transfers.pop_front();
+            let slot = from.map(|from| self.take_slot(from)).transpose()?;
+            to.map(|to| self.read(to, slot, urgency)).transpose()?;
+        }
+        self.queue.flash.flush();
+        Ok(unhindered)
+    }
+
+    /// Takes in the reads that have landed, and says whether there were any.
+    pub fn poll(&mut self) -> Result<bool> {
+        let mut any = false;
+        while let Some(landed) = self.queue.flash.poll() {
+            self.land(landed)?;
+            any = true;
+        }
+        Ok(any)
+    }
+
+    /// Blocks until a read lands. Returns false if none is in flight.
+    pub fn wait(&mut self) -> Result<bool> {
+        self.queue.flash.wait().map_or(Ok(false), |landed| self.land(landed).map(|()| true))
+    }
+
+    /// The same, with the workers asleep and the `cause` in the trace. A read takes long enough that
+    /// spinning gains nothing, and the cores may be wanted to serve it.
+    pub fn stall(&mut self, cause: &'static str, layer: usize) -> Result {
+        let recorder = self.queue.recorder.clone();
+        let _stall = stall!(recorder, cause, layer = layer);
+        let landed = self.compute.pool.stall(|| self.wait())?.then_some(());
+        Ok(landed.ok_or("weights are awaited, but nothing is being read")?)
+    }
+
+    /// Blocks until no more than `most` transfers have yet to start, or the next one waits for a slot
+    /// that an accelerator is using.
+    pub fn catch_up(&mut self, most: usize) -> Result {
+        while !self.start(&[])? && self.transfers.len() > most && self.wait()? {}
+        Ok(())
+    }
+
+    /// Blocks until every transfer is over.
+    pub fn finish(&mut self) -> Result {
+        self.catch_up(0)?;
+        while self.wait()? {}
+        Ok(())
+    }
+
+    /// Blocks until a `group` that has been given a slot is in it. The inner error is the read's.
+    pub fn wait_for(&mut self, group: Entity, layer: usize) -> Result<Result<Lease, Error>> {
+        loop {
+            self.poll()?;
+            if let Some((_, error)) = self.take_failure(&[group]) {
+                return Ok(Err(error));
+            }
+            self.retry(group)?;
+            self.start(&[])?;
+            if !self.transfers.awaits_slot_of(group)
+                && let Weights::Ready(slot, _) = self.weights(group)?
+            {
+                return Ok(Ok(slot.lease()));
+            }
+            self.stall("fixed weights", layer)?;
+        }
+    }
+
+    /// A group's weights, between steps. If it has no slot, it gets one for as long as the lease lasts.
+    pub fn borrow(&mut self, group: Entity) -> Result<Lease> {
+        self.finish()?;
+        let is_absent = matches!(self.weights(group)?, Weights::Absent);
+        self.transfers.extend(is_absent.then_some(Transfer::read(None, group, Urgency::Demand)));
+        let lease = self.wait_for(group, 0)?;
+        if is_absent {
+            self.take_slot(group)?;
+        }
+        Ok(lease?)
+    }
+
+    /// Any of the `groups` whose demand read has failed, and why.
+    pub fn take_failure(&mut self, groups: &[Entity]) -> Option<(Entity, Error)> {
+        let index = self.queue.failures.iter().position(|(group, _)| groups.contains(group))?;
+        Some(self.queue.failures.swap_remove(index))
+    }
+
+    /// Gives up weights that have proved damaged, and keeps their slot.
+    pub fn discard(&mut self, group: Entity) -> Result<Error> {
+        *self.weights(group)? = Weights::Failed(self.take_slot(group)?);
+        let place = self.extent(group)?;
+        place.verified = false;
+        let offset = place.extent.offset;
+        Ok(self.queue.damage_at(offset))
+    }
+
+    pub fn take_slot(&mut self, group: Entity) -> Result<Slot> {
+        match mem::take(self.weights(group)?) {
+            Weights::Ready(slot, _) | Weights::Failed(slot) => Ok(slot),
+            Weights::Absent | Weights::Reading(_) => Err("a group has no slot to give up".into()),
+        }
+    }
+
+    /// Queues a read of `extent` on an idle request.
+    pub fn submit(&mut self, target: Target, Extent { offset, len }: Extent, slot: Slot) -> Result {
+        let queue = &mut *self.queue;
+        let request = queue.idle.pop().ok_or("the queue is full")?;
+        queue.flash.submit(Read { id: request.to_bits(), offset, len: len as usize, slot })?;
+        queue.submitted += 1;
+        let (number, generation) = (queue.submitted, queue.flash.generation());
+        *self.requests.get_mut(request)?.1 =
+            IoRequest::InFlight { target, number, generation, started: queue.recorder.now() };
+        Ok(())
+    }
+
+    /// Reads a needed group again, if its last read failed and that has not been reported.
+    fn retry(&mut self, group: Entity) -> Result {
+        if matches!(self.weights(group)?, Weights::Failed(_))
+            && !self.queue.idle.is_empty()
+            && self.queue.failures.iter().all(|&(failed, _)| failed != group)
+        {
+            let slot = self.take_slot(group)?;
+            self.read(group, Some(slot), Urgency::Demand)?;
+        }
+        Ok(())
+    }
+
+    fn can_give_up(&mut self, group: Entity, awaited: &[Entity]) -> Result<bool> {
+        let (Weights::Ready(slot, _) | Weights::Failed(slot)) = self.weights(group)? else {
+            return Ok(false);
+        };
+        Ok(!slot.is_leased() && !awaited.contains(&group))
+    }
+
+    /// Reads `group` into `slot` if that has its size, and otherwise into a new one.
+    fn read(&mut self, group: Entity, slot: Option<Slot>, urgency: Urgency) -> Result {
+        let (&WeightGroup { slot_bytes, .. }, &FlashExtent { extent, .. }, _) =
+            self.groups.get(group)?;
+        let slot = slot.filter(|slot| slot.capacity() == slot_bytes);
+        let slot = slot.or_else(|| self.queue.arena.slot(slot_bytes));
+        let slot = slot.ok_or_else(|| Error::memory(io::ErrorKind::OutOfMemory.into()))?;
+        *self.weights(group)? = Weights::Reading(urgency);
+        self.submit(Target::Group(group), extent, slot)
+    }
+
+    fn land(&mut self, Landed { id, slot, result }: Landed) -> Result {
+        let (queue, counters, entity) =
+            (&mut *self.queue, &mut *self.counters, Entity::from_bits(id));
+        let (_, mut request) = self.requests.get_mut(entity)?;
+        let IoRequest::InFlight { target, number, generation, started } = mem::take(&mut *request)
+        else {
+            return Err("a read landed twice".into());
+        };
+        counters.reads += 1;
+        counters.overtaken_reads += u64::from(number < queue.latest_landed);
+        counters.slow_reads = queue.flash.late_reads();
+        let total = queue.flash.bytes_read();
+        counters.flash_bytes += total - mem::replace(&mut queue.counted_bytes, total);
+        queue.latest_landed = queue.latest_landed.max(number);
+
+        let result = result.map_err(|cause| queue.read_error(cause));
+        match target {
+            Target::Group(group) => {
+                queue.idle.push(entity);
+                let checked = result.map(|()| self.check(group, slot.bytes(), generation));
+                self.store(group, slot, checked.unwrap_or_else(|error| Ok(Err(error)))?, started)
+            }
+            Target::Neurons { rows, layer } => {
+                let args = [("layer", layer), ("bytes", slot.bytes().len())];
+                queue.recorder.flash_span("read", started, queue.recorder.now(), args);
+                *request = IoRequest::Landed(rows, slot, result);
+                Ok(())
+            }
+        }
+    }
+
+    /// Compares the `bytes` of a read that was submitted in this `generation` with their checksum,
+    /// unless an earlier check still holds.
+    fn check(&mut self, group: Entity, bytes: &[u8], generation: u64) -> Result<Result<(), Error>> {
+        let Extent { offset, len } = self.extent(group)?.extent;
+        let (verify, flash) = (self.queue.verify, &mut self.queue.flash);
+        let before = flash.generation();
+        let is_unchanged =
+            verify == Verify::FirstRead && flash.look_for_writes(offset, len) == Some(generation);
+        if flash.generation() != before {
+            self.groups.iter_mut().for_each(|(_, mut place, _)| place.verified = false);
+        }
+        let (_, mut place, cluster) = self.groups.get_mut(group)?;
+        let is_trusted =
+            place.verified && is_unchanged || verify == Verify::Never && cluster.is_some();
+        let is_intact = is_trusted || {
+            let checksum = self.compute.checksum(bytes);
+            *place.checksum.get_or_insert(checksum) == checksum
+        };
+        // A read that began before a change may have brought the old bytes, and vouches for no others.
+        place.verified = is_unchanged;
+        Ok(is_intact.then_some(()).ok_or_else(|| self.queue.damage_at(offset)))
+    }
+
+    fn store(
+        &mut self,
+        group: Entity,
+        slot: Slot,
+        checked: Result<(), Error>,
+        started: Timestamp,
+    ) -> Result {
+        let is_demand = matches!(self.weights(group)?, Weights::Reading(Urgency::Demand));
+        let (recorder, (_, mut place, cluster)) =
+            (&self.queue.recorder, self.groups.get_mut(group)?);
+        let (name, bytes) =
+            (if is_demand { "read" } else { "prefetch" }, ("bytes", place.extent.len as usize));
+        let id = match cluster.map(|it| [("layer", it.layer()), ("expert", it.expert()), bytes]) {
+            Some(args) => recorder.flash_span(name, started, recorder.now(), args),
+            None => recorder.flash_span(name, started, recorder.now(), [bytes]),
+        };
+        place.verified &= checked.is_ok();
+        *self.weights(group)? =
+            if checked.is_ok() { Weights::Ready(slot, id) } else { Weights::Failed(slot) };
+        self.queue.failures.extend(checked.err().filter(|_| is_demand).map(|error| (group, error)));
+        Ok(())
+    }
+}

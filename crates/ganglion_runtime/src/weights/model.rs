@@ -1,0 +1,277 @@
+//! A model: its shapes, and the way to its weights.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bevy_ecs::{prelude::*, system::SystemParam};
+use ganglion_flash::Lease;
+use ganglion_kernels::Kernels;
+use ganglion_model::{
+    Architecture, Attention, Bundle, KvSource, LayerLayout, LayerSpec, Manifest, Part, Predictor,
+    Projection, Tensor,
+};
+use ganglion_plan::{Footprint, SlicedTensor, StateShape, head_page};
+use ganglion_text::TextModel;
+
+use super::Fixed;
+use crate::{compute::SlicedMatrix, kv::KvPool, step::Batch};
+
+/// The models that are loaded, and the vocabulary that they share.
+#[derive(Resource)]
+pub(crate) struct Models {
+    /// The model that answers.
+    pub main: Entity,
+    /// The model that drafts tokens for it.
+    pub draft: Option<Entity>,
+    pub text: Arc<TextModel>,
+}
+
+impl Models {
+    pub fn all(&self) -> impl Iterator<Item = Entity> + use<> {
+        [self.main].into_iter().chain(self.draft)
+    }
+}
+
+/// How far a model's sparsity goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Sparsity {
+    /// Every neuron of a cluster is computed.
+    None,
+    /// A neuron whose gate is zero is skipped, but every gate has to be read.
+    Gated,
+    /// Only the neurons that a predictor names are read.
+    Predicted,
+}
+
+impl Sparsity {
+    /// `trained` is whether a trained predictor is used.
+    pub fn of(Manifest { architecture, .. }: &Manifest, trained: bool) -> Self {
+        let layers = architecture.layers.iter().map(|layer| match predictor(layer, trained) {
+            Some(_) => Self::Predicted,
+            None if layer.ffn.activation.is_sparse() => Self::Gated,
+            None => Self::None,
+        });
+        layers.max().unwrap_or(Self::None)
+    }
+}
+
+fn predictor(layer: &LayerSpec, trained: bool) -> Option<Predictor> {
+    layer.ffn.predictor.filter(|predictor| trained || !predictor.trained)
+}
+
+#[derive(Component)]
+pub(crate) struct Model {
+    pub architecture: Architecture,
+    pub footprint: Footprint,
+    pub layers: Vec<ModelLayer>,
+    pub final_norm: Vec<f32>,
+    pub output: SlicedTensor,
+    /// The [`Table`](super::Table) of its embeddings, which may be the output matrix.
+    pub embedding: Entity,
+    pub layer_embedding: Option<LayerEmbedding>,
+    /// Its [`Fixed`] segment.
+    pub fixed: Entity,
+    /// The size of the weights in that, less the predictors.
+    pub fixed_bytes: u64,
+    pub kv: KvPool,
+}
+
+impl Model {
+    /// The model whose slices are in the segment `fixed`, with the entities of its two tables.
+    pub(super) fn new(
+        Manifest { architecture, layout, .. }: &Manifest,
+        footprint: Footprint,
+        mut loaded: Loaded,
+        trained: bool,
+        fixed: Entity,
+        (embedding, layer_table): (Entity, Option<Entity>),
+    ) -> Self {
+        let (mut layers, mut kv_offset) = (Vec::<ModelLayer>::new(), 0);
+        for (&spec, layout) in architecture.layers.iter().zip(&layout.layers) {
+            let mut layer = ModelLayer::new(spec, layout, &mut loaded, trained);
+            if let Some(attention) = spec.mixer.attention() {
+                layer.kv_offset = match attention.kv {
+                    KvSource::Layer(source) => layers[source].kv_offset,
+                    _ => kv_offset,
+                };
+                kv_offset += attention.cached_heads() * head_page(attention, footprint.kv).bytes();
+            }
+            layers.push(layer);
+        }
+        let states = layers.iter().map(|it| StateShape::of(it.spec.mixer, architecture.hidden));
+        let layer_embedding = layout.layer_embedding.zip(layer_table).map(|(it, table)| {
+            let projection = loaded.sliced[&it.projection];
+            LayerEmbedding { table, projection, norm: loaded.take(it.norm) }
+        });
+        Self {
+            architecture: architecture.clone(),
+            kv: KvPool::new(&footprint, states.collect()),
+            footprint,
+            layers,
+            final_norm: loaded.take(layout.final_norm),
+            output: loaded.sliced[&layout.output],
+            embedding,
+            layer_embedding,
+            fixed,
+            fixed_bytes: layout.predictors_start(),
+        }
+    }
+}
+
+/// What gives a token an embedding for each layer.
+pub(crate) struct LayerEmbedding {
+    /// A [`Table`](super::Table) that is never held whole.
+    pub table: Entity,
+    pub projection: SlicedTensor,
+    pub norm: Vec<f32>,
+}
+
+/// The tensors of a model's fixed extent, as loading has found them.
+pub(super) struct Loaded {
+    pub sliced: HashMap<Tensor, SlicedTensor>,
+    /// Norms and biases, which are too small to be worth a slot each.
+    pub vectors: HashMap<Tensor, Vec<f32>>,
+}
+
+impl Loaded {
+    /// A vector's values, or none if it is one of the experts' biases, which are sliced.
+    fn take(&mut self, vector: impl Into<Tensor>) -> Vec<f32> {
+        self.vectors.remove(&vector.into()).unwrap_or_default()
+    }
+}
+
+pub(crate) struct ModelLayer {
+    pub spec: LayerSpec,
+    /// Its matrices and its experts' biases, by [`Part`].
+    tensors: Vec<Option<SlicedTensor>>,
+    /// Its other vectors. The convolution's is `[taps][channels]`.
+    vectors: Vec<Vec<f32>>,
+    /// The shape of its neurons, unless they are in panels.
+    pub bundle: Option<Bundle>,
+    /// Its predictor, if that is in use, and each expert's two matrices.
+    pub predictor: Option<(Predictor, Vec<[Linear; 2]>)>,
+    /// Where the heads that it attends to start in a KV page.
+    pub kv_offset: usize,
+}
+
+impl ModelLayer {
+    /// `trained` is whether a trained predictor is used.
+    fn new(spec: LayerSpec, layout: &LayerLayout, loaded: &mut Loaded, trained: bool) -> Self {
+        let stored = Part::ALL.iter().map(|part| layout.weights.get(part));
+        let tensors = stored.clone().map(|tensor| loaded.sliced.get(tensor?).copied()).collect();
+        let mut vectors: Vec<_> =
+            stored.map(|it| it.map_or(Vec::new(), |&it| loaded.take(it))).collect();
+        vectors[Part::Convolution as usize] = by_tap(spec, &vectors[Part::Convolution as usize]);
+        let mut linear = |Projection { weight, bias }| Linear {
+            weight: loaded.sliced[&weight],
+            bias: bias.map(|bias| loaded.take(bias)),
+        };
+        let matrices = layout.predictors.iter().map(|it| [it.first, it.second].map(&mut linear));
+        let predictor = predictor(&spec, trained).map(|predictor| (predictor, matrices.collect()));
+        let bundle = layout.clusters.first().and_then(|cluster| cluster.bundle());
+        Self { spec, tensors, vectors, bundle, predictor, kv_offset: 0 }
+    }
+
+    /// What a layer takes of the heap, besides its vectors' values.
+    pub(super) fn record_bytes(layout: &LayerLayout) -> usize {
+        let parts = Part::ALL.len() * size_of::<(Option<SlicedTensor>, Vec<f32>)>();
+        size_of::<Self>() + parts + layout.predictors.len() * size_of::<[Linear; 2]>()
+    }
+
+    pub fn tensor(&self, part: Part) -> Option<&SlicedTensor> {
+        self.tensors[part as usize].as_ref()
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.tensor(part).is_some() || !self.vector(part).is_empty()
+    }
+
+    /// Empty if it has none.
+    pub fn vector(&self, part: Part) -> &[f32] {
+        &self.vectors[part as usize]
+    }
+
+    /// Adds the `bias`, if it has that, to each row of `products`.
+    pub fn add_bias(&self, kernels: Kernels, bias: Part, products: &mut [f32]) {
+        if let bias @ [_, ..] = self.vector(bias) {
+            products.chunks_mut(bias.len()).for_each(|row| kernels.add_scaled(row, bias, 1.0));
+        }
+    }
+
+    pub fn attention(&self) -> Option<&Attention> {
+        self.spec.mixer.attention()
+    }
+}
+
+/// Turns a convolution's `weights` about, so that a tap's are side by side.
+fn by_tap(spec: LayerSpec, weights: &[f32]) -> Vec<f32> {
+    let taps = StateShape::of(spec.mixer, 0).map_or(1, |shape| shape.history + 1);
+    let channels = weights.len() / taps;
+    (0..weights.len()).map(|index| weights[index % channels * taps + index / channels]).collect()
+}
+
+/// A matrix in the fixed segment, and what is added to its product.
+pub(crate) struct Linear {
+    pub weight: SlicedTensor,
+    pub bias: Option<Vec<f32>>,
+}
+
+impl Linear {
+    /// Adds the bias, if there is one, to a `product`'s values from `first` on.
+    pub fn add_bias(&self, kernels: Kernels, first: usize, product: &mut [f32]) {
+        if let Some(bias) = &self.bias {
+            kernels.add_scaled(product, &bias[first..], 1.0);
+        }
+    }
+}
+
+/// Where the step has got to: its batch, its model and its layer.
+#[derive(SystemParam)]
+pub(crate) struct Step<'w, 's> {
+    pub batch: Res<'w, Batch>,
+    models: Query<'w, 's, &'static Model>,
+    fixed: Query<'w, 's, &'static Fixed>,
+}
+
+impl Step<'_, '_> {
+    pub fn model(&self) -> Result<&Model> {
+        Ok(self.models.get(self.batch.model)?)
+    }
+
+    pub fn layer(&self) -> Result<&ModelLayer> {
+        Ok(&self.model()?.layers[self.batch.layer])
+    }
+
+    /// The fixed weights, of which those of the stage that is being computed are there.
+    pub fn fixed(&self) -> Result<&[Option<Lease>]> {
+        Ok(&self.fixed.get(self.model()?.fixed)?.leases)
+    }
+
+    /// One of the layer's matrices.
+    pub fn weight(&self, part: Part) -> Result<SlicedMatrix<'_>> {
+        let tensor =
+            self.layer()?.tensor(part).ok_or_else(|| format!("the layer has no {part:?}"))?;
+        Ok(SlicedMatrix::new(tensor, self.fixed()?))
+    }
+
+    /// The rows whose output from `layer` is used. Once no later layer remembers them, only logits are.
+    pub fn live_rows(&self, layer: usize) -> Result<impl Iterator<Item = u32>> {
+        let mut later = self.model()?.layers.iter().skip(layer + 1);
+        let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
+        let (all, outputs) =
+            if last { (0, &self.batch.outputs[..]) } else { (self.batch.rows() as u32, &[][..]) };
+        Ok((0..all).chain(outputs.iter().copied()))
+    }
+}
+
+/// Starts a span for a [`Step`]'s layer and rows.
+macro_rules! layer_span {
+    ($compute:expr, $name:literal, $step:expr) => {
+        ganglion_trace::span!(
+            $compute.recorder,
+            $name,
+            layer = $step.batch.layer,
+            rows = $step.batch.rows(),
+        )
+    };
+}
+pub(crate) use layer_span;

@@ -1,0 +1,204 @@
+//! Reading single neurons: which bytes go together, and where they end up.
+//!
+//! A direct read takes whole blocks, and bundles lie back to back. So a read lands in a staging
+//! slot, and the rows that were wanted are copied to the neuron's place in the cold segment.
+
+use std::{collections::VecDeque, ops::Range};
+
+use bevy_ecs::prelude::*;
+use ganglion_flash::{ALIGN, Arena, Slot};
+use ganglion_model::{Bundle, BundleRow, Extent};
+use ganglion_plan::{Bytes, NeuronFootprint, STAGING_SLOTS};
+
+use super::{ColdSlots, Located, Neuron, ReadTimes, Reading};
+use crate::{
+    compute::Allocator,
+    error::Error,
+    weights::{
+        Reader,
+        io::{NeuronRows, Target},
+    },
+};
+
+const ROWS: [BundleRow; 3] = [BundleRow::Gate, BundleRow::Up, BundleRow::Down];
+
+pub(crate) struct Miss {
+    pub neuron: Neuron,
+    /// Its slot in the cold segment, or else a place in transit once its read has started.
+    pub at: Located,
+    /// Where its bundle starts in the pack.
+    pub offset: u64,
+    /// How many of its rows have landed.
+    rows: u8,
+}
+
+/// What has become of a miss, now that a read has landed.
+pub(crate) enum Progress {
+    /// Other reads of it are under way.
+    Partial,
+    /// It has its gate, and no more is read unless that is open.
+    Gate,
+    Whole,
+}
+
+/// The current layer's neurons that are read one by one, in the order of the pack.
+#[derive(Component)]
+pub(crate) struct NeuronReads {
+    pub misses: Vec<Miss>,
+    /// How many have had their first read.
+    started: usize,
+    /// Later reads of those, which go first.
+    follow_ups: VecDeque<NeuronRows>,
+    /// Those that have landed whole, and have yet to be computed.
+    pub ready: Vec<Located>,
+    /// How many have been computed, or shut out by their gate.
+    finished: usize,
+    free_transit: Vec<u32>,
+    /// The slots that no read is using.
+    pub staging: Vec<Slot>,
+    /// The most bytes in one read.
+    longest: usize,
+}
+
+impl NeuronReads {
+    pub(super) fn declare(
+        alloc: &mut Allocator,
+        arena: &Arena,
+        footprint: NeuronFootprint,
+        longest: Bytes,
+    ) -> Self {
+        let slot = |alloc: &mut Allocator| alloc.slot(arena, footprint.staging_slot());
+        Self {
+            misses: alloc.list(footprint.widest_layer),
+            started: 0,
+            follow_ups: alloc.list(2 * STAGING_SLOTS).into(),
+            ready: alloc.list(footprint.widest_layer),
+            finished: 0,
+            free_transit: alloc.list(ColdSlots::TRANSIT.len()),
+            staging: alloc.repeat(STAGING_SLOTS, slot).into_iter().flatten().collect(),
+            longest: longest.to_usize().min(footprint.staging_slot() - 2 * ALIGN),
+        }
+    }
+
+    pub fn restart(&mut self) {
+        self.misses.clear();
+        self.follow_ups.clear();
+        self.ready.clear();
+        self.free_transit.clear();
+        self.free_transit.extend(ColdSlots::TRANSIT);
+        (self.started, self.finished) = (0, 0);
+    }
+
+    /// Adds a `neuron` whose bundle is at `offset` in the pack.
+    pub fn push(&mut self, neuron: Neuron, offset: u64) {
+        self.misses.push(Miss { neuron, at: neuron.at, offset, rows: 0 });
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.finished == self.misses.len()
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.staging.len() < STAGING_SLOTS
+    }
+
+    /// Submits as many reads as there are staging slots and places in the device's queue for.
+    pub fn start(
+        &mut self,
+        reader: &mut Reader,
+        times: &ReadTimes,
+        bundle: Bundle,
+        layer: usize,
+    ) -> Result {
+        let mut gap = None;
+        while !reader.queue.idle.is_empty() && !self.staging.is_empty() {
+            let gap = *gap.get_or_insert_with(|| times.widest_gap(bundle.bytes(), self.longest));
+            let Some((rows, slot)) =
+                self.next(bundle, gap).and_then(|it| Some((it, self.staging.pop()?)))
+            else {
+                break;
+            };
+            let [first, last] =
+                [rows.neurons.start, rows.neurons.end - 1].map(|it| self.misses[it].offset);
+            let part = bytes_of(&rows.rows, bundle);
+            let extent =
+                Extent { offset: first + part.start as u64, len: last - first + part.len() as u64 };
+            reader.submit(Target::Neurons { rows, layer }, extent, slot)?;
+        }
+        reader.queue.flash.flush();
+        Ok(())
+    }
+
+    /// The next read, if there is one and it has somewhere to go. Neighbours join it while they are
+    /// no more than `gap` bytes apart.
+    fn next(&mut self, bundle: Bundle, gap: usize) -> Option<NeuronRows> {
+        if let Some(rows) = self.follow_ups.pop_front() {
+            return Some(rows);
+        }
+        let first = self.started;
+        let &Miss { offset: start, neuron: Neuron { reading, .. }, .. } = self.misses.get(first)?;
+        let mut end = start;
+        for miss in &mut self.misses[first..] {
+            let joins = reading == Reading::Bundles
+                && miss.neuron.reading == reading
+                && miss.offset - end <= gap as u64
+                && (miss.offset - start) as usize + bundle.bytes() <= self.longest;
+            if self.started > first && !joins {
+                break;
+            }
+            if miss.neuron.slot().is_none() {
+                let Some(place) = self.free_transit.pop() else { break };
+                miss.at.place = place;
+            }
+            (end, self.started) = (miss.offset + bundle.bytes() as u64, self.started + 1);
+        }
+        let neurons = Some(first..self.started).filter(|neurons| !neurons.is_empty())?;
+        let of = |rows| NeuronRows { neurons: neurons.clone(), rows };
+        if reading == Reading::Rows {
+            self.follow_ups.extend([of(1..2), of(2..3)]);
+        }
+        Some(of(if matches!(reading, Reading::GateFirst | Reading::Rows) { 0..1 } else { 0..3 }))
+    }
+
+    /// Copies the part of a read's `bytes` that is for the miss of this `index` to its place.
+    pub fn unpack(
+        &mut self,
+        index: usize,
+        (NeuronRows { neurons, rows }, bytes): (&NeuronRows, &[u8]),
+        bundle: Bundle,
+        slots: &mut ColdSlots,
+    ) -> Result<Progress, Error> {
+        let (start, part) = (self.misses[neurons.start].offset, bytes_of(rows, bundle));
+        let miss = &mut self.misses[index];
+        let from = &bytes[(miss.offset - start) as usize..][..part.len()];
+        slots.bundle_mut(miss.at.place)?[part].copy_from_slice(from);
+        miss.rows += rows.len() as u8;
+        Ok(match (miss.rows, miss.neuron.reading) {
+            (3, _) => Progress::Whole,
+            (_, Reading::GateFirst) => Progress::Gate,
+            _ => Progress::Partial,
+        })
+    }
+
+    /// Asks for the up and down rows of a miss whose gate is open.
+    pub fn read_rest(&mut self, miss: usize) {
+        self.follow_ups.push_back(NeuronRows { neurons: miss..miss + 1, rows: 1..3 });
+    }
+
+    /// Records that the layer has no more use for the miss `at` this place.
+    pub fn finish(&mut self, at: Located) {
+        self.finished += 1;
+        self.free_transit.extend(Some(at.place).filter(|place| ColdSlots::TRANSIT.contains(place)));
+    }
+}
+
+/// The part of a bundle that holds these of its [`ROWS`].
+fn bytes_of(rows: &Range<usize>, bundle: Bundle) -> Range<usize> {
+    let start = if rows.start == 0 { 0 } else { bundle.range(ROWS[rows.start]).start };
+    start..bundle.range(ROWS[rows.end - 1]).end
+}
+
+/// Whether the first `rows` rows of a bundle match their checksums.
+pub(crate) fn is_intact(bundle: Bundle, bytes: &[u8], rows: usize) -> bool {
+    ROWS[..rows].iter().all(|&row| bundle.is_intact(bytes, row))
+}

@@ -1,0 +1,95 @@
+//! The cold segment's memory.
+
+use std::{io, ops::Range};
+
+use bevy_ecs::prelude::*;
+use ganglion_flash::{Arena, Buffer as Chunk};
+
+use super::NeuronCache;
+use crate::{
+    compute::{Allocator, Buffer},
+    error::Error,
+    weights::{Io, Models, Weights},
+};
+
+/// How many neurons that the cache does not keep can be on their way at once.
+const TRANSIT_SLOTS: u32 = 192;
+
+/// A place for each slot of the [`NeuronCache`], and after those the [transit](Self::TRANSIT) ones.
+#[derive(Component)]
+pub(crate) struct ColdSlots {
+    bundle_bytes: usize,
+    chunk_bytes: usize,
+    arena: Arena,
+    /// Each gets its memory when it is first written.
+    chunks: Vec<Option<Chunk>>,
+    transit: Buffer<u8>,
+}
+
+impl ColdSlots {
+    /// The places of the neurons that are not kept.
+    pub const TRANSIT: Range<u32> = 1 << 31..(1 << 31) + TRANSIT_SLOTS;
+
+    pub(super) fn declare(
+        alloc: &mut Allocator,
+        arena: &Arena,
+        bundle_bytes: usize,
+        chunk_bytes: usize,
+    ) -> Self {
+        let transit = alloc.buffer(Self::TRANSIT.len() * bundle_bytes);
+        Self { bundle_bytes, chunk_bytes, arena: arena.clone(), chunks: Vec::new(), transit }
+    }
+
+    /// The bundle at a `place` that has been written.
+    pub fn bundle(&self, place: u32) -> &[u8] {
+        match self.locate(place) {
+            (Some(chunk), at) => {
+                &self.chunks[chunk].as_deref().unwrap_or_default()[at * self.bundle_bytes..]
+            }
+            (None, at) => self.transit.row(at, self.bundle_bytes),
+        }
+    }
+
+    pub fn bundle_mut(&mut self, place: u32) -> Result<&mut [u8], Error> {
+        let (chunk, at) = self.locate(place);
+        let memory = match chunk {
+            Some(chunk) => {
+                self.chunks.resize_with(self.chunks.len().max(chunk + 1), || None);
+                let new = || self.arena.slot(self.chunk_bytes)?.into_memory().ok();
+                let memory = self.chunks[chunk].take().or_else(new);
+                &mut **self.chunks[chunk]
+                    .insert(memory.ok_or_else(|| Error::memory(io::ErrorKind::OutOfMemory.into()))?)
+            }
+            None => self.transit.rows_mut(Self::TRANSIT.len(), self.bundle_bytes),
+        };
+        Ok(&mut memory[at * self.bundle_bytes..][..self.bundle_bytes])
+    }
+
+    /// The chunk that a `place` is in, unless it is in transit, and its index there.
+    fn locate(&self, place: u32) -> (Option<usize>, usize) {
+        let slots = self.chunk_bytes / self.bundle_bytes;
+        match place.checked_sub(Self::TRANSIT.start) {
+            Some(at) => (None, at as usize),
+            None => (Some(place as usize / slots), place as usize % slots),
+        }
+    }
+}
+
+/// Frees the chunks that the index has given up, and takes the slots of the clusters that it has adopted.
+pub(super) fn resize(
+    models: Res<Models>,
+    cold: Single<(&mut NeuronCache, &mut ColdSlots)>,
+    mut io: Io,
+) -> Result {
+    let ((mut cache, mut slots), mut reader) = (cold.into_inner(), io.of(models.main)?);
+    slots.chunks.resize_with(cache.chunks(), || None);
+    while let Some((cluster, chunk)) = cache.adopted.pop() {
+        reader.finish()?;
+        if !matches!(reader.weights(cluster)?, Weights::Ready(..)) {
+            cache.forget_chunk(chunk);
+        }
+        slots.chunks[chunk] =
+            Some(reader.take_slot(cluster)?.into_memory().map_err(|_| "a slot is leased")?);
+    }
+    Ok(())
+}
