@@ -150,6 +150,11 @@ impl Footprint {
         }
     }
 
+    /// The fixed weights that the least budget has no room for.
+    pub(crate) fn unpinned(&self) -> usize {
+        self.fixed - self.least_fixed
+    }
+
     /// The size of all the weights that can be held.
     pub fn whole(&self) -> usize {
         self.fixed + self.table + self.whole_cache()

@@ -81,7 +81,7 @@ impl Plan {
     /// How much of the pool's `spare` bytes, beyond the cache's least, may go to what only saves time:
     /// all that the weights have no use for, or else a third.
     pub fn allowance(&self, model: &Footprint, spare: usize) -> usize {
-        let unpinned = if self.pins_fixed { 0 } else { model.fixed - model.least_fixed };
+        let unpinned = if self.pins_fixed { 0 } else { model.unpinned() };
         let wanted = unpinned + model.whole_cache() - model.least_cache();
         (spare / 3).max(spare.saturating_sub(wanted))
     }

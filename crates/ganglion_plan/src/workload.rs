@@ -149,14 +149,15 @@ impl Workload {
 
     /// The least budget that pins the weights that every token needs, in whole mebibytes.
     pub fn pinning_memory(&self) -> Bytes {
-        budget_for(self.least_usable().saturating_add(self.unpinned()))
+        budget_for(self.least_usable().saturating_add(self.model.unpinned()))
     }
 
     /// The least budget with which no weight is read after the start, in whole mebibytes.
     pub fn whole_model_memory(&self) -> Bytes {
         let snapshots = self.models().map(|model| model.state).sum::<usize>();
         budget_for(
-            self.least_usable().saturating_add(self.unpinned() + self.left_on_flash() + snapshots),
+            self.least_usable()
+                .saturating_add(self.model.unpinned() + self.left_on_flash() + snapshots),
         )
     }
 
@@ -183,9 +184,9 @@ impl Workload {
         let usable = budget.to_usize() - budget.to_usize() / KERNEL_SHARE;
         let mut pool = usable - self.fixed() - self.overhead() + self.headroom.to_usize();
         // Nothing else gets more than its least until the fixed weights are pinned.
-        let spare = (usable - self.least_usable()).checked_sub(self.unpinned());
+        let spare = (usable - self.least_usable()).checked_sub(self.model.unpinned());
         let pins_fixed = spare.is_some();
-        pool -= if pins_fixed { self.unpinned() } else { 0 };
+        pool -= if pins_fixed { self.model.unpinned() } else { 0 };
         let spare = spare.unwrap_or(0);
         let (dense, widths) = self.plan_dense(spare);
         let taken = dense.map_or(0, |it| it.library + it.sessions) - self.library_bytes();
@@ -256,12 +257,7 @@ impl Workload {
             .fold(0, usize::saturating_add)
     }
 
-    /// The fixed weights that the least budget has no room for.
-    fn unpinned(&self) -> usize {
-        self.model.fixed - self.model.least_fixed
-    }
-
-    /// The other weights that it has no room for.
+    /// The table and the clusters that the least budget has no room for.
     fn left_on_flash(&self) -> usize {
         self.model.table + self.model.whole_cache() - self.model.least_cache()
     }

@@ -128,6 +128,11 @@ impl Error {
         error.downcast_ref().cloned().unwrap_or_else(said)
     }
 
+    /// For an arena that has no slot to give.
+    pub(crate) fn out_of_memory() -> Self {
+        Self::memory(io::ErrorKind::OutOfMemory.into())
+    }
+
     pub(crate) fn memory(cause: io::Error) -> Self {
         Self::Memory(Arc::new(cause))
     }

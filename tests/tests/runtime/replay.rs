@@ -7,7 +7,7 @@ use ganglion_flash::FlashModel;
 use ganglion_model::Quant;
 use ganglion_plan::{DeviceProfile, Origin};
 use ganglion_runtime::{
-    Counters, Error, NeuronCache, Policy, PolicyApp, Record, Replayed, Stage, Task, replay,
+    Counters, Error, NeuronCache, Policy, PolicyApp, Record, Replayed, Stage, Task, Usage, replay,
 };
 use ganglion_tests::{Model, Outcome, greedy, submit};
 use ganglion_trace::recording::{
@@ -31,6 +31,34 @@ fn cache_counts(counters: Counters) -> [u64; 5] {
     [lookups, hits, evictions, prefetches, useful_prefetches]
 }
 
+/// Records a reply of this many `tokens`, with reads shuffled by `seed`. Before the step of each of the
+/// `changes`, the cache gets that share of the model, or with `None` the engine suspends and resumes.
+fn record_run(
+    model: &Model,
+    (policy, seed): (Policy, u64),
+    record: Record,
+    tokens: usize,
+    changes: &[(usize, Option<f64>)],
+) -> Usage {
+    let setup = |share| model.config(&model.workload(96), share);
+    let mut config = setup(0.5);
+    (config.record, config.policy, config.flash.shuffle) = (Some(record), policy, Some(seed));
+    let mut runtime = model.start(config);
+    let prompt: Vec<u32> = (10..36).collect();
+    let (updates, _) = submit(&mut runtime, &prompt, Task::Generate(greedy(tokens)));
+    for step in 0..tokens {
+        match changes.iter().find(|&&(at, _)| at == step) {
+            Some(&(_, Some(share))) => runtime.set_plan(setup(share).plan),
+            Some((_, None)) => (runtime.suspend(), runtime.resume()).1,
+            None => {}
+        }
+        runtime.step();
+    }
+    while runtime.step() {}
+    runtime.finish_recording().unwrap();
+    Outcome::collect(&updates).unwrap().usage
+}
+
 #[test]
 fn a_replay_has_every_hit_of_the_run_under_each_policy() {
     let folder = tempfile::tempdir().unwrap();
@@ -39,27 +67,9 @@ fn a_replay_has_every_hit_of_the_run_under_each_policy() {
         let model = Model::tiny(name, None);
         let live = Policy::names().filter(|&name| name != "belady" && name != "default");
         for (policy, seed) in live.zip(0..) {
-            let plan = |share| model.config(&model.workload(96), share).plan;
-            let mut config = model.config(&model.workload(96), 0.5);
-            config.record =
-                Some(Record { path: path.clone(), model: "tiny".into(), inputs: seed % 2 == 0 });
-            (config.policy, config.flash.shuffle) = (policy.parse().unwrap(), Some(seed));
-            let mut runtime = model.start(config);
-            let prompt: Vec<u32> = (10..36).collect();
-            let (updates, _) = submit(&mut runtime, &prompt, Task::Generate(greedy(14)));
-            for step in 0..14 {
-                match step {
-                    4 => runtime.set_plan(plan(0.1)),
-                    6 => runtime.set_plan(plan(1.0)),
-                    9 => runtime.set_plan(plan(0.4)),
-                    11 => (runtime.suspend(), runtime.resume()).1,
-                    _ => {}
-                }
-                runtime.step();
-            }
-            while runtime.step() {}
-            runtime.finish_recording().unwrap();
-            let usage = Outcome::collect(&updates).unwrap().usage;
+            let record = Record { path: path.clone(), model: "tiny".into(), inputs: seed % 2 == 0 };
+            let changes = [(4, Some(0.1)), (6, Some(1.0)), (9, Some(0.4)), (11, None)];
+            let usage = record_run(&model, (policy.parse().unwrap(), seed), record, 14, &changes);
             let replayed = play(&Arc::new(Recording::open(&path).unwrap()), policy, None);
             assert_eq!(
                 cache_counts(replayed.all),
@@ -92,26 +102,10 @@ fn a_replay_of_a_model_with_a_predictor_has_every_hit_of_the_run() {
         let (model, mut hits) = (Model::tiny(name, Some(Quant::Q4_0)), Vec::new());
         let own = [idlest.clone(), policies[5].clone().and(idlest.clone())];
         for (policy, seed) in policies.iter().chain(&own).zip(0..) {
-            let plan = |share| model.config(&model.workload(96), share).plan;
-            let mut config = model.config(&model.workload(96), 0.5);
-            config.record =
-                Some(Record { path: path.clone(), model: "tiny".into(), inputs: false });
-            (config.policy, config.flash.shuffle) = (policy.clone(), Some(seed));
-            let mut runtime = model.start(config);
-            let prompt: Vec<u32> = (10..36).collect();
-            let (updates, _) = submit(&mut runtime, &prompt, Task::Generate(greedy(60)));
-            for step in 0..60 {
-                match step {
-                    15 => runtime.set_plan(plan(0.1)),
-                    30 => runtime.set_plan(plan(0.4)),
-                    40 => (runtime.suspend(), runtime.resume()).1,
-                    _ => {}
-                }
-                runtime.step();
-            }
-            while runtime.step() {}
-            runtime.finish_recording().unwrap();
-            let (run, case) = (Outcome::collect(&updates).unwrap().usage.lifetime, policy.name());
+            let record = Record { path: path.clone(), model: "tiny".into(), inputs: false };
+            let changes = [(15, Some(0.1)), (30, Some(0.4)), (40, None)];
+            let run = record_run(&model, (policy.clone(), seed), record, 60, &changes).lifetime;
+            let case = policy.name();
             let recording = Arc::new(Recording::open(&path).unwrap());
             let replayed = replay(&recording, policy, None, &device()).unwrap().all;
             assert_eq!(neurons(replayed), neurons(run), "{name}, {case}");

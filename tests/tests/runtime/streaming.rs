@@ -106,7 +106,7 @@ fn a_suspension_gives_back_every_weight_and_a_draft_model_too() {
 }
 
 #[test]
-fn so_does_one_before_the_first_step_or_in_a_reply_from_memory() {
+fn a_suspension_frees_every_weight_before_the_first_step_and_in_mid_reply() {
     let model = Model::tiny("tiny-granite.gguf", None);
     let start = || model.start(model.config(&model.workload(32), 1.0));
     let expected = run(&mut start(), &PROMPT, Task::Generate(greedy(12))).unwrap().tokens;

@@ -7,7 +7,7 @@ use std::{path::Path, sync::Mutex};
 use ganglion_flash::{Backend, Flash, Options};
 use ganglion_model::{Output, Pack};
 use ganglion_plan::Plan;
-use ganglion_runtime::{Config, Notices, Runtime};
+use ganglion_runtime::{Config, Runtime};
 use ganglion_trace::Recorder;
 
 use super::{
@@ -160,8 +160,6 @@ impl PreparedEngine {
         let on_notice = builder.callbacks.notice.clone();
         config.on_load = Some(builder.callbacks.into_load_watcher());
 
-        // A builder's clones share no notices.
-        config.notices = Notices::default();
         let (recorder, accelerator) = (config.recorder.clone(), config.dense.status.clone());
         let (earlier, notices) = (notices, config.notices.clone());
         let (text, own_plan) = (tokenizer.0.clone(), plan.clone());

@@ -18,8 +18,9 @@ const LARGEST_IN_REGION: usize = REGION / 4;
 /// The source of [`Slot`]s. Clones share one arena, which lives as long as any of its slots.
 ///
 /// It never has more memory resident than [`live_bytes`](Self::live_bytes) plus
-/// [`SLACK_BYTES`](Self::SLACK_BYTES). It maps address space 64 MiB at a time as slots are asked
-/// for, and unmaps each such region once it is empty. What a slot releases can serve any size.
+/// [`SLACK_BYTES`](Self::SLACK_BYTES). It maps address space as slots are asked for, 64 MiB at a
+/// time unless it is [expecting](Self::expecting) more, and unmaps each such region once it is empty.
+/// What a slot releases can serve any size.
 #[derive(Clone, Default)]
 pub struct Arena {
     state: Arc<Mutex<State>>,

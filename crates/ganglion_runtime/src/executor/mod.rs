@@ -43,9 +43,13 @@ pub enum Executor {
     MultiThreaded,
 }
 
-/// Whether some cluster is outside the hot segments.
+/// Whether some cluster, or some of the fixed weights, is not in memory.
 #[derive(Default, Resource)]
 pub(crate) struct Streaming(pub bool);
+
+pub(crate) fn is_streaming(streaming: Res<Streaming>) -> bool {
+    streaming.0
+}
 
 /// The systems that run only while [`Streaming`]. A model in memory then has no fork in its layers.
 ///
@@ -56,7 +60,7 @@ pub(crate) struct WhileStreaming;
 impl Executor {
     pub(crate) fn install(self, schedule: &mut Schedule, world: &mut World) {
         world.init_resource::<Streaming>();
-        schedule.configure_sets(WhileStreaming.run_if(|streaming: Res<Streaming>| streaming.0));
+        schedule.configure_sets(WhileStreaming.run_if(is_streaming));
         match self {
             Self::MultiThreaded => schedule.set_executor(MultiThreadedExecutor::new()),
             Self::Pool | Self::SingleThreaded => {

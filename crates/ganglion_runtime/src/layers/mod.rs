@@ -24,7 +24,7 @@ pub use route::Prediction;
 pub(crate) use router::Router;
 
 use crate::{
-    executor::{Streaming, WhileStreaming},
+    executor::{WhileStreaming, is_streaming},
     queues::cpu::compute_hot,
     schedule::{Layer, LayerSet, Stage, Token, TokenSet},
     stage::Replacements,
@@ -36,8 +36,8 @@ pub(crate) fn plugin(app: &mut App, models: &[&Manifest]) {
     use LayerSet::*;
 
     let layers = || models.iter().flat_map(|model| &model.architecture.layers);
-    let first_layer = await_first_layer.run_if(|streaming: Res<Streaming>| streaming.0);
-    let embed = (embed::embed, embed::find_rotations, first_layer).chain();
+    let embed =
+        (embed::embed, embed::find_rotations, await_first_layer.run_if(is_streaming)).chain();
     app.add_systems(
         Token,
         (embed.in_set(TokenSet::Embed), logits::score_vocabulary.in_set(TokenSet::Logits)),

@@ -23,7 +23,7 @@ pub(super) const MOST_ADMITTED: usize = BAND_ROWS;
 
 /// Whether admission has anything to look at. It has not while the last step decoded every live
 /// request, and none has ended, been cancelled or arrived since.
-pub(super) fn has_news(
+pub(super) fn needs_admission(
     batch: Res<Batch>,
     (plan, backlog, grammars): (Res<CurrentPlan>, Res<Backlog>, Res<Grammars>),
     live: Query<&Cancel, With<Reply>>,

@@ -62,7 +62,7 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, recurrent: bool) {
         .insert_resource(KeptPrompts(kept_prompts));
     // A token's weights flush the CPU's caches, so even a system with nothing to do costs microseconds.
     let has_drafts = any_match_filter::<Or<(With<draft::Drafting>, With<Drafter>)>>;
-    let has_special = any_match_filter::<Or<(Scoring, With<Drafter>, With<Forks>)>>;
+    let scores_drafts_or_forks = any_match_filter::<Or<(Scoring, With<Drafter>, With<Forks>)>>;
     let admit = (
         backlog::spawn_next,
         admit::end_requests,
@@ -75,12 +75,14 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, recurrent: bool) {
         (pressure::watch_memory, batch::choose_sequences, batch::choose_rows, make_room::make_room);
     let sample = (
         sample::settle,
-        (sample::send_logits, draft::extend_drafts, best_of::fork).chain().run_if(has_special),
+        (sample::send_logits, draft::extend_drafts, best_of::fork)
+            .chain()
+            .run_if(scores_drafts_or_forks),
         sample::sample,
         best_of::choose_best.run_if(any_with_component::<BestOf>),
     );
     let systems = (
-        admit.chain().run_if(admit::has_news).in_set(Admit),
+        admit.chain().run_if(admit::needs_admission).in_set(Admit),
         draft::open_drafts.run_if(has_drafts).in_set(Draft),
         batch.chain().in_set(Batch),
         reserve::size_step.in_set(ReserveSet::Size),

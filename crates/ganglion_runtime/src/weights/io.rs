@@ -320,7 +320,7 @@ impl Reader<'_, '_, '_> {
             self.groups.get(group)?;
         let slot = slot.filter(|slot| slot.capacity() == slot_bytes);
         let slot = slot.or_else(|| self.queue.arena.slot(slot_bytes));
-        let slot = slot.ok_or_else(|| Error::memory(io::ErrorKind::OutOfMemory.into()))?;
+        let slot = slot.ok_or_else(Error::out_of_memory)?;
         *self.weights(group)? = Weights::Reading(urgency);
         self.submit(Target::Group(group), extent, slot)
     }

@@ -1,6 +1,6 @@
 //! The cold segment's memory.
 
-use std::{io, ops::Range};
+use std::ops::Range;
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Buffer as Chunk};
@@ -57,8 +57,7 @@ impl ColdSlots {
                 self.chunks.resize_with(self.chunks.len().max(chunk + 1), || None);
                 let new = || self.arena.slot(self.chunk_bytes)?.into_memory().ok();
                 let memory = self.chunks[chunk].take().or_else(new);
-                &mut **self.chunks[chunk]
-                    .insert(memory.ok_or_else(|| Error::memory(io::ErrorKind::OutOfMemory.into()))?)
+                &mut **self.chunks[chunk].insert(memory.ok_or_else(Error::out_of_memory)?)
             }
             None => self.transit.rows_mut(Self::TRANSIT.len(), self.bundle_bytes),
         };
