@@ -2,9 +2,9 @@
 
 use ganglion_flash::{ALIGN, page_size, slot_bytes};
 use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS};
-use ganglion_model::{Attention, Extent, Manifest, Pack};
+use ganglion_model::{Attention, Manifest};
 
-use crate::{Slices, StateShape};
+use crate::{Slices, SlotClass, StateShape};
 
 /// How many reads of single neurons can be in flight: a layer's worth, so that none starts late.
 pub const STAGING_SLOTS: usize = 128;
@@ -45,16 +45,6 @@ impl NeuronFootprint {
     }
 }
 
-/// The clusters that need slots of one size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SlotClass {
-    /// The size of a slot.
-    pub slot_bytes: usize,
-    /// The number of clusters.
-    pub clusters: usize,
-}
-
 /// The sizes of a model's parts, in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -78,23 +68,13 @@ pub struct Footprint {
     /// How keys and values are stored.
     pub kv: KvFormat,
     /// Whether some part of the pack starts off a block boundary, so that reads span a block more.
-    skewed: bool,
+    pub(crate) skewed: bool,
 }
 
 impl Footprint {
-    /// The footprint of a pack that is, or will be, a file of its own.
-    pub fn of_manifest(manifest: &Manifest, kv: KvFormat) -> Self {
-        Self::new(manifest, kv, false)
-    }
-
-    /// The footprint of an open pack.
-    pub fn of_pack(pack: &Pack, kv: KvFormat) -> Self {
-        Self::new(pack.manifest(), kv, pack.is_skewed())
-    }
-
-    fn new(manifest: &Manifest, kv: KvFormat, skewed: bool) -> Self {
+    pub(crate) fn new(manifest: &Manifest, kv: KvFormat, skewed: bool) -> Self {
         let Manifest { architecture, layout, .. } = manifest;
-        let slices = Slices::of(layout);
+        let slices = Slices::of(manifest);
         let table = layout.embedding.table().and(slices.tables.first());
         let mut this = Self {
             fixed: slices.bytes(slices.staged()),
@@ -108,36 +88,17 @@ impl Footprint {
             kv,
             skewed,
         };
-        for (layer, weights) in architecture.layers.iter().zip(&layout.layers) {
+        for layer in &architecture.layers {
             if let Some(attention) = layer.mixer.attention() {
                 this.kv_page += attention.cached_heads() * head_page(attention, kv).bytes();
             }
             if let Some(shape) = StateShape::of(layer.mixer, architecture.hidden) {
                 this.state += (shape.floats() * size_of::<f32>()).next_multiple_of(page_size());
             }
-            let clusters = weights.clusters.iter().map(|cluster| this.slot_bytes(cluster.extent));
-            this.token += clusters.sum::<usize>() / layer.ffn.experts() * layer.ffn.active();
         }
         this.kv_page = this.kv_page.next_multiple_of(page_size());
-        for cluster in layout.clusters() {
-            match this.class_of(cluster.extent) {
-                Some(class) => this.classes[class].clusters += 1,
-                None => this
-                    .classes
-                    .push(SlotClass { slot_bytes: this.slot_bytes(cluster.extent), clusters: 1 }),
-            }
-        }
+        this.add_clusters(manifest);
         this
-    }
-
-    /// The size of the slot that `extent` is read into.
-    pub fn slot_bytes(&self, extent: Extent) -> usize {
-        slot_bytes(extent.len as usize + if self.skewed { ALIGN } else { 0 })
-    }
-
-    /// The index in [`classes`](Self::classes) for a cluster's extent.
-    pub fn class_of(&self, extent: Extent) -> Option<usize> {
-        self.classes.iter().position(|class| class.slot_bytes == self.slot_bytes(extent))
     }
 
     /// How much of a fixed segment of this `capacity` is pinned. Unless that is all the fixed weights,

@@ -21,6 +21,7 @@ mod plan;
 mod planner;
 mod scratch;
 mod slices;
+mod slots;
 mod state;
 mod tuning;
 mod workload;
@@ -35,12 +36,13 @@ pub use device::{
     ReadCost, Survey,
 };
 pub use file::{ModelId, PlanFile, PlanFileError};
-pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS, SlotClass, head_page};
+pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS, head_page};
 pub use machine::MachineMemory;
 pub use plan::{Plan, WeightShares};
 pub use planner::{Bottleneck, Forecast, Planner};
 pub use scratch::{MAX_DRAFT, Shape, Widths};
 pub use slices::{SlicedTensor, Slices};
+pub use slots::SlotClass;
 pub use state::StateShape;
 pub use tuning::{
     BatchSplit, Tuning, USUAL_DENSE_GUESSES, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,

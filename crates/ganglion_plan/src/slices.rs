@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use ganglion_flash::{ALIGN, slot_bytes};
-use ganglion_model::{Extent, Layout, Part, Tensor};
+use ganglion_model::{Extent, Manifest, Part, Tensor};
 
 /// A slice's rows are a multiple of this: whole panels, and whole words of a predictor's mask.
 const ROW_MULTIPLE: usize = 64;
@@ -40,15 +40,15 @@ pub struct Slices {
     pub extents: Vec<Extent>,
     /// The tensors of the fixed extent.
     pub tensors: Vec<SlicedTensor>,
-    /// One for each of [`Layout::tables`].
+    /// One for each of the layout's [tables](ganglion_model::Layout::tables).
     pub tables: Vec<SlicedTensor>,
     /// Neighbours overlap in a router, which the layer before it uses to look ahead.
     pub stages: Vec<Range<usize>>,
 }
 
 impl Slices {
-    /// Cuts the weights of `layout`.
-    pub fn of(layout: &Layout) -> Self {
+    /// Cuts the weights of a model.
+    pub fn of(Manifest { layout, .. }: &Manifest) -> Self {
         let target = 2 * layout.clusters().map(|it| it.extent.len).max().unwrap_or(0);
         let mut this = Self::default();
         let add = |this: &mut Self, tensor| {

@@ -28,7 +28,7 @@ fn more_memory_for_them_is_less_to_read_and_none_once_they_are_pinned() {
         (decode.reads - clusters) as f64 / 20.0 - 1.0
     };
     let reads = [0.0, 0.99].map(|share| per_token(model.streaming(&workload, share)));
-    let slices = ganglion_plan::Slices::of(&model.pack.manifest().layout).staged().len();
+    let slices = ganglion_plan::Slices::of(model.pack.manifest()).staged().len();
     assert!(footprint.least_fixed < footprint.fixed);
     assert!(
         reads[0] > slices as f64 - 3.0 && reads[0] < slices as f64 + 1.0,

@@ -144,6 +144,16 @@ impl Source {
         }
     }
 
+    /// The parts of its GGUF file, in order, if they are all on disk. This never uses the network.
+    pub fn gguf_files(&self) -> Option<Vec<PathBuf>> {
+        match &self.kind {
+            Kind::Original(model) if let Location::Gguf(parts) = &model.location => {
+                Some(parts.0.clone())
+            }
+            _ => None,
+        }
+    }
+
     /// Fails if this `output`, a pack of it, cannot have `path`. A pack may be written over itself.
     pub fn check_output(&self, output: Output, path: &Path) -> Result<()> {
         output.check(path, &if self.is_pack() { Vec::new() } else { self.files() })?;

@@ -44,7 +44,7 @@ impl fmt::Debug for LoadWatcher {
 
 /// What a model takes besides its weights: its entities and indices, and its norms and biases.
 pub(crate) fn record_bytes(
-    Manifest { architecture, layout, .. }: &Manifest,
+    manifest @ Manifest { architecture, layout, .. }: &Manifest,
     footprint: &Footprint,
 ) -> usize {
     let entity = |components: usize| {
@@ -55,7 +55,7 @@ pub(crate) fn record_bytes(
     let cluster = size_of::<(NeuronCluster, ClusterTensors, Residency, Heat, Placement)>()
         + size_of::<(Cluster, ClusterShape)>();
     let slice = size_of::<(Member, Option<ganglion_flash::Lease>, Extent, Transfer, usize)>();
-    let (clusters, slices) = (layout.clusters().count(), Slices::of(layout).extents.len());
+    let (clusters, slices) = (layout.clusters().count(), Slices::of(manifest).extents.len());
     let tables = [layout.embedding.table().map_or(layout.output, |it| it.tensor)].into_iter();
     let tables = tables.chain(layout.layer_embedding.map(|it| it.table.tensor));
 
@@ -118,7 +118,7 @@ impl Loader<'_> {
         is_draft: bool,
     ) -> Result<(Entity, Geometry)> {
         let manifest @ Manifest { architecture, layout, .. } = pack.manifest();
-        let (footprint, slices) = (Footprint::of_pack(pack, self.plan.kv), Slices::of(layout));
+        let (footprint, slices) = (Footprint::of_pack(pack, self.plan.kv), Slices::of(manifest));
         let shares = self.plan.first_shares(&footprint);
         let (model, geometry) = self.open(world, pack, &footprint, is_draft)?;
 
