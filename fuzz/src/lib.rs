@@ -16,7 +16,7 @@ use bevy_ganglion::{EngineBuilder, PreparedEngine, prelude::*};
 use ganglion_model::{Conversion, Pack, Source, checksum};
 
 /// Whether an input was used, or why it was refused.
-pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// Adds `seeds` to the corpus. One that `target` refuses would lead the fuzzer nowhere, so it is fatal.
 pub fn sow(seeds: impl IntoIterator<Item = Vec<u8>>, target: fn(&[u8]) -> Outcome) {
@@ -86,8 +86,8 @@ pub fn tokenize(model: &PreparedEngine) -> Outcome {
     Ok(())
 }
 
-/// Takes an engine through a prefill and a step of decoding.
-pub fn generate(engine: &Engine) -> Outcome {
-    engine.generate(Request::tokens([1, 2, 3]).max_tokens(2).ignore_end(true))?.finish()?;
-    Ok(())
+/// Takes an engine through a prefill and a step of decoding, and returns the tokens.
+pub fn generate(engine: &Engine) -> Outcome<Vec<u32>> {
+    let request = Request::tokens([1, 2, 3]).sampling(Sampling::greedy());
+    Ok(engine.generate(request.max_tokens(2).ignore_end(true))?.finish()?.tokens)
 }

@@ -1,4 +1,5 @@
-//! A GGUF file's header, through to its tokenizer, its conversion and a reply.
+//! A GGUF file's header, through to its tokenizer, its conversion and a reply, which must be the
+//! same in place.
 
 #![no_main]
 
@@ -26,7 +27,9 @@ fn run(header: &[u8]) -> Outcome {
         let pack = scratch("output.pack");
         source.convert(&pack, Conversion { threads: 1, ..Conversion::default() })?;
         // Such weights overflow in some models, which is no reason to refuse a seed.
-        _ = generate(&builder(pack).build()?);
+        let [of_pack, in_place] = [pack, path].map(|model| builder(model).build());
+        let (of_pack, in_place) = (generate(&of_pack?).ok(), generate(&in_place?).ok());
+        assert_eq!(of_pack, in_place);
     }
     Ok(())
 }

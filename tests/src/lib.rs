@@ -2,6 +2,7 @@
 
 mod expected;
 mod promise;
+mod synthetic;
 
 use std::{
     ops::{Deref, DerefMut},
@@ -12,7 +13,7 @@ use std::{
 use async_channel::Receiver;
 pub use expected::Expected;
 use ganglion_kernels::KvFormat;
-use ganglion_model::{Cache, Conversion, Pack, Quant, Source};
+use ganglion_model::{Cache, Conversion, GgufFile, ModelFile, Pack, ParseLimit, Quant, Source};
 use ganglion_plan::{Bytes, Footprint, Plan, Workload};
 use ganglion_runtime::{
     BUFFERS, Cancel, Candidate, Config, Error, FinishReason, Generation, Owner, Priority, Request,
@@ -20,6 +21,7 @@ use ganglion_runtime::{
 };
 use ganglion_text::{Sampling, TextModel};
 pub use promise::assert_scheduling_changes_no_bit;
+pub use synthetic::SyntheticGguf;
 use tempfile::TempDir;
 
 /// The path of a file in `assets/`.
@@ -37,9 +39,11 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// The default settings, with `plan`.
+    /// The default settings, with `plan`, and a cache that starts full so that reads can be counted.
     pub fn new(plan: Plan) -> Self {
-        Self { plan, config: Config::default() }
+        let mut config = Config::default();
+        config.preload = true;
+        Self { plan, config }
     }
 }
 
@@ -61,6 +65,8 @@ impl DerefMut for Setup {
 pub struct Model {
     /// Its pack.
     pub pack: Pack,
+    /// The file that it was converted from, if that is to run in place of the pack.
+    pub in_place: Option<GgufFile>,
     /// Its tokenizer.
     pub text: Arc<TextModel>,
     _folder: Option<TempDir>,
@@ -74,6 +80,36 @@ impl Model {
             .unwrap()
             .convert(folder.path().join("model.pack"), conversion(quant));
         Self::new(pack.unwrap(), Some(folder))
+    }
+
+    /// Runs the GGUF file at `path` where it lies. It is converted too, for comparison.
+    pub fn in_place(path: &Path) -> Self {
+        let in_place = GgufFile::open(&[path.to_owned()], ParseLimit::NONE).unwrap();
+        Self { in_place: Some(in_place.unwrap()), ..Self::convert(path, None) }
+    }
+
+    /// The same for a synthetic file, with a tiny model's tokenizer.
+    pub fn synthetic(file: &SyntheticGguf) -> Self {
+        let folder = TempDir::new().unwrap();
+        let paths = file.write(folder.path());
+        let pack = Source::open(&paths[0])
+            .unwrap()
+            .convert(folder.path().join("model.pack"), conversion(None));
+        let in_place = GgufFile::open(&paths, ParseLimit::NONE).unwrap();
+        let text = Self::tiny("tiny-llama.gguf", None).text;
+        Self { pack: pack.unwrap(), in_place: Some(in_place.unwrap()), text, _folder: Some(folder) }
+    }
+
+    /// The logits of every position of `tokens` as bits, from its pack and with all of that in memory.
+    pub fn bits_of_pack(&self, tokens: &[u32]) -> Vec<u32> {
+        let (pack, text) = (self.pack.try_clone().unwrap(), Arc::clone(&self.text));
+        let model = Self { pack, in_place: None, text, _folder: None };
+        score(&mut model.start_with(tokens.len(), 1.0), tokens).bits()
+    }
+
+    /// What it runs from.
+    pub fn file(&self) -> &dyn ModelFile {
+        self.in_place.as_ref().map_or(&self.pack, |file| file)
     }
 
     /// Converts one of the tiny models in `assets/`.
@@ -96,12 +132,12 @@ impl Model {
     /// Wraps an open pack, and the folder that it is in if that is to be deleted.
     pub fn new(pack: Pack, folder: Option<TempDir>) -> Self {
         let text = Arc::new(TextModel::from_files(&pack.text_files().unwrap()).unwrap());
-        Self { pack, text, _folder: folder }
+        Self { pack, in_place: None, text, _folder: folder }
     }
 
     /// Running this model on one thread, with its own context.
     pub fn workload_with(&self, kv: KvFormat) -> Workload {
-        Workload::new(self.pack.manifest(), Footprint::of_pack(&self.pack, kv), BUFFERS)
+        Workload::new(self.file().manifest(), Footprint::of_pack(self.file(), kv), BUFFERS)
     }
 
     /// Running this model on two threads, with a context of `context`.
@@ -118,7 +154,7 @@ impl Model {
         let mut plan = workload.plan(Bytes::mib(1 << 14)).unwrap();
         if share < 1.0 {
             let (footprint, parts) =
-                (Footprint::of_pack(&self.pack, plan.kv), workload.breakdown());
+                (Footprint::of_pack(self.file(), plan.kv), workload.breakdown());
             let others = (footprint.whole_cache() - footprint.least_cache()) as f64 * share;
             plan.pool = plan.step_bytes(plan.decode)
                 + parts.kv_cache.to_usize()
@@ -133,7 +169,7 @@ impl Model {
     /// leaves on flash.
     pub fn streaming(&self, workload: &Workload, share: f64) -> Setup {
         let mut setup = self.config(workload, 0.0);
-        let footprint = Footprint::of_pack(&self.pack, setup.plan.kv);
+        let footprint = Footprint::of_pack(self.file(), setup.plan.kv);
         setup.plan.pool += ((footprint.fixed - footprint.least_fixed) as f64 * share) as usize;
         (setup.plan.pins_fixed, setup.plan.tuning.stream) = (false, Bytes(0));
         setup
@@ -146,8 +182,8 @@ impl Model {
 
     /// Loads the model and any `draft` model, if they can be.
     pub fn try_start(&self, draft: Option<&Self>, setup: Setup) -> Result<Runtime, Error> {
-        let (draft, text) = (draft.map(|draft| &draft.pack), Arc::clone(&self.text));
-        Runtime::new(&self.pack, draft, text, setup.plan, setup.config)
+        let (draft, text) = (draft.map(Self::file), Arc::clone(&self.text));
+        Runtime::new(self.file(), draft, text, setup.plan, setup.config)
     }
 
     /// Loads the model with a context of `context`, and room for a `share` of its clusters.

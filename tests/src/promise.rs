@@ -12,12 +12,14 @@ const SHARES: [f64; 4] = [0.0, 0.2, 0.6, 1.0];
 /// Enough for some dozens of reads in the smallest model.
 const OVERTAKING_TOKENS: usize = 12;
 
-/// Scores `tokens` under many schedules, and compares each one's logits with the plainest's.
+/// Scores `tokens` under many schedules, and compares each one's logits with those of the plainest, on
+/// the model's pack.
 ///
 /// Each back end meets each budget and each chunking. The other settings go round at rates of their
 /// own, so that they come in many combinations.
 pub fn assert_scheduling_changes_no_bit(model: &Model, tokens: &[u32]) {
     let expected = score(&mut model.start(on_one_thread(model, tokens, 1.0)), tokens).bits();
+    assert!(expected == model.bits_of_pack(tokens), "the logits differ from the pack's");
     assert_eq!(expected.len(), tokens.len() * model.pack.manifest().architecture.vocab);
 
     let executors = [Executor::Pool, Executor::SingleThreaded, Executor::MultiThreaded];

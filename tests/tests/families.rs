@@ -1,11 +1,13 @@
 //! A tiny seeded model of each family gives the logits of `transformers`, and its GGUF form those of
-//! llama.cpp, under any schedule.
+//! llama.cpp, under any schedule. In place, the GGUF file gives the bits of its pack.
 
 #![expect(clippy::print_stdout, reason = "`--nocapture` shows how close each comes")]
 
 use ganglion_model::Quant;
 use ganglion_runtime::Task;
-use ganglion_tests::{Expected, Model, assert_scheduling_changes_no_bit, greedy, run, score};
+use ganglion_tests::{
+    Expected, Model, assert_scheduling_changes_no_bit, asset, greedy, run, score,
+};
 
 /// What rounding keys and values to half precision costs.
 const EXACT: f32 = 2e-3;
@@ -33,12 +35,19 @@ fn check_checkpoint(name: &str, tolerance: f32) {
 fn check(name: &str, tolerance: f32) {
     check_checkpoint(name, tolerance);
     let expected = Expected::read(&format!("families/{name}.llama-cpp.safetensors"));
-    assert_logits(
-        &Model::tiny(&format!("families/{name}.gguf"), None),
-        &expected,
-        tolerance,
-        "GGUF file",
-    );
+    let gguf = Model::in_place(&asset(&format!("families/{name}.gguf")));
+    assert_logits(&gguf, &expected, tolerance, "GGUF file");
+    let bits = gguf.bits_of_pack(&expected.tokens);
+    let workload = gguf.workload(128);
+    for (mut setup, rows) in
+        [(gguf.config(&workload, 1.0), 128), (gguf.streaming(&workload, 0.0), 5)]
+    {
+        setup.plan.tuning.prefill_chunk = rows;
+        assert!(
+            score(&mut gguf.start(setup), &expected.tokens).bits() == bits,
+            "in place, by {rows}"
+        );
+    }
     // Past a page of the KV cache, a band of rows, and any window.
     assert_scheduling_changes_no_bit(&Model::family(name, Quant::Q8_0), &expected.tokens[..40]);
 }

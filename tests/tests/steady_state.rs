@@ -11,7 +11,7 @@ use std::{
 use bevy_ecs::prelude::*;
 use ganglion_model::Quant;
 use ganglion_runtime::{Runtime, Task, Token, TokenSet};
-use ganglion_tests::{Model, greedy, submit};
+use ganglion_tests::{Model, asset, greedy, submit};
 
 static COUNTING: AtomicBool = AtomicBool::new(false);
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -41,6 +41,10 @@ static ALLOCATOR: Counting = Counting;
 fn the_layer_loop_allocates_nothing_while_any_kind_of_weight_streams() {
     assert_steady(Model::tiny("tiny-granite.gguf", None).start_with(128, 0.2));
     assert_steady(Model::family("qwen35moe", Quant::Q8_0).start_with(128, 0.2));
+    for name in ["tiny-llama.gguf", "families/qwen35.gguf"] {
+        let gguf = Model::in_place(&asset(name));
+        assert_steady(gguf.start(gguf.streaming(&gguf.workload(128), 0.0)));
+    }
     let dense = Model::family("mistral", Quant::Q8_0);
     assert_steady(dense.start(dense.streaming(&dense.workload(128), 0.0)));
     let sparse = Model::tiny("tiny-turbosparse", None);

@@ -133,7 +133,7 @@ impl Error {
             | OfflinePolicy(_)
             | CacheTooSmall { .. }
             | NoCacheSize => ErrorKind::InvalidInput,
-            Damaged { .. } | NotFinite => ErrorKind::Damaged,
+            Damaged { .. } | Changed { .. } | Model(_) | NotFinite => ErrorKind::Damaged,
             Read { ref cause, .. } if cause.kind() == io::ErrorKind::UnexpectedEof => {
                 ErrorKind::Damaged
             }

@@ -1,17 +1,24 @@
 //! The queue that callers see: it checks each read, and leaves the reading to a device.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::SystemTime;
 use std::{fmt, io};
 
 use crate::device::{self, Device, Transfer};
+use crate::gather::Gather;
 use crate::source::Source;
 use crate::stamp::{Change, ChangeDetector};
 use crate::window::Windows;
-use crate::{ALIGN, Backend, Fallback, Landed, Options, Read, Refusal, Refused, page_size};
+use crate::{
+    ALIGN, Backend, Fallback, FileStamp, Landed, Options, Part, Read, Refusal, Refused, Slot,
+    page_size,
+};
 
 const MAX_DEPTH: usize = 4096;
+/// How many parts of each gather can wait for the device without an allocation.
+const USUAL_PARTS: usize = 3;
 
 /// The capacity of a slot for `len` bytes that start at a multiple of [`ALIGN`] in their file.
 pub fn slot_bytes(len: usize) -> usize {
@@ -33,6 +40,12 @@ pub struct Flash {
     generation: u64,
     depth: usize,
     in_flight: usize,
+    /// A place for each read that may be in flight.
+    gathers: Vec<Option<Gather>>,
+    /// How many transfers the device has, which is never more than the depth.
+    started: usize,
+    /// Those that it has no room for yet.
+    waiting: VecDeque<Transfer>,
     bytes_read: u64,
     backend: Backend,
     direct: bool,
@@ -94,6 +107,9 @@ impl Flash {
             windows: Arc::new(windows),
             depth,
             in_flight: 0,
+            gathers: (0..depth).map(|_| None).collect(),
+            started: 0,
+            waiting: VecDeque::with_capacity(USUAL_PARTS * depth),
             bytes_read: 0,
             backend,
             direct: sources.iter().all(Source::is_direct),
@@ -124,9 +140,37 @@ impl Flash {
             read: Read { id, offset, len, slot },
             reason: Refusal::Leased,
         })?;
-        self.device.submit(Transfer::new(id, Arc::clone(&self.windows), offset, len, buffer));
+        self.queue(Transfer::new(id, Arc::clone(&self.windows), offset, len, buffer));
         self.in_flight += 1;
         Ok(())
+    }
+
+    /// Queues one read of several `parts`, which come in the order of their places in `slot`. It
+    /// lands when they all have, with no [bytes](Slot::bytes), for the caller to [rewrite](Slot::rewrite).
+    ///
+    /// # Panics
+    ///
+    /// If there is no part or they overlap, the slot is leased or too small, or the queue is full.
+    pub fn gather(&mut self, id: u64, slot: Slot, parts: impl Iterator<Item = Part>) {
+        assert!(self.in_flight < self.depth, "{}", Refusal::QueueFull);
+        let number = self.gathers.iter().take_while(|place| place.is_some()).count();
+        let rest = slot.into_buffer().expect("a slot that is read into is not leased");
+        let mut gather = Gather { id, rest, parts_left: 0, result: Ok(()) };
+        for part in parts {
+            let (windows, buffer) = (Arc::clone(&self.windows), gather.rest.split_off(part.room()));
+            let mut transfer = Transfer::new(number as u64, windows, part.offset, part.len, buffer);
+            transfer.is_part = true;
+            self.queue(transfer);
+            gather.parts_left += 1;
+        }
+        assert!(gather.parts_left > 0, "a gather has a part");
+        self.gathers[number] = Some(gather);
+        self.in_flight += 1;
+    }
+
+    /// How far into its block the byte at `offset` lies.
+    pub fn lead(&self, offset: u64) -> usize {
+        self.windows.locate(offset).lead()
     }
 
     /// Starts the queued reads, together and in order, so that the kernel can merge adjacent ones.
@@ -137,13 +181,18 @@ impl Flash {
 
     /// A read that has landed, if any has. It never blocks, and finding none takes no system call.
     pub fn poll(&mut self) -> Option<Landed> {
-        self.device.poll().map(|transfer| self.land(transfer))
+        self.next_landed(|device| device.poll())
     }
 
     /// Flushes, then blocks until a read lands. Returns `None` if none is in flight.
     pub fn wait(&mut self) -> Option<Landed> {
         self.device.flush();
-        self.device.wait().map(|transfer| self.land(transfer))
+        self.next_landed(|device| device.wait())
+    }
+
+    /// The stamp that each window's file has now, if the system gives it.
+    pub fn stamps(&self) -> impl Iterator<Item = Option<FileStamp>> {
+        self.sources.iter().map(Source::stamp)
     }
 
     /// How many times [`look_for_writes`](Self::look_for_writes) has found that a file changed.
@@ -230,10 +279,37 @@ impl Flash {
         }
     }
 
-    fn land(&mut self, transfer: Transfer) -> Landed {
-        self.in_flight -= 1;
-        self.bytes_read += transfer.bytes_read();
-        transfer.land()
+    fn queue(&mut self, transfer: Transfer) {
+        if self.started == self.depth {
+            return self.waiting.push_back(transfer);
+        }
+        self.device.submit(transfer);
+        self.started += 1;
+    }
+
+    /// Takes transfers from the device until one completes a read.
+    fn next_landed(&mut self, take: fn(&mut dyn Device) -> Option<Transfer>) -> Option<Landed> {
+        loop {
+            let transfer = take(&mut *self.device)?;
+            self.started -= 1;
+            self.bytes_read += transfer.bytes_read();
+            if let Some(next) = self.waiting.pop_front() {
+                self.queue(next);
+                self.device.flush();
+            }
+            if let Some(landed) = self.land(transfer) {
+                self.in_flight -= 1;
+                return Some(landed);
+            }
+        }
+    }
+
+    fn land(&mut self, transfer: Transfer) -> Option<Landed> {
+        if !transfer.is_part {
+            return Some(transfer.land());
+        }
+        let place = &mut self.gathers[transfer.id as usize];
+        place.take_if(|gather| gather.finish_part(transfer.into_result())).map(Gather::land)
     }
 }
 

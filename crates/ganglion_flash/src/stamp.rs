@@ -6,7 +6,7 @@
 
 use std::fs::File;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
-use std::{fmt, io};
+use std::{fmt, io, thread};
 
 /// File times come from a clock that ticks every 16 ms at the slowest.
 const CLOCK_TICK: Duration = Duration::from_millis(50);
@@ -37,10 +37,23 @@ impl FileStamp {
         Ok(Self { len: metadata.len(), modified: since_epoch(metadata.modified()?), changed })
     }
 
+    /// The stamp of `file`, once any further write is sure to change it. That takes a wait of a
+    /// clock's tick if it has only just been written.
+    pub fn settled(file: &File) -> io::Result<Self> {
+        let (now, stamp) = (SystemTime::now(), Self::of(file)?);
+        if !stamp.is_settled(now) {
+            thread::sleep(stamp.tick());
+        }
+        Ok(stamp)
+    }
+
+    fn tick(&self) -> Duration {
+        if self.changed.subsec_nanos() == 0 { COARSE_TICK } else { CLOCK_TICK }
+    }
+
     /// Whether a write at `now` would give another stamp. One in the same tick as the last would not.
     fn is_settled(&self, now: SystemTime) -> bool {
-        let tick = if self.changed.subsec_nanos() == 0 { COARSE_TICK } else { CLOCK_TICK };
-        since_epoch(now).abs_diff(self.changed) > tick
+        since_epoch(now).abs_diff(self.changed) > self.tick()
     }
 }
 

@@ -107,14 +107,25 @@ impl Kernels {
     /// of the calls. Returns false, and spoils the sums, if a term is NaN or past ±2²⁵.
     #[must_use]
     pub fn add_exact(self, sums: &mut [i64], terms: &[f32], scale: f32) -> bool {
+        self.add_exact_rows(sums, terms, &[scale])
+    }
+
+    /// As [`add_exact`](Self::add_exact), for `terms` that are a row for each of the `scales`.
+    #[must_use]
+    pub fn add_exact_rows(self, sums: &mut [i64], terms: &[f32], scales: &[f32]) -> bool {
+        let cols = terms.len() / scales.len().max(1);
         self.vectorized(
             #[inline(always)]
             || {
                 let mut largest = 0;
-                for (sum, term) in sums.iter_mut().zip(terms) {
-                    let term = term * scale;
-                    largest = largest.max(term.abs().to_bits());
-                    *sum = sum.wrapping_add(units(term));
+                for (row, scale) in scales.iter().enumerate() {
+                    for (sum, term) in
+                        sums[row * cols..].iter_mut().zip(&terms[row * cols..][..cols])
+                    {
+                        let term = term * scale;
+                        largest = largest.max(term.abs().to_bits());
+                        *sum = sum.wrapping_add(units(term));
+                    }
                 }
                 largest < TERM_LIMIT.to_bits()
             },

@@ -3,12 +3,12 @@
 //! An [`Extent`] is the unit of reading, and a [`Tensor`] or a [`Vector`] is found by its offset in
 //! one. Whatever every token needs shares the fixed extent; each [`Cluster`] has its own.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use ganglion_kernels::Format;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bundle, Part};
+use crate::{Bundle, FileMap, Part};
 
 /// What the offset of every [`Extent`] is a multiple of.
 pub const EXTENT_ALIGN: u64 = 4096;
@@ -36,6 +36,10 @@ pub struct Layout {
     /// What makes a token's embeddings for the layers, if the model has them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer_embedding: Option<LayerEmbedding>,
+    /// For a GGUF file that runs in place: where each extent's weights really are. The extents are
+    /// then those of a pack that was never written.
+    #[serde(skip)]
+    pub in_place: Option<Arc<FileMap>>,
 }
 
 impl Layout {
@@ -67,6 +71,14 @@ impl Layout {
         let clusters = self.layers.iter_mut().flat_map(|layer| &mut layer.clusters);
         let clusters = clusters.map(|cluster| (&mut cluster.extent, &mut cluster.checksum));
         [(&mut self.fixed, &mut self.fixed_checksum)].into_iter().chain(tables).chain(clusters)
+    }
+
+    /// Sets the extents one after another, and returns where they end.
+    pub(crate) fn place_extents(&mut self) -> u64 {
+        self.extents_mut().fold(EXTENT_ALIGN, |end, (extent, _)| {
+            extent.offset = end;
+            extent.padded_end()
+        })
     }
 
     /// Every cluster of bundles, with their shape.
@@ -292,6 +304,11 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// The size that clusters are cut near: large enough for flash to read one at full speed.
+    pub(crate) const IDEAL_BYTES: u64 = 896 << 10;
+    /// Clusters of unequal widths must be this many times nearer to the ideal size to be chosen.
+    pub(crate) const UNEQUAL_PENALTY: f64 = 1.5;
+
     /// Its neurons, counted within the expert.
     pub const fn neuron_range(&self) -> Range<usize> {
         self.first_neuron..self.first_neuron + self.neurons
@@ -311,4 +328,38 @@ pub enum ClusterLayout {
     /// The cluster's three tensors are then all `neurons × hidden`, and their offsets are those of
     /// the first bundle's rows. They are not in panels: find their bytes with [`Cluster::bundle`].
     Bundles,
+    /// Only gate and up rows, in panels, of an expert whose down matrix cannot be read by columns.
+    #[serde(skip)]
+    GateUp {
+        /// How many neurons a cluster of the model's pack has. It has a whole number of those.
+        width: u32,
+    },
+    /// A strip of rows of such a down matrix, which has no neurons of its own. It is bands of
+    /// [`BAND_ROWS`](Self::BAND_ROWS), each of which is a matrix in panels for every `width` columns.
+    /// Those are multiplied one by one, as the pack's clusters are, so the sums have the same bits.
+    #[serde(skip)]
+    Down {
+        /// The same as its expert's other clusters have.
+        width: u32,
+        /// The first of its rows in the whole matrix.
+        first_row: u32,
+    },
+}
+
+impl ClusterLayout {
+    /// The number of rows in a band of a strip.
+    pub const BAND_ROWS: usize = 32;
+
+    /// The width of the pack's clusters, if this is a part of an expert that is split by matrix.
+    pub const fn split_width(self) -> Option<usize> {
+        match self {
+            Self::GateUp { width } | Self::Down { width, .. } => Some(width as usize),
+            Self::Panels | Self::Bundles => None,
+        }
+    }
+
+    /// Whether it is a strip of a down matrix.
+    pub const fn is_strip(self) -> bool {
+        matches!(self, Self::Down { .. })
+    }
 }

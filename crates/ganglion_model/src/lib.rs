@@ -1,9 +1,10 @@
-//! Models for the Ganglion engine: architectures as data, and the one file format that it reads.
+//! Models for the Ganglion engine: architectures as data, and the files that it reads.
 //!
 //! A [`Source`] is a hub id, a folder of safetensors, a GGUF file or a pack. It is converted once,
 //! streaming, into a [`Pack`], whose [`Manifest`] says what the model computes ([`Architecture`])
 //! and where its weights lie ([`Layout`]). The manifest is known before any weight is read, so a
-//! model that will not fit can be refused before it is downloaded.
+//! model that will not fit can be refused before it is downloaded. A [`GgufFile`] on disk has such a
+//! manifest too, and runs where it lies.
 //!
 //! ```no_run
 //! use ganglion_model::{Cache, Conversion, Source};
@@ -33,8 +34,10 @@ mod disk;
 mod error;
 mod family;
 mod hub;
+mod in_place;
 mod layout;
 mod manifest;
+mod model_file;
 mod output;
 mod pack;
 mod part;
@@ -50,8 +53,10 @@ pub use checksum::{Checksum, ScatteredChecksum, checksum, joined_checksum};
 pub use convert::{CONVERSION_BYTES, Conversion, Progress, assemble};
 pub use error::{Error, Result};
 pub use hub::HubSettings;
+pub use in_place::{FileMap, GgufFile};
 pub use layout::*;
 pub use manifest::{Manifest, TextFiles};
+pub use model_file::ModelFile;
 pub use output::{CONVERSATION_MAGIC, Output, check_distinct};
 pub use pack::{Pack, header::PACK_VERSION};
 pub use part::Part;

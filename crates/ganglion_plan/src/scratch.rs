@@ -1,7 +1,7 @@
 //! The shapes of a step's activations, from which the runtime declares its buffers.
 
 use ganglion_kernels::InputBlock;
-use ganglion_model::{LayerLayout, LayerSpec, Manifest, Part};
+use ganglion_model::{Cluster, LayerLayout, LayerSpec, Manifest, Part};
 
 use crate::StateShape;
 
@@ -55,6 +55,13 @@ pub struct Widths {
     pub active: usize,
     /// A cluster's neurons.
     pub neurons: usize,
+    /// The neurons of all of a row's experts, where those are split by matrix and their down
+    /// matrices take floats.
+    pub split_floats: usize,
+    /// The same where they take rounded inputs.
+    pub split_rounded: usize,
+    /// The floats that a thread needs to lay out the rows of a GGUF file as they land.
+    pub landing: usize,
     /// The logits.
     pub vocab: usize,
     /// A bundle's rows, or zero if there are no bundles.
@@ -76,7 +83,15 @@ impl Widths {
             let rows = |part| layout.weights.get(&part).map_or(0, |tensor| tensor.rows);
             let (ffn, experts) = (layer.ffn, layer.ffn.experts());
             let state = StateShape::of(layer.mixer, architecture.hidden);
+            let split = |is_rounded| {
+                let first = layout.clusters[0];
+                let is_split = first.layout.split_width().is_some();
+                let is_wanted = is_split && first.down.format.is_quantized() == is_rounded;
+                if is_wanted { ffn.active() * ffn.neurons } else { 0 }
+            };
             let widths = Self {
+                split_floats: split(false),
+                split_rounded: split(true),
                 queries: layer.mixer.width(architecture.hidden),
                 keys: rows(Part::Key),
                 gates: layer.mixer.attention().map_or(0, |_| rows(Part::MixerGate)),
@@ -97,12 +112,14 @@ impl Widths {
             };
             if ffn.activation.is_sparse() { sparse } else { widths }
         };
+        let width = |cluster: &Cluster| cluster.layout.split_width().unwrap_or(cluster.neurons);
         Self {
             hidden: architecture.hidden,
             vocab: architecture.vocab,
             embeddings: embedding * architecture.layers.len(),
             rotations: architecture.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum(),
-            neurons: layout.clusters().map(|cluster| cluster.neurons).max().unwrap_or(0),
+            neurons: layout.clusters().map(width).max().unwrap_or(0),
+            landing: layout.in_place.as_ref().map_or(0, |map| map.scratch_floats()),
             ..architecture
                 .layers
                 .iter()
@@ -125,6 +142,9 @@ impl Widths {
             rotations: self.rotations.max(other.rotations),
             experts: self.experts.max(other.experts),
             neurons: self.neurons.max(other.neurons),
+            split_floats: self.split_floats.max(other.split_floats),
+            split_rounded: self.split_rounded.max(other.split_rounded),
+            landing: self.landing.max(other.landing),
             vocab: self.vocab.max(other.vocab),
             bundle: self.bundle.max(other.bundle),
             ranks: self.ranks.max(other.ranks),

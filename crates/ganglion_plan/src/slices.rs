@@ -7,8 +7,9 @@
 
 use std::ops::Range;
 
-use ganglion_flash::{ALIGN, slot_bytes};
-use ganglion_model::{Extent, Manifest, Part, Tensor};
+use ganglion_model::{Extent, Layout, Manifest, Part, Tensor};
+
+use crate::slot_for;
 
 /// A slice's rows are a multiple of this: whole panels, and whole words of a predictor's mask.
 const ROW_MULTIPLE: usize = 64;
@@ -38,6 +39,8 @@ impl SlicedTensor {
 pub struct Slices {
     /// Where each slice lies in the pack: those of the stages, and then those of the tables.
     pub extents: Vec<Extent>,
+    /// The size of each one's slot.
+    pub slots: Vec<usize>,
     /// The tensors of the fixed extent.
     pub tensors: Vec<SlicedTensor>,
     /// One for each of the layout's [tables](ganglion_model::Layout::tables).
@@ -48,13 +51,14 @@ pub struct Slices {
 
 impl Slices {
     /// Cuts the weights of a model.
-    pub fn of(Manifest { layout, .. }: &Manifest) -> Self {
+    pub fn of(Manifest { architecture, layout, .. }: &Manifest) -> Self {
         let target = 2 * layout.clusters().map(|it| it.extent.len).max().unwrap_or(0);
         let mut this = Self::default();
-        let add = |this: &mut Self, tensor| {
-            let sliced = this.cut(layout.fixed, tensor, target);
+        let add_heads = |this: &mut Self, tensor, head| {
+            let sliced = this.cut(layout, (layout.fixed, tensor), head, target);
             this.tensors.push(sliced);
         };
+        let add = |this: &mut Self, tensor| add_heads(this, tensor, 1);
         let router = |layer: usize| layout.layers.get(layer)?.weights.get(&Part::Router).copied();
 
         layout.layer_embedding.into_iter().for_each(|it| add(&mut this, it.projection));
@@ -62,8 +66,13 @@ impl Slices {
         this.stages.push(0..start);
         router(0).into_iter().for_each(|tensor| add(&mut this, tensor));
         for (index, layer) in layout.layers.iter().enumerate() {
+            // A GGUF file may order rows otherwise within a head, or between heads.
+            let attention = architecture.layers[index].mixer.attention();
+            let head = attention.filter(|_| layout.in_place.is_some()).map_or(1, |it| it.head_dim);
             for (&part, &tensor) in &layer.weights {
-                if part != Part::Router && (!part.is_vector() || part.is_expert_bias()) {
+                if matches!(part, Part::Query | Part::Key | Part::MixerGate) {
+                    add_heads(&mut this, tensor, head);
+                } else if part != Part::Router && (!part.is_vector() || part.is_expert_bias()) {
                     add(&mut this, tensor);
                 }
             }
@@ -77,21 +86,17 @@ impl Slices {
 
         let widest = this.widest_stage();
         add(&mut this, layout.output);
-        let slot = Self::slot_bytes(this.extents[start]);
+        let slot = this.slots[start];
         let (end, step) = (this.extents.len(), (widest / slot).max(1));
         this.stages.extend((start..end).step_by(step).map(|first| first..end.min(first + step)));
-        this.tables = layout.tables().map(|it| this.cut(it.extent, it.tensor, target)).collect();
+        this.tables =
+            layout.tables().map(|it| this.cut(layout, (it.extent, it.tensor), 1, target)).collect();
         this
-    }
-
-    /// The size of the slot for a slice, which may start anywhere in a block.
-    pub fn slot_bytes(extent: Extent) -> usize {
-        slot_bytes(extent.len as usize + ALIGN)
     }
 
     /// The size of the slots of some `slices`.
     pub fn bytes(&self, slices: Range<usize>) -> usize {
-        self.extents[slices].iter().copied().map(Self::slot_bytes).sum()
+        self.slots[slices].iter().sum()
     }
 
     /// The slices that are in some stage.
@@ -104,19 +109,28 @@ impl Slices {
         self.stages.iter().map(|stage| self.bytes(stage.clone())).max().unwrap_or(0)
     }
 
-    /// Appends the slices of a `tensor` that lies in `extent`, each of about `target` bytes. A vector
-    /// is one slice.
-    fn cut(&mut self, extent: Extent, tensor: Tensor, target: u64) -> SlicedTensor {
+    /// Appends the slices of a `tensor` that lies in `extent`, each of whole heads and about `target`
+    /// bytes. A vector is one slice.
+    fn cut(
+        &mut self,
+        layout: &Layout,
+        (extent, tensor): (Extent, Tensor),
+        head: usize,
+        target: u64,
+    ) -> SlicedTensor {
+        let unit =
+            head * (ROW_MULTIPLE >> head.trailing_zeros().min(ROW_MULTIPLE.trailing_zeros()));
         let bytes = |rows| Tensor { rows, ..tensor }.bytes();
         let slice_rows = match tensor.cols {
             1 => tensor.rows,
-            _ => ROW_MULTIPLE * (target / bytes(ROW_MULTIPLE)).max(1) as usize,
+            _ => unit * (target / bytes(unit)).max(1) as usize,
         };
         let first = self.extents.len();
         self.extents.extend((0..tensor.rows).step_by(slice_rows).map(|row| Extent {
             offset: extent.offset + tensor.offset + bytes(row),
             len: bytes(slice_rows.min(tensor.rows - row)),
         }));
+        self.slots.extend(self.extents[first..].iter().map(|&it| slot_for(layout, it, true)));
         SlicedTensor { tensor, slice_rows, first }
     }
 }

@@ -1,19 +1,29 @@
-//! The slots that a model's clusters are read into, whose sizes depend on its file.
+//! The slots that a model's weights are read into, whose sizes depend on its file.
 
 use ganglion_flash::{ALIGN, slot_bytes};
 use ganglion_kernels::KvFormat;
-use ganglion_model::{Extent, Manifest, Pack};
+use ganglion_model::{Cluster, Extent, Layout, Manifest, ModelFile};
 
 use crate::Footprint;
 
-/// The clusters that need slots of one size.
+/// The clusters that can take one another's slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SlotClass {
     /// The size of a slot.
     pub slot_bytes: usize,
+    /// Whether they are strips of down matrices. A strip keeps its slot until its expert's other
+    /// clusters have been read, so none of those may have to wait for it.
+    pub is_strip: bool,
     /// The number of clusters.
     pub clusters: usize,
+}
+
+/// The size of the slot for an `extent` of `layout`. In a pack, its read may be `skewed`: it may start
+/// anywhere in a block.
+pub fn slot_for(layout: &Layout, extent: Extent, skewed: bool) -> usize {
+    let in_pack = extent.len as usize + if skewed { ALIGN } else { 0 };
+    slot_bytes(layout.in_place.as_ref().map_or(in_pack, |map| map.room(extent)))
 }
 
 impl Footprint {
@@ -22,33 +32,31 @@ impl Footprint {
         Self::new(manifest, kv, false)
     }
 
-    /// The footprint of an open pack.
-    pub fn of_pack(pack: &Pack, kv: KvFormat) -> Self {
-        Self::new(pack.manifest(), kv, pack.is_skewed())
+    /// The footprint of an open file.
+    pub fn of_pack(file: &dyn ModelFile, kv: KvFormat) -> Self {
+        Self::new(file.manifest(), kv, file.is_skewed())
     }
 
-    /// The size of the slot that `extent` is read into.
-    pub fn slot_bytes(&self, extent: Extent) -> usize {
-        slot_bytes(extent.len as usize + if self.skewed { ALIGN } else { 0 })
-    }
-
-    /// The index in [`classes`](Self::classes) for a cluster's extent.
-    pub fn class_of(&self, extent: Extent) -> Option<usize> {
-        self.classes.iter().position(|class| class.slot_bytes == self.slot_bytes(extent))
+    /// The index in [`classes`](Self::classes) for a `cluster` of `layout`.
+    pub fn class_of(&self, layout: &Layout, cluster: &Cluster) -> Option<usize> {
+        let kind = (slot_for(layout, cluster.extent, self.skewed), cluster.layout.is_strip());
+        self.classes.iter().position(|class| (class.slot_bytes, class.is_strip) == kind)
     }
 
     pub(crate) fn add_clusters(&mut self, Manifest { architecture, layout, .. }: &Manifest) {
         for (layer, weights) in architecture.layers.iter().zip(&layout.layers) {
-            let clusters = weights.clusters.iter().map(|cluster| self.slot_bytes(cluster.extent));
-            self.token += clusters.sum::<usize>() / layer.ffn.experts() * layer.ffn.active();
-        }
-        for cluster in layout.clusters() {
-            match self.class_of(cluster.extent) {
-                Some(class) => self.classes[class].clusters += 1,
-                None => self
-                    .classes
-                    .push(SlotClass { slot_bytes: self.slot_bytes(cluster.extent), clusters: 1 }),
+            let mut bytes = 0;
+            for cluster in &weights.clusters {
+                let class = self.class_of(layout, cluster).unwrap_or_else(|| {
+                    let slot_bytes = slot_for(layout, cluster.extent, self.skewed);
+                    let is_strip = cluster.layout.is_strip();
+                    self.classes.push(SlotClass { slot_bytes, is_strip, clusters: 0 });
+                    self.classes.len() - 1
+                });
+                self.classes[class].clusters += 1;
+                bytes += self.classes[class].slot_bytes;
             }
+            self.token += bytes / layer.ffn.experts() * layer.ffn.active();
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use ganglion_flash::Options;
 use ganglion_kernels::Kernels;
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_plan::Census;
 use ganglion_trace::Recorder;
 
@@ -48,6 +48,8 @@ pub struct Config {
     pub notices: Notices,
     /// Gets the attention of the thread that steps.
     pub interrupt: Interrupt,
+    /// Whether the cache is filled before the runtime starts, and not [afterwards](crate::Runtime::fill).
+    pub preload: bool,
     /// Follows the reading of the weights at the start.
     pub on_load: Option<LoadWatcher>,
 }
@@ -70,20 +72,21 @@ impl Default for Config {
             recorder: Recorder::off(),
             notices: Notices::default(),
             interrupt: Interrupt::default(),
+            preload: false,
             on_load: None,
         }
     }
 }
 
 impl Config {
-    /// Whether `pack` has a trained predictor that would be used.
-    pub fn uses_trained_predictor(&self, pack: &Pack) -> bool {
-        let mut layers = pack.manifest().architecture.layers.iter();
+    /// Whether `file` has a trained predictor that would be used.
+    pub fn uses_trained_predictor(&self, file: &dyn ModelFile) -> bool {
+        let mut layers = file.manifest().architecture.layers.iter();
         self.trained_predictor && layers.any(|it| it.ffn.predictor.is_some_and(|it| it.trained))
     }
 
-    /// Whether the model of `pack` would be read and cached neuron by neuron.
-    pub fn reads_neurons(&self, pack: &Pack) -> bool {
-        Sparsity::of(pack.manifest(), self.trained_predictor) == Sparsity::Predicted
+    /// Whether the model of `file` would be read and cached neuron by neuron.
+    pub fn reads_neurons(&self, file: &dyn ModelFile) -> bool {
+        Sparsity::of(file.manifest(), self.trained_predictor) == Sparsity::Predicted
     }
 }

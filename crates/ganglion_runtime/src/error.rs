@@ -64,7 +64,7 @@ pub enum Error {
     /// The system refused memory or a thread.
     #[error("the system refused memory that the budget allows ({0}): lower the budget")]
     Memory(Arc<io::Error>),
-    /// The pack could not be read.
+    /// The model's file could not be read.
     #[error("cannot read {pack}: {cause}. {}", advice_for(cause))]
     Read {
         /// The pack's name.
@@ -72,6 +72,9 @@ pub enum Error {
         /// What the system said.
         cause: Arc<io::Error>,
     },
+    /// The model's file is refused for what it says of itself.
+    #[error(transparent)]
+    Model(Arc<ganglion_model::Error>),
     /// Weights do not match their checksum.
     #[error(
         "{pack} is damaged at byte {offset}, where the weights do not match their checksum: delete it and convert the model again"
@@ -81,6 +84,14 @@ pub enum Error {
         pack: String,
         /// Where the damaged extent starts.
         offset: u64,
+    },
+    /// A GGUF file that runs in place is no longer as it was opened.
+    #[error(
+        "{file} has changed since it was loaded, and has no checksums to tell what is left of it: load it again"
+    )]
+    Changed {
+        /// The file's name.
+        file: String,
     },
     /// The model's arithmetic gave a number that is not finite.
     #[error("the model computed a value that is not finite: its weights are probably damaged")]

@@ -7,7 +7,7 @@ use std::{
 
 use bevy_app::App;
 use bevy_ecs::{prelude::*, system::RunSystemOnce};
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_plan::{Cores, Placement, Plan};
 use ganglion_text::{Grammar, GrammarError, TextModel};
 
@@ -31,7 +31,11 @@ use crate::{
     },
     stage::{Replacements, install_stages},
     step::{self, Batch, CurrentPlan, Throttle, Tracer},
-    weights::{self, ClusterCache, IoQueue, Loader, Models, fixed::streaming_notice},
+    weights::{
+        self, ClusterCache, IoQueue, Loader, Models,
+        fill::{Filling, Pace, fill},
+        fixed::streaming_notice,
+    },
 };
 
 /// A loaded model, in a world of its own.
@@ -48,16 +52,16 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Checks the fixed weights of `pack`, and reads as much of it as the `plan` has room for.
+    /// Reads the weights of `file` that every token needs, as far as the `plan` has room for them.
     ///
     /// A `draft` model must share the vocabulary of `text`.
     ///
     /// # Errors
     ///
-    /// If a pack cannot be read or is damaged, or the system refuses memory.
+    /// If a file cannot be read or is damaged, or the system refuses memory.
     pub fn new(
-        pack: &Pack,
-        draft: Option<&Pack>,
+        file: &dyn ModelFile,
+        draft: Option<&dyn ModelFile>,
         text: Arc<TextModel>,
         mut plan: Plan,
         mut config: Config,
@@ -69,7 +73,7 @@ impl Runtime {
         };
         config.flash.depth = plan.tuning.read_depth;
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
-        let (manifest, reports) = (pack.manifest(), (&config.recorder, &config.notices));
+        let (manifest, reports) = (file.manifest(), (&config.recorder, &config.notices));
         let accelerator = Accelerator::open(
             manifest,
             &mut plan,
@@ -79,11 +83,12 @@ impl Runtime {
         );
         let is_accelerated = accelerator.is_some();
 
-        let (mut app, predictor) = build_app(pack, draft, &config, accelerator, &plan, &placement)?;
+        let (mut app, predictor) = build_app(file, draft, &config, accelerator, &plan, &placement)?;
         let world = app.world_mut();
-        load(world, (pack, draft), text, &plan, &config).map_err(Error::from_system)?;
-        let is_trained = config.uses_trained_predictor(pack);
-        let fingerprint = fingerprint(manifest, plan.kv, (predictor, is_trained, is_accelerated));
+        load(world, (file, draft), text, &plan, &config).map_err(Error::from_system)?;
+        let is_trained = config.uses_trained_predictor(file);
+        let fingerprint = fingerprint(manifest, plan.kv, (predictor, is_trained, is_accelerated))
+            ^ u64::from(file.identity());
         world.insert_resource(CurrentPlan(plan));
         if is_accelerated {
             Accelerator::warm_up(world).map_err(Error::from_system)?;
@@ -124,7 +129,29 @@ impl Runtime {
         world.run_schedule(Token);
         world.clear_trackers();
         world.resource::<Interrupt>().lower();
+        let batch = world.resource::<Batch>();
+        if batch.is_decode && batch.rows() > 0 {
+            self.fill_at(Pace::BetweenSteps);
+        }
         self.has_requests()
+    }
+
+    /// Reads a little more of what the cache starts with, and says whether to call again. This is for
+    /// the time between requests. It does nothing while suspended, or under a [cap](Self::set_token_interval).
+    pub fn fill(&mut self) -> bool {
+        let Throttle { suspended, interval, .. } = *self.throttle();
+        !suspended && interval.is_none() && self.fill_at(Pace::Idle)
+    }
+
+    fn fill_at(&mut self, pace: Pace) -> bool {
+        let world = self.app.world_mut();
+        // Whatever stops it would stop the next step too, which reports it.
+        if world.resource::<Filling>().0
+            && world.run_system_cached_with::<_, (), _, _>(fill, pace).is_err()
+        {
+            world.insert_resource(Filling(false));
+        }
+        world.resource::<Filling>().0
     }
 
     fn has_requests(&mut self) -> bool {
@@ -257,14 +284,14 @@ impl Runtime {
 /// Adds every plugin, with the systems that these models need. Also returns the name of any predictor
 /// that the policy has put in place of the router.
 fn build_app(
-    pack: &Pack,
-    draft: Option<&Pack>,
+    file: &dyn ModelFile,
+    draft: Option<&dyn ModelFile>,
     config: &Config,
     accelerator: Option<Accelerator>,
     plan: &Plan,
     placement: &Placement,
 ) -> Result<(App, Option<&'static str>), Error> {
-    let (mut app, by_neuron) = (App::empty(), config.reads_neurons(pack));
+    let (mut app, by_neuron) = (App::empty(), config.reads_neurons(file));
     let declare = |alloc: &mut Allocator| {
         let workspaces =
             alloc.repeat(plan.threads, |alloc| Workspace::declare(alloc, &plan.widths));
@@ -293,13 +320,13 @@ fn build_app(
     config.policy.build(&mut app, by_neuron);
     let predictor = app.world().non_send::<Replacements>().predictor;
 
-    let models: Vec<_> = [pack].into_iter().chain(draft).map(Pack::manifest).collect();
+    let models: Vec<_> = [file].into_iter().chain(draft).map(ModelFile::manifest).collect();
     let mut specs = models.iter().flat_map(|it| &it.architecture.layers);
     let is_recurrent = specs.any(|it| it.mixer.attention().is_none());
     layers::plugin(&mut app, &models);
     sequences::plugin(&mut app, config.kept_prompts, is_recurrent);
     install_stages(&mut app, by_neuron, true);
-    accelerator.into_iter().for_each(|accelerator| accelerator.install(&mut app, pack.manifest()));
+    accelerator.into_iter().for_each(|accelerator| accelerator.install(&mut app, file.manifest()));
     config.observer.clone().into_iter().for_each(|observer| _ = app.insert_resource(observer));
     config.census.clone().into_iter().for_each(|census| census::plugin(&mut app, census));
     if config.record.is_some() {
@@ -312,7 +339,7 @@ fn build_app(
 /// Loads the models, and says whatever about them the user may not expect.
 fn load(
     world: &mut World,
-    (pack, draft): (&Pack, Option<&Pack>),
+    (file, draft): (&dyn ModelFile, Option<&dyn ModelFile>),
     text: Arc<TextModel>,
     plan: &Plan,
     config: &Config,
@@ -322,22 +349,23 @@ fn load(
         plan,
         flash,
         trained_predictor: *trained_predictor,
+        preload: config.preload,
         watcher: on_load.as_ref(),
         notices,
     };
-    let (main, geometry) = loader.load(world, pack, false)?;
+    let (main, geometry) = loader.load(world, file, false)?;
     if let Some(record) = &config.record {
         world.insert_resource(ActiveRecording::create(record, &geometry, &plan.tuning)?);
     }
     let draft =
-        draft.map(|pack| loader.load(world, pack, true)).transpose()?.map(|(model, _)| model);
+        draft.map(|file| loader.load(world, file, true)).transpose()?.map(|(model, _)| model);
     world.insert_resource(Batch::new(main));
     world.insert_resource(Models { main, draft, text });
     // What is read in loading is always checked, and never traced.
     for mut queue in world.query::<&mut IoQueue>().iter_mut(world) {
         (queue.verify, queue.recorder) = (config.verify, config.recorder.clone());
     }
-    let layers = &pack.manifest().layout.layers;
+    let layers = &file.manifest().layout.layers;
     config
         .recorder
         .set_grid(layers.len(), layers.iter().map(|it| it.clusters.len()).max().unwrap_or(0));
@@ -346,7 +374,7 @@ fn load(
         notices.say(streaming_notice(plan));
     }
     let mut predictors =
-        pack.manifest().architecture.layers.iter().filter_map(|it| it.ffn.predictor);
+        file.manifest().architecture.layers.iter().filter_map(|it| it.ffn.predictor);
     match (predictors.any(|predictor| predictor.trained), trained_predictor) {
         (true, false) => {
             notices.say("the pack's trained predictor is not used unless it is asked for");
@@ -354,5 +382,5 @@ fn load(
         (false, true) => notices.say("the pack has no trained predictor to use"),
         _ => {}
     }
-    Ok(mmap::open(world, pack, flash, config.reads_neurons(pack))?)
+    Ok(mmap::open(world, file, flash, config.reads_neurons(file))?)
 }

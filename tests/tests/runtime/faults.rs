@@ -1,12 +1,12 @@
 //! Storage that fails, at each read of a run in turn.
 
-use std::{ops::RangeInclusive, path::Path, sync::Arc};
+use std::{ops::RangeInclusive, path::Path, slice, sync::Arc};
 
 use ganglion_faults::{EIO, ENODEV, Effect, Faults, READS, strike, stumble, with_faults};
 use ganglion_flash::Backend;
-use ganglion_model::{Pack, Quant};
+use ganglion_model::{GgufFile, ModelFile, Pack, ParseLimit, Quant};
 use ganglion_runtime::{Error, Runtime, Task, Update, Verify};
-use ganglion_tests::{Model, greedy, run, score, submit};
+use ganglion_tests::{Model, asset, greedy, run, score, submit};
 
 use crate::sparsity::device;
 
@@ -51,15 +51,19 @@ impl Case {
         Self::new(Model::family("mixtral", Quant::Q8_0), policy)
     }
 
+    fn in_place(name: &str, policy: &'static str) -> Self {
+        Self::new(Model::in_place(&asset(name)), policy)
+    }
+
     fn sparse() -> Self {
         Self::new(Model::tiny("tiny-turbosparse", Some(Quant::Q4_0)), "by-neuron")
     }
 
     fn path(&self) -> &Path {
-        self.model.pack.path().unwrap()
+        self.model.file().path().unwrap()
     }
 
-    fn load(&self, pack: &Pack) -> Result<Runtime, Error> {
+    fn load(&self, file: &dyn ModelFile) -> Result<Runtime, Error> {
         let mut workload = self.model.workload(32);
         workload.threads = 1;
         let mut config = match self.is_least {
@@ -70,12 +74,12 @@ impl Case {
         // Neighbouring neurons share their reads, and no time is spent measuring the device.
         config.flash.simulate = device(10_000, 1);
         (config.policy, config.verify) = (self.policy.parse().unwrap(), Verify::EveryRead);
-        Runtime::new(pack, None, Arc::clone(&self.model.text), config.plan, config.config)
+        Runtime::new(file, None, Arc::clone(&self.model.text), config.plan, config.config)
     }
 
     /// Loads the model into `runtime` and asks it for its reply, of which no token may be wrong.
     fn attempt(&self, runtime: &mut Option<Runtime>) -> Result<(), (Phase, Error)> {
-        let loaded = self.load(&self.model.pack).map_err(|error| (Phase::Loading, error))?;
+        let loaded = self.load(self.model.file()).map_err(|error| (Phase::Loading, error))?;
         let runtime = runtime.insert(loaded);
         let (updates, _) = submit(runtime, &PROMPT, Task::Generate(greedy(REPLY)));
         while runtime.step() {}
@@ -112,7 +116,10 @@ impl Case {
             }
             if let Err((phase, error)) = outcome {
                 let message = error.to_string();
-                assert!(message.contains("model.pack") && message.contains(cause), "{message}");
+                assert!(
+                    message.contains(self.model.file().name()) && message.contains(cause),
+                    "{message}"
+                );
                 phases.push(phase);
             }
             if let Some(runtime) = &mut runtime {
@@ -130,6 +137,10 @@ impl Case {
                 (Effect::Fail(EIO), "Input/output error"),
                 (Effect::Garble, "do not match their checksum"),
             ] {
+                // A GGUF file has no checksums.
+                if self.model.in_place.is_some() && matches!(effect, Effect::Garble) {
+                    continue;
+                }
                 let phases = self.sweep(faults, |nth| nth..=nth, effect, cause);
                 assert!(certain.iter().all(|it| phases.contains(it)), "{effect:?}: {phases:?}");
             }
@@ -168,6 +179,31 @@ fn any_read_of_a_sparse_model_may_fail_or_be_garbled_or_be_the_last() {
 }
 
 #[test]
+fn any_read_of_a_gguf_file_may_fail_or_be_the_last() {
+    Case::in_place("families/mistral.gguf", "no-prefetch").sweep_with_each_fault(&EVERY_PHASE);
+    let least = Case { is_least: true, ..Case::in_place("families/mixtral.gguf", "default") };
+    least.sweep_with_each_fault(&[Phase::Loading]);
+}
+
+#[test]
+fn any_read_that_opens_a_gguf_file_may_fail() {
+    let path = asset("families/mistral.gguf");
+    with_faults(path.parent().unwrap(), |faults| {
+        let open =
+            || GgufFile::open(slice::from_ref(&path), ParseLimit::NONE)?.unwrap().text_files();
+        for nth in 0.. {
+            let (outcome, struck) =
+                faults.inject(strike(READS, nth..=nth, Effect::Fail(EIO)), open);
+            if struck.is_empty() {
+                assert!(outcome.is_ok() && nth > 3, "the header and the samples are read");
+                break;
+            }
+            assert!(outcome.unwrap_err().to_string().contains("mistral.gguf"));
+        }
+    });
+}
+
+#[test]
 fn any_read_that_opens_a_pack_may_fail_or_be_garbled() {
     let model = Model::family("mistral", Quant::Q8_0);
     let path = model.pack.path().unwrap();
@@ -191,10 +227,18 @@ fn any_read_that_opens_a_pack_may_fail_or_be_garbled() {
 
 #[test]
 fn reads_that_are_short_interrupted_or_refused_for_now_change_no_bit() {
-    for case in [Case::dense("default"), Case::sparse()] {
+    for case in
+        [Case::dense("default"), Case::sparse(), Case::in_place("tiny-llama.gguf", "default")]
+    {
         with_faults(case.path().parent().unwrap(), |faults| {
             let (logits, struck) = faults.inject(stumble(), || {
-                let mut runtime = case.load(&Pack::open(case.path()).unwrap()).unwrap();
+                let file: Box<dyn ModelFile> = match case.model.in_place {
+                    Some(_) => Box::new(
+                        GgufFile::open(&[case.path().into()], ParseLimit::NONE).unwrap().unwrap(),
+                    ),
+                    None => Box::new(Pack::open(case.path()).unwrap()),
+                };
+                let mut runtime = case.load(&*file).unwrap();
                 score(&mut runtime, &case.tokens).bits()
             });
             assert!(logits == case.logits && struck.len() > 30, "{struck:?}");

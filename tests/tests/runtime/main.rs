@@ -10,8 +10,10 @@ mod damage;
 mod drafting;
 #[cfg(target_os = "linux")]
 mod faults;
+mod filling;
 #[cfg(feature = "grammar")]
 mod grammars;
+mod in_place;
 mod lifecycle;
 #[cfg(target_os = "linux")]
 mod machine;

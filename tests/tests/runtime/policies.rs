@@ -8,23 +8,28 @@ use std::{
 };
 
 use bevy_ecs::{prelude::*, schedule::ScheduleCleanupPolicy};
+use ganglion_kernels::Format;
 use ganglion_runtime::{
     Error, Executor, Guesses, Heat, Layer, LayerSet, Misses, NeuronCluster, Pass, Placement,
     Policy, PolicyApp, Prediction, Runtime, Stage, Task,
 };
-use ganglion_tests::{Expected, Model, asset, run, score};
+use ganglion_tests::{Expected, Model, SyntheticGguf, asset, run, score};
 use proptest::prelude::*;
 
 const TOKENS: usize = 12;
 
-/// Each tiny model, some tokens, and their logits with the whole model in memory.
-static CASES: LazyLock<[(Model, Vec<u32>, Vec<u32>); 3]> = LazyLock::new(|| {
-    ["tiny-granite.gguf", "tiny-llama.gguf", "tiny-mixed.gguf"].map(|name| {
-        let tokens = Expected::read("tiny-llama/expected.safetensors").tokens[..TOKENS].to_vec();
-        let model = Model::tiny(name, None);
-        let bits = score(&mut model.start_with(32, 1.0), &tokens).bits();
-        (model, tokens, bits)
-    })
+/// Models as packs and in place, some tokens, and their logits with the whole pack in memory.
+static CASES: LazyLock<[(Model, Vec<u32>, Vec<u32>); 5]> = LazyLock::new(|| {
+    let [granite, llama, mixed] = ["tiny-granite.gguf", "tiny-llama.gguf", "tiny-mixed.gguf"]
+        .map(|name| Model::tiny(name, None));
+    let large = SyntheticGguf { experts: Format::F32, neurons: 1536, alignment: 32, parts: 1 };
+    [granite, llama, mixed, Model::in_place(&asset("tiny-llama.gguf")), Model::synthetic(&large)]
+        .map(|model| {
+            let tokens =
+                Expected::read("tiny-llama/expected.safetensors").tokens[..TOKENS].to_vec();
+            let bits = model.bits_of_pack(&tokens);
+            (model, tokens, bits)
+        })
 });
 
 fn start(model: &Model, share: f64, policy: Policy) -> Runtime {
@@ -86,22 +91,23 @@ fn random_policy(seed: u64) -> Policy {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(48))]
+    #![proptest_config(ProptestConfig::with_cases(80))]
 
     #[test]
     fn random_policies_give_the_same_logits(
         seed: u64,
-        case in 0..3_usize,
+        case in 0..CASES.len(),
         share in prop_oneof![Just(0.0), 0.0..0.9],
         max_rows in prop_oneof![Just(1), 2..=TOKENS],
         executor in prop::sample::select(&[Executor::Pool, Executor::SingleThreaded][..]),
         depth in prop_oneof![Just(1), Just(3), Just(64)],
         shuffle: Option<u64>,
+        preload: bool,
     ) {
         let (model, tokens, expected) = &CASES[case];
         let mut config = model.config(&model.workload(32), share);
         (config.policy, config.plan.tuning.prefill_chunk, config.executor) = (random_policy(seed), max_rows, executor);
-        (config.plan.tuning.read_depth, config.flash.shuffle) = (depth, shuffle);
+        (config.plan.tuning.read_depth, config.config.flash.shuffle, config.config.preload) = (depth, shuffle, preload);
         let outcome = score(&mut model.start(config), tokens);
         prop_assert!(outcome.bits() == *expected);
         prop_assert!(outcome.usage.lifetime.evictions > 0 || share > 0.5);

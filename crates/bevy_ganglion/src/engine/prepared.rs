@@ -5,7 +5,7 @@
 use std::{path::Path, sync::Mutex};
 
 use ganglion_flash::{Backend, Flash, Options};
-use ganglion_model::{Output, Pack};
+use ganglion_model::{ModelFile, Output};
 use ganglion_plan::Plan;
 use ganglion_runtime::{Config, Runtime};
 use ganglion_trace::Recorder;
@@ -100,9 +100,10 @@ impl PreparedEngine {
         self.plan.threads
     }
 
-    /// The path of the model's pack, once it has one.
-    pub fn pack_path(&self) -> Option<&Path> {
-        self.model.pack()?.path()
+    /// The path of the file that the weights are read from: a GGUF file in place, or the model's pack
+    /// once it has one.
+    pub fn weights_path(&self) -> Option<&Path> {
+        self.model.file()?.path()
     }
 
     /// Finds out now whether the engine will take `request`, and returns the length of its prompt.
@@ -121,13 +122,13 @@ impl PreparedEngine {
 
     /// Starts the runtime on a model that has been converted. Without a plan of the user's, `solve`
     /// can improve on the default tuning.
-    pub(crate) fn start(self, solve: fn(&EngineBuilder, &Pack, &mut Plan)) -> Result<Engine> {
-        let Self { mut builder, model, draft, tokenizer, mut demand, mut plan, notices } = self;
-        let mut open = |model: Found| model.into_pack(&mut builder.callbacks, plan.threads);
-        let (pack, draft) = (open(model)?, draft.map(open).transpose()?);
-
+    pub(crate) fn start(
+        self,
+        solve: fn(&EngineBuilder, &dyn ModelFile, &mut Plan),
+    ) -> Result<Engine> {
+        let Self { builder, model, draft, tokenizer, mut demand, mut plan, notices } = self;
         let flash = &builder.config.flash;
-        let cached = draft.iter().chain([&pack]).any(|pack| uses_page_cache(pack, flash));
+        let cached = draft.iter().chain([&model]).any(|it| uses_page_cache(it.converted(), flash));
         let readers = if cached { flash.readers } else { 0 };
         let (exact, readers) = demand.plan(plan.budget, readers).map_err(Error::plan)?;
         // More room can mean a shorter context, if it lets an embedding table in.
@@ -137,8 +138,8 @@ impl PreparedEngine {
             plan.context = context;
         }
         match builder.plan {
-            Some(_) => builder.follow_plan(&pack, &mut plan)?,
-            None => solve(&builder, &pack, &mut plan),
+            Some(_) => builder.follow_plan(model.converted(), &mut plan)?,
+            None => solve(&builder, model.converted(), &mut plan),
         }
         plan.tuning.prefill_chunk = builder.prefill_chunk.unwrap_or(plan.tuning.prefill_chunk);
 
@@ -164,7 +165,14 @@ impl PreparedEngine {
         let (earlier, notices) = (notices, config.notices.clone());
         let (text, own_plan) = (tokenizer.0.clone(), plan.clone());
         let thread = EngineThread::spawn(config.interrupt.clone(), move || {
-            Runtime::new(&pack, draft.as_ref(), text, own_plan, config).map_err(Error::runtime)
+            Runtime::new(
+                model.converted(),
+                draft.as_ref().map(Found::converted),
+                text,
+                own_plan,
+                config,
+            )
+            .map_err(Error::runtime)
         })?;
         simulated.into_iter().chain(earlier).for_each(|line| notices.say(line));
         on_notice.into_iter().for_each(|report| notices.listen(move |line| report(line)));
@@ -194,8 +202,8 @@ fn describe(config: &Config, plan: &Plan, model: &str, device: Option<&str>) {
     device.into_iter().for_each(|device| recorder.describe("device", device));
 }
 
-/// Whether reading `pack` takes page cache. A failure is left for the runtime to report.
-fn uses_page_cache(pack: &Pack, options: &Options) -> bool {
+/// Whether reading `file` takes page cache. A failure is left for the runtime to report.
+fn uses_page_cache(file: &dyn ModelFile, options: &Options) -> bool {
     let options = Options { backend: Backend::Threads, readers: 1, ..options.clone() };
-    !Flash::open_windows(pack.windows(), options).is_ok_and(|flash| flash.page_cache_bytes() == 0)
+    !Flash::open_windows(file.windows(), options).is_ok_and(|flash| flash.page_cache_bytes() == 0)
 }

@@ -1,9 +1,11 @@
 //! The thread that the engine's world lives on, and the channel that reaches it.
 //!
-//! The thread steps the runtime when a step is due, and otherwise blocks on its channel.
+//! The thread steps the runtime when a step is due. Otherwise it fills the cache, and then blocks on its
+//! channel.
 
 use std::{
     any::Any,
+    iter,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
@@ -119,7 +121,13 @@ fn serve(runtime: &mut Runtime, inbox: &Receiver<Command>) {
     while !is_last_step {
         let first = match runtime.next_step() {
             Some(due) => inbox.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
-            None => Some(inbox.recv().unwrap_or(Command::Stop)),
+            None => {
+                let mut while_filling =
+                    iter::from_fn(|| runtime.fill().then(|| inbox.try_recv().ok()));
+                while_filling
+                    .find_map(|command| command)
+                    .or_else(|| Some(inbox.recv().unwrap_or(Command::Stop)))
+            }
         };
         for command in first.into_iter().chain(inbox.try_iter()) {
             match command {

@@ -122,7 +122,8 @@ impl Profiler {
         let stage = Progress::start(model, ConversionStage::Profiling);
 
         callbacks.report(stage, 0, text_bytes);
-        let mut engine = trial.start(pack, budget)?;
+        let mut engine =
+            trial.start(Found::Pack(pack.try_clone().map_err(Error::model)?), budget)?;
         let (mut done, mut rows) = (0, 0);
         for chunk in tokens.chunks(engine.context() - start.len()) {
             let mut scores = engine.score(&[&start, chunk].concat(), 0)?;

@@ -3,10 +3,10 @@
 //! It keeps to the user's budget, reports no progress, and is gone before the user's engine starts.
 
 use ganglion_flash::Options;
-use ganglion_model::{Manifest, Pack};
+use ganglion_model::Manifest;
 
 use crate::{
-    Bytes, Engine, EngineBuilder, Error, PreparedEngine, Result, Tokenizer,
+    Bytes, Engine, EngineBuilder, PreparedEngine, Result, Tokenizer,
     engine::builder::{
         demand::{Demand, TokenizerCost},
         source::Found,
@@ -51,10 +51,9 @@ impl Trial {
         self.demand.needs().least
     }
 
-    /// Loads the model from its `pack`, with the default tuning.
-    pub fn start(self, pack: &Pack, budget: Bytes) -> Result<Engine> {
+    /// Loads the model from its file, with the default tuning.
+    pub fn start(self, model: Found, budget: Bytes) -> Result<Engine> {
         let Self { builder, tokenizer, demand } = self;
-        let model = Found::Pack(pack.try_clone().map_err(Error::model)?);
         PreparedEngine::new(builder, model, None, tokenizer, demand, budget)?.start(|_, _, _| {})
     }
 }

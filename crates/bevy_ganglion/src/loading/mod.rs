@@ -23,7 +23,7 @@ impl EngineBuilder {
 }
 
 impl PreparedEngine {
-    /// Downloads and converts whatever has not been, without loading it. A sparse model is
+    /// Downloads and converts whatever has not been and cannot run in place, without loading it. A sparse model is
     /// [profiled](crate::EngineBuilder::calibration) as well.
     ///
     /// # Errors
@@ -32,10 +32,12 @@ impl PreparedEngine {
     pub fn convert(mut self) -> Result<Self> {
         let (threads, name, profiler) =
             (self.threads(), self.model.name().to_owned(), self.profiler()?);
-        let mut pack = self.model.into_pack(&mut self.builder.callbacks, threads)?;
-        if let Some((profiler, path)) = profiler.zip(pack.path()) {
-            match profiler.run(&name, &pack, path, &mut self.builder.callbacks) {
-                Ok(sorted) => pack = sorted,
+        self.model = self.model.convert(&mut self.builder.callbacks, threads)?;
+        if let Some((profiler, pack)) = profiler.zip(self.model.pack())
+            && let Some(path) = pack.path()
+        {
+            match profiler.run(&name, pack, path, &mut self.builder.callbacks) {
+                Ok(sorted) => self.model = Found::Pack(sorted),
                 Err(error) if error.kind() == ErrorKind::System => {
                     let notice = format!("the model runs slower without its profile: {error}");
                     self.notices.push(notice);
@@ -43,17 +45,19 @@ impl PreparedEngine {
                 Err(error) => return Err(error),
             }
         }
-        self.model = Found::Pack(pack);
+        if let Found::Unprofiled(pack) = self.model {
+            self.model = Found::Pack(pack);
+        }
         // A draft model is held whole, so the order of its neurons does not matter.
-        let draft = self.draft.map(|draft| draft.into_pack(&mut self.builder.callbacks, threads));
-        self.draft = draft.transpose()?.map(Found::Pack);
+        let draft = self.draft.map(|draft| draft.convert(&mut self.builder.callbacks, threads));
+        self.draft = draft.transpose()?;
         Ok(self)
     }
 
     /// How to profile the model's pack in the cache, if it needs that. A model runs without a
     /// profile too, so a budget that has no room for making one leaves that to a later run.
     fn profiler(&self) -> Result<Option<Profiler>> {
-        if matches!(self.model, Found::Pack(_)) {
+        if matches!(self.model, Found::Pack(_) | Found::InPlace(_)) {
             return Ok(None);
         }
         match Profiler::new(&self.model, &self.tokenizer, self.memory(), &self.builder) {

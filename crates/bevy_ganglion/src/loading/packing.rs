@@ -37,6 +37,7 @@ impl EngineBuilder {
                 })?;
                 profiler.run(&name, &unsorted.pack, path, callbacks)?
             }
+            (Found::InPlace(_), _) => unreachable!("it was not looked for"),
             (Found::Pack(pack) | Found::Unprofiled(pack), Some(profiler)) => {
                 profiler.run(&name, &pack, path, callbacks)?
             }
@@ -62,12 +63,13 @@ impl EngineBuilder {
         let path = path.as_ref();
         let (model, profiler) = self.find_to_convert(&Pack::part_paths(path), true)?;
         let (name, callbacks) = (model.name().to_owned(), &mut self.callbacks);
-        let pack = model.into_pack(callbacks, self.threads)?;
-        let sort = |it: Profiler| Scratch::new(path, |to| it.run(&name, &pack, to, callbacks));
+        let model = model.convert(callbacks, self.threads)?;
+        let pack = model.pack().expect("it has been converted");
+        let sort = |it: Profiler| Scratch::new(path, |to| it.run(&name, pack, to, callbacks));
         let sorted = profiler.map(sort).transpose()?;
         sorted
             .as_ref()
-            .map_or(&pack, |sorted| &sorted.pack)
+            .map_or(pack, |sorted| &sorted.pack)
             .split(path, most.0)
             .map_err(Error::model)
     }
@@ -75,10 +77,11 @@ impl EngineBuilder {
     /// The model, and how to profile it if it needs that. Whatever would be refused on the way to
     /// `paths` is refused now.
     fn find_to_convert(
-        &self,
+        &mut self,
         paths: &[PathBuf],
         is_split: bool,
     ) -> Result<(Found, Option<Profiler>)> {
+        self.in_place = false;
         let (budget, model) = (resolve(self.budget)?, self.find()?);
         let architecture = &model.manifest()?.architecture;
         let files = model.text_files(self.parse_limit());

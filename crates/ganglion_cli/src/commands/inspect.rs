@@ -70,6 +70,7 @@ impl Inspect {
             "feed_forward_bytes": info.feed_forward.0,
             "format_bytes": formats,
             "pack": info.pack.as_deref().map(|path| path.to_string_lossy()),
+            "in_place": info.is_in_place,
             "verified": self.verify,
             "context": memory.context,
             "least_memory_bytes": memory.least.0,
@@ -96,6 +97,9 @@ impl Inspect {
         let pack = match &info.pack {
             Some(path) if self.verify => format!("{}, which matches its checksums", path.display()),
             Some(path) => path.display().to_string(),
+            None if info.is_in_place => {
+                "none: the file runs in place, and has no checksums".to_owned()
+            }
             None => "not converted yet".to_owned(),
         };
         let template = if info.has_template { "a" } else { "no" };

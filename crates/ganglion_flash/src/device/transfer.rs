@@ -19,9 +19,11 @@ use crate::window::Windows;
 use crate::{ALIGN, Landed};
 
 pub(crate) struct Transfer {
-    id: u64,
+    pub id: u64,
     /// For a device that wraps another to know the transfer by, since ids need not differ.
     pub ticket: u64,
+    /// Whether it is one part of a [gather](crate::gather), whose number its id then is.
+    pub is_part: bool,
     buffer: Buffer,
     windows: Arc<Windows>,
     /// The part of the buffer that holds the wanted bytes of the finished legs.
@@ -53,6 +55,7 @@ impl Transfer {
         let mut transfer = Self {
             id,
             ticket: 0,
+            is_part: false,
             buffer,
             windows,
             gathered: lead..lead,
@@ -108,6 +111,11 @@ impl Transfer {
 
     pub fn bytes_read(&self) -> u64 {
         self.bytes_read
+    }
+
+    /// Lets go of the buffer, which is a part of another.
+    pub fn into_result(self) -> io::Result<()> {
+        self.error.map_or(Ok(()), Err)
     }
 
     pub fn land(self) -> Landed {

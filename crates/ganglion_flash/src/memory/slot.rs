@@ -58,11 +58,25 @@ impl Slot {
         Ok(buffer)
     }
 
+    /// All of the slot's memory, for writing. The first `len` of it become its [`bytes`](Self::bytes).
+    ///
+    /// # Panics
+    ///
+    /// If it is leased, or is smaller than that.
+    pub fn rewrite(&mut self, len: usize) -> &mut [u8] {
+        let claim = Arc::get_mut(&mut self.view.claim).expect("a leased slot is never written");
+        assert!(len <= claim.len());
+        self.view.filled = 0..len;
+        // SAFETY: The claim keeps the range mapped. No lease exists, and none can be made while the
+        // slot is borrowed.
+        unsafe { slice::from_raw_parts_mut(claim.as_ptr(), claim.len()) }
+    }
+
     /// Takes the slot for writing, unless it is leased.
     pub(crate) fn into_buffer(mut self) -> Result<Buffer, Self> {
         // Unlike a look at the count, this orders the last lease's reads before our writes.
         match Arc::get_mut(&mut self.view.claim) {
-            Some(_) => Ok(Buffer { claim: self.view.claim }),
+            Some(claim) => Ok(Buffer { range: 0..claim.len(), claim: self.view.claim }),
             None => Err(self),
         }
     }
@@ -112,9 +126,11 @@ impl fmt::Debug for Lease {
     }
 }
 
-/// All of a slot's memory, for its one owner to write.
+/// A slot's memory, or a part of that, for its one owner to write.
 pub struct Buffer {
     claim: Arc<Claim>,
+    /// Inside the claim, and apart from that of any other buffer.
+    range: Range<usize>,
 }
 
 impl Deref for Buffer {
@@ -123,7 +139,9 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: The claim keeps the range mapped, and no other handle to it exists or can be made.
-        unsafe { slice::from_raw_parts(self.claim.as_ptr(), self.claim.len()) }
+        unsafe {
+            slice::from_raw_parts(self.claim.as_ptr().add(self.range.start), self.range.len())
+        }
     }
 }
 
@@ -131,7 +149,9 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: The claim keeps the range mapped, and `&mut self` is the only way to reach it.
-        unsafe { slice::from_raw_parts_mut(self.claim.as_ptr(), self.claim.len()) }
+        unsafe {
+            slice::from_raw_parts_mut(self.claim.as_ptr().add(self.range.start), self.range.len())
+        }
     }
 }
 
@@ -142,8 +162,21 @@ impl fmt::Debug for Buffer {
 }
 
 impl Buffer {
-    /// Ends the writing, and makes `filled` the slot's bytes.
-    pub(crate) fn into_slot(self, filled: Range<usize>) -> Slot {
+    /// Gives up all before the end of `part`, and returns that part. It counts from the slot's start.
+    pub(crate) fn split_off(&mut self, part: Range<usize>) -> Self {
+        assert!(
+            self.range.start <= part.start && part.start <= part.end && part.end <= self.range.end
+        );
+        self.range.start = part.end;
+        Self { claim: Arc::clone(&self.claim), range: part }
+    }
+
+    /// Ends the writing, and makes `filled` the slot's bytes. Any parts must have been dropped.
+    pub(crate) fn into_slot(mut self, filled: Range<usize>) -> Slot {
+        assert!(
+            Arc::get_mut(&mut self.claim).is_some(),
+            "a part of the slot is still being written"
+        );
         assert!(filled.start <= filled.end && filled.end <= self.claim.len());
         Slot { view: Lease { claim: self.claim, filled } }
     }

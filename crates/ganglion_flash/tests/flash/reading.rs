@@ -1,9 +1,9 @@
 //! The right bytes arrive, or an error does.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Seek, Write};
 use std::time::Duration;
 
-use ganglion_flash::{DirectReader, Flash, Options, Read, measure, slot_bytes};
+use ganglion_flash::{DirectReader, Flash, Options, Part, Read, measure, slot_bytes};
 
 use crate::support::{Fixture, KIB, MIB, skip};
 
@@ -40,6 +40,34 @@ fn a_read_too_long_for_one_call_lands_once_and_whole() {
         assert!(landed.slot.bytes() == &fixture.bytes[7..][..34 * MIB]);
         assert!(flash.wait().is_none());
         assert_eq!(flash.bytes_read(), (34 * MIB + 4096) as u64);
+    }
+}
+
+#[test]
+fn a_gather_lands_once_with_each_part_in_its_place_or_with_the_first_error() {
+    let fixture = Fixture::new(100_003);
+    let part = |offset, len, at| Part { offset, len, at };
+    let parts = [part(70_001, 9000, 0), part(3, 1, 20_480), part(99_000, 1000, 28_672)];
+    // With a depth of one, the parts take turns.
+    for (options, depth) in fixture.every_way().into_iter().zip([1, 2, 64].into_iter().cycle()) {
+        let mut flash =
+            Flash::open(&fixture.file, 3, 100_000, Options { depth, ..options }).unwrap();
+        flash.gather(7, fixture.arena.slot(parts[2].room().end).unwrap(), parts.into_iter());
+        let mut landed = flash.wait().unwrap();
+        assert!(landed.id == 7 && landed.result.is_ok() && flash.wait().is_none());
+        let memory = landed.slot.rewrite(0);
+        for Part { offset, len, at } in parts {
+            assert!(
+                memory[at + flash.lead(offset)..][..len]
+                    == fixture.bytes[3 + offset as usize..][..len]
+            );
+        }
+
+        fixture.file.set_len(90_000).unwrap();
+        flash.gather(8, landed.slot, parts.into_iter());
+        assert_eq!(flash.wait().unwrap().result.unwrap_err().kind(), ErrorKind::UnexpectedEof);
+        assert_eq!(flash.in_flight(), 0);
+        (&fixture.file).rewind().and_then(|()| (&fixture.file).write_all(&fixture.bytes)).unwrap();
     }
 }
 

@@ -4,9 +4,9 @@ use ganglion_kernels::Format;
 
 use super::{cluster_width::cluster_width, inventory::Inventory};
 use crate::{
-    Architecture, Bundle, BundleRow, Cluster, ClusterLayout, EXTENT_ALIGN, Embedding, Error,
-    Extent, LayerEmbedding, LayerLayout, Layout, Manifest, Part, PredictorLayout, Projection,
-    Quant, Result, TENSOR_ALIGN, Table, Tensor, Vector,
+    Architecture, Bundle, BundleRow, Cluster, ClusterLayout, Embedding, Error, Extent,
+    LayerEmbedding, LayerLayout, Layout, Manifest, Part, PredictorLayout, Projection, Quant,
+    Result, TENSOR_ALIGN, Table, Tensor, Vector,
     part::{Presence, Slot},
     source::checkpoint::Checkpoint,
     validate::{self, MAX_CLUSTERS},
@@ -92,18 +92,22 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
     }
 
     let fixed = fixed.finish();
-    let layout =
-        Layout { fixed, fixed_checksum: 0, embedding, final_norm, output, layers, layer_embedding };
+    let layout = Layout {
+        fixed,
+        fixed_checksum: 0,
+        embedding,
+        final_norm,
+        output,
+        layers,
+        layer_embedding,
+        in_place: None,
+    };
     place(Manifest { architecture: model.clone(), layout }).map_err(refuse)
 }
 
 /// Sets the extents one after another, and checks the result.
 pub(super) fn place(mut manifest: Manifest) -> Result<Manifest, String> {
-    let mut end = EXTENT_ALIGN;
-    for (extent, _) in manifest.layout.extents_mut() {
-        extent.offset = end;
-        end = extent.padded_end();
-    }
+    let end = manifest.layout.place_extents();
     validate::manifest(&manifest, end).map(|()| manifest)
 }
 

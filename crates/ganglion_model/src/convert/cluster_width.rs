@@ -3,18 +3,15 @@
 
 use ganglion_kernels::{Format, PANEL_ROWS};
 
-use crate::{Bundle, Ffn};
+use crate::{Bundle, Cluster, Ffn};
 
-const IDEAL_BYTES: f64 = (896 << 10) as f64;
+const IDEAL_BYTES: f64 = Cluster::IDEAL_BYTES as f64;
 
 /// A dense layer has at least this many clusters, if the blocks of its down matrix allow. So has a
 /// sparse expert, whose hot neurons are to be cached apart from its cold ones.
 const LEAST_CLUSTERS: usize = 6;
 
-/// Clusters of unequal widths must be this many times nearer to the ideal size to be chosen.
-const UNEQUAL_PENALTY: f64 = 1.5;
-
-/// The same for an odd number in a dense layer, which leaves one of two threads waiting.
+/// As [`Cluster::UNEQUAL_PENALTY`], for an odd number in a dense layer, which leaves one of two threads waiting.
 const ODD_PENALTY: f64 = 1.25;
 
 /// The width of all of an expert's clusters but the last, which has what remains. It is no less
@@ -44,7 +41,7 @@ pub(super) fn cluster_width(
         };
         let mut cost = (bytes / IDEAL_BYTES).max(IDEAL_BYTES / bytes);
         if !ffn.neurons.is_multiple_of(width) {
-            cost *= UNEQUAL_PENALTY;
+            cost *= Cluster::UNEQUAL_PENALTY;
         }
         if is_dense && ffn.neurons.div_ceil(width) % 2 == 1 {
             cost *= ODD_PENALTY;

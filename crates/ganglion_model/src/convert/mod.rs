@@ -27,7 +27,7 @@ mod reorder;
 mod rewrite;
 mod staging;
 mod stream;
-mod targets;
+pub(crate) mod targets;
 mod writer;
 
 use std::{

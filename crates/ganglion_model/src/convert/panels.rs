@@ -8,7 +8,7 @@ use super::{
     targets::targets,
     writer::PackWriter,
 };
-use crate::{Layout, Result};
+use crate::{Layout, Result, source::checkpoint::paired_row};
 
 /// One thread's buffers.
 #[derive(Default)]
@@ -57,11 +57,4 @@ impl PanelWriter {
         }
         Ok(())
     }
-}
-
-/// Where a file that pairs rows `2i` and `2i + 1` of a head keeps the pack's `row`, whose pairs are
-/// `i` and `i + head / 2`.
-fn paired_row(row: usize, head: usize) -> usize {
-    let within = row % head;
-    row - within + 2 * (within % (head / 2)) + within / (head / 2)
 }

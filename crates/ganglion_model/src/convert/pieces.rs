@@ -81,18 +81,14 @@ impl Matrix {
         let mut matrices = Vec::new();
         for (&slot, stored) in &checkpoint.tensors {
             let shape = checkpoint.shape(slot);
-            let attention = checkpoint.architecture.layers[slot.layer].mixer.attention();
-            let head = attention.map(|attention| attention.head_dim);
-            let turn = head.filter(|_| slot.part == Part::Query).unwrap_or(1);
-            let partner = stored.partner.map(|part| (part.of(slot.layer), turn));
+            let partner = stored.partner.map(|part| (part.of(slot.layer), checkpoint.turn(slot)));
             let shape = Shape { rows: shape.rows * partner.map_or(1, |_| 2), ..shape };
-            let is_paired = checkpoint.pairs_adjacent && slot.part.is_rotated();
             matrices.extend(stored.starts.iter().filter_map(|(&expert, &(start, scales))| {
                 let matrix = Self::new(layout, slot, expert, shape, stored.format)?;
                 let is_down = matrix.bundle_row == Some(BundleRow::Down);
                 Some(Self {
                     has_strips: is_down && !checkpoint.down_by_neuron,
-                    paired_head: head.filter(|_| is_paired),
+                    paired_head: checkpoint.paired_head(slot),
                     partner,
                     form: stored.form,
                     start,

@@ -3,7 +3,7 @@
 use crate::{Cluster, Extent, Layout, Part, Table, Tensor, Vector, part::Slot};
 
 /// A tensor of the pack, and the corner of the checkpoint's matrix at which it starts.
-pub(super) struct Target {
+pub(crate) struct Target {
     pub extent: Extent,
     pub tensor: Tensor,
     pub first_row: usize,
@@ -11,7 +11,7 @@ pub(super) struct Target {
 }
 
 /// The tensors that together hold one expert's matrix in `slot`.
-pub(super) fn targets(layout: &Layout, slot: Slot, expert: usize) -> Vec<Target> {
+pub(crate) fn targets(layout: &Layout, slot: Slot, expert: usize) -> Vec<Target> {
     let layer = &layout.layers[slot.layer];
     let whole = |extent, tensor| Target { extent, tensor, first_row: 0, first_col: 0 };
     let matrix = |tensor| vec![whole(layout.fixed, tensor)];

@@ -5,7 +5,7 @@
 //! ```
 
 mod append;
-mod bytes;
+pub(crate) mod bytes;
 pub(crate) mod cluster_table;
 pub(crate) mod header;
 pub(crate) mod parts;

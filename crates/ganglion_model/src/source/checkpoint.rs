@@ -87,6 +87,20 @@ impl Checkpoint {
         shape
     }
 
+    /// The size of a head, if the rows of `slot` are [in pairs](paired_row).
+    pub fn paired_head(&self, slot: Slot) -> Option<usize> {
+        self.head(slot).filter(|_| self.pairs_adjacent && slot.part.is_rotated())
+    }
+
+    /// How many rows of `slot` come at a turn, where they [alternate](Form::alternates) with others.
+    pub fn turn(&self, slot: Slot) -> usize {
+        self.head(slot).filter(|_| slot.part == Part::Query).unwrap_or(1)
+    }
+
+    fn head(&self, slot: Slot) -> Option<usize> {
+        Some(self.architecture.layers[slot.layer].mixer.attention()?.head_dim)
+    }
+
     /// Takes all of its tensors. One has no purpose if the family does not know its name.
     pub(super) fn fill(
         mut self,
@@ -265,4 +279,11 @@ impl Checkpoint {
     pub fn lacks(&self, slot: Slot) -> Error {
         Error::damaged(&self.name, format!("it lacks {slot}"))
     }
+}
+
+/// Where a file that pairs rows `2i` and `2i + 1` of a head keeps the pack's `row`, whose pairs are
+/// `i` and `i + head / 2`.
+pub(crate) fn paired_row(row: usize, head: usize) -> usize {
+    let within = row % head;
+    row - within + 2 * (within % (head / 2)) + within / (head / 2)
 }

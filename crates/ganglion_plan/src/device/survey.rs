@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use ganglion_flash::{Flash, FlashModel, Options, measure};
 use ganglion_kernels::Kernels;
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_npu::{Provider, Rates};
 
 use super::{
@@ -57,14 +57,19 @@ impl Survey {
         Self { each: Duration::from_millis(16), rounds: 5, ..Self::quick(memory) }
     }
 
-    /// Measures the `cores`, and the storage under `pack`. `command` is recorded as what was run.
+    /// Measures the `cores`, and the storage under `file`. `command` is recorded as what was run.
     ///
     /// # Errors
     ///
     /// If a read fails, or the system refuses memory or a thread.
-    pub fn run(&self, pack: &Pack, cores: &Cores, command: &str) -> io::Result<DeviceProfile> {
+    pub fn run(
+        &self,
+        file: &dyn ModelFile,
+        cores: &Cores,
+        command: &str,
+    ) -> io::Result<DeviceProfile> {
         let options = Options { depth: STAGING_SLOTS, simulate: None, ..self.flash.clone() };
-        let mut flash = Flash::open_windows(pack.windows(), options)?;
+        let mut flash = Flash::open_windows(file.windows(), options)?;
         let in_flight = MOST_IN_FLIGHT.min(self.memory / 4);
         let rig = Rig::new(self.kernels, MOST_WEIGHTS.min(self.memory / 8 * 5))?;
         let round = |_| self.round(&rig, &mut flash, in_flight, cores);

@@ -6,7 +6,7 @@ use std::{io, sync::Arc, thread, time::Instant};
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 use ganglion_flash::{FlashModel, Mapped, Options, Paging, page_size};
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_trace::span;
 
 use crate::{
@@ -35,7 +35,7 @@ pub(super) fn plugin(app: &mut App) {
 /// Maps `pack`, if the policy has asked for that and the model is read `by_neuron`.
 pub(crate) fn open(
     world: &mut World,
-    pack: &Pack,
+    pack: &dyn ModelFile,
     flash: &Options,
     by_neuron: bool,
 ) -> Result<(), Error> {
@@ -48,7 +48,7 @@ pub(crate) fn open(
         return Ok(());
     }
     notices.say("mapped weights are not checked, and keep to the budget only under a kernel limit");
-    let bytes = match pack.windows().collect::<Vec<_>>()[..] {
+    let bytes = match pack.windows()[..] {
         [(file, offset, len)] => Mapped::new(file, offset, len),
         _ => Err(io::Error::other("a pack in parts cannot be mapped: join them first")),
     };

@@ -26,6 +26,8 @@ use crate::executor::{Pool, spin_lock};
 
 /// The most rows that a thread takes through a cluster at a time.
 pub(crate) const TILE_ROWS: usize = 48;
+/// The most rows of a down matrix's strip that a thread takes at a time.
+pub(crate) const STRIP_TILE: usize = 512;
 /// How many neurons a thread scores at a time: a multiple of a mask's word, and of a panel.
 pub(crate) const PREDICTOR_STRIP: usize = 512;
 /// How many rows a thread takes at a time in work that goes row by row. Decoding is one band.
@@ -50,18 +52,23 @@ pub(crate) struct Workspace {
     pub floats: Vec<f32>,
     pub blocks: Vec<InputBlock>,
     pub sum: RowSum,
+    /// For a tile of a strip.
+    pub sums: Vec<i64>,
 }
 
 impl Workspace {
     pub fn declare(alloc: &mut Allocator, widths: &Widths) -> CachePadded<Mutex<Self>> {
         let cluster = TILE_ROWS * (2 * widths.neurons + widths.hidden);
         let scores = if widths.ranks > 0 { TILE_ROWS * PREDICTOR_STRIP } else { 0 };
-        let floats = cluster.max(scores).max(Attention::SCRATCH).max(DeltaHead::SCRATCH);
+        let floats =
+            cluster.max(scores).max(Attention::SCRATCH).max(DeltaHead::SCRATCH).max(widths.landing);
+        let is_split = widths.split_floats + widths.split_rounded > 0;
         let blocks = TILE_ROWS * InputBlock::count(widths.neurons);
         let sum = alloc.foreign(RowSum::bytes(widths.bundle), || RowSum::new(widths.bundle));
         CachePadded::new(Mutex::new(Self {
             floats: alloc.repeat(floats, |_| 0.0),
             blocks: alloc.repeat(blocks, |_| InputBlock::zeroed()),
+            sums: alloc.repeat(if is_split { TILE_ROWS * STRIP_TILE } else { 0 }, |_| 0),
             sum: sum.unwrap_or_else(|| RowSum::new(0)),
         }))
     }
@@ -183,7 +190,7 @@ impl Compute {
 }
 
 /// Cuts `range` into as few tiles as will do, of about the same size.
-pub(crate) fn even_parts(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn even_parts(range: Range<usize>) -> impl Iterator<Item = Range<usize>> + Clone {
     // A multiple of every instruction set's tile of tokens.
     let size =
         range.len().div_ceil(range.len().div_ceil(TILE_ROWS).max(1)).next_multiple_of(12).max(1);

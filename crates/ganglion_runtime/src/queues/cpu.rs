@@ -76,8 +76,13 @@ pub(crate) fn compute_arrivals(
             false => reader.queue.flash.in_flight().max(ffn.compute.pool.threads()),
         };
         let (landed, mut index) = (&mut sparse.work.clusters, 0);
+        // An expert's strips follow its other clusters in the list, and wait for those.
+        let mut unfinished = None;
         while let Some(&cluster) = awaited.get(index).filter(|_| landed.len() < most) {
-            let Some(work) = Work::new(clusters.get(cluster)?.0, reader.weights(cluster)?) else {
+            let (shape, weights) = (&clusters.get(cluster)?.0, reader.weights(cluster)?);
+            let must_wait = shape.layout.is_strip() && unfinished == Some(shape.expert);
+            let Some(work) = (!must_wait).then(|| Work::new(*shape, weights)).flatten() else {
+                unfinished = if shape.layout.is_strip() { unfinished } else { Some(shape.expert) };
                 index += 1;
                 continue;
             };

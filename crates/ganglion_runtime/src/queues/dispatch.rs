@@ -18,7 +18,8 @@ use crate::{
 /// Gives each hit to the work of its [`Placement`], and awaits the rest.
 ///
 /// A cluster whose slot some read is waiting for is awaited too. Only the system that starts that
-/// read can then hold it up, so no order of the systems leads to a deadlock.
+/// read can then hold it up, so no order of the systems leads to a deadlock. So are all of an expert
+/// that is split by matrix, since its strips cannot wait for another system.
 pub(super) fn dispatch(
     needs: Needs,
     streaming: Res<Streaming>,
@@ -41,7 +42,9 @@ pub(super) fn dispatch(
         let (list, stays) = match cached {
             Some((_, residency, placement)) if streaming.0 => (
                 if *placement == Placement::Sparse { &mut sparse.work } else { &mut dense.work },
-                residency.place == Place::Hot && !transfers.awaits_slot_of(entity),
+                residency.place == Place::Hot
+                    && shape.layout.split_width().is_none()
+                    && !transfers.awaits_slot_of(entity),
             ),
             // With everything in memory there was no lookup.
             Some((cluster, ..)) => {
@@ -58,7 +61,7 @@ pub(super) fn dispatch(
         }
         // Bundles are counted as they are needed.
         counters.weight_bytes +=
-            if shape.layout == ClusterLayout::Panels { shape.extent.len } else { 0 };
+            if shape.layout == ClusterLayout::Bundles { 0 } else { shape.extent.len };
     }
     awaited.dispatched = true;
     Ok(())
@@ -72,7 +75,7 @@ pub(super) fn fetch(
     mut io: Io,
 ) -> Result {
     let mut reader = io.of(batch.model)?;
-    if reader.transfers.is_empty() {
+    if reader.transfers.is_empty() && awaited.clusters.is_empty() {
         return Ok(());
     }
     let _span = span!(tracer.0, "fetch", clusters = reader.transfers.len());

@@ -1,19 +1,19 @@
-//! Computing a list of clusters on the CPU. Those of panels are computed here, and those of bundles in
-//! [`bundles`](super::bundles).
+//! Computing a list of clusters on the CPU. Those of panels are computed here, those of bundles in
+//! [`bundles`](super::bundles), and those of an expert that is split by matrix in [`split`](super::split).
 
 use std::ops::Range;
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Lease;
-use ganglion_kernels::{GridMut, InputBlock, Inputs, Matrix};
-use ganglion_model::{Part, Tensor};
-use ganglion_trace::{queue_span, span};
+use ganglion_kernels::{GridMut, InputBlock, Inputs};
+use ganglion_model::Part;
+use ganglion_trace::{Span, queue_span, span};
 
 use super::{Work, WorkList};
 use crate::{
     compute::{Compute, SlicedMatrix, TILE_ROWS, Workspace, even_parts},
     error::Error,
-    step::{Batch, BundleInputs, Fault, Masks, Normed, Routes, Sums},
+    step::{Batch, BundleInputs, Fault, Masks, NeuronValues, Normed, Routes, Sums},
     weights::{ModelLayer, Step},
 };
 
@@ -42,6 +42,7 @@ pub(crate) struct LayerInputs<'w, 's> {
 pub(crate) struct Accumulators<'w> {
     pub sums: Res<'w, Sums>,
     pub masks: Res<'w, Masks>,
+    pub neuron_values: Res<'w, NeuronValues>,
     pub fault: Res<'w, Fault>,
 }
 
@@ -57,13 +58,14 @@ pub(crate) struct FeedForward<'a> {
     pub bundle_inputs: &'a BundleInputs,
     pub sums: &'a Sums,
     pub masks: &'a Masks,
+    pub neuron_values: &'a NeuronValues,
     pub fault: &'a Fault,
 }
 
 impl<'a> FeedForward<'a> {
     pub fn new(
         inputs: &'a LayerInputs,
-        Accumulators { sums, masks, fault }: &'a Accumulators,
+        Accumulators { sums, masks, neuron_values, fault }: &'a Accumulators,
     ) -> Result<Self> {
         let LayerInputs { step, compute, normed, routes, bundle_inputs } = inputs;
         let (model, batch, fixed) = (step.model()?, &*step.batch, step.fixed()?);
@@ -79,6 +81,7 @@ impl<'a> FeedForward<'a> {
             bundle_inputs,
             sums,
             masks,
+            neuron_values,
             fault,
         })
     }
@@ -97,17 +100,19 @@ impl<'a> FeedForward<'a> {
             layer = layer,
             clusters = work.clusters.len()
         );
-        match self.bundles() {
-            Some(bundles) => bundles.compute_clusters(&work.clusters, style, &mut work.neurons),
-            None => self.compute_panels(&work.clusters),
+        match (self.bundles(), work.clusters[0].shape.layout.split_width()) {
+            (Some(bundles), _) => {
+                bundles.compute_clusters(&work.clusters, style, &mut work.neurons)
+            }
+            (_, Some(width)) => self.compute_split(&work.clusters, width),
+            _ => self.compute_panels(&work.clusters),
         }
         work.clusters.clear();
     }
 
     fn compute_panels(&self, clusters: &[Work]) {
-        let (inputs, pool) =
-            (self.normed.0.inputs(self.batch.rows(), self.hidden), &self.compute.pool);
-        let compute = |(work, part)| self.compute_tile(work, inputs, part);
+        let pool = &self.compute.pool;
+        let compute = |(work, part)| self.compute_tile(work, part);
         let clusters = clusters.iter().map(|work| (work, self.routes.of(work.shape.expert)));
         if self.batch.rows() <= TILE_ROWS {
             // The pool can count these, and keep the last of them from a slow core.
@@ -120,55 +125,66 @@ impl<'a> FeedForward<'a> {
     }
 
     /// `down · (activation(gate · x) * (up · x))`, for a `part` of the routes.
-    fn compute_tile(
-        &self,
-        Work { weights, shape, read }: &Work,
-        inputs: Inputs,
-        part: Range<usize>,
-    ) {
-        let (recorder, index) = (&self.compute.recorder, self.batch.layer);
-        let _span =
-            span!(recorder, "cluster", layer = index, expert = shape.expert, rows = part.len())
-                .follows(*read);
+    fn compute_tile(&self, work @ Work { shape, .. }: &Work, part: Range<usize>) {
+        let _span = self.tile_span(work, part.len());
         let (kernels, rows) = (self.compute.kernels, &self.routes.rows[part.clone()]);
-        let (layer, neurons, hidden) = (self.layer, shape.neurons, self.hidden);
-        let matrix = |it: Tensor| Matrix::new(it.format, it.cols, &weights[it.range()]);
+        let (neurons, hidden) = (shape.neurons, self.hidden);
         let Workspace { floats, blocks, .. } = &mut *self.compute.workspace();
-        let (gates, floats) = floats.split_at_mut(rows.len() * neurons);
-        let (ups, floats) = floats.split_at_mut(rows.len() * neurons);
-        let outputs = &mut floats[..rows.len() * hidden];
+        let (values, floats) = floats.split_at_mut(rows.len() * neurons);
         let blocks = &mut blocks[..rows.len() * InputBlock::count(neurons)];
-        let add_bias = |bias, first, products: &mut [f32], cols| {
-            let Some(bias) = layer.tensor(bias) else { return };
-            for row in products.chunks_mut(cols) {
-                row.iter_mut()
-                    .zip(SlicedMatrix::new(bias, self.fixed).floats(first))
-                    .for_each(|(x, b)| *x += b);
-            }
-        };
+        self.activate(work, 0..neurons, rows, values, floats);
+        self.compute.round(values, neurons, blocks);
 
-        kernels.matmul(matrix(shape.gate), inputs.picked(rows), GridMut::new(gates, neurons));
-        kernels.matmul(matrix(shape.up), inputs.picked(rows), GridMut::new(ups, neurons));
-        let first = shape.expert * layer.spec.ffn.neurons + shape.first_neuron;
-        add_bias(Part::GateBias, first, gates, neurons);
-        add_bias(Part::UpBias, first, ups, neurons);
-        self.compute.activate(layer.spec.ffn.activation, gates, ups);
-        self.compute.round(gates, neurons, blocks);
-        kernels.matmul(
-            matrix(shape.down),
-            Inputs::new(gates, blocks, neurons),
-            GridMut::new(outputs, hidden),
-        );
+        let outputs = &mut floats[..rows.len() * hidden];
+        let inputs = Inputs::new(values, blocks, neurons);
+        kernels.matmul(work.matrix(shape.down), inputs, GridMut::new(outputs, hidden));
         if shape.first_neuron == 0 {
-            add_bias(Part::DownBias, shape.expert * hidden, outputs, hidden);
+            self.add_bias(Part::DownBias, shape.expert * hidden, outputs, hidden);
         }
-
         for ((&row, &weight), output) in
             rows.iter().zip(&self.routes.weights[part]).zip(outputs.chunks(hidden))
         {
             if !self.sums.add(kernels, row as usize, output, weight) {
                 self.fault.raise(Error::NotFinite);
             }
+        }
+    }
+
+    pub(super) fn tile_span(&self, work: &Work, rows: usize) -> Span<'_> {
+        let (recorder, layer) = (&self.compute.recorder, self.batch.layer);
+        span!(recorder, "cluster", layer = layer, expert = work.shape.expert, rows = rows)
+            .follows(work.read)
+    }
+
+    /// Sets `values` to `activation(gate · x) * (up · x)` for each of the `rows`, and for some
+    /// `neurons` that are counted within their cluster.
+    pub(super) fn activate(
+        &self,
+        work @ Work { shape, .. }: &Work,
+        neurons: Range<usize>,
+        rows: &[u32],
+        values: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        let inputs = self.normed.0.inputs(self.batch.rows(), self.hidden).picked(rows);
+        let (ffn, ups) = (self.layer.spec.ffn, &mut scratch[..values.len()]);
+        let first = shape.expert * ffn.neurons + shape.first_neuron + neurons.start;
+        for (tensor, bias, out) in
+            [(shape.gate, Part::GateBias, &mut *values), (shape.up, Part::UpBias, ups)]
+        {
+            let matrix = work.matrix(tensor).starting_at(neurons.start);
+            self.compute.kernels.matmul(matrix, inputs, GridMut::new(out, neurons.len()));
+            self.add_bias(bias, first, out, neurons.len());
+        }
+        self.compute.activate(ffn.activation, values, ups);
+    }
+
+    /// Adds the experts' `bias`, if they have that, from its value `first` on to each row of `products`.
+    pub(super) fn add_bias(&self, bias: Part, first: usize, products: &mut [f32], cols: usize) {
+        let Some(bias) = self.layer.tensor(bias) else { return };
+        for row in products.chunks_mut(cols) {
+            let bias = SlicedMatrix::new(bias, self.fixed).floats(first);
+            row.iter_mut().zip(bias).for_each(|(product, bias)| *product += bias);
         }
     }
 }

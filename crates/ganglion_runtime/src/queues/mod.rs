@@ -10,6 +10,7 @@ mod feed_forward;
 pub(crate) mod neurons;
 pub(crate) mod npu;
 mod rates;
+mod split;
 
 use std::{mem, time::Duration};
 
@@ -17,7 +18,8 @@ use bevy_app::App;
 use bevy_ecs::prelude::*;
 pub(crate) use feed_forward::{Accumulators, FeedForward, LayerInputs};
 use ganglion_flash::Lease;
-use ganglion_model::Cluster;
+use ganglion_kernels::Matrix;
+use ganglion_model::{Cluster, Tensor};
 use ganglion_plan::Widths;
 use ganglion_trace::ReadId;
 use rates::{BySize, Rate};
@@ -82,6 +84,11 @@ impl Work {
     pub fn new(shape: Cluster, weights: &mut Weights) -> Option<Self> {
         let Weights::Ready(slot, read) = weights else { return None };
         Some(Self { weights: slot.lease(), shape, read: mem::replace(read, ReadId::NONE) })
+    }
+
+    /// One of its three, if they are in panels.
+    fn matrix(&self, tensor: Tensor) -> Matrix<'_> {
+        Matrix::new(tensor.format, tensor.cols, &self.weights[tensor.range()])
     }
 }
 

@@ -1,5 +1,7 @@
 //! A step's activations, each a row for every row of the batch.
 
+use std::sync::Mutex;
+
 use bevy_ecs::prelude::*;
 use ganglion_kernels::{InputBlock, InputGroup, RowInput};
 use ganglion_plan::{Shape, Widths};
@@ -50,6 +52,13 @@ pub(crate) struct SharedExpert {
     /// `[rows][layers][width]`
     pub embeddings: Buffer<f32>,
 }
+
+/// The neurons' values in experts that are split by matrix, which wait here for the strips of the down
+/// matrix: `[experts][runs of a pack's cluster][routes][neurons]`, as floats or else rounded.
+///
+/// In any layer only one system computes such experts, so the lock is never waited for.
+#[derive(Resource)]
+pub(crate) struct NeuronValues(pub Mutex<InputBuffer>);
 
 /// The activations that only a model of bundles has.
 #[derive(Resource)]
@@ -106,6 +115,10 @@ pub(crate) fn declare_activations(
         residual: alloc.buffer(rows * InputBlock::count(bundle)),
         hidden: alloc.inputs(rows, widths.ranks),
     };
+    let neuron_values = InputBuffer {
+        values: alloc.buffer(rows * widths.split_floats),
+        blocks: alloc.buffer(rows * InputBlock::count(widths.split_rounded)),
+    };
     let (routes, masks) =
         (Routes::declare(alloc, widths, rows), Masks::declare(alloc, widths, rows));
     let (sums, logits) = (Sums::declare(alloc, rows, hidden), alloc.buffer(outputs * widths.vocab));
@@ -115,6 +128,7 @@ pub(crate) fn declare_activations(
         world.insert_resource(heads);
         world.insert_resource(shared);
         world.insert_resource(bundle_inputs);
+        world.insert_resource(NeuronValues(Mutex::new(neuron_values)));
         world.insert_resource(routes);
         world.insert_resource(masks);
         world.insert_resource(sums);

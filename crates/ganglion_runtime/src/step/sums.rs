@@ -35,6 +35,22 @@ impl Sums {
         )
     }
 
+    /// Adds runs of a thread's own `sums` to a `row` of `cols` values, end to end from column `first`.
+    pub fn add_runs<'a>(
+        &self,
+        (row, cols): (usize, usize),
+        first: usize,
+        runs: impl Iterator<Item = &'a [i64]>,
+    ) {
+        let mut band = spin_lock(&self.0[row / BAND_ROWS]);
+        let mut sums = &mut band.rows_mut(BAND_ROWS, cols)[row % BAND_ROWS * cols + first..];
+        for run in runs {
+            let own;
+            (own, sums) = sums.split_at_mut(run.len());
+            own.iter_mut().zip(run).for_each(|(sum, term)| *sum = sum.wrapping_add(*term));
+        }
+    }
+
     /// Adds a thread's own `sum`, of `cols` values, to `row`.
     pub fn pour(&self, kernels: Kernels, row: usize, cols: usize, sum: &mut RowSum) {
         let mut band = spin_lock(&self.0[row / BAND_ROWS]);

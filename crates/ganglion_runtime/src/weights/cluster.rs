@@ -9,7 +9,8 @@ use ganglion_trace::recording::{ClusterShape, Geometry, LayerShape};
 use crate::step::{Batch, Routes};
 
 /// A run of feed-forward neurons whose gate, up and down weights are stored together: an expert, a
-/// slice of a large one, or a tile of a dense layer.
+/// slice of a large one, or a tile of a dense layer. In a GGUF file, a large one's down weights are
+/// clusters of their own, which are needed whenever its others are.
 ///
 /// A policy gives every cluster a component of its own with
 /// `app.register_required_components::<NeuronCluster, Mine>()`.
@@ -41,6 +42,11 @@ impl NeuronCluster {
     #[expect(clippy::misnamed_getters, reason = "policies need no other size")]
     pub fn bytes(&self) -> u64 {
         self.shape.slot_bytes
+    }
+
+    /// Whether it is a strip of a down matrix, which waits for its expert's other clusters.
+    pub(crate) fn is_strip(&self) -> bool {
+        self.shape.neurons == 0
     }
 
     pub(crate) fn neurons(&self) -> Range<usize> {

@@ -10,7 +10,9 @@ use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Lease;
 use ganglion_plan::{Footprint, Plan, tie_break};
 
-use super::{Io, Model, Models, Reader, Segment, Split, Transfer, Transfers, Urgency};
+use super::{
+    Io, Model, Models, Reader, Segment, Split, Transfer, Transfers, Urgency, Weights, fill::Filling,
+};
 use crate::{
     error::Error,
     notices::Notices,
@@ -29,7 +31,7 @@ pub(crate) struct Fixed {
     pub leases: Vec<Option<Lease>>,
     /// Whether every slice of every stage is pinned and leased.
     pub is_whole: bool,
-    /// The same for the other members that are pinned.
+    /// The same for all of a draft model's members.
     is_settled: bool,
     pinned_bytes: u64,
     window_bytes: u64,
@@ -89,11 +91,34 @@ impl Fixed {
         }
     }
 
-    /// Takes every member that is pinned as held, for whoever is about to read them.
-    pub(super) fn hold_pinned(&mut self) -> &[Member] {
-        (0..self.members.len())
-            .for_each(|index| self.members[index].is_held = self.is_pinned(index));
+    /// Takes the members that are pinned as held, for whoever is about to read them: `all`, or only
+    /// those of the stages.
+    pub(super) fn hold_pinned(&mut self, all: bool) -> &[Member] {
+        let count = if all { self.members.len() } else { self.staged() };
+        (0..count).for_each(|index| self.members[index].is_held = self.is_pinned(index));
         &self.members
+    }
+
+    /// The same for the next of the others, if one is pinned and not held.
+    pub(super) fn hold_next(&mut self) -> Option<Entity> {
+        let mut others = self.staged()..self.members.len();
+        let index = others.find(|&index| self.is_pinned(index) && !self.members[index].is_held)?;
+        self.members[index].is_held = true;
+        Some(self.group(index))
+    }
+
+    /// Leases those of the others that have landed. A slice that cannot be read stays on flash.
+    pub(super) fn lease_landed(&mut self, reader: &mut Reader) -> Result {
+        for index in self.staged()..self.members.len() {
+            if self.members[index].is_held
+                && self.leases[index].is_none()
+                && !reader.transfers.awaits_slot_of(self.group(index))
+                && let Weights::Ready(slot, _) = reader.weights(self.group(index))?
+            {
+                self.leases[index] = Some(slot.lease());
+            }
+        }
+        Ok(())
     }
 
     pub fn group(&self, index: usize) -> Entity {
@@ -162,8 +187,13 @@ impl Fixed {
         Ok(Ok(()))
     }
 
+    /// Leases the members that are held, and waits for any that are still being read.
+    pub(super) fn lease_held(&mut self, reader: &mut Reader) -> Result<Result<(), Error>> {
+        self.lease(0..self.members.len(), 0, reader)
+    }
+
     /// Reads every member that is pinned and not yet in memory, and waits for them.
-    pub(super) fn fill(&mut self, reader: &mut Reader) -> Result<Result<(), Error>> {
+    fn read_pinned(&mut self, reader: &mut Reader) -> Result<Result<(), Error>> {
         for index in 0..self.members.len() {
             if self.is_pinned(index) && !std::mem::replace(&mut self.members[index].is_held, true) {
                 reader.transfers.push_back(Transfer::read(
@@ -173,7 +203,7 @@ impl Fixed {
                 ));
             }
         }
-        let outcome = self.lease(0..self.members.len(), 0, reader)?;
+        let outcome = self.lease_held(reader)?;
         self.is_settled = outcome.is_ok();
         Ok(outcome)
     }
@@ -213,6 +243,7 @@ pub(super) fn resize(
     ids: Res<Models>,
     mut models: Query<(Entity, &Model, &mut Transfers)>,
     mut segments: Query<(&mut Segment, &mut Fixed)>,
+    mut filling: ResMut<Filling>,
 ) -> Result {
     for (entity, model, mut transfers) in &mut models {
         let capacity = match (throttle.suspended, entity == ids.main) {
@@ -223,6 +254,7 @@ pub(super) fn resize(
         let (mut segment, mut fixed) = segments.get_mut(model.fixed)?;
         if segment.capacity != capacity as u64 {
             fixed.resize(capacity, &model.footprint, &mut transfers);
+            filling.0 |= capacity > model.footprint.fixed;
             (segment.capacity, segment.used) = (capacity as u64, capacity as u64);
             if (1..model.footprint.fixed).contains(&capacity) {
                 notices.say(streaming_notice(&plan.0));
@@ -232,8 +264,7 @@ pub(super) fn resize(
     Ok(())
 }
 
-/// Notes when the stages are all in memory, and then reads whatever else is pinned. A draft model is
-/// read at once, since it cannot stream. A table that cannot be read stays on flash.
+/// Notes when the stages are all in memory. A draft model is read at once, since it cannot stream.
 pub(super) fn settle(
     batch: Res<Batch>,
     fault: Res<Fault>,
@@ -244,9 +275,9 @@ pub(super) fn settle(
 ) -> Result {
     let (mut fixed, is_draft) =
         (segments.get_mut(models.get(batch.model)?.fixed)?, batch.model != ids.main);
-    if !fixed.is_settled && !batch.runs.is_empty() && (is_draft || fixed.has_all_stages()) {
-        let outcome = fixed.fill(&mut io.of(batch.model)?)?;
-        outcome.err().filter(|_| is_draft).into_iter().for_each(|error| fault.raise(error));
+    if is_draft && !fixed.is_settled && !batch.runs.is_empty() {
+        let outcome = fixed.read_pinned(&mut io.of(batch.model)?)?;
+        outcome.unwrap_or_else(|error| fault.raise(error));
     }
     fixed.is_whole = fixed.is_whole || fixed.has_all_stages();
     Ok(())

@@ -19,11 +19,12 @@ pub(crate) struct WeightGroup {
     pub slot_bytes: usize,
 }
 
-/// Where a group lies in the pack.
+/// Where a group lies in the layout of its model.
 #[derive(Component, Debug)]
 pub(crate) struct FlashExtent {
     pub extent: Extent,
-    /// The pack has none for a slice, so that is noted at load, as the whole extent is checked.
+    /// A pack has none for a slice, so that is noted at load, as the whole extent is checked. A GGUF
+    /// file has none at all.
     pub checksum: Option<u32>,
     /// Whether a read has matched the checksum, and none has gone wrong since.
     pub verified: bool,
@@ -58,6 +59,9 @@ pub(crate) enum Weights {
     /// Only on flash.
     #[default]
     Absent,
+    /// The index has had them from the start, and there is room for them. They are read when they are
+    /// needed, or else [in the background](super::fill).
+    Unread,
     Reading(Urgency),
     /// With the read that brought them, until they have been computed once.
     Ready(Slot, ReadId),

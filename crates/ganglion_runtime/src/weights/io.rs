@@ -4,34 +4,27 @@ use std::{io, mem, ops::Range, sync::Arc};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::{Arena, Flash, Landed, Lease, Read, Slot};
-use ganglion_model::Extent;
+use ganglion_model::{Extent, FileMap, ModelFile};
 use ganglion_trace::{Recorder, Timestamp, stall};
 
 use super::{
-    FlashExtent, NeuronCluster, Slots, Transfer, Transfers, Urgency, WeightGroup, Weights,
+    FlashExtent, NeuronCluster, Slots, Transfer, Transfers, Urgency, Verify, WeightGroup, Weights,
+    landing::Arrival,
 };
 use crate::{compute::Compute, error::Error, request::Counters};
-
-/// Which reads of a whole cluster are compared with its checksum, once the model has been loaded.
-/// What is read in loading, and all but a whole cluster, is checked whatever this says.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Verify {
-    /// Each cluster's first, and every one after the pack's file has been written to.
-    #[default]
-    FirstRead,
-    /// All, for storage that may give other bytes the second time and report nothing.
-    EveryRead,
-    /// None, for measuring what the checks cost. A damaged pack then gives wrong text.
-    Never,
-}
 
 /// A model's way to flash.
 #[derive(Component)]
 #[require(Transfers, Counters)]
 pub(crate) struct IoQueue {
-    /// What to call the pack in an error.
-    pack: String,
+    /// What to call the model's file in an error.
+    pub(super) file: String,
+    /// The way to the weights of a GGUF file.
+    pub(super) in_place: Option<Arc<FileMap>>,
+    /// The groups whose reads have landed, and that have yet to be checked or laid out.
+    pub(super) arrivals: Vec<Arrival>,
+    /// The groups that began as [`Weights::Unread`], with the most wanted last.
+    pub(super) unread: Vec<Entity>,
     pub flash: Flash,
     pub arena: Arena,
     pub verify: Verify,
@@ -50,10 +43,13 @@ pub(crate) struct IoQueue {
 
 impl IoQueue {
     /// Spawns a request for each place in the queue of `flash`.
-    pub fn new(world: &mut World, pack: &str, flash: Flash, arena: Arena) -> Self {
+    pub fn new(world: &mut World, file: &dyn ModelFile, flash: Flash, arena: Arena) -> Self {
         Self {
             idle: (0..flash.depth()).map(|_| world.spawn(IoRequest::Idle).id()).collect(),
-            pack: pack.into(),
+            file: file.name().into(),
+            in_place: file.manifest().layout.in_place.clone(),
+            arrivals: Vec::with_capacity(flash.depth()),
+            unread: Vec::new(),
             counted_bytes: 0,
             flash,
             arena,
@@ -66,11 +62,11 @@ impl IoQueue {
     }
 
     pub fn read_error(&self, cause: io::Error) -> Error {
-        Error::Read { pack: self.pack.clone(), cause: Arc::new(cause) }
+        Error::Read { pack: self.file.clone(), cause: Arc::new(cause) }
     }
 
     pub fn damage_at(&self, offset: u64) -> Error {
-        Error::Damaged { pack: self.pack.clone(), offset }
+        Error::Damaged { pack: self.file.clone(), offset }
     }
 }
 
@@ -84,7 +80,7 @@ pub(crate) enum IoRequest {
         target: Target,
         /// Counts up in the order of submission.
         number: u64,
-        /// The generation of the pack's files at its submission.
+        /// The generation of the model's files at its submission.
         generation: u64,
         started: Timestamp,
     },
@@ -116,7 +112,7 @@ pub(crate) struct NeuronRows {
     pub rows: Range<usize>,
 }
 
-type Groups<'w, 's> =
+pub(super) type Groups<'w, 's> =
     Query<'w, 's, (&'static WeightGroup, &'static mut FlashExtent, Option<&'static NeuronCluster>)>;
 
 /// What reading writes to: the queues, their requests, and the segments' slots.
@@ -149,8 +145,8 @@ pub(crate) struct Reader<'a, 'w, 's> {
     pub requests: &'a mut Query<'w, 's, (Entity, &'static mut IoRequest)>,
     pub counters: &'a mut Counters,
     slots: &'a mut Query<'w, 's, &'static mut Slots>,
-    groups: &'a mut Groups<'w, 's>,
-    compute: &'a Compute,
+    pub(super) groups: &'a mut Groups<'w, 's>,
+    pub(super) compute: &'a Compute,
 }
 
 impl Reader<'_, '_, '_> {
@@ -186,7 +182,7 @@ impl Reader<'_, '_, '_> {
                 break;
             }
             self.transfers.pop_front();
-            let slot = from.map(|from| self.take_slot(from)).transpose()?;
+            let slot = from.map(|from| self.take_slot(from)).transpose()?.flatten();
             to.map(|to| self.read(to, slot, urgency)).transpose()?;
         }
         self.queue.flash.flush();
@@ -195,25 +191,24 @@ impl Reader<'_, '_, '_> {
 
     /// Takes in the reads that have landed, and says whether there were any.
     pub fn poll(&mut self) -> Result<bool> {
-        let mut any = false;
-        while let Some(landed) = self.queue.flash.poll() {
-            self.land(landed)?;
-            any = true;
-        }
-        Ok(any)
+        let first = self.queue.flash.poll();
+        self.take_in(first)
     }
 
     /// Blocks until a read lands. Returns false if none is in flight.
     pub fn wait(&mut self) -> Result<bool> {
-        self.queue.flash.wait().map_or(Ok(false), |landed| self.land(landed).map(|()| true))
+        let first = self.queue.flash.wait();
+        self.take_in(first)
     }
 
     /// The same, with the workers asleep and the `cause` in the trace. A read takes long enough that
     /// spinning gains nothing, and the cores may be wanted to serve it.
     pub fn stall(&mut self, cause: &'static str, layer: usize) -> Result {
         let recorder = self.queue.recorder.clone();
-        let _stall = stall!(recorder, cause, layer = layer);
-        let landed = self.compute.pool.stall(|| self.wait())?.then_some(());
+        let stall = stall!(recorder, cause, layer = layer);
+        let first = self.compute.pool.stall(|| self.queue.flash.wait());
+        drop(stall);
+        let landed = self.take_in(first)?.then_some(());
         Ok(landed.ok_or("weights are awaited, but nothing is being read")?)
     }
 
@@ -269,25 +264,31 @@ impl Reader<'_, '_, '_> {
 
     /// Gives up weights that have proved damaged, and keeps their slot.
     pub fn discard(&mut self, group: Entity) -> Result<Error> {
-        *self.weights(group)? = Weights::Failed(self.take_slot(group)?);
+        *self.weights(group)? = self.take_slot(group)?.map_or(Weights::Unread, Weights::Failed);
         let place = self.extent(group)?;
         place.verified = false;
         let offset = place.extent.offset;
         Ok(self.queue.damage_at(offset))
     }
 
-    pub fn take_slot(&mut self, group: Entity) -> Result<Slot> {
+    /// Leaves a group on flash. One that was never read has only the room for a slot to give.
+    pub fn take_slot(&mut self, group: Entity) -> Result<Option<Slot>> {
         match mem::take(self.weights(group)?) {
-            Weights::Ready(slot, _) | Weights::Failed(slot) => Ok(slot),
+            Weights::Ready(slot, _) | Weights::Failed(slot) => Ok(Some(slot)),
+            Weights::Unread => Ok(None),
             Weights::Absent | Weights::Reading(_) => Err("a group has no slot to give up".into()),
         }
     }
 
     /// Queues a read of `extent` on an idle request.
-    pub fn submit(&mut self, target: Target, Extent { offset, len }: Extent, slot: Slot) -> Result {
+    pub fn submit(&mut self, target: Target, extent: Extent, slot: Slot) -> Result {
         let queue = &mut *self.queue;
         let request = queue.idle.pop().ok_or("the queue is full")?;
-        queue.flash.submit(Read { id: request.to_bits(), offset, len: len as usize, slot })?;
+        let (id, Extent { offset, len }) = (request.to_bits(), extent);
+        match &queue.in_place {
+            Some(map) => queue.flash.gather(id, slot, map.reads(extent)),
+            None => queue.flash.submit(Read { id, offset, len: len as usize, slot })?,
+        }
         queue.submitted += 1;
         let (number, generation) = (queue.submitted, queue.flash.generation());
         *self.requests.get_mut(request)?.1 =
@@ -295,27 +296,34 @@ impl Reader<'_, '_, '_> {
         Ok(())
     }
 
-    /// Reads a needed group again, if its last read failed and that has not been reported.
+    /// Reads a needed group if it has never been, or if its last read failed and that has been reported.
     fn retry(&mut self, group: Entity) -> Result {
-        if matches!(self.weights(group)?, Weights::Failed(_))
+        if matches!(self.weights(group)?, Weights::Unread | Weights::Failed(_))
             && !self.queue.idle.is_empty()
             && self.queue.failures.iter().all(|&(failed, _)| failed != group)
         {
             let slot = self.take_slot(group)?;
-            self.read(group, Some(slot), Urgency::Demand)?;
+            self.read(group, slot, Urgency::Demand)?;
         }
         Ok(())
     }
 
     fn can_give_up(&mut self, group: Entity, awaited: &[Entity]) -> Result<bool> {
-        let (Weights::Ready(slot, _) | Weights::Failed(slot)) = self.weights(group)? else {
-            return Ok(false);
+        let is_idle = match self.weights(group)? {
+            Weights::Ready(slot, _) | Weights::Failed(slot) => !slot.is_leased(),
+            Weights::Unread => true,
+            Weights::Absent | Weights::Reading(_) => false,
         };
-        Ok(!slot.is_leased() && !awaited.contains(&group))
+        // A strip may be waiting for reads that are behind this transfer. It was then evicted before
+        // it was needed, and a later transfer brings it back.
+        let is_strip = self.groups.get(group)?.2.is_some_and(NeuronCluster::is_strip);
+        let comes_back =
+            || is_strip && self.transfers.iter().skip(1).any(|it| it.to == Some(group));
+        Ok(is_idle && (!awaited.contains(&group) || comes_back()))
     }
 
     /// Reads `group` into `slot` if that has its size, and otherwise into a new one.
-    fn read(&mut self, group: Entity, slot: Option<Slot>, urgency: Urgency) -> Result {
+    pub(super) fn read(&mut self, group: Entity, slot: Option<Slot>, urgency: Urgency) -> Result {
         let (&WeightGroup { slot_bytes, .. }, &FlashExtent { extent, .. }, _) =
             self.groups.get(group)?;
         let slot = slot.filter(|slot| slot.capacity() == slot_bytes);
@@ -323,6 +331,16 @@ impl Reader<'_, '_, '_> {
         let slot = slot.ok_or_else(Error::out_of_memory)?;
         *self.weights(group)? = Weights::Reading(urgency);
         self.submit(Target::Group(group), extent, slot)
+    }
+
+    /// Lands the `first` read, if there is one, and any others that are ready. Says whether there was.
+    fn take_in(&mut self, first: Option<Landed>) -> Result<bool> {
+        let Some(first) = first else { return Ok(false) };
+        self.land(first)?;
+        while let Some(landed) = self.queue.flash.poll() {
+            self.land(landed)?;
+        }
+        self.receive().map(|()| true)
     }
 
     fn land(&mut self, Landed { id, slot, result }: Landed) -> Result {
@@ -344,61 +362,16 @@ impl Reader<'_, '_, '_> {
         match target {
             Target::Group(group) => {
                 queue.idle.push(entity);
-                let checked = result.map(|()| self.check(group, slot.bytes(), generation));
-                self.store(group, slot, checked.unwrap_or_else(|error| Ok(Err(error)))?, started)
+                let (extent, span) =
+                    (self.groups.get(group)?.1.extent, started..queue.recorder.now());
+                queue.arrivals.push(Arrival { group, extent, slot, result, generation, span });
             }
             Target::Neurons { rows, layer } => {
                 let args = [("layer", layer), ("bytes", slot.bytes().len())];
                 queue.recorder.flash_span("read", started, queue.recorder.now(), args);
                 *request = IoRequest::Landed(rows, slot, result);
-                Ok(())
             }
         }
-    }
-
-    /// Compares the `bytes` of a read that was submitted in this `generation` with their checksum,
-    /// unless an earlier check still holds.
-    fn check(&mut self, group: Entity, bytes: &[u8], generation: u64) -> Result<Result<(), Error>> {
-        let Extent { offset, len } = self.extent(group)?.extent;
-        let (verify, flash) = (self.queue.verify, &mut self.queue.flash);
-        let before = flash.generation();
-        let is_unchanged =
-            verify == Verify::FirstRead && flash.look_for_writes(offset, len) == Some(generation);
-        if flash.generation() != before {
-            self.groups.iter_mut().for_each(|(_, mut place, _)| place.verified = false);
-        }
-        let (_, mut place, cluster) = self.groups.get_mut(group)?;
-        let is_trusted =
-            place.verified && is_unchanged || verify == Verify::Never && cluster.is_some();
-        let is_intact = is_trusted || {
-            let checksum = self.compute.checksum(bytes);
-            *place.checksum.get_or_insert(checksum) == checksum
-        };
-        // A read that began before a change may have brought the old bytes, and vouches for no others.
-        place.verified = is_unchanged;
-        Ok(is_intact.then_some(()).ok_or_else(|| self.queue.damage_at(offset)))
-    }
-
-    fn store(
-        &mut self,
-        group: Entity,
-        slot: Slot,
-        checked: Result<(), Error>,
-        started: Timestamp,
-    ) -> Result {
-        let is_demand = matches!(self.weights(group)?, Weights::Reading(Urgency::Demand));
-        let (recorder, (_, mut place, cluster)) =
-            (&self.queue.recorder, self.groups.get_mut(group)?);
-        let (name, bytes) =
-            (if is_demand { "read" } else { "prefetch" }, ("bytes", place.extent.len as usize));
-        let id = match cluster.map(|it| [("layer", it.layer()), ("expert", it.expert()), bytes]) {
-            Some(args) => recorder.flash_span(name, started, recorder.now(), args),
-            None => recorder.flash_span(name, started, recorder.now(), [bytes]),
-        };
-        place.verified &= checked.is_ok();
-        *self.weights(group)? =
-            if checked.is_ok() { Weights::Ready(slot, id) } else { Weights::Failed(slot) };
-        self.queue.failures.extend(checked.err().filter(|_| is_demand).map(|error| (group, error)));
         Ok(())
     }
 }

@@ -9,14 +9,14 @@ use bevy_ecs::{
     system::SystemState,
 };
 use ganglion_flash::{Arena, Flash, Options};
-use ganglion_model::{Cluster, Extent, Layout, Manifest, Pack, ScatteredChecksum, Tensor};
-use ganglion_plan::{Footprint, Plan, Slices};
+use ganglion_model::{Cluster, Extent, Layout, Manifest, ModelFile, ScatteredChecksum, Tensor};
+use ganglion_plan::{Footprint, Plan, Slices, slot_for};
 use ganglion_trace::recording::{ClusterShape, Geometry};
 
 use super::{
     ClusterMap, ClusterTensors, Fixed, FlashExtent, Heat, Io, IoQueue, Model, ModelLayer,
     NeuronCluster, Placement, Reader, Residency, Segment, Slots, Sparsity, Table, Transfer,
-    Transfers, Urgency, WeightGroup, Weights, cache::index_bytes, fixed::Member,
+    Transfers, Urgency, WeightGroup, Weights, cache::index_bytes, fill::Filling, fixed::Member,
     geometry::geometry, model::Loaded, neurons, spawn_cache,
 };
 use crate::{compute::floats, error::Error, notices::Notices, request::Counters};
@@ -52,7 +52,7 @@ pub(crate) fn record_bytes(
     };
     let group = size_of::<(WeightGroup, FlashExtent, Weights)>() + Arena::SLOT_RECORD_BYTES;
     // While it is loaded, the manifest and the geometry have an entry for a cluster too.
-    let cluster = size_of::<(NeuronCluster, ClusterTensors, Residency, Heat, Placement)>()
+    let cluster = size_of::<(NeuronCluster, ClusterTensors, Residency, Heat, Placement, Entity)>()
         + size_of::<(Cluster, ClusterShape)>();
     let slice = size_of::<(Member, Option<ganglion_flash::Lease>, Extent, Transfer, usize)>();
     let (clusters, slices) = (layout.clusters().count(), Slices::of(manifest).extents.len());
@@ -65,6 +65,7 @@ pub(crate) fn record_bytes(
         + layout.layers.iter().map(ModelLayer::record_bytes).sum::<usize>()
         + vectors(layout).map(|vector| vector.rows * size_of::<f32>()).sum::<usize>()
         + tables.map(|it| Table::bytes(it, it.rows / architecture.vocab)).sum::<usize>()
+        + layout.in_place.as_ref().map_or(0, |map| map.heap_bytes())
         + neurons::record_bytes(footprint)
 }
 
@@ -104,27 +105,28 @@ pub(crate) struct Loader<'a> {
     pub plan: &'a Plan,
     pub flash: &'a Options,
     pub trained_predictor: bool,
+    pub preload: bool,
     pub watcher: Option<&'a LoadWatcher>,
     pub notices: &'a Notices,
 }
 
 impl Loader<'_> {
-    /// Spawns the model of `pack`. A draft model is read whole, whatever the plan says, and its
+    /// Spawns the model of `file`. A draft model is read whole, whatever the plan says, and its
     /// clusters are in its fixed segment, where no policy sees them.
     pub fn load(
         &self,
         world: &mut World,
-        pack: &Pack,
+        file: &dyn ModelFile,
         is_draft: bool,
     ) -> Result<(Entity, Geometry)> {
-        let manifest @ Manifest { architecture, layout, .. } = pack.manifest();
-        let (footprint, slices) = (Footprint::of_pack(pack, self.plan.kv), Slices::of(manifest));
+        let manifest @ Manifest { architecture, layout, .. } = file.manifest();
+        let (footprint, slices) = (Footprint::of_pack(file, self.plan.kv), Slices::of(manifest));
         let shares = self.plan.first_shares(&footprint);
-        let (model, geometry) = self.open(world, pack, &footprint, is_draft)?;
+        let (model, geometry) = self.open(world, file, &footprint, is_draft)?;
 
         let segment = world.spawn_empty().id();
         let extents = slices.extents.iter().copied().chain(vector_extents(layout));
-        let parts = extents.map(|it| (Slices::slot_bytes(it), FlashExtent::new(it, None)));
+        let parts = extents.map(|it| (slot_for(layout, it, true), FlashExtent::new(it, None)));
         let parts = spawn_groups(world, segment, 0, parts);
         let table = slices.tables.first().filter(|_| layout.embedding.table().is_some());
         let mut members = parts[..table.map_or(slices.staged(), |it| it.slices()).end].to_vec();
@@ -154,58 +156,90 @@ impl Loader<'_> {
         let mut loaded = Loaded { sliced, vectors: Default::default() };
         let (output, mut tables) = (loaded.sliced[&layout.output], slices.tables.iter());
         let embedding = layout.embedding.table().and_then(|_| tables.next()).unwrap_or(&output);
-        let embedding = Table::spawn(world, &slices, *embedding, 1);
-        let layer_table =
-            tables.next().map(|&it| Table::spawn(world, &slices, it, architecture.layers.len()));
+        let stored = file.panel_checksums().map_err(|cause| Error::Model(Arc::new(cause)))?;
+        let (has_checksums, mut stored) = (stored.is_some(), stored.into_iter().flatten());
+        let own = layout.embedding.table().and_then(|_| stored.next());
+        let embedding = Table::spawn(world, (layout, &slices), *embedding, 1, own);
+        let layer_table = tables.next().map(|&it| {
+            Table::spawn(world, (layout, &slices), it, architecture.layers.len(), stored.next())
+        });
+        let own_tables = || [embedding].into_iter().chain(layer_table);
 
         let mut state = SystemState::<(Io, Query<&mut Table>)>::new(world);
         let (mut io, mut tables) = state.get_mut(world)?;
         let (reader, vectors) = (&mut io.of(model)?, vectors(layout).collect::<Vec<_>>());
-        let pinned = fixed.hold_pinned().iter().filter(|it| it.is_held).map(|it| it.group);
+        // Weights that stay on flash are read now only if that is the way to their checksums.
+        let mut unchecked = 0..if layout.in_place.is_some() { 0 } else { slices.extents.len() };
+        if has_checksums {
+            unchecked.end = slices.staged().end;
+            for (index, &extent) in slices.extents.iter().enumerate().skip(unchecked.end) {
+                let table = tables.iter_many(own_tables()).flatten().find(|it| it.has_slice(index));
+                *reader.extent(parts[index].0)? =
+                    table.ok_or("a slice has no table")?.place(extent);
+            }
+        }
+        let wanted =
+            unchecked.chain(slices.extents.len()..parts.len()).map(|index| (index, parts[index]));
+        let is_eager = is_draft || self.preload;
+        let pinned = fixed.hold_pinned(is_eager).iter().filter(|it| it.is_held).map(|it| it.group);
+        let (kept, unread) = if is_eager { (cached, Vec::new()) } else { (Vec::new(), cached) };
         let room = (capacity + shares.cache).min(CHECKING_BYTES);
-        self.read_all(reader, &parts, pinned.chain(cached).collect(), room, |index, bytes| {
-            if let Some(vector) = index.checked_sub(slices.extents.len()) {
-                loaded.vectors.insert(vectors[vector], floats(bytes).collect());
-            }
-            let mut tables = tables.iter_many_mut([embedding].into_iter().chain(layer_table));
-            while let Some(Ok(mut table)) = tables.fetch_next() {
-                table.note(index, bytes);
-            }
-        })?;
-        check_extents(reader, layout, &parts)?;
-        fixed.fill(reader)??;
+        self.read_all(
+            reader,
+            wanted.collect(),
+            pinned.chain(kept).collect(),
+            room,
+            |index, bytes| {
+                if let Some(vector) = index.checked_sub(slices.extents.len()) {
+                    loaded.vectors.insert(vectors[vector], floats(bytes).collect());
+                }
+                let mut tables = tables.iter_many_mut(own_tables());
+                while let Some(Ok(mut table)) = tables.fetch_next() {
+                    table.note(index, bytes);
+                }
+            },
+        )?;
+        if layout.in_place.is_none() {
+            check_extents(reader, layout, &parts)?;
+        }
+        fixed.lease_held(reader)??;
+        for &cluster in &unread {
+            *reader.weights(cluster)? = Weights::Unread;
+        }
+        reader.queue.unread.extend(unread.into_iter().rev());
         reader.transfers.reserve(2 * slices.extents.len());
         let Counters { flash_bytes, slow_reads, .. } = *reader.counters;
         *reader.counters = Counters { flash_bytes, slow_reads, ..Counters::default() };
         parts[slices.extents.len()..].iter().for_each(|&(vector, _)| _ = world.despawn(vector));
         world.entity_mut(segment).insert(fixed);
+        world.insert_resource(Filling(true));
 
         let tables = (embedding, layer_table);
         let own = Model::new(manifest, footprint, loaded, self.trained_predictor, segment, tables);
         Ok((world.entity_mut(model).insert(own).id(), geometry))
     }
 
-    /// Spawns the queue that reads `pack`, and the cold segment of a model that is read by neuron.
+    /// Spawns the queue that reads `file`, and the cold segment of a model that is read by neuron.
     fn open(
         &self,
         world: &mut World,
-        pack: &Pack,
+        file: &dyn ModelFile,
         footprint: &Footprint,
         is_draft: bool,
     ) -> Result<(Entity, Geometry)> {
-        let flash = Flash::open_windows(pack.windows(), self.flash.clone())
-            .map_err(|cause| Error::Read { pack: pack.name().into(), cause: Arc::new(cause) })?;
+        let flash = Flash::open_windows(file.windows(), self.flash.clone())
+            .map_err(|cause| Error::Read { pack: file.name().into(), cause: Arc::new(cause) })?;
         flash.fallbacks().iter().for_each(|fallback| self.notices.say(fallback.to_string()));
-        let (most, manifest) = (self.plan.decoding_shares(footprint, 0), pack.manifest());
+        let (most, manifest) = (self.plan.decoding_shares(footprint, 0), file.manifest());
         let arena =
             Arena::expecting(if is_draft { footprint.whole() } else { most.fixed + most.cache });
-        let mut queue = IoQueue::new(world, pack.name(), flash, arena);
+        let mut queue = IoQueue::new(world, file, flash, arena);
         let by_neuron =
             !is_draft && Sparsity::of(manifest, self.trained_predictor) == Sparsity::Predicted;
         let measure = || neurons::measure_reads(&mut queue.flash, &manifest.layout, self.flash);
         let times = by_neuron.then(measure).transpose().map_err(|cause| queue.read_error(cause))?;
         let cache = self.plan.first_shares(footprint).cache as u64;
-        let geometry = geometry(pack, footprint, cache, times.as_ref());
+        let geometry = geometry(file, footprint, cache, times.as_ref());
         if by_neuron {
             let cold = neurons::spawn_index(world, &geometry)?;
             neurons::add_slots(world, cold, &queue.arena, footprint, &self.plan.tuning)?;
@@ -213,22 +247,24 @@ impl Loader<'_> {
         Ok((world.spawn(queue).id(), geometry))
     }
 
-    /// Reads all the `parts` of the fixed extent and the tables, showing each to `visit` with its index,
+    /// Reads some `parts` of the fixed extent and the tables, showing each to `visit` with its index,
     /// and the groups that are to be `kept`. The others go first, through `room` bytes of slots.
     fn read_all(
         &self,
         reader: &mut Reader,
-        parts: &[(Entity, usize)],
+        parts: Vec<(usize, (Entity, usize))>,
         kept: Vec<Entity>,
         room: usize,
         mut visit: impl FnMut(usize, &[u8]),
     ) -> Result {
-        let indices: EntityHashMap<_> =
-            parts.iter().enumerate().map(|(index, it)| (it.0, index)).collect();
+        let indices: EntityHashMap<_> = parts.iter().map(|&(index, it)| (it.0, index)).collect();
         let is_kept: EntityHashSet =
             kept.iter().copied().filter(|it| indices.contains_key(it)).collect();
-        let passing: Vec<_> =
-            parts.iter().copied().filter(|(it, _)| !is_kept.contains(it)).collect();
+        let passing: Vec<_> = parts
+            .into_iter()
+            .map(|(_, part)| part)
+            .filter(|(it, _)| !is_kept.contains(it))
+            .collect();
         let (mut done, mut total) = (0, 0);
         for group in passing.iter().map(|it| it.0).chain(kept.iter().copied()) {
             total += reader.extent(group)?.extent.len;

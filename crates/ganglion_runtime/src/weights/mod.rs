@@ -1,7 +1,7 @@
 //! The one way by which bytes get from flash to a kernel.
 //!
 //! ```text
-//! needed ─► looked up ─► given a slot ─► read (an IoRequest) ─► landed and checked ─► queued ─► computed
+//! needed ─► looked up ─► given a slot ─► read (an IoRequest) ─► landed: checked, laid out ─► queued ─► computed
 //! ```
 //!
 //! What is read and cached together is a [`WeightGroup`], and each belongs to a [`Segment`], which
@@ -17,10 +17,12 @@
 
 pub(crate) mod cache;
 mod cluster;
+pub(crate) mod fill;
 pub(crate) mod fixed;
 mod geometry;
 mod group;
 pub(crate) mod io;
+mod landing;
 mod load;
 mod model;
 pub(crate) mod neurons;
@@ -37,8 +39,8 @@ pub(crate) use fixed::Fixed;
 pub(crate) use group::{
     FlashExtent, Segment, Slots, Transfer, Transfers, Urgency, WeightGroup, Weights,
 };
-pub use io::Verify;
 pub(crate) use io::{Io, IoQueue, Reader};
+pub use landing::Verify;
 pub use load::LoadWatcher;
 pub(crate) use load::{Loader, record_bytes};
 pub(crate) use model::{
@@ -116,8 +118,10 @@ fn find_streaming(
         *all_landed = false;
     } else if !*all_landed {
         let mut reader = io.of(main)?;
-        reader.finish()?;
-        *all_landed = cache.segments.iter().all(|&segment| reader.is_filled(segment));
+        if reader.next_unread()?.is_none() {
+            reader.finish()?;
+            *all_landed = cache.segments.iter().all(|&segment| reader.is_filled(segment));
+        }
     }
     // A draft model is whole whenever it runs.
     streaming.0 = batch.model == main && !(*all_landed && fixed.get(model.fixed)?.is_whole);

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use bevy_ecs::prelude::*;
-use ganglion_flash::Lease;
+use ganglion_flash::{ALIGN, Lease};
 use ganglion_kernels::{Matrix, PANEL_ROWS};
-use ganglion_model::{Extent, Tensor, checksum, joined_checksum};
+use ganglion_model::{Extent, Layout, Tensor, checksum, joined_checksum};
 use ganglion_plan::{SlicedTensor, Slices};
 
 use super::{FlashExtent, Reader, Slots, Transfer, Urgency, WeightGroup, Weights};
@@ -17,21 +17,25 @@ use crate::{compute::SlicedMatrix, error::Error};
 pub(crate) struct Table {
     /// Its slices, which the fixed segment may hold.
     sliced: SlicedTensor,
-    /// Where it starts in the pack.
+    /// Where it starts in the layout.
     offset: u64,
-    /// Each panel's checksum, which is noted at load.
+    /// Each panel's checksum, or none in a GGUF file.
     checksums: Vec<u32>,
 }
 
 impl Table {
-    /// Spawns the table of a tensor, of which each token has this many `rows`.
+    /// Spawns the table of a tensor, of which each token has this many `rows`. A pack that has no
+    /// `checksums` for its panels leaves them to be [noted](Self::note).
     pub(super) fn spawn(
         world: &mut World,
-        slices: &Slices,
+        (layout, slices): (&Layout, &Slices),
         sliced: SlicedTensor,
         rows: usize,
+        checksums: Option<Vec<u32>>,
     ) -> Entity {
-        let checksums = vec![0; sliced.tensor.rows.div_ceil(PANEL_ROWS)];
+        let panels =
+            if layout.in_place.is_some() { 0 } else { sliced.tensor.rows.div_ceil(PANEL_ROWS) };
+        let checksums = checksums.unwrap_or_else(|| vec![0; panels]);
         let table = Self { sliced, offset: slices.extents[sliced.first].offset, checksums };
         let mut entity = world.spawn_empty();
         let group = WeightGroup {
@@ -49,7 +53,7 @@ impl Table {
 
     /// Notes the checksums of the panels in the model's slice of this `index`, if that is one of its own.
     pub(super) fn note(&mut self, index: usize, bytes: &[u8]) {
-        if self.sliced.slices().contains(&index) {
+        if self.has_slice(index) && !self.checksums.is_empty() {
             let first = (index - self.sliced.first) * self.sliced.slice_rows / PANEL_ROWS;
             let panels = bytes.chunks(panel_bytes(self.sliced.tensor));
             self.checksums[first..]
@@ -57,6 +61,19 @@ impl Table {
                 .zip(panels)
                 .for_each(|(sum, it)| *sum = checksum(it));
         }
+    }
+
+    /// Whether the model's slice of this `index` is one of its own.
+    pub(super) fn has_slice(&self, index: usize) -> bool {
+        self.sliced.slices().contains(&index)
+    }
+
+    /// Some whole panels of it, with their checksum.
+    pub(super) fn place(&self, extent: Extent) -> FlashExtent {
+        let size = panel_bytes(self.sliced.tensor) as u64;
+        let [start, len] = [extent.offset - self.offset, extent.len].map(|it| (it / size) as usize);
+        let sums = self.checksums.get(start..start + len);
+        FlashExtent::new(extent, sums.map(|sums| joined_checksum(sums, size)))
     }
 
     /// Calls `use_rows` with a matrix that has one token's `rows`, and where they start in it. They
@@ -84,8 +101,7 @@ impl Table {
             offset: self.offset + panels.start as u64 * size,
             len: panels.len() as u64 * size,
         };
-        *reader.extent(entity)? =
-            FlashExtent::new(extent, Some(joined_checksum(&self.checksums[panels], size)));
+        *reader.extent(entity)? = self.place(extent);
         let from = (!matches!(reader.weights(entity)?, Weights::Absent)).then_some(entity);
         // Its slot is its own, so it need not wait behind the prefetches.
         reader.transfers.push_front(Transfer::read(from, entity, Urgency::Demand));
@@ -101,5 +117,6 @@ fn panel_bytes(tensor: Tensor) -> usize {
 /// The size of a slot for the panels that any run of `rows` rows lies in.
 fn slot_bytes(tensor: Tensor, rows: usize) -> usize {
     let len = (1 + (rows - 1).div_ceil(PANEL_ROWS)) * panel_bytes(tensor);
-    Slices::slot_bytes(Extent { offset: 0, len: len as u64 })
+    // They may start anywhere in a block, and in a GGUF file their read is also set past any padding.
+    ganglion_flash::slot_bytes(len + 3 * ALIGN)
 }

@@ -69,7 +69,7 @@ impl Demand {
         limit: ParseLimit,
     ) -> Result<(Self, Manifest, Tokenizer)> {
         let manifest = model.manifest()?;
-        settings.check_plan(&manifest, model.pack())?;
+        settings.check_plan(&manifest, model.file())?;
         let demand = |cost| Self::new(model, &manifest, draft, settings, cost);
         let (tokenizer, file_bytes) = match model.text_files(limit) {
             Err(error @ ganglion_model::Error::OverBudget { needed, .. }) => {
@@ -99,8 +99,8 @@ impl Demand {
         TokenizerCost { held, loading, index }: TokenizerCost,
     ) -> Result<Self> {
         let workload_of = |model: &Found, manifest: &Manifest| {
-            let footprint = match model.pack() {
-                Some(pack) => Footprint::of_pack(pack, settings.kv_cache),
+            let footprint = match model.file() {
+                Some(file) => Footprint::of_pack(file, settings.kv_cache),
                 None => Footprint::of_manifest(manifest, settings.kv_cache),
             };
             Workload::new(manifest, footprint, BUFFERS)

@@ -49,6 +49,8 @@ pub struct ModelInfo {
     pub formats: Vec<(String, Bytes)>,
     /// Its pack, if it is one or has been converted to one.
     pub pack: Option<PathBuf>,
+    /// Whether it is a GGUF file that runs [where it lies](EngineBuilder::in_place), which is at `name`.
+    pub is_in_place: bool,
     /// The memory that it needs with the builder's settings.
     pub memory: MemoryNeeds,
 }
@@ -140,6 +142,7 @@ impl ModelInfo {
             feed_forward: Bytes(layout.clusters().map(|it| it.extent.padded_len()).sum()),
             formats,
             pack: model.pack().and_then(|pack| pack.path()).map(Into::into),
+            is_in_place: layout.in_place.is_some(),
             memory,
         }
     }

@@ -18,7 +18,7 @@ use ganglion_runtime::{Config, Draft, Verify};
 
 use crate::{Budget, Bytes, Cancel, Error, ErrorKind, KvCacheFormat, Result, Tokenizer};
 use progress::{Callbacks, Progress};
-use source::{Found, ModelSource};
+use source::{Found, InPlace, ModelSource};
 
 /// The settings of an [`Engine`](crate::Engine), from [`Engine::builder`](crate::Engine::builder).
 #[derive(Debug)]
@@ -30,6 +30,7 @@ pub struct EngineBuilder {
     pub(crate) model: ModelSource,
     pub(crate) draft_model: Option<ModelSource>,
     pub(crate) quant: Option<Quant>,
+    pub(crate) in_place: bool,
     pub(crate) cache_folder: Option<PathBuf>,
     pub(crate) calibration: Calibration,
 
@@ -88,6 +89,7 @@ impl EngineBuilder {
             model,
             draft_model: None,
             quant: None,
+            in_place: true,
             cache_folder: None,
             calibration: Calibration::BuiltIn,
             budget: Budget::Auto,
@@ -165,6 +167,23 @@ impl EngineBuilder {
         Self { quant: Some(quant), ..self }
     }
 
+    /// Whether a GGUF file on disk runs where it lies, which is the default. Otherwise it is converted
+    /// to a pack in the cache, which has checksums and streams a little faster.
+    ///
+    /// A pack that is there already is used in any case. A [`quant`](Self::quant), an
+    /// [accelerator](Self::dense), [`verify_every_read`](Self::verify_every_read), a plan that was made
+    /// for the pack, and a sparse model all need one.
+    pub fn in_place(self, in_place: bool) -> Self {
+        Self { in_place, ..self }
+    }
+
+    /// Fills the cache of weights before the engine starts, which suits a loading screen or a
+    /// benchmark. By default the first reply reads only what it needs, and the cache fills behind it.
+    pub fn preload(mut self) -> Self {
+        self.config.preload = true;
+        self
+    }
+
     /// How keys and values are stored.
     pub fn kv_cache(self, format: KvCacheFormat) -> Self {
         Self { kv_cache: format, ..self }
@@ -212,7 +231,7 @@ impl EngineBuilder {
         self
     }
 
-    /// Reports how much of the weights that start in memory has been read, and how much there is,
+    /// Reports how much of the weights that the engine needs to start has been read, and how much there is,
     /// on the engine's thread. A draft model's are counted afresh.
     pub fn on_load(mut self, report: impl FnMut(Bytes, Bytes) + Send + 'static) -> Self {
         self.callbacks.load = Some(Box::new(report));
@@ -270,24 +289,39 @@ impl EngineBuilder {
     /// If it is damaged, or the model has not been converted.
     pub fn verify(&self) -> Result<()> {
         let model = self.find()?;
-        let message = "only a pack has checksums to verify: run or pack this model first";
+        let message = "only a pack has checksums to verify: make one with `ganglion pack`";
         let unconverted = || Error::new(ErrorKind::NotFound, message).about(model.name());
         model.pack().ok_or_else(unconverted)?.verify().map_err(Error::model)
     }
 
     pub(crate) fn find(&self) -> Result<Found> {
-        self.find_source(&self.model, self.quant)
+        let in_place = match &self.plan {
+            _ if self.dense == Some(Dense::Onnx) => InPlace::Never,
+            Some(plan) => InPlace::IfPlanned(plan),
+            None => InPlace::WithoutPack,
+        };
+        self.find_source(&self.model, self.quant, in_place)
     }
 
     pub(crate) fn find_draft(&self) -> Result<Option<Found>> {
-        self.draft_model.as_ref().map(|model| self.find_source(model, None)).transpose()
+        self.draft_model
+            .as_ref()
+            .map(|model| self.find_source(model, None, InPlace::WithoutPack))
+            .transpose()
     }
 
-    fn find_source(&self, model: &ModelSource, quant: Option<Quant>) -> Result<Found> {
+    fn find_source(
+        &self,
+        model: &ModelSource,
+        quant: Option<Quant>,
+        in_place: InPlace,
+    ) -> Result<Found> {
+        let needs_pack = !self.in_place || self.config.verify == Verify::EveryRead;
+        let in_place = if needs_pack { InPlace::Never } else { in_place };
         let mut hub = HubSettings::from_env();
         hub.cancel = Some(Arc::clone(self.callbacks.cancel.flag()));
         hub.on_wait = self.callbacks.notice.clone();
-        model.find(quant, self.cache_folder.as_deref(), hub, self.parse_limit())
+        model.find((quant, in_place), self.cache_folder.as_deref(), hub, self.parse_limit())
     }
 
     /// A budget that cannot be worked out is left for whoever needs it to report.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ganglion_model::{Manifest, Pack};
+use ganglion_model::{Manifest, ModelFile};
 use ganglion_plan::{Cores, Footprint, MachineMemory, PlanError, PlanFile};
 
 use super::resolve;
@@ -70,10 +70,14 @@ impl EngineBuilder {
         plan.check_budget(most).map(|()| plan.memory()).map_err(Error::invalid)
     }
 
-    /// Refuses a plan that does not suit the model. Its weights are known once it has a `pack`.
-    pub(crate) fn check_plan(&self, manifest: &Manifest, pack: Option<&Pack>) -> Result<()> {
+    /// Refuses a plan that does not suit the model. Its weights are known once it has a `file`.
+    pub(crate) fn check_plan(
+        &self,
+        manifest: &Manifest,
+        file: Option<&dyn ModelFile>,
+    ) -> Result<()> {
         let Some(plan) = &self.plan else { return Ok(()) };
-        pack.map_or(Ok(()), |pack| plan.check_weights(pack.manifest())).map_err(Error::invalid)?;
+        file.map_or(Ok(()), |file| plan.check_weights(file.manifest())).map_err(Error::invalid)?;
         plan.tuning(manifest).map(drop).map_err(Error::invalid)
     }
 
@@ -85,14 +89,18 @@ impl EngineBuilder {
     }
 
     /// Gives `plan` the tuning of the user's, if there is one.
-    pub(crate) fn follow_plan(&self, pack: &Pack, plan: &mut ganglion_plan::Plan) -> Result<()> {
+    pub(crate) fn follow_plan(
+        &self,
+        model: &dyn ModelFile,
+        plan: &mut ganglion_plan::Plan,
+    ) -> Result<()> {
         let Some(file) = &self.plan else { return Ok(()) };
-        self.check_plan(pack.manifest(), Some(pack))?;
-        file.check_predictor(self.config.uses_trained_predictor(pack)).map_err(Error::invalid)?;
-        let mut tuning = file.tuning(pack.manifest()).map_err(Error::invalid)?;
+        self.check_plan(model.manifest(), Some(model))?;
+        file.check_predictor(self.config.uses_trained_predictor(model)).map_err(Error::invalid)?;
+        let mut tuning = file.tuning(model.manifest()).map_err(Error::invalid)?;
         // What the plan gave an accelerator that is not wanted goes to the cache.
         tuning.cache = tuning.cache.filter(|_| file.dense().is_none() || plan.dense.is_some());
-        plan.follow(tuning, &Footprint::of_pack(pack, plan.kv));
+        plan.follow(tuning, &Footprint::of_pack(model, plan.kv));
         Ok(())
     }
 }

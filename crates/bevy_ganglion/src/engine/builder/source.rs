@@ -8,9 +8,11 @@ use std::{
 };
 
 use ganglion_model::{
-    Cache, HubSettings, Manifest, Output, Pack, ParseLimit, Quant, Source, TOKENIZER_FACTOR,
-    TextFiles,
+    Cache, GgufFile, HubSettings, Manifest, ModelFile, Output, Pack, ParseLimit, Quant, Source,
+    TOKENIZER_FACTOR, TextFiles,
 };
+
+use ganglion_plan::PlanFile;
 
 use super::progress::Callbacks;
 use crate::{Error, ErrorKind, Result, Tokenizer};
@@ -29,21 +31,21 @@ enum Place {
 }
 
 impl ModelSource {
-    /// A pack that takes `len` bytes of another file from `offset`, such as an asset in an APK. It
-    /// needs no alignment, and must not be compressed.
+    /// A pack or a GGUF file that takes `len` bytes of another file from `offset`, such as an asset in
+    /// an APK. It needs no alignment, and must not be compressed.
     pub fn embedded(file: File, offset: u64, len: u64) -> Self {
         Self::embedded_parts([(file, offset, len)])
     }
 
-    /// A pack that was [split](crate::EngineBuilder::write_pack_parts), from its parts in order. Each
-    /// is a file, an offset and a length, as for [`embedded`](Self::embedded).
+    /// A pack that was [split](crate::EngineBuilder::write_pack_parts) or a split GGUF file, from its
+    /// parts in order. Each is a file, an offset and a length, as for [`embedded`](Self::embedded).
     pub fn embedded_parts(parts: impl IntoIterator<Item = (File, u64, u64)>) -> Self {
         Self(Place::Embedded(parts.into_iter().collect()))
     }
 
     /// A name that is fit to show to others: a hub id, or the end of a path without its folders.
     pub fn label(&self) -> String {
-        let Place::Named(name) = &self.0 else { return "an embedded pack".into() };
+        let Place::Named(name) = &self.0 else { return "an embedded model".into() };
         if Source::open(name).is_ok_and(|source| source.is_hub()) {
             return name.to_string_lossy().into_owned();
         }
@@ -52,27 +54,41 @@ impl ModelSource {
         name.file_name().or(whole.file_name()).unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Finds the model's pack if it has one. This never uses the network.
+    /// Finds the model's pack if it has one, and else any GGUF file that can run `in_place`. This
+    /// never uses the network.
     pub(crate) fn find(
         &self,
-        quant: Option<Quant>,
+        (quant, in_place): (Option<Quant>, InPlace),
         cache: Option<&Path>,
         hub: HubSettings,
         limit: ParseLimit,
     ) -> Result<Found> {
         match &self.0 {
-            Place::Named(name) => find_named(name, quant, cache, hub, limit).map_err(Error::model),
+            Place::Named(name) => {
+                find_named(name, (quant, in_place), cache, hub, limit).map_err(Error::model)
+            }
             Place::Embedded(_) if quant.is_some() => {
-                let message = "an embedded pack cannot be converted: leave the quantization out";
+                let message = "an embedded model cannot be converted: leave the quantization out";
                 Err(Error::new(ErrorKind::Unsupported, message))
             }
             Place::Embedded(parts) => {
                 let copies =
                     parts.iter().map(|(file, offset, len)| Ok((file.try_clone()?, *offset, *len)));
                 let parts = copies.collect::<io::Result<Vec<_>>>().map_err(|cause| {
-                    Error::new(ErrorKind::System, format_args!("cannot open the pack: {cause}"))
+                    Error::new(ErrorKind::System, format_args!("cannot open the model: {cause}"))
                 })?;
-                Pack::from_parts(parts, limit).map(Found::Pack).map_err(Error::model)
+                if !parts
+                    .first()
+                    .is_some_and(|(file, offset, len)| GgufFile::is_at(file, *offset, *len))
+                {
+                    return Pack::from_parts(parts, limit).map(Found::Pack).map_err(Error::model);
+                }
+                if matches!(in_place, InPlace::Never) {
+                    let message = "these settings need a pack, and an embedded GGUF file cannot be \
+                                   converted: embed the pack that `ganglion pack` makes of it";
+                    return Err(Error::new(ErrorKind::Unsupported, message));
+                }
+                GgufFile::from_parts(parts, limit).map(Found::InPlace).map_err(Error::model)
             }
         }
     }
@@ -101,25 +117,49 @@ impl<P: AsRef<Path>> From<P> for ModelSource {
 
 fn find_named(
     name: &Path,
-    quant: Option<Quant>,
+    (quant, in_place): (Option<Quant>, InPlace),
     cache: Option<&Path>,
     hub: HubSettings,
     limit: ParseLimit,
 ) -> ganglion_model::Result<Found> {
     let source = Source::open_with(name, hub)?.parse_within(limit);
-    let cache = match cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder))) {
-        Ok(cache) => cache,
-        // A phone has no home folder, and a pack needs none.
-        Err(_) if source.is_pack() => Cache::new(""),
-        Err(error) => return Err(error),
+    // A phone has no home folder, and only a conversion needs one.
+    let cache = cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder)));
+    let pack = match &cache {
+        Ok(cache) => cache.find(&source, quant)?,
+        Err(_) if source.is_pack() => Cache::new("").find(&source, quant)?,
+        Err(_) => None,
     };
-    Ok(match cache.find(&source, quant)? {
+    let is_wanted = match in_place {
+        InPlace::Never => false,
+        InPlace::WithoutPack => pack.is_none(),
+        InPlace::IfPlanned(plan) => {
+            pack.as_ref().is_none_or(|it| plan.check_weights(it.manifest()).is_err())
+        }
+    };
+    if let Some(paths) = (is_wanted && quant.is_none()).then(|| source.gguf_files()).flatten()
+        && let Some(file) = GgufFile::open(&paths, limit)?
+        && !matches!(in_place, InPlace::IfPlanned(plan) if plan.check_weights(file.manifest()).is_err())
+    {
+        return Ok(Found::InPlace(file));
+    }
+    Ok(match pack {
         Some(pack) if !source.is_pack() && lacks_profile(pack.manifest()) => {
             Found::Unprofiled(pack)
         }
         Some(pack) => Found::Pack(pack),
-        None => Found::Unconverted { source, quant, cache },
+        None => Found::Unconverted { source, quant, cache: cache? },
     })
+}
+
+/// When a GGUF file on disk runs where it lies.
+#[derive(Clone, Copy)]
+pub(crate) enum InPlace<'a> {
+    Never,
+    /// Unless it has a pack in the cache.
+    WithoutPack,
+    /// If this plan was made for that. A pack has other clusters, and so other plans.
+    IfPlanned(&'a PlanFile),
 }
 
 fn lacks_profile(manifest: &Manifest) -> bool {
@@ -132,6 +172,7 @@ pub(crate) enum Found {
     Pack(Pack),
     /// A sparse model in the cache, whose conversion stopped short of profiling it.
     Unprofiled(Pack),
+    InPlace(GgufFile),
     Unconverted {
         source: Source,
         quant: Option<Quant>,
@@ -143,6 +184,7 @@ impl Found {
     pub fn name(&self) -> &str {
         match self {
             Self::Pack(pack) | Self::Unprofiled(pack) => pack.name(),
+            Self::InPlace(file) => file.name(),
             Self::Unconverted { source, .. } => source.name(),
         }
     }
@@ -150,13 +192,33 @@ impl Found {
     pub fn pack(&self) -> Option<&Pack> {
         match self {
             Self::Pack(pack) | Self::Unprofiled(pack) => Some(pack),
-            Self::Unconverted { .. } => None,
+            Self::InPlace(_) | Self::Unconverted { .. } => None,
+        }
+    }
+
+    /// What it runs from, unless that has yet to be written.
+    pub fn file(&self) -> Option<&dyn ModelFile> {
+        match self {
+            Self::InPlace(file) => Some(file),
+            other => other.pack().map(|pack| pack as _),
+        }
+    }
+
+    /// Another handle on that.
+    pub fn reopen(&self) -> Result<Self> {
+        match self {
+            Self::InPlace(file) => Ok(Self::InPlace(file.clone())),
+            other => {
+                let pack = other.pack().expect("it has been converted");
+                pack.try_clone().map(Self::Pack).map_err(Error::model)
+            }
         }
     }
 
     pub fn manifest(&self) -> Result<Manifest> {
         match self {
             Self::Pack(pack) | Self::Unprofiled(pack) => Ok(pack.manifest().clone()),
+            Self::InPlace(file) => Ok(file.manifest().clone()),
             Self::Unconverted { source, quant, .. } => {
                 source.manifest(*quant).map_err(Error::model)
             }
@@ -172,13 +234,17 @@ impl Found {
         Ok((Tokenizer::from_files(self.name(), &files)?, files.values().map(Vec::len).sum()))
     }
 
-    pub fn into_pack(self, callbacks: &mut Callbacks, threads: usize) -> Result<Pack> {
-        match self {
-            Self::Pack(pack) | Self::Unprofiled(pack) => Ok(pack),
-            Self::Unconverted { source, quant, cache } => {
-                callbacks.convert(&source, quant, threads, |how| cache.convert(&source, how))
-            }
-        }
+    /// Converts it, if it needs that. It then has a [file](Self::file).
+    pub fn convert(self, callbacks: &mut Callbacks, threads: usize) -> Result<Self> {
+        let Self::Unconverted { source, quant, cache } = self else { return Ok(self) };
+        callbacks
+            .convert(&source, quant, threads, |how| cache.convert(&source, how))
+            .map(Self::Pack)
+    }
+
+    /// The file of one that has been [converted](Self::convert).
+    pub fn converted(&self) -> &dyn ModelFile {
+        self.file().expect("it has been converted")
     }
 
     pub fn text_files(&self, limit: ParseLimit) -> ganglion_model::Result<TextFiles> {
@@ -188,6 +254,7 @@ impl Found {
                 limit.check(&name, TOKENIZER_FACTOR * pack.text_bytes())?;
                 pack.text_files()
             }
+            Self::InPlace(file) => file.text_files(),
             Self::Unconverted { source, .. } => source.text_files(),
         }
     }

@@ -3,7 +3,7 @@
 use std::{error::Error, time::Duration};
 
 use ganglion_flash::{Arena, Flash, Options, Read};
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_npu::{Block, Provider, Shape};
 use ganglion_plan::DenseRates;
 
@@ -13,14 +13,14 @@ const EACH: Duration = Duration::from_millis(40);
 /// The speed of `provider`, if it can be opened and timed within `memory`. Its library stays loaded.
 pub(super) fn measure(
     provider: Provider,
-    pack: &Pack,
+    file: &dyn ModelFile,
     memory: usize,
 ) -> Result<DenseRates, Box<dyn Error>> {
-    let manifest = pack.manifest();
+    let manifest = file.manifest();
     let (spec, layer) = (&manifest.architecture.layers[0], &manifest.layout.layers[0]);
     let (clusters, hidden) = (layer.clusters.iter().take(CLUSTERS), manifest.architecture.hidden);
     let mut flash =
-        Flash::open_windows(pack.windows(), Options { depth: 1, ..Options::default() })?;
+        Flash::open_windows(file.windows(), Options { depth: 1, ..Options::default() })?;
     let slots: Vec<_> =
         clusters.clone().map(|it| flash.slot_bytes(it.extent.len as usize)).collect();
     let (costs, read) =

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_npu::Provider;
 use ganglion_plan::{
     ActivationProfile, Cores, DeviceProfile, Footprint, PlanFile, Planner, Survey,
@@ -18,20 +18,20 @@ use crate::{
 impl PreparedEngine {
     /// The part of [`plan`](Self::plan) that follows the conversion.
     pub(crate) fn make_plan(mut self) -> Result<PlanReport> {
-        let pack = self.model.pack().expect("it has been converted").try_clone();
-        let (pack, mut notices) = (pack.map_err(Error::model)?, Vec::new());
-        let footprint = Footprint::of_pack(&pack, self.plan.kv);
-        let activation = self.activation(&pack, &mut notices)?;
+        let model = self.model.reopen()?;
+        let (file, mut notices) = (model.converted(), Vec::new());
+        let footprint = Footprint::of_pack(file, self.plan.kv);
+        let activation = self.activation(file, &mut notices)?;
         let (device, simulated) = match self.builder.simulated.clone() {
             Some(device) if device.compute.is_some() => (device, None),
-            simulated => (self.measure(&pack, &footprint, &mut notices)?, simulated),
+            simulated => (self.measure(file, &footprint, &mut notices)?, simulated),
         };
         let name = match &simulated {
             Some(other) => format!("{}, with the flash of {}", device.name, other.name),
             None => device.name.clone(),
         };
         let watched_tokens = activation.tokens();
-        let planner = Planner::new(pack.manifest(), footprint.clone(), activation, device.clone())
+        let planner = Planner::new(file.manifest(), footprint.clone(), activation, device.clone())
             .simulating(simulated);
 
         let (budget, useful) = (Bytes::mib(self.memory().0 >> 20), planner.threads(&self.plan));
@@ -50,8 +50,8 @@ impl PreparedEngine {
             notices.push("the budget has no room for an accelerator, so the plan has none".into());
         }
         let label = self.builder.model.label();
-        let model = (label.as_str(), pack.manifest(), &footprint);
-        let asked = (self.builder.context, self.builder.config.uses_trained_predictor(&pack));
+        let model = (label.as_str(), file.manifest(), &footprint);
+        let asked = (self.builder.context, self.builder.config.uses_trained_predictor(file));
         Ok(PlanReport {
             plan: Plan(PlanFile::new(&plan, asked, model, &name)),
             memory: MemoryUse::of(&plan, &footprint, self.demand.needs()),
@@ -65,27 +65,31 @@ impl PreparedEngine {
         })
     }
 
-    fn activation(&self, pack: &Pack, notices: &mut Vec<String>) -> Result<ActivationProfile> {
+    fn activation(
+        &self,
+        file: &dyn ModelFile,
+        notices: &mut Vec<String>,
+    ) -> Result<ActivationProfile> {
         let (by_neuron, store) =
-            (self.builder.config.reads_neurons(pack), Store::of(&self.builder));
-        let assumed = ActivationProfile::assumed(pack.manifest(), by_neuron);
-        let cached = store.as_ref().and_then(|store| store.activation(pack, &assumed));
+            (self.builder.config.reads_neurons(file), Store::of(&self.builder));
+        let assumed = ActivationProfile::assumed(file.manifest(), by_neuron);
+        let cached = store.as_ref().and_then(|store| store.activation(file, &assumed));
         if !assumed.is_open_to_doubt() || cached.is_some() {
             return Ok(cached.unwrap_or(assumed));
         }
         // The budget may be another device's, and more than this one has.
         let budget = resolve(Budget::Auto).map_or(self.memory(), |free| free.min(self.memory()));
-        let Some(watched) = watch(self, pack, budget)? else {
+        let Some(watched) = watch(self, budget)? else {
             notices.push("there is no room to watch the model, so its hit rate is a guess".into());
             return Ok(assumed);
         };
-        store.iter().for_each(|store| store.keep_activation(pack, &watched));
+        store.iter().for_each(|store| store.keep_activation(file, &watched));
         Ok(watched)
     }
 
     fn measure(
         &self,
-        pack: &Pack,
+        file: &dyn ModelFile,
         footprint: &Footprint,
         notices: &mut Vec<String>,
     ) -> Result<DeviceProfile> {
@@ -93,27 +97,30 @@ impl PreparedEngine {
             survey(Survey::thorough, &self.builder.config, &self.plan, footprint),
             Cores::detect(),
         );
-        let is_representative = is_representative(&survey, pack);
+        let is_representative = is_representative(&survey, file);
         if !is_representative {
             notices.push("the model or the budget is too small to show the device's speed".into());
             survey.rounds = 1;
         }
-        let mut device = survey.run(pack, &cores, "ganglion plan").map_err(|cause| {
+        let mut device = survey.run(file, &cores, "ganglion plan").map_err(|cause| {
             Error::new(ErrorKind::System, format_args!("cannot measure the device: {cause}"))
-                .about(pack.name())
+                .about(file.name())
         })?;
         self.builder.callbacks.check_cancelled()?;
         let wanted = self.plan.dense;
         let provider = wanted.map_or(Provider::native(), |dense| dense.provider);
         let room = survey.memory + wanted.map_or(0, |dense| dense.library + dense.sessions);
-        if wanted.is_some() || env::var_os("ORT_DYLIB_PATH").is_some() {
-            match accelerator::measure(provider, pack, room) {
+        // It takes whole clusters, which only a pack has.
+        if wanted.is_some()
+            || env::var_os("ORT_DYLIB_PATH").is_some() && self.model.pack().is_some()
+        {
+            match accelerator::measure(provider, file, room) {
                 Ok(rates) => device.dense.push(rates),
                 Err(cause) => notices.push(format!("the accelerator was not measured: {cause}")),
             }
         }
         if let Some(store) = Store::of(&self.builder).filter(|_| is_representative) {
-            store.keep_device(pack, &cores, &self.builder.config, &device);
+            store.keep_device(file, &cores, &self.builder.config, &device);
         }
         Ok(device)
     }

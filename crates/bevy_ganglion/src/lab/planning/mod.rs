@@ -10,7 +10,7 @@ mod store;
 mod watching;
 
 use ganglion_flash::Options;
-use ganglion_model::Pack;
+use ganglion_model::ModelFile;
 use ganglion_plan::{ActivationProfile, Cores, Footprint, Plan, Planner, Survey};
 use ganglion_runtime::Config;
 
@@ -23,21 +23,21 @@ const LEAST_SURVEY_BYTES: usize = 96 << 20;
 
 /// Gives `plan` the best tuning for the cached profiles. A machine that has none is measured
 /// quickly, if the model streams and the result can be kept.
-pub(crate) fn solve_from_profiles(builder: &EngineBuilder, pack: &Pack, plan: &mut Plan) {
+pub(crate) fn solve_from_profiles(builder: &EngineBuilder, file: &dyn ModelFile, plan: &mut Plan) {
     let Some(store) = Store::of(builder) else { return };
     let (config, cores) = (&builder.config, Cores::detect());
-    let footprint = Footprint::of_pack(pack, plan.kv);
-    let device = store.device(pack, &cores, config).or_else(|| {
+    let footprint = Footprint::of_pack(file, plan.kv);
+    let device = store.device(file, &cores, config).or_else(|| {
         let survey = survey(Survey::quick, config, plan, &footprint);
-        let is_due = !plan.holds_model && is_representative(&survey, pack) && store.is_writable();
-        let device = is_due.then(|| survey.run(pack, &cores, "a first run").ok())??;
-        store.keep_device(pack, &cores, config, &device);
+        let is_due = !plan.holds_model && is_representative(&survey, file) && store.is_writable();
+        let device = is_due.then(|| survey.run(file, &cores, "a first run").ok())??;
+        store.keep_device(file, &cores, config, &device);
         Some(device)
     });
     let Some(device) = device else { return };
-    let assumed = ActivationProfile::assumed(pack.manifest(), config.reads_neurons(pack));
-    let activation = store.activation(pack, &assumed).unwrap_or(assumed);
-    let planner = Planner::new(pack.manifest(), footprint, activation, device);
+    let assumed = ActivationProfile::assumed(file.manifest(), config.reads_neurons(file));
+    let activation = store.activation(file, &assumed).unwrap_or(assumed);
+    let planner = Planner::new(file.manifest(), footprint, activation, device);
     planner.simulating(builder.simulated.clone()).solve(plan);
 }
 
@@ -49,7 +49,7 @@ fn survey(kind: fn(usize) -> Survey, config: &Config, plan: &Plan, model: &Footp
     survey
 }
 
-/// Whether what `survey` finds with `pack` holds for other models too.
-fn is_representative(survey: &Survey, pack: &Pack) -> bool {
-    survey.memory >= LEAST_SURVEY_BYTES && pack.len() >= Survey::LEAST_PACK_BYTES
+/// Whether what `survey` finds with `file` holds for other models too.
+fn is_representative(survey: &Survey, file: &dyn ModelFile) -> bool {
+    survey.memory >= LEAST_SURVEY_BYTES && file.size() >= Survey::LEAST_PACK_BYTES
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use ganglion_flash::Destination;
-use ganglion_model::{Cache, Pack, checksum};
+use ganglion_model::{Cache, ModelFile, checksum};
 use ganglion_plan::{ActivationProfile, Cores, DeviceProfile, ModelId};
 use ganglion_runtime::Config;
 
@@ -27,41 +27,52 @@ impl Store {
         fs::create_dir_all(&self.0).and_then(|()| tempfile::tempfile_in(&self.0)).is_ok()
     }
 
-    pub fn device(&self, pack: &Pack, cores: &Cores, config: &Config) -> Option<DeviceProfile> {
-        DeviceProfile::load(self.device_path(pack, cores, config)).ok()
+    pub fn device(
+        &self,
+        file: &dyn ModelFile,
+        cores: &Cores,
+        config: &Config,
+    ) -> Option<DeviceProfile> {
+        DeviceProfile::load(self.device_path(file, cores, config)).ok()
     }
 
-    pub fn keep_device(&self, pack: &Pack, cores: &Cores, config: &Config, device: &DeviceProfile) {
-        _ = self.keep(&self.device_path(pack, cores, config), &device.to_ron());
+    pub fn keep_device(
+        &self,
+        file: &dyn ModelFile,
+        cores: &Cores,
+        config: &Config,
+        device: &DeviceProfile,
+    ) {
+        _ = self.keep(&self.device_path(file, cores, config), &device.to_ron());
     }
 
     /// The measured profile that stands in for the `assumed` one.
     pub fn activation(
         &self,
-        pack: &Pack,
+        file: &dyn ModelFile,
         assumed: &ActivationProfile,
     ) -> Option<ActivationProfile> {
-        let text = fs::read_to_string(self.activation_path(pack)).ok()?;
+        let text = fs::read_to_string(self.activation_path(file)).ok()?;
         ActivationProfile::from_ron(&text, assumed)
     }
 
-    pub fn keep_activation(&self, pack: &Pack, activation: &ActivationProfile) {
-        _ = self.keep(&self.activation_path(pack), &activation.to_ron());
+    pub fn keep_activation(&self, file: &dyn ModelFile, activation: &ActivationProfile) {
+        _ = self.keep(&self.activation_path(file), &activation.to_ron());
     }
 
     /// A profile holds for one drive, one set of cores, and one way of using each.
-    fn device_path(&self, pack: &Pack, cores: &Cores, config: &Config) -> PathBuf {
+    fn device_path(&self, file: &dyn ModelFile, cores: &Cores, config: &Config) -> PathBuf {
         let drive = cfg_select! {
-            unix => pack.file().metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::dev),
-            _ => pack.path().and_then(|path| fs::canonicalize(path).ok()?.ancestors().last().map(Path::to_owned)),
+            unix => file.windows()[0].0.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::dev),
+            _ => file.path().and_then(|path| fs::canonicalize(path).ok()?.ancestors().last().map(Path::to_owned)),
         };
         let reads = (config.flash.backend, config.flash.direct);
         let key = format!("{drive:?} {cores:?} {} {reads:?}", config.kernels.name());
         self.0.join(format!("device-{:08x}.ron", checksum(key.as_bytes())))
     }
 
-    fn activation_path(&self, pack: &Pack) -> PathBuf {
-        self.0.join(format!("activation-{}.ron", ModelId::of("", pack.manifest()).key()))
+    fn activation_path(&self, file: &dyn ModelFile) -> PathBuf {
+        self.0.join(format!("activation-{}.ron", ModelId::of("", file.manifest()).key()))
     }
 
     fn keep(&self, path: &Path, text: &str) -> io::Result<()> {

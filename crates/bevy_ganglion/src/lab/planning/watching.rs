@@ -8,7 +8,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ganglion_model::Pack;
 use ganglion_plan::{ActivationProfile, Census};
 
 use crate::{Bytes, ErrorKind, PreparedEngine, Request, Result, lab::trial::Trial};
@@ -22,13 +21,10 @@ const TIME: Duration = Duration::from_secs(12);
 const CONTEXT: usize = 384;
 
 /// Returns `None` if the budget has no room for a census, or the context none for a reply.
-pub(super) fn watch(
-    prepared: &PreparedEngine,
-    pack: &Pack,
-    budget: Bytes,
-) -> Result<Option<ActivationProfile>> {
+pub(super) fn watch(prepared: &PreparedEngine, budget: Bytes) -> Result<Option<ActivationProfile>> {
     let PreparedEngine { builder: user, tokenizer, model, .. } = prepared;
-    let (manifest, by_neuron) = (pack.manifest(), user.config.reads_neurons(pack));
+    let (manifest, by_neuron) =
+        (model.converted().manifest(), user.config.reads_neurons(model.converted()));
     let context = CONTEXT.min(manifest.architecture.context);
     let builder = Trial::builder(user, context, Census::bytes(manifest, by_neuron));
     let builder = builder.kv_cache(user.kv_cache).trained_predictor(user.config.trained_predictor);
@@ -38,7 +34,7 @@ pub(super) fn watch(
     }
     let census = Arc::new(Mutex::new(Census::new(manifest, by_neuron)));
     trial.builder.config.census = Some(Arc::clone(&census));
-    let engine = trial.start(pack, budget)?;
+    let engine = trial.start(model.reopen()?, budget)?;
 
     let request =
         if tokenizer.has_template() { Request::user(PROMPT) } else { Request::raw(PROMPT) };

@@ -68,7 +68,7 @@ impl Bench {
     }
 
     fn builder(&self) -> Result<EngineBuilder> {
-        self.engine.apply(loading::builder(&self.model))
+        self.engine.apply(loading::builder(&self.model).preload())
     }
 
     fn time_workload(&self, path: &Path) -> Result {
@@ -109,14 +109,14 @@ impl Bench {
         let request = self.request(&loading.engine)?;
         let loading = loading.convert()?;
         let (threads, budget) = (loading.engine.threads(), loading.engine.memory());
-        let pack = loading.engine.pack_path().unwrap_or(&self.model).to_owned();
+        let file = loading.engine.weights_path().unwrap_or(&self.model).to_owned();
 
         let dram_limit = measure_memory(&loading.engine)?;
-        let flash_before = measure_flash(&pack)?;
+        let flash_before = measure_flash(&file)?;
         process::reset_peak();
         let (usage, latencies) = generate(loading.finish()?, request)?;
         let peak_rss_bytes = process::peak_resident();
-        let flash_after = measure_flash(&pack)?;
+        let flash_after = measure_flash(&file)?;
 
         let rate = |bytes: u64| ratio(bytes as f64 / 1e9, usage.decode_time().as_secs_f64());
         let (dram, flash) = (rate(usage.decode_weight_bytes()), rate(usage.decode_flash_bytes()));
@@ -193,7 +193,7 @@ fn measure_memory(engine: &PreparedEngine) -> Result<f64> {
 }
 
 /// In GB/s.
-fn measure_flash(pack: &Path) -> Result<f64> {
-    let rate = limits::flash_bandwidth(pack);
-    Ok(rate.map_err(|cause| Failure::io("read", pack.display(), cause))? / 1e9)
+fn measure_flash(file: &Path) -> Result<f64> {
+    let rate = limits::flash_bandwidth(file);
+    Ok(rate.map_err(|cause| Failure::io("read", file.display(), cause))? / 1e9)
 }

@@ -20,7 +20,7 @@ use crate::{
 /// The pack that a converted model runs from.
 pub fn open_source(engine: &PreparedEngine) -> Result<Pack> {
     let lost = || Failure::Error("the model's pack has no path. Run `ganglion pack` first".into());
-    Ok(Pack::open(engine.pack_path().ok_or_else(lost)?)?)
+    Ok(Pack::open(engine.weights_path().ok_or_else(lost)?)?)
 }
 
 /// Uses up the training samples. Returns the pack's size, and how each predictor does by itself on

@@ -34,7 +34,7 @@ pub(crate) const SAMPLING: &str = "gguf_sampling.json";
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// `files` are the model's parts, in order. There is at least one.
-pub(super) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<Checkpoint> {
+pub(crate) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<Checkpoint> {
     let first = files[0].clone();
     let file = first.name();
     let header = Header::read(&*first, &mut io::sink(), allowance)?;
@@ -107,7 +107,7 @@ fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> 
         .map_err(|problem| Error::damaged(blob.name(), problem))
 }
 
-pub(super) fn copy_text(
+pub(crate) fn copy_text(
     blob: &dyn Blob,
     sink: &mut dyn TextSink,
     allowance: &Allowance,

@@ -82,9 +82,17 @@ pub(crate) fn look_up(
     })
 }
 
-/// Gives each miss the slot of the coldest cluster that can be spared.
+/// Gives each miss the slot of the coldest cluster that can be spared. Strips go last, since one may
+/// take the slot of another, which must first have had all that it waits for.
 pub(super) fn retain(misses: Res<Misses>, mut index: CacheIndex) -> Result {
-    misses.iter().try_for_each(|&miss| index.admit(miss, Urgency::Demand, false).map(drop))
+    for strips in [false, true] {
+        for &miss in misses.iter() {
+            if index.clusters.get(miss)?.1.is_strip() == strips {
+                index.admit(miss, Urgency::Demand, false)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Queues the prefetches behind the misses, until one finds no room in its ring.

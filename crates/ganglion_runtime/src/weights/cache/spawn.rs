@@ -28,7 +28,7 @@ pub(crate) fn index_bytes(clusters: usize) -> usize {
 /// Spawns the segments and clusters of `model`, each cluster with the `extra` for its index. The first
 /// `bytes` of the cache count as filled: with the hot set, and then with the hottest.
 ///
-/// Returns the clusters that are in the cache.
+/// Returns the clusters that are in the cache, in that order.
 pub(crate) fn spawn_cache<B: Bundle>(
     world: &mut World,
     model: Entity,
@@ -77,7 +77,7 @@ pub(crate) fn spawn_cache<B: Bundle>(
             Heat(heat(clusters.len())),
             extra(clusters.len()),
         ));
-        clusters.push((cluster.id(), is_cached));
+        clusters.push((cluster.id(), is_cached.then_some(precedence)));
     }
     world.insert_batch(segments.iter().copied().zip(members.into_iter().map(Slots::new)));
 
@@ -99,7 +99,9 @@ pub(crate) fn spawn_cache<B: Bundle>(
     world.insert_resource(split);
     world.insert_resource(Misses(Vec::with_capacity(widest)));
     world.insert_resource(Guesses::with_room(shapes.len()));
-    clusters.into_iter().filter_map(|(entity, is_cached)| is_cached.then_some(entity)).collect()
+    clusters.retain(|(_, precedence)| precedence.is_some());
+    clusters.sort_unstable_by_key(|&(_, precedence)| precedence);
+    clusters.into_iter().map(|(entity, _)| entity).collect()
 }
 
 /// Adds `count` to a running `total`, and returns what that was before.

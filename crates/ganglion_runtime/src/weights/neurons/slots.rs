@@ -84,11 +84,15 @@ pub(super) fn resize(
     slots.chunks.resize_with(cache.chunks(), || None);
     while let Some((cluster, chunk)) = cache.adopted.pop() {
         reader.finish()?;
+        // The index counts its neurons as cached. If the read fails, they are forgotten.
+        if matches!(reader.weights(cluster)?, Weights::Unread) {
+            _ = reader.wait_for(cluster, 0)?;
+        }
         if !matches!(reader.weights(cluster)?, Weights::Ready(..)) {
             cache.forget_chunk(chunk);
         }
-        slots.chunks[chunk] =
-            Some(reader.take_slot(cluster)?.into_memory().map_err(|_| "a slot is leased")?);
+        let slot = reader.take_slot(cluster)?.ok_or("an adopted cluster has no slot")?;
+        slots.chunks[chunk] = Some(slot.into_memory().map_err(|_| "a slot is leased")?);
     }
     Ok(())
 }
