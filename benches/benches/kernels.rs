@@ -66,14 +66,17 @@ fn prefill(bencher: Bencher, case: Case<Format>) {
     product(bencher, case, 1024, 96);
 }
 
-/// GGUF rows to panels, as conversion does with a piece that it has just read.
-#[divan::bench(args = Format::ALL)]
-fn interleave(bencher: Bencher, format: Format) {
-    let rows = vec![0x3c; format.matrix_bytes(1024, COLS)];
-    let (mut panels, size) = (rows.clone(), format.panel_bytes(COLS));
+/// This many KiB of GGUF rows to panels: in the second cache, and too many for any cache.
+#[divan::bench(args = cases(Format::ALL), consts = [256, 262_144], sample_count = 20)]
+fn interleave<const KIB: usize>(bencher: Bencher, Case(kernels, format): Case<Format>) {
+    let size = format.panel_bytes(COLS);
+    let rows = vec![0x3c; (KIB << 10) / size * size];
+    // A slot starts on a cache line.
+    let mut slot = vec![1; rows.len() + 64];
+    let start = slot.as_ptr().align_offset(64);
     bencher.counter(BytesCount::new(rows.len())).bench_local(|| {
-        for (rows, panel) in rows.chunks(size).zip(panels.chunks_mut(size)) {
-            ganglion_kernels::interleave(format, rows.chunks(size / PANEL_ROWS), panel);
+        for (rows, panel) in rows.chunks(size).zip(slot[start..].chunks_mut(size)) {
+            kernels.interleave(format, rows.chunks(size / PANEL_ROWS), panel);
         }
     });
 }

@@ -20,7 +20,6 @@ mod inputs;
 mod math;
 mod matmul;
 mod panel;
-mod recode;
 mod recurrent;
 mod simd;
 

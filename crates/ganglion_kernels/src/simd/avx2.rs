@@ -6,7 +6,7 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 
-use super::{Dot, Kernel, LANES, Simd};
+use super::{Dot, Kernel, LANES, Simd, UNZIP_BYTES, UNZIP_HALVES};
 
 /// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
 ///
@@ -97,6 +97,12 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn load_ints(self, bytes: &[u8; 4 * LANES]) -> Self::Ints {
         cast(*bytes)
+    }
+
+    #[inline(always)]
+    fn load_quarters(self, [a, b, c, d]: [&[u8; 16]; 4]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { [_mm256_setr_m128i(cast(*a), cast(*b)), _mm256_setr_m128i(cast(*c), cast(*d))] }
     }
 
     #[inline(always)]
@@ -197,6 +203,35 @@ impl Simd for Avx2 {
             }
         }
         out
+    }
+
+    #[inline(always)]
+    fn unzip_halves(self, [a, b]: Self::Ints) -> Self::Ints {
+        let within = cast([UNZIP_HALVES; 2]);
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            let (a, b) = (_mm256_shuffle_epi8(a, within), _mm256_shuffle_epi8(b, within));
+            [
+                _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_unpacklo_epi64(a, b)),
+                _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_unpackhi_epi64(a, b)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn unzip_bytes(self, [a, b]: Self::Ints) -> Self::Ints {
+        let (within, order) = (cast([UNZIP_BYTES; 2]), cast([0_u32, 4, 1, 5, 2, 6, 3, 7]));
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            let (a, b) = (_mm256_shuffle_epi8(a, within), _mm256_shuffle_epi8(b, within));
+            let (a, b) =
+                (_mm256_permutevar8x32_epi32(a, order), _mm256_permutevar8x32_epi32(b, order));
+            let (even, odd) = (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+            [
+                _mm256_permute2x128_si256::<0x20>(even, odd),
+                _mm256_permute2x128_si256::<0x31>(even, odd),
+            ]
+        }
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Dot, Kernel, LANES, Simd};
+use super::{Dot, Kernel, LANES, Simd, UNZIP_BYTES, UNZIP_HALVES};
 
 /// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
 ///
@@ -97,6 +97,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_quarters(self, [a, b, c, d]: [&[u8; 16]; 4]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe {
+            let two = _mm512_inserti32x4::<1>(_mm512_castsi128_si512(cast(*a)), cast(*b));
+            _mm512_inserti32x4::<3>(_mm512_inserti32x4::<2>(two, cast(*c)), cast(*d))
+        }
+    }
+
+    #[inline(always)]
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtepu8_epi32(cast(*bytes)) }
@@ -174,6 +183,20 @@ impl Simd for Avx512 {
                 _mm512_unpackhi_epi64(back[0], back[1]),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn unzip_halves(self, a: Self::Ints) -> Self::Ints {
+        let order = cast([0_u64, 2, 4, 6, 1, 3, 5, 7]);
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe { _mm512_permutexvar_epi64(order, _mm512_shuffle_epi8(a, cast([UNZIP_HALVES; 4]))) }
+    }
+
+    #[inline(always)]
+    fn unzip_bytes(self, a: Self::Ints) -> Self::Ints {
+        let order = cast([0_u32, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]);
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe { _mm512_permutexvar_epi32(order, _mm512_shuffle_epi8(a, cast([UNZIP_BYTES; 4]))) }
     }
 
     #[inline(always)]

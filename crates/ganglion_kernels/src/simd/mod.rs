@@ -62,6 +62,20 @@ pub(crate) trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn load_ints(self, bytes: &[u8; 4 * LANES]) -> Self::Ints;
+    /// Loads each four lanes from a place of their own.
+    #[inline(always)]
+    fn load_quarters(self, [a, b, c, d]: [&[u8; 16]; 4]) -> Self::Ints {
+        bytemuck::cast([*a, *b, *c, *d])
+    }
+    /// Gives vector `i` word `i` of each lane's piece.
+    #[inline(always)]
+    fn load_transposed(self, pieces: [&[u8; 16]; LANES]) -> [Self::Ints; 4] {
+        let mut four = [self.splat_int(0); 4];
+        for (i, vector) in four.iter_mut().enumerate() {
+            *vector = self.load_quarters([pieces[i], pieces[i + 4], pieces[i + 8], pieces[i + 12]]);
+        }
+        self.transpose(four)
+    }
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints;
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints;
     /// `a + b`, wrapping.
@@ -79,6 +93,10 @@ pub(crate) trait Simd: Copy {
     fn reinterpret(self, a: Self::Ints) -> Self::Floats;
     /// Transposes squares of four lanes: lane `4q + j` of vector `i` swaps with `4q + i` of `j`.
     fn transpose(self, four: [Self::Ints; 4]) -> [Self::Ints; 4];
+    /// The low 16 bits of every lane, then the high 16 bits of every lane.
+    fn unzip_halves(self, a: Self::Ints) -> Self::Ints;
+    /// The first byte of every lane, then the second of every lane, and so on.
+    fn unzip_bytes(self, a: Self::Ints) -> Self::Ints;
 
     /// Replaces each byte, which must be below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints;
@@ -179,6 +197,12 @@ const fn mask(width: usize, at: usize) -> i32 {
 pub(crate) fn unit<const N: usize>(bytes: &[u8], offset: usize, index: usize) -> &[u8; N] {
     &bytes[offset..].as_chunks().0[index]
 }
+
+/// The byte shuffles that do [`Simd::unzip_halves`] and [`Simd::unzip_bytes`] for four lanes.
+#[cfg(target_arch = "x86_64")]
+const UNZIP_HALVES: [u8; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
+#[cfg(target_arch = "x86_64")]
+const UNZIP_BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
 
 #[cfg(target_arch = "x86_64")]
 #[expect(unsafe_code, reason = "intrinsics")]

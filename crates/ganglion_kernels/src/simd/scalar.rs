@@ -59,6 +59,12 @@ impl Simd for Scalar {
         from_fn(|i| i32::from_le_bytes(*unit(bytes, 0, i)))
     }
 
+    // This and the two that unzip are long, and `interleave` uses them in many places.
+    #[inline(never)]
+    fn load_transposed(self, pieces: [&[u8; 16]; LANES]) -> [Self::Ints; 4] {
+        from_fn(|i| from_fn(|lane| i32::from_le_bytes(*unit(pieces[lane], 0, i))))
+    }
+
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints {
         bytes.map(i32::from)
     }
@@ -105,6 +111,16 @@ impl Simd for Scalar {
 
     fn transpose(self, four: [Self::Ints; 4]) -> [Self::Ints; 4] {
         from_fn(|i| from_fn(|lane| four[lane % 4][lane / 4 * 4 + i]))
+    }
+
+    #[inline(never)]
+    fn unzip_halves(self, a: Self::Ints) -> Self::Ints {
+        bytemuck::cast([0, 16].map(|shift| a.map(|lane| (lane >> shift) as u16)))
+    }
+
+    #[inline(never)]
+    fn unzip_bytes(self, a: Self::Ints) -> Self::Ints {
+        bytemuck::cast([0, 8, 16, 24].map(|shift| a.map(|lane| (lane >> shift) as u8)))
     }
 
     fn look_up(self, table: [u8; 16], mut bytes: Self::Ints) -> Self::Ints {

@@ -7,6 +7,7 @@ mod blocks;
 mod bundle;
 #[path = "../common/mod.rs"]
 mod common;
+mod panels;
 
 use blocks::{asset, decode, quantized_formats};
 use bytemuck::Zeroable;
@@ -124,22 +125,6 @@ fn a_panel_keeps_every_weight() {
             let mut out = [0.0; COLS];
             kernels.matrix_row(weights.matrix(), row, &mut out);
             assert_eq!(out, expected, "{} on {}", weights.format, kernels.name());
-        }
-    }
-}
-
-#[test]
-fn a_panel_gives_back_the_bytes_of_its_rows() {
-    for &format in Format::ALL {
-        let size = format.row_bytes(COLS);
-        let rows: Vec<u8> =
-            noise(8, ROWS * size).iter().map(|x| (x * 128.0).floor() as i8 as u8).collect();
-        let panels = panels(format, COLS, &rows);
-        for (row, expected) in rows.chunks(size).enumerate() {
-            let panel = panels.chunks(PANEL_ROWS * size).nth(row / PANEL_ROWS).unwrap();
-            let mut out = vec![0xff; size];
-            ganglion_kernels::panel_row(format, panel, row % PANEL_ROWS, &mut out);
-            assert!(out == expected, "row {row} of {format}");
         }
     }
 }

@@ -211,6 +211,24 @@ impl<P: Products> Simd for Neon<P> {
     }
 
     #[inline(always)]
+    fn unzip_halves(self, a: Ints) -> Ints {
+        let a: [uint16x8_t; 4] = cast(a);
+        cast(each!(i => {
+            let (front, back) = (a[i % 2 * 2], a[i % 2 * 2 + 1]);
+            if i < 2 { vuzp1q_u16(front, back) } else { vuzp2q_u16(front, back) }
+        }))
+    }
+
+    #[inline(always)]
+    fn unzip_bytes(self, a: Ints) -> Ints {
+        let halves: [[uint8x16_t; 2]; 2] = cast(self.unzip_halves(a));
+        cast(each!(i => {
+            let [front, back] = halves[i / 2];
+            if i.is_multiple_of(2) { vuzp1q_u8(front, back) } else { vuzp2q_u8(front, back) }
+        }))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: [u8; 16], bytes: Ints) -> Ints {
         cast(each!(i => vqtbl1q_u8(cast(table), cast(bytes[i]))))
     }
