@@ -17,6 +17,43 @@ pub fn joined_checksum(sums: &[u32], len: u64) -> u32 {
     sums.iter().fold(0, |joined, &sum| shift(joined, len) ^ sum)
 }
 
+/// A [`joined_checksum`] of very many parts.
+///
+/// Shifting a CRC past a part is linear, so it is the exclusive-or of what each of its four bytes
+/// gives alone, and those are looked up.
+pub(crate) struct Joiner {
+    shifted: [[u32; 256]; 4],
+    sum: u32,
+}
+
+impl Joiner {
+    /// For parts of `len` bytes.
+    pub fn new(len: u64) -> Self {
+        let mut shifted = [[0; 256]; 4];
+        for (byte, table) in shifted.iter_mut().enumerate() {
+            for bit in 0..8 {
+                let alone = shift(1 << (8 * byte + bit), len);
+                for lower in 0..1 << bit {
+                    table[1 << bit | lower] = alone ^ table[lower];
+                }
+            }
+        }
+        Self { shifted, sum: 0 }
+    }
+
+    /// Appends parts that have these checksums.
+    pub fn extend(&mut self, sums: impl Iterator<Item = u32>) {
+        self.sum = sums.fold(self.sum, |joined, sum| {
+            let bytes = joined.to_le_bytes().into_iter().zip(&self.shifted);
+            bytes.fold(sum, |sum, (byte, table)| sum ^ table[usize::from(byte)])
+        });
+    }
+
+    pub fn finish(self) -> u32 {
+        self.sum
+    }
+}
+
 /// A [`checksum`] of bytes that arrive a part at a time, in order.
 #[derive(Clone, Debug, Default)]
 pub struct Checksum(Hasher);
@@ -114,5 +151,15 @@ mod tests {
             joined_checksum(&[b"123", b"456", b"789"].map(|it| checksum(it)), 3),
             0xCBF4_3926
         );
+    }
+
+    #[test]
+    fn many_parts_join_to_the_checksum_of_the_whole() {
+        let bytes: Vec<u8> = (0..90_000_u32).map(|i| (i.wrapping_mul(i) >> 7) as u8).collect();
+        for len in [1, 18, 4500] {
+            let mut joiner = Joiner::new(len as u64);
+            bytes.chunks(45_000).for_each(|half| joiner.extend(half.chunks(len).map(checksum)));
+            assert_eq!(joiner.finish(), checksum(&bytes));
+        }
     }
 }

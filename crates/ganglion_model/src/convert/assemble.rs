@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Architecture, Bundle, Cluster, Error, Layout, Manifest, MatrixId, Pack, Part, Result,
-    TextFiles, Weights, part::Presence, validate,
+    TextFiles, Weights, pack::panel_checksums, part::Presence, validate,
 };
 
 /// Writes a pack of `weights` to `path`, which changes only once the pack is whole.
@@ -35,6 +35,9 @@ pub fn assemble(
     let refuse =
         |problem| Error::unsupported(name, problem, "Correct the model that it is made of");
     validate::architecture(architecture).and_then(|()| validate::text(text)).map_err(refuse)?;
+    if text.contains_key(panel_checksums::NAME) {
+        return Err(refuse(format!("no text file may be called {}", panel_checksums::NAME)));
+    }
     let mut manifest = lay_out(&Inventory {
         name,
         model: architecture,

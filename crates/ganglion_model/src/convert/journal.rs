@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     Checksum, Error, Extent, Manifest, Progress, Result, checksum, disk,
-    pack::header::{Header, MAX_INDEX_BYTES, Section},
+    pack::{
+        header::{Header, MAX_INDEX_BYTES, Section},
+        panel_checksums,
+    },
     quant,
     source::{blob::Transfer, checkpoint::Checkpoint},
 };
@@ -61,6 +64,10 @@ impl<'a> Journal<'a> {
                 files.map(|it| it.transfer().map_or(it.name(), Transfer::identity)).collect();
             let converter = (env!("CARGO_PKG_VERSION"), quant::REVISION);
             _ = serde_json::to_writer(&mut job, &(converter, files, manifest));
+            // A file that was begun with no place for the panels' checksums cannot be given them.
+            if let Some(len) = panel_checksums::stored_bytes(&manifest.layout) {
+                job.update(&len.to_le_bytes());
+            }
         }
         Self { file, transfers, job: job.finish(), is_resumable, last: None }
     }

@@ -45,7 +45,7 @@ use journal::Journal;
 use partial::{Partial, WriteOrder};
 use writer::PackWriter;
 
-use crate::{EXTENT_ALIGN, Error, Manifest, Pack, Quant, Result, source::original::Original};
+use crate::{Error, Manifest, Pack, Quant, Result, source::original::Original};
 
 /// The most memory that a conversion adds to the process, the page cache that it uses included.
 pub const CONVERSION_BYTES: u64 = 20 << 20;
@@ -115,7 +115,7 @@ pub(crate) fn convert(
     let mut journal = Journal::new(&file, checkpoint, &manifest);
     let is_resumed = journal.resume(&mut pack);
     if !is_resumed {
-        file.reserve(EXTENT_ALIGN + manifest.weight_bytes(), WriteOrder::Scattered)?;
+        file.reserve(pack.end(), WriteOrder::Scattered)?;
         model.copy_text(&mut pack)?;
     }
     let written =
@@ -148,26 +148,29 @@ fn write_pack(
     fill: impl FnOnce(&Manifest, &mut PackWriter, Conversion) -> Result<()>,
 ) -> Result<Pack> {
     let file = Partial::create(path, || check_cancel(conversion.cancel))?;
-    file.reserve(EXTENT_ALIGN + manifest.weight_bytes(), WriteOrder::Scattered)?;
     let mut pack = PackWriter::new(&file, &manifest);
+    file.reserve(pack.end(), WriteOrder::Scattered)?;
     fill(&manifest, &mut pack, conversion)?;
     pack.finish(manifest)?;
     file.commit()?;
     Pack::open(path)
 }
 
+/// Copies a pack's bytes, and adds its panels' checksums if it lacks them.
 pub(crate) fn copy(pack: &Pack, path: &Path, mut conversion: Conversion) -> Result<Pack> {
     let file = Partial::create(path, || check_cancel(conversion.cancel))?;
-    file.reserve(pack.len(), WriteOrder::Sequential)?;
-    let (mut reader, mut buffer) = (pack.reader(), vec![0; 1 << 20]);
-    for offset in (0..pack.len()).step_by(buffer.len()) {
-        conversion.report(offset, pack.len())?;
-        buffer.truncate((pack.len() - offset).min(buffer.len() as u64) as usize);
+    let appendix = pack.missing_panel_checksums(|| check_cancel(conversion.cancel))?;
+    let len = pack.header_with(appendix.as_ref()).pack_len;
+    file.reserve(len, WriteOrder::Sequential)?;
+    let (mut reader, mut buffer) = (pack.reader(appendix.as_ref()), vec![0; 1 << 20]);
+    for offset in (0..len).step_by(buffer.len()) {
+        conversion.report(offset, len)?;
+        buffer.truncate((len - offset).min(buffer.len() as u64) as usize);
         reader.read_exact(&mut buffer).map_err(Error::io("read", pack.name()))?;
         file.write_at(&buffer, offset)?;
         file.flush_if_due()?;
     }
-    conversion.report(pack.len(), pack.len())?;
+    conversion.report(len, len)?;
     file.commit()?;
     Pack::open(path)
 }

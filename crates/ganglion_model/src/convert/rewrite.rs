@@ -3,7 +3,7 @@
 //! The copy gets checksums of its own, so all that is read is checked against the old ones.
 
 use super::{pipeline::Pipeline, writer::PackWriter};
-use crate::{Architecture, Error, Extent, Layout, Pack, Result, Table, pack::header::Section};
+use crate::{Architecture, Error, Extent, Layout, Pack, Result, pack::header::Section};
 
 /// Fails unless every layer of `model`, which errors call `name`, is in bundles.
 pub(super) fn refuse_dense(model: &Architecture, name: &str, consequence: &str) -> Result<()> {
@@ -25,8 +25,11 @@ pub(super) fn copy_kept(
     let kept = Extent { len: old.predictors_start(), ..layout.fixed };
     let fixed = Section { extent: old.fixed, checksum: old.fixed_checksum };
     copy_extent(pack, fixed, kept, copy, pipeline)?;
-    old.tables().zip(layout.tables()).try_for_each(|(Table { extent, checksum, .. }, to)| {
-        copy_extent(pack, Section { extent, checksum }, to.extent, copy, pipeline)
+    old.tables().zip(layout.tables()).try_for_each(|(from, to)| {
+        pack.pass_panels(from, |offset, panels| {
+            copy.write_weights(to.extent, offset, panels)?;
+            pipeline.advance(panels.len() as u64)
+        })
     })
 }
 

@@ -9,17 +9,25 @@ use serde::{Deserialize, Serialize};
 
 use super::partial::Partial;
 use crate::{
-    Bundle, Checksum, EXTENT_ALIGN, Error, Extent, Manifest, PACK_VERSION, Result, checksum,
+    Bundle, Checksum, EXTENT_ALIGN, Error, Extent, Manifest, PACK_VERSION, Result, Table, checksum,
     checksum::ScatteredChecksum,
-    pack::header::{Header, Index, MAX_INDEX_BYTES, Section},
+    manifest::MAX_TEXT_FILES,
+    pack::{
+        header::{Header, Index, MAX_INDEX_BYTES, Section},
+        panel_checksums,
+    },
     source::blob::TextSink,
 };
 
 /// Takes the text files first, then the weights in any order, from any thread.
 pub(super) struct PackWriter<'a> {
     pub file: &'a Partial,
-    /// By the offset of their extents.
+    /// By the offset of their extents. The last is that of `panel_checksums`, if there are any.
     checksums: BTreeMap<u64, ScatteredChecksum>,
+    /// Where the tables' panels have their checksums. Each is written with its panel, so none is
+    /// held in memory, and a download that resumes finds them in the file.
+    panel_checksums: Option<Extent>,
+    tables: Vec<Table>,
     text_files: Vec<(String, Extent, Checksum)>,
     /// Where the next byte of text goes.
     end: u64,
@@ -35,13 +43,18 @@ pub(super) struct Written {
 
 impl<'a> PackWriter<'a> {
     pub fn new(file: &'a Partial, manifest: &Manifest) -> Self {
-        let extents = manifest.layout.extents().map(|(extent, _)| extent);
+        let (layout, offset) = (&manifest.layout, EXTENT_ALIGN + manifest.weight_bytes());
+        let panel_checksums =
+            panel_checksums::stored_bytes(layout).map(|len| Extent { offset, len });
+        let extents = layout.extents().map(|(extent, _)| extent).chain(panel_checksums);
         let checksums = extents.map(|at| (at.offset, ScatteredChecksum::new(at.len))).collect();
         Self {
             file,
             checksums,
+            panel_checksums,
+            tables: layout.tables().collect(),
             text_files: Vec::new(),
-            end: EXTENT_ALIGN + manifest.weight_bytes(),
+            end: offset + panel_checksums.map_or(0, |extent| extent.len),
         }
     }
 
@@ -73,7 +86,21 @@ impl<'a> PackWriter<'a> {
         bytes.chunks(1 << 20).try_for_each(|part| self.write_all(part)).map_err(failed)
     }
 
+    /// A table must be given in whole panels.
     pub fn write_weights(&self, extent: Extent, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.write_in(extent, offset, bytes)?;
+        let number = self.tables.iter().position(|table| table.extent == extent);
+        let Some((number, section)) = number.zip(self.panel_checksums) else { return Ok(()) };
+        let table = self.tables[number];
+        let size = panel_checksums::panel_bytes(table) as u64;
+        debug_assert!(offset.is_multiple_of(size) && (bytes.len() as u64).is_multiple_of(size));
+        let start: u64 =
+            self.tables[..number].iter().copied().map(panel_checksums::table_bytes).sum();
+        let sums: Vec<_> = panel_checksums::encode(table, bytes).collect();
+        self.write_in(section, start + offset / size * panel_checksums::ENTRY_BYTES, &sums)
+    }
+
+    fn write_in(&self, extent: Extent, offset: u64, bytes: &[u8]) -> Result<()> {
         self.checksums[&extent.offset].add(offset, bytes);
         self.file.write_at(bytes, extent.offset + offset)
     }
@@ -86,12 +113,17 @@ impl<'a> PackWriter<'a> {
 
     /// Writes the index and the header.
     pub fn finish(self, mut manifest: Manifest) -> Result<()> {
-        let sums = self.checksums.into_values().map(ScatteredChecksum::finish);
-        manifest.layout.extents_mut().zip(sums).for_each(|((_, field), sum)| *field = sum);
+        let mut sums = self.checksums.into_values().map(ScatteredChecksum::finish);
+        manifest.layout.extents_mut().zip(&mut sums).for_each(|((_, field), sum)| *field = sum);
         let section = |(name, extent, sum): (_, _, Checksum)| {
             (name, Section { extent, checksum: sum.finish() })
         };
-        let text_files = self.text_files.into_iter().map(section).collect();
+        let mut text_files: BTreeMap<_, _> = self.text_files.into_iter().map(section).collect();
+        if let Some((extent, checksum)) = self.panel_checksums.zip(sums.next())
+            && text_files.len() < MAX_TEXT_FILES
+        {
+            text_files.insert(panel_checksums::NAME.to_owned(), Section { extent, checksum });
+        }
 
         let mut bytes = serde_json::to_vec(&Index { manifest, text_files })
             .map_err(|cause| Error::io("write", self.file.name())(cause.into()))?;

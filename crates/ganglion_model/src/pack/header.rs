@@ -18,6 +18,7 @@ pub(crate) const FIRST_VERSION: u32 = 1;
 /// The largest index: room for the most clusters that a manifest may have.
 pub(crate) const MAX_INDEX_BYTES: u64 = 16 << 20;
 
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
     pub version: u32,
     pub pack_len: u64,

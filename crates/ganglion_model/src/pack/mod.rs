@@ -1,28 +1,28 @@
 //! The pack: the one format that the engine reads. `docs/pack-format.md` describes its bytes.
 //!
 //! ```text
-//! header | fixed extent | embedding table | clusters | text files | index
+//! header | fixed extent | tables | clusters | panel checksums | text files | index
 //! ```
 
 mod append;
 mod bytes;
 pub(crate) mod cluster_table;
 pub(crate) mod header;
+pub(crate) mod panel_checksums;
 pub(crate) mod parts;
 mod split;
 pub(crate) mod stored_layer;
 
 use std::{
     fs::File,
-    io::Read,
     path::{Path, PathBuf},
 };
 
 use bytes::{Bytes, Window};
-use header::{Index, Section};
+use header::{Header, Index, Section};
 
 use crate::{
-    EXTENT_ALIGN, Error, Extent, Manifest, Result, TextFiles,
+    EXTENT_ALIGN, Error, Manifest, Result, TextFiles,
     manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES, text_too_long},
     source::{allowance::ParseLimit, blob::TextSink},
     validate,
@@ -36,6 +36,8 @@ const INDEX_FACTOR: u64 = 5;
 pub struct Pack {
     pub(crate) bytes: Bytes,
     path: Option<PathBuf>,
+    /// As it was when the pack was opened. Another process may have added to the file since.
+    header: Header,
     index: Index,
 }
 
@@ -109,7 +111,7 @@ impl Pack {
             }
             bytes.check(name, section)?;
         }
-        Ok(Self { bytes, path, index })
+        Ok(Self { bytes, path, header, index })
     }
 
     /// Another handle on the same files, even if their names have gone or been given to others.
@@ -120,7 +122,7 @@ impl Pack {
         };
         let windows = self.bytes.windows.iter().map(window).collect::<Result<_>>()?;
         let bytes = Bytes { windows, name: self.bytes.name.clone() };
-        Ok(Self { bytes, path: self.path.clone(), index: self.index.clone() })
+        Ok(Self { bytes, path: self.path.clone(), header: self.header, index: self.index.clone() })
     }
 
     /// What the model computes, and where its weights lie.
@@ -132,12 +134,16 @@ impl Pack {
     pub fn text_files(&self) -> Result<TextFiles> {
         let load =
             |(name, &section): (&String, _)| Ok((name.clone(), self.bytes.load(name, section)?));
-        self.index.text_files.iter().map(load).collect()
+        self.text_sections().map(load).collect()
     }
 
     /// The size of the tokenizer's files.
     pub fn text_bytes(&self) -> u64 {
-        self.index.text_files.values().map(|section| section.extent.len).sum()
+        self.text_sections().map(|(_, section)| section.extent.len).sum()
+    }
+
+    fn text_sections(&self) -> impl Iterator<Item = (&String, &Section)> {
+        self.index.text_files.iter().filter(|(name, _)| *name != panel_checksums::NAME)
     }
 
     pub(crate) fn has_text(&self, name: &str) -> bool {
@@ -185,19 +191,15 @@ impl Pack {
     pub fn verify(&self) -> Result<()> {
         self.manifest().layout.extents().try_for_each(|(extent, checksum)| {
             self.bytes.check(&extent.name(), Section { extent, checksum })
-        })
+        })?;
+        self.verify_panel_checksums()
     }
 
     pub(crate) fn copy_text(&self, sink: &mut dyn TextSink) -> Result<()> {
-        self.index.text_files.iter().try_for_each(|(name, &section)| {
+        self.text_sections().try_for_each(|(name, &section)| {
             sink.begin(name);
             let failed = Error::io("copy the text files of", self.name());
             self.bytes.pass(name, section, |_, bytes| sink.write_all(bytes).map_err(&failed))
         })
-    }
-
-    /// All of the pack's bytes.
-    pub(crate) fn reader(&self) -> impl Read {
-        self.bytes.reader(Extent { offset: 0, len: self.len() })
     }
 }

@@ -34,10 +34,14 @@ impl Pack {
     /// Writes the pack as `PATH.001`, `PATH.002` and so on, each of `most_bytes` at most, and
     /// returns their paths. A file at `path` itself is left alone.
     ///
-    /// Earlier parts of that name are replaced, all of them, once the new ones are whole.
+    /// Earlier parts of that name are replaced, all of them, once the new ones are whole. They
+    /// have [panel checksums](Self::panel_checksums), even if this pack lacks them.
     pub fn split(&self, path: impl AsRef<Path>, most_bytes: u64) -> Result<Vec<PathBuf>> {
         let base = path.as_ref();
-        let least = EXTENT_ALIGN + self.len().div_ceil(MAX_PARTS).next_multiple_of(EXTENT_ALIGN);
+        let appendix = self.missing_panel_checksums(|| Ok(()))?;
+        let header = self.header_with(appendix.as_ref());
+        let least =
+            EXTENT_ALIGN + header.pack_len.div_ceil(MAX_PARTS).next_multiple_of(EXTENT_ALIGN);
         if most_bytes < least {
             let problem = format!("parts of {most_bytes} bytes are too small for this pack");
             let advice = format!("Allow at least {} KiB", least >> 10);
@@ -48,8 +52,8 @@ impl Pack {
             return Err(Error::unsupported(base.display(), "this is not a file", advice));
         }
         let split = Split {
-            index_checksum: self.bytes.header()?.index.checksum,
-            pack_len: self.len(),
+            index_checksum: header.index.checksum,
+            pack_len: header.pack_len,
             share: most_bytes - most_bytes % EXTENT_ALIGN - EXTENT_ALIGN,
         };
         let paths: Vec<_> = (1..=split.count()).map(|number| path_of(base, number)).collect();
@@ -58,10 +62,10 @@ impl Pack {
         for (_, path) in numbered(base, partial::SUFFIX).filter(|&(number, _)| number > 1) {
             _ = partial::remove_abandoned(&path);
         }
-        first.check_room(self.len() + split.count() * EXTENT_ALIGN)?;
+        first.check_room(split.pack_len + split.count() * EXTENT_ALIGN)?;
         let others = paths[1..].iter().map(|path| Partial::create(path, || Ok(())));
         let others = others.collect::<Result<Vec<_>>>()?;
-        let mut reader = self.reader();
+        let mut reader = self.reader(appendix.as_ref());
         for (number, file) in (1..).zip([&first].into_iter().chain(&others)) {
             self.write_part(&PartHeader { split, number }, &mut reader, file)?;
         }

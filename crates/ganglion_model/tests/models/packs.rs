@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use ganglion_model::{Conversion, Pack, Quant, Result, checksum};
+use ganglion_model::{Conversion, Pack, Quant, Result, Table, checksum};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -37,6 +37,17 @@ pub fn with_index(pack: &[u8], pointer: &str, value: Value) -> Vec<u8> {
     let header_checksum = checksum(&pack[..40]);
     pack[40..44].copy_from_slice(&header_checksum.to_le_bytes());
     pack
+}
+
+/// Checks the stored checksums against the bytes of the tables, of which there must be some.
+#[track_caller]
+pub fn assert_has_panel_checksums(converted: &Converted) {
+    let of_panels = |table: Table| {
+        let size = table.extent.len as usize / table.tensor.rows.div_ceil(16);
+        converted.extent(table.extent).chunks(size).map(checksum).collect()
+    };
+    let expected: Vec<Vec<_>> = converted.pack.manifest().layout.tables().map(of_panels).collect();
+    assert!(!expected.is_empty() && converted.pack.panel_checksums().unwrap() == Some(expected));
 }
 
 #[test]
@@ -140,4 +151,78 @@ fn a_manifest_that_contradicts_itself_is_refused() {
     }
     let long_text = with_index(&bytes, "/text_files/config.json/extent/len", json!(1_u64 << 40));
     assert_says(open_bytes(&long_text), "config.json is too long");
+}
+
+#[test]
+fn each_panel_of_each_table_has_its_checksum() {
+    for (model, quant) in [
+        ("tiny-llama", Some(Quant::Q4_0)),
+        ("families/gemma4", None),
+        ("families/gemma4.gguf", None),
+    ] {
+        assert_has_panel_checksums(&Converted::new(asset(model), quant));
+    }
+    assert_eq!(granite().pack.panel_checksums().unwrap(), Some(Vec::new()));
+}
+
+#[test]
+fn panel_checksums_follow_the_weights_and_are_not_text() {
+    let Converted { pack, bytes } = Converted::new(asset("tiny-llama"), None);
+    let stored: Vec<_> = pack
+        .panel_checksums()
+        .unwrap()
+        .unwrap()
+        .concat()
+        .into_iter()
+        .flat_map(u32::to_le_bytes)
+        .collect();
+    assert!(bytes[4096 + pack.manifest().weight_bytes() as usize..].starts_with(&stored));
+    let text = pack.text_files().unwrap();
+    assert!(text.keys().all(|name| asset("tiny-llama").join(name).exists()));
+    assert_eq!(pack.text_bytes(), text.values().map(|bytes| bytes.len() as u64).sum::<u64>());
+}
+
+#[test]
+fn a_copy_of_an_older_pack_gains_panel_checksums() {
+    for name in ["formats/version-1.pack", "formats/version-2.pack"] {
+        let (old, new) = (Pack::open(asset(name)).unwrap(), Converted::new(asset(name), None));
+        assert_eq!(old.panel_checksums().unwrap(), None);
+        assert_has_panel_checksums(&new);
+        assert!(new.pack.manifest() == old.manifest());
+        assert!(new.pack.text_files().unwrap() == old.text_files().unwrap());
+    }
+}
+
+#[test]
+fn panel_checksums_that_do_not_suit_their_tables_are_refused() {
+    let Converted { pack, bytes } = Converted::new(asset("tiny-llama"), None);
+    let start = 4096 + pack.manifest().weight_bytes() as usize;
+    let len = 4 * pack.panel_checksums().unwrap().unwrap()[0].len();
+    let mut swapped = bytes.clone();
+    swapped[start..][..8].rotate_left(4);
+    assert_says(open_bytes(&swapped), "panel_checksums.bin fails its checksum");
+    for (bytes, len, words) in [
+        (&swapped, len, "does not agree"),
+        (&bytes, len - 4, "a checksum for each panel"),
+        (&bytes, len + 1, "a checksum for each panel"),
+    ] {
+        let sum = checksum(&bytes[start..][..len]);
+        let section = json!({"extent": {"offset": start, "len": len}, "checksum": sum});
+        let pack = open_bytes(&with_index(bytes, "/text_files/panel_checksums.bin", section));
+        assert_says(pack.as_ref().unwrap().panel_checksums(), words);
+        assert_says(pack.unwrap().verify(), words);
+    }
+}
+
+#[test]
+fn weights_are_laid_out_as_in_the_stored_packs() {
+    // The pack of version 2 has had its neurons sorted, which a conversion alone does not do.
+    let sums = |pack: &Pack| -> Vec<_> { pack.manifest().layout.extents().collect() };
+    for (stored, model, quant) in [
+        ("version-1.pack", "tiny-llama", Some(Quant::Q4_0)),
+        ("version-3.pack", "families/lfm2.gguf", None),
+    ] {
+        let old = Pack::open(asset("formats").join(stored)).unwrap();
+        assert_eq!(sums(&Converted::new(asset(model), quant).pack), sums(&old), "{stored}");
+    }
 }

@@ -9,7 +9,7 @@ use std::{
 use ganglion_model::{Cache, Pack, Quant, checksum};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::fixtures::*;
+use crate::{fixtures::*, packs::assert_has_panel_checksums};
 
 /// Small enough that the fixed extent spans several parts.
 const MOST: u64 = 25_000;
@@ -163,4 +163,15 @@ fn a_split_that_fails_leaves_the_old_set_and_nothing_else() {
     }
     assert_eq!(files_in(set.folder.path()).len(), set.paths.len());
     set.assert_is(&Pack::open(&set.base).unwrap());
+}
+
+#[test]
+fn the_parts_of_an_older_pack_gain_panel_checksums_as_its_copy_does() {
+    let (old, folder) = (asset("formats/version-2.pack"), TempDir::new().unwrap());
+    let paths = Pack::open(&old).unwrap().split(folder.path().join("parts"), MOST).unwrap();
+    let joined = Converted::new(&paths[0], None);
+    assert_has_panel_checksums(&joined);
+    assert!(joined.bytes == Converted::new(&old, None).bytes);
+    let stored = Pack::open(&paths[0]).unwrap().panel_checksums().unwrap();
+    assert_eq!(stored, joined.pack.panel_checksums().unwrap());
 }

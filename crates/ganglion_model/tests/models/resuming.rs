@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use crate::{
     fixtures::*,
     mock_hub::{ID, MockHub, Reply, Request},
+    packs::assert_has_panel_checksums,
     writers::{Gguf, Safetensors},
 };
 
@@ -123,6 +124,14 @@ fn a_download_resumes_in_the_middle_of_a_matrix() {
     let (first, fetched) = setup.finish();
     assert!((start_of(gate) + METADATA_BYTES..start_of(gate + 1)).contains(&first));
     assert!(fetched < start_of(model.tensors.len()) - first + METADATA_BYTES, "{fetched}");
+}
+
+#[test]
+fn a_download_keeps_the_panel_checksums_from_before_it_stopped() {
+    let setup = Setup::new("tiny-llama.gguf");
+    setup.stop_at(90, &setup.hub(|_| Reply::Properly));
+    assert!(setup.finish().0 > 0);
+    assert_has_panel_checksums(&Converted::new(&setup.cache.entries().unwrap()[0].path, None));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use ganglion_model::{
 };
 use tempfile::TempDir;
 
-use crate::{bundles::*, fixtures::*, writers::Safetensors};
+use crate::{bundles::*, fixtures::*, packs::assert_has_panel_checksums, writers::Safetensors};
 
 /// A tiny checkpoint's tensors, found by their names.
 struct Tensors(Safetensors, Architecture);
@@ -136,6 +136,7 @@ fn assembled_weights_make_the_pack_that_their_checkpoint_makes() {
         let pack = assemble(&tensors.1, &text, &tensors, &path, conversion).unwrap();
         pack.verify().unwrap();
         assert_eq!(pack.text_files().unwrap(), text);
+        assert_eq!(pack.panel_checksums().unwrap(), expected.pack.panel_checksums().unwrap());
 
         let mut manifest = pack.manifest().clone();
         for layer in &mut manifest.layout.layers {
@@ -244,6 +245,65 @@ fn a_pack_in_parts_is_reordered_as_the_whole_is() {
         fs::read(&path).unwrap()
     });
     assert!(from_whole == from_parts);
+}
+
+#[test]
+fn an_older_pack_gains_panel_checksums_when_it_is_rewritten() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("model.pack");
+    let old = Pack::open(asset("formats/version-2.pack")).unwrap();
+    old.reorder(&rates(&old), &path, Conversion::default()).unwrap();
+    assert_has_panel_checksums(&reopen(&path));
+}
+
+/// A model whose embedding and output rows, of any number, hold their own numbers.
+struct Numbered<'a>(&'a Tensors);
+
+impl Weights for Numbered<'_> {
+    fn format(&self, id: MatrixId) -> Option<Format> {
+        match id.part {
+            Part::Embedding | Part::Output => Some(Format::Q4_0),
+            _ => self.0.format(id),
+        }
+    }
+
+    fn read(&self, id: MatrixId, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        if self.format(id) != Some(Format::Q4_0) {
+            return self.0.read(id, rows, out);
+        }
+        out.fill(0);
+        let size = out.len() / rows.len();
+        for (row, out) in rows.zip(out.chunks_mut(size)) {
+            out[2..6].copy_from_slice(&(row as u32).to_le_bytes());
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn a_table_of_many_pieces_and_reads_has_the_checksum_of_every_panel() {
+    let (mut tensors, folder) = (Tensors::of("tiny-bamboo"), TempDir::new().unwrap());
+    // The checksums alone take two reads, and a panel's 576 bytes divide no read.
+    tensors.1.vocab = 1_100_001;
+    let (path, weights) = (folder.path().join("model.pack"), Numbered(&tensors));
+    let pack = assemble(&tensors.1, &[].into(), &weights, &path, Conversion::default()).unwrap();
+    assert_has_panel_checksums(&reopen(&path));
+    pack.with_predictors(32, |layer| Ok(trained(32, layer)), &path, Conversion::default()).unwrap();
+    assert_has_panel_checksums(&reopen(&path));
+}
+
+#[test]
+fn panel_checksums_take_neither_the_place_nor_the_name_of_a_text_file() {
+    let (tensors, folder) = (Tensors::of("tiny-llama"), TempDir::new().unwrap());
+    let path = folder.path().join("model.pack");
+    let with = |text| assemble(&tensors.1, &text, &tensors, &path, Conversion::default());
+    let full =
+        with((0..16).map(|number| (format!("{number}.txt"), vec![number])).collect()).unwrap();
+    assert_eq!((full.text_files().unwrap().len(), full.panel_checksums().unwrap()), (16, None));
+    assert_says(
+        with([("panel_checksums.bin".into(), vec![0])].into()),
+        "no text file may be called",
+    );
 }
 
 #[test]
