@@ -11,6 +11,7 @@ const EXAMPLES: &[&str] = &[
     r#"run --json-schema quest.json -p "Invent a quest, in JSON.""#,
     "chat --memory 384MiB",
     r#"chat HuggingFaceTB/SmolLM2-1.7B-Instruct --system "Be brief.""#,
+    "chat ollama:llama3.2:3b",
     "serve --memory 512MiB",
     "serve model.gguf --port 9000 --allow-origin http://localhost:5173",
     "pack HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pack --quant q8_0",
@@ -26,6 +27,7 @@ const EXAMPLES: &[&str] = &[
     "train-predictor relu-model --text prose.txt -o predicted.pack",
     "cache list",
     "cache remove HuggingFaceTB/SmolLM2-135M-Instruct",
+    "cache prune --dry-run",
     "completions bash > ~/.local/share/bash-completion/completions/ganglion",
     "completions fish > ~/.config/fish/completions/ganglion.fish",
 ];

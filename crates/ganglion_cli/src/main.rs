@@ -5,6 +5,7 @@
 
 mod commands;
 mod failure;
+mod found;
 mod grammar;
 mod help;
 mod input;
@@ -52,7 +53,8 @@ fn main() -> ExitCode {
     let (command, matches) = help::parse();
     // A wrong call has an exit code of its own, so it is found before any fault of a path.
     let usage = if let Command::Plan(plan) = &command { plan.check_usage() } else { Ok(()) };
-    let outcome = usage.and_then(|()| paths::check(&matches)).and_then(|()| execute(command));
+    let checked = usage.and_then(|()| paths::check(&matches));
+    let outcome = checked.map(|()| found::announce(&matches)).and_then(|()| execute(command));
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }
 

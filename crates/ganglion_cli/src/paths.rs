@@ -5,19 +5,20 @@
 use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
-use ganglion_model::{Output, Source, check_distinct};
+use ganglion_model::{HubSettings, Output, Source, Tool, check_distinct};
 
 use crate::failure::{Failure, Result};
 
 /// The arguments that name a file to write.
 const OUTPUTS: [&str; 5] = ["output", "trace", "record", "save_device", "plot"];
 /// Those that name a model, which can be many files.
-const MODELS: [&str; 2] = ["model", "draft"];
+pub const MODELS: [&str; 2] = ["model", "draft"];
 /// The commands whose `output` is a pack. It may be the model's own, and the library checks what
 /// else it may replace once it knows the architecture.
 const PACK_WRITERS: [&str; 2] = ["pack", "train-predictor"];
 
-/// Refuses an output that has no folder, or that would destroy an input, a model or another output.
+/// Refuses an output that has no folder, or that would destroy an input, a model, another output or
+/// another tool's file.
 pub fn check(matches: &ArgMatches) -> Result {
     let Some((command, arguments)) = matches.subcommand() else { return Ok(()) };
     let paths = arguments.ids().filter_map(|id| {
@@ -43,6 +44,10 @@ pub fn check(matches: &ArgMatches) -> Result {
             "output" if writes_pack => check_distinct(&path, &in_use)?,
             "record" => Output::Recording.check(&path, &in_use)?,
             _ => Output::Text.check(&path, &in_use)?,
+        }
+        if let Some(tool) = Tool::owning(&path, &HubSettings::from_env()) {
+            let problem = format!("the output would replace a file of {tool}'s. Give another path");
+            return Err(Failure::in_file(path.display(), problem));
         }
         in_use.push(path);
     }

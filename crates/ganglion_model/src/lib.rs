@@ -45,11 +45,11 @@ mod weights;
 
 pub use architecture::*;
 pub use bundle::{Bundle, BundleRow};
-pub use cache::{Cache, CacheEntry, CacheEntryKind};
+pub use cache::{Cache, CacheEntry, CacheEntryKind, SourceState};
 pub use checksum::{Checksum, ScatteredChecksum, checksum, joined_checksum};
 pub use convert::{CONVERSION_BYTES, Conversion, Progress, assemble};
 pub use error::{Error, Result};
-pub use hub::HubSettings;
+pub use hub::{FoundModel, HubSettings, Tool, ToolFolders};
 pub use layout::*;
 pub use manifest::{Manifest, TextFiles};
 pub use output::{CONVERSATION_MAGIC, Output, check_distinct};

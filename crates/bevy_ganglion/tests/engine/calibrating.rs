@@ -26,7 +26,10 @@ fn logit_bits(builder: EngineBuilder) -> Vec<u32> {
 
 fn files(cache: &Cache) -> Vec<String> {
     let names = fs::read_dir(&cache.0).unwrap().map(|entry| entry.unwrap().file_name());
-    names.map(|name| name.into_string().unwrap()).collect()
+    names
+        .map(|name| name.into_string().unwrap())
+        .filter(|name| !name.ends_with(".origin"))
+        .collect()
 }
 
 fn is_profiled(builder: EngineBuilder) -> bool {

@@ -1,9 +1,14 @@
-//! `ganglion cache`: what has been converted, and getting its room back.
+//! `ganglion cache`: what has been converted, what other tools have, and getting room back.
 
-use std::{path::PathBuf, time::UNIX_EPOCH};
+use std::{
+    path::{Path, PathBuf},
+    time::UNIX_EPOCH,
+};
 
 use clap::{Args, Subcommand};
-use ganglion_model::{CacheEntry, CacheEntryKind, Progress, Quant};
+use ganglion_model::{
+    CacheEntry, CacheEntryKind, FoundModel, HubSettings, Progress, Quant, Source, SourceState, Tool,
+};
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::json;
 
@@ -12,7 +17,7 @@ use crate::{
     output::{self, note},
 };
 
-/// List the converted models that are kept, or remove some
+/// List converted models and other tools' models, or remove converted ones
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Cache {
@@ -28,9 +33,10 @@ enum Action {
     List(List),
     #[command(alias = "rm")]
     Remove(Remove),
+    Prune(Prune),
 }
 
-/// List packs, partial downloads and profiles. This is the default
+/// List packs, partial downloads and profiles, then other tools' models. This is the default
 #[derive(Args)]
 struct List {
     /// Print one JSON object
@@ -50,36 +56,82 @@ struct Remove {
     all: bool,
 }
 
+/// Remove packs whose source on disk has gone or changed. Downloads stay
+#[derive(Args)]
+struct Prune {
+    /// Say what would be removed, and remove nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
 impl Cache {
     pub fn execute(self) -> Result {
         let cache = ganglion_model::Cache::from_env()?;
         match self.action.unwrap_or(Action::List(self.list)) {
             Action::List(list) => list.execute(&cache),
             Action::Remove(remove) => remove.execute(&cache),
+            Action::Prune(prune) => prune.execute(&cache),
         }
     }
 }
 
 impl List {
     fn execute(self, cache: &ganglion_model::Cache) -> Result {
-        let (entries, folder) = (cache.entries()?, cache.folder().to_string_lossy());
-        let bytes: u64 = entries.iter().map(|entry| entry.bytes).sum();
+        let (entries, found) = (cache.entries()?, FoundModel::all(&HubSettings::from_env()));
         if self.json {
-            let entries: Vec<_> = entries.iter().map(to_json).collect();
-            return output::print_json(
-                &json!({"folder": folder, "bytes": bytes, "entries": entries}),
-            );
+            return output::print_json(&json!({
+                "folder": cache.folder().to_string_lossy(),
+                "bytes": total_bytes(&entries),
+                "entries": entries.iter().map(to_json).collect::<Vec<_>>(),
+                "found": found.iter().map(found_to_json).collect::<Vec<_>>(),
+            }));
         }
-        if entries.is_empty() {
-            return output::print(format_args!("Nothing is kept in {folder}\n"));
-        }
-        let titles =
-            ["Model", "Kind", "Quantization", "Size", "Last used", "File"].map(String::from);
-        let rows = entries.iter().map(|entry| to_row(entry, cache));
-        let rows: Vec<_> = [titles.into()].into_iter().chain(rows).collect();
-        output::print_aligned(&rows, |column| column != 3)?;
-        output::print(format_args!("{} in {folder}\n", HumanBytes(bytes)))
+        print_entries(&entries, cache)?;
+        print_found(&found)
     }
+}
+
+fn total_bytes(entries: &[CacheEntry]) -> u64 {
+    entries.iter().map(|entry| entry.bytes).sum()
+}
+
+fn print_entries(entries: &[CacheEntry], cache: &ganglion_model::Cache) -> Result {
+    let folder = cache.folder().display();
+    if entries.is_empty() {
+        return output::print(format_args!("Nothing is kept in {folder}\n"));
+    }
+    let titles = ["Model", "Kind", "Quantization", "Size", "Last used", "File"].map(String::from);
+    let rows = entries.iter().map(|entry| to_row(entry, cache));
+    let rows: Vec<_> = [titles.into()].into_iter().chain(rows).collect();
+    output::print_aligned(&rows, |column| column != 3)?;
+    output::print(format_args!("{} in {folder}\n", HumanBytes(total_bytes(entries))))
+}
+
+fn print_found(found: &[FoundModel]) -> Result {
+    if found.is_empty() {
+        return Ok(());
+    }
+    output::print("\nOther tools' models, which need no download and are never removed:\n")?;
+    let to_row = |it: &FoundModel| {
+        vec![one_line(&it.model), it.tool.to_string(), HumanBytes(it.bytes()).to_string()]
+    };
+    let titles = ["Model", "Tool", "Size"].map(String::from);
+    let rows: Vec<_> = [titles.into()].into_iter().chain(found.iter().map(to_row)).collect();
+    output::print_aligned(&rows, |column| column != 2)
+}
+
+/// A terminal is sent line feeds and tabs as they are, with which a name could forge a row.
+fn one_line(name: &str) -> String {
+    name.replace('\n', "\\n").replace('\t', "\\t")
+}
+
+fn found_to_json(found: &FoundModel) -> serde_json::Value {
+    json!({
+        "model": found.model,
+        "tool": found.tool.to_string(),
+        "bytes": found.bytes(),
+        "files": found.files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>(),
+    })
 }
 
 fn kind(entry: &CacheEntry) -> &'static str {
@@ -111,6 +163,7 @@ fn to_json(entry: &CacheEntry) -> serde_json::Value {
         "downloaded_share": downloaded_share(entry),
         "last_used_unix_s": entry.last_used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
         "path": entry.path.to_string_lossy(),
+        "source": entry.source.as_deref().map(Path::to_string_lossy),
     })
 }
 
@@ -133,7 +186,12 @@ impl Remove {
         for model in &self.models {
             let found = cache.entries_of(model)?;
             if found.is_empty() {
-                let problem = "it is not in the cache. `ganglion cache` lists what is";
+                let problem = match owner_of(model) {
+                    Some(tool) => {
+                        format!("it is {tool}'s, and is not in the cache. Remove it there")
+                    }
+                    None => "it is not in the cache. `ganglion cache` lists what is".to_owned(),
+                };
                 return Err(Failure::in_file(model.display(), problem));
             }
             entries.retain(|entry| found.iter().all(|new| new.path != entry.path));
@@ -149,6 +207,49 @@ impl Remove {
             cache.remove(&entry)?;
             note(format_args!("Removed {} ({})", entry.path.display(), HumanBytes(entry.bytes)));
         }
+        Ok(())
+    }
+}
+
+/// The other tool that has a model, by its name or its path.
+fn owner_of(model: &Path) -> Option<Tool> {
+    let hub = HubSettings::from_env();
+    let opened = || Some(Source::open(model).ok()?.found()?.tool);
+    let listed = || Some(FoundModel::all(&hub).iter().find(|it| model == &*it.model)?.tool);
+    Tool::owning(model, &hub).or_else(opened).or_else(listed)
+}
+
+impl Prune {
+    fn execute(self, cache: &ganglion_model::Cache) -> Result {
+        let (verb, mut freed) = (if self.dry_run { "Would remove" } else { "Removed" }, 0);
+        for entry in cache.entries()? {
+            let source = entry.source.as_deref().map(Path::to_string_lossy).unwrap_or_default();
+            let source = one_line(&source);
+            let (is_pruned, reason) = match cache.source_state(&entry) {
+                Some(SourceState::Gone) => (true, format!("{source} has gone")),
+                Some(SourceState::Changed) => (true, format!("{source} has changed")),
+                Some(SourceState::Unreachable) => {
+                    (false, format!("{source} is on a disk that is not mounted, or is unreadable"))
+                }
+                Some(SourceState::Unknown) => (false, "its source is not known".to_owned()),
+                _ => continue,
+            };
+            let (path, size) = (entry.path.display(), HumanBytes(entry.bytes));
+            if !is_pruned {
+                let file = entry.path.file_name().unwrap_or_default().display();
+                note(format_args!(
+                    "note: {} ({size}) stays, since {reason}. `ganglion cache remove {file}` removes it",
+                    entry.model
+                ));
+                continue;
+            }
+            if !self.dry_run {
+                cache.remove(&entry)?;
+            }
+            note(format_args!("{verb} {path} ({size}), since {reason}"));
+            freed += entry.bytes;
+        }
+        note(format_args!("{verb} {} in all", HumanBytes(freed)));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 use std::fs::{self, File};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::Sandbox;
 
@@ -90,8 +90,110 @@ fn a_hub_id_takes_a_tag_and_one_without_says_which_it_got() {
     fs::copy(sandbox.path("granite.gguf"), file).unwrap();
 
     assert_eq!(sandbox.json("inspect owner/tiny-GGUF")["model"], "owner/tiny-GGUF:TINY-Q8_0");
-    let first = sandbox.run("run owner/tiny-GGUF -p Hi -n 1").succeeded();
+    let first = sandbox.run("run owner/tiny-GGUF --quant q8_0 -p Hi -n 1").succeeded();
     assert!(first.stderr.contains("owner/tiny-GGUF:TINY-Q8_0"), "{first:?}");
-    sandbox.run("run owner/tiny-GGUF:q8_0 -p Hi -n 1").succeeded();
-    assert_eq!(listed(&sandbox)[0], "owner/tiny-GGUF:TINY-Q8_0 pack kept");
+    sandbox.run("run owner/tiny-GGUF:q8_0 --quant q8_0 -p Hi -n 1").succeeded();
+    assert_eq!(listed(&sandbox)[0], "owner/tiny-GGUF:TINY-Q8_0 pack q8_0");
+}
+
+const MANIFEST: &str = "ollama/manifests/registry.ollama.ai/library/tiny/latest";
+const IN_LM_STUDIO: &str = "home/.lmstudio/models/owner/tiny-GGUF/tiny-Q4_0.gguf";
+
+/// A sandbox in which each tool has a model, and the paths of the tools' files.
+fn with_tools() -> (Sandbox, Vec<String>) {
+    let (sandbox, digits) = (Sandbox::new(), "ab".repeat(32));
+    let layer = |kind| {
+        let (kind, digest) =
+            (format!("application/vnd.ollama.image.{kind}"), format!("sha256:{digits}"));
+        json!({"mediaType": kind, "digest": digest})
+    };
+    let manifest = json!({"layers": [layer("model"), layer("system")]}).to_string();
+    let weights = fs::read(sandbox.path("granite.gguf")).unwrap();
+    let files = [
+        (MANIFEST, manifest.as_bytes()),
+        (&format!("ollama/blobs/sha256-{digits}"), &weights),
+        (IN_LM_STUDIO, &weights),
+        ("home/.lmstudio/settings.json", b"{}"),
+        ("hub/hub/models--owner--tiny/refs/main", b"c0ffee"),
+        ("hub/hub/models--owner--tiny/snapshots/c0ffee/tiny-Q8_0.gguf", &weights),
+    ];
+    for (name, bytes) in files {
+        fs::create_dir_all(sandbox.path(name).parent().unwrap()).unwrap();
+        sandbox.write(name, bytes);
+    }
+    (sandbox, files.map(|(name, _)| name.to_owned()).into())
+}
+
+#[test]
+fn other_tools_models_are_listed_apart_under_names_that_run() {
+    let (sandbox, _) = with_tools();
+    let listing = sandbox.json("cache");
+    assert_eq!((&listing["entries"], &listing["bytes"]), (&json!([]), &json!(0)));
+    let reply = |model: &str| sandbox.json(&format!("run {model} -p Hi -n 4 --temp 0"));
+    let expected = &reply("granite.gguf")["tokens"];
+    let table = sandbox.run("cache").succeeded().stdout;
+    let names = [
+        ("owner/tiny:Q8_0", "huggingface_hub"),
+        ("owner/tiny-GGUF:Q4_0", "LM Studio"),
+        ("ollama:tiny:latest", "Ollama"),
+    ];
+    assert_eq!(listing["found"].as_array().unwrap().len(), names.len());
+    for (found, (model, tool)) in listing["found"].as_array().unwrap().iter().zip(names) {
+        assert_eq!([&found["model"], &found["tool"]], [model, tool]);
+        assert!(table.lines().any(|row| row.starts_with(model) && row.contains(tool)), "{table}");
+        assert_eq!(&reply(model)["tokens"], expected);
+    }
+}
+
+#[test]
+fn a_command_says_whose_file_it_uses_and_what_it_leaves_out() {
+    let (sandbox, _) = with_tools();
+    let notes = sandbox.run("tokenize ollama:tiny -p Hi").succeeded().stderr;
+    assert!(
+        notes.contains("Ollama's file") && notes.contains("not applied: system prompt"),
+        "{notes}"
+    );
+    let notes = sandbox.run("pack owner/tiny-GGUF -o a.pack").succeeded().stderr;
+    assert!(notes.contains("owner/tiny-GGUF:TINY-Q4_0 is LM Studio's"), "{notes}");
+    assert!(!notes.contains("Downloading"), "{notes}");
+    sandbox.run("inspect ollama:tiny:7b").assert_refused(1, &["these: ollama:tiny:latest"]);
+}
+
+#[test]
+fn no_removal_and_no_output_touches_another_tool_s_file() {
+    let (sandbox, files) = with_tools();
+    let contents =
+        || files.iter().map(|it| fs::read(sandbox.path(it)).unwrap()).collect::<Vec<_>>();
+    let before = contents();
+    sandbox.run("pack ollama:tiny --quant q8_0 -o a.pack --split 8MiB").succeeded();
+    assert_eq!(listed(&sandbox), ["ollama:tiny:latest pack q8_0"]);
+    sandbox.run("cache remove ollama:tiny").succeeded();
+    assert_eq!(fs::read_dir(sandbox.path("cache")).unwrap().count(), 0);
+
+    sandbox.run("cache remove ollama:tiny").assert_refused(1, &["Ollama's"]);
+    for model in ["owner/tiny-GGUF", IN_LM_STUDIO] {
+        sandbox.run(&format!("cache remove {model}")).assert_refused(1, &["LM Studio's"]);
+    }
+    sandbox.run("cache remove --all").succeeded();
+    sandbox.run("cache prune").succeeded();
+    for file in &files {
+        for command in ["run llama -p Hi --trace", "pack llama -o"] {
+            sandbox.run(&format!("{command} {file}")).assert_refused(1, &["would replace"]);
+        }
+    }
+    assert!(contents() == before);
+}
+
+#[test]
+fn pruning_removes_the_packs_of_a_deleted_source_and_names_one_that_it_cannot_judge() {
+    let sandbox = converted();
+    let unknown = "old-0000000a.f16.0000000b.pack";
+    sandbox.write(&format!("cache/{unknown}"), "a pack");
+    fs::remove_dir_all(sandbox.path("llama")).unwrap();
+    let notes = sandbox.run("cache prune --dry-run").succeeded().stderr;
+    assert_eq!((notes.matches("llama has gone").count(), listed(&sandbox).len()), (2, 4));
+    let notes = sandbox.run("cache prune").succeeded().stderr;
+    assert_eq!(listed(&sandbox), ["granite pack kept", "old pack f16"]);
+    assert!(notes.contains(&format!("not known. `ganglion cache remove {unknown}`")), "{notes}");
+    sandbox.run(&format!("cache remove {unknown}")).succeeded();
 }

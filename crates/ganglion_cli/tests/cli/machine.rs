@@ -22,9 +22,9 @@ fn tokens(outcome: Outcome) -> Value {
     outcome.json()["tokens"].take()
 }
 
-/// How the names in the cache end.
+/// How the names in the cache end, apart from the records of packs' sources.
 fn cached(sandbox: &Sandbox) -> Vec<String> {
-    let names = files_in(&sandbox.path("cache")).into_iter();
+    let names = files_in(&sandbox.path("cache")).into_iter().filter(|it| !it.ends_with(".origin"));
     names.filter_map(|name| Some(name.rsplit_once('.')?.1.to_owned())).collect()
 }
 

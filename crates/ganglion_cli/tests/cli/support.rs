@@ -8,6 +8,19 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// The variables that would lead to the user's own models.
+const OTHER_FOLDERS: [&str; 9] = [
+    "APPDATA",
+    "HF_HUB_CACHE",
+    "HF_TOKEN_PATH",
+    "HUGGINGFACE_HUB_CACHE",
+    "LLAMA_CACHE",
+    "LMSTUDIO_HOME",
+    "LOCALAPPDATA",
+    "XDG_CACHE_HOME",
+    "XDG_CONFIG_HOME",
+];
+
 /// A folder to work in, with copies of the models `llama/` and `granite.gguf`, and its own cache.
 pub struct Sandbox(TempDir);
 
@@ -57,10 +70,16 @@ impl Sandbox {
         self.confine(command)
     }
 
-    /// Keeps `command` to this folder and off the network.
+    /// Keeps `command` to this folder, which has its home folder too, and off the network.
     pub fn confine(&self, mut command: Command) -> Command {
         command.current_dir(&self.0);
         command.env("GANGLION_CACHE", "cache").env("HF_HOME", "hub").env("HF_HUB_OFFLINE", "1");
+        // Without this one, Ollama's service would be looked for outside the home folder.
+        command.env("OLLAMA_MODELS", "ollama");
+        command.env("HOME", self.path("home")).env("USERPROFILE", self.path("home"));
+        for name in OTHER_FOLDERS {
+            command.env_remove(name);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

@@ -10,11 +10,12 @@ use std::{
 use super::{
     Cache,
     names::{Key, PackName},
+    origin::Origin,
 };
 use crate::{
     Error, HubSettings, Progress, Quant, Result, Source,
     convert::{journal::Bookmark, partial},
-    source::{Kind, original::Location},
+    source::Kind,
 };
 
 /// One file in the [`Cache`].
@@ -23,9 +24,11 @@ use crate::{
 pub struct CacheEntry {
     /// What it is.
     pub kind: CacheEntryKind,
-    /// The model's name on the hub, or that of the file or folder that it came from. A profile has
-    /// a name of its own.
+    /// The model's name on the hub or in Ollama, or that of the file or folder that it came from. A
+    /// profile has a name of its own.
     pub model: String,
+    /// The file or folder that a pack was made from, if it was on disk and is known.
+    pub source: Option<PathBuf>,
     /// How the model's floats were stored. `None` if every tensor kept its type.
     pub quant: Option<Quant>,
     /// Its size. A partial pack has nearly its final size from the start.
@@ -70,8 +73,17 @@ impl Cache {
     /// `model` is what [`Source::open`] takes, or else an entry's [`model`](CacheEntry::model),
     /// path or file name.
     pub fn entries_of(&self, model: impl AsRef<Path>) -> Result<Vec<CacheEntry>> {
+        self.entries_of_with(model, HubSettings::from_env())
+    }
+
+    /// As [`entries_of`](Self::entries_of), with other tools' folders other than the environment's.
+    pub fn entries_of_with(
+        &self,
+        model: impl AsRef<Path>,
+        hub: HubSettings,
+    ) -> Result<Vec<CacheEntry>> {
         let (model, mut entries) = (model.as_ref(), self.entries()?);
-        let keys = self.keys_of(model);
+        let keys = Source::open_with(model, hub).map(|it| self.keys_of(&it)).unwrap_or_default();
         let is_made_of_it =
             |it: &CacheEntry| key_of(&it.path).is_some_and(|key| keys.contains(&key));
         if entries.iter().any(is_made_of_it) {
@@ -79,6 +91,7 @@ impl Cache {
         } else {
             entries.retain(|it| {
                 model == Path::new(&it.model)
+                    || it.source.as_deref() == Some(model)
                     || it.path.file_name() == Some(model.as_os_str())
                     || same_file::is_same_file(&it.path, model).unwrap_or(false)
             });
@@ -101,17 +114,14 @@ impl Cache {
             Some(_) => return refuse("it is being converted", "Wait for that process, or stop it"),
         }
         key_of(path).iter().for_each(|key| self.forget_aliases(key));
+        self.forget_origins();
         Ok(())
     }
 
-    fn keys_of(&self, model: &Path) -> Vec<Key> {
-        let source = Source::open_with(model, HubSettings::new(""));
-        let Ok(Kind::Original(model)) = source.map(|it| it.kind) else { return Vec::new() };
-        let alias = match &model.location {
-            Location::Hub(repository) => self.alias(&repository.asked),
-            _ => None,
-        };
-        alias.iter().map(Key::on_hub).chain([Key::of(&model.location)]).collect()
+    fn keys_of(&self, source: &Source) -> Vec<Key> {
+        let Kind::Original(model) = &source.kind else { return Vec::new() };
+        let downloads = self.download_names(source, None).into_iter().map(|(name, _)| name.key);
+        downloads.chain([Key::of(&model.location)]).collect()
     }
 
     /// No pack is opened, since reading it could count as a use.
@@ -127,7 +137,9 @@ impl Cache {
         };
         let accessed = metadata.accessed().ok().filter(|_| kind == CacheEntryKind::Pack);
         let last_used = accessed.max(metadata.modified().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
-        Some(CacheEntry { kind, model, quant, bytes: metadata.len(), last_used, path })
+        let (name, source) = Origin::read(&path).map(|it| (it.name, it.path)).unzip();
+        let model = name.flatten().unwrap_or(model);
+        Some(CacheEntry { kind, model, source, quant, bytes: metadata.len(), last_used, path })
     }
 }
 

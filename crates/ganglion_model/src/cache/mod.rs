@@ -3,7 +3,10 @@
 mod aliases;
 mod entries;
 mod names;
+mod origin;
 mod refresh;
+mod sources;
+mod volume;
 
 use std::{
     env,
@@ -14,10 +17,12 @@ use std::{
 
 pub use entries::{CacheEntry, CacheEntryKind};
 use names::{Key, PackName};
+pub use origin::SourceState;
 
 use crate::{
-    Conversion, Error, Pack, Quant, Result, Source, checksum,
+    Conversion, Error, FoundModel, Pack, Quant, Result, Source, checksum,
     convert::{self, journal::Bookmark, partial},
+    hub::{HubName, Repository},
     pack::header::FIRST_VERSION,
     quant,
     source::{
@@ -69,19 +74,49 @@ impl Cache {
     ///
     /// A source that is a pack is its own. A cached pack that does not open is taken as absent.
     /// The network is used only to add a small file that an older release left out of a download.
+    ///
+    /// A download wins over another tool's file of the same id. A source that has moved takes over
+    /// its old packs here, or has them removed if it cannot.
     pub fn find(&self, source: &Source, quant: Option<Quant>) -> Result<Option<Pack>> {
-        match &source.kind {
-            Kind::Pack(path) => source.open_pack(path, quant).map(Some),
-            Kind::Original(model) => {
-                let found = self.open(&pack_name(model, quant));
-                let Location::Hub(repository) = &model.location else { return Ok(found) };
-                let aliased = || {
-                    let key = Key::on_hub(&self.alias(&repository.asked)?);
-                    self.open(&PackName { key, quant, ..pack_name(model, quant) })
-                };
-                Ok(found.or_else(aliased).map(|pack| self.refresh(pack, repository)))
-            }
+        let model = match &source.kind {
+            Kind::Pack(path) => return source.open_pack(path, quant).map(Some),
+            Kind::Original(model) => model,
+        };
+        let download = self
+            .download_names(source, quant)
+            .into_iter()
+            .find_map(|(name, hub)| Some(self.refresh(self.open(&name)?, &hub)));
+        if download.is_some() || matches!(model.location, Location::Hub(_)) {
+            return Ok(download);
         }
+        let name = pack_name(model, quant);
+        if !self.path_of(&name).exists() {
+            self.follow_move(model, &name);
+        }
+        self.note_origin(model, found_name(source), &name);
+        Ok(self.open(&name))
+    }
+
+    /// Lines for the user about a model that is another tool's: which file it is, and what of the
+    /// tool's settings for it is not applied. There are none if a download in the cache wins.
+    pub fn notices(&self, source: &Source, quant: Option<Quant>) -> Vec<String> {
+        let downloads = self.download_names(source, quant);
+        let is_downloaded = downloads.iter().any(|(name, _)| self.path_of(name).exists());
+        source.found().filter(|_| !is_downloaded).map(FoundModel::notices).unwrap_or_default()
+    }
+
+    /// The names that a download of `source` may have, each with the repository to refresh it from.
+    fn download_names(&self, source: &Source, quant: Option<Quant>) -> Vec<(PackName, Repository)> {
+        let Some(repository) = source.repository() else { return Vec::new() };
+        let named = |id: &HubName, quant, asked: &HubName| {
+            let name = PackName { key: Key::on_hub(id), quant, state: state_of("") };
+            (name, repository.sibling(asked.clone()))
+        };
+        let asked = &repository.asked;
+        let own = named(repository.name(), repository.quant(quant), asked);
+        let aliased = self.alias(asked).map(|id| named(&id, quant, asked));
+        let on_disk = found_name(source).and_then(HubName::parse).map(|id| named(&id, quant, &id));
+        [own].into_iter().chain(aliased).chain(on_disk).collect()
     }
 
     /// The pack of `source`, which is converted unless [`find`](Self::find) has it.
@@ -104,12 +139,19 @@ impl Cache {
             self.note_alias(&model.location);
             return Ok(pack);
         }
-        self.make(model, &name, conversion).inspect_err(|_| self.forget_aliases(&name.key))
+        let pack = self.make(model, &name, conversion);
+        let pack = pack.inspect_err(|_| self.forget_aliases(&name.key))?;
+        self.note_origin(model, found_name(source), &name);
+        Ok(pack)
+    }
+
+    fn path_of(&self, name: &PackName) -> PathBuf {
+        self.folder.join(name.to_string())
     }
 
     /// Opens a pack, and notes that it has been used.
     fn open(&self, name: &PackName) -> Option<Pack> {
-        let path = self.folder.join(name.to_string());
+        let path = self.path_of(name);
         let pack = Pack::open(&path).ok()?;
         // Reads alone need not change this time. Windows sets it only for a writer.
         let file = File::options().read(true).write(cfg!(windows)).open(path);
@@ -139,6 +181,7 @@ impl Cache {
                 _ = fs::remove_file(path);
             }
         }
+        self.forget_origins();
         Ok(pack)
     }
 
@@ -149,10 +192,18 @@ impl Cache {
 }
 
 fn pack_name(model: &Original, quant: Option<Quant>) -> PackName {
-    // The oldest version that opens, so that a new one does not have every model converted again.
-    let state = format!("{FIRST_VERSION} {}\n{}", quant::REVISION, model.stamp());
-    let (key, state) = (Key::of(&model.location), checksum(state.as_bytes()));
+    let (key, state) = (Key::of(&model.location), state_of(&model.stamp()));
     PackName { key, quant: model.quant(quant), state }
+}
+
+/// The `STATE` in a pack's name. A model on the hub has an empty stamp.
+fn state_of(stamp: &str) -> u32 {
+    // The oldest version that opens, so that a new one does not have every model converted again.
+    checksum(format!("{FIRST_VERSION} {}\n{stamp}", quant::REVISION).as_bytes())
+}
+
+fn found_name(source: &Source) -> Option<&str> {
+    Some(&source.found()?.model)
 }
 
 /// Whether the partial pack at `path` is a download that is still worth keeping.

@@ -56,11 +56,16 @@ impl Key {
         Self { label, place: checksum(place.as_encoded_bytes()) }
     }
 
-    /// What to call its model: the name on the hub, which has no `--` of its own, or else the label.
+    /// What to call its model: the name on the hub, or else the label.
     pub fn model(&self) -> String {
+        self.hub_name().unwrap_or_else(|| self.label.clone())
+    }
+
+    /// The name on the hub, if the label spells it out. Such a name has no `--` of its own.
+    pub fn hub_name(&self) -> Option<String> {
         let name = self.label.replacen("--", "/", 1).replacen("--", ":", 1).replace("--", "/");
         let name = name.replace('+', "/");
-        if checksum(name.as_bytes()) == self.place { name } else { self.label.clone() }
+        (checksum(name.as_bytes()) == self.place).then_some(name)
     }
 }
 

@@ -7,6 +7,7 @@
 mod client;
 #[cfg(feature = "hub")]
 mod download;
+mod found;
 mod name;
 #[cfg(feature = "hub")]
 mod proxy;
@@ -29,12 +30,13 @@ use std::{
     time::Duration,
 };
 
+pub use found::{FoundModel, Tool, ToolFolders};
 pub(crate) use name::HubName;
 use saved::{Saved, Snapshot};
 pub use settings::HubSettings;
 
 use crate::{
-    Error, Result,
+    Error, Quant, Result,
     source::{
         blob::{Blob, Folder},
         safetensors::{INDEX, WEIGHTS},
@@ -78,9 +80,20 @@ impl Repository {
         Self::new(name, HubSettings { retries: 0, timeout, ..(*self.settings).clone() })
     }
 
+    /// The model `name` on the same hub.
+    pub fn sibling(&self, name: HubName) -> Self {
+        Self { asked: name, settings: self.settings.clone(), model: OnceLock::new() }
+    }
+
     /// What was asked for or, once [`model`](Self::model) has found it, what that means.
     pub fn name(&self) -> &HubName {
         self.model.get().map_or(&self.asked, |model| &model.name)
+    }
+
+    /// What a request for `quant` comes to. An id without a tag counts as safetensors until its files
+    /// have been listed.
+    pub fn quant(&self, quant: Option<Quant>) -> Option<Quant> {
+        quant.or(self.name().tag().is_none().then_some(Quant::Q4KM))
     }
 
     /// What the name means, if the hub itself has said so.

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use super::ToolFolders;
 use crate::cache::{env_path, xdg_cache};
 
 /// How to reach the Hugging Face hub.
@@ -20,7 +21,9 @@ pub struct HubSettings {
     /// Where `huggingface_hub` keeps downloads, which are read and never changed: `HF_HUB_CACHE`,
     /// or `hub` in `HF_HOME`.
     pub cache: Option<PathBuf>,
-    /// Whether to use only that cache: `HF_HUB_OFFLINE`.
+    /// Where llama.cpp, LM Studio and Ollama keep theirs, which are also read and never changed.
+    pub tools: ToolFolders,
+    /// Whether to use only what is on disk: `HF_HUB_OFFLINE`.
     pub offline: bool,
     /// How long the hub may be silent before a request is made again: `HF_HUB_DOWNLOAD_TIMEOUT`.
     pub timeout: Duration,
@@ -46,12 +49,13 @@ pub struct HubSettings {
 }
 
 impl HubSettings {
-    /// The hub at `endpoint`, with no token, no cache and no proxy.
+    /// The hub at `endpoint`, with no token, no proxy, and no files of other tools.
     pub fn new(endpoint: impl Into<String>) -> Self {
         Self {
             endpoint: endpoint.into(),
             token: None,
             cache: None,
+            tools: ToolFolders::default(),
             offline: false,
             timeout: Duration::from_secs(20),
             retry_delay: Duration::from_millis(500),
@@ -80,7 +84,9 @@ impl HubSettings {
         let defaults = Self::new(var("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co"));
         Self {
             token: var("HF_TOKEN").or_else(saved_token),
-            cache: env_path("HF_HUB_CACHE").or_else(|| in_home("hub")),
+            cache: (env_path("HF_HUB_CACHE").or_else(|| env_path("HUGGINGFACE_HUB_CACHE")))
+                .or_else(|| in_home("hub")),
+            tools: ToolFolders::from_env(),
             offline: var("HF_HUB_OFFLINE").is_some_and(is_on),
             timeout: seconds.map_or(defaults.timeout, |s| Duration::from_secs(s.max(1).into())),
             ..defaults.with_proxies(|name| env::var(name).ok())
@@ -112,6 +118,7 @@ impl fmt::Debug for HubSettings {
         f.debug_struct("HubSettings")
             .field("endpoint", &self.endpoint)
             .field("cache", &self.cache)
+            .field("tools", &self.tools)
             .field("offline", &self.offline)
             .finish_non_exhaustive()
     }

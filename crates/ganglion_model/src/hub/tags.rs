@@ -22,9 +22,10 @@ const FORMATS: [&str; 8] = ["Q", "IQ", "TQ", "F", "FP", "BF", "MXFP", "NVFP"];
 const SIDE_WORDS: [&str; 6] = ["IMATRIX", "MTP", "DRAFT", "EAGLE3", "DFLASH", "DSPARK"];
 
 /// A model in one GGUF file, or in the parts of one.
+#[derive(Clone)]
 pub(crate) struct Upload {
     /// Picks it and no other of those listed with it: its format's tag, or else its stem.
-    tag: String,
+    pub tag: String,
     /// Its files, in order.
     pub parts: Vec<String>,
     /// Its path in capitals, without a part's number or the extension.
@@ -73,6 +74,22 @@ pub(super) fn choose(id: &str, mut uploads: Vec<Upload>, tag: Option<&str>) -> R
     Err(Error::unsupported(id, problem, advice))
 }
 
+/// As [`choose`], where `uploads` are only some of the repository's, such as those on disk. A choice
+/// that rests on the lack of another file is not made.
+pub(super) fn choose_among_some(id: &str, uploads: &[Upload], tag: Option<&str>) -> Option<Upload> {
+    // Alone on disk, a draft file looks like a model that has such a word in its name.
+    let is_model = |upload: &&Upload| {
+        let mut side_words = words(&upload.stem).filter(|word| SIDE_WORDS.contains(word));
+        let asked = format!("{} {}", id.to_ascii_uppercase(), tag.unwrap_or_default());
+        side_words.all(|word| words(&asked).any(|own| own == word))
+    };
+    let upload = choose(id, uploads.iter().filter(is_model).cloned().collect(), tag).ok()?;
+    // Unsloth's `_XL` mixes have no plain twin. For the others, the hub may have one.
+    let plain = upload.format.as_deref().and_then(|format| format.strip_prefix(DYNAMIC));
+    let is_stand_in = tag.is_some_and(|tag| plain == Some(tag) && !tag.ends_with("_XL"));
+    (!is_stand_in).then_some(upload)
+}
+
 /// The index of the upload that a name without a tag means.
 fn default(uploads: &[Upload]) -> Option<usize> {
     let ranked = |tags: &'static [&str]| {
@@ -113,6 +130,12 @@ impl Upload {
         Some(Self { tag: String::new(), parts, format: format_in(&stem), stem })
     }
 
+    /// Lower for one that a name without a tag prefers.
+    pub fn default_rank(&self) -> impl Ord + use<> {
+        let rank = DEFAULTS.iter().position(|&format| self.format.as_deref() == Some(format));
+        (!self.is_powerinfer(), rank.unwrap_or(DEFAULTS.len()))
+    }
+
     /// Whether it is no model, whatever the other files are called.
     fn is_side_file(&self) -> bool {
         let mut first_words = self.stem.split('/').filter_map(|name| words(name).next());
@@ -135,7 +158,7 @@ fn words(name: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The last format that `stem` names. A format's name has underscores, and may follow one.
-fn format_in(stem: &str) -> Option<String> {
+pub(super) fn format_in(stem: &str) -> Option<String> {
     let begins_format = |text: &str| {
         let rest = FORMATS.iter().filter_map(|start| text.strip_prefix(start));
         rest.into_iter().any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))

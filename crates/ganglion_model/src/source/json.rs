@@ -7,7 +7,7 @@ use super::{allowance::Allowance, blob::Blob, sniff};
 use crate::{Error, Result};
 
 /// Each of its bytes takes `factor` of the `allowance`.
-pub(super) fn read<T: DeserializeOwned>(
+pub(crate) fn read<T: DeserializeOwned>(
     blob: &dyn Blob,
     max_bytes: u64,
     factor: u64,

@@ -1,4 +1,4 @@
-//! A source is whatever the user calls a model: a hub id, a folder, a GGUF file or a pack.
+//! A source is whatever the user calls a model: a hub id, `ollama:NAME`, a folder, a GGUF file or a pack.
 //!
 //! It is read no further than each question needs. Opening one only tells its kind, its manifest
 //! takes the settings and the tensors' headers, and only conversion touches a weight.
@@ -7,7 +7,7 @@ pub(crate) mod allowance;
 pub(crate) mod blob;
 pub(crate) mod checkpoint;
 pub(crate) mod gguf;
-mod json;
+pub(crate) mod json;
 pub(crate) mod mxfp4;
 pub(crate) mod original;
 mod predictors;
@@ -25,8 +25,8 @@ use original::{Location, Original};
 use sniff::FileKind;
 
 use crate::{
-    Conversion, Error, HubSettings, Manifest, Output, Pack, ParseLimit, Quant, Result, TextFiles,
-    check_distinct, convert,
+    Conversion, Error, FoundModel, HubSettings, Manifest, Output, Pack, ParseLimit, Quant, Result,
+    TextFiles, check_distinct, convert,
     hub::{HubName, Repository},
     pack::parts,
 };
@@ -36,6 +36,9 @@ pub struct Source {
     name: String,
     parse_limit: ParseLimit,
     pub(crate) kind: Kind,
+    found: Option<FoundModel>,
+    /// The hub id that `found` stands in for. The cache may have a download of it.
+    repository: Option<Repository>,
 }
 
 pub(crate) enum Kind {
@@ -46,6 +49,9 @@ pub(crate) enum Kind {
 impl Source {
     /// Finds out what `model` is, without using the network. A path wins over a hub id,
     /// which may name a revision and the tag of a GGUF file: `owner/name@main:Q4_K_M`.
+    ///
+    /// A hub id whose GGUF file [another tool](crate::Tool) has on disk is read from there, and so
+    /// is `ollama:NAME`.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(model, HubSettings::from_env())
     }
@@ -57,21 +63,22 @@ impl Source {
         let location = match path.metadata() {
             Ok(metadata) if metadata.is_dir() => Location::Folder(LocalFolder::new(path), None),
             Ok(_) => match sniff::identify(&name, &LocalFile::open(path)?.head()?)? {
-                FileKind::Pack => {
-                    return Ok(Self {
-                        name,
-                        parse_limit: ParseLimit::NONE,
-                        kind: Kind::Pack(path.to_owned()),
-                    });
-                }
+                FileKind::Pack => return Ok(Self::new(name, Kind::Pack(path.to_owned()))),
                 FileKind::Gguf => Location::Gguf(gguf::Parts::of(path)),
                 FileKind::Safetensors => Location::Folder(
                     LocalFolder::new(path.parent().unwrap_or(path)),
                     path.file_name().map(|name| name.to_string_lossy().into_owned()),
                 ),
             },
-            Err(_) if let Some(name) = HubName::parse(&name) => {
-                Location::Hub(Repository::new(name, hub))
+            Err(_) if let Some(found) = FoundModel::in_ollama(&name, &hub) => {
+                return Ok(Self::of_found(found?, None));
+            }
+            Err(_) if let Some(id) = HubName::parse(&name) => {
+                let (found, repository) = (FoundModel::on_hub(&id, &hub), Repository::new(id, hub));
+                match found {
+                    Some(found) => return Ok(Self::of_found(found, Some(repository))),
+                    None => Location::Hub(repository),
+                }
             }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
                 let advice =
@@ -80,11 +87,17 @@ impl Source {
             }
             Err(cause) => return Err(Error::io("open", name)(cause)),
         };
-        Ok(Self {
-            name,
-            parse_limit: ParseLimit::NONE,
-            kind: Kind::Original(Box::new(Original::new(location))),
-        })
+        Ok(Self::new(name, Kind::Original(Box::new(Original::new(location)))))
+    }
+
+    fn new(name: String, kind: Kind) -> Self {
+        Self { name, parse_limit: ParseLimit::NONE, kind, found: None, repository: None }
+    }
+
+    fn of_found(found: FoundModel, repository: Option<Repository>) -> Self {
+        let model = Original::new(Location::Gguf(gguf::Parts(found.files.clone())));
+        let source = Self::new(found.model.clone(), Kind::Original(Box::new(model)));
+        Self { found: Some(found), repository, ..source }
     }
 
     /// Has a file refused with [`Error::OverBudget`] if parsing it would pass `limit`.
@@ -97,8 +110,8 @@ impl Source {
         self
     }
 
-    /// The path or hub id that it was opened by. Once the hub has been asked, an id has the name of
-    /// any GGUF file that was chosen.
+    /// The path or hub id that it was opened by. Once a GGUF file has been chosen, on disk or by
+    /// asking the hub, an id has that file's name.
     pub fn name(&self) -> &str {
         match &self.kind {
             Kind::Original(model) if let Location::Hub(repository) = &model.location => {
@@ -108,9 +121,23 @@ impl Source {
         }
     }
 
-    /// Whether it is a hub id, so that converting it may download it.
+    /// Whether it is a hub id. Converting it may download it, unless it was [`found`](Self::found).
     pub fn is_hub(&self) -> bool {
-        matches!(&self.kind, Kind::Original(model) if matches!(model.location, Location::Hub(_)))
+        self.repository().is_some()
+    }
+
+    pub(crate) fn repository(&self) -> Option<&Repository> {
+        match &self.kind {
+            Kind::Original(model) if let Location::Hub(repository) = &model.location => {
+                Some(repository)
+            }
+            _ => self.repository.as_ref(),
+        }
+    }
+
+    /// The GGUF file of another tool's that its name led to.
+    pub fn found(&self) -> Option<&FoundModel> {
+        self.found.as_ref()
     }
 
     /// The manifest that its pack will have, from metadata alone. The checksums are zero, unless

@@ -44,13 +44,11 @@ impl Original {
     }
 
     /// What a request for `quant` comes to. `None` keeps every tensor as it is.
-    ///
-    /// A hub id without a tag counts as safetensors until its files have been listed.
     pub fn quant(&self, quant: Option<Quant>) -> Option<Quant> {
         match &self.location {
             Location::Gguf(_) => quant,
-            Location::Hub(repository) if repository.name().tag().is_some() => quant,
-            Location::Folder(..) | Location::Hub(_) => quant.or(Some(Quant::Q4KM)),
+            Location::Hub(repository) => repository.quant(quant),
+            Location::Folder(..) => quant.or(Some(Quant::Q4KM)),
         }
     }
 

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use ganglion_model::{Cache, Conversion, Error, Progress, Quant};
+use ganglion_model::{Cache, Conversion, Error, HubSettings, Progress, Quant};
 use tempfile::TempDir;
 
 use crate::{fixtures::*, writers::Safetensors};
@@ -19,6 +19,13 @@ fn new_cache() -> (TempDir, Cache) {
     let parent = TempDir::new().unwrap();
     let cache = Cache::new(parent.path().join("cache/ganglion"));
     (parent, cache)
+}
+
+#[track_caller]
+fn assert_has_one_pack(cache: &Cache) {
+    let mut files = files_in(cache.folder());
+    files.sort();
+    assert_eq!(files[1..], [format!("{}.origin", files[0])]);
 }
 
 #[test]
@@ -43,7 +50,7 @@ fn a_changed_source_is_converted_again_and_its_old_pack_removed() {
     Safetensors::edit(&folder, |file| file.0.get_mut("model.norm.weight").unwrap().2.fill(0));
     assert!(cache.find(&open(&folder).unwrap(), None).unwrap().is_none());
     assert_ne!(convert().layout.fixed_checksum, before.layout.fixed_checksum);
-    assert_eq!(files_in(cache.folder()).len(), 1);
+    assert_has_one_pack(&cache);
 }
 
 #[test]
@@ -58,7 +65,7 @@ fn a_gguf_file_that_is_replaced_by_one_of_its_size_is_converted_again() {
     let before = convert(&bytes);
     bytes[500_000] ^= 1;
     assert!(convert(&bytes) != before);
-    assert_eq!(files_in(cache.folder()).len(), 1);
+    assert_has_one_pack(&cache);
 }
 
 #[test]
@@ -73,7 +80,7 @@ fn a_source_that_is_rewritten_with_its_size_and_time_restored_is_converted_again
     fs::write(&path, bytes).unwrap();
     File::options().write(true).open(&path).unwrap().set_modified(modified.unwrap()).unwrap();
     assert!(convert() != before);
-    assert_eq!(files_in(cache.folder()).len(), 1);
+    assert_has_one_pack(&cache);
 }
 
 #[test]
@@ -138,7 +145,7 @@ fn what_a_killed_process_left_is_cleared_but_not_a_living_one_s_file_or_the_user
     held.lock().unwrap();
     cache.convert(&open(asset("tiny-llama.gguf")).unwrap(), Conversion::default()).unwrap();
     let mut left = files_in(cache.folder());
-    left.retain(|name| !name.ends_with(".pack"));
+    left.retain(|name| !name.starts_with("tiny-llama"));
     left.sort();
     assert_eq!(left, [&living, "mine.pack.partial"]);
 }
@@ -168,7 +175,7 @@ fn of_several_that_want_a_model_one_converts_it() {
     let converted =
         thread::scope(|scope| [(); 3].map(|()| scope.spawn(convert)).map(|t| t.join().unwrap()));
     assert_eq!(converted.iter().sum::<usize>(), 1);
-    assert_eq!(files_in(cache.folder()).len(), 1);
+    assert_has_one_pack(&cache);
 }
 
 #[test]
@@ -192,13 +199,18 @@ fn a_model_s_entries_are_not_its_namesake_s_and_outlive_it() {
         copy_into("tiny-llama", folder);
         cache.convert(&open(folder).unwrap(), Conversion::default()).unwrap();
     }
-    let [entry] = &cache.entries_of(&first).unwrap()[..] else { panic!("not one entry") };
-    assert_eq!(cache.entries_of(&entry.path).unwrap()[0].path, entry.path);
+    let [entry] = &cache.entries_of_with(&first, HubSettings::new("")).unwrap()[..] else {
+        panic!("not one entry")
+    };
+    assert_eq!(
+        cache.entries_of_with(&entry.path, HubSettings::new("")).unwrap()[0].path,
+        entry.path
+    );
     cache.remove(entry).unwrap();
     assert!(cache.find(&open(&second).unwrap(), None).unwrap().is_some());
 
     fs::remove_dir_all(&second).unwrap();
-    let mut entry = cache.entries_of("model").unwrap().remove(0);
+    let mut entry = cache.entries_of_with("model", HubSettings::new("")).unwrap().remove(0);
     entry.path = first.join("config.json");
     assert_says(cache.remove(&entry), "not one of the cache's files");
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use ganglion_model::{Cache, Conversion, Error, HubSettings, Quant, Source};
+use ganglion_model::{Cache, Conversion, Error, HubSettings, Quant, Source, SourceState};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -208,7 +208,9 @@ fn a_file_is_kept_once_under_all_its_names_and_found_offline() {
     assert_eq!(models, ["owner/tiny:TINY-Q4_K_M", "owner/tiny:XL/TINY-UD-Q4_K_XL"]);
 
     for name in ["owner/tiny", "owner/tiny:q4_k_xl"] {
-        let [entry] = &cache.entries_of(name).unwrap()[..] else { panic!("{name}") };
+        let [entry] = &cache.entries_of_with(name, offline()).unwrap()[..] else {
+            panic!("{name}")
+        };
         cache.remove(entry).unwrap();
     }
     assert_eq!(files_in(out.path()), [""; 0]);
@@ -254,28 +256,39 @@ fn a_file_s_name_never_gives_the_pack_of_another_with_its_tag() {
 }
 
 #[test]
-fn a_choice_among_the_files_on_disk_does_not_outlast_the_hub_s_absence() {
-    let (folder, saved, cache) = (repository(), TempDir::new().unwrap(), TempDir::new().unwrap());
+fn a_file_on_disk_needs_no_hub_but_a_download_in_the_cache_wins() {
+    let (folder, saved, packs) = (repository(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (hub, cache) =
+        (MockHub::start(folder.path(), |_, _| Reply::Properly), Cache::new(packs.path()));
     save(&saved, COMMIT, "tiny-Q8_0.gguf", LLAMA);
-    let down = MockHub::start(folder.path(), |_, _| Reply::Status(503));
-    for settings in [offline(), down.settings(), offline()] {
-        assert_caches(&cache, with_saved(&saved, "", settings), LLAMA);
-    }
-    assert_eq!(files_in(cache.path()).len(), 1);
-    let up = MockHub::start(folder.path(), |_, _| Reply::Properly);
-    assert_caches(&cache, with_saved(&saved, "", up.settings()), GRANITE);
+    let untagged = || with_saved(&saved, "", hub.settings());
+    assert_caches(&packs, untagged(), LLAMA);
+    assert!(hub.requests().is_empty());
+    assert!(cache.notices(&untagged(), None)[0].starts_with("owner/tiny:TINY-Q8_0 is"));
+
+    assert_caches(&packs, source("", hub.settings()), GRANITE);
+    assert_caches(&packs, untagged(), GRANITE);
+    assert!(cache.notices(&untagged(), None).is_empty());
+}
+
+#[test]
+fn a_download_is_known_as_one_even_if_its_label_does_not_spell_its_name() {
+    let (folder, packs) = (repository(), TempDir::new().unwrap());
+    let (hub, cache) =
+        (MockHub::start(folder.path(), |_, _| Reply::Properly), Cache::new(packs.path()));
+    assert_caches(&packs, source(":Q4_K_M", hub.settings()), GRANITE);
+    assert_caches(&packs, source(":Q4_K_XL", hub.settings()), LLAMA);
+    let states: Vec<_> = cache.entries().unwrap().iter().map(|it| cache.source_state(it)).collect();
+    assert_eq!(states, [Some(SourceState::Hub); 2]);
 }
 
 #[test]
 fn what_an_old_snapshot_lacks_is_taken_from_main() {
     let (folder, saved) = (repository(), TempDir::new().unwrap());
     save(&saved, "01d", "more files/tiny-UD-Q4_K_XL.gguf", LLAMA);
-    for (tag, revision) in [(":Q4_K_XL", "01d"), ("", "main")] {
-        let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
-        with_saved(&saved, tag, hub.settings()).manifest(None).unwrap();
-        let last = hub.requests().into_iter().rfind(|it| it.path.starts_with("/api/")).unwrap();
-        assert!(last.path.contains(&format!("/revision/{revision}?")), "{last:?}");
-    }
+    let hub = MockHub::start(folder.path(), |_, _| Reply::Properly);
+    assert_is(&with_saved(&saved, ":Q4_K_M", hub.settings()), GRANITE);
+    assert!(hub.requests()[0].path.contains("/revision/main?"));
 }
 
 /// The fixture is a pack of a GGUF file from before packs kept its sampling settings.

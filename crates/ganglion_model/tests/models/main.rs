@@ -7,6 +7,7 @@ mod families;
 #[cfg(target_os = "linux")]
 mod faults;
 mod fixtures;
+mod found;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
@@ -15,6 +16,7 @@ mod hub_gguf;
 mod logits;
 #[cfg(feature = "hub")]
 mod mock_hub;
+mod moved;
 mod packs;
 mod parts;
 #[cfg(feature = "hub")]

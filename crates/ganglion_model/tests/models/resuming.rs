@@ -8,7 +8,7 @@ use std::{
 };
 
 use ganglion_model::{
-    Cache, CacheEntryKind, Conversion, Error, Pack, Progress, Quant, Result, Source,
+    Cache, CacheEntryKind, Conversion, Error, HubSettings, Pack, Progress, Quant, Result, Source,
 };
 use tempfile::TempDir;
 
@@ -146,12 +146,12 @@ fn a_stopped_download_is_removed_by_the_name_that_it_was_run_with() {
     setup.download(&hub, other).unwrap();
     setup.stop_at(60, &hub);
     for kind_is_pack in [true, false] {
-        let entry = setup.cache.entries_of(ID).unwrap().remove(0);
+        let entry = setup.cache.entries_of_with(ID, HubSettings::new("")).unwrap().remove(0);
         assert_eq!(entry.kind == CacheEntryKind::Pack, kind_is_pack);
         setup.cache.remove(&entry).unwrap();
     }
     setup.stop_at(60, &hub);
-    setup.cache.remove(&setup.cache.entries_of(ID).unwrap()[0]).unwrap();
+    setup.cache.remove(&setup.cache.entries_of_with(ID, HubSettings::new("")).unwrap()[0]).unwrap();
     assert_eq!(files_in(setup.cache.folder()), [""; 0]);
 }
 

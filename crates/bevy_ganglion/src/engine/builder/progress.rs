@@ -64,7 +64,7 @@ impl Callbacks {
         convert: impl FnOnce(Conversion<'_>) -> ganglion_model::Result<Pack>,
     ) -> Result<Pack> {
         let mut stage = Progress::start(source.name(), ConversionStage::Converting);
-        stage.is_download = source.is_hub();
+        stage.is_download = source.is_hub() && source.found().is_none();
         self.write_pack(stage, threads, |how| convert(Conversion { quant, ..how }))
     }
 

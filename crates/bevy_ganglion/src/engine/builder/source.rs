@@ -44,7 +44,7 @@ impl ModelSource {
     /// A name that is fit to show to others: a hub id, or the end of a path without its folders.
     pub fn label(&self) -> String {
         let Place::Named(name) = &self.0 else { return "an embedded pack".into() };
-        if Source::open(name).is_ok_and(|source| source.is_hub()) {
+        if Source::open(name).is_ok_and(|source| source.is_hub() || source.found().is_some()) {
             return name.to_string_lossy().into_owned();
         }
         // A path such as `..` has no name of its own.

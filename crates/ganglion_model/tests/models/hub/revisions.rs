@@ -37,7 +37,8 @@ fn each_revision_is_asked_for_by_name_and_has_a_cache_entry_of_its_own() {
 
         let found = cache.find(&open(format!("{ID}{suffix}")).unwrap(), None).unwrap();
         assert_eq!(found.unwrap().path(), pack.path());
-        let [entry] = &cache.entries_of(format!("{ID}{suffix}")).unwrap()[..] else { panic!() };
+        let entries = cache.entries_of_with(format!("{ID}{suffix}"), hub.settings()).unwrap();
+        let [entry] = &entries[..] else { panic!() };
         assert_eq!(entry.model, format!("{ID}{listed}"));
     }
     assert_eq!(cache.entries().unwrap().len(), 3);
