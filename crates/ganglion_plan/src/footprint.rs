@@ -1,10 +1,10 @@
 //! What one model takes in memory.
 
 use ganglion_flash::{ALIGN, page_size, slot_bytes};
-use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS};
-use ganglion_model::{Attention, Manifest};
+use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
+use ganglion_model::Manifest;
 
-use crate::{Slices, SlotClass, StateShape};
+use crate::{KvLayout, PageKind, Slices, SlotClass, StateShape, WindowShape};
 
 /// How many reads of single neurons can be in flight: a layer's worth, so that none starts late.
 pub const STAGING_SLOTS: usize = 128;
@@ -55,8 +55,10 @@ pub struct Footprint {
     pub least_fixed: usize,
     /// An embedding table that can be left on flash, or zero.
     pub table: usize,
-    /// One page of the KV cache, for all layers.
-    pub kv_page: usize,
+    /// One page of the KV cache, for all the layers that keep every position.
+    pub global_page: usize,
+    /// What the layers with a sliding window keep, if there are any.
+    pub window: Option<WindowShape>,
     /// One sequence's state in all the recurrent layers, or one snapshot of that.
     pub state: usize,
     /// The clusters, by size.
@@ -76,11 +78,13 @@ impl Footprint {
         let Manifest { architecture, layout, .. } = manifest;
         let slices = Slices::of(manifest);
         let table = layout.embedding.table().and(slices.tables.first());
+        let KvLayout { global_page, window, .. } = KvLayout::of(architecture, kv);
         let mut this = Self {
             fixed: slices.bytes(slices.staged()),
             least_fixed: slices.widest_stage(),
             table: table.map_or(0, |table| slices.bytes(table.slices())),
-            kv_page: 0,
+            global_page,
+            window,
             state: 0,
             classes: Vec::new(),
             token: 0,
@@ -89,14 +93,10 @@ impl Footprint {
             skewed,
         };
         for layer in &architecture.layers {
-            if let Some(attention) = layer.mixer.attention() {
-                this.kv_page += attention.cached_heads() * head_page(attention, kv).bytes();
-            }
             if let Some(shape) = StateShape::of(layer.mixer, architecture.hidden) {
                 this.state += (shape.floats() * size_of::<f32>()).next_multiple_of(page_size());
             }
         }
-        this.kv_page = this.kv_page.next_multiple_of(page_size());
         this.add_clusters(manifest);
         this
     }
@@ -136,13 +136,32 @@ impl Footprint {
         self.kv_pages(positions).saturating_add(if positions > 0 { self.state } else { 0 })
     }
 
-    /// The part of that which grows.
-    pub(crate) fn kv_pages(&self, positions: usize) -> usize {
-        positions.div_ceil(PAGE_POSITIONS).saturating_mul(self.kv_page)
+    /// The part of that which is in pages. A window's stop growing once it is full.
+    pub fn kv_pages(&self, positions: usize) -> usize {
+        let pages = positions.div_ceil(PAGE_POSITIONS);
+        let window = self.window.map_or(0, |it| pages.min(it.most_pages()).saturating_mul(it.page));
+        pages.saturating_mul(self.global_page).saturating_add(window)
     }
-}
 
-/// The layout of each of a layer's heads in a page of the KV cache.
-pub fn head_page(attention: &Attention, format: KvFormat) -> HeadPage {
-    HeadPage { format, head_dim: attention.head_dim }
+    /// The most that a snapshot adds to the KV cache for this many positions.
+    pub fn snapshot(&self, positions: usize) -> usize {
+        let window = self.window.map_or(0, |window| {
+            let behind = positions.div_ceil(PAGE_POSITIONS).saturating_sub(window.most_pages());
+            behind.min(window.most_pages()).saturating_mul(window.page)
+        });
+        self.state.saturating_add(window)
+    }
+
+    /// Whether it takes a snapshot to cut a sequence far back.
+    pub fn needs_snapshots(&self) -> bool {
+        self.state > 0 || self.window.is_some()
+    }
+
+    /// The size of a KV page of this `kind`, or zero if no layer has those.
+    pub fn page_bytes(&self, kind: PageKind) -> usize {
+        match kind {
+            PageKind::Global => self.global_page,
+            PageKind::Window => self.window.map_or(0, |window| window.page),
+        }
+    }
 }

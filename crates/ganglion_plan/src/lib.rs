@@ -16,6 +16,7 @@ mod device;
 mod document;
 mod file;
 mod footprint;
+mod kv;
 mod machine;
 mod plan;
 mod planner;
@@ -36,7 +37,8 @@ pub use device::{
     ReadCost, Survey,
 };
 pub use file::{ModelId, PlanFile, PlanFileError};
-pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS, head_page};
+pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS};
+pub use kv::{KvLayout, KvPlace, PageKind, WindowShape, head_page};
 pub use machine::MachineMemory;
 pub use plan::{Plan, WeightShares};
 pub use planner::{Bottleneck, Forecast, Planner};

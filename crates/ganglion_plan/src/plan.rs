@@ -81,9 +81,24 @@ impl Plan {
     /// How much of the pool's `spare` bytes, beyond the cache's least, may go to what only saves time:
     /// all that the weights have no use for, or else a third.
     pub fn allowance(&self, model: &Footprint, spare: usize) -> usize {
+        (spare / 3).max(self.surplus(model, spare))
+    }
+
+    /// How much of those may go to the pages that prompts have left behind a sliding window, which
+    /// are seldom of use, while the weights may take `limit`. They displace none of a model that fits.
+    pub fn old_page_allowance(&self, model: &Footprint, spare: usize, limit: usize) -> usize {
+        match self.holds_model {
+            // The other half is for the next chunk of a prompt.
+            true if limit >= model.whole() => self.surplus(model, spare) / 2,
+            true => 0,
+            false => spare.min(limit) / 10,
+        }
+    }
+
+    /// What the weights have no use for.
+    fn surplus(&self, model: &Footprint, spare: usize) -> usize {
         let unpinned = if self.pins_fixed { 0 } else { model.unpinned() };
-        let wanted = unpinned + model.whole_cache() - model.least_cache();
-        (spare / 3).max(spare.saturating_sub(wanted))
+        spare.saturating_sub(unpinned + model.whole_cache() - model.least_cache())
     }
 
     /// What the weights take while the KV caches take `kv` bytes, and no prompt is being read.

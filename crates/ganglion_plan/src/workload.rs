@@ -154,10 +154,12 @@ impl Workload {
 
     /// The least budget with which no weight is read after the start, in whole mebibytes.
     pub fn whole_model_memory(&self) -> Bytes {
-        let snapshots = self.models().map(|model| model.state).sum::<usize>();
+        let snapshots = self.models().map(|model| model.snapshot(self.least_context()));
+        let snapshots = snapshots.fold(0, usize::saturating_add);
         budget_for(
             self.least_usable()
-                .saturating_add(self.model.unpinned() + self.left_on_flash() + snapshots),
+                .saturating_add(self.model.unpinned() + self.left_on_flash())
+                .saturating_add(snapshots),
         )
     }
 
@@ -201,15 +203,11 @@ impl Workload {
         } else {
             spare.min(self.left_on_flash() - self.model.table)
         };
-        // Without attention a longer context takes no more.
-        let more = spare.checked_div(self.models().map(|model| model.kv_page).sum());
-        let pages =
-            least_context.div_ceil(PAGE_POSITIONS).saturating_add(more.unwrap_or(usize::MAX));
         let decode = self.decode();
         Ok(Plan {
             budget,
             pool,
-            context: self.context.unwrap_or(longest.min(pages.saturating_mul(PAGE_POSITIONS))),
+            context: self.context.unwrap_or_else(|| self.context_within(spare)),
             threads: self.threads.max(1),
             kv: self.model.kv,
             widths,
@@ -222,6 +220,19 @@ impl Workload {
             dense,
             tuning: Tuning::usual(&self.widths),
         })
+    }
+
+    /// The longest context whose KV cache takes at most `spare` bytes more than the least one's.
+    fn context_within(&self, spare: usize) -> usize {
+        let room = self.kv_cache(self.least_context()).saturating_add(spare);
+        let pages = |positions: usize| positions.div_ceil(PAGE_POSITIONS);
+        let (mut good, mut bad) = (pages(self.least_context()), pages(self.longest_context) + 1);
+        while good + 1 < bad {
+            let middle = good.midpoint(bad);
+            let fits = self.kv_cache(middle * PAGE_POSITIONS) <= room;
+            *(if fits { &mut good } else { &mut bad }) = middle;
+        }
+        self.longest_context.min(good * PAGE_POSITIONS)
     }
 
     /// An accelerator's part of the `spare` bytes, and the widths of the activations with it.

@@ -295,9 +295,9 @@ fn build_app(
 
     let models: Vec<_> = [pack].into_iter().chain(draft).map(Pack::manifest).collect();
     let mut specs = models.iter().flat_map(|it| &it.architecture.layers);
-    let is_recurrent = specs.any(|it| it.mixer.attention().is_none());
+    let snapshots = specs.any(|it| it.mixer.attention().is_none_or(|it| it.window.is_some()));
     layers::plugin(&mut app, &models);
-    sequences::plugin(&mut app, config.kept_prompts, is_recurrent);
+    sequences::plugin(&mut app, config.kept_prompts, snapshots);
     install_stages(&mut app, by_neuron, true);
     accelerator.into_iter().for_each(|accelerator| accelerator.install(&mut app, pack.manifest()));
     config.observer.clone().into_iter().for_each(|observer| _ = app.insert_resource(observer));

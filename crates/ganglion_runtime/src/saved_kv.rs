@@ -1,22 +1,23 @@
 //! A conversation's KV cache as bytes, and back.
 //!
-//! The bytes are each page's heads in order, without the padding that depends on the machine. A
-//! recurrent model's go on with a count of states: its own, and perhaps a snapshot.
+//! A page is its heads in order, without the padding that depends on the machine. The global layers'
+//! pages come first. A model with recurrent or windowed layers goes on with a count of states: its
+//! own, and perhaps a snapshot.
 
 use std::{
     io::{self, Read, Write},
-    sync::Arc,
+    ops::Range,
     time::Instant,
 };
 
 use bevy_ecs::system::RunSystemOnce;
 use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
 use ganglion_model::Manifest;
-use ganglion_plan::head_page;
+use ganglion_plan::{KvLayout, PageKind, head_page};
 
 use crate::{
     Owner, Priority, Runtime,
-    kv::{KvCache, Snapshot, SnapshotKind, read_count},
+    kv::{KvCache, Snapshot, SnapshotKind, State, read_count},
     sequences::{Admitted, Idle, MemoryPool, Rank, Sequence, Ticket},
     step::CurrentPlan,
     weights::{Model, Models},
@@ -24,15 +25,17 @@ use crate::{
 
 /// Raise this with any change to the layout of a page, or to the bits that a layer computes.
 const REVISION: u32 = 1;
+/// The same, for a change that only touches models with a sliding window.
+const WINDOW_REVISION: u8 = 1;
+const COUNT_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The keys and values of a conversation's tokens, from [`Runtime::saved_kv`].
 pub struct SavedKv<'a> {
     tokens: &'a [u32],
     kv: &'a KvCache,
-    heads: Vec<HeadPage>,
-    states: Vec<Snapshot>,
-    /// The size of each of those.
-    state_bytes: u64,
+    layout: Layout,
+    /// Each with the pages of its window that no earlier one has.
+    states: Vec<(Snapshot, Range<usize>)>,
 }
 
 impl SavedKv<'_> {
@@ -43,7 +46,8 @@ impl SavedKv<'_> {
 
     /// How much [`write_to`](Self::write_to) writes.
     pub fn len_bytes(&self) -> u64 {
-        len_bytes(&self.heads, self.tokens.len(), self.states.len() as u64 * self.state_bytes)
+        let window_pages = self.states.iter().map(|(_, pages)| pages.len()).sum();
+        self.layout.len_bytes(self.tokens.len(), self.states.len(), window_pages)
     }
 
     /// Writes the keys and values, a few kibibytes at a time.
@@ -52,24 +56,84 @@ impl SavedKv<'_> {
     ///
     /// If `out` fails.
     pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
-        let (len, zeros, mut copy) = (self.tokens.len(), [0.0; MAX_HEAD_DIM], Vec::new());
-        for index in 0..len.div_ceil(PAGE_POSITIONS) {
-            let mut page = self.kv.page(index);
-            for &head in &self.heads {
+        self.write_pages(PageKind::Global, 0..self.tokens.len().div_ceil(PAGE_POSITIONS), out)?;
+        if !self.states.is_empty() {
+            write_count(self.states.len(), out)?;
+        }
+        for (Snapshot { len, state }, pages) in &self.states {
+            write_count(*len, out)?;
+            if !self.layout.heads(PageKind::Window).is_empty() {
+                write_count(pages.start, out)?;
+                self.write_pages(PageKind::Window, pages.clone(), out)?;
+            }
+            state.iter().try_for_each(|state| state.write_to(*len, out))?;
+        }
+        Ok(())
+    }
+
+    fn write_pages(
+        &self,
+        kind: PageKind,
+        indices: Range<usize>,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        let (heads, zeros, mut copy) = (self.layout.heads(kind), [0.0; MAX_HEAD_DIM], Vec::new());
+        for index in indices.filter(|_| !heads.is_empty()) {
+            let mut page = self.kv.page(kind, index);
+            for &head in heads {
                 copy.clear();
                 copy.extend(page.split_off(..head.bytes()).unwrap_or_default());
                 // The rest of the last page may have been copied from another conversation.
                 let zeros = &zeros[..head.head_dim];
-                for position in len..(index + 1) * PAGE_POSITIONS {
+                for position in self.tokens.len()..(index + 1) * PAGE_POSITIONS {
                     Kernels::SCALAR.store_kv(head, &mut copy, position, zeros, zeros);
                 }
                 out.write_all(&copy)?;
             }
         }
-        if !self.states.is_empty() {
-            out.write_all(&(self.states.len() as u64).to_le_bytes())?;
-        }
-        self.states.iter().try_for_each(|state| state.write_to(out))
+        Ok(())
+    }
+}
+
+fn write_count(count: usize, out: &mut impl Write) -> io::Result<()> {
+    out.write_all(&(count as u64).to_le_bytes())
+}
+
+/// The sizes of the parts of a model's saved caches.
+struct Layout {
+    /// Each head of a page in order, by [`PageKind`].
+    heads: [Vec<HeadPage>; 2],
+    /// The size of a state, less its window's pages. It is zero if the model saves none.
+    state_bytes: u64,
+}
+
+impl Layout {
+    fn of(Model { layers, footprint, kv, .. }: &Model) -> Self {
+        let heads = PageKind::ALL.map(|kind| {
+            let specs =
+                layers.iter().filter(|it| it.kv.kind == kind).filter_map(|it| it.attention());
+            specs.flat_map(|it| vec![head_page(it, footprint.kv); it.cached_heads()]).collect()
+        });
+        let counts = u64::from(footprint.needs_snapshots()) + u64::from(footprint.window.is_some());
+        Self { heads, state_bytes: counts * COUNT_BYTES + State::saved_bytes(kv) }
+    }
+
+    fn heads(&self, kind: PageKind) -> &[HeadPage] {
+        &self.heads[kind as usize]
+    }
+
+    fn page_bytes(&self, kind: PageKind) -> usize {
+        self.heads(kind).iter().map(|head| head.bytes()).sum()
+    }
+
+    /// The size of a cache of `tokens`, with this many `states` if the model saves any.
+    fn len_bytes(&self, tokens: usize, states: usize, window_pages: usize) -> u64 {
+        let pages =
+            |kind, count: usize| (count as u64).saturating_mul(self.page_bytes(kind) as u64);
+        let count = if self.state_bytes > 0 { COUNT_BYTES } else { 0 };
+        pages(PageKind::Global, tokens.div_ceil(PAGE_POSITIONS))
+            .saturating_add(count + states as u64 * self.state_bytes)
+            .saturating_add(pages(PageKind::Window, window_pages))
     }
 }
 
@@ -79,30 +143,46 @@ impl Runtime {
         self.fingerprint
     }
 
-    /// The size of a saved KV cache of this many tokens, without a [snapshot](Self::snapshot_bytes).
+    /// The least size of a saved KV cache of this many tokens, which is without a snapshot.
     pub fn kv_bytes(&self, tokens: usize) -> u64 {
-        len_bytes(&self.heads(), tokens, self.snapshot_bytes())
+        let window_pages = self.model().footprint.window.map_or(0, |it| it.needed(tokens).len());
+        Layout::of(self.model()).len_bytes(tokens, 1, window_pages)
     }
 
-    /// What a snapshot of an earlier state may add to that. It is zero unless the model is recurrent.
+    /// What a snapshot may add to that, besides the pages of its window. It is zero unless the
+    /// model has recurrent or windowed layers.
     pub fn snapshot_bytes(&self) -> u64 {
-        let model = self.model();
-        if model.footprint.state > 0 { Snapshot::saved_bytes(&model.kv) } else { 0 }
+        Layout::of(self.model()).state_bytes
+    }
+
+    /// Whether the model has layers that keep only a sliding window of their keys and values.
+    pub fn has_window(&self) -> bool {
+        self.model().footprint.window.is_some()
+    }
+
+    /// How much memory all the KV caches take now, with their states and snapshots.
+    pub fn kv_memory(&mut self) -> usize {
+        let world = self.app.world_mut();
+        world.query::<&Model>().iter(world).map(|model| model.kv.in_use()).sum()
     }
 
     /// The KV cache of `owner`'s latest request, live or over, if it has been kept.
     pub fn saved_kv(&mut self, owner: &Owner) -> Option<SavedKv<'_>> {
-        let (heads, state_bytes) = (self.heads(), self.snapshot_bytes());
+        let layout = Layout::of(self.model());
         let world = self.app.world_mut();
         let mut sequences = world.query::<(&Ticket, &Sequence, &KvCache)>();
         let own = sequences
             .iter(world)
             .filter(|(ticket, _, kv)| ticket.belongs_to(owner) && kv.len() > 0);
         let (_, sequence, kv) = own.max_by_key(|(ticket, ..)| ticket.number)?;
-        let mut states: Vec<_> =
-            kv.current().into_iter().chain(kv.snapshot(SnapshotKind::Prompt).cloned()).collect();
-        states.dedup_by(|a, b| Arc::ptr_eq(&a.state, &b.state));
-        Some(SavedKv { tokens: &sequence.tokens[..kv.len()], kv, heads, states, state_bytes })
+        let (len, mut states) = (kv.len(), Vec::new());
+        if layout.state_bytes > 0 {
+            let (current, pages) = (kv.snapshot_at(len), kv.window_pages(len));
+            let snapshot = kv.snapshot(SnapshotKind::Prompt).filter(|it| !it.is_same(&current));
+            states.push((current, pages.clone()));
+            states.extend(snapshot.map(|it| (it.clone(), before(kv.window_pages(it.len), &pages))));
+        }
+        Some(SavedKv { tokens: &sequence.tokens[..len], kv, layout, states })
     }
 
     /// Reads a KV cache of `tokens` that was saved with this [fingerprint](Self::kv_fingerprint),
@@ -123,13 +203,10 @@ impl Runtime {
         if !self.make_room_for(tokens.len()) {
             return Ok(false);
         }
-        let (mut kv, used) = (KvCache::default(), len_bytes(&self.heads(), 1, 0) as usize);
-        kv.reserve_pages(tokens.len(), &self.model().kv).map_err(io::Error::other)?;
-        for (_, page) in kv.next_pages(tokens.len()) {
-            from.read_exact(&mut page[..used])?;
-        }
+        let (mut kv, pages) = (KvCache::default(), 0..tokens.len().div_ceil(PAGE_POSITIONS));
+        self.read_pages(&mut kv, PageKind::Global, pages, from)?;
         kv.advance(tokens.len());
-        if self.snapshot_bytes() > 0 {
+        if self.model().footprint.needs_snapshots() {
             self.restore_states(&mut kv, from)?;
         }
         verify(from)?;
@@ -145,22 +222,55 @@ impl Runtime {
 
     /// Reads the state of `kv`, and any snapshot, which is kept only if it displaces no KV cache.
     fn restore_states(&mut self, kv: &mut KvCache, from: &mut impl Read) -> io::Result<()> {
-        let (count, len, bytes) = (read_count(from, 1..3)?, kv.len(), self.model().footprint.state);
-        kv.set_state(Snapshot::read(&self.model().kv, len..len + 1, from)?.state);
+        let count = read_count(from, 1..3)?;
+        let (len, pages) = self.read_extent(kv.len()..kv.len() + 1, from)?;
+        self.read_pages(kv, PageKind::Window, pages.clone(), from)?;
+        kv.set_state(State::read(&self.model().kv, len, from)?);
         if count == 1 {
             return Ok(());
         }
-        let world = self.app.world_mut();
-        let taken = world.query::<&Model>().iter(world).map(|it| it.kv.in_use()).sum::<usize>();
+
+        let (len, own) = self.read_extent(0..len + 1, from)?;
+        let (pages, footprint) = (before(own, &pages), &self.model().footprint);
+        let bytes = footprint.state + pages.len() * footprint.page_bytes(PageKind::Window);
+        let taken = self.kv_memory();
         if self.set_aside(bytes, taken) {
-            kv.set_snapshot(
-                SnapshotKind::Prompt,
-                Some(Snapshot::read(&self.model().kv, 0..len + 1, from)?),
-            );
+            self.read_pages(kv, PageKind::Window, pages, from)?;
+            let state = State::read(&self.model().kv, len, from)?;
+            kv.set_snapshot(SnapshotKind::Prompt, Some(Snapshot { len, state }));
         } else {
-            io::copy(&mut from.take(self.snapshot_bytes()), &mut io::sink())?;
+            let pages = pages.len() * Layout::of(self.model()).page_bytes(PageKind::Window);
+            let skipped = pages as u64 + State::saved_bytes(&self.model().kv);
+            io::copy(&mut from.take(skipped), &mut io::sink())?;
         }
         Ok(())
+    }
+
+    /// Reads the length of a state, which must be among `lens`, and which pages its window has.
+    fn read_extent(
+        &self,
+        lens: Range<usize>,
+        from: &mut impl Read,
+    ) -> io::Result<(usize, Range<usize>)> {
+        let len = read_count(from, lens)?;
+        let Some(window) = self.model().footprint.window else { return Ok((len, 0..0)) };
+        let (kept, needed) = (window.kept(len), window.needed(len));
+        Ok((len, read_count(from, kept.start..needed.start + 1)?..needed.end))
+    }
+
+    fn read_pages(
+        &self,
+        kv: &mut KvCache,
+        kind: PageKind,
+        indices: Range<usize>,
+        from: &mut impl Read,
+    ) -> io::Result<()> {
+        let used = Layout::of(self.model()).page_bytes(kind);
+        if used == 0 {
+            return Ok(());
+        }
+        kv.reserve_pages(kind, indices.clone(), &self.model().kv)?;
+        kv.pages_mut(kind, indices).try_for_each(|(_, page)| from.read_exact(&mut page[..used]))
     }
 
     /// Frees enough of the pool for the KV cache of this many `tokens`, unless live requests need it.
@@ -188,20 +298,11 @@ impl Runtime {
         let world = self.app.world();
         world.entity(world.resource::<Models>().main).components::<&Model>()
     }
-
-    /// The layout of each head in a page, in order.
-    fn heads(&self) -> Vec<HeadPage> {
-        let format = self.model().footprint.kv;
-        let layers = self.model().layers.iter().filter_map(|layer| layer.attention());
-        layers.flat_map(|spec| vec![head_page(spec, format); spec.cached_heads()]).collect()
-    }
 }
 
-/// The size of the pages of `tokens`, and of `states` bytes with their count if there are any.
-fn len_bytes(heads: &[HeadPage], tokens: usize, states: u64) -> u64 {
-    let states = if states > 0 { size_of::<u64>() as u64 + states } else { 0 };
-    let page: usize = heads.iter().map(|head| head.bytes()).sum();
-    (tokens.div_ceil(PAGE_POSITIONS) as u64).saturating_mul(page as u64).saturating_add(states)
+/// Those of a snapshot's `pages` that come before the `later` ones.
+fn before(pages: Range<usize>, later: &Range<usize>) -> Range<usize> {
+    pages.start..later.start.clamp(pages.start, pages.end)
 }
 
 /// FNV-1a, over all that decides a KV cache's bytes. The weights count through their checksums.
@@ -216,7 +317,12 @@ pub(crate) fn fingerprint(
     let described = serde_json::to_vec(&(REVISION, kv as u8, architecture, departures));
     let described = described.expect("an architecture is plain data");
     let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_le_bytes());
-    described.into_iter().chain(checksums).fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-    })
+    let window = KvLayout::of(architecture, kv).window.map(|_| WINDOW_REVISION);
+    described
+        .into_iter()
+        .chain(checksums)
+        .chain(window)
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+        })
 }

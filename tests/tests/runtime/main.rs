@@ -6,6 +6,7 @@ mod best_of;
 mod cache;
 mod clients;
 mod conversations;
+mod crowding;
 mod damage;
 mod drafting;
 #[cfg(target_os = "linux")]
@@ -24,3 +25,5 @@ mod requests;
 mod scheduling;
 mod sparsity;
 mod streaming;
+mod support;
+mod windows;

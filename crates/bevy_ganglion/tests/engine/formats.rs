@@ -167,3 +167,18 @@ fn a_conversation_of_version_4_keeps_its_prompts_settings_and_its_open_call() {
     conversation.write(cache.path("copy")).unwrap();
     assert_eq!(fs::read(cache.path("copy")).unwrap(), fs::read(&path).unwrap());
 }
+
+#[test]
+fn a_conversation_of_version_5_goes_on_from_its_window() {
+    let cache = Cache::new();
+    let engine = || cache.builder("families/gemma4moe.gguf").build().unwrap();
+    let (first, second, mut afresh) = (engine(), engine(), character(5).with_max_tokens(80));
+    say(&first, &mut afresh, "Hello");
+
+    let mut restored = second.restore(fixture(5, "chat")).unwrap();
+    // An engine with other arithmetic computes the cache again.
+    assert!(matches!(restored.cache, RestoredCache::Loaded { .. } | RestoredCache::OtherModel));
+    assert_eq!(restored.conversation.messages(), afresh.messages());
+    let next = say(&second, &mut restored.conversation, "And then?");
+    assert_eq!(next.tokens, say(&first, &mut afresh, "And then?").tokens);
+}

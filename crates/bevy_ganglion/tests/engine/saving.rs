@@ -175,12 +175,13 @@ fn messages_past_the_limit_are_neither_saved_nor_read() {
 }
 
 #[test]
-fn a_recurrent_model_saves_its_state_in_version_2_and_no_other_model_does() {
+fn a_recurrent_model_saves_in_version_2_and_a_windowed_one_in_version_5() {
     let version = |saved: &Saved| fs::read(&saved.path).unwrap()[8];
     assert_eq!(version(&Saved::new()), 1);
-    for model in ["families/qwen35.gguf", "families/lfm2moe.gguf"] {
+    for (name, expected) in [("qwen35", 2), ("lfm2moe", 2), ("gemma4", 5), ("gptoss", 5)] {
+        let model = &format!("families/{name}.gguf");
         let saved = Saved::by(model);
-        assert_eq!(version(&saved), 2);
+        assert_eq!(version(&saved), expected);
         let (cache, next) = saved.resume_in(&saved.cache.builder(model).build().unwrap());
         assert!(matches!(cache, RestoredCache::Loaded { .. }), "{cache:?}");
         assert_eq!(next.tokens, saved.next.tokens);

@@ -30,7 +30,8 @@ const PASS: usize = 48;
 pub struct Attention<'a> {
     /// The layout of the head's pages.
     pub layout: HeadPage,
-    /// The head's part of each page, by the page's index.
+    /// The head's part of each page, by the page's index. It is asked only for the pages that some
+    /// query sees a position of, so those before the window may have been freed.
     pub pages: &'a dyn Fn(usize) -> &'a [u8],
     /// A row of queries for each position, as wide as the output.
     pub queries: &'a [f32],

@@ -85,8 +85,8 @@ impl<'a> Problem<'a> {
     fn shares(&self, shape: Shape, sequences: usize, tuning: &Tuning) -> WeightShares {
         let plan = Plan { tuning: tuning.clone(), ..self.plan.clone() };
         let footprint = &self.planner.footprint;
-        // Each sequence of a recurrent model also keeps a snapshot.
-        let kv = sequences * (footprint.kv_cache(POSITION.min(plan.context)) + footprint.state);
+        let positions = POSITION.min(plan.context);
+        let kv = sequences * (footprint.kv_cache(positions) + footprint.snapshot(positions));
         let spare = plan.pool.saturating_sub(kv + plan.step_bytes(shape));
         plan.weight_shares(footprint, spare, usize::MAX)
     }

@@ -95,42 +95,35 @@ impl State {
     pub fn earliest(&self) -> usize {
         self.layers().map(|layer| layer.folded).max().unwrap_or(0)
     }
-}
 
-/// A state, and the greatest length that it is good for.
-#[derive(Clone)]
-pub(crate) struct Snapshot {
-    pub state: Arc<State>,
-    pub len: usize,
-}
-
-impl Snapshot {
     /// How much [`Self::write_to`] writes.
     pub fn saved_bytes(pool: &KvPool) -> u64 {
         let layer = |shape: StateShape| size_of::<u64>() + shape.floats() * size_of::<f32>();
-        (size_of::<u64>() + pool.shapes.iter().copied().flatten().map(layer).sum::<usize>()) as u64
+        pool.shapes.iter().copied().flatten().map(layer).sum::<usize>() as u64
     }
 
-    /// Writes its length, and then each layer's fold, matrices and journal.
-    pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
-        out.write_all(&(self.len as u64).to_le_bytes())?;
-        for layer @ &LayerState { shape, folded, .. } in self.state.layers() {
+    /// Writes each layer's fold, matrices and journal, for a `len` that it is good for.
+    pub fn write_to(&self, len: usize, out: &mut impl Write) -> io::Result<()> {
+        for layer @ &LayerState { shape, folded, .. } in self.layers() {
             let (matrices, rows) = layer.floats().split_at(shape.matrices);
             out.write_all(&(folded as u64).to_le_bytes())?;
             out.write_all(bytemuck::cast_slice(matrices))?;
-            for index in folded..self.len + shape.history {
+            for index in folded..len + shape.history {
                 out.write_all(bytemuck::cast_slice(&rows[place(shape, index)]))?;
             }
             // The other rows may have been copied from another conversation.
-            let unused = (folded + StateShape::LAG - self.len) * shape.width * size_of::<f32>();
+            let unused = (folded + StateShape::LAG - len) * shape.width * size_of::<f32>();
             io::copy(&mut io::repeat(0).take(unused as u64), out)?;
         }
         Ok(())
     }
 
-    /// Reads one whose length is among `lens`.
-    pub fn read(pool: &KvPool, lens: Range<usize>, from: &mut impl Read) -> io::Result<Self> {
-        let (len, mut state) = (read_count(from, lens)?, State::new(pool, None)?);
+    /// Reads one that was written for `len`, if the model has recurrent layers.
+    pub fn read(pool: &KvPool, len: usize, from: &mut impl Read) -> io::Result<Option<Arc<Self>>> {
+        if pool.state_bytes == 0 {
+            return Ok(None);
+        }
+        let mut state = Self::new(pool, None)?;
         for layer in state.layers.iter_mut().flatten() {
             let folded = read_count(from, len.saturating_sub(StateShape::LAG)..len + 1)?;
             layer.folded = folded;
@@ -140,7 +133,7 @@ impl Snapshot {
                 from.read_exact(bytemuck::cast_slice_mut(journal.row_mut(index)))?;
             }
         }
-        Ok(Self { state: Arc::new(state), len })
+        Ok(Some(Arc::new(state)))
     }
 }
 
@@ -150,17 +143,4 @@ pub(crate) fn read_count(from: &mut impl Read, within: Range<usize>) -> io::Resu
     from.read_exact(&mut bytes)?;
     let count = usize::try_from(u64::from_le_bytes(bytes)).ok();
     count.filter(|count| within.contains(count)).ok_or_else(|| io::ErrorKind::InvalidData.into())
-}
-
-/// The snapshots that a sequence keeps, in order of worth.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum SnapshotKind {
-    /// As far as it has got in its prompt.
-    Prompt,
-    /// Where its prompt diverges from another.
-    Divergence,
-}
-
-impl SnapshotKind {
-    pub const ALL: [Self; 2] = [Self::Prompt, Self::Divergence];
 }

@@ -147,9 +147,10 @@ pub(crate) fn attend(
     for run in &step.batch.runs {
         let mut cache = caches.get_mut(run.sequence)?;
         let positions = run.position..run.position + run.rows.len();
-        let parts = cache.next_pages(positions.len()).flat_map(|(index, page)| {
+        let pages = cache.next_pages(positions.len());
+        let parts = cache.pages_mut(layer.kv.kind, pages).flat_map(|(index, page)| {
             let heads =
-                page[layer.kv_offset..].chunks_mut(layout.bytes()).take(spec.cached_heads());
+                page[layer.kv.offset..].chunks_mut(layout.bytes()).take(spec.cached_heads());
             heads.enumerate().map(move |(head, part)| (index * PAGE_POSITIONS, head, part))
         });
         compute.pool.for_each(parts, |(first, head, part)| {
@@ -171,10 +172,10 @@ pub(crate) fn attend(
             out.bands(Attention::rows_in_a_pass(group)).map(move |(row, out)| (col, row, out))
         });
         compute.pool.for_each(tiles, |(col, row, out)| {
-            let part = layer.kv_offset + col / (group * dim) * layout.bytes();
+            let part = layer.kv.offset + col / (group * dim) * layout.bytes();
             let attention = Attention {
                 layout,
-                pages: &|index| &cache.page(index)[part..][..layout.bytes()],
+                pages: &|index| &cache.page(layer.kv.kind, index)[part..][..layout.bytes()],
                 queries: &queries[(run.rows.start + row) * wide + col..],
                 stride: wide,
                 position: run.position + row,

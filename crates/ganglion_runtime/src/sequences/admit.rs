@@ -71,7 +71,9 @@ pub(crate) fn admit(
         return Ok(());
     }
     // A draft model keeps pages of its own for each request.
-    let page: usize = pool.models.iter().map(|model| model.footprint.kv_page).sum();
+    let bytes = |pages: usize| -> usize {
+        pool.models.iter().map(|model| model.footprint.kv_pages(pages * PAGE_POSITIONS)).sum()
+    };
     let state: usize = pool.models.iter().map(|model| model.footprint.state).sum();
     let room = pool.kv_room()?.saturating_sub(state);
     let logits = pool.plan.0.widths.vocab * size_of::<f32>();
@@ -94,9 +96,10 @@ pub(crate) fn admit(
             reusable((other, other_ticket), (sequence, ticket), &pool.ids.text)
         });
         let shared_pages = shared.max().unwrap_or(0) / PAGE_POSITIONS;
-        let taken = peers.clone().map(|(_, other, shared)| pages(other) - shared).sum::<usize>();
-        let (count, needed) = (peers.count(), taken + pages(sequence) - shared_pages);
-        if count >= MOST_ADMITTED || count > 0 && needed * page + count * (state + logits) > room {
+        let taken = peers.clone().map(|(_, other, shared)| bytes(pages(other) - shared));
+        let (count, needed) =
+            (peers.count(), taken.sum::<usize>() + bytes(pages(sequence) - shared_pages));
+        if count >= MOST_ADMITTED || count > 0 && needed + count * (state + logits) > room {
             break;
         }
         commands.entity(entity).insert(Admitted::new(shared_pages));

@@ -86,6 +86,7 @@ pub(crate) fn choose_sequences(
         return;
     }
 
+    let is_recurrent = pool.model().is_ok_and(|model| model.footprint.state > 0);
     let first = requests.iter().filter_map(|(_, _, _, reply, ..)| reply.due(&throttle)).min();
     let horizon = throttle.horizon(batch.started, first);
     for (entity, sequence, kv, reply, ticket, admitted) in
@@ -101,7 +102,9 @@ pub(crate) fn choose_sequences(
             let (rank, first_output) = (ticket.rank(), reply.first_output);
             // A reply that is computed again passes its prompt's end, where a snapshot is due.
             let is_again = reply.usage.generated_tokens > 0 && kv.len() < sequence.prompt;
-            let stop = admitted.divergence.or(is_again.then_some(sequence.prompt));
+            // A window's snapshot can be taken once a chunk has passed its place, but not a state's.
+            let divergence = admitted.divergence.filter(|_| is_recurrent);
+            let stop = divergence.or(is_again.then_some(sequence.prompt));
             let left = sequence.tokens.len() - kv.len();
             let client_backlog = (is_prompt && ticket.client.is_some()).then_some(left);
             pending.push(Pending {
@@ -143,6 +146,8 @@ pub(crate) fn choose_rows(
     let spare = pressure.weight_limit.saturating_sub(pinned);
     let &mut Contention { ref pending, mut prompt_rows, ref mut starved, .. } =
         contention.into_inner();
+    // The pages that the step needs, and pushes out of a sliding window.
+    let mut passing = 0;
 
     for &Pending { sequence, rank, is_prompt, first_output, stop, .. } in pending {
         let (state @ Sequence { tokens, .. }, kv) = sequences.get(sequence)?;
@@ -153,13 +158,16 @@ pub(crate) fn choose_rows(
             outputs: batch.outputs.len() + outputs(rows),
         };
         let left = |rows| free.saturating_sub(batch.new_kv_bytes + kv.bytes_short(rows, own));
-        // A prompt's activations may take what nothing else wants, or else a third of the cache.
+        let passed = |rows| passing + own.window.map_or(0, |it| it.passed_bytes(position, rows));
+        // What a prompt needs for this step alone may take what nothing else wants, or else a third
+        // of the cache.
         let fits = |rows: usize| {
-            let (bytes, left) = (pool.plan.0.step_bytes(shape(rows)), left(rows));
+            let (bytes, left, passed) =
+                (pool.plan.0.step_bytes(shape(rows)), left(rows), passed(rows));
             bytes <= left
                 && (!is_prompt
                     || shape(rows).rows <= pool.plan.0.decode.rows
-                    || bytes <= pool.allowance(left.min(spare)))
+                    || bytes + passed <= pool.allowance((left + passed).min(spare)))
         };
         let rows = if !is_prompt {
             // Draft tokens are checked all at once.
@@ -179,6 +187,7 @@ pub(crate) fn choose_rows(
             continue;
         }
         prompt_rows -= if is_prompt { rows } else { 0 };
+        passing = passed(rows);
         batch.is_decode &= !is_prompt;
         batch.new_kv_bytes += kv.bytes_short(rows, own);
         let (row, output) = (batch.rows(), batch.outputs.len());

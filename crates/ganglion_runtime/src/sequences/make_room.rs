@@ -9,11 +9,7 @@ use super::{
     Admitted, Contention, Drafter, Generator, Idle, MemoryPool, Rank, Reply, Sequence, Ticket,
     draft::Drafting,
 };
-use crate::{
-    error::Error,
-    kv::{KvCache, SnapshotKind},
-    step::Batch,
-};
+use crate::{error::Error, kv::KvCache, step::Batch};
 
 /// Frees KV caches while they are over the budget, and one if some sequence found no room.
 pub(crate) fn make_room(
@@ -26,7 +22,7 @@ pub(crate) fn make_room(
     contention.crowded &= batch.runs.is_empty();
     while starved.is_some() || pool.is_overdrawn()? {
         let for_whom = starved.take();
-        let had_snapshots = holders.drop_snapshots();
+        let had_snapshots = holders.drop_old_pages() || holders.drop_snapshots();
         if !had_snapshots && holders.drop_idle() {
             continue;
         }
@@ -71,23 +67,24 @@ pub(crate) struct Holders<'w, 's> {
 }
 
 impl Holders<'_, '_> {
-    /// Drops every snapshot of a recurrent state.
+    /// Drops the pages that prompts have left behind their windows.
+    fn drop_old_pages(&mut self) -> bool {
+        self.caches().fold(false, |any, mut kv| kv.trim_window(|_| false) | any)
+    }
+
     fn drop_snapshots(&mut self) -> bool {
-        let caches = (self.idle.iter_mut().map(|(.., kv)| kv))
+        self.caches().fold(false, |any, mut kv| kv.drop_snapshots() | any)
+    }
+
+    fn caches(&mut self) -> impl Iterator<Item = Mut<'_, KvCache>> {
+        (self.idle.iter_mut().map(|(.., kv)| kv))
             .chain(self.drafters.iter_mut().map(|(.., kv)| kv))
-            .chain(self.requests.iter_mut().map(|(_, _, _, kv, ..)| kv));
-        let mut any = false;
-        for mut kv in caches {
-            for kind in SnapshotKind::ALL {
-                any |= kv.set_snapshot(kind, None).is_some();
-            }
-        }
-        any
+            .chain(self.requests.iter_mut().map(|(_, _, _, kv, ..)| kv))
     }
 
     /// Drops the sequence that has been idle for longest.
     fn drop_idle(&mut self) -> bool {
-        let held = self.idle.iter_mut().filter(|(.., kv)| kv.holds_pages());
+        let held = self.idle.iter_mut().filter(|(.., kv)| kv.holds_memory());
         let Some((entity, _, mut kv)) = held.min_by_key(|(_, idle, _)| idle.since) else {
             return false;
         };
@@ -100,7 +97,7 @@ impl Holders<'_, '_> {
     fn drop_drafts(&mut self) -> bool {
         let mut any = false;
         for (entity, mut drafter, mut kv) in &mut self.drafters {
-            any |= drafter.chance.take().is_some() | std::mem::take(&mut *kv).holds_pages();
+            any |= drafter.chance.take().is_some() | std::mem::take(&mut *kv).holds_memory();
             self.commands.entity(entity).try_despawn();
         }
         for (_, _, mut sequence, .., drafting, _) in &mut self.requests {
@@ -114,7 +111,7 @@ impl Holders<'_, '_> {
         let later = self
             .requests
             .iter_mut()
-            .filter(|(_, ticket, _, kv, ..)| kv.holds_pages() && Some(ticket.rank()) > for_whom);
+            .filter(|(_, ticket, _, kv, ..)| kv.holds_memory() && Some(ticket.rank()) > for_whom);
         let Some((entity, _, sequence, mut kv, mut reply, _, writes)) =
             later.max_by_key(|(_, ticket, ..)| ticket.rank())
         else {
@@ -129,7 +126,7 @@ impl Holders<'_, '_> {
     /// Fails a request that has no room even with the whole pool to itself.
     fn fail_if_alone(&mut self, rank: Rank) {
         let mut requests = self.requests.iter();
-        if requests.all(|(_, ticket, _, kv, ..)| ticket.rank() == rank || !kv.holds_pages())
+        if requests.all(|(_, ticket, _, kv, ..)| ticket.rank() == rank || !kv.holds_memory())
             && let Some((entity, _, _, _, reply, ..)) =
                 self.requests.iter().find(|(_, ticket, ..)| ticket.rank() == rank)
         {

@@ -48,8 +48,9 @@ use crate::{
 
 type Scoring = (With<Reply>, Without<Generator>);
 
-/// Adds the systems around the forward pass. Only a `recurrent` model needs those for snapshots.
-pub(crate) fn plugin(app: &mut App, kept_prompts: usize, recurrent: bool) {
+/// Adds the systems around the forward pass. Only a model with recurrent or windowed layers
+/// needs those for `snapshots`.
+pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
     use TokenSet::*;
 
     app.init_resource::<backlog::Backlog>()
@@ -93,12 +94,16 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, recurrent: bool) {
     app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable))
         .add_systems(Token, systems);
 
-    if recurrent {
+    if snapshots {
         use snapshots::*;
 
         let systems = (
             find_divergences.in_set(Admit).after(reuse::share_prefixes).before(reuse::drop_stale),
-            (take_snapshots, drop_snapshots).chain().in_set(Batch).before(batch::choose_sequences),
+            (take_snapshots, drop_snapshots)
+                .chain()
+                .after(pressure::watch_memory)
+                .before(batch::choose_sequences)
+                .in_set(Batch),
             recover.in_set(Sample).after(sample::settle).before(sample::send_logits),
         );
         app.add_systems(Token, systems);

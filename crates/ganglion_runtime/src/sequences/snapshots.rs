@@ -1,37 +1,40 @@
-//! Snapshots: the earlier states that a recurrent model can go back to.
+//! Snapshots: which earlier lengths a model with recurrent or windowed layers can go back to.
 //!
-//! Taking one only shares the state. It is the next step that pays, by writing to a copy, so those
-//! that the budget cannot spare are dropped before that step is sized.
+//! Taking one only shares a state and holds on to pages. It is later steps that pay, by writing to
+//! a copy and to new pages, so those that the budget cannot spare are dropped before a step is sized.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, collections::HashSet};
 
 use bevy_ecs::prelude::*;
-use ganglion_plan::StateShape;
+use ganglion_plan::{PageKind, StateShape};
 
 use super::{
-    Admitted, Contention, Drafter, Generator, MemoryPool, Reply, Sequence, Ticket, reusable,
+    Admitted, Contention, Drafter, Generator, MemoryPool, MemoryPressure, Reply, Sequence, Ticket,
+    reusable,
 };
 use crate::{
-    kv::{KvCache, SnapshotKind},
+    kv::{Allocation, KvCache, SnapshotKind},
     step::Batch,
 };
 
-/// Finds where each prompt next diverges from another, for its chunk to end there, and keeps the state
-/// of one that has got there. The end of a prompt serves whoever diverges within its journal's reach.
+/// Finds where each prompt next diverges from another, and takes a snapshot there of one that has got
+/// that far. The snapshot of a prompt's end serves whoever diverges within [`StateShape::LAG`] of it.
 pub(crate) fn find_divergences(
     pool: MemoryPool,
     contention: Res<Contention>,
     mut requests: Query<(Entity, &Sequence, &Ticket, &mut Admitted)>,
     mut sequences: Query<(Entity, &Sequence, &mut KvCache, &Ticket, Has<Reply>)>,
 ) -> Result {
-    if pool.model()?.footprint.state == 0 {
+    if !pool.model()?.footprint.needs_snapshots() {
         return Ok(());
     }
     for (entity, own, ticket, mut admitted) in &mut requests {
         let mut kv = sequences.get_mut(entity)?.2;
         let len = kv.len();
-        if admitted.divergence.take_if(|at| *at <= len) == Some(len) && !contention.crowded {
-            kv.take_snapshot(SnapshotKind::Divergence);
+        if let Some(at) = admitted.divergence.take_if(|at| *at <= len)
+            && !contention.crowded
+        {
+            kv.take_snapshot(SnapshotKind::Divergence, at);
         }
         let far = len + StateShape::LAG + 1..own.prompt.saturating_sub(StateShape::LAG);
         if far.is_empty() {
@@ -48,7 +51,7 @@ pub(crate) fn find_divergences(
     Ok(())
 }
 
-/// Keeps the state of each live sequence that is not past its prompt.
+/// Takes a snapshot of each live sequence that is not past its prompt.
 pub(crate) fn take_snapshots(
     contention: Res<Contention>,
     mut sequences: Query<(&Sequence, &mut KvCache), Or<(With<Admitted>, With<Drafter>)>>,
@@ -59,8 +62,9 @@ pub(crate) fn take_snapshots(
     }
     for (sequence, mut kv) in &mut sequences {
         let kept = kv.snapshot(SnapshotKind::Prompt).map_or(0, |snapshot| snapshot.len);
-        if (kept + 1..=sequence.prompt).contains(&kv.len()) {
-            kv.take_snapshot(SnapshotKind::Prompt);
+        let len = kv.len();
+        if (kept + 1..=sequence.prompt).contains(&len) {
+            kv.take_snapshot(SnapshotKind::Prompt, len);
         }
     }
 }
@@ -69,37 +73,63 @@ pub(crate) fn take_snapshots(
 /// model's after all those.
 type Claim = (SnapshotKind, Reverse<Option<u64>>, Entity);
 
+/// The addresses of the states and the windows' pages that are to stay, so that each counts once.
+#[derive(Default)]
+pub(crate) struct Kept(HashSet<usize>);
+
+impl Kept {
+    /// Adds all of some `memory` if what is new in it fits in `left`, and takes that from `left`.
+    fn add(&mut self, memory: impl Iterator<Item = Allocation> + Clone, left: &mut usize) -> bool {
+        let new = memory.clone().filter(|it| !self.0.contains(&it.address));
+        let Some(rest) = left.checked_sub(new.map(|it| it.bytes).sum()) else { return false };
+        self.0.extend(memory.map(|it| it.address));
+        *left = rest;
+        true
+    }
+}
+
 /// Drops the snapshots beyond what nothing else wants, or else a third of the cache. The first is
 /// kept if it fits at all, since the next turn would otherwise compute the whole conversation.
+///
+/// Then it frees the pages that have left a window, but for the old pages that there is still room for.
 pub(crate) fn drop_snapshots(
     pool: MemoryPool,
+    pressure: Res<MemoryPressure>,
     mut sequences: Query<(Entity, &Sequence, &mut KvCache, Option<&Ticket>, Has<Admitted>)>,
     mut claims: Local<Vec<Claim>>,
-    mut kept: Local<Vec<usize>>,
+    mut kept: Local<Kept>,
 ) -> Result {
-    let pages: usize = pool.models.iter().map(|model| model.kv.pages_in_use()).sum();
+    let pages: usize = pool.models.iter().map(|it| it.kv.pages_in_use(PageKind::Global)).sum();
     let mut spare = pool.kv_room()?.saturating_sub(pages);
+    claims.clear();
+    kept.0.clear();
     for (entity, sequence, kv, ticket, is_served) in &sequences {
         if is_served || kv.len() > 0 {
             spare = spare.saturating_sub(pool.models.get(sequence.model)?.footprint.state);
         }
-        let held = SnapshotKind::ALL.into_iter().filter(|&kind| kv.snapshot(kind).is_some());
-        claims.extend(held.map(|kind| (kind, Reverse(ticket.map(|it| it.number)), entity)));
+        if !kept.add(kv.window_memory(kv.len()), &mut spare) {
+            spare = 0;
+        }
+        let number = Reverse(ticket.map(|it| it.number));
+        claims.extend(SnapshotKind::ALL.map(|kind| (kind, number, entity)));
     }
-    let footprint = &pool.model()?.footprint;
-    let mut left = pool.allowance(spare).max(footprint.state.min(spare));
     claims.sort_unstable();
-    kept.clear();
-    for (kind, _, entity) in claims.drain(..) {
+
+    let (plan, footprint) = (&pool.plan.0, &pool.model()?.footprint);
+    let allowed = pool.allowance(spare).max(footprint.snapshot(plan.context).min(spare));
+    let mut left = allowed;
+    for &(kind, _, entity) in claims.iter() {
         let (_, sequence, mut kv, ..) = sequences.get_mut(entity)?;
-        let state = kv.snapshot(kind).map(|snapshot| Arc::as_ptr(&snapshot.state).addr());
-        let Some(state) = state.filter(|state| !kept.contains(state)) else { continue };
-        if let Some(rest) = left.checked_sub(pool.models.get(sequence.model)?.footprint.state) {
-            left = rest;
-            kept.push(state);
-        } else {
+        let own = &pool.models.get(sequence.model)?.footprint;
+        if kv.snapshot(kind).is_some_and(|it| !kept.add(kv.memory_of(it, own), &mut left)) {
             kv.set_snapshot(kind, None);
         }
+    }
+
+    let spare = spare - (allowed - left);
+    let mut left = plan.old_page_allowance(footprint, spare, pressure.weight_limit);
+    for &(.., entity) in claims.iter().filter(|(kind, ..)| *kind == SnapshotKind::Prompt) {
+        sequences.get_mut(entity)?.2.trim_window(|page| kept.add([page].into_iter(), &mut left));
     }
     Ok(())
 }

@@ -94,7 +94,7 @@ pub(crate) struct Admitted {
     pub shared_pages: usize,
     /// Whether it is waiting for another request to compute a prefix that they share.
     pub follows: bool,
-    /// Where a recurrent model is to stop in its prompt, for a state that others can start from.
+    /// Where its prompt next diverges from another, and a snapshot is due for others to start from.
     pub divergence: Option<usize>,
 }
 

@@ -6,10 +6,10 @@ use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Lease;
 use ganglion_kernels::Kernels;
 use ganglion_model::{
-    Architecture, Attention, Bundle, KvSource, LayerLayout, LayerSpec, Manifest, Part, Predictor,
-    Projection, Tensor,
+    Architecture, Attention, Bundle, LayerLayout, LayerSpec, Manifest, Part, Predictor, Projection,
+    Tensor,
 };
-use ganglion_plan::{Footprint, SlicedTensor, StateShape, head_page};
+use ganglion_plan::{Footprint, KvLayout, KvPlace, SlicedTensor, StateShape};
 use ganglion_text::TextModel;
 
 use super::Fixed;
@@ -85,17 +85,10 @@ impl Model {
         fixed: Entity,
         (embedding, layer_table): (Entity, Option<Entity>),
     ) -> Self {
-        let (mut layers, mut kv_offset) = (Vec::<ModelLayer>::new(), 0);
-        for (&spec, layout) in architecture.layers.iter().zip(&layout.layers) {
-            let mut layer = ModelLayer::new(spec, layout, &mut loaded, trained);
-            if let Some(attention) = spec.mixer.attention() {
-                layer.kv_offset = match attention.kv {
-                    KvSource::Layer(source) => layers[source].kv_offset,
-                    _ => kv_offset,
-                };
-                kv_offset += attention.cached_heads() * head_page(attention, footprint.kv).bytes();
-            }
-            layers.push(layer);
+        let places = KvLayout::of(architecture, footprint.kv).places;
+        let mut layers = Vec::new();
+        for ((&spec, layout), kv) in architecture.layers.iter().zip(&layout.layers).zip(places) {
+            layers.push(ModelLayer { kv, ..ModelLayer::new(spec, layout, &mut loaded, trained) });
         }
         let states = layers.iter().map(|it| StateShape::of(it.spec.mixer, architecture.hidden));
         let layer_embedding = layout.layer_embedding.zip(layer_table).map(|(it, table)| {
@@ -149,8 +142,8 @@ pub(crate) struct ModelLayer {
     pub bundle: Option<Bundle>,
     /// Its predictor, if that is in use, and each expert's two matrices.
     pub predictor: Option<(Predictor, Vec<[Linear; 2]>)>,
-    /// Where the heads that it attends to start in a KV page.
-    pub kv_offset: usize,
+    /// Where the heads that it attends to are in the KV cache.
+    pub kv: KvPlace,
 }
 
 impl ModelLayer {
@@ -168,7 +161,7 @@ impl ModelLayer {
         let matrices = layout.predictors.iter().map(|it| [it.first, it.second].map(&mut linear));
         let predictor = predictor(&spec, trained).map(|predictor| (predictor, matrices.collect()));
         let bundle = layout.clusters.first().and_then(|cluster| cluster.bundle());
-        Self { spec, tensors, vectors, bundle, predictor, kv_offset: 0 }
+        Self { spec, tensors, vectors, bundle, predictor, kv: KvPlace::default() }
     }
 
     /// What a layer takes of the heap, besides its vectors' values.

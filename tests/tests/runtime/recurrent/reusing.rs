@@ -6,17 +6,15 @@ use ganglion_runtime::{Owner, Priority, Runtime, Task};
 use ganglion_tests::{greedy, run, submit, submit_as};
 use ganglion_text::{Sampling, candidate_seed};
 
-use super::{CONTEXT, families, family, least, reused_for, roomy, state_bytes, turn};
-use crate::conversations::{alone, finish, prompt, task};
+use super::{families, state_bytes};
+use crate::{
+    conversations::{alone, finish, prompt, task},
+    support::{CONTEXT, family, least, reused_for, rewritten, roomy, save, turn},
+};
 
 /// A first turn of 60 tokens, with its reply of 30.
 pub fn converse(runtime: &mut Runtime, owner: &Owner) -> Vec<u32> {
     [prompt(1, 60), turn(runtime, owner, &prompt(1, 60), task(30)).tokens].concat()
-}
-
-/// A next turn that has the first `kept` of `tokens`.
-fn rewritten(tokens: &[u32], kept: usize) -> Vec<u32> {
-    [&tokens[..kept], &[3], &prompt(2, 20)].concat()
 }
 
 #[test]
@@ -148,13 +146,6 @@ fn each_candidate_of_a_best_of_is_the_reply_that_its_seed_gives_alone() {
             reused_for(&model, &mut runtime, &[asked.clone(), best.tokens].concat());
         }
     }
-}
-
-pub fn save(runtime: &mut Runtime, owner: &Owner) -> (Vec<u32>, Vec<u8>) {
-    let (saved, mut bytes) = (runtime.saved_kv(owner).unwrap(), Vec::new());
-    saved.write_to(&mut bytes).unwrap();
-    assert_eq!(saved.len_bytes(), bytes.len() as u64);
-    (saved.tokens().to_vec(), bytes)
 }
 
 #[test]

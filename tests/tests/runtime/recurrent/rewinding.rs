@@ -1,49 +1,19 @@
 //! Rows that are computed and then do not count: wrong guesses, and steps that are abandoned.
 
-use bevy_ecs::prelude::*;
 use ganglion_model::Quant;
-use ganglion_plan::Shape;
-use ganglion_runtime::{Draft, FinishReason, Layer, LayerSet, Priority, Runtime, Task};
-use ganglion_tests::{Model, Outcome, Setup, greedy, run, score, submit, submit_as};
+use ganglion_runtime::{Draft, FinishReason, Priority, Task};
+use ganglion_tests::{Model, Outcome, greedy, run, score, submit, submit_as};
 use ganglion_text::Sampling;
 
-use super::{CONTEXT, FAMILIES, families, family, least, reused_for, roomy};
+use super::{FAMILIES, families};
 use crate::{
     conversations::{alone, finish, prompt, task},
     drafting,
+    support::{
+        CONTEXT, family, in_chunks, interrupted_in_step, layers, least, on_each_layer, reused_for,
+        roomy,
+    },
 };
-
-/// Has `act` told the number of each layer that is run, counted from 1 over all the steps.
-pub fn on_each_layer(runtime: &mut Runtime, act: impl Fn(usize) + Send + Sync + 'static) {
-    let system = move |mut count: Local<usize>| {
-        *count += 1;
-        act(*count);
-    };
-    runtime.app_mut().add_systems(Layer, system.before(LayerSet::Attention));
-}
-
-fn layers(model: &Model) -> usize {
-    model.pack.manifest().architecture.layers.len()
-}
-
-/// Settings for chunks of 40 rows, even with a `share` that has no room for a snapshot.
-fn in_chunks(model: &Model, share: f64) -> Setup {
-    let (mut config, shape) =
-        (model.config(&model.workload(128), share), Shape { rows: 40, outputs: 40 });
-    let plan = &mut config.plan;
-    plan.pool += plan.step_bytes(shape) - plan.step_bytes(plan.decode);
-    (plan.decode, config.plan.tuning.prefill_chunk) = (shape, shape.rows);
-    config
-}
-
-/// A runtime that abandons its `step`th step after the first layer.
-fn interrupted_in_step(model: &Model, share: f64, step: usize) -> Runtime {
-    let config = in_chunks(model, share);
-    let (interrupt, at) = (config.interrupt.clone(), (step - 1) * layers(model) + 1);
-    let mut runtime = model.start(config);
-    on_each_layer(&mut runtime, move |count| _ = (count == at).then(|| interrupt.raise()));
-    runtime
-}
 
 #[test]
 fn guesses_that_prove_wrong_leave_no_trace_in_the_state() {
@@ -120,7 +90,7 @@ fn a_prefill_that_is_interrupted_goes_back_to_its_last_chunk_or_else_to_its_star
     for model in families() {
         let expected = score(&mut roomy(&model), &tokens).bits();
         for (share, repeated) in [(1.0, 1), (0.0, 3)] {
-            let mut runtime = interrupted_in_step(&model, share, 3);
+            let mut runtime = interrupted_in_step(&model, 128, share, 3);
             let (updates, _) = submit(&mut runtime, &tokens, Task::Score { from: 0 });
             let steps = (1..).find(|_| !runtime.step());
             assert_eq!(steps, Some(3 + repeated));
@@ -156,7 +126,7 @@ fn a_pass_that_is_interrupted_at_any_layer_costs_only_itself() {
 fn a_prefill_that_is_cancelled_in_mid_step_keeps_its_earlier_chunks_for_the_retry() {
     let asked = prompt(1, 120);
     for model in families() {
-        let mut runtime = model.start(in_chunks(&model, 1.0));
+        let mut runtime = model.start(in_chunks(&model, 128, 1.0));
         let (updates, cancel) = submit(&mut runtime, &asked, task(5));
         let third_chunk = 2 * layers(&model) + 1;
         on_each_layer(&mut runtime, move |count| {
@@ -170,7 +140,7 @@ fn a_prefill_that_is_cancelled_in_mid_step_keeps_its_earlier_chunks_for_the_retr
 #[test]
 fn what_was_reused_and_then_lost_with_a_step_is_not_counted() {
     for model in families() {
-        let mut runtime = interrupted_in_step(&model, 0.0, 2);
+        let mut runtime = interrupted_in_step(&model, 128, 0.0, 2);
         run(&mut runtime, &prompt(1, 40), task(1)).unwrap();
         assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 80)), 0);
         assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 120)), 80);

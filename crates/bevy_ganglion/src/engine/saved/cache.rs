@@ -1,14 +1,25 @@
 //! The second section: the KV cache, streamed between the runtime's pages and the file.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Take, Write};
 
 use ganglion_flash::Uncached;
 use ganglion_model::{Checksum, checksum};
 use ganglion_runtime::{Owner, Runtime};
 
-use super::RestoredCache;
+use super::{RestoredCache, Version};
 
 const BUFFER_BYTES: usize = 64 << 10;
+
+/// The oldest version that can hold the caches of a `runtime`'s model.
+pub fn version(runtime: &Runtime) -> Version {
+    if runtime.has_window() {
+        Version::Windowed
+    } else if runtime.snapshot_bytes() > 0 {
+        Version::Recurrent
+    } else {
+        Version::Plain
+    }
+}
 
 pub fn write_none(file: &mut Uncached) -> io::Result<()> {
     write_header(file, [0; 3])
@@ -45,13 +56,15 @@ pub fn read(
     let Some(count) = usize::try_from(count).ok().filter(|&count| count <= context) else {
         return Ok(RestoredCache::NoRoom);
     };
-    let extra = len.checked_sub(runtime.kv_bytes(count));
-    require(extra == Some(0) || extra == Some(runtime.snapshot_bytes()))?;
+    require(len >= runtime.kv_bytes(count))?;
 
     let mut body = Summed::new(BufReader::with_capacity(BUFFER_BYTES, file));
     let tokens = (0..count).map(|_| read_u32(&mut body)).collect::<io::Result<_>>()?;
-    let verify = |body: &mut Summed<BufReader<&mut Uncached>>| {
-        require(read_u32(&mut body.inner)? == body.sum.clone().finish())
+    let mut body = body.take(len);
+    let verify = |body: &mut Take<Summed<BufReader<&mut Uncached>>>| {
+        require(body.limit() == 0)?;
+        let Summed { inner, sum } = body.get_mut();
+        require(read_u32(inner)? == sum.clone().finish())
     };
     let loaded = runtime.restore_kv(owner, tokens, &mut body, verify)?;
     Ok(if loaded { RestoredCache::Loaded { tokens: count } } else { RestoredCache::NoRoom })

@@ -31,9 +31,11 @@ pub enum Version {
     Steered = 3,
     /// It has a prompt with settings of its own, or open calls that its history does not show.
     Queued = 4,
+    /// Its cache has only the latest pages of the layers with a sliding window.
+    Windowed = 5,
 }
 
-const NEWEST: u32 = Version::Queued as u32;
+const NEWEST: u32 = Version::Windowed as u32;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<'a> {

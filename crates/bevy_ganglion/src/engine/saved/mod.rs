@@ -84,9 +84,7 @@ impl Engine {
         let owner = conversation.owner.clone();
         write(conversation, path.as_ref(), |json, version, mut file| {
             self.thread.call(move |runtime| {
-                let is_recurrent = runtime.snapshot_bytes() > 0;
-                let version = if is_recurrent { version.max(Version::Recurrent) } else { version };
-                messages::write(&json, version, &mut file)?;
+                messages::write(&json, version.max(cache::version(runtime)), &mut file)?;
                 cache::write(runtime, &owner, &mut file).map(|()| file)
             })
         })

@@ -1,0 +1,118 @@
+//! How attention layers' keys and values lie in pages.
+//!
+//! Global layers keep every position, and layers with a sliding window only the latest. Each kind
+//! has pages of its own, so that the old ones of a window can be freed.
+
+use std::ops::Range;
+
+use ganglion_flash::page_size;
+use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS};
+use ganglion_model::{Architecture, Attention, KvSource};
+
+use crate::StateShape;
+
+/// The layers that a KV page is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PageKind {
+    /// Those whose every position stays in view.
+    #[default]
+    Global,
+    /// Those that are seen only through a sliding window.
+    Window,
+}
+
+impl PageKind {
+    /// Both kinds.
+    pub const ALL: [Self; 2] = [Self::Global, Self::Window];
+}
+
+/// Where the heads that a layer attends to are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KvPlace {
+    /// The pages that they are in.
+    pub kind: PageKind,
+    /// Where they start in each of those, in bytes.
+    pub offset: usize,
+}
+
+/// The sizes of a model's KV pages, and each layer's place in them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KvLayout {
+    /// By layer. That of a layer without attention means nothing.
+    pub places: Vec<KvPlace>,
+    /// The size of a page of the global layers, which is zero if there are none.
+    pub global_page: usize,
+    /// The windowed layers, if there are any.
+    pub window: Option<WindowShape>,
+}
+
+impl KvLayout {
+    /// That of an `architecture`, in this `format`.
+    pub fn of(architecture: &Architecture, format: KvFormat) -> Self {
+        let layers = || architecture.layers.iter().map(|layer| layer.mixer.attention());
+        // Keys are needed for as far back as any layer that shares them looks.
+        let mut spans = vec![0; architecture.layers.len()];
+        for (index, attention) in layers().enumerate().filter_map(|(at, it)| Some((at, it?))) {
+            let owner = if let KvSource::Layer(source) = attention.kv { source } else { index };
+            spans[owner] = spans[owner].max(attention.window.unwrap_or(usize::MAX));
+        }
+
+        let (mut places, mut bytes) = (Vec::<KvPlace>::new(), [0; 2]);
+        for (attention, &span) in layers().zip(&spans) {
+            places.push(match attention {
+                None => KvPlace::default(),
+                Some(&Attention { kv: KvSource::Layer(source), .. }) => places[source],
+                Some(attention) => {
+                    let kind = if span == usize::MAX { PageKind::Global } else { PageKind::Window };
+                    let offset = bytes[kind as usize];
+                    bytes[kind as usize] +=
+                        attention.kv_heads * head_page(attention, format).bytes();
+                    KvPlace { kind, offset }
+                }
+            });
+        }
+        let [global_page, page] = bytes.map(|bytes| bytes.next_multiple_of(page_size()));
+        let longest = spans.into_iter().filter(|span| (1..usize::MAX).contains(span)).max();
+        Self { places, global_page, window: longest.map(|span| WindowShape { span, page }) }
+    }
+}
+
+/// The sizes of what the layers with a sliding window keep of a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WindowShape {
+    /// How many positions a token sees, its own included, in the layer that sees the most.
+    pub span: usize,
+    /// The size of a page, for all those layers.
+    pub page: usize,
+}
+
+impl WindowShape {
+    /// The pages that a sequence of `len` positions needs in order to go on.
+    pub fn needed(self, len: usize) -> Range<usize> {
+        (len + 1).saturating_sub(self.span) / PAGE_POSITIONS..len.div_ceil(PAGE_POSITIONS)
+    }
+
+    /// The pages that it keeps, so that it can be cut back as far as a recurrent state can.
+    pub fn kept(self, len: usize) -> Range<usize> {
+        self.needed(len.saturating_sub(StateShape::LAG)).start..self.needed(len).end
+    }
+
+    /// The most pages that those and the rows of a pass that checks draft tokens lie in.
+    pub fn most_pages(self) -> usize {
+        let positions = StateShape::LAG + (self.span - 1) + StateShape::LAG;
+        // The first position may be the last of its page.
+        1 + (positions - 1).div_ceil(PAGE_POSITIONS)
+    }
+
+    /// The size of the pages that `rows` more positions after `len` push out of the window.
+    pub fn passed_bytes(self, len: usize, rows: usize) -> usize {
+        (self.kept(len + rows).start - self.kept(len).start) * self.page
+    }
+}
+
+/// The layout of each of a layer's heads in a page of the KV cache.
+pub fn head_page(attention: &Attention, format: KvFormat) -> HeadPage {
+    HeadPage { format, head_dim: attention.head_dim }
+}
