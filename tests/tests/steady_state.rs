@@ -43,7 +43,7 @@ fn the_layer_loop_allocates_nothing_while_any_kind_of_weight_streams() {
     assert_steady(Model::family("qwen35moe", Quant::Q8_0).start_with(128, 0.2));
     for name in ["tiny-llama.gguf", "families/qwen35.gguf"] {
         let gguf = Model::in_place(&asset(name));
-        assert_steady(gguf.start(gguf.streaming(&gguf.workload(128), 0.0)));
+        assert_steady(gguf.start_with(128, 0.2));
     }
     let dense = Model::family("mistral", Quant::Q8_0);
     assert_steady(dense.start(dense.streaming(&dense.workload(128), 0.0)));

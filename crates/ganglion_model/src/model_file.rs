@@ -56,4 +56,8 @@ impl ModelFile for Pack {
     fn windows(&self) -> Vec<(&File, u64, u64)> {
         self.windows().collect()
     }
+
+    fn panel_checksums(&self) -> Result<Option<Vec<Vec<u32>>>> {
+        self.panel_checksums()
+    }
 }

@@ -130,7 +130,8 @@ impl Runtime {
         world.clear_trackers();
         world.resource::<Interrupt>().lower();
         let batch = world.resource::<Batch>();
-        if batch.is_decode && batch.rows() > 0 {
+        // Not before a reply has its first token.
+        if !batch.outputs.is_empty() {
             self.fill_at(Pace::BetweenSteps);
         }
         self.has_requests()

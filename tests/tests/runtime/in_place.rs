@@ -70,7 +70,7 @@ fn every_weight_type_gives_the_bits_of_the_pack() {
 #[test]
 fn experts_of_several_clusters_and_strips_do_too_in_parts_and_at_any_alignment() {
     for (experts, neurons, alignment, parts) in
-        [(Format::F32, 1552, 2, 3), (Format::Q8_0, 6176, 64, 1)]
+        [(Format::F32, 2320, 2, 3), (Format::Q8_0, 9248, 64, 1)]
     {
         let model = Model::synthetic(&SyntheticGguf { experts, neurons, alignment, parts });
         let own = model.file().manifest().layout.layers[0].clusters_of(0);

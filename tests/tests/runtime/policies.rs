@@ -22,7 +22,7 @@ const TOKENS: usize = 12;
 static CASES: LazyLock<[(Model, Vec<u32>, Vec<u32>); 5]> = LazyLock::new(|| {
     let [granite, llama, mixed] = ["tiny-granite.gguf", "tiny-llama.gguf", "tiny-mixed.gguf"]
         .map(|name| Model::tiny(name, None));
-    let large = SyntheticGguf { experts: Format::F32, neurons: 1536, alignment: 32, parts: 1 };
+    let large = SyntheticGguf { experts: Format::F32, neurons: 2304, alignment: 32, parts: 1 };
     [granite, llama, mixed, Model::in_place(&asset("tiny-llama.gguf")), Model::synthetic(&large)]
         .map(|model| {
             let tokens =

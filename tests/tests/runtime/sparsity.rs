@@ -258,7 +258,10 @@ fn a_model_that_fits_is_whole_again_soon_after_a_suspension() {
     let mut runtime = model.start(decoding(&model, 1.0, "by-neuron"));
     runtime.suspend();
     runtime.resume();
-    let refilled = score(&mut runtime, &tokens[..12]).usage.lifetime;
+    score(&mut runtime, &tokens[..12]);
+    // The embedding table comes back in the background.
+    while runtime.fill() {}
+    let refilled = score(&mut runtime, &tokens[..1]).usage.lifetime;
     assert!(refilled.reads > 0);
     assert_eq!(refilled.prefetches, model.pack.manifest().layout.clusters().count() as u64);
     assert_eq!(score(&mut runtime, &tokens[12..24]).usage.lifetime.reads, refilled.reads);

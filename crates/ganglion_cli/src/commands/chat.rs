@@ -23,7 +23,7 @@ use crate::{
 /// Talk with a model. Ctrl-C stops a reply, and Ctrl-D leaves
 #[derive(Args)]
 pub struct Chat {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     #[command(flatten)]

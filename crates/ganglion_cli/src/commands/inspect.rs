@@ -17,7 +17,7 @@ use crate::{
 #[derive(Args)]
 #[command(mut_arg("memory", |memory| memory.hide(true)))]
 pub struct Inspect {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
     /// Read the whole pack, and compare it with its checksums
     #[arg(long)]

@@ -16,7 +16,7 @@ use crate::{
 /// Convert a model to a pack: one file that runs as it is, on any CPU
 #[derive(Args)]
 pub struct Pack {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
     /// Where to write the pack
     #[arg(short, long, value_name = "F.pack")]

@@ -21,7 +21,7 @@ use crate::{
 /// Measure how well a model predicts a text
 #[derive(Args)]
 pub struct Perplexity {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
     /// The file to score
     #[arg(long, value_name = "F")]

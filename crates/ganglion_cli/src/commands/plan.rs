@@ -24,7 +24,7 @@ use crate::{
     )),
 )]
 pub struct Plan {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// Where to write the plan, for --plan

@@ -21,7 +21,7 @@ use crate::{
 /// Reply to one prompt
 #[derive(Args)]
 pub struct Run {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// The prompt. Whatever is piped in follows it

@@ -15,7 +15,7 @@ use crate::{
 /// Print the token ids of a text or a chat. Only the tokenizer's files are needed
 #[derive(Args)]
 pub struct Tokenize {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
     #[command(flatten)]
     input: Input,

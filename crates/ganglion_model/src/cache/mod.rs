@@ -152,7 +152,7 @@ impl Cache {
     /// Opens a pack, and notes that it has been used.
     fn open(&self, name: &PackName) -> Option<Pack> {
         let path = self.path_of(name);
-        let pack = Pack::open(&path).ok()?;
+        let pack = Pack::open(&path).ok()?.with_panel_checksums();
         // Reads alone need not change this time. Windows sets it only for a writer.
         let file = File::options().read(true).write(cfg!(windows)).open(path);
         _ = file.and_then(|file| file.set_times(FileTimes::new().set_accessed(SystemTime::now())));

@@ -8,7 +8,6 @@
 mod map;
 mod runs;
 mod split;
-mod text;
 
 use std::{
     fs::File,
@@ -19,7 +18,6 @@ use std::{
 
 use ganglion_flash::FileStamp;
 pub use map::FileMap;
-use text::collect_text;
 
 use crate::{
     Error, Manifest, ModelFile, ParseLimit, Result, TextFiles, checksum, convert,
@@ -31,6 +29,7 @@ use crate::{
         checkpoint::{Checkpoint, Start},
         gguf,
         sniff::{self, FileKind},
+        text::collect_text,
     },
 };
 

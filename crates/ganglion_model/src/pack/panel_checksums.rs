@@ -60,7 +60,6 @@ impl Pack {
 
     /// Gives a pack that was opened by its path its panels' checksums, in place, if it lacks them.
     /// That reads its tables once. If it cannot be done, the pack serves as it is.
-    #[cfg_attr(not(test), expect(dead_code, reason = "for the cache's own packs"))]
     pub(crate) fn with_panel_checksums(self) -> Self {
         let added = || {
             if !self.lacks_panel_checksums() {

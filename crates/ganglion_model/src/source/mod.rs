@@ -14,6 +14,7 @@ mod predictors;
 pub(crate) mod safetensors;
 mod shard_names;
 pub(crate) mod sniff;
+pub(crate) mod text;
 
 use std::{
     fmt, io,

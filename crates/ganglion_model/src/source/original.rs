@@ -2,8 +2,6 @@
 
 use std::{
     fs::File,
-    io::{self, Write},
-    mem,
     path::{Path, PathBuf},
     sync::OnceLock,
 };
@@ -11,17 +9,14 @@ use std::{
 use ganglion_flash::FileStamp;
 
 use super::{
-    allowance::{Allowance, ParseLimit, TOKENIZER_FACTOR},
+    allowance::{Allowance, ParseLimit},
     blob::{LocalFile, LocalFolder, TextSink},
     checkpoint::Checkpoint,
     gguf,
     safetensors::{self, Shards},
+    text::collect_text,
 };
-use crate::{
-    Quant, Result, TextFiles,
-    hub::Repository,
-    manifest::{MAX_TEXT_BYTES, text_too_long},
-};
+use crate::{Quant, Result, TextFiles, hub::Repository};
 
 pub(crate) struct Original {
     pub location: Location,
@@ -93,13 +88,7 @@ impl Original {
 
     /// Errors call the model `name`.
     pub fn text_files(&self, name: &str) -> Result<TextFiles> {
-        let room = self.parse_limit.room() / TOKENIZER_FACTOR;
-        let mut collected = Collected { room, ..Collected::default() };
-        self.copy_text(&mut collected)?;
-        collected.begin("");
-        let file = format!("the tokenizer of {name}");
-        self.parse_limit.check(&file, TOKENIZER_FACTOR * collected.total_len)?;
-        Ok(collected.files)
+        collect_text(name, self.parse_limit, |sink| self.copy_text(sink))
     }
 
     fn allowance(&self) -> Allowance {
@@ -135,43 +124,5 @@ impl Original {
             }
             Location::Hub(_) => Vec::new(),
         }
-    }
-}
-
-#[derive(Default)]
-struct Collected {
-    files: TextFiles,
-    name: String,
-    bytes: Vec<u8>,
-    /// The size of the current file and of all of them. Past `room`, bytes are only counted.
-    len: u64,
-    total_len: u64,
-    room: u64,
-}
-
-impl TextSink for Collected {
-    fn begin(&mut self, name: &str) {
-        self.len = 0;
-        let finished = mem::replace(&mut self.name, name.to_owned());
-        if !finished.is_empty() {
-            self.bytes.shrink_to_fit();
-            self.files.insert(finished, mem::take(&mut self.bytes));
-        }
-    }
-}
-
-impl Write for Collected {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // As JSON, a GGUF file's tokenizer can be six times the size of its header.
-        self.len += bytes.len() as u64;
-        self.total_len += bytes.len() as u64;
-        if self.len > MAX_TEXT_BYTES {
-            return Err(io::Error::other(text_too_long(&self.name)));
-        }
-        if self.total_len > self.room { Ok(bytes.len()) } else { self.bytes.write(bytes) }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

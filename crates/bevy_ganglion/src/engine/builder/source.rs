@@ -17,7 +17,7 @@ use ganglion_plan::PlanFile;
 use super::progress::Callbacks;
 use crate::{Error, ErrorKind, Result, Tokenizer};
 
-/// A hub id, a folder of safetensors, a GGUF file or a pack. Strings and paths convert to it.
+/// A hub id, `ollama:NAME`, a folder of safetensors, a GGUF file or a pack. Strings and paths convert to it.
 ///
 /// A name that could be either is a path if that exists, and otherwise a hub id.
 #[derive(Clone, Debug)]

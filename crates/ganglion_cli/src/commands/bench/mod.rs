@@ -34,7 +34,7 @@ const TRUSTED_BUFFER_BYTES: usize = 128 << 20;
 /// Time a model on this device, beside the limits of its memory and flash
 #[derive(Args)]
 pub struct Bench {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// Cut or repeat the prompt to this many tokens [default: 128, or all of a prompt file]

@@ -36,7 +36,7 @@ const KEPT_PROMPTS: usize = 32;
 /// Answer requests in OpenAI's API
 #[derive(Args)]
 pub struct Serve {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// Write a line to standard error for each reply

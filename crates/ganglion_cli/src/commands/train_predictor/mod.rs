@@ -32,7 +32,7 @@ use watch::Watch;
 /// Train predictors for a ReLU model that has none, for use with --predictor
 #[derive(Args)]
 pub struct TrainPredictor {
-    /// A hub id, a folder, a GGUF file or a pack
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
     /// The file to train on. It should be like the texts that the model will see
     #[arg(long, value_name = "F")]
