@@ -20,8 +20,15 @@ QUESTION = ["-p", "Why is the sky blue?", "--temp", "0"]
 FILLING = ["-p", "Tell me about tides. " * 40, "--ignore-eos", "--ctx", "512"]
 ASSETS = Path(__file__).resolve().parent.parent / "assets"
 TINY_SPARSE = ["turbosparse", "turbosparse-mixtral", "bamboo", "prosparse", "relu.powerinfer.gguf"]
-# The most, in MiB, that these may need with a context of 4,096.
-LARGE_SHAPES = {"llama3.3-70b": 1600, "qwen3.5-397b-a17b": 700, "qwen3-235b-a22b": 1050}
+# The most, in MiB, that these may need with these contexts.
+LARGE_SHAPES = {
+    "llama3.3-70b": (4096, 1600),
+    "qwen3.5-397b-a17b": (4096, 700),
+    "qwen3-235b-a22b": (4096, 1050),
+    "gemma4-31b": (32768, 4000),
+    "gemma4-26b-a4b": (32768, 1200),
+    "gpt-oss-120b": (32768, 1400),
+}
 
 # Runs a command and, once that writes, takes 700 MiB a little at a time: 10 for each few bytes of the reply.
 NEIGHBOUR = """
@@ -116,14 +123,21 @@ def check(machine: Machine) -> None:
 
 def check_large_shapes(machine: Machine, shared: Path) -> None:
     """Files with the shapes of large models, and no weights."""
-    for name, most in LARGE_SHAPES.items():
+    for name, (context, most) in LARGE_SHAPES.items():
         path = str(machine.home / f"{name}.gguf")
         made = machine.call(str(shared / "bench/hollow"), str(shared / f"data/shapes/{name}.json"), path)
         require(made.returncode == 0, f"hollow failed: {made.stderr[-600:]}")
-        shown = machine.call(machine.ganglion, "inspect", path, "--ctx", "4096", "--threads", "2", "--json")
+        shown = machine.call(machine.ganglion, "inspect", path, "--ctx", str(context), "--threads", "2", "--json")
         least = json.loads(shown.stdout)["least_memory_bytes"] / 2**20
         print(f"{name}: at least {least:.0f} MiB", flush=True)
         require(least <= most, f"that is over {most} MiB")
+
+    packs = set(machine.home.rglob("*.pack"))
+    machine.run(str(machine.home / "qwen3.5-397b-a17b.gguf"), 2048, "--raw", "-p", "Hello", "-n", "1")
+    # In place at the least budget, until the context is full and the windows have moved on.
+    gemma = str(ASSETS / "families/gemma4.gguf")
+    machine.run(gemma, machine.least(gemma), "--raw", "-p", "Hello", "--ignore-eos")
+    require(set(machine.home.rglob("*.pack")) == packs, "a GGUF file was converted")
 
 
 def check_pressure(machine: Machine) -> None:

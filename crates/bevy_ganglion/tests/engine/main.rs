@@ -10,6 +10,7 @@ mod conversing;
 mod faults;
 mod formats;
 mod generating;
+mod in_place;
 mod lifecycle;
 mod plugin;
 mod saving;

@@ -31,28 +31,30 @@ fn split(first: Cluster, neurons: usize) -> Vec<Cluster> {
         Cluster { first_neuron, neurons, extent, layout, gate, up, down, ..first }
     };
 
+    // A model whose pack has larger clusters than usual has too many already.
+    let ideal = first.extent.len.max(Cluster::IDEAL_BYTES) as f64;
     let whole = rows(first.gate, neurons).bytes() + rows(first.up, neurons).bytes();
-    let gates = cut(neurons, width, whole).map(|(first_neuron, neurons)| {
+    let gates = cut(neurons, width, whole as f64 / ideal).map(|(first_neuron, neurons)| {
         part(ClusterLayout::GateUp { width: width as u32 }, first_neuron, neurons, 0)
     });
-    let strips =
-        cut(hidden, ClusterLayout::BAND_ROWS, down(hidden).bytes()).map(|(first, rows)| {
+    let strips = cut(hidden, ClusterLayout::BAND_ROWS, down(hidden).bytes() as f64 / ideal).map(
+        |(first, rows)| {
             part(
                 ClusterLayout::Down { width: width as u32, first_row: first as u32 },
                 neurons,
                 0,
                 rows,
             )
-        });
+        },
+    );
     gates.chain(strips).collect()
 }
 
-/// Cuts `len` rows of `bytes` in all into runs of whole `unit`s near a cluster's size: each one's
+/// Cuts `len` rows into about `count` runs of whole `unit`s: each one's
 /// start and length. Equal runs share a size of slot, so they are chosen if they come near enough.
-fn cut(len: usize, unit: usize, bytes: u64) -> impl Iterator<Item = (usize, usize)> {
+fn cut(len: usize, unit: usize, count: f64) -> impl Iterator<Item = (usize, usize)> {
     let cost = |&step: &usize| {
-        let ratio =
-            (bytes as f64 * step.min(len) as f64 / len as f64) / Cluster::IDEAL_BYTES as f64;
+        let ratio = count * step.min(len) as f64 / len as f64;
         let is_even = step >= len || len.is_multiple_of(step);
         ratio.max(1.0 / ratio) * if is_even { 1.0 } else { Cluster::UNEQUAL_PENALTY }
     };
