@@ -43,7 +43,7 @@ fn progress_runs_from_nothing_to_all_and_only_for_a_conversion() {
     let cache = Cache::new();
     let reports_of_a_build = || {
         let (sender, reports) = mpsc::channel();
-        let builder = cache.builder("tiny-llama.gguf");
+        let builder = cache.builder("tiny-llama.gguf").in_place(false);
         builder.on_progress(move |at| sender.send((at.done, at.total)).unwrap()).build().unwrap();
         reports.iter().collect::<Vec<_>>()
     };

@@ -89,7 +89,12 @@ fn a_hub_id_takes_a_tag_and_one_without_says_which_it_got() {
     let file = sandbox.path(&format!("{repository}/snapshots/c0ffee/tiny-Q8_0.gguf"));
     fs::copy(sandbox.path("granite.gguf"), file).unwrap();
 
-    assert_eq!(sandbox.json("inspect owner/tiny-GGUF")["model"], "owner/tiny-GGUF:TINY-Q8_0");
+    let shown = sandbox.json("inspect owner/tiny-GGUF");
+    assert!(
+        shown["model"].as_str().unwrap().ends_with("tiny-Q8_0.gguf") && shown["in_place"] == true
+    );
+    sandbox.run("run owner/tiny-GGUF -p Hi -n 1").succeeded();
+    assert!(!sandbox.has_cache());
     let first = sandbox.run("run owner/tiny-GGUF --quant q8_0 -p Hi -n 1").succeeded();
     assert!(first.stderr.contains("owner/tiny-GGUF:TINY-Q8_0"), "{first:?}");
     sandbox.run("run owner/tiny-GGUF:q8_0 --quant q8_0 -p Hi -n 1").succeeded();

@@ -11,7 +11,8 @@ use tempfile::TempDir;
 
 use crate::support::{Outcome, Sandbox};
 
-const RUN: &str = "run granite.gguf -p Hello -n 4 --temp 0 --ignore-eos --json";
+/// The quantization has the file converted.
+const RUN: &str = "run granite.gguf --quant f32 -p Hello -n 4 --temp 0 --ignore-eos --json";
 
 /// The reply on a machine where nothing goes wrong.
 fn usual() -> Value {
@@ -78,7 +79,7 @@ fn a_conversion_that_meets_a_full_disk_ctrl_c_or_a_kill_piles_nothing_up() {
         // A chat waits for its input, so Ctrl-C ends it however late that is noticed.
         let (outcome, _) =
             faults.inject(strike(&[Call::Write], 5..=5, Effect::Signal(SIGINT)), || {
-                let mut chat = sandbox.command("chat granite.gguf").spawn().unwrap();
+                let mut chat = sandbox.command("chat granite.gguf --quant f32").spawn().unwrap();
                 let _input = chat.stdin.take();
                 Outcome::of(chat)
             });

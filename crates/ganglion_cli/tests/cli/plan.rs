@@ -8,10 +8,12 @@ fn examples() -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../plans")
 }
 
-/// A sandbox with `vm.ron`, a whole device profile, and `p.ron`, a plan for it.
+/// A sandbox with `vm.ron`, a whole device profile, and `p.ron`, a plan for it and for
+/// the model's pack in the cache.
 fn planned() -> (Sandbox, String) {
     let sandbox = Sandbox::new();
     fs::copy(examples().join("epyc-zen3.ron"), sandbox.path("vm.ron")).unwrap();
+    sandbox.run("pack granite.gguf -o parts --split 1GB").succeeded();
     sandbox.run("plan granite.gguf --memory 64MiB --device vm.ron -o p.ron").succeeded();
     let text = fs::read_to_string(sandbox.path("p.ron")).unwrap();
     (sandbox, text)

@@ -17,7 +17,8 @@ fn json_has_the_promised_keys() {
         assert!(run[key].as_f64().unwrap() > 0.0, "{key}");
     }
     assert_eq!(run["cache_hit_rate"], 1.0, "the model is held whole");
-    for key in ["decode_flash_bytes", "drafted_tokens", "accepted_tokens"] {
+    assert!(run["decode_flash_bytes"].as_u64() < run["flash_bytes"].as_u64());
+    for key in ["drafted_tokens", "accepted_tokens"] {
         assert_eq!(run[key], 0, "{key}");
     }
 }
@@ -28,7 +29,7 @@ fn text_goes_to_standard_output_and_statistics_to_standard_error() {
     let streamed = sandbox.run(&format!("{RUN} --seed 5")).succeeded();
     let whole = sandbox.json(&format!("{RUN} --seed 5"));
     assert_eq!(streamed.stdout, format!("{}\n", whole["text"].as_str().unwrap()));
-    assert!(streamed.stderr.contains("Converting") && streamed.stderr.contains("seed 5"));
+    assert!(streamed.stderr.contains("seed 5"));
 }
 
 #[test]

@@ -132,7 +132,14 @@ impl ModelFile for GgufFile {
     /// another window of one.
     fn identity(&self) -> u32 {
         let stamps = self.manifest.layout.in_place.iter().flat_map(|map| map.stamps());
-        let line = |(part, stamp): (&Arc<Window>, _)| format!("{} {stamp}\n", part.offset);
+        let line = |(part, stamp): (&Arc<Window>, _)| {
+            // Two files that were written in one tick of the clock can have the same stamp.
+            let file = cfg_select! {
+                unix => part.file.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::ino),
+                _ => self.path.as_ref().and_then(|path| path.canonicalize().ok()),
+            };
+            format!("{file:?} {} {stamp}\n", part.offset)
+        };
         checksum(self.parts.iter().zip(stamps).map(line).collect::<String>().as_bytes())
     }
 }

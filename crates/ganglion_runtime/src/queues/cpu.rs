@@ -75,6 +75,7 @@ pub(crate) fn compute_arrivals(
             true => usize::MAX,
             false => reader.queue.flash.in_flight().max(ffn.compute.pool.threads()),
         };
+        reader.lay_out(awaited, most)?;
         let (landed, mut index) = (&mut sparse.work.clusters, 0);
         // An expert's strips follow its other clusters in the list, and wait for those.
         let mut unfinished = None;
@@ -105,6 +106,9 @@ pub(crate) fn compute_arrivals(
 }
 
 fn wait_for_a_read(ffn: &FeedForward, first: Entity, reader: &mut Reader) -> Result {
+    if reader.lay_out_oldest()? {
+        return Ok(());
+    }
     let cause = match reader.weights(first)? {
         Weights::Reading(Urgency::Demand) => "demand read",
         Weights::Reading(Urgency::Prefetch) => "late prefetch",

@@ -80,6 +80,8 @@ pub enum Placement {
 #[derive(Component, Debug, Default)]
 pub(crate) struct Residency {
     pub place: Place,
+    /// Its index among its segment's members, unless it is on flash.
+    pub member: usize,
     /// Whether the current layer needs it.
     pub needed: bool,
     /// Whether an accelerator has been computing it from a copy of its own. It is then the first to

@@ -41,7 +41,11 @@ pub(crate) fn fill(
         reader.read(group, None, Urgency::Prefetch)?;
     }
     reader.start(&[])?;
-    let is_reading = reader.queue.flash.in_flight() > 0;
+    let is_reading = reader.queue.flash.in_flight() > 0 || reader.next_unread()?.is_some();
+    // Between steps, what has landed may be a prefetch that no token will need.
+    if pace == Pace::Idle || !is_reading {
+        while reader.lay_out_oldest()? {}
+    }
     if pace == Pace::Idle {
         reader.wait()?;
     }

@@ -63,6 +63,8 @@ pub(crate) enum Weights {
     /// needed, or else [in the background](super::fill).
     Unread,
     Reading(Urgency),
+    /// A GGUF file's rows, which have yet to be [laid out](super::landing).
+    Landed(Slot, ReadId),
     /// With the read that brought them, until they have been computed once.
     Ready(Slot, ReadId),
     /// The read failed or was damaged, so the slot's bytes mean nothing. It is tried again when the

@@ -1,6 +1,6 @@
 //! Reads: carrying out the transfers, in order, as slots and the device's queue allow.
 
-use std::{io, mem, ops::Range, sync::Arc};
+use std::{collections::VecDeque, io, mem, ops::Range, sync::Arc};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::{Arena, Flash, Landed, Lease, Read, Slot};
@@ -9,7 +9,7 @@ use ganglion_trace::{Recorder, Timestamp, stall};
 
 use super::{
     FlashExtent, NeuronCluster, Slots, Transfer, Transfers, Urgency, Verify, WeightGroup, Weights,
-    landing::Arrival,
+    landing::{Arrival, Laying},
 };
 use crate::{compute::Compute, error::Error, request::Counters};
 
@@ -21,8 +21,12 @@ pub(crate) struct IoQueue {
     pub(super) file: String,
     /// The way to the weights of a GGUF file.
     pub(super) in_place: Option<Arc<FileMap>>,
-    /// The groups whose reads have landed, and that have yet to be checked or laid out.
+    /// The groups whose reads are over, and have yet to be checked.
     pub(super) arrivals: Vec<Arrival>,
+    /// Those that were left as [`Weights::Landed`], oldest first. Some may no longer be.
+    pub(super) landed: VecDeque<Entity>,
+    /// Scratch for those that are being laid out.
+    pub(super) laying: Vec<Laying>,
     /// The groups that began as [`Weights::Unread`], with the most wanted last.
     pub(super) unread: Vec<Entity>,
     pub flash: Flash,
@@ -49,6 +53,8 @@ impl IoQueue {
             file: file.name().into(),
             in_place: file.manifest().layout.in_place.clone(),
             arrivals: Vec::with_capacity(flash.depth()),
+            landed: VecDeque::with_capacity(4 * flash.depth()),
+            laying: Vec::with_capacity(flash.depth()),
             unread: Vec::new(),
             counted_bytes: 0,
             flash,
@@ -170,7 +176,7 @@ impl Reader<'_, '_, '_> {
     pub fn start(&mut self, awaited: &[Entity]) -> Result<bool> {
         let (mut all_landed, mut unhindered) = (true, true);
         for &group in awaited {
-            all_landed &= matches!(self.weights(group)?, Weights::Ready(..));
+            all_landed &= matches!(self.weights(group)?, Weights::Landed(..) | Weights::Ready(..));
             self.retry(group)?;
         }
         while let Some(&Transfer { from, to, urgency, deferred }) = self.transfers.front()
@@ -219,10 +225,11 @@ impl Reader<'_, '_, '_> {
         Ok(())
     }
 
-    /// Blocks until every transfer is over.
+    /// Blocks until every transfer is over, and its weights are ready.
     pub fn finish(&mut self) -> Result {
         self.catch_up(0)?;
         while self.wait()? {}
+        while self.lay_out_oldest()? {}
         Ok(())
     }
 
@@ -240,7 +247,9 @@ impl Reader<'_, '_, '_> {
             {
                 return Ok(Ok(slot.lease()));
             }
-            self.stall("fixed weights", layer)?;
+            if !self.lay_out_oldest()? {
+                self.stall("fixed weights", layer)?;
+            }
         }
     }
 
@@ -274,7 +283,9 @@ impl Reader<'_, '_, '_> {
     /// Leaves a group on flash. One that was never read has only the room for a slot to give.
     pub fn take_slot(&mut self, group: Entity) -> Result<Option<Slot>> {
         match mem::take(self.weights(group)?) {
-            Weights::Ready(slot, _) | Weights::Failed(slot) => Ok(Some(slot)),
+            Weights::Landed(slot, _) | Weights::Ready(slot, _) | Weights::Failed(slot) => {
+                Ok(Some(slot))
+            }
             Weights::Unread => Ok(None),
             Weights::Absent | Weights::Reading(_) => Err("a group has no slot to give up".into()),
         }
@@ -310,7 +321,9 @@ impl Reader<'_, '_, '_> {
 
     fn can_give_up(&mut self, group: Entity, awaited: &[Entity]) -> Result<bool> {
         let is_idle = match self.weights(group)? {
-            Weights::Ready(slot, _) | Weights::Failed(slot) => !slot.is_leased(),
+            Weights::Landed(slot, _) | Weights::Ready(slot, _) | Weights::Failed(slot) => {
+                !slot.is_leased()
+            }
             Weights::Unread => true,
             Weights::Absent | Weights::Reading(_) => false,
         };

@@ -2,15 +2,18 @@
 //!
 //! A pack's bytes are compared with their checksums. A GGUF file has none, so its bytes count only
 //! while its stamps are those that it was opened with.
+//!
+//! Its rows are laid out when they are needed, or sooner if the threads would otherwise wait. A device
+//! may finish its whole queue at once, and laying all of that out first would leave it idle.
 
 use std::{mem, ops::Range};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::Slot;
-use ganglion_model::{Extent, FileMap};
-use ganglion_trace::{Timestamp, span};
+use ganglion_model::Extent;
+use ganglion_trace::{ReadId, Timestamp, span};
 
-use super::{Reader, Urgency, Weights};
+use super::{IoQueue, Reader, Urgency, Weights};
 use crate::error::Error;
 
 /// Which reads of a whole cluster are compared with its checksum, once the model has been loaded.
@@ -40,17 +43,35 @@ pub(super) struct Arrival {
     pub span: Range<Timestamp>,
 }
 
+/// A group that is being laid out.
+pub(super) struct Laying {
+    group: Entity,
+    extent: Extent,
+    slot: Slot,
+    read: ReadId,
+}
+
 impl Reader<'_, '_, '_> {
     /// Gives the slots of the arrivals to their segments.
     pub(super) fn receive(&mut self) -> Result {
+        // The list never has to grow, even if the threads are never idle.
+        while self.queue.landed.len() + self.queue.arrivals.len() > self.queue.landed.capacity()
+            && self.lay_out_oldest()?
+        {}
         let mut arrivals = mem::take(&mut self.queue.arrivals);
-        if let Some(map) = &self.queue.in_place {
-            self.lay_out(map, &mut arrivals);
-        }
+        // A write changes the stamp first, so any that these reads saw has changed it by now.
+        let stamps = self.queue.in_place.as_ref().map(|map| map.stamps().iter().copied().map(Some));
+        let is_unchanged = stamps.map(|stamps| self.queue.flash.stamps().eq(stamps));
         for mut arrival in arrivals.drain(..) {
-            if self.queue.in_place.is_none() && arrival.result.is_ok() {
-                arrival.result =
-                    self.check(arrival.group, arrival.slot.bytes(), arrival.generation)?;
+            match is_unchanged {
+                Some(false) => {
+                    arrival.result = Err(Error::Changed { file: self.queue.file.clone() })
+                }
+                None if arrival.result.is_ok() => {
+                    arrival.result =
+                        self.check(arrival.group, arrival.slot.bytes(), arrival.generation)?;
+                }
+                _ => {}
             }
             self.store(arrival)?;
         }
@@ -58,23 +79,61 @@ impl Reader<'_, '_, '_> {
         Ok(())
     }
 
-    /// Makes panels of the rows of a GGUF file, on all the threads, unless it has changed.
-    fn lay_out(&self, map: &FileMap, arrivals: &mut [Arrival]) {
-        let (flash, compute) = (&self.queue.flash, self.compute);
-        // A write changes the stamp first, so any that these reads saw has changed it by now.
-        if !flash.stamps().eq(map.stamps().iter().copied().map(Some)) {
-            let changed = Error::Changed { file: self.queue.file.clone() };
-            arrivals.iter_mut().for_each(|arrival| arrival.result = Err(changed.clone()));
-        }
-        let recorder = &self.queue.recorder;
-        compute.pool.for_each(arrivals.iter_mut(), |Arrival { extent, slot, result, .. }| {
-            if result.is_ok() {
-                let _span = span!(recorder, "lay out", bytes = extent.len as usize);
-                let (memory, scratch) =
-                    (slot.rewrite(extent.len as usize), &mut compute.workspace().floats);
-                map.lay_out(*extent, memory, scratch, |offset| flash.lead(offset));
+    /// Makes the first of `groups` that have landed ready, and no more than `most` of them.
+    pub fn lay_out(&mut self, groups: &[Entity], most: usize) -> Result {
+        if self.queue.in_place.is_some() {
+            let (mut groups, most) = (groups.iter(), most.min(self.queue.laying.capacity()));
+            while let Some(&group) = groups.next().filter(|_| self.queue.laying.len() < most) {
+                self.begin_laying(group)?;
             }
+        }
+        self.finish_laying().map(drop)
+    }
+
+    /// The same for the oldest few that have landed, and says whether there were any.
+    pub fn lay_out_oldest(&mut self) -> Result<bool> {
+        let most = (2 * self.compute.pool.threads()).min(self.queue.laying.capacity());
+        while self.queue.laying.len() < most
+            && let Some(group) = self.queue.landed.pop_front()
+        {
+            self.begin_laying(group)?;
+        }
+        self.finish_laying()
+    }
+
+    fn begin_laying(&mut self, group: Entity) -> Result {
+        let (extent, weights) = (self.extent(group)?.extent, self.weights(group)?);
+        match mem::take(weights) {
+            Weights::Landed(slot, read) => {
+                self.queue.laying.push(Laying { group, extent, slot, read })
+            }
+            other => *weights = other,
+        }
+        Ok(())
+    }
+
+    /// Makes panels on all the threads, and says whether there were any to make.
+    fn finish_laying(&mut self) -> Result<bool> {
+        let IoQueue { in_place: Some(map), laying, flash, recorder, .. } = &mut *self.queue else {
+            return Ok(false);
+        };
+        let (compute, any) = (self.compute, !laying.is_empty());
+        compute.pool.for_each(laying.iter_mut(), |Laying { extent, slot, .. }| {
+            let _span = span!(recorder, "lay out", bytes = extent.len as usize);
+            let (memory, scratch) =
+                (slot.rewrite(extent.len as usize), &mut compute.workspace().floats);
+            map.lay_out(*extent, memory, scratch, |offset| flash.lead(offset));
         });
+        while let Some(Laying { group, slot, read, .. }) = self.queue.laying.pop() {
+            *self.weights(group)? = Weights::Ready(slot, read);
+        }
+        // What was needed first has left entries behind.
+        while let Some(&group) = self.queue.landed.front()
+            && !matches!(self.weights(group)?, Weights::Landed(..))
+        {
+            self.queue.landed.pop_front();
+        }
+        Ok(any)
     }
 
     /// Compares the `bytes` of a read that was submitted in this `generation` with their checksum,
@@ -111,8 +170,14 @@ impl Reader<'_, '_, '_> {
             None => recorder.flash_span(name, span.start, span.end, [bytes]),
         };
         place.verified &= result.is_ok();
-        *self.weights(group)? =
-            if result.is_ok() { Weights::Ready(slot, id) } else { Weights::Failed(slot) };
+        *self.weights(group)? = match (&result, &self.queue.in_place) {
+            (Err(_), _) => Weights::Failed(slot),
+            (_, None) => Weights::Ready(slot, id),
+            _ => {
+                self.queue.landed.push_back(group);
+                Weights::Landed(slot, id)
+            }
+        };
         self.queue.failures.extend(result.err().filter(|_| is_demand).map(|error| (group, error)));
         Ok(())
     }

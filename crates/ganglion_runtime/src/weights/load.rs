@@ -165,6 +165,11 @@ impl Loader<'_> {
         });
         let own_tables = || [embedding].into_iter().chain(layer_table);
 
+        // The first token needs all of a dense layer, unless that is read by neuron.
+        let map = world.get::<ClusterMap>(model).filter(|_| geometry.read_rates.is_empty());
+        let layers = map.iter().flat_map(|map| &map.0).filter(|layer| layer.shape.active == 0);
+        let dense: EntityHashSet = layers.flat_map(|layer| &layer.clusters).copied().collect();
+
         let mut state = SystemState::<(Io, Query<&mut Table>)>::new(world);
         let (mut io, mut tables) = state.get_mut(world)?;
         let (reader, vectors) = (&mut io.of(model)?, vectors(layout).collect::<Vec<_>>());
@@ -182,7 +187,8 @@ impl Loader<'_> {
             unchecked.chain(slices.extents.len()..parts.len()).map(|index| (index, parts[index]));
         let is_eager = is_draft || self.preload;
         let pinned = fixed.hold_pinned(is_eager).iter().filter(|it| it.is_held).map(|it| it.group);
-        let (kept, unread) = if is_eager { (cached, Vec::new()) } else { (Vec::new(), cached) };
+        let (kept, unread): (Vec<_>, Vec<_>) =
+            cached.into_iter().partition(|it| is_eager || dense.contains(it));
         let room = (capacity + shares.cache).min(CHECKING_BYTES);
         self.read_all(
             reader,

@@ -111,7 +111,7 @@ mod the_preludes_do_not_clash {
 fn loading_goes_through_its_stages_and_still_tells_the_builders_callbacks() {
     let (cache, (step, steps)) = (Cache::new(), std::sync::mpsc::sync_channel(0));
     let also = step.clone();
-    let builder = cache.builder(MODEL).on_progress(move |_| _ = step.send(()));
+    let builder = cache.builder(MODEL).in_place(false).on_progress(move |_| _ = step.send(()));
     let mut game = Game::new(builder.on_load(move |_, _| _ = also.send(())));
     // The load waits for each report to be taken, so every stage lasts a frame.
     let mut stages = Vec::new();

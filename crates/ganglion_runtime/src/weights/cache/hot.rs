@@ -26,6 +26,8 @@ pub(super) struct Hot {
     pub used: (VecDeque<Entity>, u64),
     /// The same for [`Place::Prefetched`].
     pub prefetched: (VecDeque<Entity>, u64),
+    /// All the clusters that it has, in no order. Each knows its [place here](Residency::member).
+    pub members: Vec<Entity>,
     /// The clusters outside the ring that the current layer does not need.
     pub spare: BinaryHeap<Claim>,
     /// Whether that is up to date.
@@ -45,7 +47,6 @@ impl Hot {
 
 /// A hot segment with its clusters.
 pub(super) struct HotIndex<'a, 'w, 's> {
-    pub class: usize,
     pub segment: &'a mut Segment,
     pub hot: &'a mut Hot,
     pub clusters: &'a mut Clusters<'w, 's>,
@@ -66,7 +67,7 @@ impl HotIndex<'_, '_, '_> {
     /// Changes a cluster's place. The caller has taken it off any list of the ring's.
     pub fn put(&mut self, cluster: Entity, to: Place) -> Result {
         let (_, shape, mut residency, _) = self.clusters.get_mut(cluster)?;
-        let (from, Hot { used, prefetched, .. }) =
+        let (from, Hot { used, prefetched, members, .. }) =
             (mem::replace(&mut residency.place, to), &mut *self.hot);
         let bytes = |is_there: bool| if is_there { shape.bytes() } else { 0 };
         self.segment.used =
@@ -74,6 +75,16 @@ impl HotIndex<'_, '_, '_> {
         for ((list, size), place) in [(used, Place::Used), (prefetched, Place::Prefetched)] {
             *size = *size + bytes(to == place) - bytes(from == place);
             list.extend((to == place).then_some(cluster));
+        }
+        if from == Place::Flash {
+            residency.member = members.len();
+            members.push(cluster);
+        } else if to == Place::Flash {
+            let member = residency.member;
+            members.swap_remove(member);
+            if let Some(&moved) = members.get(member) {
+                self.clusters.get_mut(moved)?.2.member = member;
+            }
         }
         Ok(())
     }
@@ -117,18 +128,19 @@ impl HotIndex<'_, '_, '_> {
             // The cache is smaller than the layer: a prefetch goes, or else a hit once it is computed.
             (None, None) => {
                 let prefetched = self.hot.prefetched.0.pop_back();
-                prefetched.or_else(|| Some(claims(self.clusters, self.class, true).max()?.cluster))
+                prefetched
+                    .or_else(|| Some(claims(self.clusters, &self.hot.members, true).max()?.cluster))
             }
         };
         victim.map(|victim| self.put(victim, Place::Flash).map(|()| victim)).transpose()
     }
 
-    /// Only the first call in a layer looks at every cluster.
+    /// Only the first call in a layer looks at every member.
     fn coldest_spare(&mut self) -> Option<Claim> {
-        let Hot { spare, is_ranked, .. } = self.hot;
+        let Hot { spare, is_ranked, members, .. } = self.hot;
         if !mem::replace(is_ranked, true) {
             spare.clear();
-            spare.extend(claims(self.clusters, self.class, false));
+            spare.extend(claims(self.clusters, members, false));
         }
         spare.peek().copied()
     }
@@ -137,13 +149,13 @@ impl HotIndex<'_, '_, '_> {
 /// The claims of a segment's hot clusters: those that the current layer has `needed`, or the others.
 fn claims<'a>(
     clusters: &'a Clusters,
-    class: usize,
+    members: &'a [Entity],
     needed: bool,
 ) -> impl Iterator<Item = Claim> + 'a {
-    let members = clusters.iter().filter(move |(_, cluster, residency, _)| {
-        residency.place == Place::Hot && residency.needed == needed && cluster.shape.class == class
-    });
-    members.map(Claim::new)
+    let members = members.iter().filter_map(|&member| clusters.get(member).ok());
+    members
+        .filter(move |(_, _, it, _)| it.place == Place::Hot && it.needed == needed)
+        .map(Claim::new)
 }
 
 /// A cluster's claim to its slot. Ordered so that a heap pops the coldest first.

@@ -212,7 +212,6 @@ impl<'w, 's> CacheIndex<'w, 's> {
     fn segment(&mut self, class: usize) -> Result<HotIndex<'_, 'w, 's>> {
         let (segment, hot) = self.segments.get_mut(self.model.0.segments[class])?;
         Ok(HotIndex {
-            class,
             segment: segment.into_inner(),
             hot: hot.into_inner(),
             clusters: &mut self.clusters,

@@ -21,8 +21,8 @@ const SPARSE_PREFILL_RING: u64 = 64 << 20;
 
 /// The size of the lists that have an entry for each of this many `clusters`.
 pub(crate) fn index_bytes(clusters: usize) -> usize {
-    // The ring's two lists, the prefetches and the map.
-    clusters * (4 * size_of::<Entity>() + size_of::<Claim>() + size_of::<Transfer>())
+    // The ring's two lists, the members, the prefetches and the map.
+    clusters * (5 * size_of::<Entity>() + size_of::<Claim>() + size_of::<Transfer>())
 }
 
 /// Spawns the segments and clusters of `model`, each cluster with the `extra` for its index. The first
@@ -65,19 +65,29 @@ pub(crate) fn spawn_cache<B: Bundle>(
     let segments: Vec<_> = hots.into_iter().zip(used).map(spawn).collect();
 
     let (mut members, mut neurons, mut clusters) = (vec![0; classes], HashMap::new(), Vec::new());
+    let mut residents = vec![Vec::new(); classes];
     for ((&shape, index), (precedence, is_cached)) in shapes.iter().zip(indices).zip(ranks) {
         let first_neuron =
             take(neurons.entry((shape.layer, shape.expert)).or_default(), shape.neurons);
         let (segment, slot_bytes) = (segments[shape.class], shape.slot_bytes as usize);
         let place = if is_cached { Place::Hot } else { Place::Flash };
+        let member = residents[shape.class].len();
         let cluster = world.spawn((
             NeuronCluster { shape, index, first_neuron, precedence },
             WeightGroup { segment, index: take(&mut members[shape.class], 1), slot_bytes },
-            Residency { place, ..Residency::default() },
+            Residency { place, member, ..Residency::default() },
             Heat(heat(clusters.len())),
             extra(clusters.len()),
         ));
+        residents[shape.class].extend(is_cached.then_some(cluster.id()));
         clusters.push((cluster.id(), is_cached.then_some(precedence)));
+    }
+    for (&segment, residents) in segments.iter().zip(residents) {
+        world
+            .entity_mut(segment)
+            .get_mut::<Hot>()
+            .into_iter()
+            .for_each(|mut hot| hot.members.extend(&residents));
     }
     world.insert_batch(segments.iter().copied().zip(members.into_iter().map(Slots::new)));
 
@@ -119,6 +129,7 @@ fn hot_segment(geometry: &Geometry, class: usize) -> Hot {
         whole: layers.iter().sum(),
         used: (VecDeque::with_capacity(count), 0),
         prefetched: (VecDeque::with_capacity(count), 0),
+        members: Vec::with_capacity(count),
         spare: BinaryHeap::with_capacity(count),
         ..Hot::default()
     }
