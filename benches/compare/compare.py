@@ -72,7 +72,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> Figures:
     common = ["--prompt-file", prompt, "-n", count, "--ctx", context, "--threads", args.threads]
     peer = [args.dir / "venv/bin/python", HERE / "peer.py", "run", gguf, *common]
     peer += ["--no-repack"] if args.memory else ["--warm"]
-    ours = [args.ganglion, "run", pack, *common, "--raw", "--temp", 0, "--ignore-eos", "--json"]
+    ours = [args.ganglion, "run", pack, *common, "--raw", "--temp", 0, "--ignore-eos", "--preload", "--json"]
     ours += ["--memory", f"{args.memory or 8192}MiB", *shlex.split(args.flags)]
 
     runs: list[Figures] = []

@@ -176,6 +176,9 @@ pub struct Generating {
     /// speed, never the text
     #[arg(long, value_name = "MODEL|lookup")]
     draft: Option<PathBuf>,
+    /// Fill the cache of weights before the first prompt, and not behind the first replies
+    #[arg(long)]
+    preload: bool,
 }
 
 impl Generating {
@@ -190,6 +193,7 @@ impl Generating {
     pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
         let builder = self.running.apply(builder)?;
         let builder = self.ctx.map(NonZero::get).into_iter().fold(builder, EngineBuilder::context);
+        let builder = if self.preload { builder.preload() } else { builder };
         Ok(match &self.draft {
             Some(draft) if draft == "lookup" => builder.draft_by_lookup(),
             Some(draft) => builder.draft_model(draft),

@@ -50,6 +50,8 @@ pub struct Config {
     pub interrupt: Interrupt,
     /// Whether the cache is filled before the runtime starts, and not [afterwards](crate::Runtime::fill).
     pub preload: bool,
+    /// How much of a cache that has yet to fill may get its memory in a step that gives logits.
+    pub most_new_bytes: usize,
     /// Follows the reading of the weights at the start.
     pub on_load: Option<LoadWatcher>,
 }
@@ -73,6 +75,7 @@ impl Default for Config {
             notices: Notices::default(),
             interrupt: Interrupt::default(),
             preload: false,
+            most_new_bytes: 1 << 30,
             on_load: None,
         }
     }

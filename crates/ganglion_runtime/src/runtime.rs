@@ -351,6 +351,7 @@ fn load(
         flash,
         trained_predictor: *trained_predictor,
         preload: config.preload,
+        most_new_bytes: config.most_new_bytes,
         watcher: on_load.as_ref(),
         notices,
     };

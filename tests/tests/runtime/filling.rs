@@ -44,6 +44,25 @@ fn the_first_token_reads_part_of_a_mixture_and_an_idle_engine_reads_the_rest() {
 }
 
 #[test]
+fn a_prompt_that_may_take_no_new_memory_reads_into_the_slots_of_earlier_layers() {
+    let tokens: Vec<u32> = (100..140).collect();
+    for model in &models()[..2] {
+        let [mut sparing, mut plain] = [0, usize::MAX].map(|most_new_bytes| {
+            let mut setup = model.config(&model.workload(64), 1.0);
+            (setup.config.preload, setup.config.most_new_bytes) = (false, most_new_bytes);
+            model.start(setup)
+        });
+        let expected = score(&mut plain, &tokens).bits();
+        assert!(score(&mut sparing, &tokens).bits() == expected);
+        assert!(sparing.weight_bytes() < plain.weight_bytes());
+
+        while sparing.fill() || plain.fill() {}
+        assert_eq!(sparing.weight_bytes(), plain.weight_bytes());
+        assert!(score(&mut sparing, &tokens).bits() == expected);
+    }
+}
+
+#[test]
 fn a_long_reply_fills_it_too() {
     let model = &models()[0];
     let (mut whole, mut runtime) = (start(model, 1.0, true), start(model, 1.0, false));

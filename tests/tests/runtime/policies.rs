@@ -103,11 +103,13 @@ proptest! {
         depth in prop_oneof![Just(1), Just(3), Just(64)],
         shuffle: Option<u64>,
         preload: bool,
+        most_new_bytes in prop_oneof![Just(0), Just(usize::MAX)],
     ) {
         let (model, tokens, expected) = &CASES[case];
         let mut config = model.config(&model.workload(32), share);
         (config.policy, config.plan.tuning.prefill_chunk, config.executor) = (random_policy(seed), max_rows, executor);
         (config.plan.tuning.read_depth, config.config.flash.shuffle, config.config.preload) = (depth, shuffle, preload);
+        config.most_new_bytes = most_new_bytes;
         let outcome = score(&mut model.start(config), tokens);
         prop_assert!(outcome.bits() == *expected);
         prop_assert!(outcome.usage.lifetime.evictions > 0 || share > 0.5);

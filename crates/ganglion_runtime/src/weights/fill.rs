@@ -3,10 +3,48 @@
 //! The index starts full, and the slots do not. So the first token waits only for the weights that it
 //! needs, and yet hits and misses owe nothing to timing. The rest is read a little at a time, when the
 //! device has nothing else to do: between the steps of a reply, and while there is no request.
+//!
+//! Memory that has never been touched can take longer to map than to read into. So a step that a token
+//! is waiting for takes only so much of it, and then reads into the slots of what it has computed.
+
+use std::collections::VecDeque;
 
 use bevy_ecs::prelude::*;
 
+use ganglion_flash::Slot;
+
 use super::{Fixed, Io, Model, Models, Reader, Urgency, Weights};
+
+/// The part of a model's cache that has no slots yet.
+#[derive(Default)]
+pub(super) struct Unfilled {
+    /// The groups that have been [`Weights::Unread`], with the most wanted last.
+    groups: Vec<Entity>,
+    /// How much new memory a step that gives logits may take.
+    most_new_bytes: usize,
+    /// How much more new memory this step may take.
+    allowance: usize,
+    /// The groups that have been given some in this step, oldest first, with the size of each slot.
+    given: VecDeque<(Entity, usize)>,
+}
+
+impl Unfilled {
+    /// The most that its lists take for each cluster.
+    pub const CLUSTER_BYTES: usize = size_of::<([Entity; 2], (Entity, usize))>();
+
+    /// For `groups`, of which the most wanted is first.
+    pub fn new(mut groups: Vec<Entity>, most_new_bytes: usize) -> Self {
+        groups.reverse();
+        Self { given: VecDeque::with_capacity(groups.len()), groups, most_new_bytes, allowance: 0 }
+    }
+
+    /// Starts a step. One without `logits` is followed by another chunk of its prompt, which would
+    /// have to read again whatever was not kept.
+    pub fn begin_step(&mut self, logits: bool) {
+        self.allowance = if logits { self.most_new_bytes } else { usize::MAX };
+        self.given.clear();
+    }
+}
 
 /// Whether anything may be left to read.
 #[derive(Resource)]
@@ -57,12 +95,32 @@ pub(crate) fn fill(
 impl Reader<'_, '_, '_> {
     /// The most wanted of the groups that have never been read.
     pub(super) fn next_unread(&mut self) -> Result<Option<Entity>> {
-        while let Some(&group) = self.queue.unread.last() {
+        while let Some(&group) = self.queue.unfilled.groups.last() {
             if matches!(self.weights(group)?, Weights::Unread) {
                 return Ok(Some(group));
             }
-            self.queue.unread.pop();
+            self.queue.unfilled.groups.pop();
         }
         Ok(None)
+    }
+
+    /// A slot for `group` to take in place of a new one, once the step has had its allowance of those.
+    /// The cluster that gives it up stays in the index, and is read again like any other that is unread.
+    pub(super) fn recycle(&mut self, group: Entity, awaited: &[Entity]) -> Result<Option<Slot>> {
+        let (bytes, unfilled) = (self.groups.get(group)?.0.slot_bytes, &mut self.queue.unfilled);
+        unfilled.allowance = unfilled.allowance.saturating_sub(bytes);
+        let oldest =
+            unfilled.given.iter().position(|&(_, size)| size == bytes && unfilled.allowance == 0);
+        let mut slot = None;
+        if let Some((donor, _)) = oldest.and_then(|index| unfilled.given.remove(index))
+            && !awaited.contains(&donor)
+            && matches!(self.weights(donor)?, Weights::Ready(slot, _) if !slot.is_leased())
+        {
+            slot = self.take_slot(donor)?;
+            *self.weights(donor)? = Weights::Unread;
+            self.queue.unfilled.groups.push(donor);
+        }
+        self.queue.unfilled.given.push_back((group, bytes));
+        Ok(slot)
     }
 }

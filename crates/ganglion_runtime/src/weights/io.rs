@@ -9,6 +9,7 @@ use ganglion_trace::{Recorder, Timestamp, stall};
 
 use super::{
     FlashExtent, NeuronCluster, Slots, Transfer, Transfers, Urgency, Verify, WeightGroup, Weights,
+    fill::Unfilled,
     landing::{Arrival, Laying},
 };
 use crate::{compute::Compute, error::Error, request::Counters};
@@ -27,8 +28,7 @@ pub(crate) struct IoQueue {
     pub(super) landed: VecDeque<Entity>,
     /// Scratch for those that are being laid out.
     pub(super) laying: Vec<Laying>,
-    /// The groups that began as [`Weights::Unread`], with the most wanted last.
-    pub(super) unread: Vec<Entity>,
+    pub(super) unfilled: Unfilled,
     pub flash: Flash,
     pub arena: Arena,
     pub verify: Verify,
@@ -55,7 +55,7 @@ impl IoQueue {
             arrivals: Vec::with_capacity(flash.depth()),
             landed: VecDeque::with_capacity(4 * flash.depth()),
             laying: Vec::with_capacity(flash.depth()),
-            unread: Vec::new(),
+            unfilled: Unfilled::default(),
             counted_bytes: 0,
             flash,
             arena,
@@ -177,7 +177,7 @@ impl Reader<'_, '_, '_> {
         let (mut all_landed, mut unhindered) = (true, true);
         for &group in awaited {
             all_landed &= matches!(self.weights(group)?, Weights::Landed(..) | Weights::Ready(..));
-            self.retry(group)?;
+            self.retry(group, awaited)?;
         }
         while let Some(&Transfer { from, to, urgency, deferred }) = self.transfers.front()
             && (all_landed || !deferred)
@@ -188,7 +188,10 @@ impl Reader<'_, '_, '_> {
                 break;
             }
             self.transfers.pop_front();
-            let slot = from.map(|from| self.take_slot(from)).transpose()?.flatten();
+            let slot = match (from.map(|from| self.take_slot(from)).transpose()?, to) {
+                (Some(None), Some(to)) => self.recycle(to, awaited)?,
+                (slot, _) => slot.flatten(),
+            };
             to.map(|to| self.read(to, slot, urgency)).transpose()?;
         }
         self.queue.flash.flush();
@@ -240,7 +243,7 @@ impl Reader<'_, '_, '_> {
             if let Some((_, error)) = self.take_failure(&[group]) {
                 return Ok(Err(error));
             }
-            self.retry(group)?;
+            self.retry(group, &[])?;
             self.start(&[])?;
             if !self.transfers.awaits_slot_of(group)
                 && let Weights::Ready(slot, _) = self.weights(group)?
@@ -308,12 +311,13 @@ impl Reader<'_, '_, '_> {
     }
 
     /// Reads a needed group if it has never been, or if its last read failed and that has been reported.
-    fn retry(&mut self, group: Entity) -> Result {
+    fn retry(&mut self, group: Entity, awaited: &[Entity]) -> Result {
         if matches!(self.weights(group)?, Weights::Unread | Weights::Failed(_))
             && !self.queue.idle.is_empty()
             && self.queue.failures.iter().all(|&(failed, _)| failed != group)
         {
             let slot = self.take_slot(group)?;
+            let slot = if slot.is_some() { slot } else { self.recycle(group, awaited)? };
             self.read(group, slot, Urgency::Demand)?;
         }
         Ok(())

@@ -16,8 +16,13 @@ use ganglion_trace::recording::{ClusterShape, Geometry};
 use super::{
     ClusterMap, ClusterTensors, Fixed, FlashExtent, Heat, Io, IoQueue, Model, ModelLayer,
     NeuronCluster, Placement, Reader, Residency, Segment, Slots, Sparsity, Table, Transfer,
-    Transfers, Urgency, WeightGroup, Weights, cache::index_bytes, fill::Filling, fixed::Member,
-    geometry::geometry, model::Loaded, neurons, spawn_cache,
+    Transfers, Urgency, WeightGroup, Weights,
+    cache::index_bytes,
+    fill::{Filling, Unfilled},
+    fixed::Member,
+    geometry::geometry,
+    model::Loaded,
+    neurons, spawn_cache,
 };
 use crate::{compute::floats, error::Error, notices::Notices, request::Counters};
 
@@ -52,7 +57,8 @@ pub(crate) fn record_bytes(
     };
     let group = size_of::<(WeightGroup, FlashExtent, Weights)>() + Arena::SLOT_RECORD_BYTES;
     // While it is loaded, the manifest and the geometry have an entry for a cluster too.
-    let cluster = size_of::<(NeuronCluster, ClusterTensors, Residency, Heat, Placement, Entity)>()
+    let cluster = size_of::<(NeuronCluster, ClusterTensors, Residency, Heat, Placement)>()
+        + Unfilled::CLUSTER_BYTES
         + size_of::<(Cluster, ClusterShape)>();
     let slice = size_of::<(Member, Option<ganglion_flash::Lease>, Extent, Transfer, usize)>();
     let (clusters, slices) = (layout.clusters().count(), Slices::of(manifest).extents.len());
@@ -106,6 +112,7 @@ pub(crate) struct Loader<'a> {
     pub flash: &'a Options,
     pub trained_predictor: bool,
     pub preload: bool,
+    pub most_new_bytes: usize,
     pub watcher: Option<&'a LoadWatcher>,
     pub notices: &'a Notices,
 }
@@ -212,7 +219,7 @@ impl Loader<'_> {
         for &cluster in &unread {
             *reader.weights(cluster)? = Weights::Unread;
         }
-        reader.queue.unread.extend(unread.into_iter().rev());
+        reader.queue.unfilled = Unfilled::new(unread, self.most_new_bytes);
         reader.transfers.reserve(2 * slices.extents.len());
         let Counters { flash_bytes, slow_reads, .. } = *reader.counters;
         *reader.counters = Counters { flash_bytes, slow_reads, ..Counters::default() };

@@ -114,14 +114,13 @@ fn find_streaming(
     mut all_landed: Local<bool>,
 ) -> Result {
     let (main, cache, model) = *cache;
+    let mut reader = io.of(main)?;
+    reader.queue.unfilled.begin_step(!batch.outputs.is_empty());
     if !cache.is_whole {
         *all_landed = false;
-    } else if !*all_landed {
-        let mut reader = io.of(main)?;
-        if reader.next_unread()?.is_none() {
-            reader.finish()?;
-            *all_landed = cache.segments.iter().all(|&segment| reader.is_filled(segment));
-        }
+    } else if !*all_landed && reader.next_unread()?.is_none() {
+        reader.finish()?;
+        *all_landed = cache.segments.iter().all(|&segment| reader.is_filled(segment));
     }
     // A draft model is whole whenever it runs.
     streaming.0 = batch.model == main && !(*all_landed && fixed.get(model.fixed)?.is_whole);

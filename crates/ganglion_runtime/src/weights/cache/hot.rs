@@ -21,6 +21,8 @@ pub(super) struct Hot {
     pub largest: u64,
     pub widest_layer: u64,
     pub whole: u64,
+    /// Its share of the ring for decoding. Strips divide that with the other clusters of their layers.
+    pub ring_share: f64,
     pub ring_capacity: u64,
     /// The clusters whose place is [`Place::Used`], oldest first, and their size.
     pub used: (VecDeque<Entity>, u64),

@@ -125,8 +125,11 @@ impl<'w, 's> CacheIndex<'w, 's> {
             let HotIndex { segment, hot, .. } = self.segment(class)?;
             segment.capacity = hot.capacity(bytes, split);
             // A prefill holds this layer's clusters and the next one's.
-            let wanted =
-                if rows > BAND_ROWS { prefill_ring.min(2 * hot.widest_layer) } else { decode_ring };
+            let wanted = if rows > BAND_ROWS {
+                prefill_ring.min(2 * hot.widest_layer)
+            } else {
+                (decode_ring as f64 * hot.ring_share) as u64
+            };
             hot.ring_capacity =
                 wanted.min(segment.capacity / 2).max(2 * hot.largest).min(segment.capacity);
             while !self.segment(class)?.has_room(0) {

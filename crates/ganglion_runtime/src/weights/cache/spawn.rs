@@ -123,7 +123,13 @@ fn hot_segment(geometry: &Geometry, class: usize) -> Hot {
     let members = geometry.clusters.iter().filter(|shape| shape.class == class);
     let (count, mut layers) = (members.clone().count(), vec![0; geometry.layers.len()]);
     members.clone().for_each(|shape| layers[shape.layer] += shape.slot_bytes);
+    let is_strip = members.clone().any(|shape| shape.neurons == 0);
+    let bytes = |strips| {
+        let kind = geometry.clusters.iter().filter(|shape| (shape.neurons == 0) == strips);
+        kind.map(|shape| shape.slot_bytes as f64).sum::<f64>()
+    };
     Hot {
+        ring_share: bytes(is_strip) / (bytes(false) + bytes(true)),
         largest: members.map(|shape| shape.slot_bytes).max().unwrap_or(0),
         widest_layer: layers.iter().copied().max().unwrap_or(0),
         whole: layers.iter().sum(),
