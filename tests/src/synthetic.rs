@@ -9,7 +9,7 @@ use ganglion_kernels::{Format, quantize};
 
 /// A Llama mixture of two layers, without a tokenizer. Each token takes two of three experts.
 pub struct SyntheticGguf {
-    /// The format of the experts: F32 or Q8_0.
+    /// The format of the experts: `F32` or `Q8_0`.
     pub experts: Format,
     /// The number of neurons in each.
     pub neurons: usize,

@@ -43,8 +43,8 @@ pub use machine::MachineMemory;
 pub use plan::{Plan, WeightShares};
 pub use planner::{Bottleneck, Forecast, Planner};
 pub use scratch::{MAX_DRAFT, Shape, Widths};
-pub use slices::{SlicedTensor, Slices};
-pub use slots::{SlotClass, slot_for};
+pub use slices::{SlicedTensor, Slices, slot_for};
+pub use slots::SlotClass;
 pub use state::StateShape;
 pub use tuning::{
     BatchSplit, Tuning, USUAL_DENSE_GUESSES, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,

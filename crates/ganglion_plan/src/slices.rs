@@ -7,12 +7,19 @@
 
 use std::ops::Range;
 
+use ganglion_flash::{ALIGN, slot_bytes};
 use ganglion_model::{Extent, Layout, Manifest, Part, Tensor};
-
-use crate::slot_for;
+use num_integer::lcm;
 
 /// A slice's rows are a multiple of this: whole panels, and whole words of a predictor's mask.
 const ROW_MULTIPLE: usize = 64;
+
+/// The size of the slot for an `extent` of `layout`. In a pack, its read may be `skewed`: it may start
+/// anywhere in a block.
+pub fn slot_for(layout: &Layout, extent: Extent, skewed: bool) -> usize {
+    let in_pack = extent.len as usize + if skewed { ALIGN } else { 0 };
+    slot_bytes(layout.in_place.as_ref().map_or(in_pack, |map| map.room(extent)))
+}
 
 /// A tensor, and where its slices are in a list of them.
 #[derive(Clone, Copy, Debug)]
@@ -118,8 +125,7 @@ impl Slices {
         head: usize,
         target: u64,
     ) -> SlicedTensor {
-        let unit =
-            head * (ROW_MULTIPLE >> head.trailing_zeros().min(ROW_MULTIPLE.trailing_zeros()));
+        let unit = lcm(head, ROW_MULTIPLE);
         let bytes = |rows| Tensor { rows, ..tensor }.bytes();
         let slice_rows = match tensor.cols {
             1 => tensor.rows,

@@ -1,10 +1,9 @@
-//! The slots that a model's weights are read into, whose sizes depend on its file.
+//! The slots that a model's clusters are read into, whose sizes depend on its file.
 
-use ganglion_flash::{ALIGN, slot_bytes};
 use ganglion_kernels::KvFormat;
-use ganglion_model::{Cluster, Extent, Layout, Manifest, ModelFile};
+use ganglion_model::{Cluster, Layout, Manifest, ModelFile};
 
-use crate::Footprint;
+use crate::{Footprint, slot_for};
 
 /// The clusters that can take one another's slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,13 +16,6 @@ pub struct SlotClass {
     pub is_strip: bool,
     /// The number of clusters.
     pub clusters: usize,
-}
-
-/// The size of the slot for an `extent` of `layout`. In a pack, its read may be `skewed`: it may start
-/// anywhere in a block.
-pub fn slot_for(layout: &Layout, extent: Extent, skewed: bool) -> usize {
-    let in_pack = extent.len as usize + if skewed { ALIGN } else { 0 };
-    slot_bytes(layout.in_place.as_ref().map_or(in_pack, |map| map.room(extent)))
 }
 
 impl Footprint {

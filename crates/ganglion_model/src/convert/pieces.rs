@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use ganglion_kernels::{Format, PANEL_ROWS};
+use num_integer::lcm;
 
 use super::{combiner::COMBINED_BYTES, pipeline::Load, staging::strip_len, targets::targets};
 use crate::{
@@ -138,7 +139,7 @@ impl Matrix {
         }
         let head = self.paired_head.or(self.partner.map(|(_, turn)| turn));
         let head = head.unwrap_or(if self.has_strips { strip_len(self.to) } else { 1 });
-        let unit = head * (PANEL_ROWS >> head.trailing_zeros().min(PANEL_ROWS.trailing_zeros()));
+        let unit = lcm(head, PANEL_ROWS);
         let unit = unit * self.partner.map_or(1, |_| 2);
         let row_bytes = self.from.row_bytes(self.cols).max(self.encoded_row_bytes());
         ((PIECE_BYTES / row_bytes / unit).max(1) * unit).min(self.rows.next_multiple_of(unit))

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use ganglion_flash::{ALIGN, Part as Read};
 use ganglion_kernels::{Format, PANEL_ROWS, dequantize, interleave};
+use num_integer::lcm;
 
 use crate::{ClusterLayout, Tensor, source::checkpoint::paired_row};
 
@@ -60,7 +61,7 @@ pub(super) struct Rows {
 impl Rows {
     pub fn new(tensor: Tensor, origin: Origin, first: usize) -> Self {
         let head = origin.paired_head.or(origin.turn).unwrap_or(1);
-        let band = head * (PANEL_ROWS >> head.trailing_zeros().min(PANEL_ROWS.trailing_zeros()));
+        let band = lcm(head, PANEL_ROWS);
         Self { tensor, origin, first, band, width: tensor.cols }
     }
 

@@ -102,7 +102,7 @@ impl<'a> FeedForward<'a> {
         );
         match (self.bundles(), work.clusters[0].shape.layout.split_width()) {
             (Some(bundles), _) => {
-                bundles.compute_clusters(&work.clusters, style, &mut work.neurons)
+                bundles.compute_clusters(&work.clusters, style, &mut work.neurons);
             }
             (_, Some(width)) => self.compute_split(&work.clusters, width),
             _ => self.compute_panels(&work.clusters),

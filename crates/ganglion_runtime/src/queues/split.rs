@@ -108,7 +108,7 @@ impl FeedForward<'_> {
             Some((work, routes, rows.start..end))
         });
         pool.for_each(tiles, |(work, routes, rows)| {
-            self.compute_strip(work, routes, rows, width, (values, blocks))
+            self.compute_strip(work, routes, rows, width, (values, blocks));
         });
     }
 

@@ -65,7 +65,7 @@ impl Reader<'_, '_, '_> {
         for mut arrival in arrivals.drain(..) {
             match is_unchanged {
                 Some(false) => {
-                    arrival.result = Err(Error::Changed { file: self.queue.file.clone() })
+                    arrival.result = Err(Error::Changed { file: self.queue.file.clone() });
                 }
                 None if arrival.result.is_ok() => {
                     arrival.result =
@@ -105,7 +105,7 @@ impl Reader<'_, '_, '_> {
         let (extent, weights) = (self.extent(group)?.extent, self.weights(group)?);
         match mem::take(weights) {
             Weights::Landed(slot, read) => {
-                self.queue.laying.push(Laying { group, extent, slot, read })
+                self.queue.laying.push(Laying { group, extent, slot, read });
             }
             other => *weights = other,
         }
