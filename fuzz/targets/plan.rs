@@ -38,7 +38,7 @@ fn assumed() -> ActivationProfile {
 
 /// Plans for the least budget, in which the model streams.
 fn solve(device: DeviceProfile, activation: ActivationProfile) -> Outcome {
-    let footprint = Footprint::of_pack(&PACK, KvFormat::F16);
+    let footprint = Footprint::of_file(&*PACK, KvFormat::F16);
     let workload = Workload::new(PACK.manifest(), footprint.clone(), ganglion_runtime::BUFFERS);
     let mut plan = workload.plan(workload.least_memory())?;
     let planner = Planner::new(PACK.manifest(), footprint, activation, device);

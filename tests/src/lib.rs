@@ -137,7 +137,7 @@ impl Model {
 
     /// Running this model on one thread, with its own context.
     pub fn workload_with(&self, kv: KvFormat) -> Workload {
-        Workload::new(self.file().manifest(), Footprint::of_pack(self.file(), kv), BUFFERS)
+        Workload::new(self.file().manifest(), Footprint::of_file(self.file(), kv), BUFFERS)
     }
 
     /// Running this model on two threads, with a context of `context`.
@@ -154,7 +154,7 @@ impl Model {
         let mut plan = workload.plan(Bytes::mib(1 << 14)).unwrap();
         if share < 1.0 {
             let (footprint, parts) =
-                (Footprint::of_pack(self.file(), plan.kv), workload.breakdown());
+                (Footprint::of_file(self.file(), plan.kv), workload.breakdown());
             let others = (footprint.whole_cache() - footprint.least_cache()) as f64 * share;
             plan.pool = plan.step_bytes(plan.decode)
                 + parts.kv_cache.to_usize()
@@ -169,7 +169,7 @@ impl Model {
     /// leaves on flash.
     pub fn streaming(&self, workload: &Workload, share: f64) -> Setup {
         let mut setup = self.config(workload, 0.0);
-        let footprint = Footprint::of_pack(self.file(), setup.plan.kv);
+        let footprint = Footprint::of_file(self.file(), setup.plan.kv);
         setup.plan.pool += ((footprint.fixed - footprint.least_fixed) as f64 * share) as usize;
         (setup.plan.pins_fixed, setup.plan.tuning.stream) = (false, Bytes(0));
         setup

@@ -25,7 +25,7 @@ impl Footprint {
     }
 
     /// The footprint of an open file.
-    pub fn of_pack(file: &dyn ModelFile, kv: KvFormat) -> Self {
+    pub fn of_file(file: &dyn ModelFile, kv: KvFormat) -> Self {
         Self::new(file.manifest(), kv, file.is_skewed())
     }
 

@@ -67,7 +67,7 @@ proptest! {
 /// Each reply has `scale` tokens, which fills the context after the longest prompt.
 fn check(name: &str, scale: usize, arrivals: &[Arrival], interrupts: Vec<usize>) {
     let (model, context) = (family(name), 10 * scale);
-    let snapshot = Footprint::of_pack(&model.pack, KvFormat::F16).snapshot(context);
+    let snapshot = Footprint::of_file(&model.pack, KvFormat::F16).snapshot(context);
     let mut workload = model.workload(context).with_draft_model(model.workload(context));
     workload.threads = 1;
     let config = model.config(&workload, 0.0);

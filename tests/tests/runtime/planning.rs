@@ -37,7 +37,7 @@ fn planner(
 ) -> Planner {
     let manifest = model.pack.manifest();
     let activation = activation.unwrap_or_else(|| ActivationProfile::assumed(manifest, false));
-    Planner::new(manifest, Footprint::of_pack(&model.pack, plan.kv), activation, on)
+    Planner::new(manifest, Footprint::of_file(&model.pack, plan.kv), activation, on)
 }
 
 /// The profile of a reply of 80 tokens, and what the engine counted of it.
@@ -59,7 +59,7 @@ fn a_dense_model_is_as_fast_as_the_slower_of_memory_and_flash() {
     };
     let layout = &model.pack.manifest().layout;
     let clusters = layout.clusters().map(|it| it.extent.padded_len()).sum::<u64>() as f64;
-    let footprint = Footprint::of_pack(&model.pack, ganglion_kernels::KvFormat::F16);
+    let footprint = Footprint::of_file(&model.pack, ganglion_kernels::KvFormat::F16);
     let touched = clusters + (layout.fixed.len as usize + footprint.kv_cache(128)) as f64;
 
     let resident = forecast(1.0, 0.1);

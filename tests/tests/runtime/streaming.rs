@@ -19,7 +19,7 @@ fn notices_of(runtime: &Runtime, subject: &str) -> Vec<String> {
 fn more_memory_for_them_is_less_to_read_and_none_once_they_are_pinned() {
     let model = Model::family("mixtral", Quant::Q8_0);
     let (workload, footprint) =
-        (model.workload(32), Footprint::of_pack(&model.pack, KvFormat::F16));
+        (model.workload(32), Footprint::of_file(&model.pack, KvFormat::F16));
     let per_token = |setup| {
         let decode =
             run(&mut model.start(setup), &PROMPT, Task::Generate(greedy(21))).unwrap().usage.decode;
@@ -99,7 +99,7 @@ fn a_suspension_gives_back_every_weight_and_a_draft_model_too() {
     runtime.resume();
     let after = reply(&mut runtime);
     assert!(after.tokens == before.tokens && after.usage.accepted_tokens > 0);
-    let whole = [&model, &draft].map(|it| Footprint::of_pack(&it.pack, KvFormat::F16).whole());
+    let whole = [&model, &draft].map(|it| Footprint::of_file(&it.pack, KvFormat::F16).whole());
     assert!(runtime.weight_bytes() >= whole[0] + whole[1]);
     let settled = reply(&mut runtime).usage.lifetime.flash_bytes;
     assert_eq!(reply(&mut runtime).usage.lifetime.flash_bytes, settled);

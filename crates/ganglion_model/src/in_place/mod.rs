@@ -128,7 +128,7 @@ impl ModelFile for GgufFile {
         self.parts.iter().map(|part| (&part.file, part.offset, part.len)).collect()
     }
 
-    /// A fine-tune may differ from its base only where no [`sample`] looks, but it is another file, or
+    /// A fine-tune may differ from its base only where no sample looks, but it is another file, or
     /// another window of one.
     fn identity(&self) -> u32 {
         let stamps = self.manifest.layout.in_place.iter().flat_map(|map| map.stamps());

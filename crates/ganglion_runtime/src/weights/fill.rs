@@ -10,7 +10,6 @@
 use std::collections::VecDeque;
 
 use bevy_ecs::prelude::*;
-
 use ganglion_flash::Slot;
 
 use super::{Fixed, Io, Model, Models, Reader, Urgency, Weights};
@@ -109,10 +108,10 @@ impl Reader<'_, '_, '_> {
     pub(super) fn recycle(&mut self, group: Entity, awaited: &[Entity]) -> Result<Option<Slot>> {
         let (bytes, unfilled) = (self.groups.get(group)?.0.slot_bytes, &mut self.queue.unfilled);
         unfilled.allowance = unfilled.allowance.saturating_sub(bytes);
-        let oldest =
-            unfilled.given.iter().position(|&(_, size)| size == bytes && unfilled.allowance == 0);
         let mut slot = None;
-        if let Some((donor, _)) = oldest.and_then(|index| unfilled.given.remove(index))
+        if unfilled.allowance == 0
+            && let Some(oldest) = unfilled.given.iter().position(|&(_, size)| size == bytes)
+            && let Some((donor, _)) = unfilled.given.remove(oldest)
             && !awaited.contains(&donor)
             && matches!(self.weights(donor)?, Weights::Ready(slot, _) if !slot.is_leased())
         {

@@ -127,7 +127,7 @@ impl Loader<'_> {
         is_draft: bool,
     ) -> Result<(Entity, Geometry)> {
         let manifest @ Manifest { architecture, layout, .. } = file.manifest();
-        let (footprint, slices) = (Footprint::of_pack(file, self.plan.kv), Slices::of(manifest));
+        let (footprint, slices) = (Footprint::of_file(file, self.plan.kv), Slices::of(manifest));
         let shares = self.plan.first_shares(&footprint);
         let (model, geometry) = self.open(world, file, &footprint, is_draft)?;
 

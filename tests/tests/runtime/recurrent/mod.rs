@@ -21,7 +21,7 @@ fn families() -> impl Iterator<Item = Model> {
 }
 
 fn state_bytes(model: &Model) -> usize {
-    Footprint::of_pack(&model.pack, KvFormat::F16).state
+    Footprint::of_file(&model.pack, KvFormat::F16).state
 }
 
 #[test]

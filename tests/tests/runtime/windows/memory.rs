@@ -60,7 +60,7 @@ fn the_automatic_context_is_the_longest_that_the_budget_holds() {
     let mut workload = model.workload(800);
     let plan = workload.plan(budget).unwrap();
     let least = model.config(&workload, 0.0).plan;
-    let table = Footprint::of_pack(&model.pack, plan.kv).table;
+    let table = Footprint::of_file(&model.pack, plan.kv).table;
     workload.reserved = (plan.pool + table - least.pool - pages(&model, 1, 0) / 2).into();
     workload.context = None;
     assert_eq!(workload.plan(budget).unwrap().context, 800);

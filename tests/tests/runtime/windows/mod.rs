@@ -25,7 +25,7 @@ fn families() -> impl Iterator<Item = Model> {
 
 /// The size of this many pages of the global layers, and this many of the windowed ones.
 fn pages(model: &Model, global: usize, window: usize) -> usize {
-    let footprint = Footprint::of_pack(&model.pack, KvFormat::F16);
+    let footprint = Footprint::of_file(&model.pack, KvFormat::F16);
     global * footprint.page_bytes(PageKind::Global)
         + window * footprint.page_bytes(PageKind::Window)
 }

@@ -100,7 +100,7 @@ impl Demand {
     ) -> Result<Self> {
         let workload_of = |model: &Found, manifest: &Manifest| {
             let footprint = match model.file() {
-                Some(file) => Footprint::of_pack(file, settings.kv_cache),
+                Some(file) => Footprint::of_file(file, settings.kv_cache),
                 None => Footprint::of_manifest(manifest, settings.kv_cache),
             };
             Workload::new(manifest, footprint, BUFFERS)

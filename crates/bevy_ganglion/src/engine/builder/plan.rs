@@ -100,7 +100,7 @@ impl EngineBuilder {
         let mut tuning = file.tuning(model.manifest()).map_err(Error::invalid)?;
         // What the plan gave an accelerator that is not wanted goes to the cache.
         tuning.cache = tuning.cache.filter(|_| file.dense().is_none() || plan.dense.is_some());
-        plan.follow(tuning, &Footprint::of_pack(model, plan.kv));
+        plan.follow(tuning, &Footprint::of_file(model, plan.kv));
         Ok(())
     }
 }

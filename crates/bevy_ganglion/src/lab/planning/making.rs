@@ -20,7 +20,7 @@ impl PreparedEngine {
     pub(crate) fn make_plan(mut self) -> Result<PlanReport> {
         let model = self.model.reopen()?;
         let (file, mut notices) = (model.converted(), Vec::new());
-        let footprint = Footprint::of_pack(file, self.plan.kv);
+        let footprint = Footprint::of_file(file, self.plan.kv);
         let activation = self.activation(file, &mut notices)?;
         let (device, simulated) = match self.builder.simulated.clone() {
             Some(device) if device.compute.is_some() => (device, None),

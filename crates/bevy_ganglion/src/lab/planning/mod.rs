@@ -26,7 +26,7 @@ const LEAST_SURVEY_BYTES: usize = 96 << 20;
 pub(crate) fn solve_from_profiles(builder: &EngineBuilder, file: &dyn ModelFile, plan: &mut Plan) {
     let Some(store) = Store::of(builder) else { return };
     let (config, cores) = (&builder.config, Cores::detect());
-    let footprint = Footprint::of_pack(file, plan.kv);
+    let footprint = Footprint::of_file(file, plan.kv);
     let device = store.device(file, &cores, config).or_else(|| {
         let survey = survey(Survey::quick, config, plan, &footprint);
         let is_due = !plan.holds_model && is_representative(&survey, file) && store.is_writable();

@@ -212,7 +212,7 @@ fn no_slot_is_lost_to_a_failed_read_a_cancelled_request_or_a_change_of_budget() 
         file.write_all(&whole[..(whole.len() as f64 * share) as usize]).unwrap();
     };
 
-    let footprint = Footprint::of_pack(&pack, KvFormat::F16);
+    let footprint = Footprint::of_file(&pack, KvFormat::F16);
     let mut workload = Workload::new(pack.manifest(), footprint.clone(), BUFFERS);
     (workload.context, workload.threads) = (Some(32), 1);
     let parts = workload.breakdown();
