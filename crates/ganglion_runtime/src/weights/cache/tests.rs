@@ -250,7 +250,10 @@ fn no_slot_is_lost_to_a_failed_read_a_cancelled_request_or_a_change_of_budget() 
                 }
                 Event::Suspend => runtime.suspend(),
                 Event::Truncate(share) => truncate(share),
-                Event::Audit => audit_slots(runtime.app_mut().world_mut(), &plan(last), &footprint),
+                Event::Audit => {
+                    while runtime.fill() {}
+                    audit_slots(runtime.app_mut().world_mut(), &plan(last), &footprint);
+                }
             }
         }
     });
