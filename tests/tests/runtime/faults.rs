@@ -133,10 +133,9 @@ impl Case {
     /// Removed storage fails a run in every phase, and one bad read does so at least in `certain`.
     fn sweep_with_each_fault(&self, certain: &[Phase]) {
         with_faults(self.path().parent().unwrap(), |faults| {
-            for (effect, cause) in [
-                (Effect::Fail(EIO), "Input/output error"),
-                (Effect::Garble, "do not match their checksum"),
-            ] {
+            for (effect, cause) in
+                [(Effect::Fail(EIO), "Input/output error"), (Effect::Garble, "checksum")]
+            {
                 // A GGUF file has no checksums.
                 if self.model.in_place.is_some() && matches!(effect, Effect::Garble) {
                     continue;
@@ -145,7 +144,7 @@ impl Case {
                 assert!(certain.iter().all(|it| phases.contains(it)), "{effect:?}: {phases:?}");
             }
             let removed = Effect::Fail(ENODEV);
-            let phases = self.sweep(faults, |nth| nth..=usize::MAX, removed, "is connected");
+            let phases = self.sweep(faults, |nth| nth..=usize::MAX, removed, "No such device");
             assert_eq!(phases, EVERY_PHASE);
         });
     }

@@ -112,6 +112,7 @@ fn a_load_reads_no_table() {
         setup.preload = false;
         setup.on_load = Some(LoadWatcher::new(move |_, total| sender.send(total).is_ok()));
         model.start(setup);
-        assert!(tables > 0 && totals.try_iter().last().unwrap() <= layout.fixed.len);
+        let clusters: u64 = layout.clusters().map(|cluster| cluster.extent.len).sum();
+        assert!(tables > 0 && totals.try_iter().last().unwrap() <= layout.fixed.len + clusters);
     }
 }

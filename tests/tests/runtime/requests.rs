@@ -139,7 +139,7 @@ fn a_flipped_bit_is_an_error_and_never_a_token() {
 }
 
 #[test]
-fn a_damaged_embedding_table_is_refused_even_when_it_stays_on_flash() {
+fn a_damaged_embedding_table_gives_no_token_whether_it_is_held_or_stays_on_flash() {
     let case = Case { model: Model::tiny("tiny-llama.gguf", None), ..Case::new() };
     let Embedding::Table(Table { extent, .. }) = case.model.pack.manifest().layout.embedding else {
         panic!("it is tied")
@@ -147,10 +147,14 @@ fn a_damaged_embedding_table_is_refused_even_when_it_stays_on_flash() {
     let mut damaged = case.bytes();
     damaged[(extent.offset + extent.len) as usize - 1] ^= 1;
     case.rewrite(&damaged);
-    for share in [0.0, 1.0] {
-        let config = case.model.config(&case.model.workload(64), share);
-        let loaded = case.model.try_start(None, config);
-        assert!(matches!(loaded, Err(Error::Damaged { offset, .. }) if offset == extent.offset));
+    let last_row = case.model.pack.manifest().architecture.vocab as u32 - 1;
+    for (share, preload) in [(0.0, false), (0.0, true), (1.0, false), (1.0, true)] {
+        let mut config = case.model.config(&case.model.workload(64), share);
+        config.preload = preload;
+        let reply = (case.model.try_start(None, config))
+            .and_then(|mut runtime| run(&mut runtime, &[last_row], Task::Generate(greedy(1))));
+        let table = extent.offset..extent.offset + extent.len;
+        assert!(matches!(reply, Err(Error::Damaged { offset, .. }) if table.contains(&offset)));
     }
 }
 

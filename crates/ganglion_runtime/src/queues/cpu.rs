@@ -62,9 +62,7 @@ pub(crate) fn compute_arrivals(
             ffn.fault.raise_for(Victims::Expert(clusters.get(cluster)?.0.expert), error);
         }
         if ffn.fault.is_raised() {
-            // What is still in flight may fail too, and is no fault of the next request's.
             awaited.clear();
-            while reader.wait()? {}
             return Ok(());
         }
         if awaited.is_empty() {

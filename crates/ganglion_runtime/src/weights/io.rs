@@ -39,6 +39,8 @@ pub(crate) struct IoQueue {
     pub failures: Vec<(Entity, Error)>,
     /// How many reads have been submitted.
     submitted: u64,
+    /// How many of those were submitted before this step.
+    submitted_before: u64,
     /// The latest of those, counting from 1, that has landed.
     latest_landed: u64,
     /// How much of what it has read is in the model's counters.
@@ -63,8 +65,15 @@ impl IoQueue {
             recorder: Recorder::off(),
             failures: Vec::new(),
             submitted: 0,
+            submitted_before: 0,
             latest_landed: 0,
         }
+    }
+
+    /// A step that failed may have left reads in flight. Whatever becomes of those fails no other.
+    pub fn begin_step(&mut self) {
+        self.failures.clear();
+        self.submitted_before = self.submitted;
     }
 
     pub fn read_error(&self, cause: io::Error) -> Error {
@@ -381,7 +390,9 @@ impl Reader<'_, '_, '_> {
                 queue.idle.push(entity);
                 let (extent, span) =
                     (self.groups.get(group)?.1.extent, started..queue.recorder.now());
-                queue.arrivals.push(Arrival { group, extent, slot, result, generation, span });
+                let is_stale = number <= queue.submitted_before;
+                let arrival = Arrival { group, extent, slot, result, generation, is_stale, span };
+                queue.arrivals.push(arrival);
             }
             Target::Neurons { rows, layer } => {
                 let args = [("layer", layer), ("bytes", slot.bytes().len())];

@@ -39,6 +39,8 @@ pub(super) struct Arrival {
     pub result: Result<(), Error>,
     /// The generation of the model's files at its submission.
     pub generation: u64,
+    /// Whether that was in an earlier step.
+    pub is_stale: bool,
     /// From then until it was found to be over.
     pub span: Range<Timestamp>,
 }
@@ -159,7 +161,8 @@ impl Reader<'_, '_, '_> {
         Ok(is_intact.then_some(()).ok_or_else(|| self.queue.damage_at(offset)))
     }
 
-    fn store(&mut self, Arrival { group, extent, slot, result, span, .. }: Arrival) -> Result {
+    fn store(&mut self, arrival: Arrival) -> Result {
+        let Arrival { group, extent, slot, result, is_stale, span, .. } = arrival;
         let is_demand = matches!(self.weights(group)?, Weights::Reading(Urgency::Demand));
         let (recorder, (_, mut place, cluster)) =
             (&self.queue.recorder, self.groups.get_mut(group)?);
@@ -178,7 +181,8 @@ impl Reader<'_, '_, '_> {
                 Weights::Landed(slot, id)
             }
         };
-        self.queue.failures.extend(result.err().filter(|_| is_demand).map(|error| (group, error)));
+        let failure = result.err().filter(|_| is_demand && !is_stale);
+        self.queue.failures.extend(failure.map(|error| (group, error)));
         Ok(())
     }
 }

@@ -95,7 +95,7 @@ fn may_move(
 pub(crate) fn release_slots(models: Res<Models>, mut io: Io) -> Result {
     for model in models.all() {
         let mut reader = io.of(model)?;
-        reader.queue.failures.clear();
+        reader.queue.begin_step();
         if reader.transfers.iter().any(|transfer| transfer.to.is_none()) {
             reader.catch_up(0)?;
         }
