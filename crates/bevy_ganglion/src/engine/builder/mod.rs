@@ -279,7 +279,8 @@ impl EngineBuilder {
     ///
     /// If the tokenizer is missing, damaged or unsupported.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Ok(self.find()?.tokenizer(self.parse_limit())?.0)
+        let model = self.find_source(&self.model, self.quant, InPlace::IfEmbedded)?;
+        Ok(model.tokenizer(self.parse_limit())?.0)
     }
 
     /// Reads the whole of the model's pack, and compares it with its checksums.

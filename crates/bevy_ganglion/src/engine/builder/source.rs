@@ -131,7 +131,7 @@ fn find_named(
         Err(_) => None,
     };
     let is_wanted = match in_place {
-        InPlace::Never => false,
+        InPlace::Never | InPlace::IfEmbedded => false,
         InPlace::WithoutPack => pack.is_none(),
         InPlace::IfPlanned(plan) => {
             pack.as_ref().is_none_or(|it| plan.check_weights(it.manifest()).is_err())
@@ -156,6 +156,8 @@ fn find_named(
 #[derive(Clone, Copy)]
 pub(crate) enum InPlace<'a> {
     Never,
+    /// Only if it has no name to be opened by, since this refuses an architecture that cannot run.
+    IfEmbedded,
     /// Unless it has a pack in the cache.
     WithoutPack,
     /// If this plan was made for that. A pack has other clusters, and so other plans.
