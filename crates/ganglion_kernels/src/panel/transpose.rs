@@ -22,8 +22,9 @@ const SQUARE: usize = PIECE * PANEL_ROWS;
 /// The size of a cache line.
 const LINE: usize = 64;
 
-/// How far ahead of its writes the panel is prefetched.
-const WRITE_AHEAD: usize = 4096;
+/// How far ahead of its writes the panel is prefetched. Where rows are laid out in the memory that they
+/// were read into, this is far enough to bring in the next panel's.
+const WRITE_AHEAD: usize = 32 << 10;
 
 /// Each of the `rows` is a sixteenth of the `panel`.
 pub(super) struct Transpose<'a> {
