@@ -37,7 +37,7 @@ def measure(args: Namespace, scratch: Path) -> dict[str, float]:
         packed, in_place = run(args, pack, prompt), run(args, gguf, prompt)
         if packed["tokens"] != in_place["tokens"]:
             sys.exit(f"the tokens differ for {name}")
-        figures = {}
+        figures: dict[str, float] = {}
         for phase in ("prefill", "decode"):
             theirs, ours = packed[f"{phase}_tok_s"], in_place[f"{phase}_tok_s"]
             figures |= {f"{phase}_pack": theirs, f"{phase}_in_place": ours, f"{phase}_ratio": ours / theirs}
