@@ -95,7 +95,7 @@ impl Case {
         }
     }
 
-    /// Strikes the `reads` from each read in turn. A run fails with an error that says `cause`, or
+    /// Strikes the `reads` from each read in turn. A run fails with an error that has one of the `causes`, or
     /// can do without them, and either way the next request's logits have every bit right.
     /// Returns the phases in which runs failed, in the order of the reads.
     fn sweep(
@@ -103,7 +103,7 @@ impl Case {
         faults: &Faults,
         reads: fn(usize) -> RangeInclusive<usize>,
         effect: Effect,
-        cause: &str,
+        causes: &[&str],
     ) -> Vec<Phase> {
         let mut phases = Vec::new();
         for nth in 0.. {
@@ -117,7 +117,8 @@ impl Case {
             if let Err((phase, error)) = outcome {
                 let message = error.to_string();
                 assert!(
-                    message.contains(self.model.file().name()) && message.contains(cause),
+                    message.contains(self.model.file().name())
+                        && causes.iter().any(|cause| message.contains(cause)),
                     "{message}"
                 );
                 phases.push(phase);
@@ -133,18 +134,21 @@ impl Case {
     /// Removed storage fails a run in every phase, and one bad read does so at least in `certain`.
     fn sweep_with_each_fault(&self, certain: &[Phase]) {
         with_faults(self.path().parent().unwrap(), |faults| {
-            for (effect, cause) in
-                [(Effect::Fail(EIO), "Input/output error"), (Effect::Garble, "checksum")]
-            {
+            // The list of panel checksums is read through the pack, whose errors have their own words.
+            for (effect, causes) in [
+                (Effect::Fail(EIO), &["Input/output error"][..]),
+                (Effect::Garble, &["do not match their checksum", "panel_checksums.bin fails"]),
+            ] {
                 // A GGUF file has no checksums.
                 if self.model.in_place.is_some() && matches!(effect, Effect::Garble) {
                     continue;
                 }
-                let phases = self.sweep(faults, |nth| nth..=nth, effect, cause);
+                let phases = self.sweep(faults, |nth| nth..=nth, effect, causes);
                 assert!(certain.iter().all(|it| phases.contains(it)), "{effect:?}: {phases:?}");
             }
             let removed = Effect::Fail(ENODEV);
-            let phases = self.sweep(faults, |nth| nth..=usize::MAX, removed, "No such device");
+            let advice = ["is connected", "Check the path and its disk"];
+            let phases = self.sweep(faults, |nth| nth..=usize::MAX, removed, &advice);
             assert_eq!(phases, EVERY_PHASE);
         });
     }
