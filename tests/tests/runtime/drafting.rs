@@ -16,6 +16,17 @@ pub fn task(generation: &Generation, draft: Option<Draft>) -> Task {
     Task::Generate(generation)
 }
 
+/// Every token that is drafted in sampled replies of `len` tokens to these `turns` is accepted.
+pub fn assert_always_right(mut runtime: Runtime, turns: &[Vec<u32>], len: usize) {
+    let mut generation = greedy(len);
+    generation.sampling = Sampling::default().with_temperature(1.0).with_seed(3);
+    for asked in turns {
+        let usage = run(&mut runtime, asked, task(&generation, Some(Draft::Model))).unwrap().usage;
+        assert!(usage.drafted_tokens > 0);
+        assert_eq!(usage.accepted_tokens, usage.drafted_tokens);
+    }
+}
+
 #[test]
 fn the_text_is_the_same_at_any_temperature() {
     let model = Model::tiny("tiny-llama.gguf", None);

@@ -7,9 +7,9 @@ use bevy_ecs::prelude::*;
 use ganglion_model::Quant;
 use ganglion_plan::Shape;
 use ganglion_runtime::{Layer, LayerSet, Owner, Priority, Runtime, Task};
-use ganglion_tests::{Model, Outcome, Setup, run, submit_as};
+use ganglion_tests::{Model, Outcome, Setup, run, submit, submit_as};
 
-use crate::conversations::{finish, prompt};
+use crate::conversations::{alone, finish, prompt, task};
 
 pub const CONTEXT: usize = 512;
 
@@ -85,4 +85,31 @@ pub fn interrupted_in_step(model: &Model, context: usize, share: f64, step: usiz
     let mut runtime = model.start(config);
     on_each_layer(&mut runtime, move |count| _ = (count == at).then(|| interrupt.raise()));
     runtime
+}
+
+/// How many tokens each of some requests that arrive together reuses, once its reply has been checked.
+/// Each has so many tokens of a common prompt, and then a seed and a length for its own.
+pub fn reused_together<const N: usize>(
+    model: &Model,
+    mut runtime: Runtime,
+    parts: [(usize, u32, usize); N],
+) -> [usize; N] {
+    let prompts = parts.map(|(len, seed, own)| [prompt(0, len), prompt(seed, own)].concat());
+    let requests = prompts.each_ref().map(|prompt| submit(&mut runtime, prompt, task(9)).0);
+    let outcomes = requests.map(|updates| finish(&mut runtime, &updates));
+    let reused = outcomes.each_ref().map(|it| it.usage.reused_tokens);
+    assert_eq!(outcomes.map(|outcome| outcome.tokens), prompts.map(|p| alone(model, &p, 9)));
+    reused
+}
+
+/// A conversation that starts from `shared` tokens of another is saved alike, whatever that went on to say.
+pub fn assert_a_save_has_only_its_own(model: &Model, shared: usize) {
+    let after = |secret| {
+        let (mut runtime, owner) = (roomy(model), Owner::default());
+        run(&mut runtime, &[prompt(1, shared), prompt(secret, 10)].concat(), task(1)).unwrap();
+        let own = turn(&mut runtime, &owner, &prompt(1, shared + 1), task(1));
+        assert_eq!(own.usage.reused_tokens, shared);
+        save(&mut runtime, &owner)
+    };
+    assert!(after(2) == after(3));
 }

@@ -9,7 +9,10 @@ use ganglion_text::{Sampling, candidate_seed};
 use super::{families, state_bytes};
 use crate::{
     conversations::{alone, finish, prompt, task},
-    support::{CONTEXT, family, least, reused_for, rewritten, roomy, save, turn},
+    support::{
+        CONTEXT, assert_a_save_has_only_its_own, family, least, reused_for, reused_together,
+        rewritten, roomy, save, turn,
+    },
 };
 
 /// A first turn of 60 tokens, with its reply of 30.
@@ -104,12 +107,7 @@ fn a_lower_budget_takes_the_snapshot_before_the_conversation() {
 fn a_prefix_is_computed_once_for_requests_that_arrive_together() {
     for model in families() {
         let parts = [(100, 1, 40), (50, 2, 30), (100, 3, 4), (100, 1, 40)];
-        let prompts = parts.map(|(len, seed, own)| [prompt(0, len), prompt(seed, own)].concat());
-        let mut runtime = roomy(&model);
-        let requests = prompts.each_ref().map(|prompt| submit(&mut runtime, prompt, task(9)).0);
-        let outcomes = requests.map(|updates| finish(&mut runtime, &updates));
-        assert_eq!(outcomes.each_ref().map(|it| it.usage.reused_tokens), [0, 50, 100, 139]);
-        assert_eq!(outcomes.map(|outcome| outcome.tokens), prompts.map(|p| alone(&model, &p, 9)));
+        assert_eq!(reused_together(&model, roomy(&model), parts), [0, 50, 100, 139]);
     }
 }
 
@@ -169,14 +167,7 @@ fn a_saved_cache_has_the_state_and_a_snapshot_for_a_budget_that_can_take_it() {
 #[test]
 fn a_saved_state_has_nothing_of_the_conversation_that_it_was_copied_from() {
     for model in families() {
-        let after = |secret| {
-            let (mut runtime, owner) = (roomy(&model), Owner::default());
-            run(&mut runtime, &[prompt(1, 40), prompt(secret, 10)].concat(), task(1)).unwrap();
-            let own = turn(&mut runtime, &owner, &prompt(1, 41), task(1));
-            assert_eq!(own.usage.reused_tokens, 40);
-            save(&mut runtime, &owner)
-        };
-        assert!(after(2) == after(3));
+        assert_a_save_has_only_its_own(&model, 40);
     }
 }
 

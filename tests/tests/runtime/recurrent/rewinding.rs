@@ -61,16 +61,9 @@ fn count_guesses(
 #[test]
 fn a_recurrent_model_that_drafts_for_itself_is_always_right_from_turn_to_turn() {
     for model in families() {
-        let mut generation = greedy(40);
-        generation.sampling = Sampling::default().with_temperature(1.0).with_seed(3);
-        let mut runtime = drafting::start(&model, &model, 1.0);
         // The draft model goes back to its snapshot, and then to its start.
-        for asked in [prompt(1, 50), [prompt(1, 46), prompt(2, 30)].concat(), prompt(1, 20)] {
-            let task = drafting::task(&generation, Some(Draft::Model));
-            let usage = run(&mut runtime, &asked, task).unwrap().usage;
-            assert!(usage.drafted_tokens > 0);
-            assert_eq!(usage.accepted_tokens, usage.drafted_tokens);
-        }
+        let turns = [prompt(1, 50), [prompt(1, 46), prompt(2, 30)].concat(), prompt(1, 20)];
+        drafting::assert_always_right(drafting::start(&model, &model, 1.0), &turns, 40);
     }
 }
 

@@ -7,7 +7,7 @@ use ganglion_text::{Sampling, candidate_seed};
 use super::{converse, families, no_free_memory, pages, with_pages, without_old_pages};
 use crate::{
     conversations::{alone, finish, prompt, task},
-    support::{least, reused_for, rewritten, roomy, turn},
+    support::{least, reused_for, reused_together, rewritten, roomy, turn},
 };
 
 #[test]
@@ -56,12 +56,7 @@ fn every_turn_of_a_conversation_that_drops_its_thinking_computes_only_what_is_ne
 fn a_prefix_is_computed_once_for_requests_that_arrive_together() {
     for model in families() {
         let parts = [(250, 1, 140), (120, 2, 130), (250, 3, 4), (250, 1, 140)];
-        let prompts = parts.map(|(len, seed, own)| [prompt(0, len), prompt(seed, own)].concat());
-        let mut runtime = without_old_pages(&model);
-        let requests = prompts.each_ref().map(|prompt| submit(&mut runtime, prompt, task(9)).0);
-        let outcomes = requests.map(|updates| finish(&mut runtime, &updates));
-        assert_eq!(outcomes.each_ref().map(|it| it.usage.reused_tokens), [0, 120, 250, 389]);
-        assert_eq!(outcomes.map(|outcome| outcome.tokens), prompts.map(|p| alone(&model, &p, 9)));
+        assert_eq!(reused_together(&model, without_old_pages(&model), parts), [0, 120, 250, 389]);
     }
 }
 

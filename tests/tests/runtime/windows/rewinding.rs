@@ -39,15 +39,8 @@ fn draft_tokens_that_prove_wrong_leave_no_trace_in_the_window() {
 #[test]
 fn a_windowed_model_that_drafts_for_itself_is_always_right_from_turn_to_turn() {
     for model in families() {
-        let mut generation = greedy(100);
-        generation.sampling = Sampling::default().with_temperature(1.0).with_seed(3);
-        let mut runtime = drafting::start(&model, &model, 0.0);
-        for asked in [prompt(1, 150), [prompt(1, 146), prompt(2, 9)].concat(), prompt(1, 70)] {
-            let task = drafting::task(&generation, Some(Draft::Model));
-            let usage = run(&mut runtime, &asked, task).unwrap().usage;
-            assert!(usage.drafted_tokens > 0);
-            assert_eq!(usage.accepted_tokens, usage.drafted_tokens);
-        }
+        let turns = [prompt(1, 150), [prompt(1, 146), prompt(2, 9)].concat(), prompt(1, 70)];
+        drafting::assert_always_right(drafting::start(&model, &model, 0.0), &turns, 100);
     }
 }
 

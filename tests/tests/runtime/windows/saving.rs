@@ -3,12 +3,11 @@
 use std::io;
 
 use ganglion_runtime::Owner;
-use ganglion_tests::run;
 
 use super::{converse, families, pages, with_pages};
 use crate::{
     conversations::{prompt, task},
-    support::{family, reused_for, rewritten, roomy, save, turn},
+    support::{assert_a_save_has_only_its_own, family, reused_for, rewritten, roomy, save, turn},
 };
 
 fn at_end(from: &mut &[u8]) -> io::Result<()> {
@@ -53,14 +52,7 @@ fn pages_that_the_window_and_its_snapshot_share_are_saved_once() {
 #[test]
 fn a_saved_window_has_nothing_of_the_conversation_that_it_was_copied_from() {
     for model in families() {
-        let after = |secret| {
-            let (mut runtime, owner) = (roomy(&model), Owner::default());
-            run(&mut runtime, &[prompt(1, 200), prompt(secret, 10)].concat(), task(1)).unwrap();
-            let own = turn(&mut runtime, &owner, &prompt(1, 201), task(1));
-            assert_eq!(own.usage.reused_tokens, 200);
-            save(&mut runtime, &owner)
-        };
-        assert!(after(2) == after(3));
+        assert_a_save_has_only_its_own(&model, 200);
     }
 }
 
