@@ -43,7 +43,7 @@ def main() -> None:
     options = parser.parse_args()
 
     command = [options.binary, "run", options.model, "--memory", options.memory, "-p", options.prompt]
-    command += ["-n", str(options.n), "--ignore-eos", "--json"]
+    command += ["-n", str(options.n), "--ignore-eos", "--json", "--draft", "none"]
     pairs: list[tuple[Run, Run]] = []
     for seed in range(options.pairs):
         plain = [*command, "--seed", str(seed)]

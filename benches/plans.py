@@ -72,6 +72,7 @@ def main() -> None:
         def speed(change: Change, seed: int) -> float:
             path.write_text(edited(plan, change))
             command = [options.binary, "run", options.model, "--plan", str(path), "-p", PROMPT, *device]
+            command += ["--draft", "none"]
             rate = output_of([*command, "-n", str(options.n), "--ignore-eos", "--seed", str(seed)])["decode_tok_s"]
             print(f"{rate:8.2f}  {change or 'the plan'}", file=sys.stderr)
             return rate

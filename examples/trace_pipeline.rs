@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut traces = Vec::new();
     for (title, policy) in PIPELINES {
         let builder = Engine::builder(model).memory(Bytes::mib(256)).trace(Bytes::mib(4));
-        let engine = builder.policy(policy.parse()?).build()?;
+        let engine = builder.no_drafts().policy(policy.parse()?).build()?;
         let request = Request::user("How does a sailing boat go upwind?").max_tokens(48);
         let usage = engine.generate(request.ignore_end(true))?.finish()?.usage;
         println!("{title:25} {:.1} tokens/s", usage.decode_tokens_per_second());

@@ -126,7 +126,8 @@ MAKERS: dict[str, Callable[[], object]] = {
     "tiny-llama": lambda: make_rope_variants(ASSETS / "tiny-llama", make_model("tiny-llama", LLAMA, seed=2)),
     "tiny-granite": lambda: make_model("tiny-granite", GRANITE, seed=3),
     "tiny-mixed": lambda: make_mixed(seed=4),
-    "tiny-low-bit": lambda: low_bit.make(seed=5),
+    "tiny-low-bit": lambda: low_bit.make("tiny-low-bit", low_bit.FORMATS, seed=5),
+    "tiny-ternary": lambda: low_bit.make("tiny-ternary", low_bit.TERNARY_FORMATS, seed=6),
     "sparse": sparse.make_all,
     **{name: partial(make_family, family) for name, family in FAMILIES.items()},
 }

@@ -2,8 +2,9 @@
 
   compare.py granite1b-Q4_0 --memory 384
   compare.py smol1.7b-Q4_0 --prefill 512 --rounds 3
+  compare.py smol1.7b-Q4_0 --llama-bench 'ik=/path/to/llama-bench -fa 1 -rtr 1'
 
-Run `setup` first. Prints a line a run, then one JSON line with the medians.
+Run `setup` first. Prints a line a run, then one JSON line with the medians. The ratio is to the fastest peer.
 """
 
 import argparse
@@ -43,6 +44,18 @@ def result_of(command: list[Any], limit_mib: int | None, weights: Path) -> Any:
     return json.loads(execute(cap + command))
 
 
+def llama_bench(command: str, gguf: Path, args: argparse.Namespace, prompt: int, reply: int) -> float:
+    """The speed of a peer's `llama-bench`: for the reply if there is one, and otherwise for the prompt."""
+    words = [*shlex.split(command), "-m", gguf, "-t", args.threads, "-r", 1, "-o", "json"]
+    if not reply:
+        words += ["-p", prompt, "-n", 0]
+    elif args.prefill:
+        sys.exit("--llama-bench times a prompt or a reply, and not one after the other")
+    else:
+        words += ["-p", 0, "-n", reply]
+    return float(result_of(words, args.memory, gguf)[0]["avg_ts"])
+
+
 def flash_gb_s(file: Path) -> float:
     """The rate of large direct reads, over the file's first 512 MiB."""
     buffer, start, total = mmap.mmap(-1, 8 << 20), time.perf_counter(), 0
@@ -74,6 +87,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> Figures:
     peer += ["--no-repack"] if args.memory else ["--warm"]
     ours = [args.ganglion, "run", pack, *common, "--raw", "--temp", 0, "--ignore-eos", "--preload", "--json"]
     ours += ["--memory", f"{args.memory or 8192}MiB", *shlex.split(args.flags)]
+    ours += [] if "--draft" in args.flags else ["--draft", "none"]
 
     runs: list[Figures] = []
     for name, text in list(prompts(args).items()) * args.rounds:
@@ -82,7 +96,11 @@ def compare(args: argparse.Namespace, scratch: Path) -> Figures:
         mine = result_of(ours, args.memory, pack)
         if mine["prompt_tokens"] != theirs["prompt_tokens"] or len(mine["tokens"]) != count:
             sys.exit(f"{name}: the two sides did not do the same work (prompt tokens or reply length differ)")
-        run = {"llama.cpp": theirs[metric], "ganglion": mine[metric], "ratio": mine[metric] / theirs[metric]}
+        run = {"llama.cpp": theirs[metric]}
+        for label, command in (peer.split("=", 1) for peer in args.llama_bench):
+            reply = count if metric == "decode_tok_s" else 0
+            run[label] = llama_bench(command, gguf, args, len(mine["prompt_tokens"]), reply)
+        run |= {"ganglion": mine[metric], "ratio": mine[metric] / max(run.values())}
         if args.memory:
             run |= {"mib_a_token": mine["decode_flash_bytes"] / (count - 1) / 2**20, "flash_gb_s": flash_gb_s(pack)}
             run["hit_rate"] = mine["cache_hit_rate"]
@@ -104,6 +122,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("model", help="NAME of NAME.gguf in --dir. A NAME.pack beside it is used as it is")
     flags.add_argument("--ganglion", type=Path, default=ROOT / "target/release/ganglion")
     flags.add_argument("--flags", default="", help="more flags for `ganglion run`, as --flags='--draft ...'")
+    another = "another peer: its name, then the path and the flags of its llama-bench"
+    flags.add_argument("--llama-bench", action="append", default=[], metavar="NAME=COMMAND", help=another)
     flags.add_argument("--memory", type=int, metavar="MIB", help="start cold, under this kernel limit")
     flags.add_argument("--prefill", type=int, metavar="TOKENS", help="time a prompt of about this length instead")
     default_text = ROOT / "crates/ganglion_cli/src/commands/bench/prompt.txt"

@@ -37,7 +37,7 @@ const QUESTIONS: [&str; 8] = [
 /// With `usage`, if there is no argument.
 pub fn builder(usage: &str, budget: Bytes) -> Outcome<EngineBuilder> {
     let pack = env::args_os().nth(1).ok_or(format!("usage: {usage}"))?;
-    Ok(Engine::builder(pack).memory(budget).host_memory(OWN_MEMORY))
+    Ok(Engine::builder(pack).memory(budget).host_memory(OWN_MEMORY).no_drafts())
 }
 
 /// The argument at `index`, or `default`.

@@ -15,6 +15,8 @@ CORES = ["cortex-a53", "cortex-a55", "cortex-a510", "neoverse-n1", "neoverse-n2"
 VARIANTS = {"neon": ("Plain", CORES), "dotprod": ("DotProd", CORES[1:])}
 VARIANTS["i8mm"] = ("I8mm", [CORES[2], *CORES[4:]])
 ITERATIONS = 100
+FORMS = {"Q4_0": "1, false", "Q4_K": "1, true", "Q6_K": "2, false", "Q2_K": "2, true"}
+"""The four forms of a stage, by a format that has each: its groups, and whether it has minima."""
 
 Test = Callable[[Counter[str]], bool]
 
@@ -101,11 +103,8 @@ def main(path: str) -> None:
     def multiplies(counts: Counter[str]) -> bool:
         return any(counts[name] for name in ("smlal", "sdot", "usdot", "smmla"))
 
-    def unpacks(counts: Counter[str]) -> bool:
-        return counts["prfm"] > 0 and not multiplies(counts)
-
-    def converts(sums: int, vectors: int) -> Test:
-        return lambda counts: counts["fmla"] == sums and counts["fcvtl"] == 2 * vectors
+    def counting(**wanted: int) -> Test:
+        return lambda counts: all(counts[name] == count for name, count in wanted.items())
 
     print("| Loop | Variant |", " | ".join(CORES), "|\n|" + "---|" * (len(CORES) + 2))
     for label in ("Q4_0", "Q8_0", "Q4_K", "Q6_K"):
@@ -116,14 +115,16 @@ def main(path: str) -> None:
             tokens = 2 if variant == "neon" else 3
             tile = f"Tile{weights}, 1, {tokens}>"
             row(f"{label}, tile of {tokens}", variant, tile, multiplies, 1 / tokens)
-        for variant in ("dotprod", "i8mm"):
-            row(f"{label}, batch", variant, f"unpacked::Product{weights}>", multiplies, 1 / 2)
-            row(f"{label}, unpacking", variant, f"unpacked::Product{weights}>", unpacks)
+    for label, form in FORMS.items():
+        tiles = rf"Tiles<[\w:]+Form<7, 0, {form}>>"
+        row(f"Batch, as {label}", "dotprod", tiles, counting(sdot=96), 1 / 3)
+        row(f"Batch, as {label}", "i8mm", tiles, counting(smmla=32), 1 / 2)
     for label, count in (("1 token", 1), ("tile of 6", 6)):
         tile = rf"Tile<[\w:]+<2, false>, 1, {count}>"
-        row(f"F16, {label}", "neon", tile, converts(4 * count, 1), 32 / count)
-    row("Attention, 1 query", "neon", "LineProduct>", converts(8, 2), 16)
-    row("Attention, 6 queries", "neon", "LineProduct>", converts(24, 1), 32 / 6)
+        row(f"F16, {label}", "neon", tile, counting(fmla=4 * count, fcvtl=2), 32 / count)
+    row("Attention, 1 query", "dotprod", "LineProduct>", counting(smlal=8, sshll=0), 8)
+    row("Attention, 6 queries", "dotprod", "LineProduct>", counting(smlal=24, sshll=0), 16 / 6)
+    row("Attention, 12 or more", "i8mm", "LineProduct>", counting(smmla=128), 1 / 2)
 
 
 if __name__ == "__main__":

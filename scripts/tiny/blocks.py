@@ -8,9 +8,11 @@ import safetensors.numpy
 from gguf import GGMLQuantizationType as Format
 from numpy.typing import NDArray
 
-from . import ASSETS, Bytes, Floats
+from . import ASSETS, Bytes, Floats, ggml
 
-SCALES: dict[Format, dict[int, float]] = {
+AnyFormat = Format | ggml.Kind
+
+SCALES: dict[AnyFormat, dict[int, float]] = {
     Format.Q8_0: {0: 1.0},
     Format.Q4_0: {0: 1.0},
     Format.Q5_0: {0: 1.0},
@@ -31,6 +33,11 @@ SCALES: dict[Format, dict[int, float]] = {
     Format.IQ2_S: {0: 1.0},
     Format.IQ3_XXS: {0: 1.0},
     Format.IQ3_S: {0: 1.0},
+    ggml.Kind.Q1_0: {0: 1.0},
+    ggml.Kind.Q2_0: {0: 1.0},
+    ggml.Kind.TQ1_0: {52: 1.0},
+    ggml.Kind.TQ2_0: {64: 1.0},
+    ggml.Kind.NVFP4: {},
 }
 """Where a block keeps its whole half-precision scales, and the sizes at which its weights centre on zero."""
 
@@ -38,11 +45,13 @@ NOISE_BLOCKS = 2048
 """Enough to draw every point of the largest codebook some 30 times."""
 
 
-def decode(data: Bytes, format: Format) -> Floats:
+def decode(data: Bytes, format: AnyFormat) -> Floats:
+    if isinstance(format, ggml.Kind):
+        return ggml.decode(data, format)
     return np.asarray(gguf.dequantize(data, format), np.float32)
 
 
-def set_scales(blocks: Bytes, format: Format, scales: NDArray[np.float64]) -> None:
+def set_scales(blocks: Bytes, format: AnyFormat, scales: NDArray[np.float64]) -> None:
     """Give each block its row of `scales`, as nearly as the format can hold it."""
     for start, ratio in SCALES[format].items():
         blocks[:, start : start + 2] = (scales * ratio).astype("<f2").view(np.uint8)
@@ -53,9 +62,9 @@ def set_scales(blocks: Bytes, format: Format, scales: NDArray[np.float64]) -> No
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
 
 
-def draw(format: Format, rows: int, cols: int, spread: float, rng: np.random.Generator) -> Bytes:
+def draw(format: AnyFormat, rows: int, cols: int, spread: float, rng: np.random.Generator) -> Bytes:
     """Rows of blocks whose weights have a standard deviation of about `spread`."""
-    length, size = gguf.GGML_QUANT_SIZES[format]
+    length, size = ggml.sizes(format)
     blocks = rng.integers(0, 256, (rows * cols // length, size), np.uint8)
     scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
     set_scales(blocks, format, scales)
@@ -71,10 +80,10 @@ def encode_like(values: Floats, format: Format, rng: np.random.Generator) -> Byt
         return draw(format, len(values), values.shape[1], float(values.std()), rng)
 
 
-def noise_checksum(format: Format) -> int:
+def noise_checksum(format: AnyFormat) -> int:
     """The CRC-32 of what bytes that a test can make again decode to, with one NaN standing for all."""
     factor = np.uint64(0x9E3779B97F4A7C15)
-    mixed = np.arange(NOISE_BLOCKS * gguf.GGML_QUANT_SIZES[format][1], dtype=np.uint64) * factor
+    mixed = np.arange(NOISE_BLOCKS * ggml.sizes(format)[1], dtype=np.uint64) * factor
     noise = ((mixed ^ mixed >> 31) * factor >> 56).astype(np.uint8)
     with np.errstate(invalid="ignore", over="ignore"):
         values = decode(noise.reshape(NOISE_BLOCKS, -1), format)

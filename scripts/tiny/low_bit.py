@@ -1,13 +1,15 @@
-"""A Llama with a matrix of random blocks in each of the formats that `tiny-mixed.gguf` lacks."""
+"""Two Llamas, with a matrix in each of the formats that `tiny-mixed.gguf` lacks."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Format
 
-from . import ASSETS, Config, blocks, checkpoint, export, weights
+from . import ASSETS, Config, blocks, checkpoint, export, ggml, weights
+from .ggml import Kind
 from .reference import KEPT, SHORT_TOKENS, Reference
 
 CONFIG: Config = checkpoint.BASE | {
@@ -28,22 +30,36 @@ LAYERS = {
 }
 """Each matrix's format in the first layer and in the second. The down matrices are cut into clusters."""
 
-FORMATS = {"model.embed_tokens.weight": Format.Q2_K, "lm_head.weight": Format.Q3_K} | {
+FORMATS: dict[str, blocks.AnyFormat] = {"model.embed_tokens.weight": Format.Q2_K, "lm_head.weight": Format.Q3_K} | {
     f"model.layers.{layer}.{name}.weight": format
     for name, by_layer in LAYERS.items()
     for layer, format in enumerate(by_layer)
 }
 
+TERNARY_FORMATS: dict[str, blocks.AnyFormat] = {
+    "model.embed_tokens.weight": Kind.Q2_0,
+    "lm_head.weight": Kind.NVFP4,
+} | {
+    f"model.layers.{layer}.{name}.weight": list(Kind)[(index + 2 * layer) % len(Kind)]
+    for index, name in enumerate(LAYERS)
+    for layer in range(2)
+}
+"""The formats that models are trained in. llama.cpp quantizes these matrices; the others are random blocks."""
 
-def make(seed: int) -> None:
+
+def make(name: str, formats: dict[str, blocks.AnyFormat], seed: int) -> None:
+    ggml.register()
     rng = np.random.default_rng(seed)
     values, encoded = weights.draw(CONFIG, rng), {}
-    for key, format in FORMATS.items():
+    for key, format in formats.items():
         rows, cols = values[key].shape
-        data = blocks.draw(format, rows, cols, float(values[key].std()), rng)
-        values[key], encoded[key] = blocks.decode(data, format), (format, data)
+        if isinstance(format, Kind):
+            data = ggml.encode(values[key], format)
+        else:
+            data = blocks.draw(format, rows, cols, float(values[key].std()), rng)
+        values[key], encoded[key] = blocks.decode(data, format), (cast(Format, format), data)
     with TemporaryDirectory() as scratch:
         checkpoint.save(Path(scratch), CONFIG, {key: torch.from_numpy(v) for key, v in values.items()})
-        export.write(ASSETS / "tiny-low-bit.gguf", Path(scratch), CONFIG, values, encoded)
-        expected = ASSETS / "tiny-low-bit.expected.safetensors"
+        export.write(ASSETS / f"{name}.gguf", Path(scratch), CONFIG, values, encoded)
+        expected = ASSETS / f"{name}.expected.safetensors"
         Reference(Path(scratch)).save_expected(expected, 0.25, rng, SHORT_TOKENS, KEPT)

@@ -110,6 +110,16 @@ fn a_file_of_low_bit_formats_is_off_by_no_more_than_its_eight_bit_activations() 
 }
 
 #[test]
+fn a_file_of_ternary_and_four_bit_float_formats_is_off_by_no_more_than_its_eight_bit_activations() {
+    // llama.cpp is off by 0.017 on this file.
+    assert_logits(
+        &Model::tiny("tiny-ternary.gguf", None),
+        &Expected::read("tiny-ternary.expected.safetensors"),
+        0.017,
+    );
+}
+
+#[test]
 fn an_eight_bit_kv_cache_stays_close() {
     let (model, expected) =
         (Model::tiny("tiny-llama.gguf", None), Expected::read("tiny-llama/expected.safetensors"));

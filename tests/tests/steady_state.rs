@@ -45,7 +45,8 @@ fn the_layer_loop_allocates_nothing_while_any_kind_of_weight_streams() {
         let gguf = Model::in_place(&asset(name));
         assert_steady(gguf.start_with(128, 0.2));
     }
-    let dense = Model::family("mistral", Quant::Q8_0);
+    // Its fixed weights stream, and each slice that leaves the window fits one that enters it.
+    let dense = Model::family("llama3", Quant::Q8_0);
     assert_steady(dense.start(dense.streaming(&dense.workload(128), 0.0)));
     let sparse = Model::tiny("tiny-turbosparse", None);
     let mut config = sparse.config(&sparse.workload(128), 0.2);

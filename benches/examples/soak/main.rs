@@ -29,7 +29,7 @@ fn main() -> Outcome {
     let length = Duration::try_from_secs_f64(argument(2, 30.0)? * 60.0)?;
     let budget = argument(3, Bytes::mib(384))?;
     let context = builder(USAGE, budget)?.inspect()?.longest_context.min(CONTEXT);
-    let builder = builder(USAGE, budget)?.context(context).draft_by_lookup();
+    let builder = builder(USAGE, budget)?.context(context);
     let least = builder.inspect()?.memory.least;
     let engine = builder.build()?;
     let mut soak = Soak::new(&engine, least, argument(4, 0)?)?;

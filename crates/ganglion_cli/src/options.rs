@@ -173,8 +173,8 @@ pub struct Generating {
     #[arg(long, value_name = "N")]
     ctx: Option<NonZero<usize>>,
     /// Draft tokens ahead with a smaller model, or by `lookup` in the text so far. This changes the
-    /// speed, never the text
-    #[arg(long, value_name = "MODEL|lookup")]
+    /// speed, never the text [default: lookup, but none for `bench`, a recording or an accelerator]
+    #[arg(long, value_name = "MODEL|lookup|none")]
     draft: Option<PathBuf>,
     /// Fill the cache of weights before the first prompt, and not behind the first replies
     #[arg(long)]
@@ -196,6 +196,7 @@ impl Generating {
         let builder = if self.preload { builder.preload() } else { builder };
         Ok(match &self.draft {
             Some(draft) if draft == "lookup" => builder.draft_by_lookup(),
+            Some(draft) if draft == "none" => builder.no_drafts(),
             Some(draft) => builder.draft_model(draft),
             None => builder,
         })

@@ -73,6 +73,15 @@ impl Kernels {
         }
     }
 
+    /// The kernels for unpacked weights and one token, which has no other to be woven with.
+    pub(crate) fn unwoven(self) -> Self {
+        match self.0 {
+            #[cfg(target_arch = "aarch64")]
+            Isa::I8mm(_) => Neon::detect().map(Isa::DotProd).map_or(self, Self),
+            _ => self,
+        }
+    }
+
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
             Isa::Scalar => Scalar.run(kernel),

@@ -74,6 +74,16 @@ pub enum Format {
     /// 256 signed weights in runs of 4 from a codebook of 512, with a scale for every 32.
     #[serde(rename = "iq3_s")]
     Iq3S,
+    /// 128 signs with a scale.
+    Q1_0,
+    /// 64 codes of 2 bits, for -1 to 2, with a scale.
+    Q2_0,
+    /// 256 ternary weights, five to a byte, with a scale.
+    Tq1_0,
+    /// 256 ternary weights of 2 bits, with a scale.
+    Tq2_0,
+    /// 64 floats of 4 bits, with a float of 8 bits as the scale of every 16.
+    Nvfp4,
 }
 
 impl Format {
@@ -102,6 +112,11 @@ impl Format {
         Self::Iq2S,
         Self::Iq3Xxs,
         Self::Iq3S,
+        Self::Q1_0,
+        Self::Q2_0,
+        Self::Tq1_0,
+        Self::Tq2_0,
+        Self::Nvfp4,
     ];
 
     /// GGUF's name, the number of weights in a block, and its size.
@@ -130,6 +145,11 @@ impl Format {
             Self::Iq2S => ("IQ2_S", 256, 82),
             Self::Iq3Xxs => ("IQ3_XXS", 256, 98),
             Self::Iq3S => ("IQ3_S", 256, 110),
+            Self::Q1_0 => ("Q1_0", 128, 18),
+            Self::Q2_0 => ("Q2_0", 64, 18),
+            Self::Tq1_0 => ("TQ1_0", 256, 54),
+            Self::Tq2_0 => ("TQ2_0", 256, 66),
+            Self::Nvfp4 => ("NVFP4", 64, 36),
         }
     }
 

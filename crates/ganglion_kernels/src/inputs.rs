@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Kernels, math::ROUNDER};
+use crate::{
+    Kernels,
+    math::{ROUNDER, largest_magnitude},
+};
 
 /// 32 activations as signed bytes, with the sums that undo a weight format's offsets.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -42,9 +45,7 @@ impl InputBlock {
 
     #[inline(always)]
     fn new(values: &[f32; Self::LEN]) -> Self {
-        // Compared as integers, magnitudes vectorise and a NaN wins.
-        let largest =
-            f32::from_bits(values.iter().fold(0, |max, value| max.max(value.abs().to_bits())));
+        let largest = largest_magnitude(values);
         let factor = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
         let mut codes = [0_i8; Self::LEN];
         for (code, value) in codes.iter_mut().zip(values) {

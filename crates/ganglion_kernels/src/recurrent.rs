@@ -87,6 +87,16 @@ impl DeltaHead<'_> {
     pub const fn state_len(key_dim: usize, value_dim: usize) -> usize {
         key_dim * value_dim.next_multiple_of(LANES)
     }
+
+    /// Prefetches sixteen channels of a position's query, key and value, from the `first` of each.
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, position: usize, first: usize) {
+        let row = (self.convolution.rows)(position + self.convolution.taps - 1).as_ptr();
+        let gates = if first == 0 { self.write } else { self.decay };
+        for channel in [self.query + first, self.key + first, self.value + first, gates] {
+            simd.prefetch(row.wrapping_add(channel).cast(), false);
+        }
+    }
 }
 
 impl Kernels {
@@ -120,10 +130,10 @@ impl Kernels {
         let kept = kept.map(|first| (first..folded.min(first + DeltaHead::BLOCK), true));
         let first_output = end - out.rows();
         for (positions, is_kept) in kept.chain([(folded..end, false)]) {
-            let kernels = self;
             self.run(Block {
-                kernels,
+                kernels: self,
                 head,
+                later: positions.end..end,
                 positions,
                 is_kept,
                 state,
@@ -139,6 +149,8 @@ struct Block<'a, 'b, 'c> {
     kernels: Kernels,
     head: DeltaHead<'a>,
     positions: Range<usize>,
+    /// The call's positions after those.
+    later: Range<usize>,
     /// Whether the positions change the state.
     is_kept: bool,
     state: &'c mut [f32],
@@ -164,7 +176,8 @@ impl Kernel for Block<'_, '_, '_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { kernels, head, positions, is_kept, state, out, first_output, scratch } = self;
+        let Self { kernels, head, positions, later, is_kept, state, out, first_output, scratch } =
+            self;
         let (dim, count) = (head.key_dim, positions.len());
         let width = 2 * dim + head.value_dim.next_multiple_of(LANES);
         let (copy, rows) = scratch.split_at_mut(dim * LANES);
@@ -180,26 +193,37 @@ impl Kernel for Block<'_, '_, '_> {
         {
             let next = strip.as_ptr_range().end;
             // The last position reads the state without having to write it.
-            let written = if is_kept { count } else { count.saturating_sub(1) };
-            if !is_kept && written > 0 {
+            if !is_kept && count > 1 {
                 copy.copy_from_slice(strip);
                 strip = &mut *copy;
             }
+            // Each position's write waits for the next one's pass over the strip.
+            let mut pending = None;
             for (index, row) in rows.chunks(width).enumerate() {
+                if later.contains(&(later.start + index)) {
+                    head.prefetch(simd, later.start + index, first);
+                }
                 let Gates { decay, write, overlap } = gates[index];
                 let (query, key, value) =
                     (&row[..dim], &row[dim..2 * dim], &row[2 * dim + first..]);
-                let [mut read, mut change] = recall(simd, strip, [query, key], next);
+                let [mut read, mut change] = match pending {
+                    Some(write) => recall(simd, strip, [query, key], Write::apply(write, simd)),
+                    None => recall(simd, strip, [query, key], fetching(simd, next)),
+                };
                 for ((read, change), value) in read.iter_mut().zip(&mut change).zip(value) {
                     *change = (value - *change * decay) * write;
                     *read = *read * decay + *change * overlap;
                 }
-                if index < written {
-                    update(simd, strip, decay, key, &change);
-                }
+                pending = Some(Write { decay, key, change });
                 if let Some(row) = (positions.start + index).checked_sub(first_output) {
                     let len = LANES.min(head.value_dim - first);
                     out.row(row)[first..][..len].copy_from_slice(&read[..len]);
+                }
+            }
+            if let Some(write) = pending.filter(|_| is_kept) {
+                let apply = write.apply(simd);
+                for (index, line) in strip.iter_mut().enumerate() {
+                    apply(index, line);
                 }
             }
         }
@@ -244,43 +268,65 @@ fn set_length(kernels: Kernels, values: &mut [f32], length: f32) {
     }
 }
 
-/// The product of each column with each of two `probes`. Meanwhile the `next` strip is fetched.
+/// The product of each column with each of two `probes`, once each line has been through `visit`.
 #[inline(always)]
 fn recall<S: Simd>(
     simd: S,
-    strip: &Strip,
+    strip: &mut Strip,
     probes: [&[f32]; 2],
-    next: *const [f32; LANES],
+    visit: impl Fn(usize, &mut [f32; LANES]),
 ) -> [[f32; LANES]; 2] {
     // Even and odd lines are summed apart, so that a sum does not wait for the one before.
     let mut sums = [[simd.splat(0.0); 2]; 2];
-    let (pairs, odd) = strip.as_chunks::<2>();
+    let last = strip.len() - 1;
+    let (pairs, odd) = strip.as_chunks_mut::<2>();
     let factors = probes[0].as_chunks::<2>().0.iter().zip(probes[1].as_chunks::<2>().0);
-    for (index, (pair, factors)) in pairs.iter().zip(factors).enumerate() {
+    for (index, (pair, factors)) in pairs.iter_mut().zip(factors).enumerate() {
         for (half, sums) in sums.iter_mut().enumerate() {
-            simd.prefetch(next.wrapping_add(2 * index + half).cast(), false);
+            visit(2 * index + half, &mut pair[half]);
             let line = simd.load(&pair[half]);
             sums[0] = simd.mul_add(line, simd.splat(factors.0[half]), sums[0]);
             sums[1] = simd.mul_add(line, simd.splat(factors.1[half]), sums[1]);
         }
     }
+    if let [line] = odd {
+        visit(last, line);
+    }
     let mut totals = [[0.0; LANES]; 2];
     for (index, (total, probe)) in totals.iter_mut().zip(probes).enumerate() {
         let mut sum = simd.mul_add(sums[0][index], simd.splat(1.0), sums[1][index]);
         if let [line] = odd {
-            sum = simd.mul_add(simd.load(line), simd.splat(probe[strip.len() - 1]), sum);
+            sum = simd.mul_add(simd.load(line), simd.splat(probe[last]), sum);
         }
         *total = simd.store(sum);
     }
     totals
 }
 
-/// Decays the columns, and adds `key` times its `change` to each.
+/// Leaves each line as it is, and prefetches its twin in the `next` strip.
 #[inline(always)]
-fn update<S: Simd>(simd: S, strip: &mut Strip, decay: f32, key: &[f32], change: &[f32; LANES]) {
-    let (decay, change) = (simd.splat(decay), simd.load(change));
-    for (line, &key) in strip.iter_mut().zip(key) {
-        let decayed = simd.mul(simd.load(line), decay);
-        *line = simd.store(simd.mul_add(simd.splat(key), change, decayed));
+fn fetching<S: Simd>(simd: S, next: *const [f32; LANES]) -> impl Fn(usize, &mut [f32; LANES]) {
+    #[inline(always)]
+    move |index, _| simd.prefetch(next.wrapping_add(index).cast(), false)
+}
+
+/// What a position does to a strip: it decays the columns, and adds `key` times its `change` to each.
+#[derive(Clone, Copy)]
+struct Write<'a> {
+    decay: f32,
+    key: &'a [f32],
+    change: [f32; LANES],
+}
+
+impl Write<'_> {
+    /// Does that to the line with some index.
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S) -> impl Fn(usize, &mut [f32; LANES]) {
+        let (decay, change) = (simd.splat(self.decay), simd.load(&self.change));
+        #[inline(always)]
+        move |index, line| {
+            let decayed = simd.mul(simd.load(line), decay);
+            *line = simd.store(simd.mul_add(simd.splat(self.key[index]), change, decayed));
+        }
     }
 }

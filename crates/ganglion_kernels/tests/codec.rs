@@ -1,4 +1,4 @@
-//! Decoding is checked against the `gguf` package's, and encoding by what then survives decoding.
+//! Decoding is checked against llama.cpp's, and encoding by what then survives decoding.
 
 #[path = "common/blocks.rs"]
 mod blocks;
@@ -40,7 +40,7 @@ fn weights(len: usize, spread: f32) -> Vec<f32> {
 }
 
 #[test]
-fn blocks_decode_bit_for_bit_as_the_gguf_package_decodes_them() {
+fn blocks_decode_bit_for_bit_as_llama_cpp_decodes_them() {
     for format in quantized_formats() {
         let values = decode(format, &asset(format, "bytes")[..format.row_bytes(512)]);
         let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
@@ -49,7 +49,7 @@ fn blocks_decode_bit_for_bit_as_the_gguf_package_decodes_them() {
 }
 
 #[test]
-fn any_bytes_decode_as_the_gguf_package_decodes_them() {
+fn any_bytes_decode_as_llama_cpp_decodes_them() {
     // The noise of `scripts/tiny/blocks.py`. It has every point of a codebook, and every kind of scale.
     const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
     let noise = |index: usize| {

@@ -33,8 +33,8 @@ pub use bytes::Bytes;
 pub use cores::{CoreClass, Cores, Placement, yield_to_host};
 pub use dense::{DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents, job_floats};
 pub use device::{
-    BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, Origin, ProfileError,
-    ReadCost, Survey,
+    BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, FormatCost, Origin,
+    ProfileError, ReadCost, Survey,
 };
 pub use file::{ModelId, PlanFile, PlanFileError};
 pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS};

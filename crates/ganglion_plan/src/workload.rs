@@ -44,8 +44,6 @@ pub struct Workload {
     pub context: Option<usize>,
     /// The number of threads that compute.
     pub threads: usize,
-    /// Whether tokens may be drafted. [`Self::with_draft_model`] turns it on.
-    pub drafts: bool,
     /// What the budget must cover besides the runtime: the tokenizer, a trace, the process itself.
     pub reserved: Bytes,
     /// What the pool has beyond any context's needs, for grammars.
@@ -113,7 +111,6 @@ impl Workload {
             longest_context,
             context: None,
             threads: 1,
-            drafts: false,
             reserved: Bytes(0),
             headroom: Bytes(0),
             dense: None,
@@ -127,7 +124,6 @@ impl Workload {
             draft: Some(draft.model),
             widths: self.widths.max(draft.widths),
             records: self.records + draft.records,
-            drafts: true,
             ..self
         }
     }
@@ -273,8 +269,9 @@ impl Workload {
         self.model.table + self.model.whole_cache() - self.model.least_cache()
     }
 
+    /// Drafting by lookup borrows what its logits take, so it adds nothing to the least budget.
     fn decode(&self) -> Shape {
-        Shape { rows: MAX_DRAFT + 1, outputs: if self.drafts { MAX_DRAFT + 1 } else { 1 } }
+        Shape { rows: MAX_DRAFT + 1, outputs: if self.draft.is_some() { MAX_DRAFT + 1 } else { 1 } }
     }
 
     fn fixed(&self) -> usize {

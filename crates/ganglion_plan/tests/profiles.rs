@@ -86,8 +86,8 @@ fn a_wrong_key_or_figure_is_refused_with_its_line() {
 
 #[test]
 fn a_later_version_is_refused_as_such_whatever_its_keys() {
-    let error = DeviceProfile::from_ron("(npu: (tops: 45), version: 3)").unwrap_err();
-    assert!(error.to_string().contains("version 3"), "{error}");
+    let error = DeviceProfile::from_ron("(npu: (tops: 45), version: 4)").unwrap_err();
+    assert!(error.to_string().contains("version 4"), "{error}");
 }
 
 #[test]

@@ -35,8 +35,8 @@ pub enum Error {
         /// The number of tokens that the model has.
         vocab: usize,
     },
-    /// Drafts were asked for that the runtime was not set up to make.
-    #[error("drafting was asked for, but the engine was not loaded with that kind of draft")]
+    /// A draft model's tokens were asked for, and the runtime has no such model.
+    #[error("drafting with a model was asked for, but the engine was loaded without one")]
     NoDraft,
     /// A request asked for the best of none, or of too many.
     #[error("best-of is {0}, but must be from 1 to {most}", most = crate::Generation::MAX_BEST_OF)]

@@ -299,7 +299,9 @@ fn build_app(
         (workspaces, queues::declare_cpu(alloc, &plan.widths))
     };
     let (workspaces, cpu) = Allocator::allocate(declare).map_err(Error::memory)?;
-    let (pool, recorder) = (Arc::new(Pool::placed(placement)), config.recorder.clone());
+    let (mut pool, recorder) = (Pool::placed(placement), config.recorder.clone());
+    pool.recorder = recorder.clone();
+    let pool = Arc::new(pool);
     app.add_plugins(SchedulePlugin {
         executor: config.executor,
         accelerated: accelerator.is_some(),

@@ -13,7 +13,7 @@ use std::{
 use bevy_ecs::system::RunSystemOnce;
 use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
 use ganglion_model::Manifest;
-use ganglion_plan::{KvLayout, PageKind, head_page};
+use ganglion_plan::{PageKind, head_page};
 
 use crate::{
     Owner, Priority, Runtime,
@@ -24,9 +24,7 @@ use crate::{
 };
 
 /// Raise this with any change to the layout of a page, or to the bits that a layer computes.
-const REVISION: u32 = 1;
-/// The same, for a change that only touches models with a sliding window.
-const WINDOW_REVISION: u8 = 1;
+const REVISION: u32 = 2;
 const COUNT_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The keys and values of a conversation's tokens, from [`Runtime::saved_kv`].
@@ -317,12 +315,7 @@ pub(crate) fn fingerprint(
     let described = serde_json::to_vec(&(REVISION, kv as u8, architecture, departures));
     let described = described.expect("an architecture is plain data");
     let checksums = layout.extents().flat_map(|(_, checksum)| checksum.to_le_bytes());
-    let window = KvLayout::of(architecture, kv).window.map(|_| WINDOW_REVISION);
-    described
-        .into_iter()
-        .chain(checksums)
-        .chain(window)
-        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-        })
+    described.into_iter().chain(checksums).fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    })
 }

@@ -3,14 +3,14 @@
 //! ```text
 //! Token:  Admit ─► Draft ─► Batch ─► Reserve ─► Embed ─► Layers ─► Logits ─► Sample
 //!
-//!                                                                ┌─► Fetch ─► Prefetch ───┐
-//! Layer:  Attention ─► Predict ─► Lookup ─► Retain ─► Dispatch ──┼─► SparseCompute: hits ─┴─► arrivals ─┬─► Merge
+//!                                                                ┌─► Fetch ─► Prefetch ───┬─► Learn ────┐
+//! Layer:  Attention ─► Predict ─► Lookup ─► Retain ─► Dispatch ──┼─► SparseCompute: hits ─┴─► arrivals ─┼─► Merge
 //!                                                                └─► DenseCompute ──────────────────────┘
 //! ```
 //!
 //! No system waits for one that is not before it, so any executor can run them. While the whole
-//! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch`, `SparseCompute` and `NextLayer`, which
-//! ends `Merge`, are skipped. Each folder's plugin puts its own systems in these sets.
+//! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch`, `Learn`, `SparseCompute` and `NextLayer`,
+//! which ends `Merge`, are skipped. Each folder's plugin puts its own systems in these sets.
 
 use std::panic;
 
@@ -86,6 +86,8 @@ pub enum LayerSet {
     Fetch,
     /// A policy says which clusters later layers will need, and they are given slots.
     Prefetch,
+    /// A policy's work that only later layers need, which so holds up neither reads nor compute.
+    Learn,
     /// Computes the hits on the dense queue, and any shared expert.
     DenseCompute,
     /// Computes the hits on the sparse queue, and then each miss as it arrives.
@@ -180,10 +182,12 @@ fn layer_schedule() -> Schedule {
 
     let mut schedule = Schedule::new(Layer);
     schedule.configure_sets((
-        (Attention, Predict, Lookup, Retain, Dispatch, Fetch, Prefetch, Merge).chain(),
+        (Attention, Predict, Lookup, Retain, Dispatch, Fetch, Prefetch, Learn, Merge).chain(),
         (DenseCompute, SparseCompute).after(Dispatch).before(Merge),
-        (Retain, Fetch, Prefetch, NextLayer, Stage::Reading, Stage::Barrier).in_set(WhileStreaming),
+        (Retain, Fetch, Prefetch, Learn, NextLayer, Stage::Reading, Stage::Barrier)
+            .in_set(WhileStreaming),
         NextLayer.in_set(Merge),
+        Learn.after(Stage::Barrier),
         Stage::Predict.in_set(Predict),
         Stage::Reading.in_set(Lookup),
         (Stage::NeuronRetention, Stage::Retention, Stage::ReadOrder).chain().in_set(Retain),

@@ -55,11 +55,21 @@ pub(crate) fn replace_systems<M>(
     set: impl SystemSet,
     systems: impl IntoScheduleConfigs<ScheduleSystem, M>,
 ) {
+    let set = set.intern();
+    replace_anywhere(app, set, systems.in_set(set));
+}
+
+/// The same for `systems` that say for themselves where they run.
+pub(crate) fn replace_anywhere(
+    app: &mut App,
+    set: impl SystemSet,
+    systems: ScheduleConfigs<ScheduleSystem>,
+) {
     let (world, set) = (app.world_mut(), set.intern());
     world.init_non_send::<Replacements>();
     let chosen = &mut world.non_send_mut::<Replacements>().into_inner().systems;
     chosen.retain(|(other, _)| *other != set);
-    chosen.push((set, systems.in_set(set)));
+    chosen.push((set, systems));
 }
 
 /// Adds the chosen systems to their schedules. Some are only for a model that is read `by_neuron`, and

@@ -156,7 +156,9 @@ fn each_candidate_is_its_seeds_plain_reply_whatever_the_budget_and_the_drafts() 
         generation.draft = Some(draft);
         let outcome = generate(&mut runtime, &generation);
         assert_eq!(outcome.candidates, expected.candidates, "{draft:?} at {share}");
-        assert!(outcome.usage.drafted_tokens > 0, "{draft:?} at {share}");
+        // In a mixture, a row costs four replies more than a token that was looked up can give one.
+        let is_drafted = outcome.usage.drafted_tokens > 0;
+        assert!(is_drafted || draft == Draft::Lookup, "{draft:?} at {share}");
     }
 }
 

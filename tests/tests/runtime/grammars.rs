@@ -51,6 +51,22 @@ fn a_reply_is_the_same_alone_drafted_and_as_a_candidate() {
 }
 
 #[test]
+fn a_token_that_the_grammar_rules_out_is_never_looked_up() {
+    let model = Model::tiny("tiny-llama", None);
+    // The prompt suggests the wrong digit after each, and there is one way to spell the reply.
+    let prompt = model.text.encode_raw(&"9876543210".repeat(4)).unwrap();
+    let grammar = Grammar::regex("(9876012345){4}").unwrap();
+    let mut generation = Generation::default();
+    generation.matcher = Some(Box::new(Matcher::new(&grammar, &model.text).unwrap()));
+    let task = task(&generation, Some(Draft::Lookup));
+    let Outcome { text, usage, .. } = run(&mut model.start_with(256, 1.0), &prompt, task).unwrap();
+    assert_eq!(text, "9876012345".repeat(4));
+    assert!(usage.accepted_tokens > 0);
+    // A draft of the reply's last token saves no pass, and so does not count as accepted.
+    assert!(usage.drafted_tokens <= usage.accepted_tokens + 1, "{usage:?}");
+}
+
+#[test]
 fn a_batch_goes_on_to_the_same_text_after_a_suspension() {
     let model = Model::tiny("tiny-granite", None);
     let mut runtime = model.start_with(256, 1.0);

@@ -48,9 +48,8 @@ fn no_schedule_changes_a_bit_of_a_dense_model_or_a_mixture() {
 #[test]
 fn every_weight_type_gives_the_bits_of_the_pack() {
     let mut unseen = Format::ALL.to_vec();
-    for name in ["tiny-mixed.gguf", "tiny-low-bit.gguf", "tiny-llama.gguf", "families/gptoss.gguf"]
-    {
-        let model = Model::in_place(&asset(name));
+    for name in ["tiny-mixed", "tiny-low-bit", "tiny-ternary", "tiny-llama", "families/gptoss"] {
+        let model = Model::in_place(&asset(&format!("{name}.gguf")));
         assert_bits_of_pack(&model, &tokens(12));
         let layout = &model.file().manifest().layout;
         let clusters = layout.clusters().flat_map(|it| [it.gate, it.up, it.down]);

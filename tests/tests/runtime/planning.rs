@@ -49,6 +49,28 @@ fn watch(model: &Model, mut config: Setup) -> (ActivationProfile, ganglion_runti
 }
 
 #[test]
+fn a_format_that_is_slow_to_unpack_is_limited_by_the_cores_and_not_by_memory() {
+    let model = Model::tiny("tiny-llama", Some(Quant::F32));
+    let plan = model.config(&model.workload(96), 1.0).plan;
+    let forecast = |formats: &str| {
+        let plain = device(1.0, &cores(1, 0.01), "").to_ron();
+        let text = plain.replace("read_costs:", &format!("formats: [{formats}], read_costs:"));
+        planner(&model, &plan, None, DeviceProfile::from_ron(text).unwrap()).forecast(&plan)
+    };
+    let other = forecast("(format: iq2_xxs, first_row: 1e5, next_row: 1)");
+    assert_eq!((other, other.bottleneck), (forecast(""), Bottleneck::Memory));
+
+    // The core does a billion multiply-adds a second, and so ten thousand weights.
+    let slow = forecast("(format: f32, first_row: 1e5, next_row: 1)");
+    let layout = &model.pack.manifest().layout;
+    let fixed = layout.layers.iter().flat_map(|layer| layer.matrices()).chain([layout.output]);
+    let all = fixed.chain(layout.clusters().flat_map(|it| [it.gate, it.up, it.down]));
+    let weights: usize = all.map(|tensor| tensor.rows * tensor.cols).sum();
+    assert_eq!(slow.bottleneck, Bottleneck::Compute);
+    assert!((slow.compute_seconds * 1e4 / weights as f64 - 1.0).abs() < 0.01, "{slow:?}");
+}
+
+#[test]
 fn a_dense_model_is_as_fast_as_the_slower_of_memory_and_flash() {
     let model = Model::tiny("tiny-llama", Some(Quant::F32));
     let forecast = |share, flash| {
@@ -135,8 +157,7 @@ fn no_tuning_change_a_token() {
     for name in ["tiny-llama", "tiny-granite", "tiny-turbosparse-mixtral"] {
         let model = Model::tiny(name, Some(Quant::Q8_0));
         let clusters = model.pack.manifest().layout.clusters().count() as u32;
-        let mut workload = model.workload(96);
-        workload.drafts = true;
+        let workload = model.workload(96);
         let reply = |plan: Plan| {
             let mut generation = greedy(24);
             generation.draft = Some(Draft::Lookup);

@@ -127,6 +127,7 @@ impl PreparedEngine {
         solve: fn(&EngineBuilder, &dyn ModelFile, &mut Plan),
     ) -> Result<Engine> {
         let Self { builder, model, draft, tokenizer, mut demand, mut plan, notices } = self;
+        let drafts = builder.drafts();
         let flash = &builder.config.flash;
         let cached = draft.iter().chain([&model]).any(|it| uses_page_cache(it.converted(), flash));
         let readers = if cached { flash.readers } else { 0 };
@@ -182,7 +183,7 @@ impl PreparedEngine {
             tokenizer,
             compiler_memory: builder.compiler_memory.map(Mutex::new),
             lifecycle: Lifecycle::new(demand, readers, plan),
-            draft: builder.draft,
+            draft: drafts,
             recorder,
             notices,
             accelerator,

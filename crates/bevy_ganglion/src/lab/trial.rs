@@ -26,6 +26,7 @@ impl Trial {
     pub fn builder(user: &EngineBuilder, context: usize, own_bytes: usize) -> EngineBuilder {
         let mut builder = Engine::builder(user.model.clone())
             .context(context)
+            .no_drafts()
             .host_memory(Bytes(user.host_memory.0.saturating_add(own_bytes as u64)))
             .cancel_on(user.callbacks.cancel.clone());
         (builder.threads, builder.prefill_chunk) = (user.threads, user.prefill_chunk);

@@ -89,7 +89,7 @@ fn a_plan_of_version_1_is_followed() {
 
 #[test]
 fn a_device_profile_of_each_version_keeps_all_its_figures() {
-    for version in [1, 2] {
+    for version in 1..=DeviceProfile::VERSION {
         let path = fixture(version, "device.ron");
         let written = Device::load(&path).unwrap().to_ron();
         let body =

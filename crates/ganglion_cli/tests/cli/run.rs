@@ -9,7 +9,7 @@ const RUN: &str = "run granite.gguf -p Hello -n 24 --ignore-eos";
 #[test]
 fn json_has_the_promised_keys() {
     let sandbox = Sandbox::new();
-    let run = sandbox.json(RUN);
+    let run = sandbox.json(&format!("{RUN} --draft none"));
     assert!(run["text"].is_string());
     assert_eq!((len(&run["tokens"]), &run["finish_reason"]), (24, &json!("length")));
     assert_eq!(run["prompt_tokens"][0], 1, "the template opens with <|im_start|>");
@@ -21,6 +21,22 @@ fn json_has_the_promised_keys() {
     for key in ["drafted_tokens", "accepted_tokens"] {
         assert_eq!(run[key], 0, "{key}");
     }
+}
+
+#[test]
+fn text_that_repeats_is_drafted_by_default_but_not_in_a_recording_or_a_benchmark() {
+    let sandbox = Sandbox::new();
+    sandbox.write("digits.lark", "start: /(0123456789){4}/");
+    let repeat = "run llama -p Hello --grammar digits.lark --temp 0";
+    let drafted = sandbox.json(repeat);
+    assert!(drafted["accepted_tokens"].as_u64() > Some(0), "{drafted}");
+    for flags in ["--draft none", "--record run.npz"] {
+        let plain = sandbox.json(&format!("{repeat} {flags}"));
+        assert_eq!((&plain["drafted_tokens"], &plain["tokens"]), (&json!(0), &drafted["tokens"]));
+    }
+    let bench = |flags| sandbox.json(&format!("bench llama --prefill 32 -n 128{flags}"));
+    assert_eq!(bench("")["drafted_tokens"], 0);
+    assert!(bench(" --draft lookup")["drafted_tokens"].as_u64() > Some(0));
 }
 
 #[test]

@@ -65,9 +65,9 @@ impl Mapping {
         };
     }
 
-    /// Faults `range` in with one call, and says whether the system could.
-    pub fn populate(&self, range: Range<usize>) -> bool {
-        self.hint(Advice::LinuxPopulateWrite, range)
+    /// Faults `range` in with one call, if the kernel is new enough.
+    pub fn populate(&self, range: Range<usize>) {
+        self.hint(Advice::LinuxPopulateWrite, range);
     }
 
     /// Returns the pages of `range` to the system.
@@ -99,9 +99,7 @@ impl Mapping {
 
     fn forbid_huge(&self) {}
 
-    pub fn populate(&self, _range: Range<usize>) -> bool {
-        false
-    }
+    pub fn populate(&self, _range: Range<usize>) {}
 
     /// Returns the pages of `range` to the system.
     ///

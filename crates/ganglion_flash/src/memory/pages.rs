@@ -2,11 +2,11 @@
 
 #![expect(unsafe_code, reason = "the buffer is a view of a raw mapping")]
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::{fmt, io, slice};
 
 use super::HUGE_PAGE;
-use super::mapping::{Mapping, page_size};
+use super::mapping::Mapping;
 
 /// Zeroed, page-aligned bytes for KV pages and scratch.
 ///
@@ -28,17 +28,16 @@ impl Pages {
         Ok(Self { mapping, len: bytes })
     }
 
-    /// Makes every page resident now, rather than one fault at a time later. The bytes keep their
-    /// values.
-    pub fn populate(&mut self) {
-        if self.mapping.populate(0..self.len) {
-            return;
-        }
-        for byte in self.iter_mut().step_by(page_size()) {
-            let value = *byte;
-            // SAFETY: The pointer comes from a unique reference.
-            unsafe { std::ptr::write_volatile(byte, value) };
-        }
+    /// Cuts it into ranges that threads can [populate](Self::populate) side by side.
+    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (len, step) = (self.len, if self.len < HUGE_PAGE { HUGE_PAGE / 8 } else { HUGE_PAGE });
+        (0..len).step_by(step).map(move |start| start..len.min(start + step))
+    }
+
+    /// Makes one of its [pieces](Self::pieces) resident now, rather than one fault at a time later,
+    /// where the system has a call for that. The bytes keep their values.
+    pub fn populate(&self, piece: Range<usize>) {
+        self.mapping.populate(piece);
     }
 }
 

@@ -54,9 +54,7 @@ impl Mapping {
     /// Large pages take a privilege, and cannot be given back in part.
     pub fn advise_huge(&self, _range: Range<usize>, _huge: bool) {}
 
-    pub fn populate(&self, _range: Range<usize>) -> bool {
-        false
-    }
+    pub fn populate(&self, _range: Range<usize>) {}
 
     /// Returns the pages of `range` to the system, until they are committed again.
     ///

@@ -132,9 +132,9 @@ fn a_slot_with_its_own_mapping_is_huge_only_where_that_fits() {
 #[test]
 fn pages_are_resident_once_populated_and_huge_only_where_that_fits() {
     let len = 2 * MIB + page_size();
-    let mut pages = Pages::new(len).unwrap();
+    let pages = Pages::new(len).unwrap();
     assert_eq!(resident_bytes(pages.as_ptr(), len), 0);
-    pages.populate();
+    pages.pieces().for_each(|piece| pages.populate(piece));
     assert_eq!(resident_bytes(pages.as_ptr(), len), len);
     if !has_huge_pages() {
         return skip("transparent huge pages");

@@ -62,7 +62,7 @@ fn pages_start_as_aligned_zeros_and_populating_changes_nothing() {
         assert_eq!(pages.as_ptr().addr() % page_size(), 0);
         assert!(*pages == vec![0; len]);
         pages.fill(7);
-        pages.populate();
+        pages.pieces().for_each(|piece| pages.populate(piece));
         assert!(*pages == vec![7; len]);
     }
 }

@@ -1,35 +1,79 @@
-//! The product behind both scores and mixed values: a few rows of floats times lines of a page.
+//! The product behind both scores and mixed values: rows of 16-bit codes times lines of a page.
 
-use super::page::{KvFormat, LINE};
+use bytemuck::{Pod, Zeroable, cast};
+
+use super::{
+    bytes,
+    page::{KvFormat, LINE},
+};
 use crate::simd::{Kernel, LANES, Simd, unit};
 
-/// A row-major matrix in a slice that starts at its first element.
-pub(super) struct Strided<T> {
-    pub(super) values: T,
-    pub(super) stride: usize,
+/// One query's codes for a run of lines: a pair for each line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Factors(pub [i32; LANES]);
+
+/// One query's sums for a line, in two vectors.
+pub(super) type Sums = [[i32; LANES]; 2];
+
+/// Up to sixteen lines.
+#[derive(Clone, Copy)]
+pub(super) struct Run<'a> {
+    pub lines: &'a [u8],
+    /// As many lines that will be needed next, to prefetch.
+    pub ahead: *const u8,
 }
 
-/// `sums[q][i] += Σ factors[q][k] * lines[k][i]`, for each of `queries` rows, in order of `k`.
+impl Run<'_> {
+    pub const EMPTY: Self = Self { lines: &[], ahead: std::ptr::null() };
+}
+
+/// Sets each query's `sums` to its factors times the lines, summed over all the `runs`.
 pub(super) struct LineProduct<'a> {
-    pub(super) queries: usize,
-    pub(super) factors: Strided<&'a [f32]>,
-    pub(super) lines: &'a [u8],
-    pub(super) format: KvFormat,
-    pub(super) sums: Strided<&'a mut [f32]>,
-    /// Whether the sums start from zero.
-    pub(super) fresh: bool,
-    /// Lines that will be needed next, to prefetch.
-    pub(super) ahead: &'a [u8],
+    pub runs: &'a [Run<'a>],
+    pub format: KvFormat,
+    /// `[runs][queries]`, as [`prepare`] left them.
+    pub factors: &'a [Factors],
+    pub sums: &'a mut [Sums],
+}
+
+/// Puts sixteen pairs of codes in the form that `S` multiplies.
+#[inline(always)]
+pub(super) fn prepare<S: Simd>(simd: S, pairs: S::Ints) -> Factors {
+    if const { S::WEAVES } { bytes::split_factors(simd, pairs) } else { cast(pairs) }
+}
+
+/// One half of a `line` of `BYTES` bytes.
+#[inline(always)]
+pub(super) fn load_pairs<S: Simd, const BYTES: usize>(
+    simd: S,
+    line: &[u8; BYTES],
+    half: usize,
+) -> S::Ints {
+    if BYTES == 2 * LINE {
+        simd.load_i8_pairs(unit(line, 0, half))
+    } else {
+        simd.load_ints(unit(line, 0, half))
+    }
+}
+
+/// Prefetches the line that goes with the `index`th of a `run`.
+#[inline(always)]
+pub(super) fn prefetch<S: Simd, const BYTES: usize>(simd: S, run: &Run, index: usize) {
+    for at in (0..BYTES).step_by(64) {
+        simd.prefetch(run.ahead.wrapping_add(index * BYTES + at), false);
+    }
 }
 
 impl Kernel for LineProduct<'_> {
     type Output = ();
+    const DOTS: bool = true;
 
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
         match self.format {
-            KvFormat::F16 => self.tiles::<S, { 2 * LINE }>(simd),
-            KvFormat::Q8 => self.tiles::<S, LINE>(simd),
+            KvFormat::F16 => self.tiles::<S, { 4 * LINE }>(simd),
+            KvFormat::Q8 => self.tiles::<S, { 2 * LINE }>(simd),
         }
     }
 }
@@ -37,19 +81,24 @@ impl Kernel for LineProduct<'_> {
 impl LineProduct<'_> {
     #[inline(always)]
     fn tiles<S: Simd, const BYTES: usize>(&mut self, simd: S) {
+        if const { S::WEAVES } {
+            return bytes::multiply::<S, BYTES>(simd, self);
+        }
         let mut first = 0;
-        while first < self.queries {
-            first += match (self.queries - first).min(S::QUERIES) {
+        while first < self.sums.len() {
+            first += match (self.sums.len() - first).min(S::QUERIES) {
                 1 => self.tile::<S, BYTES, 1>(simd, first),
                 2 => self.tile::<S, BYTES, 2>(simd, first),
                 3 => self.tile::<S, BYTES, 3>(simd, first),
                 4 | 5 => self.tile::<S, BYTES, 4>(simd, first),
-                _ => self.tile::<S, BYTES, 6>(simd, first),
+                6 | 7 => self.tile::<S, BYTES, 6>(simd, first),
+                8..12 => self.tile::<S, BYTES, 8>(simd, first),
+                _ => self.tile::<S, BYTES, 12>(simd, first),
             };
         }
     }
 
-    /// Computes `Q` rows from `first`, and returns `Q`.
+    /// Computes `Q` queries from `first`, and returns `Q`.
     #[inline(always)]
     fn tile<S: Simd, const BYTES: usize, const Q: usize>(
         &mut self,
@@ -67,7 +116,7 @@ impl LineProduct<'_> {
         Q
     }
 
-    /// Computes `H` halves from `half` of `Q` rows from `first`.
+    /// Computes `H` halves from `half` of `Q` queries from `first`.
     #[inline(always)]
     fn pass<S: Simd, const BYTES: usize, const Q: usize, const H: usize>(
         &mut self,
@@ -75,44 +124,29 @@ impl LineProduct<'_> {
         first: usize,
         half: usize,
     ) {
-        let lines = self.lines.as_chunks::<BYTES>().0;
-        let mut factors: [&[f32]; Q] = [&[]; Q];
-        let mut sums = [[simd.splat(0.0); H]; Q];
-        for (q, (factors, sums)) in factors.iter_mut().zip(&mut sums).enumerate() {
-            *factors = &self.factors.values[(first + q) * self.factors.stride..][..lines.len()];
-            if !self.fresh {
-                for (sum, stored) in sums.iter_mut().zip(&self.sums.halves(first + q)[half..]) {
-                    *sum = simd.load(stored);
+        let mut sums = [[simd.splat_int(0); H]; Q];
+        for (number, run) in self.runs.iter().enumerate() {
+            let factors = &self.factors[number * self.sums.len() + first..][..Q];
+            for (index, line) in run.lines.as_chunks::<BYTES>().0.iter().take(LANES).enumerate() {
+                if first == 0 && half == 0 {
+                    prefetch::<S, BYTES>(simd, run, index);
+                }
+                let mut pairs = [simd.splat_int(0); H];
+                for h in 0..H {
+                    pairs[h] = load_pairs(simd, line, half + h);
+                }
+                for q in 0..Q {
+                    for h in 0..H {
+                        sums[q][h] =
+                            simd.dot_pairs(sums[q][h], pairs[h], factors[q].0[index % LANES]);
+                    }
                 }
             }
         }
-        for (k, line) in lines.iter().enumerate() {
-            if first == 0 && half == 0 {
-                simd.prefetch(self.ahead.as_ptr().wrapping_add(k * BYTES), false);
-            }
+        for (stored, sums) in self.sums[first..][..Q].iter_mut().zip(sums) {
             for h in 0..H {
-                let elements = if BYTES == LINE {
-                    simd.convert(simd.load_i8(unit(line, 0, half + h)))
-                } else {
-                    simd.load_f16(unit(line, 0, half + h))
-                };
-                for (sums, factors) in sums.iter_mut().zip(factors) {
-                    sums[h] = simd.mul_add(simd.splat(factors[k]), elements, sums[h]);
-                }
+                stored[half + h] = cast(sums[h]);
             }
         }
-        for (q, sums) in sums.into_iter().enumerate() {
-            for (stored, sum) in self.sums.halves(first + q)[half..].iter_mut().zip(sums) {
-                *stored = simd.store(sum);
-            }
-        }
-    }
-}
-
-impl Strided<&mut [f32]> {
-    /// The two halves of the line at the start of a row.
-    #[inline(always)]
-    fn halves(&mut self, row: usize) -> &mut [[f32; LANES]] {
-        self.values[row * self.stride..][..LINE].as_chunks_mut().0
     }
 }

@@ -1,29 +1,35 @@
 //! Causal attention over a paged KV cache.
 //!
-//! The softmax is taken a tile of positions at a time, rescaling what came before. Tiles start at
-//! fixed positions, and what a query cannot see adds exactly zero, so a query's result is the
-//! same whichever others share its pass.
+//! Both products are of 16-bit codes, and are summed exactly. The softmax between them is taken a tile
+//! of positions at a time. Tiles start at fixed positions, and what a query cannot see adds exactly
+//! zero, so a query's result is the same whichever others share its pass.
 
+#![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
+
+mod bytes;
 mod lines;
 mod page;
+mod softmax;
 
 use std::ops::Range;
 
-use lines::{LineProduct, Strided};
-use page::LINE;
+use bytemuck::{cast, cast_slice_mut};
+use lines::{Factors, LineProduct, Run, Sums, prepare};
 pub use page::{HeadPage, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
+use page::{LINE, length_scale, to_codes};
+use softmax::{Softmax, TILE, TILE_PAGES};
 
 use crate::{
     GridMut, Kernels,
-    math::{exp, max, reduce},
     simd::{Kernel, LANES, Simd},
 };
 
-/// The number of pages in a tile of the softmax.
-const TILE_PAGES: usize = 4;
-const TILE: usize = TILE_PAGES * PAGE_POSITIONS;
+/// The most runs of lines in a product.
+const RUNS: usize = MAX_HEAD_DIM / LINE;
 /// The number of queries that share a pass over the cache.
 const PASS: usize = 48;
+/// The fewest that repay splitting a page into [`bytes`].
+const LEAST_TO_SPLIT: usize = 12;
 
 /// The queries that share one KV head, at consecutive positions of one sequence.
 #[derive(Clone, Copy)]
@@ -49,7 +55,7 @@ pub struct Attention<'a> {
 
 impl Attention<'_> {
     /// The number of floats of scratch that [`Kernels::attend`] needs.
-    pub const SCRATCH: usize = PASS * (2 * MAX_HEAD_DIM + TILE + LANES);
+    pub const SCRATCH: usize = PASS * (3 * (MAX_HEAD_DIM + TILE) / 2 + LINE + LANES) + LANES;
 
     /// How many rows make one full pass, when `group` queries share a KV head.
     pub const fn rows_in_a_pass(group: usize) -> usize {
@@ -64,7 +70,8 @@ impl Kernels {
         let count = out.rows() * group;
         for first in (0..count).step_by(PASS) {
             let queries = first..count.min(first + PASS);
-            self.run(Pass { attention, group, queries, out: &mut out, scratch });
+            let kernels = if queries.len() < LEAST_TO_SPLIT { self.unwoven() } else { self };
+            kernels.run(Pass { attention, group, queries, out: &mut out, scratch });
         }
     }
 }
@@ -80,151 +87,152 @@ struct Pass<'a, 'b, 'c> {
 
 impl Kernel for Pass<'_, '_, '_> {
     type Output = ();
+    const DOTS: bool = true;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { attention, group, queries, out, scratch } = self;
-        let Attention { layout, pages, .. } = attention;
-        let (count, dim, padded, format) =
-            (queries.len(), layout.head_dim, layout.padded_dim(), layout.format);
-        let (scores, scratch) = scratch.split_at_mut(count * TILE); // [count][TILE]
-        let (totals, scratch) = scratch.split_at_mut(count * LANES); // [count][LANES]
-        let (mixed, scratch) = scratch.split_at_mut(count * padded); // [count][padded]
-        let scaled = &mut scratch[..count * dim]; // [count][dim]
-        let mut peaks = [f32::MIN; PASS];
-        totals.fill(0.0);
-        mixed.fill(0.0);
-        for (query, scaled) in queries.clone().zip(scaled.chunks_exact_mut(dim)) {
-            let source =
-                &attention.queries[query / group * attention.stride + query % group * dim..][..dim];
-            for (scaled, source) in scaled.iter_mut().zip(source) {
-                *scaled = source * attention.scale;
+        let (layout, count) = (attention.layout, queries.len());
+        let (dim, runs) = (layout.head_dim, layout.runs());
+        let aligned = scratch.as_ptr().align_offset(size_of::<S::Floats>());
+        let scratch = &mut &mut scratch[aligned..];
+        let mut softmax = Softmax::new(take(scratch, TILE_PAGES * count), take(scratch, count));
+        let query_codes: &mut [Factors] = take(scratch, runs * count); // [runs][count]
+        let weight_codes: &mut [Factors] = take(scratch, TILE_PAGES * count); // [pages][count]
+        let sums: &mut [Sums] = take(scratch, count);
+        let mixed: &mut [[[f32; LANES]; 2]] = take(scratch, runs * count); // [runs][count]
+        mixed.fill([[0.0; LANES]; 2]);
+
+        let mut query_scales = [0.0; PASS];
+        let mut codes = [0; MAX_HEAD_DIM];
+        for (q, query) in queries.clone().enumerate() {
+            let at = query / group * attention.stride + query % group * dim;
+            let floats = &attention.queries[at..][..dim];
+            let scale = length_scale(floats);
+            to_codes(floats, scale, &mut codes);
+            query_scales[q] = scale * attention.scale * std::f32::consts::LOG2_E;
+            for (run, codes) in codes.as_chunks::<LINE>().0[..runs].iter().enumerate() {
+                query_codes[run * count + q] = prepare(simd, cast(*codes));
             }
         }
 
-        let visible = |query: usize| {
-            let end = attention.position + query / group + 1;
-            end.saturating_sub(attention.window)..end
-        };
-        let needed = visible(queries.start).start / PAGE_POSITIONS
-            ..visible(queries.end - 1).end.div_ceil(PAGE_POSITIONS);
-        for tile in needed.start / TILE_PAGES..needed.end.div_ceil(TILE_PAGES) {
-            let tile = needed.start.max(tile * TILE_PAGES)..needed.end.min((tile + 1) * TILE_PAGES);
-            let width = tile.len() * PAGE_POSITIONS;
-            for (index, page) in tile.clone().map(pages).enumerate() {
-                let (lines, ahead) = page.split_at(layout.values_at());
-                let factors = Strided { values: &*scaled, stride: dim };
-                let sums = Strided { values: &mut scores[index * LINE..], stride: TILE };
-                simd.run(LineProduct {
-                    queries: count,
-                    factors,
-                    lines,
-                    format,
-                    sums,
-                    fresh: true,
-                    ahead,
-                });
-                apply_scales(layout, page, 0, scores, index);
-            }
-
-            for (q, query) in queries.clone().enumerate() {
-                let scores = &mut scores[q * TILE..][..width];
-                let (seen, start) = (visible(query), tile.start * PAGE_POSITIONS);
-                scores[..seen.start.saturating_sub(start).min(width)].fill(f32::NEG_INFINITY);
-                scores[seen.end.saturating_sub(start).min(width)..].fill(f32::NEG_INFINITY);
-                soften(
-                    scores,
-                    &mut peaks[q],
-                    &mut totals.as_chunks_mut().0[q],
-                    &mut mixed[q * padded..][..padded],
-                );
-            }
-
-            for (index, number) in tile.enumerate() {
-                let page = pages(number);
-                apply_scales(layout, page, 1, scores, index);
-                let next = if number + TILE_PAGES < needed.end {
-                    pages(number + TILE_PAGES)
-                } else {
-                    page
-                };
-                let size = PAGE_POSITIONS * layout.line_bytes();
-                for (part, lines) in
-                    page[layout.values_at()..layout.scales_at()].chunks_exact(size).enumerate()
-                {
-                    let factors = Strided { values: &scores[index * LINE..], stride: TILE };
-                    let sums = Strided { values: &mut mixed[part * LINE..], stride: padded };
-                    let ahead = &next[part * size..];
-                    simd.run(LineProduct {
-                        queries: count,
-                        factors,
-                        lines,
-                        format,
-                        sums,
-                        fresh: false,
-                        ahead,
-                    });
+        let mut ends = [0; PASS];
+        for (end, query) in ends.iter_mut().zip(queries.clone()) {
+            *end = attention.position + query / group + 1;
+        }
+        let visible = |q: usize| ends[q].saturating_sub(attention.window)..ends[q];
+        let needed = visible(0).start / PAGE_POSITIONS..ends[count - 1].div_ceil(PAGE_POSITIONS);
+        for number in needed.start / TILE_PAGES..needed.end.div_ceil(TILE_PAGES) {
+            let pages =
+                needed.start.max(number * TILE_PAGES)..needed.end.min((number + 1) * TILE_PAGES);
+            let (tile, start) =
+                (Tile::new(&attention, &pages, needed.end), pages.start * PAGE_POSITIONS);
+            tile.multiply_keys(simd, query_codes, softmax.tile.chunks_exact_mut(count));
+            let seen =
+                |q| visible(q).start.saturating_sub(start)..ends[q].saturating_sub(start).min(TILE);
+            softmax.score(simd, (&query_scales[..count], &tile.scales(simd, 0)[..tile.len]), seen);
+            softmax.weigh(simd, &tile.scales(simd, 1)[..tile.len], weight_codes);
+            for (run, mixed) in mixed.chunks_exact_mut(count).enumerate() {
+                tile.multiply_values(simd, run, weight_codes, sums);
+                for (q, (mixed, sums)) in mixed.iter_mut().zip(&*sums).enumerate() {
+                    let (correction, step) = (softmax.corrections[q], softmax.steps[q]);
+                    for (mixed, sums) in mixed.iter_mut().zip(sums) {
+                        let earlier = simd.mul(simd.load(mixed), simd.splat(correction));
+                        let sums = simd.convert(cast(*sums));
+                        *mixed = simd.store(simd.mul_add(sums, simd.splat(step), earlier));
+                    }
                 }
             }
         }
 
-        for (((query, mixed), total), peak) in
-            queries.zip(mixed.chunks_exact(padded)).zip(totals.as_chunks().0).zip(peaks)
-        {
-            let sunk = attention.sinks.get(query % group).map_or(0.0, |sink| exp(sink - peak));
-            let scale = (reduce(*total, |a, b| a + b) + sunk).recip();
-            for (out, mixed) in
-                out.row(query / group)[query % group * dim..][..dim].iter_mut().zip(mixed)
-            {
-                *out = mixed * scale;
+        for (q, query) in queries.enumerate() {
+            let scale = softmax.total(q, attention.sinks.get(query % group)).recip();
+            let out = &mut out.row(query / group)[query % group * dim..][..dim];
+            for (run, out) in out.chunks_mut(LINE).enumerate() {
+                for (out, mixed) in out.iter_mut().zip(mixed[run * count + q].as_flattened()) {
+                    *out = mixed * scale;
+                }
             }
         }
     }
 }
 
-/// Multiplies a page's scores by the scales of its keys (`which` 0) or values (1), if it has any.
+/// Cuts `len` values off the `scratch`.
 #[inline(always)]
-fn apply_scales(layout: HeadPage, page: &[u8], which: usize, scores: &mut [f32], index: usize) {
-    if layout.format == KvFormat::Q8 {
-        let scales: [f32; LINE] = bytemuck::pod_read_unaligned(
-            &page[layout.scales_at() + which * 4 * LINE..][..4 * LINE],
-        );
-        for row in scores.chunks_exact_mut(TILE) {
-            for (score, scale) in row[index * LINE..][..LINE].iter_mut().zip(scales) {
-                *score *= scale;
-            }
-        }
-    }
+fn take<'a, T: bytemuck::Pod>(scratch: &mut &'a mut [f32], len: usize) -> &'a mut [T] {
+    let floats = scratch.split_off_mut(..len * size_of::<T>() / size_of::<f32>());
+    cast_slice_mut(floats.expect("the scratch has `Attention::SCRATCH` floats"))
 }
 
-/// Turns a tile's scores into weights relative to the highest score so far, and brings the
-/// running `total` of weights and the `mixed` values to the same base.
-///
-/// NEON needs no inlining to be used, and on its own this keeps its constants in registers.
-#[cfg_attr(target_arch = "aarch64", inline(never))]
-#[cfg_attr(not(target_arch = "aarch64"), inline(always))]
-fn soften(scores: &mut [f32], peak: &mut f32, total: &mut [f32; LANES], mixed: &mut [f32]) {
-    let mut peaks = [*peak; LANES];
-    for scores in scores.as_chunks::<LANES>().0 {
-        for (peak, score) in peaks.iter_mut().zip(scores) {
-            *peak = max(*score, *peak);
+/// The pages of a tile that some query sees.
+struct Tile<'a> {
+    layout: HeadPage,
+    len: usize,
+    pages: [&'a [u8]; TILE_PAGES],
+    /// The pages that follow, where there are any.
+    next: [&'a [u8]; TILE_PAGES],
+}
+
+impl<'a> Tile<'a> {
+    #[inline(always)]
+    fn new(attention: &Attention<'a>, numbers: &Range<usize>, end: usize) -> Self {
+        let (mut pages, mut next) = ([&[][..]; TILE_PAGES], [&[][..]; TILE_PAGES]);
+        for (index, number) in numbers.clone().enumerate() {
+            pages[index] = (attention.pages)(number);
+            next[index] = (attention.pages)((end - 1).min(numbers.end + index));
+        }
+        Self { layout: attention.layout, len: numbers.len(), pages, next }
+    }
+
+    /// The scales of the keys (`which` 0) or of the values (1).
+    #[inline(always)]
+    fn scales<S: Simd>(&self, simd: S, which: usize) -> [[S::Floats; 2]; TILE_PAGES] {
+        let mut scales = [[simd.splat(0.0); 2]; TILE_PAGES];
+        for (scales, page) in scales.iter_mut().zip(&self.pages[..self.len]) {
+            let [front, back] = self.layout.scales(page, which);
+            *scales = [simd.load_bf16(front), simd.load_bf16(back)];
+        }
+        scales
+    }
+
+    /// Gives each page its `products` with the queries, and prefetches its values.
+    #[inline(always)]
+    fn multiply_keys<'s, S: Simd>(
+        &self,
+        simd: S,
+        factors: &[Factors],
+        products: impl Iterator<Item = &'s mut [Sums]>,
+    ) {
+        let (layout, mut runs) = (self.layout, [Run::EMPTY; RUNS]);
+        for (page, sums) in self.pages[..self.len].iter().zip(products) {
+            simd.prefetch(layout.scales(page, 0).as_ptr().cast(), false);
+            simd.prefetch(layout.scales(page, 1).as_ptr().cast(), false);
+            let (keys, values) = page.split_at(layout.values_at());
+            for (index, (run, lines)) in
+                runs.iter_mut().zip(keys.chunks(layout.run_bytes())).enumerate()
+            {
+                *run = Run { lines, ahead: values[index * layout.run_bytes()..].as_ptr() };
+            }
+            let runs = &runs[..layout.runs()];
+            simd.run(LineProduct { runs, format: layout.format, factors, sums });
         }
     }
-    let highest = reduce(peaks, max);
-    if highest > *peak {
-        let correction = exp(*peak - highest);
-        total.iter_mut().for_each(|total| *total *= correction);
-        mixed.iter_mut().for_each(|mixed| *mixed *= correction);
-        *peak = highest;
-    }
-    for score in scores.iter_mut() {
-        *score = exp(*score - highest);
-    }
-    let mut lanes = *total;
-    for weights in scores.as_chunks::<LANES>().0 {
-        for (lane, weight) in lanes.iter_mut().zip(weights) {
-            *lane += weight;
+
+    /// Weighs one `run` of the values' dimensions, and prefetches that of the next tile's keys.
+    #[inline(always)]
+    fn multiply_values<S: Simd>(
+        &self,
+        simd: S,
+        run: usize,
+        factors: &[Factors],
+        sums: &mut [Sums],
+    ) {
+        let (layout, mut runs) = (self.layout, [Run::EMPTY; TILE_PAGES]);
+        let at = run * layout.run_bytes();
+        for index in 0..self.len {
+            let lines = &self.pages[index][layout.values_at() + at..][..layout.run_bytes()];
+            runs[index] = Run { lines, ahead: self.next[index][at..].as_ptr() };
         }
+        simd.run(LineProduct { runs: &runs[..self.len], format: layout.format, factors, sums });
     }
-    *total = lanes;
 }

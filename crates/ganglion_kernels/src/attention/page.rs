@@ -1,35 +1,49 @@
 //! How one head's keys and values lie in a page of the KV cache.
 //!
-//! Both are lines of 32 elements. A line of keys is one dimension at 32 positions, and a line of
-//! values is 32 dimensions at one position, so both of attention's products give a lane an output.
+//! Both are integer codes, with a scale for each position, in lines of 32 pairs. A line of keys is two
+//! dimensions at 32 positions, and a line of values is 32 dimensions at positions `p` and `p + 16`. So
+//! both of attention's products give a lane an output, and sum it exactly.
 
-use half::{f16, slice::HalfFloatSliceExt};
-
+use super::softmax::TILE;
 use crate::{
     Kernels,
-    math::{ROUNDER, max},
+    elementwise::dot,
+    math::{ROUNDER, largest_magnitude, max},
+    simd::LANES,
 };
 
 /// The number of positions in a page.
 pub const PAGE_POSITIONS: usize = 32;
 /// The largest head that the kernels take.
 pub const MAX_HEAD_DIM: usize = 512;
-/// The number of elements in a line.
+/// The number of pairs in a line.
 pub(super) const LINE: usize = PAGE_POSITIONS;
 
-/// How the KV cache stores keys and values.
+/// The Euclidean length of the codes of a query, a key, or a tile's weights. Each code then fits two
+/// signed bytes, and the product of two such vectors fits 32 bits.
+pub(super) const LENGTH: f32 = 32_000.0;
+/// The largest code of a value, for which a tile's weighted sum still fits 32 bits.
+const LARGEST_VALUE: f32 = 5_900.0;
+/// Keeps a scale's reciprocal finite.
+pub(super) const LEAST_SQUARE: f32 = 1e-36;
+
+const _: () = {
+    let product = (LENGTH + TILE as f32) * LARGEST_VALUE;
+    assert!(product * product * (TILE as f32) < i32::MAX as f32 * i32::MAX as f32);
+};
+
+/// How the KV cache stores keys and values. Each has a scale for each position of each head.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum KvFormat {
-    /// Half-precision floats.
+    /// Sixteen bits for each element, which is about as exact as half-precision floats.
     #[default]
     F16,
-    /// Signed bytes, with a scale for each position of each head. It takes about half the memory,
-    /// and changes the logits slightly.
+    /// Eight bits for each element. It takes about half the memory, and changes the logits slightly.
     Q8,
 }
 
-/// The layout of one head in a page: keys, values and then, for bytes, their scales.
+/// The layout of one head in a page: keys, values, and then their scales, each a `bf16`.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadPage {
     /// How keys and values are stored.
@@ -41,48 +55,53 @@ pub struct HeadPage {
 impl HeadPage {
     /// The size of a head's part of a page.
     pub const fn bytes(self) -> usize {
-        match self.format {
-            KvFormat::F16 => self.scales_at(),
-            KvFormat::Q8 => self.scales_at() + 2 * PAGE_POSITIONS * size_of::<f32>(),
-        }
+        self.scales_at() + 2 * PAGE_POSITIONS * size_of::<u16>()
     }
 
     pub(super) const fn line_bytes(self) -> usize {
         match self.format {
-            KvFormat::F16 => 2 * LINE,
-            KvFormat::Q8 => LINE,
+            KvFormat::F16 => 4 * LINE,
+            KvFormat::Q8 => 2 * LINE,
         }
     }
 
-    /// The length of a value, padded to whole lines.
-    pub(super) const fn padded_dim(self) -> usize {
-        self.head_dim.next_multiple_of(LINE)
+    /// How many runs of 32 dimensions a head has. Values are padded to whole runs.
+    pub(super) const fn runs(self) -> usize {
+        self.head_dim.div_ceil(LINE)
+    }
+
+    /// The size of a run of the values, or of the keys.
+    pub(super) const fn run_bytes(self) -> usize {
+        LANES * self.line_bytes()
     }
 
     pub(super) const fn values_at(self) -> usize {
-        self.head_dim * self.line_bytes()
+        self.head_dim.div_ceil(2) * self.line_bytes()
     }
 
-    pub(super) const fn scales_at(self) -> usize {
-        self.values_at() + self.padded_dim() * self.line_bytes()
+    const fn scales_at(self) -> usize {
+        self.values_at() + self.runs() * self.run_bytes()
     }
 
-    /// Writes the encoded key and value of `slot`.
+    /// The scales of a page's keys (`which` 0) or values (1), sixteen to a vector.
     #[inline(always)]
-    fn place<const N: usize>(
-        self,
-        page: &mut [u8],
-        slot: usize,
-        key: &[[u8; N]],
-        value: &[[u8; N]],
-    ) {
-        let (keys, values) =
-            page.as_chunks_mut::<N>().0.as_chunks_mut::<LINE>().0.split_at_mut(self.head_dim);
-        for (line, element) in keys.iter_mut().zip(key) {
-            line[slot] = *element;
+    pub(super) fn scales(self, page: &[u8], which: usize) -> &[[u8; 2 * LANES]; 2] {
+        &page[self.scales_at()..].as_chunks().0.as_chunks().0[which]
+    }
+
+    /// Writes the low `N` bytes of the codes of `slot`.
+    #[inline(always)]
+    fn place<const N: usize>(self, page: &mut [u8], slot: usize, [key, value]: [&[i16]; 2]) {
+        let lines = page.as_chunks_mut::<N>().0.as_chunks_mut::<2>().0.as_chunks_mut::<LINE>().0;
+        let (keys, values) = lines.split_at_mut(self.head_dim.div_ceil(2));
+        let bytes = |code: i16| std::array::from_fn(|i| code.to_le_bytes()[i]);
+        for (line, &pair) in keys.iter_mut().zip(key.as_chunks::<2>().0) {
+            line[slot] = pair.map(bytes);
         }
-        for (lines, elements) in values.chunks_exact_mut(PAGE_POSITIONS).zip(value.chunks(LINE)) {
-            lines[slot][..elements.len()].copy_from_slice(elements);
+        for (lines, codes) in values.chunks_exact_mut(LANES).zip(value.as_chunks::<LINE>().0) {
+            for (pair, &code) in lines[slot % LANES].iter_mut().zip(codes) {
+                pair[slot / LANES] = bytes(code);
+            }
         }
     }
 }
@@ -97,51 +116,47 @@ impl Kernels {
         key: &[f32],
         value: &[f32],
     ) {
-        let (slot, dim) = (position % PAGE_POSITIONS, layout.head_dim);
+        let (slot, padded) = (position % PAGE_POSITIONS, layout.runs() * LINE);
         self.vectorized(
             #[inline(always)]
-            || match layout.format {
-                KvFormat::F16 => {
-                    let mut halves = [[f16::ZERO; MAX_HEAD_DIM]; 2];
-                    for (halves, floats) in halves.iter_mut().zip([key, value]) {
-                        to_finite_halves(floats, &mut halves[..dim]);
-                    }
-                    let [key, value] =
-                        halves.each_ref().map(|halves| bytemuck::cast_slice(&halves[..dim]));
-                    layout.place::<2>(page, slot, key, value);
+            || {
+                let largest = largest_magnitude(value);
+                let mut scales = match layout.format {
+                    KvFormat::F16 => [length_scale(key), largest / LARGEST_VALUE],
+                    KvFormat::Q8 => [largest_magnitude(key) / 127.0, largest / 127.0],
+                };
+                // A query that cannot see a position still multiplies its value's scale, by zero.
+                if !(largest < f32::MAX && scales[0] < f32::MAX) {
+                    scales = [f32::NAN, 0.0];
                 }
-                KvFormat::Q8 => {
-                    let mut codes = [[[0]; MAX_HEAD_DIM]; 2];
-                    for (index, floats) in [key, value].into_iter().enumerate() {
-                        let scale = to_bytes(floats, codes[index].as_flattened_mut());
-                        page[layout.scales_at()..].as_chunks_mut().0
-                            [index * PAGE_POSITIONS + slot] = scale.to_ne_bytes();
-                    }
-                    layout.place(page, slot, &codes[0][..dim], &codes[1][..dim]);
+                let mut codes = [[0; MAX_HEAD_DIM]; 2];
+                for (which, floats) in [key, value].into_iter().enumerate() {
+                    // Rounding up keeps the codes in range.
+                    let scale = (max(LEAST_SQUARE, scales[which]).to_bits() + 0xffff) >> 16;
+                    to_codes(floats, f32::from_bits(scale << 16), &mut codes[which]);
+                    page[layout.scales_at()..].as_chunks_mut().0[which * PAGE_POSITIONS + slot] =
+                        (scale as u16).to_le_bytes();
+                }
+                let codes = [&codes[0][..padded], &codes[1][..padded]];
+                match layout.format {
+                    KvFormat::F16 => layout.place::<2>(page, slot, codes),
+                    KvFormat::Q8 => layout.place::<1>(page, slot, codes),
                 }
             },
         );
     }
 }
 
-/// Saturates, because a masked position is multiplied by zero and an infinity would survive that.
+/// The scale that gives the codes of `floats` the [`LENGTH`].
 #[inline(always)]
-fn to_finite_halves(floats: &[f32], halves: &mut [f16]) {
-    halves.convert_from_f32_slice(floats);
-    for half in halves {
-        let bits = half.to_bits();
-        *half = f16::from_bits(bits - u16::from(bits & 0x7fff == f16::INFINITY.to_bits()));
-    }
+pub(super) fn length_scale(floats: &[f32]) -> f32 {
+    (dot(floats, floats) + LEAST_SQUARE).sqrt() / LENGTH
 }
 
-/// Rounds `floats` to signed bytes, and returns their scale.
 #[inline(always)]
-fn to_bytes(floats: &[f32], codes: &mut [u8]) -> f32 {
-    let largest =
-        f32::from_bits(floats.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
-    let factor = 127.0 / max(largest, 1e-30);
+pub(super) fn to_codes(floats: &[f32], scale: f32, codes: &mut [i16]) {
+    let factor = scale.recip();
     for (code, value) in codes.iter_mut().zip(floats) {
-        *code = (value * factor + ROUNDER).to_bits() as u8;
+        *code = (value * factor + ROUNDER).to_bits() as i16;
     }
-    largest / 127.0
 }

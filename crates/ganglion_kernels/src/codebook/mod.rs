@@ -48,6 +48,8 @@ pub(crate) trait Codebook {
     const UNIT_BYTES: usize = 2;
     /// Digit `i` of a point is the low nibble of its byte `i`, and digit `i + 4` the high one.
     const POINTS: &[u32];
+    /// The same points in 16 bits. The digits of the last two bytes lie above those of the first two.
+    const PACKED: &[u16];
     /// Whether a point has four digits, so that an octet takes two.
     const HALVED: bool = false;
     /// The level of each digit, then the same with the sign bit set.
@@ -71,6 +73,15 @@ pub(crate) trait Codebook {
 const IQ1_LEVELS: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
 const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
 
+const fn packed<const N: usize>(points: &[u32; N], is_halved: bool) -> [u16; N] {
+    let (mut packed, mut i) = ([0; N], 0);
+    while i < N {
+        packed[i] = (points[i] | points[i] >> if is_halved { 12 } else { 14 }) as u16;
+        i += 1;
+    }
+    packed
+}
+
 const fn signed([a, b, c, d, e, f, g, h]: [i8; 8]) -> [i8; 16] {
     [a, b, c, d, e, f, g, h, -a, -b, -c, -d, -e, -f, -g, -h]
 }
@@ -80,6 +91,7 @@ pub(crate) struct Iq1S;
 impl Codebook for Iq1S {
     const FORMAT: Format = Format::Iq1S;
     const POINTS: &[u32] = &points::IQ1;
+    const PACKED: &[u16] = &packed(&points::IQ1, Self::HALVED);
     const LEVELS: [i8; 16] = IQ1_LEVELS;
     const STEP: f32 = 0.125;
     const INDEX: Field = Field::new(8, |span, i| 32 * span + 8 * i);
@@ -94,6 +106,7 @@ impl Codebook for Iq1M {
     const FORMAT: Format = Format::Iq1M;
     const UNIT_BYTES: usize = 0;
     const POINTS: &[u32] = &points::IQ1;
+    const PACKED: &[u16] = &packed(&points::IQ1, Self::HALVED);
     const LEVELS: [i8; 16] = IQ1_LEVELS;
     const STEP: f32 = 0.125;
     const GROUPS: usize = 2;
@@ -108,6 +121,7 @@ pub(crate) struct Iq2Xxs;
 impl Codebook for Iq2Xxs {
     const FORMAT: Format = Format::Iq2Xxs;
     const POINTS: &[u32] = &points::IQ2_XXS;
+    const PACKED: &[u16] = &packed(&points::IQ2_XXS, Self::HALVED);
     const LEVELS: [i8; 16] = IQ2_LEVELS;
     const STEP: f32 = 0.125;
     const INDEX: Field = Field::new(8, |span, i| 64 * span + 8 * i);
@@ -120,6 +134,7 @@ pub(crate) struct Iq2Xs;
 impl Codebook for Iq2Xs {
     const FORMAT: Format = Format::Iq2Xs;
     const POINTS: &[u32] = &points::IQ2_XS;
+    const PACKED: &[u16] = &packed(&points::IQ2_XS, Self::HALVED);
     const LEVELS: [i8; 16] = IQ2_LEVELS;
     const STEP: f32 = 0.125;
     const GROUPS: usize = 2;
@@ -133,6 +148,7 @@ pub(crate) struct Iq2S;
 impl Codebook for Iq2S {
     const FORMAT: Format = Format::Iq2S;
     const POINTS: &[u32] = &points::IQ2_S;
+    const PACKED: &[u16] = &packed(&points::IQ2_S, Self::HALVED);
     const LEVELS: [i8; 16] = IQ2_LEVELS;
     const STEP: f32 = 0.125;
     const GROUPS: usize = 2;
@@ -147,6 +163,7 @@ pub(crate) struct Iq3Xxs;
 impl Codebook for Iq3Xxs {
     const FORMAT: Format = Format::Iq3Xxs;
     const POINTS: &[u32] = &points::IQ3_XXS;
+    const PACKED: &[u16] = &packed(&points::IQ3_XXS, Self::HALVED);
     const HALVED: bool = true;
     const LEVELS: [i8; 16] = signed([4, 12, 20, 28, 36, 44, 52, 62]);
     const STEP: f32 = 0.25;
@@ -160,6 +177,7 @@ pub(crate) struct Iq3S;
 impl Codebook for Iq3S {
     const FORMAT: Format = Format::Iq3S;
     const POINTS: &[u32] = &points::IQ3_S;
+    const PACKED: &[u16] = &packed(&points::IQ3_S, Self::HALVED);
     const HALVED: bool = true;
     const LEVELS: [i8; 16] = signed([1, 3, 5, 7, 9, 11, 13, 15]);
     const STEP: f32 = 1.0;

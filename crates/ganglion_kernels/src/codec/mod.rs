@@ -10,13 +10,15 @@ mod floats;
 mod groups;
 mod lanes;
 mod levels;
+mod low_bit;
 mod q2_k;
 mod q3_k;
 mod q4_k;
 mod q6_k;
 mod simple;
 
-pub(crate) use levels::{FP4_LEVELS, IQ4_LEVELS};
+pub(crate) use levels::{FP4_LEVELS, IQ4_LEVELS, e4m3_magnitude};
+pub(crate) use low_bit::{TRIT_RUNS, first_trit};
 
 use crate::{
     Format,
@@ -74,6 +76,11 @@ pub fn dequantize(format: Format, bytes: &[u8], out: &mut [f32]) {
         Format::Iq2S => codebook::decode::<Iq2S>(bytes, out),
         Format::Iq3Xxs => codebook::decode::<Iq3Xxs>(bytes, out),
         Format::Iq3S => codebook::decode::<Iq3S>(bytes, out),
+        Format::Q1_0 => low_bit::decode_q1_0(bytes, out),
+        Format::Q2_0 => low_bit::decode_q2_0(bytes, out),
+        Format::Tq1_0 => low_bit::decode_tq1_0(bytes, out),
+        Format::Tq2_0 => low_bit::decode_tq2_0(bytes, out),
+        Format::Nvfp4 => levels::decode_nvfp4(bytes, out),
     }
 }
 

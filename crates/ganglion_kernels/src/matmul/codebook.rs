@@ -2,14 +2,18 @@
 //!
 //! Each lane fetches its octet's point, which has a digit in the low three bits of each nibble.
 //! The signs are moved to the fourth bits, and the nibbles then look up their codes.
+//!
+//! Where vectors are wide enough to hold a codebook, points are looked up in registers, two to a
+//! lane. Elsewhere they are loaded one by one.
 
 use std::marker::PhantomData;
 
 use bytemuck::cast;
 
 use super::{
-    blocks::{Spans, codes_of},
-    staged::{Stage, Unpack, prefetch_span},
+    batch::Prefetcher,
+    blocks::codes_of,
+    stage::{Stage, Staged, Unpack, staged_zero},
 };
 use crate::{
     Format, PANEL_ROWS,
@@ -29,33 +33,50 @@ impl<C: Codebook> Unpack for Coded<C> {
     const FORMAT: Format = C::FORMAT;
 
     #[inline(always)]
-    fn unpack<S: Simd, F: Spans>(simd: S, block: &[u8], stages: &mut [Stage]) {
+    fn unpack<S: Simd, F: Staged>(
+        simd: S,
+        block: &[u8],
+        stages: &mut [Stage],
+        ahead: &mut Prefetcher,
+    ) {
         const { assert!(F::GROUPS == C::GROUPS && !F::MINIMA) };
         let fields = |span| Fields::<S, C> { simd, block, span, format: PhantomData };
+        let in_registers = const { C::POINTS.len() <= S::LONGEST_TABLE };
         let count = if C::HALVED { 8 } else { 4 };
         let mut points = [[0; LANES]; SPANS * 8];
         let points = &mut points[..SPANS * count];
-        for span in 0..SPANS {
-            for item in 0..count {
-                points[span * count + item] = cast(fields(span).index(item));
+        if !in_registers {
+            for span in 0..SPANS {
+                for item in 0..count {
+                    points[span * count + item] = cast(fields(span).index(item));
+                }
             }
+            fetch_points::<C>(points);
         }
-        fetch_points::<C>(points);
 
         let step = simd.mul(fields(0).unit(), simd.splat(C::STEP));
         for span in 0..SPANS {
-            prefetch_span(simd, block, span, SPANS);
+            ahead.advance(simd);
             let (fields, points, stage) =
                 (fields(span), &points[span * count..], &mut stages[span]);
+            let mut unpack_two = {
+                #[inline(always)]
+                |octet| {
+                    let digits = match in_registers {
+                        true => fields.look_up_digits(octet),
+                        false => [fields.digits(octet, points), fields.digits(octet + 1, points)],
+                    };
+                    fields.unpack_octet::<F>(octet, digits[0], stage);
+                    fields.unpack_octet::<F>(octet + 1, digits[1], stage);
+                }
+            };
             // Written out, because a loop that stayed a loop would shift by a variable.
-            fields.unpack_octet::<F>(0, points, stage);
-            fields.unpack_octet::<F>(1, points, stage);
-            fields.unpack_octet::<F>(2, points, stage);
-            fields.unpack_octet::<F>(3, points, stage);
+            unpack_two(0);
+            unpack_two(2);
             for group in 0..C::GROUPS {
                 let doubled = simd.shift_left(fields.read(C::SCALE, group), 1);
                 let steps = simd.convert(simd.or(doubled, simd.splat_int(1)));
-                stage.scales[group] = cast(simd.mul(step, steps));
+                stage.set_scale(simd, group, simd.mul(step, steps));
             }
         }
     }
@@ -139,17 +160,59 @@ impl<S: Simd, C: Codebook> Fields<'_, S, C> {
         simd.or(seven, simd.and(eighth, i32::MIN))
     }
 
+    /// An octet's digits, from the span's fetched `points`.
     #[inline(always)]
-    fn unpack_octet<F: Spans>(&self, octet: usize, points: &[[u32; LANES]], stage: &mut Stage) {
+    fn digits(&self, octet: usize, points: &[[u32; LANES]]) -> S::Ints {
         let simd = self.simd;
-        let digits = if const { C::HALVED } {
+        if const { C::HALVED } {
             simd.or(cast(points[2 * octet]), simd.shift_left(cast(points[2 * octet + 1]), 4))
         } else {
             cast(points[octet])
-        };
-        let nibbles = simd.or(digits, self.signs(octet));
-        let table = const { codes_of::<F>(C::LEVELS) };
-        stage.codes[2 * octet] = cast(simd.look_up(table, simd.field(nibbles, 0, 4, 0)));
-        stage.codes[2 * octet + 1] = cast(simd.look_up(table, simd.field(nibbles, 4, 4, 0)));
+        }
     }
+
+    /// The digits of an even `octet` and the next, from the [packed points](Codebook::PACKED).
+    #[inline(always)]
+    fn look_up_digits(&self, octet: usize) -> [S::Ints; 2] {
+        let simd = self.simd;
+        let look_up = {
+            #[inline(always)]
+            |low, high| {
+                let indices = simd.or(self.index(low), simd.shift_left(self.index(high), 16));
+                simd.look_up_pairs(C::PACKED, indices)
+            }
+        };
+        // Each half of a lane is an octet's: its first two bytes of digits, and its last two.
+        let (front, back, mask) = if const { C::HALVED } {
+            let (a, b) = (look_up(2 * octet, 2 * octet + 2), look_up(2 * octet + 1, 2 * octet + 3));
+            let front = simd.select(0x0f0f_0f0f, a, simd.shift_left(b, 4));
+            (front, simd.select(0x0f0f_0f0f, simd.shift_right(a, 4), b), -1)
+        } else {
+            let points = look_up(octet, octet + 1);
+            (points, simd.shift_right(points, 2), 0x3333_3333)
+        };
+        [
+            simd.and(simd.select(0xffff, front, simd.shift_left(back, 16)), mask),
+            simd.and(simd.select(0xffff, simd.shift_right(front, 16), back), mask),
+        ]
+    }
+
+    #[inline(always)]
+    fn unpack_octet<F: Staged>(&self, octet: usize, digits: S::Ints, stage: &mut Stage) {
+        let simd = self.simd;
+        let nibbles = simd.or(digits, self.signs(octet));
+        let table = const { recentred(codes_of::<F>(C::LEVELS), F::ZERO, staged_zero::<S, F>()) };
+        let first = simd.look_up(table, simd.field(nibbles, 0, 4, 0));
+        stage.set_octet(simd, octet, [first, simd.look_up(table, simd.field(nibbles, 4, 4, 0))]);
+    }
+}
+
+/// The same `codes`, counted from another zero.
+const fn recentred(mut codes: [u8; 16], from: usize, to: usize) -> [u8; 16] {
+    let mut i = 0;
+    while i < codes.len() {
+        codes[i] = codes[i].wrapping_sub(from as u8).wrapping_add(to as u8);
+        i += 1;
+    }
+    codes
 }

@@ -1,6 +1,6 @@
 //! Float panels times float activations: one fused multiply-add for each column, in order.
 
-use super::{Weights, prefetch};
+use super::tile::{Weights, prefetch};
 use crate::{Inputs, PANEL_ROWS, simd::Simd};
 
 /// An IEEE float of `BYTES` bytes or, with `BRAIN`, a `bf16`.

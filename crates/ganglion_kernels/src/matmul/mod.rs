@@ -1,33 +1,35 @@
 //! Matrix products, for one token or many.
 //!
-//! A product is cut into tiles of a panel or two by a few tokens, whose sums stay in registers.
-//! The tiling decides how fast an output is computed, never what it is.
+//! A few tokens are multiplied in [tiles](tile), straight from the stored weights, and more as a
+//! [batch]. That decides how fast an output is computed, never what it is.
 
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
+mod batch;
 pub(crate) mod blocks;
 mod codebook;
 pub(crate) mod float;
 mod k_blocks;
+mod low_bit;
 mod quantized;
-mod staged;
-mod unpacked;
+mod stage;
+mod tile;
+mod woven;
 
 use std::marker::PhantomData;
 
+use batch::Batch;
+use blocks::Blocks;
 use codebook::Coded;
 use float::Floats;
-use staged::{Centred, Raised};
+use stage::{Centred, Raised, Staged, Unpack};
+use tile::Weights;
 
 use crate::{
     Format, GridMut, Inputs, Kernels, PANEL_ROWS,
     codebook::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs},
     dequantize, panel_row,
-    simd::{Kernel, Simd},
 };
-
-/// How far ahead of a single panel's stream to prefetch, in bytes.
-const PREFETCH_DISTANCE: usize = 4096;
 
 /// Weights laid out in panels.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +40,10 @@ pub struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    /// Strips whose height is a multiple of this are computed at full speed.
-    pub const STRIP_ROWS: usize = 2 * PANEL_ROWS;
+    /// Strips whose height is a multiple of this are multiplied by so many `inputs` at full speed.
+    pub const fn strip_rows(inputs: usize) -> usize {
+        if inputs <= 3 { PANEL_ROWS } else { 4 * PANEL_ROWS }
+    }
 
     /// The matrix that starts at `bytes`, which may be at any alignment and run on past its end.
     pub fn new(format: Format, cols: usize, bytes: &'a [u8]) -> Self {
@@ -58,27 +62,6 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// The code for one [`Format`].
-trait Weights {
-    /// Whether weights and inputs are multiplied as floats.
-    const FLOAT: bool;
-
-    /// Computes the whole product, if there is a faster way than tiles, and says whether it did.
-    #[inline(always)]
-    fn try_batch<S: Simd>(_simd: S, _operands: &mut Operands) -> bool {
-        false
-    }
-
-    /// `P` panels times the `T` inputs from `first`, prefetching as many bytes from `ahead`.
-    fn product<S: Simd, const P: usize, const T: usize>(
-        simd: S,
-        panels: [&[u8]; P],
-        inputs: &Inputs,
-        first: usize,
-        ahead: *const u8,
-    ) -> [[S::Floats; P]; T];
-}
-
 impl Kernels {
     /// Sets `out[t][r]` to row `r` of `matrix` times input `t`, for all of `out`.
     ///
@@ -93,26 +76,31 @@ impl Kernels {
             Format::F32 => self.tiled::<Floats<4, false>>(operands),
             Format::F16 => self.tiled::<Floats<2, false>>(operands),
             Format::Bf16 => self.tiled::<Floats<2, true>>(operands),
-            Format::Q8_0 => self.tiled::<blocks::Q8_0>(operands),
-            Format::Q4_0 => self.tiled::<blocks::Q4_0>(operands),
-            Format::Q5_0 => self.tiled::<blocks::Q5_0>(operands),
-            Format::Q4K => self.tiled::<k_blocks::Q4K>(operands),
-            Format::Q6K => self.tiled::<k_blocks::Q6K>(operands),
-            Format::Q4_1 => self.single_or_staged::<blocks::Q4_1, Raised<5, 1>>(operands),
-            Format::Q5_1 => self.single_or_staged::<blocks::Q5_1, Raised<5, 1>>(operands),
-            Format::Q2K => self.single_or_staged::<k_blocks::Q2K, Raised<2, 2>>(operands),
-            Format::Q3K => self.single_or_staged::<k_blocks::Q3K, Centred<4, 2>>(operands),
-            Format::Q5K => self.single_or_staged::<k_blocks::Q5K, Raised<5, 1>>(operands),
-            Format::Iq4Nl => self.single_or_staged::<blocks::Iq4Nl, Centred<8, 1>>(operands),
-            Format::Iq4Xs => self.single_or_staged::<k_blocks::Iq4Xs, Centred<8, 1>>(operands),
-            Format::Mxfp4 => self.single_or_staged::<blocks::Mxfp4, Centred<5, 1>>(operands),
-            Format::Iq1S => self.staged::<Coded<Iq1S>, Centred<5, 1>>(operands),
-            Format::Iq1M => self.staged::<Coded<Iq1M>, Centred<7, 2>>(operands),
-            Format::Iq2Xxs => self.staged::<Coded<Iq2Xxs>, Centred<7, 1>>(operands),
-            Format::Iq2Xs => self.staged::<Coded<Iq2Xs>, Centred<7, 2>>(operands),
-            Format::Iq2S => self.staged::<Coded<Iq2S>, Centred<7, 2>>(operands),
-            Format::Iq3Xxs => self.staged::<Coded<Iq3Xxs>, Centred<7, 1>>(operands),
-            Format::Iq3S => self.staged::<Coded<Iq3S>, Centred<5, 1>>(operands),
+            Format::Q8_0 => self.tiled_or_batch::<blocks::Q8_0, Centred<8, 128, 1>>(operands),
+            Format::Q4_0 => self.tiled_or_batch::<blocks::Q4_0, Centred<4, 8, 1>>(operands),
+            Format::Q5_0 => self.tiled_or_batch::<blocks::Q5_0, Centred<5, 16, 1>>(operands),
+            Format::Q4K => self.tiled_or_batch::<k_blocks::Q4K, Raised<4, 1>>(operands),
+            Format::Q6K => self.tiled_or_batch::<k_blocks::Q6K, Centred<6, 32, 2>>(operands),
+            Format::Q4_1 => self.single_or_batch::<blocks::Q4_1, Raised<4, 1>>(operands),
+            Format::Q5_1 => self.single_or_batch::<blocks::Q5_1, Raised<5, 1>>(operands),
+            Format::Q2K => self.single_or_batch::<k_blocks::Q2K, Raised<2, 2>>(operands),
+            Format::Q3K => self.single_or_batch::<k_blocks::Q3K, Centred<4, 8, 2>>(operands),
+            Format::Q5K => self.single_or_batch::<k_blocks::Q5K, Raised<5, 1>>(operands),
+            Format::Iq4Nl => self.single_or_batch::<blocks::Iq4Nl, Centred<8, 128, 1>>(operands),
+            Format::Iq4Xs => self.single_or_batch::<k_blocks::Iq4Xs, Centred<8, 128, 1>>(operands),
+            Format::Mxfp4 => self.single_or_batch::<blocks::Mxfp4, Centred<5, 16, 1>>(operands),
+            Format::Nvfp4 => self.single_or_batch::<low_bit::Nvfp4, Centred<5, 16, 2>>(operands),
+            Format::Q1_0 => self.single_or_batch::<low_bit::Q1_0, Centred<5, 8, 1>>(operands),
+            Format::Q2_0 => self.single_or_batch::<low_bit::Q2_0, Centred<5, 8, 1>>(operands),
+            Format::Tq2_0 => self.single_or_batch::<low_bit::Tq2_0, Centred<5, 8, 1>>(operands),
+            Format::Tq1_0 => self.batch::<low_bit::Tq1_0, Centred<4, 8, 1>>(operands),
+            Format::Iq1S => self.batch::<Coded<Iq1S>, Centred<5, 16, 1>>(operands),
+            Format::Iq1M => self.batch::<Coded<Iq1M>, Centred<5, 16, 2>>(operands),
+            Format::Iq2Xxs => self.batch::<Coded<Iq2Xxs>, Centred<7, 64, 1>>(operands),
+            Format::Iq2Xs => self.batch::<Coded<Iq2Xs>, Centred<7, 64, 2>>(operands),
+            Format::Iq2S => self.batch::<Coded<Iq2S>, Centred<7, 64, 2>>(operands),
+            Format::Iq3Xxs => self.batch::<Coded<Iq3Xxs>, Centred<7, 64, 1>>(operands),
+            Format::Iq3S => self.batch::<Coded<Iq3S>, Centred<5, 16, 1>>(operands),
         }
     }
 
@@ -133,9 +121,32 @@ impl Kernels {
         }
     }
 
-    /// For a format that has tiles of every shape.
+    /// For floats, which have nothing to unpack.
     fn tiled<W: Weights>(self, operands: &mut Operands) {
-        self.run(Product::<W>(operands, PhantomData));
+        self.run(tile::Product::<W>(operands, PhantomData));
+    }
+
+    /// For the commonest formats, which have tiles for a few tokens.
+    fn tiled_or_batch<B: Blocks, F: Staged>(self, operands: &mut Operands) {
+        if operands.out.rows() < self.run(batch::Threshold) {
+            self.tiled::<B>(operands);
+        } else {
+            self.batch::<B, F>(operands);
+        }
+    }
+
+    /// For a format whose only tile is that of one token.
+    fn single_or_batch<B: Blocks, F: Staged>(self, operands: &mut Operands) {
+        if operands.out.rows() == 1 {
+            tile::single::<B>(self, operands);
+        } else {
+            self.batch::<B, F>(operands);
+        }
+    }
+
+    fn batch<U: Unpack, F: Staged>(self, operands: &mut Operands) {
+        let kernels = if operands.out.rows() == 1 { self.unwoven() } else { self };
+        kernels.run(Batch::<U, F>(operands, PhantomData));
     }
 }
 
@@ -145,140 +156,4 @@ struct Operands<'a, 'b> {
     size: usize,
     inputs: Inputs<'a>,
     out: &'a mut GridMut<'b>,
-}
-
-struct Product<'r, 'a, 'b, W>(&'r mut Operands<'a, 'b>, PhantomData<W>);
-
-impl<W: Weights> Kernel for Product<'_, '_, '_, W> {
-    type Output = ();
-    const DOTS: bool = !W::FLOAT;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        let Self(operands, _) = self;
-        if W::try_batch(simd, operands) {
-            return;
-        }
-        let most = most_tokens::<S, W>();
-        let (tokens, panels) = (operands.out.rows(), operands.out.cols().div_ceil(PANEL_ROWS));
-        // A few tokens wait on memory, which is fastest as one stream. More wait on arithmetic.
-        let paired = S::PAIRS && tokens > 3;
-        for panel in (0..panels).step_by(if paired { 2 } else { 1 }) {
-            let mut first = 0;
-            while first < tokens {
-                // Tiles of even size, so that none is left with a single token.
-                let left = tokens - first;
-                let count = if left >= 2 * most {
-                    most
-                } else if left > most {
-                    left.div_ceil(2)
-                } else {
-                    left
-                };
-                let at = (panel, first);
-                match (count, paired) {
-                    (1, _) => tile::<S, W, 1, 1>(simd, operands, at),
-                    (2, _) => tile::<S, W, 1, 2>(simd, operands, at),
-                    (3, false) => tile::<S, W, 1, 3>(simd, operands, at),
-                    (4, false) => tile::<S, W, 1, 4>(simd, operands, at),
-                    (5, false) => tile::<S, W, 1, 5>(simd, operands, at),
-                    (_, false) => tile::<S, W, 1, 6>(simd, operands, at),
-                    (3, true) => tile::<S, W, 2, 3>(simd, operands, at),
-                    (4, true) => tile::<S, W, 2, 4>(simd, operands, at),
-                    (5, true) => tile::<S, W, 2, 5>(simd, operands, at),
-                    (_, true) => tile::<S, W, 2, 6>(simd, operands, at),
-                }
-                first += count;
-            }
-        }
-    }
-}
-
-/// The number of tokens in the largest tile.
-const fn most_tokens<S: Simd, W: Weights>() -> usize {
-    if W::FLOAT { S::FLOAT_TOKENS } else { S::TOKENS }
-}
-
-/// Computes a tile. Shapes that an instruction set never asks for are not compiled for it.
-#[inline(always)]
-fn tile<S: Simd, W: Weights, const P: usize, const T: usize>(
-    simd: S,
-    operands: &mut Operands,
-    at: (usize, usize),
-) {
-    if const { T <= most_tokens::<S, W>() && if P == 2 { S::PAIRS } else { T <= 3 || !S::PAIRS } } {
-        simd.run(Tile::<W, P, T> { operands, at, weights: PhantomData });
-    } else {
-        unreachable!("no tile has {P} panels and {T} tokens");
-    }
-}
-
-struct Tile<'r, 'a, 'b, W, const P: usize, const T: usize> {
-    operands: &'r mut Operands<'a, 'b>,
-    /// The first panel and the first token.
-    at: (usize, usize),
-    weights: PhantomData<W>,
-}
-
-impl<W: Weights, const P: usize, const T: usize> Kernel for Tile<'_, '_, '_, W, P, T> {
-    type Output = ();
-    const DOTS: bool = !W::FLOAT;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        let (Operands { bytes, size, inputs, out }, (panel, first)) = (self.operands, self.at);
-        // A pair that hangs over the edge computes the last panel twice.
-        let last = (out.cols() - 1) / PANEL_ROWS;
-        let mut panels: [&[u8]; P] = [&[]; P];
-        for p in 0..P {
-            panels[p] = &bytes[(panel + p).min(last) * *size..][..*size];
-        }
-        let ahead =
-            panels[0].as_ptr().wrapping_add(if P == 1 { PREFETCH_DISTANCE } else { P * *size });
-        let totals = W::product::<S, P, T>(simd, panels, inputs, first, ahead);
-        for t in 0..T {
-            let row = out.row(first + t);
-            for p in 0..P {
-                let values = simd.store(totals[t][p]);
-                store(values, row.get_mut((panel + p) * PANEL_ROWS..).unwrap_or_default());
-            }
-        }
-    }
-}
-
-/// Reads a panel's outputs, with zeros past the end of `out`.
-#[inline(always)]
-fn load(out: &[f32]) -> [f32; PANEL_ROWS] {
-    out.first_chunk().copied().unwrap_or_else(|| load_part(out))
-}
-
-#[cold]
-#[inline(never)]
-fn load_part(part: &[f32]) -> [f32; PANEL_ROWS] {
-    std::array::from_fn(|lane| part.get(lane).copied().unwrap_or(0.0))
-}
-
-/// Writes as much of a panel's outputs as `out` has room for.
-#[inline(always)]
-fn store(values: [f32; PANEL_ROWS], out: &mut [f32]) {
-    match out.first_chunk_mut() {
-        Some(whole) => *whole = values,
-        None => store_part(values, out),
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn store_part(values: [f32; PANEL_ROWS], out: &mut [f32]) {
-    out.copy_from_slice(&values[..out.len()]);
-}
-
-/// Prefetches `bytes` from `address` for a tile of `T` tokens, and returns their end.
-#[inline(always)]
-fn prefetch<S: Simd, const T: usize>(simd: S, address: *const u8, bytes: usize) -> *const u8 {
-    for line in 0..bytes.div_ceil(64) {
-        // A tile of one token is the only one of its panel.
-        simd.prefetch(address.wrapping_add(64 * line), T == 1);
-    }
-    address.wrapping_add(bytes)
 }

@@ -3,12 +3,9 @@
 //! Each group of weights is summed exactly in integers, then scaled and added to a float with one
 //! fused operation. Only the order of the groups matters to the result, and it is the row's own.
 
-use std::marker::PhantomData;
-
 use super::{
-    Operands, Weights,
     blocks::{Blocks, Spans},
-    prefetch, unpacked,
+    tile::{Weights, prefetch},
 };
 use crate::{
     InputBlock, Inputs, PANEL_ROWS,
@@ -17,15 +14,6 @@ use crate::{
 
 impl<B: Blocks> Weights for B {
     const FLOAT: bool = false;
-
-    #[inline(always)]
-    fn try_batch<S: Simd>(simd: S, operands: &mut Operands) -> bool {
-        if const { S::UNPACK_FROM.is_some() } && S::UNPACK_FROM <= Some(operands.out.rows()) {
-            simd.run(unpacked::Product::<B>(operands, PhantomData));
-            return true;
-        }
-        false
-    }
 
     #[inline(always)]
     fn product<S: Simd, const P: usize, const T: usize>(

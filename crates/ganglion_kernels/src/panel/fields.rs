@@ -1,6 +1,6 @@
 //! The fields that each format's block is cut into.
 
-use super::recode::Codes;
+use super::recode::{CodeWidth, Codes};
 use crate::Format;
 
 /// How a panel keeps a field of a block.
@@ -14,8 +14,8 @@ pub(super) enum Field {
     Words,
     /// Signed 8-bit codes. Each has its top bit flipped, since codes are unsigned in every format.
     Signed,
-    /// One word, whose bit `i` is weight `i`'s.
-    FifthBits,
+    /// Up to four words, each with the codes of consecutive weights in order.
+    InOrder(CodeWidth),
     /// Codes whose bytes GGUF shares among several spans of 32 weights.
     Shared(Codes),
 }
@@ -34,7 +34,7 @@ impl Field {
 /// A block's fields in GGUF's order, each with its size.
 pub(super) const fn of(format: Format) -> &'static [(usize, Field)] {
     use Codes::{AlternateFourBits, FourBits, OneBit, TwoBits};
-    use Field::{Bytes, FifthBits, Halves, Shared, Signed, Words};
+    use Field::{Bytes, Halves, InOrder, Shared, Signed, Words};
 
     match format {
         Format::F32 => &[(4, Words)],
@@ -45,9 +45,9 @@ pub(super) const fn of(format: Format) -> &'static [(usize, Field)] {
         Format::Mxfp4 => &[(1, Bytes), (16, Words)],
         // Scale and minimum; fifth bits, if any; nibbles.
         Format::Q4_1 => &[(4, Halves), (16, Words)],
-        Format::Q5_1 => &[(4, Halves), (4, FifthBits), (16, Words)],
+        Format::Q5_1 => &[(4, Halves), (4, InOrder(CodeWidth::One)), (16, Words)],
         // Scale; fifth bits; low nibbles.
-        Format::Q5_0 => &[(2, Halves), (4, FifthBits), (16, Words)],
+        Format::Q5_0 => &[(2, Halves), (4, InOrder(CodeWidth::One)), (16, Words)],
         // Scale of scales and scale of minima; 6-bit scales and minima; codes.
         Format::Q4K => &[(4, Halves), (12, Bytes), (128, Shared(FourBits))],
         // The same, with fifth bits before the nibbles.
@@ -70,5 +70,13 @@ pub(super) const fn of(format: Format) -> &'static [(usize, Field)] {
         Format::Iq2S => &[(2, Halves), (80, Words)],
         Format::Iq3Xxs => &[(2, Halves), (96, Words)],
         Format::Iq3S => &[(2, Halves), (108, Words)],
+        // Scale; codes.
+        Format::Q1_0 => &[(2, Halves), (16, InOrder(CodeWidth::One))],
+        Format::Q2_0 => &[(2, Halves), (16, InOrder(CodeWidth::Two))],
+        // Codes; scale.
+        Format::Tq1_0 => &[(52, Words), (2, Halves)],
+        Format::Tq2_0 => &[(64, Shared(TwoBits)), (2, Halves)],
+        // Scales; codes.
+        Format::Nvfp4 => &[(4, Bytes), (32, Words)],
     }
 }

@@ -39,10 +39,10 @@ impl<S: Simd> Words for S {
 
     #[inline(always)]
     fn insert(self, word: S::Ints, mask: u32, from: S::Ints, shift: isize) -> S::Ints {
-        let (bits, mask) = (shift.unsigned_abs(), mask.cast_signed());
+        let bits = shift.unsigned_abs();
         let moved =
             if shift < 0 { self.shift_right(from, bits) } else { self.shift_left(from, bits) };
-        self.or(self.and(word, !mask), self.and(moved, mask))
+        self.select(mask, moved, word)
     }
 }
 
@@ -94,13 +94,33 @@ impl Codes {
     }
 }
 
-/// Moves bit `4q + j` to `8j + q`, or with `UNDO` back. That rotates the five binary digits of a
-/// bit's position, which takes four swaps of two digits.
+/// How many bits a code has, in a word that holds consecutive weights' codes in order.
+#[derive(Clone, Copy)]
+pub(super) enum CodeWidth {
+    One,
+    Two,
+}
+
+impl CodeWidth {
+    /// Moves code `4q + j` to place `q` of byte `j`, or with `UNDO` back. That rearranges the five
+    /// binary digits of a bit's position, by swaps of two digits.
+    #[inline(always)]
+    pub fn recode<const UNDO: bool, W: Words>(self, words: W, word: W::Word) -> W::Word {
+        match self {
+            Self::One => swap_digits::<UNDO, W, 4>(words, [(0, 2), (1, 3), (2, 4), (3, 4)], word),
+            Self::Two => swap_digits::<UNDO, W, 2>(words, [(1, 3), (2, 4)], word),
+        }
+    }
+}
+
 #[inline(always)]
-pub(super) fn fifth_bits<const UNDO: bool, W: Words>(words: W, mut word: W::Word) -> W::Word {
-    const SWAPS: [(u32, u32); 4] = [(0, 2), (1, 3), (2, 4), (3, 4)];
-    for step in 0..SWAPS.len() {
-        let (low, high) = SWAPS[if UNDO { SWAPS.len() - 1 - step } else { step }];
+fn swap_digits<const UNDO: bool, W: Words, const N: usize>(
+    words: W,
+    swaps: [(u32, u32); N],
+    mut word: W::Word,
+) -> W::Word {
+    for step in 0..N {
+        let (low, high) = swaps[if UNDO { N - 1 - step } else { step }];
         let (rising, shift) =
             (!low_fields(1 << low) & low_fields(1 << high), (1 << high) - (1 << low));
         let lowered = words.insert(word, rising, word, -shift);

@@ -5,7 +5,7 @@ use bytemuck::cast;
 use super::{
     PANEL_ROWS, PIECE,
     fields::{self, Field},
-    recode::{Codes, OneRow, fifth_bits},
+    recode::{Codes, OneRow},
 };
 use crate::Format;
 
@@ -36,9 +36,9 @@ pub fn panel_row(format: Format, panel: &[u8], lane: usize, out: &mut [u8]) {
                 Field::Signed => {
                     gather::<4>(units, lane, out, |unit| cast(cast::<_, u32>(unit) ^ 0x8080_8080));
                 }
-                Field::FifthBits => {
+                Field::InOrder(width) => {
                     gather::<4>(units, lane, out, |unit| {
-                        cast(fifth_bits::<true, _>(OneRow, cast(unit)))
+                        cast(width.recode::<true, _>(OneRow, cast(unit)))
                     });
                 }
                 Field::Shared(codes) => gather_shared(codes, units, lane, out),

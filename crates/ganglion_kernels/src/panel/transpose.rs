@@ -4,12 +4,12 @@
 //! of every row. Those are a panel's units of four bytes, and are recoded in all lanes at once.
 //! One loop walks any format's list of fields, so a format adds no code.
 
-use bytemuck::{bytes_of, cast};
+use bytemuck::cast;
 
 use super::{
     PANEL_ROWS, PIECE,
     fields::{self, Field},
-    recode::{Codes, fifth_bits},
+    recode::{CodeWidth, Codes},
 };
 use crate::{
     Format,
@@ -116,6 +116,7 @@ impl<'a, S: Simd> Rows<'a, S> {
     fn field(&self, field: Field, at: usize, out: &mut [u8]) {
         match (field, out.len() / PANEL_ROWS) {
             (Field::Bytes, 1) => self.copy_short::<1, 1>(at, out),
+            (Field::Bytes, 4) => self.copy_short::<1, 4>(at, out),
             (Field::Bytes, 6) => self.copy_short::<1, 6>(at, out),
             (Field::Bytes, 12) => self.copy_short::<1, 12>(at, out),
             (Field::Bytes, _) => self.copy::<1>(at, out),
@@ -123,11 +124,9 @@ impl<'a, S: Simd> Rows<'a, S> {
             (Field::Halves, _) => self.copy_short::<2, 4>(at, out),
             (Field::Words, _) => self.copy::<4>(at, out),
             (Field::Signed, _) => self.flip_signs(at, out),
-            (Field::FifthBits, _) => {
-                let word = fifth_bits::<false, S>(self.simd, self.words(at)[0]);
-                out.copy_from_slice(bytes_of(&word));
-            }
             // Naming each kind gives it a loop of its own.
+            (Field::InOrder(CodeWidth::One), _) => self.recode_words(CodeWidth::One, at, out),
+            (Field::InOrder(CodeWidth::Two), _) => self.recode_words(CodeWidth::Two, at, out),
             (Field::Shared(Codes::OneBit), _) => self.recode(Codes::OneBit, at, out),
             (Field::Shared(Codes::TwoBits), _) => self.recode(Codes::TwoBits, at, out),
             (Field::Shared(Codes::FourBits), _) => self.recode(Codes::FourBits, at, out),
@@ -170,6 +169,13 @@ impl<'a, S: Simd> Rows<'a, S> {
                 *word = self.simd.subtract_bytes(*word, 0x80);
             }
             *out = cast(words);
+        }
+    }
+
+    #[inline(always)]
+    fn recode_words(&self, width: CodeWidth, at: usize, out: &mut [u8]) {
+        for (out, word) in out.as_chunks_mut::<LINE>().0.iter_mut().zip(self.words(at)) {
+            *out = cast(width.recode::<false, S>(self.simd, word));
         }
     }
 

@@ -6,7 +6,7 @@ use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 
-use super::{Dot, Kernel, LANES, Simd, UNZIP_BYTES, UNZIP_HALVES};
+use super::{Dot, Kernel, LANES, Simd, UNZIP_BYTES, UNZIP_HALVES, unit};
 
 /// Proof that the CPU has these instructions, since only [`Self::detect`] makes one.
 ///
@@ -28,8 +28,9 @@ impl Simd for Avx2 {
     type Ints = [__m256i; 2];
 
     const TOKENS: usize = 4;
-    const PAIRS: bool = false;
-    const QUERIES: usize = 2;
+    const BATCH_FROM: usize = 9;
+    const QUERIES: usize = 6;
+    const WHOLE_LINE_QUERIES: usize = 2;
     const DOT: Dot = Dot::Narrow;
 
     #[inline(always)]
@@ -74,6 +75,24 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn store(self, values: Self::Floats) -> [f32; LANES] {
         cast(values)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { [_mm256_sub_ps(a[0], b[0]), _mm256_sub_ps(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { [_mm256_max_ps(a[0], b[0]), _mm256_max_ps(a[1], b[1])] }
     }
 
     #[inline(always)]
@@ -125,6 +144,17 @@ impl Simd for Avx2 {
             [
                 _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[0])),
                 _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[1])),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn load_i8_pairs(self, bytes: &[u8; 2 * LANES]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            [
+                _mm256_cvtepi8_epi16(cast(*unit::<16>(bytes, 0, 0))),
+                _mm256_cvtepi8_epi16(cast(*unit::<16>(bytes, 0, 1))),
             ]
         }
     }
@@ -262,6 +292,18 @@ impl Simd for Avx2 {
         let [ones, _] = self.splat_int(0x0001_0001);
         // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_madd_epi16(sum[0], ones), _mm256_madd_epi16(sum[1], ones)] }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sum: Self::Ints, pairs: Self::Ints, pair: i32) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            let [pair, _] = self.splat_int(pair);
+            [
+                pin(_mm256_add_epi32(sum[0], _mm256_madd_epi16(pairs[0], pair))),
+                pin(_mm256_add_epi32(sum[1], _mm256_madd_epi16(pairs[1], pair))),
+            ]
+        }
     }
 
     #[inline(always)]

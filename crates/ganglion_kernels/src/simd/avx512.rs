@@ -31,7 +31,11 @@ impl Simd for Avx512 {
 
     const TOKENS: usize = 6;
     const PAIRS: bool = true;
-    const QUERIES: usize = 6;
+    const BATCH_FROM: usize = 7;
+    const BATCH_PANELS: usize = 4;
+    const BATCH_TOKENS: usize = 3;
+    const QUERIES: usize = 12;
+    const LONGEST_TABLE: usize = 2048;
     const DOT: Dot = Dot::Unsigned;
 
     #[inline(always)]
@@ -71,6 +75,24 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn store(self, values: Self::Floats) -> [f32; LANES] {
         cast(values)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe { _mm512_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe { _mm512_sub_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe { _mm512_max_ps(a, b) }
     }
 
     #[inline(always)]
@@ -115,6 +137,12 @@ impl Simd for Avx512 {
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { _mm512_cvtepi8_epi32(cast(*bytes)) }
+    }
+
+    #[inline(always)]
+    fn load_i8_pairs(self, bytes: &[u8; 2 * LANES]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe { _mm512_cvtepi8_epi16(cast(*bytes)) }
     }
 
     #[inline(always)]
@@ -205,6 +233,33 @@ impl Simd for Avx512 {
         unsafe { _mm512_shuffle_epi8(cast([table; 4]), bytes) }
     }
 
+    /// An instruction reads 64 entries, and the indices' higher bits choose among its results.
+    #[inline(always)]
+    fn look_up_pairs(self, table: &[u16], indices: Self::Ints) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe {
+            let odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+            let upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+            let mut found = indices;
+            for (index, part) in table.as_chunks::<256>().0.iter().enumerate() {
+                let part: [[__m512i; 2]; 4] = cast(*part);
+                let read = {
+                    #[inline(always)]
+                    |i: usize| _mm512_permutex2var_epi16(part[i][0], indices, part[i][1])
+                };
+                let entries = _mm512_mask_blend_epi16(
+                    upper,
+                    _mm512_mask_blend_epi16(odd, read(0), read(1)),
+                    _mm512_mask_blend_epi16(odd, read(2), read(3)),
+                );
+                let within =
+                    _mm512_cmpge_epu16_mask(indices, _mm512_set1_epi16(256 * index as i16));
+                found = _mm512_mask_blend_epi16(within, found, entries);
+            }
+            found
+        }
+    }
+
     #[inline(always)]
     fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX-512 VNNI.
@@ -215,6 +270,12 @@ impl Simd for Avx512 {
     fn dot_lanes(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX-512 VNNI.
         unsafe { _mm512_dpbusd_epi32(sum, codes, x) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sum: Self::Ints, pairs: Self::Ints, pair: i32) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512 VNNI.
+        unsafe { _mm512_dpwssd_epi32(sum, pairs, self.splat_int(pair)) }
     }
 
     #[inline(always)]

@@ -38,15 +38,24 @@ pub(crate) trait Simd: Copy {
     const TOKENS: usize;
     /// The same for float weights, which need no registers for integer sums.
     const FLOAT_TOKENS: usize = Self::TOKENS;
-    /// Whether there are registers for two panels in such a pass.
-    const PAIRS: bool;
+    /// Whether there are registers for two panels of floats in such a pass.
+    const PAIRS: bool = false;
+    /// The number of tokens from which it pays to unpack the weights first, as a batch.
+    const BATCH_FROM: usize;
+    /// The shape of a batch's tiles.
+    const BATCH_PANELS: usize = 1;
+    const BATCH_TOKENS: usize = Self::TOKENS;
     /// How many queries share a pass over keys or values.
     const QUERIES: usize;
     /// How many of them have registers for a whole line. More take half a line in each pass.
     const WHOLE_LINE_QUERIES: usize = Self::QUERIES;
     const DOT: Dot;
-    /// The number of tokens from which it pays to unpack codes first, for [`Self::dot_two`].
-    const UNPACK_FROM: Option<usize> = None;
+    /// The same for unpacked codes. [`Self::dot_two`] needs them signed.
+    const STAGED_DOT: Dot = Self::DOT;
+    /// Whether [`Self::dot_two`] is faster than [`Self::dot`].
+    const WEAVES: bool = false;
+    /// The longest table that [`Self::look_up_pairs`] reads faster than plain loads do.
+    const LONGEST_TABLE: usize = 0;
 
     /// Runs `kernel` in a function of its own, compiled for this instruction set.
     fn run<K: Kernel>(self, kernel: K) -> K::Output;
@@ -56,6 +65,10 @@ pub(crate) trait Simd: Copy {
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
     fn load_bf16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
     fn store(self, values: Self::Floats) -> [f32; LANES];
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` if that is NaN. Instruction sets differ on a NaN in `a`, and on the sign of a zero.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
@@ -78,6 +91,8 @@ pub(crate) trait Simd: Copy {
     }
     fn load_u8(self, bytes: &[u8; LANES]) -> Self::Ints;
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints;
+    /// Gives each lane two signed bytes, widened to its halves.
+    fn load_i8_pairs(self, bytes: &[u8; 2 * LANES]) -> Self::Ints;
     /// `a + b`, wrapping.
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// `a * b + c`, wrapping.
@@ -101,6 +116,17 @@ pub(crate) trait Simd: Copy {
     /// Replaces each byte, which must be below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16], bytes: Self::Ints) -> Self::Ints;
 
+    /// Replaces each half of each lane with that entry of `table`, which has a multiple of 256.
+    fn look_up_pairs(self, _table: &[u16], _indices: Self::Ints) -> Self::Ints {
+        unreachable!("an instruction set that sets `LONGEST_TABLE` supplies this")
+    }
+
+    /// Takes the `mask` bits from `a`, and the others from `b`.
+    #[inline(always)]
+    fn select(self, mask: u32, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        self.or(self.and(a, mask.cast_signed()), self.and(b, !mask.cast_signed()))
+    }
+
     /// Moves the `width` bits at `from` in each byte to bit `to`, and clears the others.
     #[inline(always)]
     fn field(self, a: Self::Ints, from: usize, width: usize, to: usize) -> Self::Ints {
@@ -121,11 +147,19 @@ pub(crate) trait Simd: Copy {
         bytes
     }
 
+    /// Applies `each` to every byte, in a loop that the compiler vectorises.
+    #[inline(always)]
+    fn map_bytes(self, mut a: Self::Ints, each: impl Fn(u8) -> u8) -> Self::Ints {
+        for byte in bytemuck::bytes_of_mut(&mut a) {
+            *byte = each(*byte);
+        }
+        a
+    }
+
     /// Takes `zero` from each byte, wrapping.
     #[inline(always)]
-    fn subtract_bytes(self, mut a: Self::Ints, zero: u8) -> Self::Ints {
-        bytemuck::bytes_of_mut(&mut a).iter_mut().for_each(|byte| *byte = byte.wrapping_sub(zero));
-        a
+    fn subtract_bytes(self, a: Self::Ints, zero: u8) -> Self::Ints {
+        self.map_bytes(a, |byte| byte.wrapping_sub(zero))
     }
 
     /// Adds to each lane of `sum` its four `codes` times the four signed bytes of `quads[quad]`.
@@ -133,6 +167,15 @@ pub(crate) trait Simd: Copy {
 
     /// Like [`Self::dot`], but each lane has four signed bytes of its own in `x`.
     fn dot_lanes(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
+
+    /// Adds to each lane of `sum` its two signed halves of `pairs`, times those of `pair`.
+    fn dot_pairs(self, sum: Self::Ints, pairs: Self::Ints, pair: i32) -> Self::Ints;
+
+    /// Cuts the halves of two vectors into signed bytes, high and low, for [`Self::dot_two`]. A lane
+    /// has those of both vectors' low halves, and then those of their high halves.
+    fn split_pairs(self, _pairs: [Self::Ints; 2]) -> [Self::Ints; 2] {
+        unreachable!("an instruction set that has signed stages supplies this")
+    }
 
     /// Turns a sum made by [`Self::dot`] into an `i32` in each lane.
     #[inline(always)]
@@ -161,7 +204,7 @@ pub(crate) trait Simd: Copy {
         _x: [&[i32; 8]; 2],
         _quad: usize,
     ) -> [Self::Ints; 2] {
-        unreachable!("an instruction set that sets `UNPACK_FROM` supplies this")
+        unreachable!("an instruction set that has signed stages supplies this")
     }
 
     /// Frees registers, where they are scarce: the compiler must finish computing `totals` here,

@@ -14,7 +14,7 @@ impl Simd for Scalar {
     type Ints = [i32; LANES];
 
     const TOKENS: usize = 1;
-    const PAIRS: bool = false;
+    const BATCH_FROM: usize = 2;
     const QUERIES: usize = 1;
     const DOT: Dot = Dot::Unsigned;
 
@@ -41,6 +41,18 @@ impl Simd for Scalar {
 
     fn store(self, values: Self::Floats) -> [f32; LANES] {
         values
+    }
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| crate::math::max(a[i], b[i]))
     }
 
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
@@ -71,6 +83,10 @@ impl Simd for Scalar {
 
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Ints {
         bytes.map(|byte| i32::from(byte.cast_signed()))
+    }
+
+    fn load_i8_pairs(self, bytes: &[u8; 2 * LANES]) -> Self::Ints {
+        bytemuck::cast(bytes.map(|byte| i16::from(byte.cast_signed())))
     }
 
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
@@ -133,6 +149,11 @@ impl Simd for Scalar {
     fn dot(self, sum: Self::Ints, codes: Self::Ints, quads: &[i32; 8], quad: usize) -> Self::Ints {
         let inputs = quads[quad].to_le_bytes().map(|byte| i32::from(byte.cast_signed()));
         from_fn(|i| sum[i] + (0..4).map(|j| (codes[i] >> (8 * j) & 0xff) * inputs[j]).sum::<i32>())
+    }
+
+    fn dot_pairs(self, sum: Self::Ints, pairs: Self::Ints, pair: i32) -> Self::Ints {
+        let low = |pair: i32| i32::from(pair as i16);
+        from_fn(|i| sum[i] + low(pairs[i]) * low(pair) + (pairs[i] >> 16) * (pair >> 16))
     }
 
     fn dot_lanes(self, sum: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints {

@@ -1,4 +1,4 @@
-//! The blocks in `assets/blocks.safetensors`, and what the `gguf` package makes of them.
+//! The blocks in `assets/blocks.safetensors`, and what llama.cpp or its `gguf` package makes of them.
 
 use ganglion_kernels::Format;
 use safetensors::SafeTensors;

@@ -1,6 +1,6 @@
 //! Matrix products, against decoded weights multiplied in double precision.
 //!
-//! The decoders share no code with the kernels, and `codec.rs` checks them against the `gguf` package.
+//! The decoders share no code with the kernels, and `codec.rs` checks them against llama.cpp.
 
 #[path = "../common/blocks.rs"]
 mod blocks;
@@ -154,7 +154,9 @@ fn the_largest_codes_and_inputs_do_not_overflow() {
             Format::Q2K => (0xff, 80..84),
             Format::Q3K => (0xff, 108..110),
             Format::Q6K => (0xff, 208..210),
-            Format::Mxfp4 | Format::Iq1M => (0x77, 0..0),
+            Format::Tq1_0 => (0xff, 52..54),
+            Format::Tq2_0 => (0xff, 64..66),
+            Format::Mxfp4 | Format::Nvfp4 | Format::Iq1M => (0x77, 0..0),
             _ => (0xff, 0..2),
         };
         let mut block = vec![codes; format.block_bytes()];
@@ -203,7 +205,7 @@ fn long_rows_times_many_picked_inputs_give_the_bits_of_scalar_code() {
     const TOKENS: usize = 21;
     let picks: Vec<u32> = (0..TOKENS as u32).rev().collect();
     for &format in Format::ALL {
-        // Batches are unpacked 512 columns at a time: this is two such stretches and a short one.
+        // A batch is unpacked at most 1,024 columns at a time. This ends in a short stretch.
         let cols = 1024 + format.block_len();
         let panels = panels(format, cols, &rows(format).repeat(3)[..ROWS * format.row_bytes(cols)]);
         let values = noise(7, TOKENS * cols);
@@ -227,6 +229,16 @@ fn long_rows_times_many_picked_inputs_give_the_bits_of_scalar_code() {
 }
 
 #[test]
+fn more_tokens_than_pass_over_a_stretch_at_once_give_the_bits_of_tokens_taken_one_by_one() {
+    let (weights, inputs) = (Weights::of(Format::Q4K), noise(8, 131 * COLS));
+    let alone = inputs.chunks(COLS).flat_map(|input| weights.times(Kernels::SCALAR, input));
+    let alone = bits(&alone.collect::<Vec<_>>());
+    for kernels in Kernels::available() {
+        assert!(bits(&weights.times(kernels, &inputs)) == alone, "on {}", kernels.name());
+    }
+}
+
+#[test]
 fn a_nan_input_is_not_rounded_away() {
     let mut inputs = noise(5, COLS);
     inputs[77] = f32::NAN;
@@ -241,7 +253,7 @@ proptest! {
     #[test]
     fn a_product_of_any_shape_is_right_and_has_the_bits_of_scalar_code(
         format in select(Format::ALL),
-        (height, width, tokens) in (1..50_usize, 1..640_usize, 1..14_usize),
+        (height, width, tokens) in (1..84_usize, 1..640_usize, 1..14_usize),
         first_block: Index,
         seed: u64,
     ) {

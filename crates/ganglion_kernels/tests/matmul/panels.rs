@@ -11,7 +11,7 @@ fn fields(format: Format) -> Vec<(usize, usize)> {
         "F32" => vec![(4, 4)],
         "F16" | "BF16" => vec![(2, 2)],
         "Q8_0" => scale_then(32),
-        "Q4_0" | "IQ4_NL" => scale_then(16),
+        "Q4_0" | "IQ4_NL" | "Q1_0" | "Q2_0" => scale_then(16),
         "Q5_0" => vec![(2, 2), (4, 4), (16, 4)],
         "Q4_K" => vec![(4, 2), (12, 1), (128, 4)],
         "Q6_K" => vec![(128, 4), (64, 4), (16, 1), (2, 2)],
@@ -22,6 +22,9 @@ fn fields(format: Format) -> Vec<(usize, usize)> {
         "Q5_K" => vec![(4, 2), (12, 1), (32, 4), (128, 4)],
         "IQ4_XS" => vec![(2, 2), (6, 1), (128, 4)],
         "MXFP4" => vec![(1, 1), (16, 4)],
+        "TQ1_0" => vec![(52, 4), (2, 2)],
+        "TQ2_0" => vec![(64, 4), (2, 2)],
+        "NVFP4" => vec![(4, 1), (32, 4)],
         "IQ1_M" => vec![(56, 4)],
         "IQ1_S" | "IQ2_XXS" | "IQ2_XS" | "IQ2_S" | "IQ3_XXS" | "IQ3_S" => {
             scale_then(format.block_bytes() - 2)
@@ -53,8 +56,10 @@ fn recoded(format: Format, block: &[u8]) -> Vec<u8> {
     let two_bits: Place = |w| (w / 128 * 32 + w % 32, w % 128 / 32 * 2);
     let four_bits: Place = |w| (w / 64 * 32 + w % 32, w % 64 / 32 * 4);
     match format {
-        Format::Q5_0 => move_codes(2, 1, |w| (w / 8, w % 8)),
+        Format::Q5_0 | Format::Q1_0 => move_codes(2, 1, |w| (w / 8, w % 8)),
         Format::Q5_1 => move_codes(4, 1, |w| (w / 8, w % 8)),
+        Format::Q2_0 => move_codes(2, 2, |w| (w / 4, w % 4 * 2)),
+        Format::Tq2_0 => move_codes(0, 2, two_bits),
         Format::Q2K => move_codes(16, 2, two_bits),
         Format::Q3K => {
             move_codes(0, 1, one_bit);

@@ -112,7 +112,7 @@ fn the_tokenizer_keys_are_carried_as_json() {
 
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
-    let cases: [(fn(&mut Gguf), _); 9] = [
+    let cases: [(fn(&mut Gguf), _); 11] = [
         (|file| _ = file.set("general.architecture", json!("mamba")), "`mamba`"),
         (|file| _ = file.set("llama.expert_count", json!(8)), "`expert_used_count` is not set"),
         (|file| _ = file.set("llama.rope.dimension_count", json!(24)), "rope.dimension_count"),
@@ -120,7 +120,9 @@ fn what_is_not_supported_is_refused_by_name() {
         (|file| _ = file.keys.remove("llama.attention.head_count"), "head_count` is not set"),
         (|file| file.add_counting("blk.0.ffn_up.bias", &[64]), "blk.0.ffn_up.bias"),
         (|file| file.add_counting("output_norm.weight", &[32]), "second copy"),
-        (|file| file.tensors[4].kind = 34, "is TQ1_0, which is not supported"),
+        (|file| file.tensors[4].kind = 43, "is F8_E4M3, which is not supported"),
+        (|file| file.add_counting("blk.0.ffn_up.scale", &[1]), "blk.0.ffn_up.scale"),
+        (|file| _ = file.set("prism.hadamard.version", json!(1)), "Hadamard"),
         (|file| _ = file.tensors.remove(8), "lacks the up matrix of layer 0"),
     ];
     for (spoil, words) in cases {

@@ -81,9 +81,10 @@ pub(super) fn print(profile: &DeviceProfile) -> String {
     };
     let is_plain =
         profile.by_depth.is_empty() && profile.compute.is_none() && profile.dense.is_empty();
+    let has_formats = profile.compute.as_ref().is_some_and(|it| !it.formats.is_empty());
     let profile = Profile {
-        // A profile that says no more than the first version can stays readable by its readers.
-        version: if is_plain { 1 } else { DeviceProfile::VERSION },
+        // A profile that says no more than an earlier version can stays readable by its readers.
+        version: if is_plain { 1 } else { 2 + u32::from(has_formats) },
         name: profile.name.clone(),
         origin: profile.origin.clone(),
         flash: Flash {

@@ -15,6 +15,7 @@ use ganglion_kernels::{
     Format, GridMut, InputBlock, InputGroup, Inputs, Kernels, Matrix, RowInput, RowSum,
 };
 
+use super::FormatCost;
 use crate::Placement;
 
 const FORMAT: Format = Format::Q4_0;
@@ -25,6 +26,8 @@ const TILE_BYTES: usize = FORMAT.matrix_bytes(TILE_ROWS, COLS);
 const ROW_BYTES: usize = FORMAT.bundle_row_bytes(COLS);
 const BUNDLES: usize = 64;
 const BATCH: usize = 24;
+/// The height of a matrix that stays in a core's own cache.
+const CACHED_ROWS: usize = 64;
 
 /// What is timed.
 #[derive(Clone, Copy)]
@@ -48,7 +51,8 @@ pub(super) struct Rig {
 
 impl Rig {
     pub fn new(kernels: Kernels, bytes: usize) -> io::Result<Self> {
-        let mut weights = Pages::new(bytes.max(TILE_BYTES))?;
+        let mut weights =
+            Pages::new(bytes.max(TILE_BYTES).max(Format::F32.matrix_bytes(CACHED_ROWS, COLS)))?;
         // Two of these bytes make a scale of about 1. Unwritten pages would all be one page.
         weights.fill(0x3c);
         let values: Vec<f32> = (0..BATCH * COLS).map(|index| (index as f32).sin() / 64.0).collect();
@@ -97,6 +101,27 @@ impl Rig {
             let failed = |_| Err(io::Error::other("a kernel failed while it was timed"));
             workers.into_iter().map(|worker| worker.join().unwrap_or_else(failed)).sum()
         })
+    }
+
+    /// Times each format on the calling thread, with weights that are in its cache.
+    pub fn format_costs(&self) -> Vec<FormatCost> {
+        let mut out = vec![0.0; BATCH * CACHED_ROWS];
+        let mut seconds = |format, rows: usize| {
+            let matrix = Matrix::new(format, COLS, &self.weights);
+            let once = |_| {
+                let (start, out) = (Instant::now(), &mut out[..rows * CACHED_ROWS]);
+                let inputs = Inputs::new(&self.values, &self.blocks, COLS);
+                self.kernels.matmul(matrix, inputs, GridMut::new(black_box(out), CACHED_ROWS));
+                start.elapsed().as_secs_f64()
+            };
+            (0..4).map(once).fold(f64::INFINITY, f64::min)
+        };
+        let unit = (seconds(FORMAT, BATCH) / BATCH as f64).max(f64::MIN_POSITIVE);
+        let cost = |&format: &Format| {
+            let (first_row, all) = (seconds(format, 1) / unit, seconds(format, BATCH) / unit);
+            FormatCost { format, first_row, next_row: (all - first_row) / (BATCH - 1) as f64 }
+        };
+        Format::ALL.iter().map(cost).collect()
     }
 
     /// Returns the bytes that it read, and its multiply-adds.

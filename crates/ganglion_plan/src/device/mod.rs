@@ -9,7 +9,7 @@ mod survey;
 use std::{fmt, path::Path};
 
 use ganglion_flash::FlashModel;
-pub use rates::{BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, ReadCost};
+pub use rates::{BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, FormatCost, ReadCost};
 use serde::{Deserialize, Serialize};
 pub use survey::Survey;
 
@@ -68,7 +68,7 @@ pub struct ProfileError {
 
 impl DeviceProfile {
     /// The latest version of the file format. The earlier ones are read too.
-    pub const VERSION: u32 = 2;
+    pub const VERSION: u32 = 3;
 
     /// A profile of these figures.
     pub fn new(

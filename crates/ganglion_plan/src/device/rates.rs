@@ -1,5 +1,6 @@
 //! What a profile can say besides its flash model, in the units in which it is written.
 
+use ganglion_kernels::Format;
 use ganglion_npu::Provider;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
@@ -34,6 +35,24 @@ pub struct ComputeRates {
     /// What reads take away from the kernels, by their size.
     #[serde(deserialize_with = "document::list")]
     pub read_costs: Vec<ReadCost>,
+    /// A format that is not here is taken to be limited by memory alone, and as fast as `q4_0`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "document::list")]
+    pub formats: Vec<FormatCost>,
+}
+
+/// What a weight of some format takes of a core, in multiply-adds of a batch in `q4_0`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FormatCost {
+    /// Which format.
+    pub format: Format,
+    /// For a step's first row, which unpacks it.
+    #[serde(deserialize_with = "first_row")]
+    pub first_row: f64,
+    /// For each of the others.
+    #[serde(deserialize_with = "next_row")]
+    pub next_row: f64,
 }
 
 /// The speed of one core of a class, on four-bit weights.
@@ -107,6 +126,8 @@ figures! {
     matrix_gb_per_s: f64 = 0.001..=1e4;
     bundle_gb_per_s: f64 = 0.001..=1e4;
     giga_macs_per_s: f64 = 0.001..=1e6;
+    first_row: f64 = 0.001..=1e6;
+    next_row: f64 = 0.001..=1e6;
     core_us: f64 = 0.0..=1e6;
     launch_us: f64 = 0.0..=1e6;
     rows: usize = 1..=65_536;

@@ -136,8 +136,8 @@ impl Survey {
         }
         quiet.push(rate(self.each, None)?);
         let memory = quiet.iter().sum::<f64>() / quiet.len() as f64;
-        let kernels = self.kernels.name().into();
-        let compute = Some(ComputeRates { kernels, cores: classes, read_costs });
+        let (kernels, formats) = (self.kernels.name().into(), rig.format_costs());
+        let compute = Some(ComputeRates { kernels, cores: classes, read_costs, formats });
         let plain = DeviceProfile::new("this machine", Origin::Assumed, model, memory);
         Ok(DeviceProfile { by_depth, compute, ..plain })
     }
@@ -179,6 +179,10 @@ fn medians(rounds: &[DeviceProfile]) -> io::Result<DeviceProfile> {
     }
     for (row, cost) in compute.read_costs.iter_mut().enumerate() {
         cost.core_us = median(&|round| round.read_costs[row].core_us);
+    }
+    for (row, cost) in compute.formats.iter_mut().enumerate() {
+        cost.first_row = median(&|round| round.formats[row].first_row);
+        cost.next_row = median(&|round| round.formats[row].next_row);
     }
     Ok(profile)
 }

@@ -77,7 +77,8 @@ impl Planner {
         activation: ActivationProfile,
         device: DeviceProfile,
     ) -> Self {
-        let work = Work::of(manifest, activation.by_neuron);
+        let costs = device.compute.as_ref().map_or(&[][..], |compute| &compute.formats);
+        let work = Work::of(manifest, activation.by_neuron, costs);
         Self { work, footprint, activation, device, simulated: None }
     }
 

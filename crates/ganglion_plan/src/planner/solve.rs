@@ -21,6 +21,8 @@ const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
 const MARGIN: f64 = 0.02;
 /// How much slower a split is taken to be for differing from that of the next smaller batch.
 const MOVING: f64 = 1.05;
+/// A request that arrives waits for the step that is under way, so no chunk is longer than this.
+const LONGEST_CHUNK: usize = 4096;
 /// The chance that a drafted token is right, at best.
 const SURE_GUESS: f64 = 0.95;
 
@@ -191,7 +193,7 @@ impl<'a> Problem<'a> {
 
     /// Each chunk reads the missing weights again, and its activations push some more out.
     fn prefill_chunk(&self, tuning: &Tuning) -> usize {
-        let (prompt, plan) = (self.plan.context.min(tuning.prefill_chunk), self.plan);
+        let (prompt, plan) = (self.plan.context.min(LONGEST_CHUNK), self.plan);
         let each = self.speeds.read(self.planner.work.cluster(), tuning.read_depth as f64);
         let time = |rows: usize| {
             let shape = Shape { rows, outputs: 1 };
@@ -200,11 +202,11 @@ impl<'a> Problem<'a> {
             chunk * prompt as f64 / rows as f64 + evicted / self.planner.work.cluster() * each
         };
         let mut chunk = tuning.prefill_chunk;
-        let smaller = iter::successors(Some(prompt / 2), |rows| Some(rows / 2));
+        let sizes = iter::successors(Some(prompt), |rows| Some(rows / 2));
         choose(
             &mut chunk,
             |it| it,
-            smaller.take_while(|&rows| rows >= 128),
+            sizes.take_while(|&rows| rows >= 128),
             |&rows| time(rows.min(prompt)),
         );
         chunk

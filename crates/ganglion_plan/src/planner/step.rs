@@ -57,7 +57,7 @@ impl Steps<'_> {
     /// The time with a `cache` of this size, of which `cold` is for single neurons.
     pub fn time(&self, tuning: &Tuning, cache: f64, cold: f64) -> StepTime {
         let (work, speeds, needed) = (self.work, self.speeds, self.reuse.needed());
-        let macs = work.macs(self.rows * self.row);
+        let macs = work.macs(needed, self.rows * self.row);
         let clusters = match work.bundle {
             Some(_) if self.by_neuron => {
                 let picking =
@@ -78,7 +78,7 @@ impl Steps<'_> {
         match work.routing {
             _ if cache >= work.clusters.bytes => resident,
             _ if self.by_neuron => self.by_neuron(resident, tuning, cache, cold),
-            Some((_, active)) => self.by_expert(resident, tuning, cache, active),
+            Some(routing) => self.by_expert(resident, tuning, cache, routing),
             None => self.in_order(resident, tuning, cache),
         }
     }
@@ -98,16 +98,17 @@ impl Steps<'_> {
     fn fixed(&self) -> f64 {
         let (Work { fixed, predictors, attention, state, layers, .. }, speeds) =
             (self.work, self.speeds);
-        let count = fixed.count + predictors.count;
-        // A row recalls twice from each float of a state, decays it and adds to it.
-        let mixing = POSITION as f64 * attention + 4.0 * state;
-        speeds.product(fixed.bytes + predictors.bytes, self.rows * count)
-            + speeds.product(self.kv, 4.0 * self.rows * mixing)
+        let macs = fixed.macs(self.rows) + predictors.macs(self.rows);
+        // A row recalls twice from each float of a state, decays it and adds to it, each at twice
+        // the cost of attention's products of 16 bits.
+        let mixing = POSITION as f64 * attention + 8.0 * state;
+        speeds.product(fixed.bytes + predictors.bytes, macs)
+            + speeds.product(self.kv, 2.0 * self.rows * mixing)
             + layers * LAYER_OVERHEAD
     }
 
     fn output(&self) -> f64 {
-        self.speeds.product(self.work.output.bytes, self.outputs * self.work.output.count)
+        self.speeds.product(self.work.output.bytes, self.work.output.macs(self.outputs))
     }
 
     /// How many reads of clusters the ring has room for.
@@ -145,7 +146,7 @@ impl Steps<'_> {
         resident: StepTime,
         tuning: &Tuning,
         cache: f64,
-        active: usize,
+        (experts, active): (usize, usize),
     ) -> StepTime {
         let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
         let (missed, needed) = (self.reuse.missed_clusters(cache), self.reuse.needed());
@@ -165,8 +166,11 @@ impl Steps<'_> {
         let cost = speeds.read_cost(size) / speeds.threads;
         // The last cluster to land is computed by one thread.
         let last = clusters * speeds.threads * size * work.layers / needed;
-        let layer = expected(early, |early| {
-            expected(late, |late| {
+        // An expert's clusters are missed together.
+        let together = work.sizes.len() as f64 / work.layers / experts as f64;
+        let layer = expected(early / together, |early| {
+            expected(late / together, |late| {
+                let (early, late) = (early * together, late * together);
                 let fixed = fixed + POLICY_OVERHEAD + early * cost;
                 let behind = (speeds.burst(size, early, depth) - fixed).max(0.0);
                 let landed = behind + speeds.burst(size, late, depth);

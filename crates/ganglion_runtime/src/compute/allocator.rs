@@ -3,19 +3,22 @@
 //! A declaration is a function that builds a value out of an [`Allocator`]'s buffers. A dry run of it
 //! gives empty ones, and only adds up their sizes.
 
-use std::{io, iter};
+use std::{io, iter, sync::Arc};
 
 use bytemuck::Pod;
 use ganglion_flash::{Arena, Slot, slot_bytes};
 use ganglion_kernels::InputBlock;
 
-use super::{Buffer, InputBuffer};
+use super::{Buffer, InputBuffer, populate};
+use crate::executor::Pool;
 
 #[derive(Default)]
 pub(crate) struct Allocator {
     is_dry_run: bool,
     bytes: usize,
     error: Option<io::Error>,
+    /// The threads that make buffers resident. Without them, that waits for their first use.
+    pool: Option<Arc<Pool>>,
 }
 
 impl Allocator {
@@ -26,16 +29,26 @@ impl Allocator {
     }
 
     pub fn allocate<T>(declare: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
-        let mut this = Self::default();
-        let built = declare(&mut this);
-        this.error.map_or(Ok(built), Err)
+        Self::default().build(declare)
+    }
+
+    /// One whose buffers are resident from the start.
+    pub fn populating(pool: Arc<Pool>) -> Self {
+        Self { pool: Some(pool), ..Self::default() }
+    }
+
+    pub fn build<T>(mut self, declare: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
+        let built = declare(&mut self);
+        self.error.map_or(Ok(built), Err)
     }
 
     /// `len` zeros, on pages of their own.
     pub fn buffer<T: Pod>(&mut self, len: usize) -> Buffer<T> {
         self.set_aside::<u8>(slot_bytes(len * size_of::<T>()));
         let buffer = Buffer::new(if self.is_dry_run { 0 } else { len });
-        buffer.map_err(|cause| self.error = Some(cause)).unwrap_or_default()
+        let buffer = buffer.map_err(|cause| self.error = Some(cause)).unwrap_or_default();
+        self.pool.iter().for_each(|pool| populate(pool, buffer.memory().into_iter()));
+        buffer
     }
 
     pub fn inputs(&mut self, rows: usize, cols: usize) -> InputBuffer {

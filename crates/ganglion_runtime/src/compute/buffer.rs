@@ -28,9 +28,11 @@ impl<T: Pod> Buffer<T> {
         if len == 0 {
             return Ok(Self::default());
         }
-        let mut pages = Pages::new(len * size_of::<T>())?;
-        pages.populate();
-        Ok(Self(Some(pages), PhantomData))
+        Ok(Self(Some(Pages::new(len * size_of::<T>())?), PhantomData))
+    }
+
+    pub fn memory(&self) -> Option<&Pages> {
+        self.0.as_ref()
     }
 
     /// The first `rows` rows of `cols` values.

@@ -14,6 +14,7 @@ use bevy_ecs::prelude::*;
 pub(crate) use buffer::{Buffer, InputBuffer};
 use bytemuck::Zeroable;
 use crossbeam_utils::CachePadded;
+use ganglion_flash::Pages;
 use ganglion_kernels::{
     Attention, DeltaHead, GridMut, InputBlock, Inputs, Kernels, Matrix, RowSum,
 };
@@ -24,16 +25,18 @@ pub(crate) use sliced::{SlicedMatrix, floats};
 
 use crate::executor::{Pool, spin_lock};
 
-/// The most rows that a thread takes through a cluster at a time.
-pub(crate) const TILE_ROWS: usize = 48;
+/// The most rows that a thread takes through a cluster or a matrix at a time. Their inputs stay in its
+/// core's own cache.
+pub(crate) const TILE_ROWS: usize = 96;
+/// How many of a cluster's outputs a thread computes before it adds them to the layer's sums, so that
+/// they stay in its own cache.
+pub(crate) const TILE_OUTPUTS: usize = TILE_ROWS * 512;
 /// The most rows of a down matrix's strip that a thread takes at a time.
-pub(crate) const STRIP_TILE: usize = 512;
+pub(crate) const STRIP_TILE: usize = 256;
 /// How many neurons a thread scores at a time: a multiple of a mask's word, and of a panel.
 pub(crate) const PREDICTOR_STRIP: usize = 512;
 /// How many rows a thread takes at a time in work that goes row by row. Decoding is one band.
 pub(crate) const BAND_ROWS: usize = MAX_DRAFT + 1;
-/// How many rows go through a matrix together, so that their inputs stay in a core's own cache.
-const PRODUCT_ROWS: usize = 96;
 /// The fewest multiply-adds that are worth handing to another thread.
 const LEAST_TILE: usize = 1 << 15;
 /// In bytes.
@@ -58,10 +61,12 @@ pub(crate) struct Workspace {
 
 impl Workspace {
     pub fn declare(alloc: &mut Allocator, widths: &Widths) -> CachePadded<Mutex<Self>> {
-        let cluster = TILE_ROWS * (2 * widths.neurons + widths.hidden);
+        let cluster = TILE_ROWS * widths.neurons + TILE_OUTPUTS.max(TILE_ROWS * widths.neurons);
         let scores = if widths.ranks > 0 { TILE_ROWS * PREDICTOR_STRIP } else { 0 };
-        let floats =
-            cluster.max(scores).max(Attention::SCRATCH).max(DeltaHead::SCRATCH).max(widths.landing);
+        let router_inputs = BAND_ROWS * widths.hidden;
+        let others =
+            [scores, router_inputs, Attention::SCRATCH, DeltaHead::SCRATCH, widths.landing];
+        let floats = others.into_iter().fold(cluster, usize::max);
         let is_split = widths.split_floats + widths.split_rounded > 0;
         let blocks = TILE_ROWS * InputBlock::count(widths.neurons);
         let sum = alloc.foreign(RowSum::bytes(widths.bundle), || RowSum::new(widths.bundle));
@@ -102,11 +107,14 @@ impl Compute {
         out: GridMut<'a>,
     ) -> impl Iterator<Item = (usize, Matrix<'a>, GridMut<'a>)> + Send + use<'a> {
         let divisor = self.pool.tile_divisor();
-        let band = out.rows().div_ceil(out.rows().div_ceil(PRODUCT_ROWS).max(1)).max(1);
+        let band = out.rows().div_ceil(out.rows().div_ceil(TILE_ROWS).max(1)).max(1);
         let (least, cols) = (LEAST_TILE.div_ceil(band * matrix.tensor.cols), out.cols());
         let width = move |left: usize| {
             let in_slice = matrix.slice_rows - (cols - left) % matrix.slice_rows;
-            left.div_ceil(divisor).max(least).next_multiple_of(Matrix::STRIP_ROWS).min(in_slice)
+            left.div_ceil(divisor)
+                .max(least)
+                .next_multiple_of(Matrix::strip_rows(band))
+                .min(in_slice)
         };
         out.bands(band).flat_map(move |(row, out)| {
             out.strips(width).map(move |(col, out)| (row, matrix.starting_at(col), out))
@@ -187,6 +195,12 @@ impl Compute {
             self.kernels.round_inputs(values, blocks);
         }
     }
+}
+
+/// Makes all of some `memory` resident, on all the threads. A prompt's is hundreds of megabytes.
+pub(crate) fn populate<'a>(pool: &Pool, memory: impl Iterator<Item = &'a Pages> + Send) {
+    let pieces = memory.flat_map(|pages| pages.pieces().map(move |piece| (pages, piece)));
+    pool.for_each(pieces, |(pages, piece)| pages.populate(piece));
 }
 
 /// Cuts `range` into as few tiles as will do, of about the same size.

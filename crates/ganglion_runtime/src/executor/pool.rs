@@ -16,6 +16,7 @@ use std::{
 };
 
 use crossbeam_utils::CachePadded;
+use ganglion_trace::Recorder;
 
 use super::{
     backoff::{Backoff, sleep_briefly, spin_lock},
@@ -96,6 +97,8 @@ pub(crate) struct Pool {
     /// For each thread, those that are much faster. Empty if no thread has any.
     faster: Box<[FasterThreads]>,
     tile_divisor: usize,
+    /// Has a span for each time that tiles are shared. Outside those, one thread does all the work.
+    pub recorder: Recorder,
     /// Joins the workers when it is dropped.
     _threads: Box<dyn Send + Sync>,
 }
@@ -124,7 +127,8 @@ impl Pool {
         if !faster.iter().any(|faster| faster.exist()) {
             faster = Box::default();
         }
-        Self { shared, faster, tile_divisor: balancing::tile_divisor(speeds), _threads }
+        let (tile_divisor, recorder) = (balancing::tile_divisor(speeds), Recorder::off());
+        Self { shared, faster, tile_divisor, recorder, _threads }
     }
 
     pub fn threads(&self) -> usize {
@@ -159,6 +163,7 @@ impl Pool {
             return [first].into_iter().chain(rest).for_each(work);
         };
 
+        let _span = self.recorder.span("tiles", []);
         let count = (!self.faster.is_empty()).then(|| exact_len(&rest)).flatten();
         let rest = CachePadded::new(Mutex::new(rest));
         let do_tile = |offers: &AtomicU64, may_decline: bool| {

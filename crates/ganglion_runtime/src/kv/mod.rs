@@ -8,6 +8,7 @@ mod window;
 use std::{io, ops::Range, sync::Arc};
 
 use bevy_ecs::prelude::*;
+use ganglion_flash::Pages;
 use ganglion_kernels::PAGE_POSITIONS;
 use ganglion_plan::{Footprint, PageKind, StateShape, WindowShape};
 use pages::{PagePool, PageTable};
@@ -146,6 +147,12 @@ impl KvCache {
             self.state = Some(Arc::new(state));
         }
         Ok(())
+    }
+
+    /// The pages that the next `count` positions lie in.
+    pub fn next_memory(&self, count: usize) -> impl Iterator<Item = &Pages> + Send {
+        let pages = self.tables.iter().flat_map(move |table| table.pages(self.next_pages(count)));
+        pages.map(|page| &page.memory)
     }
 
     /// Makes the pages of these `indices` writable.

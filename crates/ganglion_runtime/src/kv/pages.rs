@@ -26,7 +26,7 @@ impl PagePool {
 /// The keys and values of one kind of layer, for [`PAGE_POSITIONS`](ganglion_kernels::PAGE_POSITIONS)
 /// positions.
 pub(super) struct Page {
-    memory: Pages,
+    pub memory: Pages,
     _counted: Arc<()>,
 }
 
@@ -76,7 +76,6 @@ impl PageTable {
                 continue;
             }
             let mut memory = Pages::new(pool.page_bytes)?;
-            memory.populate();
             if let Some(shared) = &self.0[index] {
                 memory.copy_from_slice(&shared.memory);
             }

@@ -1,7 +1,7 @@
 //! Choices that change the speed and never the answer.
 //!
 //! A policy is ordinary systems, put in a [`Stage`](crate::Stage). It only proposes: the system after
-//! it checks and applies. The built-in ones use nothing that a user's cannot.
+//! it checks and applies. The built-in ones see nothing that a user's cannot.
 
 pub(crate) mod census;
 mod clock;

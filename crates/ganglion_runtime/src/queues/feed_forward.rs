@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Lease;
-use ganglion_kernels::{GridMut, InputBlock, Inputs};
+use ganglion_kernels::{GridMut, InputBlock, Inputs, Matrix};
 use ganglion_model::Part;
 use ganglion_trace::{Span, queue_span, span};
 
 use super::{Work, WorkList};
 use crate::{
-    compute::{Compute, SlicedMatrix, TILE_ROWS, Workspace, even_parts},
+    compute::{Compute, SlicedMatrix, TILE_OUTPUTS, TILE_ROWS, Workspace, even_parts},
     error::Error,
     step::{Batch, BundleInputs, Fault, Masks, NeuronValues, Normed, Routes, Sums},
     weights::{ModelLayer, Step},
@@ -135,17 +135,21 @@ impl<'a> FeedForward<'a> {
         self.activate(work, 0..neurons, rows, values, floats);
         self.compute.round(values, neurons, blocks);
 
-        let outputs = &mut floats[..rows.len() * hidden];
-        let inputs = Inputs::new(values, blocks, neurons);
-        kernels.matmul(work.matrix(shape.down), inputs, GridMut::new(outputs, hidden));
-        if shape.first_neuron == 0 {
-            self.add_bias(Part::DownBias, shape.expert * hidden, outputs, hidden);
-        }
-        for ((&row, &weight), output) in
-            rows.iter().zip(&self.routes.weights[part]).zip(outputs.chunks(hidden))
-        {
-            if !self.sums.add(kernels, row as usize, output, weight) {
-                self.fault.raise(Error::NotFinite);
+        let (inputs, weights) = (Inputs::new(values, blocks, neurons), &self.routes.weights[part]);
+        let unit = Matrix::strip_rows(TILE_ROWS);
+        let most = TILE_OUTPUTS / rows.len() / unit * unit;
+        for first in (0..hidden).step_by(most) {
+            let width = most.min(hidden - first);
+            let (down, outputs) =
+                (work.matrix(shape.down).starting_at(first), &mut floats[..rows.len() * width]);
+            kernels.matmul(down, inputs, GridMut::new(outputs, width));
+            if shape.first_neuron == 0 {
+                self.add_bias(Part::DownBias, shape.expert * hidden + first, outputs, width);
+            }
+            for ((&row, &weight), output) in rows.iter().zip(weights).zip(outputs.chunks(width)) {
+                if !self.sums.add(kernels, (row as usize, hidden), first, output, weight) {
+                    self.fault.raise(Error::NotFinite);
+                }
             }
         }
     }

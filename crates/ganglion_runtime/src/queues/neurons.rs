@@ -13,7 +13,7 @@ use crate::{
     step::Victims,
     weights::{
         ClusterTensors, Io, NeuronCache, Reader, Reading, Step,
-        neurons::{ColdSlots, Located, Neuron, NeuronReads, Progress, ReadTimes, is_intact},
+        neurons::{ColdSlots, Located, Miss, Neuron, NeuronReads, Progress, ReadTimes, is_intact},
     },
 };
 
@@ -207,31 +207,29 @@ impl<'a, 'w, 's> Pipeline<'a, 'w, 's> {
         self.reader.poll()?;
         let Self { ffn, cache, slots, reads, times, reader } = self;
         let Some(bundles) = ffn.bundles() else { return Ok(false) };
+        let fail = |at: Located, error| {
+            ffn.fault.raise_for(Victims::Expert(at.expert as usize), error);
+        };
         for (entity, mut request) in reader.requests.iter_mut() {
-            let Some((rows, slot, outcome)) = request.take_landed() else { continue };
-            for index in rows.neurons.clone() {
-                let unpack = |()| reads.unpack(index, (&rows, slot.bytes()), bundles.bundle, slots);
-                let (progress, miss) = (outcome.clone().and_then(unpack), &reads.misses[index]);
-                let (at, victims) = (miss.at, Victims::Expert(miss.at.expert as usize));
-                let is_sound = |rows| is_intact(bundles.bundle, slots.bundle(at.place), rows);
-                match progress {
-                    Ok(Progress::Partial) => {}
-                    Ok(Progress::Gate) if is_sound(1) => {
-                        match bundles.is_open(at, slots.bundle(at.place)) {
-                            true => reads.read_rest(index),
-                            false => reads.finish(at),
-                        }
-                    }
-                    Ok(Progress::Whole) if is_sound(3) => {
-                        cache.keep(miss.neuron);
-                        reads.ready.push(at);
-                    }
-                    Ok(_) => ffn.fault.raise_for(victims, reader.queue.damage_at(miss.offset)),
-                    Err(error) => ffn.fault.raise_for(victims, error),
+            let Some(read) = request.take_landed() else { continue };
+            reads.land(read, bundles.bundle, slots, fail);
+            reader.queue.idle.push(entity);
+        }
+        reads.unpack(bundles.bundle, slots, &ffn.compute.pool);
+        while let Some(piece) = reads.pieces.pop() {
+            let &Miss { neuron, at, offset, .. } = &reads.misses[piece.miss];
+            match piece.progress {
+                _ if !piece.is_intact => fail(at, reader.queue.damage_at(offset)),
+                Progress::Partial => {}
+                Progress::Gate if bundles.is_open(at, slots.bundle(at.place)) => {
+                    reads.read_rest(piece.miss);
+                }
+                Progress::Gate => reads.finish(at),
+                Progress::Whole => {
+                    cache.keep(neuron);
+                    reads.ready.push(at);
                 }
             }
-            reads.staging.push(slot);
-            reader.queue.idle.push(entity);
         }
         if ffn.fault.is_raised() {
             return Ok(reads.is_reading());

@@ -70,7 +70,13 @@ impl Generator {
         }
     }
 
-    /// All that bears on a choice but the grammar, which a draft token does without.
+    /// Whether any grammar lets `token` follow the `drafted` ones.
+    pub fn may_draft(&mut self, text: &TextModel, drafted: &[u32], token: u32) -> bool {
+        let tokens = drafted.iter().copied().chain([token]);
+        self.matcher.as_mut().is_none_or(|matcher| matcher.may_follow(text, tokens))
+    }
+
+    /// All that bears on a choice but the grammar.
     pub fn adjustments<'a>(&'a self, text: &'a TextModel) -> Adjustments<'a> {
         adjustments(self.prompt, &self.bias, text)
     }

@@ -44,6 +44,7 @@ pub(crate) use ticket::{Admitted, Idle, Rank, Ticket};
 use crate::{
     schedule::{ReserveSet, Token, TokenSet},
     step::{Reserved, Throttle},
+    weights::Models,
 };
 
 type Scoring = (With<Reply>, Without<Generator>);
@@ -62,7 +63,10 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
         .init_resource::<Reserved>()
         .insert_resource(KeptPrompts(kept_prompts));
     // A token's weights flush the CPU's caches, so even a system with nothing to do costs microseconds.
-    let has_drafts = any_match_filter::<Or<(With<draft::Drafting>, With<Drafter>)>>;
+    let drafts = (
+        draft::model::start_drafters.run_if(|ids: Res<Models>| ids.draft.is_some()),
+        draft::lookup::look_up_drafts.run_if(any_with_component::<draft::Drafting>),
+    );
     let scores_drafts_or_forks = any_match_filter::<Or<(Scoring, With<Drafter>, With<Forks>)>>;
     let admit = (
         backlog::spawn_next,
@@ -76,7 +80,7 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
         (pressure::watch_memory, batch::choose_sequences, batch::choose_rows, make_room::make_room);
     let sample = (
         sample::settle,
-        (sample::send_logits, draft::extend_drafts, best_of::fork)
+        (sample::send_logits, draft::model::extend_drafts, best_of::fork)
             .chain()
             .run_if(scores_drafts_or_forks),
         sample::sample,
@@ -84,7 +88,7 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
     );
     let systems = (
         admit.chain().run_if(admit::needs_admission).in_set(Admit),
-        draft::open_drafts.run_if(has_drafts).in_set(Draft),
+        drafts.chain().in_set(Draft),
         batch.chain().in_set(Batch),
         reserve::size_step.in_set(ReserveSet::Size),
         (reserve::allocate_activations, reserve::allocate_kv).chain().in_set(ReserveSet::Allocate),

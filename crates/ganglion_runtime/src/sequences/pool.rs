@@ -50,6 +50,14 @@ impl MemoryPool<'_, '_> {
         self.model().map_or(0, |model| self.plan.0.allowance(&model.footprint, spare))
     }
 
+    /// How many rows of a decoding step can have logits. Those beyond the plan's only save time.
+    pub fn most_outputs(&self) -> Result<usize> {
+        let (plan, least) = (&self.plan.0, self.model()?.footprint.least_cache());
+        let spare = self.free().saturating_sub(least + plan.step_bytes(plan.decode));
+        let more = self.allowance(spare) / (plan.widths.vocab * size_of::<f32>());
+        Ok(plan.decode.rows.min(plan.decode.outputs + more))
+    }
+
     /// Whether the KV caches take more than their room, as they can once the budget has been lowered.
     pub fn is_overdrawn(&self) -> Result<bool> {
         Ok(self.kv_bytes() > self.kv_room()?)

@@ -3,12 +3,14 @@
 //! The KV cache, the activations and the weights share one pool. The weights have whatever the other
 //! two leave, and give memory up before they take it.
 
+use std::{convert::identity, sync::Arc};
+
 use bevy_ecs::prelude::*;
 use ganglion_plan::{Shape, WeightShares};
 
-use super::{Admitted, MemoryPool, MemoryPressure};
+use super::{Admitted, MemoryPool, MemoryPressure, draft::Drafting};
 use crate::{
-    compute::Allocator,
+    compute::{Allocator, Compute, populate},
     error::Error,
     kv::KvCache,
     step::{
@@ -25,7 +27,7 @@ pub(crate) fn size_step(
     throttle: Res<Throttle>,
     pressure: Res<MemoryPressure>,
     tracer: Res<Tracer>,
-    admitted: Query<(), With<Admitted>>,
+    admitted: Query<Has<Drafting>, With<Admitted>>,
     mut reserved: ResMut<Reserved>,
     mut split: ResMut<Split>,
 ) -> Result {
@@ -33,7 +35,8 @@ pub(crate) fn size_step(
     let (now, needed) = (reserved.now, batch.shape().union(pool.plan.0.decode));
     let least = pool.plan.0.step_bytes(now) + pool.model()?.footprint.least_cache();
     let wanted = if batch.is_decode {
-        now.rows == needed.rows && now.outputs <= admitted.count()
+        now.rows == needed.rows
+            && (now.outputs <= admitted.count() || admitted.iter().any(identity))
     } else {
         needed.rows > pool.plan.0.decode.rows
     };
@@ -70,7 +73,8 @@ pub(crate) fn allocate_activations(world: &mut World) {
     }
     free_activations(world);
     let widths = &world.resource::<CurrentPlan>().0.widths;
-    let allocated = Allocator::allocate(|alloc| declare_activations(alloc, widths, next));
+    let allocator = Allocator::populating(Arc::clone(&world.resource::<Compute>().pool));
+    let allocated = allocator.build(|alloc| declare_activations(alloc, widths, next));
     world.resource_mut::<Reserved>().now = if allocated.is_ok() { next } else { Shape::default() };
     match allocated {
         Ok(insert) => insert(world),
@@ -82,13 +86,16 @@ pub(crate) fn allocate_activations(world: &mut World) {
 pub(crate) fn allocate_kv(
     batch: Res<Batch>,
     fault: Res<Fault>,
+    compute: Res<Compute>,
     models: Query<&Model>,
     mut caches: Query<&mut KvCache>,
 ) -> Result {
     for run in &batch.runs {
-        let reserved =
-            caches.get_mut(run.sequence)?.reserve(run.rows.len(), &models.get(batch.model)?.kv);
-        reserved.unwrap_or_else(|error| fault.raise(error));
+        let (mut kv, rows) = (caches.get_mut(run.sequence)?, run.rows.len());
+        kv.reserve(rows, &models.get(batch.model)?.kv).unwrap_or_else(|error| fault.raise(error));
+        if batch.new_kv_bytes > 0 {
+            populate(&compute.pool, kv.next_memory(rows));
+        }
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Reuse: computing a prefix once, and keeping it for as long as it is worth its memory.
 
+use std::collections::HashMap;
+
 use bevy_ecs::prelude::*;
 use ganglion_text::TextModel;
 
@@ -72,13 +74,19 @@ pub(crate) fn drop_stale(
     }
     let footprint = &pool.model()?.footprint;
     let allowance = pool.allowance(pool.kv_room()?);
+    // The number of each owner's latest request that has a KV cache, or soon will.
+    let mut latest = HashMap::new();
+    for (ticket, ..) in others.iter().filter(|&(_, _, kv, served)| served || kv.len() > 0) {
+        let number = latest.entry(ticket.owner_id()).or_insert(0);
+        *number = ticket.number.max(*number);
+    }
     let (mut held, mut ownerless) = (0, 0);
     let latest_first = idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since).rev();
     for (entity, ticket, sequence, kv, _) in latest_first {
-        let mut later = others.iter().filter(|(other, ..)| other.number > ticket.number);
         let replaced = if ticket.has_owner() {
-            later.any(|(other, _, kv, served)| other.replaces(ticket) && (served || kv.len() > 0))
+            latest.get(&ticket.owner_id()).is_some_and(|&number| number > ticket.number)
         } else if ownerless < kept.0 {
+            let mut later = others.iter().filter(|(other, ..)| other.number > ticket.number);
             later.any(|(other_ticket, other, other_kv, _)| {
                 let shared = reusable((other, other_ticket), (sequence, ticket), &pool.ids.text);
                 other_kv.len().min(shared) >= kv.len()

@@ -7,7 +7,10 @@ use bevy_ecs::prelude::*;
 use ganglion_text::{Logprobs, token_log_probability};
 use ganglion_trace::span;
 
-use super::{Generator, Grammars, Reply, Sequence, SharedSampler, Ticket, draft::Drafting};
+use super::{
+    Generator, Grammars, Reply, Sequence, SharedSampler, Ticket,
+    draft::{Drafting, PassTime},
+};
 use crate::{
     compute::Compute,
     error::Error,
@@ -149,7 +152,9 @@ pub(crate) fn sample(
         reply.usage.drafted_tokens += drafted;
         reply.usage.accepted_tokens += accepted;
         if let Some(mut drafting) = drafting.filter(|_| decoding) {
-            drafting.learn(accepted, step.batch.started.elapsed(), lap);
+            let time = PassTime { checking: step.batch.started.elapsed(), elapsed: lap };
+            let next = sequence.tokens.last().copied();
+            drafting.learn(accepted, next, step.batch.is_decode.then_some(time));
         }
         match outcome {
             Ok(None) => {}

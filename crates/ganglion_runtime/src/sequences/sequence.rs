@@ -31,6 +31,11 @@ impl Sequence {
         if position < self.prompt { 0 } else { position.min(self.tokens.len() - self.drafted) }
     }
 
+    /// The draft tokens at its end.
+    pub fn drafts(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.drafted..]
+    }
+
     /// The length of the prefix that it shares with `tokens`.
     pub fn shared(&self, tokens: &[u32]) -> usize {
         self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count()

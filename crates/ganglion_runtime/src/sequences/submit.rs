@@ -48,11 +48,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
         Task::Score { from } => reply.first_output = from.min(prompt.len()),
         Task::Generate(generation) => {
             reply.first_output = prompt.len() - 1;
-            // More rows make a mixture read more experts, so only a dense model's reads are saved.
-            let dense = model.layers.iter().all(|layer| layer.spec.ffn.routing.is_none());
-            let streams = dense && !plan.holds_model;
-            let most = plan.tuning.draft_length;
-            drafting = generation.draft.map(|source| Drafting::new(source, streams, most));
+            drafting = generation.draft.map(|source| Drafting::new(source, model, plan));
             best_of =
                 generation.best_of.map(|_| (generation.candidates(), generation.sampling.seed));
             generator = Some(Generator::new(generation, prompt.len()));
@@ -90,9 +86,7 @@ fn check(
     if let Task::Generate(generation) = task {
         generation.validate()?;
         needed += 1;
-        let possible = plan.decode.outputs > 1
-            && (generation.draft != Some(Draft::Model) || ids.draft.is_some());
-        if generation.draft.is_some() && !possible {
+        if generation.draft == Some(Draft::Model) && ids.draft.is_none() {
             return Err(Error::NoDraft);
         }
     }

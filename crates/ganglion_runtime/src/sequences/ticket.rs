@@ -81,9 +81,9 @@ impl Ticket {
         self.owner.ptr_eq(&owner.downgrade())
     }
 
-    /// Whether this is a later request of the same owner.
-    pub fn replaces(&self, other: &Self) -> bool {
-        self.number > other.number && self.owner.ptr_eq(&other.owner)
+    /// A number that only the tickets of the same owner have.
+    pub fn owner_id(&self) -> usize {
+        self.owner.as_ptr().addr()
     }
 }
 

@@ -24,15 +24,20 @@ impl Sums {
         Self(alloc.repeat(rows.div_ceil(BAND_ROWS), band))
     }
 
-    /// Adds `weight` times `terms` to `row`. Returns false if one of them is not finite.
+    /// Adds `weight` times `terms` to a `row` of `cols` values, from column `first`. Returns false if
+    /// one of them is not finite.
     #[must_use]
-    pub fn add(&self, kernels: Kernels, row: usize, terms: &[f32], weight: f32) -> bool {
+    pub fn add(
+        &self,
+        kernels: Kernels,
+        (row, cols): (usize, usize),
+        first: usize,
+        terms: &[f32],
+        weight: f32,
+    ) -> bool {
         let mut band = spin_lock(&self.0[row / BAND_ROWS]);
-        kernels.add_exact(
-            &mut band.rows_mut(BAND_ROWS, terms.len())[row % BAND_ROWS * terms.len()..],
-            terms,
-            weight,
-        )
+        let sums = &mut band.rows_mut(BAND_ROWS, cols)[row % BAND_ROWS * cols + first..];
+        kernels.add_exact(sums, terms, weight)
     }
 
     /// Adds runs of a thread's own `sums` to a `row` of `cols` values, end to end from column `first`.

@@ -31,6 +31,7 @@ mod table;
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
+pub(crate) use cache::rank_ahead;
 pub(crate) use cache::{ClusterCache, spawn_cache};
 pub use cache::{Guesses, Misses};
 pub(crate) use cluster::{ClusterMap, ClusterTensors, Needs, Place, Residency};

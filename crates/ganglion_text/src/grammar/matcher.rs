@@ -8,7 +8,7 @@ use std::{
 
 use llguidance::{
     earley::Parser,
-    toktrie::{SimpleVob, TokTrie},
+    toktrie::{Recognizer, SimpleVob, TokTrie},
 };
 
 use super::{Grammar, GrammarError, TokenIndex, build::Built, checks::Checks, compile::compile};
@@ -145,6 +145,24 @@ impl Matcher {
         self.parser_bytes += grown + captures.iter().map(|it| 2 * it.1.len()).sum::<usize>();
         self.checks.check_captures(captures)?;
         Ok(is_complete)
+    }
+
+    /// Whether the text of these `tokens` may come next. It takes none of them, and passes over any
+    /// that has no text, so only [`allowed`](Self::allowed) is sure.
+    pub fn may_follow(&mut self, text: &TextModel, tokens: impl Iterator<Item = u32>) -> bool {
+        let mut bytes = Vec::new();
+        tokens.for_each(|token| text.append_token_bytes(token, &mut bytes));
+        let is_taken = self.guarded(|parser| {
+            Ok(parser.with_recognizer(|parser| {
+                parser.trie_started("draft");
+                let is_taken = (bytes.iter()).all(|&byte| {
+                    byte != TokTrie::SPECIAL_TOKEN_MARKER && parser.try_push_byte(byte)
+                });
+                parser.trie_finished();
+                is_taken
+            }))
+        });
+        is_taken.unwrap_or(false)
     }
 
     /// Holds a call of a strict tool to that tool's schema.

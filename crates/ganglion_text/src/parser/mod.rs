@@ -15,6 +15,9 @@ use crate::calls::{self, CallFormat, Cursor, Fault, Reading, Tool};
 use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END, START};
 use crate::{StreamDecoder, ToolCall};
 
+/// How much held text is read again for every token.
+const SHORT_HOLD: usize = 1024;
+
 /// All of a reply, or of a part of one, that is not its answer.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -57,6 +60,8 @@ pub struct ReplyParser {
     /// Whether a grammar sees to it that each call has its opener.
     pub(crate) needs_opener: bool,
     held: String,
+    /// How much of that was there when it was last read.
+    read_len: usize,
     text: String,
     extras: ThinkingAndCalls,
     calls: u64,
@@ -140,7 +145,11 @@ impl ReplyParser {
 
     fn read(&mut self, chunk: &str, is_last: bool) {
         self.text.clear();
-        let mut held = mem::take(&mut self.held) + chunk;
+        self.held += chunk;
+        if !is_last && !self.is_worth_reading(chunk.len()) {
+            return;
+        }
+        let mut held = mem::take(&mut self.held);
         let mut rest = held.as_str();
         while !rest.is_empty() {
             let before = (self.state, rest.len());
@@ -157,7 +166,25 @@ impl ReplyParser {
         }
         let done = held.len() - rest.len();
         held.drain(..done);
-        self.held = held;
+        (self.read_len, self.held) = (held.len(), held);
+    }
+
+    /// An unfinished call is read from its start. So that a long one takes linear time, that waits
+    /// until it has grown by an eighth, or its `new` bytes end a marker that may come after it.
+    fn is_worth_reading(&self, new: usize) -> bool {
+        let (held, syntax) = (self.held.as_bytes(), &self.syntax);
+        if self.read_len <= SHORT_HOLD || held.len() > self.read_len + self.read_len / 8 {
+            return true;
+        }
+        let has_ended = |marker: &str| {
+            let tail = &held[held.len().saturating_sub(new + marker.len() - 1)..];
+            tail.windows(marker.len()).any(|window| window == marker.as_bytes())
+        };
+        let of_calls =
+            syntax.format.into_iter().flat_map(|it| it.openers().iter().chain(it.closers()));
+        let others = syntax.brackets.map(|it| it.close).into_iter().chain([START, MESSAGE_END]);
+        // A lone bracket is too common in arguments.
+        of_calls.copied().chain(others).filter(|marker| marker.len() > 1).any(has_ended)
     }
 
     // Each state takes what it can of `text`, and returns the rest.

@@ -191,3 +191,16 @@ fn any_json_arguments_are_read_as_serde_json_wrote_them() {
         prop_assert_eq!(&extras.tool_calls[0].arguments, &arguments);
     });
 }
+
+#[test]
+fn a_long_call_is_passed_on_with_its_closer_and_before_the_reply_ends() {
+    let (model, city) = (speaker("qwen"), "{\"a\": [1]} <b>".repeat(2000));
+    let call = json!({"name": "weather", "arguments": {"city": city}});
+    let mut parser = parser(&model, &question(), &Steering::default());
+    let mut calls = Vec::new();
+    for chunk in format!("<tool_call>\n{call}\n</tool_call>").split_inclusive(|_| true) {
+        calls.extend(parser.push(chunk).extras.tool_calls);
+    }
+    assert_eq!(calls.len(), 1);
+    assert_eq!(calls[0].arguments["city"], city);
+}

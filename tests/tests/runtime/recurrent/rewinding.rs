@@ -20,7 +20,7 @@ fn guesses_that_prove_wrong_leave_no_trace_in_the_state() {
     for (name, stranger) in FAMILIES.into_iter().zip(FAMILIES.into_iter().rev()) {
         // A rough copy is right for part of a pass, and a stranger for none of it.
         let (model, rough) = (family(name), Model::family(name, Quant::Q4_0));
-        let drafts = [(0.0, &rough, 1.0), (0.5, &family(stranger), 0.0)];
+        let drafts = [(0.0, &rough, 1.0), (2.0, &family(stranger), 0.0)];
         let mut counts = [(0, 0); 2];
         // How much is guessed depends on how long passes take, so one prompt may not be enough.
         let is_covered = (1..9).any(|topic| {
@@ -44,6 +44,8 @@ fn count_guesses(
     for &(temperature, draft, share) in drafts {
         let mut generation = greedy(80);
         generation.sampling = Sampling::default().with_temperature(temperature).with_seed(7);
+        // A text of two tokens has long matches to look up, which mean nothing.
+        generation.bias.extend([(5, 100.0), (6, 100.0)].into_iter().filter(|_| temperature > 0.0));
         let plain = run(&mut roomy(model), asked, drafting::task(&generation, None)).unwrap();
         let mut runtime = drafting::start(model, draft, share);
         for (source, counts) in [Draft::Model, Draft::Lookup].into_iter().zip(&mut *counts) {
@@ -86,7 +88,8 @@ fn a_prefill_that_is_interrupted_goes_back_to_its_last_chunk_or_else_to_its_star
             let mut runtime = interrupted_in_step(&model, 128, share, 3);
             let (updates, _) = submit(&mut runtime, &tokens, Task::Score { from: 0 });
             let steps = (1..).find(|_| !runtime.step());
-            assert_eq!(steps, Some(3 + repeated));
+            // A step may go on dropping a snapshot, to make room.
+            assert!([Some(3 + repeated), Some(4 + repeated)].contains(&steps), "{steps:?}");
             assert!(Outcome::collect(&updates).unwrap().bits() == expected);
         }
     }
@@ -133,10 +136,11 @@ fn a_prefill_that_is_cancelled_in_mid_step_keeps_its_earlier_chunks_for_the_retr
 #[test]
 fn what_was_reused_and_then_lost_with_a_step_is_not_counted() {
     for model in families() {
-        let mut runtime = interrupted_in_step(&model, 128, 0.0, 2);
-        run(&mut runtime, &prompt(1, 40), task(1)).unwrap();
-        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 80)), 0);
-        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 120)), 80);
+        let mut runtime = interrupted_in_step(&model, 128, 0.0, 3);
+        run(&mut runtime, &prompt(1, 80), task(1)).unwrap();
+        // Its last page leaves no room for a snapshot.
+        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 120)), 0);
+        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 126)), 120);
     }
 }
 

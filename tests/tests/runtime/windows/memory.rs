@@ -55,15 +55,15 @@ fn the_automatic_context_is_the_longest_that_the_budget_holds() {
     let mistral = family("mistral");
     assert_eq!(context(&mistral, mistral.workload(512).least_memory()), 1024);
 
-    // The host takes all that the budget has beyond a context of 800 tokens, but for half a page.
+    // The host takes all that the budget has beyond a context of 640 tokens, but for half a page.
     let (model, budget) = (family("gptoss"), Bytes::mib(64));
-    let mut workload = model.workload(800);
+    let mut workload = model.workload(640);
     let plan = workload.plan(budget).unwrap();
     let least = model.config(&workload, 0.0).plan;
     let table = Footprint::of_file(&model.pack, plan.kv).table;
     workload.reserved = (plan.pool + table - least.pool - pages(&model, 1, 0) / 2).into();
     workload.context = None;
-    assert_eq!(workload.plan(budget).unwrap().context, 800);
+    assert_eq!(workload.plan(budget).unwrap().context, 640);
 }
 
 #[test]

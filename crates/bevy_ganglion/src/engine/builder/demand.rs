@@ -112,7 +112,6 @@ impl Demand {
         workload.context = settings.context;
         workload.threads = settings.threads;
         workload.dense = (settings.dense == Some(Dense::Onnx)).then_some(settings.accelerator);
-        workload.drafts = settings.draft.is_some();
         let lent =
             if settings.compiler_memory.is_some() { Bytes(0) } else { LEAST_COMPILER_MEMORY };
         workload.headroom =

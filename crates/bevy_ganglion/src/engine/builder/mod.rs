@@ -43,7 +43,8 @@ pub struct EngineBuilder {
     pub(crate) plan: Option<PlanFile>,
     pub(crate) context: Option<usize>,
     pub(crate) kv_cache: KvCacheFormat,
-    pub(crate) draft: Option<Draft>,
+    /// Unset, it is left to [`Self::drafts`].
+    pub(crate) draft: Option<Option<Draft>>,
     pub(crate) threads: usize,
     /// It may be more than this machine has cores, in a plan for another.
     pub(crate) asked_threads: Option<usize>,
@@ -205,13 +206,20 @@ impl EngineBuilder {
 
     /// Speculative decoding: drafts the next tokens from what followed the last few before, so that
     /// one pass over the weights can confirm several. This changes the speed, never the text.
+    ///
+    /// It is the default, but for an engine that records or has an accelerator.
     pub fn draft_by_lookup(self) -> Self {
-        Self { draft: Some(Draft::Lookup), draft_model: None, ..self }
+        Self { draft: Some(Some(Draft::Lookup)), draft_model: None, ..self }
+    }
+
+    /// Makes one token of each reply in each pass over the weights.
+    pub fn no_drafts(self) -> Self {
+        Self { draft: Some(None), draft_model: None, ..self }
     }
 
     /// Drafts with a smaller model of the same vocabulary, which is held whole inside the budget.
     pub fn draft_model(self, model: impl Into<ModelSource>) -> Self {
-        Self { draft: Some(Draft::Model), draft_model: Some(model.into()), ..self }
+        Self { draft: Some(Some(Draft::Model)), draft_model: Some(model.into()), ..self }
     }
 
     /// Starts with this [speed limit](crate::Engine::set_speed_limit). The default is none.
@@ -302,6 +310,13 @@ impl EngineBuilder {
             None => InPlace::WithoutPack,
         };
         self.find_source(&self.model, self.quant, in_place)
+    }
+
+    /// Draft tokens would make a recording depend on timing, and so an accelerator's answer, since the
+    /// size of a step decides what that computes.
+    pub(crate) fn drafts(&self) -> Option<Draft> {
+        let is_harmless = self.config.record.is_none() && self.dense != Some(Dense::Onnx);
+        self.draft.unwrap_or(is_harmless.then_some(Draft::Lookup))
     }
 
     pub(crate) fn find_draft(&self) -> Result<Option<Found>> {

@@ -68,7 +68,7 @@ impl Bench {
     }
 
     fn builder(&self) -> Result<EngineBuilder> {
-        self.engine.apply(loading::builder(&self.model).preload())
+        self.engine.apply(loading::builder(&self.model).preload().no_drafts())
     }
 
     fn time_workload(&self, path: &Path) -> Result {

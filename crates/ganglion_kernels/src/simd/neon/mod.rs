@@ -49,11 +49,13 @@ impl<P: Products> Simd for Neon<P> {
 
     const TOKENS: usize = P::TOKENS;
     const FLOAT_TOKENS: usize = 6;
-    const PAIRS: bool = false;
+    const BATCH_FROM: usize = P::BATCH_FROM;
+    const BATCH_TOKENS: usize = P::BATCH_TOKENS;
     const QUERIES: usize = 6;
     const WHOLE_LINE_QUERIES: usize = 2;
     const DOT: Dot = P::DOT;
-    const UNPACK_FROM: Option<usize> = P::UNPACK_FROM;
+    const STAGED_DOT: Dot = if matches!(P::DOT, Dot::Narrow) { Dot::Narrow } else { Dot::Signed };
+    const WEAVES: bool = P::WEAVES;
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -88,6 +90,21 @@ impl<P: Products> Simd for Neon<P> {
     #[inline(always)]
     fn store(self, values: Self::Floats) -> [f32; LANES] {
         cast(values)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        each!(i => vaddq_f32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        each!(i => vsubq_f32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        each!(i => vmaxq_f32(a[i], b[i]))
     }
 
     #[inline(always)]
@@ -137,6 +154,12 @@ impl<P: Products> Simd for Neon<P> {
         // SAFETY: the target has NEON, and this touches only registers.
         let halves: [int16x4_t; 4] = cast(unsafe { [vmovl_s8(halves[0]), vmovl_s8(halves[1])] });
         each!(i => vmovl_s16(halves[i]))
+    }
+
+    #[inline(always)]
+    fn load_i8_pairs(self, bytes: &[u8; 2 * LANES]) -> Ints {
+        let quarters: [int8x8_t; 4] = cast(*bytes);
+        cast(each!(i => vmovl_s8(quarters[i])))
     }
 
     #[inline(always)]
@@ -244,6 +267,26 @@ impl<P: Products> Simd for Neon<P> {
     }
 
     #[inline(always)]
+    fn dot_pairs(self, sum: Ints, pairs: Ints, pair: i32) -> Ints {
+        // Left in sight, the loads and the shuffles would be merged into `ld2`, which is slower.
+        let pairs: [int16x8_t; 4] = cast(each!(i => opaque(pairs[i])));
+        let add = {
+            #[inline(always)]
+            |sum: Ints, halves: [int16x8_t; 4], lane| each!(i => smlal_by(sum[i], halves[i], i % 2, (pair, lane)))
+        };
+        let sum = add(sum, each!(i => vuzp1q_s16(pairs[i & 2], pairs[i | 1])), 0);
+        add(sum, each!(i => vuzp2q_s16(pairs[i & 2], pairs[i | 1])), 1)
+    }
+
+    #[inline(always)]
+    fn split_pairs(self, [a, b]: [Ints; 2]) -> [Ints; 2] {
+        let [a, b]: [[uint8x16_t; 4]; 2] = cast([a, b]);
+        let low = each!(i => vtrn1q_u8(a[i], b[i]));
+        // A low byte that reads as negative has borrowed from the high one.
+        cast([each!(i => vsraq_n_u8::<7>(vtrn2q_u8(a[i], b[i]), low[i])), low])
+    }
+
+    #[inline(always)]
     fn widen(self, sum: Ints) -> Ints {
         if P::DOT == Dot::Narrow { each!(i => vpaddlq_s16(cast(sum[i]))) } else { sum }
     }
@@ -308,4 +351,32 @@ fn opaque(mut register: int32x4_t) -> int32x4_t {
         asm!("/* {:v} */", inout(vreg) register, options(pure, nomem, nostack, preserves_flags));
     }
     register
+}
+
+/// Adds to four sums one `half` of `halves`, times one `lane` of a `pair`.
+///
+/// The optimiser would regroup the intrinsic's additions, and spill to do so.
+#[inline(always)]
+fn smlal_by(
+    mut sum: int32x4_t,
+    halves: int16x8_t,
+    half: usize,
+    (pair, lane): (i32, usize),
+) -> int32x4_t {
+    macro_rules! emit {
+        ($instruction:literal) => {
+            // SAFETY: Armv8.0 has the instruction, which touches only its operands.
+            unsafe {
+                asm!($instruction, inout(vreg) sum, in(vreg) halves, in(vreg_low16) pair,
+                    options(nomem, nostack, preserves_flags))
+            }
+        };
+    }
+    match (half, lane) {
+        (0, 0) => emit!("smlal {:v}.4s, {:v}.4h, {:v}.h[0]"),
+        (0, _) => emit!("smlal {:v}.4s, {:v}.4h, {:v}.h[1]"),
+        (_, 0) => emit!("smlal2 {:v}.4s, {:v}.8h, {:v}.h[0]"),
+        (_, _) => emit!("smlal2 {:v}.4s, {:v}.8h, {:v}.h[1]"),
+    }
+    sum
 }

@@ -13,7 +13,9 @@ use super::{Dot, Ints, Kernel, Neon, each, opaque};
 pub(crate) trait Products: Copy {
     const TOKENS: usize;
     const DOT: Dot;
-    const UNPACK_FROM: Option<usize>;
+    const BATCH_FROM: usize;
+    const BATCH_TOKENS: usize = 2;
+    const WEAVES: bool = false;
 
     fn detect() -> Option<Self>;
     fn run<K: Kernel>(self, kernel: K) -> K::Output;
@@ -51,7 +53,7 @@ pub(crate) struct Plain;
 impl Products for Plain {
     const TOKENS: usize = 2;
     const DOT: Dot = Dot::Narrow;
-    const UNPACK_FROM: Option<usize> = None;
+    const BATCH_FROM: usize = 12;
 
     fn detect() -> Option<Self> {
         Some(Self)
@@ -156,7 +158,8 @@ pub(crate) struct DotProd(());
 impl Products for DotProd {
     const TOKENS: usize = 3;
     const DOT: Dot = Dot::Signed;
-    const UNPACK_FROM: Option<usize> = Some(12);
+    const BATCH_FROM: usize = 12;
+    const BATCH_TOKENS: usize = 3;
 
     fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("dotprod").then_some(Self(()))
@@ -196,7 +199,8 @@ pub(crate) struct I8mm(());
 impl Products for I8mm {
     const TOKENS: usize = 3;
     const DOT: Dot = Dot::Unsigned;
-    const UNPACK_FROM: Option<usize> = Some(8);
+    const BATCH_FROM: usize = 8;
+    const WEAVES: bool = true;
 
     fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("i8mm").then_some(Self(()))

@@ -33,6 +33,9 @@ pub(crate) const SAMPLING: &str = "gguf_sampling.json";
 /// layers leave still. It is for a model's first RoPE.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
+/// Marks a low-bit file whose matrices have been rotated. Nothing else tells it from a plain one.
+const HADAMARD: &str = "prism.hadamard.version";
+
 /// `files` are the model's parts, in order. There is at least one.
 pub(crate) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<Checkpoint> {
     let first = files[0].clone();
@@ -42,6 +45,11 @@ pub(crate) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<C
     if count.max(1) != files.len() as u64 {
         let advice = format!("Keep them together, named as in model-00001-of-{count:05}.gguf");
         return Err(Error::unsupported(file, format!("this is one of {count} parts"), advice));
+    }
+
+    if header.metadata.contains_key(HADAMARD) {
+        let problem = "its weights are for inputs that have had a Hadamard transform";
+        return Err(Error::unsupported(file, problem, "Choose a file that was made without one"));
     }
 
     let name = header.metadata.get("general.architecture").and_then(Value::as_str);

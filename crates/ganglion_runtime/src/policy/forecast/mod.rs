@@ -7,6 +7,9 @@
 //!
 //! A dense layer's clusters are all needed by every token. Their heat stays at zero, above every
 //! expert's.
+//!
+//! While decoding, all of this is done beside the layer's compute, and counts from the next layer on.
+//! A prompt's layer needs its own heats at once, to choose which of its many reads to keep.
 
 mod history;
 mod logistic;
@@ -18,10 +21,16 @@ use ganglion_model::Architecture;
 use history::Rows;
 use scoring::Forecast;
 
-use crate::{Heat, Pass, PolicyApp, Stage, compute::Allocator};
+use crate::{
+    Heat, LayerSet, Pass, Stage, compute::Allocator, stage::replace_anywhere, weights::rank_ahead,
+};
 
 pub(crate) fn plugin(app: &mut App) {
-    app.replace(Stage::Retention, score_by_forecast);
+    let systems = (
+        forecast_for_prompt.in_set(Stage::Retention),
+        (forecast_for_replies, rank_ahead).chain().in_set(LayerSet::Learn),
+    );
+    replace_anywhere(app.init_resource::<Forecaster>(), Stage::Retention, systems.into_configs());
 }
 
 /// What it keeps for a model, which the budget covers since it is the default.
@@ -30,6 +39,12 @@ pub(crate) fn state_bytes(Architecture { layers, .. }: &Architecture) -> usize {
     let Some(most) = routed.clone().max_by_key(|it| it.experts * it.active) else { return 0 };
     Allocator::dry_run(|alloc| Forecast::declare(alloc, routed.count(), most.experts, most.active))
         .1
+}
+
+#[derive(Default, Resource)]
+struct Forecaster {
+    state: Option<State>,
+    rows: Rows,
 }
 
 struct State {
@@ -52,19 +67,30 @@ impl State {
     }
 }
 
-fn score_by_forecast(
-    pass: Pass,
+fn forecast_for_prompt(pass: Pass, heats: Query<&mut Heat>, mut forecaster: ResMut<Forecaster>) {
+    if !pass.is_decode() {
+        write_heats(&pass, heats, &mut forecaster);
+    }
+}
+
+fn forecast_for_replies(pass: Pass, heats: Query<&mut Heat>, mut forecaster: ResMut<Forecaster>) {
+    if pass.is_decode() {
+        write_heats(&pass, heats, &mut forecaster);
+    }
+}
+
+fn write_heats(
+    pass: &Pass,
     mut heats: Query<&mut Heat>,
-    mut state: Local<Option<State>>,
-    mut rows: Local<Rows>,
+    Forecaster { state, rows }: &mut Forecaster,
 ) {
     if state.is_none() && pass.active(pass.layer()).is_some() {
-        *state = State::new(&pass);
+        *state = State::new(pass);
     }
-    let Some(State { routed, forecast }) = &mut *state else { return };
+    let Some(State { routed, forecast }) = state else { return };
     let Ok(layer) = routed.binary_search(&pass.layer()) else { return };
-    rows.fill(&pass);
-    forecast.observe(layer, pass.is_decode(), &rows, |layer, scores| {
+    rows.fill(pass);
+    forecast.observe(layer, pass.is_decode(), rows, |layer, scores| {
         for (expert, &score) in scores.iter().enumerate() {
             for &cluster in pass.clusters(routed[layer], expert) {
                 if let Ok(mut heat) = heats.get_mut(cluster) {

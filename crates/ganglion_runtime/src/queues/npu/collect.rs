@@ -60,7 +60,8 @@ fn add(payload: &Payload, compute: &Compute, sums: &Sums) -> Result<(), String> 
     let bands = (0..).step_by(BAND_ROWS).zip(outputs.chunks(BAND_ROWS * payload.hidden));
     compute.pool.for_each(bands, |(first, band)| {
         for (row, terms) in (first..).zip(band.chunks(payload.hidden)) {
-            is_finite.fetch_and(sums.add(compute.kernels, row, terms, 1.0), Relaxed);
+            is_finite
+                .fetch_and(sums.add(compute.kernels, (row, terms.len()), 0, terms, 1.0), Relaxed);
         }
     });
     if is_finite.into_inner() { Ok(()) } else { Err(Error::NotFinite.to_string()) }

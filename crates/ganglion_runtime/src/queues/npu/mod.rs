@@ -128,8 +128,7 @@ impl Accelerator {
         use LayerSet::*;
         let divide = divide::divide.after(Stage::Placement).before(look_up_neurons).before(look_up);
         let launch = (launch::offer_streamed, launch::launch).chain().after(dispatch::dispatch);
-        let collect =
-            (collect::collect, collect::learn).chain().after(Prefetch).after(DenseCompute);
+        let collect = (collect::collect, collect::learn).chain().after(Learn).after(DenseCompute);
         let systems = (
             divide.in_set(Lookup),
             launch.in_set(Dispatch),

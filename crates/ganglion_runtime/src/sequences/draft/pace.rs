@@ -5,11 +5,12 @@
 
 use std::time::Duration;
 
+use crate::request::Draft;
+
 /// How much of what has been learnt is kept from one pass to the next.
 const MEMORY: f32 = 0.95;
-/// How much more a saved pass is worth than its time when it would have read from flash, which
-/// costs energy and is shared with the rest of the device. Near the best length the speed is flat.
-const READ_PREMIUM: f32 = 2.5;
+/// How many observations each first guess is worth.
+const PRIOR_WEIGHT: f32 = 4.0;
 const GRADES: usize = 5;
 
 /// How sure a draft token's source was of it, from 0 to 1, in a few steps.
@@ -22,10 +23,49 @@ impl Grade {
     }
 }
 
+/// What is known before a reply's first pass.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Costs {
+    /// A first guess at what one more row adds to a pass, as a share of a pass of one row.
+    row: f32,
+    /// What a saved pass is worth, as a multiple of its time.
+    worth: f32,
+    /// Whether making a draft token takes time.
+    is_computed: bool,
+}
+
+impl Costs {
+    pub fn new(source: Draft, is_dense: bool, is_streaming: bool) -> Self {
+        let row = match (is_dense, is_streaming) {
+            (true, true) => 0.04,
+            (true, false) => 0.12,
+            // Another row needs other experts.
+            (false, _) => 0.5,
+        };
+        let worth = match source {
+            // It is on by default, so it takes no bet that would only break even.
+            Draft::Lookup => 0.8,
+            // Reads cost energy, and the rest of the device shares the flash. Near the best length
+            // the speed is flat.
+            Draft::Model if is_dense && is_streaming => 2.5,
+            Draft::Model => 1.0,
+        };
+        Self { row, worth, is_computed: source == Draft::Model }
+    }
+}
+
+/// How long a pass took.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PassTime {
+    /// In the main model.
+    pub checking: Duration,
+    /// Since the pass before.
+    pub elapsed: Duration,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Pace {
-    /// Whether each pass reads from flash.
-    streaming: bool,
+    costs: Costs,
     /// For each grade, how many draft tokens were right and how many were checked.
     record: [(f32, f32); GRADES],
     /// Decayed sums over passes.
@@ -41,53 +81,58 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub fn new(streaming: bool) -> Self {
-        Self { streaming, ..Self::default() }
+    pub fn new(costs: Costs) -> Self {
+        Self { costs, ..Self::default() }
     }
 
     /// The chance that a draft token of this grade is right, given that those before it are.
     pub fn chance(&self, Grade(grade): Grade) -> f32 {
-        let prior = 0.25 + 0.7 * grade as f32 / (GRADES - 1) as f32;
+        let prior = 0.2 + 0.7 * grade as f32 / (GRADES - 1) as f32;
         let (right, checked) = self.record[grade];
-        (right + 4.0 * prior) / (checked + 4.0)
+        (right + PRIOR_WEIGHT * prior) / (checked + PRIOR_WEIGHT)
     }
 
     /// The chance that a draft token that has not been made yet will be right.
     pub fn blind_chance(&self) -> f32 {
         let (right, checked) =
             self.record.iter().fold((0.0, 0.0), |sum, grade| (sum.0 + grade.0, sum.1 + grade.1));
-        (right + 3.0) / (checked + 4.0)
+        (right + PRIOR_WEIGHT * 0.75) / (checked + PRIOR_WEIGHT)
     }
 
-    /// Whether a draft token with this `chance` of adding a token pays for itself.
-    pub fn is_worth(&self, chance: f32) -> bool {
+    /// Whether a draft token with this `chance` of adding a token pays for itself, in a pass that
+    /// `company` replies share. Its row holds up all of them, and can add a token to only one.
+    pub fn is_worth(&self, chance: f32, company: usize) -> bool {
+        let Costs { row, worth, is_computed } = self.costs;
+        let (chance, row) = (chance / company as f32, row / (1.0 + row * (company - 1) as f32));
         if self.passes == 0.0 {
-            return chance > 0.15;
+            return worth * chance > row;
         }
         let drafted = self.drafted / self.passes;
         // The slope of a pass's time against its draft tokens. While the passes have been too alike to
-        // tell, it is drawn towards zero, and the longer drafts that follow settle the matter.
+        // tell, it is drawn towards the first guess.
+        let guess = row * self.checking / (self.passes + row * self.drafted);
         let spread = self.drafted_squared - drafted * self.drafted;
-        let row = (self.checking_by_drafted - drafted * self.checking) / (spread + 8.0);
-        let making = (self.elapsed - self.checking) / self.drafted.max(1.0);
-        let premium = if self.streaming { READ_PREMIUM } else { 1.0 };
-        premium * chance * self.elapsed / self.tokens > row.max(0.0) + making
+        let rise = self.checking_by_drafted - drafted * self.checking;
+        let row = (rise + PRIOR_WEIGHT * guess) / (spread + PRIOR_WEIGHT);
+        let elapsed = if is_computed { self.elapsed } else { self.checking };
+        let making = (elapsed - self.checking) / self.drafted.max(1.0);
+        worth * chance * elapsed / self.tokens > row.max(guess / 4.0) + making
     }
 
-    /// Takes in a pass that checked `grades`, of which the first `accepted` were right.
-    pub fn learn(
+    /// Takes in whether a token of this grade was right.
+    pub fn record(&mut self, Grade(grade): Grade, is_right: bool) {
+        let (right, checked) = &mut self.record[grade];
+        (*right, *checked) = (*right * MEMORY + f32::from(is_right), *checked * MEMORY + 1.0);
+    }
+
+    /// Takes in a pass that checked `drafted` tokens, of which `accepted` were right.
+    pub fn time(
         &mut self,
-        grades: &[Grade],
+        drafted: usize,
         accepted: usize,
-        checking: Duration,
-        elapsed: Duration,
+        PassTime { checking, elapsed }: PassTime,
     ) {
-        for (index, &Grade(grade)) in grades.iter().enumerate().take(accepted + 1) {
-            let (right, checked) = &mut self.record[grade];
-            (*right, *checked) =
-                (*right * MEMORY + f32::from(index < accepted), *checked * MEMORY + 1.0);
-        }
-        let (drafted, checking) = (grades.len() as f32, checking.as_secs_f32());
+        let (drafted, checking) = (drafted as f32, checking.as_secs_f32());
         for (sum, term) in [
             (&mut self.passes, 1.0),
             (&mut self.tokens, accepted as f32 + 1.0),
@@ -108,10 +153,10 @@ mod tests {
 
     /// Passes of 100 ms, plus `row_ms` for each draft token, that give two tokens each.
     fn pace(row_ms: u64) -> Pace {
-        let mut pace = Pace::default();
+        let mut pace = Pace::new(Costs { row: 0.01, worth: 1.0, is_computed: true });
         for drafted in (1..8).cycle().take(70) {
             let time = Duration::from_millis(100 + row_ms * drafted as u64);
-            pace.learn(&vec![Grade::new(0.5); drafted], 1, time, time);
+            pace.time(drafted, 1, PassTime { checking: time, elapsed: time });
         }
         pace
     }
@@ -119,15 +164,24 @@ mod tests {
     #[test]
     fn long_shots_are_taken_only_where_rows_are_cheap() {
         // A token takes 52 ms and a row 1 ms; then 130 ms and 40 ms.
-        assert!(pace(1).is_worth(0.05) && !pace(1).is_worth(0.01));
-        assert!(pace(40).is_worth(0.35) && !pace(40).is_worth(0.25));
+        assert!(pace(1).is_worth(0.05, 1) && !pace(1).is_worth(0.01, 1));
+        assert!(pace(40).is_worth(0.35, 1) && !pace(40).is_worth(0.25, 1));
+    }
+
+    #[test]
+    fn a_mixture_that_has_not_drafted_yet_takes_only_likely_tokens() {
+        let mut pace = Pace::new(Costs::new(Draft::Lookup, false, true));
+        let time =
+            PassTime { checking: Duration::from_millis(50), elapsed: Duration::from_secs(1) };
+        (0..50).for_each(|_| pace.time(0, 0, time));
+        assert!(pace.is_worth(0.9, 1) && !pace.is_worth(0.5, 1) && !pace.is_worth(0.9, 4));
     }
 
     #[test]
     fn a_grade_that_keeps_failing_loses_its_credit() {
         let (mut pace, sure) = (Pace::default(), Grade::new(1.0));
-        assert!(pace.chance(sure) > 0.9);
-        (0..50).for_each(|_| pace.learn(&[sure], 0, Duration::ZERO, Duration::ZERO));
+        assert!(pace.chance(sure) > 0.8);
+        (0..50).for_each(|_| pace.record(sure, false));
         assert!(pace.chance(sure) < 0.2);
     }
 }

@@ -16,7 +16,7 @@ use super::{Clusters, Heat, NeuronCluster, Place, Residency, Segment, Split, Urg
 /// The segment of the clusters that have one size of slot. Sizes are in bytes of slots.
 #[derive(Component, Debug, Default)]
 #[require(Segment)]
-pub(super) struct Hot {
+pub(crate) struct Hot {
     /// Its largest cluster, the most that it has of one layer, and all its clusters.
     pub largest: u64,
     pub widest_layer: u64,
@@ -30,10 +30,18 @@ pub(super) struct Hot {
     pub prefetched: (VecDeque<Entity>, u64),
     /// All the clusters that it has, in no order. Each knows its [place here](Residency::member).
     pub members: Vec<Entity>,
-    /// The clusters outside the ring that the current layer does not need.
+    /// The claims of the clusters outside the ring, and some that are out of date. It never grows.
     pub spare: BinaryHeap<Claim>,
-    /// Whether that is up to date.
-    pub is_ranked: bool,
+    pub ranking: Ranking,
+}
+
+/// How long [`Hot::spare`] holds. Making it looks at every member, so that is done only on demand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Ranking {
+    #[default]
+    Stale,
+    ThisLayer,
+    NextLayer,
 }
 
 impl Hot {
@@ -44,6 +52,15 @@ impl Hot {
         let share =
             u128::from(self.whole - self.largest) * granted / u128::from(whole - least).max(1);
         if bytes == 0 { 0 } else { self.largest + share as u64 }
+    }
+
+    /// Adds a cluster's new claim to the ranking, if that is being kept and has room.
+    pub fn rerank(&mut self, claim: Claim) {
+        if self.ranking != Ranking::Stale && self.spare.len() < self.spare.capacity() {
+            self.spare.push(claim);
+        } else {
+            self.ranking = Ranking::Stale;
+        }
     }
 }
 
@@ -68,6 +85,9 @@ impl HotIndex<'_, '_, '_> {
 
     /// Changes a cluster's place. The caller has taken it off any list of the ring's.
     pub fn put(&mut self, cluster: Entity, to: Place) -> Result {
+        if to == Place::Hot {
+            self.hot.rerank(Claim::new(self.clusters.get(cluster)?));
+        }
         let (_, shape, mut residency, _) = self.clusters.get_mut(cluster)?;
         let (from, Hot { used, prefetched, members, .. }) =
             (mem::replace(&mut residency.place, to), &mut *self.hot);
@@ -92,7 +112,10 @@ impl HotIndex<'_, '_, '_> {
     }
 
     /// The prefetches for a `layer` that has just been looked up have proved right or wrong.
-    pub fn settle_prefetches(&mut self, layer: usize) -> Result {
+    pub fn begin_layer(&mut self, layer: usize) -> Result {
+        if self.hot.ranking == Ranking::NextLayer {
+            self.hot.ranking = Ranking::ThisLayer;
+        }
         for _ in 0..self.hot.prefetched.0.len() {
             let Some(entity) = self.hot.prefetched.0.pop_front() else { break };
             let (_, cluster, residency, _) = self.clusters.get(entity)?;
@@ -107,7 +130,9 @@ impl HotIndex<'_, '_, '_> {
     }
 
     pub fn end_layer(&mut self) -> Result {
-        self.hot.is_ranked = false;
+        if self.hot.ranking != Ranking::NextLayer {
+            self.hot.ranking = Ranking::Stale;
+        }
         while let Some(used) = self.hot.used.0.pop_front() {
             self.put(used, Place::Hot)?;
         }
@@ -122,54 +147,56 @@ impl HotIndex<'_, '_, '_> {
         let victim = match (oldest, coldest) {
             (Some(oldest), Some(coldest)) if Claim::new(self.clusters.get(oldest)?) < coldest => {
                 self.put(oldest, Place::Hot)?;
-                self.hot.spare.pop().map(|claim| claim.cluster)
+                Some(coldest.cluster)
             }
             (Some(oldest), _) => Some(oldest),
             (None, _) if urgency == Urgency::Prefetch && (is_full || coldest.is_none()) => None,
-            (None, Some(_)) => self.hot.spare.pop().map(|claim| claim.cluster),
+            (None, Some(coldest)) => Some(coldest.cluster),
             // The cache is smaller than the layer: a prefetch goes, or else a hit once it is computed.
             (None, None) => {
                 let prefetched = self.hot.prefetched.0.pop_back();
-                prefetched
-                    .or_else(|| Some(claims(self.clusters, &self.hot.members, true).max()?.cluster))
+                prefetched.or_else(|| Some(claims(self.clusters, &self.hot.members).max()?.cluster))
             }
         };
         victim.map(|victim| self.put(victim, Place::Flash).map(|()| victim)).transpose()
     }
 
-    /// Only the first call in a layer looks at every member.
+    /// The coldest cluster outside the ring that the current layer does not need.
     fn coldest_spare(&mut self) -> Option<Claim> {
-        let Hot { spare, is_ranked, members, .. } = self.hot;
-        if !mem::replace(is_ranked, true) {
+        let Hot { spare, ranking, members, .. } = self.hot;
+        if *ranking == Ranking::Stale {
+            *ranking = Ranking::ThisLayer;
             spare.clear();
-            spare.extend(claims(self.clusters, members, false));
+            spare.extend(claims(self.clusters, members));
+        }
+        let holds = |claim: &Claim| {
+            self.clusters.get(claim.cluster).is_ok_and(|item @ (_, _, residency, _)| {
+                residency.place == Place::Hot && !residency.needed && Claim::new(item) == *claim
+            })
+        };
+        while spare.peek().is_some_and(|claim| !holds(claim)) {
+            spare.pop();
         }
         spare.peek().copied()
     }
 }
 
-/// The claims of a segment's hot clusters: those that the current layer has `needed`, or the others.
-fn claims<'a>(
-    clusters: &'a Clusters,
-    members: &'a [Entity],
-    needed: bool,
-) -> impl Iterator<Item = Claim> + 'a {
+/// The claims of those of a segment's `members` that are outside the ring.
+fn claims<'a>(clusters: &'a Clusters, members: &'a [Entity]) -> impl Iterator<Item = Claim> + 'a {
     let members = members.iter().filter_map(|&member| clusters.get(member).ok());
-    members
-        .filter(move |(_, _, it, _)| it.place == Place::Hot && it.needed == needed)
-        .map(Claim::new)
+    members.filter(|(_, _, it, _)| it.place == Place::Hot).map(Claim::new)
 }
 
 /// A cluster's claim to its slot. Ordered so that a heap pops the coldest first.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Claim {
+pub(crate) struct Claim {
     cluster: Entity,
     heat: f64,
     precedence: u32,
 }
 
 impl Claim {
-    fn new(
+    pub fn new(
         (entity, cluster, residency, heat): (Entity, &NeuronCluster, &Residency, &Heat),
     ) -> Self {
         let heat = if residency.accelerated { f64::NEG_INFINITY } else { heat.0 };

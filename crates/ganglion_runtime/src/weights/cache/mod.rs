@@ -14,7 +14,7 @@ use std::mem;
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_plan::Tuning;
 use ganglion_trace::ClusterUse;
-use hot::{Hot, HotIndex};
+use hot::{Claim, Hot, HotIndex, Ranking};
 pub use proposals::{Guesses, Misses};
 pub(crate) use spawn::{index_bytes, spawn_cache};
 
@@ -60,6 +60,10 @@ impl ClusterCache {
 
 /// Has the hot segments give up what no longer fits their share.
 pub(crate) fn resize(batch: Res<Batch>, split: Res<Split>, mut index: CacheIndex) -> Result {
+    // A prompt changes every heat.
+    for (_, mut hot) in index.segments.iter_mut().filter(|_| !batch.is_decode) {
+        hot.ranking = Ranking::Stale;
+    }
     index.resize(&split, batch.rows())
 }
 
@@ -101,6 +105,31 @@ pub(super) fn prefetch(mut guesses: ResMut<Guesses>, mut index: CacheIndex) -> R
     for cluster in guesses.clusters.drain(..) {
         if !index.admit(cluster, Urgency::Prefetch, deferred)? {
             break;
+        }
+    }
+    Ok(())
+}
+
+/// Brings the segments' rankings up to date, for a policy that will write no heat before the next
+/// layer's evictions. Otherwise each layer that evicts ranks all the clusters anew.
+pub(crate) fn rank_ahead(
+    batch: Res<Batch>,
+    cache: Single<&ClusterCache>,
+    mut segments: Query<&mut Hot>,
+    changed: Query<
+        (Entity, &NeuronCluster, &Residency, &Heat),
+        Or<(Changed<Heat>, Changed<Residency>)>,
+    >,
+) -> Result {
+    if !batch.is_decode || segments.iter().all(|hot| hot.ranking == Ranking::Stale) {
+        return Ok(());
+    }
+    for mut hot in segments.iter_mut().filter(|hot| hot.ranking == Ranking::ThisLayer) {
+        hot.ranking = Ranking::NextLayer;
+    }
+    for item @ (_, cluster, residency, _) in &changed {
+        if residency.place == Place::Hot {
+            segments.get_mut(cache.segments[cluster.shape.class])?.rerank(Claim::new(item));
         }
     }
     Ok(())
@@ -161,8 +190,7 @@ impl<'w, 's> CacheIndex<'w, 's> {
             counters.useful_prefetches += u64::from(residency.place == Place::Prefetched);
             found(entity, cluster, residency.place);
         }
-        (0..cache.segments.len())
-            .try_for_each(|class| self.segment(class)?.settle_prefetches(layer))
+        (0..cache.segments.len()).try_for_each(|class| self.segment(class)?.begin_layer(layer))
     }
 
     /// Finds `cluster` a slot and queues its read, unless it has one or is not a cluster.

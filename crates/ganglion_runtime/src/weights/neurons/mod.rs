@@ -28,7 +28,7 @@ use ganglion_plan::{Footprint, Tuning};
 use ganglion_trace::recording::Geometry;
 pub use lookup::{Firing, Reading};
 pub(crate) use lookup::{count_neurons, look_up_neurons};
-pub(crate) use reads::{NeuronReads, Progress, is_intact};
+pub(crate) use reads::{Miss, NeuronReads, Progress, is_intact};
 pub(crate) use slots::ColdSlots;
 pub(crate) use timing::{ReadTimes, measure_reads};
 

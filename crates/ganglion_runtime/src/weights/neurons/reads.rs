@@ -14,6 +14,7 @@ use super::{ColdSlots, Located, Neuron, ReadTimes, Reading};
 use crate::{
     compute::Allocator,
     error::Error,
+    executor::Pool,
     weights::{
         Reader,
         io::{NeuronRows, Target},
@@ -21,6 +22,9 @@ use crate::{
 };
 
 const ROWS: [BundleRow; 3] = [BundleRow::Gate, BundleRow::Up, BundleRow::Down];
+
+/// The most neurons in one read.
+const MOST_MERGED: usize = 16;
 
 pub(crate) struct Miss {
     pub neuron: Neuron,
@@ -32,13 +36,27 @@ pub(crate) struct Miss {
     rows: u8,
 }
 
-/// What has become of a miss, now that a read has landed.
+/// What has become of a miss, now that a read has landed. The number is of the rows to check.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Progress {
     /// Other reads of it are under way.
-    Partial,
+    Partial = 0,
     /// It has its gate, and no more is read unless that is open.
-    Gate,
-    Whole,
+    Gate = 1,
+    Whole = 3,
+}
+
+/// What one read has brought of one miss.
+pub(crate) struct Piece {
+    pub miss: usize,
+    pub progress: Progress,
+    /// Whether it has been unpacked, and has matched its checksums.
+    pub is_intact: bool,
+    place: u32,
+    /// A staging slot, and an offset in that.
+    source: (usize, usize),
+    /// Its part of the bundle.
+    bytes: Range<usize>,
 }
 
 /// The current layer's neurons that are read one by one, in the order of the pack.
@@ -49,13 +67,15 @@ pub(crate) struct NeuronReads {
     started: usize,
     /// Later reads of those, which go first.
     follow_ups: VecDeque<NeuronRows>,
+    /// What has landed. It lies in idle staging slots, so no read may start until this is empty.
+    pub pieces: Vec<Piece>,
     /// Those that have landed whole, and have yet to be computed.
     pub ready: Vec<Located>,
     /// How many have been computed, or shut out by their gate.
     finished: usize,
     free_transit: Vec<u32>,
     /// The slots that no read is using.
-    pub staging: Vec<Slot>,
+    staging: Vec<Slot>,
     /// The most bytes in one read.
     longest: usize,
 }
@@ -72,6 +92,7 @@ impl NeuronReads {
             misses: alloc.list(footprint.widest_layer),
             started: 0,
             follow_ups: alloc.list(2 * STAGING_SLOTS).into(),
+            pieces: alloc.list(MOST_MERGED * STAGING_SLOTS),
             ready: alloc.list(footprint.widest_layer),
             finished: 0,
             free_transit: alloc.list(ColdSlots::TRANSIT.len()),
@@ -138,7 +159,7 @@ impl NeuronReads {
         let first = self.started;
         let &Miss { offset: start, neuron: Neuron { reading, .. }, .. } = self.misses.get(first)?;
         let mut end = start;
-        for miss in &mut self.misses[first..] {
+        for miss in self.misses[first..].iter_mut().take(MOST_MERGED) {
             let joins = reading == Reading::Bundles
                 && miss.neuron.reading == reading
                 && miss.offset - end <= gap as u64
@@ -160,24 +181,48 @@ impl NeuronReads {
         Some(of(if matches!(reading, Reading::GateFirst | Reading::Rows) { 0..1 } else { 0..3 }))
     }
 
-    /// Copies the part of a read's `bytes` that is for the miss of this `index` to its place.
-    pub fn unpack(
+    /// Takes the `slot` of a read that is over, and lists a piece for each of its neurons, unless
+    /// the read has failed or the neuron has no memory. `fail` is told of those.
+    pub fn land(
         &mut self,
-        index: usize,
-        (NeuronRows { neurons, rows }, bytes): (&NeuronRows, &[u8]),
+        (NeuronRows { neurons, rows }, slot, outcome): (NeuronRows, Slot, Result<(), Error>),
         bundle: Bundle,
         slots: &mut ColdSlots,
-    ) -> Result<Progress, Error> {
-        let (start, part) = (self.misses[neurons.start].offset, bytes_of(rows, bundle));
-        let miss = &mut self.misses[index];
-        let from = &bytes[(miss.offset - start) as usize..][..part.len()];
-        slots.bundle_mut(miss.at.place)?[part].copy_from_slice(from);
-        miss.rows += rows.len() as u8;
-        Ok(match (miss.rows, miss.neuron.reading) {
-            (3, _) => Progress::Whole,
-            (_, Reading::GateFirst) => Progress::Gate,
-            _ => Progress::Partial,
-        })
+        fail: impl Fn(Located, Error),
+    ) {
+        let start = self.misses[neurons.start].offset;
+        for (index, miss) in neurons.clone().zip(&mut self.misses[neurons]) {
+            if let Err(error) = outcome.clone().and_then(|()| slots.bundle_mut(miss.at.place)) {
+                fail(miss.at, error);
+                continue;
+            }
+            miss.rows += rows.len() as u8;
+            self.pieces.push(Piece {
+                miss: index,
+                progress: match (miss.rows, miss.neuron.reading) {
+                    (3, _) => Progress::Whole,
+                    (_, Reading::GateFirst) => Progress::Gate,
+                    _ => Progress::Partial,
+                },
+                is_intact: false,
+                place: miss.at.place,
+                source: (self.staging.len(), (miss.offset - start) as usize),
+                bytes: bytes_of(&rows, bundle),
+            });
+        }
+        self.staging.push(slot);
+    }
+
+    /// Copies the [`pieces`](Self::pieces) to their places and checks them, on all threads.
+    pub fn unpack(&mut self, bundle: Bundle, slots: &mut ColdSlots, pool: &Pool) {
+        // The piece that completes a bundle checks it, and so comes after the others.
+        self.pieces.sort_unstable_by_key(|piece| (piece.place, piece.progress));
+        let unpack = |piece: &mut Piece, to: &mut [u8]| {
+            let from = &self.staging[piece.source.0].bytes()[piece.source.1..];
+            to[piece.bytes.clone()].copy_from_slice(&from[..piece.bytes.len()]);
+            piece.is_intact = is_intact(bundle, to, piece.progress as usize);
+        };
+        slots.write_each(pool, &mut self.pieces, |piece| piece.place, unpack);
     }
 
     /// Asks for the up and down rows of a miss whose gate is open.

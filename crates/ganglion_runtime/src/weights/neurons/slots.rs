@@ -1,6 +1,6 @@
 //! The cold segment's memory.
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::{Arena, Buffer as Chunk};
@@ -9,11 +9,15 @@ use super::NeuronCache;
 use crate::{
     compute::{Allocator, Buffer},
     error::Error,
+    executor::Pool,
     weights::{Io, Models, Weights},
 };
 
 /// How many neurons that the cache does not keep can be on their way at once.
 const TRANSIT_SLOTS: u32 = 192;
+
+/// Fewer bundles than this are written in less time than it takes to wake another thread.
+const FEWEST_SHARED: usize = 16;
 
 /// A place for each slot of the [`NeuronCache`], and after those the [transit](Self::TRANSIT) ones.
 #[derive(Component)]
@@ -42,7 +46,7 @@ impl ColdSlots {
 
     /// The bundle at a `place` that has been written.
     pub fn bundle(&self, place: u32) -> &[u8] {
-        match self.locate(place) {
+        match self.locator()(place) {
             (Some(chunk), at) => {
                 &self.chunks[chunk].as_deref().unwrap_or_default()[at * self.bundle_bytes..]
             }
@@ -51,7 +55,7 @@ impl ColdSlots {
     }
 
     pub fn bundle_mut(&mut self, place: u32) -> Result<&mut [u8], Error> {
-        let (chunk, at) = self.locate(place);
+        let (chunk, at) = self.locator()(place);
         let memory = match chunk {
             Some(chunk) => {
                 self.chunks.resize_with(self.chunks.len().max(chunk + 1), || None);
@@ -64,10 +68,41 @@ impl ColdSlots {
         Ok(&mut memory[at * self.bundle_bytes..][..self.bundle_bytes])
     }
 
-    /// The chunk that a `place` is in, unless it is in transit, and its index there.
-    fn locate(&self, place: u32) -> (Option<usize>, usize) {
+    /// Calls `write` with each of the `items` and the bundle at its `place`, on all threads. They
+    /// must be in order of place, and each place must have had its memory from [`Self::bundle_mut`].
+    pub(super) fn write_each<T: Send>(
+        &mut self,
+        pool: &Pool,
+        items: &mut [T],
+        place: impl Fn(&T) -> u32 + Sync,
+        write: impl Fn(&mut T, &mut [u8]) + Sync,
+    ) {
+        let (locator, bytes, count) = (self.locator(), self.bundle_bytes, items.len());
+        let locate = |item: &T| locator(place(item));
+        let (mut chunks, mut next) = (self.chunks.iter_mut(), 0);
+        let mut transit = Some(self.transit.rows_mut(Self::TRANSIT.len(), bytes));
+        let tiles = items.chunk_by_mut(|a, b| locate(a).0 == locate(b).0).filter_map(|items| {
+            let memory = match locate(&items[0]).0 {
+                Some(at) => chunks.nth(at - mem::replace(&mut next, at + 1))?.as_deref_mut()?,
+                None => transit.take()?,
+            };
+            Some((memory, items))
+        });
+        let write_tile = |(memory, items): (&mut [u8], &mut [T])| {
+            for item in items {
+                write(item, &mut memory[locate(item).1 * bytes..][..bytes]);
+            }
+        };
+        match count {
+            ..FEWEST_SHARED => tiles.for_each(write_tile),
+            _ => pool.for_each(tiles, write_tile),
+        }
+    }
+
+    /// Gives the chunk that a place is in, unless it is in transit, and its index there.
+    fn locator(&self) -> impl Fn(u32) -> (Option<usize>, usize) + use<> {
         let slots = self.chunk_bytes / self.bundle_bytes;
-        match place.checked_sub(Self::TRANSIT.start) {
+        move |place| match place.checked_sub(Self::TRANSIT.start) {
             Some(at) => (None, at as usize),
             None => (Some(place as usize / slots), place as usize % slots),
         }
