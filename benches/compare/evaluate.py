@@ -43,7 +43,7 @@ class Evaluation:
         """The MiB that leave this share of the feed-forward weights on flash, with the context full."""
         command = [self.args.ganglion, "inspect", self.args.pack, "--ctx", context, "--json"]
         info = json.loads(execute(command))
-        size: float = info["least_memory_bytes"] + (1 - on_flash) * info["feed_forward_bytes"]
+        size: float = info["pinned_memory_bytes"] + (1 - on_flash) * info["feed_forward_bytes"]
         whole: float = 1.05 * info["whole_model_memory_bytes"]  # with room for a prompt
         return math.ceil((size if on_flash else whole) / 2**20)
 

@@ -123,8 +123,8 @@ def main(path: str) -> None:
         tile = rf"Tile<[\w:]+<2, false>, 1, {count}>"
         row(f"F16, {label}", "neon", tile, counting(fmla=4 * count, fcvtl=2), 32 / count)
     row("Attention, 1 query", "dotprod", "LineProduct>", counting(smlal=8, sshll=0), 8)
-    row("Attention, 6 queries", "dotprod", "LineProduct>", counting(smlal=24, sshll=0), 16 / 6)
-    row("Attention, 12 or more", "i8mm", "LineProduct>", counting(smmla=128), 1 / 2)
+    row("Attention, 4 or more", "dotprod", "LineProduct>", counting(sdot=256), 1 / 2)
+    row("Attention, 4 or more", "i8mm", "LineProduct>", counting(smmla=128), 1 / 2)
 
 
 if __name__ == "__main__":

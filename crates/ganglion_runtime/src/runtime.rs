@@ -51,6 +51,13 @@ pub struct Runtime {
     dense: Arc<DenseStatus>,
 }
 
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        let world = self.app.world_mut();
+        world.query::<&IoQueue>().iter(world).for_each(|queue| queue.arena.close());
+    }
+}
+
 impl Runtime {
     /// Reads the weights of `file` that every token needs, as far as the `plan` has room for them.
     ///

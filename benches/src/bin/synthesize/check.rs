@@ -45,8 +45,8 @@ pub fn measure(path: &Path, shape: Shape, reply_tokens: usize) -> Outcome<Report
     let ffn: u64 = Pack::open(path)?.manifest().layout.clusters().map(|c| c.extent.len).sum();
     let builder = Engine::builder(path).context(CONTEXT).no_drafts();
     let needs = builder.inspect()?.memory;
-    let uncached = needs.least.0 - needs.streaming.0;
-    let budget = Bytes(uncached + ffn / 2).min(Budget::Auto.resolve()?).max(needs.least);
+    let uncached = needs.pinned.0 - needs.streaming.0;
+    let budget = Bytes(uncached + ffn / 2).min(Budget::Auto.resolve()?).max(needs.pinned);
 
     let tally = Arc::new(Mutex::new(Tally::new(shape)));
     let shared = Arc::clone(&tally);

@@ -75,6 +75,12 @@ impl Arena {
         Some(Slot::new(Claim { arena: self.clone(), start, len, place }))
     }
 
+    /// Says that all its slots are about to be dropped. Their memory then returns a region at a time,
+    /// which is much quicker than splitting huge pages for each.
+    pub fn close(&self) {
+        self.lock().regions.is_closing = true;
+    }
+
     /// The summed capacity of the slots that exist, counting those that only a lease keeps alive.
     pub fn live_bytes(&self) -> usize {
         self.lock().live_bytes

@@ -27,6 +27,8 @@ pub(super) struct Regions {
     mappings: Vec<Option<(Mapping, usize)>>,
     /// Until this much is mapped, regions are as large as they can be.
     pub expected_bytes: usize,
+    /// Whether pages are left to go with their region.
+    pub is_closing: bool,
     free: FreeList,
     /// The free end of the block that is being filled. Nothing else that is free may be resident.
     slack: Option<Range<usize>>,
@@ -56,8 +58,10 @@ impl Regions {
         if self.slack.as_ref().is_some_and(|slack| blocks.contains(&slack.start)) {
             self.discard_slack();
         }
-        // SAFETY: The caller vouches that the range is taken and unused.
-        unsafe { self.discard(range.clone()) };
+        if !self.is_closing {
+            // SAFETY: The caller vouches that the range is taken and unused.
+            unsafe { self.discard(range.clone()) };
+        }
         let joined = self.free.release(range);
         let region = &mut self.mappings[joined.start / STRIDE];
         if region.take_if(|(_, len)| *len == joined.len()).is_some() {

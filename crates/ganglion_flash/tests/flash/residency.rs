@@ -63,6 +63,22 @@ fn resident_memory_follows_the_live_slots() {
 }
 
 #[test]
+fn a_closing_arena_keeps_the_pages_of_dropped_slots_for_their_region_to_return() {
+    let arena = Arena::default();
+    let new = || arena.slot(SLOT).unwrap().into_memory().unwrap();
+    let (mut first, mut last) = (new(), new());
+    first.fill(1);
+    last.fill(2);
+    let start = first.as_ptr();
+    arena.close();
+    drop(first);
+    assert_eq!(resident_bytes(start, SLOT), SLOT);
+    assert!(last.iter().all(|&byte| byte == 2));
+    drop(last);
+    assert_eq!(arena.live_bytes(), 0);
+}
+
+#[test]
 fn mixed_sizes_come_and_go_within_the_slack_and_never_overlap() {
     let arena = Arena::default();
     let first = arena.slot(1).unwrap();

@@ -1,4 +1,4 @@
-//! A [`LineProduct`] by products of bytes, of which `smmla` does eight for one of halves.
+//! A [`LineProduct`] by products of bytes, of which `sdot` does four and `smmla` eight for one of halves.
 //!
 //! A code is `256 * high + low`, with both signed. A query's high and low bytes are multiplied as
 //! two tokens are, by the lines' high bytes and then by their low ones. The sums are the same integers.
@@ -10,6 +10,12 @@ use crate::simd::{LANES, Simd};
 
 /// Half of each line of a run: its high bytes and its low ones, as four woven octets.
 type Planes<S> = [[[<S as Simd>::Ints; 2]; 4]; 2];
+
+/// Whether this many `queries` repay splitting the lines.
+#[inline(always)]
+pub(super) const fn repay<S: Simd>(queries: usize) -> bool {
+    S::SPLITS && queries >= 4
+}
 
 /// Gives eight quads of high bytes, and then eight of low ones, in the order of the [`Planes`].
 #[inline(always)]

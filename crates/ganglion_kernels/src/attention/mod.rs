@@ -28,8 +28,6 @@ use crate::{
 const RUNS: usize = MAX_HEAD_DIM / LINE;
 /// The number of queries that share a pass over the cache.
 const PASS: usize = 48;
-/// The fewest that repay splitting a page into [`bytes`].
-const LEAST_TO_SPLIT: usize = 12;
 
 /// The queries that share one KV head, at consecutive positions of one sequence.
 #[derive(Clone, Copy)]
@@ -70,8 +68,7 @@ impl Kernels {
         let count = out.rows() * group;
         for first in (0..count).step_by(PASS) {
             let queries = first..count.min(first + PASS);
-            let kernels = if queries.len() < LEAST_TO_SPLIT { self.unwoven() } else { self };
-            kernels.run(Pass { attention, group, queries, out: &mut out, scratch });
+            self.run(Pass { attention, group, queries, out: &mut out, scratch });
         }
     }
 }
@@ -112,7 +109,7 @@ impl Kernel for Pass<'_, '_, '_> {
             to_codes(floats, scale, &mut codes);
             query_scales[q] = scale * attention.scale * std::f32::consts::LOG2_E;
             for (run, codes) in codes.as_chunks::<LINE>().0[..runs].iter().enumerate() {
-                query_codes[run * count + q] = prepare(simd, cast(*codes));
+                query_codes[run * count + q] = prepare(simd, cast(*codes), count);
             }
         }
 
@@ -195,7 +192,7 @@ impl<'a> Tile<'a> {
         scales
     }
 
-    /// Gives each page its `products` with the queries, and prefetches its values.
+    /// Gives each page its `products` with the queries, and prefetches its values and the next tile's scales.
     #[inline(always)]
     fn multiply_keys<'s, S: Simd>(
         &self,
@@ -204,9 +201,9 @@ impl<'a> Tile<'a> {
         products: impl Iterator<Item = &'s mut [Sums]>,
     ) {
         let (layout, mut runs) = (self.layout, [Run::EMPTY; RUNS]);
-        for (page, sums) in self.pages[..self.len].iter().zip(products) {
-            simd.prefetch(layout.scales(page, 0).as_ptr().cast(), false);
-            simd.prefetch(layout.scales(page, 1).as_ptr().cast(), false);
+        for ((page, next), sums) in self.pages[..self.len].iter().zip(self.next).zip(products) {
+            simd.prefetch(layout.scales(next, 0).as_ptr().cast(), false);
+            simd.prefetch(layout.scales(next, 1).as_ptr().cast(), false);
             let (keys, values) = page.split_at(layout.values_at());
             for (index, (run, lines)) in
                 runs.iter_mut().zip(keys.chunks(layout.run_bytes())).enumerate()

@@ -107,7 +107,7 @@ impl<'a> Softmax<'a> {
                     #[inline(always)]
                     |half: usize| simd.round(simd.mul(cast(weights[half]), simd.splat(factor)))
                 };
-                *codes = prepare(simd, simd.or(round(0), simd.shift_left(round(1), 16)));
+                *codes = prepare(simd, simd.or(round(0), simd.shift_left(round(1), 16)), count);
             }
         }
     }

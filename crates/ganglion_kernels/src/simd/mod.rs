@@ -54,6 +54,8 @@ pub(crate) trait Simd: Copy {
     const STAGED_DOT: Dot = Self::DOT;
     /// Whether [`Self::dot_two`] is faster than [`Self::dot`].
     const WEAVES: bool = false;
+    /// Whether it has [`Self::split_pairs`], and multiplies four times as many bytes as halves.
+    const SPLITS: bool = false;
     /// The longest table that [`Self::look_up_pairs`] reads faster than plain loads do.
     const LONGEST_TABLE: usize = 0;
 
@@ -174,7 +176,7 @@ pub(crate) trait Simd: Copy {
     /// Cuts the halves of two vectors into signed bytes, high and low, for [`Self::dot_two`]. A lane
     /// has those of both vectors' low halves, and then those of their high halves.
     fn split_pairs(self, _pairs: [Self::Ints; 2]) -> [Self::Ints; 2] {
-        unreachable!("an instruction set that has signed stages supplies this")
+        unreachable!("an instruction set that splits supplies this")
     }
 
     /// Turns a sum made by [`Self::dot`] into an `i32` in each lane.

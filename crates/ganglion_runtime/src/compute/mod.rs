@@ -31,14 +31,16 @@ pub(crate) const TILE_ROWS: usize = 96;
 /// How many of a cluster's outputs a thread computes before it adds them to the layer's sums, so that
 /// they stay in its own cache.
 pub(crate) const TILE_OUTPUTS: usize = TILE_ROWS * 512;
+/// The most clusters that a thread takes at a time. They add to the same sums while it has those cached.
+pub(crate) const TILE_CLUSTERS: usize = 4;
 /// The most rows of a down matrix's strip that a thread takes at a time.
 pub(crate) const STRIP_TILE: usize = 256;
 /// How many neurons a thread scores at a time: a multiple of a mask's word, and of a panel.
 pub(crate) const PREDICTOR_STRIP: usize = 512;
 /// How many rows a thread takes at a time in work that goes row by row. Decoding is one band.
 pub(crate) const BAND_ROWS: usize = MAX_DRAFT + 1;
-/// The fewest multiply-adds that are worth handing to another thread.
-const LEAST_TILE: usize = 1 << 15;
+/// The least that is worth handing to another thread, in bytes of weights times their inputs.
+const LEAST_TILE: usize = 18 << 10;
 /// In bytes.
 const CHECKSUM_TILE: usize = 128 << 10;
 
@@ -68,7 +70,7 @@ impl Workspace {
             [scores, router_inputs, Attention::SCRATCH, DeltaHead::SCRATCH, widths.landing];
         let floats = others.into_iter().fold(cluster, usize::max);
         let is_split = widths.split_floats + widths.split_rounded > 0;
-        let blocks = TILE_ROWS * InputBlock::count(widths.neurons);
+        let blocks = TILE_CLUSTERS * TILE_ROWS * InputBlock::count(widths.neurons);
         let sum = alloc.foreign(RowSum::bytes(widths.bundle), || RowSum::new(widths.bundle));
         CachePadded::new(Mutex::new(Self {
             floats: alloc.repeat(floats, |_| 0.0),
@@ -108,7 +110,8 @@ impl Compute {
     ) -> impl Iterator<Item = (usize, Matrix<'a>, GridMut<'a>)> + Send + use<'a> {
         let divisor = self.pool.tile_divisor();
         let band = out.rows().div_ceil(out.rows().div_ceil(TILE_ROWS).max(1)).max(1);
-        let (least, cols) = (LEAST_TILE.div_ceil(band * matrix.tensor.cols), out.cols());
+        let row_bytes = matrix.tensor.format.row_bytes(matrix.tensor.cols);
+        let (least, cols) = (LEAST_TILE.div_ceil(band * row_bytes), out.cols());
         let width = move |left: usize| {
             let in_slice = matrix.slice_rows - (cols - left) % matrix.slice_rows;
             left.div_ceil(divisor)

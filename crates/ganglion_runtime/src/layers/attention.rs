@@ -165,27 +165,32 @@ pub(crate) fn attend(
                 );
             }
         });
-
-        let cache = &*cache;
-        let heads = mixed.take_rows(run.rows.len()).strips(|_| group * dim);
-        let tiles = heads.flat_map(|(col, out)| {
-            out.bands(Attention::rows_in_a_pass(group)).map(move |(row, out)| (col, row, out))
-        });
-        compute.pool.for_each(tiles, |(col, row, out)| {
-            let part = layer.kv.offset + col / (group * dim) * layout.bytes();
-            let attention = Attention {
-                layout,
-                pages: &|index| &cache.page(layer.kv.kind, index)[part..][..layout.bytes()],
-                queries: &queries[(run.rows.start + row) * wide + col..],
-                stride: wide,
-                position: run.position + row,
-                scale: spec.scale,
-                window: spec.window.unwrap_or(usize::MAX),
-                sinks: layer.vector(Part::Sinks).get(col / dim..).unwrap_or_default(),
-            };
-            compute.kernels.attend(attention, out, &mut compute.workspace().floats);
-        });
     }
+
+    // All the sequences' heads are shared out together, since one may have fewer than there are threads.
+    let caches = caches.as_readonly();
+    let tiles =
+        step.batch.runs.iter().filter_map(|run| Some((run, caches.get(run.sequence).ok()?)));
+    let tiles = tiles.flat_map(|(run, cache)| {
+        mixed.take_rows(run.rows.len()).strips(|_| group * dim).flat_map(move |(col, out)| {
+            let bands = out.bands(Attention::rows_in_a_pass(group));
+            bands.map(move |(row, out)| (run, cache, col, row, out))
+        })
+    });
+    compute.pool.for_each(tiles, |(run, cache, col, row, out)| {
+        let part = layer.kv.offset + col / (group * dim) * layout.bytes();
+        let attention = Attention {
+            layout,
+            pages: &|index| &cache.page(layer.kv.kind, index)[part..][..layout.bytes()],
+            queries: &queries[(run.rows.start + row) * wide + col..],
+            stride: wide,
+            position: run.position + row,
+            scale: spec.scale,
+            window: spec.window.unwrap_or(usize::MAX),
+            sinks: layer.vector(Part::Sinks).get(col / dim..).unwrap_or_default(),
+        };
+        compute.kernels.attend(attention, out, &mut compute.workspace().floats);
+    });
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Computing a list of clusters on the CPU. Those of panels are computed here, those of bundles in
 //! [`bundles`](super::bundles), and those of an expert that is split by matrix in [`split`](super::split).
 
-use std::ops::Range;
+use std::{iter, ops::Range};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Lease;
@@ -11,7 +11,9 @@ use ganglion_trace::{Span, queue_span, span};
 
 use super::{Work, WorkList};
 use crate::{
-    compute::{Compute, SlicedMatrix, TILE_OUTPUTS, TILE_ROWS, Workspace, even_parts},
+    compute::{
+        Compute, SlicedMatrix, TILE_CLUSTERS, TILE_OUTPUTS, TILE_ROWS, Workspace, even_parts,
+    },
     error::Error,
     step::{Batch, BundleInputs, Fault, Masks, NeuronValues, Normed, Routes, Sums},
     weights::{ModelLayer, Step},
@@ -112,43 +114,64 @@ impl<'a> FeedForward<'a> {
 
     fn compute_panels(&self, clusters: &[Work]) {
         let pool = &self.compute.pool;
-        let compute = |(work, part)| self.compute_tile(work, part);
-        let clusters = clusters.iter().map(|work| (work, self.routes.of(work.shape.expert)));
+        let compute = |(group, part)| self.compute_tile(group, part);
+        let routes = |group: &[Work]| self.routes.of(group[0].shape.expert);
         if self.batch.rows() <= TILE_ROWS {
             // The pool can count these, and keep the last of them from a slow core.
-            pool.for_each(clusters, compute);
-        } else {
-            let tiles =
-                clusters.flat_map(|(work, all)| even_parts(all).map(move |part| (work, part)));
-            pool.for_each(tiles, compute);
+            return pool.for_each(clusters.chunks(1).map(|group| (group, routes(group))), compute);
         }
+        // Only rounded values are kept for a whole group.
+        let is_rounded = |work: &Work| work.shape.down.format.is_quantized();
+        let runs = clusters
+            .chunk_by(|a, b| a.shape.expert == b.shape.expert && is_rounded(a) && is_rounded(b));
+        let tiles = runs.flat_map(|mut rest| {
+            let parts = even_parts(routes(rest));
+            let count = parts.clone().count();
+            // Groups shrink towards the end, so that the threads finish together.
+            let groups = iter::from_fn(move || {
+                let len = (rest.len() * count / (2 * pool.tile_divisor())).clamp(1, TILE_CLUSTERS);
+                rest.split_off(..len.min(rest.len())).filter(|group| !group.is_empty())
+            });
+            groups.flat_map(move |group| parts.clone().map(move |part| (group, part)))
+        });
+        pool.for_each(tiles, compute);
     }
 
-    /// `down · (activation(gate · x) * (up · x))`, for a `part` of the routes.
-    fn compute_tile(&self, work @ Work { shape, .. }: &Work, part: Range<usize>) {
-        let _span = self.tile_span(work, part.len());
-        let (kernels, rows) = (self.compute.kernels, &self.routes.rows[part.clone()]);
-        let (neurons, hidden) = (shape.neurons, self.hidden);
+    /// `down · (activation(gate · x) * (up · x))`, for a `group` of one expert's clusters and a `part`
+    /// of its routes.
+    fn compute_tile(&self, group: &[Work], part: Range<usize>) {
+        let _span = self.tile_span(&group[0], part.len());
+        let (kernels, hidden) = (self.compute.kernels, self.hidden);
+        let (rows, weights) = (&self.routes.rows[part.clone()], &self.routes.weights[part]);
+        let widest = group.iter().map(|work| work.shape.neurons).max().unwrap_or(0);
         let Workspace { floats, blocks, .. } = &mut *self.compute.workspace();
-        let (values, floats) = floats.split_at_mut(rows.len() * neurons);
-        let blocks = &mut blocks[..rows.len() * InputBlock::count(neurons)];
-        self.activate(work, 0..neurons, rows, values, floats);
-        self.compute.round(values, neurons, blocks);
+        let (values, floats) = floats.split_at_mut(rows.len() * widest);
+        let stride = rows.len() * InputBlock::count(widest);
+        for (index, work) in group.iter().enumerate() {
+            let _span = (index > 0).then(|| self.tile_span(work, rows.len()));
+            let neurons = work.shape.neurons;
+            let values = &mut values[..rows.len() * neurons];
+            self.activate(work, 0..neurons, rows, values, floats);
+            self.compute.round(values, neurons, &mut blocks[index * stride..][..stride]);
+        }
 
-        let (inputs, weights) = (Inputs::new(values, blocks, neurons), &self.routes.weights[part]);
         let unit = Matrix::strip_rows(TILE_ROWS);
         let most = TILE_OUTPUTS / rows.len() / unit * unit;
         for first in (0..hidden).step_by(most) {
             let width = most.min(hidden - first);
-            let (down, outputs) =
-                (work.matrix(shape.down).starting_at(first), &mut floats[..rows.len() * width]);
-            kernels.matmul(down, inputs, GridMut::new(outputs, width));
-            if shape.first_neuron == 0 {
-                self.add_bias(Part::DownBias, shape.expert * hidden + first, outputs, width);
-            }
-            for ((&row, &weight), output) in rows.iter().zip(weights).zip(outputs.chunks(width)) {
-                if !self.sums.add(kernels, (row as usize, hidden), first, output, weight) {
-                    self.fault.raise(Error::NotFinite);
+            let outputs = &mut floats[..rows.len() * width];
+            for (index, work @ Work { shape, .. }) in group.iter().enumerate() {
+                let inputs = Inputs::new(values, &blocks[index * stride..], shape.neurons);
+                let down = work.matrix(shape.down).starting_at(first);
+                kernels.matmul(down, inputs, GridMut::new(outputs, width));
+                if shape.first_neuron == 0 {
+                    self.add_bias(Part::DownBias, shape.expert * hidden + first, outputs, width);
+                }
+                for ((&row, &weight), terms) in rows.iter().zip(weights).zip(outputs.chunks(width))
+                {
+                    if !self.sums.add(kernels, (row as usize, hidden), first, terms, weight) {
+                        self.fault.raise(Error::NotFinite);
+                    }
                 }
             }
         }

@@ -56,6 +56,7 @@ impl<P: Products> Simd for Neon<P> {
     const DOT: Dot = P::DOT;
     const STAGED_DOT: Dot = if matches!(P::DOT, Dot::Narrow) { Dot::Narrow } else { Dot::Signed };
     const WEAVES: bool = P::WEAVES;
+    const SPLITS: bool = !matches!(P::DOT, Dot::Narrow);
 
     #[inline(always)]
     fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -269,13 +270,12 @@ impl<P: Products> Simd for Neon<P> {
     #[inline(always)]
     fn dot_pairs(self, sum: Ints, pairs: Ints, pair: i32) -> Ints {
         // Left in sight, the loads and the shuffles would be merged into `ld2`, which is slower.
-        let pairs: [int16x8_t; 4] = cast(each!(i => opaque(pairs[i])));
-        let add = {
-            #[inline(always)]
-            |sum: Ints, halves: [int16x8_t; 4], lane| each!(i => smlal_by(sum[i], halves[i], i % 2, (pair, lane)))
-        };
-        let sum = add(sum, each!(i => vuzp1q_s16(pairs[i & 2], pairs[i | 1])), 0);
-        add(sum, each!(i => vuzp2q_s16(pairs[i & 2], pairs[i | 1])), 1)
+        let pairs: [int16x8_t; 4] = cast(pairs.map(opaque));
+        let low = each!(i => vuzp1q_s16(pairs[i & 2], pairs[i | 1]));
+        let high = each!(i => vuzp2q_s16(pairs[i & 2], pairs[i | 1]));
+        let pair = opaque(self.splat_int(pair)[0]);
+        let sum = [0, 1, 2, 3].map(|i| smlal_by(sum[i], low[i], i % 2, (pair, 0)));
+        [0, 1, 2, 3].map(|i| smlal_by(sum[i], high[i], i % 2, (pair, 1)))
     }
 
     #[inline(always)]
@@ -361,7 +361,7 @@ fn smlal_by(
     mut sum: int32x4_t,
     halves: int16x8_t,
     half: usize,
-    (pair, lane): (i32, usize),
+    (pair, lane): (int32x4_t, usize),
 ) -> int32x4_t {
     macro_rules! emit {
         ($instruction:literal) => {
