@@ -20,7 +20,20 @@ from compare import execute, parser, prompts, result_of
 
 
 def run(args: Namespace, model: Path, prompt: str) -> Any:
-    command = [args.ganglion, "run", model, "--raw", "-p", prompt, "--temp", 0, "--ignore-eos", "--json", "--draft", "none"]
+    command = [
+        args.ganglion,
+        "run",
+        model,
+        "--raw",
+        "-p",
+        prompt,
+        "--temp",
+        0,
+        "--ignore-eos",
+        "--json",
+        "--draft",
+        "none",
+    ]
     command += ["--preload", "-n", args.n or 96, "--threads", args.threads, *shlex.split(args.flags)]
     return result_of(command + (["--memory", f"{args.memory}MiB"] if args.memory else []), args.memory, model)
 

@@ -18,6 +18,8 @@ use super::volume::Volume;
 use crate::source::original::{Location, Original};
 
 pub(super) const SUFFIX: &str = ".origin";
+/// A record of another version is ignored, and written again when its source is next looked for.
+const VERSION: u32 = 1;
 
 /// What has become of the source of a pack in the [`Cache`](super::Cache).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +41,7 @@ pub enum SourceState {
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(super) struct Origin {
+    version: u32,
     /// The hub id or Ollama's name by which the source was found.
     pub name: Option<String>,
     /// Its file or folder.
@@ -78,7 +81,8 @@ impl Origin {
             let (bytes, modified_s) = (metadata.len(), modified.unwrap_or_default().as_secs());
             files.push(SourceFile { stamp: Some(stamp(&path).ok()?), path, bytes, modified_s });
         }
-        (!files.is_empty()).then(|| Self { name: name.map(str::to_owned), path, files, volumes })
+        let name = name.map(str::to_owned);
+        (!files.is_empty()).then_some(Self { version: VERSION, name, path, files, volumes })
     }
 
     /// The same source, for a pack that was made before its files last changed.
@@ -88,7 +92,8 @@ impl Origin {
     }
 
     pub fn read(pack: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path_for(pack)).ok()?).ok()
+        let origin: Self = serde_json::from_slice(&fs::read(path_for(pack)).ok()?).ok()?;
+        (origin.version == VERSION).then_some(origin)
     }
 
     /// If this fails, the pack's source is unknown until its next use.
@@ -163,4 +168,17 @@ fn stamp(path: &Path) -> io::Result<String> {
 
 fn is_absence(cause: &io::Error) -> bool {
     matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fixture_of_this_version_names_a_source_whose_disk_is_not_mounted() {
+        let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../assets/formats");
+        let origin = Origin::read(&formats.join(format!("version-{VERSION}.pack"))).unwrap();
+        assert_eq!(origin.path, Path::new("/media/stick/tiny.gguf"));
+        assert_eq!(origin.state(), SourceState::Unreachable);
+    }
 }
