@@ -1,6 +1,7 @@
 """Quantized blocks made of random bytes, so that every bit of a format is exercised."""
 
 import zlib
+from typing import TypeAlias
 
 import gguf
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from . import ASSETS, Bytes, Floats, ggml
 
-AnyFormat = Format | ggml.Kind
+AnyFormat: TypeAlias = Format | ggml.Kind
 
 SCALES: dict[AnyFormat, dict[int, float]] = {
     Format.Q8_0: {0: 1.0},

@@ -40,6 +40,10 @@ impl Matcher {
         match *self {}
     }
 
+    pub fn may_follow(&mut self, _: &TextModel, _: impl Iterator<Item = u32>) -> bool {
+        match *self {}
+    }
+
     pub fn check_call(&self, _: &ToolCall) -> Result<(), GrammarError> {
         match *self {}
     }
