@@ -137,10 +137,10 @@ fn a_prefill_that_is_cancelled_in_mid_step_keeps_its_earlier_chunks_for_the_retr
 fn what_was_reused_and_then_lost_with_a_step_is_not_counted() {
     for model in families() {
         let mut runtime = interrupted_in_step(&model, 128, 0.0, 3);
-        run(&mut runtime, &prompt(1, 80), task(1)).unwrap();
-        // Its last page leaves no room for a snapshot.
-        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 120)), 0);
-        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 126)), 120);
+        run(&mut runtime, &prompt(1, 64), task(1)).unwrap();
+        // The context's last two pages leave no room for a snapshot.
+        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 104)), 0);
+        assert_eq!(reused_for(&model, &mut runtime, &prompt(1, 120)), 104);
     }
 }
 
