@@ -1,5 +1,7 @@
 //! Drafts save passes, and leave the text as it was.
 
+use std::time::Duration;
+
 use ganglion_model::Quant;
 use ganglion_runtime::{Draft, Error, Generation, Runtime, Task};
 use ganglion_tests::{Expected, Model, greedy, run};
@@ -57,6 +59,20 @@ fn the_text_is_the_same_at_any_temperature() {
         }
     }
     assert!(accepted > 0 && rejected > 0, "{accepted} accepted and {rejected} rejected");
+}
+
+#[test]
+fn nothing_is_looked_up_under_a_speed_limit() {
+    let (model, mut generation) = (Model::tiny("tiny-llama", None), greedy(40));
+    generation.bias.push((5, 100.0));
+    let drafted = |interval| {
+        let mut runtime = model.start_with(256, 1.0);
+        runtime.set_token_interval(interval);
+        let task = task(&generation, Some(Draft::Lookup));
+        run(&mut runtime, &[5; 8], task).unwrap().usage.drafted_tokens
+    };
+    assert!(drafted(None) > 0);
+    assert_eq!(drafted(Some(Duration::from_micros(1))), 0);
 }
 
 #[test]

@@ -11,6 +11,11 @@ use llguidance::{
 
 use super::{GrammarError, index, schema::IntegerLexemes};
 
+/// The most states that a reply's lexer may come to have.
+pub(super) const LEXER_STATES: usize = 50_000;
+/// The lexer's fuel from the start of one mask to that of the next.
+pub(super) const STEP_FUEL: usize = 200_000;
+
 /// What even the smallest grammar takes to build.
 pub(super) const FIXED_BYTES: usize = 256 << 10;
 /// The most work on a lexer before the first token.
@@ -35,8 +40,8 @@ pub(super) fn build(
     let limits = ParserLimits {
         max_grammar_size: 50_000,
         initial_lexer_fuel: fuel,
-        max_lexer_states: 50_000,
-        step_lexer_fuel: 200_000,
+        max_lexer_states: LEXER_STATES,
+        step_lexer_fuel: STEP_FUEL as u64,
         step_max_items: 50_000,
         max_items_in_row: 2000,
         precompute_large_lexemes: false,

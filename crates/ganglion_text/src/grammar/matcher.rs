@@ -11,7 +11,12 @@ use llguidance::{
     toktrie::{Recognizer, SimpleVob, TokTrie},
 };
 
-use super::{Grammar, GrammarError, TokenIndex, build::Built, checks::Checks, compile::compile};
+use super::{
+    Grammar, GrammarError, TokenIndex,
+    build::{Built, LEXER_STATES, STEP_FUEL},
+    checks::Checks,
+    compile::compile,
+};
 use crate::{ReplyParser, TextModel, ToolCall, calls::Tool};
 
 /// A reply fails when its matcher would hold more.
@@ -37,6 +42,8 @@ pub struct Matcher {
     parser_bytes: usize,
     /// The size of the automaton, which is built as it is walked.
     lexer_bytes: usize,
+    /// Whether its last mask took it halfway to any of its limits.
+    is_strained: bool,
 }
 
 impl Matcher {
@@ -83,6 +90,7 @@ impl Matcher {
             allowed: SimpleVob::new(),
             parser_bytes,
             lexer_bytes,
+            is_strained: false,
         })
     }
 
@@ -95,6 +103,7 @@ impl Matcher {
     ///
     /// If this takes too much work or memory.
     pub fn allowed(&mut self, index: &TokenIndex, may_end: bool) -> Result<&[u32], GrammarError> {
+        let spent = self.parser.lexer_stats().total_fuel_spent;
         self.allowed = self.guarded(|parser| {
             let mut allowed = parser.compute_bias(index, &[]);
             allowed.sub(&index.unused);
@@ -103,6 +112,10 @@ impl Matcher {
             }
             Ok(allowed)
         })?;
+        let lexer = self.parser.lexer_stats();
+        self.is_strained = lexer.total_fuel_spent - spent > STEP_FUEL / 2
+            || lexer.num_states > LEXER_STATES / 2
+            || self.heap_bytes() > MAX_BYTES / 2;
         if self.allowed.is_zero() {
             return Err(too_costly("none of the model's tokens fits"));
         }
@@ -148,8 +161,12 @@ impl Matcher {
     }
 
     /// Whether the text of these `tokens` may come next. It takes none of them, and passes over any
-    /// that has no text, so only [`allowed`](Self::allowed) is sure.
+    /// that has no text, so only [`allowed`](Self::allowed) is sure. Near its limits it says no,
+    /// since looking counts towards them.
     pub fn may_follow(&mut self, text: &TextModel, tokens: impl Iterator<Item = u32>) -> bool {
+        if self.is_strained {
+            return false;
+        }
         let mut bytes = Vec::new();
         tokens.for_each(|token| text.append_token_bytes(token, &mut bytes));
         let is_taken = self.guarded(|parser| {

@@ -127,6 +127,7 @@ impl Piece {
     }
 
     /// How long the token took, by the engine's clock. The first one's includes the prefill.
+    /// A pass that yields several, by drafting, gives all its time to the first of them.
     pub fn latency(&self) -> Option<Duration> {
         self.token.map(|(_, latency)| latency)
     }

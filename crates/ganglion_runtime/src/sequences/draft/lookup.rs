@@ -7,6 +7,7 @@ use crate::{
     kv::KvCache,
     request::Draft,
     sequences::{Admitted, Generator, MemoryPool, Reply, Sequence},
+    step::Throttle,
 };
 
 /// A match of this many tokens is as good as any longer one.
@@ -17,12 +18,17 @@ const HORIZON: usize = 8192;
 /// Looks up draft tokens for each reply that has a new token, as far as the step has rows to spare.
 pub(crate) fn look_up_drafts(
     pool: MemoryPool,
+    throttle: Res<Throttle>,
     admitted: Query<(), With<Admitted>>,
     mut replies: Query<
         (&mut Sequence, &KvCache, &mut Drafting, &Reply, &mut Generator),
         With<Admitted>,
     >,
 ) -> Result {
+    // Whoever caps the speed wants an even pace, and a pass gives its tokens all at once.
+    if throttle.interval.is_some() {
+        return Ok(());
+    }
     let company = admitted.count();
     let waiting: usize = replies.iter().map(|(sequence, ..)| sequence.drafted).sum();
     let mut rows = pool.most_outputs()?.saturating_sub(company + waiting);

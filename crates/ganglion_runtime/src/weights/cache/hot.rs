@@ -5,7 +5,7 @@
 
 use std::{
     cmp::Ordering,
-    collections::{BinaryHeap, VecDeque},
+    collections::{BinaryHeap, VecDeque, binary_heap::PeekMut},
     mem,
 };
 
@@ -169,15 +169,17 @@ impl HotIndex<'_, '_, '_> {
             spare.clear();
             spare.extend(claims(self.clusters, members));
         }
-        let holds = |claim: &Claim| {
-            self.clusters.get(claim.cluster).is_ok_and(|item @ (_, _, residency, _)| {
-                residency.place == Place::Hot && !residency.needed && Claim::new(item) == *claim
-            })
-        };
-        while spare.peek().is_some_and(|claim| !holds(claim)) {
-            spare.pop();
+        loop {
+            let mut top = spare.peek_mut()?;
+            let item = self.clusters.get(top.cluster).ok();
+            match item.filter(|(_, _, it, _)| it.place == Place::Hot && !it.needed).map(Claim::new)
+            {
+                Some(claim) if claim == *top => return Some(claim),
+                // Its heat has been written since it was ranked.
+                Some(claim) => *top = claim,
+                None => _ = PeekMut::pop(top),
+            }
         }
-        spare.peek().copied()
     }
 }
 
