@@ -1,5 +1,5 @@
 //! What the plugin costs a 60 Hz app: its time in each frame, its CPU when idle, how soon a reply
-//! can be cancelled, and what is left when the app is dropped.
+//! can be cancelled, and what is left when a model is unloaded and when the app is dropped.
 //!
 //! `cargo run --release --example good_guest PACK [BUDGET]`
 
@@ -20,6 +20,7 @@ use ganglion_benches::{
 const USAGE: &str = "good_guest PACK [BUDGET]";
 const FRAME: Duration = Duration::from_micros(16_667);
 const IDLE_FRAMES: usize = 180;
+const SWITCHES: usize = 10;
 const CANCELS: u32 = 10;
 
 fn main() -> Outcome {
@@ -38,6 +39,8 @@ fn main() -> Outcome {
     let (share, wakes) = idle(&mut game.0)?;
     println!("Idle, the process uses {share:.2}% of a core; with an empty app, {empty_share:.2}%");
     println!("  Ganglion's threads woke {wakes} times in {IDLE_FRAMES} frames");
+
+    game.switch(|| builder(USAGE, budget), census)?;
 
     let (during, start) = (census()?, Instant::now());
     drop(game);
@@ -96,6 +99,58 @@ impl Game {
         let any_replies = |world: &World| cast.iter().any(|&entity| is_replying(world, entity));
         println!("  eight at once: {}", spread(&self.frames_while(any_replies)?));
         Ok(())
+    }
+
+    /// Each figure includes the call that asks for the change.
+    fn switch(
+        &mut self,
+        builder: impl Fn() -> Outcome<EngineBuilder>,
+        census: impl Fn() -> Outcome<String>,
+    ) -> Outcome {
+        let is_loading = |world: &World| {
+            let others = world.iter_entities().filter_map(|entity| entity.get::<LanguageModel>());
+            let mut models = others.chain([&**world.resource::<Ganglion>()]);
+            models.any(|model| matches!(model.state(), ModelState::Loading(_)))
+        };
+        let mut times: [Vec<Duration>; 4] = Default::default();
+        let mut unloaded = String::new();
+        for _ in 0..SWITCHES {
+            let (next, second, last) = (builder()?, builder()?, builder()?);
+            self.ask(Conversation::new([Turn::user("Tell a story.")]).with_max_tokens(64));
+            self.change(&mut times[0], |world| world.resource_mut::<Ganglion>().load(next));
+            times[0].extend(self.frames_while(is_loading)?);
+
+            let mut other = Entity::PLACEHOLDER;
+            self.change(&mut times[1], |world| {
+                other = world.spawn(LanguageModel::new(second)).id()
+            });
+            times[1].extend(self.frames_while(is_loading)?);
+            self.change(&mut times[2], |world| _ = world.despawn(other));
+
+            self.change(&mut times[3], |world| world.resource_mut::<Ganglion>().unload());
+            let start = Instant::now();
+            times[3].extend(self.frames_while(|_| start.elapsed() < Duration::from_millis(500))?);
+            unloaded = census()?;
+            self.change(&mut times[0], |world| world.resource_mut::<Ganglion>().load(last));
+            times[0].extend(self.frames_while(is_loading)?);
+        }
+        println!("The same while models come and go, {SWITCHES} times");
+        for (name, times) in
+            ["load or switch", "a second model", "its despawn", "unload"].iter().zip(&times)
+        {
+            println!("  {name:14}: {}", spread(times));
+        }
+        println!("  after the last unload: {unloaded}");
+        Ok(())
+    }
+
+    /// Adds the time that `change` takes, with that of the plugin's systems in the frame after it.
+    fn change(&mut self, times: &mut Vec<Duration>, change: impl FnOnce(&mut World)) {
+        let start = Instant::now();
+        change(self.0.world_mut());
+        let own = start.elapsed();
+        frame(&mut self.0);
+        times.push(own + self.0.world().resource::<Stopwatch>().1);
     }
 
     fn ask(&mut self, conversation: Conversation) -> Entity {

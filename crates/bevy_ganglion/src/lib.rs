@@ -24,7 +24,9 @@
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
 //! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].
 //! The feature `grammar` makes replies follow a JSON schema or a [`Grammar`]. The feature
-//! `figures`, the only one that is on by default, draws traces and replays.
+//! `figures`, the only one that is on by default, draws traces and replays. The feature `typed` gives
+//! replies and tool calls as Rust values. The features `asset`, `diagnostic`, `lifecycle` and `reflect`
+//! each bring in one more Bevy crate.
 
 // From the top down: `plugin`, `loading`, `lab`, `engine`, `error`. Each imports only later ones.
 mod engine;
@@ -33,10 +35,12 @@ mod lab;
 mod loading;
 mod plugin;
 
+#[cfg(feature = "typed")]
+pub use engine::typed::Tools;
 pub use engine::{
-    Completion, Conversation, ConversionStage, Dense, Engine, EngineBuilder, Grammar, Logits,
-    MemoryNeeds, ModelInfo, ModelSource, Piece, Plan, PreparedEngine, Progress, Reply, ReplyStream,
-    Request, Restored, RestoredCache, Scores, Sparsity, Tokenizer, Turn,
+    Choice, Completion, Conversation, ConversionStage, Dense, Embedding, Engine, EngineBuilder,
+    Grammar, Logits, MemoryNeeds, ModelInfo, ModelSource, Piece, Plan, PreparedEngine, Progress,
+    Reply, ReplyStream, Request, Restored, RestoredCache, Scores, Sparsity, Tokenizer, Turn,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use ganglion_kernels::KvFormat as KvCacheFormat;
@@ -45,11 +49,13 @@ pub use ganglion_plan::{Bottleneck, Budget, Bytes, Forecast, ParseSizeError};
 pub use ganglion_runtime::{
     Cancel, Candidate, FinishReason, Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCache,
     NeuronCluster, Pass, Placement, Policy, PolicyApp, Prediction, Priority, Reading, Split, Stage,
-    Token, TokenSet, UnknownPolicy, Usage, wait_for_reads,
+    Stats, Token, TokenSet, UnknownPolicy, Usage, wait_for_reads,
 };
 #[doc(hidden)]
 pub use ganglion_runtime::{Observation, Observer};
-pub use ganglion_text::{Chat, EncodedChat, Logprobs, Message, Sampling, ToolCall, ToolChoice};
+pub use ganglion_text::{
+    Chat, EncodedChat, Logprobs, Message, Pooling, Sampling, ToolCall, ToolChoice,
+};
 pub use lab::{Device, MemoryUse, PlanReport, Recording, Replay, Trace};
 pub use plugin::*;
 
@@ -62,11 +68,16 @@ pub mod prelude {
     pub use bevy_ecs::prelude::{Entity, Local, Query, Res, ResMut, Single};
 
     pub use crate::{
-        Budget, BudgetChanged, Bytes, Chat, Conversation, ConversationRestored, ConversationSaved,
-        Device, Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Grammar, Guesses,
-        Heat, Misses, ModelFailed, ModelLoaded, ModelState, NeuronCache, NeuronCluster, Pass,
-        Placement, Policy, PolicyApp, Prediction, Priority, Prompt, Recording, Replay, ReplyFailed,
-        ReplyFinished, ReplyState, ReplyText, ReplyThinking, Request, RestoreConversation,
-        Sampling, SaveConversation, Stage, StopReply, ToolCall, ToolCalled, ToolChoice, Turn,
+        AskExt, Budget, BudgetChanged, Bytes, Chat, Chosen, Conversation, ConversationRestored,
+        ConversationSaved, Device, Embedded, Embedding, Engine, FinishReason, Ganglion,
+        GanglionPlugin, GanglionSystems, Grammar, Guesses, Heat, LanguageModel, MemoryWarning,
+        Misses, ModelFailed, ModelLoaded, ModelSource, ModelState, ModelUnloaded, NeuronCache,
+        NeuronCluster, Pass, Placement, Policy, PolicyApp, Prediction, Priority, Prompt, Recording,
+        Replay, ReplyFailed, ReplyFinished, ReplyState, ReplyText, ReplyThinking, Request,
+        RestoreConversation, Sampling, SaveConversation, Script, Stage, StopReply, ToolCall,
+        ToolCalled, ToolChoice, Turn, UsesModel, model_failed, model_loading, model_ready,
+        model_unloaded,
     };
+    #[cfg(feature = "typed")]
+    pub use crate::{GanglionAppExt, Replied, ToolCaller, Tools};
 }

@@ -5,6 +5,7 @@
 use std::{fs, sync::mpsc, thread, time::Duration};
 
 use bevy_app::prelude::*;
+use bevy_ecs::world::World;
 use bevy_ganglion::{Cancel, EngineBuilder, prelude::*};
 
 /// The names of the threads that have not begun to exit. One that was joined can linger in the list.
@@ -46,6 +47,30 @@ fn dropping_the_app_joins_every_thread_whatever_it_was_doing() {
     has_begun.recv().unwrap();
     assert!(threads().len() > before);
     drop(loading);
+    assert_eq!(threads().len(), before, "{:?}", threads());
+
+    // Models share their workers, and leave no thread behind them.
+    let count = |name: &str| threads().iter().filter(|it| it.starts_with(name)).count();
+    let mut shared = app(builder());
+    let run_until = |app: &mut App, done: &dyn Fn(&World) -> bool| {
+        while !done(app.world()) {
+            thread::sleep(Duration::from_millis(1));
+            app.update();
+        }
+    };
+    let is_ready = |model: &LanguageModel| matches!(model.state(), ModelState::Ready);
+    run_until(&mut shared, &|world| is_ready(world.resource::<Ganglion>()));
+    let other = shared.world_mut().spawn(LanguageModel::new(builder())).id();
+    run_until(&mut shared, &|world| is_ready(world.get(other).unwrap()));
+    let workers = builder().prepare().unwrap().threads() - 1;
+    run_until(&mut shared, &|_| count("ganglion worker") >= workers);
+    assert_eq!((count("ganglion host"), count("ganglion worker")), (2, workers));
+    shared.world_mut().despawn(other);
+    shared.world_mut().resource_mut::<Ganglion>().unload();
+    run_until(&mut shared, &|_| threads().len() == before + 1);
+    shared.world_mut().spawn(LanguageModel::new(builder()));
+    shared.update();
+    drop(shared);
     assert_eq!(threads().len(), before, "{:?}", threads());
 
     for suspends in [false, true] {

@@ -34,3 +34,6 @@ pub use inputs::{InputBlock, Inputs};
 pub use matmul::Matrix;
 pub use panel::{PANEL_ROWS, interleave, panel_row};
 pub use recurrent::{Convolution, DeltaHead};
+
+/// Whether the kernels were built with optimisation. Without it each intrinsic is a function call.
+pub const IS_OPTIMISED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");

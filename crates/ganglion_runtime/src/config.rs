@@ -9,8 +9,8 @@ use ganglion_plan::Census;
 use ganglion_trace::Recorder;
 
 use crate::{
-    DenseOptions, Executor, FreeMemory, Interrupt, LoadWatcher, Notices, Observer, Policy, Record,
-    Verify, weights::Sparsity,
+    DenseOptions, Executor, FreeMemory, Interrupt, LiveStats, LoadWatcher, Notices, Observer,
+    Policy, Record, Verify, Workers, weights::Sparsity,
 };
 
 /// How a [`Runtime`](crate::Runtime) runs, beside what its [`Plan`](ganglion_plan::Plan) says.
@@ -46,6 +46,10 @@ pub struct Config {
     pub recorder: Recorder,
     /// Where lines for the user go.
     pub notices: Notices,
+    /// Where figures go after each step.
+    pub stats: LiveStats,
+    /// The threads that help with the layers, which other runtimes may share.
+    pub workers: Workers,
     /// Gets the attention of the thread that steps.
     pub interrupt: Interrupt,
     /// Whether the cache is filled before the runtime starts, and not [afterwards](crate::Runtime::fill).
@@ -73,6 +77,8 @@ impl Default for Config {
             dense: DenseOptions::default(),
             recorder: Recorder::off(),
             notices: Notices::default(),
+            stats: LiveStats::default(),
+            workers: Workers::default(),
             interrupt: Interrupt::default(),
             preload: false,
             most_new_bytes: 1 << 30,
@@ -82,6 +88,18 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The same settings for another runtime, which reports apart from this one's.
+    #[must_use]
+    pub fn for_another_runtime(&self) -> Self {
+        Self {
+            dense: DenseOptions { status: Arc::default(), ..self.dense.clone() },
+            notices: Notices::default(),
+            stats: LiveStats::default(),
+            interrupt: Interrupt::default(),
+            ..self.clone()
+        }
+    }
+
     /// Whether `file` has a trained predictor that would be used.
     pub fn uses_trained_predictor(&self, file: &dyn ModelFile) -> bool {
         let mut layers = file.manifest().architecture.layers.iter();

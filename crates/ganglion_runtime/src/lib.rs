@@ -42,6 +42,7 @@ mod saved_kv;
 mod schedule;
 mod sequences;
 mod stage;
+mod stats;
 mod step;
 mod weights;
 
@@ -50,7 +51,7 @@ pub use buffers::BUFFERS;
 pub use client::Client;
 pub use config::Config;
 pub use error::Error;
-pub use executor::Executor;
+pub use executor::{Executor, Workers};
 pub use layers::{Observation, Observer, Prediction};
 pub use notices::Notices;
 pub use policy::{Pass, Policy};
@@ -65,6 +66,7 @@ pub use saved_kv::SavedKv;
 pub use schedule::{Layer, LayerSet, Stage, Token, TokenSet};
 pub use sequences::FreeMemory;
 pub use stage::PolicyApp;
+pub use stats::{LiveStats, Stats};
 pub use step::{Hold, Interrupt};
 pub use weights::{
     Firing, Guesses, Heat, LoadWatcher, Misses, NeuronCache, NeuronCluster, Placement, Reading,

@@ -12,8 +12,8 @@ use std::{
 use async_channel::Sender;
 use bevy_ecs::prelude::*;
 use ganglion_text::{
-    Adjustments, Logprobs, Matcher, ReplyParser, Sampling, StreamDecoder, ThinkingAndCalls,
-    ToolCall,
+    Adjustments, Logprobs, Matcher, Pooling, ReplyParser, Sampling, StreamDecoder,
+    ThinkingAndCalls, ToolCall,
 };
 use serde::{Deserialize, Serialize};
 
@@ -80,6 +80,13 @@ pub enum Task {
         /// The first position.
         from: usize,
     },
+    /// Send an [`Update::Vector`] with the log-probability of each of these tokens.
+    Likelihood {
+        /// What follows each of the prompt's last positions, so the prompt ends with all but the last.
+        tokens: Vec<u32>,
+    },
+    /// Send an [`Update::Vector`] with the prompt's embedding, at unit length.
+    Embed(Pooling),
 }
 
 /// How to continue a prompt.
@@ -239,6 +246,8 @@ pub enum Update {
         /// A score for each of the architecture's `vocab` tokens.
         logits: Vec<f32>,
     },
+    /// The result of a [`Task::Likelihood`] or a [`Task::Embed`]. It comes just before the end.
+    Vector(Vec<f32>),
     /// The request is over.
     Finished {
         /// Text that had been held back as the possible start of a stop string or a character.

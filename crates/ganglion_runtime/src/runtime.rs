@@ -12,11 +12,11 @@ use ganglion_plan::{Cores, Placement, Plan};
 use ganglion_text::{Grammar, GrammarError, TextModel};
 
 use crate::{
-    Cancel, Config, DenseStatus, Error, FreeMemory, Interrupt, Layer, Notices, Request, Task,
-    Token,
+    Cancel, Config, Counters, DenseStatus, Error, FreeMemory, Interrupt, Layer, LiveStats, Notices,
+    Request, Task, Token,
     baselines::mmap,
     compute::{Allocator, Compute, Workspace},
-    executor::{Pool, build, diagram},
+    executor::{build, diagram},
     layers,
     policy::census,
     queues::{self, npu::Accelerator},
@@ -30,9 +30,9 @@ use crate::{
         prepare_layers,
     },
     stage::{Replacements, install_stages},
-    step::{self, Batch, CurrentPlan, Throttle, Tracer},
+    step::{self, Batch, CurrentPlan, Reserved, Throttle, Tracer},
     weights::{
-        self, ClusterCache, IoQueue, Loader, Models,
+        self, ClusterCache, IoQueue, Loader, Model, Models,
         fill::{Filling, Pace, fill},
         fixed::streaming_notice,
     },
@@ -48,6 +48,7 @@ pub struct Runtime {
     /// How many tickets have been handed out.
     pub(crate) tickets: u64,
     replies: QueryState<(), With<Reply>>,
+    models: QueryState<(&'static Model, &'static IoQueue, &'static Counters)>,
     dense: Arc<DenseStatus>,
 }
 
@@ -100,9 +101,10 @@ impl Runtime {
         if is_accelerated {
             Accelerator::warm_up(world).map_err(Error::from_system)?;
         }
-        let replies = world.query_filtered();
+        let (replies, models) = (world.query_filtered(), world.query());
         let mut runtime =
-            Self { app, fingerprint, tickets: 0, replies, dense: config.dense.status };
+            Self { app, fingerprint, tickets: 0, replies, models, dense: config.dense.status };
+        runtime.publish_stats();
         // Now, so that a policy that slows the layers down is among the first notices. One that cannot
         // be run fails the requests.
         _ = runtime.app.world_mut().schedule_scope(Layer, prepare_layers);
@@ -114,7 +116,7 @@ impl Runtime {
         let number = self.tickets + 1;
         self.tickets += match &request.task {
             Task::Generate(generation) => generation.candidates() as u64,
-            Task::Score { .. } => 1,
+            _ => 1,
         };
         self.throttle().wake = None;
         backlog::enqueue(self.app.world_mut(), request, number);
@@ -141,14 +143,29 @@ impl Runtime {
         if !batch.outputs.is_empty() {
             self.fill_at(Pace::BetweenSteps);
         }
+        self.publish_stats();
         self.has_requests()
+    }
+
+    fn publish_stats(&mut self) {
+        let world = self.app.world();
+        let mut memory =
+            world.resource::<CurrentPlan>().0.step_bytes(world.resource::<Reserved>().now);
+        let mut all = Counters::default();
+        for (model, queue, &counters) in self.models.iter(world) {
+            memory += queue.arena.live_bytes() + model.kv.in_use();
+            all = all.plus(counters);
+        }
+        world.resource::<LiveStats>().publish(memory, all);
     }
 
     /// Reads a little more of what the cache starts with, and says whether to call again. This is for
     /// the time between requests. It does nothing while suspended, or under a [cap](Self::set_token_interval).
     pub fn fill(&mut self) -> bool {
         let Throttle { suspended, interval, .. } = *self.throttle();
-        !suspended && interval.is_none() && self.fill_at(Pace::Idle)
+        let has_more = !suspended && interval.is_none() && self.fill_at(Pace::Idle);
+        self.publish_stats();
+        has_more
     }
 
     fn fill_at(&mut self, pace: Pace) -> bool {
@@ -306,9 +323,8 @@ fn build_app(
         (workspaces, queues::declare_cpu(alloc, &plan.widths))
     };
     let (workspaces, cpu) = Allocator::allocate(declare).map_err(Error::memory)?;
-    let (mut pool, recorder) = (Pool::placed(placement), config.recorder.clone());
-    pool.recorder = recorder.clone();
-    let pool = Arc::new(pool);
+    let recorder = config.recorder.clone();
+    let pool = config.workers.pool(placement, &recorder);
     app.add_plugins(SchedulePlugin {
         executor: config.executor,
         accelerated: accelerator.is_some(),
@@ -317,6 +333,8 @@ fn build_app(
     .insert_resource(Tracer(recorder.clone()))
     .insert_resource(Compute { kernels: config.kernels, pool, recorder, workspaces })
     .insert_resource(MemoryPressure::new(config.free_memory))
+    .insert_resource(config.workers.clone())
+    .insert_resource(config.stats.clone())
     .insert_resource(config.interrupt.clone())
     .insert_resource(config.notices.clone());
     app.world_mut().spawn(cpu);

@@ -31,6 +31,7 @@ pub use dialect::Steering;
 pub use error::TextError;
 pub use file::decode_text_file;
 pub use grammar::{Grammar, GrammarError, Matcher, TokenIndex};
+pub use load::pooling::Pooling;
 pub use model::TextModel;
 pub use parser::{Parsed, ReplyParser, ThinkingAndCalls};
 pub use python_json::quote_non_finite;

@@ -11,7 +11,7 @@ use crate::load::{self, Parts};
 use crate::reasoning::Reasoning;
 use crate::template::{Amend, Quoted, Quoter, Template};
 use crate::tokenizer::{Kind, Vocabulary};
-use crate::{Chat, EncodedChat, Message, Steering, StreamDecoder, TextError};
+use crate::{Chat, EncodedChat, Message, Pooling, Steering, StreamDecoder, TextError};
 
 /// Covers the template engine's tables, the time zone, small strings and rounding to pages.
 const FIXED_BYTES: usize = 320 << 10;
@@ -31,6 +31,8 @@ pub struct TextModel {
     reasoning: Reasoning,
     dialect: Dialect,
     vocab_len: usize,
+    /// An error is kept for whoever wants an embedding, since the model can still write.
+    pooling: Result<Option<Pooling>, TextError>,
 }
 
 impl TextModel {
@@ -50,7 +52,8 @@ impl TextModel {
         let vocab_len = parts.tokenizer.vocabulary().used_len();
         let reasoning = Reasoning::of(parts.tokenizer.vocabulary());
         let dialect = Dialect::of(parts.template.as_ref(), parts.tokenizer.vocabulary());
-        let mut model = Self { parts, reasoning, dialect, vocab_len };
+        let pooling = load::pooling::load(files);
+        let mut model = Self { parts, reasoning, dialect, vocab_len, pooling };
         let end_of_calls = model.dialect.end_token(model.vocabulary());
         let end_of_turn = model.end_of_turn();
         let ends = &mut model.parts.ends;
@@ -68,10 +71,37 @@ impl TextModel {
     ///
     /// [`TextError::TooCostly`], if the model's split pattern backtracks without end.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, TextError> {
-        let mut tokens = self.parts.tokenizer.encode(text, &[])?;
+        self.parts.tokenizer.encode(text, &[]).map(|tokens| self.as_whole_text(tokens))
+    }
+
+    /// Tokenizes a user's text, in which a control token stays text. Nothing is added at its ends.
+    ///
+    /// # Errors
+    ///
+    /// As [`encode_raw`](Self::encode_raw).
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        let tokenizer = &self.parts.tokenizer;
+        let starts = text.char_indices().map(|(at, _)| at);
+        let controls = starts.filter(|&at| tokenizer.leading_control(&text[at..]).is_some());
+        tokenizer.encode(text, &controls.collect::<Vec<_>>())
+    }
+
+    /// Adds what the model wants before and after a text that is not a chat, such as BOS.
+    pub fn as_whole_text(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         self.add_prefix(&mut tokens);
         tokens.extend(&self.parts.suffix);
-        Ok(tokens)
+        tokens
+    }
+
+    /// How its embeddings are pooled. If its files do not say, a tokenizer that appends a token to
+    /// every text is taken to do so for last-token pooling, and any other model gets the mean.
+    ///
+    /// # Errors
+    ///
+    /// If the files ask for another kind, or for further layers after it.
+    pub fn pooling(&self) -> Result<Pooling, TextError> {
+        let usual = if self.parts.suffix.is_empty() { Pooling::Mean } else { Pooling::LastToken };
+        Ok(self.pooling.clone()?.unwrap_or(usual))
     }
 
     /// Renders a chat with the model's template, and tokenizes it. Only the template can write a

@@ -1,20 +1,20 @@
 //! A loaded model, behind blocking calls.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use async_channel::{Receiver, Sender, bounded, unbounded};
-use ganglion_runtime::{DenseStatus, Draft, Notices, Task, Update};
+use ganglion_runtime::{DenseStatus, Draft, LiveStats, Notices, Task, Update};
 use ganglion_trace::Recorder;
 
 use super::{
     lifecycle::Lifecycle,
-    reply::Updates,
+    reply::{Updates, Vectors},
     request::{Encoded, check_length},
-    thread::EngineThread,
+    thread::{EngineThread, lock},
 };
 use crate::{
-    Bytes, Conversation, EngineBuilder, Error, ModelSource, Reply, Request, Result, Scores,
-    Tokenizer,
+    Bytes, Completion, Conversation, EngineBuilder, Error, ModelSource, Pooling, Reply, Request,
+    Result, Scores, Stats, Tokenizer,
 };
 
 /// A model running inside a memory budget, on threads of its own.
@@ -30,7 +30,9 @@ pub struct Engine {
     pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
     pub(crate) recorder: Recorder,
+    pub(crate) pooling: Option<Pooling>,
     pub(crate) notices: Notices,
+    pub(crate) stats: LiveStats,
     pub(crate) accelerator: Arc<DenseStatus>,
 }
 
@@ -56,7 +58,9 @@ impl Engine {
         generation.draft = self.draft;
         let matcher_bytes = generation.matcher.as_ref().map_or(0, |it| it.heap_bytes());
         let task = Task::Generate(generation);
-        let updates = self.submit(prompt.clone(), task, Some(&request), unbounded())?;
+        let (mut submitted, updates) = self.task(prompt.clone(), task, Some(&request), unbounded());
+        submitted.owner = request.owner();
+        self.thread.send(|runtime| runtime.submit(submitted))?;
         Ok(Reply::new(updates, prompt, left_out, matcher_bytes))
     }
 
@@ -69,6 +73,15 @@ impl Engine {
     /// and the last turn are.
     pub fn reply(&self, conversation: &Conversation) -> Result<Reply> {
         self.generate(Request::conversation(conversation))
+    }
+
+    /// Asks one question, and waits for the whole answer. A string is a user's message.
+    ///
+    /// # Errors
+    ///
+    /// As [`generate`](Self::generate) and [`Reply::finish`].
+    pub fn ask(&self, question: impl Into<Request>) -> Result<Completion> {
+        self.generate(question.into())?.finish()
     }
 
     /// Finds out whether the engine would take `request`, and returns the length of its prompt.
@@ -84,10 +97,7 @@ impl Engine {
         let mut encoded = request.encode(&self.tokenizer, self.context())?;
         let Some(compile) = encoded.take_compiler(&self.tokenizer) else { return Ok(encoded) };
         let matcher = match &self.compiler_memory {
-            Some(reserved) => {
-                let reserved = reserved.lock().unwrap_or_else(PoisonError::into_inner);
-                compile(reserved.to_usize())
-            }
+            Some(reserved) => compile(lock(reserved).to_usize()),
             None => self.thread.call(|runtime| runtime.lend_to_compiler(compile))?,
         };
         encoded.generation.matcher = Some(Box::new(matcher.map_err(Error::grammar)?));
@@ -112,17 +122,31 @@ impl Engine {
             return Err(Error::invalid(message));
         }
         let (task, channel) = (Task::Score { from }, bounded(Scores::QUEUE));
-        self.submit(tokens.to_vec(), task, None, channel).map(Scores::new)
+        let (submitted, updates) = self.task(tokens.to_vec(), task, None, channel);
+        self.thread.send(|runtime| runtime.submit(submitted)).map(|()| Scores::new(updates))
     }
 
-    /// Sends the runtime a task, which is queued as its `origin` says if it has one.
-    fn submit(
+    /// Sends the runtime tasks that each give a vector. They arrive together, and so share their steps.
+    pub(super) fn submit_all(
+        &self,
+        tasks: Vec<(Vec<u32>, Task)>,
+        origin: Option<&Request>,
+    ) -> Result<Vectors> {
+        let tasks =
+            tasks.into_iter().map(|(prompt, task)| self.task(prompt, task, origin, unbounded()));
+        let (submitted, updates): (Vec<_>, _) = tasks.unzip();
+        self.thread.send(|runtime| submitted.into_iter().for_each(|it| runtime.submit(it)))?;
+        Ok(Vectors::new(updates))
+    }
+
+    /// Both ends of a request to the runtime, which is queued as its `origin` says if it has one.
+    fn task(
         &self,
         prompt: Vec<u32>,
         task: Task,
         origin: Option<&Request>,
         (updates, receiver): (Sender<Update>, Receiver<Update>),
-    ) -> Result<Updates> {
+    ) -> (ganglion_runtime::Request, Updates) {
         let cancel = self.thread.cancel_flag();
         let request = ganglion_runtime::Request {
             prompt,
@@ -130,11 +154,13 @@ impl Engine {
             updates,
             cancel: cancel.clone(),
             priority: origin.map(|it| it.priority).unwrap_or_default(),
-            owner: origin.and_then(Request::owner),
+            owner: None,
             client: origin.and_then(|it| it.client.clone()),
         };
-        self.thread.send(|runtime| runtime.submit(request))?;
-        Ok(Updates { receiver: Box::pin(receiver), cancel, panic: self.thread.panic.clone() })
+        (
+            request,
+            Updates { receiver: Box::pin(receiver), cancel, panic: self.thread.panic.clone() },
+        )
     }
 
     /// The model's tokenizer and chat template.
@@ -146,6 +172,11 @@ impl Engine {
     /// [More](EngineBuilder::on_notice) can come while the engine runs.
     pub fn notices(&self) -> &[String] {
         self.notices.all()
+    }
+
+    /// What it has done so far, and the memory that it holds, as of its last step. This never waits.
+    pub fn stats(&self) -> Stats {
+        self.stats.get()
     }
 
     /// How much of the feed-forward work so far an [accelerator](EngineBuilder::dense) has done,

@@ -1,15 +1,18 @@
 //! An engine under a phone's pressures: less memory, the background, the battery.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
 use ganglion_plan::{MachineMemory, Plan};
 use ganglion_runtime::Runtime;
 
-use super::builder::{demand::Demand, resolve};
-use crate::{Budget, Bytes, Engine, Error, Result};
+use super::{
+    builder::{demand::Demand, resolve},
+    thread::lock,
+};
+use crate::{Budget, Bytes, Engine, Error, MemoryNeeds, Result};
 
 /// The lowest speed limit, in tokens a second.
 const SLOWEST: f32 = 0.001;
@@ -39,7 +42,7 @@ impl Lifecycle {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn plan(&self, budget: Bytes) -> Result<Plan> {
@@ -85,6 +88,21 @@ impl Engine {
             runtime.set_plan(plan);
         };
         if is_lower { self.thread.interrupt(apply) } else { self.thread.send(apply) }
+    }
+
+    /// Answers the system's warning that memory is low, by lowering the budget to half of what is in
+    /// use. It stops once at the budget that [pins](MemoryNeeds::pinned) the weights that every token
+    /// needs, and never goes below the least.
+    ///
+    /// # Errors
+    ///
+    /// If the engine has [`Stopped`](crate::ErrorKind::Stopped).
+    pub fn shed_memory(&self) -> Result<()> {
+        let (MemoryNeeds { least, pinned, .. }, budget) =
+            (self.lifecycle.demand.needs(), self.memory());
+        let floor = if budget > pinned { pinned } else { least };
+        let half = Bytes::mib(self.stats().memory.0 >> 21);
+        self.set_memory(half.max(floor).min(budget))
     }
 
     /// Stops all work within a layer, and frees the weights and an accelerator's copies before it

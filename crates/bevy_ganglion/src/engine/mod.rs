@@ -4,18 +4,23 @@
 //! the runtime on a [`thread`] of its own, and returns the [`handle`] to it. From then on each
 //! [`request`] is tokenized by its caller and sent to that thread, and its [`reply`] comes back
 //! through a channel. A [`conversation`] is a history to make requests from, and can be [`saved`].
+//! An [`embedding`] and a [`choice`] read the model's outputs for a prompt, and write nothing.
 
 pub(crate) mod builder;
+pub(crate) mod choice;
 pub(crate) mod conversation;
+pub(crate) mod embedding;
 mod grammar;
 mod handle;
 pub(crate) mod lifecycle;
-mod prepared;
-mod reply;
+pub(crate) mod prepared;
+pub(crate) mod reply;
 mod request;
 mod saved;
 pub(crate) mod thread;
 mod tokenizer;
+#[cfg(feature = "typed")]
+pub(crate) mod typed;
 
 pub use builder::{
     Dense, EngineBuilder,
@@ -24,7 +29,9 @@ pub use builder::{
     progress::{ConversionStage, Progress},
     source::ModelSource,
 };
+pub use choice::Choice;
 pub use conversation::{Conversation, Turn};
+pub use embedding::Embedding;
 pub use grammar::Grammar;
 pub use handle::Engine;
 pub use prepared::PreparedEngine;

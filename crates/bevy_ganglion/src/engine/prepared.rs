@@ -5,6 +5,7 @@
 use std::{path::Path, sync::Mutex};
 
 use ganglion_flash::{Backend, Flash, Options};
+use ganglion_kernels::IS_OPTIMISED;
 use ganglion_model::{ModelFile, Output};
 use ganglion_plan::Plan;
 use ganglion_runtime::{Config, Runtime};
@@ -16,6 +17,13 @@ use super::{
     thread::EngineThread,
 };
 use crate::{Budget, Bytes, Engine, EngineBuilder, Error, ErrorKind, Request, Result, Tokenizer};
+
+/// The notice of a build whose kernels are not optimised.
+pub(crate) const UNOPTIMISED: &str = "\
+this debug build's kernels are not optimised, so the model is many times slower than it could be. \
+Use `--release`, or add to your Cargo.toml:
+[profile.dev.package.\"*\"]
+opt-level = 3";
 
 /// A model that is known to fit its budget, from [`prepare`](EngineBuilder::prepare).
 #[derive(Debug)]
@@ -163,7 +171,7 @@ impl PreparedEngine {
         config.on_load = Some(builder.callbacks.into_load_watcher());
 
         let (recorder, accelerator) = (config.recorder.clone(), config.dense.status.clone());
-        let (earlier, notices) = (notices, config.notices.clone());
+        let (earlier, notices, stats) = (notices, config.notices.clone(), config.stats.clone());
         let (text, own_plan) = (tokenizer.0.clone(), plan.clone());
         let thread = EngineThread::spawn(config.interrupt.clone(), move || {
             Runtime::new(
@@ -175,7 +183,8 @@ impl PreparedEngine {
             )
             .map_err(Error::runtime)
         })?;
-        simulated.into_iter().chain(earlier).for_each(|line| notices.say(line));
+        let unoptimised = (!IS_OPTIMISED).then(|| UNOPTIMISED.to_owned());
+        unoptimised.into_iter().chain(simulated).chain(earlier).for_each(|line| notices.say(line));
         on_notice.into_iter().for_each(|report| notices.listen(move |line| report(line)));
         demand.settle_dense(accelerator.holds_library());
         let engine = Engine {
@@ -185,7 +194,9 @@ impl PreparedEngine {
             lifecycle: Lifecycle::new(demand, readers, plan),
             draft: drafts,
             recorder,
+            pooling: builder.pooling,
             notices,
+            stats,
             accelerator,
         };
         engine.set_speed_limit(builder.speed_limit)?;
@@ -207,4 +218,15 @@ fn describe(config: &Config, plan: &Plan, model: &str, device: Option<&str>) {
 fn uses_page_cache(file: &dyn ModelFile, options: &Options) -> bool {
     let options = Options { backend: Backend::Threads, readers: 1, ..options.clone() };
     !Flash::open_windows(file.windows(), options).is_ok_and(|flash| flash.page_cache_bytes() == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_readme_has_the_lines_that_an_unoptimised_build_asks_for() {
+        let readme =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../README.md"));
+        let (_, lines) = super::UNOPTIMISED.split_once('\n').unwrap();
+        assert!(readme.unwrap().replace('\r', "").contains(lines));
+    }
 }

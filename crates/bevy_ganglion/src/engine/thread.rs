@@ -9,7 +9,10 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
+        Mutex,
+        MutexGuard,
         OnceLock,
+        PoisonError,
         // Unlike `async_channel`, it can wait with a timeout.
         mpsc::{Receiver, Sender, channel},
     },
@@ -171,6 +174,11 @@ impl PanicMessage {
 fn message_of(panic: &(dyn Any + Send)) -> &str {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic")
+}
+
+/// Locks a mutex whose value is still sound after a panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Debug)]

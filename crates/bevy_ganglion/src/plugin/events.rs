@@ -4,46 +4,9 @@ use std::path::PathBuf;
 
 use bevy_ecs::prelude::*;
 
-use crate::{Bytes, Completion, Error, RestoredCache, Result, ToolCall, Turn};
-
-/// Asks a [`Conversation`](crate::Conversation) for a reply.
-///
-/// The reply comes as [`ReplyText`]s, and then one [`ReplyFinished`] or [`ReplyFailed`]. A prompt
-/// may be sent at any time. It waits for the model to load, and for the conversation's earlier
-/// replies, and its turn joins the history when those have ended. It is answered with the settings
-/// that the conversation had when it was triggered.
-///
-/// The results of one turn's calls get one reply between them, once the last has been sent.
-#[derive(EntityEvent, Clone, Debug)]
-#[non_exhaustive]
-pub struct Prompt {
-    /// The conversation.
-    pub entity: Entity,
-    /// What to add to the history first, if anything.
-    pub turn: Option<Turn>,
-}
-
-impl Prompt {
-    /// Adds what the user says, and asks for the reply.
-    pub fn user(entity: Entity, text: impl Into<String>) -> Self {
-        Self::new(entity, Turn::user(text))
-    }
-
-    /// Adds what came of a call, and asks for the reply if no other call lacks its result.
-    pub fn tool(entity: Entity, call: &ToolCall, result: impl Into<String>) -> Self {
-        Self::new(entity, Turn::tool(&call.id, result))
-    }
-
-    /// Adds a message of any role, and asks for the reply.
-    pub fn new(entity: Entity, turn: Turn) -> Self {
-        Self { entity, turn: Some(turn) }
-    }
-
-    /// Asks for a reply to the history as it is.
-    pub fn as_is(entity: Entity) -> Self {
-        Self { entity, turn: None }
-    }
-}
+#[cfg(doc)]
+use crate::{AskExt, LanguageModel, Prompt};
+use crate::{Bytes, Choice, Completion, Embedding, Error, RestoredCache, Result, ToolCall, Turn};
 
 /// Ends a conversation's reply early. It stays in the history as far as it went, and prompts that
 /// are [`waiting`](crate::Conversation::waiting) are still answered.
@@ -63,12 +26,19 @@ pub struct SaveConversation {
     pub entity: Entity,
     /// The file to write.
     pub path: PathBuf,
+    pub(super) has_cache: bool,
 }
 
 impl SaveConversation {
-    /// Saves `entity` to `path`.
+    /// Saves `entity` to `path`, with its KV cache.
     pub fn new(entity: Entity, path: impl Into<PathBuf>) -> Self {
-        Self { entity, path: path.into() }
+        Self { entity, path: path.into(), has_cache: true }
+    }
+
+    /// Leaves the KV cache out, so the file is about the size of the text.
+    #[must_use]
+    pub fn without_cache(self) -> Self {
+        Self { has_cache: false, ..self }
     }
 }
 
@@ -83,12 +53,20 @@ pub struct RestoreConversation {
     pub entity: Entity,
     /// The file to read.
     pub path: PathBuf,
+    pub(super) is_cache_only: bool,
 }
 
 impl RestoreConversation {
     /// Restores `entity` from `path`.
     pub fn new(entity: Entity, path: impl Into<PathBuf>) -> Self {
-        Self { entity, path: path.into() }
+        Self { entity, path: path.into(), is_cache_only: false }
+    }
+
+    /// Takes [only the KV cache](crate::Engine::restore_cache), and leaves the conversation and any
+    /// reply as they are.
+    #[must_use]
+    pub fn cache_only(self) -> Self {
+        Self { is_cache_only: true, ..self }
     }
 }
 
@@ -136,7 +114,7 @@ pub struct ReplyFinished {
     pub completion: Completion,
 }
 
-/// A prompt could not be answered, or not to the end.
+/// A prompt or [a question](AskExt) could not be answered, or not to the end.
 ///
 /// Any text that had come stays in the history. If there was none, the prompt's turn is taken out
 /// again, so that it cannot spoil later prompts, and is handed back here.
@@ -175,26 +153,68 @@ pub struct ConversationRestored {
     pub result: Result<RestoredCache>,
 }
 
-/// The model is ready.
-#[derive(Event, Clone, Debug)]
+/// The outcome of [`AskExt::choose`].
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct Chosen {
+    /// The question.
+    pub entity: Entity,
+    /// The likeliest option.
+    pub option: String,
+    /// Its index, and each option's probability.
+    pub choice: Choice,
+}
+
+/// The outcome of [`AskExt::embed`].
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct Embedded {
+    /// The question.
+    pub entity: Entity,
+    /// One for each text, in order, and all from one model.
+    pub embeddings: Vec<Embedding>,
+}
+
+/// A model is ready.
+#[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelLoaded {
+    /// The entity with the [`LanguageModel`], or [the default model's](crate::Ganglion::entity).
+    pub entity: Entity,
     /// Slower or plainer ways that had to be taken, as lines for the user.
     pub notices: Vec<String>,
 }
 
-/// The model could not be loaded. Every prompt fails with the same error.
-#[derive(Event, Clone, Debug)]
+/// A model could not be loaded. Its prompts fail with the same error, unless an observer of this
+/// starts another load.
+#[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelFailed {
+    /// As in [`ModelLoaded`].
+    pub entity: Entity,
     /// What went wrong.
     pub error: Error,
 }
 
-/// The outcome of a [`Ganglion::set_memory`](crate::Ganglion::set_memory).
-#[derive(Event, Clone, Debug)]
+/// A [`LanguageModel::unload`] is complete, and the memory is back with the system.
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelUnloaded {
+    /// As in [`ModelLoaded`].
+    pub entity: Entity,
+}
+
+/// Trigger this when the system says that memory is low, which Bevy does not pass on. Each model
+/// then [sheds memory](crate::Engine::shed_memory), and answers with a [`BudgetChanged`].
+#[derive(Event, Clone, Copy, Debug, Default)]
+pub struct MemoryWarning;
+
+/// The outcome of a [`LanguageModel::set_memory`] or a [`MemoryWarning`].
+#[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct BudgetChanged {
+    /// As in [`ModelLoaded`].
+    pub entity: Entity,
     /// The budget that now holds, or why the old one stays.
     pub result: Result<Bytes>,
 }

@@ -1,15 +1,23 @@
 //! The engine as a guest in a Bevy app.
 //!
 //! A frame only moves values into channels and out of them. Whatever takes time (loading,
-//! templates, tokenizing, files, waiting for the engine) is a job for one [`host`] thread.
+//! templates, tokenizing, files, waiting for the engine) is a job for the host thread of one of the
+//! [`models`]. Those answer [`conversations`] and one-off [`questions`].
 
+mod conversations;
+#[cfg(feature = "diagnostic")]
+mod diagnostics;
 mod events;
-mod ganglion;
-mod host;
-mod replies;
-mod saves;
+#[cfg(feature = "lifecycle")]
+mod lifecycle;
+mod live_reply;
+mod models;
+mod prompt;
+mod questions;
+#[cfg(feature = "typed")]
+mod typed;
 
-use std::sync::{Mutex, PoisonError};
+use std::{mem, sync::Mutex};
 
 use bevy_app::{App, First, MainScheduleOrder, Plugin};
 use bevy_ecs::{
@@ -17,12 +25,25 @@ use bevy_ecs::{
     schedule::{ScheduleLabel, SingleThreadedExecutor},
 };
 
-use crate::EngineBuilder;
+use crate::{EngineBuilder, engine::thread::lock};
+pub use conversations::ReplyState;
+use conversations::{calls::ToolSystems, saves};
+#[cfg(feature = "diagnostic")]
+pub use diagnostics::GanglionDiagnosticsPlugin;
 pub use events::*;
-pub use ganglion::{Ganglion, LoadProgress, LoadStage, ModelState};
-pub use replies::ReplyState;
+use live_reply::ReplyTypes;
+#[cfg(feature = "asset")]
+pub use models::asset::ModelAsset;
+pub use models::{
+    Ganglion, LanguageModel, LoadProgress, LoadStage, ModelState, Script, UsedBy, UsesModel,
+    model_failed, model_loading, model_ready, model_unloaded,
+};
+pub use prompt::Prompt;
+pub use questions::AskExt;
+#[cfg(feature = "typed")]
+pub use typed::{GanglionAppExt, Replied, ToolCaller, TypedReply};
 
-/// Loads a model in the background, and answers the [`Prompt`]s of every
+/// Loads models in the background, and answers the [`Prompt`]s of every
 /// [`Conversation`](crate::Conversation) entity.
 ///
 /// ```no_run
@@ -32,12 +53,13 @@ pub use replies::ReplyState;
 /// App::new().add_plugins(GanglionPlugin::new(engine));
 /// ```
 ///
-/// The resource [`Ganglion`] has the model's state, and its controls. Dropping the app ends any
-/// load, finishes the saves that were asked for, joins every thread and frees the engine's memory.
-#[derive(Debug)]
+/// The resource [`Ganglion`] has the default model's state, and its controls. The [`Default`] plugin
+/// starts with no model. Dropping the app ends any load, finishes the saves that were asked for, joins
+/// every thread and frees the engines' memory.
+#[derive(Debug, Default)]
 pub struct GanglionPlugin {
     /// A plugin is built through a shared reference, once.
-    builder: Mutex<Option<EngineBuilder>>,
+    model: Mutex<LanguageModel>,
 }
 
 /// The schedule of the plugin's systems, which runs in each frame straight after [`First`].
@@ -51,30 +73,59 @@ pub struct GanglionUpdate;
 pub struct GanglionSystems;
 
 impl GanglionPlugin {
-    /// A plugin for the engine that `builder` describes.
+    /// A plugin that loads the engine that `builder` describes.
     pub fn new(builder: EngineBuilder) -> Self {
-        Self { builder: Mutex::new(Some(builder)) }
+        Self { model: Mutex::new(LanguageModel::new(builder)) }
+    }
+
+    /// A plugin with a [`Script`] in place of a model.
+    pub fn scripted(script: Script) -> Self {
+        Self { model: Mutex::new(LanguageModel::scripted(script)) }
     }
 }
 
 impl Plugin for GanglionPlugin {
     fn build(&self, app: &mut App) {
-        let builder = self.builder.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let Some(builder) = builder else { return };
-        replies::require_state(app.world_mut());
-        let systems = (ganglion::read_news, saves::finish_restores, replies::advance);
-        let systems = systems.chain().in_set(GanglionSystems).run_if(resource_exists::<Ganglion>);
+        Ganglion::insert(app.world_mut(), mem::take(&mut lock(&self.model)));
+        conversations::require_state(app.world_mut());
         if let Some(mut order) = app.world_mut().get_resource_mut::<MainScheduleOrder>() {
             order.insert_after(First, GanglionUpdate);
         }
-        app.insert_resource(Ganglion::start(builder))
-            .add_systems(GanglionUpdate, systems)
+        let systems = (
+            #[cfg(feature = "lifecycle")]
+            lifecycle::follow_lifecycle,
+            #[cfg(feature = "asset")]
+            models::asset::resolve_assets,
+            models::follow_models,
+            saves::finish_file_jobs,
+            saves::finish_restores,
+            conversations::advance_replies,
+            questions::answer_questions,
+        );
+        app.init_resource::<ReplyTypes>()
+            .init_resource::<ToolSystems>()
+            .init_resource::<saves::FileJobs>()
+            .add_systems(GanglionUpdate, systems.chain().in_set(GanglionSystems))
             .edit_schedule(GanglionUpdate, |it| _ = it.set_executor(SingleThreadedExecutor::new()))
-            .add_observer(replies::on_prompt)
-            .add_observer(replies::on_stop)
-            .add_observer(replies::on_discard)
+            .add_observer(conversations::on_prompt)
+            .add_observer(conversations::on_stop)
+            .add_observer(conversations::on_discard)
             .add_observer(saves::on_save)
-            .add_observer(saves::on_restore);
+            .add_observer(saves::on_restore)
+            .add_observer(questions::on_stop)
+            .add_observer(models::on_memory_warning);
+
+        #[cfg(feature = "asset")]
+        models::asset::build(app);
+        #[cfg(feature = "lifecycle")]
+        app.add_message::<bevy_window::AppLifecycle>();
+        #[cfg(feature = "reflect")]
+        app.register_type::<crate::Conversation>();
+    }
+
+    #[cfg(feature = "asset")]
+    fn finish(&self, app: &mut App) {
+        models::asset::finish(app);
     }
 }
 

@@ -10,7 +10,7 @@ use crate::support::{Cache, character};
 pub const THINKER: &str = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}<think>\
                            {% if enable_thinking is false %}</think>{% endif %}";
 /// Has a short way to name tools, since the tiny models have a token for each letter.
-pub const CALLER: &str = "{% for t in tools or [] %}{{ t.name }} {% endfor %}\
+pub const CALLER: &str = "{% for t in tools or [] %}{{ (t.function or t).name }} {% endfor %}\
                           {% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}";
 
 pub fn door() -> serde_json::Value {

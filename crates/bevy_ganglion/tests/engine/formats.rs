@@ -169,6 +169,19 @@ fn a_conversation_of_version_4_keeps_its_prompts_settings_and_its_open_call() {
 }
 
 #[test]
+fn a_conversation_of_version_6_keeps_its_prompts_choice_of_tool() {
+    let (cache, path) = (Cache::new(), fixture(6, "chat"));
+    let serialized = fs::read(fixture(6, "chat.json")).unwrap();
+    for conversation in
+        [Conversation::read(&path).unwrap(), serde_json::from_slice(&serialized).unwrap()]
+    {
+        assert!(conversation.waiting().eq([&Turn::user("Open up")]));
+        conversation.write(cache.path("copy")).unwrap();
+        assert_eq!(fs::read(cache.path("copy")).unwrap(), fs::read(&path).unwrap());
+    }
+}
+
+#[test]
 fn a_conversation_of_version_5_goes_on_from_its_window() {
     let cache = Cache::new();
     let engine = || cache.builder("families/gemma4moe.gguf").build().unwrap();

@@ -5,7 +5,9 @@ mod accelerating;
 mod building;
 mod calibrating;
 mod calling;
+mod choosing;
 mod conversing;
+mod embedding;
 #[cfg(target_os = "linux")]
 mod faults;
 mod formats;
@@ -14,5 +16,8 @@ mod in_place;
 mod lifecycle;
 mod plugin;
 mod saving;
+mod serializing;
 mod steering;
 mod support;
+#[cfg(feature = "typed")]
+mod typed;

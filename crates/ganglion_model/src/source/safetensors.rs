@@ -19,7 +19,7 @@ use super::{
     sniff::{self, FileKind},
 };
 use crate::{
-    Error, Result,
+    Error, Part, Result,
     family::{Dialect, Family, Settings, split_layer},
     manifest::MAX_TEXT_BYTES,
     validate,
@@ -31,7 +31,10 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
-const TEXT_FILES: [&str; 8] = [
+/// Marks a `sentence-transformers` model, which makes embeddings.
+const POOLING: &str = "1_Pooling/config.json";
+
+const TEXT_FILES: [&str; 10] = [
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -40,6 +43,8 @@ const TEXT_FILES: [&str; 8] = [
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     PROCESSOR_TEMPLATE,
+    "modules.json",
+    POOLING,
 ];
 
 /// Marks the folder of a `LoRA` or another adapter, which `transformers` applies to the weights.
@@ -190,6 +195,10 @@ pub(super) fn read(
         }
     }
     mxfp4::pair(&mut entries).map_err(|problem| Error::damaged(folder.name(), problem))?;
+    // An embedding model is saved without its output matrix, even if that was not tied.
+    let mut purposes = entries.iter().filter_map(|(purpose, _)| *purpose);
+    checkpoint.tied |=
+        folder.contains(POOLING) && !purposes.any(|it| it.parts.contains(&Part::Output));
     checkpoint.fill(family, &settings, &entries)
 }
 

@@ -11,6 +11,7 @@ mod graph_runner;
 mod parallel;
 mod pool;
 mod shared_job;
+mod sharing;
 mod sync;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use bevy_ecs::{
 pub(crate) use diagram::diagram;
 use graph::DependencyPass;
 pub(crate) use pool::Pool;
+pub use sharing::Workers;
 
 use crate::Error;
 

@@ -7,7 +7,10 @@ use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
 
-use super::{Admitted, Drafter, MemoryPool, MemoryPressure, Rank, Reply, Sequence, Ticket};
+use super::{
+    Admitted, Drafter, MemoryPool, MemoryPressure, Rank, Reply, Sequence, Ticket,
+    scoring::PooledStates,
+};
 use crate::{
     kv::KvCache,
     step::{Batch, Fault, Run, Throttle},
@@ -31,6 +34,8 @@ pub(crate) struct Pending {
     /// Whether it is more than a reply's next token and the draft tokens after it.
     is_prompt: bool,
     first_output: usize,
+    /// Whether its outputs are pooled, and so need no logits.
+    is_pooled: bool,
     /// A position that its rows must not run past.
     stop: Option<usize>,
     /// How many tokens are left, if it is a client's prompt.
@@ -55,6 +60,7 @@ pub(crate) fn choose_sequences(
     pool: MemoryPool,
     drafters: Query<(Entity, &Sequence, &KvCache, &Drafter)>,
     requests: Query<(Entity, &Sequence, &KvCache, &Reply, &Ticket, &Admitted)>,
+    pooled: Query<(), With<PooledStates>>,
     mut throttle: ResMut<Throttle>,
     mut batch: ResMut<Batch>,
     contention: ResMut<Contention>,
@@ -77,6 +83,7 @@ pub(crate) fn choose_sequences(
             rank,
             is_prompt,
             first_output,
+            is_pooled: false,
             stop,
             client_backlog: None,
         });
@@ -112,6 +119,7 @@ pub(crate) fn choose_sequences(
                 rank,
                 is_prompt,
                 first_output,
+                is_pooled: pooled.contains(entity),
                 stop,
                 client_backlog,
             });
@@ -149,10 +157,11 @@ pub(crate) fn choose_rows(
     // The pages that the step needs, and pushes out of a sliding window.
     let mut passing = 0;
 
-    for &Pending { sequence, rank, is_prompt, first_output, stop, .. } in pending {
+    for &Pending { sequence, rank, is_prompt, first_output, is_pooled, stop, .. } in pending {
         let (state @ Sequence { tokens, .. }, kv) = sequences.get(sequence)?;
         let (position, wanted) = (kv.len(), stop.unwrap_or(tokens.len()) - kv.len());
-        let outputs = |rows: usize| (position + rows).saturating_sub(first_output.max(position));
+        let finals = |rows: usize| (position + rows).saturating_sub(first_output.max(position));
+        let outputs = |rows: usize| if is_pooled { 0 } else { finals(rows) };
         let shape = |rows: usize| Shape {
             rows: batch.rows() + rows,
             outputs: batch.outputs.len() + outputs(rows),
@@ -198,7 +207,9 @@ pub(crate) fn choose_rows(
             rows: row..row + rows,
             outputs: output..output + outputs(rows),
         });
-        batch.outputs.extend((row + rows - outputs(rows)) as u32..(row + rows) as u32);
+        let last = |count: usize| (row + rows - count) as u32..(row + rows) as u32;
+        batch.outputs.extend(last(outputs(rows)));
+        batch.final_rows.extend(last(finals(rows)));
         let row = |(position, &token)| Row {
             sequence: rank.number() as u32,
             position,

@@ -110,7 +110,7 @@ impl BestOf {
                         (contender.fault, any_ended) = (Some(error), true);
                     }
                     Update::Failed(error) => return Err(error),
-                    Update::Logits { .. } | Update::Judged { .. } => {}
+                    Update::Logits { .. } | Update::Judged { .. } | Update::Vector(_) => {}
                 }
             }
         }

@@ -21,6 +21,7 @@ mod reserve;
 mod reuse;
 mod run_layers;
 mod sample;
+mod scoring;
 mod sequence;
 mod snapshots;
 mod submit;
@@ -80,7 +81,7 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
         (pressure::watch_memory, batch::choose_sequences, batch::choose_rows, make_room::make_room);
     let sample = (
         sample::settle,
-        (sample::send_logits, draft::model::extend_drafts, best_of::fork)
+        (scoring::send_scores, scoring::pool_states, draft::model::extend_drafts, best_of::fork)
             .chain()
             .run_if(scores_drafts_or_forks),
         sample::sample,
@@ -108,7 +109,7 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
                 .after(pressure::watch_memory)
                 .before(batch::choose_sequences)
                 .in_set(Batch),
-            recover.in_set(Sample).after(sample::settle).before(sample::send_logits),
+            recover.in_set(Sample).after(sample::settle).before(scoring::send_scores),
         );
         app.add_systems(Token, systems);
     }

@@ -13,7 +13,7 @@ use crate::{Counters, Error, FinishReason, Update, Usage, step::Throttle};
 pub(crate) struct Reply {
     pub updates: Sender<Update>,
     pub usage: Usage,
-    /// The first position that wants logits.
+    /// The first position whose output is wanted.
     pub first_output: usize,
     /// When the request began, or the last pass that gave it a token ended.
     pub clock: Instant,

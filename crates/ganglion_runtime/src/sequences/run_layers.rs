@@ -8,7 +8,7 @@ use super::{Drafter, Reply, admit::end_requests};
 use crate::{
     compute::Compute,
     error::Error,
-    executor::prepare,
+    executor::{Workers, prepare},
     notices::Notices,
     request::Cancel,
     schedule::Layer,
@@ -24,7 +24,9 @@ pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> 
     world.schedule_scope(Layer, |world, schedule| {
         prepare_layers(world, schedule)
             .unwrap_or_else(|error| world.resource::<Fault>().raise(error));
+        let mut turn = world.resource::<Workers>().take_turn();
         for layer in 0..layers {
+            turn = turn.yield_if_due();
             let mut abandon = world.resource::<Interrupt>().is_raised();
             if flags.iter(world).any(Cancel::is_cancelled) {
                 world.run_system_cached::<(), _, _>(end_requests)?;

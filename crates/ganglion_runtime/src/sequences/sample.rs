@@ -13,9 +13,9 @@ use super::{
 };
 use crate::{
     compute::Compute,
-    error::Error,
     kv::KvCache,
     request::{Counters, FinishReason, Update},
+    stats::LiveStats,
     step::{Batch, CurrentPlan, Fault, Logits, Routes, Throttle},
     weights::{Models, Step},
 };
@@ -46,35 +46,6 @@ pub(crate) fn settle(
     Ok(())
 }
 
-/// Reports the logits of the sequences that are being scored.
-pub(crate) fn send_logits(
-    mut commands: Commands,
-    step: Step,
-    logits: Res<Logits>,
-    counters: Query<&Counters>,
-    mut sequences: Query<(&Sequence, &KvCache, &mut Reply), Without<Generator>>,
-) -> Result {
-    let (vocab, &counters) = (step.model()?.architecture.vocab, counters.get(step.batch.model)?);
-    for run in &step.batch.runs {
-        let Ok((sequence, kv, mut reply)) = sequences.get_mut(run.sequence) else { continue };
-        let rows = logits.0.rows(run.outputs.end, vocab).chunks(vocab).skip(run.outputs.start);
-        if rows.clone().flatten().any(|logit| !logit.is_finite()) {
-            reply.fail(commands.entity(run.sequence), Error::NotFinite);
-            continue;
-        }
-        let mut updates = (run.first_output()..)
-            .zip(rows)
-            .map(|(position, row)| Update::Logits { position, logits: row.to_vec() });
-        let heard = updates.all(|update| reply.send(update));
-        if !heard || kv.len() == sequence.tokens.len() {
-            reply.lap(counters);
-            let reason = if heard { FinishReason::Stop } else { FinishReason::Cancelled };
-            reply.finish(commands.entity(run.sequence), None, reason, counters);
-        }
-    }
-    Ok(())
-}
-
 /// Chooses each sequence's next token, and one more for each drafted token that proves right.
 pub(crate) fn sample(
     mut commands: Commands,
@@ -85,7 +56,7 @@ pub(crate) fn sample(
     counters: Query<&Counters>,
     mut sampler: ResMut<SharedSampler>,
     mut grammars: ResMut<Grammars>,
-    throttle: Res<Throttle>,
+    (throttle, stats): (Res<Throttle>, Res<LiveStats>),
     mut sequences: Query<(
         &Ticket,
         &mut Sequence,
@@ -130,6 +101,7 @@ pub(crate) fn sample(
             let logprobs = generator.logprobs.map(|top| Logprobs::of(row, known, id, top));
             let heard = reply.send(Update::Token { id, text, extras, latency, logprobs, score });
             reply.usage.generated_tokens += 1;
+            stats.count_token();
             let end = [
                 (is_last || stopped, FinishReason::Stop),
                 (position + 1 >= generator.limit.min(plan.0.context), FinishReason::Length),

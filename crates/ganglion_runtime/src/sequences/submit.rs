@@ -4,8 +4,13 @@ use std::{sync::Weak, time::Instant};
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::Plan;
+use ganglion_text::Pooling;
 
-use super::{BestOf, Forks, Generator, Rank, Reply, Sequence, Ticket, draft::Drafting};
+use super::{
+    BestOf, Forks, Generator, Rank, Reply, Sequence, Ticket,
+    draft::Drafting,
+    scoring::{Continuation, PooledStates},
+};
 use crate::{
     error::Error,
     request::{Counters, Draft, FinishReason, Owner, Request, Task, Update, Usage},
@@ -44,8 +49,17 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
     }
 
     let (mut generator, mut drafting, mut best_of) = (None, None, None);
+    let (mut continuation, mut pooled) = (None, None);
     match task {
         Task::Score { from } => reply.first_output = from.min(prompt.len()),
+        Task::Likelihood { tokens } => {
+            reply.first_output = prompt.len().saturating_sub(tokens.len());
+            continuation = Some(Continuation { tokens, log_probabilities: Vec::new() });
+        }
+        Task::Embed(pooling) => {
+            reply.first_output = if pooling == Pooling::Mean { 0 } else { prompt.len() - 1 };
+            pooled = Some(PooledStates::default());
+        }
         Task::Generate(generation) => {
             reply.first_output = prompt.len() - 1;
             drafting = generation.draft.map(|source| Drafting::new(source, model, plan));
@@ -66,11 +80,15 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
     }
     let mut entity = world.entity_mut(id);
     entity.insert((Ticket::new(rank, client, owner), cancel, reply));
-    if let Some(generator) = generator {
-        entity.insert(generator);
-    }
-    if let Some(drafting) = drafting {
-        entity.insert(drafting);
+    insert_some(&mut entity, generator);
+    insert_some(&mut entity, drafting);
+    insert_some(&mut entity, continuation);
+    insert_some(&mut entity, pooled);
+}
+
+fn insert_some(entity: &mut EntityWorldMut, component: Option<impl Component>) {
+    if let Some(component) = component {
+        entity.insert(component);
     }
 }
 
@@ -90,11 +108,13 @@ fn check(
             return Err(Error::NoDraft);
         }
     }
+    let scored = if let Task::Likelihood { tokens } = task { &tokens[..] } else { &[] };
     if prompt.is_empty() {
         Err(Error::EmptyPrompt)
     } else if needed > context {
         Err(Error::PromptTooLong { tokens: prompt.len(), context })
-    } else if let Some(&token) = prompt.iter().find(|&&token| token as usize >= vocab) {
+    } else if let Some(&token) = prompt.iter().chain(scored).find(|&&token| token as usize >= vocab)
+    {
         Err(Error::UnknownToken { token, vocab })
     } else {
         Ok(())

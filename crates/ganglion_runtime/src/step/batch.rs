@@ -17,6 +17,8 @@ pub(crate) struct Batch {
     pub rows: Vec<Row>,
     /// The rows that get logits.
     pub outputs: Vec<u32>,
+    /// The rows whose final state is read: those, and the ones that are pooled into an embedding.
+    pub final_rows: Vec<u32>,
     /// Whether every row is a reply's next token, or a draft token after it.
     pub is_decode: bool,
     /// The size of the KV pages and the states that the rows have yet to be given.
@@ -32,6 +34,7 @@ impl Batch {
             runs: Vec::new(),
             rows: Vec::new(),
             outputs: Vec::new(),
+            final_rows: Vec::new(),
             is_decode: true,
             new_kv_bytes: 0,
             started: Instant::now(),
@@ -43,6 +46,7 @@ impl Batch {
         self.runs.clear();
         self.rows.clear();
         self.outputs.clear();
+        self.final_rows.clear();
         (self.model, self.is_decode, self.started) = (model, true, Instant::now());
         self.new_kv_bytes = 0;
     }

@@ -246,13 +246,16 @@ impl Step<'_, '_> {
         Ok(SlicedMatrix::new(tensor, self.fixed()?))
     }
 
-    /// The rows whose output from `layer` is used. Once no later layer remembers them, only logits are.
+    /// The rows whose output from `layer` is used. Once no later layer remembers them, only the final rows' is.
     pub fn live_rows(&self, layer: usize) -> Result<impl Iterator<Item = u32>> {
         let mut later = self.model()?.layers.iter().skip(layer + 1);
         let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
-        let (all, outputs) =
-            if last { (0, &self.batch.outputs[..]) } else { (self.batch.rows() as u32, &[][..]) };
-        Ok((0..all).chain(outputs.iter().copied()))
+        let (all, some) = if last {
+            (0, &self.batch.final_rows[..])
+        } else {
+            (self.batch.rows() as u32, &[][..])
+        };
+        Ok((0..all).chain(some.iter().copied()))
     }
 }
 

@@ -7,6 +7,7 @@ mod xml;
 
 pub(crate) use cursor::{Cursor, Fault, GEMMA_QUOTE, Reading};
 pub(crate) use format::CallFormat;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub(crate) use tool::Tool;
 
@@ -39,7 +40,8 @@ impl ToolCall {
 }
 
 /// Whether a reply calls tools.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ToolChoice {
     /// The model decides.
     #[default]
@@ -53,6 +55,11 @@ pub enum ToolChoice {
 }
 
 impl ToolChoice {
+    /// Whether it is the default.
+    pub fn is_auto(&self) -> bool {
+        *self == Self::Auto
+    }
+
     /// Whether the reply has to be a call.
     pub fn is_forced(&self) -> bool {
         matches!(self, Self::Required | Self::Named(_))

@@ -160,6 +160,11 @@ impl Message {
         self.content.as_ref()?.as_str()
     }
 
+    /// What the model thought before it spoke, if the message has that.
+    pub fn thinking(&self) -> Option<&str> {
+        THOUGHT_FIELDS.iter().find_map(|&field| self.fields.get(field)?.as_str())
+    }
+
     /// The id of the call that this is the result of.
     pub fn tool_call_id(&self) -> Option<&str> {
         self.fields.get("tool_call_id")?.as_str()

@@ -6,7 +6,7 @@ use super::{Dialect, EMPTY_ANALYSIS};
 use crate::calls::{CallFormat, Tool};
 use crate::hash::hash;
 use crate::parser::{State, Syntax};
-use crate::reasoning::{Brackets, MESSAGE, MESSAGE_END};
+use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END};
 use crate::{Chat, ReplyParser, Steering, TextModel, ToolChoice};
 
 impl TextModel {
@@ -47,6 +47,13 @@ impl TextModel {
             None => State::Answer,
         };
         ReplyParser::new(syntax, state)
+    }
+
+    /// The markup between a prompt that asks for no thinking and the first word of the answer.
+    pub fn answer_opening(&self) -> Vec<u32> {
+        let is_harmony = self.dialect().format == CallFormat::Harmony;
+        let markup = if is_harmony { format!("{CHANNEL}final{MESSAGE}") } else { String::new() };
+        self.parts.tokenizer.encode(&markup, &[]).unwrap_or_default()
     }
 
     /// Has the `parser` of the reply to `chat` carry on from its last message, if the chat leaves

@@ -6,6 +6,7 @@ mod gguf;
 mod gguf_presets;
 mod json;
 mod merge_list;
+pub(crate) mod pooling;
 mod protobuf;
 mod sampling;
 mod sentencepiece;

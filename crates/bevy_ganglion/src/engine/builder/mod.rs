@@ -9,14 +9,20 @@ pub(crate) mod plan;
 pub(crate) mod progress;
 pub(crate) mod source;
 
-use std::{num::NonZero, path::PathBuf, sync::Arc, thread};
+use std::{
+    num::NonZero,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    thread,
+};
 
 use ganglion_model::{HubSettings, ParseLimit, Quant};
 use ganglion_npu::Provider;
 use ganglion_plan::{Cores, DenseRequest, DeviceProfile, PlanFile};
 use ganglion_runtime::{Config, Draft, Verify};
 
-use crate::{Budget, Bytes, Cancel, Error, ErrorKind, KvCacheFormat, Result, Tokenizer};
+use super::thread::lock;
+use crate::{Budget, Bytes, Cancel, Error, ErrorKind, KvCacheFormat, Pooling, Result, Tokenizer};
 use progress::{Callbacks, Progress};
 use source::{Found, InPlace, ModelSource};
 
@@ -54,6 +60,8 @@ pub struct EngineBuilder {
     /// Overrides the plan's.
     pub(crate) prefill_chunk: Option<usize>,
     pub(crate) speed_limit: Option<f32>,
+    /// Overrides the model's own.
+    pub(crate) pooling: Option<Pooling>,
 
     /// Whether the configuration's policy is the user's, which a later one adds to.
     pub(crate) has_policy: bool,
@@ -75,7 +83,7 @@ pub enum Dense {
 }
 
 /// What a sparse model is profiled with.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Calibration {
     BuiltIn,
     Text(String),
@@ -108,9 +116,25 @@ impl EngineBuilder {
             accelerator: DenseRequest::new(Provider::native()),
             prefill_chunk: None,
             speed_limit: None,
+            pooling: None,
             has_policy: false,
             record_inputs: false,
             simulated: None,
+        }
+    }
+
+    /// Describes another engine like this one. The two share their callbacks and their `cancel_on` flag.
+    pub(crate) fn duplicate(&self) -> Self {
+        Self {
+            config: self.config.for_another_runtime(),
+            callbacks: self.callbacks.clone(),
+            model: self.model.clone(),
+            draft_model: self.draft_model.clone(),
+            cache_folder: self.cache_folder.clone(),
+            calibration: self.calibration.clone(),
+            plan: self.plan.clone(),
+            simulated: self.simulated.clone(),
+            ..*self
         }
     }
 
@@ -227,6 +251,11 @@ impl EngineBuilder {
         Self { speed_limit: Some(tokens_per_second), ..self }
     }
 
+    /// How [embeddings](crate::Engine::embed) are pooled. The default is what the model's files say.
+    pub fn pooling(self, pooling: Pooling) -> Self {
+        Self { pooling: Some(pooling), ..self }
+    }
+
     /// Where converted models and profiles are kept. The default is `GANGLION_CACHE`, or else
     /// `ganglion` in the user's cache folder.
     pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
@@ -235,14 +264,16 @@ impl EngineBuilder {
 
     /// Reports on any conversion, on the thread that waits for it.
     pub fn on_progress(mut self, report: impl FnMut(Progress<'_>) + Send + 'static) -> Self {
-        self.callbacks.progress = Some(Box::new(report));
+        let report = Mutex::new(report);
+        self.callbacks.progress = Some(Arc::new(move |progress| lock(&report)(progress)));
         self
     }
 
     /// Reports how much of the weights that the engine needs to start has been read, and how much there is,
     /// on the engine's thread. A draft model's are counted afresh.
     pub fn on_load(mut self, report: impl FnMut(Bytes, Bytes) + Send + 'static) -> Self {
-        self.callbacks.load = Some(Box::new(report));
+        let report = Mutex::new(report);
+        self.callbacks.load = Some(Arc::new(move |done, total| lock(&report)(done, total)));
         self
     }
 

@@ -1,9 +1,6 @@
 //! Watching a conversion or a load, and ending it.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{fmt, sync::Arc};
 
 use ganglion_model::{Conversion, Pack, Quant, Source};
 use ganglion_runtime::LoadWatcher;
@@ -46,10 +43,10 @@ impl<'a> Progress<'a> {
 }
 
 /// How the caller hears of a conversion and a load, and can end them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Callbacks {
-    pub progress: Option<Box<dyn FnMut(Progress<'_>) + Send>>,
-    pub load: Option<Box<dyn FnMut(Bytes, Bytes) + Send>>,
+    pub progress: Option<Arc<dyn Fn(Progress<'_>) + Send + Sync>>,
+    pub load: Option<Arc<dyn Fn(Bytes, Bytes) + Send + Sync>>,
     pub notice: Option<Arc<dyn Fn(&str) + Send + Sync>>,
     pub cancel: Cancel,
 }
@@ -82,7 +79,7 @@ impl Callbacks {
     }
 
     pub fn report(&mut self, stage: Progress<'_>, done: u64, total: u64) {
-        if let Some(progress) = &mut self.progress {
+        if let Some(progress) = &self.progress {
             progress(Progress { done: Bytes(done), total: Bytes(total), ..stage });
         }
     }
@@ -98,26 +95,24 @@ impl Callbacks {
     /// Adds listeners to the conversion and the load, beside the caller's.
     pub fn also_report(
         &mut self,
-        converting: impl Fn(Bytes, Bytes) + Send + 'static,
-        loading: impl Fn(Bytes, Bytes) + Send + 'static,
+        converting: impl Fn(Bytes, Bytes) + Send + Sync + 'static,
+        loading: impl Fn(Bytes, Bytes) + Send + Sync + 'static,
     ) {
-        let (mut progress, mut load) = (self.progress.take(), self.load.take());
-        self.progress = Some(Box::new(move |at| {
+        let (progress, load) = (self.progress.take(), self.load.take());
+        self.progress = Some(Arc::new(move |at| {
             converting(at.done, at.total);
-            progress.iter_mut().for_each(|report| report(at));
+            progress.iter().for_each(|report| report(at));
         }));
-        self.load = Some(Box::new(move |done, total| {
+        self.load = Some(Arc::new(move |done, total| {
             loading(done, total);
-            load.iter_mut().for_each(|report| report(done, total));
+            load.iter().for_each(|report| report(done, total));
         }));
     }
 
     pub fn into_load_watcher(self) -> LoadWatcher {
-        let (report, cancel) = (self.load.map(Mutex::new), self.cancel);
+        let Self { load, cancel, .. } = self;
         LoadWatcher::new(move |done, total| {
-            if let Some(report) = &report {
-                report.lock().unwrap_or_else(PoisonError::into_inner)(Bytes(done), Bytes(total));
-            }
+            load.iter().for_each(|report| report(Bytes(done), Bytes(total)));
             !cancel.is_cancelled()
         })
     }

@@ -1,6 +1,7 @@
 //! Where a model comes from, and how much of it has been read.
 
 use std::{
+    any::Any,
     fs::File,
     io,
     path::{Path, PathBuf},
@@ -28,7 +29,12 @@ enum Place {
     Named(PathBuf),
     /// A file, an offset and a length for each part.
     Embedded(Arc<[(File, u64, u64)]>),
+    /// The plugin puts the asset's own source in its place.
+    Asset(AssetHandle),
 }
+
+/// A `Handle<ModelAsset>`, whose crate only the plugin knows.
+pub(crate) type AssetHandle = Arc<dyn Any + Send + Sync>;
 
 impl ModelSource {
     /// A pack or a GGUF file that takes `len` bytes of another file from `offset`, such as an asset in
@@ -41,6 +47,15 @@ impl ModelSource {
     /// parts in order. Each is a file, an offset and a length, as for [`embedded`](Self::embedded).
     pub fn embedded_parts(parts: impl IntoIterator<Item = (File, u64, u64)>) -> Self {
         Self(Place::Embedded(parts.into_iter().collect()))
+    }
+
+    #[cfg_attr(not(feature = "asset"), expect(dead_code, reason = "it is for that feature"))]
+    pub(crate) fn of_handle(handle: AssetHandle) -> Self {
+        Self(Place::Asset(handle))
+    }
+
+    pub(crate) fn handle(&self) -> Option<&AssetHandle> {
+        if let Place::Asset(handle) = &self.0 { Some(handle) } else { None }
     }
 
     /// A name that is fit to show to others: a hub id, or the end of a path without its folders.
@@ -67,6 +82,9 @@ impl ModelSource {
             Place::Named(name) => {
                 find_named(name, (quant, in_place), cache, hub, limit).map_err(Error::model)
             }
+            Place::Asset(_) => Err(Error::invalid(
+                "only the plugin can load an asset: give the builder to `LanguageModel::load`",
+            )),
             Place::Embedded(_) if quant.is_some() => {
                 let message = "an embedded model cannot be converted: leave the quantization out";
                 Err(Error::new(ErrorKind::Unsupported, message))
@@ -97,7 +115,7 @@ impl ModelSource {
     pub(crate) fn check_output(&self, output: Output, path: &Path) -> Result<()> {
         let source = match &self.0 {
             Place::Named(name) => Some(Source::open(name).map_err(Error::model)?),
-            Place::Embedded(_) => None,
+            Place::Embedded(_) | Place::Asset(_) => None,
         };
         let checked = match (source, output) {
             (Some(source), Output::Pack(_) | Output::PackPart(_)) => {

@@ -9,9 +9,14 @@ use bevy_ecs::component::Component;
 use ganglion_runtime::Owner;
 use ganglion_text::{Message, Sampling};
 use serde_json::{Map, Value};
+#[cfg(feature = "reflect")]
+use {
+    bevy_ecs::reflect::ReflectComponent,
+    bevy_reflect::{Reflect, ReflectDeserialize, ReflectSerialize, std_traits::ReflectDefault},
+};
 
 use crate::{Grammar, Priority};
-pub(crate) use settings::{QueuedPrompt, ReplySettings};
+pub(crate) use settings::{Overrides, QueuedPrompt, ReplySettings};
 
 /// One [`Message`] of a [`Conversation`], under a name that Bevy's prelude leaves free.
 pub type Turn = Message;
@@ -35,7 +40,16 @@ pub type Turn = Message;
 ///
 /// The engine keeps a conversation's KV cache between replies, while memory allows. A clone is a
 /// fork: it starts from the same history, and gets a cache of its own.
+///
+/// It goes into a game's own save file through serde, in any format, or through reflection with the
+/// feature `reflect`. That keeps its messages, its settings and the prompts that are still to be
+/// answered, and no KV cache.
 #[derive(Component, Debug, Default)]
+#[cfg_attr(
+    feature = "reflect",
+    derive(Reflect),
+    reflect(opaque, Component, Debug, Default, Serialize, Deserialize, Clone(Self::saved_copy))
+)]
 pub struct Conversation {
     /// How tokens are chosen. The default is the model's own way, with a fixed seed.
     pub sampling: Sampling,
@@ -60,6 +74,11 @@ pub struct Conversation {
     pub(crate) waiting: VecDeque<QueuedPrompt>,
     /// The calls that still wait for their results, once the plugin has begun to keep count.
     pub(crate) open_call_ids: Option<Vec<String>>,
+    /// The settings of the plugin's reply that is under way, unless that has been stopped.
+    pub(crate) owed_reply: Option<Arc<ReplySettings>>,
+    /// Whether it comes from a save, and the plugin has yet to take it up. Until then a clone is whole
+    /// and not a fork, since reflection clones a value on its way from a save to an entity.
+    pub(crate) is_from_save: bool,
     pub(crate) owner: Owner,
 }
 
@@ -153,15 +172,30 @@ impl Conversation {
         self.waiting.clear();
     }
 
-    /// A copy that is still the same conversation, for another thread.
+    /// A copy that is still the same conversation, to be saved. A reply that is under way is still
+    /// to be given in it.
     pub(crate) fn snapshot(&self) -> Self {
-        let (waiting, open_call_ids) = (self.waiting.clone(), self.open_call_ids.clone());
-        Self { waiting, open_call_ids, owner: self.owner.clone(), ..self.clone() }
+        let owed = self.owed_reply.clone().map(|settings| QueuedPrompt { turn: None, settings });
+        Self {
+            waiting: owed.into_iter().chain(self.waiting.iter().cloned()).collect(),
+            open_call_ids: self.open_call_ids.clone(),
+            owner: self.owner.clone(),
+            ..self.fork()
+        }
+    }
+
+    /// What saving it and loading it again would give.
+    fn saved_copy(&self) -> Self {
+        Self { is_from_save: true, owner: Owner::default(), ..self.snapshot() }
+    }
+
+    fn fork(&self) -> Self {
+        Self { messages: self.messages.clone(), ..Self::default() }.with_settings(self.settings())
     }
 }
 
 impl Clone for Conversation {
     fn clone(&self) -> Self {
-        Self { messages: self.messages.clone(), ..Self::default() }.with_settings(self.settings())
+        if self.is_from_save { self.saved_copy() } else { self.fork() }
     }
 }

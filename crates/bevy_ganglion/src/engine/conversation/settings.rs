@@ -6,7 +6,7 @@ use ganglion_text::{Message, Sampling};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Conversation, Grammar, Priority};
+use crate::{Conversation, Grammar, Priority, ToolChoice};
 
 /// All that shapes a reply, apart from the history. This is also how they are saved.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +22,68 @@ pub(crate) struct ReplySettings {
     pub priority: Priority,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grammar: Option<ganglion_text::Grammar>,
+    /// Only a prompt has one.
+    #[serde(default, skip_serializing_if = "ToolChoice::is_auto")]
+    pub tool_choice: ToolChoice,
+    /// Which of them a prompt has changed.
+    #[serde(skip)]
+    pub overrides: Overrides,
+}
+
+/// Where a prompt departs from its conversation's settings.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Overrides {
+    pub sampling: Option<Sampling>,
+    pub max_tokens: Option<usize>,
+    pub thinking: Option<bool>,
+    /// In addition to the conversation's.
+    pub stops: Vec<String>,
+    pub grammar: Option<ganglion_text::Grammar>,
+    pub priority: Option<Priority>,
+    pub tool_choice: ToolChoice,
+}
+
+impl Overrides {
+    /// These, with those of an `earlier` prompt for the rest, but for its choice of tool.
+    pub fn after(self, earlier: &Self) -> Self {
+        Self {
+            sampling: self.sampling.or(earlier.sampling),
+            max_tokens: self.max_tokens.or(earlier.max_tokens),
+            thinking: self.thinking.or(earlier.thinking),
+            stops: [&earlier.stops[..], &self.stops].concat(),
+            grammar: self.grammar.or_else(|| earlier.grammar.clone()),
+            priority: self.priority.or(earlier.priority),
+            tool_choice: self.tool_choice,
+        }
+    }
+
+    /// These, with a conversation's `usual` settings for the rest.
+    pub fn over(self, usual: ReplySettings) -> ReplySettings {
+        ReplySettings {
+            sampling: self.sampling.unwrap_or(usual.sampling),
+            max_tokens: self.max_tokens.or(usual.max_tokens),
+            thinking: self.thinking.or(usual.thinking),
+            stops: [&usual.stops[..], &self.stops].concat(),
+            grammar: self.grammar.clone().or(usual.grammar),
+            priority: self.priority.unwrap_or(usual.priority),
+            tool_choice: self.tool_choice.clone(),
+            overrides: self,
+            ..usual
+        }
+    }
+
+    /// Where a saved prompt's `own` settings differ from its conversation's.
+    pub fn between(own: &ReplySettings, usual: &ReplySettings) -> Self {
+        Self {
+            sampling: Some(own.sampling).filter(|&it| it != usual.sampling),
+            max_tokens: own.max_tokens.filter(|&it| Some(it) != usual.max_tokens),
+            thinking: own.thinking.filter(|&it| Some(it) != usual.thinking),
+            stops: own.stops.iter().filter(|it| !usual.stops.contains(it)).cloned().collect(),
+            grammar: own.grammar.clone().filter(|it| Some(it) != usual.grammar.as_ref()),
+            priority: Some(own.priority).filter(|&it| it != usual.priority),
+            tool_choice: own.tool_choice.clone(),
+        }
+    }
 }
 
 /// A prompt whose reply has not begun.
@@ -29,8 +91,15 @@ pub(crate) struct ReplySettings {
 pub(crate) struct QueuedPrompt {
     /// What it adds to the history. `None` asks for a reply to the history as it is.
     pub turn: Option<Message>,
-    /// The conversation's settings at the moment when the prompt was triggered.
+    /// Its own settings, over the conversation's at the moment when it was triggered.
     pub settings: Arc<ReplySettings>,
+}
+
+impl QueuedPrompt {
+    /// The same prompt for a conversation with other settings.
+    pub fn rebased(self, usual: ReplySettings) -> Self {
+        Self { settings: Arc::new(self.settings.overrides.clone().over(usual)), ..self }
+    }
 }
 
 impl Conversation {
@@ -45,6 +114,8 @@ impl Conversation {
             ignore_end: self.ignore_end,
             priority: self.priority,
             grammar: self.grammar.clone().map(|grammar| grammar.0),
+            tool_choice: ToolChoice::Auto,
+            overrides: Overrides::default(),
         }
     }
 

@@ -3,6 +3,7 @@
 mod scores;
 mod stream;
 mod updates;
+mod vectors;
 
 use std::{
     iter::FusedIterator,
@@ -17,6 +18,7 @@ use crate::{Bytes, Cancel, Candidate, FinishReason, Result, ToolCall, Turn, Usag
 pub use scores::{Logits, Scores};
 pub use stream::ReplyStream;
 pub(crate) use updates::Updates;
+pub(crate) use vectors::Vectors;
 
 /// A reply in progress: a blocking iterator over its [`Piece`]s.
 ///

@@ -1,9 +1,9 @@
 //! What to continue, and how.
 
-mod prompt_bytes;
+pub(super) mod prompt_bytes;
 mod window;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use ganglion_runtime::{Client, Generation, Owner};
 use ganglion_text::{Chat, GrammarError, Matcher, Message, Sampling, Steering, StreamDecoder};
@@ -90,6 +90,7 @@ impl Request {
         this.generation.max_tokens = settings.max_tokens;
         this.generation.stops.clone_from(&settings.stops);
         this.steering.thinking = settings.thinking;
+        this.steering.tool_choice.clone_from(&settings.tool_choice);
         this.grammar.clone_from(&settings.grammar);
         this.sampling(settings.sampling).ignore_end(settings.ignore_end).priority(settings.priority)
     }
@@ -224,6 +225,16 @@ impl Request {
         }
     }
 
+    /// Its messages. A raw prompt counts as a user's, and tokens as none.
+    pub(crate) fn messages(&self) -> Cow<'_, [Message]> {
+        match &self.prompt {
+            Prompt::Chat(chat) => Cow::Borrowed(&chat.messages),
+            Prompt::Conversation(history) => Cow::Borrowed(&history.messages),
+            Prompt::Raw(text) => Cow::Owned(vec![Message::user(text)]),
+            Prompt::Tokens(_) => Cow::Borrowed(&[]),
+        }
+    }
+
     /// What the engine is to be given, if it can run in this context.
     pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Encoded> {
         self.generation.validate().map_err(Error::runtime)?;
@@ -286,12 +297,33 @@ impl Request {
     }
 
     /// The tools of a prompt that goes through the template. No other has its reply parsed.
-    fn tools(&self, tokenizer: &Tokenizer) -> Option<&[Value]> {
+    pub(super) fn tools(&self, tokenizer: &Tokenizer) -> Option<&[Value]> {
         match &self.prompt {
             Prompt::Chat(chat) => Some(chat.tools.as_deref().unwrap_or_default()),
             Prompt::Conversation(it) if tokenizer.has_template() => Some(&it.settings.tools),
             _ => None,
         }
+    }
+}
+
+/// As [`Request::user`].
+impl From<&str> for Request {
+    fn from(text: &str) -> Self {
+        Self::user(text)
+    }
+}
+
+/// As [`Request::user`].
+impl From<String> for Request {
+    fn from(text: String) -> Self {
+        Self::user(text)
+    }
+}
+
+/// As [`Request::conversation`].
+impl From<&Conversation> for Request {
+    fn from(conversation: &Conversation) -> Self {
+        Self::conversation(conversation)
     }
 }
 

@@ -34,9 +34,18 @@ pub(crate) fn check(bytes: usize, context: usize) -> Result<()> {
 
 /// The tokens of a raw prompt, unless it is far too long for `context`.
 pub(crate) fn encode_text(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<Vec<u32>> {
+    check_text(tokenizer, text, context).and_then(|()| tokenizer.encode(text))
+}
+
+/// The same for a user's text, in which control tokens stay text.
+pub(crate) fn encode_plain(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<Vec<u32>> {
+    check_text(tokenizer, text, context)?;
+    tokenizer.0.encode_plain(text).map_err(Error::text)
+}
+
+fn check_text(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<()> {
     check(text.len(), context)?;
-    tokenizer.0.check_text_size(text, context).map_err(|error| refusal(error, context))?;
-    tokenizer.encode(text)
+    tokenizer.0.check_text_size(text, context).map_err(|error| refusal(error, context))
 }
 
 /// A prompt that the memory of a context cannot render counts as too long for it: the cures are the same.

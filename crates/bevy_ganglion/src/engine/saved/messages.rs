@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Conversation, Error, ErrorKind, Result,
-    engine::conversation::{QueuedPrompt, ReplySettings},
+    engine::conversation::{Overrides, QueuedPrompt, ReplySettings},
 };
 
 /// Millions of words. It is read whole.
@@ -33,9 +33,11 @@ pub enum Version {
     Queued = 4,
     /// Its cache has only the latest pages of the layers with a sliding window.
     Windowed = 5,
+    /// It has a prompt that must call a tool, or may not.
+    ToolChoice = 6,
 }
 
-const NEWEST: u32 = Version::Windowed as u32;
+const NEWEST: u32 = Version::ToolChoice as u32;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<'a> {
@@ -74,7 +76,9 @@ impl<'a> Stored<'a> {
 
     fn version(&self) -> Version {
         let ReplySettings { thinking, grammar, sampling, .. } = &self.settings;
-        if !self.waiting_settings.is_empty() || self.open_calls.is_some() {
+        if self.waiting_settings.values().any(|own| !own.tool_choice.is_auto()) {
+            Version::ToolChoice
+        } else if !self.waiting_settings.is_empty() || self.open_calls.is_some() {
             Version::Queued
         } else if thinking.is_some() || grammar.is_some() || sampling.penalizes_reply() {
             Version::Steered
@@ -87,6 +91,8 @@ impl<'a> Stored<'a> {
         let usual = Arc::new(self.settings.clone());
         let waiting = self.waiting.into_iter().enumerate().map(|(index, turn)| {
             let own = self.waiting_settings.remove(&index);
+            let own =
+                own.map(|own| ReplySettings { overrides: Overrides::between(&own, &usual), ..own });
             QueuedPrompt { turn, settings: own.map_or_else(|| Arc::clone(&usual), Arc::new) }
         });
         let history = Conversation {
@@ -100,11 +106,12 @@ impl<'a> Stored<'a> {
 }
 
 /// The JSON of a conversation, and the version that it needs.
-pub fn encode(conversation: &Conversation) -> Result<(Vec<u8>, Version)> {
-    let stored = Stored::of(conversation);
+pub fn encode(conversation: &Conversation) -> Result<(String, Version)> {
+    let conversation = conversation.snapshot();
+    let stored = Stored::of(&conversation);
     // JSON can be written that cannot be read: NaN becomes null, and nesting has a limit.
-    let readable = |json: Vec<u8>| serde_json::from_slice::<Stored>(&json).map(|_| json);
-    let json = serde_json::to_vec(&stored).and_then(readable).map_err(|cause| {
+    let readable = |json: String| serde_json::from_str::<Stored>(&json).map(|_| json);
+    let json = serde_json::to_string(&stored).and_then(readable).map_err(|cause| {
         let message = format!(
             "the conversation could not be read back ({cause}), so it was not saved: check that \
              its sampling settings are numbers, and that no value is nested 100 deep"
@@ -118,7 +125,26 @@ pub fn encode(conversation: &Conversation) -> Result<(Vec<u8>, Version)> {
     Ok((json, stored.version()))
 }
 
-pub fn write(json: &[u8], version: Version, file: &mut Uncached) -> io::Result<()> {
+pub fn decode(json: &[u8]) -> Result<Conversation> {
+    serde_json::from_slice(json).map(Stored::into_conversation).map_err(damaged)
+}
+
+pub fn check_version(version: u32) -> Result<()> {
+    match version {
+        1..=NEWEST => Ok(()),
+        0 => Err(damaged("its version is 0")),
+        _ => {
+            let message = format!(
+                "it is a conversation of version {version}, and this build reads up to \
+                 {NEWEST}: update the app"
+            );
+            Err(Error::new(ErrorKind::Unsupported, message))
+        }
+    }
+}
+
+pub fn write(json: &str, version: Version, file: &mut Uncached) -> io::Result<()> {
+    let json = json.as_bytes();
     let (sum, len) = (checksum(json).to_le_bytes(), (json.len() as u64).to_le_bytes());
     file.write_all(&[&MAGIC[..], &(version as u32).to_le_bytes(), &sum, &len, json].concat())
 }
@@ -130,26 +156,14 @@ pub fn read(file: &mut Uncached) -> Result<Conversation> {
         let message = "it is not a saved conversation: check the path";
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    match u32::from_le_bytes(file.read_bytes().map_err(unreadable)?) {
-        1..=NEWEST => {}
-        0 => return Err(damaged("its version is 0")),
-        version => {
-            let message = format!(
-                "it is a conversation of version {version}, and this build reads up to \
-                 {NEWEST}: update the app"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-    }
+    check_version(u32::from_le_bytes(file.read_bytes().map_err(unreadable)?))?;
     let sum = u32::from_le_bytes(file.read_bytes().map_err(unreadable)?);
     let len = u64::from_le_bytes(file.read_bytes().map_err(unreadable)?);
     if len.min(file.remaining().map_err(unreadable)?) > MAX_JSON_BYTES {
         return Err(damaged(too_long()));
     }
     let json = checked(file, len, sum).map_err(unreadable)?;
-    let json = json.ok_or_else(|| damaged("its messages do not match their checksum"))?;
-
-    serde_json::from_slice(&json).map(Stored::into_conversation).map_err(damaged)
+    decode(&json.ok_or_else(|| damaged("its messages do not match their checksum"))?)
 }
 
 /// The next `len` bytes, if they have the checksum `sum`. None is kept until that is known.

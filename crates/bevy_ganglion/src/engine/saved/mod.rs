@@ -5,6 +5,7 @@
 
 mod cache;
 mod messages;
+mod serialized;
 
 use std::{fs, io, path::Path};
 
@@ -96,11 +97,29 @@ impl Engine {
     ///
     /// As [`Conversation::read`].
     pub fn restore(&self, path: impl AsRef<Path>) -> Result<Restored> {
-        let (conversation, mut file) = open(path.as_ref())?;
+        let (conversation, file) = open(path.as_ref())?;
+        self.read_cache(&conversation, file).map(|cache| Restored { conversation, cache })
+    }
+
+    /// Takes only the KV cache of a saved conversation, for one whose messages were saved elsewhere.
+    /// It is used as far as the two agree, so a stale file costs only time.
+    ///
+    /// # Errors
+    ///
+    /// As [`Conversation::read`].
+    pub fn restore_cache(
+        &self,
+        conversation: &Conversation,
+        path: impl AsRef<Path>,
+    ) -> Result<RestoredCache> {
+        self.read_cache(conversation, open(path.as_ref())?.1)
+    }
+
+    fn read_cache(&self, conversation: &Conversation, mut file: Uncached) -> Result<RestoredCache> {
         let (owner, context) = (conversation.owner.clone(), self.context());
         let cache =
             self.thread.call(move |runtime| cache::read(runtime, &owner, context, &mut file))?;
-        Ok(Restored { conversation, cache: cache.unwrap_or(RestoredCache::Damaged) })
+        Ok(cache.unwrap_or(RestoredCache::Damaged))
     }
 }
 
@@ -116,7 +135,7 @@ fn open(path: &Path) -> Result<(Conversation, Uncached)> {
 fn write(
     conversation: &Conversation,
     path: &Path,
-    fill: impl FnOnce(Vec<u8>, Version, Uncached) -> Result<io::Result<Uncached>>,
+    fill: impl FnOnce(String, Version, Uncached) -> Result<io::Result<Uncached>>,
 ) -> Result<()> {
     let unwritable = |cause: io::Error| {
         let message = format!(

@@ -1,9 +1,18 @@
 //! The plugin, in an app that is stepped by hand.
 
+#[cfg(feature = "asset")]
+mod assets;
 mod calling;
+mod host_app;
+mod own_saves;
+mod questions;
 mod replying;
 mod save_points;
 mod saving;
+mod scripts;
+mod switching;
+#[cfg(feature = "typed")]
+mod typed;
 
 use std::{
     thread,
@@ -17,6 +26,7 @@ use bevy_ganglion::{EngineBuilder, ErrorKind, LoadStage, prelude::*};
 use crate::support::{CRAWL, Cache, cache_offset, character, say};
 
 const MODEL: &str = "tiny-granite.gguf";
+const OTHER_MODEL: &str = "tiny-llama.gguf";
 
 /// Every event of one type so far.
 #[derive(Resource)]
@@ -26,11 +36,19 @@ struct Game(App);
 
 impl Game {
     fn new(builder: EngineBuilder) -> Self {
-        Self::in_app(App::new(), builder)
+        Self::in_app(App::new(), GanglionPlugin::new(builder))
     }
 
-    fn in_app(mut app: App, builder: EngineBuilder) -> Self {
-        app.add_plugins(GanglionPlugin::new(builder));
+    fn scripted(script: Script) -> Self {
+        Self::in_app(App::new(), GanglionPlugin::scripted(script))
+    }
+
+    fn without_model() -> Self {
+        Self::in_app(App::new(), GanglionPlugin::default())
+    }
+
+    fn in_app(mut app: App, plugin: GanglionPlugin) -> Self {
+        app.add_plugins(plugin);
         let replies =
             Self(app).watch::<ReplyText>().watch::<ReplyFinished>().watch::<ReplyFailed>();
         let saves = replies.watch::<ConversationSaved>().watch::<ConversationRestored>();
@@ -56,10 +74,22 @@ impl Game {
     fn run_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         while !done(self) {
-            assert!(start.elapsed() < Duration::from_secs(300), "the app hangs");
+            let failures = self.seen::<ReplyFailed>();
+            assert!(start.elapsed() < Duration::from_secs(300), "the app hangs: {failures:?}");
             thread::sleep(Duration::from_millis(2));
             self.0.update();
         }
+    }
+
+    fn run(&mut self, frames: usize) {
+        (0..frames).for_each(|_| self.0.update());
+    }
+
+    /// Has `spawn` make an entity through commands.
+    fn command(&mut self, spawn: impl FnOnce(&mut Commands) -> Entity) -> Entity {
+        let entity = spawn(&mut self.0.world_mut().commands());
+        self.0.world_mut().flush();
+        entity
     }
 
     fn spawn(&mut self, conversation: Conversation) -> Entity {
@@ -90,7 +120,11 @@ impl Game {
 
 /// The history that the blocking engine gives a character who is told these things.
 fn history_alone(cache: &Cache, seed: u64, texts: &[&str]) -> Vec<Turn> {
-    let (engine, mut conversation) = (cache.builder(MODEL).build().unwrap(), character(seed));
+    history_with(cache, MODEL, seed, texts)
+}
+
+fn history_with(cache: &Cache, model: &str, seed: u64, texts: &[&str]) -> Vec<Turn> {
+    let (engine, mut conversation) = (cache.builder(model).build().unwrap(), character(seed));
     texts.iter().for_each(|text| _ = say(&engine, &mut conversation, text));
     conversation.messages().to_vec()
 }
@@ -99,11 +133,12 @@ fn history_alone(cache: &Cache, seed: u64, texts: &[&str]) -> Vec<Turn> {
 #[expect(unused_imports, reason = "importing is the check")]
 mod the_preludes_do_not_clash {
     use super::{
-        Budget, BudgetChanged, Bytes, Chat, Conversation, ConversationRestored, ConversationSaved,
-        Engine, FinishReason, Ganglion, GanglionPlugin, GanglionSystems, Message, ModelFailed,
-        ModelLoaded, ModelState, Priority, Prompt, ReplyFailed, ReplyFinished, ReplyState,
-        ReplyText, Request, RestoreConversation, Result, Sampling, SaveConversation, StopReply,
-        Turn, Update,
+        AskExt, Budget, BudgetChanged, Bytes, Chat, Chosen, Conversation, ConversationRestored,
+        ConversationSaved, Embedded, Embedding, Engine, FinishReason, Ganglion, GanglionPlugin,
+        GanglionSystems, LanguageModel, MemoryWarning, Message, ModelFailed, ModelLoaded,
+        ModelSource, ModelState, ModelUnloaded, Priority, Prompt, ReplyFailed, ReplyFinished,
+        ReplyState, ReplyText, Request, RestoreConversation, Result, Sampling, SaveConversation,
+        Script, StopReply, Turn, Update, UsesModel,
     };
 }
 
@@ -172,7 +207,7 @@ fn systems_change_the_budget_and_suspend_without_changing_the_text() {
 fn a_conversation_can_be_spawned_before_the_plugin_is_added() {
     let (cache, mut app) = (Cache::new(), App::new());
     let early = app.world_mut().spawn(character(1)).id();
-    let mut game = Game::in_app(app, cache.builder(MODEL));
+    let mut game = Game::in_app(app, GanglionPlugin::new(cache.builder(MODEL)));
     let late = game.spawn(character(1));
     [early, late].into_iter().for_each(|entity| game.send(Prompt::user(entity, "Hello")));
     game.wait::<ReplyFinished>(2);

@@ -12,7 +12,7 @@ use std::{
 use ganglion_kernels::dequantize;
 use header::{Header, MAX_TENSORS};
 pub(crate) use parts::{Parts, Split};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{
     allowance::Allowance,
@@ -28,6 +28,7 @@ use crate::{
 /// The text files that its metadata becomes.
 pub(crate) const TOKENIZER: &str = "gguf_tokenizer.json";
 pub(crate) const SAMPLING: &str = "gguf_sampling.json";
+const POOLING: &str = "gguf_pooling.json";
 
 /// Divides RoPE's frequencies: how GGUF stores Llama 3's scaling, and the pairs that Gemma's global
 /// layers leave still. It is for a model's first RoPE.
@@ -126,6 +127,11 @@ pub(crate) fn copy_text(
     let Header { metadata, .. } = Header::read(blob, &mut out, allowance)?;
     out.flush().map_err(&failed)?;
     drop(out);
+
+    if let Some((_, kind)) = metadata.iter().find(|(key, _)| key.ends_with(".pooling_type")) {
+        sink.begin(POOLING);
+        cursor::json(sink, json!({"pooling_type": kind})).map_err(&failed)?;
+    }
 
     let own =
         |(key, value): (String, _)| Some((key.strip_prefix("general.sampling.")?.into(), value));

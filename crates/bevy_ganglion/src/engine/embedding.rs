@@ -1,0 +1,88 @@
+//! Texts as vectors, for finding those that mean alike.
+
+use std::ops::Deref;
+
+use ganglion_runtime::Task;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    reply::Vectors,
+    request::{check_length, prompt_bytes},
+};
+use crate::{Engine, Error, Result};
+
+/// How many texts are tokenized and in line at once, which the budget's room for prompts holds even if
+/// each fills the context.
+pub(crate) const TEXTS_PER_BATCH: usize = 32;
+
+/// A text's embedding, at unit length. It dereferences to its values.
+///
+/// Only those of one model, with one [pooling](crate::EngineBuilder::pooling), can be compared.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Embedding(pub(crate) Vec<f32>);
+
+impl Embedding {
+    /// The cosine of the angle between the two, from -1 to 1. It is 0 if their sizes differ.
+    pub fn similarity(&self, other: &Self) -> f32 {
+        let products = self.iter().zip(other.iter()).map(|(own, other)| own * other);
+        if self.len() == other.len() { products.sum() } else { 0.0 }
+    }
+
+    /// The indices of `others`, each with its [`similarity`](Self::similarity) to this, from the
+    /// most similar down.
+    pub fn rank<'a>(&self, others: impl IntoIterator<Item = &'a Self>) -> Vec<(usize, f32)> {
+        let mut ranked: Vec<_> =
+            others.into_iter().map(|it| self.similarity(it)).enumerate().collect();
+        ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        ranked
+    }
+}
+
+impl Deref for Embedding {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.0
+    }
+}
+
+impl Engine {
+    /// An embedding for each text, in order. They are computed in batches, beside any replies, and
+    /// each has the bits that it would have alone.
+    ///
+    /// A text gets no chat template and no instruction, and a control token in it stays text.
+    ///
+    /// # Errors
+    ///
+    /// If a text is empty or longer than the context, or the model's files ask for a
+    /// [pooling](crate::Pooling) that is not implemented.
+    pub fn embed(&self, texts: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<Embedding>> {
+        let (mut texts, mut embeddings) = (texts.into_iter().peekable(), Vec::new());
+        while texts.peek().is_some() {
+            let batch =
+                self.start_embedding(texts.by_ref().take(TEXTS_PER_BATCH), embeddings.len())?;
+            embeddings.extend(batch.wait()?.into_iter().map(Embedding));
+        }
+        Ok(embeddings)
+    }
+
+    /// Starts one batch. An error names its text by an index that counts from `first`.
+    pub(crate) fn start_embedding(
+        &self,
+        texts: impl Iterator<Item: AsRef<str>>,
+        first: usize,
+    ) -> Result<Vectors> {
+        let (model, context) = (&self.tokenizer.0, self.context());
+        let pooling = self.pooling.map_or_else(|| model.pooling(), Ok).map_err(Error::text)?;
+        let task = |text: &str| {
+            let tokens = prompt_bytes::encode_plain(&self.tokenizer, text, context)?;
+            let tokens = model.as_whole_text(tokens);
+            check_length(tokens.len(), context).map(|()| (tokens, Task::Embed(pooling)))
+        };
+        let tasks = texts.zip(first..).map(|(text, index)| {
+            task(text.as_ref()).map_err(|error| error.about(&format!("text {index}")))
+        });
+        self.submit_all(tasks.collect::<Result<_>>()?, None)
+    }
+}

@@ -1,0 +1,302 @@
+//! A place for a model, as systems see it.
+
+use std::{
+    mem,
+    sync::{Arc, Mutex},
+};
+
+use async_channel::{Receiver, Sender, unbounded};
+use bevy_ecs::prelude::*;
+use ganglion_runtime::{Interrupt, LiveStats};
+
+use super::{
+    LoadProgress, ModelState, Script,
+    host::{Host, catch_panic},
+    load::{Epoch, Limits, Loading, News, Reporter},
+};
+use crate::{
+    Budget, BudgetChanged, Bytes, Cancel, Engine, EngineBuilder, ModelFailed, ModelLoaded,
+    ModelUnloaded, Result, Stats,
+    engine::{lifecycle::token_interval, thread::lock},
+};
+
+/// The most news of one model that a frame takes in.
+const NEWS_PER_FRAME: usize = 256;
+
+/// A place for one model: its state, and its controls.
+///
+/// The resource [`Ganglion`](crate::Ganglion) has the default one. Spawn this component for another,
+/// with a budget of its own, and name its entity in a [`UsesModel`](crate::UsesModel). Despawning it
+/// unloads the model.
+///
+/// No method waits. A change that is asked for during loading is made when that ends.
+#[derive(Component, Debug)]
+pub struct LanguageModel {
+    state: ModelState,
+    /// What it was last told to load.
+    source: Option<Source>,
+    /// Replaced by each load and unload, which ends the [`Epoch`]s that were taken of it.
+    current: Arc<()>,
+    pub(super) loading: Option<Loading>,
+    /// Those of the engine that is loaded, or on its way.
+    engine: Option<(Interrupt, LiveStats)>,
+    limits: Option<Limits>,
+    news: (Sender<(Epoch, News)>, Receiver<(Epoch, News)>),
+    is_suspended: bool,
+    is_app_suspended: bool,
+    /// Once it has been set, it overrides each builder's.
+    speed_limit: Option<Option<f32>>,
+    /// Last, since dropping it may wait for the load that `loading` cancels.
+    pub(in crate::plugin) host: Host,
+}
+
+#[derive(Debug)]
+enum Source {
+    Builder(Box<EngineBuilder>),
+    Script(Mutex<Script>),
+}
+
+/// A place with no model in it.
+impl Default for LanguageModel {
+    fn default() -> Self {
+        Self {
+            state: ModelState::Unloaded,
+            source: None,
+            current: Arc::default(),
+            loading: None,
+            engine: None,
+            limits: None,
+            news: unbounded(),
+            is_suspended: false,
+            is_app_suspended: false,
+            speed_limit: None,
+            host: Host::default(),
+        }
+    }
+}
+
+impl LanguageModel {
+    /// A place that starts to [`load`](Self::load) a model once it has been spawned.
+    pub fn new(builder: EngineBuilder) -> Self {
+        let mut this = Self::default();
+        this.load(builder);
+        this
+    }
+
+    /// A place with a [`Script`] in it.
+    pub fn scripted(script: Script) -> Self {
+        let mut this = Self::default();
+        this.load_script(script);
+        this
+    }
+
+    /// Loads a model, which [`ModelLoaded`] or [`ModelFailed`] answers. Any that was here is unloaded
+    /// first, so the two never take memory together.
+    ///
+    /// A reply that has begun ends as far as it went, as [`Cancelled`](crate::FinishReason::Cancelled).
+    /// All other prompts go to the new model.
+    pub fn load(&mut self, builder: EngineBuilder) {
+        self.source = Some(Source::Builder(Box::new(builder)));
+        self.reload();
+    }
+
+    /// As [`load`](Self::load), with a script in place of a model.
+    pub fn load_script(&mut self, script: Script) {
+        self.source = Some(Source::Script(Mutex::new(script)));
+        self.reload();
+    }
+
+    /// Loads the last model again, after a failure or an [`unload`](Self::unload). It does nothing
+    /// if there has been none.
+    pub fn reload(&mut self) {
+        if self.source.is_none() {
+            return;
+        }
+        self.begin_epoch(ModelState::Loading(LoadProgress::default()));
+        let reporter = self.reporter();
+        let Some(Source::Builder(builder)) = &mut self.source else {
+            self.host.send(|hosted| hosted.unload());
+            return reporter.tell(News::Loaded(None, Vec::new()));
+        };
+        let next = builder.duplicate();
+        // A flag ends one load, and is no use once it has been raised.
+        builder.callbacks.cancel = Cancel::new();
+        self.engine = Some((next.config.interrupt.clone(), next.config.stats.clone()));
+        self.loading = Some(Loading::start(next, &self.host, reporter));
+        self.apply_speed_limit();
+        if self.is_suspended() {
+            self.apply_suspension();
+        }
+    }
+
+    /// Ends any load, and frees the model. [`ModelUnloaded`] follows when its memory is back with the
+    /// system. Prompts that have no reply yet wait for the next model.
+    pub fn unload(&mut self) {
+        self.begin_epoch(ModelState::Unloaded);
+        let reporter = self.reporter();
+        self.host.send(move |hosted| {
+            hosted.unload();
+            reporter.tell(News::Unloaded);
+        });
+    }
+
+    /// Whether the model is loading, is ready or has failed, or there is none.
+    pub fn state(&self) -> &ModelState {
+        &self.state
+    }
+
+    /// The memory budget that the engine keeps to, once it is ready.
+    pub fn memory(&self) -> Option<Bytes> {
+        self.limits.map(|limits| limits.memory)
+    }
+
+    /// The most tokens in a prompt and its reply together, once the engine is ready.
+    pub fn context(&self) -> Option<usize> {
+        self.limits.map(|limits| limits.context)
+    }
+
+    /// The engine's [`stats`](Engine::stats), which are all zero while there is none.
+    pub fn stats(&self) -> Stats {
+        self.engine.as_ref().map(|(_, stats)| stats.get()).unwrap_or_default()
+    }
+
+    /// Asks for [`Engine::set_memory`], which [`BudgetChanged`] answers.
+    pub fn set_memory(&mut self, budget: impl Into<Budget>) {
+        let budget = budget.into();
+        self.change_budget(move |engine| engine.set_memory(budget));
+    }
+
+    /// Asks for [`Engine::suspend`]. It happens even if no frame follows, and also holds for models
+    /// that are loaded here later.
+    pub fn suspend(&mut self) {
+        self.is_suspended = true;
+        self.apply_suspension();
+    }
+
+    /// Asks for [`Engine::resume`], unless [all models](crate::Ganglion::suspend) are suspended.
+    pub fn resume(&mut self) {
+        self.is_suspended = false;
+        self.apply_suspension();
+    }
+
+    /// Whether [`suspend`](Self::suspend) was called since the last [`resume`](Self::resume), or
+    /// [all models](crate::Ganglion::suspend) are suspended.
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended || self.is_app_suspended
+    }
+
+    /// Asks for [`Engine::set_speed_limit`]. It also holds for models that are loaded here later.
+    ///
+    /// # Errors
+    ///
+    /// If the limit is out of range.
+    pub fn set_speed_limit(&mut self, tokens_per_second: Option<f32>) -> Result<()> {
+        token_interval(tokens_per_second)?;
+        self.speed_limit = Some(tokens_per_second);
+        self.apply_speed_limit();
+        Ok(())
+    }
+
+    /// Follows the suspension of the whole app, and says whether that has changed.
+    pub(super) fn follow_app(&mut self, is_suspended: bool) -> bool {
+        let has_changed = mem::replace(&mut self.is_app_suspended, is_suspended) != is_suspended;
+        if has_changed {
+            self.apply_suspension();
+        }
+        has_changed
+    }
+
+    pub(super) fn shed_memory(&self) {
+        if self.has_engine() {
+            self.change_budget(Engine::shed_memory);
+        }
+    }
+
+    pub(super) fn has_engine(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    pub(super) fn epoch(&self) -> Epoch {
+        Epoch::of(&self.current)
+    }
+
+    pub(super) fn script(&self) -> Option<&Mutex<Script>> {
+        if let Some(Source::Script(script)) = &self.source { Some(script) } else { None }
+    }
+
+    pub(super) fn play_script(&self) {
+        self.script().into_iter().for_each(|script| lock(script).play(self.is_suspended()));
+    }
+
+    /// Triggers the events for what the host has told, and says whether there was anything.
+    pub(super) fn read_news(&mut self, entity: Entity, commands: &mut Commands) -> bool {
+        if let Some(error) = self.host.failure.clone().filter(|_| self.loading.is_some()) {
+            self.reporter().tell(News::Failed(error));
+        }
+        let has_news = !self.news.1.is_empty();
+        for _ in 0..NEWS_PER_FRAME {
+            let Ok((epoch, news)) = self.news.1.try_recv() else { break };
+            match news {
+                News::Unloaded => commands.trigger(ModelUnloaded { entity }),
+                News::Budget(result) => {
+                    self.limits = result.clone().ok().filter(|_| !epoch.is_over()).or(self.limits);
+                    commands.trigger(BudgetChanged { entity, result: result.map(|it| it.memory) });
+                }
+                _ if epoch.is_over() => {}
+                News::Progress(progress) => self.state = ModelState::Loading(progress),
+                News::Loaded(limits, notices) => {
+                    self.loading.take().into_iter().for_each(Loading::end);
+                    (self.state, self.limits) = (ModelState::Ready, limits);
+                    commands.trigger(ModelLoaded { entity, notices });
+                }
+                News::Failed(error) => {
+                    self.loading.take().into_iter().for_each(Loading::end);
+                    (self.state, self.engine) = (ModelState::Failed(error.clone()), None);
+                    commands.trigger(ModelFailed { entity, error });
+                }
+            }
+        }
+        has_news
+    }
+
+    fn begin_epoch(&mut self, state: ModelState) {
+        (self.state, self.current) = (state, Arc::default());
+        (self.loading, self.engine, self.limits) = (None, None, None);
+        self.script().into_iter().for_each(|script| lock(script).stop());
+    }
+
+    fn reporter(&self) -> Reporter {
+        Reporter(self.news.0.clone(), self.epoch())
+    }
+
+    fn change_budget(&self, change: impl FnOnce(&Engine) -> Result<()> + Send + 'static) {
+        let reporter = self.reporter();
+        self.interrupt(move |engine| {
+            let change = |engine| change(engine).map(|()| Limits::of(engine));
+            reporter.tell(News::Budget(catch_panic(|| engine.and_then(change))));
+        });
+    }
+
+    // These two fail only if there is no engine to control, which its replies will report.
+
+    fn apply_suspension(&self) {
+        match self.is_suspended() {
+            true => self.interrupt(|engine| _ = engine.and_then(Engine::suspend)),
+            false => self.host.send(|hosted| _ = hosted.engine().and_then(Engine::resume)),
+        }
+    }
+
+    fn apply_speed_limit(&self) {
+        let Some(limit) = self.speed_limit else { return };
+        self.host.send(move |hosted| _ = hosted.engine().and_then(|it| it.set_speed_limit(limit)));
+    }
+
+    /// Sends a job, and stops the engine's step at once, even if a save is waiting for it ahead of the job.
+    fn interrupt(&self, job: impl FnOnce(Result<&Engine>) + Send + 'static) {
+        let hold = self.engine.as_ref().map(|(interrupt, _)| interrupt.hold());
+        self.host.send(move |hosted| {
+            job(hosted.engine());
+            drop(hold);
+        });
+    }
+}

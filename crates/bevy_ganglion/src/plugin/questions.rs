@@ -1,0 +1,237 @@
+//! One-off work that needs no conversation: a question, a choice, embeddings.
+//!
+//! Each is an entity for as long as it takes, as Bevy's screenshots are.
+
+use std::{
+    mem,
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use bevy_ecs::prelude::*;
+
+use super::{
+    Chosen, Embedded, Script, StopReply, announce,
+    live_reply::{
+        Deliver, LiveReply, REPLY_COST, TOKENS_PER_FRAME, announce_end, announce_failure,
+    },
+    models::{
+        LanguageModel, Models,
+        submission::{Epoch, Submission, Task},
+    },
+};
+use crate::{
+    Choice, Embedding, Engine, Error, Request, Result,
+    engine::{choice::PendingChoice, embedding::TEXTS_PER_BATCH, reply::Vectors},
+};
+
+/// Asks a model for one thing, from [`Commands`].
+///
+/// Each method spawns an entity, which you [`observe`](EntityCommands::observe). It gets its result
+/// or a [`ReplyFailed`](crate::ReplyFailed), and is then despawned. Despawn it sooner to cancel, and
+/// insert a [`UsesModel`](crate::UsesModel) for another model than the default. It waits for a model
+/// as a [`Prompt`](crate::Prompt) does.
+pub trait AskExt {
+    /// As [`Engine::ask`]. The reply has the events of a conversation's, but for `ToolCalled`.
+    fn ask(&mut self, question: impl Into<Request>) -> EntityCommands<'_>;
+
+    /// As [`Engine::ask_for`]. The value comes in a [`Replied`](crate::Replied).
+    #[cfg(feature = "typed")]
+    fn ask_for<T: crate::TypedReply>(&mut self, question: impl Into<Request>)
+    -> EntityCommands<'_>;
+
+    /// As [`Engine::choose`]. The result comes in a [`Chosen`].
+    fn choose(
+        &mut self,
+        question: impl Into<Request>,
+        options: impl IntoIterator<Item: Into<String>>,
+    ) -> EntityCommands<'_>;
+
+    /// As [`Engine::embed`]. The result comes in an [`Embedded`].
+    fn embed(&mut self, texts: impl IntoIterator<Item: Into<String>>) -> EntityCommands<'_>;
+}
+
+impl AskExt for Commands<'_, '_> {
+    fn ask(&mut self, question: impl Into<Request>) -> EntityCommands<'_> {
+        self.spawn(Question::Reply(LiveReply::new(question.into()), None))
+    }
+
+    #[cfg(feature = "typed")]
+    fn ask_for<T: crate::TypedReply>(
+        &mut self,
+        question: impl Into<Request>,
+    ) -> EntityCommands<'_> {
+        self.spawn(crate::Grammar::of::<T>().map_or_else(Question::Refused, |grammar| {
+            let reply = LiveReply::new(question.into().grammar(grammar));
+            Question::Reply(reply, Some(super::typed::deliver::<T>))
+        }))
+    }
+
+    fn choose(
+        &mut self,
+        question: impl Into<Request>,
+        options: impl IntoIterator<Item: Into<String>>,
+    ) -> EntityCommands<'_> {
+        let (question, options) = (question.into(), options.into_iter().map(Into::into).collect());
+        let task = Choose { question, options };
+        self.spawn(
+            Choice::check(&task.options)
+                .map_or_else(Question::Refused, |()| Question::Choice(Submission::new(task))),
+        )
+    }
+
+    fn embed(&mut self, texts: impl IntoIterator<Item: Into<String>>) -> EntityCommands<'_> {
+        let batch = Submission::new(EmbedBatch {
+            texts: texts.into_iter().map(Into::into).collect(),
+            first: 0,
+        });
+        self.spawn(Question::Embeddings(Embeddings {
+            batch,
+            done: Vec::new(),
+            done_by: Epoch::default(),
+        }))
+    }
+}
+
+#[derive(Component)]
+pub(super) enum Question {
+    Reply(LiveReply, Option<Deliver>),
+    Choice(Submission<Choose>),
+    Embeddings(Embeddings),
+    Refused(Error),
+}
+
+#[derive(Debug)]
+pub(super) struct Choose {
+    question: Request,
+    options: Vec<String>,
+}
+
+impl Task for Choose {
+    type Running = PendingChoice;
+
+    fn start(&self, engine: &Engine) -> Result<PendingChoice> {
+        engine.start_choice(self.question.clone(), &self.options)
+    }
+
+    fn start_scripted(&self, script: &mut Script) -> Result<PendingChoice> {
+        let line = script.next_line(&self.question.messages())?.plain_text().into_owned();
+        if !self.options.contains(&line) {
+            return Err(Error::invalid(format!(
+                "the script's line {line:?} is none of the options"
+            )));
+        }
+        let scores = self.options.iter().map(|it| vec![if *it == line { 0.0 } else { f32::MIN }]);
+        let options = (0..self.options.len() as u32).map(|token| vec![token]).collect();
+        Ok(PendingChoice { options, scores: Vectors::known(scores.collect()) })
+    }
+}
+
+/// Texts that are embedded a batch at a time.
+pub(super) struct Embeddings {
+    batch: Submission<EmbedBatch>,
+    done: Vec<Embedding>,
+    done_by: Epoch,
+}
+
+#[derive(Debug)]
+struct EmbedBatch {
+    texts: Arc<[String]>,
+    first: usize,
+}
+
+impl EmbedBatch {
+    fn texts(&self) -> impl Iterator<Item = &String> {
+        self.texts[self.first..].iter().take(TEXTS_PER_BATCH)
+    }
+}
+
+impl Task for EmbedBatch {
+    type Running = Vectors;
+
+    fn start(&self, engine: &Engine) -> Result<Vectors> {
+        engine.start_embedding(self.texts(), self.first)
+    }
+
+    fn start_scripted(&self, _: &mut Script) -> Result<Vectors> {
+        Ok(Vectors::known(self.texts().map(|text| Script::embed(text)).collect()))
+    }
+}
+
+impl Embeddings {
+    fn poll(&mut self, model: Result<&LanguageModel>) -> Poll<Result<Vec<Embedding>>> {
+        self.batch.follow_switch();
+        let vectors = ready!(ready!(self.batch.poll(model))?.try_finish())?;
+        if self.done.is_empty() || self.done_by == self.batch.epoch {
+            self.done.extend(vectors.into_iter().map(Embedding));
+            self.done_by = self.batch.epoch.clone();
+        } else {
+            // Two models' embeddings cannot be compared, so the new one starts from the first text.
+            self.done.clear();
+        }
+        let (texts, first) = (Arc::clone(&self.batch.task.texts), self.done.len());
+        if first == texts.len() {
+            return Poll::Ready(Ok(mem::take(&mut self.done)));
+        }
+        self.batch = Submission::new(EmbedBatch { texts, first });
+        Poll::Pending
+    }
+}
+
+impl Question {
+    /// Announces its result, once that has come.
+    fn advance(
+        &mut self,
+        entity: Entity,
+        models: &Models,
+        allowance: &mut usize,
+        commands: &mut Commands,
+    ) -> Poll<Result<()>> {
+        match self {
+            Self::Reply(reply, typed) => {
+                let (_, outcome) = ready!(reply.advance(entity, models, allowance, commands));
+                announce_end(commands, entity, outcome?, *typed);
+            }
+            Self::Choice(submission) => {
+                submission.follow_switch();
+                let choice = ready!(ready!(submission.poll(models.of(entity)))?.try_finish())?;
+                let option = submission.task.options[choice.index].clone();
+                announce(commands, Chosen { entity, option, choice });
+            }
+            Self::Embeddings(texts) => {
+                let embeddings = ready!(texts.poll(models.of(entity)))?;
+                announce(commands, Embedded { entity, embeddings });
+            }
+            Self::Refused(error) => return Poll::Ready(Err(error.clone())),
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+pub(super) fn answer_questions(
+    models: Models,
+    mut questions: Query<(Entity, &mut Question)>,
+    mut commands: Commands,
+) {
+    let mut allowance = TOKENS_PER_FRAME;
+    for (entity, mut question) in &mut questions {
+        if allowance == 0 {
+            break;
+        }
+        if let Poll::Ready(outcome) =
+            question.advance(entity, &models, &mut allowance, &mut commands)
+        {
+            if let Err(error) = outcome {
+                announce_failure(&mut commands, entity, error, None);
+            }
+            commands.entity(entity).try_despawn();
+            allowance = allowance.saturating_sub(REPLY_COST);
+        }
+    }
+}
+
+pub(super) fn on_stop(stop: On<StopReply>, mut questions: Query<&mut Question>) {
+    if let Ok(Question::Reply(reply, _)) = questions.get_mut(stop.entity).as_deref_mut() {
+        reply.stop();
+    }
+}

@@ -1,0 +1,107 @@
+//! Replies that are observed as Rust values, and tools that are systems.
+
+use std::{
+    any::{TypeId, type_name},
+    sync::Arc,
+};
+
+use bevy_app::App;
+use bevy_ecs::prelude::*;
+use schemars::JsonSchema;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Prompt,
+    conversations::calls::ToolSystems,
+    live_reply::{ReplyType, ReplyTypes},
+};
+use crate::{Completion, Conversation, Grammar, Result, ToolCall, engine::typed::tools::result_of};
+
+/// A type that a model can reply with. It takes `#[derive(Deserialize, JsonSchema)]`.
+pub trait TypedReply: JsonSchema + DeserializeOwned + Send + Sync + 'static {}
+
+impl<T: JsonSchema + DeserializeOwned + Send + Sync + 'static> TypedReply for T {}
+
+/// A reply as a `T`, just before its [`ReplyFinished`](crate::ReplyFinished).
+///
+/// One that was cut off by its length has a [`ReplyFailed`](crate::ReplyFailed) instead of both.
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct Replied<T: TypedReply> {
+    /// The conversation, or the question.
+    pub entity: Entity,
+    /// What the model wrote.
+    pub value: T,
+}
+
+/// The conversation whose call is being run. This resource exists only while a tool's system runs.
+#[derive(Resource, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ToolCaller(pub Entity);
+
+/// Registers reply types and tools with an [`App`].
+pub trait GanglionAppExt {
+    /// Lets prompts [expect](Prompt::expecting) a `T`. Every reply of a conversation that follows
+    /// [`Grammar::of::<T>`] then comes as a [`Replied<T>`], also after a restore.
+    fn add_reply_type<T: TypedReply>(&mut self) -> &mut Self;
+
+    /// Has `system` run each call of [the tool](Conversation::with_typed_tool) whose arguments are an
+    /// `A`, in place of a [`ToolCalled`](crate::ToolCalled). The model is told its output, a string as
+    /// it is and anything else as JSON, and replies again.
+    ///
+    /// It runs only for a conversation that offers the tool, which [`ToolCaller`] names.
+    fn add_tool<A, R, M>(&mut self, system: impl IntoSystem<In<A>, R, M> + 'static) -> &mut Self
+    where
+        A: JsonSchema + DeserializeOwned + 'static,
+        R: Serialize + 'static;
+}
+
+impl GanglionAppExt for App {
+    fn add_reply_type<T: TypedReply>(&mut self) -> &mut Self {
+        let own =
+            ReplyType { id: TypeId::of::<T>(), grammar: Grammar::of::<T>(), deliver: deliver::<T> };
+        self.world_mut().get_resource_or_init::<ReplyTypes>().0.push(own);
+        self
+    }
+
+    fn add_tool<A, R, M>(&mut self, system: impl IntoSystem<In<A>, R, M> + 'static) -> &mut Self
+    where
+        A: JsonSchema + DeserializeOwned + 'static,
+        R: Serialize + 'static,
+    {
+        let id = self.world_mut().register_system(system);
+        let run = move |world: &mut World, entity: Entity, call: &ToolCall| {
+            let conversation = world.get::<Conversation>(entity).filter(|it| it.offers(call))?;
+            let choice = conversation.next_tool_choice();
+            world.insert_resource(ToolCaller(entity));
+            let result = result_of(call, |arguments| {
+                world.run_system_with(id, arguments).map_err(|cause| {
+                    log::error!("the tool `{}` could not be run: {cause}", type_name::<A>());
+                    "the tool is not available.".into()
+                })
+            });
+            world.remove_resource::<ToolCaller>();
+            Some(Prompt::tool(entity, call, result).with_tool_choice(choice))
+        };
+        let mut tools = self.world_mut().get_resource_or_init::<ToolSystems>();
+        tools.0.insert(A::schema_name().into(), Arc::new(run));
+        self
+    }
+}
+
+impl Prompt {
+    /// Keeps the reply to the JSON of a `T`, which then comes as a [`Replied<T>`]. The type has to
+    /// have been [added](GanglionAppExt::add_reply_type) to the app.
+    #[must_use]
+    pub fn expecting<T: TypedReply>(mut self) -> Self {
+        self.reply_type = Some((TypeId::of::<T>(), type_name::<T>()));
+        self
+    }
+}
+
+pub(super) fn deliver<T: TypedReply>(
+    world: &mut World,
+    entity: Entity,
+    reply: &Completion,
+) -> Result<()> {
+    reply.parse::<T>().map(|value| world.trigger(Replied { entity, value }))
+}

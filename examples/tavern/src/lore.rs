@@ -1,0 +1,76 @@
+//! What the townsfolk know. The fact that is closest to the player's words goes into the prompt.
+
+use bevy::prelude::*;
+use bevy_ganglion::prelude::*;
+
+use crate::{
+    cast::{Innkeeper, Listening, Say},
+    shop,
+    ui::{Panels, heading, paragraph},
+};
+
+const FACTS: [&str; 5] = [
+    "The silver mine was sealed after seven miners vanished in its deepest shaft.",
+    "The old mill was burned by the miller's own son, who hoped to hide his debts.",
+    "Wolves have hunted on the north road at night ever since the long frost.",
+    "A witch lives in the marsh, and trades cures for secrets.",
+    "The baron has doubled the tax on grain to pay for his daughter's wedding.",
+];
+
+/// An embedding for each of the [`FACTS`].
+#[derive(Resource, Default)]
+struct Lore(Vec<Embedding>);
+
+#[derive(Component)]
+struct Recalled;
+
+/// The player has said something that is no order.
+#[derive(EntityEvent)]
+pub struct SmallTalk {
+    pub entity: Entity,
+    pub text: String,
+}
+
+pub fn plugin(app: &mut App) {
+    app.init_resource::<Lore>()
+        .add_systems(Startup, add_panel.after(shop::add_panel))
+        .add_observer(embed_facts)
+        .add_observer(overhear)
+        .add_observer(recall);
+}
+
+fn add_panel(panels: Res<Panels>, mut commands: Commands) {
+    commands.entity(panels.journal).with_child(heading("Lore")).with_child((Recalled, paragraph()));
+}
+
+/// Each model has embeddings of its own.
+fn embed_facts(_: On<ModelLoaded>, mut commands: Commands) {
+    commands.embed(FACTS).observe(|facts: On<Embedded>, mut lore: ResMut<Lore>| {
+        lore.0.clone_from(&facts.embeddings);
+    });
+}
+
+/// What is said to the innkeeper is the shop's to sort out.
+fn overhear(
+    said: On<Say>,
+    listener: Single<Entity, (With<Listening>, Without<Innkeeper>)>,
+    mut commands: Commands,
+) {
+    commands.trigger(SmallTalk { entity: *listener, text: said.0.clone() });
+}
+
+fn recall(talk: On<SmallTalk>, mut commands: Commands) {
+    let (listener, text) = (talk.entity, talk.text.clone());
+    commands.embed([&text]).observe(
+        move |words: On<Embedded>,
+              lore: Res<Lore>,
+              mut recalled: Single<&mut Text, With<Recalled>>,
+              mut commands: Commands| {
+            let closest = words.embeddings[0].rank(&lore.0).first().map(|&(index, _)| FACTS[index]);
+            recalled.0 = closest.unwrap_or_default().into();
+            let hint = closest.map(|fact| format!("(You know this: {fact})\n"));
+            let prompt = Prompt::user(listener, hint.unwrap_or_default() + &text);
+            commands.trigger(prompt.with_tool_choice(ToolChoice::None));
+        },
+    );
+}
