@@ -122,7 +122,7 @@ impl Game {
 
             let mut other = Entity::PLACEHOLDER;
             self.change(&mut times[1], |world| {
-                other = world.spawn(LanguageModel::new(second)).id()
+                other = world.spawn(LanguageModel::new(second)).id();
             });
             times[1].extend(self.frames_while(is_loading)?);
             self.change(&mut times[2], |world| _ = world.despawn(other));

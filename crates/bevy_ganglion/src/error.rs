@@ -46,7 +46,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// The system refused a read, a write, memory or a thread.
     System,
-    /// A [`Cancel`](crate::Cancel) flag ended a conversion or a load.
+    /// A [`Cancel`](crate::Cancel) flag ended a conversion or a load, or a typed reply was ended early.
     Cancelled,
     /// The engine's thread has ended, and no request to it will succeed.
     Stopped,

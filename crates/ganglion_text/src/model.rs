@@ -86,6 +86,19 @@ impl TextModel {
         tokenizer.encode(text, &controls.collect::<Vec<_>>())
     }
 
+    /// As [`encode_plain`](Self::encode_plain), for text that follows other text with nothing
+    /// between. It does not get the space that SentencePiece puts before a first word.
+    ///
+    /// # Errors
+    ///
+    /// As [`encode_raw`](Self::encode_raw).
+    pub fn encode_continuation(&self, text: &str) -> Result<Vec<u32>, TextError> {
+        let (anchor, joined) = (self.encode_plain("\n")?, self.encode_plain(&format!("\n{text}"))?);
+        joined
+            .strip_prefix(&anchor[..])
+            .map_or_else(|| self.encode_plain(text), |rest| Ok(rest.to_vec()))
+    }
+
     /// Adds what the model wants before and after a text that is not a chat, such as BOS.
     pub fn as_whole_text(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         self.add_prefix(&mut tokens);

@@ -128,7 +128,7 @@ fn fill_bubbles(
 ) -> Result {
     for (conversation, state, bubble) in &cast {
         let replies = conversation.messages().iter().rev().filter(|turn| turn.role == "assistant");
-        let is_speech = |text: &&str| !text.is_empty() && !text.starts_with('{');
+        let is_speech = |text: &&str| !text.is_empty();
         let said = match state.is_replying() {
             true => Some(state.text()).filter(is_speech),
             false => replies.filter_map(Turn::text).find(is_speech),

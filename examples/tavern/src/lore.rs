@@ -17,9 +17,13 @@ const FACTS: [&str; 5] = [
     "The baron has doubled the tax on grain to pay for his daughter's wedding.",
 ];
 
-/// An embedding for each of the [`FACTS`].
 #[derive(Resource, Default)]
-struct Lore(Vec<Embedding>);
+struct Lore {
+    /// One for each of the [`FACTS`], once the current model has made them.
+    embeddings: Vec<Embedding>,
+    /// What has been said, and to whom, and waits for those.
+    unanswered: Vec<(Entity, String)>,
+}
 
 #[derive(Component)]
 struct Recalled;
@@ -36,17 +40,27 @@ pub fn plugin(app: &mut App) {
         .add_systems(Startup, add_panel.after(shop::add_panel))
         .add_observer(embed_facts)
         .add_observer(overhear)
-        .add_observer(recall);
+        .add_observer(|talk: On<SmallTalk>, mut lore: ResMut<Lore>| {
+            lore.unanswered.push((talk.entity, talk.text.clone()))
+        })
+        .add_systems(Update, recall.run_if(model_ready));
 }
 
 fn add_panel(panels: Res<Panels>, mut commands: Commands) {
     commands.entity(panels.journal).with_child(heading("Lore")).with_child((Recalled, paragraph()));
 }
 
+/// A chat model's states are about the next word. This has that word be the text's topic, which a
+/// model that was trained for embeddings would not need.
+fn topic_of(text: &str) -> String {
+    format!("This text: \"{text}\" is about, in one word: \"")
+}
+
 /// Each model has embeddings of its own.
-fn embed_facts(_: On<ModelLoaded>, mut commands: Commands) {
-    commands.embed(FACTS).observe(|facts: On<Embedded>, mut lore: ResMut<Lore>| {
-        lore.0.clone_from(&facts.embeddings);
+fn embed_facts(_: On<ModelLoaded>, mut lore: ResMut<Lore>, mut commands: Commands) {
+    lore.embeddings.clear();
+    commands.embed(FACTS.map(topic_of)).observe(|facts: On<Embedded>, mut lore: ResMut<Lore>| {
+        lore.embeddings.clone_from(&facts.embeddings);
     });
 }
 
@@ -59,14 +73,18 @@ fn overhear(
     commands.trigger(SmallTalk { entity: *listener, text: said.0.clone() });
 }
 
-fn recall(talk: On<SmallTalk>, mut commands: Commands) {
-    let (listener, text) = (talk.entity, talk.text.clone());
-    commands.embed([&text]).observe(
+fn recall(mut lore: ResMut<Lore>, mut commands: Commands) {
+    if lore.embeddings.is_empty() || lore.unanswered.is_empty() {
+        return;
+    }
+    let (listener, text) = lore.unanswered.remove(0);
+    commands.embed([topic_of(&text)]).observe(
         move |words: On<Embedded>,
               lore: Res<Lore>,
               mut recalled: Single<&mut Text, With<Recalled>>,
               mut commands: Commands| {
-            let closest = words.embeddings[0].rank(&lore.0).first().map(|&(index, _)| FACTS[index]);
+            let closest =
+                words.embeddings[0].rank(&lore.embeddings).first().map(|&(index, _)| FACTS[index]);
             recalled.0 = closest.unwrap_or_default().into();
             let hint = closest.map(|fact| format!("(You know this: {fact})\n"));
             let prompt = Prompt::user(listener, hint.unwrap_or_default() + &text);

@@ -44,7 +44,7 @@ fn shipped(assets: &AssetServer) -> EngineBuilder {
 /// Enough to see the bubbles work with no weights. It takes no order, and gives no quest.
 fn script() -> Script {
     Script::new().otherwise(|history| match history.last().and_then(Turn::text) {
-        Some(question) if question.ends_with("Yes or No.") => Turn::assistant("No"),
+        Some(question) if question.ends_with("one word.") => Turn::assistant("Information"),
         _ => Turn::assistant("I only know this one line, friend. Load a model, and we can talk."),
     })
 }
@@ -116,6 +116,7 @@ fn show_status(
             format!("{:?}: {:.0}%", progress.stage, 100.0 * progress.fraction())
         }
         ModelState::Failed(error) => error.to_string(),
+        ModelState::Ready if ganglion.memory().is_none() => "It needs no memory.".into(),
         ModelState::Ready => format!(
             "{:.0} tokens a second\n{:.0} of {} in use\n{:.0}% hits\n{:.0} MiB read",
             figure(Figures::TOKENS_PER_SECOND),

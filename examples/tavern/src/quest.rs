@@ -41,32 +41,39 @@ struct QuestText;
 
 pub fn plugin(app: &mut App) {
     app.init_resource::<Journal>()
-        .add_reply_type::<Quest>()
         .add_systems(PostStartup, add_panel)
-        .add_systems(Update, show_quest.run_if(resource_changed::<Journal>))
-        .add_observer(|quest: On<Replied<Quest>>, mut journal: ResMut<Journal>| {
-            journal.0 = Some(quest.value.clone());
-        });
+        .add_systems(Update, show_quest.run_if(resource_changed::<Journal>));
 }
 
 fn add_panel(panels: Res<Panels>, mut commands: Commands) {
     let mut journal = commands.entity(panels.journal);
-    journal.with_child(heading("Quest")).with_child((QuestText, paragraph()));
+    journal.with_child(heading("Quest")).with_child((
+        QuestText,
+        paragraph(),
+        Node { flex_grow: 1.0, ..default() },
+    ));
     journal.with_child((button("Ask for work"), observe(ask_for_work)));
 }
 
+/// It is asked of a fork, so that the character's own history has only speech in it.
 fn ask_for_work(
     _: On<Activate>,
-    listener: Single<Entity, With<Listening>>,
+    listener: Single<&Conversation, With<Listening>>,
     mut toast: Single<&mut Text, With<Toast>>,
     mut commands: Commands,
 ) {
     toast.0 = "You ask for work.".into();
-    let words = "Give me a quest, in JSON: a short title, the place (Mine, Mill, Marsh or Road), my task \
-        in one short sentence, and my reward in coins.";
-    let prompt =
-        Prompt::user(*listener, words).with_max_tokens(200).with_tool_choice(ToolChoice::None);
-    commands.trigger(prompt.expecting::<Quest>());
+    let mut fork = listener.clone();
+    fork.push(Turn::user(
+        "Give me a quest, in JSON: a short title, the place (Mine, Mill, Marsh or Road), my task in one \
+         short sentence, and my reward in coins.",
+    ));
+    let question = Request::from(&fork).max_tokens(200).tool_choice(ToolChoice::None);
+    commands.ask_for::<Quest>(question).observe(
+        |quest: On<Replied<Quest>>, mut journal: ResMut<Journal>| {
+            journal.0 = Some(quest.value.clone());
+        },
+    );
 }
 
 fn show_quest(journal: Res<Journal>, mut text: Single<&mut Text, With<QuestText>>) {

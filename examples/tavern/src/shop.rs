@@ -59,11 +59,14 @@ fn take_order(
 ) {
     let (entity, text) = (*innkeeper, said.0.clone());
     let question = format!(
-        "A guest in a tavern says: \"{text}\"\nIs that an order for ale, stew or a lantern? Answer Yes or No."
+        "A guest in a tavern says: \"{text}\"\n\
+         What does the guest want: Ale, Stew, Lantern or Information? Answer with one word."
     );
-    commands.choose(question, ["Yes", "No"]).observe(
+    let options = ["Information", "Ale", "Stew", "Lantern"];
+    commands.choose(question, options).observe(
         move |chosen: On<Chosen>, mut commands: Commands| {
-            if chosen.option == "Yes" {
+            // Granite leans towards the vaguest option.
+            if chosen.choice.probabilities[0] < 0.7 {
                 commands.trigger(
                     Prompt::user(entity, &text).with_tool_choice(ToolChoice::Named("Buy".into())),
                 );

@@ -1,7 +1,10 @@
 //! The screen's panels, and the few widgets that fill them.
 
 use bevy::{
-    input_focus::AutoFocus,
+    input_focus::{
+        AutoFocus,
+        tab_navigation::{TabIndex, TabNavigationPlugin},
+    },
     prelude::*,
     text::{EditableText, TextCursorStyle},
     ui_widgets::{Activate, Button, TextInput, observe},
@@ -28,7 +31,8 @@ pub struct Panels {
 pub struct Toast;
 
 pub fn plugin(app: &mut App) {
-    app.insert_resource(ClearColor(WALL))
+    app.add_plugins(TabNavigationPlugin)
+        .insert_resource(ClearColor(WALL))
         .add_systems(PreStartup, lay_out)
         .add_systems(Update, submit);
 }
@@ -90,6 +94,7 @@ fn lay_out(mut commands: Commands) {
             TextInput,
             EditableText::default(),
             AutoFocus,
+            TabIndex(0),
             TextCursorStyle::default(),
             TextLayout::no_wrap(),
         ),
@@ -97,7 +102,12 @@ fn lay_out(mut commands: Commands) {
     );
     let controls = [
         commands.spawn((Node { height: px(18), ..default() }, BackgroundColor(WOOD))).id(),
-        commands.spawn((Toast, label("Choose someone, and type.", 14.0, GOLD))).id(),
+        commands
+            .spawn((
+                Toast,
+                label("Click someone, and then a line, or type your own below.", 14.0, GOLD),
+            ))
+            .id(),
         commands
             .spawn((Node { column_gap: px(6), flex_wrap: FlexWrap::Wrap, ..default() }, lines))
             .id(),

@@ -106,13 +106,24 @@ impl Engine {
         options: &[impl AsRef<str>],
     ) -> Result<PendingChoice> {
         Choice::check(options)?;
-        let (question, context) = (question.thinking(false), self.context());
+        let (question, context, model) =
+            (question.never_thinking(), self.context(), &self.tokenizer.0);
         let mut prompt = question.encode(&self.tokenizer, context)?.tokens;
-        if question.tools(&self.tokenizer).is_some() {
-            prompt.extend(self.tokenizer.0.answer_opening());
+        let is_chat = question.tools(&self.tokenizer).is_some();
+        if is_chat {
+            prompt.extend(model.answer_opening());
         }
+        // A reply starts as any text does, unless the template has written the white space before it.
+        let is_fresh =
+            is_chat && !model.decode(&prompt[prompt.len() - 1..]).ends_with(char::is_whitespace);
         let encode = |option: &str| {
-            let tokens = prompt_bytes::encode_plain(&self.tokenizer, option, context)?;
+            prompt_bytes::check_text(&self.tokenizer, option, context)?;
+            let tokens = if is_fresh {
+                model.encode_plain(option)
+            } else {
+                model.encode_continuation(option)
+            };
+            let tokens = tokens.map_err(Error::text)?;
             check_length(tokens.len(), context)?;
             check_length(prompt.len() + tokens.len(), context).map(|()| tokens)
         };

@@ -76,7 +76,9 @@ impl Engine {
         let (model, context) = (&self.tokenizer.0, self.context());
         let pooling = self.pooling.map_or_else(|| model.pooling(), Ok).map_err(Error::text)?;
         let task = |text: &str| {
-            let tokens = prompt_bytes::encode_plain(&self.tokenizer, text, context)?;
+            prompt_bytes::check_text(&self.tokenizer, text, context)?;
+            let tokens = model.encode_plain(text).map_err(Error::text)?;
+            check_length(tokens.len(), context)?;
             let tokens = model.as_whole_text(tokens);
             check_length(tokens.len(), context).map(|()| (tokens, Task::Embed(pooling)))
         };

@@ -11,7 +11,7 @@ use super::{
     ReplyFailed, ReplyFinished, ReplyText, ReplyThinking, announce,
     models::{Models, submission::Submission},
 };
-use crate::{Completion, Error, ErrorKind, FinishReason, Grammar, Request, Result, Turn};
+use crate::{Completion, Error, ErrorKind, Grammar, Request, Result, Turn};
 
 /// The most tokens that one system takes in in a frame. The rest wait in their channels.
 pub const TOKENS_PER_FRAME: usize = 1024;
@@ -131,9 +131,7 @@ pub fn announce_end(
     typed: Option<Deliver>,
 ) {
     commands.queue(move |world: &mut World| {
-        let is_answer =
-            matches!(completion.finish_reason, FinishReason::Stop | FinishReason::Length);
-        let typed = typed.filter(|_| is_answer && world.get_entity(entity).is_ok());
+        let typed = typed.filter(|_| world.get_entity(entity).is_ok());
         match typed.map_or(Ok(()), |deliver| deliver(world, entity, &completion)) {
             Ok(()) => announce(&mut world.commands(), ReplyFinished { entity, completion }),
             Err(error) => announce_failure(&mut world.commands(), entity, error, None),

@@ -113,6 +113,7 @@ impl Plugin for GanglionPlugin {
             .add_observer(saves::on_save)
             .add_observer(saves::on_restore)
             .add_observer(questions::on_stop)
+            .add_observer(models::on_insert)
             .add_observer(models::on_memory_warning);
 
         #[cfg(feature = "asset")]

@@ -82,7 +82,7 @@ impl Prompt {
         self
     }
 
-    /// The form that this reply has to take.
+    /// The form that this reply has to take. The conversation's stop strings then do not apply.
     #[must_use]
     pub fn with_grammar(mut self, grammar: Grammar) -> Self {
         self.overrides.grammar = Some(grammar.0);

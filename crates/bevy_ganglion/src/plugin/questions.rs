@@ -61,10 +61,9 @@ impl AskExt for Commands<'_, '_> {
         &mut self,
         question: impl Into<Request>,
     ) -> EntityCommands<'_> {
-        self.spawn(crate::Grammar::of::<T>().map_or_else(Question::Refused, |grammar| {
-            let reply = LiveReply::new(question.into().grammar(grammar));
-            Question::Reply(reply, Some(super::typed::deliver::<T>))
-        }))
+        let ask =
+            |request| Question::Reply(LiveReply::new(request), Some(super::typed::deliver::<T>));
+        self.spawn(question.into().expecting::<T>().map_or_else(Question::Refused, ask))
     }
 
     fn choose(

@@ -1,9 +1,6 @@
 //! Replies that are observed as Rust values, and tools that are systems.
 
-use std::{
-    any::{TypeId, type_name},
-    sync::Arc,
-};
+use std::any::{TypeId, type_name};
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -24,7 +21,7 @@ impl<T: JsonSchema + DeserializeOwned + Send + Sync + 'static> TypedReply for T 
 
 /// A reply as a `T`, just before its [`ReplyFinished`](crate::ReplyFinished).
 ///
-/// One that was cut off by its length has a [`ReplyFailed`](crate::ReplyFailed) instead of both.
+/// One that was cut off by its length, or by a switch of models, has a [`ReplyFailed`](crate::ReplyFailed) instead of both.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Replied<T: TypedReply> {
@@ -68,22 +65,28 @@ impl GanglionAppExt for App {
         A: JsonSchema + DeserializeOwned + 'static,
         R: Serialize + 'static,
     {
-        let id = self.world_mut().register_system(system);
+        let mut system = IntoSystem::into_system(system);
+        system.initialize(self.world_mut());
         let run = move |world: &mut World, entity: Entity, call: &ToolCall| {
-            let conversation = world.get::<Conversation>(entity).filter(|it| it.offers(call))?;
-            let choice = conversation.next_tool_choice();
+            let conversation = world.get::<Conversation>(entity).filter(|it| it.offers(call));
+            let Some(choice) = conversation.map(Conversation::next_tool_choice) else {
+                return false;
+            };
             world.insert_resource(ToolCaller(entity));
             let result = result_of(call, |arguments| {
-                world.run_system_with(id, arguments).map_err(|cause| {
+                system.run_without_applying_deferred(arguments, world).map_err(|cause| {
                     log::error!("the tool `{}` could not be run: {cause}", type_name::<A>());
                     "the tool is not available.".into()
                 })
             });
             world.remove_resource::<ToolCaller>();
-            Some(Prompt::tool(entity, call, result).with_tool_choice(choice))
+            // Before its commands, so that a save among those has the call answered.
+            world.trigger(Prompt::tool(entity, call, result).with_tool_choice(choice));
+            system.apply_deferred(world);
+            true
         };
         let mut tools = self.world_mut().get_resource_or_init::<ToolSystems>();
-        tools.0.insert(A::schema_name().into(), Arc::new(run));
+        tools.0.insert(A::schema_name().into(), Box::new(run));
         self
     }
 }

@@ -57,3 +57,16 @@ fn options_that_leave_nothing_to_choose_are_refused() {
         assert_eq!(engine.choose("Well?", options).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
 }
+
+#[test]
+fn a_variable_cannot_make_the_model_think_before_a_choice() {
+    let cache = Cache::new();
+    let template = "{{ messages[0].content }}{% if enable_thinking %}Hmm.{% endif %}";
+    let engine = cache.with_template(Some(template)).build().unwrap();
+    let plain = Conversation::new([Turn::user("Well?")]);
+    let thinking = plain.clone().with_variable("enable_thinking", true);
+    assert_eq!(
+        engine.choose(&thinking, &["a", "b"]).unwrap(),
+        engine.choose(&plain, &["a", "b"]).unwrap()
+    );
+}

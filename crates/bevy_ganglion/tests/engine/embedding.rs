@@ -158,7 +158,8 @@ fn a_text_that_cannot_be_embedded_is_named() {
     let error = engine.embed(["Ale", &"#".repeat(100)]).unwrap_err();
     assert!(matches!(error.kind(), ErrorKind::PromptTooLong { tokens: 100, .. }));
     assert!(error.to_string().starts_with("text 1: "), "{error}");
-    assert_eq!(engine.embed([""]).unwrap_err().kind(), ErrorKind::InvalidInput);
+    let appends = Cache::new().builder("tiny-embedding").build().unwrap();
+    assert_eq!(appends.embed([""]).unwrap_err().kind(), ErrorKind::InvalidInput);
     // As ten tokens of text, and not as the one control token.
     let error = engine.embed(["<|im_end|>".repeat(10)]).unwrap_err();
     assert!(matches!(error.kind(), ErrorKind::PromptTooLong { .. }));

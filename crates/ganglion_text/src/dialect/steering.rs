@@ -17,6 +17,8 @@ const USUAL_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 pub struct Steering {
     /// Whether to think first. `None` leaves that to the effort, and then to the template.
     pub thinking: Option<bool>,
+    /// Rules thinking out, whatever any other setting or variable says.
+    pub never_thinks: bool,
     /// How long: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
     pub effort: Option<String>,
     /// Whether to call tools.
@@ -36,9 +38,15 @@ impl Steering {
         dialect: &Dialect,
     ) -> Result<Option<bool>, TextError> {
         self.choose_tools(chat)?;
+        let switches = [dialect.switch, "enable_thinking", "thinking"];
+        if self.never_thinks {
+            chat.variables
+                .retain(|name, _| name != "reasoning_effort" && !switches.contains(&&**name));
+            chat.variables.insert(dialect.switch.into(), false.into());
+        }
         let effort = self.effort.as_deref().map(level).transpose()?;
         let own = |name: &str| chat.variables.get(name).and_then(Value::as_bool);
-        let own = [dialect.switch, "enable_thinking", "thinking"].into_iter().find_map(own);
+        let own = switches.into_iter().find_map(own);
         let own_effort = chat.variables.get("reasoning_effort").map(|effort| effort != "none");
         let asked = self.thinking.or(effort.map(|level| level > 0));
         let thinks = own.or(asked.map(|asked| own_effort.unwrap_or(asked)));

@@ -61,3 +61,17 @@ fn a_sentencepiece_model_that_is_damaged_or_unlike_llama_s_is_refused() {
         assert!(matches!(error, TextError::Malformed { file: "tokenizer.model", .. }), "{error}");
     }
 }
+
+#[test]
+fn a_continuation_gets_no_space_before_its_first_word() {
+    let model = load(MODEL, json!({}), json!({})).unwrap();
+    let spelling = |tokens: Vec<u32>| {
+        let mut bytes = Vec::new();
+        tokens.into_iter().for_each(|token| model.append_token_bytes(token, &mut bytes));
+        String::from_utf8(bytes).unwrap()
+    };
+    assert_eq!(spelling(model.encode_plain("the sky").unwrap()), " the sky");
+    for text in ["the sky", " the sky"] {
+        assert_eq!(spelling(model.encode_continuation(text).unwrap()), text);
+    }
+}

@@ -74,12 +74,20 @@ pub struct Conversation {
     pub(crate) waiting: VecDeque<QueuedPrompt>,
     /// The calls that still wait for their results, once the plugin has begun to keep count.
     pub(crate) open_call_ids: Option<Vec<String>>,
-    /// The settings of the plugin's reply that is under way, unless that has been stopped.
-    pub(crate) owed_reply: Option<Arc<ReplySettings>>,
+    pub(crate) unfinished: Option<UnfinishedReply>,
     /// Whether it comes from a save, and the plugin has yet to take it up. Until then a clone is whole
     /// and not a fork, since reflection clones a value on its way from a save to an entity.
     pub(crate) is_from_save: bool,
     pub(crate) owner: Owner,
+}
+
+/// A reply of the plugin's that is not in the history yet, as a save is to have it.
+#[derive(Debug)]
+pub(crate) enum UnfinishedReply {
+    /// It is still to be given, with these settings.
+    Owed(Arc<ReplySettings>),
+    /// It has been stopped, and went this far.
+    Stopped(Turn),
 }
 
 impl Conversation {
@@ -172,16 +180,19 @@ impl Conversation {
         self.waiting.clear();
     }
 
-    /// A copy that is still the same conversation, to be saved. A reply that is under way is still
-    /// to be given in it.
+    /// A copy that is still the same conversation, to be saved.
     pub(crate) fn snapshot(&self) -> Self {
-        let owed = self.owed_reply.clone().map(|settings| QueuedPrompt { turn: None, settings });
-        Self {
-            waiting: owed.into_iter().chain(self.waiting.iter().cloned()).collect(),
-            open_call_ids: self.open_call_ids.clone(),
-            owner: self.owner.clone(),
-            ..self.fork()
+        let (waiting, open_call_ids) = (self.waiting.clone(), self.open_call_ids.clone());
+        let mut copy = Self { waiting, open_call_ids, owner: self.owner.clone(), ..self.fork() };
+        match &self.unfinished {
+            Some(UnfinishedReply::Owed(settings)) => {
+                copy.waiting
+                    .push_front(QueuedPrompt { turn: None, settings: Arc::clone(settings) });
+            }
+            Some(UnfinishedReply::Stopped(said)) => copy.push_reply(said.clone()),
+            None => {}
         }
+        copy
     }
 
     /// What saving it and loading it again would give.

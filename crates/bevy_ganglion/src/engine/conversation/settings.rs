@@ -36,7 +36,7 @@ pub(crate) struct Overrides {
     pub sampling: Option<Sampling>,
     pub max_tokens: Option<usize>,
     pub thinking: Option<bool>,
-    /// In addition to the conversation's.
+    /// In addition to the conversation's, unless there is a `grammar`, which those could cut short.
     pub stops: Vec<String>,
     pub grammar: Option<ganglion_text::Grammar>,
     pub priority: Option<Priority>,
@@ -59,11 +59,12 @@ impl Overrides {
 
     /// These, with a conversation's `usual` settings for the rest.
     pub fn over(self, usual: ReplySettings) -> ReplySettings {
+        let usual_stops = if self.grammar.is_some() { &[][..] } else { &usual.stops };
         ReplySettings {
             sampling: self.sampling.unwrap_or(usual.sampling),
             max_tokens: self.max_tokens.or(usual.max_tokens),
             thinking: self.thinking.or(usual.thinking),
-            stops: [&usual.stops[..], &self.stops].concat(),
+            stops: [usual_stops, &self.stops].concat(),
             grammar: self.grammar.clone().or(usual.grammar),
             priority: self.priority.unwrap_or(usual.priority),
             tool_choice: self.tool_choice.clone(),

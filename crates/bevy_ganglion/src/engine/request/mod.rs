@@ -218,6 +218,19 @@ impl Request {
         Self { client: Some(Client { id: client.into(), choice }), ..self }
     }
 
+    /// Asks for the JSON of a `T`, which no stop string may cut.
+    #[cfg(feature = "typed")]
+    pub(crate) fn expecting<T: schemars::JsonSchema>(mut self) -> Result<Self> {
+        self.generation.stops.clear();
+        Grammar::of::<T>().map(|grammar| self.grammar(grammar))
+    }
+
+    /// Switches thinking off, whatever the chat's own variables say.
+    pub(crate) fn never_thinking(mut self) -> Self {
+        self.steering.never_thinks = true;
+        self
+    }
+
     pub(crate) fn owner(&self) -> Option<Owner> {
         match &self.prompt {
             Prompt::Conversation(history) => Some(history.owner.clone()),

@@ -37,13 +37,8 @@ pub(crate) fn encode_text(tokenizer: &Tokenizer, text: &str, context: usize) -> 
     check_text(tokenizer, text, context).and_then(|()| tokenizer.encode(text))
 }
 
-/// The same for a user's text, in which control tokens stay text.
-pub(crate) fn encode_plain(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<Vec<u32>> {
-    check_text(tokenizer, text, context)?;
-    tokenizer.0.encode_plain(text).map_err(Error::text)
-}
-
-fn check_text(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<()> {
+/// Refuses a text that is far too long for `context`.
+pub(crate) fn check_text(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<()> {
     check(text.len(), context)?;
     tokenizer.0.check_text_size(text, context).map_err(|error| refusal(error, context))
 }

@@ -11,7 +11,7 @@ use std::any::type_name;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use crate::{Completion, Engine, Error, FinishReason, Grammar, Request, Result};
+use crate::{Completion, Engine, Error, ErrorKind, FinishReason, Grammar, Request, Result};
 pub use tools::Tools;
 
 impl Grammar {
@@ -33,13 +33,24 @@ impl Completion {
     /// If it was cut short, or is not the JSON of a `T`.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         let name = type_name::<T>();
-        // Half of a number would parse.
-        if matches!(self.finish_reason, FinishReason::Length | FinishReason::Cancelled) {
-            let message = format!(
-                "the reply was cut off before its `{name}` was whole: allow it more tokens, or bound \
-                 the type's strings and lists"
-            );
-            return Err(Error::invalid(message));
+        match self.finish_reason {
+            FinishReason::Cancelled => {
+                let message = format!("the reply was cancelled before its `{name}` was whole");
+                return Err(Error::new(ErrorKind::Cancelled, message));
+            }
+            FinishReason::ToolCalls => {
+                return Err(Error::invalid(format!(
+                    "the reply calls a tool, and is not a `{name}`"
+                )));
+            }
+            // Half of a number would parse.
+            FinishReason::Length => {
+                return Err(Error::invalid(format!(
+                    "the reply was cut off before its `{name}` was whole: allow it more tokens, or \
+                     bound the type's strings and lists"
+                )));
+            }
+            _ => {}
         }
         let unreadable = |cause| Error::invalid(format!("the reply is not a `{name}`: {cause}"));
         serde_json::from_str(&self.text).map_err(unreadable)
@@ -57,6 +68,6 @@ impl Engine {
         &self,
         question: impl Into<Request>,
     ) -> Result<T> {
-        self.ask(question.into().grammar(Grammar::of::<T>()?))?.parse()
+        self.ask(question.into().expecting::<T>()?)?.parse()
     }
 }

@@ -1,18 +1,18 @@
 //! Handing a reply's tool calls to the app.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use bevy_ecs::prelude::*;
 
 use super::ReplyState;
-use crate::{Prompt, ToolCall, ToolCalled};
+use crate::{ToolCall, ToolCalled};
 
-/// The tools that are systems, by name. Each gives the prompt with a call's result, unless that
-/// conversation does not offer the tool.
+/// The tools that are systems, by name.
 #[derive(Resource, Default)]
 pub struct ToolSystems(pub HashMap<String, ToolSystem>);
 
-type ToolSystem = Arc<dyn Fn(&mut World, Entity, &ToolCall) -> Option<Prompt> + Send + Sync>;
+/// Runs a call and sends its result, or returns false if that conversation does not offer the tool.
+type ToolSystem = Box<dyn FnMut(&mut World, Entity, &ToolCall) -> bool + Send + Sync>;
 
 /// Runs each call that the app has not heard of, or else triggers [`ToolCalled`] for it.
 ///
@@ -20,13 +20,14 @@ type ToolSystem = Arc<dyn Fn(&mut World, Entity, &ToolCall) -> Option<Prompt> + 
 /// wait for its outcome, since they belong to a history that may be replaced.
 pub fn announce_calls(world: &mut World, entity: Entity) {
     while let Some(mut state) = world.get_mut::<ReplyState>(entity)
-        && !state.files.is_restoring()
+        && state.restores.is_empty()
         && let Some(call) = state.bypass_change_detection().unannounced.pop_front()
     {
-        let system = world.resource::<ToolSystems>().0.get(&call.name).cloned();
-        match system.and_then(|run| run(world, entity, &call)) {
-            Some(result) => world.trigger(result),
-            None => world.trigger(ToolCalled { entity, call }),
+        let mut tool = world.resource_mut::<ToolSystems>().0.remove_entry(&call.name);
+        let has_run = tool.as_mut().is_some_and(|(_, run)| run(world, entity, &call));
+        world.resource_mut::<ToolSystems>().0.extend(tool);
+        if !has_run {
+            world.trigger(ToolCalled { entity, call });
         }
         world.flush();
     }

@@ -3,7 +3,11 @@
 pub(super) mod calls;
 pub(super) mod saves;
 
-use std::{collections::VecDeque, mem, sync::Arc, task::Poll};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    task::Poll,
+};
 
 use bevy_ecs::prelude::*;
 
@@ -16,20 +20,21 @@ use super::{
 };
 use crate::{
     Completion, Conversation, Error, Request, Result, ToolCall, Turn,
-    engine::conversation::{Overrides, QueuedPrompt, ReplySettings},
+    engine::conversation::{Overrides, QueuedPrompt, ReplySettings, UnfinishedReply},
 };
 use calls::announce_calls;
-use saves::Files;
+use saves::Restore;
 
 /// What the plugin is doing for a [`Conversation`]. It gives each of them this component.
 #[derive(Component, Debug, Default)]
 pub struct ReplyState {
     live: Option<Live>,
-    files: Files,
+    /// In the order that they were asked for. No reply starts until they have landed.
+    restores: VecDeque<Restore>,
     /// Calls that are in the history, and that the app has yet to be told of.
     unannounced: VecDeque<ToolCall>,
-    /// Those of the last prompt that was answered, for the reply to the results of its calls.
-    last_overrides: Overrides,
+    /// For each open call, by its id, those of the prompt that led to it.
+    call_overrides: HashMap<String, Overrides>,
     /// Whether a reply has ended whose last event is still to come. The next does not start before.
     is_ending: bool,
 }
@@ -64,11 +69,13 @@ impl ReplyState {
 
     fn stop(&mut self, conversation: &mut Conversation) {
         self.live.iter_mut().for_each(|live| live.reply.stop());
-        conversation.owed_reply = None;
+        let said = self.so_far().map_or_else(|| Turn::assistant(""), Completion::turn);
+        conversation.unfinished =
+            conversation.unfinished.take().and(Some(UnfinishedReply::Stopped(said)));
     }
 
     fn can_start(&self, conversation: &Conversation) -> bool {
-        let is_busy = self.live.is_some() || self.is_ending || self.files.is_restoring();
+        let is_busy = self.live.is_some() || self.is_ending || !self.restores.is_empty();
         !is_busy && !conversation.waiting.is_empty()
     }
 
@@ -86,7 +93,7 @@ impl ReplyState {
         let mut reply =
             LiveReply::new(Request::conversation_with(conversation, Arc::clone(&settings)));
         reply.send(entity, models);
-        conversation.owed_reply = Some(Arc::clone(&settings));
+        conversation.unfinished = Some(UnfinishedReply::Owed(Arc::clone(&settings)));
         self.live = Some(Live { reply, turn, settings });
     }
 
@@ -95,8 +102,8 @@ impl ReplyState {
         let open = conversation.open_calls();
         conversation.open_call_ids = Some(open.iter().map(|call| call.id.clone()).collect());
         conversation.is_from_save = false;
-        (self.live, self.last_overrides, self.unannounced) =
-            (None, Overrides::default(), open.into());
+        (self.live, self.unannounced) = (None, open.into());
+        self.call_overrides.clear();
     }
 
     /// Puts what a reply `said` into the history, and then tells of its calls and of its end.
@@ -110,7 +117,8 @@ impl ReplyState {
     ) {
         // Its request shares the history, which would have to be copied to be added to.
         let Some(Live { turn, settings, .. }) = self.live.take() else { return };
-        conversation.owed_reply = None;
+        let was_stopped =
+            matches!(conversation.unfinished.take(), Some(UnfinishedReply::Stopped(_)));
         let (calls, mut handed_back) = (said.tool_calls(), None);
         if outcome.is_ok() || said != Turn::assistant("") {
             // Even an empty one, since templates insist that roles alternate.
@@ -118,8 +126,11 @@ impl ReplyState {
         } else if turn.is_some() {
             handed_back = conversation.messages_mut().pop_if(|last| Some(&*last) == turn.as_ref());
         }
-        let typed = types.for_grammar(settings.grammar.as_ref());
-        self.last_overrides.clone_from(&settings.overrides);
+        let typed = types
+            .for_grammar(settings.grammar.as_ref())
+            .filter(|_| calls.is_empty() && !was_stopped);
+        self.call_overrides
+            .extend(calls.iter().map(|call| (call.id.clone(), settings.overrides.clone())));
         if !calls.is_empty() {
             // A restored prompt that waits may hold the result of one of them already.
             let open = conversation.open_calls();
@@ -149,12 +160,12 @@ pub(super) fn on_prompt(
     let Ok((mut conversation, mut state)) = conversations.get_mut(entity) else {
         return commands.trigger(ReplyFailed { entity, error: no_conversation(entity), turn });
     };
-    let is_result = turn.as_ref().is_some_and(|turn| turn.role == "tool");
-    let overrides = match prompt.overrides(&types) {
-        Ok(own) if is_result => own.after(&state.last_overrides),
+    let own = match prompt.overrides(&types) {
         Ok(own) => own,
         Err(error) => return commands.trigger(ReplyFailed { entity, error, turn }),
     };
+    let callers = turn.as_ref().and_then(|turn| state.call_overrides.remove(turn.tool_call_id()?));
+    let overrides = own.after(&callers.unwrap_or_default());
     let settings = Arc::new(overrides.over(conversation.settings()));
     turn.iter().for_each(|turn| conversation.close_call(turn));
     conversation.waiting.push_back(QueuedPrompt { turn, settings });
@@ -189,10 +200,7 @@ pub(super) fn require_state(world: &mut World) {
 /// A conversation that is removed or replaced takes its reply with it.
 pub(super) fn on_discard(discard: On<Discard<Conversation>>, mut states: Query<&mut ReplyState>) {
     if let Ok(mut state) = states.get_mut(discard.entity) {
-        *state = ReplyState {
-            files: mem::take(&mut state.files).without_restores(),
-            ..ReplyState::default()
-        };
+        *state = ReplyState::default();
     }
 }
 
@@ -214,7 +222,7 @@ pub(super) fn advance_replies(
         }
         // Polling changes nothing that a user can see, unless text comes.
         let Some(live) = &mut state.bypass_change_detection().live else {
-            conversation.bypass_change_detection().owed_reply = None;
+            conversation.bypass_change_detection().unfinished = None;
             if state.can_start(&conversation) {
                 state.start(entity, &mut conversation, &models);
                 allowance = allowance.saturating_sub(REPLY_COST);

@@ -1,7 +1,6 @@
 //! Saving and restoring from systems.
 
 use std::{
-    collections::VecDeque,
     mem,
     path::{Path, PathBuf},
 };
@@ -11,8 +10,8 @@ use bevy_ecs::prelude::*;
 
 use super::{ReplyState, calls::announce_calls, no_conversation};
 use crate::{
-    Completion, Conversation, ConversationRestored, ConversationSaved, Engine, ErrorKind,
-    RestoreConversation, Restored, RestoredCache, Result, SaveConversation, Turn,
+    Conversation, ConversationRestored, ConversationSaved, Engine, ErrorKind, RestoreConversation,
+    Restored, RestoredCache, Result, SaveConversation,
     plugin::{
         announce,
         models::{
@@ -25,18 +24,9 @@ use crate::{
 /// The most restores that land in one frame.
 const RESTORES_PER_FRAME: usize = 16;
 
-/// One conversation's work with files.
-#[derive(Debug, Default)]
-pub struct Files {
-    /// In the order that they were asked for. No reply starts until they have landed.
-    restores: VecDeque<Restore>,
-    /// Closes when the latest job has ended. The next waits for that, even on another model's host.
-    latest: Option<Receiver<()>>,
-}
-
 /// A restore that has been asked for.
 #[derive(Debug)]
-struct Restore {
+pub struct Restore {
     path: PathBuf,
     answer: Answer<Restored>,
     /// Saves that came after it. Made at once, they would write the old conversation over the new.
@@ -45,63 +35,60 @@ struct Restore {
     earlier: usize,
 }
 
-/// The jobs that change no conversation. They are carried out even if theirs is despawned.
+/// The work with files that is under way.
 #[derive(Resource, Default)]
 pub struct FileJobs {
+    /// Each job's conversation and path, and a channel that closes when it has ended.
+    running: Vec<(Entity, PathBuf, Receiver<()>)>,
+    // These two change no conversation, and so outlive theirs.
     saves: Vec<(Entity, PathBuf, Answer<()>)>,
     caches: Vec<(Entity, PathBuf, Answer<RestoredCache>)>,
 }
 
-impl Files {
-    pub fn is_restoring(&self) -> bool {
-        !self.restores.is_empty()
-    }
+/// Whether a job is done even if nobody waits for its answer any more.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Read,
+    Write,
+}
 
-    pub fn without_restores(self) -> Self {
-        Self { restores: VecDeque::new(), ..self }
-    }
-
-    /// Has `job` follow this conversation's earlier ones. It is given the engine, if there is one.
+impl FileJobs {
+    /// Has `job` follow the earlier ones of its conversation and of its path, even those on another
+    /// model's host. It is given the engine, if there is one.
     fn send<T: Send + 'static>(
         &mut self,
-        entity: Entity,
+        (entity, path): (Entity, &Path),
+        access: Access,
         models: &Models,
-        job: impl FnOnce(Option<&Engine>) -> Result<T> + Send + 'static,
+        job: impl FnOnce(Option<&Engine>, &Path) -> Result<T> + Send + 'static,
     ) -> Answer<T> {
-        let (running, ended) = bounded::<()>(1);
-        let earlier = self.latest.replace(ended);
-        let (sender, answer) = Answer::channel();
+        self.running.retain(|(.., ended)| !ended.is_closed());
+        let related =
+            self.running.iter().filter(|(other, file, _)| *other == entity || file == path);
+        let earlier: Vec<_> = related.map(|(.., ended)| ended.clone()).collect();
+        let ((running, ended), (sender, answer)) = (bounded::<()>(1), Answer::channel());
+        let path = path.to_owned();
+        self.running.push((entity, path.clone(), ended));
         match models.for_files_of(entity) {
-            // Not withdrawn with its answer, since a save has to outlast the app.
             Ok(model) => model.host.send(move |hosted| {
-                _ = earlier.map(|ended| ended.recv_blocking());
-                _ = sender.try_send(catch_panic(|| job(hosted.engine().ok())));
+                earlier.iter().for_each(|ended| _ = ended.recv_blocking());
+                if access == Access::Write || !sender.is_closed() {
+                    _ = sender.try_send(catch_panic(|| job(hosted.engine().ok(), &path)));
+                }
                 drop(running);
             }),
             Err(error) => _ = sender.try_send(Err(error)),
         }
         answer
     }
-}
 
-impl FileJobs {
-    fn save(
-        &mut self,
-        SaveConversation { entity, path, has_cache }: SaveConversation,
-        conversation: &Conversation,
-        state: &mut ReplyState,
-        models: &Models,
-    ) {
-        let (mut snapshot, own_path) = (conversation.snapshot(), path.clone());
-        // A reply that has been stopped is saved as far as it went.
-        if state.is_replying() && conversation.owed_reply.is_none() && !conversation.is_from_save {
-            snapshot
-                .push_reply(state.so_far().map_or_else(|| Turn::assistant(""), Completion::turn));
-        }
-        let job = move |engine: Option<&Engine>| {
-            write(engine.filter(|_| has_cache), &snapshot, &own_path)
-        };
-        self.saves.push((entity, path, state.files.send(entity, models, job)));
+    fn save(&mut self, save: SaveConversation, conversation: &Conversation, models: &Models) {
+        let (SaveConversation { entity, path, has_cache }, snapshot) =
+            (save, conversation.snapshot());
+        let answer = self.send((entity, &path), Access::Write, models, move |engine, path| {
+            write(engine.filter(|_| has_cache), &snapshot, path)
+        });
+        self.saves.push((entity, path, answer));
     }
 }
 
@@ -117,10 +104,9 @@ pub fn on_save(
         let result = Err(no_conversation(entity));
         return commands.trigger(ConversationSaved { entity, path: save.path, result });
     };
-    let state = state.bypass_change_detection();
-    match state.files.restores.back_mut() {
+    match state.bypass_change_detection().restores.back_mut() {
         Some(restore) => restore.saves.push(save),
-        None => jobs.save(save, conversation, state, &models),
+        None => jobs.save(save, conversation, &models),
     }
 }
 
@@ -131,22 +117,22 @@ pub fn on_restore(
     mut states: Query<(&mut Conversation, &mut ReplyState)>,
     mut commands: Commands,
 ) {
-    let (entity, path, own_path) = (restore.entity, restore.path.clone(), restore.path.clone());
+    let (entity, path) = (restore.entity, restore.path.clone());
     let Ok((mut conversation, mut state)) = states.get_mut(entity) else {
         let result = Err(no_conversation(entity));
         return commands.trigger(ConversationRestored { entity, path, result });
     };
     if restore.is_cache_only {
         let snapshot = conversation.snapshot();
-        let answer = state.files.send(entity, &models, move |engine| {
-            engine.map_or(Ok(RestoredCache::NoModel), |it| it.restore_cache(&snapshot, own_path))
+        let answer = jobs.send((entity, &path), Access::Read, &models, move |engine, path| {
+            engine.map_or(Ok(RestoredCache::NoModel), |it| it.restore_cache(&snapshot, path))
         });
         return jobs.caches.push((entity, path, answer));
     }
     state.stop(&mut conversation);
-    let answer = state.files.send(entity, &models, move |engine| read(engine, &own_path));
+    let answer = jobs.send((entity, &path), Access::Read, &models, read);
     let earlier = conversation.waiting.len();
-    state.files.restores.push_back(Restore { path, answer, saves: Vec::new(), earlier });
+    state.restores.push_back(Restore { path, answer, saves: Vec::new(), earlier });
 }
 
 pub fn finish_file_jobs(mut jobs: ResMut<FileJobs>, mut commands: Commands) {
@@ -173,15 +159,14 @@ pub fn finish_restores(
 ) {
     let landed = conversations.iter_mut().filter_map(|(entity, conversation, mut state)| {
         // The reply that it stopped has to end first, in the history that it belongs to.
-        let result =
-            state.files.restores.front().filter(|_| !state.is_replying())?.answer.take()?;
-        let restore = state.files.restores.pop_front()?;
+        let result = state.restores.front().filter(|_| !state.is_replying())?.answer.take()?;
+        let restore = state.restores.pop_front()?;
         Some((entity, conversation, state, restore, result))
     });
     for (entity, mut conversation, mut state, restore, result) in landed.take(RESTORES_PER_FRAME) {
         let result = result.map(|restored| {
             let old = mem::replace(&mut *conversation, restored.conversation);
-            for later in &mut state.files.restores {
+            for later in &mut state.restores {
                 later.earlier = later.earlier - restore.earlier + conversation.waiting.len();
             }
             // These prompts were meant for the restored conversation, and so take its settings.
@@ -192,7 +177,7 @@ pub fn finish_restores(
             restored.cache
         });
         for save in restore.saves {
-            jobs.save(save, &conversation, &mut state, &models);
+            jobs.save(save, &conversation, &models);
         }
         announce(&mut commands, ConversationRestored { entity, path: restore.path, result });
         commands.queue(move |world: &mut World| announce_calls(world, entity));

@@ -104,7 +104,9 @@ struct SkipModels(Box<dyn ErasedAssetReader>);
 impl AssetReader for SkipModels {
     async fn read<'a>(&'a self, path: &'a Path) -> Result<Box<dyn Reader + 'a>, AssetReaderError> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        match name.split('.').skip(1).any(|extension| EXTENSIONS.contains(&extension)) {
+        // The parts of a split pack end in a number.
+        let extension = name.rsplit('.').find(|it| it.parse::<u32>().is_err());
+        match extension.is_some_and(|it| it != name && EXTENSIONS.contains(&it)) {
             true => Ok(Box::new(VecReader::new(Vec::new()))),
             false => self.0.read(path).await,
         }
@@ -239,7 +241,7 @@ mod tests {
     #[test]
     fn a_reader_that_would_copy_a_model_is_asked_only_for_other_assets() {
         let (mut app, root) = (App::new(), Dir::default());
-        let names = ["a.pack", "b.Q4_0.GGUF", "c.pack.001", "pack.png"];
+        let names = ["a.pack", "b.Q4_0.GGUF", "c.pack.001", "ui.pack.png"];
         names.iter().for_each(|name| root.insert_asset_text(Path::new(name), "bytes"));
         let memory =
             AssetSourceBuilder::new(move || Box::new(MemoryAssetReader { root: root.clone() }));

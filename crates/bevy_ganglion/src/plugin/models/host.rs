@@ -92,10 +92,6 @@ impl Host {
         }
     }
 
-    pub fn is_started(&self) -> bool {
-        self.hosts.is_some()
-    }
-
     pub fn send(&self, job: impl FnOnce(&mut Hosted) + Send + 'static) {
         _ = self.jobs.try_send(Box::new(job));
     }

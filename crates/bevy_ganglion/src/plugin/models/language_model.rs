@@ -97,30 +97,38 @@ impl LanguageModel {
     /// All other prompts go to the new model.
     pub fn load(&mut self, builder: EngineBuilder) {
         self.source = Some(Source::Builder(Box::new(builder)));
-        self.reload();
+        self.start();
     }
 
     /// As [`load`](Self::load), with a script in place of a model.
     pub fn load_script(&mut self, script: Script) {
         self.source = Some(Source::Script(Mutex::new(script)));
-        self.reload();
+        self.start();
     }
 
     /// Loads the last model again, after a failure or an [`unload`](Self::unload). It does nothing
     /// if there has been none.
     pub fn reload(&mut self) {
-        if self.source.is_none() {
-            return;
+        self.loading = None;
+        match &mut self.source {
+            None => return,
+            // A flag is raised for good.
+            Some(Source::Builder(builder)) if builder.callbacks.cancel.is_cancelled() => {
+                builder.callbacks.cancel = Cancel::new();
+            }
+            Some(_) => {}
         }
+        self.start();
+    }
+
+    fn start(&mut self) {
         self.begin_epoch(ModelState::Loading(LoadProgress::default()));
         let reporter = self.reporter();
-        let Some(Source::Builder(builder)) = &mut self.source else {
+        let Some(Source::Builder(builder)) = &self.source else {
             self.host.send(|hosted| hosted.unload());
             return reporter.tell(News::Loaded(None, Vec::new()));
         };
         let next = builder.duplicate();
-        // A flag ends one load, and is no use once it has been raised.
-        builder.callbacks.cancel = Cancel::new();
         self.engine = Some((next.config.interrupt.clone(), next.config.stats.clone()));
         self.loading = Some(Loading::start(next, &self.host, reporter));
         self.apply_speed_limit();

@@ -124,12 +124,9 @@ impl Models<'_, '_> {
         })
     }
 
-    /// Who reads and writes the files of `user`. Its messages need no model, so any running host will do.
+    /// Who reads and writes the files of `user`. Its messages need no model, so any host will do.
     pub fn for_files_of(&self, user: Entity) -> Result<&LanguageModel> {
-        self.of(user)
-            .ok()
-            .filter(|model| model.host.is_started())
-            .map_or_else(|| self.default(), Ok)
+        self.of(user).or_else(|_| self.default())
     }
 
     fn default(&self) -> Result<&LanguageModel> {
@@ -155,7 +152,17 @@ impl AllModels<'_, '_> {
     }
 }
 
-/// Starts the hosts of new models, and takes in what each has to tell.
+/// At once, so that a save which follows is carried out even if no frame does.
+pub(super) fn on_insert(
+    inserted: On<Insert<LanguageModel>>,
+    hosts: Res<Hosts>,
+    mut models: Query<&mut LanguageModel>,
+) {
+    models.get_mut(inserted.entity).into_iter().for_each(|mut model| model.host.start(&hosts));
+}
+
+/// Takes in what each model has to tell. It also starts the host of one that was spawned before the
+/// plugin was added, or assigned over another.
 pub(super) fn follow_models(
     hosts: Res<Hosts>,
     mut models: AllModels,

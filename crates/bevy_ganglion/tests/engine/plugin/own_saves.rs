@@ -94,3 +94,14 @@ fn reflection_carries_a_busy_conversation_into_another_world() {
     next.wait::<ReplyFinished>(2);
     assert_eq!(next.history(entity), history_alone(&cache, 1, &["Hello", "Goodbye"]));
 }
+
+#[test]
+fn a_reply_that_has_just_been_stopped_is_saved_as_far_as_it_went() {
+    let mut game = Game::scripted(Script::new().say("One two three"));
+    let entity = game.spawn(Conversation::default());
+    game.send(Prompt::user(entity, "Count"));
+    game.run(2);
+    game.send(StopReply { entity });
+    let saved: Conversation = serde_json::from_str(&serialize(&game, entity)).unwrap();
+    assert_eq!(saved.messages(), [Turn::user("Count"), Turn::assistant("One ")]);
+}

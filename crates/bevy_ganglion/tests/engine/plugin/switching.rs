@@ -137,3 +137,23 @@ fn a_prompt_for_an_entity_that_is_no_model_fails() {
     assert!(failed.error.to_string().contains("no `LanguageModel`"));
     assert_eq!(failed.turn, Some(Turn::user("Hello")));
 }
+
+#[test]
+fn a_restore_on_a_new_model_waits_for_another_models_save_and_keeps_its_cache() {
+    let cache = Cache::new();
+    let mut game = Game::without_model();
+    let cast = |game: &mut Game| {
+        let model = game.0.world_mut().spawn(LanguageModel::new(cache.builder(MODEL))).id();
+        (model, game.0.world_mut().spawn((character(1), UsesModel(model))).id())
+    };
+    let (model, old) = cast(&mut game);
+    game.send(Prompt::user(old, "Hello"));
+    game.wait::<ReplyFinished>(1);
+    game.send(SaveConversation::new(old, cache.path("saved.chat")));
+    [old, model].into_iter().for_each(|entity| _ = game.0.world_mut().despawn(entity));
+
+    let (_, new) = cast(&mut game);
+    game.send(RestoreConversation::new(new, cache.path("saved.chat")));
+    let restored = game.wait::<ConversationRestored>(1).result;
+    assert!(matches!(restored, Ok(bevy_ganglion::RestoredCache::Loaded { .. })), "{restored:?}");
+}

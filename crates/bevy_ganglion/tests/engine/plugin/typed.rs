@@ -29,9 +29,10 @@ fn sales(game: &Game) -> &[(Entity, Buy)] {
 fn a_prompt_and_a_question_get_the_value_that_the_engine_does() {
     let cache = Cache::new();
     let mut game = shop(Game::new(cache.builder(MODEL)));
-    let entity = game.spawn(Conversation::default());
+    // A stop string is for speech, and would cut any JSON.
+    let entity = game.spawn(Conversation::default().with_stop(":"));
     game.send(Prompt::user(entity, "Order").expecting::<Buy>());
-    game.command(|it| it.ask_for::<Buy>("Order").id());
+    game.command(|it| it.ask_for::<Buy>(Request::user("Order").stop(":")).id());
     game.send(Prompt::user(entity, "Thanks").with_max_tokens(3));
     game.wait::<ReplyFinished>(3);
     let expected: Buy = cache.builder(MODEL).build().unwrap().ask_for("Order").unwrap();
@@ -96,4 +97,54 @@ fn a_typed_prompt_that_is_saved_unanswered_is_answered_as_its_type_in_another_ap
     let mut second = shop(Game::scripted(Script::new().say(ORDER)));
     second.spawn(serde_json::from_str(&saved).unwrap());
     assert_eq!(second.wait::<Replied<Buy>>(1).value.mugs, 3);
+}
+
+#[test]
+fn a_tool_that_saves_the_game_is_not_run_again_by_a_restore() {
+    let (cache, order) = (Cache::new(), json!({"drink": "Ale", "mugs": 1}));
+    let path = cache.path("auto.chat");
+    let mut game = shop(Game::scripted(Script::new().call("Buy", order).say("Here.").say("Here.")));
+    game.0.add_tool(
+        move |order: In<Buy>,
+              caller: Res<ToolCaller>,
+              sales: ResMut<Sales>,
+              mut commands: Commands| {
+            commands.trigger(SaveConversation::new(caller.0, &path));
+            sell(order, caller, sales)
+        },
+    );
+    let entity = game.spawn(Conversation::default().with_typed_tool::<Buy>());
+    game.send(Prompt::user(entity, "Go"));
+    game.wait::<ReplyFinished>(2);
+    game.send(RestoreConversation::new(entity, cache.path("auto.chat")));
+    game.wait::<ReplyFinished>(3);
+    assert_eq!((sales(&game).len(), game.history(entity).len()), (1, 4));
+}
+
+#[test]
+fn a_typed_reply_that_a_switch_cuts_off_fails() {
+    let mut game = shop(Game::scripted(Script::new().say(ORDER).say(ORDER)));
+    let entity = game.spawn(Conversation::default());
+    game.send(Prompt::user(entity, "Order").expecting::<Buy>());
+    game.command(|it| it.ask_for::<Buy>("Order").id());
+    game.run(2);
+    game.ganglion().unload();
+    game.run(1);
+    assert!(
+        game.seen::<ReplyFailed>().iter().map(|it| it.error.kind()).eq([ErrorKind::Cancelled; 2])
+    );
+}
+
+#[test]
+fn a_late_result_has_the_type_of_the_prompt_that_called_for_it() {
+    let mut game =
+        shop(Game::scripted(Script::new().call("door", json!({})).say("Wait.").say(ORDER)));
+    let entity = game.spawn(Conversation::default());
+    game.send(Prompt::user(entity, "Order").expecting::<Buy>());
+    game.send(Prompt::user(entity, "Hurry"));
+    game.wait::<ReplyFinished>(2);
+    let call = game.wait::<ToolCalled>(1).call;
+    game.send(Prompt::tool(entity, &call, "Open."));
+    game.wait::<ReplyFinished>(3);
+    assert_eq!(game.seen::<Replied<Buy>>().len(), 1);
 }
