@@ -59,7 +59,11 @@ impl EngineThread {
         let (commands, inbox) = channel();
         let (report, loaded) = channel();
         let panic = PanicMessage::default();
-        let own_panic = panic.clone();
+        let (own_panic, inherit_yield) = (panic.clone(), ganglion_plan::inherit_yield());
+        let load = || {
+            inherit_yield();
+            load()
+        };
         let run = move || match own_panic.catch(load).flatten() {
             Ok(mut runtime) => {
                 _ = report.send(Ok(()));

@@ -24,6 +24,13 @@ pub fn seat(class: Option<&CoreClass>, _has_yielded: bool) {
 }
 
 pub fn lower_priority() {
+    // Whatever its nice value, an ordinary thread that a frame wakes can take the frame's core for a
+    // whole time slice. A batch thread preempts nobody when it wakes.
+    #[expect(unsafe_code, reason = "`rustix` does not have this call")]
+    // SAFETY: All zeros are a valid `sched_param`, which is only read.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+    }
     // A thread that an Android app's main thread spawned starts well above the ordinary.
     if let Ok(nice) = getpriority_process(None) {
         _ = setpriority_process(None, nice.max(0) + NICER_BY);

@@ -20,7 +20,7 @@ mod sysfs;
 
 use std::{num::NonZero, path::Path, thread};
 
-pub use placement::{Placement, yield_to_host};
+pub use placement::{Placement, inherit_yield, yield_to_host};
 
 /// Cores of about one speed.
 #[derive(Clone, Debug, PartialEq)]

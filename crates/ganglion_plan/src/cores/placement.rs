@@ -19,6 +19,13 @@ pub fn yield_to_host() {
     }
 }
 
+/// What a thread that the caller spawns calls first, so that it and those that it
+/// [seats](Placement::seat) yield if the caller has.
+pub fn inherit_yield() -> impl FnOnce() + Send {
+    let has_yielded = HAS_YIELDED.get();
+    move || HAS_YIELDED.set(has_yielded)
+}
+
 /// Where each thread that computes should run, and the reads. [`Cores::place`] makes one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {

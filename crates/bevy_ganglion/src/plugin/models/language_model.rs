@@ -241,7 +241,9 @@ impl LanguageModel {
         if let Some(error) = self.host.failure.clone().filter(|_| self.loading.is_some()) {
             self.reporter().tell(News::Failed(error));
         }
-        let has_news = !self.news.1.is_empty();
+        let progress = self.loading.as_ref().and_then(|loading| loading.progress.try_recv().ok());
+        progress.into_iter().for_each(|progress| self.state = ModelState::Loading(progress));
+        let has_news = progress.is_some() || !self.news.1.is_empty();
         for _ in 0..NEWS_PER_FRAME {
             let Ok((epoch, news)) = self.news.1.try_recv() else { break };
             match news {
@@ -251,7 +253,6 @@ impl LanguageModel {
                     commands.trigger(BudgetChanged { entity, result: result.map(|it| it.memory) });
                 }
                 _ if epoch.is_over() => {}
-                News::Progress(progress) => self.state = ModelState::Loading(progress),
                 News::Loaded(limits, notices) => {
                     self.loading.take().into_iter().for_each(Loading::end);
                     (self.state, self.limits) = (ModelState::Ready, limits);

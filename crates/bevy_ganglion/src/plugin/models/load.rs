@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use async_channel::{Sender, bounded};
+use async_channel::{Receiver, Sender, bounded};
 
 use super::{
     LoadProgress, LoadStage,
@@ -32,7 +32,6 @@ impl PartialEq for Epoch {
 
 #[derive(Debug)]
 pub enum News {
-    Progress(LoadProgress),
     /// With its notices. A script has no limits.
     Loaded(Option<Limits>, Vec<String>),
     Failed(Error),
@@ -66,6 +65,9 @@ impl Limits {
 #[derive(Debug)]
 pub struct Loading {
     cancel: Option<Cancel>,
+    /// The latest report. A queue of them would have the frame free memory that the loading thread
+    /// allocated, and so wait for the allocator's lock while that thread is busiest.
+    pub progress: Receiver<LoadProgress>,
     /// The builder, for as long as it has assets that the `AssetServer` has yet to find.
     pub unresolved: Option<EngineBuilder>,
     /// Whether those have been looked for.
@@ -79,17 +81,19 @@ impl Loading {
     /// Has `host` drop its engine and then build another, so that the two are never in memory together.
     pub fn start(builder: EngineBuilder, host: &Host, reporter: Reporter) -> Self {
         let (resolved, awaited) = bounded::<Result<EngineBuilder>>(1);
+        let (latest, progress) = bounded(1);
         host.send(move |hosted| {
             hosted.unload();
             let Ok(builder) = awaited.recv_blocking() else { return };
             let workers = hosted.workers.clone();
             let builder =
                 builder.map(|builder| builder.configure(|config| config.workers = workers));
-            hosted.engine = catch_panic(|| build(builder?, &reporter));
+            hosted.engine = catch_panic(|| build(builder?, &latest));
             reporter.tell(hosted.engine().map_or_else(News::Failed, loaded));
         });
         let cancel = Some(builder.callbacks.cancel.clone());
-        let mut this = Self { cancel, unresolved: Some(builder), has_looked: false, resolved };
+        let mut this =
+            Self { cancel, progress, unresolved: Some(builder), has_looked: false, resolved };
         this.go_on_if_resolved();
         this
     }
@@ -121,11 +125,11 @@ impl Drop for Loading {
     }
 }
 
-fn build(mut builder: EngineBuilder, reporter: &Reporter) -> Result<Engine> {
+fn build(mut builder: EngineBuilder, progress: &Sender<LoadProgress>) -> Result<Engine> {
     builder.callbacks.check_cancelled()?;
     let report = |stage| {
-        let reporter = reporter.clone();
-        move |done, total| reporter.tell(News::Progress(LoadProgress { stage, done, total }))
+        let progress = progress.clone();
+        move |done, total| _ = progress.force_send(LoadProgress { stage, done, total })
     };
     builder.callbacks.also_report(report(LoadStage::Converting), report(LoadStage::Reading));
     builder.build()
