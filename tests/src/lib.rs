@@ -17,7 +17,7 @@ use ganglion_model::{Cache, Conversion, GgufFile, ModelFile, Pack, ParseLimit, Q
 use ganglion_plan::{Bytes, Footprint, Plan, Workload};
 use ganglion_runtime::{
     BUFFERS, Cancel, Candidate, Config, Error, FinishReason, Generation, Owner, Priority, Request,
-    Runtime, Task, Update, Usage,
+    Routing, Runtime, Task, Update, Usage,
 };
 use ganglion_text::{Sampling, TextModel};
 pub use promise::assert_scheduling_changes_no_bit;
@@ -69,6 +69,8 @@ pub struct Model {
     pub in_place: Option<GgufFile>,
     /// Its tokenizer.
     pub text: Arc<TextModel>,
+    /// What its workloads and settings are for.
+    pub routing: Routing,
     _folder: Option<TempDir>,
 }
 
@@ -97,13 +99,14 @@ impl Model {
             .convert(folder.path().join("model.pack"), conversion(None));
         let in_place = GgufFile::open(&paths, ParseLimit::NONE).unwrap();
         let text = Self::tiny("tiny-llama.gguf", None).text;
-        Self { pack: pack.unwrap(), in_place: Some(in_place.unwrap()), text, _folder: Some(folder) }
+        let (pack, in_place) = (pack.unwrap(), Some(in_place.unwrap()));
+        Self { pack, in_place, text, routing: Routing::Exact, _folder: Some(folder) }
     }
 
     /// The logits of every position of `tokens` as bits, from its pack and with all of that in memory.
     pub fn bits_of_pack(&self, tokens: &[u32]) -> Vec<u32> {
         let (pack, text) = (self.pack.try_clone().unwrap(), Arc::clone(&self.text));
-        let model = Self { pack, in_place: None, text, _folder: None };
+        let model = Self { pack, in_place: None, text, routing: self.routing, _folder: None };
         score(&mut model.start_with(tokens.len(), 1.0), tokens).bits()
     }
 
@@ -132,12 +135,15 @@ impl Model {
     /// Wraps an open pack, and the folder that it is in if that is to be deleted.
     pub fn new(pack: Pack, folder: Option<TempDir>) -> Self {
         let text = Arc::new(TextModel::from_files(&pack.text_files().unwrap()).unwrap());
-        Self { pack, in_place: None, text, _folder: folder }
+        Self { pack, in_place: None, text, routing: Routing::Exact, _folder: folder }
     }
 
     /// Running this model on one thread, with its own context.
     pub fn workload_with(&self, kv: KvFormat) -> Workload {
-        Workload::new(self.file().manifest(), Footprint::of_file(self.file(), kv), BUFFERS)
+        let manifest = self.file().manifest();
+        let footprint = Footprint::of_file(self.file(), kv)
+            .keeping_routes(&manifest.architecture, self.routing != Routing::Exact);
+        Workload::new(manifest, footprint, BUFFERS)
     }
 
     /// Running this model on two threads, with a context of `context`.
@@ -162,7 +168,9 @@ impl Model {
                 + others as usize;
             (plan.holds_model, plan.holds_table) = (false, false);
         }
-        Setup::new(plan)
+        let mut setup = Setup::new(plan);
+        setup.routing = self.routing;
+        setup
     }
 
     /// Settings for the least budget, to the byte, plus room for a `share` of the fixed weights that it

@@ -131,6 +131,9 @@ impl Error {
             | Schedule(_)
             | Policy(_)
             | OfflinePolicy(_)
+            | LivePolicy(_)
+            | Routing(_)
+            | Inspection(_)
             | CacheTooSmall { .. }
             | NoCacheSize => ErrorKind::InvalidInput,
             Damaged { .. } | Changed { .. } | Model(_) | NotFinite => ErrorKind::Damaged,

@@ -31,7 +31,7 @@
 // From the top down: `plugin`, `loading`, `lab`, `engine`, `error`. Each imports only later ones.
 mod engine;
 mod error;
-mod lab;
+pub mod lab;
 mod loading;
 mod plugin;
 
@@ -48,8 +48,8 @@ pub use ganglion_model::{Quant, UnknownQuant};
 pub use ganglion_plan::{Bottleneck, Budget, Bytes, Forecast, ParseSizeError};
 pub use ganglion_runtime::{
     Cancel, Candidate, FinishReason, Firing, Guesses, Heat, Layer, LayerSet, Misses, NeuronCache,
-    NeuronCluster, Pass, Placement, Policy, PolicyApp, Prediction, Priority, Reading, Split, Stage,
-    Stats, Token, TokenSet, UnknownPolicy, Usage, wait_for_reads,
+    NeuronCluster, Pass, Placement, Policy, PolicyApp, Prediction, Priority, Reading, Routing,
+    Split, Stage, Stats, Sticky, Token, TokenSet, UnknownPolicy, Usage, wait_for_reads,
 };
 #[doc(hidden)]
 pub use ganglion_runtime::{Observation, Observer};
@@ -74,9 +74,9 @@ pub mod prelude {
         Misses, ModelFailed, ModelLoaded, ModelSource, ModelState, ModelUnloaded, NeuronCache,
         NeuronCluster, Pass, Placement, Policy, PolicyApp, Prediction, Priority, Prompt, Recording,
         Replay, ReplyFailed, ReplyFinished, ReplyState, ReplyText, ReplyThinking, Request,
-        RestoreConversation, Sampling, SaveConversation, Script, Stage, StopReply, ToolCall,
-        ToolCalled, ToolChoice, Turn, UsesModel, model_failed, model_loading, model_ready,
-        model_unloaded,
+        RestoreConversation, Routing, Sampling, SaveConversation, Script, Stage, StopReply,
+        ToolCall, ToolCalled, ToolChoice, Turn, UsesModel, model_failed, model_loading,
+        model_ready, model_unloaded,
     };
     #[cfg(feature = "typed")]
     pub use crate::{GanglionAppExt, Replied, ToolCaller, Tools};

@@ -16,6 +16,7 @@ const EXAMPLES: &[&str] = &[
     "serve model.gguf --port 9000 --allow-origin http://localhost:5173",
     "pack HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pack --quant q8_0",
     "perplexity model.gguf --text wiki.test.raw --chunks 8",
+    "tradeoff model.gguf --memory 384MiB --text prose.txt --plot tradeoff.svg",
     r#"tokenize model.gguf -p "Hello, world""#,
     "tokenize model.gguf --messages chat.json --json",
     "inspect HuggingFaceTB/SmolLM2-1.7B-Instruct",

@@ -4,6 +4,7 @@
 //! Results go to standard output, and everything else to standard error.
 
 mod commands;
+mod corpus;
 mod failure;
 mod found;
 mod grammar;
@@ -25,7 +26,7 @@ use clap::Parser;
 
 use commands::{
     bench, cache, chat, completions, inspect, pack, perplexity, plan, replay, run, serve, tokenize,
-    train_predictor,
+    tradeoff, train_predictor,
 };
 
 /// Run language models that are larger than the memory you give them.
@@ -37,6 +38,7 @@ enum Command {
     Serve(serve::Serve),
     Pack(pack::Pack),
     Perplexity(perplexity::Perplexity),
+    Tradeoff(tradeoff::Tradeoff),
     Tokenize(tokenize::Tokenize),
     Inspect(inspect::Inspect),
     Plan(plan::Plan),
@@ -65,6 +67,7 @@ fn execute(command: Command) -> failure::Result {
         Command::Serve(command) => command.execute(),
         Command::Pack(command) => command.execute(),
         Command::Perplexity(command) => command.execute(),
+        Command::Tradeoff(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
         Command::Plan(command) => command.execute(),

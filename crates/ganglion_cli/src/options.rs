@@ -4,7 +4,7 @@ use std::{num::NonZero, path::PathBuf, sync::OnceLock};
 
 use bevy_ganglion::{
     Budget, Bytes, Chat, Conversation, Dense, Device, EngineBuilder, KvCacheFormat, Message, Plan,
-    Policy, Quant, Request, Sampling, Tokenizer,
+    Policy, Quant, Request, Routing, Sampling, Sticky, Tokenizer,
 };
 use clap::{Args, ValueEnum};
 use ganglion_flash::Backend;
@@ -57,6 +57,16 @@ pub struct Running {
     /// How the KV cache is stored. q8 takes half the memory, and changes the answer slightly
     #[arg(long, value_name = "FORMAT", default_value = "f16", ignore_case = true)]
     kv_cache: KvCache,
+    /// How a mixture chooses its experts. sticky favours those that the text has just used: it reads
+    /// less, and changes the answer slightly
+    #[arg(long, value_name = "RULE", default_value = "exact", ignore_case = true)]
+    routing: RoutingRule,
+    /// With --routing sticky, its bonus, from 0 to 2. More reads less, and strays further
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    sticky_strength: Option<f32>,
+    /// With --routing sticky, the share of each layer's experts that it favours, from 0 to 1
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    sticky_size: Option<f32>,
     /// Use the predictor that train-predictor wrote into the pack. It changes the answer slightly
     #[arg(long)]
     predictor: bool,
@@ -97,6 +107,12 @@ enum KvCache {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum RoutingRule {
+    Exact,
+    Sticky,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum DenseBackend {
     Cpu,
     Onnx,
@@ -127,7 +143,7 @@ impl Running {
             };
         });
         let builder = self.max_rows.into_iter().fold(builder, EngineBuilder::prefill_chunk);
-        let builder = builder.trained_predictor(self.predictor);
+        let builder = builder.trained_predictor(self.predictor).routing(self.routing()?);
         let dense = self.dense.map(|backend| match backend {
             DenseBackend::Cpu => Dense::Cpu,
             DenseBackend::Onnx => Dense::Onnx,
@@ -137,6 +153,20 @@ impl Running {
         let builder = self.plan()?.into_iter().fold(builder, EngineBuilder::plan);
         let device = self.device.as_ref().map(Device::load).transpose()?;
         Ok(device.into_iter().fold(builder, EngineBuilder::simulate))
+    }
+
+    pub fn routing(&self) -> Result<Routing> {
+        let (strength, size, usual) = (self.sticky_strength, self.sticky_size, Sticky::default());
+        match self.routing {
+            RoutingRule::Exact if strength.or(size).is_none() => Ok(Routing::Exact),
+            RoutingRule::Exact => Err(Failure::Usage(
+                "--sticky-strength and --sticky-size need --routing sticky".into(),
+            )),
+            RoutingRule::Sticky => Ok(Routing::Sticky(Sticky {
+                strength: strength.unwrap_or(usual.strength),
+                size: size.unwrap_or(usual.size),
+            })),
+        }
     }
 
     /// The plan to follow. Its file is read once, since it may be a pipe.

@@ -41,6 +41,12 @@ pub fn print_table(rows: &[(&str, String)]) -> Result {
     rows.iter().try_for_each(|(label, value)| print(format_args!("{label:width$}  {value}\n")))
 }
 
+/// A table's row for what sticky routing would make of a run.
+pub fn sticky_row(tokens_per_second: f64, mib_per_token: f64) -> (&'static str, String) {
+    let figures = format!("{tokens_per_second:.1} tokens/s, for {mib_per_token:.0} MiB a token");
+    ("--routing sticky", format!("{figures}, and a slightly different answer"))
+}
+
 /// Writes rows of cells in columns: the first to the left, and the others to the right.
 pub fn print_columns(rows: &[Vec<String>]) -> Result {
     print_aligned(rows, |column| column == 0)

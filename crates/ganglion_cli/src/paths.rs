@@ -12,7 +12,7 @@ use crate::failure::{Failure, Result};
 /// The arguments that name a file to write.
 const OUTPUTS: [&str; 5] = ["output", "trace", "record", "save_device", "plot"];
 /// Those that name a model, which can be many files.
-pub const MODELS: [&str; 2] = ["model", "draft"];
+pub const MODELS: [&str; 3] = ["model", "draft", "against"];
 /// The commands whose `output` is a pack. It may be the model's own, and the library checks what
 /// else it may replace once it knows the architecture.
 const PACK_WRITERS: [&str; 2] = ["pack", "train-predictor"];
@@ -21,8 +21,9 @@ const PACK_WRITERS: [&str; 2] = ["pack", "train-predictor"];
 /// another tool's file.
 pub fn check(matches: &ArgMatches) -> Result {
     let Some((command, arguments)) = matches.subcommand() else { return Ok(()) };
-    let paths = arguments.ids().filter_map(|id| {
-        Some((id.as_str(), arguments.try_get_one::<PathBuf>(id.as_str()).ok()??.clone()))
+    let paths = arguments.ids().flat_map(|id| {
+        let values = arguments.try_get_many::<PathBuf>(id.as_str()).ok().flatten();
+        values.into_iter().flatten().map(|path| (id.as_str(), path.clone()))
     });
     let (outputs, inputs): (Vec<_>, Vec<_>) = paths.partition(|(id, _)| OUTPUTS.contains(id));
     if outputs.is_empty() {

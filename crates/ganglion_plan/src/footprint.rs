@@ -2,9 +2,9 @@
 
 use ganglion_flash::{ALIGN, page_size, slot_bytes};
 use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
-use ganglion_model::Manifest;
+use ganglion_model::{Architecture, Manifest};
 
-use crate::{KvLayout, PageKind, Slices, SlotClass, StateShape, WindowShape};
+use crate::{KvLayout, PageKind, RouteLayout, Slices, SlotClass, StateShape, WindowShape};
 
 /// How many reads of single neurons can be in flight: a layer's worth, so that none starts late.
 pub const STAGING_SLOTS: usize = 128;
@@ -57,6 +57,8 @@ pub struct Footprint {
     pub table: usize,
     /// One page of the KV cache, for all the layers that keep every position.
     pub global_page: usize,
+    /// The part of it that has the positions' routes, if it [keeps those](Self::keeping_routes).
+    pub routes: Option<RouteLayout>,
     /// What the layers with a sliding window keep, if there are any.
     pub window: Option<WindowShape>,
     /// One sequence's state in all the recurrent layers, or one snapshot of that.
@@ -84,6 +86,7 @@ impl Footprint {
             least_fixed: slices.widest_stage(),
             table: table.map_or(0, |table| slices.bytes(table.slices())),
             global_page,
+            routes: None,
             window,
             state: 0,
             classes: Vec::new(),
@@ -99,6 +102,16 @@ impl Footprint {
         }
         this.add_clusters(manifest);
         this
+    }
+
+    /// With room in the KV cache for the experts that each position chose, if they are `wanted`.
+    #[must_use]
+    pub fn keeping_routes(self, architecture: &Architecture, wanted: bool) -> Self {
+        let Some(routes) = wanted.then(|| RouteLayout::of(architecture, self.kv)).flatten() else {
+            return self;
+        };
+        let global_page = routes.bytes().end.next_multiple_of(page_size());
+        Self { global_page, routes: Some(routes), ..self }
     }
 
     /// How much of a fixed segment of this `capacity` is pinned. Unless that is all the fixed weights,

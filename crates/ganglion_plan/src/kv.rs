@@ -43,6 +43,8 @@ pub struct KvLayout {
     pub places: Vec<KvPlace>,
     /// The size of a page of the global layers, which is zero if there are none.
     pub global_page: usize,
+    /// How much of that their heads take.
+    pub global_heads: usize,
     /// The windowed layers, if there are any.
     pub window: Option<WindowShape>,
 }
@@ -74,7 +76,53 @@ impl KvLayout {
         }
         let [global_page, page] = bytes.map(|bytes| bytes.next_multiple_of(page_size()));
         let longest = spans.into_iter().filter(|span| (1..usize::MAX).contains(span)).max();
-        Self { places, global_page, window: longest.map(|span| WindowShape { span, page }) }
+        let window = longest.map(|span| WindowShape { span, page });
+        Self { places, global_page, global_heads: bytes[PageKind::Global as usize], window }
+    }
+}
+
+/// Where a global page keeps the experts that its positions chose, after its heads.
+///
+/// They are `[layers][positions][active]` little-endian 16-bit numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RouteLayout {
+    offset: usize,
+    layers: usize,
+    /// The size of one position's experts in one layer.
+    stride: usize,
+}
+
+impl RouteLayout {
+    /// `None` unless the `architecture` has routers, and 16 bits can number their experts.
+    pub(crate) fn of(architecture: &Architecture, format: KvFormat) -> Option<Self> {
+        let routers = || architecture.layers.iter().filter_map(|layer| layer.ffn.routing);
+        u16::try_from(routers().map(|it| it.experts).max()?).ok()?;
+        Some(Self {
+            offset: KvLayout::of(architecture, format).global_heads,
+            layers: architecture.layers.len(),
+            stride: routers().map(|it| it.active).max()? * size_of::<u16>(),
+        })
+    }
+
+    /// Their part of a page.
+    pub fn bytes(self) -> Range<usize> {
+        self.offset..self.place(self.layers, 0).start
+    }
+
+    /// A copy of their part of a `page`, with zeros for all but its first `count` positions.
+    pub fn of_first(self, count: usize, page: &[u8]) -> Vec<u8> {
+        let mut copy = page[self.bytes()].to_vec();
+        for layer in copy.chunks_mut(PAGE_POSITIONS * self.stride) {
+            layer[count.min(PAGE_POSITIONS) * self.stride..].fill(0);
+        }
+        copy
+    }
+
+    /// The part that has one position's experts in one layer.
+    pub fn place(self, layer: usize, position: usize) -> Range<usize> {
+        let start =
+            self.offset + (layer * PAGE_POSITIONS + position % PAGE_POSITIONS) * self.stride;
+        start..start + self.stride
     }
 }
 

@@ -3,18 +3,18 @@
 use std::sync::{Arc, Mutex};
 
 use ganglion_flash::Options;
-use ganglion_kernels::Kernels;
+use ganglion_kernels::{Kernels, KvFormat};
 use ganglion_model::ModelFile;
-use ganglion_plan::Census;
+use ganglion_plan::{Census, Footprint};
 use ganglion_trace::Recorder;
 
 use crate::{
-    DenseOptions, Executor, FreeMemory, Interrupt, LiveStats, LoadWatcher, Notices, Observer,
-    Policy, Record, Verify, Workers, weights::Sparsity,
+    DenseOptions, Error, Executor, FreeMemory, Interrupt, LiveStats, LoadWatcher, Notices,
+    Observer, Policy, Record, Routing, Sticky, Verify, Workers, weights::Sparsity,
 };
 
 /// How a [`Runtime`](crate::Runtime) runs, beside what its [`Plan`](ganglion_plan::Plan) says.
-/// Nothing here changes a result but a predictor that is trained or replaced.
+/// Nothing here changes a result but sticky routing, and a predictor that is trained or replaced.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -32,6 +32,8 @@ pub struct Config {
     pub record: Option<Record>,
     /// Whether to use a predictor that is not part of the reference model.
     pub trained_predictor: bool,
+    /// How tokens choose their experts. The plan must be for the same.
+    pub routing: Routing,
     /// Sees which neurons fire.
     pub observer: Option<Observer>,
     /// Counts what a lone reply needs. It must have been made for the model, as it is read.
@@ -72,6 +74,7 @@ impl Default for Config {
             policy: Policy::default(),
             record: None,
             trained_predictor: false,
+            routing: Routing::Exact,
             observer: None,
             census: None,
             dense: DenseOptions::default(),
@@ -98,6 +101,22 @@ impl Config {
             interrupt: Interrupt::default(),
             ..self.clone()
         }
+    }
+
+    /// Refuses settings that no engine can run with.
+    ///
+    /// # Errors
+    ///
+    /// If the policy is only for a replay, or a setting of the routing is out of range.
+    pub fn check_live(&self) -> Result<(), Error> {
+        self.policy.check_live()?;
+        self.routing.sticky().map_or(Ok(()), Sticky::check)
+    }
+
+    /// What the model of `file` takes with these settings, as the one that answers.
+    pub fn footprint(&self, file: &dyn ModelFile, kv: KvFormat) -> Footprint {
+        let architecture = &file.manifest().architecture;
+        Footprint::of_file(file, kv).keeping_routes(architecture, self.routing != Routing::Exact)
     }
 
     /// Whether `file` has a trained predictor that would be used.

@@ -105,6 +105,18 @@ pub enum Error {
     /// A system that was put in place of one of the engine's did something that cannot be made good.
     #[error("a policy failed: {0}")]
     Policy(String),
+    /// A system that was to read the engine's world could not.
+    #[error("the inspection failed: {0}")]
+    Inspection(String),
+    /// The routing's settings are out of range, or a policy contradicts them.
+    #[error("{0}")]
+    Routing(String),
+    /// A policy that changes the routes was given to a replay.
+    #[error(
+        "the policy {0} replaces `Stage::Predict`, and a replay has only the recorded routes: \
+         record a run with it, and replay that without it"
+    )]
+    LivePolicy(String),
     /// A policy that looks at the future was given to a live engine.
     #[error("the policy {0} needs to know the future: record a run, and replay that")]
     OfflinePolicy(String),

@@ -52,10 +52,13 @@ pub use client::Client;
 pub use config::Config;
 pub use error::Error;
 pub use executor::{Executor, Workers};
-pub use layers::{Observation, Observer, Prediction};
+pub use layers::{Observation, Observer, Prediction, Routing, Sticky};
 pub use notices::Notices;
 pub use policy::{Pass, Policy};
-pub use queues::npu::{DenseOptions, DenseStatus, Timing, WorkKind};
+pub use queues::{
+    XpuQueue,
+    npu::{DenseOptions, DenseStatus, Timing, WorkKind},
+};
 pub use replay::{Record, Replayed, replay, wait_for_reads};
 pub use request::{
     Cancel, Candidate, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task,
@@ -67,8 +70,8 @@ pub use schedule::{Layer, LayerSet, Stage, Token, TokenSet};
 pub use sequences::FreeMemory;
 pub use stage::PolicyApp;
 pub use stats::{LiveStats, Stats};
-pub use step::{Hold, Interrupt};
+pub use step::{Hold, Interrupt, Tracer};
 pub use weights::{
-    Firing, Guesses, Heat, LoadWatcher, Misses, NeuronCache, NeuronCluster, Placement, Reading,
-    Split, Verify,
+    Firing, Guesses, Heat, IoRequest, LoadWatcher, Misses, NeuronCache, NeuronCluster, Place,
+    Placement, Reading, Residency, Segment, SegmentKind, Split, Verify,
 };

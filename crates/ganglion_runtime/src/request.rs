@@ -80,6 +80,11 @@ pub enum Task {
         /// The first position.
         from: usize,
     },
+    /// The same, with a step for each position after the first, as if they were being generated.
+    ScoreByToken {
+        /// The first position.
+        from: usize,
+    },
     /// Send an [`Update::Vector`] with the log-probability of each of these tokens.
     Likelihood {
         /// What follows each of the prompt's last positions, so the prompt ends with all but the last.

@@ -1,6 +1,7 @@
 //! The engine's world, and the handle that steps it.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,11 +14,12 @@ use ganglion_text::{Grammar, GrammarError, TextModel};
 
 use crate::{
     Cancel, Config, Counters, DenseStatus, Error, FreeMemory, Interrupt, Layer, LiveStats, Notices,
-    Request, Task, Token,
+    Request, Routing, Task, Token,
     baselines::mmap,
     compute::{Allocator, Compute, Workspace},
+    error::panic_message,
     executor::{build, diagram},
-    layers,
+    layers::{self, sticky},
     policy::census,
     queues::{self, npu::Accelerator},
     replay::{ActiveRecording, record_plugin},
@@ -28,6 +30,7 @@ use crate::{
         backlog::{self, Backlog},
         grammar::unused_room,
         prepare_layers,
+        scoring::ScoreByToken,
     },
     stage::{Replacements, install_stages},
     step::{self, Batch, CurrentPlan, Reserved, Throttle, Tracer},
@@ -74,7 +77,7 @@ impl Runtime {
         mut plan: Plan,
         mut config: Config,
     ) -> Result<Self, Error> {
-        config.policy.check_live()?;
+        config.check_live()?;
         let placement = match plan.tuning.pinned {
             true => Cores::detect().place(plan.threads),
             false => Placement::anywhere(plan.threads),
@@ -91,12 +94,17 @@ impl Runtime {
         );
         let is_accelerated = accelerator.is_some();
 
+        if config.routing != Routing::Exact && config.footprint(file, plan.kv).routes.is_none() {
+            config.notices.say("the model has no experts to choose among, so its routing is exact");
+            config.routing = Routing::Exact;
+        }
+
         let (mut app, predictor) = build_app(file, draft, &config, accelerator, &plan, &placement)?;
         let world = app.world_mut();
         load(world, (file, draft), text, &plan, &config).map_err(Error::from_system)?;
         let is_trained = config.uses_trained_predictor(file);
-        let fingerprint = fingerprint(manifest, plan.kv, (predictor, is_trained, is_accelerated))
-            ^ u64::from(file.identity());
+        let departures = (predictor.as_deref(), is_trained, is_accelerated);
+        let fingerprint = fingerprint(manifest, plan.kv, departures) ^ u64::from(file.identity());
         world.insert_resource(CurrentPlan(plan));
         if is_accelerated {
             Accelerator::warm_up(world).map_err(Error::from_system)?;
@@ -156,6 +164,8 @@ impl Runtime {
             memory += queue.arena.live_bytes() + model.kv.in_use();
             all = all.plus(counters);
         }
+        let wasted = all.prefetches.saturating_sub(all.useful_prefetches);
+        world.resource::<Tracer>().0.set_reads(all.flash_bytes, all.prefetches, wasted);
         world.resource::<LiveStats>().publish(memory, all);
     }
 
@@ -300,6 +310,20 @@ impl Runtime {
         self.app.world().resource::<Notices>().all()
     }
 
+    /// Runs a `system` that only reads on the engine's world.
+    ///
+    /// # Errors
+    ///
+    /// If the system panics, or the world lacks what it asks for. The engine goes on.
+    pub fn inspect<T: 'static>(
+        &mut self,
+        system: impl ReadOnlySystem<In = (), Out = T>,
+    ) -> Result<T, Error> {
+        let run = AssertUnwindSafe(|| self.app.world_mut().run_system_once(system));
+        let result = catch_unwind(run).map_err(|cause| panic_message(&*cause).to_owned());
+        result.and_then(|it| it.map_err(|cause| cause.to_string())).map_err(Error::Inspection)
+    }
+
     /// The app that holds the engine's world, for adding and replacing systems.
     pub fn app_mut(&mut self) -> &mut App {
         &mut self.app
@@ -315,7 +339,7 @@ fn build_app(
     accelerator: Option<Accelerator>,
     plan: &Plan,
     placement: &Placement,
-) -> Result<(App, Option<&'static str>), Error> {
+) -> Result<(App, Option<String>), Error> {
     let (mut app, by_neuron) = (App::empty(), config.reads_neurons(file));
     let declare = |alloc: &mut Allocator| {
         let workspaces =
@@ -337,7 +361,7 @@ fn build_app(
     .insert_resource(config.stats.clone())
     .insert_resource(config.interrupt.clone())
     .insert_resource(config.notices.clone());
-    app.world_mut().spawn(cpu);
+    queues::spawn_cpu(app.world_mut(), cpu);
     if by_neuron {
         app.add_plugins((
             weights::neurons::index_plugin,
@@ -346,7 +370,24 @@ fn build_app(
         ));
     }
     config.policy.build(&mut app, by_neuron);
-    let predictor = app.world().non_send::<Replacements>().predictor;
+    let replaced = app.world().non_send::<Replacements>().predictor;
+    let predictor = match (replaced, config.routing) {
+        (None, Routing::Exact) => None,
+        (Some(name), Routing::Exact) => {
+            app.insert_resource(ScoreByToken);
+            Some(name.to_owned())
+        }
+        (None, Routing::Sticky(settings)) => {
+            sticky::plugin(&mut app, settings);
+            Some(format!("sticky {} {}", settings.strength, settings.size))
+        }
+        (Some(_), Routing::Sticky(_)) => {
+            return Err(Error::Routing(format!(
+                "the policy {} replaces `Stage::Predict`, and so does sticky routing: choose one",
+                config.policy.name()
+            )));
+        }
+    };
 
     let models: Vec<_> = [file].into_iter().chain(draft).map(ModelFile::manifest).collect();
     let mut specs = models.iter().flat_map(|it| &it.architecture.layers);
@@ -377,6 +418,7 @@ fn load(
         plan,
         flash,
         trained_predictor: *trained_predictor,
+        keeps_routes: config.routing != Routing::Exact,
         preload: config.preload,
         most_new_bytes: config.most_new_bytes,
         watcher: on_load.as_ref(),

@@ -1,7 +1,7 @@
 //! A conversation's KV cache as bytes, and back.
 //!
-//! A page is its heads in order, without the padding that depends on the machine. The global layers'
-//! pages come first. A model with recurrent or windowed layers goes on with a count of states: its
+//! A page is its heads in order, then any routes, without the padding that depends on the machine. The
+//! global layers' pages come first. A model with recurrent or windowed layers goes on with a count of states: its
 //! own, and perhaps a snapshot.
 
 use std::{
@@ -13,7 +13,7 @@ use std::{
 use bevy_ecs::system::RunSystemOnce;
 use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
 use ganglion_model::Manifest;
-use ganglion_plan::{PageKind, head_page};
+use ganglion_plan::{PageKind, RouteLayout, head_page};
 
 use crate::{
     Owner, Priority, Runtime,
@@ -76,7 +76,7 @@ impl SavedKv<'_> {
         out: &mut impl Write,
     ) -> io::Result<()> {
         let (heads, zeros, mut copy) = (self.layout.heads(kind), [0.0; MAX_HEAD_DIM], Vec::new());
-        for index in indices.filter(|_| !heads.is_empty()) {
+        for index in indices.filter(|_| self.layout.page_bytes(kind) > 0) {
             let mut page = self.kv.page(kind, index);
             for &head in heads {
                 copy.clear();
@@ -87,6 +87,10 @@ impl SavedKv<'_> {
                     Kernels::SCALAR.store_kv(head, &mut copy, position, zeros, zeros);
                 }
                 out.write_all(&copy)?;
+            }
+            if let Some(routes) = self.layout.routes(kind) {
+                let count = self.tokens.len() - index * PAGE_POSITIONS;
+                out.write_all(&routes.of_first(count, self.kv.page(kind, index)))?;
             }
         }
         Ok(())
@@ -101,6 +105,7 @@ fn write_count(count: usize, out: &mut impl Write) -> io::Result<()> {
 struct Layout {
     /// Each head of a page in order, by [`PageKind`].
     heads: [Vec<HeadPage>; 2],
+    routes: Option<RouteLayout>,
     /// The size of a state, less its window's pages. It is zero if the model saves none.
     state_bytes: u64,
 }
@@ -113,15 +118,21 @@ impl Layout {
             specs.flat_map(|it| vec![head_page(it, footprint.kv); it.cached_heads()]).collect()
         });
         let counts = u64::from(footprint.needs_snapshots()) + u64::from(footprint.window.is_some());
-        Self { heads, state_bytes: counts * COUNT_BYTES + State::saved_bytes(kv) }
+        let state_bytes = counts * COUNT_BYTES + State::saved_bytes(kv);
+        Self { heads, routes: footprint.routes, state_bytes }
     }
 
     fn heads(&self, kind: PageKind) -> &[HeadPage] {
         &self.heads[kind as usize]
     }
 
+    fn routes(&self, kind: PageKind) -> Option<RouteLayout> {
+        self.routes.filter(|_| kind == PageKind::Global)
+    }
+
     fn page_bytes(&self, kind: PageKind) -> usize {
-        self.heads(kind).iter().map(|head| head.bytes()).sum()
+        let heads: usize = self.heads(kind).iter().map(|head| head.bytes()).sum();
+        heads + self.routes(kind).map_or(0, |routes| routes.bytes().len())
     }
 
     /// The size of a cache of `tokens`, with this many `states` if the model saves any.

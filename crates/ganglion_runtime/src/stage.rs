@@ -9,7 +9,10 @@ use bevy_ecs::{
     system::ScheduleSystem,
 };
 
-use crate::schedule::{Layer, LayerSet, Stage, Token};
+use crate::{
+    schedule::{Layer, LayerSet, Stage, Token},
+    step::{Batch, Tracer},
+};
 
 /// Lets a plugin take over a [`Stage`] of the engine.
 pub trait PolicyApp {
@@ -24,10 +27,11 @@ impl PolicyApp for App {
     where
         S: IntoScheduleConfigs<ScheduleSystem, M>,
     {
+        let systems = with_span(self.world(), stage, systems);
         // Even an empty set orders what comes before and after it, so only the systems are ordered.
         let systems = match stage {
             Stage::Barrier => systems.after(LayerSet::Prefetch).before(LayerSet::SparseCompute),
-            _ => systems.into_configs(),
+            _ => systems,
         };
         replace_systems(self, stage, systems);
         if stage == Stage::Predict {
@@ -35,6 +39,48 @@ impl PolicyApp for App {
         }
         self
     }
+}
+
+/// While this is there, the systems that take over a stage get a span.
+#[derive(Resource)]
+pub(crate) struct TracedStages;
+
+/// Puts `systems` between two that time them, so that any executor can run them. They may be on
+/// several threads, so the span has a lane of its own.
+fn with_span<M, S: IntoScheduleConfigs<ScheduleSystem, M>>(
+    world: &World,
+    stage: Stage,
+    systems: S,
+) -> ScheduleConfigs<ScheduleSystem> {
+    // A barrier's time is in a trace already, as stalls.
+    if !world.contains_resource::<TracedStages>() || stage == Stage::Barrier {
+        return systems.into_configs();
+    }
+    let name = span_name(type_name::<S>(), stage);
+    let (opened, started) = async_channel::bounded(1);
+    let open = move |tracer: Res<Tracer>| _ = opened.force_send(tracer.0.now());
+    let close = move |tracer: Res<Tracer>, batch: Res<Batch>| {
+        if let Ok(start) = started.try_recv() {
+            tracer.0.queue_span_since(start, "policy", name, [("layer", batch.layer)]);
+        }
+    };
+    (open, systems, close).chain()
+}
+
+/// A function's own name, or else the stage's.
+fn span_name(type_name: &'static str, stage: Stage) -> &'static str {
+    let is_function = type_name.chars().all(|it| it.is_alphanumeric() || "_:".contains(it));
+    type_name.rsplit(':').next().filter(|_| is_function).unwrap_or(match stage {
+        Stage::Predict => "Predict",
+        Stage::Retention => "Retention",
+        Stage::ReadOrder => "ReadOrder",
+        Stage::Placement => "Placement",
+        Stage::Prefetch => "Prefetch",
+        Stage::Reading => "Reading",
+        Stage::Segments => "Segments",
+        Stage::NeuronRetention => "NeuronRetention",
+        Stage::Barrier => "Barrier",
+    })
 }
 
 /// The systems that bring a layer's missing neurons to the kernels. Users cannot replace these, since
@@ -79,9 +125,7 @@ pub(crate) fn install_stages(app: &mut App, by_neuron: bool, live: bool) {
         [Stage::Reading, Stage::Segments, Stage::NeuronRetention].map(|it| it.intern());
     let is_wanted = |set| match set == NeuronSource.intern() {
         true => by_neuron && live,
-        false => {
-            (by_neuron || !for_neurons.contains(&set)) && (live || set != Stage::Predict.intern())
-        }
+        false => by_neuron || !for_neurons.contains(&set),
     };
     let chosen = app.world_mut().remove_non_send::<Replacements>().unwrap_or_default().systems;
     for (set, systems) in chosen.into_iter().filter(|&(set, _)| is_wanted(set)) {

@@ -10,7 +10,7 @@ use crate::log::Log;
 use crate::record::{ReadId, Record, Timestamp};
 use crate::sites::{Kind, Site};
 use crate::span::Span;
-use crate::summary::Phase;
+use crate::summary::{Phase, Reads};
 
 /// Records spans and counters from any thread. Clones share one buffer. The default is off.
 ///
@@ -67,6 +67,17 @@ impl Recorder {
         args: [(&'static str, usize); N],
     ) -> Span<'_> {
         Span::begin(self.log.as_deref(), || Site::new(Kind::Queue(queue), name, args))
+    }
+
+    /// Records a span on the lane of `queue`, from `start` until now.
+    pub fn queue_span_since<const N: usize>(
+        &self,
+        start: Timestamp,
+        queue: &'static str,
+        name: &'static str,
+        args: [(&'static str, usize); N],
+    ) {
+        self.queue_span(queue, name, args).backdate(start.nanos);
     }
 
     /// Starts a wait on the calling thread's lane. Waits are summed by cause and phase, so two that
@@ -137,6 +148,14 @@ impl Recorder {
             && let Some(grid) = log.grid()
         {
             grid.add(layer, index, log.phase(), usage);
+        }
+    }
+
+    /// Notes the totals so far: the bytes that were read, the prefetches, and those that were wasted.
+    #[inline]
+    pub fn set_reads(&self, bytes: u64, prefetches: u64, wasted: u64) {
+        if let Some(log) = &self.log {
+            log.summary().reads = Reads { bytes, prefetches, wasted };
         }
     }
 

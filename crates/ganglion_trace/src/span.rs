@@ -44,6 +44,10 @@ impl<'a> Span<'a> {
         self
     }
 
+    pub(crate) fn backdate(&mut self, start: u64) {
+        self.open.iter_mut().for_each(|open| open.start = open.start.min(start));
+    }
+
     #[doc(hidden)]
     pub fn __trace(&mut self, span: tracing::Span) {
         self.traced = (!span.is_disabled()).then(|| Box::new(span.entered()));

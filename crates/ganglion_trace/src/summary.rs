@@ -40,6 +40,15 @@ impl Steps {
     }
 }
 
+/// What a run has read.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reads {
+    pub bytes: u64,
+    pub prefetches: u64,
+    /// Those that were not needed when their layer came.
+    pub wasted: u64,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
     pub at: u64,
@@ -60,6 +69,7 @@ pub(crate) struct Summary {
     /// By phase, without the open step.
     pub steps: [Steps; 2],
     pub has_decoded: bool,
+    pub reads: Reads,
     /// When the first prefill ran out of its share of the buffer, if it did.
     pub prefill_cut: Option<u64>,
     pub tokens: Vec<Token>,

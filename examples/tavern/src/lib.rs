@@ -10,8 +10,10 @@
 //! | `shop` | A choice, and a tool that is a system |
 //! | `models` | Loading, switching and unloading; a model as an asset; a script; diagnostics |
 //! | `saves` | Conversations in the game's own save file |
+//! | `engine_panel` | A system that reads the engine's own world |
 
 mod cast;
+mod engine_panel;
 mod lore;
 mod models;
 mod quest;
@@ -44,6 +46,6 @@ pub fn main() {
         .add_plugins(DefaultPlugins.set(WindowPlugin { primary_window: Some(window), ..default() }))
         .insert_resource(WinitSettings { focused_mode: frames, unfocused_mode: frames })
         .add_plugins((ui::plugin, models::plugin, cast::plugin, lore::plugin))
-        .add_plugins((quest::plugin, shop::plugin, saves::plugin))
+        .add_plugins((quest::plugin, shop::plugin, saves::plugin, engine_panel::plugin))
         .run();
 }

@@ -16,7 +16,7 @@ pub const INK: Color = Color::srgb(0.16, 0.10, 0.06);
 pub const PARCHMENT: Color = Color::srgb(0.96, 0.91, 0.79);
 pub const GOLD: Color = Color::srgb(0.95, 0.72, 0.28);
 const WALL: Color = Color::srgb(0.24, 0.15, 0.10);
-const WOOD: Color = Color::srgb(0.45, 0.28, 0.15);
+pub const WOOD: Color = Color::srgb(0.45, 0.28, 0.15);
 
 /// The panels that the other modules add to, in `Startup`.
 #[derive(Resource)]

@@ -6,7 +6,7 @@ use std::{env, fs, path::Path};
 
 use ganglion_model::Quant;
 use ganglion_plan::{Bytes, PlanFile};
-use ganglion_runtime::{Config, Task, Usage};
+use ganglion_runtime::{Config, Routing, Task, Usage};
 use ganglion_tests::{Model, Setup, assert_scheduling_changes_no_bit, asset, greedy, run};
 use ganglion_text::{Chat, Message};
 use ganglion_trace::Recorder;
@@ -104,9 +104,12 @@ fn perplexity_matches_llama_cpp() {
 #[test]
 #[ignore = "downloads a model"]
 fn granite_has_the_same_logits_under_every_schedule() {
-    let model = Model::real(GRANITE, None);
+    let mut model = Model::real(GRANITE, None);
     let tokens = [question(&model), question(&model)].concat();
-    assert_scheduling_changes_no_bit(&model, &tokens[..36]);
+    for routing in [Routing::Exact, Routing::STICKY] {
+        model.routing = routing;
+        assert_scheduling_changes_no_bit(&model, &tokens[..36]);
+    }
 }
 
 #[test]

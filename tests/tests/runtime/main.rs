@@ -26,6 +26,7 @@ mod replay;
 mod requests;
 mod scheduling;
 mod sparsity;
+mod sticky;
 mod streaming;
 mod support;
 mod windows;

@@ -1,6 +1,9 @@
 //! A loaded model, behind blocking calls.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use async_channel::{Receiver, Sender, bounded, unbounded};
 use ganglion_runtime::{DenseStatus, Draft, LiveStats, Notices, Task, Update};
@@ -31,6 +34,7 @@ pub struct Engine {
     pub(crate) draft: Option<Draft>,
     pub(crate) recorder: Recorder,
     pub(crate) pooling: Option<Pooling>,
+    pub(crate) cache_folder: Option<PathBuf>,
     pub(crate) notices: Notices,
     pub(crate) stats: LiveStats,
     pub(crate) accelerator: Arc<DenseStatus>,
@@ -107,11 +111,23 @@ impl Engine {
     /// Runs `tokens` through the model, for the logits at each position from `from` to the last.
     /// The engine waits for each to be read, and so do any replies that are under way.
     ///
+    /// With a replaced [predictor](crate::Stage::Predict), each position after `from` has a step of
+    /// its own, so that the logits are those that a reply would have had.
+    ///
     /// # Errors
     ///
     /// If there are more tokens than the context holds, `from` is not one of their positions, or
     /// the engine is suspended.
     pub fn score(&mut self, tokens: &[u32], from: usize) -> Result<Scores<'_>> {
+        self.start_scoring(tokens, from, Task::Score { from })
+    }
+
+    pub(crate) fn start_scoring(
+        &mut self,
+        tokens: &[u32],
+        from: usize,
+        task: Task,
+    ) -> Result<Scores<'_>> {
         check_length(tokens.len(), self.context())?;
         if self.is_suspended() {
             let message = "a suspended engine cannot score: resume it first";
@@ -121,8 +137,7 @@ impl Engine {
             let message = format!("cannot score from position {from} of {} tokens", tokens.len());
             return Err(Error::invalid(message));
         }
-        let (task, channel) = (Task::Score { from }, bounded(Scores::QUEUE));
-        let (submitted, updates) = self.task(tokens.to_vec(), task, None, channel);
+        let (submitted, updates) = self.task(tokens.to_vec(), task, None, bounded(Scores::QUEUE));
         self.thread.send(|runtime| runtime.submit(submitted)).map(|()| Scores::new(updates))
     }
 

@@ -8,7 +8,7 @@ use ganglion_flash::{Backend, Flash, Options};
 use ganglion_kernels::IS_OPTIMISED;
 use ganglion_model::{ModelFile, Output};
 use ganglion_plan::Plan;
-use ganglion_runtime::{Config, Runtime};
+use ganglion_runtime::{Config, Runtime, Sticky};
 use ganglion_trace::Recorder;
 
 use super::{
@@ -84,7 +84,7 @@ impl PreparedEngine {
     ) -> Result<Self> {
         let plan = demand.plan(budget, builder.config.flash.readers);
         let (plan, _) = plan.map_err(|error| builder.plan_error(error))?;
-        builder.config.policy.check_live().map_err(Error::runtime)?;
+        builder.config.check_live().map_err(Error::runtime)?;
         Ok(Self { builder, model, draft, tokenizer, demand, plan, notices: Vec::new() })
     }
 
@@ -195,6 +195,7 @@ impl PreparedEngine {
             draft: drafts,
             recorder,
             pooling: builder.pooling,
+            cache_folder: builder.cache_folder,
             notices,
             stats,
             accelerator,
@@ -211,6 +212,9 @@ fn describe(config: &Config, plan: &Plan, model: &str, device: Option<&str>) {
     recorder.describe("budget", plan.budget);
     recorder.describe("policy", policy.name());
     recorder.describe("compute", format_args!("{} threads, {}", plan.threads, kernels.name()));
+    if let Some(Sticky { strength, size }) = config.routing.sticky() {
+        recorder.describe("routing", format_args!("sticky, strength {strength}, size {size}"));
+    }
     device.into_iter().for_each(|device| recorder.describe("device", device));
 }
 

@@ -1,12 +1,14 @@
 //! Measuring an engine, and trying other ways to schedule it.
 //!
-//! An engine can run under another policy or on a simulated [`device`], and leave a [`trace`] of its
-//! time or a recording to [`replay`]. [`calibration`] and [`planning`] measure how a model uses its
-//! weights, each with a [`trial`] engine of its own.
+//! An engine can run under another [`Policy`] or on a simulated [`Device`], and leave a [`Trace`] of
+//! its time or a [`Recording`] to replay. A [`Reference`] shows what a change does to its answers, and
+//! an [`Inspection`] reads its world while it runs. The [`prelude`] has all that it takes.
 
 mod calibration;
 mod device;
+mod inspection;
 mod planning;
+mod quality;
 mod replay;
 mod trace;
 mod trial;
@@ -18,10 +20,51 @@ use ganglion_runtime::{Observer, Record};
 use crate::{Engine, EngineBuilder, Error, Policy, Result};
 pub(crate) use calibration::Profiler;
 pub use device::Device;
+pub use inspection::Inspection;
 pub(crate) use planning::solve_from_profiles;
 pub use planning::{MemoryUse, PlanReport};
+pub use quality::{Quality, Reference};
 pub use replay::{Recording, Replay};
 pub use trace::Trace;
+
+/// The [usual prelude](crate::prelude), and the engine's own world.
+///
+/// | Entity | Components to read |
+/// |---|---|
+/// | A cluster | [`NeuronCluster`](crate::NeuronCluster), [`Residency`](prelude::Residency), [`Heat`](crate::Heat) |
+/// | A share of the memory | [`Segment`](prelude::Segment) |
+/// | A place in the queue of reads | [`IoRequest`](prelude::IoRequest) |
+/// | A processor | [`XpuQueue`](prelude::XpuQueue) |
+/// | A model | [`Counters`](prelude::Counters) |
+pub mod prelude {
+    pub use ganglion_runtime::{
+        Counters, IoRequest, Place, Residency, Segment, SegmentKind, Tracer, XpuQueue,
+    };
+
+    pub use super::{Inspection, Quality, Reference, Trace};
+    pub use crate::{Inspected, Layer, LayerSet, Sticky, Token, TokenSet, prelude::*};
+}
+
+/// An SVG file of named `points`, with a line for each name.
+#[cfg(feature = "figures")]
+fn plot<'a>(
+    title: &str,
+    axes: [&str; 2],
+    points: impl Iterator<Item = (&'a str, (f64, f64))>,
+) -> String {
+    use ganglion_trace::{LinePlot, Series, line_plot_svg};
+
+    let mut series: Vec<Series> = Vec::new();
+    for (name, point) in points {
+        let (is_optimum, points) = (name == "belady", vec![point]);
+        match series.iter_mut().find(|line| line.name == name) {
+            Some(line) => line.points.extend(points),
+            None => series.push(Series { is_optimum, name: name.into(), points }),
+        }
+    }
+    let [x_title, y_title] = axes.map(Into::into);
+    line_plot_svg(&LinePlot { title: title.into(), x_title, y_title, series })
+}
 
 impl EngineBuilder {
     /// Schedules by `policy`, which adds to any that was given before. What a policy allocates for

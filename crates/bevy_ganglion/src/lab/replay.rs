@@ -46,7 +46,8 @@ impl Recording {
     ///
     /// # Errors
     ///
-    /// If the cache has no size, or no room for a cluster; or if the policy fails.
+    /// If the cache has no size, or no room for a cluster; or if the policy fails. One that
+    /// replaces [`Stage::Predict`](crate::Stage) is refused, since it would have changed the recording.
     pub fn replay(&self, policy: &Policy, cache: Option<Bytes>, device: &Device) -> Result<Replay> {
         let result = replay(&self.0, policy, cache.map(|cache| cache.0), &device.0);
         Ok(Replay { policy: policy.name().into(), result: result.map_err(Error::runtime)? })
@@ -132,20 +133,10 @@ impl Replay {
     /// An SVG file of the hit rate in decoding against the cache's size, with a line for each policy.
     #[cfg(feature = "figures")]
     pub fn plot(title: &str, replays: &[Self]) -> String {
-        use ganglion_trace::{LinePlot, Series, line_plot_svg};
-
-        let mut series: Vec<Series> = Vec::new();
-        for replay in replays {
-            let (name, mib) = (replay.policy.clone(), replay.cache().0 as f64 / f64::from(1 << 20));
-            let point = (mib, 100.0 * replay.decode_hit_rate());
-            match series.iter_mut().find(|line| line.name == name) {
-                Some(line) => line.points.push(point),
-                None => {
-                    series.push(Series { is_optimum: name == "belady", name, points: vec![point] });
-                }
-            }
-        }
-        let (x_title, y_title) = ("Cache, MiB".into(), "Hits in decoding, %".into());
-        line_plot_svg(&LinePlot { title: title.into(), x_title, y_title, series })
+        let points = replays.iter().map(|replay| {
+            let mib = replay.cache().0 as f64 / f64::from(1 << 20);
+            (replay.policy(), (mib, 100.0 * replay.decode_hit_rate()))
+        });
+        super::plot(title, ["Cache, MiB", "Hits in decoding, %"], points)
     }
 }

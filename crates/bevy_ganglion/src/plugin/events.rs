@@ -175,6 +175,16 @@ pub struct Embedded {
     pub embeddings: Vec<Embedding>,
 }
 
+/// The outcome of [`AskExt::inspect`].
+#[derive(EntityEvent, Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspected<T: Send + Sync + 'static> {
+    /// The question.
+    pub entity: Entity,
+    /// What the system returned.
+    pub value: T,
+}
+
 /// A model is ready.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]

@@ -1,9 +1,9 @@
-//! One-off work that needs no conversation: a question, a choice, embeddings.
+//! One-off work that needs no conversation: a question, a choice, embeddings, an inspection.
 //!
 //! Each is an entity for as long as it takes, as Bevy's screenshots are.
 
 use std::{
-    mem,
+    fmt, mem,
     sync::Arc,
     task::{Poll, ready},
 };
@@ -11,7 +11,7 @@ use std::{
 use bevy_ecs::prelude::*;
 
 use super::{
-    Chosen, Embedded, Script, StopReply, announce,
+    Chosen, Embedded, Inspected, Script, StopReply, announce,
     live_reply::{
         Deliver, LiveReply, REPLY_COST, TOKENS_PER_FRAME, announce_end, announce_failure,
     },
@@ -23,6 +23,7 @@ use super::{
 use crate::{
     Choice, Embedding, Engine, Error, Request, Result,
     engine::{choice::PendingChoice, embedding::TEXTS_PER_BATCH, reply::Vectors},
+    lab::Inspection,
 };
 
 /// Asks a model for one thing, from [`Commands`].
@@ -49,6 +50,12 @@ pub trait AskExt {
 
     /// As [`Engine::embed`]. The result comes in an [`Embedded`].
     fn embed(&mut self, texts: impl IntoIterator<Item: Into<String>>) -> EntityCommands<'_>;
+
+    /// As [`Engine::inspect`]. The result comes in an [`Inspected`]. A [`Script`] has no world to read.
+    fn inspect<T: Send + Sync + 'static, M>(
+        &mut self,
+        system: impl IntoSystem<(), T, M, System: ReadOnlySystem> + Clone + Send + Sync + 'static,
+    ) -> EntityCommands<'_>;
 }
 
 impl AskExt for Commands<'_, '_> {
@@ -90,6 +97,18 @@ impl AskExt for Commands<'_, '_> {
             done_by: Epoch::default(),
         }))
     }
+
+    fn inspect<T: Send + Sync + 'static, M>(
+        &mut self,
+        system: impl IntoSystem<(), T, M, System: ReadOnlySystem> + Clone + Send + Sync + 'static,
+    ) -> EntityCommands<'_> {
+        let announced = move |engine: &Engine| {
+            engine.inspect(system.clone().map(|value: T| -> Announce {
+                Box::new(|commands, entity| announce(commands, Inspected { entity, value }))
+            }))
+        };
+        self.spawn(Question::Inspection(Submission::new(Inspect(Box::new(announced)))))
+    }
 }
 
 #[derive(Component)]
@@ -97,7 +116,31 @@ pub(super) enum Question {
     Reply(LiveReply, Option<Deliver>),
     Choice(Submission<Choose>),
     Embeddings(Embeddings),
+    Inspection(Submission<Inspect>),
     Refused(Error),
+}
+
+/// Triggers the event for a result of any type.
+type Announce = Box<dyn FnOnce(&mut Commands, Entity) + Send + Sync>;
+
+pub(super) struct Inspect(Box<dyn Fn(&Engine) -> Inspection<Announce> + Send + Sync>);
+
+impl fmt::Debug for Inspect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inspect").finish_non_exhaustive()
+    }
+}
+
+impl Task for Inspect {
+    type Running = Inspection<Announce>;
+
+    fn start(&self, engine: &Engine) -> Result<Self::Running> {
+        Ok(self.0(engine))
+    }
+
+    fn start_scripted(&self, _: &mut Script) -> Result<Self::Running> {
+        Err(Error::invalid("a script has no engine to inspect"))
+    }
 }
 
 #[derive(Debug)]
@@ -200,6 +243,11 @@ impl Question {
             Self::Embeddings(texts) => {
                 let embeddings = ready!(texts.poll(models.of(entity)))?;
                 announce(commands, Embedded { entity, embeddings });
+            }
+            Self::Inspection(submission) => {
+                submission.follow_switch();
+                let result = ready!(submission.poll(models.of(entity)))?.try_take();
+                ready!(result.map_or(Poll::Pending, Poll::Ready))?(commands, entity);
             }
             Self::Refused(error) => return Poll::Ready(Err(error.clone())),
         }

@@ -13,6 +13,7 @@ mod faults;
 mod formats;
 mod generating;
 mod in_place;
+mod laboratory;
 mod lifecycle;
 mod plugin;
 mod saving;

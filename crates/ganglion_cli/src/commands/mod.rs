@@ -12,4 +12,5 @@ pub mod replay;
 pub mod run;
 pub mod serve;
 pub mod tokenize;
+pub mod tradeoff;
 pub mod train_predictor;

@@ -1,18 +1,15 @@
 //! `ganglion perplexity`: how well a model predicts a text.
-//!
-//! The text is tokenized as it stands and cut into chunks, each of which is run by itself. Only the
-//! tokens after a chunk's middle are scored, so each has half a chunk of context or more.
 
-use std::{num::NonZero, path::PathBuf};
+use std::path::PathBuf;
 
-use bevy_ganglion::{Bytes, Engine, Tokenizer};
-use clap::{Args, builder::RangedU64ValueParser};
+use bevy_ganglion::{Engine, EngineBuilder, ErrorKind, lab::Reference};
+use clap::Args;
 use serde_json::json;
 
 use crate::{
+    corpus::Corpus,
     failure::{Failure, Result},
-    input::{self, TextInput},
-    loading::{self, Loading},
+    loading::Loading,
     options::Running,
     output::{self, note},
     process,
@@ -23,17 +20,10 @@ use crate::{
 pub struct Perplexity {
     /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
-    /// The file to score
-    #[arg(long, value_name = "F")]
-    text: PathBuf,
-    /// The length of a chunk, in tokens
-    #[arg(long, value_name = "N", default_value_t = 512)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4..))]
-    ctx: usize,
-    /// How many chunks to score, from the start of the text
-    #[arg(long, value_name = "N", default_value = "8")]
-    chunks: NonZero<usize>,
-    /// Print one JSON object
+    #[command(flatten)]
+    corpus: Corpus,
+    /// Print one JSON object. With an option that changes the answer, the exact model is run too,
+    /// for the KL divergence from it
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -42,52 +32,62 @@ pub struct Perplexity {
 
 impl Perplexity {
     pub fn execute(self) -> Result {
-        let input = TextInput::open(&self.text)?;
-        let builder =
-            loading::builder(&self.model).context(self.ctx).host_memory(self.host_memory());
-        let loading = Loading::start(self.engine.apply(builder)?)?;
-        let tokens = self.tokenize(input, loading.engine.tokenizer())?;
+        let input = self.corpus.open()?;
+        let builder = self.engine.apply(self.corpus.builder(&self.model))?;
+        let exact = (self.json && builder.changes_answer()).then(|| builder.exact());
+        let loading = Loading::start(builder)?;
+        let chunks = self.corpus.chunks(input, loading.engine.tokenizer())?;
+        let (loading, reference) = match exact {
+            None => (loading, None),
+            Some(exact) => {
+                // The budget has room for one tokenizer.
+                drop(loading.convert()?);
+                let reference = score_exactly(exact, &chunks)?;
+                process::release_heap();
+                (Loading::start(self.engine.apply(self.corpus.builder(&self.model))?)?, reference)
+            }
+        };
         let mut engine = loading.finish()?;
 
-        let (mut losses, chunks) = (Losses::default(), self.chunks);
-        for (done, chunk) in (1..).zip(tokens.chunks(self.ctx)) {
-            losses.add(chunk, &mut engine)?;
-            note(format_args!("chunk {done} of {chunks}: {:.4} so far", losses.perplexity()));
-        }
-        if !self.json {
-            return output::print(format_args!("{:.4}\n", losses.perplexity()));
-        }
-        output::print_json(&json!({
-            "perplexity": losses.perplexity(),
-            "scored_tokens": losses.count,
-            "accelerated_share": engine.accelerated_share(),
-            "peak_rss_bytes": process::peak_resident(),
-        }))
+        let mut object = if let Some(mut reference) = reference {
+            let quality = reference.compare(&mut engine)?;
+            json!({
+                "perplexity": quality.perplexity,
+                "scored_tokens": quality.scored_tokens,
+                "kl_divergence": quality.kl_divergence,
+                "top1_agreement": quality.top1_agreement,
+            })
+        } else {
+            let (mut losses, count) = (Losses::default(), chunks.len());
+            for (done, chunk) in (1..).zip(&chunks) {
+                losses.add(chunk, &mut engine)?;
+                note(format_args!("chunk {done} of {count}: {:.4} so far", losses.perplexity()));
+            }
+            if !self.json {
+                return output::print(format_args!("{:.4}\n", losses.perplexity()));
+            }
+            json!({"perplexity": losses.perplexity(), "scored_tokens": losses.count})
+        };
+        object["accelerated_share"] = engine.accelerated_share().into();
+        object["peak_rss_bytes"] = process::peak_resident().into();
+        output::print_json(&object)
     }
+}
 
-    fn wanted_tokens(&self) -> usize {
-        self.ctx.saturating_mul(self.chunks.get())
-    }
-
-    fn host_memory(&self) -> Bytes {
-        let text = input::token_memory(&self.text, self.wanted_tokens());
-        Bytes(process::OWN_MEMORY.0.saturating_add(text))
-    }
-
-    /// The tokens of all the chunks.
-    fn tokenize(&self, mut input: TextInput, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let (wanted, ctx, chunks) = (self.wanted_tokens(), self.ctx, self.chunks);
-        let tokens = input.tokens(tokenizer, wanted)?;
-        if tokens.len() < wanted {
-            let problem = format!(
-                "it has {} tokens, and {chunks} chunks of {ctx} need {wanted}: \
-                 give a longer text, or lower --chunks or --ctx",
-                tokens.len()
-            );
-            return Err(Failure::in_file(input.name(), problem));
+/// The exact model's logits, unless the budget is too small for that model.
+fn score_exactly(exact: EngineBuilder, chunks: &[Vec<u32>]) -> Result<Option<Reference>> {
+    let prepared = match exact.prepare() {
+        Err(error) if matches!(error.kind(), ErrorKind::BudgetTooSmall { .. }) => {
+            note(format_args!(
+                "note: there is no KL divergence, since for the exact model {error}"
+            ));
+            return Ok(None);
         }
-        Ok(tokens)
-    }
+        prepared => prepared?,
+    };
+    process::release_heap();
+    note("Scoring with the exact model first");
+    Ok(Some(Reference::new(&mut prepared.load()?, chunks.iter().map(Vec::as_slice))?))
 }
 
 /// The negative log-likelihoods of the tokens scored so far.

@@ -83,7 +83,7 @@ fn parts(memory: MemoryUse) -> [(&'static str, &'static str, Bytes); 7] {
 }
 
 fn print_json(report: &PlanReport) -> Result {
-    let forecast = report.forecast;
+    let (forecast, sticky) = (report.forecast, report.sticky_forecast);
     let mut object = json!({
         "predicted_decode_tok_s": forecast.decode_tokens_per_second,
         "bottleneck": forecast.bottleneck.to_string(),
@@ -91,6 +91,8 @@ fn print_json(report: &PlanReport) -> Result {
         "predicted_flash_bytes_per_token": forecast.flash_bytes.round() as u64,
         "predicted_compute_s": forecast.compute_seconds,
         "predicted_flash_s": forecast.flash_seconds,
+        "predicted_sticky_decode_tok_s": sticky.map(|it| it.decode_tokens_per_second),
+        "predicted_sticky_flash_bytes_per_token": sticky.map(|it| it.flash_bytes.round() as u64),
         "device": report.target,
         "watched_tokens": report.watched_tokens,
         "context": report.context,
@@ -123,5 +125,8 @@ fn print_table(report: &PlanReport) -> Result {
         ),
         ("Bottleneck", forecast.bottleneck.to_string()),
     ]);
+    rows.extend(report.sticky_forecast.map(|it| {
+        output::sticky_row(it.decode_tokens_per_second, mebibytes(it.flash_bytes as u64))
+    }));
     output::print_table(&rows)
 }

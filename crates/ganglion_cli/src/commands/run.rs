@@ -1,6 +1,6 @@
 //! `ganglion run`: one prompt, one reply.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bevy_ganglion::{
     Bytes, Completion, Error, ErrorKind, FinishReason, Message, PreparedEngine, Request, Trace,
@@ -43,9 +43,10 @@ pub struct Run {
     /// Print one JSON object at the end, instead of streaming the text
     #[arg(long)]
     json: bool,
-    /// Write a trace of the run: for Perfetto, or as a report if the name ends in .html
+    /// Write a trace of the run: for Perfetto, or as a report if the name ends in .html. May be
+    /// given more than once
     #[arg(long, value_name = "F.json|F.html")]
-    trace: Option<PathBuf>,
+    trace: Vec<PathBuf>,
     /// How much of the budget the trace may take
     #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "trace")]
     trace_memory: Bytes,
@@ -65,7 +66,7 @@ impl Run {
         let input = PromptInput::open(self.prompt.take(), self.prompt_file.as_deref(), self.raw)?;
         let is_structured = grammar.is_some();
         let mut builder = self.recorded.apply(self.engine.apply(builder)?);
-        if self.trace.is_some() {
+        if !self.trace.is_empty() {
             builder = builder.trace(self.trace_memory);
         }
         let loading = Loading::start(builder)?;
@@ -89,9 +90,7 @@ impl Run {
         let (trace, context) = (engine.trace(), engine.context());
         let recorded = engine.finish_recording();
         drop(engine);
-        if let Some((trace, path)) = trace.zip(self.trace.as_deref()) {
-            write_trace(&trace, path)?;
-        }
+        trace.iter().try_for_each(|trace| write_trace(trace, &self.trace))?;
         if self.json {
             print_json(&completion, sampling.seed)?;
         } else {
@@ -138,12 +137,14 @@ impl Run {
     }
 }
 
-fn write_trace(trace: &Trace, path: &Path) -> Result {
-    let ends_in = |end: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
-    let is_page = ends_in("html") || ends_in("htm");
-    output::replace_file(path, |file| {
-        if is_page { trace.write_html(file) } else { trace.write_chrome(file) }
-    })?;
+fn write_trace(trace: &Trace, paths: &[PathBuf]) -> Result {
+    for path in paths {
+        let ends_in = |end: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
+        let is_page = ends_in("html") || ends_in("htm");
+        output::replace_file(path, |file| {
+            if is_page { trace.write_html(file) } else { trace.write_chrome(file) }
+        })?;
+    }
     if let dropped @ 1.. = trace.dropped() {
         note(format_args!(
             "note: the trace had no room for {dropped} records: raise --trace-memory"

@@ -79,3 +79,32 @@ fn what_cannot_be_used_is_refused_by_name() {
     sandbox.json(&format!("{RUN} --record run.npz"));
     sandbox.run("replay run.npz --cache 1KiB").assert_refused(1, &["run.npz", "too small"]);
 }
+
+#[test]
+fn what_changes_the_answer_is_scored_against_the_exact_model() {
+    let sandbox = Sandbox::new();
+    sandbox.write("text", "The old mill burned down in the year of the long frost. ".repeat(9));
+    let score = "granite.gguf --text text --ctx 32 --chunks 2";
+    assert!(sandbox.json(&format!("perplexity {score}"))["kl_divergence"].is_null());
+    let sticky = sandbox.json(&format!("perplexity {score} --routing sticky --sticky-strength 2"));
+    assert!(sticky["kl_divergence"].as_f64() > Some(0.0) && sticky["top1_agreement"].is_f64());
+
+    let tradeoff = sandbox.json(&format!("tradeoff {score} --strengths 2 --plot kl.svg"));
+    let divergences = [0, 1].map(|row| tradeoff["results"][row]["kl_divergence"].as_f64());
+    assert_eq!(divergences, [Some(0.0), sticky["kl_divergence"].as_f64()]);
+    assert!(fs::read_to_string(sandbox.path("kl.svg")).unwrap().contains("fewer experts"));
+
+    sandbox.run(&format!("{RUN} --sticky-size 0.5")).assert_refused(2, &["--routing sticky"]);
+    let too_large = sandbox.run(&format!("{RUN} --routing sticky --sticky-size 16"));
+    too_large.assert_refused(1, &["size", "from 0 to 1"]);
+}
+
+#[test]
+fn one_run_writes_both_kinds_of_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("{RUN} --trace run.html --trace run.json")).succeeded();
+    let read = |name| fs::read_to_string(sandbox.path(name)).unwrap();
+    assert!(read("run.html").contains("wasted prefetches") && read("run.json").starts_with('{'));
+    let over_model = sandbox.run(&format!("{RUN} --trace run.json --trace granite.gguf"));
+    over_model.assert_refused(1, &["granite.gguf"]);
+}

@@ -14,6 +14,7 @@ mod recurrent;
 mod route;
 mod router;
 mod shared;
+pub(crate) mod sticky;
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -22,6 +23,7 @@ pub(crate) use merge::merge;
 pub use observer::{Observation, Observer};
 pub use route::Prediction;
 pub(crate) use router::Router;
+pub use sticky::{Routing, Sticky};
 
 use crate::{
     executor::{WhileStreaming, is_streaming},

@@ -55,10 +55,19 @@ impl<'a> Router<'a> {
         }
     }
 
-    /// Appends a row's highest-scoring experts to `choices`, best first. The lower index wins a tie.
+    /// Appends a row's experts to `choices`, best first.
     pub fn choose(self, row: u32, scores: &[f32], choices: &mut Vec<Choice>) {
+        let first = choices.len();
+        self.top_k(row, scores, choices);
+        let scale = self.scale(scores, &choices[first..]);
+        choices[first..].iter_mut().for_each(|it| it.weight = scale.weight(it.expert, it.weight));
+    }
+
+    /// Appends the experts with the highest `values`, each with its value for a weight. The lower
+    /// index wins a tie.
+    pub fn top_k(self, row: u32, values: &[f32], choices: &mut Vec<Choice>) {
         let (first, active) = (choices.len(), self.routing.active);
-        for (expert, &weight) in (0..).zip(scores) {
+        for (expert, &weight) in (0..).zip(values) {
             let chosen = &choices[first..];
             let above = chosen.iter().rposition(|choice| choice.weight >= weight);
             let place = above.map_or(0, |above| above + 1);
@@ -67,29 +76,61 @@ impl<'a> Router<'a> {
                 choices.insert(first + place, Choice { expert, row, weight });
             }
         }
-        self.weigh(scores, &mut choices[first..]);
     }
 
-    /// Replaces the scores of the `chosen` by their weights.
-    fn weigh(self, scores: &[f32], chosen: &mut [Choice]) {
-        let own =
-            |part, choice: &Choice| self.layer.vector(part).get(choice.expert as usize).copied();
-        let (peak, is_sigmoid) = (chosen[0].weight, self.routing.scoring == Scoring::Sigmoid);
-        for choice in &mut *chosen {
-            choice.weight = match is_sigmoid {
-                true => choice.weight - own(Part::ChoiceBias, choice).unwrap_or(0.0),
-                false => (choice.weight - peak).exp(),
-            };
-        }
-        let sum: f32 = chosen.iter().map(|choice| choice.weight).sum();
-        let total = match (is_sigmoid, self.routing.normalize) {
+    /// How `scores` become weights, in a row whose highest are those of the `best`, in order.
+    pub fn scale(self, scores: &[f32], best: &[Choice]) -> Scale<'a> {
+        let peak = scores[best[0].expert as usize];
+        let mut scale = Scale { router: self, peak, mean: 0.0, total: 1.0 };
+        let affinity = |it: &Choice| scale.affinity(it.expert, scores[it.expert as usize]);
+        let sum: f32 = best.iter().map(affinity).sum();
+        scale.mean = sum / best.len() as f32;
+        scale.total = match (self.routing.scoring == Scoring::Sigmoid, self.routing.normalize) {
             (true, true) => sum + SIGMOID_SUM_FLOOR,
             (true, false) => 1.0,
             (false, true) => sum,
             (false, false) => scores.iter().map(|score| (score - peak).exp()).sum(),
         };
-        for choice in chosen {
-            choice.weight = choice.weight / total * own(Part::ExpertScale, choice).unwrap_or(1.0);
+        scale
+    }
+}
+
+/// The way from one row's scores to its experts' weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Scale<'a> {
+    router: Router<'a>,
+    peak: f32,
+    /// The mean affinity of the experts that the router chooses.
+    mean: f32,
+    total: f32,
+}
+
+impl Scale<'_> {
+    /// What an expert's output is multiplied by.
+    pub fn weight(self, expert: u32, score: f32) -> f32 {
+        self.affinity(expert, score) / self.total
+            * self.own(Part::ExpertScale, expert).unwrap_or(1.0)
+    }
+
+    /// A score in units of a chosen expert's mean weight, whatever the kind of router.
+    pub fn relative(self, score: f32) -> f32 {
+        let value = if self.is_sigmoid() { score } else { (score - self.peak).exp() };
+        value / self.mean.max(f32::MIN_POSITIVE)
+    }
+
+    /// An expert's weight before it is normalized.
+    fn affinity(self, expert: u32, score: f32) -> f32 {
+        match self.is_sigmoid() {
+            true => score - self.own(Part::ChoiceBias, expert).unwrap_or(0.0),
+            false => (score - self.peak).exp(),
         }
+    }
+
+    fn is_sigmoid(self) -> bool {
+        self.router.routing.scoring == Scoring::Sigmoid
+    }
+
+    fn own(self, part: Part, expert: u32) -> Option<f32> {
+        self.router.layer.vector(part).get(expert as usize).copied()
     }
 }

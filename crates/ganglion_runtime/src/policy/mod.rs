@@ -21,7 +21,7 @@ use bevy_app::App;
 pub use pass::Pass;
 pub(crate) use pass::Playback;
 
-use crate::error::Error;
+use crate::{error::Error, stage::TracedStages, step::Tracer};
 
 /// Changes to how the engine schedules: a name, and plugins for the engine's own `App`.
 ///
@@ -57,8 +57,7 @@ impl Policy {
     }
 
     /// Refuses a policy that only a replay can run.
-    #[doc(hidden)]
-    pub fn check_live(&self) -> Result<(), Error> {
+    pub(crate) fn check_live(&self) -> Result<(), Error> {
         if self.is_offline { Err(Error::OfflinePolicy(self.name.clone())) } else { Ok(()) }
     }
 
@@ -71,9 +70,13 @@ impl Policy {
             forecast::plugin(app);
             look_ahead::plugin(app);
         }
+        if app.world().resource::<Tracer>().0.is_on() {
+            app.insert_resource(TracedStages);
+        }
         self.plugins.iter().for_each(|plugin| plugin(app));
         app.finish();
         app.cleanup();
+        app.world_mut().remove_resource::<TracedStages>();
     }
 }
 

@@ -9,7 +9,7 @@ use ganglion_trace::recording::{LayerRecord, Recording};
 
 use crate::{
     compute::{BAND_ROWS, Compute, SlicedMatrix},
-    layers::Router,
+    layers::{Router, sticky::LogicalCaches},
     step::{Normed, Residual},
     weights::{ClusterCache, Needs, Place, Residency, Step},
 };
@@ -41,6 +41,7 @@ pub struct Pass<'w, 's> {
     residual: Res<'w, Residual>,
     compute: Option<Res<'w, Compute>>,
     playback: Option<Res<'w, Playback>>,
+    logical: Option<Res<'w, LogicalCaches>>,
 }
 
 impl Pass<'_, '_> {
@@ -84,6 +85,11 @@ impl Pass<'_, '_> {
     /// has no use for it.
     pub fn is_accelerated(&self, cluster: Entity) -> bool {
         self.residency.get(cluster).is_ok_and(|residency| residency.accelerated)
+    }
+
+    /// Whether [sticky routing](crate::Routing::Sticky) will favour an expert at its layer's next turn.
+    pub fn is_favoured(&self, layer: usize, expert: usize) -> bool {
+        self.logical.as_ref().is_some_and(|caches| caches.holds(layer, expert))
     }
 
     /// The size of the cache in this step. It follows the budget and the KV caches.
@@ -147,6 +153,7 @@ impl Pass<'_, '_> {
 
     /// Applies the next layer's router to this layer's input, in `buffer`. Yields each row that
     /// will choose experts there, with its scores, or nothing if the next layer has no router.
+    /// With sticky routing, a reply's scores have their bonuses.
     pub fn next_router_scores<'a>(
         &self,
         buffer: &'a mut Vec<f32>,
@@ -186,6 +193,9 @@ impl Pass<'_, '_> {
                 kernels.matmul(matrix.starting_at(expert), inputs, out);
             }
             router.score(kernels, out);
+            if let Some(logical) = self.logical.as_ref().filter(|_| self.is_decode()) {
+                out.chunks_mut(experts).for_each(|row| logical.favour(model, next, row));
+            }
         }
         Some(())
     }

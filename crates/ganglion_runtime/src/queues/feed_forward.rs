@@ -9,14 +9,14 @@ use ganglion_kernels::{GridMut, InputBlock, Inputs, Matrix};
 use ganglion_model::Part;
 use ganglion_trace::{Span, queue_span, span};
 
-use super::{Work, WorkList};
+use super::{BusyTime, Work, WorkList};
 use crate::{
     compute::{
         Compute, SlicedMatrix, TILE_CLUSTERS, TILE_OUTPUTS, TILE_ROWS, Workspace, even_parts,
     },
     error::Error,
     step::{Batch, BundleInputs, Fault, Masks, NeuronValues, Normed, Routes, Sums},
-    weights::{ModelLayer, Step},
+    weights::{ModelLayer, Placement, Step},
 };
 
 /// How bundles are computed.
@@ -46,6 +46,7 @@ pub(crate) struct Accumulators<'w> {
     pub masks: Res<'w, Masks>,
     pub neuron_values: Res<'w, NeuronValues>,
     pub fault: Res<'w, Fault>,
+    busy: Res<'w, BusyTime>,
 }
 
 /// Takes the routed rows through clusters.
@@ -62,12 +63,13 @@ pub(crate) struct FeedForward<'a> {
     pub masks: &'a Masks,
     pub neuron_values: &'a NeuronValues,
     pub fault: &'a Fault,
+    pub(super) busy: &'a BusyTime,
 }
 
 impl<'a> FeedForward<'a> {
     pub fn new(
         inputs: &'a LayerInputs,
-        Accumulators { sums, masks, neuron_values, fault }: &'a Accumulators,
+        Accumulators { sums, masks, neuron_values, fault, busy }: &'a Accumulators,
     ) -> Result<Self> {
         let LayerInputs { step, compute, normed, routes, bundle_inputs } = inputs;
         let (model, batch, fixed) = (step.model()?, &*step.batch, step.fixed()?);
@@ -85,6 +87,7 @@ impl<'a> FeedForward<'a> {
             masks,
             neuron_values,
             fault,
+            busy,
         })
     }
 
@@ -93,22 +96,25 @@ impl<'a> FeedForward<'a> {
         if work.clusters.is_empty() {
             return;
         }
-        let (queue, layer) =
-            (if style == Style::Dense { "dense" } else { "sparse" }, self.batch.layer);
+        let (queue, placement) = match style {
+            Style::Dense => ("dense", Placement::Dense),
+            Style::Sparse => ("sparse", Placement::Sparse),
+        };
         let _span = queue_span!(
             self.compute.recorder,
             queue,
             "compute",
-            layer = layer,
+            layer = self.batch.layer,
             clusters = work.clusters.len()
         );
-        match (self.bundles(), work.clusters[0].shape.layout.split_width()) {
+        let width = work.clusters[0].shape.layout.split_width();
+        self.busy.time(placement, || match (self.bundles(), width) {
             (Some(bundles), _) => {
                 bundles.compute_clusters(&work.clusters, style, &mut work.neurons);
             }
             (_, Some(width)) => self.compute_split(&work.clusters, width),
             _ => self.compute_panels(&work.clusters),
-        }
+        });
         work.clusters.clear();
     }
 

@@ -4,6 +4,7 @@
 //! what arrives from flash. An accelerator's queue exists only while a plan has one.
 
 mod bundles;
+mod busy;
 pub(crate) mod cpu;
 mod dispatch;
 mod feed_forward;
@@ -16,6 +17,7 @@ use std::{mem, time::Duration};
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
+use busy::BusyTime;
 pub(crate) use feed_forward::{Accumulators, FeedForward, LayerInputs};
 use ganglion_flash::Lease;
 use ganglion_kernels::Matrix;
@@ -28,14 +30,34 @@ use crate::{
     compute::Allocator,
     executor::WhileStreaming,
     schedule::{Layer, LayerSet, Stage},
-    weights::{Weights, neurons::Located},
+    weights::{Placement, Weights, neurons::Located},
 };
 
-/// A processor. Its rates are measured only while there is another to share the work with.
-#[derive(Component, Default)]
-pub(crate) struct XpuQueue {
-    /// On the weights that it has, and on those that are on their way to it.
+/// A processor that computes clusters: the CPU, or an accelerator.
+#[derive(Component)]
+pub struct XpuQueue {
+    name: &'static str,
+    busy: BusyTime,
+    /// On the weights that it has, and on those that are on their way to it. They are measured only
+    /// while there is another processor to share the work with.
     rates: [BySize<Rate>; 2],
+}
+
+impl XpuQueue {
+    fn new(name: &'static str) -> Self {
+        Self { name, busy: BusyTime::default(), rates: Default::default() }
+    }
+
+    /// `CPU` or `NPU`.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// How long it has spent computing in all, on its dense or its sparse queue. The CPU's two work
+    /// side by side. An accelerator has only the dense one.
+    pub fn busy(&self, queue: Placement) -> Duration {
+        self.busy.of(queue)
+    }
 }
 
 /// The CPU's hits.
@@ -97,7 +119,13 @@ pub(crate) fn declare_cpu(alloc: &mut Allocator, widths: &Widths) -> impl Bundle
     let mut list = || WorkList { clusters: Vec::new(), neurons: alloc.list(widths.listed) };
     let (dense, work) = (DenseWork { work: list(), busy: None }, list());
     let sparse = SparseWork { work, cold_hits: alloc.list(widths.listed) };
-    (XpuQueue::default(), dense, sparse, Awaited::default())
+    (XpuQueue::new("CPU"), dense, sparse, Awaited::default())
+}
+
+/// Spawns the CPU's queue, from what [`declare_cpu`] gave.
+pub(crate) fn spawn_cpu(world: &mut World, components: impl Bundle) {
+    let busy = world.spawn(components).get::<XpuQueue>().map(|queue| queue.busy.clone());
+    world.insert_resource(busy.unwrap_or_default());
 }
 
 /// Adds the systems that hand a layer's clusters to the CPU, and compute them.

@@ -12,7 +12,7 @@ use crate::{
     stage::{NeuronSource, replace_systems},
     step::Victims,
     weights::{
-        ClusterTensors, Io, NeuronCache, Reader, Reading, Step,
+        ClusterTensors, Io, NeuronCache, Placement, Reader, Reading, Step,
         neurons::{ColdSlots, Located, Miss, Neuron, NeuronReads, Progress, ReadTimes, is_intact},
     },
 };
@@ -135,7 +135,7 @@ fn compute(ffn: &FeedForward, slots: &ColdSlots, list: &[Located]) {
     let Some(bundles) = ffn.bundles().filter(|_| !list.is_empty()) else { return };
     let (recorder, layer) = (&ffn.compute.recorder, ffn.batch.layer);
     let _span = queue_span!(recorder, "sparse", "compute", layer = layer, neurons = list.len());
-    bundles.compute_neurons(list, |at| slots.bundle(at.place));
+    ffn.busy.time(Placement::Sparse, || bundles.compute_neurons(list, |at| slots.bundle(at.place)));
 }
 
 /// Copies to the cold segment the neurons that it has given slots, out of a cluster that has been read

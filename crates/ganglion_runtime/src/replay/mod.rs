@@ -28,7 +28,7 @@ use crate::{
     queues,
     request::Counters,
     schedule::{Layer, LayerSet, ReserveSet, SchedulePlugin, Token, TokenSet},
-    stage::install_stages,
+    stage::{Replacements, install_stages},
     step::{self, Batch, Mask, Masks, Routes},
     weights::{self, ClusterCache, ClusterMap, Needs, Split, cache::look_up, neurons},
 };
@@ -70,7 +70,7 @@ pub struct Replayed {
 ///
 /// # Errors
 ///
-/// If the cache has no size, or no room for a cluster; or if the policy fails.
+/// If the cache has no size, or no room for a cluster; or if the policy fails, or replaces the router.
 pub fn replay(
     recording: &Arc<Recording>,
     policy: &Policy,
@@ -112,6 +112,9 @@ fn world(
         neurons::spawn_index(app.world_mut(), geometry).map_err(Error::from_system)?;
     }
     policy.build(&mut app, by_neuron);
+    if app.world().non_send::<Replacements>().predictor.is_some() {
+        return Err(Error::LivePolicy(policy.name().into()));
+    }
     install_stages(&mut app, by_neuron, false);
 
     let world = app.world_mut();

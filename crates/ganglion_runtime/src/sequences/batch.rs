@@ -99,7 +99,10 @@ pub(crate) fn choose_sequences(
     for (entity, sequence, kv, reply, ticket, admitted) in
         requests.iter().filter(|(.., own)| !own.follows)
     {
-        let is_prompt = !sequence.is_decoding(kv) || reply.usage.generated_tokens == 0;
+        let is_prompt = match reply.is_by_token {
+            true => kv.len() <= reply.first_output,
+            false => !sequence.is_decoding(kv) || reply.usage.generated_tokens == 0,
+        };
         if !is_prompt {
             *prompt_rows = max_rows.min(SHARED_CHUNK);
         }
@@ -112,6 +115,8 @@ pub(crate) fn choose_sequences(
             // A window's snapshot can be taken once a chunk has passed its place, but not a state's.
             let divergence = admitted.divergence.filter(|_| is_recurrent);
             let stop = divergence.or(is_again.then_some(sequence.prompt));
+            let next = (kv.len().max(first_output) + 1).min(sequence.tokens.len());
+            let stop = stop.into_iter().chain(reply.is_by_token.then_some(next)).min();
             let left = sequence.tokens.len() - kv.len();
             let client_backlog = (is_prompt && ticket.client.is_some()).then_some(left);
             pending.push(Pending {

@@ -21,7 +21,7 @@ mod reserve;
 mod reuse;
 mod run_layers;
 mod sample;
-mod scoring;
+pub(crate) mod scoring;
 mod sequence;
 mod snapshots;
 mod submit;

@@ -15,6 +15,8 @@ pub(crate) struct Reply {
     pub usage: Usage,
     /// The first position whose output is wanted.
     pub first_output: usize,
+    /// Whether the positions after that each take a step, as if they were being generated.
+    pub is_by_token: bool,
     /// When the request began, or the last pass that gave it a token ended.
     pub clock: Instant,
     /// The model's counters at the first token.

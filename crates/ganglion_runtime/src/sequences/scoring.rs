@@ -16,6 +16,11 @@ use crate::{
     weights::Step,
 };
 
+/// While this is there, texts are scored a token at a time. A replaced predictor may go by the cache
+/// or by the step's rows, and a batch would hide what it does to a reply.
+#[derive(Resource)]
+pub(crate) struct ScoreByToken;
+
 /// On a sequence whose outputs are reduced to the log-probabilities of some tokens.
 #[derive(Component)]
 pub(crate) struct Continuation {
@@ -61,6 +66,9 @@ pub(crate) fn send_scores(
                 reply.send(Update::Logits { position, logits: row.to_vec() })
             }),
         };
+        if reply.is_by_token && !run.outputs.is_empty() {
+            reply.lap(counters);
+        }
         if !heard || is_done {
             finish(&mut reply, commands.entity(run.sequence), heard, counters);
         }

@@ -9,7 +9,7 @@ use ganglion_text::Pooling;
 use super::{
     BestOf, Forks, Generator, Rank, Reply, Sequence, Ticket,
     draft::Drafting,
-    scoring::{Continuation, PooledStates},
+    scoring::{Continuation, PooledStates, ScoreByToken},
 };
 use crate::{
     error::Error,
@@ -30,6 +30,7 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
         updates,
         usage,
         first_output: 0,
+        is_by_token: false,
         clock: arrived,
         decode_from: None,
         last_tokens: None,
@@ -51,7 +52,11 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
     let (mut generator, mut drafting, mut best_of) = (None, None, None);
     let (mut continuation, mut pooled) = (None, None);
     match task {
-        Task::Score { from } => reply.first_output = from.min(prompt.len()),
+        Task::Score { from } | Task::ScoreByToken { from } => {
+            reply.first_output = from.min(prompt.len());
+            reply.is_by_token = matches!(task, Task::ScoreByToken { .. })
+                || world.contains_resource::<ScoreByToken>();
+        }
         Task::Likelihood { tokens } => {
             reply.first_output = prompt.len().saturating_sub(tokens.len());
             continuation = Some(Continuation { tokens, log_probabilities: Vec::new() });

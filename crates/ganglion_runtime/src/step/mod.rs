@@ -27,9 +27,22 @@ use crate::compute::Allocator;
 #[derive(Resource)]
 pub(crate) struct CurrentPlan(pub Plan);
 
-/// The recorder, for the systems that a replay runs too.
-#[derive(Default, Resource)]
-pub(crate) struct Tracer(pub Recorder);
+/// Lets a system of yours add to the engine's trace. Without a trace it does nothing.
+#[derive(Debug, Default, Resource)]
+pub struct Tracer(pub(crate) Recorder);
+
+impl Tracer {
+    /// Starts a span on this thread's lane, which ends when the result is dropped.
+    #[must_use = "the span ends when this is dropped"]
+    pub fn span(&self, name: &'static str) -> impl Sized {
+        self.0.span(name, [])
+    }
+
+    /// Sets a counter, which Perfetto draws as a graph.
+    pub fn counter(&self, name: &'static str, value: f64) {
+        self.0.counter(name, value);
+    }
+}
 
 pub(crate) fn plugin(app: &mut App) {
     app.init_resource::<Fault>().init_resource::<Tracer>();

@@ -16,7 +16,7 @@ use crate::step::{Batch, Routes};
 /// `app.register_required_components::<NeuronCluster, Mine>()`.
 #[derive(Component, Debug)]
 #[component(immutable)]
-#[require(Residency, Heat, Placement)]
+#[require(Residency = Residency::ON_FLASH, Heat, Placement)]
 pub struct NeuronCluster {
     pub(crate) shape: ClusterShape,
     /// Its place among its layer's clusters.
@@ -76,21 +76,39 @@ pub enum Placement {
     Sparse,
 }
 
-/// A cluster's place in the cache's index. Its weights may be a little behind.
-#[derive(Component, Debug, Default)]
-pub(crate) struct Residency {
-    pub place: Place,
+/// A [`NeuronCluster`]'s place in the cache's index. Its weights may be a little behind.
+#[derive(Component, Debug)]
+pub struct Residency {
+    pub(crate) place: Place,
     /// Its index among its segment's members, unless it is on flash.
-    pub member: usize,
+    pub(crate) member: usize,
     /// Whether the current layer needs it.
-    pub needed: bool,
+    pub(crate) needed: bool,
     /// Whether an accelerator has been computing it from a copy of its own. It is then the first to
     /// be evicted, and is not read ahead.
-    pub accelerated: bool,
+    pub(crate) accelerated: bool,
 }
 
+impl Residency {
+    pub(crate) const ON_FLASH: Self =
+        Self { place: Place::Flash, member: 0, needed: false, accelerated: false };
+
+    /// Where it is.
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    /// Whether an accelerator has been computing it from a copy of its own.
+    pub fn is_accelerated(&self) -> bool {
+        self.accelerated
+    }
+}
+
+/// Where a cluster is, by its [`Residency`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Place {
+#[non_exhaustive]
+pub enum Place {
+    /// Only on flash.
     #[default]
     Flash,
     /// In its segment, until it is the coldest there.

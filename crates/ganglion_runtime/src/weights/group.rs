@@ -36,11 +36,49 @@ impl FlashExtent {
     }
 }
 
-/// A share of the memory for weights, in bytes, as its index has it. The slots may be a little behind.
-#[derive(Component, Debug, Default)]
-pub(crate) struct Segment {
-    pub capacity: u64,
-    pub used: u64,
+/// A share of the memory for weights: the fixed ones, the clusters of one size, single neurons, or
+/// an accelerator's copies. Its figures are those of its index, and its slots may be a little behind.
+#[derive(Component, Debug)]
+pub struct Segment {
+    pub(crate) kind: SegmentKind,
+    pub(crate) capacity: u64,
+    pub(crate) used: u64,
+}
+
+/// What a [`Segment`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SegmentKind {
+    /// The weights that every token needs, and all of a draft model.
+    Fixed,
+    /// Whole clusters of one size.
+    Hot,
+    /// Single neurons.
+    Cold,
+    /// An accelerator's copies of clusters.
+    Accelerator,
+}
+
+impl Segment {
+    /// One that is full at this size.
+    pub(crate) fn new(kind: SegmentKind, bytes: u64) -> Self {
+        Self { kind, capacity: bytes, used: bytes }
+    }
+
+    /// What it holds.
+    pub fn kind(&self) -> SegmentKind {
+        self.kind
+    }
+
+    /// The most bytes that it may take now.
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    /// How many bytes it takes.
+    pub fn used(&self) -> u64 {
+        self.used
+    }
 }
 
 /// A segment's memory, with an entry for each of its groups.

@@ -1,6 +1,12 @@
 //! Reads: carrying out the transfers, in order, as slots and the device's queue allow.
 
-use std::{collections::VecDeque, io, mem, ops::Range, sync::Arc};
+use std::{
+    collections::VecDeque,
+    io, mem,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::{Arena, Flash, Landed, Lease, Read, Slot};
@@ -51,7 +57,7 @@ impl IoQueue {
     /// Spawns a request for each place in the queue of `flash`.
     pub fn new(world: &mut World, file: &dyn ModelFile, flash: Flash, arena: Arena) -> Self {
         Self {
-            idle: (0..flash.depth()).map(|_| world.spawn(IoRequest::Idle).id()).collect(),
+            idle: (0..flash.depth()).map(|_| world.spawn(IoRequest::new()).id()).collect(),
             file: file.name().into(),
             in_place: file.manifest().layout.in_place.clone(),
             arrivals: Vec::with_capacity(flash.depth()),
@@ -85,9 +91,17 @@ impl IoQueue {
     }
 }
 
-/// A place in the device's queue. These entities are spawned once and reused.
-#[derive(Component, Default)]
-pub(crate) enum IoRequest {
+/// A place in the queue of reads from flash. These entities are spawned once and reused.
+#[derive(Component)]
+pub struct IoRequest {
+    state: ReadState,
+    /// When its latest read was submitted.
+    submitted: Instant,
+    time_in_flight: Duration,
+}
+
+#[derive(Default)]
+enum ReadState {
     #[default]
     Idle,
     /// The device holds the slot until the read lands, whatever becomes of the step.
@@ -104,10 +118,25 @@ pub(crate) enum IoRequest {
 }
 
 impl IoRequest {
+    fn new() -> Self {
+        Self { state: ReadState::Idle, submitted: Instant::now(), time_in_flight: Duration::ZERO }
+    }
+
+    /// Whether it has a read that the engine has yet to see land.
+    pub fn is_in_flight(&self) -> bool {
+        matches!(self.state, ReadState::InFlight { .. })
+    }
+
+    /// How long its finished reads were in flight, in all. Few are between two steps, but the growth
+    /// of this over all the requests, divided by the time, is how many were on average.
+    pub fn time_in_flight(&self) -> Duration {
+        self.time_in_flight
+    }
+
     /// Makes it idle, if it has neurons that have landed.
-    pub fn take_landed(&mut self) -> Option<(NeuronRows, Slot, Result<(), Error>)> {
-        match matches!(self, Self::Landed(..)).then(|| mem::take(self))? {
-            Self::Landed(rows, slot, outcome) => Some((rows, slot, outcome)),
+    pub(crate) fn take_landed(&mut self) -> Option<(NeuronRows, Slot, Result<(), Error>)> {
+        match matches!(self.state, ReadState::Landed(..)).then(|| mem::take(&mut self.state))? {
+            ReadState::Landed(rows, slot, outcome) => Some((rows, slot, outcome)),
             _ => None,
         }
     }
@@ -314,8 +343,9 @@ impl Reader<'_, '_, '_> {
         }
         queue.submitted += 1;
         let (number, generation) = (queue.submitted, queue.flash.generation());
-        *self.requests.get_mut(request)?.1 =
-            IoRequest::InFlight { target, number, generation, started: queue.recorder.now() };
+        let (mut request, started) = (self.requests.get_mut(request)?.1, queue.recorder.now());
+        request.state = ReadState::InFlight { target, number, generation, started };
+        request.submitted = Instant::now();
         Ok(())
     }
 
@@ -373,10 +403,13 @@ impl Reader<'_, '_, '_> {
         let (queue, counters, entity) =
             (&mut *self.queue, &mut *self.counters, Entity::from_bits(id));
         let (_, mut request) = self.requests.get_mut(entity)?;
-        let IoRequest::InFlight { target, number, generation, started } = mem::take(&mut *request)
+        let ReadState::InFlight { target, number, generation, started } =
+            mem::take(&mut request.state)
         else {
             return Err("a read landed twice".into());
         };
+        let time = request.submitted.elapsed();
+        request.time_in_flight += time;
         counters.reads += 1;
         counters.overtaken_reads += u64::from(number < queue.latest_landed);
         counters.slow_reads = queue.flash.late_reads();
@@ -397,7 +430,7 @@ impl Reader<'_, '_, '_> {
             Target::Neurons { rows, layer } => {
                 let args = [("layer", layer), ("bytes", slot.bytes().len())];
                 queue.recorder.flash_span("read", started, queue.recorder.now(), args);
-                *request = IoRequest::Landed(rows, slot, result);
+                request.state = ReadState::Landed(rows, slot, result);
             }
         }
         Ok(())

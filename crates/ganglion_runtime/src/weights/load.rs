@@ -15,8 +15,8 @@ use ganglion_trace::recording::{ClusterShape, Geometry};
 
 use super::{
     ClusterMap, ClusterTensors, Fixed, FlashExtent, Heat, Io, IoQueue, Model, ModelLayer,
-    NeuronCluster, Placement, Reader, Residency, Segment, Slots, Sparsity, Table, Transfer,
-    Transfers, Urgency, WeightGroup, Weights,
+    NeuronCluster, Placement, Reader, Residency, Segment, SegmentKind, Slots, Sparsity, Table,
+    Transfer, Transfers, Urgency, WeightGroup, Weights,
     cache::index_bytes,
     fill::{Filling, Unfilled},
     fixed::Member,
@@ -111,6 +111,7 @@ pub(crate) struct Loader<'a> {
     pub plan: &'a Plan,
     pub flash: &'a Options,
     pub trained_predictor: bool,
+    pub keeps_routes: bool,
     pub preload: bool,
     pub most_new_bytes: usize,
     pub watcher: Option<&'a LoadWatcher>,
@@ -127,7 +128,10 @@ impl Loader<'_> {
         is_draft: bool,
     ) -> Result<(Entity, Geometry)> {
         let manifest @ Manifest { architecture, layout, .. } = file.manifest();
-        let (footprint, slices) = (Footprint::of_file(file, self.plan.kv), Slices::of(manifest));
+        let keeps_routes = self.keeps_routes && !is_draft;
+        let footprint =
+            Footprint::of_file(file, self.plan.kv).keeping_routes(architecture, keeps_routes);
+        let slices = Slices::of(manifest);
         let shares = self.plan.first_shares(&footprint);
         let (model, geometry) = self.open(world, file, &footprint, is_draft)?;
 
@@ -156,7 +160,7 @@ impl Loader<'_> {
         };
         let mut fixed = Fixed::new(members.into_iter(), slices.stages.clone());
         fixed.resize(capacity, &footprint, &mut Transfers::default());
-        let size = Segment { capacity: capacity as u64, used: capacity as u64 };
+        let size = Segment::new(SegmentKind::Fixed, capacity as u64);
         world.entity_mut(segment).insert((Slots::new(slots), size));
 
         let sliced = slices.tensors.iter().map(|&sliced| (sliced.tensor, sliced)).collect();

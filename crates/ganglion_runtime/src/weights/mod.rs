@@ -34,12 +34,12 @@ use bevy_ecs::prelude::*;
 pub(crate) use cache::rank_ahead;
 pub(crate) use cache::{ClusterCache, spawn_cache};
 pub use cache::{Guesses, Misses};
-pub(crate) use cluster::{ClusterMap, ClusterTensors, Needs, Place, Residency};
-pub use cluster::{Heat, NeuronCluster, Placement};
+pub(crate) use cluster::{ClusterMap, ClusterTensors, Needs};
+pub use cluster::{Heat, NeuronCluster, Place, Placement, Residency};
 pub(crate) use fixed::Fixed;
-pub(crate) use group::{
-    FlashExtent, Segment, Slots, Transfer, Transfers, Urgency, WeightGroup, Weights,
-};
+pub(crate) use group::{FlashExtent, Slots, Transfer, Transfers, Urgency, WeightGroup, Weights};
+pub use group::{Segment, SegmentKind};
+pub use io::IoRequest;
 pub(crate) use io::{Io, IoQueue, Reader};
 pub use landing::Verify;
 pub use load::LoadWatcher;

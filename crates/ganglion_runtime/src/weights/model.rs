@@ -250,7 +250,8 @@ impl Step<'_, '_> {
     pub fn live_rows(&self, layer: usize) -> Result<impl Iterator<Item = u32>> {
         let mut later = self.model()?.layers.iter().skip(layer + 1);
         let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
-        let (all, some) = if last {
+        // Sticky routing goes by every position's routes.
+        let (all, some) = if last && self.model()?.footprint.routes.is_none() {
             (0, &self.batch.final_rows[..])
         } else {
             (self.batch.rows() as u32, &[][..])

@@ -10,7 +10,7 @@ use crate::figure::latencies::Latencies;
 use crate::figure::text::{Escaped, Percent, Time};
 use crate::figure::{heat_map, stalls, svg};
 use crate::log::Log;
-use crate::summary::Phase;
+use crate::summary::{Phase, Reads};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -91,6 +91,7 @@ fn totals(log: &Log, latencies: Option<&Latencies>) -> Vec<(&'static str, String
     let summary = log.summary();
     let tokens = summary.tokens.len() as u64 + summary.dropped_tokens;
     let or_dash = |nanos: Option<u64>| nanos.map_or_else(|| "–".into(), |it| Time(it).to_string());
+    let Reads { bytes, prefetches, wasted } = summary.reads;
     vec![
         ("tokens prefilled", prefill.rows.to_string()),
         ("tokens generated", tokens.to_string()),
@@ -98,6 +99,8 @@ fn totals(log: &Log, latencies: Option<&Latencies>) -> Vec<(&'static str, String
         ("median token", or_dash(latencies.map(|it| it.median))),
         ("cache hits in decode", Percent(uses[0], uses.iter().sum()).to_string()),
         ("stalled in decode", Percent(stalled, decode.nanos).to_string()),
+        ("read from flash", format!("{:.0} MiB", bytes as f64 / f64::from(1 << 20))),
+        ("wasted prefetches", format!("{wasted} of {prefetches}")),
     ]
 }
 

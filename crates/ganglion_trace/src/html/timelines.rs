@@ -40,8 +40,8 @@ pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
             _ => format!("Steps {} to {}", first + 1, first + len),
         };
         let caption = format!(
-            "{which} of {phase}. An arrow goes from a read to the work that needed it. Point at a \
-             span for its details."
+            "{which} of {phase}. Where there are few, an arrow goes from each read to the work \
+             that needed it. Point at a span for its details."
         );
         draw(f, log, caption, hull(shown.iter().cloned()).unwrap_or_default())
     })?;

@@ -8,7 +8,7 @@
 use ganglion_flash::page_size;
 use ganglion_model::{CONVERSION_BYTES, Manifest, ParseLimit, TOKENIZER_FACTOR};
 use ganglion_plan::{Bytes, Footprint, Plan, PlanError, Workload};
-use ganglion_runtime::BUFFERS;
+use ganglion_runtime::{BUFFERS, Routing};
 use ganglion_text::{TextModel, TokenIndex};
 use ganglion_trace::recording::RecordingWriter;
 
@@ -98,16 +98,17 @@ impl Demand {
         settings: &EngineBuilder,
         TokenizerCost { held, loading, index }: TokenizerCost,
     ) -> Result<Self> {
-        let workload_of = |model: &Found, manifest: &Manifest| {
+        let workload_of = |model: &Found, manifest: &Manifest, keeps_routes| {
             let footprint = match model.file() {
                 Some(file) => Footprint::of_file(file, settings.kv_cache),
                 None => Footprint::of_manifest(manifest, settings.kv_cache),
             };
+            let footprint = footprint.keeping_routes(&manifest.architecture, keeps_routes);
             Workload::new(manifest, footprint, BUFFERS)
         };
-        let mut workload = workload_of(model, manifest);
+        let mut workload = workload_of(model, manifest, settings.config.routing != Routing::Exact);
         if let Some(draft) = draft {
-            workload = workload.with_draft_model(workload_of(draft, &draft.manifest()?));
+            workload = workload.with_draft_model(workload_of(draft, &draft.manifest()?, false));
         }
         workload.context = settings.context;
         workload.threads = settings.threads;

@@ -19,7 +19,7 @@ use std::{
 use ganglion_model::{HubSettings, ParseLimit, Quant};
 use ganglion_npu::Provider;
 use ganglion_plan::{Cores, DenseRequest, DeviceProfile, PlanFile};
-use ganglion_runtime::{Config, Draft, Verify};
+use ganglion_runtime::{Config, Draft, Routing, Verify};
 
 use super::thread::lock;
 use crate::{Budget, Bytes, Cancel, Error, ErrorKind, KvCacheFormat, Pooling, Result, Tokenizer};
@@ -212,6 +212,12 @@ impl EngineBuilder {
     /// How keys and values are stored.
     pub fn kv_cache(self, format: KvCacheFormat) -> Self {
         Self { kv_cache: format, ..self }
+    }
+
+    /// How a mixture's tokens choose their experts. The default is [`Routing::Exact`].
+    pub fn routing(mut self, routing: Routing) -> Self {
+        self.config.routing = routing;
+        self
     }
 
     /// What computes the hottest clusters. If an accelerator is missing, has no room in the budget or

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ganglion_model::{Manifest, ModelFile};
-use ganglion_plan::{Cores, Footprint, MachineMemory, PlanError, PlanFile};
+use ganglion_plan::{Cores, MachineMemory, PlanError, PlanFile};
 
 use super::resolve;
 use crate::{Budget, Bytes, Dense, EngineBuilder, Error, Result};
@@ -100,7 +100,7 @@ impl EngineBuilder {
         let mut tuning = file.tuning(model.manifest()).map_err(Error::invalid)?;
         // What the plan gave an accelerator that is not wanted goes to the cache.
         tuning.cache = tuning.cache.filter(|_| file.dense().is_none() || plan.dense.is_some());
-        plan.follow(tuning, &Footprint::of_file(model, plan.kv));
+        plan.follow(tuning, &self.config.footprint(model, plan.kv));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! A reply, read while it is being written.
 
-mod scores;
+pub(crate) mod scores;
 mod stream;
 mod updates;
 mod vectors;

@@ -5,7 +5,7 @@ use std::{iter::FusedIterator, marker::PhantomData};
 use ganglion_runtime::Update;
 
 use super::Updates;
-use crate::{Cancel, Result};
+use crate::{Cancel, Result, Usage};
 
 /// A blocking iterator over the [`Logits`] of a run of positions, in order.
 ///
@@ -22,6 +22,8 @@ use crate::{Cancel, Result};
 #[must_use = "dropping the scores cancels them"]
 pub struct Scores<'engine> {
     updates: Option<Updates>,
+    /// What the scoring took, once it has ended.
+    pub(crate) usage: Usage,
     /// An engine that is waiting for its reader can take no other request.
     engine: PhantomData<&'engine mut ()>,
 }
@@ -46,10 +48,14 @@ impl Logits {
 
     /// The natural logarithm of the probability that `token` comes next, if it is in the vocabulary.
     pub fn log_probability(&self, token: u32) -> Option<f64> {
-        let highest = f64::from(self.values.iter().copied().fold(f32::NEG_INFINITY, f32::max));
-        let sum: f64 = self.values.iter().map(|&value| (f64::from(value) - highest).exp()).sum();
-        Some(f64::from(*self.values.get(token as usize)?) - highest - sum.ln())
+        Some(f64::from(*self.values.get(token as usize)?) - log_sum_exp(&self.values))
     }
+}
+
+/// What is taken from each of some logits to make them log-probabilities.
+pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
+    let highest = f64::from(logits.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+    highest + logits.iter().map(|&logit| (f64::from(logit) - highest).exp()).sum::<f64>().ln()
 }
 
 impl Scores<'_> {
@@ -57,7 +63,7 @@ impl Scores<'_> {
     pub(crate) const QUEUE: usize = 1;
 
     pub(crate) fn new(updates: Updates) -> Self {
-        Self { updates: Some(updates), engine: PhantomData }
+        Self { updates: Some(updates), usage: Usage::default(), engine: PhantomData }
     }
 
     /// A flag with which another thread can end them, unless they have ended.
@@ -73,6 +79,9 @@ impl Iterator for Scores<'_> {
         let update = self.updates.as_ref()?.wait();
         if let Ok(Update::Logits { position, logits }) = update {
             return Some(Ok(Logits { position, values: logits }));
+        }
+        if let Ok(Update::Finished { usage, .. }) = &update {
+            self.usage = **usage;
         }
         self.updates = None;
         update.err().map(Err)

@@ -12,7 +12,8 @@ use super::{
     MemoryUse, PlanReport, Store, accelerator, is_representative, survey, watching::watch,
 };
 use crate::{
-    Budget, Bytes, Device, Error, ErrorKind, Plan, PreparedEngine, Result, engine::builder::resolve,
+    Budget, Bytes, Device, Error, ErrorKind, Plan, PreparedEngine, Result, Routing,
+    engine::builder::resolve,
 };
 
 impl PreparedEngine {
@@ -20,8 +21,9 @@ impl PreparedEngine {
     pub(crate) fn make_plan(mut self) -> Result<PlanReport> {
         let model = self.model.reopen()?;
         let (file, mut notices) = (model.converted(), Vec::new());
-        let footprint = Footprint::of_file(file, self.plan.kv);
-        let activation = self.activation(file, &mut notices)?;
+        let footprint = self.builder.config.footprint(file, self.plan.kv);
+        let routing = self.builder.config.routing;
+        let activation = self.activation(file, routing, &mut notices)?;
         let (device, simulated) = match self.builder.simulated.clone() {
             Some(device) if device.compute.is_some() => (device, None),
             simulated => (self.measure(file, &footprint, &mut notices)?, simulated),
@@ -31,8 +33,11 @@ impl PreparedEngine {
             None => device.name.clone(),
         };
         let watched_tokens = activation.tokens();
-        let planner = Planner::new(file.manifest(), footprint.clone(), activation, device.clone())
-            .simulating(simulated);
+        let planner_for = |activation| {
+            Planner::new(file.manifest(), footprint.clone(), activation, device.clone())
+                .simulating(simulated.clone())
+        };
+        let planner = planner_for(activation);
 
         let (budget, useful) = (Bytes::mib(self.memory().0 >> 20), planner.threads(&self.plan));
         let cores = device.compute.iter().flat_map(|it| &it.cores).map(|class| class.count).sum();
@@ -49,6 +54,11 @@ impl PreparedEngine {
         if plan.dense.is_some_and(|dense| dense.sessions == 0) {
             notices.push("the budget has no room for an accelerator, so the plan has none".into());
         }
+        let has_experts =
+            file.manifest().architecture.layers.iter().any(|it| it.ffn.routing.is_some());
+        let could_save = routing == Routing::Exact && has_experts && !plan.holds_model;
+        let sticky = could_save.then(|| self.activation(file, Routing::STICKY, &mut Vec::new()));
+        let sticky = sticky.transpose()?.filter(|watched| watched.tokens() > 0);
         let label = self.builder.model.label();
         let model = (label.as_str(), file.manifest(), &footprint);
         let asked = (self.builder.context, self.builder.config.uses_trained_predictor(file));
@@ -56,6 +66,7 @@ impl PreparedEngine {
             plan: Plan(PlanFile::new(&plan, asked, model, &name)),
             memory: MemoryUse::of(&plan, &footprint, self.demand.needs()),
             forecast: planner.forecast(&plan),
+            sticky_forecast: sticky.map(|watched| planner_for(watched).forecast(&plan)),
             settings: super::report::settings(&plan, &footprint, &device),
             context: plan.context,
             target: name,
@@ -68,22 +79,23 @@ impl PreparedEngine {
     fn activation(
         &self,
         file: &dyn ModelFile,
+        routing: Routing,
         notices: &mut Vec<String>,
     ) -> Result<ActivationProfile> {
         let (by_neuron, store) =
             (self.builder.config.reads_neurons(file), Store::of(&self.builder));
         let assumed = ActivationProfile::assumed(file.manifest(), by_neuron);
-        let cached = store.as_ref().and_then(|store| store.activation(file, &assumed));
+        let cached = store.as_ref().and_then(|store| store.activation(file, routing, &assumed));
         if !assumed.is_open_to_doubt() || cached.is_some() {
             return Ok(cached.unwrap_or(assumed));
         }
         // The budget may be another device's, and more than this one has.
         let budget = resolve(Budget::Auto).map_or(self.memory(), |free| free.min(self.memory()));
-        let Some(watched) = watch(self, budget)? else {
+        let Some(watched) = watch(self, budget, routing)? else {
             notices.push("there is no room to watch the model, so its hit rate is a guess".into());
             return Ok(assumed);
         };
-        store.iter().for_each(|store| store.keep_activation(file, &watched));
+        store.iter().for_each(|store| store.keep_activation(file, routing, &watched));
         Ok(watched)
     }
 

@@ -26,7 +26,7 @@ const LEAST_SURVEY_BYTES: usize = 96 << 20;
 pub(crate) fn solve_from_profiles(builder: &EngineBuilder, file: &dyn ModelFile, plan: &mut Plan) {
     let Some(store) = Store::of(builder) else { return };
     let (config, cores) = (&builder.config, Cores::detect());
-    let footprint = Footprint::of_file(file, plan.kv);
+    let footprint = config.footprint(file, plan.kv);
     let device = store.device(file, &cores, config).or_else(|| {
         let survey = survey(Survey::quick, config, plan, &footprint);
         let is_due = !plan.holds_model && is_representative(&survey, file) && store.is_writable();
@@ -36,7 +36,7 @@ pub(crate) fn solve_from_profiles(builder: &EngineBuilder, file: &dyn ModelFile,
     });
     let Some(device) = device else { return };
     let assumed = ActivationProfile::assumed(file.manifest(), config.reads_neurons(file));
-    let activation = store.activation(file, &assumed).unwrap_or(assumed);
+    let activation = store.activation(file, config.routing, &assumed).unwrap_or(assumed);
     let planner = Planner::new(file.manifest(), footprint, activation, device);
     planner.simulating(builder.simulated.clone()).solve(plan);
 }

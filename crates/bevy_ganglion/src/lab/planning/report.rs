@@ -16,6 +16,9 @@ pub struct PlanReport {
     pub context: usize,
     /// The speed to expect of the CPU's queues. An accelerator's work is not counted.
     pub forecast: Forecast,
+    /// The same with [sticky routing](crate::Routing::STICKY), if the plan's is exact and a mixture's
+    /// experts do not all fit.
+    pub sticky_forecast: Option<Forecast>,
     /// The plan's main settings, each as a label and a phrase for people to read.
     pub settings: Vec<(&'static str, String)>,
     /// What the plan is for, in words.

@@ -9,7 +9,7 @@ use std::{
 use ganglion_flash::Destination;
 use ganglion_model::{Cache, ModelFile, checksum};
 use ganglion_plan::{ActivationProfile, Cores, DeviceProfile, ModelId};
-use ganglion_runtime::Config;
+use ganglion_runtime::{Config, Routing};
 
 use crate::EngineBuilder;
 
@@ -50,14 +50,20 @@ impl Store {
     pub fn activation(
         &self,
         file: &dyn ModelFile,
+        routing: Routing,
         assumed: &ActivationProfile,
     ) -> Option<ActivationProfile> {
-        let text = fs::read_to_string(self.activation_path(file)).ok()?;
+        let text = fs::read_to_string(self.activation_path(file, routing)).ok()?;
         ActivationProfile::from_ron(&text, assumed)
     }
 
-    pub fn keep_activation(&self, file: &dyn ModelFile, activation: &ActivationProfile) {
-        _ = self.keep(&self.activation_path(file), &activation.to_ron());
+    pub fn keep_activation(
+        &self,
+        file: &dyn ModelFile,
+        routing: Routing,
+        activation: &ActivationProfile,
+    ) {
+        _ = self.keep(&self.activation_path(file, routing), &activation.to_ron());
     }
 
     /// A profile holds for one drive, one set of cores, and one way of using each.
@@ -71,8 +77,10 @@ impl Store {
         self.0.join(format!("device-{:08x}.ron", checksum(key.as_bytes())))
     }
 
-    fn activation_path(&self, file: &dyn ModelFile) -> PathBuf {
-        self.0.join(format!("activation-{}.ron", ModelId::of("", file.manifest()).key()))
+    fn activation_path(&self, file: &dyn ModelFile, routing: Routing) -> PathBuf {
+        let sticky = routing.sticky().map(|it| format!("-sticky-{}-{}", it.strength, it.size));
+        let model = ModelId::of("", file.manifest()).key();
+        self.0.join(format!("activation-{model}{}.ron", sticky.unwrap_or_default()))
     }
 
     fn keep(&self, path: &Path, text: &str) -> io::Result<()> {

@@ -10,7 +10,7 @@ use std::{
 
 use ganglion_plan::{ActivationProfile, Census};
 
-use crate::{Bytes, ErrorKind, PreparedEngine, Request, Result, lab::trial::Trial};
+use crate::{Bytes, ErrorKind, PreparedEngine, Request, Result, Routing, lab::trial::Trial};
 
 const PROMPT: &str = "Explain how a city gets its drinking water, and then tell a story about it.";
 /// The reply goes on to the most tokens, unless it has the least and its time is up.
@@ -21,14 +21,18 @@ const TIME: Duration = Duration::from_secs(12);
 const CONTEXT: usize = 384;
 
 /// Returns `None` if the budget has no room for a census, or the context none for a reply.
-pub(super) fn watch(prepared: &PreparedEngine, budget: Bytes) -> Result<Option<ActivationProfile>> {
+pub(super) fn watch(
+    prepared: &PreparedEngine,
+    budget: Bytes,
+    routing: Routing,
+) -> Result<Option<ActivationProfile>> {
     let PreparedEngine { builder: user, tokenizer, model, .. } = prepared;
     let (manifest, by_neuron) =
         (model.converted().manifest(), user.config.reads_neurons(model.converted()));
     let context = CONTEXT.min(manifest.architecture.context);
     let builder = Trial::builder(user, context, Census::bytes(manifest, by_neuron));
     let builder = builder.kv_cache(user.kv_cache).trained_predictor(user.config.trained_predictor);
-    let mut trial = Trial::new(model, manifest, tokenizer, builder)?;
+    let mut trial = Trial::new(model, manifest, tokenizer, builder.routing(routing))?;
     if budget < trial.least_memory() {
         return Ok(None);
     }

@@ -57,3 +57,15 @@ fn embeddings_are_all_of_one_model_though_it_is_switched_between_batches() {
     let expected = cache.builder(MODEL).build().unwrap().embed(&texts).unwrap();
     assert_eq!(game.wait::<Embedded>(1).embeddings, expected);
 }
+
+#[test]
+fn an_inspection_waits_for_the_model_and_comes_as_an_event() {
+    use bevy_ganglion::lab::prelude::{Inspected, XpuQueue};
+
+    let cache = Cache::new();
+    let mut game = Game::new(cache.builder(MODEL)).watch::<Inspected<String>>();
+    let name = |queue: Single<&XpuQueue>| queue.name().to_owned();
+    let entity = game.command(|it| it.inspect::<String, _>(name).id());
+    let inspected = game.wait::<Inspected<String>>(1);
+    assert_eq!((inspected.entity, &*inspected.value), (entity, "CPU"));
+}

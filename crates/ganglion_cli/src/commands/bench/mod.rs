@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use bevy_ganglion::{Engine, EngineBuilder, PreparedEngine, Request, Sampling, Usage};
+use bevy_ganglion::{Engine, EngineBuilder, PreparedEngine, Request, Routing, Sampling, Usage};
 use clap::{Args, builder::RangedU64ValueParser};
 use serde_json::json;
 
@@ -114,9 +114,12 @@ impl Bench {
         let dram_limit = measure_memory(&loading.engine)?;
         let flash_before = measure_flash(&file)?;
         process::reset_peak();
-        let (usage, latencies) = generate(loading.finish()?, request)?;
+        let (usage, latencies) = generate(loading.finish()?, request.clone())?;
         let peak_rss_bytes = process::peak_resident();
         let flash_after = measure_flash(&file)?;
+        let sticky = if usage.decode_flash_bytes() > 0 { self.try_sticky(request)? } else { None };
+        let steps = latencies.len() as f64;
+        let mib_per_token = |usage: Usage| ratio(mebibytes(usage.decode_flash_bytes()), steps);
 
         let rate = |bytes: u64| ratio(bytes as f64 / 1e9, usage.decode_time().as_secs_f64());
         let (dram, flash) = (rate(usage.decode_weight_bytes()), rate(usage.decode_flash_bytes()));
@@ -136,16 +139,30 @@ impl Bench {
             flash_limit_before_gb_s: flash_before,
             flash_limit_after_gb_s: flash_after,
             flash_share: ratio(flash, flash_before.midpoint(flash_after)),
-            flash_mib_per_token: ratio(
-                mebibytes(usage.decode_flash_bytes()),
-                latencies.len() as f64,
-            ),
+            flash_mib_per_token: mib_per_token(usage),
             cache_hit_rate: usage.cache_hit_rate(),
             drafted_tokens: usage.drafted_tokens(),
             accepted_tokens: usage.accepted_tokens(),
+            sticky_decode_tok_s: sticky.map(|usage| usage.decode_tokens_per_second()),
+            sticky_flash_mib_per_token: sticky.map(mib_per_token),
             latency: Latency::of(latencies),
         };
         if self.json { output::print_json(&report) } else { report.print_table() }
+    }
+
+    /// Runs `request` with sticky routing, if the model has experts and the budget room for it.
+    fn try_sticky(&self, request: Request) -> Result<Option<Usage>> {
+        let builder = self.builder()?.routing(Routing::STICKY);
+        let has_experts = builder.inspect().is_ok_and(|info| info.experts > 1);
+        if self.engine.running.routing()? != Routing::Exact || !has_experts {
+            return Ok(None);
+        }
+        process::release_heap();
+        let has_room = |Loading { engine, .. }: &Loading| {
+            engine.check(&request).is_ok_and(|len| len + self.max_tokens <= engine.context())
+        };
+        let Some(loading) = Loading::start(builder).ok().filter(has_room) else { return Ok(None) };
+        Ok(Some(generate(loading.convert()?.engine.load()?, request)?.0))
     }
 
     /// A greedy continuation that goes on to its full length.

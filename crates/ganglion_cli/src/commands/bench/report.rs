@@ -31,6 +31,9 @@ pub struct Report {
     pub cache_hit_rate: f64,
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
+    /// From a second run, if sticky routing could save anything.
+    pub sticky_decode_tok_s: Option<f64>,
+    pub sticky_flash_mib_per_token: Option<f64>,
     #[serde(flatten)]
     pub latency: Latency,
 }
@@ -106,6 +109,8 @@ impl Report {
             rows.push(("  drafts", format!("{} of {drafted} accepted", self.accepted_tokens)));
         }
         rows.push(("Peak memory", format!("{peak} of {:.0} MiB", mebibytes(self.memory_bytes))));
+        let sticky = self.sticky_decode_tok_s.zip(self.sticky_flash_mib_per_token);
+        rows.extend(sticky.map(|(speed, read)| output::sticky_row(speed, read)));
         output::print_table(&rows)
     }
 }

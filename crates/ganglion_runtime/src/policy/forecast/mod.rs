@@ -25,6 +25,10 @@ use crate::{
     Heat, LayerSet, Pass, Stage, compute::Allocator, stage::replace_anywhere, weights::rank_ahead,
 };
 
+/// What a slot seems to cost, of its true cost, if sticky routing favours its expert. Holding those at
+/// any cost reads more: some of them are a whole step from their next turn.
+const FAVOURED_COST: f32 = 0.6;
+
 pub(crate) fn plugin(app: &mut App) {
     let systems = (
         forecast_for_prompt.in_set(Stage::Retention),
@@ -92,6 +96,8 @@ fn write_heats(
     rows.fill(pass);
     forecast.observe(layer, pass.is_decode(), rows, |layer, scores| {
         for (expert, &score) in scores.iter().enumerate() {
+            let score =
+                score * if pass.is_favoured(routed[layer], expert) { FAVOURED_COST } else { 1.0 };
             for &cluster in pass.clusters(routed[layer], expert) {
                 if let Ok(mut heat) = heats.get_mut(cluster) {
                     heat.0 = score.into();

@@ -12,6 +12,7 @@ use crate::{
         rates::{BySize, Lead, Rate},
     },
     step::Batch,
+    weights::Placement,
 };
 
 const DENSE: usize = WorkKind::Dense as usize;
@@ -45,6 +46,11 @@ pub(super) struct QueueRates<'w, 's> {
 }
 
 impl QueueRates<'_, '_> {
+    /// Counts some `time` as the accelerator's work.
+    pub fn add_busy(&self, time: Duration) {
+        self.npu.busy.add(Placement::Dense, time);
+    }
+
     /// That of each [`WorkKind`], for a batch of this many `rows`.
     pub fn rates(&mut self, rows: usize) -> [&mut Rate; 4] {
         let ([dense, sparse], [resident, streamed]) = (&mut self.cpu.rates, &mut self.npu.rates);

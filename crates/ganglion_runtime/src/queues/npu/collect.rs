@@ -83,6 +83,7 @@ pub(super) fn learn(
     accelerator.status().count(relieved, left + relieved);
     counters.get_mut(batch.model)?.neurons_accelerated += relieved;
 
+    queues.add_busy(times[WorkKind::Resident as usize] + times[WorkKind::Streamed as usize]);
     for (kind, rate) in WorkKind::ALL.into_iter().zip(queues.rates(rows)) {
         let timing = Timing { kind, rows, work: work[kind as usize], time: times[kind as usize] };
         // Hits whose slots reads were waiting for are computed as arrivals.

@@ -112,7 +112,7 @@ impl Accelerator {
         for mut hits in world.query::<&mut DenseWork>().iter_mut(world) {
             hits.busy = Some(Default::default());
         }
-        world.spawn((XpuQueue::default(), self, balance::Balance::default()));
+        world.spawn((XpuQueue::new("NPU"), self, balance::Balance::default()));
         world.spawn(Sessions::new(DenseFootprint::of(manifest)));
 
         let systems = (

@@ -17,7 +17,7 @@ use crate::{
     step::{CurrentPlan, Interrupt, Reserved, Throttle, Tracer},
     weights::{
         ClusterCache, ClusterMap, ClusterTensors, Heat, Io, Model, NeuronCluster, Place, Reader,
-        Residency, Segment,
+        Residency, Segment, SegmentKind,
     },
 };
 
@@ -25,7 +25,7 @@ pub(super) const NO_ROOM: &str = "the memory budget has no room for its sessions
 
 /// The segment of the accelerator's copies.
 #[derive(Component)]
-#[require(Segment)]
+#[require(Segment::new(SegmentKind::Accelerator, 0))]
 pub(super) struct Sessions {
     footprint: DenseFootprint,
     planned: Residents,
@@ -87,7 +87,7 @@ pub(super) fn follow_plan(
     }
     if segment.capacity != allowance as u64 {
         let planned = sessions.footprint.fit(accelerator.provider, allowance);
-        *segment = Segment { capacity: allowance as u64, used: planned.bytes as u64 };
+        (segment.capacity, segment.used) = (allowance as u64, planned.bytes as u64);
         if planned != sessions.planned {
             let loaded = sessions.layers.drain(..).flatten();
             let unloaded = accelerator.driver().map(|driver| {

@@ -12,10 +12,11 @@ use std::{
 use bevy_ecs::prelude::*;
 
 use super::{Clusters, Heat, NeuronCluster, Place, Residency, Segment, Split, Urgency};
+use crate::weights::SegmentKind;
 
 /// The segment of the clusters that have one size of slot. Sizes are in bytes of slots.
 #[derive(Component, Debug, Default)]
-#[require(Segment)]
+#[require(Segment::new(SegmentKind::Hot, 0))]
 pub(crate) struct Hot {
     /// Its largest cluster, the most that it has of one layer, and all its clusters.
     pub largest: u64,

@@ -10,8 +10,8 @@ use super::{ClusterCache, Guesses, Hot, Misses, hot::Claim};
 use crate::{
     request::Counters,
     weights::{
-        ClusterMap, Heat, NeuronCluster, Place, Residency, Segment, Slots, Split, Transfer,
-        Transfers, WeightGroup,
+        ClusterMap, Heat, NeuronCluster, Place, Residency, Segment, SegmentKind, Slots, Split,
+        Transfer, Transfers, WeightGroup,
     },
 };
 
@@ -61,7 +61,7 @@ pub(crate) fn spawn_cache<B: Bundle>(
         used[class] += if is_cached { slot_bytes } else { 0 };
         ranks[cluster] = (precedence, is_cached);
     }
-    let spawn = |(hot, used)| world.spawn((hot, Segment { capacity: used, used })).id();
+    let spawn = |(hot, used)| world.spawn((hot, Segment::new(SegmentKind::Hot, used))).id();
     let segments: Vec<_> = hots.into_iter().zip(used).map(spawn).collect();
 
     let (mut members, mut neurons, mut clusters) = (vec![0; classes], HashMap::new(), Vec::new());
@@ -75,7 +75,7 @@ pub(crate) fn spawn_cache<B: Bundle>(
         let cluster = world.spawn((
             NeuronCluster { shape, index, first_neuron, precedence },
             WeightGroup { segment, index: take(&mut members[shape.class], 1), slot_bytes },
-            Residency { place, member, ..Residency::default() },
+            Residency { place, member, ..Residency::ON_FLASH },
             Heat(heat(clusters.len())),
             extra(clusters.len()),
         ));

@@ -32,7 +32,7 @@ pub(crate) use reads::{Miss, NeuronReads, Progress, is_intact};
 pub(crate) use slots::ColdSlots;
 pub(crate) use timing::{ReadTimes, measure_reads};
 
-use super::{NeuronCluster, Segment};
+use super::{NeuronCluster, Segment, SegmentKind};
 use crate::{
     compute::Allocator,
     error::Error,
@@ -64,7 +64,7 @@ pub(crate) fn spawn_index(world: &mut World, geometry: &Geometry) -> Result<Enti
     let cache =
         Allocator::allocate(|it| NeuronCache::declare(it, (neurons, widest), (bundle, chunk)))?;
     let times = FlashModel::new(Default::default(), geometry.read_rates.iter().copied())?;
-    Ok(world.spawn((Segment::default(), cache, ReadTimes(times))).id())
+    Ok(world.spawn((Segment::new(SegmentKind::Cold, 0), cache, ReadTimes(times))).id())
 }
 
 /// Gives the `cold` segment its memory, and the buffers that neurons are read into.

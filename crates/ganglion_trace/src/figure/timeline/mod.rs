@@ -17,8 +17,8 @@ use crate::sites::Kind;
 
 const LANES: Range<f64> = 140.0..WIDTH - 24.0;
 const HEADING: f64 = 30.0;
-/// With more arrows than this in a run, they are drawn faintly.
-const FEW_ARROWS: usize = 40;
+/// With more arrows than this in a run, none could be followed, and none is drawn.
+const MOST_ARROWS: usize = 40;
 
 /// Each class of [`class`], with its name in the legend.
 const LEGEND: [(&str, &str); 9] = [
@@ -165,14 +165,15 @@ fn draw_arrows(svg: &mut Svg, run: &Run, time: &Scale, top: f64) -> fmt::Result 
             (read.record.end > run.bounds.start).then_some((tail, head))
         })
     };
-    let (class, barb) =
-        if arrows().count() > FEW_ARROWS { ("arrow faint", 1.5) } else { ("arrow", 2.5) };
+    if arrows().count() > MOST_ARROWS {
+        return Ok(());
+    }
     let below_work = top + run.rows[&Row::Flash].start;
     for ((from, low), (to, high)) in arrows() {
         let curve = format_args!(
             "M{from:.1} {low:.1}C{to:.1} {low:.1} {to:.1} {below_work:.1} {to:.1} {high:.1}"
         );
-        svg.path(class, format_args!("{curve}m-{barb} 5l{barb} -5l{barb} 5"))?;
+        svg.path("arrow", format_args!("{curve}m-2.5 5l2.5 -5l2.5 5"))?;
     }
     Ok(())
 }

@@ -1,0 +1,189 @@
+//! How far an engine's answers stray from the exact model's.
+//!
+//! Two engines may not fit in memory together, so the exact one's logits wait in a temporary file.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Seek, Write},
+    path::Path,
+};
+
+use ganglion_model::Cache;
+use ganglion_runtime::Task;
+
+use crate::{
+    Dense, Engine, EngineBuilder, Error, ErrorKind, KvCacheFormat, Policy, Result, Routing,
+    engine::reply::scores::log_sum_exp,
+};
+
+/// An engine's logits for some texts, to compare other engines with.
+///
+/// Each text is run by itself, and only the tokens after its middle are scored, so that each has half
+/// the text for context. The logits take four bytes for each such token and each entry of the
+/// vocabulary, in a file in the cache folder that goes when this is dropped.
+#[derive(Debug)]
+pub struct Reference {
+    texts: Vec<Vec<u32>>,
+    vocab: usize,
+    logits: File,
+}
+
+/// How an engine compares with a [`Reference`]. Each figure is a mean over the scored tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Quality {
+    /// How many tokens were scored.
+    pub scored_tokens: usize,
+    /// The engine's own perplexity on them.
+    pub perplexity: f64,
+    /// The Kullback-Leibler divergence of its predictions from the reference's, in nats.
+    pub kl_divergence: f64,
+    /// How often its likeliest token was the reference's, from 0 to 1.
+    pub top1_agreement: f64,
+    /// What it read from flash for each token, if it took them [one by one](Reference::compare_by_token).
+    pub flash_bytes_per_token: Option<f64>,
+}
+
+impl EngineBuilder {
+    /// The same model in the same budget, with none of the settings that can change an answer: no
+    /// sticky routing, 8-bit KV cache, trained predictor, accelerator or policy. Nor does it have a
+    /// plan, a trace or a recording.
+    pub fn exact(&self) -> Self {
+        let mut exact = self.duplicate().routing(Routing::Exact).kv_cache(KvCacheFormat::F16);
+        exact.budget = exact.plan.take().map_or(exact.budget, |plan| plan.memory().into());
+        (exact.config.policy, exact.has_policy) = (Policy::default(), false);
+        (exact.config.record, exact.trace_memory) = (None, None);
+        exact.trained_predictor(false).dense(Dense::Cpu)
+    }
+
+    /// Whether a setting that changes the answer is on. A policy is taken not to.
+    #[doc(hidden)]
+    pub fn changes_answer(&self) -> bool {
+        self.config.routing != Routing::Exact
+            || self.kv_cache != KvCacheFormat::F16
+            || self.config.trained_predictor
+            || self.dense == Some(Dense::Onnx)
+    }
+}
+
+impl Reference {
+    /// Scores `texts` of tokens with an `engine`, which is usually an [exact](EngineBuilder::exact) one.
+    ///
+    /// # Errors
+    ///
+    /// If there is no text, one has fewer than 3 tokens or more than the context holds, or the file
+    /// cannot be written.
+    pub fn new(
+        engine: &mut Engine,
+        texts: impl IntoIterator<Item: Into<Vec<u32>>>,
+    ) -> Result<Self> {
+        let texts: Vec<Vec<u32>> = texts.into_iter().map(Into::into).collect();
+        if texts.iter().map(Vec::len).min().unwrap_or(0) < 3 {
+            return Err(Error::invalid("a reference needs texts, of 3 tokens or more each"));
+        }
+        let (mut logits, mut vocab) = (temporary_file(engine.cache_folder.as_deref())?, 0);
+        for text in &texts {
+            let (tokens, from) = scored_part(text);
+            for row in engine.score(tokens, from)? {
+                let row = row?;
+                vocab = row.values().len();
+                logits.write_all(bytemuck::cast_slice(row.values())).map_err(file_error)?;
+            }
+        }
+        Ok(Self { texts, vocab, logits })
+    }
+
+    /// Scores the same texts with another `engine`, as [`Engine::score`] does.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot score them, or has another vocabulary.
+    pub fn compare(&mut self, engine: &mut Engine) -> Result<Quality> {
+        let quality = self.compare_with(engine, |from| Task::Score { from })?;
+        Ok(Quality { flash_bytes_per_token: None, ..quality })
+    }
+
+    /// The same, with a step for each token, as in a reply. That is slower, and shows what a reply
+    /// would read.
+    ///
+    /// # Errors
+    ///
+    /// As [`compare`](Self::compare).
+    pub fn compare_by_token(&mut self, engine: &mut Engine) -> Result<Quality> {
+        self.compare_with(engine, |from| Task::ScoreByToken { from })
+    }
+
+    fn compare_with(&mut self, engine: &mut Engine, task: fn(usize) -> Task) -> Result<Quality> {
+        self.logits.rewind().map_err(file_error)?;
+        let mut exact = vec![0.0_f32; self.vocab];
+        let (mut count, mut loss, mut divergence, mut agreed, mut bytes) = (0, 0.0, 0.0, 0, 0);
+        for text in &self.texts {
+            let (tokens, from) = scored_part(text);
+            let mut scores = engine.start_scoring(tokens, from, task(from))?;
+            for row in &mut scores {
+                let row = row?;
+                let next = row.log_probability(text[row.position() + 1]);
+                let Some(next) = next.filter(|_| row.values().len() == self.vocab) else {
+                    return Err(Error::invalid("the model's vocabulary is not the reference's"));
+                };
+                self.logits.read_exact(bytemuck::cast_slice_mut(&mut exact)).map_err(file_error)?;
+                count += 1;
+                loss -= next;
+                divergence += kl_divergence(&exact, row.values());
+                agreed += usize::from(likeliest(&exact) == likeliest(row.values()));
+            }
+            bytes += scores.usage.decode_flash_bytes();
+        }
+        // Each text's first logits come with its first half.
+        let steps = (count - self.texts.len()).max(1);
+        Ok(Quality {
+            scored_tokens: count,
+            perplexity: (loss / count as f64).exp(),
+            kl_divergence: divergence / count as f64,
+            top1_agreement: agreed as f64 / count as f64,
+            flash_bytes_per_token: Some(bytes as f64 / steps as f64),
+        })
+    }
+}
+
+impl Quality {
+    /// An SVG file of the divergence against the bytes that are read for a token, with a line for
+    /// each name.
+    #[cfg(feature = "figures")]
+    pub fn plot(title: &str, results: &[(&str, Self)]) -> String {
+        let points = results.iter().filter_map(|&(name, it)| {
+            Some((name, (it.flash_bytes_per_token? / f64::from(1 << 20), it.kl_divergence)))
+        });
+        super::plot(title, ["Read for each token, MiB", "KL divergence, nats"], points)
+    }
+}
+
+/// A text's tokens that the model sees, and the first position whose prediction counts.
+fn scored_part(text: &[u32]) -> (&[u32], usize) {
+    (&text[..text.len() - 1], text.len() / 2)
+}
+
+fn kl_divergence(exact: &[f32], other: &[f32]) -> f64 {
+    let (exact_sum, other_sum) = (log_sum_exp(exact), log_sum_exp(other));
+    let terms = exact.iter().zip(other).map(|(&exact, &other)| {
+        let log_chance = f64::from(exact) - exact_sum;
+        log_chance.exp() * (log_chance - (f64::from(other) - other_sum))
+    });
+    terms.sum()
+}
+
+fn likeliest(logits: &[f32]) -> Option<usize> {
+    (0..logits.len()).min_by(|&a, &b| logits[b].total_cmp(&logits[a]))
+}
+
+/// The system's own folder for these may be in memory.
+fn temporary_file(cache_folder: Option<&Path>) -> Result<File> {
+    let cache = cache_folder.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder)));
+    let folder = cache.map_err(Error::model)?.profiles_folder();
+    fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(folder)).map_err(file_error)
+}
+
+fn file_error(cause: io::Error) -> Error {
+    let problem = "cannot keep the reference's logits in the cache folder";
+    Error::new(ErrorKind::System, format!("{problem}: {cause}"))
+}

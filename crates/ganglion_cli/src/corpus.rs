@@ -1,0 +1,65 @@
+//! A text to score, cut into chunks.
+//!
+//! The text is tokenized as it stands, and each chunk is run by itself. Only the tokens after a
+//! chunk's middle are scored, so each has half a chunk of context or more.
+
+use std::{
+    num::NonZero,
+    path::{Path, PathBuf},
+};
+
+use bevy_ganglion::{Bytes, EngineBuilder, Tokenizer};
+use clap::{Args, builder::RangedU64ValueParser};
+
+use crate::{
+    failure::{Failure, Result},
+    input::{self, TextInput},
+    loading, process,
+};
+
+/// The options of the commands that score a text.
+#[derive(Args)]
+pub struct Corpus {
+    /// The file to score
+    #[arg(long, value_name = "F")]
+    text: PathBuf,
+    /// The length of a chunk, in tokens
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4..))]
+    ctx: usize,
+    /// How many chunks to score, from the start of the text
+    #[arg(long, value_name = "N", default_value = "8")]
+    chunks: NonZero<usize>,
+}
+
+impl Corpus {
+    pub fn open(&self) -> Result<TextInput> {
+        TextInput::open(&self.text)
+    }
+
+    /// A builder for `model`, with room for a chunk and the text.
+    pub fn builder(&self, model: &Path) -> EngineBuilder {
+        let text = input::token_memory(&self.text, self.wanted_tokens());
+        let host = Bytes(process::OWN_MEMORY.0.saturating_add(text));
+        loading::builder(model).context(self.ctx).host_memory(host)
+    }
+
+    fn wanted_tokens(&self) -> usize {
+        self.ctx.saturating_mul(self.chunks.get())
+    }
+
+    /// The tokens of each chunk.
+    pub fn chunks(&self, mut input: TextInput, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>> {
+        let (wanted, ctx, chunks) = (self.wanted_tokens(), self.ctx, self.chunks);
+        let tokens = input.tokens(tokenizer, wanted)?;
+        if tokens.len() < wanted {
+            let problem = format!(
+                "it has {} tokens, and {chunks} chunks of {ctx} need {wanted}: \
+                 give a longer text, or lower --chunks or --ctx",
+                tokens.len()
+            );
+            return Err(Failure::in_file(input.name(), problem));
+        }
+        Ok(tokens.chunks(ctx).map(<[u32]>::to_vec).collect())
+    }
+}
