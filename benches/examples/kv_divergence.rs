@@ -10,7 +10,7 @@
 
 use std::{env, error::Error, fs};
 
-use bevy_ganglion::{Dense, Engine, KvCacheFormat, Logits};
+use bevy_ganglion::{Dense, Engine, KvCacheFormat, lab::Reference};
 
 const CHUNK: usize = 512;
 
@@ -29,24 +29,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut exact, mut lossy) = (model.build()?, lossy.build()?);
     let tokens = exact.tokenizer().encode(&fs::read_to_string(text)?)?;
 
-    let mut divergences = Vec::new();
-    for chunk in tokens.chunks_exact(CHUNK).take(8) {
-        for (p, q) in exact.score(chunk, CHUNK / 2)?.zip(lossy.score(chunk, CHUNK / 2)?) {
-            let (p, q) = (p?, q?);
-            divergences.push(
-                log_softmax(&p).zip(log_softmax(&q)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>(),
-            );
-        }
-    }
-    let count = divergences.len();
-    println!("{:.5} nats, over {count} positions", divergences.iter().sum::<f64>() / count as f64);
+    let mut reference = Reference::new(&mut exact, tokens.chunks_exact(CHUNK).take(8))?;
+    let quality = reference.compare(&mut lossy)?;
+    println!("{:.5} nats, over {} positions", quality.kl_divergence, quality.scored_tokens);
     println!("{:.0}% of the work was accelerated", 100.0 * lossy.accelerated_share());
     lossy.notices().iter().for_each(|notice| println!("note: {notice}"));
     Ok(())
-}
-
-fn log_softmax(logits: &Logits) -> impl Iterator<Item = f64> {
-    let values = logits.values();
-    let offset = logits.log_probability(0).unwrap_or(f64::NAN) - f64::from(values[0]);
-    values.iter().map(move |&value| f64::from(value) + offset)
 }
