@@ -31,8 +31,8 @@ ELEMENTS = set(
     "html head meta link title style body h1 h2 dl div dt dd p section figure pre svg rect path text".split()
 )
 FIGURES = {
-    "timeline": ["rect.read", "rect.queue", "rect.stall", "rect.attention", "path.arrow"],
-    "layers": ["rect.attention"],
+    "timeline": ["rect.read", "rect.queue", "rect.stall", "rect.attention"],
+    "layers": ["rect.attention", "path.arrow"],
     "stalls": ["rect.stall"],
     "cache": ["rect.hit", "rect.miss"],
     "latencies": ["rect.latency"],
