@@ -83,7 +83,8 @@ def write(folder: Path) -> None:
                 substitutes += count
                 break
     print(f"{folder.name}: {substitutes} substitutes")
-    save_file({"tokens": np.array(tokens, np.uint32), "logits": logits[-KEPT:]}, folder / "sticky.safetensors")
+    expected = {"tokens": np.array(tokens, np.uint32), "logits": logits[-KEPT:]}
+    save_file(expected, ASSETS / "sticky" / f"{folder.name}.safetensors")
 
 
 if __name__ == "__main__":

@@ -35,8 +35,7 @@ fn sticky(name: &str, quant: Quant) -> Model {
 #[test]
 fn its_logits_are_those_of_the_rule_in_pytorch_and_not_the_exact_ones() {
     for name in MIXTURES {
-        let folder = if name == GRANITE { "" } else { "families/" };
-        let expected = Expected::read(&format!("{folder}{name}/sticky.safetensors"));
+        let expected = Expected::read(&format!("sticky/{name}.safetensors"));
         let mut model = sticky(name, Quant::F32);
         let error = |model: &Model| {
             expected
