@@ -89,6 +89,8 @@ pub struct Running {
     /// Make flash as slow as in this device profile
     #[arg(long, value_name = "F.ron")]
     device: Option<PathBuf>,
+    #[arg(skip)]
+    loaded_device: OnceLock<bevy_ganglion::Result<Device>>,
 
     #[arg(long, hide = true)]
     kernels: Option<String>,
@@ -151,7 +153,7 @@ impl Running {
         let builder = dense.into_iter().fold(builder, EngineBuilder::dense);
         let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);
         let builder = self.plan()?.into_iter().fold(builder, EngineBuilder::plan);
-        let device = self.device.as_ref().map(Device::load).transpose()?;
+        let device = read_once(self.device.as_ref(), &self.loaded_device, Device::load)?;
         Ok(device.into_iter().fold(builder, EngineBuilder::simulate))
     }
 
@@ -169,12 +171,8 @@ impl Running {
         }
     }
 
-    /// The plan to follow. Its file is read once, since it may be a pipe.
     fn plan(&self) -> bevy_ganglion::Result<Option<Plan>> {
-        self.plan
-            .as_ref()
-            .map(|path| self.loaded_plan.get_or_init(|| Plan::load(path)).clone())
-            .transpose()
+        read_once(self.plan.as_ref(), &self.loaded_plan, Plan::load)
     }
 
     /// Whether the user has said how the engine is to schedule.
@@ -191,6 +189,15 @@ impl Running {
             Failure::Error(format!("{problem}: choose from {names}"))
         })
     }
+}
+
+/// What an option's file holds. A command may build several engines, and the file may be a pipe.
+fn read_once<'a, T: Clone>(
+    path: Option<&'a PathBuf>,
+    loaded: &OnceLock<bevy_ganglion::Result<T>>,
+    load: impl FnOnce(&'a PathBuf) -> bevy_ganglion::Result<T>,
+) -> bevy_ganglion::Result<Option<T>> {
+    path.map(|path| loaded.get_or_init(|| load(path)).clone()).transpose()
 }
 
 /// The options of every command that generates.

@@ -108,3 +108,14 @@ fn one_run_writes_both_kinds_of_trace() {
     let over_model = sandbox.run(&format!("{RUN} --trace run.json --trace granite.gguf"));
     over_model.assert_refused(1, &["granite.gguf"]);
 }
+
+#[cfg(unix)]
+#[test]
+fn a_piped_device_profile_serves_every_engine_of_a_command() {
+    let sandbox = Sandbox::new();
+    sandbox.write("text", "The old mill burned down. ".repeat(9));
+    let score = "perplexity granite.gguf --text text --ctx 16 --chunks 1 --routing sticky --json";
+    let profile = include_str!("../../../../plans/oneplus-12.ron");
+    let scored = sandbox.pipe(profile, &format!("{score} --device /dev/stdin")).json();
+    assert!(scored["kl_divergence"].is_f64(), "{scored}");
+}
