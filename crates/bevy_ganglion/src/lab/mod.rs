@@ -24,6 +24,8 @@ pub use inspection::Inspection;
 pub(crate) use planning::solve_from_profiles;
 pub use planning::{MemoryUse, PlanReport};
 pub use quality::{Quality, Reference};
+#[doc(hidden)]
+pub use quality::{kl_divergence, likeliest};
 pub use replay::{Recording, Replay};
 pub use trace::Trace;
 

@@ -163,7 +163,8 @@ fn scored_part(text: &[u32]) -> (&[u32], usize) {
     (&text[..text.len() - 1], text.len() / 2)
 }
 
-fn kl_divergence(exact: &[f32], other: &[f32]) -> f64 {
+/// The divergence of the distribution of some `other` logits from that of the `exact` ones, in nats.
+pub fn kl_divergence(exact: &[f32], other: &[f32]) -> f64 {
     let (exact_sum, other_sum) = (log_sum_exp(exact), log_sum_exp(other));
     let terms = exact.iter().zip(other).map(|(&exact, &other)| {
         let log_chance = f64::from(exact) - exact_sum;
@@ -172,8 +173,9 @@ fn kl_divergence(exact: &[f32], other: &[f32]) -> f64 {
     terms.sum()
 }
 
-fn likeliest(logits: &[f32]) -> Option<usize> {
-    (0..logits.len()).min_by(|&a, &b| logits[b].total_cmp(&logits[a]))
+/// The index of the highest logit.
+pub fn likeliest(logits: &[f32]) -> Option<usize> {
+    (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
 }
 
 /// The system's own folder for these may be in memory.
@@ -186,4 +188,16 @@ fn temporary_file(cache_folder: Option<&Path>) -> Result<File> {
 fn file_error(cause: io::Error) -> Error {
     let problem = "cannot keep the reference's logits in the cache folder";
     Error::new(ErrorKind::System, format!("{problem}: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn divergence_is_weighted_by_the_exact_distribution() {
+        // A fair coin, against one that falls 9 to 1: ½ ln(5/9) + ½ ln 5.
+        let found = kl_divergence(&[1000.0, 1000.0], &[9_f32.ln(), 0.0]);
+        assert!((found - (5.0_f64 / 3.0).ln()).abs() < 1e-6, "{found}");
+    }
 }

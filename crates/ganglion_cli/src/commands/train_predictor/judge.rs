@@ -2,7 +2,10 @@
 
 use std::io::{Read, Seek};
 
-use bevy_ganglion::Observation;
+use bevy_ganglion::{
+    Observation,
+    lab::{kl_divergence, likeliest},
+};
 use ganglion_train::{Quality, Samples, Tally};
 
 use super::{
@@ -62,32 +65,4 @@ pub fn judge(collected: Collected, job: &Job, tokens: &[u32]) -> Result<Judgemen
         kl_divergence: divergence / tokens.len() as f64,
         same_top_token: same as f64 / tokens.len() as f64,
     })
-}
-
-fn kl_divergence(exact: &[f32], other: &[f32]) -> f64 {
-    let pairs = log_softmax(exact).zip(log_softmax(other));
-    pairs.map(|(exact, other)| exact.exp() * (exact - other)).sum()
-}
-
-fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
-    let logits = logits.iter().copied().map(f64::from);
-    let highest = logits.clone().fold(f64::NEG_INFINITY, f64::max);
-    let total = highest + logits.clone().map(|logit| (logit - highest).exp()).sum::<f64>().ln();
-    logits.map(move |logit| logit - total)
-}
-
-fn likeliest(logits: &[f32]) -> Option<usize> {
-    (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn divergence_is_weighted_by_the_exact_distribution() {
-        // A fair coin, against one that falls 9 to 1: ½ ln(5/9) + ½ ln 5.
-        let found = kl_divergence(&[1000.0, 1000.0], &[9_f32.ln(), 0.0]);
-        assert!((found - (5.0_f64 / 3.0).ln()).abs() < 1e-6, "{found}");
-    }
 }
