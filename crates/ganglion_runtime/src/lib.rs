@@ -44,6 +44,7 @@ mod sequences;
 mod stage;
 mod stats;
 mod step;
+mod usage;
 mod weights;
 
 pub use baselines::UnknownPolicy;
@@ -61,8 +62,7 @@ pub use queues::{
 };
 pub use replay::{Record, Replayed, replay, wait_for_reads};
 pub use request::{
-    Cancel, Candidate, Counters, Draft, FinishReason, Generation, Owner, Priority, Request, Task,
-    Update, Usage,
+    Cancel, Candidate, Draft, FinishReason, Generation, Owner, Priority, Request, Task, Update,
 };
 pub use runtime::Runtime;
 pub use saved_kv::SavedKv;
@@ -71,6 +71,7 @@ pub use sequences::FreeMemory;
 pub use stage::PolicyApp;
 pub use stats::{LiveStats, Stats};
 pub use step::{Hold, Interrupt, Tracer};
+pub use usage::{Counters, Usage};
 pub use weights::{
     Firing, Guesses, Heat, IoRequest, LoadWatcher, Misses, NeuronCache, NeuronCluster, Place,
     Placement, Reading, Residency, Segment, SegmentKind, Split, Verify,

@@ -14,8 +14,8 @@ use crate::{
     error::Error,
     notices::Notices,
     queues::{Accumulators, Awaited, FeedForward, LayerInputs, neurons::as_arrivals},
-    request::Counters,
     stage::{NeuronSource, replace_systems},
+    usage::Counters,
     weights::{
         NeuronCache,
         neurons::{Located, NeuronReads},

@@ -9,8 +9,8 @@ use ganglion_model::PredictorInput;
 
 use crate::{
     compute::{BAND_ROWS, Compute, InputBuffer, PREDICTOR_STRIP, SlicedMatrix, even_parts},
-    request::Counters,
     step::{BundleInputs, Mask, Masks, Normed, Residual, Routes},
+    usage::Counters,
     weights::{Linear, Step, layer_span},
 };
 

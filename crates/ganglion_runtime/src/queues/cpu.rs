@@ -1,7 +1,5 @@
 //! The CPU's systems: the hits while flash works, and each streamed cluster as soon as it has landed.
 
-use std::time::Instant;
-
 use bevy_ecs::prelude::*;
 use ganglion_trace::span;
 
@@ -24,9 +22,7 @@ pub(crate) fn compute_hot(
     out: Accumulators,
     mut dense: Single<&mut DenseWork>,
 ) -> Result {
-    let started = dense.busy.filter(|_| !dense.work.clusters.is_empty()).map(|_| Instant::now());
     FeedForward::new(&inputs, &out)?.drain(&mut dense.work, Style::Dense);
-    dense.busy.iter_mut().zip(started).for_each(|(busy, started)| *busy += started.elapsed());
     Ok(())
 }
 

@@ -7,8 +7,8 @@ use ganglion_trace::{ClusterUse, span};
 use super::{Awaited, DenseWork, SparseWork, Work};
 use crate::{
     executor::Streaming,
-    request::Counters,
     step::{Batch, Tracer},
+    usage::Counters,
     weights::{
         ClusterTensors, Io, Needs, NeuronCluster, Place, Placement, Residency, Slots, Transfers,
         WeightGroup,

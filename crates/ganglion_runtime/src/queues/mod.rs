@@ -64,8 +64,6 @@ impl XpuQueue {
 #[derive(Component)]
 pub(crate) struct DenseWork {
     pub work: WorkList,
-    /// How long they have taken, if an accelerator's systems want to know.
-    pub busy: Option<Duration>,
 }
 
 /// The CPU's clusters that have arrived, and the hits that a policy places with them.
@@ -117,7 +115,7 @@ impl Work {
 /// The components of the CPU's queue.
 pub(crate) fn declare_cpu(alloc: &mut Allocator, widths: &Widths) -> impl Bundle + use<> {
     let mut list = || WorkList { clusters: Vec::new(), neurons: alloc.list(widths.listed) };
-    let (dense, work) = (DenseWork { work: list(), busy: None }, list());
+    let (dense, work) = (DenseWork { work: list() }, list());
     let sparse = SparseWork { work, cold_hits: alloc.list(widths.listed) };
     (XpuQueue::new("CPU"), dense, sparse, Awaited::default())
 }

@@ -13,9 +13,9 @@ use ganglion_plan::DeviceProfile;
 
 use crate::{
     policy::Playback,
-    request::Counters,
     schedule::{Layer, LayerSet, Stage},
     step::{Mask, Masks},
+    usage::Counters,
     weights::{Needs, NeuronCache, NeuronCluster, Reading, Transfer, Transfers, Urgency},
 };
 

@@ -26,10 +26,10 @@ use crate::{
     executor::{Executor, Streaming, build},
     policy::{Playback, Policy},
     queues,
-    request::Counters,
     schedule::{Layer, LayerSet, ReserveSet, SchedulePlugin, Token, TokenSet},
     stage::{Replacements, install_stages},
     step::{self, Batch, Mask, Masks, Routes},
+    usage::Counters,
     weights::{self, ClusterCache, ClusterMap, Needs, Split, cache::look_up, neurons},
 };
 

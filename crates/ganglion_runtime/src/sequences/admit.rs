@@ -13,8 +13,9 @@ use super::{
 use crate::{
     compute::BAND_ROWS,
     error::Error,
-    request::{Cancel, Counters, FinishReason},
+    request::{Cancel, FinishReason},
     step::{Batch, CurrentPlan, Run},
+    usage::Counters,
     weights::Models,
 };
 

@@ -14,9 +14,10 @@ use super::{
 use crate::{
     compute::Compute,
     kv::KvCache,
-    request::{Counters, FinishReason, Update},
+    request::{FinishReason, Update},
     stats::LiveStats,
     step::{Batch, CurrentPlan, Fault, Logits, Routes, Throttle},
+    usage::Counters,
     weights::{Models, Step},
 };
 

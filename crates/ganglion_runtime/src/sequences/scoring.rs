@@ -11,8 +11,9 @@ use crate::{
     compute::Compute,
     error::Error,
     kv::KvCache,
-    request::{Counters, FinishReason, Update},
+    request::{FinishReason, Update},
     step::{Logits, Residual},
+    usage::Counters,
     weights::Step,
 };
 

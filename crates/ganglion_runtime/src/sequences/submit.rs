@@ -13,8 +13,9 @@ use super::{
 };
 use crate::{
     error::Error,
-    request::{Counters, Draft, FinishReason, Owner, Request, Task, Update, Usage},
+    request::{Draft, FinishReason, Owner, Request, Task, Update},
     step::CurrentPlan,
+    usage::{Counters, Usage},
     weights::{Model, Models},
 };
 

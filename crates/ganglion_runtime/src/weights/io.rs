@@ -18,7 +18,7 @@ use super::{
     fill::Unfilled,
     landing::{Arrival, Laying},
 };
-use crate::{compute::Compute, error::Error, request::Counters};
+use crate::{compute::Compute, error::Error, usage::Counters};
 
 /// A model's way to flash.
 #[derive(Component)]

@@ -24,7 +24,7 @@ use super::{
     model::Loaded,
     neurons, spawn_cache,
 };
-use crate::{compute::floats, error::Error, notices::Notices, request::Counters};
+use crate::{compute::floats, error::Error, notices::Notices, usage::Counters};
 
 /// How much of what is only checked is read at once, if the weights have that much room.
 const CHECKING_BYTES: usize = 16 << 20;

@@ -17,9 +17,10 @@ use super::{
 };
 use crate::{
     compute::{BAND_ROWS, Compute},
-    queues::DenseWork,
-    request::Counters,
+    queues::BusyTime,
     step::{Batch, Sums},
+    usage::Counters,
+    weights::Placement,
 };
 
 /// Waits for the accelerator once the CPU has nothing left to do, and adds its outputs to the sums.
@@ -27,13 +28,15 @@ use crate::{
 pub(super) fn collect(
     compute: Res<Compute>,
     sums: Res<Sums>,
-    mut dense: Single<&mut DenseWork>,
+    busy: Res<BusyTime>,
+    mut busy_before: Local<Duration>,
     mut accelerator: Single<&mut Accelerator>,
     mut balance: Single<&mut Balance>,
     mut batch: ResMut<Batch>,
 ) -> Result {
     let cpu = balance.launched.take().map(|launched| launched.elapsed()).unwrap_or_default();
-    let hits = dense.busy.as_mut().map(mem::take).unwrap_or_default();
+    let dense = busy.of(Placement::Dense);
+    let hits = dense - mem::replace(&mut *busy_before, dense);
     balance.times = [hits, cpu.saturating_sub(hits), Duration::ZERO, Duration::ZERO];
     let (Some(driver), None) = (&accelerator.driver, &accelerator.submission) else {
         return Ok(());

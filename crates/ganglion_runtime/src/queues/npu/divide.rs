@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     executor::Streaming,
-    request::Counters,
     step::{Batch, Bypass, CurrentPlan, Masks, Routes, Tracer},
+    usage::Counters,
     weights::{ClusterCache, ClusterMap, ClusterTensors, Place, Placement, Residency, Split, Step},
 };
 

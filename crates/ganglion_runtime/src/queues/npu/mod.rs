@@ -36,7 +36,7 @@ use sessions::Sessions;
 pub(crate) use submission::Payload;
 use submission::Submission;
 
-use super::{DenseWork, XpuQueue, dispatch};
+use super::{XpuQueue, dispatch};
 use crate::{
     notices::Notices,
     schedule::{Layer, LayerSet, ReserveSet, Stage, Token, TokenSet},
@@ -109,9 +109,6 @@ impl Accelerator {
     /// Adds the accelerator's queue and its systems, for the model of `manifest`.
     pub fn install(self, app: &mut App, manifest: &Manifest) {
         let world = app.world_mut();
-        for mut hits in world.query::<&mut DenseWork>().iter_mut(world) {
-            hits.busy = Some(Default::default());
-        }
         world.spawn((XpuQueue::new("NPU"), self, balance::Balance::default()));
         world.spawn(Sessions::new(DenseFootprint::of(manifest)));
 

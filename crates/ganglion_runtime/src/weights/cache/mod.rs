@@ -23,8 +23,8 @@ use super::{
 };
 use crate::{
     compute::BAND_ROWS,
-    request::Counters,
     step::{Batch, Tracer},
+    usage::Counters,
 };
 
 const NO_VICTIM: &str = "the cache is full, and has nothing to evict";

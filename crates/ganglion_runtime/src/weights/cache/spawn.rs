@@ -8,7 +8,7 @@ use ganglion_trace::recording::{ClusterShape, Geometry};
 
 use super::{ClusterCache, Guesses, Hot, Misses, hot::Claim};
 use crate::{
-    request::Counters,
+    usage::Counters,
     weights::{
         ClusterMap, Heat, NeuronCluster, Place, Residency, Segment, SegmentKind, Slots, Split,
         Transfer, Transfers, WeightGroup,

@@ -10,8 +10,8 @@ use super::{Located, Neuron, NeuronCache, ReadTimes};
 use crate::{
     compute::BAND_ROWS,
     executor::Streaming,
-    request::Counters,
     step::{Batch, Bypass, Mask, Masks, Routes, Tracer},
+    usage::Counters,
     weights::{ClusterMap, Needs, NeuronCluster, Place, Residency},
 };
 
