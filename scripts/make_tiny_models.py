@@ -15,6 +15,7 @@ from tiny import ASSETS, Config, Weights, blocks, checkpoint, export, low_bit, w
 from tiny.checkpoint import BASE, save_json
 from tiny.command import chosen
 from tiny.families import FAMILIES
+from tiny.families.heads import make_assistant
 from tiny.families.make import make_family
 from tiny.reference import Reference
 from tiny.sparse import models as sparse
@@ -130,6 +131,7 @@ MAKERS: dict[str, Callable[[], object]] = {
     "tiny-ternary": lambda: low_bit.make("tiny-ternary", low_bit.TERNARY_FORMATS, seed=6),
     "sparse": sparse.make_all,
     **{name: partial(make_family, family) for name, family in FAMILIES.items()},
+    "gemma4-assistant": make_assistant,
 }
 
 

@@ -84,7 +84,7 @@ fn interleave<const KIB: usize>(bencher: Bencher, Case(kernels, format): Case<Fo
 /// This many queries of one head, at position 4,000.
 #[divan::bench(args = cases(&[1, 2, 48]))]
 fn attention(bencher: Bencher, Case(kernels, count): Case<usize>) {
-    let (layout, position) = (HeadPage { format: KvFormat::F16, head_dim: 64 }, 4000);
+    let (layout, position) = (HeadPage { format: KvFormat::F16, head_dim: 64, latent: None }, 4000);
     let cache = vec![vec![0x2c; layout.bytes()]; 4096 / PAGE_POSITIONS];
     let queries = vec![0.1; count * 64];
     let (mut out, mut scratch) = (queries.clone(), vec![0.0; Attention::SCRATCH]);
@@ -98,6 +98,7 @@ fn attention(bencher: Bencher, Case(kernels, count): Case<usize>) {
         scale: 0.125,
         window: usize::MAX,
         sinks: &[],
+        selected: &[],
     };
     bencher
         .counter(ItemsCount::new(2 * position * queries.len()))

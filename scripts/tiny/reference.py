@@ -37,7 +37,10 @@ class Reference:
         self.model, report = loaded
         assert all(incomplete and re.match(incomplete, name) for names in report.values() for name in names), report
         self.router_margins: list[float] = []
-        for module in self.model.modules():
+        self.watch_routers(self.model)
+
+    def watch_routers(self, model: Any) -> None:
+        for module in model.modules():
             if type(module).__name__.endswith("Router"):
                 module.register_forward_hook(self._note_routing)
 

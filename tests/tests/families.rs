@@ -15,7 +15,7 @@ const EXACT: f32 = 2e-3;
 const ROUNDED: f32 = 0.015;
 
 fn assert_logits(model: &Model, expected: &Expected, tolerance: f32, form: &str) {
-    let logits = score(&mut model.start_with(128, 0.3), &expected.tokens).logits;
+    let logits = score(&mut model.start_with(expected.tokens.len(), 0.3), &expected.tokens).logits;
     let error = expected.relative_error(&logits);
     println!("{form}: {error}");
     assert!(error < tolerance, "the logits of the {form} are off by {error}");
@@ -34,11 +34,15 @@ fn check_checkpoint(name: &str, tolerance: f32) {
 
 fn check(name: &str, tolerance: f32) {
     check_checkpoint(name, tolerance);
+    check_gguf(name, tolerance);
+}
+
+fn check_gguf(name: &str, tolerance: f32) {
     let expected = Expected::read(&format!("families/{name}.llama-cpp.safetensors"));
     let gguf = Model::in_place(&asset(&format!("families/{name}.gguf")));
     assert_logits(&gguf, &expected, tolerance, "GGUF file");
     let bits = gguf.bits_of_pack(&expected.tokens);
-    let workload = gguf.workload(128);
+    let workload = gguf.workload(expected.tokens.len());
     for (mut setup, rows) in
         [(gguf.config(&workload, 1.0), 128), (gguf.streaming(&workload, 0.0), 5)]
     {
@@ -74,9 +78,36 @@ families! {
     qwen35moe: EXACT,
     lfm2: EXACT,
     lfm2moe: EXACT,
+    ministral3: EXACT,
+    gemma3: EXACT,
+    qwen3next: EXACT,
+    glm4moe: EXACT,
+    glm4moelite: EXACT,
+    deepseek3: EXACT,
+    qwen4exp: EXACT,
+    nemotronh: EXACT,
+    nemotronhmoe: EXACT,
+    granitehybrid: EXACT,
 }
 
 #[test]
 fn gpt_oss_in_floats_has_its_experts_transposed() {
     check_checkpoint("gptoss-bf16", EXACT);
+}
+
+#[test]
+fn qwen4_which_llama_cpp_lacks() {
+    check_checkpoint("qwen4", EXACT);
+}
+
+#[test]
+fn smallthinker_which_transformers_lacks() {
+    let expected = Expected::read("families/smallthinker.llama-cpp.safetensors");
+    assert_logits(&Model::family("smallthinker", Quant::F32), &expected, EXACT, "checkpoint");
+    check_gguf("smallthinker", EXACT);
+}
+
+#[test]
+fn a_checkpoint_in_block_fp8() {
+    check_checkpoint("deepseek3-fp8", EXACT);
 }

@@ -209,9 +209,10 @@ pub struct Generating {
     /// allow, and at least 512]
     #[arg(long, value_name = "N")]
     ctx: Option<NonZero<usize>>,
-    /// Draft tokens ahead with a smaller model, or by `lookup` in the text so far. This changes the
-    /// speed, never the text [default: lookup, but none for `bench`, a recording or an accelerator]
-    #[arg(long, value_name = "MODEL|lookup|none")]
+    /// Draft tokens ahead with a smaller model or an assistant, with the model's own `head`, or by
+    /// `lookup` in the text so far. This changes the speed, never the text [default: head where it
+    /// pays, or else lookup; none for `bench`, a recording or an accelerator]
+    #[arg(long, value_name = "MODEL|head|lookup|none")]
     draft: Option<PathBuf>,
     /// Fill the cache of weights before the first prompt, and not behind the first replies
     #[arg(long)]
@@ -232,6 +233,7 @@ impl Generating {
         let builder = self.ctx.map(NonZero::get).into_iter().fold(builder, EngineBuilder::context);
         let builder = if self.preload { builder.preload() } else { builder };
         Ok(match &self.draft {
+            Some(draft) if draft == "head" => builder.draft_by_head(),
             Some(draft) if draft == "lookup" => builder.draft_by_lookup(),
             Some(draft) if draft == "none" => builder.no_drafts(),
             Some(draft) => builder.draft_model(draft),

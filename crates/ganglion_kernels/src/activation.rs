@@ -16,6 +16,18 @@ pub(crate) fn gated(value: f32, gate: f32) -> f32 {
     value / (1.0 + exp(-gate))
 }
 
+/// NaN stays NaN, which `f32::max` would hide.
+#[inline(always)]
+fn relu(value: f32) -> f32 {
+    if value < 0.0 { 0.0 } else { value }
+}
+
+/// `ln(1 + exp(x))`.
+#[inline(always)]
+pub(crate) fn softplus(x: f32) -> f32 {
+    x.max(0.0) + exp(-x.abs()).ln_1p()
+}
+
 impl Kernels {
     /// Replaces each of `gates` by `silu(gate) * up`.
     pub fn swiglu(self, gates: &mut [f32], ups: &[f32]) {
@@ -48,6 +60,38 @@ impl Kernels {
                 let gate = if gate > limit { limit } else { gate };
                 let up = if up.abs() > limit { limit.copysign(up) } else { up };
                 gated(gate, slope * gate) * (up + 1.0)
+            },
+        );
+    }
+
+    /// Replaces each of `gates` by `relu(gate) * up`.
+    pub fn reglu(self, gates: &mut [f32], ups: &[f32]) {
+        self.combine(
+            gates,
+            ups,
+            #[inline(always)]
+            |gate, up| relu(gate) * up,
+        );
+    }
+
+    /// Sets each of `values` to the square of `relu(up)`.
+    pub fn squared_relu(self, values: &mut [f32], ups: &[f32]) {
+        self.combine(
+            values,
+            ups,
+            #[inline(always)]
+            |_, up| relu(up) * relu(up),
+        );
+    }
+
+    /// Replaces each of `values` by `silu(value * scale)`.
+    pub fn silu(self, values: &mut [f32], scale: f32) {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for value in values {
+                    *value = gated(*value * scale, *value * scale);
+                }
             },
         );
     }

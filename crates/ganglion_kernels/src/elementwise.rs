@@ -42,6 +42,20 @@ impl Kernels {
         )
     }
 
+    /// The sum of the products of a `key` with each of some `queries`, where those are positive.
+    pub fn rectified_dots(self, queries: &[f32], key: &[f32]) -> f32 {
+        self.vectorized(
+            #[inline(always)]
+            || {
+                let mut sum = 0.0;
+                for query in queries.chunks_exact(key.len()) {
+                    sum += dot(query, key).max(0.0);
+                }
+                sum
+            },
+        )
+    }
+
     /// Scales `values` to a root mean square of one, then by `weights`.
     pub fn rms_norm(self, values: &[f32], weights: &[f32], epsilon: f32, out: &mut [f32]) {
         self.vectorized(

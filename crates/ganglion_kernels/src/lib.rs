@@ -12,6 +12,8 @@ mod attention;
 mod bundle;
 mod codebook;
 mod codec;
+mod convolution;
+mod delta_rule;
 mod dispatch;
 mod elementwise;
 mod format;
@@ -20,20 +22,24 @@ mod inputs;
 mod math;
 mod matmul;
 mod panel;
-mod recurrent;
+mod scan;
 mod simd;
 
 pub use activation::gelu_exponent;
-pub use attention::{Attention, HeadPage, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
+pub use attention::{
+    Attention, HeadPage, KvFormat, MAX_HEAD_DIM, MAX_KEY_DIM, PAGE_POSITIONS, SelectedPage,
+};
 pub use bundle::{InputGroup, RowInput, RowSum, from_bundle_row, to_bundle_row};
 pub use codec::{dequantize, quantize};
+pub use convolution::Convolution;
+pub use delta_rule::DeltaHead;
 pub use dispatch::Kernels;
 pub use format::Format;
 pub use grid::GridMut;
 pub use inputs::{InputBlock, Inputs};
 pub use matmul::Matrix;
 pub use panel::{PANEL_ROWS, interleave, panel_row};
-pub use recurrent::{Convolution, DeltaHead};
+pub use scan::Scan;
 
 /// Whether the kernels were built with optimisation. Without it each intrinsic is a function call.
 pub const IS_OPTIMISED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");

@@ -2,10 +2,10 @@
 
 mod common;
 
-use std::ops::Range;
-
 use common::{bits, dot, noise};
-use ganglion_kernels::{Attention, GridMut, HeadPage, Kernels, KvFormat, PAGE_POSITIONS};
+use ganglion_kernels::{
+    Attention, GridMut, HeadPage, Kernels, KvFormat, PAGE_POSITIONS, SelectedPage,
+};
 use proptest::{prelude::*, sample::select};
 
 const POSITIONS: usize = 300;
@@ -17,6 +17,8 @@ struct Case {
     group: usize,
     window: usize,
     sinks: &'static [f32],
+    /// If it is set, every query sees these positions alone.
+    selected: Option<Vec<usize>>,
     queries: Vec<f32>,
     keys: Vec<f32>,
     values: Vec<f32>,
@@ -24,20 +26,39 @@ struct Case {
 
 impl Case {
     fn all() -> impl Iterator<Item = Self> {
-        [(KvFormat::F16, 64, usize::MAX), (KvFormat::F16, 48, 70), (KvFormat::Q8, 16, usize::MAX)]
-            .into_iter()
-            .map(|(format, head_dim, window)| Self {
-                window,
-                sinks: if window == usize::MAX { &[] } else { &SINKS[..GROUP] },
-                ..Self::new(HeadPage { format, head_dim }, GROUP, POSITIONS, 1)
-            })
+        [
+            (KvFormat::F16, 64, None, usize::MAX),
+            (KvFormat::F16, 48, None, 70),
+            (KvFormat::Q8, 16, None, usize::MAX),
+            (KvFormat::F16, 576, Some(512), usize::MAX),
+            (KvFormat::Q8, 40, Some(32), usize::MAX),
+        ]
+        .into_iter()
+        .map(|(format, head_dim, latent, window)| Self {
+            window,
+            sinks: if window == usize::MAX { &[] } else { &SINKS[..GROUP] },
+            ..Self::new(HeadPage { format, head_dim, latent }, GROUP, POSITIONS, 1)
+        })
     }
 
     fn new(layout: HeadPage, group: usize, positions: usize, seed: u64) -> Self {
         let len = positions * layout.head_dim;
         let (queries, keys, values) =
             (noise(seed, group * len), noise(seed + 1, len), noise(seed + 2, len));
-        Self { layout, group, window: usize::MAX, sinks: &[], queries, keys, values }
+        // Scores keep their spread however long a key is.
+        let shrink = (64.0 / layout.head_dim as f32).sqrt().min(1.0);
+        let queries = queries.iter().map(|x| x * shrink).collect();
+        let values = if layout.latent.is_some() { keys.clone() } else { values };
+        Self {
+            layout,
+            group,
+            window: usize::MAX,
+            sinks: &[],
+            selected: None,
+            queries,
+            keys,
+            values,
+        }
     }
 
     /// Feeds all the positions, `chunk` at a time.
@@ -46,9 +67,20 @@ impl Case {
         let (dim, stride) = (layout.head_dim, self.group * layout.head_dim);
         let mut pages =
             vec![vec![0; layout.bytes()]; (self.keys.len() / dim).div_ceil(PAGE_POSITIONS)];
+        let (positions, width) = (self.keys.len() / dim, self.group * layout.value_dim());
         let (mut out, mut scratch) =
-            (vec![0.0; self.queries.len()], vec![f32::NAN; Attention::SCRATCH]);
-        for (position, band) in GridMut::new(&mut out, stride).bands(chunk) {
+            (vec![0.0; positions * width], vec![f32::NAN; Attention::SCRATCH]);
+        let by_page = self
+            .selected
+            .iter()
+            .flat_map(|it| it.chunk_by(|a, b| a / PAGE_POSITIONS == b / PAGE_POSITIONS));
+        let selected = &by_page
+            .map(|page| SelectedPage {
+                index: (page[0] / PAGE_POSITIONS) as u32,
+                positions: page.iter().map(|at| 1 << (at % PAGE_POSITIONS)).sum(),
+            })
+            .collect::<Vec<_>>();
+        for (position, band) in GridMut::new(&mut out, width).bands(chunk) {
             for at in position..position + band.rows() {
                 let (key, value) = (&self.keys[at * dim..][..dim], &self.values[at * dim..][..dim]);
                 kernels.store_kv(layout, &mut pages[at / PAGE_POSITIONS], at, key, value);
@@ -56,7 +88,17 @@ impl Case {
             let (pages, queries) =
                 (&|page: usize| &pages[page][..], &self.queries[position * stride..]);
             kernels.attend(
-                Attention { layout, pages, queries, stride, position, scale: 0.9, window, sinks },
+                Attention {
+                    layout,
+                    pages,
+                    queries,
+                    stride,
+                    position,
+                    scale: 0.9,
+                    window,
+                    sinks,
+                    selected,
+                },
                 band,
                 &mut scratch,
             );
@@ -67,13 +109,13 @@ impl Case {
     fn assert_softmax(&self, out: &[f32]) {
         let dim = self.layout.head_dim;
         let tolerance = if self.layout.format == KvFormat::F16 { 2e-3 } else { 2e-2 };
-        for (index, (query, out)) in self.queries.chunks(dim).zip(out.chunks(dim)).enumerate() {
+        let outs = out.chunks(self.layout.value_dim());
+        for (index, (query, out)) in self.queries.chunks(dim).zip(outs).enumerate() {
             let end = index / self.group + 1;
-            for (&got, expected) in out.iter().zip(self.expected(
-                query,
-                end.saturating_sub(self.window)..end,
-                index % self.group,
-            )) {
+            let causal = || (end.saturating_sub(self.window)..end).collect();
+            let seen = self.selected.clone().unwrap_or_else(causal);
+            for (&got, expected) in out.iter().zip(self.expected(query, &seen, index % self.group))
+            {
                 assert!(
                     (f64::from(got) - expected).abs() < tolerance,
                     "query {index}: {got} for {expected}"
@@ -82,8 +124,8 @@ impl Case {
         }
     }
 
-    fn expected(&self, query: &[f32], seen: Range<usize>, head: usize) -> Vec<f64> {
-        let dim = query.len();
+    fn expected(&self, query: &[f32], seen: &[usize], head: usize) -> Vec<f64> {
+        let (dim, seen) = (query.len(), seen.iter());
         let weights: Vec<f64> = seen
             .clone()
             .map(|at| (0.9 * dot(query, &self.keys[at * dim..][..dim])).exp())
@@ -95,7 +137,9 @@ impl Case {
                 .sum::<f64>()
         };
         let sunk = self.sinks.get(head).map_or(0.0, |&sink| f64::from(sink).exp());
-        (0..dim).map(|i| mix(i) / (weights.iter().sum::<f64>() + sunk)).collect()
+        (0..self.layout.value_dim())
+            .map(|i| mix(i) / (weights.iter().sum::<f64>() + sunk))
+            .collect()
     }
 }
 
@@ -123,6 +167,21 @@ fn every_chunking_and_instruction_set_gives_the_same_bits() {
 }
 
 #[test]
+fn a_sparse_query_sees_its_selected_positions_alone() {
+    let blocks = |at: &usize| [0, 3, 4, 9, 30, 31, 47, 60, 61, 74].contains(&(at / 4));
+    for selected in
+        [(0..POSITIONS).filter(blocks).collect(), (1..POSITIONS).step_by(3).collect(), vec![77]]
+    {
+        let layout = HeadPage { format: KvFormat::F16, head_dim: 48, latent: None };
+        let case = Case { selected: Some(selected), ..Case::new(layout, GROUP, POSITIONS, 5) };
+        let expected = case.run(Kernels::SCALAR, POSITIONS);
+        case.assert_softmax(&expected);
+        Kernels::available()
+            .for_each(|it| assert!(bits(&case.run(it, POSITIONS)) == bits(&expected)));
+    }
+}
+
+#[test]
 fn a_huge_value_at_a_later_position_does_not_reach_back() {
     let mut case = Case::all().next().unwrap();
     let before = case.run(Kernels::detect(), POSITIONS);
@@ -141,10 +200,12 @@ proptest! {
         (head_dim, group, positions) in (1..80_usize, 1..=SINKS.len(), 1..80_usize),
         (window, chunk) in (prop_oneof![Just(usize::MAX), 1..80_usize], 1..80_usize),
         has_sinks: bool,
+        rope in proptest::option::of(0..16_usize),
         seed: u32,
     ) {
         let sinks = if has_sinks { &SINKS[..group] } else { &[] };
-        let layout = HeadPage { format, head_dim };
+        let latent = rope.map(|rope| head_dim.saturating_sub(rope).max(1));
+        let layout = HeadPage { format, head_dim, latent };
         let case = Case { window, sinks, ..Case::new(layout, group, positions, seed.into()) };
         let expected = case.run(Kernels::SCALAR, 1);
         case.assert_softmax(&expected);

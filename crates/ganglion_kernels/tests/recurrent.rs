@@ -5,7 +5,7 @@ mod common;
 use std::ops::Range;
 
 use common::{bits, dot, noise};
-use ganglion_kernels::{Convolution, DeltaHead, GridMut, Kernels};
+use ganglion_kernels::{Convolution, DeltaHead, GridMut, Kernels, Scan};
 
 const POSITIONS: usize = 45;
 
@@ -82,7 +82,9 @@ impl Case {
             convolution: Convolution {
                 rows: &|index| &self.rows[index],
                 weights: &self.weights,
+                bias: &[],
                 taps,
+                dilation: 1,
             },
             key_dim,
             value_dim,
@@ -149,7 +151,9 @@ fn a_gated_convolution_weighs_each_channels_last_inputs() {
         let convolution = Convolution {
             rows: &|index| &case.rows[index],
             weights: &case.weights,
+            bias: &[],
             taps: case.taps,
+            dilation: 1,
         };
         let run = |kernels: Kernels| {
             let mut out = vec![f32::NAN; case.channels()];
@@ -161,5 +165,88 @@ fn a_gated_convolution_weighs_each_channels_last_inputs() {
             case.convolved(9).into_iter().zip(&gates).map(|(sum, &gate)| sum * f64::from(gate));
         assert_close(&run(Kernels::SCALAR), &gated.collect::<Vec<_>>());
         Kernels::available().for_each(|it| assert_eq!(bits(&run(it)), bits(&run(Kernels::SCALAR))));
+    }
+}
+
+/// Two heads of a scan, on a case's channels: `B` and `C` are its query and key, and `x` its value.
+impl Case {
+    const SKIP: f32 = 0.7;
+
+    fn scan(
+        &self,
+        kernels: Kernels,
+        calls: impl Iterator<Item = Range<usize>>,
+        lag: usize,
+    ) -> Vec<f32> {
+        let (state_dim, head_dim, rows) =
+            (self.key_dim, self.value_dim / 2, &|index: usize| &self.rows[index][..]);
+        let scan = Scan {
+            convolution: Convolution {
+                rows,
+                weights: &self.weights,
+                bias: &[],
+                taps: self.taps,
+                dilation: 1,
+            },
+            state_dim,
+            head_dim,
+            b: 0,
+            c: state_dim,
+            x: 2 * state_dim,
+            step: self.channels(),
+            step_bias: &[Self::BIAS; 2],
+            decay_scale: &[Self::SCALE; 2],
+            skip: &[Self::SKIP; 2],
+        };
+        let (mut states, width) =
+            (vec![0.0; 2 * DeltaHead::state_len(state_dim, head_dim)], 2 * head_dim);
+        let (mut out, mut from) = (vec![f32::NAN; POSITIONS * width], 0);
+        for Range { start, end } in calls {
+            let (folded, scratch) =
+                (end.saturating_sub(lag), &mut vec![f32::NAN; DeltaHead::SCRATCH]);
+            let out = &mut GridMut::new(&mut out[start * width..end * width], width);
+            kernels.scan(scan, from..end, folded, &mut states, out, scratch);
+            from = folded;
+        }
+        out
+    }
+
+    fn expected_scan(&self) -> Vec<f64> {
+        let (state_dim, head_dim, mut out) = (self.key_dim, self.value_dim / 2, Vec::new());
+        let mut columns = vec![vec![0.0; state_dim]; 2 * head_dim];
+        for position in 0..POSITIONS {
+            let inputs: Vec<_> =
+                self.convolved(position).iter().map(|x| x / (1.0 + (-x).exp())).collect();
+            let steps = &self.rows[position + self.taps - 1][self.channels()..];
+            for (index, (column, x)) in columns.iter_mut().zip(&inputs[2 * state_dim..]).enumerate()
+            {
+                let step = f64::from(steps[index / head_dim] + Self::BIAS).exp().ln_1p();
+                for (state, b) in column.iter_mut().zip(&inputs) {
+                    *state = *state * (f64::from(Self::SCALE) * step).exp() + b * x * step;
+                }
+                let read: f64 =
+                    column.iter().zip(&inputs[state_dim..]).map(|(state, c)| state * c).sum();
+                out.push(read + x * f64::from(Self::SKIP));
+            }
+        }
+        out
+    }
+}
+
+#[test]
+fn a_scan_follows_its_recurrence_and_no_bit_depends_on_how_it_is_run() {
+    for case in Case::all() {
+        let expected = case.scan(Kernels::SCALAR, chunks(POSITIONS), 0);
+        assert_close(&expected, &case.expected_scan());
+        for kernels in Kernels::available() {
+            for (len, lag) in [(1, 1), (3, 16), (7, 0), (20, 5)] {
+                let got = case.scan(kernels, chunks(len), lag);
+                assert!(
+                    bits(&got) == bits(&expected),
+                    "{} in calls of {len}, {lag} behind",
+                    kernels.name()
+                );
+            }
+        }
     }
 }

@@ -27,8 +27,8 @@ pub struct Layout {
     pub fixed_checksum: u32,
     /// Where a token's embedding is found.
     pub embedding: Embedding,
-    /// The weights of the norm before the output matrix.
-    pub final_norm: Vector,
+    /// The weights of the norm before the output matrix, unless the residual has several streams.
+    pub final_norm: Option<Vector>,
     /// The output matrix, `vocab × hidden`.
     pub output: Tensor,
     /// The layers, first to last.
@@ -36,6 +36,14 @@ pub struct Layout {
     /// What makes a token's embeddings for the layers, if the model has them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer_embedding: Option<LayerEmbedding>,
+    /// The architecture's [`NGrams`](crate::NGrams), by layer. They are too large for their
+    /// panels' checksums to be held, so each panel is [sealed](Self::SEAL_BYTES).
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub ngram_tables: BTreeMap<usize, Table>,
+    /// The part of the fixed extent that has the weights of a head which was
+    /// [dropped](crate::Manifest::drop_draft_head).
+    #[serde(skip)]
+    pub dropped: Extent,
     /// For a GGUF file that runs in place: where each extent's weights really are. The extents are
     /// then those of a pack that was never written.
     #[serde(skip)]
@@ -43,19 +51,24 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The size of the little-endian [`checksum`](crate::checksum()) that follows each panel in a
+    /// pack's table of n-grams.
+    pub const SEAL_BYTES: usize = size_of::<u32>();
+
     /// Every cluster, in the order of the file.
     pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
         self.layers.iter().flat_map(|layer| &layer.clusters)
     }
 
-    /// Every table, in the order of the file.
+    /// The tables of tokens' embeddings, in the order of the file.
     pub fn tables(&self) -> impl Iterator<Item = Table> + use<> {
         self.embedding.table().into_iter().chain(self.layer_embedding.map(|it| it.table))
     }
 
     /// Every extent with its checksum, in the order of the file.
     pub fn extents(&self) -> impl Iterator<Item = (Extent, u32)> {
-        let tables = self.tables().map(|table| (table.extent, table.checksum));
+        let tables = self.tables().chain(self.ngram_tables.values().copied());
+        let tables = tables.map(|table| (table.extent, table.checksum));
         let clusters = self.clusters().map(|cluster| (cluster.extent, cluster.checksum));
         [(self.fixed, self.fixed_checksum)].into_iter().chain(tables).chain(clusters)
     }
@@ -67,7 +80,9 @@ impl Layout {
             Embedding::Table(table) => Some(table),
         };
         let tables = table.into_iter().chain(self.layer_embedding.as_mut().map(|it| &mut it.table));
-        let tables = tables.map(|table| (&mut table.extent, &mut table.checksum));
+        let tables = tables
+            .chain(self.ngram_tables.values_mut())
+            .map(|table| (&mut table.extent, &mut table.checksum));
         let clusters = self.layers.iter_mut().flat_map(|layer| &mut layer.clusters);
         let clusters = clusters.map(|cluster| (&mut cluster.extent, &mut cluster.checksum));
         [(&mut self.fixed, &mut self.fixed_checksum)].into_iter().chain(tables).chain(clusters)
@@ -208,6 +223,14 @@ pub struct Table {
     pub checksum: u32,
 }
 
+impl Table {
+    /// The size of its matrix if each panel is [sealed](Layout::SEAL_BYTES).
+    pub(crate) const fn sealed_bytes(tensor: Tensor) -> u64 {
+        let panels = tensor.rows.div_ceil(ganglion_kernels::PANEL_ROWS);
+        tensor.bytes() + (panels * Layout::SEAL_BYTES) as u64
+    }
+}
+
 /// Where the weights lie that give a token an embedding for each layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -293,7 +316,7 @@ pub struct Cluster {
     pub extent: Extent,
     /// How the weights are arranged in the extent.
     pub layout: ClusterLayout,
-    /// The neurons' rows of the gate matrix, `neurons × hidden`.
+    /// The neurons' rows of the gate matrix, `neurons × hidden`. It has no rows if they have no gate.
     pub gate: Tensor,
     /// The neurons' rows of the up matrix, `neurons × hidden`.
     pub up: Tensor,

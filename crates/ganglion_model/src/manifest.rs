@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Architecture, Layout};
+use crate::{Architecture, Extent, Layout};
 
 /// What a model computes, and where its weights lie.
 ///
@@ -26,6 +26,19 @@ impl Manifest {
         self.layout.layers.iter().all(|layer| !layer.firing.is_empty())
     }
 
+    /// Leaves out its multi-token-prediction head, if it has one, so that this costs nothing.
+    pub fn drop_draft_head(&mut self) {
+        if self.architecture.head_layer().is_none() {
+            return;
+        }
+        self.architecture.draft_head = None;
+        self.architecture.layers.pop();
+        let weights = self.layout.layers.pop().map(|head| head.weights).unwrap_or_default();
+        let start = weights.values().map(|tensor| tensor.offset).min().unwrap_or(0);
+        let end = weights.values().map(|tensor| tensor.offset + tensor.bytes()).max().unwrap_or(0);
+        self.layout.dropped = Extent { offset: self.layout.fixed.offset + start, len: end - start };
+    }
+
     /// The size of all the weights, with the padding between extents.
     pub fn weight_bytes(&self) -> u64 {
         self.layout.extents().map(|(extent, _)| extent.padded_len()).sum()
@@ -37,7 +50,7 @@ impl Manifest {
 /// A checkpoint gives whichever it has of `tokenizer.json`, `tokenizer_config.json`,
 /// `special_tokens_map.json`, `generation_config.json`, `config.json`, `chat_template.jinja`,
 /// `additional_chat_templates/tool_use.jinja` and `chat_template.json`.
-/// Without the first, it gives `tokenizer.model` and `added_tokens.json` in its place.
+/// Without the first, it gives `tokenizer.model` and `added_tokens.json`, or `tekken.json`, in its place.
 /// A GGUF file gives `gguf_tokenizer.json`: one JSON object of its `tokenizer.*` keys and its name.
 /// It also gives `gguf_sampling.json`: its `general.sampling.*` keys, without that prefix.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;

@@ -54,6 +54,7 @@ impl Quant {
             (Self::F16, _) => Format::F16,
             (Self::Bf16, _) => Format::Bf16,
             (Self::Q8_0, _) => Format::Q8_0,
+            (_, part) if part.is_sensitive() => Format::Q8_0,
             (_, Part::Output) => Format::Q6K,
             (Self::Q5_0, _) => Format::Q5_0,
             (Self::Q4_0, _) => Format::Q4_0,

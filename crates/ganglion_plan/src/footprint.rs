@@ -95,10 +95,8 @@ impl Footprint {
             kv,
             skewed,
         };
-        for layer in &architecture.layers {
-            if let Some(shape) = StateShape::of(layer.mixer, architecture.hidden) {
-                this.state += (shape.floats() * size_of::<f32>()).next_multiple_of(page_size());
-            }
+        for shape in StateShape::all(architecture).flatten() {
+            this.state += (shape.floats() * size_of::<f32>()).next_multiple_of(page_size());
         }
         this.add_clusters(manifest);
         this

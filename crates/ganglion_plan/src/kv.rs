@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use ganglion_flash::page_size;
 use ganglion_kernels::{HeadPage, KvFormat, PAGE_POSITIONS};
-use ganglion_model::{Architecture, Attention, KvSource};
+use ganglion_model::{Architecture, Attention, Indexer, KvSource};
 
 use crate::StateShape;
 
@@ -52,7 +52,8 @@ pub struct KvLayout {
 impl KvLayout {
     /// That of an `architecture`, in this `format`.
     pub fn of(architecture: &Architecture, format: KvFormat) -> Self {
-        let layers = || architecture.layers.iter().map(|layer| layer.mixer.attention());
+        let is_own = |attention: &&Attention| attention.kv != KvSource::Target;
+        let layers = || architecture.layers.iter().map(|it| it.mixer.attention().filter(is_own));
         // Keys are needed for as far back as any layer that shares them looks.
         let mut spans = vec![0; architecture.layers.len()];
         for (index, attention) in layers().enumerate().filter_map(|(at, it)| Some((at, it?))) {
@@ -68,8 +69,9 @@ impl KvLayout {
                 Some(attention) => {
                     let kind = if span == usize::MAX { PageKind::Global } else { PageKind::Window };
                     let offset = bytes[kind as usize];
-                    bytes[kind as usize] +=
-                        attention.kv_heads * head_page(attention, format).bytes();
+                    bytes[kind as usize] += attention.kv_heads
+                        * head_page(attention, format).bytes()
+                        + IndexPage::of(attention, format).map_or(0, IndexPage::bytes);
                     KvPlace { kind, offset }
                 }
             });
@@ -78,6 +80,45 @@ impl KvLayout {
         let longest = spans.into_iter().filter(|span| (1..usize::MAX).contains(span)).max();
         let window = longest.map(|span| WindowShape { span, page });
         Self { places, global_page, global_heads: bytes[PageKind::Global as usize], window }
+    }
+}
+
+/// Where a page keeps an indexer's keys, after its layer's heads. It has those of the blocks that end
+/// in it, as floats.
+#[derive(Clone, Copy, Debug)]
+pub struct IndexPage {
+    /// Bytes from the layer's place.
+    offset: usize,
+    indexer: Indexer,
+}
+
+impl IndexPage {
+    /// That of a layer with this `attention`, if it has an indexer.
+    pub fn of(attention: &Attention, format: KvFormat) -> Option<Self> {
+        let offset = attention.kv_heads * head_page(attention, format).bytes();
+        Some(Self { offset, indexer: attention.indexer? })
+    }
+
+    /// The size of a page's keys, which keeps the next layer's heads in whole cache lines.
+    pub fn bytes(self) -> usize {
+        (PAGE_POSITIONS.div_ceil(self.indexer.block) * self.key_bytes()).next_multiple_of(64)
+    }
+
+    /// The page that has the key of a `block`, and its bytes from the layer's place.
+    pub fn place(self, block: usize) -> (usize, Range<usize>) {
+        let last = (block + 1) * self.indexer.block - 1;
+        let start = self.offset + last % PAGE_POSITIONS / self.indexer.block * self.key_bytes();
+        (last / PAGE_POSITIONS, start..start + self.key_bytes())
+    }
+
+    /// How much of page number `index` is the keys of a sequence of `len` positions.
+    pub fn used(self, index: usize, len: usize) -> usize {
+        let blocks = |positions: usize| positions.min(len) / self.indexer.block;
+        (blocks((index + 1) * PAGE_POSITIONS) - blocks(index * PAGE_POSITIONS)) * self.key_bytes()
+    }
+
+    fn key_bytes(self) -> usize {
+        self.indexer.head_dim * size_of::<f32>()
     }
 }
 
@@ -162,5 +203,5 @@ impl WindowShape {
 
 /// The layout of each of a layer's heads in a page of the KV cache.
 pub fn head_page(attention: &Attention, format: KvFormat) -> HeadPage {
-    HeadPage { format, head_dim: attention.head_dim }
+    HeadPage { format, head_dim: attention.head_dim, latent: attention.latent().map(|it| it.rank) }
 }

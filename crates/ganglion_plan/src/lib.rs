@@ -38,7 +38,7 @@ pub use device::{
 };
 pub use file::{ModelId, PlanFile, PlanFileError};
 pub use footprint::{Footprint, NeuronFootprint, STAGING_SLOTS};
-pub use kv::{KvLayout, KvPlace, PageKind, RouteLayout, WindowShape, head_page};
+pub use kv::{IndexPage, KvLayout, KvPlace, PageKind, RouteLayout, WindowShape, head_page};
 pub use machine::MachineMemory;
 pub use plan::{Plan, WeightShares};
 pub use planner::{Bottleneck, Forecast, Planner};

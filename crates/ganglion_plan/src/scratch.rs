@@ -1,7 +1,9 @@
 //! The shapes of a step's activations, from which the runtime declares its buffers.
 
-use ganglion_kernels::InputBlock;
-use ganglion_model::{Cluster, LayerLayout, LayerSpec, Manifest, Part};
+use ganglion_kernels::{InputBlock, PAGE_POSITIONS};
+use ganglion_model::{
+    Attention, Cluster, DraftHead, LayerLayout, LayerSpec, Manifest, Mixer, NGrams, Part,
+};
 
 use crate::StateShape;
 
@@ -35,13 +37,25 @@ impl Shape {
 pub struct Widths {
     /// The residual stream.
     pub hidden: usize,
-    /// All the query heads, or what another mixer gives.
+    /// All the query heads, or what a recurrent mixer recalls.
     pub queries: usize,
+    /// What a mixer gives, or has on the way as a matrix's input.
+    pub mixed: usize,
+    /// What one head of latent attention multiplies by its own matrices.
+    pub latent: usize,
+    /// The pages that an indexer selects for a row, and their count.
+    pub selected: usize,
+    /// All the residual's streams, if it has several.
+    pub streams: usize,
+    /// What those are mixed through, or their number if that is more.
+    pub stream_rank: usize,
+    /// An embedding that a drafting head reads, if there is one.
+    pub head: usize,
     /// All the key heads, or all the value heads.
     pub keys: usize,
     /// The gates on what a mixer gives, if it has those.
     pub gates: usize,
-    /// What a recurrent mixer is given, if there is one.
+    /// What a recurrent mixer or an indexer is given, or latent attention has between its matrices.
     pub channels: usize,
     /// The neurons of a shared expert, or a layer's own embedding, if there is either.
     pub shared: usize,
@@ -82,9 +96,8 @@ impl Widths {
         let layer = |(layer, layout): (&LayerSpec, &LayerLayout)| {
             let rows = |part| layout.weights.get(&part).map_or(0, |tensor| tensor.rows);
             let (ffn, experts) = (layer.ffn, layer.ffn.experts());
-            let state = StateShape::of(layer.mixer, architecture.hidden);
             let split = |is_rounded| {
-                let first = layout.clusters[0];
+                let Some(first) = layout.clusters.first() else { return 0 };
                 let is_split = first.layout.split_width().is_some();
                 let is_wanted = is_split && first.down.format.is_quantized() == is_rounded;
                 if is_wanted { ffn.active() * ffn.neurons } else { 0 }
@@ -92,14 +105,12 @@ impl Widths {
             let widths = Self {
                 split_floats: split(false),
                 split_rounded: split(true),
-                queries: layer.mixer.width(architecture.hidden),
-                keys: rows(Part::Key),
+                keys: rows(Part::Key).max(rows(Part::LatentDown)),
                 gates: layer.mixer.attention().map_or(0, |_| rows(Part::MixerGate)),
-                channels: state.map_or(0, |shape| shape.projected),
                 active: ffn.active(),
-                shared: embedding.max(rows(Part::SharedGate)),
+                shared: embedding.max(rows(Part::SharedUp)),
                 experts,
-                ..Self::default()
+                ..Self::of_mixer(layer.mixer, architecture.hidden)
             };
             let active = ffn.active();
             let rank = ffn.predictor.map_or(0, |it| it.rank.next_multiple_of(InputBlock::LEN));
@@ -113,8 +124,16 @@ impl Widths {
             if ffn.activation.is_sparse() { sparse } else { widths }
         };
         let width = |cluster: &Cluster| cluster.layout.split_width().unwrap_or(cluster.neurons);
+        let ngrams = architecture.ngrams.iter().map(NGrams::embedding).max().unwrap_or(0);
         Self {
             hidden: architecture.hidden,
+            streams: architecture.streams.map_or(0, |_| architecture.residual_width()),
+            stream_rank: architecture.streams.map_or(0, |it| it.rank.max(it.count)),
+            head: match architecture.draft_head {
+                None => 0,
+                Some(DraftHead::Assistant { width }) => width,
+                Some(DraftHead::LastLayer { .. }) => architecture.hidden,
+            },
             vocab: architecture.vocab,
             embeddings: embedding * architecture.layers.len(),
             rotations: architecture.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum(),
@@ -125,7 +144,35 @@ impl Widths {
                 .iter()
                 .zip(&layout.layers)
                 .map(layer)
-                .fold(Self::default(), Self::max)
+                .fold(Self { mixed: ngrams, ..Self::default() }, Self::max)
+        }
+    }
+
+    fn of_mixer(mixer: Mixer, hidden: usize) -> Self {
+        let (width, state) = (mixer.width(hidden), StateShape::of(mixer, hidden));
+        let channels = state.map_or(0, |shape| shape.projected);
+        let plain = Self { queries: width, mixed: width, channels, ..Self::default() };
+        let Some(attention @ &Attention { heads, head_dim, .. }) = mixer.attention() else {
+            return plain;
+        };
+        match (attention.latent(), attention.indexer) {
+            (Some(it), _) => Self {
+                queries: heads * head_dim,
+                mixed: width.max(it.query_rank.unwrap_or(0)),
+                channels: heads * it.rank.max(it.query_dim + head_dim - it.rank),
+                latent: it.rank.max(it.query_dim),
+                ..plain
+            },
+            (_, Some(it)) => {
+                // A block, or the positions after the last, may lie in two pages.
+                let pages = if PAGE_POSITIONS.is_multiple_of(it.block) { 1 } else { 2 };
+                Self {
+                    mixed: width.max(it.head_dim),
+                    selected: 1 + pages * (it.budget + 1),
+                    ..plain
+                }
+            }
+            _ => plain,
         }
     }
 
@@ -134,6 +181,12 @@ impl Widths {
             hidden: self.hidden.max(other.hidden),
             queries: self.queries.max(other.queries),
             keys: self.keys.max(other.keys),
+            mixed: self.mixed.max(other.mixed),
+            latent: self.latent.max(other.latent),
+            selected: self.selected.max(other.selected),
+            streams: self.streams.max(other.streams),
+            stream_rank: self.stream_rank.max(other.stream_rank),
+            head: self.head.max(other.head),
             gates: self.gates.max(other.gates),
             channels: self.channels.max(other.channels),
             shared: self.shared.max(other.shared),

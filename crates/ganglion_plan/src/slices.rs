@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use ganglion_flash::{ALIGN, slot_bytes};
-use ganglion_model::{Extent, Layout, Manifest, Part, Tensor};
+use ganglion_model::{Attention, Extent, Layout, Manifest, Part, Tensor};
 use num_integer::lcm;
 
 /// A slice's rows are a multiple of this: whole panels, and whole words of a predictor's mask.
@@ -75,10 +75,21 @@ impl Slices {
         for (index, layer) in layout.layers.iter().enumerate() {
             // A GGUF file may order rows otherwise within a head, or between heads.
             let attention = architecture.layers[index].mixer.attention();
-            let head = attention.filter(|_| layout.in_place.is_some()).map_or(1, |it| it.head_dim);
+            let head = attention
+                .filter(|it| layout.in_place.is_some() && it.latent().is_none())
+                .map_or(1, |it| it.head_dim);
             for (&part, &tensor) in &layer.weights {
                 if matches!(part, Part::Query | Part::Key | Part::MixerGate) {
                     add_heads(&mut this, tensor, head);
+                } else if let Some(latent) = attention.and_then(Attention::latent)
+                    && matches!(part, Part::KeyUp | Part::ValueUp)
+                {
+                    // Each head multiplies by its own rows.
+                    add_heads(
+                        &mut this,
+                        tensor,
+                        if part == Part::KeyUp { latent.rank } else { latent.value_dim },
+                    );
                 } else if part != Part::Router && (!part.is_vector() || part.is_expert_bias()) {
                     add(&mut this, tensor);
                 }

@@ -1,7 +1,7 @@
 //! What a recurrent layer keeps of a sequence.
 
 use ganglion_kernels::DeltaHead;
-use ganglion_model::Mixer;
+use ganglion_model::{Architecture, Mixer, NGrams};
 
 use crate::MAX_DRAFT;
 
@@ -25,14 +25,26 @@ impl StateShape {
     /// The most positions that the matrices lag by: all those of a pass that checks draft tokens.
     pub const LAG: usize = MAX_DRAFT + 1;
 
-    /// That of a `mixer`, if it is recurrent.
+    /// That of a `mixer`, if it is recurrent. An indexer has the keys of its unfinished block.
     pub fn of(mixer: Mixer, hidden: usize) -> Option<Self> {
         match mixer {
             Mixer::DeltaNet(net) => {
                 let matrices = net.value_heads * DeltaHead::state_len(net.key_dim, net.value_dim);
                 let width = net.channels() + 2 * net.value_heads;
-                Some(Self { matrices, width, projected: width, history: net.taps - 1 })
+                let gates = if net.grouped_input { mixer.width(hidden) } else { 0 };
+                Some(Self { matrices, width, projected: width + gates, history: net.taps - 1 })
             }
+            Mixer::Mamba(it) => {
+                let matrices = it.heads * DeltaHead::state_len(it.state_dim, it.head_dim);
+                let width = it.channels() + it.heads;
+                Some(Self { matrices, width, projected: width, history: it.taps - 1 })
+            }
+            Mixer::Attention(attention) => attention.indexer.map(|it| Self {
+                matrices: 0,
+                width: it.head_dim,
+                projected: (1 + it.heads) * it.head_dim,
+                history: it.block - 1,
+            }),
             Mixer::Convolution(it) => Some(Self {
                 matrices: 0,
                 width: hidden,
@@ -41,6 +53,19 @@ impl StateShape {
             }),
             _ => None,
         }
+    }
+
+    /// That of the convolution over some `ngrams`, in a residual of this `width`.
+    pub fn of_ngrams(ngrams: &NGrams, width: usize) -> Self {
+        let history = (ngrams.taps - 1) * ngrams.multipliers.len();
+        Self { matrices: 0, width, projected: width, history }
+    }
+
+    /// All of a `model`'s: one for each layer, and then one for each table of n-grams.
+    pub fn all(model: &Architecture) -> impl Iterator<Item = Option<Self>> {
+        let ngrams =
+            model.ngrams.iter().map(|it| Some(Self::of_ngrams(it, model.residual_width())));
+        model.layers.iter().map(|layer| Self::of(layer.mixer, model.hidden)).chain(ngrams)
     }
 
     /// The number of rows in the journal.

@@ -3,7 +3,7 @@
 //! Each size is a dry run of the declaration that the memory is allocated by.
 
 use ganglion_model::Manifest;
-use ganglion_plan::{BufferSizes, Footprint, Shape, Widths};
+use ganglion_plan::{BufferSizes, Footprint, MAX_DRAFT, Shape, Widths};
 use ganglion_text::Sampler;
 
 use crate::{
@@ -28,6 +28,9 @@ fn step(widths: &Widths, shape: Shape) -> usize {
 fn engine(widths: &Widths, threads: usize) -> usize {
     let declare = |alloc: &mut Allocator| {
         alloc.set_aside::<u8>(Sampler::peak_bytes(widths.vocab));
+        // Two final states for each sequence that a head drafts for.
+        let state = if widths.head > 0 { widths.head.max(widths.streams) } else { 0 };
+        alloc.set_aside::<f32>(2 * (MAX_DRAFT + 1) * state);
         alloc.repeat(threads, |alloc| Workspace::declare(alloc, widths));
         declare_cpu(alloc, widths)
     };

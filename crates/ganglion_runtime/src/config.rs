@@ -9,8 +9,8 @@ use ganglion_plan::{Census, Footprint};
 use ganglion_trace::Recorder;
 
 use crate::{
-    DenseOptions, Error, Executor, FreeMemory, Interrupt, LiveStats, LoadWatcher, Notices,
-    Observer, Policy, Record, Routing, Sticky, Verify, Workers, weights::Sparsity,
+    DenseOptions, Error, Executor, FreeMemory, HeadWatcher, Interrupt, LiveStats, LoadWatcher,
+    Notices, Observer, Policy, Record, Routing, Sticky, Verify, Workers, weights::Sparsity,
 };
 
 /// How a [`Runtime`](crate::Runtime) runs, beside what its [`Plan`](ganglion_plan::Plan) says.
@@ -36,6 +36,8 @@ pub struct Config {
     pub routing: Routing,
     /// Sees which neurons fire.
     pub observer: Option<Observer>,
+    /// Sees the logits of the model's head, or its assistant's.
+    pub head_watcher: Option<HeadWatcher>,
     /// Counts what a lone reply needs. It must have been made for the model, as it is read.
     pub census: Option<Arc<Mutex<Census>>>,
     /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
@@ -76,6 +78,7 @@ impl Default for Config {
             trained_predictor: false,
             routing: Routing::Exact,
             observer: None,
+            head_watcher: None,
             census: None,
             dense: DenseOptions::default(),
             recorder: Recorder::off(),

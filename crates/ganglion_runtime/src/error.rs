@@ -35,8 +35,8 @@ pub enum Error {
         /// The number of tokens that the model has.
         vocab: usize,
     },
-    /// A draft model's tokens were asked for, and the runtime has no such model.
-    #[error("drafting with a model was asked for, but the engine was loaded without one")]
+    /// A draft model's or a head's tokens were asked for, and the runtime has no such thing.
+    #[error("drafting with a model or a head was asked for, but the engine was loaded without one")]
     NoDraft,
     /// A request asked for the best of none, or of too many.
     #[error("best-of is {0}, but must be from 1 to {most}", most = crate::Generation::MAX_BEST_OF)]

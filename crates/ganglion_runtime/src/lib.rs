@@ -67,7 +67,7 @@ pub use request::{
 pub use runtime::Runtime;
 pub use saved_kv::SavedKv;
 pub use schedule::{Layer, LayerSet, Stage, Token, TokenSet};
-pub use sequences::FreeMemory;
+pub use sequences::{FreeMemory, HeadWatcher};
 pub use stage::PolicyApp;
 pub use stats::{LiveStats, Stats};
 pub use step::{Hold, Interrupt, Tracer};

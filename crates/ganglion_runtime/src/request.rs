@@ -178,6 +178,8 @@ pub enum Draft {
     Lookup,
     /// The runtime's draft model.
     Model,
+    /// The model's own multi-token-prediction head, or lookup where that has a long match.
+    Head,
 }
 
 /// A flag that any thread can raise, to end a load or a reply. Clones share one flag.

@@ -9,7 +9,7 @@ use std::{
 use bevy_app::App;
 use bevy_ecs::{prelude::*, system::RunSystemOnce};
 use ganglion_model::ModelFile;
-use ganglion_plan::{Cores, Placement, Plan};
+use ganglion_plan::{Cores, Placement, Plan, StateShape};
 use ganglion_text::{Grammar, GrammarError, TextModel};
 
 use crate::{
@@ -352,6 +352,7 @@ fn build_app(
     app.add_plugins(SchedulePlugin {
         executor: config.executor,
         accelerated: accelerator.is_some(),
+        routes_early: file.manifest().architecture.routes_early(),
     })
     .add_plugins((step::plugin, weights::index_plugin, weights::slots_plugin, queues::plugin))
     .insert_resource(Tracer(recorder.clone()))
@@ -391,9 +392,12 @@ fn build_app(
 
     let models: Vec<_> = [file].into_iter().chain(draft).map(ModelFile::manifest).collect();
     let mut specs = models.iter().flat_map(|it| &it.architecture.layers);
-    let snapshots = specs.any(|it| it.mixer.attention().is_none_or(|it| it.window.is_some()));
+    let snapshots = specs.any(|it| it.mixer.attention().is_some_and(|it| it.window.is_some()))
+        || models.iter().any(|it| StateShape::all(&it.architecture).any(|shape| shape.is_some()));
+    let head = models.iter().any(|it| it.architecture.draft_head.is_some());
     layers::plugin(&mut app, &models);
-    sequences::plugin(&mut app, config.kept_prompts, snapshots);
+    sequences::plugin(&mut app, config.kept_prompts, snapshots, head);
+    config.head_watcher.clone().into_iter().for_each(|watcher| _ = app.insert_resource(watcher));
     install_stages(&mut app, by_neuron, true);
     accelerator.into_iter().for_each(|accelerator| accelerator.install(&mut app, file.manifest()));
     config.observer.clone().into_iter().for_each(|observer| _ = app.insert_resource(observer));
@@ -403,6 +407,26 @@ fn build_app(
     }
     app.world_mut().schedule_scope(Token, |world, schedule| build(schedule, world))?;
     Ok((app, predictor))
+}
+
+/// The model that has a drafting head or is one. An assistant is pointed at the main model's cache.
+fn find_head(world: &mut World, main: Entity, draft: Option<Entity>) -> Result<Option<Entity>> {
+    let model = |entity| world.get::<Model>(entity).ok_or("a model has not been loaded");
+    let target = model(main)?;
+    let Some(assistant) =
+        draft.filter(|&it| model(it).is_ok_and(|it| it.architecture.is_assistant()))
+    else {
+        return Ok(target.architecture.head_layer().map(|_| main));
+    };
+    let layers = model(assistant)?.architecture.layers_read_of(&target.architecture);
+    let layers = layers
+        .ok_or("the assistant was made for another model")?
+        .into_iter()
+        .map(|it| &target.layers[it]);
+    let places: Vec<_> =
+        layers.map(|it| (it.kv, it.attention().and_then(|it| it.window))).collect();
+    world.get_mut::<Model>(assistant).into_iter().for_each(|mut it| it.read_cache(places.clone()));
+    Ok(Some(assistant))
 }
 
 /// Loads the models, and says whatever about them the user may not expect.
@@ -431,7 +455,8 @@ fn load(
     let draft =
         draft.map(|file| loader.load(world, file, true)).transpose()?.map(|(model, _)| model);
     world.insert_resource(Batch::new(main));
-    world.insert_resource(Models { main, draft, text });
+    let head = find_head(world, main, draft)?;
+    world.insert_resource(Models { main, draft, head, text });
     // What is read in loading is always checked, and never traced.
     for mut queue in world.query::<&mut IoQueue>().iter_mut(world) {
         (queue.verify, queue.recorder) = (config.verify, config.recorder.clone());

@@ -1,19 +1,20 @@
 //! A conversation's KV cache as bytes, and back.
 //!
-//! A page is its heads in order, then any routes, without the padding that depends on the machine. The
+//! A page is its heads and any indexer's keys, layer by layer, then any routes, without the padding that depends on the machine. The
 //! global layers' pages come first. A model with recurrent or windowed layers goes on with a count of states: its
 //! own, and perhaps a snapshot.
 
 use std::{
     io::{self, Read, Write},
+    iter::repeat_n,
     ops::Range,
     time::Instant,
 };
 
 use bevy_ecs::system::RunSystemOnce;
-use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
+use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_KEY_DIM, PAGE_POSITIONS};
 use ganglion_model::Manifest;
-use ganglion_plan::{PageKind, RouteLayout, head_page};
+use ganglion_plan::{IndexPage, PageKind, RouteLayout, head_page};
 
 use crate::{
     Owner, Priority, Runtime,
@@ -75,16 +76,21 @@ impl SavedKv<'_> {
         indices: Range<usize>,
         out: &mut impl Write,
     ) -> io::Result<()> {
-        let (heads, zeros, mut copy) = (self.layout.heads(kind), [0.0; MAX_HEAD_DIM], Vec::new());
+        let (heads, zeros, mut copy) = (self.layout.heads(kind), [0.0; MAX_KEY_DIM], Vec::new());
         for index in indices.filter(|_| self.layout.page_bytes(kind) > 0) {
             let mut page = self.kv.page(kind, index);
-            for &head in heads {
+            for &part in heads {
                 copy.clear();
-                copy.extend(page.split_off(..head.bytes()).unwrap_or_default());
+                copy.extend(page.split_off(..part.bytes()).unwrap_or_default());
                 // The rest of the last page may have been copied from another conversation.
-                let zeros = &zeros[..head.head_dim];
-                for position in self.tokens.len()..(index + 1) * PAGE_POSITIONS {
-                    Kernels::SCALAR.store_kv(head, &mut copy, position, zeros, zeros);
+                match part {
+                    PagePart::Head(head) => {
+                        let zeros = &zeros[..head.head_dim];
+                        for position in self.tokens.len()..(index + 1) * PAGE_POSITIONS {
+                            Kernels::SCALAR.store_kv(head, &mut copy, position, zeros, zeros);
+                        }
+                    }
+                    PagePart::Index(keys) => copy[keys.used(index, self.tokens.len())..].fill(0),
                 }
                 out.write_all(&copy)?;
             }
@@ -101,10 +107,25 @@ fn write_count(count: usize, out: &mut impl Write) -> io::Result<()> {
     out.write_all(&(count as u64).to_le_bytes())
 }
 
+#[derive(Clone, Copy)]
+enum PagePart {
+    Head(HeadPage),
+    Index(IndexPage),
+}
+
+impl PagePart {
+    fn bytes(self) -> usize {
+        match self {
+            Self::Head(head) => head.bytes(),
+            Self::Index(keys) => keys.bytes(),
+        }
+    }
+}
+
 /// The sizes of the parts of a model's saved caches.
 struct Layout {
-    /// Each head of a page in order, by [`PageKind`].
-    heads: [Vec<HeadPage>; 2],
+    /// Each part of a page in order, by [`PageKind`].
+    heads: [Vec<PagePart>; 2],
     routes: Option<RouteLayout>,
     /// The size of a state, less its window's pages. It is zero if the model saves none.
     state_bytes: u64,
@@ -115,14 +136,19 @@ impl Layout {
         let heads = PageKind::ALL.map(|kind| {
             let specs =
                 layers.iter().filter(|it| it.kv.kind == kind).filter_map(|it| it.attention());
-            specs.flat_map(|it| vec![head_page(it, footprint.kv); it.cached_heads()]).collect()
+            let parts = |it| {
+                let heads =
+                    repeat_n(PagePart::Head(head_page(it, footprint.kv)), it.cached_heads());
+                heads.chain(IndexPage::of(it, footprint.kv).map(PagePart::Index))
+            };
+            specs.flat_map(parts).collect()
         });
         let counts = u64::from(footprint.needs_snapshots()) + u64::from(footprint.window.is_some());
         let state_bytes = counts * COUNT_BYTES + State::saved_bytes(kv);
         Self { heads, routes: footprint.routes, state_bytes }
     }
 
-    fn heads(&self, kind: PageKind) -> &[HeadPage] {
+    fn heads(&self, kind: PageKind) -> &[PagePart] {
         &self.heads[kind as usize]
     }
 

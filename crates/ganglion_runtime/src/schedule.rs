@@ -8,6 +8,8 @@
 //!                                                                └─► DenseCompute ──────────────────────┘
 //! ```
 //!
+//! In a model whose routers come before its mixers, `Attention` follows `Fetch`, and so hides the reads.
+//!
 //! No system waits for one that is not before it, so any executor can run them. While the whole
 //! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch`, `Learn`, `SparseCompute` and `NextLayer`,
 //! which ends `Merge`, are skipped. Each folder's plugin puts its own systems in these sets.
@@ -72,7 +74,7 @@ pub struct Layer;
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
 #[non_exhaustive]
 pub enum LayerSet {
-    /// Lets each row see the positions before it.
+    /// Lets each row see the positions before it. It follows `Fetch` in a model that routes first.
     Attention,
     /// Says which clusters each row needs. This is part of the model.
     Predict,
@@ -136,13 +138,15 @@ pub(crate) struct SchedulePlugin {
     pub executor: Executor,
     /// An accelerator's systems give [`Stage::Placement`] an earlier place.
     pub accelerated: bool,
+    /// Whether the routers come before the mixers.
+    pub routes_early: bool,
 }
 
 impl Plugin for SchedulePlugin {
     fn build(&self, app: &mut App) {
         let strict =
             ScheduleBuildSettings { ambiguity_detection: LogLevel::Error, ..Default::default() };
-        let (mut token, mut layer) = (token_schedule(), layer_schedule());
+        let (mut token, mut layer) = (token_schedule(), layer_schedule(self.routes_early));
         token.set_build_settings(strict.clone()).set_executor(SingleThreadedExecutor::new());
         layer.set_build_settings(strict);
         if !self.accelerated {
@@ -177,12 +181,18 @@ fn token_schedule() -> Schedule {
     schedule
 }
 
-fn layer_schedule() -> Schedule {
+fn layer_schedule(routes_early: bool) -> Schedule {
     use LayerSet::*;
 
     let mut schedule = Schedule::new(Layer);
+    if routes_early {
+        let attention = Attention.after(Fetch).before(Prefetch);
+        schedule.configure_sets(attention.before(DenseCompute).before(SparseCompute));
+    } else {
+        schedule.configure_sets(Attention.before(Predict));
+    }
     schedule.configure_sets((
-        (Attention, Predict, Lookup, Retain, Dispatch, Fetch, Prefetch, Learn, Merge).chain(),
+        (Predict, Lookup, Retain, Dispatch, Fetch, Prefetch, Learn, Merge).chain(),
         (DenseCompute, SparseCompute).after(Dispatch).before(Merge),
         (Retain, Fetch, Prefetch, Learn, NextLayer, Stage::Reading, Stage::Barrier)
             .in_set(WhileStreaming),

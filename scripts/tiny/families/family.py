@@ -44,6 +44,9 @@ class Family:
     """What the model adds to the weights of its norms."""
     greedy_margin: float = 0.05
     has_gguf: bool = True
+    has_head: bool = False
+    shaped_like: Config | None = None
+    """If `transformers` lacks the family, a config of another whose tensors have the same shapes."""
     llama_cpp_reading: Config = field(default_factory=dict)
     """Changes to `config` that stand for what llama.cpp leaves out."""
     llama_cpp_tolerance: float = 3e-3

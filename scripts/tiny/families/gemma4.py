@@ -116,3 +116,28 @@ FAMILIES = [
         "gemma4moe", 132, MOE, MISREADINGS, WRAPPER, lambda text, rng: beside_other_towers(text, VISION, rng), GAINS
     ),
 ]
+
+ASSISTANT = Family(
+    "gemma4-assistant",
+    133,
+    DENSE
+    | {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "layer_types": [LOCAL, GLOBAL],
+        "use_double_wide_mlp": False,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "final_logit_softcapping": None,
+    },
+    [],
+    {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": DENSE["hidden_size"],
+        "use_ordered_embeddings": False,
+        "tie_word_embeddings": True,
+    },
+    gains=GAINS,
+)
+"""It drafts for the dense model."""

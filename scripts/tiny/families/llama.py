@@ -1,4 +1,4 @@
-"""Llama 3, Mistral, Mixtral and Granite."""
+"""Llama 3, Mistral, Ministral 3, Mixtral and Granite."""
 
 import numpy as np
 
@@ -51,6 +51,27 @@ GRANITE: Config = {
     "logits_scaling": 8.0,
 }
 
+GRANITE_GAINS = {
+    "embed_tokens": 1 / GRANITE["embedding_multiplier"],
+    "q_proj": 32**-0.5 / GRANITE["attention_multiplier"],
+    "o_proj|down_proj": 1 / GRANITE["residual_multiplier"],
+    "^model.norm": GRANITE["embedding_multiplier"] * GRANITE["logits_scaling"],
+}
+
+YARN: Config = {
+    "rope_type": "yarn",
+    "type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 32.0,
+    "original_max_position_embeddings": 32,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+MINISTRAL: Config = causal_lm("Ministral3", "ministral3") | DENSE | WIDE_HEADS | {"rope_parameters": YARN}
+
 
 def mixtral_layout(tensors: Tensors, _: np.random.Generator) -> Tensors:
     split = split_experts(tensors, "w1", "w3", "w2")
@@ -72,11 +93,12 @@ FAMILIES = [
         104,
         GRANITE,
         [{key: 1.0} for key in GRANITE if key.endswith(("_multiplier", "logits_scaling"))],
-        gains={
-            "embed_tokens": 1 / GRANITE["embedding_multiplier"],
-            "q_proj": 32**-0.5 / GRANITE["attention_multiplier"],
-            "o_proj|down_proj": 1 / GRANITE["residual_multiplier"],
-            "^model.norm": GRANITE["embedding_multiplier"] * GRANITE["logits_scaling"],
-        },
+        gains=GRANITE_GAINS,
+    ),
+    Family(
+        "ministral3",
+        105,
+        MINISTRAL,
+        [{"rope_parameters": YARN | change} for change in ({"llama_4_scaling_beta": 0}, {"mscale_all_dim": 0})],
     ),
 ]

@@ -1,9 +1,9 @@
-"""Qwen3.5 and 3.6: Gated DeltaNet between gated attention, beside a vision tower and a multi-token predictor."""
+"""Qwen3-Next, Qwen3.5 and 3.6: Gated DeltaNet between gated attention, and a multi-token-prediction head."""
 
 import numpy as np
 
 from .. import Config
-from .family import SHAPE, WIDE_HEADS, Family, Tensors, beside_other_towers
+from .family import SHAPE, WIDE_HEADS, Family, Tensors, beside_other_towers, causal_lm, split_experts
 
 LINEAR, FULL = "linear_attention", "full_attention"
 VISION = {"model.visual.blocks.0.attn.proj.bias": (32,), "model.visual.patch_embed.proj.weight": (32, 3, 2, 2, 2)}
@@ -53,6 +53,18 @@ MOE: Config = COMMON | {
     "rope_parameters": ROPE | {"mrope_section": [3, 3, 2]},
 }
 
+NEXT: Config = {
+    **causal_lm("Qwen3Next", "qwen3_next"),
+    **{key: value for key, value in MOE.items() if key not in ("model_type", "layer_types", "rope_parameters")},
+    "full_attention_interval": 3,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "intermediate_size": 32,
+    "partial_rotary_factor": 0.25,
+    "rope_theta": 50000,
+    "tie_word_embeddings": False,
+}
+
 
 def wrapper(architecture: str, model_type: str, tied: bool) -> Config:
     return {
@@ -65,14 +77,13 @@ def wrapper(architecture: str, model_type: str, tied: bool) -> Config:
 
 def layout(tensors: Tensors, rng: np.random.Generator) -> Tensors:
     floats = {name: values.float() for name, values in tensors.items() if name.endswith(("A_log", "attn.norm.weight"))}
-    return beside_other_towers(tensors | floats, VISION | PREDICTOR, rng)
+    # A checkpoint without a whole head may still have parts of one.
+    strays = {} if "mtp.pre_fc_norm_hidden.weight" in tensors else PREDICTOR
+    return beside_other_towers(tensors | floats, VISION | strays, rng)
 
 
-def layout_with_whole_predictor(tensors: Tensors, rng: np.random.Generator) -> Tensors:
-    """llama.cpp's converter keeps such a predictor, as one more block."""
-    last = f"model.layers.{DENSE['num_hidden_layers'] - 1}."
-    block = {name.replace(last, "mtp.layers.0."): tuple(v.shape) for name, v in tensors.items() if last in name}
-    return layout(tensors, rng) | beside_other_towers({}, block | {"mtp.fc.weight": (64, 128)}, rng)
+def next_layout(tensors: Tensors, _: np.random.Generator) -> Tensors:
+    return split_experts(tensors, "gate_proj", "up_proj", "down_proj")
 
 
 def misreadings(config: Config) -> list[Config]:
@@ -87,9 +98,10 @@ FAMILIES = [
         DENSE,
         misreadings(DENSE),
         wrapper("Qwen3_5", "qwen3_5", tied=True),
-        layout_with_whole_predictor,
+        layout,
         gains={"o_proj": 2},
         norm_offset=1,
+        has_head=True,
     ),
     Family(
         "qwen35moe",
@@ -101,4 +113,5 @@ FAMILIES = [
         gains={"o_proj": 2},
         norm_offset=1,
     ),
+    Family("qwen3next", 123, NEXT, [{"rope_theta": 1e3}], None, next_layout, {"o_proj": 2}, 1, has_head=True),
 ]

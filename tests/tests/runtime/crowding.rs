@@ -47,7 +47,7 @@ proptest! {
 
     #[test]
     fn every_request_to_a_recurrent_model_ends_with_the_text_that_it_gets_alone(
-        name in select(vec!["qwen35moe", "lfm2"]),
+        name in select(vec!["qwen35moe", "lfm2", "qwen4exp", "nemotronhmoe"]),
         arrivals in vec(arrival(10), 6),
         interrupts in vec(1..150_usize, 12),
     ) {

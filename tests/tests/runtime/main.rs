@@ -14,6 +14,7 @@ mod faults;
 mod filling;
 #[cfg(feature = "grammar")]
 mod grammars;
+mod heads;
 mod in_place;
 mod lifecycle;
 #[cfg(target_os = "linux")]

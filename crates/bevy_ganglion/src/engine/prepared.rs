@@ -8,11 +8,11 @@ use ganglion_flash::{Backend, Flash, Options};
 use ganglion_kernels::IS_OPTIMISED;
 use ganglion_model::{ModelFile, Output};
 use ganglion_plan::Plan;
-use ganglion_runtime::{Config, Runtime, Sticky};
+use ganglion_runtime::{Config, Draft, Runtime, Sticky};
 use ganglion_trace::Recorder;
 
 use super::{
-    builder::{demand::Demand, source::Found},
+    builder::{demand::Demand, drafts::WithHead, source::Found},
     lifecycle::{Lifecycle, free_memory, token_interval},
     thread::EngineThread,
 };
@@ -30,7 +30,9 @@ opt-level = 3";
 #[must_use]
 pub struct PreparedEngine {
     pub(crate) builder: EngineBuilder,
+    /// Without its drafting head, so that a head is no part of what a budget must hold.
     pub(crate) model: Found,
+    pub(crate) with_head: Option<WithHead>,
     pub(crate) draft: Option<Found>,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) demand: Demand,
@@ -65,11 +67,26 @@ impl EngineBuilder {
     }
 
     fn prepare_in(self, budget: Bytes) -> Result<PreparedEngine> {
-        let (model, draft) = (self.find()?, self.find_draft()?);
+        let (mut model, draft) = (self.find()?, self.find_draft()?);
         token_interval(self.speed_limit)?;
-        let (demand, _, tokenizer) =
-            Demand::assess(&model, draft.as_ref(), &self, self.parse_limit_in(budget))?;
-        PreparedEngine::new(self, model, draft, tokenizer, demand, budget)
+        let mut manifest = model.manifest()?;
+        let (whole, file) =
+            (manifest.architecture.head_layer().map(|_| manifest.clone()), model.split_head()?);
+        manifest.drop_draft_head();
+        let (demand, tokenizer) = Demand::assess(
+            (&model, &manifest),
+            draft.as_ref(),
+            &self,
+            self.parse_limit_in(budget),
+        )?;
+        let prepared = PreparedEngine::new(self, model, draft, tokenizer, demand, budget)?;
+        let PreparedEngine { builder, model, demand, plan, .. } = &prepared;
+        let with_head =
+            builder.plan_head((file.as_ref().unwrap_or(model), whole.as_ref()), (demand, plan))?;
+        Ok(PreparedEngine {
+            with_head: with_head.map(|it| WithHead { model: file, ..it }),
+            ..prepared
+        })
     }
 }
 
@@ -85,7 +102,16 @@ impl PreparedEngine {
         let plan = demand.plan(budget, builder.config.flash.readers);
         let (plan, _) = plan.map_err(|error| builder.plan_error(error))?;
         builder.config.check_live().map_err(Error::runtime)?;
-        Ok(Self { builder, model, draft, tokenizer, demand, plan, notices: Vec::new() })
+        Ok(Self {
+            builder,
+            model,
+            with_head: None,
+            draft,
+            tokenizer,
+            demand,
+            plan,
+            notices: Vec::new(),
+        })
     }
 
     /// The model's tokenizer and chat template.
@@ -95,7 +121,7 @@ impl PreparedEngine {
 
     /// The context that the engine will have, in tokens.
     pub fn context(&self) -> usize {
-        self.plan.context
+        self.with_head.as_ref().map_or(&self.plan, |it| &it.plan).context
     }
 
     /// The memory budget that the engine will keep to.
@@ -134,9 +160,13 @@ impl PreparedEngine {
         self,
         solve: fn(&EngineBuilder, &dyn ModelFile, &mut Plan),
     ) -> Result<Engine> {
-        let Self { builder, model, draft, tokenizer, mut demand, mut plan, notices } = self;
-        let drafts = builder.drafts();
-        let flash = &builder.config.flash;
+        let Self { builder, mut model, with_head, draft, tokenizer, mut demand, mut plan, notices } =
+            self;
+        let (mut drafts, flash) = (builder.drafts(), &builder.config.flash);
+        if let Some(WithHead { model: Some(whole), demand: larger, plan: own }) = with_head {
+            (model, demand, plan) = (whole, larger, own);
+            drafts = Some(Draft::Head);
+        }
         let cached = draft.iter().chain([&model]).any(|it| uses_page_cache(it.converted(), flash));
         let readers = if cached { flash.readers } else { 0 };
         let (exact, readers) = demand.plan(plan.budget, readers).map_err(Error::plan)?;

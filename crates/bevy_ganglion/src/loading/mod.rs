@@ -48,9 +48,13 @@ impl PreparedEngine {
         if let Found::Unprofiled(pack) = self.model {
             self.model = Found::Pack(pack);
         }
+        if let Some((whole, with_head)) = self.model.split_head()?.zip(self.with_head.as_mut()) {
+            with_head.model = Some(whole);
+        }
         // A draft model is held whole, so the order of its neurons does not matter.
         let draft = self.draft.map(|draft| draft.convert(&mut self.builder.callbacks, threads));
         self.draft = draft.transpose()?;
+        self.draft.iter_mut().try_for_each(|draft| draft.split_head().map(drop))?;
         Ok(self)
     }
 

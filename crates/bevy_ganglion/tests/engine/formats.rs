@@ -63,6 +63,7 @@ fn a_pack_of_each_version_gives_its_reply() {
     for (name, model) in [
         ("version-2.pack", "tiny-turbosparse"),
         ("version-3.pack", "families/lfm2"),
+        ("version-4.pack", "families/qwen4exp"),
         ("version-1.part.001", "families/qwen2"),
     ] {
         Expected::of(model).assert_reply_of(&pack(&cache, name));

@@ -7,6 +7,7 @@ mod calibrating;
 mod calling;
 mod choosing;
 mod conversing;
+mod drafting;
 mod embedding;
 #[cfg(target_os = "linux")]
 mod faults;

@@ -178,7 +178,16 @@ fn messages_past_the_limit_are_neither_saved_nor_read() {
 fn a_recurrent_model_saves_in_version_2_and_a_windowed_one_in_version_5() {
     let version = |saved: &Saved| fs::read(&saved.path).unwrap()[8];
     assert_eq!(version(&Saved::new()), 1);
-    for (name, expected) in [("qwen35", 2), ("lfm2moe", 2), ("gemma4", 5), ("gptoss", 5)] {
+    for (name, expected) in [
+        ("qwen35", 2),
+        ("lfm2moe", 2),
+        ("gemma4", 5),
+        ("gptoss", 5),
+        ("qwen4exp", 2),
+        ("nemotronhmoe", 2),
+        ("glm4moelite", 1),
+        ("gemma3", 5),
+    ] {
         let model = &format!("families/{name}.gguf");
         let saved = Saved::by(model);
         assert_eq!(version(&saved), expected);

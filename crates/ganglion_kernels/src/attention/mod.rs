@@ -7,27 +7,39 @@
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
 mod bytes;
+mod latent;
 mod lines;
 mod page;
 mod softmax;
+mod tile;
 
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice_mut};
-use lines::{Factors, LineProduct, Run, Sums, prepare};
-pub use page::{HeadPage, KvFormat, MAX_HEAD_DIM, PAGE_POSITIONS};
+use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
+use latent::Lines;
+use lines::{Factors, Sums, prepare};
+pub use page::{HeadPage, KvFormat, MAX_HEAD_DIM, MAX_KEY_DIM, PAGE_POSITIONS};
 use page::{LINE, length_scale, to_codes};
 use softmax::{Softmax, TILE, TILE_PAGES};
+use tile::Tile;
 
 use crate::{
     GridMut, Kernels,
     simd::{Kernel, LANES, Simd},
 };
 
-/// The most runs of lines in a product.
-const RUNS: usize = MAX_HEAD_DIM / LINE;
 /// The number of queries that share a pass over the cache.
 const PASS: usize = 48;
+
+/// The positions of one page that a sparse query sees.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct SelectedPage {
+    /// The page's index.
+    pub index: u32,
+    /// A bit for each of its positions.
+    pub positions: u32,
+}
 
 /// The queries that share one KV head, at consecutive positions of one sequence.
 #[derive(Clone, Copy)]
@@ -37,7 +49,7 @@ pub struct Attention<'a> {
     /// The head's part of each page, by the page's index. It is asked only for the pages that some
     /// query sees a position of, so those before the window may have been freed.
     pub pages: &'a dyn Fn(usize) -> &'a [u8],
-    /// A row of queries for each position, as wide as the output.
+    /// A row of queries for each position, with as many as the output has.
     pub queries: &'a [f32],
     /// The distance from one row of `queries` to the next.
     pub stride: usize,
@@ -49,11 +61,16 @@ pub struct Attention<'a> {
     pub window: usize,
     /// Empty, or for each query of a row a score that joins its softmax and has no value.
     pub sinks: &'a [f32],
+    /// Empty, or all that the queries see, whatever their position and window. Tiles are then
+    /// formed of these pages alone.
+    pub selected: &'a [SelectedPage],
 }
 
 impl Attention<'_> {
     /// The number of floats of scratch that [`Kernels::attend`] needs.
-    pub const SCRATCH: usize = PASS * (3 * (MAX_HEAD_DIM + TILE) / 2 + LINE + LANES) + LANES;
+    pub const SCRATCH: usize = PASS * (3 * (MAX_KEY_DIM + TILE) / 2 + LINE + LANES)
+        + TILE_PAGES * size_of::<Lines>() / size_of::<f32>()
+        + LANES;
 
     /// How many rows make one full pass, when `group` queries share a KV head.
     pub const fn rows_in_a_pass(group: usize) -> usize {
@@ -64,7 +81,7 @@ impl Attention<'_> {
 impl Kernels {
     /// Mixes the cached values by each query's softmax over the keys up to its own position.
     pub fn attend(self, attention: Attention, mut out: GridMut, scratch: &mut [f32]) {
-        let group = out.cols() / attention.layout.head_dim;
+        let group = out.cols() / attention.layout.value_dim();
         let count = out.rows() * group;
         for first in (0..count).step_by(PASS) {
             let queries = first..count.min(first + PASS);
@@ -97,11 +114,14 @@ impl Kernel for Pass<'_, '_, '_> {
         let query_codes: &mut [Factors] = take(scratch, runs * count); // [runs][count]
         let weight_codes: &mut [Factors] = take(scratch, TILE_PAGES * count); // [pages][count]
         let sums: &mut [Sums] = take(scratch, count);
-        let mixed: &mut [[[f32; LANES]; 2]] = take(scratch, runs * count); // [runs][count]
+        let transposed: &mut [Lines] = take(scratch, TILE_PAGES);
+        let value_dim = layout.value_dim();
+        // `[runs][count]`
+        let mixed: &mut [[[f32; LANES]; 2]] = take(scratch, value_dim.div_ceil(LINE) * count);
         mixed.fill([[0.0; LANES]; 2]);
 
         let mut query_scales = [0.0; PASS];
-        let mut codes = [0; MAX_HEAD_DIM];
+        let mut codes = [0; MAX_KEY_DIM];
         for (q, query) in queries.clone().enumerate() {
             let at = query / group * attention.stride + query % group * dim;
             let floats = &attention.queries[at..][..dim];
@@ -118,19 +138,28 @@ impl Kernel for Pass<'_, '_, '_> {
             *end = attention.position + query / group + 1;
         }
         let visible = |q: usize| ends[q].saturating_sub(attention.window)..ends[q];
-        let needed = visible(0).start / PAGE_POSITIONS..ends[count - 1].div_ceil(PAGE_POSITIONS);
+        // Places in the list of selected pages, or else the pages' own indices.
+        let selected = attention.selected;
+        let needed = match selected {
+            [] => visible(0).start / PAGE_POSITIONS..ends[count - 1].div_ceil(PAGE_POSITIONS),
+            _ => 0..selected.len(),
+        };
         for number in needed.start / TILE_PAGES..needed.end.div_ceil(TILE_PAGES) {
             let pages =
                 needed.start.max(number * TILE_PAGES)..needed.end.min((number + 1) * TILE_PAGES);
-            let (tile, start) =
-                (Tile::new(&attention, &pages, needed.end), pages.start * PAGE_POSITIONS);
+            let tile = Tile::new(&attention, pages.len(), |index| {
+                let place = (pages.start + index).min(needed.end - 1);
+                selected.get(place).map_or(place, |page| page.index as usize)
+            });
             tile.multiply_keys(simd, query_codes, softmax.tile.chunks_exact_mut(count));
-            let seen =
-                |q| visible(q).start.saturating_sub(start)..ends[q].saturating_sub(start).min(TILE);
+            let seen = |q, page: usize| match selected.get(pages.start + page) {
+                Some(page) => page.positions,
+                None => in_page(visible(q), pages.start + page),
+            };
             softmax.score(simd, (&query_scales[..count], &tile.scales(simd, 0)[..tile.len]), seen);
             softmax.weigh(simd, &tile.scales(simd, 1)[..tile.len], weight_codes);
             for (run, mixed) in mixed.chunks_exact_mut(count).enumerate() {
-                tile.multiply_values(simd, run, weight_codes, sums);
+                tile.multiply_values(simd, run, weight_codes, sums, transposed);
                 for (q, (mixed, sums)) in mixed.iter_mut().zip(&*sums).enumerate() {
                     let (correction, step) = (softmax.corrections[q], softmax.steps[q]);
                     for (mixed, sums) in mixed.iter_mut().zip(sums) {
@@ -144,7 +173,7 @@ impl Kernel for Pass<'_, '_, '_> {
 
         for (q, query) in queries.enumerate() {
             let scale = softmax.total(q, attention.sinks.get(query % group)).recip();
-            let out = &mut out.row(query / group)[query % group * dim..][..dim];
+            let out = &mut out.row(query / group)[query % group * value_dim..][..value_dim];
             for (run, out) in out.chunks_mut(LINE).enumerate() {
                 for (out, mixed) in out.iter_mut().zip(mixed[run * count + q].as_flattened()) {
                     *out = mixed * scale;
@@ -154,82 +183,17 @@ impl Kernel for Pass<'_, '_, '_> {
     }
 }
 
+/// A bit for each position of a `page` that is among the `positions`.
+#[inline(always)]
+fn in_page(positions: Range<usize>, page: usize) -> u32 {
+    let before =
+        |end: usize| (1_u64 << end.saturating_sub(page * PAGE_POSITIONS).min(PAGE_POSITIONS)) - 1;
+    (before(positions.end) & !before(positions.start)) as u32
+}
+
 /// Cuts `len` values off the `scratch`.
 #[inline(always)]
-fn take<'a, T: bytemuck::Pod>(scratch: &mut &'a mut [f32], len: usize) -> &'a mut [T] {
+fn take<'a, T: Pod>(scratch: &mut &'a mut [f32], len: usize) -> &'a mut [T] {
     let floats = scratch.split_off_mut(..len * size_of::<T>() / size_of::<f32>());
     cast_slice_mut(floats.expect("the scratch has `Attention::SCRATCH` floats"))
-}
-
-/// The pages of a tile that some query sees.
-struct Tile<'a> {
-    layout: HeadPage,
-    len: usize,
-    pages: [&'a [u8]; TILE_PAGES],
-    /// The pages that follow, where there are any.
-    next: [&'a [u8]; TILE_PAGES],
-}
-
-impl<'a> Tile<'a> {
-    #[inline(always)]
-    fn new(attention: &Attention<'a>, numbers: &Range<usize>, end: usize) -> Self {
-        let (mut pages, mut next) = ([&[][..]; TILE_PAGES], [&[][..]; TILE_PAGES]);
-        for (index, number) in numbers.clone().enumerate() {
-            pages[index] = (attention.pages)(number);
-            next[index] = (attention.pages)((end - 1).min(numbers.end + index));
-        }
-        Self { layout: attention.layout, len: numbers.len(), pages, next }
-    }
-
-    /// The scales of the keys (`which` 0) or of the values (1).
-    #[inline(always)]
-    fn scales<S: Simd>(&self, simd: S, which: usize) -> [[S::Floats; 2]; TILE_PAGES] {
-        let mut scales = [[simd.splat(0.0); 2]; TILE_PAGES];
-        for (scales, page) in scales.iter_mut().zip(&self.pages[..self.len]) {
-            let [front, back] = self.layout.scales(page, which);
-            *scales = [simd.load_bf16(front), simd.load_bf16(back)];
-        }
-        scales
-    }
-
-    /// Gives each page its `products` with the queries, and prefetches its values and the next tile's scales.
-    #[inline(always)]
-    fn multiply_keys<'s, S: Simd>(
-        &self,
-        simd: S,
-        factors: &[Factors],
-        products: impl Iterator<Item = &'s mut [Sums]>,
-    ) {
-        let (layout, mut runs) = (self.layout, [Run::EMPTY; RUNS]);
-        for ((page, next), sums) in self.pages[..self.len].iter().zip(self.next).zip(products) {
-            simd.prefetch(layout.scales(next, 0).as_ptr().cast(), false);
-            simd.prefetch(layout.scales(next, 1).as_ptr().cast(), false);
-            let (keys, values) = page.split_at(layout.values_at());
-            for (index, (run, lines)) in
-                runs.iter_mut().zip(keys.chunks(layout.run_bytes())).enumerate()
-            {
-                *run = Run { lines, ahead: values[index * layout.run_bytes()..].as_ptr() };
-            }
-            let runs = &runs[..layout.runs()];
-            simd.run(LineProduct { runs, format: layout.format, factors, sums });
-        }
-    }
-
-    /// Weighs one `run` of the values' dimensions, and prefetches that of the next tile's keys.
-    #[inline(always)]
-    fn multiply_values<S: Simd>(
-        &self,
-        simd: S,
-        run: usize,
-        factors: &[Factors],
-        sums: &mut [Sums],
-    ) {
-        let (layout, mut runs) = (self.layout, [Run::EMPTY; TILE_PAGES]);
-        let at = run * layout.run_bytes();
-        for index in 0..self.len {
-            let lines = &self.pages[index][layout.values_at() + at..][..layout.run_bytes()];
-            runs[index] = Run { lines, ahead: self.next[index][at..].as_ptr() };
-        }
-        simd.run(LineProduct { runs: &runs[..self.len], format: layout.format, factors, sums });
-    }
 }

@@ -16,6 +16,8 @@ use crate::{
 pub const PAGE_POSITIONS: usize = 32;
 /// The largest head that the kernels take.
 pub const MAX_HEAD_DIM: usize = 512;
+/// The longest key, which only a [latent](HeadPage::latent) one may have.
+pub const MAX_KEY_DIM: usize = MAX_HEAD_DIM + 128;
 /// The number of pairs in a line.
 pub(super) const LINE: usize = PAGE_POSITIONS;
 
@@ -48,14 +50,21 @@ pub enum KvFormat {
 pub struct HeadPage {
     /// How keys and values are stored.
     pub format: KvFormat,
-    /// The length of a key, and of a value.
+    /// The length of a key.
     pub head_dim: usize,
+    /// The length of a value, if that is the start of its key. Only the keys are then stored.
+    pub latent: Option<usize>,
 }
 
 impl HeadPage {
     /// The size of a head's part of a page.
     pub const fn bytes(self) -> usize {
         self.scales_at() + 2 * PAGE_POSITIONS * size_of::<u16>()
+    }
+
+    /// The length of a value.
+    pub const fn value_dim(self) -> usize {
+        if let Some(rank) = self.latent { rank } else { self.head_dim }
     }
 
     pub(super) const fn line_bytes(self) -> usize {
@@ -76,11 +85,16 @@ impl HeadPage {
     }
 
     pub(super) const fn values_at(self) -> usize {
-        self.head_dim.div_ceil(2) * self.line_bytes()
+        self.key_lines() * self.line_bytes()
+    }
+
+    /// Keys that are also values are padded to whole runs.
+    const fn key_lines(self) -> usize {
+        if self.latent.is_some() { self.runs() * LANES } else { self.head_dim.div_ceil(2) }
     }
 
     const fn scales_at(self) -> usize {
-        self.values_at() + self.runs() * self.run_bytes()
+        self.values_at() + if self.latent.is_some() { 0 } else { self.runs() * self.run_bytes() }
     }
 
     /// The scales of a page's keys (`which` 0) or values (1), sixteen to a vector.
@@ -92,8 +106,9 @@ impl HeadPage {
     /// Writes the low `N` bytes of the codes of `slot`.
     #[inline(always)]
     fn place<const N: usize>(self, page: &mut [u8], slot: usize, [key, value]: [&[i16]; 2]) {
+        let page = &mut page[..self.scales_at()];
         let lines = page.as_chunks_mut::<N>().0.as_chunks_mut::<2>().0.as_chunks_mut::<LINE>().0;
-        let (keys, values) = lines.split_at_mut(self.head_dim.div_ceil(2));
+        let (keys, values) = lines.split_at_mut(self.key_lines());
         let bytes = |code: i16| std::array::from_fn(|i| code.to_le_bytes()[i]);
         for (line, &pair) in keys.iter_mut().zip(key.as_chunks::<2>().0) {
             line[slot] = pair.map(bytes);
@@ -107,7 +122,8 @@ impl HeadPage {
 }
 
 impl Kernels {
-    /// Stores one head's `key` and `value` for `position`, in its part of that position's page.
+    /// Stores one head's `key` and `value` for `position`, in its part of that position's page. A
+    /// latent key needs no `value`.
     pub fn store_kv(
         self,
         layout: HeadPage,
@@ -120,7 +136,7 @@ impl Kernels {
         self.vectorized(
             #[inline(always)]
             || {
-                let largest = largest_magnitude(value);
+                let largest = largest_magnitude(layout.latent.map_or(value, |rank| &key[..rank]));
                 let mut scales = match layout.format {
                     KvFormat::F16 => [length_scale(key), largest / LARGEST_VALUE],
                     KvFormat::Q8 => [largest_magnitude(key) / 127.0, largest / 127.0],
@@ -128,8 +144,10 @@ impl Kernels {
                 // A query that cannot see a position still multiplies its value's scale, by zero.
                 if !(largest < f32::MAX && scales[0] < f32::MAX) {
                     scales = [f32::NAN, 0.0];
+                } else if layout.latent.is_some() {
+                    scales = [max(scales[0], scales[1]); 2];
                 }
-                let mut codes = [[0; MAX_HEAD_DIM]; 2];
+                let mut codes = [[0; MAX_KEY_DIM]; 2];
                 for (which, floats) in [key, value].into_iter().enumerate() {
                     // Rounding up keeps the codes in range.
                     let scale = (max(LEAST_SQUARE, scales[which]).to_bits() + 0xffff) >> 16;

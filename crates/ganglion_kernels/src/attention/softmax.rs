@@ -4,8 +4,6 @@
 //! the same base. Each step is taken for all the queries before the next, so that one query's
 //! reductions overlap another's.
 
-use std::ops::Range;
-
 use bytemuck::cast;
 
 use super::{
@@ -44,24 +42,25 @@ impl<'a> Softmax<'a> {
         Self { tile, totals, peaks: [f32::MIN; PASS], corrections: [0.0; PASS], steps: [0.0; PASS] }
     }
 
-    /// Turns the tile's products into scores. A query sees the tile's `visible` positions.
+    /// Turns the tile's products into scores. `visible` has a bit for each position of a page
+    /// that a query sees.
     #[inline(always)]
     pub fn score<S: Simd>(
         &mut self,
         simd: S,
         (query_scales, key_scales): (&[f32], Scales<S>),
-        visible: impl Fn(usize) -> Range<usize>,
+        visible: impl Fn(usize, usize) -> u32,
     ) {
         let (count, mut highest) = (self.totals.len(), self.peaks);
         for (q, &scale) in query_scales.iter().enumerate() {
-            let (seen, mut peak) = (visible(q), simd.splat(f32::MIN));
-            let is_masked = seen.start > 0 || seen.end < key_scales.len() * PAGE_POSITIONS;
+            let mut peak = simd.splat(f32::MIN);
             for (page, key_scales) in key_scales.iter().enumerate() {
+                let seen = visible(q, page);
                 for (half, stored) in self.tile[page * count + q].iter_mut().enumerate() {
                     let products = simd.mul(simd.convert(cast(*stored)), key_scales[half]);
                     let mut scores = simd.mul(products, simd.splat(scale));
-                    if is_masked {
-                        scores = mask(simd, scores, page * PAGE_POSITIONS + half * LANES, &seen);
+                    if seen != u32::MAX {
+                        scores = mask(simd, scores, seen >> (half * LANES));
                     }
                     (peak, *stored) = (simd.max(peak, scores), cast(scores));
                 }
@@ -120,16 +119,12 @@ impl<'a> Softmax<'a> {
     }
 }
 
-/// Hides those of `scores`, which start at position `first`, that are not `seen`.
+/// Hides those of `scores` whose bit is not set in `seen`.
 #[inline(always)]
-fn mask<S: Simd>(simd: S, scores: S::Floats, first: usize, seen: &Range<usize>) -> S::Floats {
-    let (mut scores, seen) = (simd.store(scores), seen.start as u32..seen.end as u32);
-    for (position, score) in (first as u32..).zip(&mut scores) {
-        *score = if (position >= seen.start) & (position < seen.end) {
-            *score
-        } else {
-            f32::NEG_INFINITY
-        };
+fn mask<S: Simd>(simd: S, scores: S::Floats, seen: u32) -> S::Floats {
+    let mut scores = simd.store(scores);
+    for (lane, score) in scores.iter_mut().enumerate() {
+        *score = if seen & 1 << lane != 0 { *score } else { f32::NEG_INFINITY };
     }
     simd.load(&scores)
 }

@@ -9,7 +9,7 @@ use super::{is_default, stable_debug};
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Ffn {
-    /// The number of neurons in each expert.
+    /// The number of neurons in each expert, which is zero if the layer is a mixer alone.
     pub neurons: usize,
     /// What the gate passes through.
     pub activation: Activation,
@@ -25,6 +25,20 @@ pub struct Ffn {
 }
 
 impl Ffn {
+    /// That of a layer which is a mixer alone.
+    pub(crate) const ABSENT: Self = Self {
+        neurons: 0,
+        activation: Activation::Silu,
+        routing: None,
+        predictor: None,
+        shared: None,
+    };
+
+    /// Whether the layer is a mixer alone.
+    pub const fn is_absent(&self) -> bool {
+        self.neurons == 0
+    }
+
     /// The number of experts, which is 1 in a dense layer.
     pub fn experts(&self) -> usize {
         self.routing.map_or(1, |routing| routing.experts)
@@ -68,15 +82,27 @@ pub enum Activation {
         /// The most that a gate product counts as, and the most in magnitude that an up product does.
         limit: f32,
     },
+    /// `max(x, 0)`, in experts that are read and computed whole.
+    Reglu,
+    /// There is no gate. A neuron's value is the square of `max(up, 0)`.
+    SquaredRelu,
 }
 
 /// A model whose parameter is NaN is refused.
 impl Eq for Activation {}
 
 impl Activation {
-    /// Whether it gives exact zeros, so that a neuron can be skipped.
+    /// Whether a neuron is skipped when its gate gives an exact zero.
     pub fn is_sparse(self) -> bool {
-        !matches!(self, Self::Silu | Self::Gelu | Self::ClampedSilu { .. })
+        matches!(
+            self,
+            Self::Relu | Self::DoubleRelu | Self::FatRelu { .. } | Self::ShiftedRelu { .. }
+        )
+    }
+
+    /// Whether neurons have a gate.
+    pub fn is_gated(self) -> bool {
+        self != Self::SquaredRelu
     }
 
     /// A neuron's first factor, from its gate product. NaN stays NaN.
@@ -84,7 +110,8 @@ impl Activation {
     pub fn of_gate(self, gate: f32) -> f32 {
         match self {
             Self::Silu => gate / (1.0 + libm::expf(-gate)),
-            Self::Relu | Self::DoubleRelu => zero_below(0.0, gate),
+            Self::Relu | Self::DoubleRelu | Self::Reglu => zero_below(0.0, gate),
+            Self::SquaredRelu => 1.0,
             Self::FatRelu { threshold } => zero_below(threshold, gate),
             Self::ShiftedRelu { shift } => zero_below(0.0, gate - shift),
             Self::Gelu => gate / (1.0 + libm::expf(-ganglion_kernels::gelu_exponent(gate))),
@@ -100,6 +127,7 @@ impl Activation {
     pub fn of_up(self, up: f32) -> f32 {
         match self {
             Self::DoubleRelu => zero_below(0.0, up),
+            Self::SquaredRelu => zero_below(0.0, up).powi(2),
             Self::ClampedSilu { limit, .. } if up.abs() > limit => limit.copysign(up) + 1.0,
             Self::ClampedSilu { .. } => up + 1.0,
             _ => up,
@@ -146,7 +174,7 @@ pub enum PredictorInput {
 }
 
 /// A router, which chooses the highest-scoring experts and weights their outputs.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Routing {
@@ -159,14 +187,48 @@ pub struct Routing {
     /// How scores become weights.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scoring: Scoring,
+    /// Multiplies the chosen experts' weights.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scale: Option<f32>,
+    /// What narrows the choice to some groups of experts first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub groups: Option<ExpertGroups>,
+    /// Whether it reads the residual stream as the layer gets it, without a norm. The experts can
+    /// then be read from flash while the mixer runs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub before_mixer: bool,
 }
 
-stable_debug!(Routing { experts, active, normalize; scoring });
+/// Equal runs of experts. Only those in the groups whose two best scores add up highest are chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ExpertGroups {
+    /// The number of groups.
+    pub count: usize,
+    /// How many of them a token chooses from.
+    pub active: usize,
+}
+
+impl ExpertGroups {
+    /// The most groups that a router may have.
+    pub const MOST: usize = 64;
+}
+
+stable_debug!(Routing { experts, active, normalize; scoring, scale, groups, before_mixer });
 
 impl Routing {
     /// The usual router: a softmax over the chosen experts.
     pub(crate) const fn new(experts: usize, active: usize) -> Self {
-        Self { experts, active, normalize: true, scoring: Scoring::Softmax }
+        Self {
+            experts,
+            active,
+            normalize: true,
+            scoring: Scoring::Softmax,
+            scale: None,
+            groups: None,
+            before_mixer: false,
+        }
     }
 }
 

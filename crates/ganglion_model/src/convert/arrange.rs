@@ -5,8 +5,8 @@ use ganglion_kernels::Format;
 use super::{cluster_width::cluster_width, inventory::Inventory};
 use crate::{
     Architecture, Bundle, BundleRow, Cluster, ClusterLayout, Embedding, Error, Extent,
-    LayerEmbedding, LayerLayout, Layout, Manifest, Part, PredictorLayout, Projection, Quant,
-    Result, TENSOR_ALIGN, Table, Tensor, Vector,
+    LayerEmbedding, LayerLayout, Layout, Manifest, NGrams, Part, PredictorLayout, Projection,
+    Quant, Result, TENSOR_ALIGN, Table, Tensor, Vector,
     part::{Presence, Slot},
     source::checkpoint::Checkpoint,
     validate::{self, MAX_CLUSTERS},
@@ -16,7 +16,7 @@ pub(crate) fn arrange(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<M
     lay_out(&Inventory {
         name: &checkpoint.name,
         model: &checkpoint.architecture,
-        stored: &|slot| checkpoint.tensors.get(&slot).map(|stored| stored.format),
+        stored: &|slot| checkpoint.source_of(slot).map(|stored| stored.format),
         tied: checkpoint.tied,
         down_by_neuron: checkpoint.down_by_neuron,
         quant,
@@ -30,7 +30,8 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
 
     let mut fixed = new_extent();
     let mut layers = (0..model.layers.len()).map(|i| fixed.layer(i)).collect::<Result<Vec<_>>>()?;
-    let final_norm = fixed.vector(Part::FinalNorm.of(0))?;
+    let final_norm =
+        model.streams.is_none().then(|| fixed.vector(Part::FinalNorm.of(0))).transpose()?;
     let output = fixed.matrix(Part::Output.of(0))?;
     let table = |part: Part| -> Result<_> {
         let mut own = new_extent();
@@ -49,6 +50,13 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
         }),
         None => None,
     };
+    let ngram_table = |it: &NGrams| {
+        let format = inventory.format(Part::NGramTable.of(it.layer))?;
+        let tensor = new_extent().push(format, it.place(it.rows - 1) + 1, it.width);
+        let extent = Extent { offset: 0, len: Table::sealed_bytes(tensor) };
+        Ok((it.layer, Table { extent, tensor, checksum: 0 }))
+    };
+    let ngram_tables = model.ngrams.iter().map(ngram_table).collect::<Result<_>>()?;
     for (index, layer) in layers.iter_mut().enumerate() {
         layer.predictors = fixed.predictors(index)?;
     }
@@ -59,12 +67,17 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
     let least = (neurons / (MAX_CLUSTERS / 2) as u64) as usize;
     let mut count = 0;
     for (index, (layer, spec)) in layers.iter_mut().zip(&model.layers).enumerate() {
-        let is_sparse = spec.ffn.activation.is_sparse();
+        if spec.ffn.is_absent() {
+            continue;
+        }
+        let (is_sparse, is_gated) =
+            (spec.ffn.activation.is_sparse(), spec.ffn.activation.is_gated());
         let format = |part: Part| match is_sparse {
             true => inventory.bundle_format(part.of(index)),
             false => inventory.format(part.of(index)),
         };
-        let formats = [format(Part::Gate)?, format(Part::Up)?, format(Part::Down)?];
+        let gate = if is_gated { Part::Gate } else { Part::Up };
+        let formats = [format(gate)?, format(Part::Up)?, format(Part::Down)?];
         let width = cluster_width(spec.ffn, model.hidden, least, formats);
         count += spec.ffn.experts() * spec.ffn.neurons.div_ceil(width);
         validate::count("the number of clusters", count, MAX_CLUSTERS).map_err(refuse)?;
@@ -74,7 +87,7 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
                 let mut extent = new_extent();
                 let (layout, [gate, up, down]) = match is_sparse {
                     true => (ClusterLayout::Bundles, extent.bundles(formats, neurons)),
-                    false => (ClusterLayout::Panels, extent.panels(formats, neurons)),
+                    false => (ClusterLayout::Panels, extent.panels(formats, neurons, is_gated)),
                 };
                 layer.clusters.push(Cluster {
                     expert,
@@ -100,6 +113,8 @@ pub(super) fn lay_out(inventory: &Inventory) -> Result<Manifest> {
         output,
         layers,
         layer_embedding,
+        ngram_tables,
+        dropped: Extent::default(),
         in_place: None,
     };
     place(Manifest { architecture: model.clone(), layout }).map_err(refuse)
@@ -180,10 +195,15 @@ impl ExtentBuilder<'_> {
         (0..ffn.predictor.map_or(0, |_| ffn.experts())).map(|_| predictor()).collect()
     }
 
-    fn panels(&mut self, [gate, up, down]: [Format; 3], neurons: usize) -> [Tensor; 3] {
+    fn panels(
+        &mut self,
+        [gate, up, down]: [Format; 3],
+        neurons: usize,
+        is_gated: bool,
+    ) -> [Tensor; 3] {
         let hidden = self.model.hidden;
         [
-            self.push(gate, neurons, hidden),
+            self.push(gate, if is_gated { neurons } else { 0 }, hidden),
             self.push(up, neurons, hidden),
             self.push(down, hidden, neurons),
         ]

@@ -35,7 +35,8 @@ pub(super) fn cluster_width(
         let bytes = match bundle {
             Some(bundle) => width as f64 * bundle.bytes() as f64,
             None => {
-                width as f64 * (gate.row_bytes(hidden) + up.row_bytes(hidden)) as f64
+                let gate = if ffn.activation.is_gated() { gate.row_bytes(hidden) } else { 0 };
+                width as f64 * (gate + up.row_bytes(hidden)) as f64
                     + hidden as f64 * down.row_bytes(width) as f64
             }
         };

@@ -35,7 +35,7 @@ impl Inventory<'_> {
             (Some(quant), Part::PredictorSecond) => quant.second_predictor_format(cols),
             // It stays on flash, where its size costs nothing.
             (Some(quant), Part::LayerEmbedding) => quant.format(Part::Output.of(0), cols, 1),
-            (Some(quant), _) => quant.format(slot, cols, self.model.layers.len()),
+            (Some(quant), _) => quant.format(slot, cols, self.model.depth()),
         })
     }
 

@@ -17,6 +17,7 @@ mod combiner;
 mod encoder;
 mod inventory;
 pub(crate) mod journal;
+mod latent;
 mod panels;
 pub(crate) mod partial;
 mod pieces;

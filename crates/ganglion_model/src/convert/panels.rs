@@ -8,7 +8,7 @@ use super::{
     targets::targets,
     writer::PackWriter,
 };
-use crate::{Layout, Result, source::checkpoint::paired_row};
+use crate::{Layout, Part, Result, checksum, source::checkpoint::paired_row};
 
 /// One thread's buffers.
 #[derive(Default)]
@@ -27,8 +27,13 @@ impl PanelWriter {
         layout: &Layout,
         pack: &PackWriter,
     ) -> Result<()> {
-        let &Matrix { slot, expert, padded_cols: cols, to, paired_head, partner, .. } =
-            piece.matrix;
+        if let Some(halves) = &piece.matrix.latent {
+            let halves = halves.split(piece, source);
+            return halves.iter().try_for_each(|(half, rows)| self.write(half, rows, layout, pack));
+        }
+        let &Matrix {
+            slot, expert, padded_cols: cols, to, paired_head, partner, skipped_rows, ..
+        } = piece.matrix;
         let encoded = self.encoder.encode(piece.matrix, source);
         let (sides, turn) = partner.map_or((1, 1), |(_, turn)| (2, turn));
         let slots = [slot].into_iter().chain(partner.map(|(slot, _)| slot)).enumerate();
@@ -47,12 +52,19 @@ impl PanelWriter {
                 &encoded[start..][..to.row_bytes(target.tensor.cols)]
             };
             let panel_bytes = to.panel_bytes(target.tensor.cols);
-            self.panels.resize(to.matrix_bytes(end - start, target.tensor.cols), 0);
+            let stride =
+                panel_bytes + if slot.part == Part::NGramTable { Layout::SEAL_BYTES } else { 0 };
+            self.panels.resize((end - start).div_ceil(PANEL_ROWS) * stride, 0);
             let firsts = (start..end).step_by(PANEL_ROWS);
-            for (first, panel) in firsts.zip(self.panels.chunks_exact_mut(panel_bytes)) {
+            for (first, panel) in firsts.zip(self.panels.chunks_exact_mut(stride)) {
+                let (panel, seal) = panel.split_at_mut(panel_bytes);
                 interleave(to, (first..end.min(first + PANEL_ROWS)).map(row), panel);
+                if !seal.is_empty() {
+                    seal.copy_from_slice(&checksum(panel).to_le_bytes());
+                }
             }
-            let skipped = ((start - target.first_row) / PANEL_ROWS) as u64 * panel_bytes as u64;
+            let skipped =
+                ((skipped_rows + start - target.first_row) / PANEL_ROWS) as u64 * stride as u64;
             pack.write_weights(target.extent, target.tensor.offset + skipped, &self.panels)?;
         }
         Ok(())

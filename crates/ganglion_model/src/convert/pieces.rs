@@ -5,14 +5,17 @@ use std::ops::Range;
 use ganglion_kernels::{Format, PANEL_ROWS};
 use num_integer::lcm;
 
-use super::{combiner::COMBINED_BYTES, pipeline::Load, staging::strip_len, targets::targets};
+use super::{
+    combiner::COMBINED_BYTES, latent::LatentHalves, pipeline::Load, staging::strip_len,
+    targets::targets,
+};
 use crate::{
     BundleRow, Layout, Part,
     family::Form,
     part::{Shape, Slot},
     source::{
         checkpoint::{Checkpoint, Start},
-        mxfp4,
+        scales::{Scales, WINDOW_BYTES},
     },
 };
 
@@ -40,7 +43,11 @@ pub(super) struct Matrix {
     pub form: Form,
     pub start: Start,
     /// Where its blocks' scales lie, if that is apart from their codes.
-    pub scales: Option<Start>,
+    pub scales: Option<Scales>,
+    /// How many rows of its table come before it, if it is a shard.
+    pub skipped_rows: usize,
+    /// The two matrices that it is cut into, if it is [`Part::KeyValueUp`].
+    pub latent: Option<Box<LatentHalves>>,
 }
 
 impl Matrix {
@@ -67,13 +74,19 @@ impl Matrix {
             padded_cols: if slot.part == Part::PredictorSecond { target.cols } else { shape.cols },
             from,
             to: target.format,
-            bundle_row: layout.layers[slot.layer].clusters[0].bundle().and(bundle_row),
+            bundle_row: bundle_row
+                .filter(|_| layout.layers[slot.layer].clusters[0].bundle().is_some()),
             has_strips: false,
             paired_head: None,
             partner: None,
             form: Form::default(),
             start: Start { file: 0, offset: 0 },
             scales: None,
+            skipped_rows: match slot.part {
+                Part::NGramTable => expert * shape.rows.next_multiple_of(PANEL_ROWS),
+                _ => 0,
+            },
+            latent: None,
         })
     }
 
@@ -85,7 +98,15 @@ impl Matrix {
             let partner = stored.partner.map(|part| (part.of(slot.layer), checkpoint.turn(slot)));
             let shape = Shape { rows: shape.rows * partner.map_or(1, |_| 2), ..shape };
             matrices.extend(stored.starts.iter().filter_map(|(&expert, &(start, scales))| {
-                let matrix = Self::new(layout, slot, expert, shape, stored.format)?;
+                let model = &checkpoint.architecture;
+                let matrix = match slot.part {
+                    Part::KeyValueUp => LatentHalves::whole(model, layout, slot, stored.format)?,
+                    Part::NGramTable => Self {
+                        rows: slot.stored_shape(model, expert).rows,
+                        ..Self::new(layout, slot, expert, shape, stored.format)?
+                    },
+                    _ => Self::new(layout, slot, expert, shape, stored.format)?,
+                };
                 let is_down = matrix.bundle_row == Some(BundleRow::Down);
                 Some(Self {
                     has_strips: is_down && !checkpoint.down_by_neuron,
@@ -106,11 +127,11 @@ impl Matrix {
     pub fn load<'a>(matrices: impl IntoIterator<Item = &'a Self>) -> Load {
         let (mut source, mut written, mut shared) = (0, 0, 0);
         for matrix in matrices {
-            let copies = 1 + usize::from(matrix.form.is_transposed);
+            let copies = 1 + usize::from(matrix.form.is_transposed || matrix.latent.is_some());
             source = source.max(copies * matrix.piece_rows() * matrix.from.row_bytes(matrix.cols));
             written = written.max(matrix.piece_rows() * matrix.encoded_row_bytes());
             let strips = if matrix.has_strips { COMBINED_BYTES } else { 0 };
-            shared = shared.max(strips + matrix.scales.map_or(0, |_| mxfp4::WINDOW_BYTES));
+            shared = shared.max(strips + matrix.scales.map_or(0, |_| WINDOW_BYTES));
         }
         // A worker answers for half of what they hold together, so two cover it.
         Load { held: source + 2 * written + shared / 2, written }
@@ -126,7 +147,7 @@ impl Matrix {
         (0..self.rows).step_by(self.piece_rows()).map(piece)
     }
 
-    /// Its size in the source, with any scales that lie apart.
+    /// Its size once it has been read, with any scales that lay apart.
     pub fn bytes(&self) -> u64 {
         self.rows as u64 * self.from.row_bytes(self.cols) as u64
     }
@@ -139,7 +160,7 @@ impl Matrix {
         }
         let head = self.paired_head.or(self.partner.map(|(_, turn)| turn));
         let head = head.unwrap_or(if self.has_strips { strip_len(self.to) } else { 1 });
-        let unit = lcm(head, PANEL_ROWS);
+        let unit = self.latent.as_ref().map_or(lcm(head, PANEL_ROWS), |it| it.least_rows());
         let unit = unit * self.partner.map_or(1, |_| 2);
         let row_bytes = self.from.row_bytes(self.cols).max(self.encoded_row_bytes());
         ((PIECE_BYTES / row_bytes / unit).max(1) * unit).min(self.rows.next_multiple_of(unit))

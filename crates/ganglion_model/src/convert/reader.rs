@@ -13,8 +13,8 @@ use crate::{
     Error, Result,
     source::{
         blob::Stream,
-        checkpoint::{Checkpoint, Start},
-        mxfp4,
+        checkpoint::Checkpoint,
+        scales::{ScaleWindow, Scales},
     },
 };
 
@@ -29,7 +29,7 @@ pub(super) struct PieceReader<'a> {
     next_row: usize,
     /// A stream over matrices that lie close together, and the offset that it has reached.
     run: Option<(Stream<'a>, u64)>,
-    scales: mxfp4::Scales,
+    scales: ScaleWindow,
 }
 
 impl<'a> PieceReader<'a> {
@@ -44,7 +44,7 @@ impl<'a> PieceReader<'a> {
             matrices,
             next_row: 0,
             run: None,
-            scales: mxfp4::Scales::default(),
+            scales: ScaleWindow::default(),
         }
     }
 
@@ -80,11 +80,9 @@ impl<'a> PieceReader<'a> {
         io::copy(&mut stream.by_ref().take(start - position), &mut io::sink())
             .and_then(|_| stream.read_exact(&mut bytes[..(end - start) as usize]))
             .map_err(Error::io("read", blob.name()))?;
-        if let Some(Start { file, offset }) = matrix.scales {
-            let at = |row: usize| offset + (row * matrix.cols / matrix.from.block_len()) as u64;
-            let scales =
-                self.scales.read(&self.checkpoint.files, file, at(rows.start)..at(rows.end))?;
-            mxfp4::join(scales, bytes);
+        if let Some(scales) = matrix.scales {
+            let scales = scales.after((rows.start * matrix.cols / matrix.from.block_len()) as u64);
+            scales.apply(bytes, &self.checkpoint.files, &mut self.scales)?;
         }
         if matrix.form.is_transposed {
             *bytes = transposed(bytes, matrix.rows, matrix.from.block_bytes());
@@ -102,8 +100,8 @@ impl<'a> PieceReader<'a> {
 impl Matrix {
     /// Where a row starts in its file.
     fn start_of(&self, row: usize) -> u64 {
-        let apart = self.scales.map_or(0, |_| self.cols / self.from.block_len());
-        self.start.offset + row as u64 * (self.from.row_bytes(self.cols) - apart) as u64
+        let block_bytes = Scales::code_bytes(self.scales, self.from);
+        self.start.offset + row as u64 * (self.cols / self.from.block_len()) as u64 * block_bytes
     }
 
     fn end(&self) -> u64 {
@@ -117,7 +115,7 @@ impl Matrix {
 }
 
 /// Makes rows of the `cols` columns of a matrix whose elements take `size` bytes.
-fn transposed(matrix: &[u8], cols: usize, size: usize) -> Vec<u8> {
+pub(super) fn transposed(matrix: &[u8], cols: usize, size: usize) -> Vec<u8> {
     let (mut turned, rows) = (vec![0; matrix.len()], matrix.len() / cols / size);
     for (row, elements) in matrix.chunks_exact(cols * size).enumerate() {
         for (col, element) in elements.chunks_exact(size).enumerate() {

@@ -28,11 +28,14 @@ pub(crate) fn targets(layout: &Layout, slot: Slot, expert: usize) -> Vec<Target>
 
     match slot.part {
         Part::Embedding => layout.embedding.table().map(table).unwrap_or_default(),
-        Part::FinalNorm => vector(layout.final_norm),
+        Part::FinalNorm => bias(layout.final_norm),
         Part::Output => matrix(layout.output),
         Part::LayerEmbedding => layered.map(|it| table(it.table)).unwrap_or_default(),
         Part::LayerProjection => layered.map(|it| matrix(it.projection)).unwrap_or_default(),
         Part::LayerProjectionNorm => bias(layered.map(|it| it.norm)),
+        Part::NGramTable => {
+            layout.ngram_tables.get(&slot.layer).copied().map(table).unwrap_or_default()
+        }
         Part::Gate => clusters.map(|cluster| rows(cluster, cluster.gate)).collect(),
         Part::Up => clusters.map(|cluster| rows(cluster, cluster.up)).collect(),
         Part::Down => clusters.map(cols).collect(),

@@ -7,7 +7,8 @@ use super::{
     settings::{Key, Settings},
 };
 use crate::{
-    Activation, Architecture, Attention, Ffn, KvSource, LayerSpec, Mixer, Result, Routing,
+    Activation, Architecture, Attention, ExpertGroups, Ffn, KvSource, LayerSpec, Mixer, Result,
+    Routing, Scoring,
     validate::{self, MAX_HEAD_DIM, MAX_LAYERS},
 };
 
@@ -21,8 +22,16 @@ pub(super) const PER_LAYER: Key = Key("per_layer_config", "");
 pub(super) const SHARED: Key =
     Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
 pub(super) const SLIDING: Key = Key("layer_types", "attention.sliding_window_pattern");
+pub(super) const TEMPERATURE: Key = Key("", "attention.temperature_scale");
 pub(super) const WINDOW: Key = Key("sliding_window", "attention.sliding_window");
 
+pub(super) const GRANITE_SHARED: Key = Key("shared_intermediate_size", "");
+pub(super) const LEADING_DENSE: Key = Key("first_k_dense_replace", "leading_dense_block_count");
+pub(super) const NEURONS: Key = Key("intermediate_size", "feed_forward_length");
+const ROUTED_SCALE: Key = Key("routed_scaling_factor", "expert_weights_scale");
+const GROUPS: Key = Key("n_group", "expert_group_count");
+
+pub(super) const ROUTED_ALIAS: (&str, &str) = ("n_routed_experts", EXPERTS.0);
 pub(super) const EXPERTS_ALIAS: (&str, &str) = ("num_experts", EXPERTS.0);
 
 /// Settings that would change the arithmetic. A family that honours one [takes it
@@ -34,7 +43,9 @@ const REFUSED: &[Key] = &[
     Key("mlp_bias", ""),
     Key("rope_interleaved", ""),
     Key("attn_logit_softcapping", "attn_logit_softcapping"),
-    Key("shared_intermediate_size", ""),
+    GRANITE_SHARED,
+    TEMPERATURE,
+    Key("", "attention.rope_pattern"),
     Key("clip_qkv", "attention.clamp_kqv"),
     Key("", "attention.max_alibi_bias"),
 ];
@@ -89,12 +100,13 @@ pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Arch
             window: None,
             kv: KvSource::Own,
             normalize_values: false,
+            temperature: None,
+            indexer: None,
         };
-        let key = Key("intermediate_size", "feed_forward_length");
         let ffn = Ffn {
             neurons: settings
-                .size_in(layer, key)?
-                .map_or_else(|| settings.size_or(key, 11008), Ok)?,
+                .size_in(layer, NEURONS)?
+                .map_or_else(|| settings.size_or(NEURONS, 11008), Ok)?,
             activation: variation.activation.unwrap_or(Activation::Silu),
             routing: variation.routing,
             predictor: None,
@@ -115,6 +127,9 @@ pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Arch
         layers: (0..layers).map(layer).collect::<Result<_>>()?,
         logit_cap: None,
         layer_embedding: None,
+        streams: None,
+        ngrams: Vec::new(),
+        draft_head: None,
     })
 }
 
@@ -141,8 +156,8 @@ pub(super) fn slide(
 }
 
 fn routing(settings: &Settings) -> Result<Routing> {
-    let scale = Key("routed_scaling_factor", "expert_weights_scale");
-    settings.only(scale, |scale| matches!(scale.as_f64(), Some(0.0 | 1.0)))?;
+    settings.only(ROUTED_SCALE, |scale| matches!(scale.as_f64(), Some(0.0 | 1.0)))?;
+    settings.only(GROUPS, |groups| groups == 0 || groups == 1)?;
     let active = settings.size_or(Key("num_experts_per_tok", "expert_used_count"), 2)?;
     Ok(Routing::new(settings.size_or(EXPERTS, 8)?, active))
 }
@@ -163,4 +178,34 @@ pub(super) fn mixture(
     let neurons = settings.size_in(layer, key)?.or(implied).ok_or_else(|| settings.lacks(key))?;
     let shared = settings.size(SHARED)?.unwrap_or(dense.neurons);
     Ok(Ffn { neurons, routing: Some(routing), shared: is_shared.then_some(shared), ..dense })
+}
+
+/// DeepSeek's [mixture]: a router that may have groups and a scale, beside a shared expert as wide as
+/// some routed ones.
+pub(super) fn scaled_mixture(
+    settings: &Settings,
+    layer: usize,
+    dense: Ffn,
+    scoring: Scoring,
+) -> Result<Ffn> {
+    let ffn = mixture(&settings.without(&[ROUTED_SCALE, GROUPS]), layer, dense, false)?;
+    let scale = settings.factor(ROUTED_SCALE)?.map(|it| it as f32).filter(|&it| it != 1.0);
+    let count = settings.size(GROUPS)?.unwrap_or(1);
+    let active = settings.size(Key("topk_group", "expert_group_used_count"))?.unwrap_or(1);
+    let groups = (count > 1 && active != count).then_some(ExpertGroups { count, active });
+    let shared = settings.size(Key("n_shared_experts", "expert_shared_count"))?.unwrap_or(0);
+    Ok(Ffn {
+        routing: ffn.routing.map(|it| Routing { scoring, scale, groups, ..it }),
+        shared: (shared > 0).then(|| shared.saturating_mul(ffn.neurons)),
+        ..ffn
+    })
+}
+
+/// The kind of router that a GGUF file states.
+pub(super) fn scoring(settings: &Settings) -> Result<Option<Scoring>> {
+    let key = Key("", "expert_gating_func");
+    settings.only(key, |function| function.as_u64().is_some_and(|it| it <= 2))?;
+    Ok(settings
+        .size(key)?
+        .and_then(|it| [None, Some(Scoring::Softmax), Some(Scoring::Sigmoid)][it]))
 }

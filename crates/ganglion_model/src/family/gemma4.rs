@@ -10,7 +10,7 @@ use super::{
     llama, names,
     settings::Key,
 };
-use crate::{Activation, Architecture, Attention, Ffn, KvSource, Mixer, Part, Result};
+use crate::{Activation, Architecture, Attention, DraftHead, Ffn, KvSource, Mixer, Part, Result};
 
 pub(super) const FAMILY: Family = Family {
     name: Key("gemma4", "gemma4"),
@@ -48,6 +48,9 @@ pub(super) const UNIFIED: Family = Family {
     },
     ..FAMILY
 };
+
+/// A model that drafts for one of the others. A checkpoint has the family's own `model_type`.
+pub(super) const ASSISTANT: Family = Family { name: Key("", "gemma4-assistant"), ..FAMILY };
 
 const TENSORS: Names = &[
     ("embed_tokens_per_layer.weight", &[Part::LayerEmbedding]),
@@ -90,6 +93,10 @@ const TENSORS: Names = &[
     ("proj.weight", &[Part::EmbeddingOutput]),
     ("post_norm.weight", &[Part::PostEmbeddingNorm]),
     ("layer_output_scale.weight", &[Part::LayerScale]),
+    ("pre_projection.weight", &[Part::HeadProjection]),
+    ("post_projection.weight", &[Part::HeadOutput]),
+    ("nextn.pre_projection.weight", &[Part::HeadProjection]),
+    ("nextn.post_projection.weight", &[Part::HeadOutput]),
     // Files keep these in the layers that read another's cache.
     ("self_attn.k_proj.weight", &[]),
     ("self_attn.v_proj.weight", &[]),
@@ -102,6 +109,9 @@ const TENSORS: Names = &[
 const KEY_IS_VALUE: Key = Key("attention_k_eq_v", "");
 
 fn describe(settings: &Settings) -> Result<Architecture> {
+    let target = settings.size(Key("backbone_hidden_size", "embedding_length_out"))?;
+    // GGUF counts all of an assistant's layers as further ones.
+    let settings = &settings.without(&[Key("", "nextn_predict_layers")][..target.iter().len()]);
     settings.only(decoder::ACTIVATION, |name| name == "gelu_pytorch_tanh")?;
     settings.only(Key("use_bidirectional_attention", ""), |scope| scope == "vision")?;
     let [mut model, local] = [describe_kind(settings, false)?, describe_kind(settings, true)?];
@@ -127,7 +137,9 @@ fn describe(settings: &Settings) -> Result<Architecture> {
             (attention.rope, attention.window) = (1, window);
         }
         resize(settings, index, attention)?;
-        if index >= own {
+        if target.is_some() {
+            attention.kv = KvSource::Target;
+        } else if index >= own {
             // With no such layer it names itself, which is refused.
             let source = slides[..own].iter().rposition(|&kind| kind == slides[index]);
             attention.kv = KvSource::Layer(source.unwrap_or(index));
@@ -152,6 +164,7 @@ fn describe(settings: &Settings) -> Result<Architecture> {
     model.logit_cap = settings.factor(LOGIT_CAP)?.map(|cap| cap as f32);
     let width = Key("hidden_size_per_layer_input", "embedding_length_per_layer_input");
     model.layer_embedding = settings.size(width)?.filter(|&width| width > 0);
+    model.draft_head = target.map(|width| DraftHead::Assistant { width });
     Ok(model)
 }
 

@@ -14,6 +14,8 @@ pub(super) const FAMILY: Family = Family {
     name: Key("llama", "llama"),
     gguf_pairs_adjacent: true,
     tensors: &[],
+    options: |_, _| Ok(None),
+    splits_layers: false,
     form: |_, _| Form::default(),
     aliases: &[],
     defaults: || Value::Null,

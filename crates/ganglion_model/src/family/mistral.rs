@@ -1,14 +1,15 @@
-//! Mistral: Llama with a sliding window. Mixtral is the same with a mixture of experts.
+//! Mistral: Llama with a sliding window. Mixtral is the same with a mixture of experts, and
+//! Ministral 3 with queries that grow along the context. GGUF files call Mistral Small 3 by its name.
 
 use serde_json::json;
 
 use super::{
     Family, Names, Settings,
     decoder::{self, Variation},
-    llama,
+    llama, rope,
     settings::Key,
 };
-use crate::{Architecture, Part, Result};
+use crate::{Architecture, Mixer, Part, Result, Temperature};
 
 pub(super) const DENSE: Family = Family {
     name: Key("mistral", ""),
@@ -32,6 +33,20 @@ pub(super) const MIXTURE: Family = Family {
     ..llama::FAMILY
 };
 
+pub(super) const MINISTRAL3: Family = Family {
+    name: Key("ministral3", "mistral3"),
+    defaults: || {
+        json!({"vocab_size": 131_072, "intermediate_size": 14336, "num_hidden_layers": 34,
+               "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262_144,
+               "rms_norm_eps": 1e-5, "rope_parameters": {
+                   "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0,
+                   "mscale_all_dim": 1.0, "original_max_position_embeddings": 16384,
+                   "llama_4_scaling_beta": 0.1}})
+    },
+    describe: describe_ministral3,
+    ..llama::FAMILY
+};
+
 pub(super) const EXPERTS: Names = &[
     ("block_sparse_moe.gate.weight", &[Part::Router]),
     ("block_sparse_moe.experts.*.w1.weight", &[Part::Gate]),
@@ -42,5 +57,23 @@ pub(super) const EXPERTS: Names = &[
 pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Architecture> {
     let mut model = decoder::describe(&settings.without(&[decoder::WINDOW]), variation)?;
     decoder::slide(&mut model, settings, |_| true)?;
+    Ok(model)
+}
+
+fn describe_ministral3(settings: &Settings) -> Result<Architecture> {
+    settings.refuse(&[decoder::EXPERTS])?;
+    let plain = settings.without(&[decoder::TEMPERATURE, rope::LOG_MULTIPLIER]);
+    let mut model = describe(&plain, Variation::default())?;
+    let all_dims = settings.factor(rope::LOG_MULTIPLIER)?.unwrap_or(0.0);
+    model.ropes[0].magnitude /= rope::mscale(settings, all_dims)? as f32;
+
+    let rope = rope::rope_settings(settings)?;
+    let rate = rope.factor(Key("llama_4_scaling_beta", decoder::TEMPERATURE.1))?;
+    let period = rope.size(rope::ORIGINAL_CONTEXT)?.unwrap_or(model.context);
+    for layer in &mut model.layers {
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.temperature = rate.map(|rate| Temperature { rate: rate as f32, period });
+        }
+    }
     Ok(model)
 }

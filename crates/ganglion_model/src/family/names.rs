@@ -55,6 +55,9 @@ pub(super) const LAYER: Names = &[
     ("ffn_gate.*.weight", &[Gate]),
     ("ffn_up.*.weight", &[Up]),
     ("ffn_down.*.weight", &[Down]),
+    ("ffn_gate_shexp.weight", &[SharedGate]),
+    ("ffn_up_shexp.weight", &[SharedUp]),
+    ("ffn_down_shexp.weight", &[SharedDown]),
 ];
 
 /// Every family knows these. One that lists them always has them.
@@ -73,4 +76,36 @@ pub(super) const QK_NORMS: Names = &[
     ("self_attn.k_norm.weight", &[KeyNorm]),
     ("attn_q_norm.weight", &[QueryNorm]),
     ("attn_k_norm.weight", &[KeyNorm]),
+];
+
+/// The shared expert and the router's bias, as DeepSeek has them.
+pub(super) const DEEPSEEK_MIXTURE: Names = &[
+    ("mlp.shared_experts.gate_proj.weight", &[SharedGate]),
+    ("mlp.shared_experts.up_proj.weight", &[SharedUp]),
+    ("mlp.shared_experts.down_proj.weight", &[SharedDown]),
+    ("mlp.gate.e_score_correction_bias", &[ChoiceBias]),
+    ("exp_probs_b.bias", &[ChoiceBias]),
+];
+
+/// A multi-token-prediction head's own tensors.
+pub(super) const HEAD: Names = &[
+    ("enorm.weight", &[HeadEmbeddingNorm]),
+    ("hnorm.weight", &[HeadStateNorm]),
+    ("eh_proj.weight", &[HeadProjection]),
+    ("shared_head.norm.weight", &[HeadNorm]),
+    ("mtp.pre_fc_norm_embedding.weight", &[HeadEmbeddingNorm]),
+    ("mtp.pre_fc_norm_hidden.weight", &[HeadStateNorm]),
+    ("mtp.fc.weight", &[HeadProjection]),
+    ("mtp.fc_embedding.weight", &[HeadEmbeddingProjection]),
+    ("mtp.fc_hidden.weight", &[HeadStateProjection]),
+    ("mtp.norm.weight", &[HeadNorm]),
+    ("nextn.enorm.weight", &[HeadEmbeddingNorm]),
+    ("nextn.hnorm.weight", &[HeadStateNorm]),
+    ("nextn.eh_proj.weight", &[HeadProjection]),
+    ("nextn.shared_head_norm.weight", &[HeadNorm]),
+    // Its copies of the model's embedding table and output matrix.
+    ("embed_tokens.weight", &[]),
+    ("shared_head.head.weight", &[]),
+    ("nextn.embed_tokens.weight", &[]),
+    ("nextn.shared_head_head.weight", &[]),
 ];

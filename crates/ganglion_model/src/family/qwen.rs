@@ -70,9 +70,6 @@ pub(super) const SHARED_EXPERT: Names = &[
     ("mlp.shared_expert.up_proj.weight", &[Part::SharedUp]),
     ("mlp.shared_expert.down_proj.weight", &[Part::SharedDown]),
     ("mlp.shared_expert_gate.weight", &[Part::SharedWeight]),
-    ("ffn_gate_shexp.weight", &[Part::SharedGate]),
-    ("ffn_up_shexp.weight", &[Part::SharedUp]),
-    ("ffn_down_shexp.weight", &[Part::SharedDown]),
     ("ffn_gate_inp_shexp.weight", &[Part::SharedWeight]),
 ];
 
@@ -87,7 +84,11 @@ fn describe(settings: &Settings, slides: fn(usize, usize) -> bool) -> Result<Arc
 }
 
 /// Makes mixtures of the layers that are not to stay dense.
-fn route(mut model: Architecture, settings: &Settings, is_shared: bool) -> Result<Architecture> {
+pub(super) fn route(
+    mut model: Architecture,
+    settings: &Settings,
+    is_shared: bool,
+) -> Result<Architecture> {
     let step = settings.size(Key("decoder_sparse_step", ""))?.unwrap_or(1);
     let dense = settings.sizes(Key("mlp_only_layers", ""))?.unwrap_or_default();
     for (index, layer) in model.layers.iter_mut().enumerate() {

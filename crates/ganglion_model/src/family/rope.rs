@@ -11,10 +11,11 @@ use crate::{Result, Rope};
 
 const THETA: Key = Key("rope_theta", "rope.freq_base");
 const KIND: Key = Key("rope_type", "rope.scaling.type");
-const FACTOR: Key = Key("factor", "rope.scaling.factor");
+pub(super) const FACTOR: Key = Key("factor", "rope.scaling.factor");
 const PARTIAL: Key = Key("partial_rotary_factor", "");
-const TURNED: Key = Key("", "rope.dimension_count");
-const ORIGINAL_CONTEXT: Key =
+pub(super) const LOG_MULTIPLIER: Key = Key("", "rope.scaling.yarn_log_multiplier");
+pub(super) const TURNED: Key = Key("", "rope.dimension_count");
+pub(super) const ORIGINAL_CONTEXT: Key =
     Key("original_max_position_embeddings", "rope.scaling.original_context_length");
 
 /// `is_partial` is for a family whose reference can turn just the start of a head. Such models also
@@ -26,7 +27,7 @@ pub(super) fn describe(
     is_partial: bool,
 ) -> Result<Rope> {
     let rope = &rope_settings(model)?;
-    let kind_key = if rope.get(KIND).is_some() { KIND } else { Key("type", "") };
+    let kind_key = kind_key(rope);
     let kinds = ["default", "none", "linear", "llama3", "yarn", "proportional"];
     rope.only(kind_key, |kind| kinds.iter().any(|known| kind == known))?;
     let unstated = if rope.dialect == Dialect::Gguf { "linear" } else { "default" };
@@ -76,8 +77,29 @@ pub(super) fn describe(
     Ok(Rope { frequencies, magnitude: magnitude as f32 })
 }
 
+/// A RoPE that turns nothing, for attention without positions.
+pub(super) fn still() -> Rope {
+    Rope { frequencies: vec![0.0], magnitude: 1.0 }
+}
+
+/// YaRN's `mscale` at this `rate`, which is 1 for a model without YaRN.
+pub(super) fn mscale(model: &Settings, rate: f64) -> Result<f64> {
+    let rope = &rope_settings(model)?;
+    let factor =
+        rope.factor(FACTOR)?.filter(|_| rope.get(kind_key(rope)).is_some_and(|it| it == "yarn"));
+    Ok(growth(factor.unwrap_or(1.0), rate))
+}
+
+fn growth(factor: f64, rate: f64) -> f64 {
+    0.1 * rate * libm::log(factor.max(1.0)) + 1.0
+}
+
+fn kind_key(rope: &Settings) -> Key {
+    if rope.get(KIND).is_some() { KIND } else { Key("type", "") }
+}
+
 /// `config.json` keeps them in an object, under either of two names.
-fn rope_settings(model: &Settings) -> Result<Settings> {
+pub(super) fn rope_settings(model: &Settings) -> Result<Settings> {
     if model.dialect == Dialect::Gguf {
         return Ok(model.clone());
     }
@@ -134,11 +156,11 @@ fn yarn(
 }
 
 fn yarn_magnitude(rope: &Settings, factor: f64) -> Result<f64> {
-    rope.refuse(&[Key("", "rope.scaling.yarn_log_multiplier")])?;
+    rope.refuse(&[LOG_MULTIPLIER])?;
     for key in ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"] {
         rope.only(Key("", key), |value| value.as_f64() == Some(1.0))?;
     }
-    let growth = |rate: f64| 0.1 * rate * libm::log(factor.max(1.0)) + 1.0;
+    let growth = |rate| growth(factor, rate);
     let rates = (rope.number(Key("mscale", ""))?, rope.number(Key("mscale_all_dim", ""))?);
     Ok(rope.number(Key("attention_factor", ""))?.unwrap_or(match rates {
         (Some(rate), Some(all_dims)) if rate * all_dims != 0.0 => growth(rate) / growth(all_dims),

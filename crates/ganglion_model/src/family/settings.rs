@@ -1,6 +1,6 @@
 //! A model's settings, from `config.json` or GGUF metadata. A [`Key`] has a spelling for each.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use serde_json::{Map, Value};
 
@@ -27,15 +27,17 @@ impl Key {
 }
 
 /// The settings for which `null` is a value, and does not stand for the default.
-const NULLABLE: [&str; 3] = ["sliding_window", "num_key_value_heads", "block_ffn_dim_multiplier"];
+const NULLABLE: [&str; 4] =
+    ["q_lora_rank", "sliding_window", "num_key_value_heads", "block_ffn_dim_multiplier"];
 
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub file: String,
     pub dialect: Dialect,
     pub values: Map<String, Value>,
-    /// The names of a GGUF file's tensors, which say some things that its metadata does not.
-    pub tensors: Option<Arc<HashSet<String>>>,
+    /// The tensors' names and shapes, once they are known, since they say some things that no setting
+    /// does. Those of single experts are left out.
+    tensors: Option<Arc<HashMap<String, Vec<u64>>>>,
 }
 
 impl Settings {
@@ -80,9 +82,33 @@ impl Settings {
         self.values.insert(key.spelled(self.dialect).to_owned(), value);
     }
 
+    pub fn list_tensors<'a>(&mut self, tensors: impl Iterator<Item = (&'a str, &'a [u64])>) {
+        let tensors = tensors.filter(|(name, _)| !name.contains(".experts."));
+        let owned = tensors.map(|(name, dims)| (name.to_owned(), dims.to_vec()));
+        self.tensors = Some(Arc::new(owned.collect()));
+    }
+
+    /// Whether the tensors have been [listed](Self::list_tensors).
+    pub(super) fn knows_tensors(&self) -> bool {
+        self.tensors.is_some()
+    }
+
+    /// The shape of the tensor of this name, if it is known to be there.
+    pub(super) fn tensor(&self, name: &str) -> Option<&[u64]> {
+        self.tensors.as_ref()?.get(name).map(Vec::as_slice)
+    }
+
     /// Whether they are those of a GGUF file that has no tensor of this name.
     pub(super) fn omits(&self, tensor: &str) -> bool {
-        self.tensors.as_ref().is_some_and(|tensors| !tensors.contains(tensor))
+        self.dialect == Dialect::Gguf && self.tensor(tensor).is_none()
+    }
+
+    /// A list of large integers that must be there, under a `name` that is not a [`Key`]'s.
+    pub(super) fn constants(&self, name: &str) -> Result<Vec<u64>> {
+        let list = self.values.get(name).and_then(Value::as_array);
+        list.and_then(|list| list.iter().map(Value::as_u64).collect()).ok_or_else(|| {
+            Error::damaged(&self.file, format!("it lacks the list of integers `{name}`"))
+        })
     }
 
     /// The value, unless it is absent or `null`.
@@ -129,7 +155,10 @@ impl Settings {
     ) -> Result<Vec<bool>> {
         let is_of_kind = |value: &Value, layer: usize| match value.get(layer).unwrap_or(value) {
             Value::Bool(flag) => Some(*flag),
-            Value::String(name) => (name == kind || name == "full_attention").then(|| name == kind),
+            Value::String(name) => match layer_type(name) {
+                "full_attention" => Some(false),
+                name => (name == kind).then_some(true),
+            },
             Value::Number(flag) if value.is_array() => Some(flag.as_u64()? != 0),
             period => Some(!(layer + 1).is_multiple_of(as_size(period)?)),
         };
@@ -213,8 +242,17 @@ impl Settings {
         Error::damaged(&self.file, format!("`{}` is not set", key.spelled(self.dialect)))
     }
 
-    fn unsupported(&self, problem: String) -> Error {
+    pub(super) fn unsupported(&self, problem: String) -> Error {
         Error::unsupported(&self.file, problem, "Choose another model")
+    }
+}
+
+/// The usual name of a kind of layer that has several.
+pub(super) fn layer_type(name: &str) -> &str {
+    match name {
+        "attention" | "indexed_attention" => "full_attention",
+        "mamba" => "linear_attention",
+        other => other,
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use super::{HubName, HubSettings, MAIN, tags};
 use crate::source::{
     blob::{Folder, LocalFolder},
-    safetensors::{CONFIG, SENTENCEPIECE, Shards, TOKENIZER},
+    safetensors::{CONFIG, SENTENCEPIECE, Shards, TEKKEN, TOKENIZER},
 };
 
 /// Begins the name of a repository's folder.
@@ -123,7 +123,7 @@ impl Snapshot {
         match weights.filter(|files| !files.is_empty()) {
             Some(files) => {
                 has(CONFIG)
-                    && (has(TOKENIZER) || has(SENTENCEPIECE))
+                    && [TOKENIZER, SENTENCEPIECE, TEKKEN].into_iter().any(has)
                     && files.iter().all(|f| has(f))
             }
             None => gguf.is_ok_and(|upload| upload.parts.iter().all(|file| has(file))),

@@ -49,7 +49,7 @@ impl FileMap {
             let (Start { file, offset }, _) = checkpoint.tensors[&slot].starts[&expert];
             checkpoint.files[..file].iter().map(|earlier| earlier.len()).sum::<u64>() + offset
         };
-        let mut tensors = Vec::new();
+        let (model, mut tensors) = (&checkpoint.architecture, Vec::new());
         for (&slot, stored) in &checkpoint.tensors {
             if FEED_FORWARD.contains(&slot.part) || stored.starts.is_empty() {
                 continue;
@@ -71,9 +71,16 @@ impl FileMap {
         }
         tensors.sort_unstable_by_key(|(tensor, _)| tensor.offset);
 
-        let layers = layout.layers.iter().enumerate().map(|(layer, own)| {
-            let experts = 0..checkpoint.architecture.layers[layer].ffn.experts();
-            let starts = experts.map(|it| FEED_FORWARD.map(|part| start(part.of(layer), it)));
+        let layers = layout.layers.iter().enumerate().filter(|(_, it)| !it.clusters.is_empty());
+        let layers = layers.map(|(layer, own)| {
+            let ffn = model.layers[layer].ffn;
+            // A gate without rows is never read.
+            let parts = if ffn.activation.is_gated() {
+                FEED_FORWARD
+            } else {
+                [Part::Up, Part::Up, Part::Down]
+            };
+            let starts = (0..ffn.experts()).map(|it| parts.map(|part| start(part.of(layer), it)));
             Experts { clusters: own.clusters_of(0).to_vec(), starts: starts.collect() }
         });
         Self { tensors, layers: layers.collect(), stamps }

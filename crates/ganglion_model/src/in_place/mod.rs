@@ -102,6 +102,11 @@ impl GgufFile {
         Ok(Some(Self { parts, path, manifest: Arc::new(manifest), parse_limit }))
     }
 
+    /// [Drops](Manifest::drop_draft_head) its head.
+    pub fn drop_draft_head(&mut self) {
+        Arc::make_mut(&mut self.manifest).drop_draft_head();
+    }
+
     /// Reads the tokenizer's files.
     pub fn text_files(&self) -> Result<TextFiles> {
         let allowance = Allowance::new(self.parse_limit);
@@ -144,9 +149,11 @@ impl ModelFile for GgufFile {
     }
 }
 
-/// A checksum of the first bytes of every tensor, which is the same for every copy of a file.
+/// A checksum of the first bytes of every tensor but a head's, which is the same for every copy of a file.
 fn sample(checkpoint: &Checkpoint, parts: &[Arc<Window>]) -> Result<u32> {
-    let starts = checkpoint.tensors.values().filter_map(|stored| stored.starts.values().next());
+    let depth = checkpoint.architecture.depth();
+    let tensors = checkpoint.tensors.iter().filter(|(slot, _)| slot.layer < depth);
+    let starts = tensors.filter_map(|(_, stored)| stored.starts.values().next());
     let mut starts: Vec<_> = starts.map(|&(Start { file, offset }, _)| (file, offset)).collect();
     starts.sort_unstable();
     let mut samples = Vec::new();

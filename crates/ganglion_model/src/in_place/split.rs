@@ -22,10 +22,10 @@ pub(super) fn split_experts(layout: &mut Layout) {
 fn split(first: Cluster, neurons: usize) -> Vec<Cluster> {
     let (width, hidden) = (first.neurons, first.down.rows);
     let rows = |tensor, rows| Tensor { rows, cols: hidden, offset: 0, ..tensor };
+    let gate = |count| rows(first.gate, if first.gate.rows > 0 { count } else { 0 });
     let down = |rows| Tensor { rows, cols: neurons, offset: 0, ..first.down };
     let part = |layout, first_neuron, neurons, strip_rows| {
-        let (gate, mut up, down) =
-            (rows(first.gate, neurons), rows(first.up, neurons), down(strip_rows));
+        let (gate, mut up, down) = (gate(neurons), rows(first.up, neurons), down(strip_rows));
         up.offset = gate.bytes().next_multiple_of(TENSOR_ALIGN);
         let extent = Extent { offset: 0, len: up.offset + up.bytes() + down.bytes() };
         Cluster { first_neuron, neurons, extent, layout, gate, up, down, ..first }
@@ -33,7 +33,7 @@ fn split(first: Cluster, neurons: usize) -> Vec<Cluster> {
 
     // A model whose pack has larger clusters than usual has too many already.
     let ideal = first.extent.len.max(Cluster::IDEAL_BYTES) as f64;
-    let whole = rows(first.gate, neurons).bytes() + rows(first.up, neurons).bytes();
+    let whole = gate(neurons).bytes() + rows(first.up, neurons).bytes();
     let gates = cut(neurons, width, whole as f64 / ideal).map(|(first_neuron, neurons)| {
         part(ClusterLayout::GateUp { width: width as u32 }, first_neuron, neurons, 0)
     });

@@ -10,7 +10,7 @@ use crate::{Error, Extent, Manifest, Result, checksum};
 pub(crate) const MAGIC: &[u8; 8] = b"GANGPACK";
 
 /// The newest version of the pack format, which this crate writes. It reads the older ones too.
-pub const PACK_VERSION: u32 = 3;
+pub const PACK_VERSION: u32 = 4;
 
 /// The oldest version.
 pub(crate) const FIRST_VERSION: u32 = 1;

@@ -57,6 +57,11 @@ impl Pack {
         Self::read(Bytes { windows, name }, Some(path), parse_limit)
     }
 
+    /// [Drops](Manifest::drop_draft_head) its head. It can then be run, and no longer be copied.
+    pub fn drop_draft_head(&mut self) {
+        self.index.manifest.drop_draft_head();
+    }
+
     /// Opens a pack that takes `len` bytes of another file from `offset`, at any alignment.
     pub fn from_file(file: File, offset: u64, len: u64) -> Result<Self> {
         Self::from_parts([(file, offset, len)], ParseLimit::NONE)

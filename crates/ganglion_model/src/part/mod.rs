@@ -39,17 +39,19 @@ enum Kind {
     /// A matrix that is too small to be worth quantizing, and decides too much.
     Exact,
     Vector,
+    /// A vector that multiplies what a norm has scaled.
+    Norm,
 }
 
 parts! {
     /// `vocab × hidden`. A model without it looks tokens up in [`Part::Output`].
     Embedding: Matrix "embedding table",
     /// `hidden` values.
-    FinalNorm: Vector "final norm",
+    FinalNorm: Norm "final norm",
     /// `vocab × hidden`.
     Output: Matrix "output matrix",
     /// `hidden` values.
-    MixerNorm: Vector "attention norm",
+    MixerNorm: Norm "attention norm",
     /// `heads * head_dim × hidden`.
     Query: Matrix "query matrix",
     /// Optional: a value for each row of [`Part::Query`].
@@ -67,7 +69,7 @@ parts! {
     /// Optional: `hidden` values.
     MixerOutputBias: Vector "attention output bias",
     /// `hidden` values.
-    FfnNorm: Vector "feed-forward norm",
+    FfnNorm: Norm "feed-forward norm",
     /// `experts × hidden`, in `f32`.
     Router: Exact "router",
     /// `neurons × hidden`, for each expert.
@@ -86,9 +88,9 @@ parts! {
     PredictorSecondBias: Vector "second predictor bias",
 
     /// Optional: `head_dim` values, a norm of each query head before it is rotated.
-    QueryNorm: Vector "query norm",
+    QueryNorm: Norm "query norm",
     /// Optional: the same for each key head.
-    KeyNorm: Vector "key norm",
+    KeyNorm: Norm "key norm",
     /// Optional: for each query head, a score that joins its softmax and has no value.
     Sinks: Vector "attention sinks",
     /// The mixer's width `× hidden`. In attention it is optional, and its product's sigmoid
@@ -107,13 +109,13 @@ parts! {
     /// `value_heads` negative values.
     DecayScale: Vector "decay scale",
     /// `value_dim` values.
-    StateNorm: Vector "state norm",
+    StateNorm: Norm "state norm",
     /// Optional: `hidden` values, a norm of what the mixer adds to the residual stream.
-    PostMixerNorm: Vector "norm after attention",
+    PostMixerNorm: Norm "norm after attention",
 
     /// Optional: `hidden` values. The router then reads the residual stream through this norm,
     /// divided by the root of `hidden`.
-    RouterNorm: Vector "router's norm",
+    RouterNorm: Norm "router's norm",
     /// Optional: `experts` values, added to the router's product.
     RouterBias: Vector "router bias",
     /// Optional, with a sigmoid router: `experts` values that sway its choice and not its weights.
@@ -127,10 +129,10 @@ parts! {
     /// Optional: `hidden` values for each expert in turn, as one vector.
     DownBias: Vector "down bias",
     /// Optional: `hidden` values, a norm of the sum of the routed experts' outputs.
-    PostExpertsNorm: Vector "norm after the experts",
+    PostExpertsNorm: Norm "norm after the experts",
 
     /// Optional: `hidden` values, the shared expert's own norm in place of [`Part::FfnNorm`].
-    SharedNorm: Vector "shared expert's norm",
+    SharedNorm: Norm "shared expert's norm",
     /// `shared × hidden`.
     SharedGate: Matrix "shared expert's gate matrix",
     /// `shared × hidden`.
@@ -141,9 +143,9 @@ parts! {
     /// multiplies its output.
     SharedWeight: Vector "shared expert's router",
     /// Optional: `hidden` values, a norm of the shared expert's output.
-    PostSharedNorm: Vector "norm after the shared expert",
+    PostSharedNorm: Norm "norm after the shared expert",
     /// Optional: `hidden` values, a norm of what the feed-forward network adds to the residual stream.
-    PostFfnNorm: Vector "norm after the feed-forward network",
+    PostFfnNorm: Norm "norm after the feed-forward network",
 
     /// `vocab * layers × width`: a token's row for each layer in turn. With `x` as the residual
     /// stream, first as it starts and then as a layer leaves it:
@@ -156,26 +158,127 @@ parts! {
     /// `layers * width × hidden`.
     LayerProjection: Matrix "projection to per-layer embeddings",
     /// `width` values.
-    LayerProjectionNorm: Vector "norm of per-layer embeddings",
+    LayerProjectionNorm: Norm "norm of per-layer embeddings",
     /// `width × hidden`.
     EmbeddingGate: Matrix "per-layer embedding's gate",
     /// `hidden × width`.
     EmbeddingOutput: Matrix "per-layer embedding's output matrix",
     /// `hidden` values.
-    PostEmbeddingNorm: Vector "norm after the per-layer embedding",
+    PostEmbeddingNorm: Norm "norm after the per-layer embedding",
     /// Optional: one value, which multiplies the residual stream at the end of the layer.
     LayerScale: Vector "layer scale",
+
+    /// `query_rank × hidden`: see [`Latent`](crate::Latent). [`Part::Query`] then has as many columns.
+    QueryDown: Matrix "query compression matrix",
+    /// `query_rank` values.
+    QueryDownNorm: Norm "norm of the compressed query",
+    /// `head_dim × hidden`.
+    LatentDown: Matrix "latent compression matrix",
+    /// `rank` values.
+    LatentNorm: Norm "latent norm",
+    /// `heads * rank × query_dim`.
+    KeyUp: Matrix "key decompression matrix",
+    /// `heads * value_dim × rank`.
+    ValueUp: Matrix "value decompression matrix",
+    /// Those two as a checkpoint has them, and no pack does: for each head, the transpose of its part
+    /// of the first, and then its part of the second.
+    KeyValueUp: Matrix "key and value decompression matrix",
+
+    /// `heads * head_dim × hidden`: see [`Indexer`](crate::Indexer).
+    IndexQuery: Matrix "indexer's query matrix",
+    /// `head_dim × hidden`.
+    IndexKey: Matrix "indexer's key matrix",
+    /// `head_dim` values.
+    IndexQueryNorm: Norm "indexer's query norm",
+    /// `head_dim` values.
+    IndexKeyNorm: Norm "indexer's key norm",
+
+    /// A delta network's [`Part::MixerInput`] and [`Part::MixerGate`] as one: for each key head, its
+    /// query, its key, its value heads' values and their gates.
+    GroupedInput: Matrix "grouped recurrent input matrix",
+    /// Its [`Part::WriteInput`] and [`Part::DecayInput`] as one: both, for each key head's value heads.
+    GroupedGates: Exact "matrix of write strengths and decays",
+    /// Optional: a value for each channel.
+    ConvolutionBias: Vector "convolution bias",
+    /// A value for each head: see [`Mamba`](crate::Mamba).
+    Skip: Vector "skip connection",
+
+    /// How the mixer reads and writes the [`Streams`](crate::Streams): a value for each of theirs.
+    MixerStreamNorm: Norm "streams' norm for the mixer",
+    /// `rank ×` the streams' width.
+    MixerStreamDown: Matrix "streams' down matrix for the mixer",
+    /// The streams' width `× rank`.
+    MixerStreamUp: Matrix "streams' up matrix for the mixer",
+    /// `count ×` the streams' width.
+    MixerStreamWrite: Matrix "streams' write matrix for the mixer",
+    /// The same four for the feed-forward network.
+    FfnStreamNorm: Norm "streams' norm for the feed-forward network",
+    /// `rank ×` the streams' width.
+    FfnStreamDown: Matrix "streams' down matrix for the feed-forward network",
+    /// The streams' width `× rank`.
+    FfnStreamUp: Matrix "streams' up matrix for the feed-forward network",
+    /// `count ×` the streams' width.
+    FfnStreamWrite: Matrix "streams' write matrix for the feed-forward network",
+    /// The first three for the output matrix, in the last layer and in a head.
+    FinalStreamNorm: Norm "streams' norm for the output matrix",
+    /// `rank ×` the streams' width.
+    FinalStreamDown: Matrix "streams' down matrix for the output matrix",
+    /// The streams' width `× rank`.
+    FinalStreamUp: Matrix "streams' up matrix for the output matrix",
+
+    /// `rows × width`: see [`NGrams`](crate::NGrams).
+    NGramTable: Matrix "table of n-grams",
+    /// The streams' width `× heads * width`.
+    NGramKey: Matrix "n-grams' key matrix",
+    /// `hidden × heads * width`.
+    NGramValue: Matrix "n-grams' value matrix",
+    /// A value for each of the streams'.
+    NGramKeyNorm: Norm "n-grams' key norm",
+    /// The same, for the streams themselves.
+    NGramQueryNorm: Norm "n-grams' query norm",
+    /// The same, before the convolution.
+    NGramConvolutionNorm: Norm "norm before the n-grams' convolution",
+    /// `taps` values for each of the streams' in turn.
+    NGramConvolution: Vector "n-grams' convolution",
+
+    /// `hidden` values: see [`DraftHead`](crate::DraftHead).
+    HeadEmbeddingNorm: Norm "drafting head's embedding norm",
+    /// A value for each of the residual's.
+    HeadStateNorm: Norm "drafting head's state norm",
+    /// `hidden ×` twice the width of an embedding.
+    HeadProjection: Matrix "drafting head's input matrix",
+    /// The left half of that, if it is split.
+    HeadEmbeddingProjection: Matrix "drafting head's embedding matrix",
+    /// The right half.
+    HeadStateProjection: Matrix "drafting head's state matrix",
+    /// `hidden` values, in place of [`Part::FinalNorm`].
+    HeadNorm: Norm "drafting head's final norm",
+    /// In an assistant's last layer, `width × hidden`: from its final state to the next `h`.
+    HeadOutput: Matrix "drafting head's output matrix",
 }
 
 impl Part {
     /// Whether it is a list of `f32` values, and not a matrix.
     pub fn is_vector(self) -> bool {
-        self.kind() == Kind::Vector
+        matches!(self.kind(), Kind::Vector | Kind::Norm)
+    }
+
+    /// Whether it is the weights of a norm.
+    pub(crate) fn is_norm(self) -> bool {
+        self.kind() == Kind::Norm
     }
 
     /// Whether it is a vector with a run of values for each expert.
     pub const fn is_expert_bias(self) -> bool {
         matches!(self, Self::GateBias | Self::UpBias | Self::DownBias)
+    }
+
+    /// Whether it is small, and decides so much that no recipe gives it under eight bits.
+    pub(crate) const fn is_sensitive(self) -> bool {
+        matches!(
+            self,
+            Self::IndexQuery | Self::IndexKey | Self::MixerStreamWrite | Self::FfnStreamWrite
+        )
     }
 
     /// Whether a pack has it in `f32`, however it arrives.
@@ -193,6 +296,8 @@ impl Part {
             Self::Embedding | Self::FinalNorm | Self::Output => Home::Model,
             Self::LayerEmbedding | Self::LayerProjection | Self::LayerProjectionNorm => Home::Model,
             Self::Gate | Self::Up | Self::Down => Home::Clusters,
+            Self::NGramTable => Home::NGramTables,
+            Self::KeyValueUp => Home::Checkpoint,
             Self::PredictorFirst | Self::PredictorFirstBias => Home::Predictors,
             Self::PredictorSecond | Self::PredictorSecondBias => Home::Predictors,
             _ => Home::Layer,
@@ -201,6 +306,16 @@ impl Part {
 
     pub(crate) fn is_in_layer(self) -> bool {
         self.home() != Home::Model
+    }
+
+    /// Whether a file may give it a name without a layer's number. It is then for the first layer with
+    /// a place for it.
+    pub(crate) fn may_be_unnumbered(self) -> bool {
+        use Part::*;
+
+        !self.is_in_layer()
+            || matches!(self, FinalStreamNorm | FinalStreamDown | FinalStreamUp)
+            || matches!(self, NGramTable | HeadProjection | HeadOutput)
     }
 
     /// Those that [`LayerLayout::weights`](crate::LayerLayout::weights) may have.
@@ -221,4 +336,7 @@ pub(crate) enum Home {
     Layer,
     Clusters,
     Predictors,
+    NGramTables,
+    /// Nowhere: it is converted to other parts.
+    Checkpoint,
 }

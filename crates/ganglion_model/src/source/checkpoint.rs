@@ -10,7 +10,7 @@ use std::{
 
 use ganglion_kernels::Format;
 
-use super::{blob::Blob, predictors};
+use super::{blob::Blob, predictors, scales::Scales};
 use crate::{
     Architecture, Error, Part, Result,
     family::{Dialect, Family, Form, Purpose, Settings},
@@ -27,8 +27,8 @@ pub(super) struct Entry {
     pub format: Format,
     /// The length of a row comes last.
     pub dims: Vec<u64>,
-    /// Where its blocks' scales lie, if that is [apart](super::mxfp4) from their codes.
-    pub scales: Option<Start>,
+    /// Where its blocks' scales lie, if that is [apart](super::scales) from their codes.
+    pub scales: Option<Scales>,
 }
 
 /// Where the rows of a slot lie.
@@ -40,7 +40,7 @@ pub(crate) struct Stored {
     pub partner: Option<Part>,
     /// Where each expert's rows start, and any scales that lie apart, by its number. A checkpoint
     /// has those of every expert.
-    pub starts: BTreeMap<usize, (Start, Option<Start>)>,
+    pub starts: BTreeMap<usize, (Start, Option<Scales>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +48,12 @@ pub(crate) struct Start {
     /// An index into [`Checkpoint::files`].
     pub file: usize,
     pub offset: u64,
+}
+
+impl Start {
+    pub fn after(self, bytes: u64) -> Self {
+        Self { offset: self.offset.saturating_add(bytes), ..self }
+    }
 }
 
 pub(crate) struct Checkpoint {
@@ -66,16 +72,49 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(super) fn new(name: &str, family: &Family, settings: &Settings) -> Result<Self> {
+    /// The checkpoint that `fill` makes of an empty one. It has its drafting head, unless that is not
+    /// whole or not understood: the model does not depend on it.
+    pub(super) fn read(
+        name: &str,
+        (family, settings): (&Family, &Settings),
+        files: &[Arc<dyn Blob>],
+        fill: impl Fn(Self) -> Result<Self>,
+    ) -> Result<Self> {
+        let model = family.describe(settings)?;
+        let filled = |model| fill(Self::new(name, model, (family, settings), files)?);
+        let with_head = family.with_head(&model, settings).and_then(|model| filled(model).ok());
+        with_head.filter(Self::has_whole_head).map_or_else(|| filled(model), Ok)
+    }
+
+    fn new(
+        name: &str,
+        architecture: Architecture,
+        (family, settings): (&Family, &Settings),
+        files: &[Arc<dyn Blob>],
+    ) -> Result<Self> {
         Ok(Self {
             name: name.to_owned(),
-            architecture: family.describe(settings)?,
-            files: Vec::new(),
+            architecture,
+            files: files.to_vec(),
             tensors: HashMap::new(),
             tied: settings.ties_embedding()?.unwrap_or(false),
             pairs_adjacent: settings.dialect == Dialect::Gguf && family.gguf_pairs_adjacent,
             down_by_neuron: false,
         })
+    }
+
+    fn has_whole_head(&self) -> bool {
+        let parts = Part::ALL.iter().filter(|part| part.is_in_layer());
+        let mut slots = parts.map(|part| part.of(self.architecture.depth()));
+        slots.all(|it| {
+            it.presence(&self.architecture) != Presence::Always || self.source_of(it).is_some()
+        })
+    }
+
+    /// The tensor that `slot` is converted from.
+    pub fn source_of(&self, slot: Slot) -> Option<&Stored> {
+        let whole = matches!(slot.part, Part::KeyUp | Part::ValueUp).then_some(Part::KeyValueUp);
+        self.tensors.get(&slot).or_else(|| self.tensors.get(&whole?.of(slot.layer)))
     }
 
     /// The shape that conversion reads `slot` in.
@@ -106,7 +145,7 @@ impl Checkpoint {
         mut self,
         family: &Family,
         settings: &Settings,
-        entries: &[(Option<Purpose>, Entry)],
+        entries: &[(Option<Purpose>, &Entry)],
     ) -> Result<Self> {
         if let Some(kind) = (family.predictors)(settings)? {
             predictors::describe(&mut self, kind, entries)?;
@@ -130,8 +169,8 @@ impl Checkpoint {
         let &Entry { ref name, file, offset, format, scales, .. } = entry;
         let blob = self.files[file].clone();
         let has_expert = |it: &Purpose| {
-            let layer = self.architecture.layers.get(it.layer);
-            layer.is_some_and(|layer| it.expert.unwrap_or(0) < layer.ffn.experts())
+            let has = |part: &Part| it.expert.unwrap_or(0) < self.shape(part.of(it.layer)).experts;
+            it.layer < self.architecture.layers.len() && it.parts.iter().all(has)
         };
         let Some(purpose @ Purpose { parts, layer, expert }) = purpose.filter(has_expert) else {
             let model = &self.architecture.name;
@@ -146,19 +185,15 @@ impl Checkpoint {
 
         let experts = expert.map_or(0..self.shape(first.of(layer)).experts, |it| it..it + 1);
         let blocks = |part: &Part| {
-            let Shape { rows, cols, .. } = self.shape(part.of(layer));
-            rows as u64 * (cols / format.block_len()) as u64
+            let shape = part.of(layer).stored_shape(&self.architecture, experts.start);
+            (shape.rows as u64 * shape.cols as u64) / format.block_len() as u64
         };
         let blocks: Vec<_> = parts.iter().map(blocks).collect();
         let stride: u64 = blocks.iter().sum();
-        let block_bytes = format.block_bytes() as u64 - u64::from(scales.is_some());
-        let after =
-            |start: Start, bytes| Start { offset: start.offset.saturating_add(bytes), ..start };
-        let at = |block: u64| {
-            (after(Start { file, offset }, block * block_bytes), scales.map(|it| after(it, block)))
-        };
+        let (start, block_bytes) = (Start { file, offset }, Scales::code_bytes(scales, format));
+        let at = |block: u64| (start.after(block * block_bytes), scales.map(|it| it.after(block)));
         let (end, scales_end) = at(experts.len() as u64 * stride);
-        for Start { file, offset } in [end].into_iter().chain(scales_end) {
+        for Start { file, offset } in [end].into_iter().chain(scales_end.map(Scales::reach)) {
             Error::check_len(self.files[file].name(), offset, self.files[file].len())?;
         }
 
@@ -201,6 +236,9 @@ impl Checkpoint {
             true => shape.cols = all.map(|it| it.cols).sum(),
             false => shape.rows = all.map(|it| it.rows).sum(),
         }
+        if first.part == Part::NGramTable {
+            shape = first.stored_shape(model, purpose.expert.unwrap_or(0));
+        }
         if is_transposed || first.part == Part::Down && self.down_by_neuron {
             shape = shape.transposed();
         }
@@ -209,12 +247,19 @@ impl Checkpoint {
         let squeeze =
             |dims: &[u64]| dims.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
         let (found, expected) = (squeeze(&entry.dims), squeeze(&expected));
-        if found != expected {
+        // GGUF gives a norm that is taken in groups a row for each.
+        let is_grouped = first.part.is_vector()
+            && shape.cols == 1
+            && matches!(found[..], [a, b] if expected == [a.saturating_mul(b)]);
+        if found != expected && !is_grouped {
             let cause = match first.part {
                 Part::PredictorFirst | Part::PredictorSecond => "the settings and its layer's rank",
                 _ => "the settings",
             };
             return Err(format!("is {found:?}, but {cause} make it {expected:?}"));
+        }
+        if first.part.is_vector() && matches!(entry.scales, Some(Scales::Fp8(_))) {
+            return Err("is a list of values in FP8".to_owned());
         }
         if !self.shape(first).cols.is_multiple_of(entry.format.block_len()) {
             return Err(format!("has rows that split a block of {}", entry.format));
@@ -255,6 +300,7 @@ impl Checkpoint {
             let slots = Part::fixed_in_layer().map(|part| part.of(layer));
             for slot in slots.filter(|slot| slot.presence(model) == Presence::Optional) {
                 let wanted = match slot.part {
+                    part if let Some(stated) = (family.options)(settings, part)? => stated,
                     part if family.always_has(part) => Some(true),
                     QueryBias | KeyBias | ValueBias | MixerOutputBias => biased,
                     _ => None,
@@ -262,7 +308,12 @@ impl Checkpoint {
                 match (wanted, self.tensors.contains_key(&slot)) {
                     (Some(true), false) => return Err(self.lacks(slot)),
                     (Some(false), true) => {
-                        let problem = format!("it has {slot}, though `attention_bias` is not true");
+                        let setting = match slot.part {
+                            QueryNorm | KeyNorm => "`use_qk_norm`",
+                            ConvolutionBias => "the setting for that",
+                            _ => "`attention_bias`",
+                        };
+                        let problem = format!("it has {slot}, though {setting} is not true");
                         return Err(Error::unsupported(
                             &self.name,
                             problem,

@@ -6,14 +6,17 @@
 pub(crate) mod allowance;
 pub(crate) mod blob;
 pub(crate) mod checkpoint;
+mod fp8;
 pub(crate) mod gguf;
 pub(crate) mod json;
-pub(crate) mod mxfp4;
+mod mxfp4;
 pub(crate) mod original;
 mod predictors;
 pub(crate) mod safetensors;
+pub(crate) mod scales;
 mod shard_names;
 pub(crate) mod sniff;
+mod tensors;
 pub(crate) mod text;
 
 use std::{

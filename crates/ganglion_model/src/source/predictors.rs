@@ -11,7 +11,7 @@ use crate::{
 pub(super) fn describe(
     checkpoint: &mut Checkpoint,
     Predictors { input, threshold, required }: Predictors,
-    entries: &[(Option<Purpose>, Entry)],
+    entries: &[(Option<Purpose>, &Entry)],
 ) -> Result<()> {
     let mut firsts = vec![None; checkpoint.architecture.layers.len()];
     let mut is_predicted = required;

@@ -8,18 +8,19 @@ use std::{
 
 use ganglion_kernels::Format;
 use serde::Deserialize;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value};
 
 use super::{
     allowance::{Allowance, LIST_FACTOR, TREE_FACTOR},
-    blob::{Blob, Folder, LocalFolder, TextSink},
+    blob::{Folder, LocalFolder, TextSink},
     checkpoint::{Checkpoint, Entry},
     json, mxfp4,
     shard_names::{self, MAX_NAME_BYTES, MAX_SHARDS},
-    sniff::{self, FileKind},
+    sniff,
+    tensors::Tensors,
 };
 use crate::{
-    Error, Part, Result,
+    Architecture, Error, Part, Result,
     family::{Dialect, Family, Settings, split_layer},
     manifest::MAX_TEXT_BYTES,
     validate,
@@ -51,9 +52,12 @@ const TEXT_FILES: [&str; 10] = [
 pub(crate) const ADAPTER: &str = "adapter_config.json";
 
 pub(crate) const SENTENCEPIECE: &str = "tokenizer.model";
+pub(crate) const TEKKEN: &str = "tekken.json";
 
 /// What comes before the text model's tensors' names, alone or beside a vision or audio model.
-const PREFIXES: [&str; 5] = [
+const PREFIXES: [&str; 7] = [
+    "language_model.backbone.",
+    "backbone.",
     "language_model.model.",
     "language_model.",
     "model.language_model.",
@@ -62,11 +66,11 @@ const PREFIXES: [&str; 5] = [
 ];
 
 /// Of a file's header, or of the index of shards.
-const MAX_HEADER_BYTES: u64 = 32 << 20;
+pub(super) const MAX_HEADER_BYTES: u64 = 32 << 20;
 /// It is parsed into a tree, which can be many times its size.
 const MAX_CONFIG_BYTES: u64 = 2 << 20;
 
-const ORIGINAL_WEIGHTS: &str =
+pub(super) const ORIGINAL_WEIGHTS: &str =
     "Use the model's original weights in safetensors, or a GGUF file of it";
 
 /// The files that hold the weights.
@@ -150,10 +154,9 @@ pub(super) fn read(
         let advice = "Merge it into the weights with PEFT's `merge_and_unload`, or move its files away to run the base model";
         return Err(Error::unsupported(folder.name(), problem, advice));
     }
-    let (family, settings) = read_config(folder, allowance)?;
-    let mut checkpoint = Checkpoint::new(folder.name(), family, &settings)?;
-    let layers = checkpoint.architecture.layers.len();
-    let stored_layers = layers + settings.drafting_layers()?;
+    let (family, mut settings, block) = read_config(folder, allowance)?;
+    // Whatever the settings alone rule out is refused before any other file is fetched.
+    family.describe(&settings)?;
     let Shards { files, index } = Shards::find(folder, chosen, allowance)?;
     if let Some(named) = settings.values.get("transformers_weights").and_then(Value::as_str)
         && chosen.is_none()
@@ -162,47 +165,75 @@ pub(super) fn read(
         let problem = format!("`transformers_weights` says that the weights are in {named}");
         return Err(Error::unsupported(settings.file, problem, "Give that file's path on disk"));
     }
-    let mut entries = Vec::new();
+    let (mut blobs, mut tensors) = (Vec::new(), Tensors::default());
     for (file, shard) in files.iter().enumerate() {
-        let blob = folder.open(shard)?;
-        checkpoint.files.push(blob.clone());
-        let (data, tensors) = read_header(&*blob, allowance)?;
+        blobs.push(folder.open(shard)?);
         let is_indexed =
             |name: &String| index.as_ref().is_none_or(|it| it.get(name) == Some(shard));
-        for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_indexed(name)) {
-            let short =
-                PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(&name);
-            let purpose = {
-                let stem =
-                    if tensor.dtype == "U8" { short.strip_suffix(mxfp4::CODES) } else { None };
-                family.purpose(&checkpoint.architecture, stem.unwrap_or(short))
-            };
-            // The other tensors belong to other modalities, or predict further tokens.
-            let is_text_model = match split_layer(short) {
-                Some((layer, _)) if layer >= stored_layers => {
-                    let problem = format!(
-                        "it has the tensor `{name}`, but its {CONFIG} counts only {layers} layers"
-                    );
-                    let advice = "Correct `num_hidden_layers`, or save the model again";
-                    return Err(Error::unsupported(blob.name(), problem, advice));
-                }
-                Some((layer, name)) => layer < layers && !name.ends_with("rotary_emb.inv_freq"),
-                None => purpose.is_some() || short == "norm.bias" || short == "lm_head.bias",
-            };
-            if is_text_model {
-                entries.push((purpose, tensor.entry(&*blob, name, file, data)?));
+        tensors.add((&*blobs[file], file), is_indexed, allowance)?;
+    }
+    let Tensors { entries, unusable, constants, .. } = tensors.pair(folder.name(), block)?;
+    settings.list_tensors(entries.iter().map(|entry| (short(&entry.name), &*entry.dims)));
+    settings.values.extend(constants.into_iter().map(|(name, it)| (short(&name).to_owned(), it)));
+
+    Checkpoint::read(folder.name(), (family, &settings), &blobs, |mut checkpoint| {
+        let (model, source) = (&checkpoint.architecture, (family, &settings));
+        for (name, cause) in &unusable {
+            if is_text_model(model, source, folder.name(), name)? {
+                return Err(cause.error(name, folder.name(), |file| blobs[file].name()));
             }
         }
-    }
-    mxfp4::pair(&mut entries).map_err(|problem| Error::damaged(folder.name(), problem))?;
-    // An embedding model is saved without its output matrix, even if that was not tied.
-    let mut purposes = entries.iter().filter_map(|(purpose, _)| *purpose);
-    checkpoint.tied |=
-        folder.contains(POOLING) && !purposes.any(|it| it.parts.contains(&Part::Output));
-    checkpoint.fill(family, &settings, &entries)
+        let mut wanted = Vec::new();
+        for entry @ Entry { name, format, file, .. } in &entries {
+            let stem = name.strip_suffix(mxfp4::CODES).filter(|_| *format == Format::Mxfp4);
+            if is_text_model(model, source, blobs[*file].name(), name)? {
+                wanted.push((family.purpose(model, short(stem.unwrap_or(name))), entry));
+            }
+        }
+        // An embedding model is saved without its output matrix, even if that was not tied.
+        let mut purposes = wanted.iter().filter_map(|(purpose, _)| *purpose);
+        checkpoint.tied |=
+            folder.contains(POOLING) && !purposes.any(|it| it.parts.contains(&Part::Output));
+        checkpoint.fill(family, &settings, &wanted)
+    })
 }
 
-fn read_config(folder: &dyn Folder, allowance: &Allowance) -> Result<(&'static Family, Settings)> {
+/// A tensor's name within the text model.
+fn short(name: &str) -> &str {
+    PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
+}
+
+/// Whether the tensor of this `name`, in a `file`, is neither for another modality nor for a head
+/// that is not run.
+fn is_text_model(
+    model: &Architecture,
+    (family, settings): (&Family, &Settings),
+    file: &str,
+    name: &str,
+) -> Result<bool> {
+    let skipped = family.skipped_blocks(model, settings.drafting_layers()?);
+    Ok(match split_layer(short(name)) {
+        Some((block, _)) if block >= skipped.end => {
+            let layers = family.skipped_blocks(model, 0).end;
+            let problem =
+                format!("it has the tensor `{name}`, but its {CONFIG} counts only {layers} layers");
+            let advice = "Correct `num_hidden_layers`, or save the model again";
+            return Err(Error::unsupported(file, problem, advice));
+        }
+        Some((block, name)) => block < skipped.start && !name.ends_with("rotary_emb.inv_freq"),
+        None if short(name).starts_with("mtp.layers.0.") => model.head_layer().is_some(),
+        None => {
+            family.purpose(model, short(name)).is_some()
+                || matches!(short(name), "norm.bias" | "lm_head.bias")
+        }
+    })
+}
+
+/// The family, its settings, and the size of the blocks that share an FP8 scale.
+fn read_config(
+    folder: &dyn Folder,
+    allowance: &Allowance,
+) -> Result<(&'static Family, Settings, Option<[u64; 2]>)> {
     if !folder.contains(CONFIG) {
         return Err(lacks(folder, CONFIG));
     }
@@ -210,14 +241,18 @@ fn read_config(folder: &dyn Folder, allowance: &Allowance) -> Result<(&'static F
     let file = blob.name().to_owned();
     let mut values: Map<String, Value> =
         json::read(&*blob, MAX_CONFIG_BYTES, TREE_FACTOR, allowance)?;
-    let is_foreign = |config: &&Value| !config.is_null() && config["quant_method"] != "mxfp4";
+    let is_foreign = |config: &&Value| {
+        !config.is_null() && config["quant_method"] != "mxfp4" && config["quant_method"] != "fp8"
+    };
     if let Some(quantization) = values.get("quantization_config").filter(is_foreign) {
         let method = quantization["quant_method"].as_str().unwrap_or("another tool");
         let problem = format!("weights quantized by {method} are not supported");
         return Err(Error::unsupported(file, problem, ORIGINAL_WEIGHTS));
     }
+    let block = values.get("quantization_config").map(|it| &it["weight_block_size"]);
+    let block = block.and_then(|block| <[u64; 2]>::deserialize(block).ok());
     if let Some(Value::Object(mut text)) = values.remove("text_config") {
-        for key in ["model_type", "tie_word_embeddings"] {
+        for key in ["model_type", "tie_word_embeddings", "backbone_hidden_size"] {
             // Either level may be the one that ties the embeddings.
             let is_unsaid = text.get(key).is_none_or(|own| own.is_null() || own == false);
             text.extend(
@@ -229,7 +264,7 @@ fn read_config(folder: &dyn Folder, allowance: &Allowance) -> Result<(&'static F
     let name = values.get("model_type").and_then(Value::as_str);
     let name = name.ok_or_else(|| Error::damaged(&file, "`model_type` is not set"))?;
     let family = Family::find(&file, Dialect::Transformers, name)?;
-    Ok((family, family.complete(Settings::new(&file, Dialect::Transformers, values))))
+    Ok((family, family.complete(Settings::new(&file, Dialect::Transformers, values)), block))
 }
 
 /// Says what the folder holds in place of `file`.
@@ -249,74 +284,21 @@ fn lacks(folder: &dyn Folder, file: &str) -> Error {
     Error::unsupported(folder.name(), format!("there is no {file}"), advice)
 }
 
-#[derive(Deserialize)]
-struct TensorInfo {
-    dtype: String,
-    shape: Vec<u64>,
-    data_offsets: (u64, u64),
-}
-
-impl TensorInfo {
-    fn entry(self, blob: &dyn Blob, name: String, file: usize, data: u64) -> Result<Entry> {
-        let format = match &*self.dtype {
-            "F32" => Format::F32,
-            "F16" => Format::F16,
-            "BF16" => Format::Bf16,
-            "U8" if name.ends_with(mxfp4::CODES) || name.ends_with(mxfp4::SCALES) => Format::Mxfp4,
-            other => {
-                let problem = format!("the tensor `{name}` is {other}, not F32, F16 or BF16");
-                return Err(Error::unsupported(blob.name(), problem, ORIGINAL_WEIGHTS));
-            }
-        };
-        let (start, end) = self.data_offsets;
-        let size = if format == Format::Mxfp4 { 1 } else { format.block_bytes() as u64 };
-        let bytes = self.shape.iter().try_fold(size, |bytes, &dim| bytes.checked_mul(dim));
-        if bytes.and_then(|bytes| start.checked_add(bytes)) != Some(end) {
-            let problem = format!("the offsets of the tensor `{name}` do not suit its shape");
-            return Err(Error::damaged(blob.name(), problem));
-        }
-        let offset = data.saturating_add(start);
-        Ok(Entry { name, file, offset, format, dims: self.shape, scales: None })
-    }
-}
-
-/// Where the data starts, and the tensors in it.
-fn read_header(blob: &dyn Blob, allowance: &Allowance) -> Result<(u64, Vec<(String, TensorInfo)>)> {
-    let damaged = |problem: String| Error::damaged(blob.name(), problem);
-    let head = blob.head()?;
-    sniff::refuse_stand_in(blob.name(), &head)?;
-    Error::check_len(blob.name(), 9, blob.len())?;
-    let len = u64::from_le_bytes(std::array::from_fn(|i| head[i]));
-    if !matches!(sniff::identify(blob.name(), &head)?, FileKind::Safetensors)
-        || len > MAX_HEADER_BYTES
-    {
-        let limit = MAX_HEADER_BYTES >> 20;
-        return Err(damaged(format!(
-            "its header claims to be {len} bytes long, and the limit is {limit} MiB"
-        )));
-    }
-    allowance.spend(blob.name(), LIST_FACTOR * len)?;
-    let bytes = blob.read(8..8 + len)?;
-    let unreadable = |problem| damaged(format!("its header cannot be read: {problem}"));
-    let mut raw: BTreeMap<String, &RawValue> =
-        serde_json::from_slice(&bytes).map_err(unreadable)?;
-    raw.remove("__metadata__");
-    let parse = |(name, raw): (_, &RawValue)| Ok((name, serde_json::from_str(raw.get())?));
-    Ok((8 + len, raw.into_iter().map(parse).collect::<Result<_, _>>().map_err(unreadable)?))
-}
-
 /// The names of the files that a tokenizer is read from, whether or not the folder has them.
 pub(super) fn text_files(folder: &dyn Folder) -> Vec<&'static str> {
-    let stands_in = !folder.contains(TOKENIZER) && folder.contains(SENTENCEPIECE);
-    let stand_ins = stands_in.then_some([SENTENCEPIECE, "added_tokens.json"]);
-    TEXT_FILES.into_iter().chain(stand_ins.into_iter().flatten()).collect()
+    let stand_ins: &[_] = match [TOKENIZER, SENTENCEPIECE, TEKKEN].map(|it| folder.contains(it)) {
+        [false, true, _] => &[SENTENCEPIECE, "added_tokens.json"],
+        [false, _, true] => &[TEKKEN],
+        _ => &[],
+    };
+    [&TEXT_FILES, stand_ins].concat()
 }
 
 /// Whether `path` has the name of a checkpoint's settings or tokenizer, and lies beside weights.
 pub(crate) fn is_checkpoint_file(path: &Path) -> bool {
     let is_named = |path: &Path| {
         let folder = LocalFolder::new(path.parent().unwrap_or(path));
-        let mut names = TEXT_FILES.into_iter().chain([INDEX, SENTENCEPIECE, ADAPTER]);
+        let mut names = TEXT_FILES.into_iter().chain([INDEX, SENTENCEPIECE, TEKKEN, ADAPTER]);
         names.any(|name| path.ends_with(name))
             && folder.list().iter().any(|file| file.ends_with(".safetensors"))
     };

@@ -221,13 +221,23 @@ fn a_header_has_a_checksum_for_each_row() {
 fn what_a_model_lacks_does_not_show_in_its_description() {
     let (dense, sparse) =
         ["tiny-llama", "tiny-bamboo"].map(|it| Converted::new(asset(it), None)).into();
-    assert_eq!([dense.bytes[8], sparse.bytes[8]], [3, 3]);
+    assert_eq!([dense.bytes[8], sparse.bytes[8]], [4, 4]);
     // Saved conversations are matched to their model by the first.
     let manifest = dense.pack.manifest();
     let texts = format!("{:?}{}", manifest.architecture, serde_json::to_string(manifest).unwrap());
-    for absent in
-        ["predictor", "firing", "shared", "logit_cap", "layer_embedding", "normalize_values"]
-    {
+    for absent in [
+        "predictor",
+        "firing",
+        "shared",
+        "logit_cap",
+        "layer_embedding",
+        "normalize_values",
+        "streams",
+        "ngram",
+        "draft_head",
+        "indexer",
+        "groups",
+    ] {
         assert!(!texts.contains(absent), "{absent}");
     }
 

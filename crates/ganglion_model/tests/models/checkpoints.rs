@@ -193,9 +193,9 @@ fn settings_that_cannot_be_honoured_are_refused_by_name() {
 fn a_tensor_of_unknown_use_or_type_is_refused() {
     let folder = copy_of(LLAMA);
     Safetensors::edit(&folder, |file| {
-        file.0.get_mut("lm_head.weight").unwrap().0 = json!("F8_E4M3");
+        file.0.get_mut("lm_head.weight").unwrap().0 = json!("I16");
     });
-    assert_refused(&folder, "F8_E4M3");
+    assert_refused(&folder, "I16");
 
     let folder = copy_of(LLAMA);
     let name = "model.layers.1.self_attn.q_norm.weight";

@@ -49,6 +49,12 @@ fn a_missing_norm_bias_or_gate_is_refused() {
         ("qwen35", "0.linear_attn.A_log", "lacks the decay scale of layer 0"),
         ("gemma4", "embed_tokens_per_layer.weight", "lacks the table of per-layer embeddings"),
         ("gemma4moe", "1.router.per_expert_scale", "lacks the expert scales of layer 1"),
+        (
+            "deepseek3-fp8",
+            "1.self_attn.o_proj.weight_scale_inv",
+            "layers.1.self_attn.o_proj.weight",
+        ),
+        ("qwen4exp", "ngram_embedding.shard_3.weight", "n-gram"),
         ("gptoss", "1.self_attn.sinks", "lacks the attention sinks of layer 1"),
         (
             "gptoss",
@@ -67,7 +73,7 @@ fn settings_that_a_family_cannot_honour_are_refused_by_name() {
     for (name, changes, words) in [
         (
             "qwen35",
-            json!({"layer_types": ["linear_attention", "mamba", "full_attention"]}),
+            json!({"layer_types": ["linear_attention", "conv", "full_attention"]}),
             "layer_types",
         ),
         ("qwen35", json!({"layer_types": ["linear_attention"]}), "for each of 3 layers"),
@@ -76,7 +82,21 @@ fn settings_that_a_family_cannot_honour_are_refused_by_name() {
         ("gemma4", json!({"num_kv_shared_layers": 3}), "keys and values that layer 2 shares"),
         ("gemma4", json!({"per_layer_config": {"2": {"sliding_window": 4}}}), "per_layer_config"),
         ("lfm2", json!({"conv_bias": true}), "conv_bias"),
-        ("lfm2moe", json!({"routed_scaling_factor": 2.5}), "routed_scaling_factor"),
+        ("gemma3", json!({"attn_logit_softcapping": 50.0}), "attn_logit_softcapping"),
+        ("gemma3", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
+        ("deepseek3", json!({"scoring_func": "softmax"}), "scoring_func"),
+        ("deepseek3", json!({"attention_bias": true}), "attention_bias"),
+        ("deepseek3", json!({"n_group": 5}), "5 groups"),
+        ("qwen4exp", json!({"indexer_kv_heads": 2}), "indexer_kv_heads"),
+        ("qwen4exp", json!({"output_gate_type": "tanh"}), "output_gate_type"),
+        ("nemotronhmoe", json!({"moe_latent_size": 32}), "moe_latent_size"),
+        ("nemotronh", json!({"time_step_limit": [0.0, 0.1]}), "time_step_limit"),
+        ("granitehybrid", json!({"mamba_proj_bias": true}), "mamba_proj_bias"),
+        (
+            "smallthinker",
+            json!({"moe_enable_secondary_experts": true}),
+            "moe_enable_secondary_experts",
+        ),
         ("qwen3", json!({"final_logit_softcapping": 30.0}), "final_logit_softcapping"),
     ] {
         assert_refused(family(name, changes), words);

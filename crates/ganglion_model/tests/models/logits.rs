@@ -150,7 +150,8 @@ impl Converted {
                 self.feed_forward(spec.ffn, layer, &self.norm(layer.weights[&Part::FfnNorm], &xs));
             xs.iter_mut().zip(ys).for_each(|(x, y)| add(x, &y, model.residual_scale));
         }
-        let logits = self.product(layout.output, &self.norm(layout.final_norm.into(), &xs));
+        let logits =
+            self.product(layout.output, &self.norm(layout.final_norm.unwrap().into(), &xs));
         logits.iter().map(|row| scaled(row, model.logit_scale)).collect()
     }
 }

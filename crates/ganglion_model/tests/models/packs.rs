@@ -112,7 +112,7 @@ fn a_flipped_bit_is_found_in_every_part() {
     };
     let (layout, text) = (&pack.manifest().layout, 4096 + pack.manifest().weight_bytes());
     assert_says(flipped(0), "not a pack");
-    assert_says(flipped(9), "version 515");
+    assert_says(flipped(9), "version 516");
     assert_says(flipped(33), "header fails its checksum");
     assert_says(flipped(text), "tokenizer.json fails its checksum");
     assert_says(flipped(pack.len() - 4096), "index fails its checksum");
@@ -221,6 +221,7 @@ fn weights_are_laid_out_as_in_the_stored_packs() {
     for (stored, model, quant) in [
         ("version-1.pack", "tiny-llama", Some(Quant::Q4_0)),
         ("version-3.pack", "families/lfm2.gguf", None),
+        ("version-4.pack", "families/qwen4exp.gguf", None),
     ] {
         let old = Pack::open(asset("formats").join(stored)).unwrap();
         assert_eq!(sums(&Converted::new(asset(model), quant).pack), sums(&old), "{stored}");

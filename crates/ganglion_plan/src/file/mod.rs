@@ -128,8 +128,14 @@ pub struct ModelId {
 }
 
 impl ModelId {
-    /// The identity of a pack's model.
-    pub fn of(name: &str, Manifest { layout, .. }: &Manifest) -> Self {
+    /// The identity of a pack's model, which is the same with and without its drafting head.
+    pub fn of(name: &str, manifest: &Manifest) -> Self {
+        if manifest.architecture.head_layer().is_some() {
+            let mut headless = manifest.clone();
+            headless.drop_draft_head();
+            return Self::of(name, &headless);
+        }
+        let layout = &manifest.layout;
         let sums: Vec<u8> = layout.extents().flat_map(|(_, sum)| sum.to_le_bytes()).collect();
         let (layers, clusters) = (layout.layers.len(), layout.clusters().count());
         let bytes = layout.clusters().map(|cluster| cluster.extent.len).sum();

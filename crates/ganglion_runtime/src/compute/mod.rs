@@ -66,11 +66,18 @@ impl Workspace {
         let cluster = TILE_ROWS * widths.neurons + TILE_OUTPUTS.max(TILE_ROWS * widths.neurons);
         let scores = if widths.ranks > 0 { TILE_ROWS * PREDICTOR_STRIP } else { 0 };
         let router_inputs = BAND_ROWS * widths.hidden;
-        let others =
-            [scores, router_inputs, Attention::SCRATCH, DeltaHead::SCRATCH, widths.landing];
+        let others = [
+            scores,
+            router_inputs,
+            Attention::SCRATCH,
+            DeltaHead::SCRATCH,
+            widths.landing,
+            widths.channels,
+        ];
         let floats = others.into_iter().fold(cluster, usize::max);
         let is_split = widths.split_floats + widths.split_rounded > 0;
         let blocks = TILE_CLUSTERS * TILE_ROWS * InputBlock::count(widths.neurons);
+        let blocks = blocks.max(TILE_ROWS * InputBlock::count(widths.latent));
         let sum = alloc.foreign(RowSum::bytes(widths.bundle), || RowSum::new(widths.bundle));
         CachePadded::new(Mutex::new(Self {
             floats: alloc.repeat(floats, |_| 0.0),
@@ -167,10 +174,27 @@ impl Compute {
         }
     }
 
+    /// Normalises each `group` of values in `rows` where it lies. A row has as many as the `weights`.
+    pub fn renormalize_groups(
+        &self,
+        rows: &mut [f32],
+        group: usize,
+        weights: &[f32],
+        epsilon: f32,
+    ) {
+        for row in rows.chunks_mut(weights.len()) {
+            for (values, weights) in row.chunks_mut(group).zip(weights.chunks(group)) {
+                self.renormalize(values, weights, epsilon);
+            }
+        }
+    }
+
     /// Replaces each of `gates` by its neuron's value.
     pub fn activate(&self, activation: Activation, gates: &mut [f32], ups: &[f32]) {
         match activation {
             Activation::Silu => self.kernels.swiglu(gates, ups),
+            Activation::Reglu => self.kernels.reglu(gates, ups),
+            Activation::SquaredRelu => self.kernels.squared_relu(gates, ups),
             Activation::Gelu => self.kernels.geglu(gates, ups),
             Activation::ClampedSilu { slope, limit } => {
                 self.kernels.clamped_swiglu(gates, ups, slope, limit);

@@ -13,7 +13,7 @@ use ganglion_kernels::PAGE_POSITIONS;
 use ganglion_plan::{Footprint, PageKind, StateShape, WindowShape};
 use pages::{PagePool, PageTable};
 pub(crate) use snapshot::{Allocation, Snapshot, SnapshotKind};
-pub(crate) use state::{State, read_count};
+pub(crate) use state::{LayerState, Recurrence, State, read_count};
 
 use crate::error::Error;
 
@@ -23,7 +23,7 @@ pub(crate) struct KvPool {
     pages: [PagePool; 2],
     window: Option<WindowShape>,
     state_bytes: usize,
-    /// The shape of each layer's state, if it is recurrent.
+    /// [`StateShape::all`].
     shapes: Vec<Option<StateShape>>,
     /// Cloned by each state.
     states: Arc<()>,
@@ -184,9 +184,10 @@ impl KvCache {
         self.tables[kind as usize].bytes_mut(indices)
     }
 
-    /// Its state, if that has been reserved.
-    pub fn state_mut(&mut self) -> Option<&mut State> {
-        self.state.as_mut().and_then(Arc::get_mut)
+    /// The part of its state that has this `index` in [`StateShape::all`], which must have been reserved.
+    pub fn state_mut(&mut self, index: usize) -> Result<&mut LayerState> {
+        let state = self.state.as_mut().and_then(Arc::get_mut).and_then(|it| it.layer_mut(index));
+        Ok(state.ok_or("a recurrent layer has no state of its own")?)
     }
 
     /// Takes on a `state` that is good for its length.

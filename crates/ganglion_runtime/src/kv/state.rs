@@ -14,30 +14,30 @@ use std::{
 use ganglion_plan::StateShape;
 
 use super::KvPool;
-use crate::compute::Buffer;
+use crate::{compute::Buffer, step::Run};
 
 /// One layer's part of a [`State`].
 pub(crate) struct LayerState {
-    pub shape: StateShape,
+    shape: StateShape,
     /// How many positions the matrices have taken in.
-    pub folded: usize,
+    folded: usize,
     /// The matrices, then the journal.
     floats: Buffer<f32>,
 }
 
 /// A ring of rows. Position `p` has the row of index `p + history`, and those before the first
 /// position are zeros.
-pub(crate) struct Journal<'a> {
+struct Journal<'a> {
     shape: StateShape,
     rows: &'a mut [f32],
 }
 
 impl Journal<'_> {
-    pub fn row(&self, index: usize) -> &[f32] {
+    fn row(&self, index: usize) -> &[f32] {
         &self.rows[place(self.shape, index)]
     }
 
-    pub fn row_mut(&mut self, index: usize) -> &mut [f32] {
+    fn row_mut(&mut self, index: usize) -> &mut [f32] {
         &mut self.rows[place(self.shape, index)]
     }
 }
@@ -47,9 +47,39 @@ fn place(shape: StateShape, index: usize) -> Range<usize> {
     start..start + shape.width
 }
 
+/// One sequence's way through a recurrent block.
+pub(crate) struct Recurrence<'a> {
+    /// As they are before the first of the `positions`. They are to be left as they are before `folded`.
+    pub matrices: &'a mut [f32],
+    /// Those in the journal, and then the step's own.
+    pub positions: Range<usize>,
+    pub folded: usize,
+    /// A row of inputs by its index, which is its position plus the state's history.
+    pub rows: &'a (dyn Fn(usize) -> &'a [f32] + Sync),
+}
+
 impl LayerState {
+    /// Has `compute` take it through its journal and then through a `run`, whose rows are among the
+    /// step's `inputs`. Those that it does not fold in join the journal.
+    pub fn advance(&mut self, run: &Run, inputs: &Buffer<f32>, compute: impl FnOnce(Recurrence)) {
+        let (StateShape { history, projected, .. }, end) = (self.shape, run.positions().end);
+        let positions = self.folded..end;
+        self.folded = self.folded.max(run.settled).max(end.saturating_sub(StateShape::LAG));
+        let (folded, (matrices, mut journal)) = (self.folded, self.parts());
+        let own = |position: usize| inputs.row(run.rows.start + position - run.position, projected);
+        let rows = &|index: usize| match index.checked_sub(history) {
+            Some(position) if position >= run.position => own(position),
+            _ => journal.row(index),
+        };
+        compute(Recurrence { matrices, positions, folded, rows });
+        for position in run.position.max(folded.saturating_sub(history))..end {
+            let row = journal.row_mut(position + history);
+            row.copy_from_slice(&own(position)[..row.len()]);
+        }
+    }
+
     /// The matrices and the journal.
-    pub fn parts(&mut self) -> (&mut [f32], Journal<'_>) {
+    fn parts(&mut self) -> (&mut [f32], Journal<'_>) {
         let shape = self.shape;
         let (matrices, rows) = self.floats.rows_mut(1, shape.floats()).split_at_mut(shape.matrices);
         (matrices, Journal { shape, rows })

@@ -1,15 +1,13 @@
-//! Attention: from the residual stream to the feed-forward network's input.
+//! The two ends of a mixer: from the residual stream to attention's heads, and from any mixer's output
+//! to the feed-forward network's input.
 
 use std::ops::Range;
 
 use bevy_ecs::prelude::*;
-use ganglion_kernels::{Attention, PAGE_POSITIONS};
-use ganglion_model::{Architecture, KvSource, Part, Rope};
-use ganglion_plan::head_page;
+use ganglion_model::{Architecture, KvSource, Mixer, Part, Rope, Temperature};
 
 use crate::{
     compute::{BAND_ROWS, Compute, SlicedMatrix},
-    kv::KvCache,
     step::{Heads, Normed, Residual},
     weights::{ModelLayer, Step, layer_span},
 };
@@ -26,13 +24,13 @@ pub(crate) fn project(
     let (architecture, layer, rows) =
         (&step.model()?.architecture, step.layer()?, step.batch.rows());
     let (hidden, norm) = (architecture.hidden, layer.vector(Part::MixerNorm));
-    compute.normalize_all(
-        residual.0.rows(rows, hidden),
-        norm,
-        architecture.norm_eps,
-        &mut normed.0,
-    );
-    let Some(attention) = layer.attention() else { return Ok(()) };
+    if !norm.is_empty() {
+        let residual = residual.0.rows(rows, hidden);
+        compute.normalize_all(residual, norm, architecture.norm_eps, &mut normed.0);
+    }
+    let Some(attention) = layer.attention().filter(|it| it.latent().is_none()) else {
+        return Ok(());
+    };
 
     // Multiply by whichever of the four matrices the layer has.
     let Heads { queries, keys, values, gates, rotations, .. } = heads.into_inner();
@@ -64,12 +62,27 @@ pub(crate) fn project(
             }
         },
     );
+    if let Some(Temperature { rate, period, .. }) = attention.temperature {
+        for (row, queries) in
+            step.batch.rows.iter().zip(queries.rows_mut(rows, wide).chunks_mut(wide))
+        {
+            if let periods @ 1.. = row.position as usize / period {
+                let factor = 1.0 + rate * (periods as f32).ln_1p();
+                queries.iter_mut().for_each(|value| *value *= factor);
+            }
+        }
+    }
     Ok(())
 }
 
 /// How many sines and cosines a row has for these `ropes`.
 pub(super) fn rotation_width(ropes: &[Rope]) -> usize {
     ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum()
+}
+
+/// Which of those are the ones of the `rope` of this index.
+pub(super) fn rotation_range(ropes: &[Rope], rope: usize) -> Range<usize> {
+    rotation_width(&ropes[..rope])..rotation_width(&ropes[..=rope])
 }
 
 /// What a layer does to its heads after the matrices.
@@ -90,15 +103,13 @@ impl<'a> Finisher<'a> {
         layer: &'a ModelLayer,
         attention: &'a ganglion_model::Attention,
     ) -> Self {
-        let rotation =
-            rotation_width(&ropes[..attention.rope])..rotation_width(&ropes[..=attention.rope]);
         Self {
             compute,
             layer,
             attention,
             epsilon: *norm_eps,
             stride: rotation_width(ropes),
-            rotation,
+            rotation: rotation_range(ropes, attention.rope),
         }
     }
 
@@ -126,74 +137,6 @@ impl<'a> Finisher<'a> {
     }
 }
 
-/// Stores each row's key and value, and mixes the values that it sees.
-pub(crate) fn attend(
-    step: Step,
-    compute: Res<Compute>,
-    heads: ResMut<Heads>,
-    mut caches: Query<&mut KvCache>,
-) -> Result {
-    let (layer, rows) = (step.layer()?, step.batch.rows());
-    let Some(spec) = layer.attention() else { return Ok(()) };
-    let _span = layer_span!(compute, "attend", step);
-    let layout = head_page(spec, step.model()?.footprint.kv);
-    let (dim, group) = (spec.head_dim, spec.heads / spec.kv_heads);
-    let (wide, narrow) = (spec.heads * dim, spec.cached_heads() * dim);
-    let Heads { queries, keys, values, mixed, .. } = heads.into_inner();
-    let (queries, keys, values) =
-        (queries.rows(rows, wide), keys.rows(rows, narrow), values.rows(rows, narrow));
-    let mut mixed = mixed.values.grid(rows, wide);
-
-    for run in &step.batch.runs {
-        let mut cache = caches.get_mut(run.sequence)?;
-        let positions = run.position..run.position + run.rows.len();
-        let pages = cache.next_pages(positions.len());
-        let parts = cache.pages_mut(layer.kv.kind, pages).flat_map(|(index, page)| {
-            let heads =
-                page[layer.kv.offset..].chunks_mut(layout.bytes()).take(spec.cached_heads());
-            heads.enumerate().map(move |(head, part)| (index * PAGE_POSITIONS, head, part))
-        });
-        compute.pool.for_each(parts, |(first, head, part)| {
-            for position in first.max(positions.start)..positions.end.min(first + PAGE_POSITIONS) {
-                let at = (run.rows.start + position - run.position) * narrow + head * dim;
-                compute.kernels.store_kv(
-                    layout,
-                    part,
-                    position,
-                    &keys[at..][..dim],
-                    &values[at..][..dim],
-                );
-            }
-        });
-    }
-
-    // All the sequences' heads are shared out together, since one may have fewer than there are threads.
-    let caches = caches.as_readonly();
-    let tiles =
-        step.batch.runs.iter().filter_map(|run| Some((run, caches.get(run.sequence).ok()?)));
-    let tiles = tiles.flat_map(|(run, cache)| {
-        mixed.take_rows(run.rows.len()).strips(|_| group * dim).flat_map(move |(col, out)| {
-            let bands = out.bands(Attention::rows_in_a_pass(group));
-            bands.map(move |(row, out)| (run, cache, col, row, out))
-        })
-    });
-    compute.pool.for_each(tiles, |(run, cache, col, row, out)| {
-        let part = layer.kv.offset + col / (group * dim) * layout.bytes();
-        let attention = Attention {
-            layout,
-            pages: &|index| &cache.page(layer.kv.kind, index)[part..][..layout.bytes()],
-            queries: &queries[(run.rows.start + row) * wide + col..],
-            stride: wide,
-            position: run.position + row,
-            scale: spec.scale,
-            window: spec.window.unwrap_or(usize::MAX),
-            sinks: layer.vector(Part::Sinks).get(col / dim..).unwrap_or_default(),
-        };
-        compute.kernels.attend(attention, out, &mut compute.workspace().floats);
-    });
-    Ok(())
-}
-
 /// Projects the mixed values into the residual stream, and normalises that for the clusters.
 pub(crate) fn add_output(
     step: Step,
@@ -207,7 +150,15 @@ pub(crate) fn add_output(
         (&step.model()?.architecture, step.layer()?, step.batch.rows());
     let (hidden, epsilon) = (architecture.hidden, architecture.norm_eps);
     let (wide, kernels) = (layer.spec.mixer.width(hidden), compute.kernels);
-    let Heads { gates, mixed, output, .. } = heads.into_inner();
+    let (Heads { gates, mixed, output, .. }, norm) =
+        (heads.into_inner(), layer.vector(Part::FfnNorm));
+    if step.only_caches()? {
+        return Ok(());
+    }
+    if layer.spec.mixer == Mixer::Absent {
+        compute.normalize_all(residual.0.rows(rows, hidden), norm, epsilon, &mut normed.0);
+        return Ok(());
+    }
 
     let is_gated = layer.attention().is_some() && layer.has(Part::MixerGate);
     let mut gates = gates.bands(if is_gated { rows } else { 0 }, wide);
@@ -231,7 +182,9 @@ pub(crate) fn add_output(
         layer.add_bias(kernels, Part::MixerOutputBias, output);
         compute.renormalize(output, layer.vector(Part::PostMixerNorm), epsilon);
         kernels.add_scaled(residual, output, architecture.residual_scale);
-        compute.normalize(residual, layer.vector(Part::FfnNorm), epsilon, band);
+        if !norm.is_empty() {
+            compute.normalize(residual, norm, epsilon, band);
+        }
     });
     Ok(())
 }

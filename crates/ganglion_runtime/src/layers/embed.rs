@@ -4,20 +4,21 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use bevy_ecs::prelude::*;
 use ganglion_kernels::Matrix;
+use ganglion_model::Rope;
 use ganglion_trace::{Phase, span};
 
 use super::attention::rotation_width;
 use crate::{
     compute::{Compute, SlicedMatrix},
-    step::{Batch, Fault, Heads, Residual, SharedExpert, Victims},
-    weights::{Io, LayerEmbedding, Step, Table, fixed::FixedReads},
+    step::{Batch, Fault, Heads, Residual, Run, SharedExpert, Victims},
+    weights::{Io, LayerEmbedding, Models, Step, Table, fixed::FixedReads},
 };
 
 /// Starts each row of the residual stream as its token's embedding.
 pub(super) fn embed(
     step: Step,
     compute: Res<Compute>,
-    fault: Res<Fault>,
+    (fault, ids): (Res<Fault>, Res<Models>),
     tables: Query<&Table>,
     mut io: Io,
     mut residual: ResMut<Residual>,
@@ -25,18 +26,16 @@ pub(super) fn embed(
     let phase = if step.batch.is_decode { Phase::Decode } else { Phase::Prefill };
     compute.recorder.step(phase, step.batch.rows());
     let _span = span!(compute.recorder, "embed", rows = step.batch.rows());
-    let (model, mut reader) = (step.model()?, io.of(step.batch.model)?);
+    // A head reads the embeddings of the model that it drafts for.
+    let owner = if step.batch.is_head { ids.main } else { step.batch.model };
+    let ((model, fixed), mut reader) = (step.model_of(owner)?, io.of(owner)?);
     let (table, hidden) = (tables.get(model.embedding)?, model.architecture.hidden);
     let rows = residual.0.rows_mut(step.batch.rows(), hidden).chunks_mut(hidden);
     for (at, (origin, row)) in step.batch.rows.iter().zip(rows).enumerate() {
         let token = origin.token.ok_or("a row has no token")? as usize;
         let copy = |matrix: Matrix, index| compute.kernels.matrix_row(matrix, index, row);
-        let found = table.with_rows(
-            (model.embedding, step.fixed()?),
-            token..token + 1,
-            &mut reader,
-            copy,
-        )?;
+        let found =
+            table.with_rows((model.embedding, fixed), token..token + 1, &mut reader, copy)?;
         found.unwrap_or_else(|error| fault.raise_for(Victims::Row(at), error));
         row.iter_mut().for_each(|value| *value *= model.architecture.embedding_scale);
     }
@@ -104,20 +103,24 @@ pub(crate) fn find_rotations(
 ) -> Result {
     let _span = span!(compute.recorder, "rotations");
     let stride = rotation_width(&step.model()?.architecture.ropes);
-    let positions =
-        step.batch.runs.iter().flat_map(|run| run.position..run.position + run.rows.len());
+    let positions = step.batch.runs.iter().flat_map(Run::positions);
     for (position, mut row) in
         positions.zip(heads.rotations.rows_mut(step.batch.rows(), stride).chunks_mut(stride.max(1)))
     {
         for rope in &step.model()?.architecture.ropes {
-            let (cosines, sines);
-            (cosines, row) = row.split_at_mut(rope.frequencies.len());
-            (sines, row) = row.split_at_mut(rope.frequencies.len());
-            for ((frequency, cosine), sine) in rope.frequencies.iter().zip(cosines).zip(sines) {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
-                (*cosine, *sine) = (cos * rope.magnitude, sin * rope.magnitude);
-            }
+            let own;
+            (own, row) = row.split_at_mut(2 * rope.frequencies.len());
+            find_rotation(rope, position, own);
         }
     }
     Ok(())
+}
+
+/// Sets `rotation` to a `rope`'s cosines at a `position`, and then its sines.
+pub(super) fn find_rotation(rope: &Rope, position: usize, rotation: &mut [f32]) {
+    let (cosines, sines) = rotation.split_at_mut(rope.frequencies.len());
+    for ((frequency, cosine), sine) in rope.frequencies.iter().zip(cosines).zip(sines) {
+        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        (*cosine, *sine) = (cos * rope.magnitude, sin * rope.magnitude);
+    }
 }

@@ -1,7 +1,7 @@
 //! Logits: from the residual stream to a score for every token.
 
 use bevy_ecs::prelude::*;
-use ganglion_model::Architecture;
+use ganglion_model::{Architecture, Part};
 use ganglion_trace::span;
 
 use crate::{
@@ -21,10 +21,15 @@ pub(super) fn score_vocabulary(
     let (model, outputs) = (reads.models.get(batch.model)?, batch.outputs.len());
     let _span = span!(compute.recorder, "logits", rows = outputs);
     let Architecture { hidden, vocab, norm_eps, logit_scale, logit_cap, .. } = model.architecture;
-    for (&row, band) in batch.outputs.iter().zip(normed.0.bands(outputs, hidden, 1)) {
-        compute.normalize(residual.0.row(row as usize, hidden), &model.final_norm, norm_eps, band);
+    let head = model.architecture.head_layer().filter(|_| batch.is_head);
+    let norm = head.map_or(&*model.final_norm, |head| model.layers[head].vector(Part::HeadNorm));
+    for (&row, (values, blocks)) in batch.outputs.iter().zip(normed.0.bands(outputs, hidden, 1)) {
+        values.copy_from_slice(residual.0.row(row as usize, hidden));
+        compute.renormalize(values, norm, norm_eps);
+        compute.round(values, hidden, blocks);
     }
-    reads.io.of(batch.model)?.counters.weight_bytes += model.fixed_bytes;
+    reads.io.of(batch.model)?.counters.weight_bytes +=
+        head.map_or(model.fixed_bytes, |_| model.output.tensor.bytes());
 
     // An output matrix that streams is computed a stage at a time, and otherwise all at once.
     let (output, segment, mut stage) = (model.output, model.fixed, 1 + model.layers.len());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ganglion_kernels::{Inputs, Kernels};
-use ganglion_model::{Architecture, Part, Routing, Scoring};
+use ganglion_model::{Architecture, ExpertGroups, Part, Routing, Scoring};
 
 use crate::{
     step::{Choice, Normed, Residual},
@@ -25,16 +25,20 @@ impl<'a> Router<'a> {
         Some(Self { layer, routing: layer.spec.ffn.routing? })
     }
 
-    /// Its input for some `rows`: the clusters' own, unless it has a norm. It then takes the
-    /// residual stream through that, in what `scratch` gives.
+    /// Its input for some `rows`: the clusters' own, unless it comes before the mixer or has a norm.
+    /// It then takes the residual stream, through any norm in what `scratch` gives.
     pub fn inputs<'b>(
         self,
         kernels: Kernels,
         &Architecture { hidden, norm_eps, .. }: &Architecture,
-        (residual, normed): (&Residual, &'b Normed),
+        (residual, normed): (&'b Residual, &'b Normed),
         rows: Range<usize>,
         scratch: impl FnOnce() -> &'b mut [f32],
     ) -> Inputs<'b> {
+        if self.routing.before_mixer {
+            return Inputs::new(residual.0.rows(rows.end, hidden), &[], hidden)
+                .starting_at(rows.start);
+        }
         let norm @ [_, ..] = self.layer.vector(Part::RouterNorm) else {
             return normed.0.inputs(rows.end, hidden).starting_at(rows.start);
         };
@@ -52,6 +56,9 @@ impl<'a> Router<'a> {
         if self.routing.scoring == Scoring::Sigmoid {
             products.iter_mut().for_each(|score| *score = (1.0 + (-*score).exp()).recip());
             self.layer.add_bias(kernels, Part::ChoiceBias, products);
+        }
+        if let Some(groups) = self.routing.groups {
+            products.chunks_mut(self.routing.experts).for_each(|row| keep_best_groups(groups, row));
         }
     }
 
@@ -95,6 +102,22 @@ impl<'a> Router<'a> {
     }
 }
 
+/// Lowers the `scores` outside the best groups below all the others. They stay finite, for a policy.
+fn keep_best_groups(groups: ExpertGroups, scores: &mut [f32]) {
+    let (size, mut ranked) = (scores.len() / groups.count, [(0.0, 0); ExpertGroups::MOST]);
+    for (index, group) in scores.chunks(size).enumerate() {
+        let best_two =
+            |[first, second]: [f32; 2], &it: &f32| [first.max(it), second.max(first.min(it))];
+        ranked[index] = (group.iter().fold([f32::MIN; 2], best_two).iter().sum(), index);
+    }
+    let ranked = &mut ranked[..groups.count];
+    ranked.sort_unstable_by(|a: &(f32, usize), b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+    let lowest = scores.iter().copied().fold(f32::MAX, f32::min) - 1.0;
+    ranked[groups.active..]
+        .iter()
+        .for_each(|&(_, index)| scores[index * size..][..size].fill(lowest));
+}
+
 /// The way from one row's scores to its experts' weights.
 #[derive(Clone, Copy)]
 pub(crate) struct Scale<'a> {
@@ -109,7 +132,7 @@ impl Scale<'_> {
     /// What an expert's output is multiplied by.
     pub fn weight(self, expert: u32, score: f32) -> f32 {
         self.affinity(expert, score) / self.total
-            * self.own(Part::ExpertScale, expert).unwrap_or(1.0)
+            * self.own(Part::ExpertScale, expert).or(self.router.routing.scale).unwrap_or(1.0)
     }
 
     /// A score in units of a chosen expert's mean weight, whatever the kind of router.

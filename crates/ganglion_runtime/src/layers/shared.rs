@@ -19,6 +19,9 @@ pub(crate) fn compute_shared(
 ) -> Result {
     let (layer, rows, shared) = (step.layer()?, step.batch.rows(), shared.into_inner());
     let Some(neurons) = layer.spec.ffn.shared else { return Ok(()) };
+    if step.only_caches()? {
+        return Ok(());
+    }
     let _span = layer_span!(compute, "shared", step);
     let architecture = &step.model()?.architecture;
     let (hidden, epsilon) = (architecture.hidden, architecture.norm_eps);
@@ -29,10 +32,13 @@ pub(crate) fn compute_shared(
         compute.normalize_all(source, norm, epsilon, &mut shared.input);
     }
     let inputs = if has_norm { &shared.input } else { &normed.0 }.inputs(rows, hidden);
-    compute.multiply([
-        (step.weight(Part::SharedGate)?, inputs, shared.gates.values.grid(rows, neurons)),
-        (step.weight(Part::SharedUp)?, inputs, shared.ups.grid(rows, neurons)),
-    ]);
+    let gate = layer.has(Part::SharedGate).then(|| step.weight(Part::SharedGate)).transpose()?;
+    let gates = gate.map(|gate| (gate, inputs, shared.gates.values.grid(rows, neurons)));
+    compute.multiply(gates.into_iter().chain([(
+        step.weight(Part::SharedUp)?,
+        inputs,
+        shared.ups.grid(rows, neurons),
+    )]));
     finish_network(&step, &compute, step.weight(Part::SharedDown)?, shared)?;
 
     let inputs = if has_norm { &shared.input } else { &normed.0 }.values.rows(rows, hidden);

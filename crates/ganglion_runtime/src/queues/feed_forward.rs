@@ -205,6 +205,9 @@ impl<'a> FeedForward<'a> {
         for (tensor, bias, out) in
             [(shape.gate, Part::GateBias, &mut *values), (shape.up, Part::UpBias, ups)]
         {
+            if tensor.rows == 0 {
+                continue;
+            }
             let matrix = work.matrix(tensor).starting_at(neurons.start);
             self.compute.kernels.matmul(matrix, inputs, GridMut::new(out, neurons.len()));
             self.add_bias(bias, first, out, neurons.len());

@@ -95,7 +95,11 @@ fn world(
 ) -> Result<App, Error> {
     let (mut app, geometry) = (App::empty(), &recording.geometry);
     let by_neuron = !geometry.read_rates.is_empty();
-    let schedules = SchedulePlugin { executor: Executor::SingleThreaded, accelerated: false };
+    let schedules = SchedulePlugin {
+        executor: Executor::SingleThreaded,
+        accelerated: false,
+        routes_early: false,
+    };
     let count = (
         count_hits.in_set(LayerSet::Lookup).after(look_up),
         neurons::count_neurons.in_set(LayerSet::Merge),

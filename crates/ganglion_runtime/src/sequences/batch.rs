@@ -8,7 +8,7 @@ use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
 
 use super::{
-    Admitted, Drafter, MemoryPool, MemoryPressure, Rank, Reply, Sequence, Ticket,
+    Admitted, Drafter, MemoryPool, MemoryPressure, Rank, Reply, Sequence, Ticket, draft::Drafting,
     scoring::PooledStates,
 };
 use crate::{
@@ -55,12 +55,14 @@ pub(crate) struct Contention {
     pub crowded: bool,
 }
 
-/// Lists the draft model's sequences while it is drafting, and otherwise the requests that are due.
+/// Lists the draft model's sequences while it is drafting, and otherwise the requests that are due. A
+/// head that is drafting has the step to itself.
 pub(crate) fn choose_sequences(
     pool: MemoryPool,
     drafters: Query<(Entity, &Sequence, &KvCache, &Drafter)>,
     requests: Query<(Entity, &Sequence, &KvCache, &Reply, &Ticket, &Admitted)>,
     pooled: Query<(), With<PooledStates>>,
+    drafting: Query<&Drafting, With<Admitted>>,
     mut throttle: ResMut<Throttle>,
     mut batch: ResMut<Batch>,
     contention: ResMut<Contention>,
@@ -71,7 +73,7 @@ pub(crate) fn choose_sequences(
     batch.restart(pool.ids.main);
     pending.clear();
     (*prompt_rows, *starved, throttle.wake) = (max_rows, None, None);
-    if throttle.is_held() {
+    if throttle.is_held() || drafting.iter().any(Drafting::awaits_head) {
         return;
     }
     for (entity, sequence, kv, _) in drafters.iter().filter(|(.., own)| own.chance.is_some()) {
@@ -209,6 +211,7 @@ pub(crate) fn choose_rows(
             sequence,
             position,
             settled: state.settled(position),
+            earlier: state.earlier(position),
             rows: row..row + rows,
             outputs: output..output + outputs(rows),
         });

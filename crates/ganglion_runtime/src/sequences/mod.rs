@@ -31,6 +31,7 @@ use batch::Contention;
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 use candidates::{BestOf, Forks};
+pub use draft::head::HeadWatcher;
 use generator::{Generator, Grammars, SharedSampler};
 pub(crate) use pool::{Loan, MemoryPool};
 pub use pressure::FreeMemory;
@@ -43,6 +44,7 @@ pub(crate) use sequence::Sequence;
 pub(crate) use ticket::{Admitted, Idle, Rank, Ticket};
 
 use crate::{
+    layers::head::keep_final_states,
     schedule::{ReserveSet, Token, TokenSet},
     step::{Reserved, Throttle},
     weights::Models,
@@ -51,8 +53,8 @@ use crate::{
 type Scoring = (With<Reply>, Without<Generator>);
 
 /// Adds the systems around the forward pass. Only a model with recurrent or windowed layers
-/// needs those for `snapshots`.
-pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
+/// needs those for `snapshots`, and only one with a drafting `head` those for that.
+pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool, head: bool) {
     use TokenSet::*;
 
     app.init_resource::<backlog::Backlog>()
@@ -99,6 +101,18 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool) {
     app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable))
         .add_systems(Token, systems);
 
+    if head {
+        use draft::head::*;
+
+        let extend = extend_head_drafts.run_if(|batch: Res<crate::step::Batch>| batch.is_head);
+        let systems = (
+            start_heads.after(draft::lookup::look_up_drafts).in_set(Draft),
+            choose_head_rows.after(make_room::make_room).in_set(Batch),
+            extend.before(sample::settle).in_set(Sample),
+            keep_final_states.after(sample::sample).before(best_of::choose_best).in_set(Sample),
+        );
+        app.add_systems(Token, systems);
+    }
     if snapshots {
         use snapshots::*;
 

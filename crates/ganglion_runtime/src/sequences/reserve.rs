@@ -90,9 +90,11 @@ pub(crate) fn allocate_kv(
     models: Query<&Model>,
     mut caches: Query<&mut KvCache>,
 ) -> Result {
-    for run in &batch.runs {
-        let (mut kv, rows) = (caches.get_mut(run.sequence)?, run.rows.len());
-        kv.reserve(rows, &models.get(batch.model)?.kv).unwrap_or_else(|error| fault.raise(error));
+    let model = models.get(batch.model)?;
+    for run in batch.runs.iter().filter(|_| !model.architecture.is_assistant()) {
+        let mut kv = caches.get_mut(run.sequence)?;
+        let rows = run.positions().end - kv.len();
+        kv.reserve(rows, &model.kv).unwrap_or_else(|error| fault.raise(error));
         if batch.new_kv_bytes > 0 {
             populate(&compute.pool, kv.next_memory(rows));
         }

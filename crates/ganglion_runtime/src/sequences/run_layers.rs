@@ -25,7 +25,7 @@ pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> 
         prepare_layers(world, schedule)
             .unwrap_or_else(|error| world.resource::<Fault>().raise(error));
         let mut turn = world.resource::<Workers>().take_turn();
-        for layer in 0..layers {
+        for layer in world.resource::<Batch>().layer..layers {
             turn = turn.yield_if_due();
             let mut abandon = world.resource::<Interrupt>().is_raised();
             if flags.iter(world).any(Cancel::is_cancelled) {

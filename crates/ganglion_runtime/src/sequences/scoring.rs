@@ -96,8 +96,8 @@ pub(crate) fn pool_states(
         let mut state = vec![0.0; hidden];
         sum.0.resize(hidden, 0.0);
         for row in run.rows.clone().skip(reply.first_output.saturating_sub(run.position)) {
-            let source = residual.0.row(row, hidden);
-            compute.kernels.rms_norm(source, &model.final_norm, epsilon, &mut state);
+            state.copy_from_slice(residual.0.row(row, hidden));
+            compute.renormalize(&mut state, &model.final_norm, epsilon);
             sum.0.iter_mut().zip(&state).for_each(|(sum, &value)| *sum += f64::from(value));
         }
         if kv.len() < sequence.tokens.len() {

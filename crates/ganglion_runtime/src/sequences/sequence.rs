@@ -31,6 +31,11 @@ impl Sequence {
         if position < self.prompt { 0 } else { position.min(self.tokens.len() - self.drafted) }
     }
 
+    /// The tokens before a `position`, for [`Run::earlier`](crate::step::Run::earlier).
+    pub fn earlier<const N: usize>(&self, position: usize) -> [u32; N] {
+        std::array::from_fn(|back| position.checked_sub(back + 1).map_or(0, |at| self.tokens[at]))
+    }
+
     /// The draft tokens at its end.
     pub fn drafts(&self) -> &[u32] {
         &self.tokens[self.tokens.len() - self.drafted..]

@@ -68,7 +68,10 @@ pub(crate) fn spawn_request(world: &mut World, request: Request, rank: Rank, arr
         }
         Task::Generate(generation) => {
             reply.first_output = prompt.len() - 1;
-            drafting = generation.draft.map(|source| Drafting::new(source, model, plan));
+            // An assistant is given as a draft model, and drafts as a head.
+            let is_head = |source| source == Draft::Model && ids.head == ids.draft;
+            let source = generation.draft.map(|it| if is_head(it) { Draft::Head } else { it });
+            drafting = source.map(|source| Drafting::new(source, model, plan));
             best_of =
                 generation.best_of.map(|_| (generation.candidates(), generation.sampling.seed));
             generator = Some(Generator::new(generation, prompt.len()));
@@ -110,7 +113,9 @@ fn check(
     if let Task::Generate(generation) = task {
         generation.validate()?;
         needed += 1;
-        if generation.draft == Some(Draft::Model) && ids.draft.is_none() {
+        if generation.draft == Some(Draft::Model) && ids.draft.is_none()
+            || generation.draft == Some(Draft::Head) && ids.head.is_none()
+        {
             return Err(Error::NoDraft);
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use bevy_ecs::prelude::*;
-use ganglion_kernels::{InputBlock, InputGroup, RowInput};
+use ganglion_kernels::{InputBlock, InputGroup, RowInput, SelectedPage};
 use ganglion_plan::{Shape, Widths};
 
 use super::{Masks, Routes, Sums};
@@ -35,11 +35,50 @@ pub(crate) struct Heads {
     /// What the mixed values are gated by, if they are.
     pub gates: Buffer<f32>,
     /// A recurrent mixer's channels, and after each row's those of its gates that its journal keeps.
+    /// An indexer has its key and its queries here, and latent attention its heads between matrices.
     pub channels: Buffer<f32>,
     pub mixed: InputBuffer,
     pub output: Buffer<f32>,
     /// `[rows][ropes][head_dim]`: cosines, then sines.
     pub rotations: Buffer<f32>,
+    /// For each row, an entry whose index counts the pages that an indexer has selected, and then those.
+    pub selected: Buffer<SelectedPage>,
+}
+
+/// A residual of several streams. [`Residual`] then has only what the latest block adds to them.
+#[derive(Resource)]
+pub(crate) struct Streams {
+    /// `[rows][streams][hidden]`, as are `normed` and `gates`.
+    pub values: Buffer<f32>,
+    pub normed: InputBuffer,
+    /// `[rows][rank]`
+    pub low_rank: InputBuffer,
+    pub gates: Buffer<f32>,
+    /// `[rows][streams]`: how much of the latest block's output each takes.
+    pub writes: Buffer<f32>,
+}
+
+/// The activations of a drafting head.
+#[derive(Resource)]
+pub(crate) struct HeadInputs {
+    /// Each row's token's embedding.
+    pub embeddings: InputBuffer,
+    /// What its input matrix is multiplied by.
+    pub joined: InputBuffer,
+    /// Where the model's own [`Residual`] and [`Streams`] wait while the head fills its cache.
+    pub residual: Buffer<f32>,
+    pub streams: Buffer<f32>,
+}
+
+/// On a sequence that a head may draft for: the states that it starts from.
+#[derive(Clone, Component, Default)]
+pub(crate) struct FinalState {
+    /// How many positions had been computed when `values` was kept.
+    pub len: usize,
+    /// The model's, at the last of those.
+    pub values: Vec<f32>,
+    /// What the next draft token is made from: first that, and then the head's own.
+    pub drafted: Vec<f32>,
 }
 
 /// The activations of a shared expert, and of the network that takes a layer's own embedding in.
@@ -99,9 +138,24 @@ pub(crate) fn declare_activations(
         values: alloc.buffer(rows * keys),
         gates: alloc.buffer(rows * widths.gates),
         channels: alloc.buffer(rows * widths.channels),
-        mixed: alloc.inputs(rows, queries),
+        mixed: alloc.inputs(rows, widths.mixed),
         output: alloc.buffer(rows * hidden),
         rotations: alloc.buffer(rows * widths.rotations),
+        selected: alloc.buffer(rows * widths.selected),
+    };
+    let streams = Streams {
+        values: alloc.buffer(rows * widths.streams),
+        normed: alloc.inputs(rows, widths.streams),
+        low_rank: alloc.inputs(rows, widths.stream_rank),
+        gates: alloc.buffer(rows * widths.streams),
+        writes: alloc.buffer(rows * widths.stream_rank),
+    };
+    let head_rows = if widths.head > 0 { rows } else { 0 };
+    let head = HeadInputs {
+        embeddings: alloc.inputs(rows, widths.head),
+        joined: alloc.inputs(head_rows, 2 * widths.head.max(widths.streams)),
+        residual: alloc.buffer(head_rows * hidden),
+        streams: alloc.buffer(head_rows * widths.streams),
     };
     let shared = SharedExpert {
         input: alloc.inputs(shared_rows, hidden),
@@ -126,6 +180,8 @@ pub(crate) fn declare_activations(
         world.insert_resource(residual);
         world.insert_resource(normed);
         world.insert_resource(heads);
+        world.insert_resource(streams);
+        world.insert_resource(head);
         world.insert_resource(shared);
         world.insert_resource(bundle_inputs);
         world.insert_resource(NeuronValues(Mutex::new(neuron_values)));

@@ -3,6 +3,7 @@
 use std::{ops::Range, time::Instant};
 
 use bevy_ecs::prelude::*;
+use ganglion_model::NGrams;
 use ganglion_plan::Shape;
 use ganglion_trace::recording::Row;
 
@@ -10,7 +11,8 @@ use ganglion_trace::recording::Row;
 pub(crate) struct Batch {
     /// The model that all the rows go through.
     pub model: Entity,
-    /// The layer that the [`Layer`](crate::Layer) schedule is being run for.
+    /// The layer that the [`Layer`](crate::Layer) schedule is being run for. A step starts
+    /// from the one that it has at first.
     pub layer: usize,
     /// Empty once the step has been abandoned.
     pub runs: Vec<Run>,
@@ -21,6 +23,8 @@ pub(crate) struct Batch {
     pub final_rows: Vec<u32>,
     /// Whether every row is a reply's next token, or a draft token after it.
     pub is_decode: bool,
+    /// Whether the rows go through a drafting head alone. They then add nothing to their sequences.
+    pub is_head: bool,
     /// The size of the KV pages and the states that the rows have yet to be given.
     pub new_kv_bytes: usize,
     pub started: Instant,
@@ -36,6 +40,7 @@ impl Batch {
             outputs: Vec::new(),
             final_rows: Vec::new(),
             is_decode: true,
+            is_head: false,
             new_kv_bytes: 0,
             started: Instant::now(),
         }
@@ -48,7 +53,7 @@ impl Batch {
         self.outputs.clear();
         self.final_rows.clear();
         (self.model, self.is_decode, self.started) = (model, true, Instant::now());
-        self.new_kv_bytes = 0;
+        (self.layer, self.is_head, self.new_kv_bytes) = (0, false, 0);
     }
 
     pub fn rows(&self) -> usize {
@@ -71,9 +76,16 @@ pub(crate) struct Run {
     pub outputs: Range<usize>,
     /// How far a recurrent state should be folded, if there is a choice.
     pub settled: usize,
+    /// The tokens before its first, nearest first, as far as there are any.
+    pub earlier: [u32; NGrams::LONGEST - 1],
 }
 
 impl Run {
+    /// The positions of its rows.
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.rows.len()
+    }
+
     /// The position of the first row that gets logits.
     pub fn first_output(&self) -> usize {
         self.position + self.rows.len() - self.outputs.len()

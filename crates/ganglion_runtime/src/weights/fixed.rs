@@ -285,7 +285,7 @@ pub(super) fn settle(
 
 /// Waits for the first layer's fixed weights.
 pub(crate) fn await_first_layer(batch: Res<Batch>, reads: FixedReads) -> Result {
-    reads.await_layer(&batch, 0)
+    reads.await_layer(&batch, batch.layer)
 }
 
 /// Waits for the next layer's, so that a failed read ends the step before anything is computed from it.

@@ -15,8 +15,8 @@ use ganglion_trace::recording::{ClusterShape, Geometry};
 
 use super::{
     ClusterMap, ClusterTensors, Fixed, FlashExtent, Heat, Io, IoQueue, Model, ModelLayer,
-    NeuronCluster, Placement, Reader, Residency, Segment, SegmentKind, Slots, Sparsity, Table,
-    Transfer, Transfers, Urgency, WeightGroup, Weights,
+    NGramTable, NeuronCluster, Placement, Reader, Residency, Segment, SegmentKind, Slots, Sparsity,
+    Table, Transfer, Transfers, Urgency, WeightGroup, Weights,
     cache::index_bytes,
     fill::{Filling, Unfilled},
     fixed::Member,
@@ -71,6 +71,7 @@ pub(crate) fn record_bytes(
         + layout.layers.iter().map(ModelLayer::record_bytes).sum::<usize>()
         + vectors(layout).map(|vector| vector.rows * size_of::<f32>()).sum::<usize>()
         + tables.map(|it| Table::bytes(it, it.rows / architecture.vocab)).sum::<usize>()
+        + layout.ngram_tables.values().map(NGramTable::bytes).sum::<usize>()
         + layout.in_place.as_ref().map_or(0, |map| map.heap_bytes())
         + neurons::record_bytes(footprint)
 }
@@ -81,7 +82,7 @@ fn vectors(layout: &Layout) -> impl Iterator<Item = Tensor> {
     let copied = weights.filter(|(part, _)| part.is_vector() && !part.is_expert_bias());
     let predictors = layout.layers.iter().flat_map(|layer| &layer.predictors);
     let biases = predictors.flat_map(|it| [it.first.bias, it.second.bias]).flatten();
-    let norms = [layout.final_norm].into_iter().chain(layout.layer_embedding.map(|it| it.norm));
+    let norms = layout.final_norm.into_iter().chain(layout.layer_embedding.map(|it| it.norm));
     copied.map(|(_, &tensor)| tensor).chain(biases.chain(norms).map(Tensor::from))
 }
 
@@ -90,6 +91,16 @@ fn vector_extents(layout: &Layout) -> impl Iterator<Item = Extent> {
         offset: layout.fixed.offset + vector.offset,
         len: (vector.rows * size_of::<f32>()) as u64,
     })
+}
+
+/// The weights of a head that was dropped, which a pack's checksum still covers.
+fn dropped_extents(layout: &Layout) -> impl Iterator<Item = Extent> {
+    const PIECE_BYTES: u64 = 256 << 10;
+
+    let Extent { offset, len } =
+        if layout.in_place.is_some() { Extent::default() } else { layout.dropped };
+    let piece = move |done| Extent { offset: offset + done, len: PIECE_BYTES.min(len - done) };
+    (0..len).step_by(PIECE_BYTES as usize).map(piece)
 }
 
 /// Spawns `groups` into the slots of `segment` from the `first` on. Each comes, and is returned, with the
@@ -137,6 +148,7 @@ impl Loader<'_> {
 
         let segment = world.spawn_empty().id();
         let extents = slices.extents.iter().copied().chain(vector_extents(layout));
+        let extents = extents.chain(dropped_extents(layout));
         let parts = extents.map(|it| (slot_for(layout, it, true), FlashExtent::new(it, None)));
         let parts = spawn_groups(world, segment, 0, parts);
         let table = slices.tables.first().filter(|_| layout.embedding.table().is_some());
@@ -207,8 +219,10 @@ impl Loader<'_> {
             pinned.chain(kept).collect(),
             room,
             |index, bytes| {
-                if let Some(vector) = index.checked_sub(slices.extents.len()) {
-                    loaded.vectors.insert(vectors[vector], floats(bytes).collect());
+                if let Some(&vector) =
+                    index.checked_sub(slices.extents.len()).and_then(|it| vectors.get(it))
+                {
+                    loaded.vectors.insert(vector, floats(bytes).collect());
                 }
                 let mut tables = tables.iter_many_mut(own_tables());
                 while let Some(Ok(mut table)) = tables.fetch_next() {
@@ -231,7 +245,8 @@ impl Loader<'_> {
         world.entity_mut(segment).insert(fixed);
         world.insert_resource(Filling(true));
 
-        let tables = (embedding, layer_table);
+        let ngrams = layout.ngram_tables.values().map(|&it| NGramTable::spawn(world, layout, it));
+        let tables = (embedding, layer_table, ngrams.collect());
         let own = Model::new(manifest, footprint, loaded, self.trained_predictor, segment, tables);
         Ok((world.entity_mut(model).insert(own).id(), geometry))
     }

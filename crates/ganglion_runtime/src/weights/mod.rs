@@ -26,6 +26,7 @@ mod landing;
 mod load;
 mod model;
 pub(crate) mod neurons;
+mod ngram_table;
 mod split;
 mod table;
 
@@ -48,6 +49,7 @@ pub(crate) use model::{
     LayerEmbedding, Linear, Model, ModelLayer, Models, Sparsity, Step, layer_span,
 };
 pub use neurons::{Firing, NeuronCache, Reading};
+pub(crate) use ngram_table::NGramTable;
 pub use split::Split;
 pub(crate) use table::Table;
 

@@ -6,8 +6,8 @@ use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_flash::Lease;
 use ganglion_kernels::Kernels;
 use ganglion_model::{
-    Architecture, Attention, Bundle, LayerLayout, LayerSpec, Manifest, Part, Predictor, Projection,
-    Tensor,
+    Architecture, Attention, Bundle, LayerLayout, LayerSpec, Manifest, Mixer, Part, Predictor,
+    Projection, Tensor,
 };
 use ganglion_plan::{Footprint, KvLayout, KvPlace, SlicedTensor, StateShape};
 use ganglion_text::TextModel;
@@ -22,6 +22,8 @@ pub(crate) struct Models {
     pub main: Entity,
     /// The model that drafts tokens for it.
     pub draft: Option<Entity>,
+    /// Whichever of those has a drafting head, or is one.
+    pub head: Option<Entity>,
     pub text: Arc<TextModel>,
 }
 
@@ -63,11 +65,14 @@ pub(crate) struct Model {
     pub architecture: Architecture,
     pub footprint: Footprint,
     pub layers: Vec<ModelLayer>,
+    /// Empty if the residual has several streams, whose last mixing stands in for it.
     pub final_norm: Vec<f32>,
     pub output: SlicedTensor,
     /// The [`Table`](super::Table) of its embeddings, which may be the output matrix.
     pub embedding: Entity,
     pub layer_embedding: Option<LayerEmbedding>,
+    /// The [`NGramTable`](super::NGramTable) of each of the architecture's n-grams.
+    pub ngram_tables: Vec<Entity>,
     /// Its [`Fixed`] segment.
     pub fixed: Entity,
     /// The size of the weights in that, less the predictors.
@@ -76,36 +81,47 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    /// The model whose slices are in the segment `fixed`, with the entities of its two tables.
+    /// The model whose slices are in the segment `fixed`, with the entities of its tables.
     pub(super) fn new(
         Manifest { architecture, layout, .. }: &Manifest,
         footprint: Footprint,
         mut loaded: Loaded,
         trained: bool,
         fixed: Entity,
-        (embedding, layer_table): (Entity, Option<Entity>),
+        (embedding, layer_table, ngram_tables): (Entity, Option<Entity>, Vec<Entity>),
     ) -> Self {
         let places = KvLayout::of(architecture, footprint.kv).places;
         let mut layers = Vec::new();
         for ((&spec, layout), kv) in architecture.layers.iter().zip(&layout.layers).zip(places) {
             layers.push(ModelLayer { kv, ..ModelLayer::new(spec, layout, &mut loaded, trained) });
         }
-        let states = layers.iter().map(|it| StateShape::of(it.spec.mixer, architecture.hidden));
         let layer_embedding = layout.layer_embedding.zip(layer_table).map(|(it, table)| {
             let projection = loaded.sliced[&it.projection];
             LayerEmbedding { table, projection, norm: loaded.take(it.norm) }
         });
         Self {
             architecture: architecture.clone(),
-            kv: KvPool::new(&footprint, states.collect()),
+            kv: KvPool::new(&footprint, StateShape::all(architecture).collect()),
             footprint,
             layers,
-            final_norm: loaded.take(layout.final_norm),
+            final_norm: layout.final_norm.map(|norm| loaded.take(norm)).unwrap_or_default(),
             output: loaded.sliced[&layout.output],
             embedding,
             layer_embedding,
+            ngram_tables,
             fixed,
-            fixed_bytes: layout.predictors_start(),
+            fixed_bytes: layout.predictors_start() - layout.dropped.len,
+        }
+    }
+
+    /// Points an assistant's layers at these `places` in its target's cache. Its queries come after
+    /// the cache's last position, and so see one position less of a window.
+    pub fn read_cache(&mut self, places: impl IntoIterator<Item = (KvPlace, Option<usize>)>) {
+        for (layer, (place, window)) in self.layers.iter_mut().zip(places) {
+            if let Mixer::Attention(attention) = &mut layer.spec.mixer {
+                let window = attention.window.into_iter().chain(window).min();
+                (layer.kv, attention.window) = (place, window.map(|span| (span - 1).max(1)));
+            }
         }
     }
 }
@@ -136,7 +152,7 @@ pub(crate) struct ModelLayer {
     pub spec: LayerSpec,
     /// Its matrices and its experts' biases, by [`Part`].
     tensors: Vec<Option<SlicedTensor>>,
-    /// Its other vectors. The convolution's is `[taps][channels]`.
+    /// Its other vectors. A convolution's is `[taps][channels]`.
     vectors: Vec<Vec<f32>>,
     /// The shape of its neurons, unless they are in panels.
     pub bundle: Option<Bundle>,
@@ -153,7 +169,13 @@ impl ModelLayer {
         let tensors = stored.clone().map(|tensor| loaded.sliced.get(tensor?).copied()).collect();
         let mut vectors: Vec<_> =
             stored.map(|it| it.map_or(Vec::new(), |&it| loaded.take(it))).collect();
-        vectors[Part::Convolution as usize] = by_tap(spec, &vectors[Part::Convolution as usize]);
+        let taps = StateShape::of(spec.mixer, 0).map_or(1, |shape| shape.history + 1);
+        let streams = vectors[Part::NGramConvolutionNorm as usize].len().max(1);
+        let ngram_taps = vectors[Part::NGramConvolution as usize].len() / streams;
+        for (part, taps) in [(Part::Convolution, taps), (Part::NGramConvolution, ngram_taps.max(1))]
+        {
+            vectors[part as usize] = by_tap(taps, &vectors[part as usize]);
+        }
         let mut linear = |Projection { weight, bias }| Linear {
             weight: loaded.sliced[&weight],
             bias: bias.map(|bias| loaded.take(bias)),
@@ -196,8 +218,7 @@ impl ModelLayer {
 }
 
 /// Turns a convolution's `weights` about, so that a tap's are side by side.
-fn by_tap(spec: LayerSpec, weights: &[f32]) -> Vec<f32> {
-    let taps = StateShape::of(spec.mixer, 0).map_or(1, |shape| shape.history + 1);
+fn by_tap(taps: usize, weights: &[f32]) -> Vec<f32> {
     let channels = weights.len() / taps;
     (0..weights.len()).map(|index| weights[index % channels * taps + index / channels]).collect()
 }
@@ -236,7 +257,18 @@ impl Step<'_, '_> {
 
     /// The fixed weights, of which those of the stage that is being computed are there.
     pub fn fixed(&self) -> Result<&[Option<Lease>]> {
-        Ok(&self.fixed.get(self.model()?.fixed)?.leases)
+        Ok(self.model_of(self.batch.model)?.1)
+    }
+
+    /// Any model, with its fixed weights.
+    pub fn model_of(&self, model: Entity) -> Result<(&Model, &[Option<Lease>])> {
+        let model = self.models.get(model)?;
+        Ok((model, &self.fixed.get(model.fixed)?.leases))
+    }
+
+    /// Whether the layer is a drafting head that only adds the model's rows to its KV cache.
+    pub fn only_caches(&self) -> Result<bool> {
+        Ok(!self.batch.is_head && self.model()?.architecture.head_layer() == Some(self.batch.layer))
     }
 
     /// One of the layer's matrices.
@@ -251,7 +283,11 @@ impl Step<'_, '_> {
         let mut later = self.model()?.layers.iter().skip(layer + 1);
         let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
         // Sticky routing goes by every position's routes.
-        let (all, some) = if last && self.model()?.footprint.routes.is_none() {
+        let is_unread =
+            !self.batch.is_head && self.model()?.architecture.head_layer() == Some(layer);
+        let (all, some) = if is_unread {
+            (0, &[][..])
+        } else if last && self.model()?.footprint.routes.is_none() {
             (0, &self.batch.final_rows[..])
         } else {
             (self.batch.rows() as u32, &[][..])

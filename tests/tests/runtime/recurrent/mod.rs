@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 
 use crate::support::{family, least, reused_for, save};
 
-const FAMILIES: [&str; 4] = ["qwen35", "qwen35moe", "lfm2", "lfm2moe"];
+const FAMILIES: [&str; 7] =
+    ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "qwen4exp", "nemotronhmoe", "granitehybrid"];
 
 fn families() -> impl Iterator<Item = Model> {
     FAMILIES.into_iter().map(family)

@@ -12,7 +12,10 @@ use ganglion_runtime::{BUFFERS, Routing};
 use ganglion_text::{TextModel, TokenIndex};
 use ganglion_trace::recording::RecordingWriter;
 
-use super::source::Found;
+use super::{
+    drafts::{check_draft, check_target},
+    source::Found,
+};
 use crate::{Dense, EngineBuilder, Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer};
 
 /// The page cache that one reader thread can hold, less a page for alignment.
@@ -31,10 +34,11 @@ pub(crate) struct Demand {
     logits: usize,
     /// The peak before the runtime starts.
     start: Bytes,
+    pub(super) tokenizer: TokenizerCost,
 }
 
 /// What a tokenizer takes of a budget, in bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct TokenizerCost {
     held: usize,
     /// The peak of loading it, beyond that.
@@ -61,16 +65,16 @@ impl TokenizerCost {
 }
 
 impl Demand {
-    /// Reads a model's metadata and its tokenizer, and those of a draft model.
+    /// Reads a model's tokenizer, and a draft model's with its metadata.
     pub fn assess(
-        model: &Found,
+        (model, manifest): (&Found, &Manifest),
         draft: Option<&Found>,
         settings: &EngineBuilder,
         limit: ParseLimit,
-    ) -> Result<(Self, Manifest, Tokenizer)> {
-        let manifest = model.manifest()?;
-        settings.check_plan(&manifest, model.file())?;
-        let demand = |cost| Self::new(model, &manifest, draft, settings, cost);
+    ) -> Result<(Self, Tokenizer)> {
+        check_target(model.name(), &manifest.architecture)?;
+        settings.check_plan(manifest, model.file())?;
+        let demand = |cost| Self::new(model, manifest, draft, settings, cost);
         let (tokenizer, file_bytes) = match model.text_files(limit) {
             Err(error @ ganglion_model::Error::OverBudget { needed, .. }) => {
                 let demand = demand(TokenizerCost::estimate(needed as usize))?;
@@ -83,11 +87,12 @@ impl Demand {
         let mut cost = TokenizerCost::of(&tokenizer, file_bytes);
         if let Some(draft) = draft {
             let (theirs, file_bytes) = draft.tokenizer(limit)?;
-            check_vocabularies(draft.name(), &theirs, &tokenizer)?;
+            let target = (&manifest.architecture, &tokenizer);
+            check_draft(draft.name(), (&draft.manifest()?.architecture, &theirs), target)?;
             let theirs = TokenizerCost::of(&theirs, file_bytes);
             cost.loading = cost.loading.max(theirs.loading + theirs.held);
         }
-        Ok((demand(cost)?, manifest, tokenizer))
+        Ok((demand(cost)?, tokenizer))
     }
 
     /// The same, once the tokenizers have been measured.
@@ -96,8 +101,9 @@ impl Demand {
         manifest: &Manifest,
         draft: Option<&Found>,
         settings: &EngineBuilder,
-        TokenizerCost { held, loading, index }: TokenizerCost,
+        tokenizer: TokenizerCost,
     ) -> Result<Self> {
+        let TokenizerCost { held, loading, index } = tokenizer;
         let workload_of = |model: &Found, manifest: &Manifest, keeps_routes| {
             let footprint = match model.file() {
                 Some(file) => Footprint::of_file(file, settings.kv_cache),
@@ -133,6 +139,7 @@ impl Demand {
             // One being written, one being read, and those that wait between.
             logits: (Scores::QUEUE + 2) * manifest.architecture.vocab * size_of::<f32>(),
             start: whole_mib(sum([settings.host_memory, held.into(), passing])),
+            tokenizer,
         })
     }
 
@@ -238,15 +245,6 @@ pub(crate) fn check_conversion(budget: Bytes, host: Bytes, text_bytes: usize) ->
             "a memory budget of {budget} is too small: converting this model needs at least {least}"
         );
         return Err(Error::new(ErrorKind::BudgetTooSmall { least }, message));
-    }
-    Ok(())
-}
-
-fn check_vocabularies(draft: &str, theirs: &Tokenizer, ours: &Tokenizer) -> Result<()> {
-    if theirs.0.vocab_fingerprint() != ours.0.vocab_fingerprint() {
-        let message = "its vocabulary is not the model's, so it cannot draft for it: \
-                       choose a smaller model of the same family, or draft by lookup";
-        return Err(Error::new(ErrorKind::Unsupported, message).about(draft));
     }
     Ok(())
 }

@@ -100,9 +100,12 @@ impl EngineBuilder {
     ///
     /// If the model or its tokenizer is missing, damaged or unsupported.
     pub fn inspect(&self) -> Result<ModelInfo> {
-        let (model, draft) = (self.find()?, self.find_draft()?);
-        let (demand, manifest, tokenizer) =
-            Demand::assess(&model, draft.as_ref(), self, self.parse_limit())?;
+        let (mut model, draft) = (self.find()?, self.find_draft()?);
+        model.split_head()?;
+        let mut manifest = model.manifest()?;
+        manifest.drop_draft_head();
+        let (demand, tokenizer) =
+            Demand::assess((&model, &manifest), draft.as_ref(), self, self.parse_limit())?;
         Ok(ModelInfo::new(&model, &manifest, &tokenizer, demand.needs()))
     }
 }
@@ -173,7 +176,8 @@ impl Sparsity {
 }
 
 fn matrices(layout: &Layout) -> impl Iterator<Item = Tensor> {
-    let tables = layout.tables().map(|table| table.tensor);
+    let tables =
+        layout.tables().chain(layout.ngram_tables.values().copied()).map(|table| table.tensor);
     let fixed = layout.layers.iter().flat_map(|layer| {
         let predictors = layer.predictors.iter().flat_map(|it| [it.first.weight, it.second.weight]);
         layer.matrices().chain(predictors)

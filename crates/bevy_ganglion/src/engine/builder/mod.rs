@@ -4,6 +4,7 @@
 //! fields are what it takes to find the model ([`source`]) and to divide the budget ([`demand`]).
 
 pub(crate) mod demand;
+pub(crate) mod drafts;
 pub(crate) mod info;
 pub(crate) mod plan;
 pub(crate) mod progress;
@@ -237,9 +238,18 @@ impl EngineBuilder {
     /// Speculative decoding: drafts the next tokens from what followed the last few before, so that
     /// one pass over the weights can confirm several. This changes the speed, never the text.
     ///
-    /// It is the default, but for an engine that records or has an accelerator.
+    /// It is the default where a [head](Self::draft_by_head) is not, but for an engine that records or
+    /// has an accelerator.
     pub fn draft_by_lookup(self) -> Self {
         Self { draft: Some(Some(Draft::Lookup)), draft_model: None, ..self }
+    }
+
+    /// Drafts with the model's own multi-token-prediction head, and by lookup where that is sure.
+    ///
+    /// It is the default for a model that has one, if the budget holds it with nothing given up. A
+    /// mixture that streams does without, since each draft token would read experts of its own.
+    pub fn draft_by_head(self) -> Self {
+        Self { draft: Some(Some(Draft::Head)), draft_model: None, ..self }
     }
 
     /// Makes one token of each reply in each pass over the weights.
@@ -247,7 +257,8 @@ impl EngineBuilder {
         Self { draft: Some(None), draft_model: None, ..self }
     }
 
-    /// Drafts with a smaller model of the same vocabulary, which is held whole inside the budget.
+    /// Drafts with a smaller model of the same vocabulary, or with the model's own assistant. It is
+    /// held whole inside the budget.
     pub fn draft_model(self, model: impl Into<ModelSource>) -> Self {
         Self { draft: Some(Some(Draft::Model)), draft_model: Some(model.into()), ..self }
     }
@@ -357,10 +368,10 @@ impl EngineBuilder {
     }
 
     pub(crate) fn find_draft(&self) -> Result<Option<Found>> {
-        self.draft_model
-            .as_ref()
-            .map(|model| self.find_source(model, None, InPlace::WithoutPack))
-            .transpose()
+        let Some(source) = &self.draft_model else { return Ok(None) };
+        let mut draft = self.find_source(source, None, InPlace::WithoutPack)?;
+        draft.split_head()?;
+        Ok(Some(draft))
     }
 
     fn find_source(

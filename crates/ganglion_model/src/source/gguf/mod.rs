@@ -79,24 +79,27 @@ pub(crate) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<C
         }
     }
     let divisors: Vec<_> = entries.extract_if(.., |entry| entry.name == ROPE_DIVISORS).collect();
-    settings.tensors = Some(Arc::new(entries.iter().map(|entry| entry.name.clone()).collect()));
+    settings.list_tensors(entries.iter().map(|entry| (&*entry.name, &*entry.dims)));
     // The key is optional, and llama.cpp does not go by it.
     let table = entries.iter().find(|entry| entry.name == "token_embd.weight");
     if let Some(&rows) = table.and_then(|table| table.dims.first()) {
         settings.values.insert("vocab_size".to_owned(), rows.into());
     }
 
-    let empty = Checkpoint::new(file, family, &settings)?;
-    let mut checkpoint = Checkpoint { files, down_by_neuron: is_powerinfer, ..empty };
-    divisors.iter().try_for_each(|entry| divide_frequencies(&mut checkpoint, entry))?;
-    let model = &checkpoint.architecture;
-    let further = model.layers.len()..model.layers.len() + settings.further_layers()?;
-    entries.retain(|it| split_layer(&it.name).is_none_or(|(layer, _)| !further.contains(&layer)));
-    // In PowerInfer's files, its rows would be taken for neurons.
-    let is_foreign = |name: &str| is_powerinfer && name.ends_with("ffn_down.weight");
-    let purpose = |name: &str| family.purpose(model, name).filter(|_| !is_foreign(name));
-    let entries: Vec<_> = entries.into_iter().map(|entry| (purpose(&entry.name), entry)).collect();
-    checkpoint.fill(family, &settings, &entries)
+    Checkpoint::read(file, (family, &settings), &files, |empty| {
+        let mut checkpoint = Checkpoint { down_by_neuron: is_powerinfer, ..empty };
+        divisors.iter().try_for_each(|entry| divide_frequencies(&mut checkpoint, entry))?;
+        let model = &checkpoint.architecture;
+        let skipped = family.skipped_blocks(model, settings.further_layers()?);
+        let is_run =
+            |it: &&Entry| split_layer(&it.name).is_none_or(|(it, _)| !skipped.contains(&it));
+        // In PowerInfer's files, its rows would be taken for neurons.
+        let is_foreign = |name: &str| is_powerinfer && name.ends_with("ffn_down.weight");
+        let purpose = |name: &str| family.purpose(model, name).filter(|_| !is_foreign(name));
+        let entries: Vec<_> =
+            entries.iter().filter(is_run).map(|it| (purpose(&it.name), it)).collect();
+        checkpoint.fill(family, &settings, &entries)
+    })
 }
 
 fn divide_frequencies(checkpoint: &mut Checkpoint, entry: &Entry) -> Result<()> {

@@ -72,6 +72,8 @@ impl Accelerator {
             Err("an accelerator cannot tell an observer which neurons fire".into())
         } else if parts.any(|part| part.is_expert_bias()) {
             Err("an accelerator cannot add the biases of this model's experts".into())
+        } else if !manifest.architecture.suits_accelerators() {
+            Err("an accelerator cannot take experts that have no gate, or are chosen before attention".into())
         } else if dense.sessions == 0 {
             Err(sessions::NO_ROOM.into())
         } else {

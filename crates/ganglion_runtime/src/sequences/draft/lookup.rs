@@ -33,13 +33,16 @@ pub(crate) fn look_up_drafts(
     let waiting: usize = replies.iter().map(|(sequence, ..)| sequence.drafted).sum();
     let mut rows = pool.most_outputs()?.saturating_sub(company + waiting);
     for (mut sequence, kv, mut drafting, reply, mut generator) in &mut replies {
-        if drafting.source != Draft::Lookup || !drafting.open(&sequence, kv, reply, company) {
+        if drafting.source == Draft::Model || !drafting.open(&sequence, kv, reply, company) {
             continue;
         }
         let (limit, mut chance) = (generator.limit.min(pool.plan.0.context), 1.0);
+        // A head does better than a short match.
+        let least = if drafting.source == Draft::Head { SURE_MATCH } else { 1 };
         while let Some((token, matched)) = continuation(&sequence.tokens, |token| {
             generator.may_draft(&pool.ids.text, sequence.drafts(), token)
-        }) {
+        }) && matched >= least
+        {
             let grade = Grade::new((matched - 1) as f32 / (SURE_MATCH - 1) as f32);
             chance *= drafting.pace.chance(grade);
             if rows == 0 || !drafting.wants(chance, &sequence, limit) {

@@ -2,6 +2,7 @@
 //!
 //! Draft tokens go on the end of the sequence, where the next step takes them like any other tokens.
 
+pub(crate) mod head;
 pub(super) mod lookup;
 pub(super) mod model;
 mod pace;
@@ -10,18 +11,21 @@ use std::mem;
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::{MAX_DRAFT, Plan};
+use ganglion_text::{TextModel, token_probability};
+use head::HeadTurn;
 pub(super) use pace::PassTime;
 use pace::{Costs, Grade, Pace};
 
-use super::{Reply, Sequence};
-use crate::{kv::KvCache, request::Draft, weights::Model};
+use super::{Generator, Reply, Sequence, SharedSampler};
+use crate::{kv::KvCache, request::Draft, step::FinalState, weights::Model};
 
-/// After this many passes without a draft token a draft model makes one anyway, since only that
+/// After this many passes without a draft token a draft model or a head makes one anyway, since only that
 /// shows whether things have changed.
 const RETRY_AFTER: usize = 16;
 
 /// On a live sequence whose tokens are drafted.
 #[derive(Clone, Component)]
+#[require(FinalState)]
 pub(crate) struct Drafting {
     source: Draft,
     /// The most drafts for one pass.
@@ -34,19 +38,20 @@ pub(crate) struct Drafting {
     /// Once drafting has begun for that pass, how many replies share it.
     company: Option<usize>,
     passes_without: usize,
+    head: HeadTurn,
 }
 
 impl Drafting {
     pub fn new(source: Draft, model: &Model, plan: &Plan) -> Self {
-        let is_dense = model.layers.iter().all(|layer| layer.spec.ffn.routing.is_none());
         Self {
             source,
-            pace: Pace::new(Costs::new(source, is_dense, !plan.holds_model)),
+            pace: Pace::new(Costs::new(source, new_expert_share(model), !plan.holds_model)),
             most: plan.tuning.draft_length.min(MAX_DRAFT),
             grades: Vec::with_capacity(MAX_DRAFT),
             declined: None,
             company: None,
             passes_without: 0,
+            head: HeadTurn::Due,
         }
     }
 
@@ -62,14 +67,14 @@ impl Drafting {
         }
         time.into_iter().for_each(|time| self.pace.time(drafted, accepted, time));
         self.passes_without = if drafted == 0 { self.passes_without + 1 } else { 0 };
-        self.company = None;
+        (self.company, self.head) = (None, HeadTurn::Due);
     }
 
     /// Takes back the draft tokens for the coming pass, and says whether there were any.
     pub fn withdraw(&mut self, sequence: &mut Sequence) -> bool {
         self.grades.clear();
         // Trying again at once would only meet the same lack of memory.
-        (self.declined, self.passes_without) = (None, 0);
+        (self.declined, self.passes_without, self.head) = (None, 0, HeadTurn::Over);
         sequence.tokens.truncate(sequence.tokens.len() - sequence.drafted);
         mem::take(&mut sequence.drafted) > 0
     }
@@ -83,11 +88,27 @@ impl Drafting {
 
     /// Whether to add a draft token that has this `chance`, to a sequence that ends at `limit`.
     fn wants(&self, chance: f32, sequence: &Sequence, limit: usize) -> bool {
-        let is_due = self.source == Draft::Model && self.passes_without >= RETRY_AFTER;
+        let is_due = self.source != Draft::Lookup && self.passes_without >= RETRY_AFTER;
         sequence.drafted < self.most
             && sequence.tokens.len() + 1 < limit
             && (is_due && sequence.drafted == 0
                 || self.pace.is_worth(chance, self.company.unwrap_or(1)))
+    }
+
+    /// Samples a draft token from some `logits` as the main model will, and adds it if it is allowed.
+    /// Returns it with its chance of being right.
+    fn sample(
+        &mut self,
+        (sampler, text): (&mut SharedSampler, &TextModel),
+        (sequence, generator): (&mut Sequence, &mut Generator),
+        logits: &[f32],
+    ) -> Option<(u32, f32)> {
+        let sampler = sampler.0.with(generator.sampling);
+        let token = sampler.sample(generator.adjustments(text), logits, &sequence.tokens).ok();
+        let token = token.filter(|&it| generator.may_draft(text, sequence.drafts(), it))?;
+        let grade = Grade::new(token_probability(logits, token));
+        self.push(sequence, token, grade);
+        Some((token, self.pace.chance(grade)))
     }
 
     fn push(&mut self, sequence: &mut Sequence, token: u32, grade: Grade) {
@@ -95,4 +116,12 @@ impl Drafting {
         sequence.tokens.push(token);
         sequence.drafted += 1;
     }
+}
+
+/// The share of a token's weights that a second row in its pass has to read for itself: those of the
+/// experts that the first did not choose. A dense model has none.
+fn new_expert_share(Model { layers, footprint, .. }: &Model) -> Option<f32> {
+    let routing = layers.iter().find_map(|layer| layer.spec.ffn.routing)?;
+    let experts = footprint.token as f32 / (footprint.token + footprint.fixed) as f32;
+    Some(experts * (1.0 - routing.active as f32 / routing.experts as f32))
 }

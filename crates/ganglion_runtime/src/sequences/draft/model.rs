@@ -1,9 +1,8 @@
 //! Drafting with a smaller model, which takes steps of its own through the same schedule.
 
 use bevy_ecs::prelude::*;
-use ganglion_text::token_probability;
 
-use super::{Drafting, pace::Grade};
+use super::Drafting;
 use crate::{
     kv::KvCache,
     request::Draft,
@@ -101,17 +100,13 @@ pub(crate) fn extend_drafts(
         };
         let row = &logits.0.rows(run.outputs.end, architecture.vocab)
             [run.outputs.start * architecture.vocab..][..shared];
-        let (sampler, adjustments) =
-            (sampler.0.with(generator.sampling), generator.adjustments(&ids.text));
-        let token = sampler.sample(adjustments, row, &own.tokens).ok();
-        let Some(token) = token.filter(|&it| generator.may_draft(&ids.text, sequence.drafts(), it))
+        let reply = (&mut *sequence, &mut *generator);
+        let Some((token, chance)) = drafting
+            .sample((&mut sampler, &ids.text), reply, row)
+            .map(|(it, own)| (it, chance * own))
         else {
             continue;
         };
-
-        let grade = Grade::new(token_probability(row, token));
-        let chance = chance * drafting.pace.chance(grade);
-        drafting.push(&mut sequence, token, grade);
         own.tokens.push(token);
         own.drafted += 1;
         let more = drafting.wants(

@@ -35,22 +35,26 @@ pub(super) struct Costs {
 }
 
 impl Costs {
-    pub fn new(source: Draft, is_dense: bool, is_streaming: bool) -> Self {
-        let row = match (is_dense, is_streaming) {
-            (true, true) => 0.04,
-            (true, false) => 0.12,
-            // Another row needs other experts.
-            (false, _) => 0.5,
+    /// `new_experts` is the share of a pass's weights that another row reads for itself, in a mixture.
+    pub fn new(source: Draft, new_experts: Option<f32>, is_streaming: bool) -> Self {
+        let is_dense = new_experts.is_none();
+        let row = match (new_experts, is_streaming) {
+            (None, true) => 0.04,
+            (None, false) => 0.12,
+            (Some(share), false) => 0.12 + 0.88 * share,
+            // From flash the experts take most of the time, whatever their share of the bytes.
+            (Some(share), true) => (0.12 + 0.88 * share).max(0.5),
         };
         let worth = match source {
-            // It is on by default, so it takes no bet that would only break even.
+            // These are on by default, so they take no bet that would only break even.
             Draft::Lookup => 0.8,
+            Draft::Head => 0.9,
             // Reads cost energy, and the rest of the device shares the flash. Near the best length
             // the speed is flat.
             Draft::Model if is_dense && is_streaming => 2.5,
             Draft::Model => 1.0,
         };
-        Self { row, worth, is_computed: source == Draft::Model }
+        Self { row, worth, is_computed: source != Draft::Lookup }
     }
 }
 
@@ -170,7 +174,7 @@ mod tests {
 
     #[test]
     fn a_mixture_that_has_not_drafted_yet_takes_only_likely_tokens() {
-        let mut pace = Pace::new(Costs::new(Draft::Lookup, false, true));
+        let mut pace = Pace::new(Costs::new(Draft::Lookup, Some(0.3), true));
         let time =
             PassTime { checking: Duration::from_millis(50), elapsed: Duration::from_secs(1) };
         (0..50).for_each(|_| pace.time(0, 0, time));

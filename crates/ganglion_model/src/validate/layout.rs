@@ -1,132 +1,13 @@
-//! The one place where a model's sizes are checked, so that all other code can index with them.
-//!
-//! The architecture comes first. Once its sizes are within the limits no product of them overflows,
-//! and a layout only has to agree with it.
+//! A layout, against its architecture and the size of its file.
 
 use ganglion_kernels::Format;
 
+use super::{Check, MAX_CLUSTERS, architecture, count, ensure};
 use crate::{
-    Activation, Architecture, Attention, Bundle, BundleRow, Cluster, ClusterLayout, DeltaNet,
-    EXTENT_ALIGN, Extent, Ffn, KvSource, LayerLayout, LayerSpec, Manifest, Mixer, Part, Projection,
-    TENSOR_ALIGN, Tensor, TextFiles, Vector,
-    manifest::{MAX_TEXT_BYTES, MAX_TEXT_FILES, text_too_long},
+    Architecture, Bundle, BundleRow, Cluster, ClusterLayout, EXTENT_ALIGN, Extent, Ffn,
+    LayerLayout, LayerSpec, Manifest, Part, Projection, TENSOR_ALIGN, Table, Tensor, Vector,
     part::{Home, Presence, Slot},
 };
-
-pub(crate) const MAX_LAYERS: usize = 1 << 10;
-pub(crate) const MAX_HEAD_DIM: usize = ganglion_kernels::MAX_HEAD_DIM;
-pub(crate) const MAX_CLUSTERS: usize = 1 << 18;
-const MAX_VOCAB: usize = 1 << 21;
-const MAX_HIDDEN: usize = 1 << 16;
-const MAX_CONTEXT: usize = 1 << 30;
-const MAX_HEADS: usize = 1 << 10;
-const MAX_NEURONS: usize = 1 << 18;
-const MAX_RANK: usize = 1 << 16;
-const MAX_TAPS: usize = 16;
-const MAX_EXPERTS: usize = 1 << 12;
-
-/// What is wrong, as a clause.
-pub(crate) type Check = Result<(), String>;
-
-macro_rules! ensure {
-    ($holds:expr, $($problem:tt)+) => {
-        if $holds { Ok(()) } else { Err(format!($($problem)+)) }
-    };
-}
-
-pub(crate) fn count(what: &str, value: usize, limit: usize) -> Check {
-    ensure!((1..=limit).contains(&value), "{what} is {value}, and must be from 1 to {limit}")
-}
-
-fn finite(what: &str, value: f32) -> Check {
-    ensure!(value.is_finite(), "{what} is {value}")
-}
-
-pub(crate) fn architecture(model: &Architecture) -> Check {
-    count("the vocabulary size", model.vocab, MAX_VOCAB)?;
-    count("the hidden size", model.hidden, MAX_HIDDEN)?;
-    count("the context length", model.context, MAX_CONTEXT)?;
-    count("the number of layers", model.layers.len(), MAX_LAYERS)?;
-    ensure!((0.0..1.0).contains(&model.norm_eps), "the norms' epsilon is {}", model.norm_eps)?;
-    finite("the embedding scale", model.embedding_scale)?;
-    finite("the residual scale", model.residual_scale)?;
-    finite("the logit scale", model.logit_scale)?;
-    let cap = model.logit_cap.unwrap_or(1.0);
-    ensure!(cap.is_normal() && cap > 0.0, "the logits' cap is {cap}")?;
-    count("the width of a per-layer embedding", model.layer_embedding.unwrap_or(1), MAX_HIDDEN)?;
-    count("the number of RoPEs", model.ropes.len().max(1), MAX_LAYERS)?;
-    for rope in &model.ropes {
-        count("a RoPE's number of pairs", rope.frequencies.len(), MAX_HEAD_DIM / 2)?;
-        finite("the RoPE magnitude", rope.magnitude)?;
-        rope.frequencies.iter().try_for_each(|&value| finite("a RoPE frequency", value))?;
-    }
-    (0..model.layers.len()).try_for_each(|layer| layer_spec(model, layer))?;
-    let experts = model.layers.iter().map(|layer| layer.ffn.experts()).sum();
-    count("the number of experts in all layers", experts, MAX_CLUSTERS)
-}
-
-fn attention(model: &Architecture, layer: usize, attention: Attention) -> Check {
-    let (heads, kv_heads, head_dim) = (attention.heads, attention.kv_heads, attention.head_dim);
-    count("the number of heads", heads, MAX_HEADS)?;
-    count("the number of KV heads", kv_heads, heads)?;
-    ensure!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} KV heads")?;
-    let rotated = model.ropes.get(attention.rope).map_or(0, |rope| 2 * rope.frequencies.len());
-    count("the head size", head_dim, MAX_HEAD_DIM)?;
-    let fits = (1..=head_dim).contains(&rotated);
-    ensure!(fits, "the head size is {head_dim}, but RoPE turns {rotated} values")?;
-    finite("the attention scale", attention.scale)?;
-    count("the attention window", attention.window.unwrap_or(1), MAX_CONTEXT)?;
-    let KvSource::Layer(source) = attention.kv else { return Ok(()) };
-    let source = model.layers[..layer].get(source).and_then(|it| it.mixer.attention());
-    let is_alike =
-        source.is_some_and(|it| (it.cached_heads(), it.head_dim) == (kv_heads, head_dim));
-    ensure!(is_alike, "no earlier layer has the keys and values that layer {layer} shares")
-}
-
-fn delta_net(DeltaNet { key_heads, value_heads, key_dim, value_dim, taps, .. }: DeltaNet) -> Check {
-    count("the number of value heads", value_heads, MAX_HEADS)?;
-    count("the number of key heads", key_heads, value_heads)?;
-    let is_even = value_heads.is_multiple_of(key_heads);
-    ensure!(is_even, "{value_heads} value heads cannot share {key_heads} key heads")?;
-    count("the size of a key", key_dim, MAX_HEAD_DIM)?;
-    count("the size of a value", value_dim, MAX_HEAD_DIM)?;
-    count("the convolution's length", taps, MAX_TAPS)
-}
-
-fn layer_spec(model: &Architecture, index: usize) -> Check {
-    let layer = model.layers[index];
-    match layer.mixer {
-        Mixer::Attention(spec) => attention(model, index, spec)?,
-        Mixer::DeltaNet(net) => delta_net(net)?,
-        Mixer::Convolution(it) => count("the convolution's length", it.taps, MAX_TAPS)?,
-    }
-    count("the shared expert's size", layer.ffn.shared.unwrap_or(1), MAX_NEURONS)?;
-    count("the feed-forward size", layer.ffn.neurons, MAX_NEURONS)?;
-    match layer.ffn.activation {
-        Activation::FatRelu { threshold } => finite("the activation's threshold", threshold)?,
-        Activation::ShiftedRelu { shift } => finite("the activation's shift", shift)?,
-        Activation::ClampedSilu { slope, limit } => {
-            finite("the activation's slope", slope).and(finite("the activation's limit", limit))?;
-        }
-        Activation::Silu | Activation::Gelu | Activation::Relu | Activation::DoubleRelu => {}
-    }
-    if let Some(predictor) = layer.ffn.predictor {
-        ensure!(layer.ffn.activation.is_sparse(), "a layer that is not sparse has a predictor")?;
-        count("a predictor's rank", predictor.rank, MAX_RANK)?;
-        finite("a predictor's threshold", predictor.threshold)?;
-    }
-    layer.ffn.routing.map_or(Ok(()), |routing| {
-        count("the number of experts", routing.experts, MAX_EXPERTS)?;
-        count("the number of active experts", routing.active, routing.experts)
-    })
-}
-
-pub(crate) fn text(files: &TextFiles) -> Check {
-    ensure!(files.len() <= MAX_TEXT_FILES, "it has more than {MAX_TEXT_FILES} text files")?;
-    files.iter().try_for_each(|(name, bytes)| {
-        ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "{}", text_too_long(name))
-    })
-}
 
 /// Checks the manifest of a pack whose weights must end by the offset `end`.
 pub(crate) fn manifest(manifest: &Manifest, end: u64) -> Check {
@@ -148,7 +29,7 @@ pub(crate) fn manifest(manifest: &Manifest, end: u64) -> Check {
     ensure!(start <= layout.fixed.len, "the predictors lie outside their extent")?;
     let before_predictors = Extent { len: start, ..layout.fixed };
     let own = |part: Part, tensor, extent| weight(model, part.of(0), tensor, extent);
-    own(Part::FinalNorm, Some(layout.final_norm.into()), before_predictors)?;
+    own(Part::FinalNorm, layout.final_norm.map(Tensor::from), before_predictors)?;
     own(Part::Output, Some(layout.output), before_predictors)?;
     let (table, layered) = (layout.embedding.table(), layout.layer_embedding);
     for (part, table) in
@@ -158,6 +39,15 @@ pub(crate) fn manifest(manifest: &Manifest, end: u64) -> Check {
     }
     own(Part::LayerProjection, layered.map(|it| it.projection), before_predictors)?;
     own(Part::LayerProjectionNorm, layered.map(|it| it.norm.into()), before_predictors)?;
+    let is_complete = layout.ngram_tables.keys().eq(model.ngrams.iter().map(|it| &it.layer));
+    ensure!(is_complete, "the tables of n-grams are not those of its layers")?;
+    for (ngrams, table) in model.ngrams.iter().zip(layout.ngram_tables.values()) {
+        let shape = (ngrams.place(ngrams.rows - 1) + 1, ngrams.width);
+        tensor("a table of n-grams", table.tensor, shape, table.extent)?;
+        let is_sealed =
+            table.tensor.offset == 0 && table.extent.len == Table::sealed_bytes(table.tensor);
+        ensure!(is_sealed, "a table of n-grams does not fill its extent")?;
+    }
     let mut next = start;
     for (index, (spec, layer)) in model.layers.iter().zip(&layout.layers).enumerate() {
         fixed_weights(model, index, layer, before_predictors)?;
@@ -221,7 +111,7 @@ fn clusters(hidden: usize, spec: &LayerSpec, layer: &LayerLayout) -> Check {
         ensure!(follows, "no cluster starts at neuron {neuron} of expert {expert}")?;
         count("a cluster's number of neurons", cluster.neurons, spec.ffn.neurons - neuron)?;
         match (cluster.layout, spec.ffn.activation.is_sparse()) {
-            (ClusterLayout::Panels, false) => panels(hidden, cluster)?,
+            (ClusterLayout::Panels, false) => panels(hidden, spec.ffn, cluster)?,
             (ClusterLayout::Bundles, true) => bundles(hidden, cluster, &layer.clusters[0])?,
             _ => return Err("a cluster's layout does not suit the activation".to_owned()),
         }
@@ -230,15 +120,17 @@ fn clusters(hidden: usize, spec: &LayerSpec, layer: &LayerLayout) -> Check {
             (expert, neuron) = (expert + 1, 0);
         }
     }
-    ensure!((expert, neuron) == (spec.ffn.experts(), 0), "the clusters do not cover the neurons")?;
+    let experts = if spec.ffn.is_absent() { 0 } else { spec.ffn.experts() };
+    ensure!((expert, neuron) == (experts, 0), "the clusters do not cover the neurons")?;
     let (rates, clusters) = (layer.firing.len(), layer.clusters.len());
     ensure!(rates == 0 || rates == clusters, "{clusters} clusters have {rates} firing rates")?;
     (layer.firing.iter())
         .try_for_each(|rate| ensure!((0.0..=1.0).contains(rate), "a firing rate is {rate}"))
 }
 
-fn panels(hidden: usize, cluster: &Cluster) -> Check {
-    tensor("a gate matrix", cluster.gate, (cluster.neurons, hidden), cluster.extent)?;
+fn panels(hidden: usize, ffn: Ffn, cluster: &Cluster) -> Check {
+    let gates = if ffn.activation.is_gated() { cluster.neurons } else { 0 };
+    tensor("a gate matrix", cluster.gate, (gates, hidden), cluster.extent)?;
     tensor("an up matrix", cluster.up, (cluster.neurons, hidden), cluster.extent)?;
     tensor("a down matrix", cluster.down, (hidden, cluster.neurons), cluster.extent)
 }

@@ -1,4 +1,4 @@
-//! Recurrent mixers: a causal convolution, and the gated delta rule.
+//! The gated delta rule.
 //!
 //! A head's state is a matrix with a column for each of its values, and no column depends on
 //! another. So a lane owns a column, and takes the positions through it one at a time: the bits are
@@ -7,49 +7,14 @@
 use std::ops::Range;
 
 use crate::{
-    GridMut, Kernels, MAX_HEAD_DIM,
-    activation::gated,
+    Convolution, GridMut, Kernels, MAX_HEAD_DIM,
+    activation::{gated, softplus},
     math::exp,
     simd::{Kernel, LANES, Simd},
 };
 
 /// What is added to the squared length of a query or a key, before it is divided by its length.
 const LENGTH_EPSILON: f32 = 1e-6;
-
-/// Each channel's weighted sum over its last few inputs.
-#[derive(Clone, Copy)]
-pub struct Convolution<'a> {
-    /// A row of inputs by its index. Position `p` sums the rows from `p` to `p + taps - 1`, of which
-    /// the last is its own.
-    pub rows: &'a (dyn Fn(usize) -> &'a [f32] + Sync),
-    /// `[taps][channels]`, those of the oldest row first.
-    pub weights: &'a [f32],
-    /// How many rows a position sums.
-    pub taps: usize,
-}
-
-impl Convolution<'_> {
-    /// Sums the channels from `first` on.
-    #[inline(always)]
-    fn sum(self, position: usize, first: usize, out: &mut [f32]) {
-        out.fill(0.0);
-        for (tap, weights) in self.weights.chunks(self.weights.len() / self.taps).enumerate() {
-            let inputs = &(self.rows)(position + tap)[first..];
-            for ((out, input), weight) in out.iter_mut().zip(inputs).zip(&weights[first..]) {
-                *out += input * weight;
-            }
-        }
-    }
-
-    /// Those sums, each times its own sigmoid.
-    #[inline(always)]
-    fn activated(self, position: usize, first: usize, out: &mut [f32]) {
-        self.sum(position, first, out);
-        for value in out {
-            *value = gated(*value, *value);
-        }
-    }
-}
 
 /// One value head of the gated delta rule.
 #[derive(Clone, Copy)]
@@ -91,7 +56,7 @@ impl DeltaHead<'_> {
     /// Prefetches sixteen channels of a position's query, key and value, from the `first` of each.
     #[inline(always)]
     fn prefetch<S: Simd>(&self, simd: S, position: usize, first: usize) {
-        let row = (self.convolution.rows)(position + self.convolution.taps - 1).as_ptr();
+        let row = self.convolution.own(position).as_ptr();
         let gates = if first == 0 { self.write } else { self.decay };
         for channel in [self.query + first, self.key + first, self.value + first, gates] {
             simd.prefetch(row.wrapping_add(channel).cast(), false);
@@ -100,14 +65,6 @@ impl DeltaHead<'_> {
 }
 
 impl Kernels {
-    /// Sets `out` to every channel's sum at `position`.
-    pub fn convolve(self, convolution: Convolution, position: usize, out: &mut [f32]) {
-        self.vectorized(
-            #[inline(always)]
-            || convolution.sum(position, 0, out),
-        );
-    }
-
     /// Takes a head through `positions`, and gives `out` what the last of them read from it.
     ///
     /// `state` is that before the first position, and is left as that before position `folded`.
@@ -250,11 +207,9 @@ fn prepare(
         convolution.activated(position, head.query, query);
         set_length(kernels, query, (key_dim as f32).sqrt().recip());
     }
-    let own = (convolution.rows)(position + convolution.taps - 1);
-    let rate = own[head.decay] + head.decay_bias;
-    let softplus = rate.max(0.0) + exp(-rate.abs()).ln_1p();
+    let own = convolution.own(position);
     Gates {
-        decay: exp(head.decay_scale * softplus),
+        decay: exp(head.decay_scale * softplus(own[head.decay] + head.decay_bias)),
         write: gated(1.0, own[head.write]),
         overlap: kernels.dot(query, key),
     }

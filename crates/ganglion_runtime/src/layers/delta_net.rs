@@ -1,0 +1,126 @@
+//! A gated delta network's matrices and heads.
+
+use bevy_ecs::prelude::*;
+use ganglion_kernels::{DeltaHead, GridMut, Inputs};
+use ganglion_model::{DeltaNet, Part};
+
+use super::recurrent::Pass;
+use crate::{
+    compute::{Buffer, Compute, SlicedMatrix},
+    weights::Step,
+};
+
+/// Gives each row of `channels` its queries, keys, values, write strengths and decays, and `gates` the
+/// gates of its output.
+pub(super) fn project(
+    step: &Step,
+    compute: &Compute,
+    net: DeltaNet,
+    inputs: Inputs,
+    (channels, gates): (&mut Buffer<f32>, &mut Buffer<f32>),
+) -> Result {
+    let (rows, width) = (step.batch.rows(), net.value_heads * net.value_dim);
+    let stride = net.channels() + 2 * net.value_heads + if net.grouped_input { width } else { 0 };
+    let (layer, fixed, mut out) = (step.layer()?, step.fixed()?, channels.grid(rows, stride));
+    let matrix = |part| Some(SlicedMatrix::new(layer.tensor(part)?, fixed));
+    let parts = [
+        Part::MixerInput,
+        Part::GroupedInput,
+        Part::WriteInput,
+        Part::DecayInput,
+        Part::GroupedGates,
+    ];
+    let products =
+        parts.into_iter().filter_map(matrix).map(|it| (it, inputs, out.take_cols(it.tensor.rows)));
+    compute.multiply(
+        products.chain(matrix(Part::MixerGate).map(|it| (it, inputs, gates.grid(rows, width)))),
+    );
+    if net.grouped_input || net.grouped_gates {
+        let bands = channels.bands_mut(rows, stride).zip(gates.bands_mut(rows, width));
+        compute.pool.for_each(bands, |(channels, gates)| {
+            let scratch = &mut compute.workspace().floats;
+            for (row, gates) in channels.chunks_mut(stride).zip(gates.chunks_mut(width)) {
+                ungroup(net, row, gates, scratch);
+            }
+        });
+    }
+    Ok(())
+}
+
+/// Sorts a `row` that has its products by key head into a run for each kind.
+fn ungroup(net: DeltaNet, row: &mut [f32], gates: &mut [f32], scratch: &mut [f32]) {
+    let first = if net.grouped_input { 0 } else { net.channels() };
+    let copy = &mut scratch[..row.len() - first];
+    copy.copy_from_slice(&row[first..]);
+    let (input, strengths) = copy.split_at(copy.len() - 2 * net.value_heads);
+    let (queries, rest) = row.split_at_mut(net.key_heads * net.key_dim);
+    let (keys, rest) = rest.split_at_mut(queries.len());
+    let (values, rest) = rest.split_at_mut(gates.len());
+    let (writes, decays) = rest[..strengths.len()].split_at_mut(net.value_heads);
+    if net.grouped_input {
+        deal(input, net.key_heads, [queries, keys, values, gates]);
+    }
+    deal(strengths, if net.grouped_gates { net.key_heads } else { 1 }, [writes, decays]);
+}
+
+/// Fills the `kinds` from a `source` that has an equal share of each in turn, for each of its `groups`.
+fn deal<const N: usize>(mut source: &[f32], groups: usize, mut kinds: [&mut [f32]; N]) {
+    for group in 0..groups {
+        for kind in &mut kinds {
+            let len = kind.len() / groups;
+            let share;
+            (share, source) = source.split_at(len);
+            kind[group * len..][..len].copy_from_slice(share);
+        }
+    }
+}
+
+/// Has each head read its matrix into `recalled`, and replace its `gates` by its output.
+pub(super) fn recur(
+    pass: &Pass,
+    net: DeltaNet,
+    matrices: &mut [f32],
+    recalled: GridMut,
+    gates: GridMut,
+) {
+    let &Pass { compute, layer, ref positions, folded, epsilon, .. } = pass;
+    let states = matrices.chunks_mut(matrices.len() / net.value_heads).enumerate();
+    let strips = recalled.strips(|_| net.value_dim).zip(gates.strips(|_| net.value_dim));
+    compute.pool.for_each(
+        states.zip(strips),
+        |((number, state), ((_, mut out), (_, mut gates)))| {
+            let (head, scratch) = (head(pass, net, number), &mut compute.workspace().floats);
+            compute.kernels.delta_rule(head, positions.clone(), folded, state, &mut out, scratch);
+            for row in 0..out.rows() {
+                let (out, gates) = (out.row(row), gates.row(row));
+                compute.renormalize(out, layer.vector(Part::StateNorm), epsilon);
+                if net.sigmoid_gate {
+                    compute.kernels.gate(out, gates);
+                    gates.copy_from_slice(out);
+                } else {
+                    compute.kernels.swiglu(gates, out);
+                }
+            }
+        },
+    );
+}
+
+fn head<'a>(
+    &Pass { layer, convolution, .. }: &Pass<'a>,
+    net: DeltaNet,
+    head: usize,
+) -> DeltaHead<'a> {
+    let (keys, query) = (net.key_heads * net.key_dim, net.key_head(head) * net.key_dim);
+    DeltaHead {
+        convolution,
+        key_dim: net.key_dim,
+        value_dim: net.value_dim,
+        query,
+        key: keys + query,
+        value: 2 * keys + head * net.value_dim,
+        write: net.channels() + head,
+        decay: net.channels() + net.value_heads + head,
+        decay_bias: layer.vector(Part::DecayBias)[head],
+        decay_scale: layer.vector(Part::DecayScale)[head],
+    }
+}
