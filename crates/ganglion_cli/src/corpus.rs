@@ -21,27 +21,31 @@ use crate::{
 #[derive(Args)]
 pub struct Corpus {
     /// The file to score
-    #[arg(long, value_name = "F")]
-    text: PathBuf,
+    #[arg(long, value_name = "F", required = true)]
+    text: Option<PathBuf>,
     /// The length of a chunk, in tokens
     #[arg(long, value_name = "N", default_value_t = 512)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4..))]
     ctx: usize,
     /// How many chunks to score, from the start of the text
     #[arg(long, value_name = "N", default_value = "8")]
-    chunks: NonZero<usize>,
+    pub chunks: NonZero<usize>,
 }
 
 impl Corpus {
     pub fn open(&self) -> Result<TextInput> {
-        TextInput::open(&self.text)
+        TextInput::open(self.path())
     }
 
     /// A builder for `model`, with room for a chunk and the text.
     pub fn builder(&self, model: &Path) -> EngineBuilder {
-        let text = input::token_memory(&self.text, self.wanted_tokens());
+        let text = input::token_memory(self.path(), self.wanted_tokens());
         let host = Bytes(process::OWN_MEMORY.0.saturating_add(text));
         loading::builder(model).context(self.ctx).host_memory(host)
+    }
+
+    fn path(&self) -> &Path {
+        self.text.as_deref().expect("only `--kl-divergence-base` stands in for it")
     }
 
     fn wanted_tokens(&self) -> usize {

@@ -4,6 +4,7 @@
 //! its time or a [`Recording`] to replay. A [`Reference`] shows what a change does to its answers, and
 //! an [`Inspection`] reads its world while it runs. The [`prelude`] has all that it takes.
 
+mod base_logits;
 mod calibration;
 mod device;
 mod inspection;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 use ganglion_runtime::{Observer, Record};
 
 use crate::{Engine, EngineBuilder, Error, Policy, Result};
+pub use base_logits::{BaseLogits, Comparison};
 pub(crate) use calibration::Profiler;
 pub use device::Device;
 pub use inspection::Inspection;

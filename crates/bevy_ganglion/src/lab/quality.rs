@@ -159,7 +159,7 @@ impl Quality {
 }
 
 /// A text's tokens that the model sees, and the first position whose prediction counts.
-fn scored_part(text: &[u32]) -> (&[u32], usize) {
+pub(super) fn scored_part(text: &[u32]) -> (&[u32], usize) {
     (&text[..text.len() - 1], text.len() / 2)
 }
 

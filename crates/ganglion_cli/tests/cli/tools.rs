@@ -134,6 +134,51 @@ fn perplexity_refuses_a_short_text_with_both_counts() {
     assert!(!sandbox.has_cache());
 }
 
+const BASE_LOGITS: &[u8] = include_bytes!("../../../../assets/tiny-granite.kld");
+
+#[test]
+fn the_logits_that_llama_cpp_saved_tell_its_model_from_another() {
+    let sandbox = Sandbox::new();
+    sandbox.write("base", BASE_LOGITS);
+    let figure = |options: &str, key: &str| {
+        sandbox.json(&format!("perplexity granite.gguf --kl-divergence-base base{options}"))[key]
+            .as_f64()
+            .unwrap()
+    };
+    // As `llama-perplexity` printed it. BF16 weights round its activations.
+    assert!((figure("", "perplexity") / 14985.3322 - 1.0).abs() < 0.02);
+    assert!(figure("", "kl_divergence").abs() < 1e-3);
+    assert!(figure("", "top1_agreement") > 0.95);
+    assert_eq!([figure("", "scored_tokens"), figure("", "token_agreement")], [45.0, 1.0]);
+    assert!(figure(" --quant q4_0", "kl_divergence") > 0.01);
+
+    let path = sandbox.path("granite.gguf");
+    let report = sandbox
+        .run(&format!("perplexity {} --kl-divergence-base base", path.display()))
+        .succeeded()
+        .stdout;
+    assert!(report.contains("granite.gguf (granitemoe") && !report.contains('/'), "{report}");
+    sandbox
+        .run("perplexity llama --kl-divergence-base base")
+        .assert_refused(1, &["another model", "323", "330"]);
+}
+
+#[test]
+fn a_file_of_logits_that_was_cut_short_counts_for_its_whole_chunks() {
+    let (sandbox, command) = (Sandbox::new(), "perplexity granite.gguf --kl-divergence-base base");
+    sandbox.write("base", &BASE_LOGITS[..BASE_LOGITS.len() - 1]);
+    assert_eq!(sandbox.json(command)["chunks"], 2);
+    let huge = [b"_logits_", &[0xff, 0xff, 0xff, 0x7f].repeat(3)[..]].concat();
+    for (bytes, words) in [
+        (&BASE_LOGITS[..999], "no whole chunk"),
+        (&huge, "no whole chunk"),
+        (b"", "not a file that"),
+    ] {
+        sandbox.write("base", bytes);
+        sandbox.run(command).assert_refused(1, &["base", words]);
+    }
+}
+
 #[test]
 fn bench_does_the_work_that_was_asked_for_and_reports_every_rate() {
     let report = Sandbox::new().json("bench granite.gguf --prefill 20 -n 5 --memory 64MiB");

@@ -1,5 +1,7 @@
 //! `ganglion perplexity`: how well a model predicts a text.
 
+mod base;
+
 use std::path::PathBuf;
 
 use bevy_ganglion::{Engine, EngineBuilder, ErrorKind, lab::Reference};
@@ -17,11 +19,16 @@ use crate::{
 
 /// Measure how well a model predicts a text
 #[derive(Args)]
+#[command(mut_arg("text", |it| it.required(false).required_unless_present("kl_divergence_base")))]
 pub struct Perplexity {
     /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
     model: PathBuf,
     #[command(flatten)]
     corpus: Corpus,
+    /// Score the text in a file of logits from `llama-perplexity --kl-divergence-base`, and report how
+    /// far the model strays from them
+    #[arg(long, value_name = "F", conflicts_with_all = ["text", "ctx"])]
+    kl_divergence_base: Option<PathBuf>,
     /// Print one JSON object. With an option that changes the answer, the exact model is run too,
     /// for the KL divergence from it
     #[arg(long)]
@@ -32,6 +39,9 @@ pub struct Perplexity {
 
 impl Perplexity {
     pub fn execute(self) -> Result {
+        if let Some(path) = &self.kl_divergence_base {
+            return self.compare_with_base(path, self.corpus.chunks.get());
+        }
         let input = self.corpus.open()?;
         let builder = self.engine.apply(self.corpus.builder(&self.model))?;
         let exact = (self.json && builder.changes_answer()).then(|| builder.exact());
