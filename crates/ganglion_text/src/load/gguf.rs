@@ -42,7 +42,7 @@ const KNOWN_KEYS: [&str; 18] = [
 ];
 
 /// A GGUF file has no `generation_config.json`, so further end tokens are known by their names.
-const END_TOKENS: [&str; 13] = [
+const END_TOKENS: [&str; 15] = [
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",
@@ -55,6 +55,8 @@ const END_TOKENS: [&str; 13] = [
     "<|call|>",
     "<eos>",
     "<turn|>",
+    "[EOS]",
+    "[EOT]",
     GEMMA4_CALL_END,
 ];
 /// These end a reply where the file calls them control tokens. Elsewhere they are text.

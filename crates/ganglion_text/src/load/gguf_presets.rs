@@ -59,6 +59,13 @@ const DEEPSEEK3_WORDS: &str = concat!(
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
+/// GPT-4o's, except that a run of Chinese characters is a word, and a slash does not follow a line end.
+const KIMI_WORDS: &str = concat!(
+    r"\p{Han}+|[^\r\n\p{L}\p{N}]?",
+    r"[\p{L}\p{M}--\p{Ll}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+(?i:'[stmd]|'[rv]e|'ll)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}--\p{Ll}--\p{Han}]+(?i:'[stmd]|'[rv]e|'ll)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 
 const PRESETS: &[Preset] = &[
     preset("default", &[r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}"]),
@@ -105,6 +112,7 @@ const PRESETS: &[Preset] = &[
         "deepseek-v3 hunyuan-dense joyai-llm",
         &[r"\p{N}{1,3}", r"[\x{3040}-\x{30FF}\x{4E00}-\x{9FA5}]+", DEEPSEEK3_WORDS],
     ),
+    preset("kimi-k2", &[KIMI_WORDS]),
     preset("bloom poro-chat gpt3-finnish", &[BLOOM_WORDS]),
     preset("viking", &[BLOOM_WORDS, r"\p{N}"]),
 ];

@@ -17,6 +17,10 @@ pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
     let spec = Object::parse(TOKENIZER, &text)?;
     let mut added: Vec<AddedToken> = spec.get("added_tokens")?.unwrap_or_default();
     let Configs { named, template, mut ends, suppressed } = Configs::read(files, &mut added)?;
+    // DeepSeek's files leave markup such as `<｜User｜>` unmarked, and a user could then write it.
+    for token in &mut added {
+        token.control |= token.content.starts_with("<｜") && token.content.ends_with("｜>");
+    }
 
     let model = spec.child("model")?;
     check_is_plain_bpe(&model)?;
