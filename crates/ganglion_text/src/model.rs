@@ -42,7 +42,7 @@ impl TextModel {
     /// `special_tokens_map.json`, `generation_config.json`, `config.json` and
     /// `chat_template.jinja`; or else `gguf_tokenizer.json`, one JSON object of a GGUF file's
     /// `tokenizer.*` keys and its `general.name`. SentencePiece's `tokenizer.model`, with any
-    /// `added_tokens.json`, can stand in for `tokenizer.json`.
+    /// `added_tokens.json`, can stand in for `tokenizer.json`, and so can Mistral's `tekken.json`.
     ///
     /// # Errors
     ///
@@ -54,10 +54,10 @@ impl TextModel {
         let dialect = Dialect::of(parts.template.as_ref(), parts.tokenizer.vocabulary());
         let pooling = load::pooling::load(files);
         let mut model = Self { parts, reasoning, dialect, vocab_len, pooling };
-        let end_of_calls = model.dialect.end_token(model.vocabulary());
+        let next_turns = model.dialect.end_tokens(model.vocabulary());
         let end_of_turn = model.end_of_turn();
         let ends = &mut model.parts.ends;
-        ends.extend(end_of_turn.iter().chain(&end_of_calls).chain(model.reasoning.end_tokens()));
+        ends.extend(end_of_turn.iter().chain(&next_turns).chain(model.reasoning.end_tokens()));
         ends.retain(|&token| (token as usize) < vocab_len && !model.reasoning.is_divider(token));
         ends.sort_unstable();
         ends.dedup();

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::{Cursor, Fault, GEMMA_QUOTE, Reading, Tool, xml};
+use super::section::{self, DEEPSEEK, KIMI};
+use super::{Cursor, Fault, GEMMA_QUOTE, Reading, Tool, glm, xml};
 
 /// A call's name and arguments.
 pub(crate) type Call = (String, Map<String, Value>);
@@ -27,15 +28,31 @@ pub(crate) enum CallFormat {
     Python,
     /// `<|channel|>commentary to=functions.f<|message|>{"x": 1}`
     Harmony,
+    /// `<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`
+    Glm,
+    /// `<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"x": 1}<｜tool▁call▁end｜>`, in a section
+    DeepSeek,
+    /// The same with `function<｜tool▁sep｜>f`, and then the arguments in a code block
+    DeepSeekFenced,
+    /// `<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"x": 1}<|tool_call_end|>`, in a
+    /// section
+    Kimi,
+    /// `<TOOLCALL>[{"name": "f", "arguments": {"x": 1}}]</TOOLCALL>`
+    Nemotron,
 }
 
 impl CallFormat {
     /// Tells the format from what a template mentions.
     pub(crate) fn of(mentions: impl Fn(&str) -> bool) -> Self {
-        let signs: [(&[&str], Self); 10] = [
+        let signs: [(&[&str], Self); 15] = [
             (&["<|channel|>", "<|message|>"], Self::Harmony),
             (&["<|tool_call>"], Self::Gemma),
             (&["<function=", "<parameter="], Self::Xml),
+            (&["<tool_call>", glm::KEY], Self::Glm),
+            (&[DEEPSEEK.separator, "```json"], Self::DeepSeekFenced),
+            (&[DEEPSEEK.separator], Self::DeepSeek),
+            (&[KIMI.separator], Self::Kimi),
+            (&["<TOOLCALL>"], Self::Nemotron),
             (&["[TOOL_CALLS]", "[ARGS]"], Self::Mistral),
             (&["[TOOL_CALLS]"], Self::MistralList),
             (&["<|tool_call_start|>"], Self::Python),
@@ -48,16 +65,23 @@ impl CallFormat {
         found.map_or(Self::Hermes, |(_, format)| format)
     }
 
+    pub(crate) fn is_deepseek(self) -> bool {
+        matches!(self, Self::DeepSeek | Self::DeepSeekFenced)
+    }
+
     /// What begins a call. The first is the proper one, and the models write the others too.
     pub(crate) fn openers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes => &["<tool_call>"],
+            Self::Hermes | Self::Glm => &["<tool_call>"],
             Self::Llama => &["<|python_tag|>"],
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
             Self::MistralList | Self::Mistral => &["[TOOL_CALLS]"],
             Self::Xml => &["<tool_call>", "<function="],
             Self::Gemma => &["<|tool_call>"],
             Self::Python => &["<|tool_call_start|>"],
+            Self::DeepSeek | Self::DeepSeekFenced => &DEEPSEEK.openers,
+            Self::Kimi => &KIMI.openers,
+            Self::Nemotron => &["<TOOLCALL>"],
             Self::Harmony => &[],
         }
     }
@@ -69,6 +93,10 @@ impl CallFormat {
             Self::Llama | Self::MistralList | Self::Mistral => &["]"],
             Self::Gemma => &["<tool_call|>"],
             Self::Python => &["<|tool_call_end|>", "]"],
+            Self::Glm => &["</tool_call>"],
+            Self::DeepSeek | Self::DeepSeekFenced => &DEEPSEEK.closers,
+            Self::Kimi => &KIMI.closers,
+            Self::Nemotron => &["</TOOLCALL>", "]"],
             Self::Harmony => &[],
         }
     }
@@ -78,6 +106,9 @@ impl CallFormat {
         let inner: &[_] = match self {
             Self::MistralList | Self::Mistral => &["[CALL_ID]", "[ARGS]"],
             Self::Gemma => &[GEMMA_QUOTE],
+            Self::Glm => &[glm::KEY, glm::KEY_END, glm::VALUE, glm::VALUE_END],
+            Self::DeepSeek | Self::DeepSeekFenced => std::slice::from_ref(&DEEPSEEK.separator),
+            Self::Kimi => std::slice::from_ref(&KIMI.separator),
             _ => &[],
         };
         [self.openers(), self.closers(), inner].into_iter().flatten().copied()
@@ -152,7 +183,12 @@ impl CallFormat {
                 Ok((cursor.word()?.into(), cursor.object()?))
             }
             Self::Python => Ok((cursor.word()?.into(), cursor.keywords()?)),
-            Self::Hermes | Self::Llama | Self::Granite | Self::Harmony => Err(Fault::Wrong),
+            Self::Glm => glm::read(cursor, tools),
+            Self::DeepSeek | Self::DeepSeekFenced => section::read_deepseek(cursor, is_last),
+            Self::Kimi => section::read_kimi(cursor),
+            Self::Hermes | Self::Llama | Self::Granite | Self::Harmony | Self::Nemotron => {
+                Err(Fault::Wrong)
+            }
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod cursor;
 mod format;
+pub(crate) mod glm;
+pub(crate) mod section;
 mod tool;
 mod xml;
 

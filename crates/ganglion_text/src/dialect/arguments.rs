@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::lark::{self, ANY, Lark, either, literal};
-use crate::calls::{CallFormat, GEMMA_QUOTE, Tool};
+use super::lark::{self, ANY, GAP, Lark, either, literal};
+use crate::calls::section::{DEEPSEEK, KIMI, KIMI_ID_PREFIX};
+use crate::calls::{CallFormat, GEMMA_QUOTE, Tool, glm};
 use crate::reasoning::{CHANNEL, CONSTRAIN, MESSAGE};
 
 /// The keywords that Gemma's own syntax is held to. A value with any other is written as JSON.
@@ -25,15 +26,20 @@ pub(super) fn call(lark: &mut Lark, format: CallFormat, tools: &[&Tool]) -> Stri
         either(tools.iter().map(|tool| write(lark, tool)))
     };
     let body = match format {
-        CallFormat::Hermes | CallFormat::Granite | CallFormat::MistralList => {
-            in_json(tools, "arguments")
-        }
+        CallFormat::Hermes
+        | CallFormat::Granite
+        | CallFormat::MistralList
+        | CallFormat::Nemotron => in_json(tools, "arguments"),
         CallFormat::Llama => in_json(tools, "parameters"),
         CallFormat::Mistral => each(lark, mistral),
         CallFormat::Harmony => each(lark, harmony),
         CallFormat::Xml => each(lark, xml),
         CallFormat::Gemma => each(lark, gemma),
         CallFormat::Python => each(lark, python),
+        CallFormat::Glm => each(lark, glm),
+        CallFormat::DeepSeek => each(lark, deepseek),
+        CallFormat::DeepSeekFenced => each(lark, deepseek_fenced),
+        CallFormat::Kimi => each(lark, kimi),
     };
     lark.rule(&body)
 }
@@ -77,6 +83,40 @@ fn xml(lark: &mut Lark, tool: &Tool) -> String {
         format!("{} {value}", literal(&format!("<parameter={key}>\n")))
     });
     format!("{} {parameters} \"</function>\"", literal(&format!("<function={}>\n", tool.name)))
+}
+
+fn glm(lark: &mut Lark, tool: &Tool) -> String {
+    let [key_start, key_end, start, end] =
+        [glm::KEY, glm::KEY_END, glm::VALUE, glm::VALUE_END].map(|it| lark.marker(it));
+    // Shared by the parameters, since each copy would take memory to compile.
+    let before_key = lark.rule(&format!("{GAP} {key_start}"));
+    let after_key = lark.rule(&format!("{key_end} {GAP} {start}"));
+    let text = lark.until(ANY, glm::VALUE_END);
+    let pairs = members(lark, &tool.parameters, "", |_, key, schema| {
+        let value = match choices(schema) {
+            Some(texts) => format!("{} {end}", either(texts.into_iter().map(literal))),
+            None if tool.types_of(key).contains("string") => text.clone(),
+            None => format!("{} {end}", value(schema, tool)),
+        };
+        format!("{before_key} {} {after_key} {value}", literal(key))
+    });
+    format!("{} {pairs}", literal(&tool.name))
+}
+
+fn deepseek(lark: &mut Lark, tool: &Tool) -> String {
+    let separator = lark.marker(DEEPSEEK.separator);
+    format!("{} {separator} {}", literal(&tool.name), lark::json(closed(tool)))
+}
+
+fn deepseek_fenced(lark: &mut Lark, tool: &Tool) -> String {
+    let separator = lark.marker(DEEPSEEK.separator);
+    let (head, tail) = (literal(&format!("{}\n```json\n", tool.name)), literal("\n```"));
+    format!("\"function\" {separator} {head} {} {tail}", lark::json(closed(tool)))
+}
+
+fn kimi(lark: &mut Lark, tool: &Tool) -> String {
+    let id = literal(&format!("{KIMI_ID_PREFIX}{}:", tool.name));
+    format!("{id} /[0-9]{{1,6}}/ {} {}", lark.marker(KIMI.separator), lark::json(closed(tool)))
 }
 
 fn python(lark: &mut Lark, tool: &Tool) -> String {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::repairs::{self, ATTEMPTS, Repair};
 use super::spelling::{self, Place};
-use super::{descriptions, history};
+use super::{call_ids, descriptions, history};
 use crate::calls::{CallFormat, Tool};
 use crate::template::Quoted;
 use crate::{Chat, Message, TextError, TextModel, chat};
@@ -65,9 +65,13 @@ impl Fitting<'_> {
     }
 
     fn repair(&self, messages: Vec<Message>, repairs: &[Repair]) -> Vec<Message> {
-        let messages = repairs::apply(repairs, messages, self.original.continue_final_message);
+        let mut messages = repairs::apply(repairs, messages, self.original.continue_final_message);
         match self.model.dialect().format {
             CallFormat::Harmony => history::place_text_for_harmony(messages),
+            CallFormat::Kimi => {
+                call_ids::number_for_kimi(&mut messages);
+                messages
+            }
             _ => messages,
         }
     }

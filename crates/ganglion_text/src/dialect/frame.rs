@@ -71,10 +71,11 @@ impl Frame<'_> {
             return format!("({channel} \"analysis\" {message} {text} {start} \"assistant\")?");
         }
         let Some(brackets) = syntax.brackets else { return String::new() };
+        let lead = if syntax.opens_with_line_break { r#""\n"?"# } else { "" };
         let thought = match lark.token(brackets.open) {
-            Some(open) => format!("{open} {}", lark.until(ANY, brackets.close)),
+            Some(open) => format!("{lead} {open} {}", lark.until(ANY, brackets.close)),
             // In one lexeme, since the lexer never goes back to a shorter one.
-            None => lark.until(&format!("{} {ANY}", literal(brackets.open)), brackets.close),
+            None => lark.until(&format!("{lead} {} {ANY}", literal(brackets.open)), brackets.close),
         };
         format!("({thought} {GAP})?")
     }
@@ -121,12 +122,19 @@ impl Frame<'_> {
             CallFormat::Gemma => repeated(format!("{call} {close}")),
             CallFormat::Mistral => repeated(call.clone()),
             CallFormat::Granite | CallFormat::MistralList => list,
-            CallFormat::Python => format!("{list} {close}"),
+            CallFormat::Python | CallFormat::Nemotron => format!("{list} {close}"),
+            CallFormat::Glm => repeated(format!("{call} {GAP} {close}")),
+            CallFormat::DeepSeek | CallFormat::DeepSeekFenced | CallFormat::Kimi => {
+                let [begin, end] =
+                    [format.openers(), format.closers()].map(|it| lark.marker(it[1]));
+                let block = format!("{begin} {call} {end} {GAP}");
+                format!("{GAP} {block} {} {close}", more(block.clone()))
+            }
             CallFormat::Llama | CallFormat::Harmony => call.clone(),
         };
 
-        // XML's other opener is part of the call.
-        let openers = if format == CallFormat::Xml { &[opener] } else { format.openers() };
+        // Any other format's second opener is part of the call.
+        let openers = if format == CallFormat::Granite { format.openers() } else { &[opener] };
         let open = either(openers.iter().map(|opener| match prose {
             Some(prose) => lark.until(&format!("{prose}?"), opener),
             None => lark.marker(opener),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 
-use super::Dialect;
+use super::{Dialect, call_ids};
 use crate::calls::{self, CallFormat, Cursor};
 use crate::chat::{self, THOUGHT_FIELDS};
 use crate::{Chat, Message, TextError, ToolCall};
@@ -19,6 +19,7 @@ pub(super) fn adapt(chat: &Chat, dialect: &Dialect) -> Result<Vec<Message>, Text
     messages.iter_mut().for_each(|message| message.flatten(dialect.reads_thought_parts));
     adapt_developer(&mut messages, dialect);
     link_calls(&mut messages, dialect.format);
+    call_ids::order_results(&mut messages);
     if matches!(dialect.format, CallFormat::Llama | CallFormat::Harmony) {
         messages = one_call_a_turn(messages);
     }

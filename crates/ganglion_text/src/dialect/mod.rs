@@ -5,6 +5,7 @@
 
 mod arguments;
 mod budget;
+mod call_ids;
 mod descriptions;
 mod fitting;
 mod frame;
@@ -38,6 +39,12 @@ pub(crate) struct Dialect {
     writes_calls: bool,
     /// Whether it wants results in the message that made the calls, as Gemma 4's first did.
     nests_results: bool,
+    /// Whether it joins a call's arguments to a string, as `DeepSeek`'s own do.
+    wants_arguments_as_text: bool,
+    /// Whether it takes any content but null for a turn of text, as `DeepSeek`'s first ones do.
+    wants_null_beside_calls: bool,
+    /// Whether thinking is switched off by `/no_think` in the system message.
+    has_switch_in_text: bool,
     knows_developer: bool,
     /// Whether it writes a content part of the type `thinking`, as Ministral 3's does.
     reads_thought_parts: bool,
@@ -53,13 +60,17 @@ impl Dialect {
         let quotes =
             |word: &str| mentions(&format!("'{word}'")) || mentions(&format!("\"{word}\""));
         let format = CallFormat::of(mentions);
-        let writes_tools = format != CallFormat::Hermes || mentions("tools");
+        let writes_tools =
+            !(format == CallFormat::Hermes || format.is_deepseek()) || mentions("tools");
         Self {
             format,
             brackets: Brackets::of(mentions, vocabulary),
             writes_tools,
-            writes_calls: writes_tools && mentions("tool_calls"),
+            writes_calls: (writes_tools || format.is_deepseek()) && mentions("tool_calls"),
             nests_results: mentions("tool_responses") && !mentions("tool_call_id"),
+            wants_arguments_as_text: format.is_deepseek() && !mentions("tojson"),
+            wants_null_beside_calls: format.is_deepseek() && mentions("['content'] is not none"),
+            has_switch_in_text: format == CallFormat::Nemotron && mentions(spelling::NO_THINK),
             knows_developer: quotes("developer"),
             reads_thought_parts: mentions("[THINK]") && quotes("thinking"),
             switch: if mentions("enable_thinking") { "enable_thinking" } else { "thinking" },
@@ -67,9 +78,14 @@ impl Dialect {
         }
     }
 
-    /// Gemma ends a turn of calls with the token that opens their results.
-    pub(crate) fn end_token(&self, vocabulary: &Vocabulary) -> Option<u32> {
-        vocabulary.id("<|tool_response>").filter(|_| self.format == CallFormat::Gemma)
+    /// The tokens that end a reply by opening what follows it: its results, or the user's turn.
+    pub(crate) fn end_tokens(&self, vocabulary: &Vocabulary) -> Vec<u32> {
+        let texts: &[_] = match self.format {
+            CallFormat::Gemma => &["<|tool_response>"],
+            CallFormat::Glm => &["<|observation|>", "<|user|>"],
+            _ => &[],
+        };
+        texts.iter().filter_map(|text| vocabulary.id(text)).collect()
     }
 }
 

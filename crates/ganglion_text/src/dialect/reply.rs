@@ -21,6 +21,7 @@ impl TextModel {
     ) -> ReplyParser {
         let Dialect { format, brackets, .. } = *self.dialect();
         let is_harmony = format == CallFormat::Harmony;
+        let opens_with_line_break = format == CallFormat::Glm;
         let tools = if steering.tool_choice == ToolChoice::None { &[] } else { tools };
         let format = Some(format).filter(|_| !tools.is_empty());
 
@@ -34,6 +35,7 @@ impl TextModel {
             brackets,
             is_harmony,
             may_think: !thought_ends.any(|end| tail.trim_end().ends_with(end)),
+            opens_with_line_break,
             format,
             tools: tools.iter().filter_map(Tool::of).collect(),
             stops_at_call: steering.one_call,

@@ -7,6 +7,9 @@ use serde_json::{Map, Value, json};
 
 use super::Dialect;
 use crate::calls::CallFormat;
+use crate::calls::section::{DEEPSEEK, Section};
+
+pub(super) const NO_THINK: &str = "/no_think";
 
 /// Granite's template says how to call a tool only if the chat has no system message.
 const GRANITE_ADVICE: &str = "You have access to the following tools. When a tool is needed to \
@@ -22,17 +25,29 @@ pub(super) enum Place {
 
 pub(super) fn amend(context: &mut Map<String, Value>, dialect: &Dialect, place: Place) {
     let tools = context.get("tools").and_then(Value::as_array).cloned();
+    let is_thinking_off = context.get(dialect.switch).is_some_and(|thinks| thinks == false);
     let Some(Value::Array(messages)) = context.get_mut("messages") else { return };
+    if dialect.has_switch_in_text && is_thinking_off {
+        match messages.first_mut().filter(|first| first["role"] == "system") {
+            Some(first) => append(first, " ", NO_THINK),
+            None => messages.insert(0, json!({"role": "system", "content": NO_THINK})),
+        }
+    }
     if tools.is_none() && messages.iter().all(|message| message["tool_calls"].is_null()) {
         return;
     }
-    if !dialect.writes_calls {
-        messages.iter_mut().for_each(|message| spell_calls(message, dialect.format));
+    for message in messages.iter_mut() {
+        match dialect.writes_calls {
+            true => reshape_calls(message, dialect),
+            false => spell_calls(message, dialect.format),
+        }
     }
     if !dialect.writes_tools {
-        results_as_user_turns(messages);
+        if !dialect.writes_calls {
+            results_as_user_turns(messages);
+        }
         if let Some(tools) = tools {
-            describe(&tools, messages, place);
+            describe(&tools, messages, dialect.format, place);
         }
     } else if dialect.nests_results {
         nest_results(messages);
@@ -45,6 +60,18 @@ pub(super) fn amend(context: &mut Map<String, Value>, dialect: &Dialect, place: 
         {
             append(first, " ", GRANITE_ADVICE);
         }
+    }
+}
+
+fn reshape_calls(message: &mut Value, dialect: &Dialect) {
+    let Some(Value::Array(calls)) = message.get_mut("tool_calls") else { return };
+    if dialect.wants_arguments_as_text {
+        for arguments in calls.iter_mut().filter_map(|it| it.pointer_mut("/function/arguments")) {
+            *arguments = dumps(arguments).into();
+        }
+    }
+    if dialect.wants_null_beside_calls && text_of(message).trim().is_empty() {
+        message["content"] = Value::Null;
     }
 }
 
@@ -94,12 +121,12 @@ fn nest_results(messages: &mut Vec<Value>) {
     });
 }
 
-fn describe(tools: &[Value], messages: &mut Vec<Value>, place: Place) {
+fn describe(tools: &[Value], messages: &mut Vec<Value>, format: CallFormat, place: Place) {
     let tools = tools.iter().map(dumps).collect::<Vec<_>>().join("\n");
     let description = format!(
         "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n\
-         To call one, write its name and arguments as JSON, in this form:\n<tool_call>\n\
-         {{\"name\": <function-name>, \"arguments\": <args-json-object>}}\n</tool_call>"
+         To call one, write its name and arguments as JSON, in this form:\n{}",
+        call_form(format)
     );
     let role = if place == Place::System { "system" } else { "user" };
     match messages.iter_mut().find(|message| message["role"] == role) {
@@ -109,6 +136,23 @@ fn describe(tools: &[Value], messages: &mut Vec<Value>, place: Place) {
         }
         None => messages.insert(0, json!({"role": role, "content": description})),
     }
+}
+
+fn call_form(format: CallFormat) -> String {
+    let (name, arguments) = ("<function-name>", "<args-json-object>");
+    let Section { openers: [open, begin], closers: [close, end], separator } = &DEEPSEEK;
+    let call = match format {
+        CallFormat::DeepSeek => format!("{name}{separator}{arguments}"),
+        CallFormat::DeepSeekFenced => {
+            format!("function{separator}{name}\n```json\n{arguments}\n```")
+        }
+        _ => {
+            return format!(
+                "<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>"
+            );
+        }
+    };
+    format!("{open}{begin}{call}{end}{close}")
 }
 
 fn text_of(message: &Value) -> &str {

@@ -79,6 +79,8 @@ pub(crate) struct Syntax {
     pub(crate) is_harmony: bool,
     /// False if the prompt ends with a thought that is over.
     pub(crate) may_think: bool,
+    /// Whether the model starts its turn with a line break, which is markup.
+    pub(crate) opens_with_line_break: bool,
     /// `None` if there are no tools.
     pub(crate) format: Option<CallFormat>,
     pub(crate) tools: Vec<Tool>,
@@ -106,7 +108,7 @@ pub(crate) enum State {
 
 impl ReplyParser {
     pub(crate) fn new(syntax: Syntax, state: State) -> Self {
-        let has_markup = matches!(state, State::Thinking(_));
+        let has_markup = syntax.opens_with_line_break || matches!(state, State::Thinking(_));
         Self { syntax: Arc::new(syntax), state, has_markup, ..Self::default() }
     }
 

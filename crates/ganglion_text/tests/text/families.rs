@@ -9,7 +9,46 @@ use crate::fixtures::with_controls;
 pub const PLAIN: &str = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}";
 
 /// What each family's template mentions, and its control tokens.
-const FAMILIES: [(&str, &str, &[&str]); 10] = [
+const FAMILIES: [(&str, &str, &[&str]); 16] = [
+    ("glm", "<tool_call> <arg_key> </think>", &["<|user|>", "<|observation|>"]),
+    (
+        "glm with tokens",
+        "<tool_call> <arg_key> </think>",
+        &[
+            "</think>",
+            "<tool_call>",
+            "</tool_call>",
+            "<arg_key>",
+            "</arg_key>",
+            "<arg_value>",
+            "</arg_value>",
+        ],
+    ),
+    (
+        "deepseek",
+        "<｜tool▁sep｜> </think>",
+        &[
+            "<｜tool▁calls▁begin｜>",
+            "<｜tool▁call▁begin｜>",
+            "<｜tool▁sep｜>",
+            "<｜tool▁call▁end｜>",
+            "<｜tool▁calls▁end｜>",
+        ],
+    ),
+    ("deepseek r1", "<｜tool▁sep｜> ```json </think>", &[]),
+    (
+        "kimi",
+        "<|tool_call_argument_begin|>",
+        &[
+            "<|tool_calls_section_begin|>",
+            "<|tool_call_begin|>",
+            "<|tool_call_argument_begin|>",
+            "<|tool_call_end|>",
+            "<|tool_calls_section_end|>",
+            "[EOS]",
+        ],
+    ),
+    ("nemotron", "<TOOLCALL> </think> /no_think", &[]),
     ("qwen", "<tool_call> </think> enable_thinking", &[]),
     ("xml", "<function= <parameter= </think>", &[]),
     ("llama", "<|start_header_id|> ipython", &["<|python_tag|>"]),

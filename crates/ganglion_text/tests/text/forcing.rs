@@ -47,7 +47,8 @@ impl Held {
     /// What is read of a reply whose tokens are picked at random, with a liking for those that close.
     fn ramble(&self, mut seed: u64) -> Value {
         let (mut matcher, mut reply) = (self.matcher.clone(), Vec::new());
-        let closing = ["</think>", "</parameter>"].map(|it| self.model.encode_raw(it).unwrap());
+        let closing = ["</think>", "</parameter>", "</arg_value>"]
+            .map(|it| self.model.encode_raw(it).unwrap());
         let mut planned = Vec::new();
         loop {
             let allowed = self.allowed(&mut matcher);
@@ -55,9 +56,9 @@ impl Held {
             let pick = (seed >> 33) as usize;
             let is_free = allowed.len() > 200;
             if is_free && planned.is_empty() {
-                planned = match pick % 4 {
-                    0 | 1 => closing[pick % 4].iter().rev().copied().collect(),
-                    2 => self.model.encode_raw("\"").unwrap(),
+                planned = match pick % 5 {
+                    at @ 0..3 => closing[at].iter().rev().copied().collect(),
+                    3 => self.model.encode_raw("\"").unwrap(),
                     _ => allowed.iter().copied().filter(|&it| self.model.is_control(it)).collect(),
                 };
             }
@@ -75,7 +76,36 @@ impl Held {
 }
 
 /// A call as each family writes it. `DAYS` stands for the value of `days`.
-const CALLS: [(&str, &str); 9] = [
+const CALLS: [(&str, &str); 15] = [
+    (
+        "glm",
+        "\n<think>Hm.</think>\n<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>A</arg_value>\n\
+         <arg_key>days</arg_key>\n<arg_value>DAYS</arg_value>\n</tool_call>",
+    ),
+    (
+        "glm with tokens",
+        "\n<think>Hm.</think><tool_call>weather<arg_key>city</arg_key><arg_value>A</arg_value>\
+         <arg_key>days</arg_key><arg_value>DAYS</arg_value></tool_call>",
+    ),
+    (
+        "deepseek",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{\"city\": \"A\", \"days\": DAYS}\
+         <｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "deepseek r1",
+        "<think>Hm.</think>\n\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n\
+         ```json\n{\"city\": \"A\", \"days\": DAYS}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "kimi",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:12<|tool_call_argument_begin|>\
+         {\"city\": \"A\", \"days\": DAYS}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (
+        "nemotron",
+        r#"<TOOLCALL>[{"name": "weather", "arguments": {"city": "A", "days": DAYS}}]</TOOLCALL>"#,
+    ),
     (
         "qwen",
         "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"A\", \"days\": DAYS}}\n</tool_call>",

@@ -26,7 +26,28 @@ fn each_family_s_calls_are_read() {
     let gemma = r#"<|tool_call>call:weather{city:<|"|>Tromsø<|"|>,days:3,metric:true}<tool_call|><|tool_call>call:now{}<tool_call|>"#;
     let python = "<|tool_call_start|>[weather(city='Tromsø', days=3, metric=True), now()]\
                   <|tool_call_end|>";
+    let glm = "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Tromsø</arg_value>\n\
+               <arg_key>days</arg_key>\n<arg_value>3</arg_value>\n<arg_key>metric</arg_key>\n\
+               <arg_value>true</arg_value>\n</tool_call>\n<tool_call>now\n</tool_call>";
+    let deepseek = |first: String, second: &str| {
+        format!(
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{first}<｜tool▁call▁end｜>\n\
+             <｜tool▁call▁begin｜>{second}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+        )
+    };
+    let fenced = format!("function<｜tool▁sep｜>weather\n```json\n{arguments}\n```");
+    let kimi = format!(
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:9\
+         <|tool_call_argument_begin|>{arguments}<|tool_call_end|><|tool_call_begin|>functions.now:10\
+         <|tool_call_argument_begin|>{{}}<|tool_call_end|><|tool_calls_section_end|>"
+    );
     for (family, reply) in [
+        ("glm", glm.into()),
+        ("glm with tokens", glm.replace('\n', "")),
+        ("deepseek", deepseek(format!("weather<｜tool▁sep｜>{arguments}"), "now<｜tool▁sep｜>{}")),
+        ("deepseek r1", deepseek(fenced, "function<｜tool▁sep｜>now\n```json\n{}\n```")),
+        ("kimi", kimi),
+        ("nemotron", format!("<TOOLCALL>[{first}, {second}]</TOOLCALL>\n")),
         (
             "qwen",
             format!("<tool_call>\n{first}\n</tool_call>\n<tool_call>\n{second}\n</tool_call>"),
@@ -71,6 +92,7 @@ fn harmony_is_divided_by_channel_and_recipient() {
 fn thinking_comes_apart_from_the_answer() {
     for (family, reply) in [
         ("qwen", "<think>\nHm, 1 < 2.\n\nSo.\n</think>\n\nYes. <think>"),
+        ("glm", "\n<think>Hm, 1 < 2.\n\nSo.</think>\nYes. <think>"),
         ("mistral", "[THINK]Hm, 1 < 2.\n\nSo.[/THINK]Yes. <think>"),
         ("gemma", "<|channel>thought\nHm, 1 < 2.\n\nSo.\n<channel|>Yes. <think>"),
         ("granite 3.3", "<think>Hm, 1 < 2.\n\nSo.</think><response>Yes. <think></response>"),
@@ -78,6 +100,7 @@ fn thinking_comes_apart_from_the_answer() {
         assert_eq!(parsed(family, reply), json!(["Hm, 1 < 2.\n\nSo.", "Yes. <think>", []]));
     }
     assert_eq!(parsed("qwen", "<think>Cut o</thi"), json!(["Cut o</thi", "", []]));
+    assert_eq!(parsed("glm", "\nYes."), json!(["", "Yes.", []]));
     assert_eq!(parsed("llama", "<think>No.</think>"), json!(["", "<think>No.</think>", []]));
 }
 
@@ -104,6 +127,10 @@ fn what_is_not_a_whole_call_is_text() {
         ("llama", r#"{"name": "Ada", "parameters": {}}"#),
         ("llama", "<|python_tag|>print(1)"),
         ("granite", "[1, 2]"),
+        ("glm", "Use <tool_call> tags </tool_call>."),
+        ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"),
+        ("deepseek", "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{\"ci"),
+        ("kimi", "<|tool_call_begin|>functions.now:0<|tool_call_end|>"),
         ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo"),
         ("gemma", r#"<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>"#),
         ("lfm2", "<|tool_call_start|>[weather(Oslo)]<|tool_call_end|>"),
@@ -131,6 +158,7 @@ fn the_schema_says_what_an_unquoted_value_is() {
     for (key, text, value) in [
         ("city", "1984", json!("1984")),
         ("city", " \"a\"\n</parameter> b\n", json!(" \"a\"\n</parameter> b\n")),
+        ("city", "a</arg_value> b", json!("a</arg_value> b")),
         ("days", "7", json!(7)),
         ("days", "a week", json!("a week")),
         ("note", "None", json!(null)),
@@ -141,6 +169,10 @@ fn the_schema_says_what_an_unquoted_value_is() {
         let reply =
             format!("<function=weather>\n<parameter={key}>\n{text}\n</parameter>\n</function>");
         assert_eq!(parsed("xml", &reply)[2][0][1], json!({key: value}));
+        let reply = format!(
+            "<tool_call>weather<arg_key>{key}</arg_key><arg_value>{text}</arg_value></tool_call>"
+        );
+        assert_eq!(parsed("glm", &reply)[2][0][1], json!({key: value}));
     }
 }
 
@@ -176,9 +208,13 @@ fn ids_differ_between_calls_and_between_turns_and_suit_mistral() {
 }
 
 #[test]
-fn gemma_s_turn_ends_where_the_results_would_begin() {
-    let model = speaker("gemma");
-    assert!(model.decode(model.end_tokens()).contains("<|tool_response>"));
+fn a_turn_ends_at_each_of_its_family_s_end_tokens() {
+    for (family, ends) in
+        [("gemma", "<|tool_response>"), ("glm", "<|user|><|observation|>"), ("kimi", "[EOS]")]
+    {
+        let model = speaker(family);
+        assert!(model.decode(model.end_tokens()).contains(ends), "{family}");
+    }
 }
 
 #[test]

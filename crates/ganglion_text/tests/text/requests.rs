@@ -2,6 +2,7 @@
 
 mod budget;
 mod continuing;
+mod dialects;
 pub mod generated;
 mod repairs;
 
@@ -40,14 +41,14 @@ fn a_template_gets_strings_objects_and_the_names_of_results() {
     assert_eq!([&messages[0]["content"], &messages[1]["content"]], ["Cold?", ""]);
     let arguments = |index: usize| &messages[1]["tool_calls"][index]["function"]["arguments"];
     assert_eq!([arguments(0), arguments(1)], [&json!({"city": "Oslo"}), &json!({})]);
-    assert_eq!([&messages[2]["name"], &messages[2]["tool_call_id"]], ["now", "call_2"]);
+    assert_eq!([&messages[3]["name"], &messages[3]["tool_call_id"]], ["now", "call_2"]);
 }
 
 #[test]
 fn mistral_gets_ids_of_its_own_shape_that_still_match() {
     let messages = seen("mistral", round_of_calls());
     let ids = [0, 1].map(|index| messages[1]["tool_calls"][index]["id"].as_str().unwrap());
-    assert_eq!([&messages[3]["tool_call_id"], &messages[2]["tool_call_id"]], ids);
+    assert_eq!([&messages[2]["tool_call_id"], &messages[3]["tool_call_id"]], ids);
     assert!(ids[0] != ids[1] && ids.iter().all(|id| id.len() == 9), "{ids:?}");
 }
 
@@ -75,7 +76,7 @@ fn calls_that_a_template_passes_over_are_written_for_it_and_results_stay_text() 
         r#"[{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "now", "arguments": {}}]"#;
     let expected = format!(
         "weather now user:Cold?<|im_end|>assistant:<|tool_call|>{calls}<|im_end|>\
-         tool_response:noon<|im_end|>tool_response:<|tool_call|>-3<|im_end|>"
+         tool_response:<|tool_call|>-3<|im_end|>tool_response:noon<|im_end|>"
     );
     assert_eq!(encoded.text, expected);
     let marker = model.encode_raw("<|tool_call|>").unwrap()[0];
@@ -91,7 +92,8 @@ fn tools_that_a_template_passes_over_are_described_or_refused() {
     chat.messages = round_of_calls();
     let text = prompt(&with_controls(&[], PLAIN), &chat);
     assert!(text.starts_with("system:") && text.contains(r#"{"name": "now"}"#), "{text}");
-    let results = "</tool_call><|im_end|>user:<tool_response>\nnoon\n</tool_response>\n<tool_r";
+    let results =
+        "</tool_call><|im_end|>user:<tool_response>\n<|tool_call|>-3\n</tool_response>\n<tool_r";
     assert!(text.contains(results), "{text}");
 
     let no_system = PLAIN.replace("in messages", "in messages if m.role != 'system'");

@@ -55,9 +55,13 @@ fn calls_go_through_real_templates_and_come_back() {
         chat.add_generation_prompt = false;
         let whole = render(&chat);
         // The prompt may end with a thought that the turn lacks.
-        let shared = whole.bytes().zip(prompt.bytes()).take_while(|(a, b)| a == b).count();
-        let reply = &whole
-            [if shared == prompt.len() { shared } else { whole[..shared].rfind('\n').unwrap() }..];
+        let same = whole.chars().zip(prompt.chars()).take_while(|(a, b)| a == b);
+        let shared: usize = same.map(|(it, _)| it.len_utf8()).sum();
+        let reply = &whole[if shared == prompt.len() {
+            shared
+        } else {
+            whole[..shared].rfind(['\n', '>']).unwrap() + 1
+        }..];
         let ends = [
             "<|im_end|>",
             "</s>",
@@ -66,9 +70,12 @@ fn calls_go_through_real_templates_and_come_back() {
             "<|eot_id|>",
             "<|call|>",
             "<turn|>",
+            "<end_of_turn>",
+            "<｜end▁of▁sentence｜>",
+            "<SPECIAL_12>",
             "<|tool_response>",
         ];
-        let end = ends.iter().filter_map(|end| reply.find(end)).min().unwrap();
+        let end = ends.iter().filter_map(|end| reply.find(end)).min().unwrap_or(reply.len());
         let parsed = families::read(&model, &parser, &reply[..end]);
         assert_eq!(parsed, json!(["", "", [["weather", arguments]]]), "{name}");
 

@@ -148,7 +148,11 @@ fn strict(refused: &[&str], dropped: &[&str]) -> String {
 #[test]
 fn any_history_reaches_each_family_s_template_whole() {
     let early_system = "m.role == 'system' and messages[-1].role != 'user'";
-    let families: [(_, &[_], &[_]); 9] = [
+    let families: [(_, &[_], &[_]); 13] = [
+        ("glm", &[], &[]),
+        ("deepseek", &[], &[]),
+        ("kimi", &[], &[]),
+        ("nemotron", &[], &[SYSTEM_FIRST]),
         ("qwen", &[], &[]),
         ("xml", &[SYSTEM_FIRST, NEEDS_USER], &[]),
         ("llama", &[ONE_CALL, NEEDS_USER], &[CALL_TEXT]),

@@ -19,7 +19,10 @@ fn turns_are_joined_or_added_only_for_a_template_that_needs_them_to_alternate() 
     chat.messages = round_of_calls();
     chat.messages.extend([Message::user("d"), Message::tool("stray", "e")]);
     let text = ends_as_bars(alternating(), &chat);
-    assert!(text.ends_with("-3|assistant:Understood.|user:d\n\nA tool returned:\n\ne|"), "{text}");
+    assert!(
+        text.ends_with("noon|assistant:Understood.|user:d\n\nA tool returned:\n\ne|"),
+        "{text}"
+    );
 }
 
 #[test]
