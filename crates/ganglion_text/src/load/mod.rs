@@ -1,5 +1,6 @@
 //! From a model's files to the [`Parts`] of a [`TextModel`](crate::TextModel). Each format is read
-//! as its own reference reads it: `transformers` for a folder, llama.cpp for GGUF.
+//! as its own reference reads it: `transformers` for a folder, `mistral_common` for `tekken.json`,
+//! llama.cpp for GGUF.
 
 mod configs;
 mod gguf;
@@ -11,6 +12,7 @@ mod protobuf;
 mod sampling;
 mod sentencepiece;
 mod stages;
+mod tekken;
 mod transformers;
 
 use std::borrow::Cow;
@@ -22,6 +24,7 @@ use crate::{Sampling, TextError, file, quote_non_finite};
 
 const TOKENIZER: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
+const TEKKEN: &str = "tekken.json";
 /// What errors call `gguf_tokenizer.json`, a file that users never see.
 const GGUF: &str = "the GGUF file's tokenizer";
 /// Keeps every offset within a `u32`. The largest real tokenizers have 35 MB.
@@ -50,10 +53,13 @@ pub(crate) fn load(files: &Files) -> Result<Parts, TextError> {
     if let Some(text) = read_text(files, "gguf_tokenizer.json")? {
         return gguf::load(files, &text);
     }
-    if !files.contains_key(TOKENIZER)
-        && let Some(bytes) = read(files, SENTENCEPIECE)?
-    {
-        return sentencepiece::load(files, bytes);
+    if !files.contains_key(TOKENIZER) {
+        if let Some(text) = read_text(files, TEKKEN)? {
+            return tekken::load(files, &text);
+        }
+        if let Some(bytes) = read(files, SENTENCEPIECE)? {
+            return sentencepiece::load(files, bytes);
+        }
     }
     transformers::load(files)
 }

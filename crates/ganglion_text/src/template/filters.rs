@@ -10,7 +10,7 @@ use super::growth::{
 use super::markup::{self, escape};
 use super::measuring::{self, per_item, without_view};
 use super::printing::to_str;
-use super::tojson::{margin, tojson};
+use super::tojson::{json_or_text, margin, tojson};
 use super::{memory, strings};
 
 type Args = Rest<ValueOrKwargs>;
@@ -21,6 +21,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter("dictsort", dictsort);
     environment.add_filter("float", float);
     environment.add_filter("int", int);
+    environment.add_filter("json_or_text", json_or_text);
     environment.add_filter("string", to_str);
     environment.add_filter("trim", trim);
     environment.add_filter("truncate", truncate);

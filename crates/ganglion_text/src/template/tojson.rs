@@ -1,7 +1,7 @@
 //! The `tojson` filter of `transformers`, which is Python's `json.dumps`: spaces after separators,
 //! keys in their own order, nothing escaped for HTML.
 
-use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
+use minijinja::value::{Rest, Serde, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::arguments::{bind, typed};
@@ -11,6 +11,8 @@ use super::printing::float;
 use super::quoting::{ESCAPE, MARK};
 
 const MAX_INDENT: usize = 256;
+/// What a parsed value takes apart from its text, in both of the forms that it goes through.
+const PARSED_VALUE_BYTES: usize = 512;
 
 pub(super) fn tojson(
     state: &State,
@@ -37,6 +39,20 @@ pub(super) fn tojson(
     };
     writer.value(value, 0)?;
     Ok(writer.json)
+}
+
+/// The value that a string spells in JSON, or else what it was given. Jinja has no such filter: it is
+/// for the built-in templates.
+pub(super) fn json_or_text(state: &State, value: &Value) -> Result<Value, Error> {
+    let Some(text) = value.as_str() else { return Ok(value.clone()) };
+    let values = match text.trim_start().starts_with(['[', '{']) {
+        true => 1 + text.matches([',', '[', '{']).count(),
+        false => 1,
+    };
+    state.consume_fuel((values + text.len() / 64) as u64)?;
+    memory::reserve(state, 2 * text.len() + values.saturating_mul(PARSED_VALUE_BYTES))?;
+    let parsed = serde_json::from_str::<serde_json::Value>(text);
+    Ok(parsed.map_or_else(|_| value.clone(), |json| Value::from(Serde(&json))))
 }
 
 /// An indent is a number of spaces, or a string.

@@ -39,7 +39,7 @@ fn byte_token(text: &str) -> Option<u8> {
 }
 
 /// The bytes that Latin-1 cannot print take the characters from U+0100 on, in order.
-pub(super) fn byte_to_char(byte: u8) -> char {
+pub(crate) fn byte_to_char(byte: u8) -> char {
     let code = u32::from(byte);
     let code = match byte {
         0x00..=0x20 => code + 0x100,

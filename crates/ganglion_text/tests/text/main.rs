@@ -1,5 +1,5 @@
 //! The public API against its references. The scripts in `tests/fixtures` record what
-//! `transformers`, `sentencepiece` and llama.cpp answer.
+//! `transformers`, `sentencepiece`, `mistral_common` and llama.cpp answer.
 
 mod adjusting;
 mod chats;
@@ -20,4 +20,5 @@ mod schemas;
 mod sentencepiece;
 mod shared_data;
 mod streaming;
+mod tekken;
 mod tokenizing;

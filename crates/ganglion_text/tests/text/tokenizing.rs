@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::fixtures::*;
 
-fn assert_ids_match(fixture: &Value, load: impl Fn(&str) -> TextModel) {
+pub fn assert_ids_match(fixture: &Value, load: impl Fn(&str) -> TextModel) {
     let texts: Vec<String> = typed(&fixture["texts"]);
     for (name, case) in fixture["cases"].as_object().unwrap() {
         let model = load(name);
