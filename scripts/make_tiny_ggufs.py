@@ -36,8 +36,9 @@ def convert(family: Family, target: Path) -> None:
         converter = conversion.get_model_class(family.published_config({})["architectures"][0])
         # The converter expects these configs as they are published, and `transformers` would rewrite them.
         if family.config["model_type"] in ("nemotron_h", "qwen4_exp_text"):
-            config = {"load_hparams": lambda *_, **__: family.published_config({})}
-            stack.enter_context(patch.multiple(conversion.ModelBase, **config))
+            stack.enter_context(
+                patch.object(conversion.ModelBase, "load_hparams", lambda *_, **__: family.published_config({}))
+            )
         changes = {
             # Each family expects a tokenizer of its own kind, and knows pre-tokenizers by a hash of their output.
             "set_vocab": converter._set_vocab_gpt2,

@@ -76,7 +76,9 @@ def prompts(args: argparse.Namespace) -> dict[str, str]:
 
 def compare(args: argparse.Namespace, scratch: Path) -> Figures:
     gguf, pack, prompt = args.dir / f"{args.model}.gguf", args.dir / f"{args.model}.pack", scratch / "prompt.txt"
-    if not pack.exists():
+    if args.in_place:
+        pack = gguf
+    elif not pack.exists():
         pack = scratch / "model.pack"
         execute([args.ganglion, "pack", gguf, "-o", pack])
     count = args.n or (2 if args.prefill else 96)
@@ -130,6 +132,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("--text", type=Path, default=default_text, help="cut or repeated to make that prompt")
     flags.add_argument("--prompt", type=Path, action="append", help="default: the four in prompts/")
     flags.add_argument("-n", type=int, help="tokens to generate (96); with --prefill, time these after that prompt")
+    flags.add_argument("--in-place", action="store_true", help="run the GGUF file itself, and make no pack")
     flags.add_argument("--rounds", type=int, default=1)
     flags.add_argument("--threads", type=int, default=2)
     flags.add_argument("--dir", type=Path, default=Path.home() / ".cache/ganglion-bench")

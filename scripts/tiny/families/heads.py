@@ -76,7 +76,8 @@ def save_drafts(path: Path, reference: Reference, begin: Callable[[list[int]], S
         leads = [float(-row.topk(2).values.diff()) for row in rows]
         if min(leads + reference.router_margins) > MARGIN and all(token in ORDINARY_TOKENS for token in text):
             logits = torch.stack(rows[1:]).numpy()
-            return safetensors.numpy.save_file({"tokens": np.array(text, np.int32), "logits": logits}, path)
+            safetensors.numpy.save_file({"tokens": np.array(text, np.int32), "logits": logits}, path)
+            return
     raise AssertionError(f"no prompt suits {path}")
 
 

@@ -59,9 +59,9 @@ GRANITE_HYBRID: Config = {
 
 
 def nemotron_layout(tensors: Tensors, _: np.random.Generator) -> Tensors:
-    published = {}
-    for name, values in tensors.items():
-        name = name.replace("model.", "backbone.", 1)
+    published: Tensors = {}
+    for own, values in tensors.items():
+        name = own.replace("model.", "backbone.", 1)
         parent, _, last = name.rpartition(".")
         if parent.endswith("experts"):
             published |= {f"{parent}.{index}.{last}.weight": one for index, one in enumerate(values)}

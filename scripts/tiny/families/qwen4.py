@@ -61,7 +61,7 @@ def layout(tensors: Tensors, rng: np.random.Generator) -> Tensors:
 
 
 MISREADINGS: list[Config] = [{"indexer_budget": 36}, {"indexer_compress_ratio": 2}]
-GAINS = {"o_proj": 2, "hyper_connection_mixer.hc_norm": 3, "input_mix": 2}
+GAINS: dict[str, float] = {"o_proj": 2, "hyper_connection_mixer.hc_norm": 3, "input_mix": 2}
 
 FAMILIES = [
     Family(

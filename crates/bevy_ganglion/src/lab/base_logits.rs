@@ -42,11 +42,12 @@ pub struct Comparison {
     pub position: usize,
     /// The natural logarithm of the probability that the engine gave the next token.
     pub log_probability: f64,
-    /// The same in the file.
+    /// The same in the file. Where that says only that the token was below its floor, it is the engine's
+    /// own if that is lower.
     pub base_log_probability: f64,
     /// The Kullback-Leibler divergence from the file's prediction, in nats, as llama.cpp sums it.
     pub kl_divergence: f64,
-    /// Whether the two have the same likeliest token.
+    /// Whether the engine's likeliest token is one of the file's, whose rounding can make ties.
     pub agrees: bool,
 }
 
@@ -151,12 +152,13 @@ impl BaseLogits {
             let total = log_sum_exp(logits);
             let terms = base.iter().zip(logits).filter(|it| *it.0 > LEAST_LOG_PROBABILITY);
             let terms = terms.map(|(&base, &own)| (f64::from(base), f64::from(own) - total));
+            let (own, theirs) = (f64::from(logits[next]) - total, f64::from(base[next]));
             Ok(Comparison {
                 position: row.position(),
-                log_probability: f64::from(logits[next]) - total,
-                base_log_probability: base[next].into(),
+                log_probability: own,
+                base_log_probability: if codes[4 + next] == 0 { theirs.min(own) } else { theirs },
                 kl_divergence: terms.map(|(base, own)| base.exp() * (base - own)).sum(),
-                agrees: likeliest(&base) == likeliest(logits),
+                agrees: likeliest(logits).map(|it| base[it]) == likeliest(&base).map(|it| base[it]),
             })
         };
         engine.score(tokens, from)?.zip(starts).map(compare).collect()

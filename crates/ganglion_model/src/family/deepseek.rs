@@ -76,7 +76,11 @@ fn describe(settings: &Settings) -> Result<Architecture> {
     settings.only(Key("topk_method", ""), |it| it == "noaux_tc")?;
     settings.only(Key("moe_layer_freq", ""), |it| it == 1)?;
     let rotated = settings.size_or(Key("qk_rope_head_dim", rope::TURNED.1), 64)?;
-    let mut plain = settings.without(&[rope::LOG_MULTIPLIER, Key("", "attention.value_length")]);
+    let mut plain = settings.without(&[
+        rope::LOG_MULTIPLIER,
+        Key("", "attention.value_length"),
+        decoder::SHARED,
+    ]);
     plain.set(HEAD_DIM, rotated.into());
     plain.set(KV_HEADS, Value::from(1));
     let mut model = decoder::describe(&plain, Variation::default())?;

@@ -42,7 +42,7 @@ pub(super) const FAMILY: Family = Family {
 
 fn describe(settings: &Settings) -> Result<Architecture> {
     let variation = Variation { partial_rope: true, ..Variation::default() };
-    let mut model = decoder::describe(settings, variation)?;
+    let mut model = decoder::describe(&settings.without(&[decoder::SHARED]), variation)?;
     let scoring = decoder::scoring(settings)?.unwrap_or(Scoring::Sigmoid);
     let dense = settings.size(decoder::LEADING_DENSE)?.unwrap_or(0);
     for (index, layer) in model.layers.iter_mut().enumerate().skip(dense) {

@@ -115,6 +115,7 @@ fn form(part: Part, dialect: Dialect) -> Form {
 }
 
 pub(super) fn describe(settings: &Settings) -> Result<Architecture> {
+    settings.refuse(&[Key("attention_bias", "")])?;
     let value_heads = settings.size_or(Key("linear_num_value_heads", "ssm.time_step_rank"), 32)?;
     let value_dim = match settings.size(Key("", "ssm.inner_size"))? {
         Some(all) => all / value_heads.max(1),

@@ -87,6 +87,7 @@ fn settings_that_a_family_cannot_honour_are_refused_by_name() {
         ("deepseek3", json!({"scoring_func": "softmax"}), "scoring_func"),
         ("deepseek3", json!({"attention_bias": true}), "attention_bias"),
         ("deepseek3", json!({"n_group": 5}), "5 groups"),
+        ("qwen4exp", json!({"attention_bias": true}), "attention_bias"),
         ("qwen4exp", json!({"indexer_kv_heads": 2}), "indexer_kv_heads"),
         ("qwen4exp", json!({"output_gate_type": "tanh"}), "output_gate_type"),
         ("nemotronhmoe", json!({"moe_latent_size": 32}), "moe_latent_size"),
