@@ -9,6 +9,8 @@ use ganglion_tests::{
     Expected, Model, Outcome, assert_scheduling_changes_no_bit, greedy, run, score, submit,
 };
 use ganglion_text::Sampling;
+use ganglion_trace::Recorder;
+use serde_json::Value;
 
 fn granite() -> (Model, Vec<u32>) {
     (
@@ -114,4 +116,26 @@ fn a_pack_inside_another_file_runs_at_any_alignment() {
             );
         }
     }
+}
+
+#[test]
+fn a_router_that_comes_before_attention_has_its_reads_under_way_by_then() {
+    let order = |name| {
+        let model = Model::family(name, Quant::Q8_0);
+        let (mut setup, recorder) =
+            (model.config(&model.workload(64), 0.0), Recorder::new(1 << 20));
+        setup.recorder = recorder.clone();
+        score(&mut model.start(setup), &[7, 8, 9]);
+        let mut json = Vec::new();
+        recorder.write_chrome(&mut json).unwrap();
+        let trace: Value = serde_json::from_slice(&json).unwrap();
+        let first = |name: &str| {
+            let spans =
+                trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["name"] == name);
+            spans.map(|it| it["ts"].as_f64().unwrap()).min_by(f64::total_cmp).unwrap()
+        };
+        first("fetch").total_cmp(&first("project"))
+    };
+    assert!(order("smallthinker").is_lt());
+    assert!(order("mixtral").is_gt());
 }
