@@ -15,8 +15,8 @@ const HEADER_BYTES: usize = 40;
 
 static PACKS: LazyLock<Vec<Sound>> = LazyLock::new(|| {
     let old = ["formats/version-1.pack", "formats/version-2.pack"].map(asset);
-    let families =
-        ["gemma4", "gptoss", "lfm2moe", "qwen35moe"].map(|it| format!("families/{it}.gguf"));
+    let families = ["gemma4", "gptoss", "lfm2moe", "qwen4exp", "glm4moelite", "nemotronhmoe"]
+        .map(|it| format!("families/{it}.gguf"));
     let models = families.iter().map(String::as_str).chain(["tiny-turbosparse-mixtral"]);
     let new = models.map(|model| convert(model).path().unwrap().to_owned());
     old.into_iter().chain(new).map(read).map(Sound::new).collect()

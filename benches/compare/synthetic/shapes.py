@@ -234,7 +234,12 @@ class GlmFlashWithHead(GlmFlash):
     def tensors(self) -> list[Tensor]:
         block, hidden = f"blk.{self.layers}", self.size.hidden
         norms = [norm(f"{block}.nextn.{part}", hidden) for part in ("enorm", "hnorm", "shared_head_norm")]
-        return [*super().tensors(), *self.layer(self.layers, block), *norms, self.projection(f"{block}.nextn.eh_proj", hidden)]
+        return [
+            *super().tensors(),
+            *self.layer(self.layers, block),
+            *norms,
+            self.projection(f"{block}.nextn.eh_proj", hidden),
+        ]
 
 
 class GlmFlashWithWrongHead(GlmFlashWithHead):
@@ -297,4 +302,6 @@ class NemotronNano(Shape):
             yield from weights.mixture(layer, ("up",))
 
 
-SHAPES = {shape.name: shape for shape in (Qwen35, FlashNext, GlmFlash, GlmFlashWithHead, GlmFlashWithWrongHead, NemotronNano)}
+SHAPES = {
+    shape.name: shape for shape in (Qwen35, FlashNext, GlmFlash, GlmFlashWithHead, GlmFlashWithWrongHead, NemotronNano)
+}

@@ -62,7 +62,7 @@ def nemotron_layout(tensors: Tensors, _: np.random.Generator) -> Tensors:
     published: Tensors = {}
     for own, values in tensors.items():
         name = own.replace("model.", "backbone.", 1)
-        parent, _, last = name.rpartition(".")
+        parent, last = name.rsplit(".", 1)
         if parent.endswith("experts"):
             published |= {f"{parent}.{index}.{last}.weight": one for index, one in enumerate(values)}
         else:
