@@ -71,7 +71,7 @@ pub struct Running {
     #[arg(long)]
     predictor: bool,
     /// What computes the hottest weights. onnx is an NPU through ONNX Runtime, whose library
-    /// ORT_DYLIB_PATH names, and changes the answer slightly [default: cpu]
+    /// ORT_DYLIB_PATH names, and gpu a GPU through wgpu. Both change the answer slightly [default: cpu]
     #[arg(long, value_name = "BACKEND", ignore_case = true)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     dense: Option<DenseBackend>,
@@ -118,6 +118,7 @@ enum RoutingRule {
 enum DenseBackend {
     Cpu,
     Onnx,
+    Gpu,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -149,6 +150,7 @@ impl Running {
         let dense = self.dense.map(|backend| match backend {
             DenseBackend::Cpu => Dense::Cpu,
             DenseBackend::Onnx => Dense::Onnx,
+            DenseBackend::Gpu => Dense::Gpu,
         });
         let builder = dense.into_iter().fold(builder, EngineBuilder::dense);
         let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);

@@ -62,7 +62,7 @@ impl EngineBuilder {
         self.config.routing != Routing::Exact
             || self.kv_cache != KvCacheFormat::F16
             || self.config.trained_predictor
-            || self.dense == Some(Dense::Onnx)
+            || self.dense_request().is_some()
     }
 }
 

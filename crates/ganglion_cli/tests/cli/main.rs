@@ -3,6 +3,8 @@
 mod cache;
 mod chat;
 mod dense;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod grammars;
 mod laboratory;
 mod limits;

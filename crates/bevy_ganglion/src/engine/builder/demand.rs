@@ -16,7 +16,7 @@ use super::{
     drafts::{check_draft, check_target},
     source::Found,
 };
-use crate::{Dense, EngineBuilder, Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer};
+use crate::{EngineBuilder, Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer};
 
 /// The page cache that one reader thread can hold, less a page for alignment.
 const READER_CACHE_BYTES: usize = 1 << 20;
@@ -118,7 +118,7 @@ impl Demand {
         }
         workload.context = settings.context;
         workload.threads = settings.threads;
-        workload.dense = (settings.dense == Some(Dense::Onnx)).then_some(settings.accelerator);
+        workload.dense = settings.dense_request();
         let lent =
             if settings.compiler_memory.is_some() { Bytes(0) } else { LEAST_COMPILER_MEMORY };
         workload.headroom =

@@ -5,7 +5,7 @@ use ganglion_plan::Plan;
 use ganglion_runtime::{Draft, Routing};
 
 use super::{demand::Demand, source::Found};
-use crate::{Dense, EngineBuilder, Error, ErrorKind, Result, Tokenizer};
+use crate::{EngineBuilder, Error, ErrorKind, Result, Tokenizer};
 
 /// Refuses a `draft` model that cannot draft for the `target`.
 pub(super) fn check_draft(
@@ -70,7 +70,7 @@ impl EngineBuilder {
         if self.plan.is_some()
             || self.config.record.is_some()
             || self.config.routing != Routing::Exact
-            || self.dense == Some(Dense::Onnx)
+            || self.dense_request().is_some()
         {
             return do_without(
                 "it does not go with a plan, a recording, sticky routing or an accelerator",

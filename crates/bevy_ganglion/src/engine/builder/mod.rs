@@ -81,6 +81,9 @@ pub enum Dense {
     /// An NPU through ONNX Runtime, or that library's own kernels where there is none. It needs the
     /// cargo feature `onnx`. The logits change slightly, and from run to run.
     Onnx,
+    /// A GPU through wgpu, which computes feed-forward weights beside the CPU. It needs the cargo
+    /// feature `gpu`. The logits change slightly, and from run to run.
+    Gpu,
 }
 
 /// What a sparse model is profiled with.
@@ -228,6 +231,18 @@ impl EngineBuilder {
         Self { dense: Some(backend), ..self }
     }
 
+    /// The accelerator that is wanted, if one is.
+    pub(crate) fn dense_request(&self) -> Option<DenseRequest> {
+        let mut request = self.accelerator;
+        request.provider = match (self.dense?, request.provider) {
+            (Dense::Cpu, _) => return None,
+            (Dense::Gpu, _) => Provider::Gpu,
+            (Dense::Onnx, Provider::Gpu) => Provider::native(),
+            (Dense::Onnx, planned) => planned,
+        };
+        Some(request)
+    }
+
     /// The most of the budget that an accelerator takes for its copies of weights and its scratch.
     /// The default is half of what the least budget and its library leave.
     pub fn dense_memory(mut self, sessions: Bytes) -> Self {
@@ -353,7 +368,7 @@ impl EngineBuilder {
 
     pub(crate) fn find(&self) -> Result<Found> {
         let in_place = match &self.plan {
-            _ if self.dense == Some(Dense::Onnx) => InPlace::Never,
+            _ if self.dense_request().is_some() => InPlace::Never,
             Some(plan) => InPlace::IfPlanned(plan),
             None => InPlace::WithoutPack,
         };
@@ -363,7 +378,7 @@ impl EngineBuilder {
     /// Draft tokens would make a recording depend on timing, and so an accelerator's answer, since the
     /// size of a step decides what that computes.
     pub(crate) fn drafts(&self) -> Option<Draft> {
-        let is_harmless = self.config.record.is_none() && self.dense != Some(Dense::Onnx);
+        let is_harmless = self.config.record.is_none() && self.dense_request().is_none();
         self.draft.unwrap_or(is_harmless.then_some(Draft::Lookup))
     }
 

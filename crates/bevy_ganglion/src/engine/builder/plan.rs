@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use ganglion_model::{Manifest, ModelFile};
+use ganglion_npu::Provider;
 use ganglion_plan::{Cores, MachineMemory, PlanError, PlanFile};
 
 use super::resolve;
@@ -53,7 +54,11 @@ impl EngineBuilder {
             self.threads = plan.threads().min(Cores::detect().count());
         }
         if let Some(dense) = plan.dense() {
-            self.dense.get_or_insert(Dense::Onnx);
+            self.dense.get_or_insert(if dense.provider == Provider::Gpu {
+                Dense::Gpu
+            } else {
+                Dense::Onnx
+            });
             self.accelerator.provider = dense.provider;
             self.accelerator.sessions = self.accelerator.sessions.or(dense.sessions);
         }

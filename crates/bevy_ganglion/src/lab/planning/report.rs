@@ -114,7 +114,7 @@ pub(super) fn settings(
         let each = rates.batches.iter().map(|it| format!("{} at {}", it.resident, it.rows));
         let (provider, each) = (rates.provider, each.collect::<Vec<_>>().join(", "));
         settings.push((
-            "ONNX Runtime",
+            "Accelerator",
             format!("{provider}, in billions of weights a second: {each} rows"),
         ));
     }

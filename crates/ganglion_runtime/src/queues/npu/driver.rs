@@ -43,17 +43,22 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn spawn(backend: Box<dyn DenseBackend>, recorder: Recorder) -> io::Result<Self> {
+    /// Its thread and its row in a trace are named for the `queue`.
+    pub fn spawn(
+        backend: Box<dyn DenseBackend>,
+        queue: &'static str,
+        recorder: Recorder,
+    ) -> io::Result<Self> {
         let backend = Backend(Arc::new(Mutex::new(Some(backend))));
         let ((requests, inbox), (outbox, results)) = (bounded::<Box<Submission>>(1), bounded(1));
         let own = backend.clone();
         let serve = move || {
             while let Ok(mut submission) = inbox.recv_blocking() {
-                let outcome = own.call(|backend| submission.compute(backend, &recorder));
+                let outcome = own.call(|backend| submission.compute(backend, queue, &recorder));
                 _ = outbox.try_send((submission, outcome));
             }
         };
-        let thread = thread::Builder::new().name("ganglion npu".into()).spawn(serve)?;
+        let thread = thread::Builder::new().name(format!("ganglion {queue}")).spawn(serve)?;
         Ok(Self { backend, requests, results, thread: Some(thread) })
     }
 

@@ -28,7 +28,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::*;
 use driver::Driver;
 use ganglion_model::Manifest;
-use ganglion_npu::{Error, Provider};
+use ganglion_npu::{Error, Options, Provider};
 use ganglion_plan::{DenseFootprint, Plan};
 use ganglion_trace::Recorder;
 pub use options::{DenseOptions, DenseStatus, Timing, WorkKind};
@@ -87,12 +87,13 @@ impl Accelerator {
     /// Tries the `first` provider, and then the library's own kernels.
     fn start(
         first: Provider,
-        options: DenseOptions,
+        mut options: DenseOptions,
         recorder: &Recorder,
         notices: &Notices,
     ) -> Result<Self, String> {
         let (mut provider, mut remark) = (first, String::new());
         let mut opened = options.open(provider)?;
+        options.share = options.share.or(Options::new(first).forced.then_some(1.0));
         if let Err(cause @ Error::Provider { .. }) = &opened
             && first != Provider::Cpu
         {
@@ -101,8 +102,12 @@ impl Accelerator {
         }
         let backend = opened.map_err(|cause| cause.to_string())?;
         let name = backend.name().to_owned();
-        let driver = Driver::spawn(backend, recorder.clone())
-            .map_err(|cause| format!("cannot start the accelerator's thread: {cause}"))?;
+        let driver = Driver::spawn(
+            backend,
+            if provider == Provider::Gpu { "gpu" } else { "npu" },
+            recorder.clone(),
+        )
+        .map_err(|cause| format!("cannot start the accelerator's thread: {cause}"))?;
         notices.say(format!("the dense queue runs on {name}{remark}"));
         recorder.describe("accelerator", name);
         Ok(Self { options, provider, driver: Some(driver), submission: Some(Box::default()) })
@@ -111,7 +116,8 @@ impl Accelerator {
     /// Adds the accelerator's queue and its systems, for the model of `manifest`.
     pub fn install(self, app: &mut App, manifest: &Manifest) {
         let world = app.world_mut();
-        world.spawn((XpuQueue::new("NPU"), self, balance::Balance::default()));
+        let name = if self.provider == Provider::Gpu { "GPU" } else { "NPU" };
+        world.spawn((XpuQueue::new(name), self, balance::Balance::default()));
         world.spawn(Sessions::new(DenseFootprint::of(manifest)));
 
         let systems = (

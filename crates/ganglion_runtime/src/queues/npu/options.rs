@@ -21,7 +21,7 @@ type Opened = Result<Box<dyn DenseBackend>, Error>;
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct DenseOptions {
-    /// Opens a provider's back end, in place of ONNX Runtime's.
+    /// Opens a provider's back end, in place of the built-in one.
     pub backend: Option<Arc<dyn Fn(Provider) -> Opened + Send + Sync>>,
     /// Gives the accelerator this share of the work that it could take, whatever the rates.
     pub share: Option<f32>,
@@ -38,8 +38,10 @@ impl DenseOptions {
             Some(open) => open(provider),
             None => ganglion_npu::open(&Options::new(provider)),
         });
-        let is_missing =
-            matches!(opened, Ok(Err(Error::NotBuilt | Error::Library(_) | Error::Telemetry)));
+        let is_missing = matches!(
+            opened,
+            Ok(Err(Error::NotBuilt { .. } | Error::Library(_) | Error::Telemetry))
+        );
         self.status.holds_library.fetch_or(!is_missing, Relaxed);
         opened
     }

@@ -108,6 +108,7 @@ impl Submission {
     pub fn compute(
         &mut self,
         backend: &mut dyn DenseBackend,
+        queue: &'static str,
         recorder: &Recorder,
     ) -> Result<(), Error> {
         let Self { layer, activation, tasks, payload, times, job, .. } = self;
@@ -119,13 +120,13 @@ impl Submission {
             match &task.weights {
                 &TaskWeights::Resident(graph) => {
                     let _span =
-                        queue_span!(recorder, "npu", "resident", layer = *layer, neurons = neurons);
+                        queue_span!(recorder, queue, "resident", layer = *layer, neurons = neurons);
                     job.compute(payload, &task, |job| backend.run(graph, job))?;
                     times[0] += started.elapsed();
                 }
                 TaskWeights::Streamed(Work { weights, shape, read }) => {
                     let _span =
-                        queue_span!(recorder, "npu", "streamed", layer = *layer, neurons = neurons)
+                        queue_span!(recorder, queue, "streamed", layer = *layer, neurons = neurons)
                             .follows(*read);
                     let block = Block { activation, hidden, clusters: &[(*shape, weights)] };
                     job.compute(payload, &task, |job| backend.run_streamed(block, job))?;
