@@ -1,7 +1,9 @@
 //! A conversation's KV cache as bytes, and back.
 //!
-//! A page is its heads and any indexer's keys, layer by layer, then any routes, without the padding that depends on the machine. The
-//! global layers' pages come first. A model with recurrent or windowed layers goes on with a count of states: its
+//! A page is its heads and any indexer's keys, layer by layer, then any routes, without the padding
+//! that depends on the machine. The global layers' pages come first.
+//!
+//! A model with recurrent or windowed layers goes on with a count of states: its
 //! own, and perhaps a snapshot.
 
 use std::{

@@ -30,8 +30,10 @@ pub struct BaseLogits {
     path: PathBuf,
     context: usize,
     vocab: usize,
-    /// How many chunks it has the tokens of, and how many of those the rows.
-    chunks: [usize; 2],
+    /// How many chunks it has the tokens of.
+    stated_chunks: usize,
+    /// How many of those have all their rows.
+    whole_chunks: usize,
 }
 
 /// How an engine's prediction of one token compares with that in some [`BaseLogits`].
@@ -72,10 +74,17 @@ impl BaseLogits {
         let [context, vocab, chunks] =
             [context, vocab, chunks].map(|it| i32::from_le_bytes(it).max(0) as usize);
         let len = file.metadata().map_err(unreadable)?.len();
-        let mut base = Self { file, path: path.to_owned(), context, vocab, chunks: [chunks, 0] };
+        let mut base = Self {
+            file,
+            path: path.to_owned(),
+            context,
+            vocab,
+            stated_chunks: chunks,
+            whole_chunks: 0,
+        };
         if context >= 3 && vocab > 0 {
             let whole = len.saturating_sub(base.rows_at(0)) / base.chunk_bytes();
-            base.chunks[1] = whole.min(chunks as u64) as usize;
+            base.whole_chunks = whole.min(chunks as u64) as usize;
         }
         if base.chunks() == 0 {
             let message = "it has the logits of no whole chunk: let `llama-perplexity` finish one";
@@ -91,7 +100,7 @@ impl BaseLogits {
 
     /// The number of chunks that can be compared.
     pub fn chunks(&self) -> usize {
-        self.chunks[1]
+        self.whole_chunks
     }
 
     /// What [comparing](Self::compare) a chunk takes, beside the engine.
@@ -174,7 +183,7 @@ impl BaseLogits {
 
     fn rows_at(&self, chunk: usize) -> u64 {
         HEADER_BYTES
-            + 4 * self.chunks[0] as u64 * self.context as u64
+            + 4 * self.stated_chunks as u64 * self.context as u64
             + chunk as u64 * self.chunk_bytes()
     }
 

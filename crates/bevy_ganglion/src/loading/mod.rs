@@ -54,7 +54,7 @@ impl PreparedEngine {
         // A draft model is held whole, so the order of its neurons does not matter.
         let draft = self.draft.map(|draft| draft.convert(&mut self.builder.callbacks, threads));
         self.draft = draft.transpose()?;
-        self.draft.iter_mut().try_for_each(|draft| draft.split_head().map(drop))?;
+        self.draft.iter_mut().for_each(Found::drop_head);
         Ok(self)
     }
 

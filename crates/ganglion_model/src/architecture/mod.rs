@@ -74,6 +74,11 @@ impl Architecture {
         self.layers.iter().all(|layer| layer.ffn.activation.is_sparse())
     }
 
+    /// Whether any layer has experts.
+    pub fn is_mixture(&self) -> bool {
+        self.layers.iter().any(|layer| layer.ffn.routing.is_some())
+    }
+
     /// The number of layers that a token's logits come from: all but a head.
     pub fn depth(&self) -> usize {
         self.layers.len() - usize::from(self.head_layer().is_some())

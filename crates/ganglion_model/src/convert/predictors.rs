@@ -33,10 +33,10 @@ impl Architecture {
     /// experts nor a predictor of its own. The error calls it `name`.
     pub fn check_trainable(&self, name: &str) -> Result<()> {
         refuse_dense(self, name, "a predictor could skip no neuron")?;
-        let ffns = || self.layers.iter().map(|layer| layer.ffn);
-        let problem = if ffns().any(|ffn| ffn.predictor.is_some_and(|it| !it.trained)) {
+        let mut ffns = self.layers.iter().map(|layer| layer.ffn);
+        let problem = if ffns.any(|ffn| ffn.predictor.is_some_and(|it| !it.trained)) {
             "it has a predictor of its own, which is part of the model"
-        } else if ffns().any(|ffn| ffn.routing.is_some()) {
+        } else if self.is_mixture() {
             "predictors cannot be added to a mixture of experts"
         } else {
             return Ok(());

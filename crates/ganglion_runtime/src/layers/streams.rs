@@ -32,17 +32,17 @@ pub(super) fn spread(
     Ok(())
 }
 
-pub(super) fn read_for_mixer(mixing: Mixing) -> Result {
-    mixing.read([MixerStreamNorm, MixerStreamDown, MixerStreamUp], Some(MixerStreamWrite))
+pub(super) fn read_for_mixer(mixer: StreamMixer) -> Result {
+    mixer.read([MixerStreamNorm, MixerStreamDown, MixerStreamUp], Some(MixerStreamWrite))
 }
 
-pub(super) fn read_for_ffn(mixing: Mixing) -> Result {
-    mixing.read([FfnStreamNorm, FfnStreamDown, FfnStreamUp], Some(FfnStreamWrite))
+pub(super) fn read_for_ffn(mixer: StreamMixer) -> Result {
+    mixer.read([FfnStreamNorm, FfnStreamDown, FfnStreamUp], Some(FfnStreamWrite))
 }
 
 /// After the last layer, leaves in [`Residual`] what the output matrix reads.
-pub(super) fn read_for_output(mixing: Mixing) -> Result {
-    mixing.read([FinalStreamNorm, FinalStreamDown, FinalStreamUp], None)
+pub(super) fn read_for_output(mixer: StreamMixer) -> Result {
+    mixer.read([FinalStreamNorm, FinalStreamDown, FinalStreamUp], None)
 }
 
 /// Adds some rows of the latest block's `outputs` to their `streams`, and clears them.
@@ -55,7 +55,7 @@ pub(super) fn write(compute: &Compute, streams: &mut [f32], outputs: &mut [f32],
 }
 
 #[derive(SystemParam)]
-pub(super) struct Mixing<'w, 's> {
+pub(super) struct StreamMixer<'w, 's> {
     step: Step<'w, 's>,
     compute: Res<'w, Compute>,
     streams: ResMut<'w, Streams>,
@@ -63,7 +63,7 @@ pub(super) struct Mixing<'w, 's> {
     normed: ResMut<'w, Normed>,
 }
 
-impl Mixing<'_, '_> {
+impl StreamMixer<'_, '_> {
     /// Mixes the streams for a block that has this `writer`, or else for the output matrix.
     fn read(self, [norm, down, up]: [Part; 3], writer: Option<Part>) -> Result {
         let Self { step, compute, streams, mut residual, mut normed } = self;

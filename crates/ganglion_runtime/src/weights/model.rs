@@ -268,7 +268,11 @@ impl Step<'_, '_> {
 
     /// Whether the layer is a drafting head that only adds the model's rows to its KV cache.
     pub fn only_caches(&self) -> Result<bool> {
-        Ok(!self.batch.is_head && self.model()?.architecture.head_layer() == Some(self.batch.layer))
+        self.only_caches_at(self.batch.layer)
+    }
+
+    fn only_caches_at(&self, layer: usize) -> Result<bool> {
+        Ok(!self.batch.is_head && self.model()?.architecture.head_layer() == Some(layer))
     }
 
     /// One of the layer's matrices.
@@ -283,9 +287,7 @@ impl Step<'_, '_> {
         let mut later = self.model()?.layers.iter().skip(layer + 1);
         let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
         // Sticky routing goes by every position's routes.
-        let is_unread =
-            !self.batch.is_head && self.model()?.architecture.head_layer() == Some(layer);
-        let (all, some) = if is_unread {
+        let (all, some) = if self.only_caches_at(layer)? {
             (0, &[][..])
         } else if last && self.model()?.footprint.routes.is_none() {
             (0, &self.batch.final_rows[..])

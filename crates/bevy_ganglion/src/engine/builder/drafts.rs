@@ -13,12 +13,11 @@ pub(super) fn check_draft(
     (draft, theirs): (&Architecture, &Tokenizer),
     (target, ours): (&Architecture, &Tokenizer),
 ) -> Result<()> {
-    let is_routed = draft.layers.iter().any(|layer| layer.ffn.routing.is_some());
     let cause = if theirs.0.vocab_fingerprint() != ours.0.vocab_fingerprint() {
         "its vocabulary is not the model's"
     } else if draft.is_assistant() && draft.layers_read_of(target).is_none() {
         "it is the assistant of another model"
-    } else if is_routed && draft.routes_early() != target.routes_early() {
+    } else if draft.is_mixture() && draft.routes_early() != target.routes_early() {
         "only one of the two chooses its experts before attention"
     } else {
         return Ok(());
@@ -81,8 +80,7 @@ impl EngineBuilder {
         let Some(own) = own.filter(|own| own.pins_fixed) else {
             return do_without(&format!("that needs a budget of {}", demand.needs().pinned));
         };
-        let is_mixture = manifest.architecture.layers.iter().any(|it| it.ffn.routing.is_some());
-        let pays = own.holds_model || !plan.holds_model && !is_mixture;
+        let pays = own.holds_model || !plan.holds_model && !manifest.architecture.is_mixture();
         Ok((is_asked || pays).then_some(WithHead { model: None, demand, plan: own }))
     }
 }

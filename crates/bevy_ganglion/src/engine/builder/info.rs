@@ -101,7 +101,7 @@ impl EngineBuilder {
     /// If the model or its tokenizer is missing, damaged or unsupported.
     pub fn inspect(&self) -> Result<ModelInfo> {
         let (mut model, draft) = (self.find()?, self.find_draft()?);
-        model.split_head()?;
+        model.drop_head();
         let mut manifest = model.manifest()?;
         manifest.drop_draft_head();
         let (demand, tokenizer) =

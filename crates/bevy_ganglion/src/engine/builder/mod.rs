@@ -261,7 +261,7 @@ impl EngineBuilder {
 
     /// Drafts with the model's own multi-token-prediction head, and by lookup where that is sure.
     ///
-    /// It is the default for a model that has one, if the budget holds it with nothing given up. A
+    /// It is the default for a model that has one, if the budget pins the fixed weights with it. A
     /// mixture that streams does without, since each draft token would read experts of its own.
     pub fn draft_by_head(self) -> Self {
         Self { draft: Some(Some(Draft::Head)), draft_model: None, ..self }
@@ -385,7 +385,7 @@ impl EngineBuilder {
     pub(crate) fn find_draft(&self) -> Result<Option<Found>> {
         let Some(source) = &self.draft_model else { return Ok(None) };
         let mut draft = self.find_source(source, None, InPlace::WithoutPack)?;
-        draft.split_head()?;
+        draft.drop_head();
         Ok(Some(draft))
     }
 

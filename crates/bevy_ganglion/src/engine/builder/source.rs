@@ -235,16 +235,21 @@ impl Found {
         }
     }
 
-    /// Drops its drafting head, if its file has one, and returns a handle that still has it.
-    pub fn split_head(&mut self) -> Result<Option<Self>> {
-        let has_head =
-            self.file().is_some_and(|it| it.manifest().architecture.head_layer().is_some());
-        let whole = has_head.then(|| self.reopen()).transpose()?;
+    /// Drops its drafting head, if its file has one.
+    pub fn drop_head(&mut self) {
         match self {
             Self::Pack(pack) | Self::Unprofiled(pack) => pack.drop_draft_head(),
             Self::InPlace(file) => file.drop_draft_head(),
             Self::Unconverted { .. } => {}
         }
+    }
+
+    /// The same, and returns a handle that still has it.
+    pub fn split_head(&mut self) -> Result<Option<Self>> {
+        let has_head =
+            self.file().is_some_and(|it| it.manifest().architecture.head_layer().is_some());
+        let whole = has_head.then(|| self.reopen()).transpose()?;
+        self.drop_head();
         Ok(whole)
     }
 

@@ -54,8 +54,7 @@ impl PreparedEngine {
         if plan.dense.is_some_and(|dense| dense.sessions == 0) {
             notices.push("the budget has no room for an accelerator, so the plan has none".into());
         }
-        let has_experts =
-            file.manifest().architecture.layers.iter().any(|it| it.ffn.routing.is_some());
+        let has_experts = file.manifest().architecture.is_mixture();
         let could_save = routing == Routing::Exact && has_experts && !plan.holds_model;
         let sticky = could_save.then(|| self.activation(file, Routing::STICKY, &mut Vec::new()));
         let sticky = sticky.transpose()?.filter(|watched| watched.tokens() > 0);

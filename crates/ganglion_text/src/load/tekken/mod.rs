@@ -5,6 +5,7 @@ mod template;
 
 use std::borrow::Cow;
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::Deserialize;
 
 use super::configs::Configs;
@@ -165,8 +166,10 @@ fn each_ranked_token(
     file.each("vocab", |RankedToken { rank, token_bytes }| {
         let Some((id, place)) = places.next() else { return Ok(()) };
         check_rank(rank, place)?;
-        decode_base64(&token_bytes, &mut bytes)
-            .ok_or_else(|| format!("the token of rank {rank} is not in Base64"))?;
+        bytes.clear();
+        if STANDARD.decode_vec(&*token_bytes, &mut bytes).is_err() || bytes.is_empty() {
+            return Err(format!("the token of rank {rank} is not in Base64"));
+        }
         if u8::try_from(rank).is_ok_and(|byte| bytes != [byte]) {
             return Err(format!("the token of rank {rank} is not the byte {rank}"));
         }
@@ -178,19 +181,4 @@ fn each_ranked_token(
 
 fn check_rank(rank: u32, place: u32) -> Result<(), String> {
     (rank == place).then_some(()).ok_or_else(|| format!("rank {rank} stands where {place} belongs"))
-}
-
-/// Replaces `bytes` with what `text` encodes, if that is anything.
-fn decode_base64(text: &str, bytes: &mut Vec<u8>) -> Option<()> {
-    const DIGITS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    bytes.clear();
-    let (mut bits, mut count) = (0, 0);
-    for digit in text.trim_end_matches('=').chars() {
-        (bits, count) = (bits << 6 | DIGITS.find(digit)?, count + 6);
-        if count >= 8 {
-            count -= 8;
-            bytes.push((bits >> count) as u8);
-        }
-    }
-    (text.len().is_multiple_of(4) && !bytes.is_empty()).then_some(())
 }
