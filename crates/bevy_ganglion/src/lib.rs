@@ -43,6 +43,8 @@ pub use engine::{
     Reply, ReplyStream, Request, Restored, RestoredCache, Scores, Sparsity, Tokenizer, Turn,
 };
 pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "gpu")]
+pub use ganglion_gpu::{Rates as GpuRates, SharedGpu, wgpu};
 pub use ganglion_kernels::KvFormat as KvCacheFormat;
 pub use ganglion_model::{Quant, UnknownQuant};
 pub use ganglion_plan::{Bottleneck, Budget, Bytes, Forecast, ParseSizeError};

@@ -75,6 +75,10 @@ pub struct Running {
     #[arg(long, value_name = "BACKEND", ignore_case = true)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     dense: Option<DenseBackend>,
+    /// The most that an accelerator takes: of --memory, or of a card's own [default: half of what is
+    /// spare there]
+    #[arg(long, value_name = "SIZE")]
+    dense_memory: Option<Bytes>,
     /// What to keep in memory: forecast, lru, layer-lru, frequency, s3-fifo or static. How to read:
     /// look-ahead, no-prefetch, matrix-overlap or blocking. For a model with a predictor, the
     /// baselines llm-in-a-flash and mmap. Join several with + [default: what suits the model]
@@ -153,6 +157,7 @@ impl Running {
             DenseBackend::Gpu => Dense::Gpu,
         });
         let builder = dense.into_iter().fold(builder, EngineBuilder::dense);
+        let builder = self.dense_memory.into_iter().fold(builder, EngineBuilder::dense_memory);
         let builder = self.policy.iter().cloned().fold(builder, EngineBuilder::policy);
         let builder = self.plan()?.into_iter().fold(builder, EngineBuilder::plan);
         let device = read_once(self.device.as_ref(), &self.loaded_device, Device::load)?;

@@ -54,28 +54,3 @@ pub struct Job<'a> {
     /// `[rows][hidden]`, which are overwritten.
     pub outputs: &'a mut [f32],
 }
-
-impl Job<'_> {
-    /// Clears the outputs, for a block of this many `neurons` that is `hidden` wide.
-    ///
-    /// # Errors
-    ///
-    /// If the job does not fit that, or has a number that is not finite.
-    pub fn begin(&mut self, hidden: usize, neurons: usize) -> Result<(), Error> {
-        let lens = [self.inputs.len(), self.scales.len(), self.outputs.len()];
-        if lens.map(Some) != [hidden, neurons, hidden].map(|width| self.rows.checked_mul(width)) {
-            let [inputs, scales, outputs] = lens;
-            return Err(Error::Invalid(format!(
-                "{inputs} inputs, {scales} scales and {outputs} outputs for {} rows through \
-             {neurons} neurons {hidden} wide",
-                self.rows,
-            )));
-        }
-        // Rounding to 8 bits would turn a NaN into a number.
-        if !self.inputs.iter().chain(self.scales).fold(true, |all, value| all & value.is_finite()) {
-            return Err(Error::NotFinite);
-        }
-        self.outputs.fill(0.0);
-        Ok(())
-    }
-}

@@ -1,9 +1,7 @@
 //! A block is clusters side by side, seen as one feed-forward network.
 
 use ganglion_kernels::Format;
-use ganglion_model::{Activation, Cluster, ClusterLayout, Tensor};
-
-use crate::Error;
+use ganglion_model::{Activation, Cluster, ClusterLayout};
 
 /// Clusters of one layer that one static graph computes. They may be of several experts.
 ///
@@ -23,56 +21,6 @@ impl Block<'_> {
     pub fn shape(&self) -> Shape {
         Shape::new(self.hidden, self.clusters.iter().map(|(cluster, _)| cluster))
     }
-
-    /// Makes sure that its clusters agree with it, and that their bytes are all there.
-    ///
-    /// # Errors
-    ///
-    /// If they do not, with the cluster at fault.
-    pub fn check(&self) -> Result<(), Error> {
-        /// Far beyond any model, and small enough that no size overflows.
-        const SIDES: std::ops::Range<usize> = 1..1 << 24;
-
-        let Self { hidden, clusters, .. } = *self;
-        let invalid = |what: String| Err(Error::Invalid(what));
-        if clusters.is_empty() || !SIDES.contains(&hidden) {
-            return invalid(format!("a block of {} clusters, {hidden} wide", clusters.len()));
-        }
-        for (index, (cluster, bytes)) in clusters.iter().enumerate() {
-            if cluster.layout != clusters[0].0.layout {
-                return invalid("a block with both panels and bundles".into());
-            }
-            if !SIDES.contains(&cluster.neurons) || !fits(cluster, hidden, bytes.len()) {
-                return invalid(format!(
-                    "{} bytes for cluster {index}, which do not hold {} neurons {hidden} wide",
-                    bytes.len(),
-                    cluster.neurons,
-                ));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Whether a cluster's matrices are `hidden` wide, and lie within `len` bytes.
-fn fits(cluster: &Cluster, hidden: usize, len: usize) -> bool {
-    let (neurons, bundle) = (cluster.neurons, cluster.bundle());
-    let down = if bundle.is_some() { [neurons, hidden] } else { [hidden, neurons] };
-    let matrices =
-        [(cluster.gate, [neurons, hidden]), (cluster.up, [neurons, hidden]), (cluster.down, down)];
-    matrices.into_iter().all(|(tensor @ Tensor { format, rows, cols, offset }, sides)| {
-        let ends_by = |len: u64, limit: usize| offset.saturating_add(len) <= limit as u64;
-        [rows, cols] == sides
-            && cols.is_multiple_of(format.block_len())
-            && match &bundle {
-                None => ends_by(tensor.bytes(), len),
-                Some(bundle) => {
-                    format.suits_bundles()
-                        && ends_by(format.bundle_row_bytes(cols) as u64, bundle.bytes())
-                        && bundle.bytes() <= len / neurons
-                }
-            }
-    })
 }
 
 /// The size of a block, known from a pack's metadata.
@@ -82,8 +30,6 @@ pub struct Shape {
     neurons: usize,
     /// The neurons of the largest cluster.
     pub(crate) widest: usize,
-    /// The size of its clusters in a pack.
-    pub(crate) bytes: u64,
     /// Of the gate, up and down matrices: the narrowest that suits every cluster.
     pub(crate) encodings: [Encoding; 3],
 }
@@ -91,11 +37,9 @@ pub struct Shape {
 impl Shape {
     /// The shape of a block of these clusters.
     pub fn new<'a>(hidden: usize, clusters: impl IntoIterator<Item = &'a Cluster>) -> Self {
-        let mut shape =
-            Self { hidden, neurons: 0, widest: 0, bytes: 0, encodings: [Encoding::Nibbles; 3] };
+        let mut shape = Self { hidden, neurons: 0, widest: 0, encodings: [Encoding::Nibbles; 3] };
         for cluster in clusters {
             shape.neurons += cluster.neurons;
-            shape.bytes += cluster.extent.padded_len();
             shape.widest = shape.widest.max(cluster.neurons);
             let mut needs =
                 [cluster.gate, cluster.up, cluster.down].map(|it| Encoding::of(it.format));

@@ -1,11 +1,10 @@
-//! What a back end takes of a memory budget.
+//! What the back end on ONNX Runtime takes of a memory budget.
 //!
 //! At any moment it holds no more than [`Provider::library_bytes`], the [`Costs::resident`] of each
 //! loaded block, and the largest [`Costs::passing`] of the blocks that it is given.
 //!
 //! The CPU provider's figures bound what was measured on x86 Linux, and QNN's what was measured on
-//! its simulator. Nothing was measured for `CoreML`, which is given QNN's. A GPU's bound what was
-//! measured on Mesa's software device, and no real driver has been.
+//! its simulator. Nothing was measured for `CoreML`, which is given QNN's.
 
 use crate::{
     BATCH_SIZES, Provider, Shape,
@@ -46,7 +45,6 @@ impl Provider {
         match self {
             Self::Cpu => 32 * MIB,
             Self::Qnn | Self::CoreMl => 240 * MIB,
-            Self::Gpu => 256 * MIB,
         }
     }
 
@@ -72,13 +70,6 @@ impl Provider {
                 // F16 weights are widened for each run.
                 run: batch(neurons) + weights(|code| code.map_or(32, |_| 0)),
                 streamed: batch(widest) + cluster * (2 + 4),
-            },
-            // Each is counted as if it were the CPU's memory. Uploads pass through a second copy.
-            Self::Gpu => Costs {
-                resident: shape.bytes + shape.bytes / 8,
-                load: shape.bytes,
-                run: batch(neurons),
-                streamed: batch(neurons) + 2 * shape.bytes,
             },
             Self::Qnn | Self::CoreMl => Costs {
                 // A session keeps the constants and what it compiles them to.

@@ -7,18 +7,8 @@ use crate::Provider;
 #[non_exhaustive]
 pub enum Error {
     /// The cargo feature is off.
-    #[error(
-        "this program was built without {library}; build it with the cargo feature `{feature}`"
-    )]
-    NotBuilt {
-        /// What is missing.
-        library: &'static str,
-        /// The feature that brings it.
-        feature: &'static str,
-    },
-    /// There is no adapter, or none that is worth using.
-    #[error("there is no GPU to use: {0}")]
-    NoGpu(String),
+    #[error("this program was built without ONNX Runtime; build it with the cargo feature `onnx`")]
+    NotBuilt,
     /// The library is missing, is something else, or is too old.
     #[error(
         "cannot load ONNX Runtime: {0}; install version 1.23 or later (`pip install onnxruntime`) \

@@ -4,8 +4,7 @@
 //! block that stays is loaded once, and its weights become constants of a [`Graph`]. One that is
 //! only passing through is streamed: its weights go in with the job.
 //!
-//! [`open`] gives the back end on ONNX Runtime, which needs the cargo feature `onnx`, or that on
-//! wgpu, which needs `gpu`. What one would
+//! [`open`] gives the back end on ONNX Runtime, which needs the cargo feature `onnx`. What it would
 //! take of a memory budget is known without it, from a [`Provider`] and a block's [`Shape`], and
 //! [`measure`] finds how fast it is.
 
@@ -13,8 +12,6 @@ mod backend;
 mod block;
 mod costs;
 mod error;
-#[cfg(feature = "gpu")]
-mod gpu;
 mod measure;
 #[cfg(feature = "onnx")]
 mod onnx;
@@ -27,24 +24,21 @@ pub use error::Error;
 pub use measure::{Rate, Rates, measure};
 pub use options::{BATCH_SIZES, Options, Provider};
 
-/// Opens a provider's back end.
+/// Opens the back end on ONNX Runtime.
 ///
-/// ONNX Runtime stays loaded until the process ends. Its official builds send usage data to Microsoft
+/// The library stays loaded until the process ends. Its official builds send usage data to Microsoft
 /// unless the process has `ORT_DISABLE_TELEMETRY=1`, which only the program can safely set. It is
 /// therefore not started unless that variable is 1, or 0 to allow them.
 ///
 /// # Errors
 ///
-/// If the cargo feature, the library, the device or that variable is missing.
+/// If the cargo feature, the library, the provider or that variable is missing.
 pub fn open(options: &Options) -> Result<Box<dyn DenseBackend>, Error> {
-    if options.provider == Provider::Gpu {
-        return cfg_select! {
-            feature = "gpu" => { Ok(Box::new(gpu::Gpu::open(options.forced)?)) }
-            _ => { Err(Error::NotBuilt { library: "wgpu", feature: "gpu" }) }
-        };
-    }
     cfg_select! {
         feature = "onnx" => Ok(Box::new(onnx::Onnx::open(options)?)),
-        _ => Err(Error::NotBuilt { library: "ONNX Runtime", feature: "onnx" }),
+        _ => {
+            _ = options;
+            Err(Error::NotBuilt)
+        }
     }
 }

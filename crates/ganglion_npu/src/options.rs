@@ -1,6 +1,6 @@
 //! Which accelerator to open, and where its libraries are.
 
-use std::{env, fmt, path::PathBuf};
+use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// tokens, and for prefill. On an NPU each holds a copy of a block's weights, so they are few.
 pub const BATCH_SIZES: [usize; 3] = [1, 4, 32];
 
-/// One of ONNX Runtime's execution providers, or a GPU.
+/// One of ONNX Runtime's execution providers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Provider {
@@ -18,13 +18,11 @@ pub enum Provider {
     Qnn,
     /// Apple's Neural Engine.
     CoreMl,
-    /// A GPU, through wgpu and without ONNX Runtime.
-    Gpu,
 }
 
 impl Provider {
-    /// Those of ONNX Runtime.
-    pub const ONNX: &[Self] = &[Self::Cpu, Self::Qnn, Self::CoreMl];
+    /// Every provider.
+    pub const ALL: &[Self] = &[Self::Cpu, Self::Qnn, Self::CoreMl];
 
     /// The one that this target would try first.
     pub const fn native() -> Self {
@@ -44,7 +42,6 @@ impl fmt::Display for Provider {
             Self::Cpu => "CPU",
             Self::Qnn => "QNN",
             Self::CoreMl => "CoreML",
-            Self::Gpu => "GPU",
         })
     }
 }
@@ -65,16 +62,11 @@ pub struct Options {
     /// For tests: the version of Hexagon, such as 75, for QNN to simulate on an x86 machine. The
     /// simulator has one version at a time, for the whole process.
     pub simulate: Option<u32>,
-    /// For tests: whether a GPU gets all the work that it can do, even if it is software. It starts
-    /// as whether `GANGLION_GPU_FORCE` is 1.
-    pub forced: bool,
 }
 
 impl Options {
     /// Opens `provider`, with the libraries that the environment names.
-    pub fn new(provider: Provider) -> Self {
-        let forced = provider == Provider::Gpu
-            && env::var_os("GANGLION_GPU_FORCE").is_some_and(|it| it == "1");
-        Self { provider, library: None, plugin: None, graphs_of: None, simulate: None, forced }
+    pub const fn new(provider: Provider) -> Self {
+        Self { provider, library: None, plugin: None, graphs_of: None, simulate: None }
     }
 }

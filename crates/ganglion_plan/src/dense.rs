@@ -24,39 +24,79 @@ pub fn job_floats(hidden: usize, neurons: usize) -> [usize; 3] {
     [hidden, neurons, hidden].map(|width| JOB_ROWS * width)
 }
 
+/// What a GPU's driver takes, which bounds what was measured of Mesa's software one.
+const GPU_DRIVER_BYTES: usize = 256 << 20;
+/// What a GPU could use besides weights and KV caches, and the least that is worth opening one for.
+const GPU_SCRATCH_BYTES: usize = 512 << 20;
+const LEAST_GPU_BYTES: usize = 8 << 20;
+
+/// A kind of accelerator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DenseDevice {
+    /// ONNX Runtime, with the provider to try first.
+    Onnx(Provider),
+    /// A GPU, through wgpu.
+    Gpu,
+}
+
+impl DenseDevice {
+    /// What its library or its driver takes, for good once it has been loaded.
+    fn library_bytes(self) -> usize {
+        match self {
+            Self::Onnx(provider) => provider.library_bytes() as usize,
+            Self::Gpu => GPU_DRIVER_BYTES,
+        }
+    }
+}
+
 /// An accelerator that a [`Workload`](crate::Workload) asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DenseRequest {
-    /// The provider to try first.
-    pub provider: Provider,
-    /// The most that [`DensePlan::sessions`] may be. `None` is half of what the budget has to spare.
+    /// Its kind.
+    pub device: DenseDevice,
+    /// The most that [`DensePlan::sessions`] may be, or that a card gives of its own memory. `None` is
+    /// half of what the budget has to spare.
     pub sessions: Option<Bytes>,
     /// Whether its library has been loaded, and so must fit in any budget from now on.
     pub is_open: bool,
 }
 
 impl DenseRequest {
-    /// Asks for `provider`, with the usual share of the budget.
-    pub fn new(provider: Provider) -> Self {
-        Self { provider, sessions: None, is_open: false }
+    /// Asks for a `device`, with the usual share of the budget.
+    pub fn new(device: DenseDevice) -> Self {
+        Self { device, sessions: None, is_open: false }
     }
 
     /// What it adds to the least budget.
     pub(crate) fn least_bytes(self) -> usize {
-        if self.is_open { self.provider.library_bytes() as usize } else { 0 }
+        if self.is_open { self.device.library_bytes() } else { 0 }
     }
 
-    /// Gives it a part of the `spare` bytes that a budget has beyond its least.
-    pub(crate) fn plan(self, footprint: &DenseFootprint, spare: usize) -> DensePlan {
-        let (provider, library) = (self.provider, self.provider.library_bytes() as usize);
+    /// Gives it a part of the `spare` bytes that a budget has beyond its least. `whole` is the size of
+    /// the model with its KV caches.
+    pub(crate) fn plan(
+        self,
+        (footprint, whole): (&DenseFootprint, usize),
+        spare: usize,
+    ) -> DensePlan {
+        let (device, library) = (self.device, self.device.library_bytes());
         let room = (spare + self.least_bytes()).saturating_sub(library);
         // A budget that changes under a reply must leave its KV cache room, whatever was asked for.
         let most = if self.is_open { room / 2 } else { room };
-        let allowance = self.sessions.map_or(room / 2, |sessions| sessions.to_usize().min(most));
-        let sessions = footprint.fit(provider, allowance).bytes;
+        let asked = self.sessions.map(Bytes::to_usize);
+        let sessions = match device {
+            DenseDevice::Onnx(provider) => {
+                footprint.fit(provider, asked.map_or(room / 2, |it| it.min(most))).bytes
+            }
+            // More than there is room for can only be meant for a card's own memory.
+            DenseDevice::Gpu => match asked.filter(|&it| it <= most).unwrap_or(room / 2) {
+                ..LEAST_GPU_BYTES => 0,
+                bytes => bytes.min(whole.saturating_add(GPU_SCRATCH_BYTES)),
+            },
+        };
         let library = if sessions > 0 { library } else { self.least_bytes() };
-        DensePlan { provider, library, sessions }
+        DensePlan { device, library, sessions, allowance: sessions, asked: self.sessions }
     }
 }
 
@@ -64,13 +104,17 @@ impl DenseRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DensePlan {
-    /// The provider to try first.
-    pub provider: Provider,
+    /// Its kind.
+    pub device: DenseDevice,
     /// For the library, which stays once it has been loaded.
     pub library: usize,
-    /// For every session's copy of the resident clusters, and the scratch of loading and running
-    /// them. It is zero if the budget has no room for any.
+    /// For its copies of weights, and the scratch of loading and running them. It is zero if the
+    /// budget has no room for any.
     pub sessions: usize,
+    /// What that was before it was [settled](crate::Plan::settle_dense).
+    pub allowance: usize,
+    /// [`DenseRequest::sessions`].
+    pub asked: Option<Bytes>,
 }
 
 /// What decides how many of a model's clusters an accelerator can hold.

@@ -31,7 +31,9 @@ pub use activation::{ActivationProfile, Census};
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
 pub use cores::{CoreClass, Cores, Placement, inherit_yield, yield_to_host};
-pub use dense::{DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents, job_floats};
+pub use dense::{
+    DenseDevice, DenseFootprint, DensePlan, DenseRequest, JOB_ROWS, Residents, job_floats,
+};
 pub use device::{
     BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, FormatCost, Origin,
     ProfileError, ReadCost, Survey,

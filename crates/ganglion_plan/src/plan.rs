@@ -112,6 +112,17 @@ impl Plan {
         self.decoding_shares(model, 0).cache
     }
 
+    /// Sets what the accelerator takes besides its library, up to its allowance. The pool has the rest.
+    pub fn settle_dense(&mut self, sessions: usize) {
+        if let Some(dense) = &mut self.dense {
+            let before = std::mem::replace(&mut dense.sessions, sessions);
+            self.pool = self.pool + before - sessions;
+            self.tuning.cache.iter_mut().for_each(|cache| {
+                cache.0 = (cache.0 + before as u64).saturating_sub(sessions as u64);
+            });
+        }
+    }
+
     /// Changes to `tuning`, which may leave the cache less room than the model needs.
     pub fn follow(&mut self, tuning: Tuning, model: &Footprint) {
         self.tuning = tuning;

@@ -86,7 +86,7 @@ pub struct Widths {
     pub masks: usize,
     /// The neurons of all of a layer's experts, if they are bundles.
     pub listed: usize,
-    /// Whether rows are copied for an accelerator.
+    /// Whether rows are copied for an NPU.
     pub accelerated: bool,
 }
 

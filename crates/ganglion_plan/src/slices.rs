@@ -38,6 +38,12 @@ impl SlicedTensor {
     pub fn slices(&self) -> Range<usize> {
         self.first..self.first + self.tensor.rows.div_ceil(self.slice_rows)
     }
+
+    /// The size of its slice number `index`, counted from its first.
+    pub fn slice_bytes(&self, index: usize) -> usize {
+        let rows = self.slice_rows.min(self.tensor.rows - index * self.slice_rows);
+        Tensor { rows, ..self.tensor }.bytes() as usize
+    }
 }
 
 /// A model's fixed weights and tables, but for the vectors that are copied at load.

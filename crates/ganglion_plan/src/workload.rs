@@ -6,8 +6,8 @@ use ganglion_model::Manifest;
 use thiserror::Error;
 
 use crate::{
-    Bytes, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Plan, Shape, Tuning,
-    Widths, plan::LEAST_CONTEXT,
+    Bytes, DenseDevice, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Plan, Shape,
+    Tuning, Widths, plan::LEAST_CONTEXT,
 };
 
 /// The ECS world and the I/O queues.
@@ -233,9 +233,13 @@ impl Workload {
 
     /// An accelerator's part of the `spare` bytes, and the widths of the activations with it.
     fn plan_dense(&self, spare: usize) -> (Option<DensePlan>, Widths) {
-        let widths = Widths { accelerated: true, ..self.widths };
+        let accelerated = self.dense.is_some_and(|it| it.device != DenseDevice::Gpu);
+        let widths = Widths { accelerated, ..self.widths };
+        let caches =
+            self.model.kv_pages(self.context.unwrap_or(self.longest_context)).saturating_mul(2);
+        let whole = self.model.whole().saturating_add(caches);
         let spare = spare.saturating_sub(self.extra_step_bytes(widths));
-        let dense = self.dense.map(|dense| dense.plan(&self.accelerated, spare));
+        let dense = self.dense.map(|dense| dense.plan((&self.accelerated, whole), spare));
         (dense, if dense.is_some_and(|dense| dense.sessions > 0) { widths } else { self.widths })
     }
 

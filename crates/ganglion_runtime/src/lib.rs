@@ -7,13 +7,13 @@
 //!
 //! | Module | Has |
 //! |---|---|
-//! | `runtime`, `config`, `buffers`, `saved_kv` | The handle, which adds the plugins |
+//! | `runtime`, `config`, `accelerator`, `buffers`, `saved_kv` | The handle, which adds the plugins |
 //! | `baselines` | The policies that the default is compared with |
 //! | `replay` | Recording a run, and running a policy over it without weights |
 //! | `policy` | The choices that only affect speed |
 //! | `sequences` | Admission, batches, drafts and sampling |
 //! | `layers` | The forward pass |
-//! | `queues` | The CPU and an NPU, which compute clusters |
+//! | `queues` | The CPU, an NPU and a GPU, which compute clusters |
 //! | `weights` | Groups, segments and reads |
 //! | `kv` | Pages and recurrent states |
 //! | `step` | A step's rows and activations |
@@ -23,6 +23,7 @@
 //!
 //! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
 
+mod accelerator;
 mod baselines;
 mod buffers;
 mod client;
@@ -56,10 +57,7 @@ pub use executor::{Executor, Workers};
 pub use layers::{Observation, Observer, Prediction, Routing, Sticky};
 pub use notices::Notices;
 pub use policy::{Pass, Policy};
-pub use queues::{
-    XpuQueue,
-    npu::{DenseOptions, DenseStatus, Timing, WorkKind},
-};
+pub use queues::{DenseOptions, DenseStatus, Timing, WorkKind, XpuQueue};
 pub use replay::{Record, Replayed, replay, wait_for_reads};
 pub use request::{
     Cancel, Candidate, Draft, FinishReason, Generation, Owner, Priority, Request, Task, Update,

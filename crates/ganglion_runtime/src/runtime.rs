@@ -15,13 +15,14 @@ use ganglion_text::{Grammar, GrammarError, TextModel};
 use crate::{
     Cancel, Config, Counters, DenseStatus, Error, FreeMemory, Interrupt, Layer, LiveStats, Notices,
     Request, Routing, Task, Token,
+    accelerator::{Accelerator, WarmUp},
     baselines::mmap,
     compute::{Allocator, Compute, Workspace},
     error::panic_message,
     executor::{build, diagram},
     layers::{self, sticky},
     policy::census,
-    queues::{self, npu::Accelerator},
+    queues,
     replay::{ActiveRecording, record_plugin},
     saved_kv::fingerprint,
     schedule::SchedulePlugin,
@@ -84,14 +85,8 @@ impl Runtime {
         };
         config.flash.depth = plan.tuning.read_depth;
         config.flash.reader_core = config.flash.reader_core.or(placement.reader_core());
-        let (manifest, reports) = (file.manifest(), (&config.recorder, &config.notices));
-        let accelerator = Accelerator::open(
-            manifest,
-            &mut plan,
-            &config.dense,
-            config.observer.is_some(),
-            reports,
-        );
+        let manifest = file.manifest();
+        let accelerator = Accelerator::open(manifest, &mut plan, &config);
         let is_accelerated = accelerator.is_some();
 
         if config.routing != Routing::Exact && config.footprint(file, plan.kv).routes.is_none() {
@@ -99,16 +94,15 @@ impl Runtime {
             config.routing = Routing::Exact;
         }
 
-        let (mut app, predictor) = build_app(file, draft, &config, accelerator, &plan, &placement)?;
+        let (mut app, predictor, warm_up) =
+            build_app(file, draft, &config, accelerator, &plan, &placement)?;
         let world = app.world_mut();
         load(world, (file, draft), text, &plan, &config).map_err(Error::from_system)?;
         let is_trained = config.uses_trained_predictor(file);
         let departures = (predictor.as_deref(), is_trained, is_accelerated);
         let fingerprint = fingerprint(manifest, plan.kv, departures) ^ u64::from(file.identity());
         world.insert_resource(CurrentPlan(plan));
-        if is_accelerated {
-            Accelerator::warm_up(world).map_err(Error::from_system)?;
-        }
+        warm_up.map_or(Ok(()), |warm_up| warm_up(world)).map_err(Error::from_system)?;
         let (replies, models) = (world.query_filtered(), world.query());
         let mut runtime =
             Self { app, fingerprint, tickets: 0, replies, models, dense: config.dense.status };
@@ -331,7 +325,7 @@ impl Runtime {
 }
 
 /// Adds every plugin, with the systems that these models need. Also returns the name of any predictor
-/// that the policy has put in place of the router.
+/// that the policy has put in place of the router, and what any accelerator has left to do.
 fn build_app(
     file: &dyn ModelFile,
     draft: Option<&dyn ModelFile>,
@@ -339,7 +333,7 @@ fn build_app(
     accelerator: Option<Accelerator>,
     plan: &Plan,
     placement: &Placement,
-) -> Result<(App, Option<String>), Error> {
+) -> Result<(App, Option<String>, Option<WarmUp>), Error> {
     let (mut app, by_neuron) = (App::empty(), config.reads_neurons(file));
     let declare = |alloc: &mut Allocator| {
         let workspaces =
@@ -351,7 +345,7 @@ fn build_app(
     let pool = config.workers.pool(placement, &recorder);
     app.add_plugins(SchedulePlugin {
         executor: config.executor,
-        accelerated: accelerator.is_some(),
+        accelerated: matches!(accelerator, Some(Accelerator::Npu(_))),
         routes_early: file.manifest().architecture.routes_early(),
     })
     .add_plugins((step::plugin, weights::index_plugin, weights::slots_plugin, queues::plugin))
@@ -399,14 +393,14 @@ fn build_app(
     sequences::plugin(&mut app, config.kept_prompts, snapshots, head);
     config.head_watcher.clone().into_iter().for_each(|watcher| _ = app.insert_resource(watcher));
     install_stages(&mut app, by_neuron, true);
-    accelerator.into_iter().for_each(|accelerator| accelerator.install(&mut app, file.manifest()));
+    let warm_up = accelerator.map(|it| it.install(&mut app, file.manifest(), config));
     config.observer.clone().into_iter().for_each(|observer| _ = app.insert_resource(observer));
     config.census.clone().into_iter().for_each(|census| census::plugin(&mut app, census));
     if config.record.is_some() {
         record_plugin(&mut app);
     }
     app.world_mut().schedule_scope(Token, |world, schedule| build(schedule, world))?;
-    Ok((app, predictor))
+    Ok((app, predictor, warm_up))
 }
 
 /// The model that has a drafting head or is one. An assistant is pointed at the main model's cache.

@@ -114,8 +114,9 @@ pub enum Stage {
     Retention,
     /// Which miss is read first: rearrange the [`Misses`](crate::Misses).
     ReadOrder,
-    /// Which queue computes a hit: write its [`Placement`](crate::Placement). With an accelerator
-    /// this comes before the lookup, and runs even while the whole model is in memory.
+    /// Which queue computes a hit: write its [`Placement`](crate::Placement). With an NPU this
+    /// comes before the lookup, and runs even while the whole model is in memory. A GPU takes its share
+    /// from either queue.
     Placement,
     /// What to read early: add to the [`Guesses`](crate::Guesses).
     Prefetch,
@@ -136,7 +137,7 @@ pub enum Stage {
 /// Sets up both schedules with their sets.
 pub(crate) struct SchedulePlugin {
     pub executor: Executor,
-    /// An accelerator's systems give [`Stage::Placement`] an earlier place.
+    /// An NPU's systems give [`Stage::Placement`] an earlier place.
     pub accelerated: bool,
     /// Whether the routers come before the mixers.
     pub routes_early: bool,

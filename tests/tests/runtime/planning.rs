@@ -121,7 +121,8 @@ fn a_census_foretells_what_a_cache_of_next_to_nothing_reads() {
 fn slow_cores_get_no_thread_and_a_faster_accelerator_gets_more_of_a_larger_batch() {
     let model = Model::tiny("tiny-llama", Some(Quant::F32));
     let mut workload = model.workload(96);
-    workload.dense = Some(DenseRequest::new(ganglion_npu::Provider::Cpu));
+    workload.dense =
+        Some(DenseRequest::new(ganglion_plan::DenseDevice::Onnx(ganglion_npu::Provider::Cpu)));
     let mut plan = workload.plan(Bytes::mib(1024)).unwrap();
     let phone = [cores(1, 1.0), cores(3, 0.8), cores(4, 0.2)].concat();
     assert_eq!(planner(&model, &plan, None, device(1.0, &phone, "")).threads(&plan), 4);

@@ -194,8 +194,14 @@ impl Engine {
         self.stats.get()
     }
 
-    /// How much of the feed-forward work so far an [accelerator](EngineBuilder::dense) has done,
-    /// from 0 to 1.
+    /// The speeds of its GPU, as measured when it started, if it has opened one.
+    #[cfg(feature = "gpu")]
+    pub fn gpu_rates(&self) -> Option<crate::GpuRates> {
+        self.accelerator.gpu_rates()
+    }
+
+    /// How much of the work so far an [accelerator](EngineBuilder::dense) has done, from 0 to 1. For
+    /// an NPU that is of the feed-forward work, and for a GPU of all the matrix products.
     pub fn accelerated_share(&self) -> f64 {
         self.accelerator.share()
     }

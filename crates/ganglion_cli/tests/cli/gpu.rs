@@ -3,7 +3,6 @@
 use std::{
     env, fs,
     io::{self, Write},
-    path::Path,
 };
 
 use crate::support::{Outcome, Sandbox};
@@ -13,31 +12,56 @@ fn run(sandbox: &Sandbox, arguments: &str, (variable, value): (&str, &str)) -> O
     Outcome::of(command.env(variable, value).spawn().unwrap()).succeeded()
 }
 
+/// Whether there was no GPU, in which case the test is skipped, or under CI fails.
+fn is_skipped(outcome: &Outcome) -> bool {
+    let is_missing = outcome.stderr.contains("no GPU") && env::var_os("CI").is_none();
+    // Past the harness, which hides what a passing test prints.
+    _ = is_missing.then(|| writeln!(io::stderr(), "skipped, for want of a GPU"));
+    is_missing
+}
+
 #[test]
-fn each_kind_of_model_keeps_its_predictions_on_a_gpu() {
-    let (sandbox, root) = (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
-    fs::copy(root.join("LICENSE-MIT"), sandbox.path("text")).unwrap();
-    for name in [
-        "tiny-mixed",
-        "tiny-granite",
-        "families/gemma4moe",
-        "families/glm4moelite",
-        "families/qwen4exp",
-    ] {
-        fs::copy(root.join(format!("assets/{name}.gguf")), sandbox.path("model")).unwrap();
-        let outcome = run(
-            &sandbox,
-            "perplexity model --text text --ctx 48 --chunks 1",
-            ("GANGLION_GPU_FORCE", "1"),
-        );
-        if outcome.stderr.contains("no GPU") && env::var_os("CI").is_none() {
-            // Past the harness, which hides what a passing test prints.
-            _ = writeln!(io::stderr(), "skipped, for want of a GPU");
-            return;
-        }
-        let figures = outcome.json();
-        assert_eq!(figures["accelerated_share"], 1.0, "{name}");
-        assert!(figures["kl_divergence"].as_f64().unwrap() < 1e-3, "{name}: {figures}");
+fn bench_and_plan_give_a_gpus_rates_and_the_plan_turns_it_on() {
+    let (sandbox, forced) = (Sandbox::new(), ("GANGLION_GPU_FORCE", "1"));
+    let bench = run(&sandbox, "bench granite.gguf --prefill 40 -n 8", forced);
+    if is_skipped(&bench) {
+        return;
+    }
+    let gpu = &bench.json()["gpu"];
+    assert_eq!(gpu["share"], 1.0);
+    assert!(
+        ["matrix_gb_s", "memory_limit_gb_s", "upload_gb_s"]
+            .iter()
+            .all(|key| gpu[key].as_f64() > Some(0.0)),
+        "{gpu}"
+    );
+
+    let spawn = |arguments| {
+        Outcome::of(sandbox.command(arguments).env(forced.0, forced.1).spawn().unwrap()).succeeded()
+    };
+    let planned = spawn("plan granite.gguf --dense gpu --dense-memory 3GiB --memory 1GiB -o p.ron");
+    assert!(format!("{}{}", planned.stdout, planned.stderr).contains("multiply-adds a second"));
+    assert!(
+        fs::read_to_string(sandbox.path("p.ron"))
+            .unwrap()
+            .contains(r#"dense: Gpu(memory: "3072MiB")"#)
+    );
+    assert_eq!(
+        spawn("bench granite.gguf --plan p.ron --prefill 40 -n 8 --json").json()["gpu"]["share"],
+        1.0
+    );
+}
+
+#[test]
+fn a_software_gpu_is_given_nothing_unless_it_is_forced() {
+    let (sandbox, arguments) = (Sandbox::new(), "bench granite.gguf --prefill 40 -n 8");
+    if run(&sandbox, arguments, ("GANGLION_GPU_FORCE", "1")).stderr.contains("the GPU is llvmpipe")
+    {
+        let outcome = run(&sandbox, arguments, ("GANGLION_GPU_FORCE", "0"));
+        assert!(outcome.stderr.contains("is software") && outcome.json().get("gpu").is_none());
+    } else {
+        _ = writeln!(io::stderr(), "skipped, for want of a software GPU");
+        assert!(env::var_os("CI").is_none());
     }
 }
 

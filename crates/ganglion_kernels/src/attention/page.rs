@@ -103,6 +103,32 @@ impl HeadPage {
         &page[self.scales_at()..].as_chunks().0.as_chunks().0[which]
     }
 
+    /// Decodes the `key` and the `value` at `position` from a head's part of its `page`, unless it is latent.
+    pub fn load(self, page: &[u8], position: usize, key: &mut [f32], value: &mut [f32]) {
+        let (slot, size) = (position % PAGE_POSITIONS, self.line_bytes() / (2 * LINE));
+        let code = |line: usize, pair: usize, half: usize| {
+            let bytes = &page[line * self.line_bytes() + (2 * pair + half) * size..];
+            match self.format {
+                KvFormat::F16 => f32::from(i16::from_le_bytes([bytes[0], bytes[1]])),
+                KvFormat::Q8 => f32::from(bytes[0].cast_signed()),
+            }
+        };
+        let scales = page[self.scales_at()..].as_chunks().0;
+        let scale = |which: usize| {
+            f32::from_bits(
+                u32::from(u16::from_le_bytes(scales[which * PAGE_POSITIONS + slot])) << 16,
+            )
+        };
+        for (dim, (key, value)) in key.iter_mut().zip(value).enumerate() {
+            *key = code(dim / 2, slot, dim % 2) * scale(0);
+            *value = code(
+                self.key_lines() + dim / LINE * LANES + slot % LANES,
+                dim % LINE,
+                slot / LANES,
+            ) * scale(1);
+        }
+    }
+
     /// Writes the low `N` bytes of the codes of `slot`.
     #[inline(always)]
     fn place<const N: usize>(self, page: &mut [u8], slot: usize, [key, value]: [&[i16]; 2]) {

@@ -108,3 +108,22 @@ pub fn batches(mut rows: &[usize]) -> impl Iterator<Item = (usize, &[usize])> {
         Some((index, rows.split_off(..BATCH_SIZES[index].min(rows.len()))?))
     })
 }
+
+/// Makes sure that a job fits a block, and clears its outputs.
+pub fn begin(job: &mut Job, hidden: usize, neurons: usize) -> Result<(), Error> {
+    let lens = [job.inputs.len(), job.scales.len(), job.outputs.len()];
+    if lens.map(Some) != [hidden, neurons, hidden].map(|width| job.rows.checked_mul(width)) {
+        let [inputs, scales, outputs] = lens;
+        return Err(Error::Invalid(format!(
+            "{inputs} inputs, {scales} scales and {outputs} outputs for {} rows through \
+             {neurons} neurons {hidden} wide",
+            job.rows,
+        )));
+    }
+    // Rounding to 8 bits would turn a NaN into a number.
+    if !job.inputs.iter().chain(job.scales).fold(true, |all, value| all & value.is_finite()) {
+        return Err(Error::NotFinite);
+    }
+    job.outputs.fill(0.0);
+    Ok(())
+}

@@ -101,7 +101,6 @@ impl Library {
             |name| self.environment.devices().filter(move |it| it.ep().ok() == Some(name));
         Ok(match self.provider {
             // Left unnamed, it would give way to any plugin that has been registered.
-            Provider::Gpu => unreachable!("it has a back end of its own"),
             Provider::Cpu => builder.with_devices(devices("CPUExecutionProvider").take(1), None)?,
             Provider::Qnn => {
                 let npu = devices(QNN).find(|it| it.hardware_device().ty() == DeviceType::NPU);

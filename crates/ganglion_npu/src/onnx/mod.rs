@@ -146,7 +146,7 @@ impl DenseBackend for Onnx {
     fn run(&mut self, graph: Graph, mut job: Job) -> Result<(), Error> {
         let Loaded { network, neurons, sessions } = (self.loaded.get_mut(&graph))
             .ok_or_else(|| Error::Invalid(format!("{graph:?}, which is not loaded")))?;
-        job.begin(network.hidden, *neurons)?;
+        batch::begin(&mut job, network.hidden, *neurons)?;
         let part = Part { network, neurons: 0..*neurons };
         batches(&part.live_rows(&job)).try_for_each(|(index, rows)| {
             let session = index % sessions.len();
@@ -156,7 +156,7 @@ impl DenseBackend for Onnx {
 
     fn run_streamed(&mut self, block: Block, mut job: Job) -> Result<(), Error> {
         rows::check(block)?;
-        job.begin(block.hidden, block.shape().neurons())?;
+        batch::begin(&mut job, block.hidden, block.shape().neurons())?;
         let mut first = 0;
         for clusters in block.clusters.chunks(1) {
             self.stream(Block { clusters, ..block }, first, &mut job)?;

@@ -1,6 +1,6 @@
 //! A cluster's weights, taken back out of their panels or bundles as GGUF rows.
 
-use ganglion_kernels::{PANEL_ROWS, from_bundle_row, panel_row};
+use ganglion_kernels::{Format, PANEL_ROWS, from_bundle_row, panel_row};
 use ganglion_model::{BundleRow, Cluster, ClusterLayout, Tensor};
 
 use super::network::{Matrix, Network};
@@ -46,15 +46,52 @@ impl<'a> Rows<'a> {
         }
         out
     }
+
+    fn fit(&self, hidden: usize) -> bool {
+        let Tensor { format, rows, cols, offset } = self.tensor;
+        let neurons = self.cluster.neurons;
+        let sides = if self.are_neurons() { [neurons, hidden] } else { [hidden, neurons] };
+        if [rows, cols] != sides || !cols.is_multiple_of(format.block_len()) {
+            return false;
+        }
+        let ends_by = |len: u64, limit: usize| offset.saturating_add(len) <= limit as u64;
+        match self.cluster.bundle() {
+            None => ends_by(self.tensor.bytes(), self.bytes.len()),
+            Some(bundle) => {
+                Format::suits_bundles(format)
+                    && ends_by(format.bundle_row_bytes(cols) as u64, bundle.bytes())
+                    && bundle.bytes() <= self.bytes.len() / neurons
+            }
+        }
+    }
 }
 
-/// Makes sure that a block is sound, and that there is a graph for it.
+/// Makes sure that a block's clusters agree with it, and that their bytes are all there.
 pub fn check(block: Block) -> Result<(), Error> {
-    let activation = block.activation;
-    if !Network::has(activation) {
-        return Err(Error::Invalid(format!(
-            "the activation {activation:?}, for which it has no graph"
-        )));
+    /// Far beyond any model, and small enough that no size overflows.
+    const SIDES: std::ops::Range<usize> = 1..1 << 24;
+
+    let Block { activation, hidden, clusters } = block;
+    let invalid = |what: String| Err(Error::Invalid(what));
+    if clusters.is_empty() || !SIDES.contains(&hidden) {
+        return invalid(format!("a block of {} clusters, {hidden} wide", clusters.len()));
     }
-    block.check()
+    if !Network::has(activation) {
+        return invalid(format!("the activation {activation:?}, for which it has no graph"));
+    }
+    for (index, entry @ (cluster, bytes)) in clusters.iter().enumerate() {
+        if cluster.layout != clusters[0].0.layout {
+            return invalid("a block with both panels and bundles".into());
+        }
+        let alone = Block { clusters: std::slice::from_ref(entry), ..block };
+        let fits = |matrix| Rows::of(alone, matrix).all(|rows| rows.fit(hidden));
+        if !SIDES.contains(&cluster.neurons) || !Matrix::ALL.into_iter().all(fits) {
+            return invalid(format!(
+                "{} bytes for cluster {index}, which do not hold {} neurons {hidden} wide",
+                bytes.len(),
+                cluster.neurons,
+            ));
+        }
+    }
+    Ok(())
 }

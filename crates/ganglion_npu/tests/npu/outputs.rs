@@ -15,7 +15,7 @@ const HALVES: f32 = 0.002;
 const BYTES: f32 = 0.02;
 
 fn check(sample: &Sample, activation: Activation, batch: &Batch) {
-    for &provider in Provider::ONNX {
+    for &provider in Provider::ALL {
         let Some(mut backend) = on_cpu(provider) else { return };
         let cluster = sample.clusters[0].0;
         let coded = [cluster.gate, cluster.up, cluster.down].map(|it| it.format.is_quantized());
@@ -84,7 +84,7 @@ fn a_gate_passes_at_the_threshold_and_not_just_below_it() {
     // The second is the next F16 down.
     let inputs = vec![threshold, threshold * (1.0 - 1.0 / 2048.0), -100.0, 100.0];
     let batch = Batch { rows: 4, inputs, scales: vec![1.0; 4] };
-    for &provider in Provider::ONNX {
+    for &provider in Provider::ALL {
         let Some(mut backend) = on_cpu(provider) else { return };
         let outputs = batch.through(|job| backend.run_streamed(block, job)).unwrap();
         assert_eq!(outputs, [threshold * threshold, 0.0, 0.0, 10000.0], "{provider}");
@@ -131,7 +131,7 @@ fn an_output_that_is_not_finite_is_an_error_and_the_next_job_is_right() {
     let sample = Sample::new(Panels, 64, &[(64, [Q4_0; 3])]);
     let activation = Activation::Silu;
     let block = Block { activation, hidden: 64, clusters: &sample.borrowed() };
-    for &provider in Provider::ONNX {
+    for &provider in Provider::ALL {
         let Some(mut backend) = on_cpu(provider) else { return };
         let graph = backend.load(block).unwrap();
         for bad in [1e30, f32::INFINITY, f32::NAN] {

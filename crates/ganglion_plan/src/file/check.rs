@@ -113,7 +113,12 @@ impl PlanFile {
 
     fn check_sizes(&self, manifest: &Manifest) -> Result<(), PlanFileError> {
         let (plan, lines, memory) = (&self.document, &self.lines, self.memory());
-        let sessions = self.dense().and_then(|dense| dense.sessions).unwrap_or_default();
+        // A GPU's memory may be its own.
+        let sessions = self
+            .dense()
+            .filter(|it| it.device != crate::DenseDevice::Gpu)
+            .and_then(|dense| dense.sessions)
+            .unwrap_or_default();
         let (fixed, mut left) = (Bytes(manifest.layout.fixed.len), memory.0);
         for (line, what, bytes) in [
             (lines.memory, "the model's fixed weights take", fixed),

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use syntax::{Document, Lines};
 
 use crate::{
-    Bytes, DenseRequest,
+    Bytes, DenseDevice, DenseRequest,
     document::{self, Fault},
 };
 
@@ -104,8 +104,14 @@ impl PlanFile {
 
     /// The accelerator that it turns on, if any.
     pub fn dense(&self) -> Option<DenseRequest> {
-        let syntax::Dense::Onnx { provider, sessions } = self.document.dense else { return None };
-        Some(DenseRequest { sessions: Some(sessions.0), ..DenseRequest::new(provider) })
+        let (device, memory) = match self.document.dense {
+            syntax::Dense::Cpu => return None,
+            syntax::Dense::Onnx { provider, sessions } => {
+                (DenseDevice::Onnx(provider), Some(sessions))
+            }
+            syntax::Dense::Gpu { memory } => (DenseDevice::Gpu, memory),
+        };
+        Some(DenseRequest { sessions: memory.map(|it| it.0), ..DenseRequest::new(device) })
     }
 
     fn refuse(&self, line: usize, problem: impl fmt::Display) -> PlanFileError {

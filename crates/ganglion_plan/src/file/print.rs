@@ -5,7 +5,7 @@ use std::fmt::Write;
 use ganglion_model::Manifest;
 
 use super::{ModelId, PlanFile};
-use crate::{Bytes, Footprint, Plan};
+use crate::{Bytes, DenseDevice, Footprint, Plan};
 
 impl PlanFile {
     /// The file for a `plan` of a pack's model, which goes by `name`, on the `device` of that name.
@@ -25,7 +25,14 @@ impl PlanFile {
         let context = context.map_or("None".into(), |tokens| tokens.to_string());
         let dense = plan.dense.filter(|dense| dense.sessions > 0).map_or("Cpu".into(), |dense| {
             let sessions = size(dense.sessions.next_multiple_of(1 << 10).into());
-            format!("Onnx(provider: {:?}, sessions: {sessions})", dense.provider)
+            match dense.device {
+                DenseDevice::Onnx(provider) => {
+                    format!("Onnx(provider: {provider:?}, sessions: {sessions})")
+                }
+                DenseDevice::Gpu => {
+                    format!("Gpu(memory: {})", dense.asked.map_or("None".into(), size))
+                }
+            }
         });
         let predictor = if trained_predictor { "\n    trained_predictor: true," } else { "" };
         let mut splits = String::new();

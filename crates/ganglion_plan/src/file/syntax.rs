@@ -53,7 +53,14 @@ pub(super) struct Document {
 #[serde(deny_unknown_fields)]
 pub(super) enum Dense {
     Cpu,
-    Onnx { provider: Provider, sessions: Size },
+    Onnx {
+        provider: Provider,
+        sessions: Size,
+    },
+    Gpu {
+        #[serde(default)]
+        memory: Option<Size>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -161,7 +161,10 @@ impl<'a> Problem<'a> {
     fn dense_share(&self, rows: usize, cpu: f64) -> f32 {
         let Planner { work, device, .. } = self.planner;
         let Some(dense) = self.plan.dense.filter(|dense| dense.sessions > 0) else { return 0.0 };
-        let rates = device.dense.iter().find(|rates| rates.provider == dense.provider);
+        let rates = device
+            .dense
+            .iter()
+            .find(|rates| crate::DenseDevice::Onnx(rates.provider) == dense.device);
         let Some(rates) = rates else { return 0.5 };
         // A job is padded to a graph's rows, or cut to them.
         let per_weight = |it: &BatchRate| rows.div_ceil(it.rows) as f64 / it.resident / 1e9;

@@ -11,6 +11,8 @@ use bevy_ecs::prelude::*;
 use ganglion_flash::Pages;
 use ganglion_kernels::PAGE_POSITIONS;
 use ganglion_plan::{Footprint, PageKind, StateShape, WindowShape};
+#[cfg(feature = "gpu")]
+pub(crate) use pages::PageStamp;
 use pages::{PagePool, PageTable};
 pub(crate) use snapshot::{Allocation, Snapshot, SnapshotKind};
 pub(crate) use state::{LayerState, Recurrence, State, read_count};
@@ -172,7 +174,12 @@ impl KvCache {
     }
 
     pub fn page(&self, kind: PageKind, index: usize) -> &[u8] {
-        self.tables[kind as usize].bytes(index)
+        &self.tables[kind as usize].page(index).memory
+    }
+
+    #[cfg(feature = "gpu")]
+    pub fn page_stamp(&self, kind: PageKind, index: usize) -> PageStamp {
+        self.tables[kind as usize].page(index).stamp
     }
 
     /// The pages of these `indices`, which must have been reserved, each with its index.

@@ -1,6 +1,13 @@
 //! Pages of keys and values, shared by reference count and copied on write.
 
-use std::{io, ops::Range, sync::Arc};
+use std::{
+    io,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use ganglion_flash::Pages;
 
@@ -8,8 +15,8 @@ use ganglion_flash::Pages;
 pub(super) struct PagePool {
     /// Zero if the model has no such layer.
     pub page_bytes: usize,
-    /// Cloned by each page.
-    count: Arc<()>,
+    /// Cloned by each page. It has the number of the next.
+    count: Arc<AtomicU64>,
 }
 
 impl PagePool {
@@ -27,7 +34,17 @@ impl PagePool {
 /// positions.
 pub(super) struct Page {
     pub memory: Pages,
-    _counted: Arc<()>,
+    pub stamp: PageStamp,
+    _counted: Arc<AtomicU64>,
+}
+
+/// Tells whether a copy of a page is up to date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PageStamp {
+    /// No two pages of a kind have the same.
+    pub page: u64,
+    /// How many times it has been written to.
+    version: u64,
 }
 
 /// A sequence's pages of one kind, by index. A window's has gaps, where pages have been freed.
@@ -79,13 +96,15 @@ impl PageTable {
             if let Some(shared) = &self.0[index] {
                 memory.copy_from_slice(&shared.memory);
             }
-            self.0[index] = Some(Arc::new(Page { memory, _counted: Arc::clone(&pool.count) }));
+            let stamp = PageStamp { page: pool.count.fetch_add(1, Relaxed), version: 0 };
+            self.0[index] =
+                Some(Arc::new(Page { memory, stamp, _counted: Arc::clone(&pool.count) }));
         }
         Ok(())
     }
 
-    pub fn bytes(&self, index: usize) -> &[u8] {
-        &self.0[index].as_ref().expect("a page that is in view is kept").memory
+    pub fn page(&self, index: usize) -> &Page {
+        self.0[index].as_ref().expect("a page that is in view is kept")
     }
 
     /// The pages of these `indices`, which must have been reserved, each with its index.
@@ -96,7 +115,10 @@ impl PageTable {
         let pages = self.0[indices.clone()]
             .iter_mut()
             .map(|page| page.as_mut().and_then(Arc::get_mut).expect("the page is reserved"));
-        indices.zip(pages.map(|page| &mut *page.memory))
+        indices.zip(pages.map(|page| {
+            page.stamp.version += 1;
+            &mut *page.memory
+        }))
     }
 
     fn owns(&self, index: usize) -> bool {

@@ -1,7 +1,7 @@
 //! Attention itself: the KV cache takes each row's key and value, and gives the row what it sees.
 
 use bevy_ecs::prelude::*;
-use ganglion_kernels::{Attention, HeadPage, PAGE_POSITIONS};
+use ganglion_kernels::{Attention, PAGE_POSITIONS};
 use ganglion_model::{KvSource, Part};
 use ganglion_plan::head_page;
 
@@ -9,8 +9,8 @@ use super::indexer::{is_sparse, selected_pages};
 use crate::{
     compute::Compute,
     kv::KvCache,
-    step::{CurrentPlan, Heads, Run},
-    weights::{ModelLayer, Step, layer_span},
+    step::{Batch, CurrentPlan, Heads},
+    weights::{Model, Step, layer_span},
 };
 
 /// Stores each row's key and value, and mixes the values that it sees.
@@ -22,18 +22,20 @@ pub(crate) fn attend(
     mut caches: Query<&mut KvCache>,
 ) -> Result {
     let (layer, rows) = (step.layer()?, step.batch.rows());
-    let Some(spec) = layer.attention() else { return Ok(()) };
+    let Some(spec) = layer.attention().filter(|_| !step.batch.on_gpu().mixer) else {
+        return Ok(());
+    };
     let _span = layer_span!(compute, "attend", step);
     let (layout, heads) = (head_page(spec, step.model()?.footprint.kv), heads.into_inner());
-    for run in step.batch.runs.iter().filter(|_| spec.cached_heads() > 0) {
-        store(
-            &compute,
-            (layer, layout, spec.kv_heads),
-            heads,
-            run,
-            &mut *caches.get_mut(run.sequence)?,
-        );
-    }
+    let width = spec.cached_heads() * spec.head_dim;
+    let values = heads.values.rows(if layout.latent.is_some() { 0 } else { rows }, width);
+    store_rows(
+        &compute,
+        (step.model()?, step.batch.layer),
+        &step.batch,
+        [heads.keys.rows(rows, width), values],
+        &mut caches,
+    )?;
     if step.only_caches()? {
         return Ok(());
     }
@@ -80,25 +82,34 @@ pub(crate) fn attend(
     Ok(())
 }
 
-/// Writes a `run`'s keys and values, for this many heads, to its sequence's `cache`.
-fn store(
+/// Writes a `batch`'s keys and values for one layer to their sequences' `caches`. Latent keys have no values.
+pub(super) fn store_rows(
     compute: &Compute,
-    (layer, layout, count): (&ModelLayer, HeadPage, usize),
-    Heads { keys, values, .. }: &Heads,
-    run: &Run,
-    cache: &mut KvCache,
-) {
-    let (positions, dim) = (run.positions(), layout.head_dim);
-    let pages = positions.start / PAGE_POSITIONS..positions.end.div_ceil(PAGE_POSITIONS);
-    let parts = cache.pages_mut(layer.kv.kind, pages).flat_map(|(index, page)| {
-        let heads = page[layer.kv.offset..].chunks_mut(layout.bytes()).take(count);
-        heads.enumerate().map(move |(head, part)| (index * PAGE_POSITIONS, head, part))
-    });
-    compute.pool.for_each(parts, |(first, head, part)| {
-        for position in first.max(positions.start)..positions.end.min(first + PAGE_POSITIONS) {
-            let at = (run.rows.start + position - run.position) * count + head;
-            let value = if layout.latent.is_some() { &[] } else { values.row(at, dim) };
-            compute.kernels.store_kv(layout, part, position, keys.row(at, dim), value);
-        }
-    });
+    (model, index): (&Model, usize),
+    batch: &Batch,
+    [keys, values]: [&[f32]; 2],
+    caches: &mut Query<&mut KvCache>,
+) -> Result {
+    let layer = &model.layers[index];
+    let Some(spec) = layer.attention().filter(|it| it.cached_heads() > 0) else { return Ok(()) };
+    let (layout, count, dim) = (head_page(spec, model.footprint.kv), spec.kv_heads, spec.head_dim);
+    for run in &batch.runs {
+        let positions = run.positions();
+        let pages = positions.start / PAGE_POSITIONS..positions.end.div_ceil(PAGE_POSITIONS);
+        let parts =
+            caches.get_mut(run.sequence)?.into_inner().pages_mut(layer.kv.kind, pages).flat_map(
+                |(index, page)| {
+                    let heads = page[layer.kv.offset..].chunks_mut(layout.bytes()).take(count);
+                    heads.enumerate().map(move |(head, part)| (index * PAGE_POSITIONS, head, part))
+                },
+            );
+        compute.pool.for_each(parts, |(first, head, part)| {
+            for position in first.max(positions.start)..positions.end.min(first + PAGE_POSITIONS) {
+                let at = ((run.rows.start + position - run.position) * count + head) * dim;
+                let value = values.get(at..at + dim).unwrap_or_default();
+                compute.kernels.store_kv(layout, part, position, &keys[at..at + dim], value);
+            }
+        });
+    }
+    Ok(())
 }

@@ -20,6 +20,9 @@ pub(crate) fn project(
     mut normed: ResMut<Normed>,
     heads: ResMut<Heads>,
 ) -> Result {
+    if step.batch.on_gpu().mixer {
+        return Ok(());
+    }
     let _span = layer_span!(compute, "project", step);
     let (architecture, layer, rows) =
         (&step.model()?.architecture, step.layer()?, step.batch.rows());
@@ -145,6 +148,9 @@ pub(crate) fn add_output(
     mut residual: ResMut<Residual>,
     mut normed: ResMut<Normed>,
 ) -> Result {
+    if step.batch.on_gpu().mixer {
+        return Ok(());
+    }
     let _span = layer_span!(compute, "output", step);
     let (architecture, layer, rows) =
         (&step.model()?.architecture, step.layer()?, step.batch.rows());

@@ -1,54 +1,12 @@
-//! A gated delta network's matrices and heads.
+//! A gated delta network's heads.
 
-use bevy_ecs::prelude::*;
-use ganglion_kernels::{DeltaHead, GridMut, Inputs};
+use ganglion_kernels::{DeltaHead, GridMut};
 use ganglion_model::{DeltaNet, Part};
 
 use super::recurrent::Pass;
-use crate::{
-    compute::{Buffer, Compute, SlicedMatrix},
-    weights::Step,
-};
-
-/// Gives each row of `channels` its queries, keys, values, write strengths and decays, and `gates` the
-/// gates of its output.
-pub(super) fn project(
-    step: &Step,
-    compute: &Compute,
-    net: DeltaNet,
-    inputs: Inputs,
-    (channels, gates): (&mut Buffer<f32>, &mut Buffer<f32>),
-) -> Result {
-    let (rows, width) = (step.batch.rows(), net.value_heads * net.value_dim);
-    let stride = net.channels() + 2 * net.value_heads + if net.grouped_input { width } else { 0 };
-    let (layer, fixed, mut out) = (step.layer()?, step.fixed()?, channels.grid(rows, stride));
-    let matrix = |part| Some(SlicedMatrix::new(layer.tensor(part)?, fixed));
-    let parts = [
-        Part::MixerInput,
-        Part::GroupedInput,
-        Part::WriteInput,
-        Part::DecayInput,
-        Part::GroupedGates,
-    ];
-    let products =
-        parts.into_iter().filter_map(matrix).map(|it| (it, inputs, out.take_cols(it.tensor.rows)));
-    compute.multiply(
-        products.chain(matrix(Part::MixerGate).map(|it| (it, inputs, gates.grid(rows, width)))),
-    );
-    if net.grouped_input || net.grouped_gates {
-        let bands = channels.bands_mut(rows, stride).zip(gates.bands_mut(rows, width));
-        compute.pool.for_each(bands, |(channels, gates)| {
-            let scratch = &mut compute.workspace().floats;
-            for (row, gates) in channels.chunks_mut(stride).zip(gates.chunks_mut(width)) {
-                ungroup(net, row, gates, scratch);
-            }
-        });
-    }
-    Ok(())
-}
 
 /// Sorts a `row` that has its products by key head into a run for each kind.
-fn ungroup(net: DeltaNet, row: &mut [f32], gates: &mut [f32], scratch: &mut [f32]) {
+pub(super) fn ungroup(net: DeltaNet, row: &mut [f32], gates: &mut [f32], scratch: &mut [f32]) {
     let first = if net.grouped_input { 0 } else { net.channels() };
     let copy = &mut scratch[..row.len() - first];
     copy.copy_from_slice(&row[first..]);

@@ -18,7 +18,9 @@ pub(super) fn score_vocabulary(
     mut normed: ResMut<Normed>,
     mut logits: ResMut<Logits>,
 ) -> Result {
-    let (model, outputs) = (reads.models.get(batch.model)?, batch.outputs.len());
+    // A GPU leaves only the scale and the cap to apply.
+    let (model, outputs) =
+        (reads.models.get(batch.model)?, if batch.gpu_logits { 0 } else { batch.outputs.len() });
     let _span = span!(compute.recorder, "logits", rows = outputs);
     let Architecture { hidden, vocab, norm_eps, logit_scale, logit_cap, .. } = model.architecture;
     let head = model.architecture.head_layer().filter(|_| batch.is_head);
@@ -44,7 +46,7 @@ pub(super) fn score_vocabulary(
         (stage, done) = (stage + 1, done + slices);
     }
 
-    let logits = logits.0.rows_mut(outputs, vocab);
+    let logits = logits.0.rows_mut(batch.outputs.len(), vocab);
     if logit_scale != 1.0 {
         logits.iter_mut().for_each(|logit| *logit *= logit_scale);
     }

@@ -35,6 +35,9 @@ pub(crate) fn merge(
             "some of a layer's clusters or neurons were never computed".into(),
         ));
     }
+    if step.batch.on_gpu().merge {
+        return Ok(());
+    }
     let (architecture, layer, sums) = (&step.model()?.architecture, step.layer()?, &*sums);
     let (rows, hidden, kernels) = (step.batch.rows(), architecture.hidden, compute.kernels);
     let shared = shared.output.rows(layer.spec.ffn.shared.map_or(0, |_| rows), hidden);
@@ -87,7 +90,9 @@ pub(crate) fn finish_layer(
         compute.renormalize(output, layer.vector(Part::PostEmbeddingNorm), architecture.norm_eps);
         compute.kernels.add_scaled(residual, output, 1.0);
     }
-    if let &[scale] = layer.vector(Part::LayerScale) {
+    if let &[scale] = layer.vector(Part::LayerScale)
+        && !step.batch.on_gpu().merge
+    {
         residual.iter_mut().for_each(|value| *value *= scale);
     }
     Ok(())

@@ -8,6 +8,8 @@ mod attend;
 mod attention;
 mod delta_net;
 mod embed;
+#[cfg(feature = "gpu")]
+pub(crate) mod gpu;
 pub(crate) mod head;
 mod indexer;
 mod latent;

@@ -10,10 +10,10 @@ use ganglion_plan::StateShape;
 
 use super::{delta_net, mamba};
 use crate::{
-    compute::{BAND_ROWS, Compute},
+    compute::{BAND_ROWS, Compute, SlicedMatrix},
     kv::{KvCache, Recurrence},
     step::{Heads, Normed},
-    weights::{ModelLayer, Step, layer_span},
+    weights::{ModelLayer, RECURRENT_INPUTS, Step, layer_span},
 };
 
 /// Projects the rows to the mixer's channels, and to its gates.
@@ -31,27 +31,37 @@ pub(crate) fn project_channels(
     let (rows, stride) = (step.batch.rows(), shape.projected);
     let (inputs, Heads { channels, mixed, .. }) =
         (normed.0.inputs(rows, hidden), heads.into_inner());
+    let width = mixer.width(hidden);
+    if !step.batch.on_gpu().mixer {
+        let (layer, fixed, mut out) = (step.layer()?, step.fixed()?, channels.grid(rows, stride));
+        let matrix = |part| Some(SlicedMatrix::new(layer.tensor(part)?, fixed));
+        let products = RECURRENT_INPUTS
+            .into_iter()
+            .filter_map(matrix)
+            .map(|it| (it, inputs, out.take_cols(it.tensor.rows)));
+        compute.multiply(
+            products.chain(
+                matrix(Part::MixerGate).map(|it| (it, inputs, mixed.values.grid(rows, width))),
+            ),
+        );
+    }
     match mixer {
-        Mixer::DeltaNet(net) => {
-            delta_net::project(&step, &compute, net, inputs, (channels, &mut mixed.values))?;
-        }
-        Mixer::Mamba(_) => compute.multiply([
-            (step.weight(Part::MixerInput)?, inputs, channels.grid(rows, stride)),
-            (step.weight(Part::MixerGate)?, inputs, mixed.values.grid(rows, mixer.width(hidden))),
-        ]),
-        _ => {
-            compute.multiply([(
-                step.weight(Part::MixerInput)?,
-                inputs,
-                channels.grid(rows, stride),
-            )]);
-            compute.pool.for_each(channels.bands_mut(rows, stride), |band| {
-                for row in band.chunks_mut(stride) {
-                    let (gates, rest) = row.split_at_mut(hidden);
-                    compute.kernels.scale_each(gates, &rest[hidden..]);
+        Mixer::DeltaNet(net) if net.grouped_input || net.grouped_gates => {
+            let bands = channels.bands_mut(rows, stride).zip(mixed.values.bands_mut(rows, width));
+            compute.pool.for_each(bands, |(channels, gates)| {
+                let scratch = &mut compute.workspace().floats;
+                for (row, gates) in channels.chunks_mut(stride).zip(gates.chunks_mut(width)) {
+                    delta_net::ungroup(net, row, gates, scratch);
                 }
             });
         }
+        Mixer::Convolution(_) => compute.pool.for_each(channels.bands_mut(rows, stride), |band| {
+            for row in band.chunks_mut(stride) {
+                let (gates, rest) = row.split_at_mut(hidden);
+                compute.kernels.scale_each(gates, &rest[hidden..]);
+            }
+        }),
+        _ => {}
     }
     Ok(())
 }

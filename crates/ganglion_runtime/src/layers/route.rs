@@ -39,7 +39,7 @@ pub(crate) fn route(
     let (layer, rows, routes) = (step.layer()?, step.batch.rows(), routes.into_inner());
     let (experts, live) = (layer.spec.ffn.experts(), step.live_rows(step.batch.layer)?);
     routes.choices.clear();
-    if let Some(router) = Router::of(layer) {
+    if let Some(router) = Router::of(layer).filter(|_| !step.batch.on_gpu().router) {
         let (architecture, kernels) = (&step.model()?.architecture, compute.kernels);
         let scratch = || heads.into_inner().output.rows_mut(rows, architecture.hidden);
         let inputs = router.inputs(kernels, architecture, (&residual, &normed), 0..rows, scratch);

@@ -19,7 +19,7 @@ pub(crate) fn compute_shared(
 ) -> Result {
     let (layer, rows, shared) = (step.layer()?, step.batch.rows(), shared.into_inner());
     let Some(neurons) = layer.spec.ffn.shared else { return Ok(()) };
-    if step.only_caches()? {
+    if step.only_caches()? || step.batch.on_gpu().merge {
         return Ok(());
     }
     let _span = layer_span!(compute, "shared", step);

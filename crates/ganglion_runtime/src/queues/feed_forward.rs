@@ -36,6 +36,9 @@ pub(crate) struct LayerInputs<'w, 's> {
     normed: Res<'w, Normed>,
     routes: Res<'w, Routes>,
     bundle_inputs: Res<'w, BundleInputs>,
+    /// It is offered each cluster before the CPU computes it.
+    #[cfg(feature = "gpu")]
+    gpu: Option<Single<'w, 's, &'static super::gpu::GpuQueue>>,
 }
 
 /// What computing them writes to. Each takes atomic or locked updates in any order, so systems that
@@ -64,6 +67,8 @@ pub(crate) struct FeedForward<'a> {
     pub neuron_values: &'a NeuronValues,
     pub fault: &'a Fault,
     pub(super) busy: &'a BusyTime,
+    #[cfg(feature = "gpu")]
+    gpu: Option<&'a super::gpu::GpuQueue>,
 }
 
 impl<'a> FeedForward<'a> {
@@ -71,7 +76,7 @@ impl<'a> FeedForward<'a> {
         inputs: &'a LayerInputs,
         Accumulators { sums, masks, neuron_values, fault, busy }: &'a Accumulators,
     ) -> Result<Self> {
-        let LayerInputs { step, compute, normed, routes, bundle_inputs } = inputs;
+        let LayerInputs { step, compute, normed, routes, bundle_inputs, .. } = inputs;
         let (model, batch, fixed) = (step.model()?, &*step.batch, step.fixed()?);
         let (layer, hidden) = (&model.layers[batch.layer], model.architecture.hidden);
         Ok(Self {
@@ -88,11 +93,15 @@ impl<'a> FeedForward<'a> {
             neuron_values,
             fault,
             busy,
+            #[cfg(feature = "gpu")]
+            gpu: inputs.gpu.as_deref().copied(),
         })
     }
 
     /// Computes all that is in `work`, on all the threads.
     pub(super) fn drain(&self, work: &mut WorkList, style: Style) {
+        #[cfg(feature = "gpu")]
+        self.gpu.into_iter().for_each(|gpu| gpu.offer(&mut work.clusters, self.batch, self.routes));
         if work.clusters.is_empty() {
             return;
         }

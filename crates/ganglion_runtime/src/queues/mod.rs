@@ -3,11 +3,14 @@
 //! The CPU's work is in two components, so that two systems can compute side by side: the hits, and
 //! what arrives from flash. An accelerator's queue exists only while a plan has one.
 
+mod accelerator;
 mod bundles;
 mod busy;
 pub(crate) mod cpu;
 mod dispatch;
 mod feed_forward;
+#[cfg(feature = "gpu")]
+pub(crate) mod gpu;
 pub(crate) mod neurons;
 pub(crate) mod npu;
 mod rates;
@@ -15,6 +18,7 @@ mod split;
 
 use std::{mem, time::Duration};
 
+pub use accelerator::{DenseOptions, DenseStatus, Timing, WorkKind};
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 use busy::BusyTime;
@@ -48,7 +52,7 @@ impl XpuQueue {
         Self { name, busy: BusyTime::default(), rates: Default::default() }
     }
 
-    /// `CPU` or `NPU`.
+    /// `CPU`, `NPU` or `GPU`.
     pub fn name(&self) -> &'static str {
         self.name
     }
@@ -57,6 +61,11 @@ impl XpuQueue {
     /// side by side. An accelerator has only the dense one.
     pub fn busy(&self, queue: Placement) -> Duration {
         self.busy.of(queue)
+    }
+
+    /// Counts some `time` as an accelerator's work.
+    pub(crate) fn add_busy(&self, time: Duration) {
+        self.busy.add(Placement::Dense, time);
     }
 }
 

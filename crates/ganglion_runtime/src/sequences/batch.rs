@@ -69,7 +69,8 @@ pub(crate) fn choose_sequences(
     mut turn: Local<usize>,
 ) {
     let Contention { pending, prompt_rows, starved, .. } = contention.into_inner();
-    let max_rows = pool.plan.0.tuning.prefill_chunk.max(1);
+    let max_rows =
+        pool.plan.0.tuning.prefill_chunk.min(throttle.most_rows.unwrap_or(usize::MAX)).max(1);
     batch.restart(pool.ids.main);
     pending.clear();
     (*prompt_rows, *starved, throttle.wake) = (max_rows, None, None);

@@ -28,6 +28,26 @@ pub(crate) struct Batch {
     /// The size of the KV pages and the states that the rows have yet to be given.
     pub new_kv_bytes: usize,
     pub started: Instant,
+    /// What a GPU takes of each layer. It is empty if the CPU has the step to itself.
+    pub gpu_parts: Vec<GpuParts>,
+    /// Whether a GPU multiplies by the output matrix.
+    pub gpu_logits: bool,
+}
+
+/// The parts of a layer that a GPU computes. The CPU's systems pass over them.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the rest is for the GPU's systems"))]
+pub(crate) struct GpuParts {
+    /// The mixer and the norm after it, but for a recurrence.
+    pub mixer: bool,
+    /// The router, and with it all the clusters. The CPU then sees no routes.
+    pub router: bool,
+    /// Some of the clusters.
+    pub clusters: bool,
+    /// In a dense layer, all of them, though they have to be streamed.
+    pub streams_all: bool,
+    /// The shared expert, and the sum that ends the layer.
+    pub merge: bool,
 }
 
 impl Batch {
@@ -43,6 +63,8 @@ impl Batch {
             is_head: false,
             new_kv_bytes: 0,
             started: Instant::now(),
+            gpu_parts: Vec::new(),
+            gpu_logits: false,
         }
     }
 
@@ -54,6 +76,17 @@ impl Batch {
         self.final_rows.clear();
         (self.model, self.is_decode, self.started) = (model, true, Instant::now());
         (self.layer, self.is_head, self.new_kv_bytes) = (0, false, 0);
+        self.gpu_parts.clear();
+        self.gpu_logits = false;
+    }
+
+    /// What a GPU takes of the current layer.
+    pub fn on_gpu(&self) -> GpuParts {
+        self.on_gpu_at(self.layer)
+    }
+
+    pub fn on_gpu_at(&self, layer: usize) -> GpuParts {
+        self.gpu_parts.get(layer).copied().unwrap_or_default()
     }
 
     pub fn rows(&self) -> usize {

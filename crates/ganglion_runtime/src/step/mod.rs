@@ -9,6 +9,8 @@ mod sums;
 mod throttle;
 
 pub(crate) use activations::*;
+#[cfg(feature = "gpu")]
+pub(crate) use batch::GpuParts;
 pub(crate) use batch::{Batch, Run};
 use bevy_app::App;
 use bevy_ecs::prelude::*;

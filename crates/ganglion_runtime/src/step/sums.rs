@@ -3,14 +3,17 @@
 //! The sums are integers, so the order in which clusters finish cannot change them. All queues
 //! share one set, since a set for each thread would take more memory than the rest of a prefill.
 
-use std::sync::Mutex;
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use bevy_ecs::prelude::*;
 use crossbeam_utils::CachePadded;
 use ganglion_kernels::{Kernels, RowSum};
 
 use crate::{
-    compute::{Allocator, BAND_ROWS, Buffer},
+    compute::{Allocator, BAND_ROWS, Buffer, Compute},
     executor::spin_lock,
 };
 
@@ -38,6 +41,22 @@ impl Sums {
         let mut band = spin_lock(&self.0[row / BAND_ROWS]);
         let sums = &mut band.rows_mut(BAND_ROWS, cols)[row % BAND_ROWS * cols + first..];
         kernels.add_exact(sums, terms, weight)
+    }
+
+    /// [Adds](Self::add) an accelerator's `terms` for every row, on all the threads.
+    #[must_use]
+    pub fn add_rows(&self, compute: &Compute, terms: &[f32], cols: usize) -> bool {
+        let is_finite = AtomicBool::new(true);
+        compute.pool.for_each(
+            (0..).step_by(BAND_ROWS).zip(terms.chunks(BAND_ROWS * cols)),
+            |(first, band)| {
+                for (row, terms) in (first..).zip(band.chunks(cols)) {
+                    is_finite
+                        .fetch_and(self.add(compute.kernels, (row, cols), 0, terms, 1.0), Relaxed);
+                }
+            },
+        );
+        is_finite.into_inner()
     }
 
     /// Adds runs of a thread's own `sums` to a `row` of `cols` values, end to end from column `first`.

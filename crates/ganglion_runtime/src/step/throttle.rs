@@ -20,6 +20,8 @@ pub(crate) struct Throttle {
     pub interval: Option<Duration>,
     /// When the first reply that was held back from the last step may go on.
     pub wake: Option<Instant>,
+    /// The most rows that a GPU has room for in a step.
+    pub most_rows: Option<usize>,
 }
 
 impl Throttle {

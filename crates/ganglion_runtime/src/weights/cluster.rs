@@ -69,10 +69,10 @@ pub struct Heat(pub f64);
 #[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// The queue that works beside the reads, or the accelerator behind it.
+    /// The queue that works beside the reads, or the NPU behind it.
     #[default]
     Dense,
-    /// The queue that goes on to the clusters that arrive. It is always the CPU's.
+    /// The queue that goes on to the clusters that arrive. An NPU gets nothing of it.
     Sparse,
 }
 

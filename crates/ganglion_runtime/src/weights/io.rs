@@ -321,6 +321,18 @@ impl Reader<'_, '_, '_> {
         Ok(self.queue.damage_at(offset))
     }
 
+    /// Moves a group's weights to a new slot, if the old one has a lease that may never end.
+    pub fn escape_leases(&mut self, group: Entity) -> Result {
+        let Weights::Ready(old, read) = self.weights(group)? else { return Ok(()) };
+        if old.is_leased() {
+            let (bytes, capacity, read) = (old.lease(), old.capacity(), *read);
+            let mut new = self.queue.arena.slot(capacity).ok_or_else(Error::out_of_memory)?;
+            new.rewrite(bytes.len())[..bytes.len()].copy_from_slice(&bytes);
+            *self.weights(group)? = Weights::Ready(new, read);
+        }
+        Ok(())
+    }
+
     /// Leaves a group on flash. One that was never read has only the room for a slot to give.
     pub fn take_slot(&mut self, group: Entity) -> Result<Option<Slot>> {
         match mem::take(self.weights(group)?) {

@@ -46,7 +46,7 @@ pub use landing::Verify;
 pub use load::LoadWatcher;
 pub(crate) use load::{Loader, record_bytes};
 pub(crate) use model::{
-    LayerEmbedding, Linear, Model, ModelLayer, Models, Sparsity, Step, layer_span,
+    LayerEmbedding, Linear, Model, ModelLayer, Models, RECURRENT_INPUTS, Sparsity, Step, layer_span,
 };
 pub use neurons::{Firing, NeuronCache, Reading};
 pub(crate) use ngram_table::NGramTable;

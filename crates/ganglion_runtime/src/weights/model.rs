@@ -15,6 +15,10 @@ use ganglion_text::TextModel;
 use super::Fixed;
 use crate::{compute::SlicedMatrix, kv::KvPool, step::Batch};
 
+/// The matrices whose products lie side by side in a recurrent mixer's channels, as far as it has them.
+pub(crate) const RECURRENT_INPUTS: [Part; 5] =
+    [Part::MixerInput, Part::GroupedInput, Part::WriteInput, Part::DecayInput, Part::GroupedGates];
+
 /// The models that are loaded, and the vocabulary that they share.
 #[derive(Resource)]
 pub(crate) struct Models {
@@ -196,6 +200,15 @@ impl ModelLayer {
         self.tensors[part as usize].as_ref()
     }
 
+    /// Its matrices, but for its clusters and predictors.
+    #[cfg(feature = "gpu")]
+    pub fn matrices(&self) -> impl Iterator<Item = Tensor> {
+        Part::ALL
+            .iter()
+            .filter(|part| !part.is_vector())
+            .filter_map(|&part| Some(self.tensor(part)?.tensor))
+    }
+
     pub fn has(&self, part: Part) -> bool {
         self.tensor(part).is_some() || !self.vector(part).is_empty()
     }
@@ -283,11 +296,12 @@ impl Step<'_, '_> {
     }
 
     /// The rows whose output from `layer` is used. Once no later layer remembers them, only the final rows' is.
+    /// There are none for the CPU to route in a layer that a GPU routes.
     pub fn live_rows(&self, layer: usize) -> Result<impl Iterator<Item = u32>> {
         let mut later = self.model()?.layers.iter().skip(layer + 1);
         let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));
         // Sticky routing goes by every position's routes.
-        let (all, some) = if self.only_caches_at(layer)? {
+        let (all, some) = if self.only_caches_at(layer)? || self.batch.on_gpu_at(layer).router {
             (0, &[][..])
         } else if last && self.model()?.footprint.routes.is_none() {
             (0, &self.batch.final_rows[..])

@@ -1,6 +1,9 @@
 //! Whatever becomes of the accelerator, the CPU finishes the reply and the user hears of it once.
 
-use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
+use std::{
+    sync::{Arc, Mutex, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
 use ganglion_npu::{Error, Provider};
 use ganglion_runtime::{
@@ -49,6 +52,39 @@ fn a_failure_in_mid_reply_loses_no_token_and_warns_once() {
 }
 
 #[test]
+fn a_call_that_never_returns_loses_no_token_and_holds_up_no_slot() {
+    let model = tiny("tiny-granite");
+    let expected = on_the_cpu(&model, 16).tokens;
+    let (mut config, tally) = accelerated(&model, 0.3, 0.6);
+    config.dense.share = Some(1.0);
+    let mut runtime = model.start(config);
+    let loads = tally.calls.load(SeqCst);
+    run(&mut runtime, &prompt(20), Task::Generate(greedy(1))).unwrap();
+    assert!(tally.streamed.load(SeqCst) > 0);
+
+    // In a load, and in a prompt's first call, which streams a cluster.
+    for (call, timeout) in [(0, 100), (loads, 1000)] {
+        let (mut config, _) = accelerated(&model, 0.3, 0.6);
+        (config.dense.share, config.dense.timeout) = (Some(1.0), Duration::from_millis(timeout));
+        use_mock(&mut config, Some((Failure::Hang, call)));
+        let status = Arc::clone(&config.dense.status);
+        let mut runtime = model.start(config);
+        assert_eq!(
+            run(&mut runtime, &prompt(20), Task::Generate(greedy(16))).unwrap().tokens,
+            expected
+        );
+        assert!(status.warning().unwrap().contains("did not answer"));
+        // That takes every slot back.
+        runtime.suspend();
+        runtime.resume();
+        assert_eq!(
+            run(&mut runtime, &prompt(20), Task::Generate(greedy(16))).unwrap().tokens,
+            expected
+        );
+    }
+}
+
+#[test]
 fn the_cache_gets_the_memory_of_an_accelerator_that_has_failed() {
     let model = tiny("tiny-llama");
     let reads = |failure| {
@@ -90,7 +126,7 @@ fn an_accelerator_that_never_starts_warns_once_and_changes_no_bit() {
 fn without_the_native_provider_the_librarys_own_kernels_are_used_and_named() {
     let model = tiny("tiny-llama");
     let (mut config, tally) = accelerated(&model, 1.0, 1.0);
-    config.plan.dense.as_mut().unwrap().provider = Provider::Qnn;
+    config.plan.dense.as_mut().unwrap().device = ganglion_plan::DenseDevice::Onnx(Provider::Qnn);
     let (own, status) = (Arc::clone(&tally), Arc::clone(&config.dense.status));
     config.dense.backend = Some(Arc::new(move |provider| match provider {
         Provider::Cpu => Ok(Box::new(Mock::new(&own, None))),

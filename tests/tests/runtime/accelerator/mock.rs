@@ -18,6 +18,7 @@ pub enum Failure {
     Error,
     Panic,
     NotFinite,
+    Hang,
 }
 
 /// What a test can see of a mock.
@@ -50,6 +51,9 @@ impl Mock {
             None => Ok(1.0),
             Some((Failure::NotFinite, _)) => Ok(f32::NAN),
             Some((Failure::Error, _)) => Err(Error::Failed("it overheated".into())),
+            Some((Failure::Hang, _)) => loop {
+                std::thread::park();
+            },
             Some((Failure::Panic, _)) => panic::resume_unwind(Box::new("it caught fire")),
         }
     }

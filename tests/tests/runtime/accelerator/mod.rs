@@ -27,7 +27,10 @@ fn prompt(len: u32) -> Vec<u32> {
 /// room in the cache for another share.
 fn accelerated(model: &Model, sessions: f64, cache: f64) -> (Setup, Arc<Tally>) {
     let all = DenseFootprint::of(model.pack.manifest()).fit(Provider::Cpu, usize::MAX).bytes;
-    let (mut workload, mut request) = (model.workload(CONTEXT), DenseRequest::new(Provider::Cpu));
+    let (mut workload, mut request) = (
+        model.workload(CONTEXT),
+        DenseRequest::new(ganglion_plan::DenseDevice::Onnx(Provider::Cpu)),
+    );
     request.sessions = Some(Bytes((all as f64 * sessions) as u64));
     workload.dense = Some(request);
     let mut config = model.config(&workload, cache);
@@ -95,7 +98,7 @@ fn every_policy_and_a_draft_model_run_beside_the_accelerator() {
     }
 
     let mut workload = model.workload(CONTEXT).with_draft_model(model.workload(CONTEXT));
-    workload.dense = Some(DenseRequest::new(Provider::Cpu));
+    workload.dense = Some(DenseRequest::new(ganglion_plan::DenseDevice::Onnx(Provider::Cpu)));
     let (mut config, mut generation) = (model.config(&workload, 0.3), greedy(4));
     use_mock(&mut config, None);
     generation.draft = Some(Draft::Model);

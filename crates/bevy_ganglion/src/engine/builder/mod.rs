@@ -19,7 +19,7 @@ use std::{
 
 use ganglion_model::{HubSettings, ParseLimit, Quant};
 use ganglion_npu::Provider;
-use ganglion_plan::{Cores, DenseRequest, DeviceProfile, PlanFile};
+use ganglion_plan::{Cores, DenseDevice, DenseRequest, DeviceProfile, PlanFile};
 use ganglion_runtime::{Config, Draft, Routing, Verify};
 
 use super::thread::lock;
@@ -81,8 +81,8 @@ pub enum Dense {
     /// An NPU through ONNX Runtime, or that library's own kernels where there is none. It needs the
     /// cargo feature `onnx`. The logits change slightly, and from run to run.
     Onnx,
-    /// A GPU through wgpu, which computes feed-forward weights beside the CPU. It needs the cargo
-    /// feature `gpu`. The logits change slightly, and from run to run.
+    /// A GPU through wgpu, which takes whatever it has room for and is the faster at. It needs the
+    /// cargo feature `gpu`. The logits change slightly, and from run to run.
     Gpu,
 }
 
@@ -117,7 +117,7 @@ impl EngineBuilder {
             threads: Cores::detect().default_threads(),
             asked_threads: None,
             dense: None,
-            accelerator: DenseRequest::new(Provider::native()),
+            accelerator: DenseRequest::new(DenseDevice::Onnx(Provider::native())),
             prefill_chunk: None,
             speed_limit: None,
             pooling: None,
@@ -234,17 +234,28 @@ impl EngineBuilder {
     /// The accelerator that is wanted, if one is.
     pub(crate) fn dense_request(&self) -> Option<DenseRequest> {
         let mut request = self.accelerator;
-        request.provider = match (self.dense?, request.provider) {
+        request.device = match (self.dense?, request.device) {
             (Dense::Cpu, _) => return None,
-            (Dense::Gpu, _) => Provider::Gpu,
-            (Dense::Onnx, Provider::Gpu) => Provider::native(),
+            (Dense::Gpu, _) => DenseDevice::Gpu,
+            (Dense::Onnx, DenseDevice::Gpu) => DenseDevice::Onnx(Provider::native()),
             (Dense::Onnx, planned) => planned,
         };
         Some(request)
     }
 
-    /// The most of the budget that an accelerator takes for its copies of weights and its scratch.
-    /// The default is half of what the least budget and its library leave.
+    /// Uses [`Dense::Gpu`] on the app's own device and queue, in submissions that take a small share
+    /// of a frame.
+    #[cfg(feature = "gpu")]
+    pub fn shared_gpu(mut self, gpu: crate::SharedGpu) -> Self {
+        self.config.dense.gpu.shared = Some(gpu);
+        self.dense(Dense::Gpu)
+    }
+
+    /// The most that an accelerator takes for its copies of weights and its scratch.
+    ///
+    /// If it shares the CPU's memory this is a part of the budget, by default half of what the least
+    /// budget and its library leave. A card's own memory is outside the budget, and the default is
+    /// half of that, or a quarter if the device is the app's.
     pub fn dense_memory(mut self, sessions: Bytes) -> Self {
         self.accelerator.sessions = Some(sessions);
         self

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use ganglion_model::{Manifest, ModelFile};
-use ganglion_npu::Provider;
-use ganglion_plan::{Cores, MachineMemory, PlanError, PlanFile};
+use ganglion_plan::{Cores, DenseDevice, MachineMemory, PlanError, PlanFile};
 
 use super::resolve;
 use crate::{Budget, Bytes, Dense, EngineBuilder, Error, Result};
@@ -54,12 +53,12 @@ impl EngineBuilder {
             self.threads = plan.threads().min(Cores::detect().count());
         }
         if let Some(dense) = plan.dense() {
-            self.dense.get_or_insert(if dense.provider == Provider::Gpu {
+            self.dense.get_or_insert(if dense.device == DenseDevice::Gpu {
                 Dense::Gpu
             } else {
                 Dense::Onnx
             });
-            self.accelerator.provider = dense.provider;
+            self.accelerator.device = dense.device;
             self.accelerator.sessions = self.accelerator.sessions.or(dense.sessions);
         }
         Self { plan: Some(plan), ..self }

@@ -1,4 +1,4 @@
-//! Timing a dense back end on some of a model's own clusters.
+//! Timing an NPU on some of a model's own clusters, or a GPU.
 
 use std::{error::Error, time::Duration};
 
@@ -6,6 +6,7 @@ use ganglion_flash::{Arena, Flash, Options, Read};
 use ganglion_model::ModelFile;
 use ganglion_npu::{Block, Provider, Shape};
 use ganglion_plan::DenseRates;
+use ganglion_runtime::Config;
 
 const CLUSTERS: usize = 4;
 const EACH: Duration = Duration::from_millis(40);
@@ -45,4 +46,25 @@ pub(super) fn measure(
     let clusters: Vec<_> = clusters.copied().zip(weights.iter().map(|slot| slot.bytes())).collect();
     let block = Block { activation: spec.ffn.activation, hidden, clusters: &clusters };
     Ok(DenseRates::new(provider, &ganglion_npu::measure(&mut *backend, block, EACH)?))
+}
+
+/// The name and the speeds of the GPU that `config` would use, which is timed within `memory`.
+#[cfg(feature = "gpu")]
+pub(super) fn describe_gpu(config: &Config, memory: usize) -> Result<String, Box<dyn Error>> {
+    let mut gpu = ganglion_gpu::Gpu::open(
+        config.dense.gpu.clone(),
+        config.dense.timeout,
+        Default::default(),
+    )?;
+    let rates = gpu.measure(memory)?;
+    let own = gpu
+        .info()
+        .own_memory
+        .map(|bytes| format!(", {} of its own memory by default", crate::Bytes::from(bytes)));
+    Ok(format!("{}{}: {rates}", gpu.info().name, own.unwrap_or_default()))
+}
+
+#[cfg(not(feature = "gpu"))]
+pub(super) fn describe_gpu(_: &Config, _: usize) -> Result<String, Box<dyn Error>> {
+    Err("this program was built without the cargo feature `gpu`".into())
 }

@@ -5,7 +5,7 @@ use std::env;
 use ganglion_model::ModelFile;
 use ganglion_npu::Provider;
 use ganglion_plan::{
-    ActivationProfile, Cores, DeviceProfile, Footprint, PlanFile, Planner, Survey,
+    ActivationProfile, Cores, DenseDevice, DeviceProfile, Footprint, PlanFile, Planner, Survey,
 };
 
 use super::{
@@ -61,12 +61,21 @@ impl PreparedEngine {
         let label = self.builder.model.label();
         let model = (label.as_str(), file.manifest(), &footprint);
         let asked = (self.builder.context, self.builder.config.uses_trained_predictor(file));
+        let mut settings = super::report::settings(&plan, &footprint, &device);
+        if let Some(dense) =
+            plan.dense.filter(|it| it.device == DenseDevice::Gpu && it.sessions > 0)
+        {
+            match accelerator::describe_gpu(&self.builder.config, dense.sessions) {
+                Ok(description) => settings.push(("GPU", description)),
+                Err(cause) => notices.push(format!("the GPU was not measured: {cause}")),
+            }
+        }
         Ok(PlanReport {
             plan: Plan(PlanFile::new(&plan, asked, model, &name)),
             memory: MemoryUse::of(&plan, &footprint, self.demand.needs()),
             forecast: planner.forecast(&plan),
             sticky_forecast: sticky.map(|watched| planner_for(watched).forecast(&plan)),
-            settings: super::report::settings(&plan, &footprint, &device),
+            settings,
             context: plan.context,
             target: name,
             device: Device(device),
@@ -119,12 +128,17 @@ impl PreparedEngine {
         })?;
         self.builder.callbacks.check_cancelled()?;
         let wanted = self.plan.dense;
-        let provider = wanted.map_or(Provider::native(), |dense| dense.provider);
+        let provider = match wanted.map(|dense| dense.device) {
+            Some(DenseDevice::Onnx(provider)) => Some(provider),
+            // A GPU is timed each time that an engine starts.
+            Some(DenseDevice::Gpu) => None,
+            // It takes whole clusters, which only a pack has.
+            None => {
+                env::var_os("ORT_DYLIB_PATH").and(self.model.pack()).map(|_| Provider::native())
+            }
+        };
         let room = survey.memory + wanted.map_or(0, |dense| dense.library + dense.sessions);
-        // It takes whole clusters, which only a pack has.
-        if wanted.is_some()
-            || env::var_os("ORT_DYLIB_PATH").is_some() && self.model.pack().is_some()
-        {
+        if let Some(provider) = provider {
             match accelerator::measure(provider, file, room) {
                 Ok(rates) => device.dense.push(rates),
                 Err(cause) => notices.push(format!("the accelerator was not measured: {cause}")),

@@ -1,6 +1,6 @@
 //! A plan, explained.
 
-use ganglion_plan::{DeviceProfile, Footprint, Forecast, WeightShares};
+use ganglion_plan::{DenseDevice, DeviceProfile, Footprint, Forecast, WeightShares};
 
 use crate::{Bytes, Device, MemoryNeeds, Plan};
 
@@ -121,7 +121,7 @@ pub(super) fn settings(
     if by_neuron {
         settings.push(("Cold share", by_batch(|split| split.cold.unwrap_or(0.0))));
     }
-    if plan.dense.is_some_and(|dense| dense.sessions > 0) {
+    if plan.dense.is_some_and(|dense| dense.sessions > 0 && dense.device != DenseDevice::Gpu) {
         settings.push(("Accelerator's share", by_batch(|split| split.dense)));
     }
     settings

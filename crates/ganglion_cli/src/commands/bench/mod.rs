@@ -23,7 +23,7 @@ use crate::{
     output::{self, mebibytes, note},
     process,
 };
-use report::{Latency, Report, ratio};
+use report::{GpuReport, Latency, Report, ratio};
 use rounds::Summary;
 
 const PROMPT: &str = include_str!("prompt.txt");
@@ -114,7 +114,10 @@ impl Bench {
         let dram_limit = measure_memory(&loading.engine)?;
         let flash_before = measure_flash(&file)?;
         process::reset_peak();
-        let (usage, latencies) = generate(loading.finish()?, request.clone())?;
+        let engine = loading.finish()?;
+        let (usage, latencies) = generate(&engine, request.clone())?;
+        let gpu = GpuReport::of(&engine);
+        drop(engine);
         let peak_rss_bytes = process::peak_resident();
         let flash_after = measure_flash(&file)?;
         let sticky = if usage.decode_flash_bytes() > 0 { self.try_sticky(request)? } else { None };
@@ -146,6 +149,7 @@ impl Bench {
             sticky_decode_tok_s: sticky.map(|usage| usage.decode_tokens_per_second()),
             sticky_flash_mib_per_token: sticky.map(mib_per_token),
             latency: Latency::of(latencies),
+            gpu,
         };
         if self.json { output::print_json(&report) } else { report.print_table() }
     }
@@ -162,7 +166,7 @@ impl Bench {
             engine.check(&request).is_ok_and(|len| len + self.max_tokens <= engine.context())
         };
         let Some(loading) = Loading::start(builder).ok().filter(has_room) else { return Ok(None) };
-        Ok(Some(generate(loading.convert()?.engine.load()?, request)?.0))
+        Ok(Some(generate(&loading.convert()?.engine.load()?, request)?.0))
     }
 
     /// A greedy continuation that goes on to its full length.
@@ -186,8 +190,8 @@ impl Bench {
     }
 }
 
-/// Returns the usage, and the latency of each token after the first. The engine is dropped.
-fn generate(engine: Engine, request: Request) -> Result<(Usage, Vec<Duration>)> {
+/// Returns the usage, and the latency of each token after the first.
+fn generate(engine: &Engine, request: Request) -> Result<(Usage, Vec<Duration>)> {
     let mut reply = engine.generate(request)?;
     let pieces = reply.by_ref().map_while(Result::ok);
     let latencies = pieces.filter_map(|piece| piece.latency()).skip(1).collect();

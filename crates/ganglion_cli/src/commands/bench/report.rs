@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bevy_ganglion::Engine;
 use serde::Serialize;
 
 use crate::{
@@ -36,6 +37,63 @@ pub struct Report {
     pub sticky_flash_mib_per_token: Option<f64>,
     #[serde(flatten)]
     pub latency: Latency,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuReport>,
+}
+
+/// What a GPU did, and what was measured of it when the engine started.
+#[derive(Serialize)]
+pub struct GpuReport {
+    share: f64,
+    /// A product with one row, beside a plain copy.
+    matrix_gb_s: f64,
+    memory_limit_gb_s: f64,
+    /// A product with many rows, in billions of multiply-adds.
+    giga_macs_s: f64,
+    upload_gb_s: f64,
+    latency_us: f64,
+}
+
+impl GpuReport {
+    #[cfg(feature = "gpu")]
+    pub fn of(engine: &Engine) -> Option<Self> {
+        engine.gpu_rates().map(|rates| Self {
+            share: engine.accelerated_share(),
+            matrix_gb_s: rates.matrix / 1e9,
+            memory_limit_gb_s: rates.memory / 1e9,
+            giga_macs_s: rates.macs / 1e9,
+            upload_gb_s: rates.upload / 1e9,
+            latency_us: rates.latency * 1e6,
+        })
+    }
+
+    #[cfg(not(feature = "gpu"))]
+    pub fn of(_: &Engine) -> Option<Self> {
+        None
+    }
+
+    fn rows(&self) -> [(&'static str, String); 4] {
+        let Self { share, matrix_gb_s, memory_limit_gb_s, giga_macs_s, upload_gb_s, latency_us } =
+            self;
+        let of_limit = 100.0 * ratio(*matrix_gb_s, *memory_limit_gb_s);
+        [
+            (
+                "GPU",
+                format!(
+                    "{:.0}% of the work, and {latency_us:.0} µs for a round trip",
+                    100.0 * share
+                ),
+            ),
+            (
+                "  one row",
+                format!(
+                    "{matrix_gb_s:.2} GB/s, {of_limit:.0}% of its memory's limit of {memory_limit_gb_s:.1}"
+                ),
+            ),
+            ("  many rows", format!("{giga_macs_s:.1} billion multiply-adds a second")),
+            ("  uploads", format!("{upload_gb_s:.2} GB/s")),
+        ]
+    }
 }
 
 /// The time from one token to the next.
@@ -108,6 +166,7 @@ impl Report {
         if let drafted @ 1.. = self.drafted_tokens {
             rows.push(("  drafts", format!("{} of {drafted} accepted", self.accepted_tokens)));
         }
+        rows.extend(self.gpu.iter().flat_map(GpuReport::rows));
         rows.push(("Peak memory", format!("{peak} of {:.0} MiB", mebibytes(self.memory_bytes))));
         let sticky = self.sticky_decode_tok_s.zip(self.sticky_flash_mib_per_token);
         rows.extend(sticky.map(|(speed, read)| output::sticky_row(speed, read)));

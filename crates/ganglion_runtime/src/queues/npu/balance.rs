@@ -12,7 +12,6 @@ use crate::{
         rates::{BySize, Lead, Rate},
     },
     step::Batch,
-    weights::Placement,
 };
 
 const DENSE: usize = WorkKind::Dense as usize;
@@ -48,7 +47,7 @@ pub(super) struct QueueRates<'w, 's> {
 impl QueueRates<'_, '_> {
     /// Counts some `time` as the accelerator's work.
     pub fn add_busy(&self, time: Duration) {
-        self.npu.busy.add(Placement::Dense, time);
+        self.npu.add_busy(time);
     }
 
     /// That of each [`WorkKind`], for a batch of this many `rows`.

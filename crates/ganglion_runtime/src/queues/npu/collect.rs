@@ -1,10 +1,6 @@
 //! Collect: taking the accelerator's outputs in, and learning from how long each kind of work took.
 
-use std::{
-    mem,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::{mem, time::Duration};
 
 use bevy_ecs::prelude::*;
 use ganglion_npu::Error;
@@ -16,11 +12,12 @@ use super::{
     submission::Payload,
 };
 use crate::{
-    compute::{BAND_ROWS, Compute},
+    compute::Compute,
+    executor::spin_lock,
     queues::BusyTime,
     step::{Batch, Sums},
     usage::Counters,
-    weights::Placement,
+    weights::{ClusterMap, Io, Placement},
 };
 
 /// Waits for the accelerator once the CPU has nothing left to do, and adds its outputs to the sums.
@@ -33,41 +30,46 @@ pub(super) fn collect(
     mut accelerator: Single<&mut Accelerator>,
     mut balance: Single<&mut Balance>,
     mut batch: ResMut<Batch>,
+    (maps, mut io): (Query<&ClusterMap>, Io),
 ) -> Result {
     let cpu = balance.launched.take().map(|launched| launched.elapsed()).unwrap_or_default();
     let dense = busy.of(Placement::Dense);
     let hits = dense - mem::replace(&mut *busy_before, dense);
     balance.times = [hits, cpu.saturating_sub(hits), Duration::ZERO, Duration::ZERO];
-    let (Some(driver), None) = (&accelerator.driver, &accelerator.submission) else {
+    let Accelerator { driver: Some(driver), pending, submission, options, .. } = &mut **accelerator
+    else {
         return Ok(());
     };
+    let Some((call, tasks)) = pending.take() else { return Ok(()) };
 
-    let returned = driver.poll().or_else(|| {
-        let _stall = stall!(compute.recorder, "accelerator");
-        compute.pool.stall(|| driver.wait())
+    let stall = (!call.is_over()).then(|| stall!(compute.recorder, "accelerator"));
+    let returned = compute.pool.stall(|| driver.wait(call, 1));
+    drop(stall);
+    spin_lock(&tasks).clear();
+    let outcome = returned.and_then(|(mut own, outcome)| {
+        own.payload.parts.clear();
+        balance.times[WorkKind::Resident as usize..].copy_from_slice(&mem::take(&mut own.times));
+        let Payload { outputs, rows, hidden, .. } = &submission.insert(own).payload;
+        let add = || {
+            sums.add_rows(&compute, outputs.rows(*rows, *hidden), *hidden)
+                .then_some(())
+                .ok_or(Error::NotFinite)
+        };
+        outcome.and_then(|()| add()).map_err(|cause| cause.to_string())
     });
-    let (mut submission, outcome) = returned.ok_or("the accelerator's thread has ended")?;
-    submission.payload.parts.clear();
-    balance.times[WorkKind::Resident as usize..].copy_from_slice(&mem::take(&mut submission.times));
-    if let Err(cause) = outcome.and_then(|()| add(&submission.payload, &compute, &sums)) {
-        accelerator.status().fail(&cause);
+    if let Err(cause) = outcome {
+        options.status.fail(&cause);
         batch.runs.clear();
     }
-    accelerator.submission = Some(submission);
+    if options.status.has_hung() {
+        // The call may never let go of the cluster that it has.
+        let mut reader = io.of(batch.model)?;
+        maps.get(batch.model)?.0[batch.layer]
+            .clusters
+            .iter()
+            .try_for_each(|&it| reader.escape_leases(it))?;
+    }
     Ok(())
-}
-
-fn add(payload: &Payload, compute: &Compute, sums: &Sums) -> Result<(), String> {
-    let (outputs, is_finite) =
-        (payload.outputs.rows(payload.rows, payload.hidden), AtomicBool::new(true));
-    let bands = (0..).step_by(BAND_ROWS).zip(outputs.chunks(BAND_ROWS * payload.hidden));
-    compute.pool.for_each(bands, |(first, band)| {
-        for (row, terms) in (first..).zip(band.chunks(payload.hidden)) {
-            is_finite
-                .fetch_and(sums.add(compute.kernels, (row, terms.len()), 0, terms, 1.0), Relaxed);
-        }
-    });
-    if is_finite.into_inner() { Ok(()) } else { Err(Error::NotFinite.to_string()) }
 }
 
 /// Brings each kind of work's rate up to date.

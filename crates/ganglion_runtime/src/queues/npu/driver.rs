@@ -1,102 +1,101 @@
-//! The thread that waits for the accelerator, so that no worker has to.
-//!
-//! It sleeps on a channel between submissions. Sessions are loaded and unloaded on the caller's thread,
-//! between steps.
+//! The thread that makes every call to the back end, so that no worker has to wait for it, and one
+//! that never returns takes no other thread with it.
 
 use std::{
-    io,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex, PoisonError},
-    thread::{self, JoinHandle},
+    sync::Arc,
+    thread,
+    time::Duration,
 };
 
-use async_channel::{Receiver, Sender, bounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use ganglion_npu::{DenseBackend, Error};
-use ganglion_trace::Recorder;
 
-use super::Submission;
-use crate::error::panic_message;
+use crate::{error::panic_message, queues::DenseStatus};
 
-/// A submission on its way back, and why its outputs mean nothing if they do.
-pub(super) type Returned = (Box<Submission>, Result<(), String>);
+/// Opening a back end and loading a block may compile a graph, and get this many time-outs.
+pub(super) const COMPILING: u32 = 12;
 
-#[derive(Clone)]
-struct Backend(Arc<Mutex<Option<Box<dyn DenseBackend>>>>);
+type Backend = Option<Box<dyn DenseBackend>>;
 
-impl Backend {
-    fn call<T>(
-        &self,
-        call: impl FnOnce(&mut dyn DenseBackend) -> Result<T, Error>,
-    ) -> Result<T, String> {
-        let mut backend = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let backend = backend.as_deref_mut().ok_or("the dense back end has been closed")?;
-        guard(|| call(backend))?.map_err(|cause| cause.to_string())
-    }
+/// Dropping it drops the back end with its sessions, and ends the thread.
+pub(super) struct Driver {
+    calls: Sender<Box<dyn FnOnce(&mut Backend) + Send>>,
+    timeout: Duration,
+    status: Arc<DenseStatus>,
 }
 
-/// Dropping it ends the thread, and then drops the back end with its sessions.
-pub(super) struct Driver {
-    backend: Backend,
-    requests: Sender<Box<Submission>>,
-    results: Receiver<Returned>,
-    thread: Option<JoinHandle<()>>,
+/// A call that is under way.
+pub(super) struct Pending<T>(Receiver<Result<T, String>>);
+
+impl<T> Pending<T> {
+    pub fn is_over(&self) -> bool {
+        !self.0.is_empty()
+    }
 }
 
 impl Driver {
-    /// Its thread and its row in a trace are named for the `queue`.
-    pub fn spawn(
-        backend: Box<dyn DenseBackend>,
-        queue: &'static str,
-        recorder: Recorder,
-    ) -> io::Result<Self> {
-        let backend = Backend(Arc::new(Mutex::new(Some(backend))));
-        let ((requests, inbox), (outbox, results)) = (bounded::<Box<Submission>>(1), bounded(1));
-        let own = backend.clone();
+    pub fn spawn(timeout: Duration, status: Arc<DenseStatus>) -> Result<Self, String> {
+        let (calls, inbox) = bounded::<Box<dyn FnOnce(&mut Backend) + Send>>(1);
         let serve = move || {
-            while let Ok(mut submission) = inbox.recv_blocking() {
-                let outcome = own.call(|backend| submission.compute(backend, queue, &recorder));
-                _ = outbox.try_send((submission, outcome));
-            }
+            let mut backend = None;
+            inbox.into_iter().for_each(|call| call(&mut backend));
         };
-        let thread = thread::Builder::new().name(format!("ganglion {queue}")).spawn(serve)?;
-        Ok(Self { backend, requests, results, thread: Some(thread) })
+        let spawned = thread::Builder::new().name("ganglion npu".into()).spawn(serve);
+        spawned.map_err(|cause| format!("cannot start the accelerator's thread: {cause}"))?;
+        Ok(Self { calls, timeout, status })
     }
 
-    /// Calls the back end, which must be idle. A panic comes back as an error.
-    pub fn call<T>(
+    /// Takes on the back end that `open` gives, and returns its name. The outer error is a panic or a hang.
+    pub fn open(
         &self,
-        call: impl FnOnce(&mut dyn DenseBackend) -> Result<T, Error>,
-    ) -> Result<T, String> {
-        self.backend.call(call)
+        open: impl FnOnce() -> Result<Box<dyn DenseBackend>, Error> + Send + 'static,
+    ) -> Result<Result<String, Error>, String> {
+        self.wait(
+            self.send(|own| open().map(|backend| own.insert(backend).name().to_owned())),
+            COMPILING,
+        )
     }
 
-    /// Starts on a submission, and returns at once.
-    pub fn send(&self, submission: Box<Submission>) {
-        _ = self.requests.try_send(submission);
+    /// Starts a `call`, and returns at once.
+    pub fn start<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut dyn DenseBackend) -> T + Send + 'static,
+    ) -> Pending<T> {
+        self.send(|backend| call(backend.as_deref_mut().expect("the back end has been opened")))
     }
 
-    /// The submission, if it is back.
-    pub fn poll(&self) -> Option<Returned> {
-        self.results.try_recv().ok()
+    /// Waits for a call, for up to this many `timeouts`. A panic or a hang is an error.
+    pub fn wait<T>(&self, Pending(result): Pending<T>, timeouts: u32) -> Result<T, String> {
+        let timeout = self.timeout.saturating_mul(timeouts);
+        result.recv_timeout(timeout).map_err(|cause| match cause {
+            RecvTimeoutError::Timeout => {
+                self.status.note_hang();
+                format!("the dense back end did not answer for {timeout:?}")
+            }
+            RecvTimeoutError::Disconnected => "the accelerator's thread has ended".into(),
+        })?
     }
 
-    /// Blocks until the submission is back.
-    pub fn wait(&self) -> Option<Returned> {
-        self.results.recv_blocking().ok()
+    fn send<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Backend) -> T + Send + 'static,
+    ) -> Pending<T> {
+        let (report, result) = bounded(1);
+        _ = self.calls.try_send(Box::new(move |backend| {
+            let outcome = catch_unwind(AssertUnwindSafe(|| call(backend)));
+            _ = report.send(outcome.map_err(|payload| {
+                format!("the dense back end panicked: {}", panic_message(&*payload))
+            }));
+        }));
+        Pending(result)
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.requests.close();
-        _ = self.thread.take().map(JoinHandle::join);
-        let backend = self.backend.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        _ = guard(|| drop(backend));
+        if !self.status.has_hung() {
+            _ = self.wait(self.send(|backend| *backend = None), 1);
+        }
     }
-}
-
-/// Runs a back end's code, whose panic is no more than a failure of its own.
-pub(super) fn guard<T>(call: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(call))
-        .map_err(|payload| format!("the dense back end panicked: {}", panic_message(&*payload)))
 }

@@ -13,6 +13,7 @@ use super::{
     submission::{Part, TaskWeights},
 };
 use crate::{
+    executor::spin_lock,
     queues::{Awaited, DenseWork, Work},
     step::{Batch, Mask, Masks, Normed, Routes},
     weights::{ClusterTensors, Io, Step, Weights},
@@ -82,9 +83,10 @@ pub(super) fn launch(
     mut accelerator: Single<&mut Accelerator>,
     mut balance: Single<&mut Balance>,
 ) -> Result {
-    let Accelerator { driver, submission, .. } = &mut **accelerator;
+    let Accelerator { driver, submission, pending, recorder, .. } = &mut **accelerator;
     if let Some(driver) = driver
-        && let Some(mut submission) = submission.take_if(|submission| !submission.tasks.is_empty())
+        && let Some(mut submission) =
+            submission.take_if(|submission| !spin_lock(&submission.tasks).is_empty())
     {
         let (layer, payload) = (step.layer()?, &mut submission.payload);
         let (rows, hidden) = (step.batch.rows(), step.model()?.architecture.hidden);
@@ -98,7 +100,12 @@ pub(super) fn launch(
         }
         (submission.layer, submission.activation) =
             (step.batch.layer, Some(layer.spec.ffn.activation));
-        driver.send(submission);
+        let (tasks, recorder) = (submission.tasks.clone(), recorder.clone());
+        let call = driver.start(move |backend| {
+            let outcome = submission.compute(backend, &recorder);
+            (submission, outcome)
+        });
+        *pending = Some((call, tasks));
     }
     balance.launched = Some(Instant::now());
     Ok(())

@@ -1,4 +1,4 @@
-//! An accelerator's queue: systems that exist only while a plan has one.
+//! An NPU's queue: systems that exist only while a plan has one.
 //!
 //! The hottest clusters of each layer are resident, as constants of its sessions, in a few blocks.
 //! Each layer's blocks are divided between it and the CPU so that both finish together, by rates
@@ -20,23 +20,21 @@ mod collect;
 mod divide;
 mod driver;
 mod launch;
-mod options;
 mod sessions;
 mod submission;
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use driver::Driver;
+use driver::{Driver, Pending};
 use ganglion_model::Manifest;
 use ganglion_npu::{Error, Options, Provider};
 use ganglion_plan::{DenseFootprint, Plan};
 use ganglion_trace::Recorder;
-pub use options::{DenseOptions, DenseStatus, Timing, WorkKind};
 use sessions::Sessions;
 pub(crate) use submission::Payload;
-use submission::Submission;
+use submission::{Submission, Tasks};
 
-use super::{XpuQueue, dispatch};
+use super::{DenseOptions, DenseStatus, Timing, WorkKind, XpuQueue, dispatch};
 use crate::{
     notices::Notices,
     schedule::{Layer, LayerSet, ReserveSet, Stage, Token, TokenSet},
@@ -52,21 +50,23 @@ pub(crate) struct Accelerator {
     driver: Option<Driver>,
     /// `None` while the driver has it.
     submission: Option<Box<Submission>>,
+    /// The call that has it, and its tasks that have yet to start.
+    pending: Option<(Pending<(Box<Submission>, Result<(), Error>)>, Tasks)>,
+    recorder: Recorder,
 }
 
 impl Accelerator {
-    /// Opens the plan's back end, if it has one. If that cannot be, the plan gets its memory back.
+    /// Opens the plan's back end, with this `provider` if it can. If that cannot be, the plan gets its memory back.
     ///
     /// The driver's thread keeps to the caller's cores, so this comes before the caller is pinned.
     pub fn open(
         manifest: &Manifest,
-        plan: &mut Plan,
+        (plan, provider): (&mut Plan, Provider),
         options: &DenseOptions,
         is_observed: bool,
         (recorder, notices): (&Recorder, &Notices),
     ) -> Option<Self> {
         let dense = plan.dense?;
-        _ = options.status.notices.set(notices.clone());
         let mut parts = manifest.layout.layers.iter().flat_map(|layer| layer.weights.keys());
         let opened = if is_observed {
             Err("an accelerator cannot tell an observer which neurons fire".into())
@@ -77,7 +77,7 @@ impl Accelerator {
         } else if dense.sessions == 0 {
             Err(sessions::NO_ROOM.into())
         } else {
-            Self::start(dense.provider, options.clone(), recorder, notices)
+            Self::start(provider, options.clone(), recorder, notices)
         };
         let opened = opened.inspect_err(|cause| options.status.fail(cause));
         options.status.release(plan);
@@ -87,37 +87,43 @@ impl Accelerator {
     /// Tries the `first` provider, and then the library's own kernels.
     fn start(
         first: Provider,
-        mut options: DenseOptions,
+        options: DenseOptions,
         recorder: &Recorder,
         notices: &Notices,
     ) -> Result<Self, String> {
         let (mut provider, mut remark) = (first, String::new());
-        let mut opened = options.open(provider)?;
-        options.share = options.share.or(Options::new(first).forced.then_some(1.0));
+        let driver = Driver::spawn(options.timeout, options.status.clone())?;
+        let open = |provider| {
+            let own = options.backend.clone();
+            let opened = driver.open(move || {
+                own.map_or_else(
+                    || ganglion_npu::open(&Options::new(provider)),
+                    |open| open(provider),
+                )
+            });
+            if !matches!(opened, Ok(Err(Error::NotBuilt | Error::Library(_) | Error::Telemetry))) {
+                options.status.hold_library();
+            }
+            opened
+        };
+        let mut opened = open(provider)?;
         if let Err(cause @ Error::Provider { .. }) = &opened
             && first != Provider::Cpu
         {
             (provider, remark) = (Provider::Cpu, format!(" ({cause})"));
-            opened = options.open(provider)?;
+            opened = open(provider)?;
         }
-        let backend = opened.map_err(|cause| cause.to_string())?;
-        let name = backend.name().to_owned();
-        let driver = Driver::spawn(
-            backend,
-            if provider == Provider::Gpu { "gpu" } else { "npu" },
-            recorder.clone(),
-        )
-        .map_err(|cause| format!("cannot start the accelerator's thread: {cause}"))?;
+        let name = opened.map_err(|cause| cause.to_string())?;
         notices.say(format!("the dense queue runs on {name}{remark}"));
         recorder.describe("accelerator", name);
-        Ok(Self { options, provider, driver: Some(driver), submission: Some(Box::default()) })
+        let (driver, submission, recorder) = (Some(driver), Some(Box::default()), recorder.clone());
+        Ok(Self { options, provider, driver, submission, pending: None, recorder })
     }
 
     /// Adds the accelerator's queue and its systems, for the model of `manifest`.
     pub fn install(self, app: &mut App, manifest: &Manifest) {
         let world = app.world_mut();
-        let name = if self.provider == Provider::Gpu { "GPU" } else { "NPU" };
-        world.spawn((XpuQueue::new(name), self, balance::Balance::default()));
+        world.spawn((XpuQueue::new("NPU"), self, balance::Balance::default()));
         world.spawn(Sessions::new(DenseFootprint::of(manifest)));
 
         let systems = (

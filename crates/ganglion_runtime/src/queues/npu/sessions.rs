@@ -10,7 +10,10 @@ use ganglion_npu::Graph;
 use ganglion_plan::{DenseFootprint, Residents};
 use ganglion_trace::span;
 
-use super::{Accelerator, Submission, driver::Driver};
+use super::{
+    Accelerator, Submission,
+    driver::{COMPILING, Driver},
+};
 use crate::{
     compute::Allocator,
     error::Error,
@@ -91,10 +94,11 @@ pub(super) fn follow_plan(
         if planned != sessions.planned {
             let loaded = sessions.layers.drain(..).flatten();
             let unloaded = accelerator.driver().map(|driver| {
-                driver.call(|backend| {
-                    loaded.for_each(|block| backend.unload(block.graph));
-                    Ok(())
-                })
+                let graphs: Vec<_> = loaded.map(|block| block.graph).collect();
+                driver.wait(
+                    driver.start(|backend| graphs.into_iter().for_each(|it| backend.unload(it))),
+                    1,
+                )
             });
             if let Some(Err(cause)) = unloaded {
                 accelerator.status().fail(&cause);
@@ -164,13 +168,17 @@ fn load(
 ) -> Result<Graph> {
     let leases = members.iter().map(|member| reader.borrow(member.entity));
     let leases: Vec<Lease> = leases.collect::<Result<_>>()?;
-    let clusters: Vec<_> = members.iter().zip(&leases).map(|(it, at)| (it.shape, &**at)).collect();
-    let block = ganglion_npu::Block {
-        activation: model.layers[layer].spec.ffn.activation,
-        hidden: model.architecture.hidden,
-        clusters: &clusters,
-    };
-    Ok(driver.call(|backend| backend.load(block))?)
+    let shapes: Vec<_> = members.iter().map(|it| it.shape).collect();
+    let (activation, hidden) = (model.layers[layer].spec.ffn.activation, model.architecture.hidden);
+    let call = driver.start(move |backend| {
+        let clusters: Vec<_> = shapes.into_iter().zip(leases.iter().map(|it| &**it)).collect();
+        backend.load(ganglion_npu::Block { activation, hidden, clusters: &clusters })
+    });
+    let outcome = driver.wait(call, COMPILING);
+    if outcome.is_err() {
+        members.iter().try_for_each(|member| reader.escape_leases(member.entity))?;
+    }
+    Ok(outcome??)
 }
 
 /// Gives the submission room for as many rows as the activations have.

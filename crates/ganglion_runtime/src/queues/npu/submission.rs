@@ -4,6 +4,7 @@
 
 use std::{
     ops::Range,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -14,8 +15,12 @@ use ganglion_trace::{Recorder, queue_span};
 
 use crate::{
     compute::{Allocator, Buffer},
+    executor::spin_lock,
     queues::Work,
 };
+
+/// The tasks that have yet to start. They are shared, so that their leases can be ended if one hangs.
+pub(super) type Tasks = Arc<Mutex<Vec<Task>>>;
 
 #[derive(Default)]
 pub(super) struct Submission {
@@ -23,7 +28,7 @@ pub(super) struct Submission {
     pub room: (usize, usize),
     pub layer: usize,
     pub activation: Option<Activation>,
-    pub tasks: Vec<Task>,
+    pub tasks: Tasks,
     pub payload: Payload,
     /// What the resident tasks took, and the streamed ones.
     pub times: [Duration; 2],
@@ -101,32 +106,35 @@ impl Submission {
     pub fn add(&mut self, weights: TaskWeights, neurons: usize, parts: impl Iterator<Item = Part>) {
         let first = self.payload.parts.len();
         self.payload.parts.extend(parts);
-        self.tasks.push(Task { weights, neurons, parts: first..self.payload.parts.len() });
+        spin_lock(&self.tasks).push(Task {
+            weights,
+            neurons,
+            parts: first..self.payload.parts.len(),
+        });
     }
 
-    /// Runs every task. Each lease ends with its task, or with the first failure.
+    /// Runs every task. Each lease ends with its task.
     pub fn compute(
         &mut self,
         backend: &mut dyn DenseBackend,
-        queue: &'static str,
         recorder: &Recorder,
     ) -> Result<(), Error> {
         let Self { layer, activation, tasks, payload, times, job, .. } = self;
         let (hidden, activation) = (payload.hidden, activation.expect("the layer was described"));
         payload.outputs.rows_mut(payload.rows, hidden).fill(0.0);
         // The streamed ones come last and so go first, since reads may be waiting for their slots.
-        for task in tasks.drain(..).rev() {
+        for task in std::iter::from_fn(|| spin_lock(tasks).pop()) {
             let (started, neurons) = (Instant::now(), task.neurons);
             match &task.weights {
                 &TaskWeights::Resident(graph) => {
                     let _span =
-                        queue_span!(recorder, queue, "resident", layer = *layer, neurons = neurons);
+                        queue_span!(recorder, "npu", "resident", layer = *layer, neurons = neurons);
                     job.compute(payload, &task, |job| backend.run(graph, job))?;
                     times[0] += started.elapsed();
                 }
                 TaskWeights::Streamed(Work { weights, shape, read }) => {
                     let _span =
-                        queue_span!(recorder, queue, "streamed", layer = *layer, neurons = neurons)
+                        queue_span!(recorder, "npu", "streamed", layer = *layer, neurons = neurons)
                             .follows(*read);
                     let block = Block { activation, hidden, clusters: &[(*shape, weights)] };
                     job.compute(payload, &task, |job| backend.run_streamed(block, job))?;

@@ -1,0 +1,168 @@
+//! Finding a device, and what it offers.
+
+use std::{env, time::Duration};
+
+use futures_lite::future::block_on;
+use ganglion_trace::Recorder;
+use wgpu::{
+    Device, DeviceDescriptor, DeviceType, Features, Instance, InstanceDescriptor, InstanceFlags,
+    MemoryBudgetThresholds, MemoryHints, PowerPreference, Queue, RequestAdapterOptions,
+};
+
+use crate::Error;
+
+/// What the shaders use where a device has it.
+pub(crate) const OPTIONAL_FEATURES: Features = Features::SHADER_F16.union(Features::SUBGROUP);
+/// Systems reset a GPU that spends two seconds on one submission.
+const LONGEST_SUBMISSION: Duration = Duration::from_millis(500);
+/// What is taken of a card whose driver does not say how much memory it has.
+const MODEST_MEMORY: usize = 1 << 30;
+
+/// An app's own GPU, for an engine to share.
+///
+/// The engine's work goes to its queue in short submissions, one at a time, so that a frame never
+/// waits long behind it. The app's error handlers are left as they are.
+#[derive(Clone, Debug)]
+pub struct SharedGpu {
+    device: Device,
+    queue: Queue,
+    longest_submission: Duration,
+}
+
+impl SharedGpu {
+    /// Shares a `device` and its `queue`, in submissions of a quarter of a frame at 60 Hz.
+    pub fn new(device: Device, queue: Queue) -> Self {
+        Self { device, queue, longest_submission: Duration::from_secs(1) / 240 }
+    }
+
+    /// Keeps each submission under this `share` of a `frame`, by the GPU's measured rates. The share
+    /// counts as at least a hundredth, and at most all.
+    #[must_use]
+    pub fn frame_share(self, share: f32, frame: Duration) -> Self {
+        let share = if share >= 0.01 { share.min(1.0) } else { 0.01 };
+        Self { longest_submission: frame.min(LONGEST_SUBMISSION).mul_f32(share), ..self }
+    }
+}
+
+/// How to [open](crate::Gpu::open) a GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The device to use, in place of a new one on the fastest adapter.
+    pub shared: Option<SharedGpu>,
+    /// For tests: whether even a software device will do. It starts as whether `GANGLION_GPU_FORCE` is 1.
+    pub forced: bool,
+    /// For tests: treats the device as a card that has this much memory to spare.
+    pub simulated_card: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let forced = env::var_os("GANGLION_GPU_FORCE").is_some_and(|it| it == "1");
+        Self { shared: None, forced, simulated_card: None }
+    }
+}
+
+/// What is known of an open GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// Its name, and its API's.
+    pub name: String,
+    /// How many bytes of its own memory are safe to take, unless it shares the CPU's.
+    pub own_memory: Option<usize>,
+    /// The size of the largest buffer that a shader can be given.
+    pub largest_buffer: usize,
+}
+
+/// A device, and how it is to be used.
+pub(crate) struct Connection {
+    pub device: Device,
+    pub queue: Queue,
+    pub info: Info,
+    pub is_shared: bool,
+    pub longest_submission: Duration,
+    pub recorder: Recorder,
+}
+
+impl Connection {
+    pub fn open(options: Options, recorder: Recorder) -> Result<Self, Error> {
+        let is_shared = options.shared.is_some();
+        let SharedGpu { device, queue, longest_submission } =
+            options.shared.map_or_else(request_device, Ok)?;
+        let (adapter, limits) = (device.adapter_info(), device.limits());
+        if adapter.device_type == DeviceType::Cpu && !options.forced {
+            let name = adapter.name;
+            return Err(Error::Missing(format!(
+                "{name} is software, and slower than the CPU's own kernels"
+            )));
+        }
+        // The rest is for the desktop, other programs, and any app whose device this is.
+        let spare = || {
+            card_memory(&device).map_or(MODEST_MEMORY, |all| all / if is_shared { 4 } else { 2 })
+        };
+        let own_memory = (adapter.device_type == DeviceType::DiscreteGpu).then(spare);
+        // Shaders count bytes in 32 bits.
+        let largest =
+            limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(1 << 31);
+        let info = Info {
+            name: format!("{} through {}", adapter.name, adapter.backend),
+            own_memory: options.simulated_card.or(own_memory),
+            largest_buffer: largest as usize,
+        };
+        Ok(Self { device, queue, info, is_shared, longest_submission, recorder })
+    }
+}
+
+fn request_device() -> Result<SharedGpu, Error> {
+    let settings = InstanceDescriptor {
+        flags: InstanceFlags::empty(),
+        // Past its budget, a driver would move buffers to the CPU's memory unasked.
+        memory_budget_thresholds: MemoryBudgetThresholds {
+            for_resource_creation: Some(95),
+            for_device_loss: None,
+        },
+        ..InstanceDescriptor::new_without_display_handle()
+    };
+    let fastest = RequestAdapterOptions {
+        power_preference: PowerPreference::HighPerformance,
+        ..Default::default()
+    };
+    let adapter = block_on(Instance::new(settings.with_env()).request_adapter(&fastest))
+        .map_err(|_| Error::Missing("no driver offers one".into()))?;
+    let (device, queue) = block_on(adapter.request_device(&DeviceDescriptor {
+        required_features: adapter.features() & OPTIONAL_FEATURES,
+        required_limits: adapter.limits(),
+        memory_hints: MemoryHints::MemoryUsage,
+        ..Default::default()
+    }))
+    .map_err(|cause| Error::Missing(cause.to_string()))?;
+    Ok(SharedGpu { device, queue, longest_submission: LONGEST_SUBMISSION })
+}
+
+/// The size of a device's largest local heap. wgpu does not tell, so only Vulkan's is known.
+#[cfg(not(target_vendor = "apple"))]
+#[expect(unsafe_code, reason = "Vulkan is asked directly")]
+fn card_memory(device: &Device) -> Option<usize> {
+    /// `VK_MEMORY_HEAP_DEVICE_LOCAL_BIT`
+    const DEVICE_LOCAL: u32 = 1;
+
+    // SAFETY: Nothing is destroyed or changed, and the guard keeps both handles alive.
+    let properties = unsafe {
+        let vulkan = device.as_hal::<wgpu::hal::api::Vulkan>()?;
+        vulkan
+            .shared_instance()
+            .raw_instance()
+            .get_physical_device_memory_properties(vulkan.raw_physical_device())
+    };
+    let local = properties
+        .memory_heaps_as_slice()
+        .iter()
+        .filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
+    local.map(|heap| heap.size).max()?.try_into().ok()
+}
+
+#[cfg(target_vendor = "apple")]
+fn card_memory(_: &Device) -> Option<usize> {
+    None
+}

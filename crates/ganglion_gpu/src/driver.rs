@@ -1,0 +1,234 @@
+//! The thread that makes every call to wgpu, so that a driver which hangs takes no other with it.
+
+use std::{
+    collections::VecDeque,
+    thread,
+    time::{Duration, Instant},
+};
+
+use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
+use futures_lite::future::block_on;
+use ganglion_trace::{Recorder, Timestamp};
+use wgpu::{
+    Buffer, BufferAsyncError, BufferUsages, ErrorFilter, MapMode, PollType, SubmissionIndex,
+};
+
+use crate::{
+    Channel, Error, Options, Rates, Sizes,
+    device::Connection,
+    encoder::{Buffers, Encoder, create_buffer},
+    pipelines::Pipelines,
+    submission::{Command, RING_LEN, Reply, Request, Staging, Submission},
+};
+
+/// Starts the thread. It ends at its first failure, or when the requests do.
+pub(crate) fn spawn(
+    options: Options,
+    recorder: Recorder,
+) -> Result<(Sender<Request>, Receiver<Reply>), Error> {
+    let ((requests, inbox), (outbox, replies)) = (unbounded(), unbounded());
+    let serve = move || {
+        let opened = Connection::open(options, recorder);
+        if let Err(error) = opened.and_then(|connection| serve(&connection, &inbox, &outbox)) {
+            _ = outbox.send(Reply::Failed(error));
+        }
+    };
+    let spawned = thread::Builder::new().name("ganglion gpu".into()).spawn(serve);
+    spawned.map(|_| (requests, replies)).map_err(|cause| Error::Failed(cause.to_string()))
+}
+
+fn serve(
+    connection: &Connection,
+    requests: &Receiver<Request>,
+    replies: &Sender<Reply>,
+) -> Result<(), Error> {
+    let pipelines = catch_errors(connection, || Ok(Pipelines::new(&connection.device)))?;
+    let (buffers, rates, in_flight) = Default::default();
+    let busy_since = (connection.recorder.now(), Instant::now());
+    let mut driver =
+        Driver { connection, replies, pipelines, buffers, rates, in_flight, busy_since };
+    driver.reply(Reply::Opened(connection.info.clone()));
+    loop {
+        // The next submission is encoded while the last one runs.
+        let request = match driver.in_flight.is_empty() {
+            true => requests.recv().map_err(TryRecvError::from),
+            false => requests.try_recv(),
+        };
+        match request {
+            Ok(request) => catch_errors(connection, || driver.handle(request))?,
+            Err(TryRecvError::Empty) => catch_errors(connection, || driver.complete_oldest())?,
+            Err(TryRecvError::Disconnected) => return Ok(()),
+        }
+    }
+}
+
+/// Runs some `calls` in error scopes. Those belong to this thread, so an app that shares the device
+/// never hears of what they catch.
+fn catch_errors<T>(
+    connection: &Connection,
+    calls: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let scopes = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
+        .map(|filter| connection.device.push_error_scope(filter));
+    let outcome = calls();
+    // A buffer that had no memory makes later calls invalid, so that error comes first.
+    let errors: Vec<_> =
+        scopes.into_iter().rev().filter_map(|scope| block_on(scope.pop())).collect();
+    errors.into_iter().next().map_or(outcome, |error| Err(error.into()))
+}
+
+struct Driver<'a> {
+    connection: &'a Connection,
+    replies: &'a Sender<Reply>,
+    pipelines: Pipelines,
+    buffers: Option<Buffers>,
+    rates: Option<Rates>,
+    in_flight: VecDeque<InFlight>,
+    /// When the oldest submission in flight could start, in the trace and on the clock.
+    busy_since: (Timestamp, Instant),
+}
+
+struct InFlight {
+    index: SubmissionIndex,
+    /// The buffers that are mapped once it is done.
+    mappings: Vec<Mapping>,
+}
+
+struct Mapping {
+    buffer: Buffer,
+    /// A download's channel and size. Otherwise it is a buffer of the ring.
+    download: Option<(Channel, u64)>,
+    /// An app's thread may be the one that calls back.
+    outcome: Receiver<Result<(), BufferAsyncError>>,
+}
+
+impl Driver<'_> {
+    fn reply(&self, reply: Reply) {
+        _ = self.replies.send(reply);
+    }
+
+    fn handle(&mut self, request: Request) -> Result<(), Error> {
+        match request {
+            Request::Allocate(sizes) => self.allocate(sizes)?,
+            Request::Create(access, bytes) => {
+                let buffers = self.buffers.as_mut().expect("the shared buffers come first");
+                buffers.create(&self.connection.device, &self.pipelines, access, bytes);
+            }
+            Request::Pace(rates) => self.rates = Some(rates),
+            Request::Submit(submission) => self.submit(submission)?,
+            Request::Finish => {
+                self.complete_all()?;
+                self.reply(Reply::Finished);
+            }
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self, sizes: Sizes) -> Result<(), Error> {
+        let device = &self.connection.device;
+        self.buffers = None;
+        _ = device.poll(PollType::Poll);
+        if sizes != Sizes::default() {
+            self.buffers = Some(Buffers::new(device, sizes));
+            let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
+            let ring = (0..RING_LEN).map(|_| (create_buffer(device, sizes.staging, usage), None));
+            self.launch(device.create_command_encoder(&Default::default()), ring.collect())?;
+        }
+        Ok(())
+    }
+
+    /// Encodes a submission, in as many pieces as keep each short enough.
+    fn submit(&mut self, Submission { commands, words, staging }: Submission) -> Result<(), Error> {
+        let Connection { device, queue, longest_submission, .. } = self.connection;
+        // The rates are those of the best shapes, so half of the time is kept in hand.
+        let pace = self.rates.map(|rates| (rates, longest_submission.as_secs_f64() / 2.0));
+        let staging = staging.map(|Staging { view, buffer, .. }| {
+            drop(view);
+            buffer.unmap();
+            buffer
+        });
+        let mut downloads = [None; 2];
+        for command in &commands {
+            match *command {
+                Command::Dispatch(ref dispatch)
+                    if self.pipelines.compile(device, dispatch.shader) =>
+                {
+                    self.reply(Reply::Worked(Duration::ZERO));
+                }
+                Command::Download { ref from, to, at } => {
+                    downloads[to as usize] = Some((to, (at + from.len()) as u64));
+                }
+                _ => {}
+            }
+        }
+        let buffers = self.buffers.as_mut().expect("the shared buffers come first");
+        let mut mappings: Vec<_> = staging.iter().map(|buffer| (buffer.clone(), None)).collect();
+        mappings.extend(
+            downloads.into_iter().flatten().map(|it| (buffers.reuse_download(it.0), Some(it))),
+        );
+
+        let mut encoder = Encoder::new(&commands, &words, staging.as_ref(), pace);
+        loop {
+            let buffers = self.buffers.as_mut().expect("the shared buffers come first");
+            let piece = encoder.next_piece((device, queue), &self.pipelines, buffers);
+            if encoder.is_done() {
+                return self.launch(piece, mappings);
+            }
+            self.launch(piece, Vec::new())?;
+        }
+    }
+
+    fn launch(
+        &mut self,
+        commands: wgpu::CommandEncoder,
+        buffers: Vec<(Buffer, Option<(Channel, u64)>)>,
+    ) -> Result<(), Error> {
+        let map = |(buffer, download): (Buffer, Option<(Channel, u64)>)| {
+            let (mode, len) =
+                download.map_or((MapMode::Write, buffer.size()), |(_, len)| (MapMode::Read, len));
+            let (report, outcome) = unbounded();
+            commands
+                .map_buffer_on_submit(&buffer, mode, ..len, move |result| _ = report.send(result));
+            Mapping { buffer, download, outcome }
+        };
+        let mappings = buffers.into_iter().map(map).collect();
+        if self.in_flight.is_empty() {
+            self.busy_since = (self.connection.recorder.now(), Instant::now());
+        }
+        let index = self.connection.queue.submit([commands.finish()]);
+        self.in_flight.push_back(InFlight { index, mappings });
+        // An app's frame then finds at most one of ours ahead of it.
+        if self.connection.is_shared || self.in_flight.len() > RING_LEN {
+            self.complete_oldest()?;
+        }
+        Ok(())
+    }
+
+    fn complete_all(&mut self) -> Result<(), Error> {
+        (0..self.in_flight.len()).try_for_each(|_| self.complete_oldest())
+    }
+
+    fn complete_oldest(&mut self) -> Result<(), Error> {
+        let Some(InFlight { index, mappings }) = self.in_flight.pop_front() else { return Ok(()) };
+        let Connection { device, recorder, .. } = self.connection;
+        device
+            .poll(PollType::Wait { submission_index: Some(index), timeout: None })
+            .map_err(|_| Error::Lost)?;
+        recorder.queue_span_since(self.busy_since.0, "gpu", "submission", []);
+        self.reply(Reply::Worked(self.busy_since.1.elapsed()));
+        self.busy_since = (recorder.now(), Instant::now());
+        for Mapping { buffer, download, outcome } in mappings {
+            outcome.recv().ok().and_then(Result::ok).ok_or(Error::Lost)?;
+            let reply = match download {
+                Some((channel, len)) => {
+                    buffer.get_mapped_range(..len).map(|view| Reply::Downloaded(channel, view))
+                }
+                None => buffer
+                    .get_mapped_range_mut(..)
+                    .map(|view| Reply::Staging(Staging { view, buffer, used: 0 })),
+            };
+            self.reply(reply.map_err(|_| Error::Lost)?);
+        }
+        Ok(())
+    }
+}

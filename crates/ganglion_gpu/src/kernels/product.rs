@@ -1,0 +1,102 @@
+//! Matrix products, with weights in a pack's panels.
+
+use ganglion_kernels::Format;
+
+use super::{Rows, Work, settings};
+use crate::{BufferId, Gpu, shaders::Shader};
+
+/// A matrix in panels that is a run of a larger one's rows, or of its columns: a slice, or a cluster's.
+///
+/// A table of them has the same number for each expert in turn. An empty one is not in the buffer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Piece {
+    /// Where it starts in its buffer, in bytes.
+    pub at: usize,
+    /// Its first row or column.
+    pub first: usize,
+    /// How many it has.
+    pub len: usize,
+}
+
+/// The list that pieces.wgsl reads, and the number of workgroups. Each tile has some `strips` for each
+/// of its expert's pieces, or else for all of them `together`.
+pub(super) fn list_pieces(
+    rows: Rows,
+    pieces: &[Piece],
+    strips: usize,
+    together: bool,
+) -> (impl Iterator<Item = u32>, usize) {
+    let each = pieces.len() / rows.experts;
+    let across = if together { 1 } else { each };
+    let table = pieces.iter().flat_map(|piece| [piece.at, piece.first, piece.len]);
+    (
+        [each, across, strips].into_iter().chain(table).map(|word| word as u32),
+        rows.most_tiles() * across * strips,
+    )
+}
+
+pub(super) fn longest(pieces: &[Piece]) -> usize {
+    pieces.iter().map(|piece| piece.len).max().unwrap_or(0)
+}
+
+settings! {
+    /// Multiplies each row by a matrix, or each route by its expert's.
+    Multiply {
+        /// The inputs, for a matrix of floats.
+        input: usize,
+        /// The rounded inputs, for a quantized one.
+        rounded: usize,
+        /// How many routes share an input row, if more than one.
+        fan_out: usize,
+        /// The columns of the whole matrix.
+        cols: usize,
+        /// Its rows.
+        outputs: usize,
+        /// Whether the pieces are runs of its columns, whose products are summed.
+        cuts_columns: bool,
+        /// A value for each output of each expert, which goes with the first column.
+        bias: Option<usize>,
+        /// Where the products go.
+        output: usize,
+        /// The distance from one row of those to the next.
+        stride: usize,
+        /// Whether they are added to what is there.
+        accumulates: bool,
+    }
+}
+
+impl Gpu {
+    /// Multiplies by those `pieces` of a matrix that are in one `buffer`. Its `format` must
+    /// [have a shader](crate::has_shader).
+    pub fn multiply(
+        &mut self,
+        rows: Rows,
+        (buffer, format): (BufferId, Format),
+        pieces: &[Piece],
+        product: Multiply,
+    ) {
+        let (outputs, across) = match product.cuts_columns {
+            true => (product.outputs, product.outputs),
+            false => (longest(pieces), product.cols),
+        };
+        let strips = outputs.div_ceil(rows.tiling().threads().0);
+        let (list, groups) = list_pieces(rows, pieces, strips, product.cuts_columns);
+        // As if the routes were spread evenly over the experts.
+        let weights = pieces.iter().map(|piece| piece.len * across).sum::<usize>() / rows.experts;
+        let bytes = weights * format.block_bytes() / format.block_len() * rows.most_tiles();
+        let work = match rows.tiling() {
+            super::Tiling::Narrow => Work { groups, bytes, macs: 0 },
+            wide => Work {
+                groups,
+                bytes: bytes / wide.rows(),
+                macs: weights.saturating_mul(rows.most_tiles() * wide.rows()),
+            },
+        };
+        self.dispatch(
+            (Shader::Multiply(format, rows.tiling()), Some(buffer)),
+            (rows, product),
+            list,
+            work,
+        );
+    }
+}
