@@ -9,15 +9,23 @@
 
 #![expect(clippy::print_stdout, reason = "a benchmark prints its figures")]
 
-use std::{fs::File, ops::Range, path::Path, time::Duration};
+use std::{
+    fs::File,
+    ops::Range,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
 
-use bevy_ganglion::{Dense, EngineBuilder, prelude::*};
-use ganglion_benches::{Dice, Outcome, argument};
+use bevy_ganglion::{Dense, EngineBuilder, SharedGpu, Usage, prelude::*, wgpu};
+use futures_lite::future::block_on;
+use ganglion_benches::{Dice, Outcome, argument, spread};
 use ganglion_flash::{Flash, Options};
 use ganglion_kernels::{Format, quantize};
 use ganglion_model::{Architecture, Conversion, MatrixId, Part, TextFiles, Weights};
 use serde_json::{Value, json};
 
+const FRAME: Duration = Duration::from_nanos(1_000_000_000 / 60);
 const HIDDEN: usize = 2048;
 const VOCAB: usize = 49_152;
 /// How many blocks of weights there are before they repeat. It is a prime, so that rows differ.
@@ -66,8 +74,46 @@ fn main() -> Outcome {
         for dense in [Dense::Cpu, Dense::Gpu] {
             println!("  {dense:?}: {}", time(settings(dense), (prompt, reply), flash)?);
         }
+        println!("  A frame's wait: {}", frame_waits(settings(Dense::Gpu), (prompt, reply))?);
     }
     Ok(())
+}
+
+/// How long each of a game's frames waits for its queue, while an engine that shares it writes a reply.
+fn frame_waits(builder: EngineBuilder, lengths: (usize, usize)) -> Outcome<String> {
+    let fastest = wgpu::RequestAdapterOptions {
+        power_preference: wgpu::PowerPreference::HighPerformance,
+        ..Default::default()
+    };
+    let adapter = block_on(wgpu::Instance::default().request_adapter(&fastest))?;
+    let (device, queue) = block_on(adapter.request_device(&Default::default()))?;
+    let engine = builder.shared_gpu(SharedGpu::new(device.clone(), queue.clone())).build()?;
+    let (mut dice, mut waits) = (Dice::new(0), Vec::new());
+    generate(&engine, &mut dice, (lengths.0.min(128), 2))?;
+    thread::scope(|scope| {
+        let reply = scope.spawn(|| generate(&engine, &mut dice, lengths).is_ok());
+        while !reply.is_finished() {
+            let (start, submission_index) = (Instant::now(), Some(queue.submit([])));
+            _ = device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
+            waits.push(start.elapsed());
+            thread::sleep(FRAME.saturating_sub(start.elapsed()));
+        }
+    });
+    Ok(format!(
+        "{}, against a share of {:?}, with {:.0}% of the work",
+        spread(&waits),
+        FRAME / 4,
+        100.0 * engine.accelerated_share()
+    ))
+}
+
+fn generate(
+    engine: &Engine,
+    dice: &mut Dice,
+    (prompt, reply): (usize, usize),
+) -> bevy_ganglion::Result<Usage> {
+    let tokens: Vec<_> = (0..prompt).map(|_| dice.below(VOCAB) as u32).collect();
+    Ok(engine.generate(Request::tokens(tokens).max_tokens(reply).ignore_end(true))?.finish()?.usage)
 }
 
 fn time(
@@ -76,14 +122,10 @@ fn time(
     flash_limit: f64,
 ) -> Outcome<String> {
     let (engine, mut dice) = (builder.build()?, Dice::new(0));
-    let mut generate = |prompt, reply| {
-        let tokens: Vec<_> = (0..prompt).map(|_| dice.below(VOCAB) as u32).collect();
-        engine.generate(Request::tokens(tokens).max_tokens(reply).ignore_end(true))?.finish()
-    };
     // This compiles the shaders.
-    generate(prompt.min(128), 2)?;
+    generate(&engine, &mut dice, (prompt.min(128), 2))?;
     let before = engine.stats().flash_bytes.0;
-    let usage = generate(prompt, reply)?.usage;
+    let usage = generate(&engine, &mut dice, (prompt, reply))?;
     let (prefill, decode) = (usage.prefill_tokens_per_second(), usage.decode_tokens_per_second());
     let read = (engine.stats().flash_bytes.0 - before - usage.decode_flash_bytes()) as f64
         * prefill

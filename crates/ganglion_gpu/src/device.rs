@@ -1,7 +1,8 @@
 //! Finding a device, and what it offers.
 
-use std::{env, time::Duration};
+use std::{env, sync::Arc, time::Duration};
 
+use async_lock::Mutex;
 use futures_lite::future::block_on;
 use ganglion_trace::Recorder;
 use wgpu::{
@@ -27,12 +28,22 @@ pub struct SharedGpu {
     device: Device,
     queue: Queue,
     longest_submission: Duration,
+    submitting: Arc<Mutex<()>>,
 }
 
 impl SharedGpu {
     /// Shares a `device` and its `queue`, in submissions of a quarter of a frame at 60 Hz.
     pub fn new(device: Device, queue: Queue) -> Self {
-        Self { device, queue, longest_submission: Duration::from_secs(1) / 240 }
+        let longest_submission = Duration::from_secs(1) / 240;
+        Self { device, queue, longest_submission, submitting: Arc::default() }
+    }
+
+    /// Holds back the submissions of an engine that has a clone of this, until the guard is dropped.
+    ///
+    /// Keep one across `Surface::configure`, which fails if any thread submits meanwhile.
+    #[must_use]
+    pub fn pause(&self) -> impl Send + Sync + use<> {
+        self.submitting.lock_arc_blocking()
     }
 
     /// Keeps each submission under this `share` of a `frame`, by the GPU's measured rates. The share
@@ -71,6 +82,8 @@ pub struct Info {
     pub name: String,
     /// How many bytes of its own memory are safe to take, unless it shares the CPU's.
     pub own_memory: Option<usize>,
+    /// How many bytes of the CPU's memory it can use, if it shares that.
+    pub shared_memory: usize,
     /// The size of the largest buffer that a shader can be given.
     pub largest_buffer: usize,
 }
@@ -82,13 +95,14 @@ pub(crate) struct Connection {
     pub info: Info,
     pub is_shared: bool,
     pub longest_submission: Duration,
+    pub submitting: Arc<Mutex<()>>,
     pub recorder: Recorder,
 }
 
 impl Connection {
     pub fn open(options: Options, recorder: Recorder) -> Result<Self, Error> {
         let is_shared = options.shared.is_some();
-        let SharedGpu { device, queue, longest_submission } =
+        let SharedGpu { device, queue, longest_submission, submitting } =
             options.shared.map_or_else(request_device, Ok)?;
         let (adapter, limits) = (device.adapter_info(), device.limits());
         if adapter.device_type == DeviceType::Cpu && !options.forced {
@@ -108,9 +122,11 @@ impl Connection {
         let info = Info {
             name: format!("{} through {}", adapter.name, adapter.backend),
             own_memory: options.simulated_card.or(own_memory),
+            // wgpu does not look beyond the local heap, which may be a small part set aside at boot.
+            shared_memory: card_memory(&device).map_or(usize::MAX, |heap| heap / 4 * 3),
             largest_buffer: largest as usize,
         };
-        Ok(Self { device, queue, info, is_shared, longest_submission, recorder })
+        Ok(Self { device, queue, info, is_shared, longest_submission, submitting, recorder })
     }
 }
 
@@ -137,7 +153,7 @@ fn request_device() -> Result<SharedGpu, Error> {
         ..Default::default()
     }))
     .map_err(|cause| Error::Missing(cause.to_string()))?;
-    Ok(SharedGpu { device, queue, longest_submission: LONGEST_SUBMISSION })
+    Ok(SharedGpu { longest_submission: LONGEST_SUBMISSION, ..SharedGpu::new(device, queue) })
 }
 
 /// The size of a device's largest local heap. wgpu does not tell, so only Vulkan's is known.
@@ -165,4 +181,18 @@ fn card_memory(device: &Device) -> Option<usize> {
 #[cfg(target_vendor = "apple")]
 fn card_memory(_: &Device) -> Option<usize> {
     None
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn vulkan_tells_how_much_memory_a_gpu_has() {
+        match request_device() {
+            Err(cause) if env::var_os("CI").is_none() => eprintln!("skipped: {cause}"),
+            // The specification gives every device a local heap, and no real one has less than this.
+            gpu => assert!(card_memory(&gpu.unwrap().device) >= Some(256 << 20)),
+        }
+    }
 }

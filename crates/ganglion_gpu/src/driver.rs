@@ -10,7 +10,8 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
 use futures_lite::future::block_on;
 use ganglion_trace::{Recorder, Timestamp};
 use wgpu::{
-    Buffer, BufferAsyncError, BufferUsages, ErrorFilter, MapMode, PollType, SubmissionIndex,
+    Buffer, BufferAsyncError, BufferUsages, ErrorFilter, MapMode, PollError, PollType,
+    SubmissionIndex,
 };
 
 use crate::{
@@ -20,6 +21,8 @@ use crate::{
     pipelines::Pipelines,
     submission::{Command, RING_LEN, Reply, Request, Staging, Submission},
 };
+
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 /// Starts the thread. It ends at its first failure, or when the requests do.
 pub(crate) fn spawn(
@@ -195,7 +198,11 @@ impl Driver<'_> {
         if self.in_flight.is_empty() {
             self.busy_since = (self.connection.recorder.now(), Instant::now());
         }
-        let index = self.connection.queue.submit([commands.finish()]);
+        // A submission that fails maps its buffers all the same, with what they held before.
+        let index = catch_errors(self.connection, || {
+            let (commands, _turn) = (commands.finish(), self.connection.submitting.lock_blocking());
+            Ok(self.connection.queue.submit([commands]))
+        })?;
         self.in_flight.push_back(InFlight { index, mappings });
         // An app's frame then finds at most one of ours ahead of it.
         if self.connection.is_shared || self.in_flight.len() > RING_LEN {
@@ -210,10 +217,16 @@ impl Driver<'_> {
 
     fn complete_oldest(&mut self) -> Result<(), Error> {
         let Some(InFlight { index, mappings }) = self.in_flight.pop_front() else { return Ok(()) };
-        let Connection { device, recorder, .. } = self.connection;
-        device
-            .poll(PollType::Wait { submission_index: Some(index), timeout: None })
-            .map_err(|_| Error::Lost)?;
+        let Connection { device, recorder, is_shared, .. } = self.connection;
+        // Waiting inside wgpu holds a lock that an app needs in order to present.
+        let timeout = is_shared.then_some(Duration::ZERO);
+        loop {
+            match device.poll(PollType::Wait { submission_index: Some(index.clone()), timeout }) {
+                Ok(_) => break,
+                Err(PollError::Timeout) => thread::sleep(POLL_INTERVAL),
+                Err(_) => return Err(Error::Lost),
+            }
+        }
         recorder.queue_span_since(self.busy_since.0, "gpu", "submission", []);
         self.reply(Reply::Worked(self.busy_since.1.elapsed()));
         self.busy_since = (recorder.now(), Instant::now());

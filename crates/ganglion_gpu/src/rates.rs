@@ -40,6 +40,12 @@ pub struct Rates {
 }
 
 impl Rates {
+    /// What a multiply-add with weights of this `format` costs, in those that were measured. Floats are
+    /// not multiplied four at a time, and each is loaded for itself. That figure is an estimate.
+    pub fn cost_of(format: ganglion_kernels::Format) -> usize {
+        if format.is_quantized() { 1 } else { 8 }
+    }
+
     /// How long a product takes that reads these `bytes` of weights.
     pub fn compute_seconds(&self, bytes: f64, macs: f64) -> f64 {
         (bytes / self.matrix).max(macs / self.macs)

@@ -3,8 +3,10 @@
 use ganglion_gpu::Rates;
 use ganglion_kernels::KvFormat;
 use ganglion_model::Quant;
+use ganglion_plan::Bytes;
 use ganglion_runtime::{Executor, Task};
 use ganglion_tests::{Model, Outcome, greedy, run, submit};
+use ganglion_trace::Recorder;
 
 use crate::{CONTEXT, gpu_bytes, on_the_cpu, prompt, reply, start, tiny, with_gpu, with_gpu_for};
 
@@ -20,6 +22,35 @@ fn with_room_for_all_a_token_is_one_submission() {
         while runtime.step() {}
         assert_eq!((status.gpu_submissions() - before, status.share()), (40, 1.0), "{name}");
     }
+}
+
+#[test]
+fn a_long_prompt_streams_through_a_mixture_without_waiting_for_its_routes() {
+    let model = Model::family("mixtral", Quant::F32);
+    let Some(mut setup) = with_gpu(&model, 0.0) else { return };
+    let (whole, recorder) =
+        (gpu_bytes(&mut start(&model, setup.clone()).0), Recorder::new(1 << 22));
+    let clusters: u64 = model.pack.manifest().layout.clusters().map(|it| it.extent.len).sum();
+    (setup.dense.status, setup.recorder) = (Default::default(), recorder.clone());
+    setup.dense.gpu.simulated_card = Some(whole - clusters as usize / 2);
+    setup.plan.pool += 1 << 20;
+    setup.plan.tuning.cache = Some(Bytes(clusters / 8));
+    let (stats, (mut runtime, status)) = (setup.stats.clone(), start(&model, setup));
+    let (before, outcome) = (
+        stats.get().flash_bytes.0,
+        run(&mut runtime, &prompt(100), Task::Generate(greedy(1))).unwrap(),
+    );
+    assert_eq!((outcome.tokens, status.share()), (on_the_cpu(&model, &prompt(100), 1), 1.0));
+    assert!(outcome.usage.lifetime_flash_bytes() > before + clusters / 8);
+
+    let mut trace = Vec::new();
+    recorder.write_chrome(&mut trace).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
+    let waits =
+        trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["name"] == "accelerator");
+    let layers: Vec<_> = waits.filter_map(|it| it["args"]["layer"].as_u64()).collect();
+    let last = model.pack.manifest().layout.layers.len() as u64 - 1;
+    assert!(!layers.is_empty() && layers.iter().all(|&it| it == last), "{layers:?}");
 }
 
 #[test]

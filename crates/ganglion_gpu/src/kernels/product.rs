@@ -89,7 +89,9 @@ impl Gpu {
             wide => Work {
                 groups,
                 bytes: bytes / wide.rows(),
-                macs: weights.saturating_mul(rows.most_tiles() * wide.rows()),
+                macs: weights.saturating_mul(
+                    rows.most_tiles() * wide.rows() * crate::Rates::cost_of(format),
+                ),
             },
         };
         self.dispatch(

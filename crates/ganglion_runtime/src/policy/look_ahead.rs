@@ -2,7 +2,7 @@
 //!
 //! The residual stream changes little from one layer to the next, so that finds most of the
 //! experts. A wrong prefetch delays the reads behind it, so only the surest are made.
-//! Dense layers need no prediction, and are read ahead as far as there are slots.
+//! Layers that are needed whole need no prediction, and are read ahead as far as there are slots.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -29,8 +29,10 @@ pub(super) fn look_ahead(pass: Pass, mut guesses: ResMut<Guesses>, mut scratch: 
     let next = pass.layer() + 1;
     // Past the last layer comes the next token's first.
     let upcoming = (next..pass.layer() + pass.layers()).map(|layer| layer % pass.layers());
-    let dense = upcoming.take_while(|&layer| pass.active(layer).is_none());
-    let clusters = dense.flat_map(|layer| pass.clusters(layer, 0));
+    let whole = upcoming.take_while(|&layer| pass.needs_all(layer));
+    let experts =
+        whole.flat_map(|layer| (0..pass.experts(layer)).map(move |expert| (layer, expert)));
+    let clusters = experts.flat_map(|(layer, expert)| pass.clusters(layer, expert));
     let missing = clusters.filter(|&&cluster| !pass.is_cached(cluster));
     guesses.extend(missing.take(pass.prefetch_depth().unwrap_or(USUAL_DENSE_GUESSES)));
 

@@ -65,6 +65,12 @@ impl Pass<'_, '_> {
         Some(self.needs.layers().get(layer)?.shape.active).filter(|&active| active > 0)
     }
 
+    /// Whether this step needs all of `layer`'s clusters, whatever the rows choose: in a dense layer, or
+    /// in one that a long prompt streams through a GPU.
+    pub fn needs_all(&self, layer: usize) -> bool {
+        self.active(layer).is_none() || self.needs.batch.on_gpu_at(layer).streams_all
+    }
+
     /// The entities of an expert's [`NeuronCluster`](crate::NeuronCluster)s: none if there is no
     /// such expert.
     pub fn clusters(&self, layer: usize, expert: usize) -> &[Entity] {
@@ -125,6 +131,7 @@ impl Pass<'_, '_> {
 
     /// The experts that a row chose in the current layer, best first, with the weight of each.
     /// From the last layer with a cache of its own on, only the rows that get logits choose any.
+    /// The choices of a router that runs on a GPU are not seen.
     pub fn choices(&self, row: usize) -> impl ExactSizeIterator<Item = (usize, f32)> {
         self.needs.routes.of_row(row).iter().map(|choice| (choice.expert as usize, choice.weight))
     }

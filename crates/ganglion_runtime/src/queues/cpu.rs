@@ -55,7 +55,10 @@ pub(crate) fn compute_arrivals(
     loop {
         reader.poll()?;
         if let Some((cluster, error)) = reader.take_failure(awaited) {
-            ffn.fault.raise_for(Victims::Expert(clusters.get(cluster)?.0.expert), error);
+            // A GPU that routes for itself does not tell which rows needed it.
+            let expert =
+                Some(clusters.get(cluster)?.0.expert).filter(|_| !ffn.batch.on_gpu().router);
+            ffn.fault.raise_for(expert.map_or(Victims::All, Victims::Expert), error);
         }
         if ffn.fault.is_raised() {
             awaited.clear();

@@ -98,10 +98,18 @@ impl<'a> FeedForward<'a> {
         })
     }
 
-    /// Computes all that is in `work`, on all the threads.
+    /// Computes all that is in `work`, on all the threads and any GPU.
     pub(super) fn drain(&self, work: &mut WorkList, style: Style) {
         #[cfg(feature = "gpu")]
-        self.gpu.into_iter().for_each(|gpu| gpu.offer(&mut work.clusters, self.batch, self.routes));
+        if let Some(gpu) =
+            self.gpu.filter(|_| self.batch.on_gpu().clusters && !work.clusters.is_empty())
+        {
+            return gpu.share(self, work, |rest| self.drain_on_cpu(rest, style));
+        }
+        self.drain_on_cpu(work, style);
+    }
+
+    fn drain_on_cpu(&self, work: &mut WorkList, style: Style) {
         if work.clusters.is_empty() {
             return;
         }

@@ -44,7 +44,7 @@ pub(crate) struct GpuParts {
     pub router: bool,
     /// Some of the clusters.
     pub clusters: bool,
-    /// In a dense layer, all of them, though they have to be streamed.
+    /// With the router: every cluster that it does not hold is streamed to it, needed or not.
     pub streams_all: bool,
     /// The shared expert, and the sum that ends the layer.
     pub merge: bool,

@@ -196,7 +196,9 @@ impl Needs<'_, '_> {
     /// Those that the cache has to find, each once, in the order of the pack.
     pub fn clusters(&self) -> impl Iterator<Item = Entity> {
         let (layer, routes) = (self.layer(), &*self.routes);
-        let chosen = (0..layer.shape.experts).filter(|&expert| !routes.of(expert).is_empty());
+        let needs_all = self.batch.on_gpu().streams_all;
+        let chosen = (0..layer.shape.experts)
+            .filter(move |&expert| needs_all || !routes.of(expert).is_empty());
         let whole =
             chosen.flat_map(|expert| layer.of(expert)).filter(|&it| routes.bypass(it).is_none());
         whole.map(|index| layer.clusters[index])

@@ -174,8 +174,12 @@ pub(super) fn merge(
     };
     let own = own_fixed + if parts.router { clusters } else { outcome.gpu_macs };
     layer.offload.options.status.count(own as u64, (fixed + clusters) as u64);
-    if let Some(first) =
-        layer.offload.support.get(index).and_then(|it| it.clusters.first()).filter(|_| parts.router)
+    if let Some(first) = layer
+        .offload
+        .support
+        .get(index)
+        .and_then(|it| it.clusters.first())
+        .filter(|_| parts.router && !parts.streams_all)
     {
         // Which experts the GPU chose is not known here, so their number is its upper bound.
         let used = (routes.min(ffn.experts()) * layer.offload.support[index].clusters.len()

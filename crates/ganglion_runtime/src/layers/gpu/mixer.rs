@@ -188,7 +188,7 @@ pub(super) fn finish_mixer(
         );
     }
     layer.normalize(Part::FfnNorm, own_normed);
-    if !parts.router && !parts.streams_all {
+    if !parts.router {
         layer.fetch([(sums, hidden), (own_normed.floats, hidden)], |[sums, values]| {
             residual.0.rows_mut(rows, hidden).copy_from_slice(sums);
             compute.round_all(values, hidden, &mut normed.0);

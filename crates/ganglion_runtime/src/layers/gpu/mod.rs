@@ -230,7 +230,7 @@ fn end_step(
         layer.fetch([(output, vocab)], |[all]| logits.copy_from_slice(all));
     }
     journal.receive(&mut layer, &mut caches)?;
-    layer.offload.mirror.settle(batch, &caches.as_readonly())?;
+    layer.offload.mirror.settle(model, batch, &caches.as_readonly())?;
 
     let macs = |rows: usize| Load::of([model.output.tensor]).for_rows(rows as f64).macs as u64;
     layer.offload.options.status.count(macs(outputs.len()), macs(batch.outputs.len()));

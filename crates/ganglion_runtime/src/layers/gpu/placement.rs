@@ -16,6 +16,9 @@ const DISPATCHES: [f64; 2] = [11.0, 6.0];
 /// With a GPU that is this many times faster, the CPU's help is not worth stopping for.
 const OUTCLASSED: f64 = 8.0;
 
+/// With this many routes to an expert on average, few experts have none.
+const CROWDED: f64 = 8.0;
+
 /// Whether every layer is routed on the CPU.
 #[derive(Resource)]
 pub(super) struct CpuRoutes(pub bool);
@@ -91,31 +94,35 @@ fn place(
         gains[0] + gains[1] - DISPATCHES[1] * speeds.gpu.dispatch
     };
 
-    let is_whole = support.router && held == count && !cpu_routes && mixer_gain > f64::NEG_INFINITY;
-    if is_whole && mixer_gain + cluster_gain > 0.0 {
+    // With many rows every cluster is needed. They can then be read and uploaded while the GPU is still
+    // at earlier layers, since nothing waits for the routes. The last layer has use for few rows.
+    let needs_all = (ffn.routing.is_none() || routes >= CROWDED) && index + 1 < model.layers.len();
+    let is_outclassed =
+        || speeds.cpu_seconds(load(others)) > OUTCLASSED * speeds.gpu_seconds(load(others), false);
+    let streams_all =
+        others > 0 && needs_all && speeds.share.map_or_else(is_outclassed, |share| share >= 1.0);
+    let can_be_whole = support.router
+        && !cpu_routes
+        && (held == count || streams_all)
+        && mixer_gain > f64::NEG_INFINITY;
+    if can_be_whole && mixer_gain + cluster_gain > 0.0 {
         return GpuParts {
             mixer: true,
             router: true,
             clusters: count > 0,
+            streams_all,
             merge: true,
-            streams_all: false,
         };
     }
-    // The two processors will meet in this layer.
-    let (mixer, clusters) = (mixer_gain > 0.0, cluster_gain > 0.0);
+    // The two processors would meet in this layer.
     if mixer_gain.max(0.0) + cluster_gain.max(0.0) <= latency {
         return GpuParts::default();
     }
-    let merge = mixer && support.merge && (clusters || count == 0 || held == 0);
-    let is_outclassed =
-        || speeds.cpu_seconds(load(others)) > OUTCLASSED * speeds.gpu_seconds(load(others), false);
-    let takes_all =
-        !batch.is_decode && speeds.share.map_or_else(is_outclassed, |share| share >= 1.0);
+    let (mixer, clusters) = (mixer_gain > 0.0, cluster_gain > 0.0);
     GpuParts {
         mixer,
-        router: false,
         clusters,
-        merge,
-        streams_all: merge && clusters && takes_all && ffn.routing.is_none() && !cpu_routes,
+        merge: mixer && support.merge && (clusters || held == 0),
+        ..GpuParts::default()
     }
 }

@@ -39,7 +39,8 @@ impl Allotment {
     ) -> Option<Self> {
         let dense = plan.dense?;
         let card = info.own_memory.map(|safe| dense.asked.map_or(safe, Bytes::to_usize));
-        let (budget, device) = (dense.allowance, card.unwrap_or(dense.allowance));
+        let (budget, device) =
+            (dense.allowance, card.unwrap_or(dense.allowance.min(info.shared_memory)));
         let slices = support
             .iter()
             .flat_map(|it| &it.matrices)
@@ -80,12 +81,8 @@ impl Allotment {
         let output = has_shader(model.output.tensor.format).then(|| size_of_all(&[model.output]));
         let all_clusters: usize =
             support.iter().map(|it| it.clusters.len() * it.slot_bytes()).sum();
-        let weights = if keeps_weights {
-            fixed.iter().sum::<usize>() + output.unwrap_or(0) + all_clusters
-        } else {
-            0
-        };
-        let for_cache = room.saturating_sub(weights).max(room / 4);
+        let weights = fixed.iter().sum::<usize>() + output.unwrap_or(0) + all_clusters;
+        let for_cache = if keeps_weights { room.saturating_sub(weights) } else { 0 }.max(room / 4);
         let (pages, cache) = fit_pages(
             model,
             support,

@@ -90,7 +90,8 @@ pub(super) fn divide(
     mut queue: Single<&mut GpuQueue>,
 ) -> Result {
     let (Offload { support, residents, clusters, .. }, layer) = (queue.get(), batch.layer);
-    if !batch.on_gpu().clusters || batch.on_gpu().router {
+    let parts = batch.on_gpu();
+    if !parts.clusters || parts.router && !parts.streams_all {
         return Ok(());
     }
     let (shapes, uses, mut counters) =
@@ -103,7 +104,7 @@ pub(super) fn divide(
         uses.iter_mut().for_each(|uses| *uses /= 2);
     }
     for index in residents.clusters[layer].iter().map(|slot| slot.cluster) {
-        if !routes.of(shapes[index].expert).is_empty() {
+        if parts.streams_all || !routes.of(shapes[index].expert).is_empty() {
             routes.set_bypass(index, Bypass::Accelerated);
             (counters.lookups, counters.hits) = (counters.lookups + 1, counters.hits + 1);
             counters.weight_bytes += shapes[index].extent.len;
@@ -193,7 +194,7 @@ pub(super) fn launch(
         .collect();
     by_buffer.iter().for_each(|(buffer, clusters)| offload.compute(&mut work, *buffer, clusters));
     offload.clusters.layer = Some(work);
-    if !parts.router {
+    if !parts.router || parts.streams_all {
         offload.gpu.submit();
     }
     Ok(())
@@ -218,18 +219,15 @@ pub(super) fn finish(
 }
 
 impl Offload {
-    /// Streams each of the CPU's `clusters` that the GPU would finish sooner, and takes it off the list.
-    pub(super) fn take_clusters(
+    /// Takes those of the CPU's `clusters` that the GPU would finish sooner, to be [streamed](Self::stream).
+    pub(super) fn choose(
         &mut self,
         clusters: &mut Vec<Work>,
         batch: &Batch,
         routes: &Routes,
-    ) {
-        let Some(mut work) = self.clusters.layer.take() else { return };
-        clusters.retain(|Work { weights, shape, .. }| {
-            let index = self.support[work.index].clusters.partition_point(|it| {
-                (it.expert, it.first_neuron) < (shape.expert, shape.first_neuron)
-            });
+    ) -> Vec<Work> {
+        let Some(mut work) = self.clusters.layer.take() else { return Vec::new() };
+        let is_taken = |Work { weights, shape, .. }: &mut Work| {
             let load = load_of(shape, routes.of(shape.expert).len());
             let seconds = [self.speeds.cpu_seconds(load), self.speeds.gpu_seconds(load, false)];
             let is_better = match self.speeds.share {
@@ -242,25 +240,33 @@ impl Offload {
             work.seconds[usize::from(is_taken)] += seconds[usize::from(is_taken)];
             work.macs[usize::from(is_taken)] += load.macs;
             work.is_shared |= !is_taken;
-            if is_taken {
-                self.stream(&mut work, index, weights);
-            } else if batch.is_decode && work.promotion.is_none() {
-                work.promotion = self.promote(work.index, index, weights);
+            if batch.is_decode && work.promotion.is_none() {
+                work.promotion = self.promote(work.index, shape, weights);
             }
-            !is_taken
-        });
+            is_taken
+        };
+        let taken = clusters.extract_if(.., is_taken).collect();
         self.clusters.layer = Some(work);
+        taken
     }
 
-    fn stream(&mut self, work: &mut LayerWork, cluster: usize, weights: &[u8]) {
-        let (window, window_bytes) = self.residents.window.expect("work follows an allotment");
-        if work.filled + weights.len() > window_bytes {
-            self.compute_window(work);
-            self.gpu.submit();
+    /// Uploads some `clusters` to the window, which is computed whenever it is full.
+    pub(super) fn stream(&mut self, clusters: &[Work]) {
+        let (Some(mut work), Some((window, window_bytes))) =
+            (self.clusters.layer.take(), self.residents.window)
+        else {
+            return;
+        };
+        for Work { weights, shape, .. } in clusters {
+            if work.filled + weights.len() > window_bytes {
+                self.compute_window(&mut work);
+                self.gpu.submit();
+            }
+            self.gpu.write_weights(window, work.filled, weights);
+            work.streamed.push((self.support[work.index].index_of(shape), work.filled));
+            work.filled += weights.len();
         }
-        self.gpu.write_weights(window, work.filled, weights);
-        work.streamed.push((cluster, work.filled));
-        work.filled += weights.len();
+        self.clusters.layer = Some(work);
     }
 
     fn compute_window(&mut self, work: &mut LayerWork) {
@@ -272,8 +278,8 @@ impl Offload {
     }
 
     /// Puts a `cluster` in the place of its layer's coldest resident one, if it is much hotter.
-    fn promote(&mut self, layer: usize, cluster: usize, weights: &[u8]) -> Option<[usize; 2]> {
-        let uses = &self.clusters.uses[layer];
+    fn promote(&mut self, layer: usize, cluster: &Cluster, weights: &[u8]) -> Option<[usize; 2]> {
+        let (uses, cluster) = (&self.clusters.uses[layer], self.support[layer].index_of(cluster));
         let coldest =
             self.residents.clusters[layer].iter_mut().min_by_key(|slot| uses[slot.cluster]);
         let slot =

@@ -28,8 +28,10 @@ pub(crate) struct Mirror {
     /// The step's runs with their slots, by [`PageKind`].
     pub sequences: [Vec<Sequence>; 2],
     slots: [Slots; 2],
-    /// The layers for which the slots are up to date.
-    current: Vec<bool>,
+    /// What each layer's buffer has in each slot.
+    versions: Vec<Vec<Option<PageStamp>>>,
+    /// Those that attend on the GPU in this step.
+    layers: Vec<usize>,
     step: u64,
 }
 
@@ -37,36 +39,32 @@ pub(crate) struct Mirror {
 #[derive(Default)]
 struct Slots {
     /// Each one's page, and the step that last used it.
-    all: Vec<(Option<PageStamp>, u64)>,
+    all: Vec<(Option<u64>, u64)>,
     by_page: HashMap<u64, usize>,
     /// Where the search for one to reuse goes on.
     hand: usize,
 }
 
 impl Slots {
-    /// The slot for a page in this `step`, and whether it has that version already.
-    fn claim(&mut self, stamp: PageStamp, step: u64) -> (usize, bool) {
+    /// The slot for a page in this `step`.
+    fn claim(&mut self, stamp: PageStamp, step: u64) -> usize {
         let slot = self.by_page.get(&stamp.page).copied().unwrap_or_else(|| {
             while self.all[self.hand].1 == step {
                 self.hand = (self.hand + 1) % self.all.len();
             }
-            self.all[self.hand].0.map(|old| self.by_page.remove(&old.page));
+            self.all[self.hand].0.map(|old| self.by_page.remove(&old));
             self.by_page.insert(stamp.page, self.hand);
             let slot = self.hand;
             self.hand = (slot + 1) % self.all.len();
             slot
         });
-        (slot, std::mem::replace(&mut self.all[slot], (Some(stamp), step)).0 == Some(stamp))
+        self.all[slot] = (Some(stamp.page), step);
+        slot
     }
 
     /// Keeps a page's slot from being reused in this `step`.
     fn keep(&mut self, stamp: PageStamp, step: u64) {
         self.by_page.get(&stamp.page).into_iter().for_each(|&slot| self.all[slot].1 = step);
-    }
-
-    fn forget(&mut self) {
-        self.all.fill((None, 0));
-        self.by_page.clear();
     }
 }
 
@@ -95,7 +93,11 @@ impl Mirror {
         Self {
             buffers: buffers.collect(),
             slots: pages.map(|count| Slots { all: vec![(None, 0); count], ..Slots::default() }),
-            current: vec![true; model.layers.len()],
+            versions: model
+                .layers
+                .iter()
+                .map(|it| vec![None; pages[it.kv.kind as usize]])
+                .collect(),
             ..Self::default()
         }
     }
@@ -107,7 +109,7 @@ impl Mirror {
     }
 
     /// Notes that the step's keys and values are now in the CPU's pages too.
-    pub fn settle(&mut self, batch: &Batch, caches: &Query<&KvCache>) -> Result {
+    pub fn settle(&mut self, model: &Model, batch: &Batch, caches: &Query<&KvCache>) -> Result {
         for kind in PageKind::ALL {
             for (run, _) in batch
                 .runs
@@ -117,7 +119,12 @@ impl Mirror {
             {
                 let cache = caches.get(run.sequence)?;
                 for page in cache.next_pages(run.rows.len()) {
-                    self.slots[kind as usize].claim(cache.page_stamp(kind, page), self.step);
+                    let stamp = cache.page_stamp(kind, page);
+                    let slot = self.slots[kind as usize].claim(stamp, self.step);
+                    for &layer in self.layers.iter().filter(|&&it| model.layers[it].kv.kind == kind)
+                    {
+                        self.versions[layer][slot] = Some(stamp);
+                    }
                 }
             }
         }
@@ -134,24 +141,17 @@ impl Offload {
         batch: &Batch,
         caches: &Query<&KvCache>,
     ) -> Result {
-        let Mirror { buffers, sequences, slots, current, step } = &mut self.mirror;
+        let Mirror { buffers, sequences, slots, layers, step, .. } = &mut self.mirror;
         sequences.iter_mut().for_each(Vec::clear);
-        let layers: Vec<_> = (0..buffers.len())
+        *layers = (0..buffers.len())
             .filter(|&it| buffers[it].is_some() && batch.on_gpu_at(it).mixer)
             .collect();
         if layers.is_empty() {
             return Ok(());
         }
-        if layers.iter().any(|&layer| !current[layer]) {
-            slots.iter_mut().for_each(Slots::forget);
-        }
-        current
-            .iter_mut()
-            .enumerate()
-            .for_each(|(layer, is)| *is = layers.binary_search(&layer).is_ok());
         *step += 1;
 
-        let mut stale = [Vec::new(), Vec::new()];
+        let mut needed = [Vec::new(), Vec::new()];
         for kind in PageKind::ALL
             .into_iter()
             .filter(|&kind| layers.iter().any(|&it| model.layers[it].kv.kind == kind))
@@ -165,11 +165,12 @@ impl Offload {
             for run in &batch.runs {
                 let (cache, pages) = (caches.get(run.sequence)?, pages_of(model, kind, run));
                 let own = pages.clone().map(|page| {
-                    let (slot, is_current) = slots.claim(cache.page_stamp(kind, page), *step);
+                    let stamp = cache.page_stamp(kind, page);
+                    let slot = slots.claim(stamp, *step);
                     // A page that the run starts has nothing in it yet.
-                    if !is_current && page * PAGE_POSITIONS < run.position {
-                        stale[kind as usize].push((cache.page(kind, page), slot as u32));
-                    }
+                    let bytes =
+                        (page * PAGE_POSITIONS < run.position).then(|| cache.page(kind, page));
+                    needed[kind as usize].push((bytes, stamp, slot));
                     slot as u32
                 });
                 let (rows, position) = (run.rows.clone(), run.position);
@@ -181,13 +182,15 @@ impl Offload {
                 });
             }
         }
-        layers.into_iter().for_each(|layer| {
-            self.upload_pages(
-                (model, compute),
-                layer,
-                &stale[model.layers[layer].kv.kind as usize],
-            );
-        });
+        for layer in layers.clone() {
+            let versions = &mut self.mirror.versions[layer];
+            let stale: Vec<_> = needed[model.layers[layer].kv.kind as usize]
+                .iter()
+                .filter(|&&(_, stamp, slot)| versions[slot].replace(stamp) != Some(stamp))
+                .filter_map(|&(bytes, _, slot)| Some((bytes?, slot as u32)))
+                .collect();
+            self.upload_pages((model, compute), layer, &stale);
+        }
         Ok(())
     }
 

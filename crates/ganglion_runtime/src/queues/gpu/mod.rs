@@ -31,12 +31,11 @@ use speeds::Speeds;
 pub(crate) use support::Support;
 use weights::Residents;
 
-use super::{DenseOptions, Work, XpuQueue};
+use super::{DenseOptions, FeedForward, WorkList, XpuQueue};
 use crate::{
     executor::spin_lock,
     notices::Notices,
     schedule::{Layer, LayerSet, ReserveSet, Token, TokenSet},
-    step::{Batch, Routes},
 };
 
 /// On the GPU's [`XpuQueue`], until it fails. The CPU's queues share it, to hand it clusters.
@@ -138,10 +137,21 @@ impl GpuQueue {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes out of the CPU's `work` the clusters that are better computed on the GPU.
-    pub(super) fn offer(&self, work: &mut Vec<Work>, batch: &Batch, routes: &Routes) {
-        if batch.on_gpu().clusters {
-            spin_lock(&self.0).take_clusters(work, batch, routes);
+    /// Takes the clusters out of some `work` that are better computed on the GPU, and uploads them while
+    /// the CPU computes the rest.
+    pub(super) fn share(
+        &self,
+        ffn: &FeedForward,
+        work: &mut WorkList,
+        on_cpu: impl Fn(&mut WorkList) + Sync,
+    ) {
+        let taken = spin_lock(&self.0).choose(&mut work.clusters, ffn.batch, ffn.routes);
+        if taken.is_empty() {
+            return on_cpu(work);
         }
+        ffn.compute.pool.for_each([Some(work), None].into_iter(), |work| match work {
+            Some(work) => on_cpu(work),
+            None => spin_lock(&self.0).stream(&taken),
+        });
     }
 }

@@ -86,6 +86,8 @@ impl Speeds {
             Load::of([Tensor { rows: outputs, ..matrix.tensor }]).for_rows(rows as f64)
                 * seconds.recip()
         };
+        // The GPU is to be compared on the same format.
+        self.gpu.macs /= Rates::cost_of(matrix.tensor.format) as f64;
         self.cpu =
             Load { bytes: time(1, vocab).bytes, macs: time(TILE_ROWS, vocab.min(4096)).macs };
     }

@@ -72,6 +72,13 @@ impl Support {
         Load::of(self.matrices.iter().map(|it| it.tensor))
     }
 
+    /// A `cluster`'s place among its own.
+    pub fn index_of(&self, cluster: &Cluster) -> usize {
+        self.clusters.partition_point(|it| {
+            (it.expert, it.first_neuron) < (cluster.expert, cluster.first_neuron)
+        })
+    }
+
     /// The size of its largest cluster.
     pub fn slot_bytes(&self) -> usize {
         self.clusters.iter().map(|it| it.extent.len as usize).max().unwrap_or(0)

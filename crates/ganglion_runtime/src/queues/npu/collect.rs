@@ -40,10 +40,10 @@ pub(super) fn collect(
     else {
         return Ok(());
     };
-    let Some((call, tasks)) = pending.take() else { return Ok(()) };
+    let Some((call, tasks, patience)) = pending.take() else { return Ok(()) };
 
     let stall = (!call.is_over()).then(|| stall!(compute.recorder, "accelerator"));
-    let returned = compute.pool.stall(|| driver.wait(call, 1));
+    let returned = compute.pool.stall(|| driver.wait(call, patience));
     drop(stall);
     spin_lock(&tasks).clear();
     let outcome = returned.and_then(|(mut own, outcome)| {

@@ -101,11 +101,14 @@ pub(super) fn launch(
         (submission.layer, submission.activation) =
             (step.batch.layer, Some(layer.spec.ffn.activation));
         let (tasks, recorder) = (submission.tasks.clone(), recorder.clone());
+        // Streamed weights' graphs are compiled when they are first met.
+        let streams =
+            spin_lock(&tasks).iter().any(|it| matches!(it.weights, TaskWeights::Streamed(_)));
         let call = driver.start(move |backend| {
             let outcome = submission.compute(backend, &recorder);
             (submission, outcome)
         });
-        *pending = Some((call, tasks));
+        *pending = Some((call, tasks, if streams { super::driver::COMPILING } else { 1 }));
     }
     balance.launched = Some(Instant::now());
     Ok(())

@@ -50,8 +50,8 @@ pub(crate) struct Accelerator {
     driver: Option<Driver>,
     /// `None` while the driver has it.
     submission: Option<Box<Submission>>,
-    /// The call that has it, and its tasks that have yet to start.
-    pending: Option<(Pending<(Box<Submission>, Result<(), Error>)>, Tasks)>,
+    /// The call that has it, its tasks that have yet to start, and how many time-outs it may take.
+    pending: Option<(Pending<(Box<Submission>, Result<(), Error>)>, Tasks, u32)>,
     recorder: Recorder,
 }
 
