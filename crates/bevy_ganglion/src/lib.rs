@@ -39,8 +39,9 @@ mod plugin;
 pub use engine::typed::Tools;
 pub use engine::{
     Choice, Completion, Conversation, ConversionStage, Dense, Embedding, Engine, EngineBuilder,
-    Grammar, Logits, MemoryNeeds, ModelInfo, ModelSource, Piece, Plan, PreparedEngine, Progress,
-    Reply, ReplyStream, Request, Restored, RestoredCache, Scores, Sparsity, Tokenizer, Turn,
+    Grammar, Logits, MemoryNeeds, ModelInfo, ModelSource, PendingEmbeddings, Piece, Plan,
+    PreparedEngine, Progress, Reply, ReplyStream, Request, Restored, RestoredCache, Scores,
+    Sparsity, Tokenizer, Turn,
 };
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "gpu")]

@@ -224,6 +224,12 @@ pub struct Generating {
     /// Fill the cache of weights before the first prompt, and not behind the first replies
     #[arg(long)]
     preload: bool,
+    /// Keep computed prompts in this folder, for later requests and runs. It will hold what people wrote
+    #[arg(long, value_name = "DIR")]
+    prompt_cache: Option<PathBuf>,
+    /// The most that the folder may take. With 0 it is only read [default: 8GiB]
+    #[arg(long, value_name = "SIZE", requires = "prompt_cache")]
+    prompt_cache_size: Option<Bytes>,
 }
 
 impl Generating {
@@ -239,6 +245,9 @@ impl Generating {
         let builder = self.running.apply(builder)?;
         let builder = self.ctx.map(NonZero::get).into_iter().fold(builder, EngineBuilder::context);
         let builder = if self.preload { builder.preload() } else { builder };
+        let builder = self.prompt_cache.iter().fold(builder, EngineBuilder::prompt_cache);
+        let builder =
+            self.prompt_cache_size.into_iter().fold(builder, EngineBuilder::prompt_cache_size);
         Ok(match &self.draft {
             Some(draft) if draft == "head" => builder.draft_by_head(),
             Some(draft) if draft == "lookup" => builder.draft_by_lookup(),

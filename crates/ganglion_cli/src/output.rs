@@ -7,12 +7,13 @@ use std::{
     path::Path,
 };
 
-use bevy_ganglion::{Completion, Reply};
+use bevy_ganglion::{Completion, Engine, Reply};
 use ganglion_flash::{Destination, Uncached};
 use serde::Serialize;
 
 use crate::{
     failure::{Failure, Result},
+    progress::during_prefill,
     terminal::write_text,
 };
 
@@ -86,9 +87,10 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Resul
 }
 
 /// Writes a reply as it comes, and ends the line. Its thinking goes to standard error.
-pub fn stream(mut reply: Reply) -> Result<Completion> {
+pub fn stream(engine: &Engine, mut reply: Reply) -> Result<Completion> {
+    let first = during_prefill(engine, reply.prompt_tokens().len(), || reply.next());
     let mut is_thinking = false;
-    for piece in reply.by_ref().map_while(Result::ok) {
+    for piece in first.into_iter().chain(&mut reply).map_while(Result::ok) {
         _ = write_text(io::stderr(), piece.thinking());
         is_thinking |= !piece.thinking().is_empty();
         if !piece.text().is_empty() && std::mem::take(&mut is_thinking) {

@@ -1,16 +1,24 @@
-//! Showing a conversion: a bar on a terminal, and a few plain lines in a log.
+//! Showing a conversion or a long prefill: a bar on a terminal, and a few plain lines in a log.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    sync::mpsc::{RecvTimeoutError, channel},
+    thread,
+    time::{Duration, Instant},
+};
 
-use bevy_ganglion::{ConversionStage, Progress};
+use bevy_ganglion::{ConversionStage, Engine, Progress};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::output::{mebibytes, note};
 
 const BAR: &str = "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
-const PROFILING_BAR: &str = "{wide_bar} {percent}%, {eta} left";
+const PERCENT_BAR: &str = "{wide_bar} {percent}%, {eta} left";
 /// A log gets a line for each of this many parts.
 const PARTS: u64 = 4;
+/// A prefill that is over sooner is not shown.
+const PATIENCE: Duration = Duration::from_secs(2);
+const REFRESH: Duration = Duration::from_millis(100);
 
 /// A callback for [`on_progress`](bevy_ganglion::EngineBuilder::on_progress).
 pub fn reporter() -> impl FnMut(Progress<'_>) + Send {
@@ -21,7 +29,7 @@ pub fn reporter() -> impl FnMut(Progress<'_>) + Send {
             let verb = match progress.stage {
                 ConversionStage::Profiling => {
                     note(format_args!("Profiling the neurons of {}", progress.model));
-                    return Meter::new(done, total, PROFILING_BAR);
+                    return Meter::new(done, total, PERCENT_BAR);
                 }
                 ConversionStage::Reordering => "Sorting the neurons of",
                 _ if progress.is_download && done > 0 => "Resuming the download of",
@@ -36,6 +44,34 @@ pub fn reporter() -> impl FnMut(Progress<'_>) + Send {
             shown = None;
         }
     }
+}
+
+/// Shows how much of a prompt of this many `tokens` an `engine` has read, for as long as `wait` takes.
+pub fn during_prefill<T>(engine: &Engine, tokens: usize, wait: impl FnOnce() -> T) -> T {
+    let (waiting, is_over) = channel::<()>();
+    let show = move || {
+        let (start, total, mut shown) = (Instant::now(), tokens as u64, None);
+        while is_over.recv_timeout(REFRESH) == Err(RecvTimeoutError::Timeout) {
+            match engine.stats().unread_tokens {
+                0 => shown = None,
+                _ if start.elapsed() < PATIENCE => {}
+                unread => {
+                    let done = total.saturating_sub(unread);
+                    let meter = shown.get_or_insert_with(|| {
+                        note(format_args!("Reading the prompt ({total} tokens)"));
+                        Meter::new(done, total, PERCENT_BAR)
+                    });
+                    meter.show(done, total);
+                }
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let _waiting = waiting;
+        // Without a thread to spare, nothing is shown.
+        _ = thread::Builder::new().spawn_scoped(scope, show);
+        wait()
+    })
 }
 
 enum Meter {

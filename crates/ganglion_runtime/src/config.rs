@@ -42,6 +42,8 @@ pub struct Config {
     pub census: Option<Arc<Mutex<Census>>>,
     /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
     pub kept_prompts: usize,
+    /// Where KV caches are kept on flash, if they are.
+    pub prompt_cache: Option<crate::PromptCacheOptions>,
     /// If it is given, the weights give way while the machine is short of memory.
     pub free_memory: Option<FreeMemory>,
     /// How the plan's accelerator is run.
@@ -69,6 +71,7 @@ impl Default for Config {
         Self {
             flash: Options::default(),
             kept_prompts: 0,
+            prompt_cache: None,
             free_memory: None,
             kernels: Kernels::detect(),
             executor: Executor::default(),

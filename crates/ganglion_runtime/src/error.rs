@@ -120,6 +120,14 @@ pub enum Error {
     /// A policy that looks at the future was given to a live engine.
     #[error("the policy {0} needs to know the future: record a run, and replay that")]
     OfflinePolicy(String),
+    /// The prompt cache's folder cannot be used.
+    #[error("cannot use {folder} as a prompt cache: {cause}. Check the path, then try again")]
+    PromptCache {
+        /// Its path.
+        folder: String,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
     /// A recording could not be written.
     #[error(transparent)]
     Recording(Arc<RecordingError>),

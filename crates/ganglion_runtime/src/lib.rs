@@ -35,6 +35,7 @@ mod kv;
 mod layers;
 mod notices;
 mod policy;
+mod prompt_cache;
 mod queues;
 mod replay;
 mod request;
@@ -57,6 +58,7 @@ pub use executor::{Executor, Workers};
 pub use layers::{Observation, Observer, Prediction, Routing, Sticky};
 pub use notices::Notices;
 pub use policy::{Pass, Policy};
+pub use prompt_cache::PromptCacheOptions;
 pub use queues::{DenseOptions, DenseStatus, Timing, WorkKind, XpuQueue};
 pub use replay::{Record, Replayed, replay, wait_for_reads};
 pub use request::{

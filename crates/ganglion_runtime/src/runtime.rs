@@ -22,9 +22,10 @@ use crate::{
     executor::{build, diagram},
     layers::{self, sticky},
     policy::census,
+    prompt_cache::{PromptCache, keep_all, keep_finished},
     queues,
     replay::{ActiveRecording, record_plugin},
-    saved_kv::fingerprint,
+    saved_kv::{Layout, fingerprint},
     schedule::SchedulePlugin,
     sequences::{
         self, Loan, MemoryPressure, Reply,
@@ -59,6 +60,9 @@ pub struct Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         let world = self.app.world_mut();
+        if world.contains_resource::<PromptCache>() && !std::thread::panicking() {
+            _ = world.run_system_once::<_, (), _>(keep_all);
+        }
         world.query::<&IoQueue>().iter(world).for_each(|queue| queue.arena.close());
     }
 }
@@ -106,6 +110,14 @@ impl Runtime {
         let (replies, models) = (world.query_filtered(), world.query());
         let mut runtime =
             Self { app, fingerprint, tickets: 0, replies, models, dense: config.dense.status };
+        if let Some(options) = config.prompt_cache {
+            let (folder, layout) =
+                (options.folder.display().to_string(), Layout::of(runtime.model()));
+            let cache = PromptCache::open(options, (fingerprint, layout), config.notices);
+            let cache =
+                cache.map_err(|cause| Error::PromptCache { folder, cause: cause.into() })?;
+            runtime.app.insert_resource(cache);
+        }
         runtime.publish_stats();
         // Now, so that a policy that slows the layers down is among the first notices. One that cannot
         // be run fails the requests.
@@ -136,8 +148,15 @@ impl Runtime {
     /// While it is suspended, or ahead of its [cap](Self::set_token_interval), this does little
     /// but end the requests that were cancelled.
     pub fn step(&mut self) -> bool {
+        let Throttle { suspended, rebalancing, .. } = *self.throttle();
+        if !suspended && !rebalancing {
+            self.load_wanted_prompt();
+        }
         let world = self.app.world_mut();
         world.run_schedule(Token);
+        if world.contains_resource::<PromptCache>() {
+            _ = world.run_system_cached::<(), _, _>(keep_finished);
+        }
         world.clear_trackers();
         world.resource::<Interrupt>().lower();
         let batch = world.resource::<Batch>();
@@ -146,7 +165,11 @@ impl Runtime {
             self.fill_at(Pace::BetweenSteps);
         }
         self.publish_stats();
-        self.has_requests()
+        let has_requests = self.has_requests();
+        if !has_requests {
+            self.app.world().resource::<LiveStats>().set_unread_tokens(0);
+        }
+        has_requests
     }
 
     fn publish_stats(&mut self) {
@@ -390,7 +413,7 @@ fn build_app(
         || models.iter().any(|it| StateShape::all(&it.architecture).any(|shape| shape.is_some()));
     let head = models.iter().any(|it| it.architecture.draft_head.is_some());
     layers::plugin(&mut app, &models);
-    sequences::plugin(&mut app, config.kept_prompts, snapshots, head);
+    sequences::plugin(&mut app, config, snapshots, head);
     config.head_watcher.clone().into_iter().for_each(|watcher| _ = app.insert_resource(watcher));
     install_stages(&mut app, by_neuron, true);
     let warm_up = accelerator.map(|it| it.install(&mut app, file.manifest(), config));

@@ -16,7 +16,7 @@ use std::{
 use bevy_ecs::system::RunSystemOnce;
 use ganglion_kernels::{HeadPage, Kernels, KvFormat, MAX_KEY_DIM, PAGE_POSITIONS};
 use ganglion_model::Manifest;
-use ganglion_plan::{IndexPage, PageKind, RouteLayout, head_page};
+use ganglion_plan::{IndexPage, PageKind, RouteLayout, StateShape, head_page};
 
 use crate::{
     Owner, Priority, Runtime,
@@ -39,7 +39,29 @@ pub struct SavedKv<'a> {
     states: Vec<(Snapshot, Range<usize>)>,
 }
 
-impl SavedKv<'_> {
+impl<'a> SavedKv<'a> {
+    /// Of some `tokens`, those that `kv` has.
+    pub(crate) fn new(tokens: &'a [u32], kv: &'a KvCache, layout: Layout) -> Self {
+        let (len, mut states) = (kv.len(), Vec::new());
+        if layout.state_bytes > 0 {
+            let (current, pages) = (kv.snapshot_at(len), kv.window_pages(len));
+            let snapshot = kv.snapshot(SnapshotKind::Prompt).filter(|it| !it.is_same(&current));
+            states.push((current, pages.clone()));
+            states.extend(snapshot.map(|it| (it.clone(), before(kv.window_pages(it.len), &pages))));
+        }
+        Self { tokens: &tokens[..len], kv, layout, states }
+    }
+
+    /// The least and the greatest of the lengths that each state, once read, can be cut back to.
+    pub(crate) fn reaches(&self) -> [[usize; 2]; 2] {
+        let reach = |(Snapshot { len, state }, _): &(Snapshot, _)| {
+            let has_left_window = self.kv.window_pages(*len).start > 0;
+            let least = if has_left_window { len.saturating_sub(StateShape::LAG) } else { 0 };
+            [state.as_ref().map_or(least, |it| it.earliest().max(least)), *len]
+        };
+        [self.states.first(), self.states.last()].map(|it| it.map_or([0, self.tokens.len()], reach))
+    }
+
     /// The tokens that have been computed.
     pub fn tokens(&self) -> &[u32] {
         self.tokens
@@ -125,7 +147,8 @@ impl PagePart {
 }
 
 /// The sizes of the parts of a model's saved caches.
-struct Layout {
+#[derive(Clone)]
+pub(crate) struct Layout {
     /// Each part of a page in order, by [`PageKind`].
     heads: [Vec<PagePart>; 2],
     routes: Option<RouteLayout>,
@@ -134,7 +157,7 @@ struct Layout {
 }
 
 impl Layout {
-    fn of(Model { layers, footprint, kv, .. }: &Model) -> Self {
+    pub fn of(Model { layers, footprint, kv, .. }: &Model) -> Self {
         let heads = PageKind::ALL.map(|kind| {
             let specs =
                 layers.iter().filter(|it| it.kv.kind == kind).filter_map(|it| it.attention());
@@ -212,14 +235,7 @@ impl Runtime {
             .iter(world)
             .filter(|(ticket, _, kv)| ticket.belongs_to(owner) && kv.len() > 0);
         let (_, sequence, kv) = own.max_by_key(|(ticket, ..)| ticket.number)?;
-        let (len, mut states) = (kv.len(), Vec::new());
-        if layout.state_bytes > 0 {
-            let (current, pages) = (kv.snapshot_at(len), kv.window_pages(len));
-            let snapshot = kv.snapshot(SnapshotKind::Prompt).filter(|it| !it.is_same(&current));
-            states.push((current, pages.clone()));
-            states.extend(snapshot.map(|it| (it.clone(), before(kv.window_pages(it.len), &pages))));
-        }
-        Some(SavedKv { tokens: &sequence.tokens[..len], kv, layout, states })
+        Some(SavedKv::new(&sequence.tokens, kv, layout))
     }
 
     /// Reads a KV cache of `tokens` that was saved with this [fingerprint](Self::kv_fingerprint),
@@ -237,15 +253,7 @@ impl Runtime {
         from: &mut R,
         verify: impl FnOnce(&mut R) -> io::Result<()>,
     ) -> io::Result<bool> {
-        if !self.make_room_for(tokens.len()) {
-            return Ok(false);
-        }
-        let (mut kv, pages) = (KvCache::default(), 0..tokens.len().div_ceil(PAGE_POSITIONS));
-        self.read_pages(&mut kv, PageKind::Global, pages, from)?;
-        kv.advance(tokens.len());
-        if self.model().footprint.needs_snapshots() {
-            self.restore_states(&mut kv, from)?;
-        }
+        let Some(kv) = self.read_kv(tokens.len(), from)? else { return Ok(false) };
         verify(from)?;
 
         self.tickets += 1;
@@ -253,8 +261,26 @@ impl Runtime {
         let sequence = Sequence::new(world.resource::<Models>().main, tokens);
         let rank = Rank::new(Priority::default(), self.tickets, self.tickets);
         let ticket = Ticket::new(rank, None, owner.downgrade());
-        world.spawn((sequence, kv, ticket, Idle { since: Instant::now() }));
+        world.spawn((sequence, kv, ticket, Idle { since: Instant::now(), is_reply: true }));
         Ok(true)
+    }
+
+    /// Reads a KV cache of `len` tokens, if there is room for it. Without states, it can be the start of a longer one.
+    pub(crate) fn read_kv(
+        &mut self,
+        len: usize,
+        from: &mut impl Read,
+    ) -> io::Result<Option<KvCache>> {
+        if !self.make_room_for(len) {
+            return Ok(None);
+        }
+        let mut kv = KvCache::default();
+        self.read_pages(&mut kv, PageKind::Global, 0..len.div_ceil(PAGE_POSITIONS), from)?;
+        kv.advance(len);
+        if self.model().footprint.needs_snapshots() {
+            self.restore_states(&mut kv, from)?;
+        }
+        Ok(Some(kv))
     }
 
     /// Reads the state of `kv`, and any snapshot, which is kept only if it displaces no KV cache.
@@ -331,7 +357,7 @@ impl Runtime {
         fits
     }
 
-    fn model(&self) -> &Model {
+    pub(crate) fn model(&self) -> &Model {
         let world = self.app.world();
         world.entity(world.resource::<Models>().main).components::<&Model>()
     }

@@ -25,6 +25,8 @@ pub struct Stats {
     pub hits: u64,
     /// All that it has read from flash.
     pub flash_bytes: Bytes,
+    /// How many tokens of the prompts that are being served have yet to be computed. It falls with each layer.
+    pub unread_tokens: u64,
 }
 
 /// The [`Stats`] as of the last step. Clones share them, and reading never waits.
@@ -38,6 +40,7 @@ struct Atomics {
     lookups: AtomicU64,
     hits: AtomicU64,
     flash_bytes: AtomicU64,
+    unread_tokens: AtomicU64,
 }
 
 impl LiveStats {
@@ -49,7 +52,12 @@ impl LiveStats {
             lookups: self.0.lookups.load(Relaxed),
             hits: self.0.hits.load(Relaxed),
             flash_bytes: Bytes(self.0.flash_bytes.load(Relaxed)),
+            unread_tokens: self.0.unread_tokens.load(Relaxed),
         }
+    }
+
+    pub(crate) fn set_unread_tokens(&self, tokens: usize) {
+        self.0.unread_tokens.store(tokens as u64, Relaxed);
     }
 
     pub(crate) fn count_token(&self) {

@@ -1,6 +1,11 @@
 //! Texts as vectors, for finding those that mean alike.
 
-use std::ops::Deref;
+use std::{
+    ops::Deref,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use ganglion_runtime::Task;
 use serde::{Deserialize, Serialize};
@@ -9,7 +14,7 @@ use super::{
     reply::Vectors,
     request::{check_length, prompt_bytes},
 };
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Request, Result};
 
 /// How many texts are tokenized and in line at once, which the budget's room for prompts holds even if
 /// each fills the context.
@@ -22,7 +27,33 @@ pub(crate) const TEXTS_PER_BATCH: usize = 32;
 #[serde(transparent)]
 pub struct Embedding(pub(crate) Vec<f32>);
 
+/// The result of [`Engine::embed_for_client`], to be awaited. Dropping it cancels the work.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the work"]
+pub struct PendingEmbeddings(Vectors);
+
+impl Future for PendingEmbeddings {
+    type Output = Result<Vec<Embedding>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let vectors = self.0.advance(|updates| updates.poll(context));
+        vectors.map_ok(|all| all.into_iter().map(Embedding).collect())
+    }
+}
+
 impl Embedding {
+    /// Its first `dimensions` values, at unit length again. That loses little only if the model was
+    /// trained for it, as a Matryoshka model is.
+    #[must_use]
+    pub fn truncated(mut self, dimensions: usize) -> Self {
+        if dimensions < self.len() {
+            self.0.truncate(dimensions);
+            let length = self.similarity(&self).sqrt().max(f32::MIN_POSITIVE);
+            self.0.iter_mut().for_each(|value| *value /= length);
+        }
+        self
+    }
+
     /// The cosine of the angle between the two, from -1 to 1. It is 0 if their sizes differ.
     pub fn similarity(&self, other: &Self) -> f32 {
         let products = self.iter().zip(other.iter()).map(|(own, other)| own * other);
@@ -67,24 +98,56 @@ impl Engine {
         Ok(embeddings)
     }
 
+    /// Finds out whether the engine would embed some `texts`, and returns how many tokens they have in all.
+    ///
+    /// # Errors
+    ///
+    /// As [`embed`](Self::embed).
+    pub fn check_embeddings(&self, texts: impl IntoIterator<Item: AsRef<str>>) -> Result<usize> {
+        self.embedding_tasks(texts.into_iter(), 0)?.map(|task| Ok(task?.0.len())).sum()
+    }
+
+    /// Starts to embed some `texts` on behalf of a `client` of your server, as
+    /// [`Request::for_client`] does for a reply. All are in line at once, so give it a few dozen at most.
+    ///
+    /// # Errors
+    ///
+    /// As [`embed`](Self::embed).
+    pub fn embed_for_client(
+        &self,
+        client: impl Into<Arc<str>>,
+        texts: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<PendingEmbeddings> {
+        let tasks = self.embedding_tasks(texts.into_iter(), 0)?.collect::<Result<_>>()?;
+        self.submit_all(tasks, Some(&Request::tokens([]).for_client(client, 0)))
+            .map(PendingEmbeddings)
+    }
+
     /// Starts one batch. An error names its text by an index that counts from `first`.
     pub(crate) fn start_embedding(
         &self,
         texts: impl Iterator<Item: AsRef<str>>,
         first: usize,
     ) -> Result<Vectors> {
+        self.submit_all(self.embedding_tasks(texts, first)?.collect::<Result<_>>()?, None)
+    }
+
+    fn embedding_tasks(
+        &self,
+        texts: impl Iterator<Item: AsRef<str>>,
+        first: usize,
+    ) -> Result<impl Iterator<Item = Result<(Vec<u32>, Task)>>> {
         let (model, context) = (&self.tokenizer.0, self.context());
         let pooling = self.pooling.map_or_else(|| model.pooling(), Ok).map_err(Error::text)?;
-        let task = |text: &str| {
+        let task = move |text: &str| {
             prompt_bytes::check_text(&self.tokenizer, text, context)?;
             let tokens = model.encode_plain(text).map_err(Error::text)?;
             check_length(tokens.len(), context)?;
             let tokens = model.as_whole_text(tokens);
             check_length(tokens.len(), context).map(|()| (tokens, Task::Embed(pooling)))
         };
-        let tasks = texts.zip(first..).map(|(text, index)| {
+        Ok(texts.zip(first..).map(move |(text, index)| {
             task(text.as_ref()).map_err(|error| error.about(&format!("text {index}")))
-        });
-        self.submit_all(tasks.collect::<Result<_>>()?, None)
+        }))
     }
 }

@@ -31,7 +31,7 @@ pub use builder::{
 };
 pub use choice::Choice;
 pub use conversation::{Conversation, Turn};
-pub use embedding::Embedding;
+pub use embedding::{Embedding, PendingEmbeddings};
 pub use grammar::Grammar;
 pub use handle::Engine;
 pub use prepared::PreparedEngine;

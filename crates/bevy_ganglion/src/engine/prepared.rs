@@ -183,6 +183,10 @@ impl PreparedEngine {
         plan.tuning.prefill_chunk = builder.prefill_chunk.unwrap_or(plan.tuning.prefill_chunk);
 
         let mut config = builder.config;
+        let most_bytes = builder.prompt_cache_size.0;
+        config.prompt_cache = builder
+            .prompt_cache
+            .map(|folder| ganglion_runtime::PromptCacheOptions { folder, most_bytes });
         if cached {
             // Each read in flight holds page cache, so there may be only as many as were paid for.
             config.flash.readers = readers;

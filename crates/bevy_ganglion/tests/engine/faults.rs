@@ -89,3 +89,33 @@ fn a_pack_that_is_cut_short_or_spoiled_in_mid_reply_fails_that_reply_and_no_late
         expected.assert_reply_of(&engine);
     }
 }
+
+#[test]
+fn a_prompt_cache_on_a_disk_that_fills_at_any_write_costs_only_time() {
+    let (cache, prompt) = (Cache::new(), crate::prompt_cache::request(1, 200, 0));
+    let folder = cache.path("prompts");
+    let builder = || cache.builder("tiny-granite.gguf");
+    let expected = builder().build().unwrap().ask(prompt.clone()).unwrap().tokens;
+    fs::create_dir(&folder).unwrap();
+    with_faults(&folder, |faults| {
+        for nth in 0.. {
+            let notices = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+            let heard = notices.clone();
+            let builder = builder()
+                .prompt_cache(&folder)
+                .on_notice(move |line| heard.lock().unwrap().push(line.to_owned()));
+            let full =
+                strike(&[Call::Write], nth..=usize::MAX, Effect::Fail(ganglion_faults::ENOSPC));
+            let (reply, struck) =
+                faults.inject(full, || builder.build().unwrap().ask(prompt.clone()));
+            assert_eq!(reply.unwrap().tokens, expected);
+            let said =
+                notices.lock().unwrap().iter().filter(|it| it.contains("No space left")).count();
+            let (files, is_whole) = (ganglion_faults::files_in(&folder).len(), struck.is_empty());
+            assert_eq!((said, files), if is_whole { (0, 1) } else { (1, 0) });
+            if is_whole {
+                return assert!(nth > 2);
+            }
+        }
+    });
+}

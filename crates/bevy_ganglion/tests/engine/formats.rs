@@ -196,3 +196,14 @@ fn a_conversation_of_version_5_goes_on_from_its_window() {
     let next = say(&second, &mut restored.conversation, "And then?");
     assert_eq!(next.tokens, say(&first, &mut afresh, "And then?").tokens);
 }
+
+#[test]
+fn a_prompt_cache_of_version_1_is_read() {
+    let (cache, request) = (Cache::new(), Request::raw("the inn ".repeat(40)).max_tokens(8));
+    let builder = || cache.builder("formats/version-3.pack");
+    let shipped = builder().prompt_cache(fixture(1, "prompts")).prompt_cache_size(Bytes(0));
+    let [read, computed] = [shipped, builder()]
+        .map(|it| it.build().unwrap().ask(request.clone().sampling(Sampling::greedy())).unwrap());
+    assert_eq!(read.usage.reused_tokens(), read.prompt_tokens.len() - 1);
+    assert_eq!(read.tokens, computed.tokens);
+}

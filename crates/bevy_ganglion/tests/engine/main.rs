@@ -17,6 +17,7 @@ mod in_place;
 mod laboratory;
 mod lifecycle;
 mod plugin;
+mod prompt_cache;
 mod saving;
 mod serializing;
 mod steering;

@@ -83,7 +83,7 @@ impl Run {
         let engine = loading.finish()?;
         let reply = engine.generate(request)?;
         let completion = interrupt::cancelling(reply.canceller(), || {
-            if self.json { Ok(reply.finish()?) } else { output::stream(reply) }
+            if self.json { Ok(reply.finish()?) } else { output::stream(&engine, reply) }
         })?;
 
         // The file takes page cache, for which the budget has room once the engine is gone.
@@ -169,6 +169,7 @@ fn print_json(completion: &Completion, seed: u64) -> Result {
         "text": completion.text,
         "thinking": completion.thinking,
         "prompt_tokens": completion.prompt_tokens,
+        "reused_tokens": usage.reused_tokens(),
         "tokens": completion.tokens,
         "finish_reason": completion.finish_reason.as_str(),
         "prefill_tok_s": usage.prefill_tokens_per_second(),
@@ -193,8 +194,12 @@ fn note_statistics(
     let (prompt, reply) = (usage.prompt_tokens(), usage.generated_tokens());
     let all: usize = candidates.iter().map(|candidate| candidate.tokens.len()).sum();
     let among = if all > reply { format!(", of {all} sampled") } else { String::new() };
+    let cached = match usage.reused_tokens() {
+        0 => String::new(),
+        reused => format!(", {reused} of them cached and the rest"),
+    };
     note(format_args!(
-        "\nprompt: {prompt} tokens at {:.1}/s; reply: {reply} tokens{among} at {:.1}/s; seed {seed}",
+        "\nprompt: {prompt} tokens{cached} at {:.1}/s; reply: {reply} tokens{among} at {:.1}/s; seed {seed}",
         usage.prefill_tokens_per_second(),
         usage.decode_tokens_per_second(),
     ));

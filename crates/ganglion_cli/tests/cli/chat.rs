@@ -37,3 +37,36 @@ fn a_line_that_is_too_long_is_refused_and_the_conversation_goes_on() {
     assert!(chat.stderr.contains("the context holds 64"), "{chat:?}");
     assert_eq!(prompts(&chat.stderr).len(), 1);
 }
+
+#[test]
+fn lines_in_quotes_are_one_turn() {
+    let (sandbox, options) = (Sandbox::new(), "llama -n 6 --temp 0");
+    sandbox.write("prompt", "/bye\n\n  two");
+    let chat = sandbox
+        .pipe("\"\"\"\r\n/bye\r\n\r\n  two\"\"\"\r\n", &format!("chat {options}"))
+        .succeeded();
+    let run = sandbox.json(&format!("run {options} --prompt-file prompt"));
+    assert_eq!(prompts(&chat.stderr), [(0, crate::support::len(&run["prompt_tokens"]))]);
+}
+
+#[test]
+fn commands_change_the_conversation_and_are_not_said() {
+    let sandbox = Sandbox::new();
+    let lengths = |input: &str| {
+        let chat = sandbox.pipe(input, "chat llama -n 4 --temp 0").succeeded();
+        (prompts(&chat.stderr).into_iter().map(|(_, len)| len).collect::<Vec<_>>(), chat.stderr)
+    };
+    let [first, second] = lengths("/system Be brief.\nHello\nAgain\n").0[..] else { panic!() };
+    assert!(lengths("Hello\n").0[0] < first && first < second);
+    let input = "/system Be long.\n/system Be brief.\nHello\n/retry\n/save my chat\n/clear\nHello\n/bye\nHello\n";
+    assert_eq!(lengths(input).0, [first; 3]);
+    assert_eq!(lengths("/load \"my chat\"\nAgain\n").0, [second]);
+
+    sandbox.write("notes", "Mine");
+    let (said, stderr) =
+        lengths("/help\n/retry\n/moon\n/load nowhere\n/save notes\n/etc/hosts is what?\n");
+    for words in ["/save FILE", "no turn", "/moon is not a command", "nowhere", "left as it is"] {
+        assert!(stderr.contains(words), "{stderr}");
+    }
+    assert_eq!((said.len(), std::fs::read(sandbox.path("notes")).unwrap()), (1, b"Mine".into()));
+}

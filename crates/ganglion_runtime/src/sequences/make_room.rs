@@ -9,7 +9,12 @@ use super::{
     Admitted, Contention, Drafter, Generator, Idle, MemoryPool, Rank, Reply, Sequence, Ticket,
     draft::Drafting,
 };
-use crate::{error::Error, kv::KvCache, step::Batch};
+use crate::{
+    error::Error,
+    kv::KvCache,
+    prompt_cache::{Occasion, PromptCache},
+    step::Batch,
+};
 
 /// Frees KV caches while they are over the budget, and one if some sequence found no room.
 pub(crate) fn make_room(
@@ -22,6 +27,9 @@ pub(crate) fn make_room(
     contention.crowded &= batch.runs.is_empty();
     while starved.is_some() || pool.is_overdrawn()? {
         let for_whom = starved.take();
+        if holders.on_flash.as_mut().is_some_and(|cache| cache.finish_a_write()) {
+            continue;
+        }
         let had_snapshots = holders.drop_old_pages() || holders.drop_snapshots();
         if !had_snapshots && holders.drop_idle() {
             continue;
@@ -43,7 +51,13 @@ pub(crate) fn make_room(
 #[derive(SystemParam)]
 pub(crate) struct Holders<'w, 's> {
     commands: Commands<'w, 's>,
-    idle: Query<'w, 's, (Entity, &'static Idle, &'static mut KvCache), Without<Reply>>,
+    on_flash: Option<ResMut<'w, PromptCache>>,
+    idle: Query<
+        'w,
+        's,
+        (Entity, &'static Idle, (&'static Sequence, &'static Ticket), &'static mut KvCache),
+        Without<Reply>,
+    >,
     drafters: Query<
         'w,
         's,
@@ -82,12 +96,17 @@ impl Holders<'_, '_> {
             .chain(self.requests.iter_mut().map(|(_, _, _, kv, ..)| kv))
     }
 
-    /// Drops the sequence that has been idle for longest.
+    /// Drops the sequence that has been idle for longest. A prompt cache frees it once it is written.
     fn drop_idle(&mut self) -> bool {
         let held = self.idle.iter_mut().filter(|(.., kv)| kv.holds_memory());
-        let Some((entity, _, mut kv)) = held.min_by_key(|(_, idle, _)| idle.since) else {
+        let Some((entity, idle, (sequence, ticket), mut kv)) =
+            held.min_by_key(|(_, idle, ..)| idle.since)
+        else {
             return false;
         };
+        if let Some(cache) = &mut self.on_flash {
+            cache.keep((sequence, ticket, &kv, idle), Occasion::Leaving);
+        }
         *kv = KvCache::default();
         self.commands.entity(entity).despawn();
         true

@@ -32,11 +32,13 @@ use bevy_app::App;
 use bevy_ecs::prelude::*;
 use candidates::{BestOf, Forks};
 pub use draft::head::HeadWatcher;
-use generator::{Generator, Grammars, SharedSampler};
+pub(crate) use generator::Generator;
+use generator::{Grammars, SharedSampler};
 pub(crate) use pool::{Loan, MemoryPool};
 pub use pressure::FreeMemory;
 pub(crate) use pressure::MemoryPressure;
 pub(crate) use reply::Reply;
+pub(crate) use reuse::cut_for_client;
 use reuse::{KeptPrompts, reusable};
 pub(crate) use run_layers::prepare_layers;
 use sequence::Drafter;
@@ -44,7 +46,9 @@ pub(crate) use sequence::Sequence;
 pub(crate) use ticket::{Admitted, Idle, Rank, Ticket};
 
 use crate::{
+    Config,
     layers::head::keep_final_states,
+    prompt_cache::look_up,
     schedule::{ReserveSet, Token, TokenSet},
     step::{Reserved, Throttle},
     weights::Models,
@@ -54,7 +58,7 @@ type Scoring = (With<Reply>, Without<Generator>);
 
 /// Adds the systems around the forward pass. Only a model with recurrent or windowed layers
 /// needs those for `snapshots`, and only one with a drafting `head` those for that.
-pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool, head: bool) {
+pub(crate) fn plugin(app: &mut App, config: &Config, snapshots: bool, head: bool) {
     use TokenSet::*;
 
     app.init_resource::<backlog::Backlog>()
@@ -64,7 +68,7 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool, head: 
         .init_resource::<Grammars>()
         .init_resource::<Loan>()
         .init_resource::<Reserved>()
-        .insert_resource(KeptPrompts(kept_prompts));
+        .insert_resource(KeptPrompts(config.kept_prompts));
     // A token's weights flush the CPU's caches, so even a system with nothing to do costs microseconds.
     let drafts = (
         draft::model::start_drafters.run_if(|ids: Res<Models>| ids.draft.is_some()),
@@ -101,6 +105,15 @@ pub(crate) fn plugin(app: &mut App, kept_prompts: usize, snapshots: bool, head: 
     app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable))
         .add_systems(Token, systems);
 
+    if config.prompt_cache.is_some() {
+        let look_up = look_up.after(reuse::share_prefixes).before(reuse::drop_stale);
+        match snapshots {
+            true => {
+                app.add_systems(Token, look_up.before(snapshots::find_divergences).in_set(Admit))
+            }
+            false => app.add_systems(Token, look_up.in_set(Admit)),
+        };
+    }
     if head {
         use draft::head::*;
 

@@ -6,7 +6,7 @@ use async_channel::Sender;
 use bevy_ecs::prelude::*;
 
 use super::{Generator, Idle, Sequence, Ticket};
-use crate::{Counters, Error, FinishReason, Update, Usage, step::Throttle};
+use crate::{Counters, Error, FinishReason, Update, Usage, kv::KvCache, step::Throttle};
 
 /// On every sequence that is live.
 #[derive(Component)]
@@ -49,6 +49,16 @@ impl Reply {
         time
     }
 
+    /// Replaces its `kv` by a `prefix` that was computed elsewhere, if that is longer.
+    pub fn start_from(&mut self, kv: &mut KvCache, prefix: KvCache) {
+        if prefix.len() > kv.len() {
+            if self.decode_from.is_none() {
+                self.usage.reused_tokens += prefix.len() - kv.len();
+            }
+            *kv = prefix;
+        }
+    }
+
     /// Accounts for a cache that has been cut to `len`, once the positions before `reported` have
     /// had their logits.
     pub fn go_back(&mut self, reported: usize, len: usize) {
@@ -66,6 +76,7 @@ impl Reply {
         reason: FinishReason,
         counters: Counters,
     ) {
+        let is_reply = generator.is_some();
         let decode = counters.since(self.decode_from.unwrap_or(counters));
         let usage = Usage { decode, lifetime: counters, ..self.usage };
         let (text, extras) = generator.as_deref_mut().map(Generator::finish).unwrap_or_default();
@@ -73,7 +84,7 @@ impl Reply {
             return self.fail(entity, error);
         }
         self.send(Update::Finished { text, extras, reason, usage: Box::new(usage) });
-        entity.retain::<(Sequence, Ticket)>().insert(Idle { since: Instant::now() });
+        entity.retain::<(Sequence, Ticket)>().insert(Idle { since: Instant::now(), is_reply });
     }
 
     pub fn fail(&self, mut entity: EntityCommands, error: Error) {

@@ -3,10 +3,16 @@
 use std::collections::HashMap;
 
 use bevy_ecs::prelude::*;
+use ganglion_plan::StateShape;
 use ganglion_text::TextModel;
 
 use super::{Admitted, Idle, MemoryPool, Reply, Sequence, Ticket};
-use crate::{compute::BAND_ROWS, kv::KvCache, weights::Models};
+use crate::{
+    compute::BAND_ROWS,
+    kv::KvCache,
+    prompt_cache::{Occasion, PromptCache},
+    weights::Models,
+};
 
 /// Where no message ends, a client's prompts share only whole blocks of this many tokens.
 const SHARED_BLOCK: usize = 128;
@@ -45,11 +51,8 @@ pub(crate) fn share_prefixes(
         }
         admitted.follows = coming > best.0 + margin;
         if best.0 > kv.len() {
-            if reply.decode_from.is_none() {
-                reply.usage.reused_tokens += best.0 - kv.len();
-            }
             let prefix = best.1.prefix(best.0);
-            *sequences.get_mut(entity)?.2 = prefix;
+            reply.start_from(&mut sequences.get_mut(entity)?.2, prefix);
         }
     }
     Ok(())
@@ -63,7 +66,7 @@ pub(crate) fn share_prefixes(
 pub(crate) fn drop_stale(
     mut commands: Commands,
     pool: MemoryPool,
-    kept: Res<KeptPrompts>,
+    (kept, mut on_flash): (Res<KeptPrompts>, Option<ResMut<PromptCache>>),
     idle: Query<(Entity, &Ticket, &Sequence, &KvCache, &Idle)>,
     others: Query<(&Ticket, &Sequence, &KvCache, Has<Admitted>)>,
     newcomers: Query<(), Added<Admitted>>,
@@ -82,7 +85,7 @@ pub(crate) fn drop_stale(
     }
     let (mut held, mut ownerless) = (0, 0);
     let latest_first = idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since).rev();
-    for (entity, ticket, sequence, kv, _) in latest_first {
+    for (entity, ticket, sequence, kv, idle) in latest_first {
         let replaced = if ticket.has_owner() {
             latest.get(&ticket.owner_id()).is_some_and(|&number| number > ticket.number)
         } else if ownerless < kept.0 {
@@ -96,6 +99,14 @@ pub(crate) fn drop_stale(
         };
         let total = held + kv.share_of(footprint);
         if replaced || kv.len() == 0 || held > 0 && total > allowance {
+            let goes_on = |(later, other, ..): (&Ticket, &Sequence, _, _)| {
+                later.number > ticket.number
+                    && later.client_id() == ticket.client_id()
+                    && other.shared(&sequence.tokens) + StateShape::LAG >= sequence.prompt
+            };
+            if let Some(cache) = on_flash.as_mut().filter(|_| !others.iter().any(goes_on)) {
+                cache.keep((sequence, ticket, kv, idle), Occasion::Leaving);
+            }
             commands.entity(entity).despawn();
         } else {
             held = total;
@@ -106,10 +117,6 @@ pub(crate) fn drop_stale(
 }
 
 /// How many of the first tokens of `taker` may come from the KV cache of `source`.
-///
-/// What is reused shows in a reply's usage and in its timing. If a client could reuse any prefix,
-/// it could guess the prompt of another user at its address token by token. So the length is cut
-/// back to the end of a message, of a whole prompt or reply, or of a block.
 pub(crate) fn reusable(
     (source, source_ticket): (&Sequence, &Ticket),
     (taker, taker_ticket): (&Sequence, &Ticket),
@@ -122,10 +129,17 @@ pub(crate) fn reusable(
     if taker_ticket.client.is_none() {
         return shared;
     }
+    cut_for_client(&source.tokens[..shared], [source.prompt, source.tokens.len()], text)
+}
+
+/// How many of some `shared` tokens a client may reuse, if their source's prompt and reply have these `ends`.
+///
+/// What is reused shows in a reply's usage and in its timing. If a client could reuse any prefix,
+/// it could guess the prompt of another user at its address token by token. So the length is cut
+/// back to the end of a message, of a whole prompt or reply, or of a block.
+pub(crate) fn cut_for_client(shared: &[u32], ends: [usize; 2], text: &TextModel) -> usize {
     let is_boundary = |&len: &usize| {
-        len.is_multiple_of(SHARED_BLOCK)
-            || [source.prompt, source.tokens.len()].contains(&len)
-            || text.is_end(source.tokens[len - 1])
+        len.is_multiple_of(SHARED_BLOCK) || ends.contains(&len) || text.is_end(shared[len - 1])
     };
-    (0..=shared).rfind(is_boundary).unwrap_or(0)
+    (0..=shared.len()).rfind(is_boundary).unwrap_or(0)
 }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
 
-use super::{Drafter, Reply, admit::end_requests};
+use super::{Admitted, Drafter, Reply, Sequence, admit::end_requests};
 use crate::{
+    LiveStats,
     compute::Compute,
     error::Error,
     executor::{Workers, prepare},
+    kv::KvCache,
     notices::Notices,
     request::Cancel,
     schedule::Layer,
@@ -18,9 +20,20 @@ use crate::{
 
 /// Runs each layer in turn. Between two, it ends the requests that were cancelled, and it empties
 /// the batch if the step has been interrupted or is no longer worth finishing.
-pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> Result {
+pub(crate) fn run_layers(
+    world: &mut World,
+    flags: &mut QueryState<&Cancel>,
+    served: &mut QueryState<(&Sequence, &KvCache), With<Admitted>>,
+) -> Result {
     let model = world.get::<Model>(world.resource::<Batch>().model);
     let layers = model.ok_or("the batch has no model")?.layers.len();
+    let unread = |(sequence, kv): (&Sequence, &KvCache)| sequence.prompt.saturating_sub(kv.len());
+    let runs = world.resource::<Batch>().runs.iter();
+    let rows =
+        runs.map(|run| served.get(world, run.sequence).map_or(0, unread).min(run.rows.len()));
+    let rows: usize = rows.sum();
+    let (unread, stats) =
+        (served.iter(world).map(unread).sum::<usize>(), world.resource::<LiveStats>().clone());
     world.schedule_scope(Layer, |world, schedule| {
         prepare_layers(world, schedule)
             .unwrap_or_else(|error| world.resource::<Fault>().raise(error));
@@ -42,6 +55,7 @@ pub(crate) fn run_layers(world: &mut World, flags: &mut QueryState<&Cancel>) -> 
             }
             world.resource_mut::<Batch>().layer = layer;
             schedule.run(world);
+            stats.set_unread_tokens(unread - rows * (layer + 1) / layers);
             // An accelerator that fails abandons the step.
             if world.resource::<Batch>().runs.is_empty() {
                 break;

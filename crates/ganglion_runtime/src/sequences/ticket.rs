@@ -96,11 +96,13 @@ pub(crate) struct Admitted {
     pub follows: bool,
     /// Where its prompt next diverges from another, and a snapshot is due for others to start from.
     pub divergence: Option<usize>,
+    /// Whether the prompt cache has been searched for it.
+    pub was_looked_up: bool,
 }
 
 impl Admitted {
     pub fn new(shared_pages: usize) -> Self {
-        Self { shared_pages, follows: false, divergence: None }
+        Self { shared_pages, follows: false, divergence: None, was_looked_up: false }
     }
 }
 
@@ -108,4 +110,6 @@ impl Admitted {
 #[derive(Component, Debug)]
 pub(crate) struct Idle {
     pub since: Instant,
+    /// Whether it was a reply, and not a text that was scored or embedded.
+    pub is_reply: bool,
 }

@@ -125,6 +125,11 @@ impl Demand {
             settings.grammar_memory.map_or(Bytes(0), |kept| sum([kept.max(lent), index.into()]));
         workload.reserved = sum([
             settings.host_memory,
+            settings
+                .prompt_cache
+                .as_ref()
+                .map_or(0, |_| ganglion_runtime::PromptCacheOptions::MEMORY)
+                .into(),
             settings.compiler_memory.unwrap_or_default(),
             held.into(),
             settings.trace_memory.unwrap_or_default(),

@@ -43,6 +43,8 @@ pub struct EngineBuilder {
 
     pub(crate) budget: Budget,
     pub(crate) host_memory: Bytes,
+    pub(crate) prompt_cache: Option<PathBuf>,
+    pub(crate) prompt_cache_size: Bytes,
     pub(crate) grammar_memory: Option<Bytes>,
     pub(crate) compiler_memory: Option<Bytes>,
     pub(crate) trace_memory: Option<Bytes>,
@@ -107,6 +109,8 @@ impl EngineBuilder {
             calibration: Calibration::BuiltIn,
             budget: Budget::Auto,
             host_memory: Bytes(0),
+            prompt_cache: None,
+            prompt_cache_size: Bytes::mib(8 << 10),
             grammar_memory: None,
             compiler_memory: None,
             trace_memory: None,
@@ -135,6 +139,7 @@ impl EngineBuilder {
             model: self.model.clone(),
             draft_model: self.draft_model.clone(),
             cache_folder: self.cache_folder.clone(),
+            prompt_cache: self.prompt_cache.clone(),
             calibration: self.calibration.clone(),
             plan: self.plan.clone(),
             simulated: self.simulated.clone(),
@@ -188,6 +193,21 @@ impl EngineBuilder {
     pub fn kept_prompts(mut self, count: usize) -> Self {
         self.config.kept_prompts = count;
         self
+    }
+
+    /// Keeps computed prompts in a `folder`, so that a later request or a later process reads them
+    /// and does not compute them again. **The files hold what people wrote**, and are only for their owner to read.
+    ///
+    /// They take up to 8 GiB, unless [a size](Self::prompt_cache_size) is given. Dropping the engine waits
+    /// for the last of them to be written.
+    pub fn prompt_cache(self, folder: impl Into<PathBuf>) -> Self {
+        Self { prompt_cache: Some(folder.into()), ..self }
+    }
+
+    /// The most that the [prompt cache](Self::prompt_cache) may take. Those that were used longest ago
+    /// go first. With a size of zero it is only read, which suits one that an app ships.
+    pub fn prompt_cache_size(self, most: Bytes) -> Self {
+        Self { prompt_cache_size: most, ..self }
     }
 
     /// How weights that arrive as floats are stored. By default a GGUF file stays as it is, and a

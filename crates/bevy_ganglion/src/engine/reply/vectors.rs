@@ -37,8 +37,17 @@ impl Vectors {
 
     /// All of them, once they have come.
     pub fn try_finish(&mut self) -> Poll<Result<Vec<Vec<f32>>>> {
-        while let Some(updates) = self.awaited.front() {
-            self.receive(ready!(updates.try_next())?)?;
+        self.advance(|updates| updates.try_next())
+    }
+
+    /// The same, from updates that are got by `next`.
+    pub fn advance(
+        &mut self,
+        mut next: impl FnMut(&mut Updates) -> Poll<Result<Update>>,
+    ) -> Poll<Result<Vec<Vec<f32>>>> {
+        while let Some(updates) = self.awaited.front_mut() {
+            let update = ready!(next(updates))?;
+            self.receive(update)?;
         }
         Poll::Ready(Ok(mem::take(&mut self.received)))
     }

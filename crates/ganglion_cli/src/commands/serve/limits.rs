@@ -1,6 +1,6 @@
 //! What clients may take of the server, and the part of the budget that is set aside for it.
 //!
-//! That part has three uses. Connections are counted. One request at a time is parsed, rendered and
+//! Connections are counted, and stored responses are capped. One request at a time is parsed, rendered and
 //! tokenized in a workspace, and has its grammar compiled. All else that a request holds, from its
 //! body to its answer, is leased. So are compiled grammars, out of memory that the engine keeps for
 //! them.
@@ -29,6 +29,8 @@ const SPARE_COMPILER_BYTES: usize = 8 << 20;
 /// What can be leased is this many bodies, and [`PLACE_BYTES`] for each place in the queue.
 const LEASED_BODIES: usize = 4;
 const PLACE_BYTES: usize = 64 << 10;
+/// The responses that later requests can name take this many.
+const STORED_BODIES: usize = 4;
 /// A connection's buffers and task.
 const CONNECTION_BYTES: usize = 32 << 10;
 /// Compiled grammars can take this much for each place in the queue, and [`SPARE_GRAMMAR_BYTES`].
@@ -55,8 +57,22 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn body(self) -> usize {
+    fn body(self) -> usize {
         self.max_body.to_usize()
+    }
+
+    pub fn check_body(self, bytes: u64) -> Result<()> {
+        let most = self.max_body;
+        if bytes > most.0 {
+            let message = format!("the body is larger than {most}: send less, or raise --max-body");
+            return Err(ApiError::too_large(message));
+        }
+        Ok(())
+    }
+
+    /// The size of the store of responses.
+    pub fn stored(self) -> usize {
+        self.body().saturating_mul(STORED_BODIES)
     }
 
     /// The most JSON values in a body.
@@ -79,7 +95,7 @@ impl Limits {
 
     /// All that the server takes of the budget, but for [`compiler_memory`].
     pub fn memory(self) -> Bytes {
-        let workspace = self.body().saturating_mul(WORKSPACE_BODIES);
+        let workspace = self.body().saturating_mul(WORKSPACE_BODIES + STORED_BODIES);
         let connections = self.connections() * CONNECTION_BYTES;
         workspace.saturating_add(self.leased()).saturating_add(connections).into()
     }

@@ -1,4 +1,4 @@
-//! `ganglion serve`: the engine behind OpenAI's API.
+//! `ganglion serve`: the engine behind OpenAI's and Anthropic's APIs.
 //!
 //! [`net`] takes connections and decides who may ask, [`routes`] says what there is to ask for, and
 //! [`api`] turns JSON into requests and replies into JSON. Batching and the reuse of prefixes are
@@ -6,15 +6,12 @@
 
 mod api;
 mod error;
+mod health;
 mod limits;
 mod net;
 mod routes;
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, OnceLock},
-    time::SystemTime,
-};
+use std::{path::PathBuf, sync::Arc, time::SystemTime};
 
 use bevy_ganglion::{Engine, EngineBuilder, ModelSource};
 use clap::Args;
@@ -26,6 +23,9 @@ use crate::{
     output::note,
     process::{self, GRAMMAR_CODE, SERVER_CODE},
 };
+use api::Store;
+use error::ApiError;
+use health::Health;
 use limits::{Capacity, Limits};
 use net::{Access, Guard};
 
@@ -33,7 +33,7 @@ use net::{Access, Guard};
 /// conversation each time, and nothing says which of them will come back.
 const KEPT_PROMPTS: usize = 32;
 
-/// Answer requests in OpenAI's API
+/// Answer requests in OpenAI's and Anthropic's APIs, and from a page at the server's root
 #[derive(Args)]
 pub struct Serve {
     /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
@@ -62,8 +62,18 @@ struct Server {
     started: u64,
     capacity: Capacity,
     verbose: bool,
-    /// Why the engine has stopped, once a request has found that it has.
-    fate: OnceLock<String>,
+    store: Store,
+    health: Health,
+}
+
+impl Server {
+    /// Tells the operator of a failure that is not the client's.
+    fn report(&self, error: &ApiError) {
+        self.health.note_failure(error);
+        if self.verbose || error.status.is_server_error() {
+            note(format_args!("{}: {}", error.status, error.message.escape_debug()));
+        }
+    }
 }
 
 impl Serve {
@@ -87,16 +97,23 @@ impl Serve {
             started: now(),
             capacity: Capacity::new(self.limits),
             verbose: self.verbose,
-            fate: OnceLock::new(),
+            store: Store::new(self.limits.stored()),
+            health: Health::default(),
         });
         let serve = async {
             let listener = socket.listen(net::BACKLOG)?;
-            let Server { name, engine, .. } = &*server;
+            let terminated = termination()?;
+            let Server { name, engine, health, .. } = &*server;
             let (address, context) = (listener.local_addr()?, engine.context());
             note(format_args!(
                 "Serving {name}, with a context of {context} tokens, at http://{address}/v1"
             ));
-            net::serve(listener, routes::router(Arc::clone(&server), guard), self.limits).await;
+            let router = routes::router(Arc::clone(&server), guard);
+            let stop = async {
+                terminated.await;
+                health.close();
+            };
+            net::serve(listener, router, self.limits, stop).await;
             Ok(())
         };
         // One thread does all the input and output, and one more reads one prompt at a time.
@@ -105,6 +122,17 @@ impl Serve {
         runtime
             .and_then(|runtime| runtime.block_on(serve))
             .map_err(|cause| Failure::Error(format!("cannot start the server: {cause}")))
+    }
+}
+
+/// Waits for SIGTERM.
+fn termination() -> std::io::Result<impl Future<Output = ()>> {
+    cfg_select! {
+        unix => {
+            use tokio::signal::unix::{SignalKind, signal};
+            signal(SignalKind::terminate()).map(|mut signal| async move { _ = signal.recv().await })
+        }
+        _ => Ok(std::future::pending()),
     }
 }
 

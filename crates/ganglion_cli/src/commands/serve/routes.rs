@@ -8,30 +8,47 @@ use axum::{
     extract::{Path, State},
     http::{Method, StatusCode, Uri, header},
     middleware,
-    response::{IntoResponse, Response},
+    response::{Html, IntoResponse, Response},
     routing::{get, post},
 };
 use serde_json::{Value, json};
 
 use super::{
     Server,
-    api::{Chat, Text, complete},
-    error::{ApiError, Result},
+    api::{
+        Chat, Choices, Messages, Responses, Text, complete, count_tokens, delete_response, embed,
+        get_response,
+    },
+    error::{ApiError, Result, reshape},
     net::{Guard, check_key, check_sender},
 };
+use crate::process;
+
+/// The page can run its own script and ask this server, and no more.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
+                           connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
+                           frame-ancestors 'none'";
 
 pub fn router(server: Arc<Server>, guard: Guard) -> Router {
     let guard = Arc::new(guard);
     Router::new()
-        .route("/v1/chat/completions", post(complete::<Chat>))
-        .route("/v1/completions", post(complete::<Text>))
+        .route("/v1/chat/completions", post(complete::<Choices<Chat>>))
+        .route("/v1/completions", post(complete::<Choices<Text>>))
+        .route("/v1/responses", post(complete::<Responses>))
+        .route("/v1/responses/{id}", get(get_response).delete(delete_response))
+        .route("/v1/messages", post(complete::<Messages>))
+        .route("/v1/messages/count_tokens", post(count_tokens))
+        .route("/v1/embeddings", post(embed))
+        .route("/v1/stats", get(stats))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(get_model))
         .route_layer(middleware::from_fn_with_state(Arc::clone(&guard), check_key))
         .route("/health", get(health))
+        .route("/", get(page))
         .fallback(no_such_path)
         .method_not_allowed_fallback(no_such_method)
         .layer(middleware::from_fn_with_state(guard, check_sender))
+        .layer(middleware::from_fn(reshape))
         .with_state(server)
 }
 
@@ -40,10 +57,26 @@ pub fn json_response(json: impl Into<Body>) -> Response {
 }
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Response> {
-    if let Some(cause) = server.fate.get() {
-        return Err(ApiError::stopped(cause));
-    }
+    server.health.check()?;
     Ok(json_response(json!({ "status": "ok", "queued": server.capacity.queued() }).to_string()))
+}
+
+async fn page() -> impl IntoResponse {
+    ([(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")))
+}
+
+async fn stats(State(server): State<Arc<Server>>) -> Response {
+    let Server { engine, name, capacity, .. } = &*server;
+    let stats = engine.stats();
+    let hit_rate = (stats.lookups > 0).then(|| stats.hits as f64 / stats.lookups as f64);
+    let stats = json!({
+        "model": name,
+        "context": engine.context(),
+        "queued": capacity.queued(),
+        "memory": { "budget": engine.memory().0, "resident": process::resident() },
+        "weights": { "hit_rate": hit_rate, "flash_bytes": stats.flash_bytes.0 },
+    });
+    json_response(stats.to_string())
 }
 
 async fn list_models(State(server): State<Arc<Server>>) -> Response {
@@ -74,7 +107,8 @@ fn describe(Server { name, started, engine, .. }: &Server) -> Value {
 async fn no_such_path(uri: Uri) -> ApiError {
     let message = format!(
         "there is nothing at {}: this server has /v1/chat/completions, /v1/completions, \
-         /v1/models and /health, so a client's base URL ends in /v1",
+         /v1/responses, /v1/embeddings and /v1/models, for which a client's base URL ends in /v1, \
+         and /v1/messages, for which Anthropic's clients take it without",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, message).code("unknown_url")

@@ -191,12 +191,7 @@ fn constrained_replies_have_room_beside_a_full_context_in_the_least_budget() {
 #[test]
 fn a_tool_call_comes_back_parsed_and_can_be_sent_back() {
     let server = Server::start("");
-    let parameters = json!({
-        "type": "object",
-        "properties": { "door": { "const": "north" } },
-        "required": ["door"],
-        "additionalProperties": false,
-    });
+    let parameters = super::north_door();
     let tool =
         json!({ "type": "function", "function": { "name": "open", "parameters": parameters } });
     let choice = json!({ "type": "function", "function": { "name": "open" } });

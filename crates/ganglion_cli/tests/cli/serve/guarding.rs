@@ -35,7 +35,7 @@ fn an_allowed_origin_has_its_preflight_answered_and_still_needs_the_key() {
     let asked = "Access-Control-Request-Headers: authorization,x-stainless-os";
     let preflight = server.ask("OPTIONS /v1/chat/completions", &[origin, asked], "");
     assert_eq!((preflight.status, preflight.header("access-control-allow-origin")), (204, allowed));
-    assert_eq!(preflight.header("access-control-allow-methods"), Some("GET, POST"));
+    assert_eq!(preflight.header("access-control-allow-methods"), Some("GET, POST, DELETE"));
     assert_eq!(
         preflight.header("access-control-allow-headers"),
         Some("authorization,x-stainless-os")

@@ -2,10 +2,15 @@
 //! `ganglion run` says, and its shape is that of OpenAI's specification.
 
 mod answering;
+mod anthropic;
+mod embedding;
 mod extensions;
 mod guarding;
 mod histories;
 mod limiting;
+mod responding;
+#[cfg(unix)]
+mod stopping;
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
@@ -139,6 +144,20 @@ impl Answer {
         data.map(|data| serde_json::from_str(data).unwrap()).collect()
     }
 
+    /// The events of a stream in which each is named for its `type`.
+    #[track_caller]
+    fn named_events(self) -> Vec<Value> {
+        let text = self.text();
+        let events = text.split_terminator("\n\n").filter(|it| !it.starts_with(':')).map(|event| {
+            let (name, data) =
+                event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert!(data["type"] == name && event.lines().count() == 2, "{event}");
+            data
+        });
+        events.collect()
+    }
+
     /// Asserts that it is an error in OpenAI's shape that has `words` in its message.
     #[track_caller]
     fn refusal(self, status: u16, words: &str) -> Value {
@@ -151,12 +170,47 @@ impl Answer {
 
 /// A chat request for twelve greedy tokens, with other `fields` on top.
 fn hello(fields: Value) -> Value {
-    let mut body = json!({
+    let body = json!({
         "model": "any",
         "messages": [{ "role": "user", "content": "Hello" }],
         "temperature": 0,
         "max_tokens": 12,
     });
+    with(body, &fields)
+}
+
+/// The types of some events, with each run of one type as one.
+fn types(events: &[Value]) -> Vec<&str> {
+    let mut types: Vec<_> = events.iter().map(|it| it["type"].as_str().unwrap()).collect();
+    types.dedup();
+    types
+}
+
+/// The schema of a tool's arguments that leaves a model no choice.
+fn north_door() -> Value {
+    json!({
+        "type": "object",
+        "properties": { "door": { "const": "north" } },
+        "required": ["door"],
+        "additionalProperties": false,
+    })
+}
+
+/// What [`telling_server`] makes of a turn that thinks, speaks and calls.
+const CALLING_TURN: &str = "<assistant|Hm.|Wait.\n\n<tool_call>\n{\"name\": \"open\", \"arguments\": {\"door\": 1}}\n</tool_call>>";
+
+/// A server that refuses a chat that says "Tell" with the messages that its template was given. That
+/// knows no tools, so calls and results are written into the turns.
+fn telling_server() -> Server {
+    let template = "{% set all %}{% for it in messages %}\
+        <{{ it.role }}|{{ it.reasoning_content }}|{{ it.content }}>{% endfor %}{% endset %}\
+        {{ raise_exception(all) if 'Tell' in all else all }}";
+    let sandbox = Sandbox::new();
+    sandbox.write("llama/chat_template.jinja", template);
+    Server::start_in(sandbox, "")
+}
+
+fn with(mut body: Value, fields: &Value) -> Value {
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     body
 }

@@ -1,35 +1,25 @@
 //! Sending the replies: whole, or as server-sent events.
 
-use std::{
-    convert::Infallible,
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use async_channel::Sender;
 use axum::{
     body::{Body, Bytes},
-    http::{StatusCode, header},
+    http::header,
     response::{IntoResponse, Response},
 };
 use futures_lite::{FutureExt, StreamExt};
 use serde::Serialize;
-use serde_json::Value;
 use tokio::{task::yield_now, time::timeout};
 
 use super::{
-    Endpoint,
     logprobs::Scored,
-    replies::{Delta, Replies},
-    report,
-    settings::Settings,
+    replies::{Delta, Replies, Usage},
 };
 use crate::commands::serve::{
     Server,
     error::{ApiError, Result},
     limits::Lease,
-    now,
     routes::json_response,
 };
 
@@ -42,81 +32,101 @@ const KEPT_FACTOR: usize = 6;
 /// The same, with the copies that a whole answer needs.
 const WHOLE_FACTOR: usize = 12;
 
-pub struct Answer<E> {
-    server: Arc<Server>,
-    endpoint: E,
+/// Puts replies in one API's shape.
+pub trait Writer: Send + 'static {
+    /// Whether it keeps the whole of a reply that is streamed.
+    const KEEPS_ALL: bool = false;
+
+    fn open(&mut self, replies: &Replies, out: &mut Out) -> Result<()>;
+
+    fn add(&mut self, delta: Delta, out: &mut Out) -> Result<()>;
+
+    /// Writes a stream's last events, or else the whole answer.
+    fn close(&mut self, usage: Usage, out: &mut Out) -> Result<()>;
+
+    /// Ends a stream that cannot go on.
+    fn fail(&mut self, error: &ApiError, out: &mut Out) -> Result<()>;
+}
+
+/// Where a [`Writer`] writes. It keeps only the events, or only the whole, as the client asked.
+pub struct Out {
+    pub server: Arc<Server>,
+    pub lease: Lease,
+    events: Option<Sender<Bytes>>,
+    has_failed: bool,
+    whole: Vec<u8>,
+}
+
+impl Out {
+    pub fn is_stream(&self) -> bool {
+        self.events.is_some()
+    }
+
+    pub fn whole(&mut self, answer: &impl Serialize) -> Result<()> {
+        if !self.is_stream() {
+            self.whole = serde_json::to_vec(answer).map_err(ApiError::internal)?;
+        }
+        Ok(())
+    }
+
+    /// Sends an event, which in some APIs has a `name`.
+    pub fn event(&self, name: Option<&str>, data: &impl Serialize) -> Result<()> {
+        if !self.is_stream() {
+            return Ok(());
+        }
+        let name = name.map(|name| format!("event: {name}\n")).unwrap_or_default();
+        let mut event = format!("{name}data: ").into_bytes();
+        serde_json::to_writer(&mut event, data).map_err(ApiError::internal)?;
+        event.extend(b"\n\n");
+        let mut lease = self.server.capacity.lease();
+        if !self.has_failed && self.events.as_ref().is_some_and(|it| it.len() >= USUAL_LAG) {
+            let message = "the client fell too far behind in reading this stream";
+            lease.take(2 * event.capacity()).map_err(|_| ApiError::busy(message))?;
+        }
+        self.send(lease.holding(event));
+        Ok(())
+    }
+
+    pub fn send(&self, event: impl Into<Bytes>) {
+        _ = self.events.as_ref().map(|events| events.try_send(event.into()));
+    }
+}
+
+pub struct Answer<W> {
+    writer: W,
     replies: Replies,
-    stream: bool,
-    include_usage: bool,
-    lease: Lease,
-    id: String,
-    created: u64,
+    out: Out,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, C> {
-    id: &'a str,
-    object: &'a str,
-    created: u64,
-    model: &'a str,
-    choices: Vec<C>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
-}
-
-impl<E: Endpoint> Answer<E> {
-    pub fn new(
-        server: Arc<Server>,
-        endpoint: E,
-        replies: Replies,
-        Settings { stream, include_usage, .. }: Settings,
-        lease: Lease,
-    ) -> Self {
-        let id = format!("{}-{:016x}", E::ID, RandomState::new().hash_one(()));
-        Self { server, endpoint, replies, stream, include_usage, lease, id, created: now() }
+impl<W: Writer> Answer<W> {
+    pub fn new(server: Arc<Server>, writer: W, replies: Replies, lease: Lease) -> Self {
+        let out = Out { server, lease, events: None, has_failed: false, whole: Vec::new() };
+        Self { writer, replies, out }
     }
 
-    pub async fn send(self) -> Result<Response> {
-        if self.stream { Ok(self.into_stream()) } else { self.whole().await }
-    }
-
-    async fn whole(mut self) -> Result<Response> {
-        let mut choices = Vec::new();
-        for (index, prompt) in self.replies.choices() {
-            let opening = self.endpoint.opening(prompt).unwrap_or_default();
-            self.lease.take(2 * opening.text_bytes())?;
-            choices.push(Delta { index, ..opening });
-        }
-        while let Some(delta) = self.replies.next().await? {
-            let scores: usize = delta.scored.iter().map(Scored::bytes).sum();
-            self.lease.grow(WHOLE_FACTOR * delta.text_bytes() + scores)?;
-            choices[delta.index].append(delta);
-        }
-        let json = self.write(Vec::new(), &choices, Some(self.replies.usage()))?;
-        self.lease.leave_queue();
-        Ok(json_response(self.lease.holding(json)))
+    pub async fn whole(mut self) -> Result<Response> {
+        self.write().await?;
+        let Out { mut lease, whole, .. } = self.out;
+        lease.leave_queue();
+        Ok(json_response(lease.holding(whole)))
     }
 
     /// The engine waits for no client, so a task takes its tokens as they come, and accounts for
-    /// those that have not been read.
-    fn into_stream(mut self) -> Response {
+    /// those that have not been read. It does not yield after the last event, so a client that has
+    /// seen that can count on its place being free.
+    pub fn into_stream(mut self) -> Response {
         let (events, body) = async_channel::unbounded();
+        self.out.events = Some(events.clone());
         tokio::spawn(async move {
             let client_left = async {
                 events.closed().await;
                 Ok(())
             };
-            let outcome = client_left.or(self.pump(&events)).await;
-            let last = outcome.map_or_else(
-                |error| {
-                    report(&self.server, &error);
-                    error.to_json().to_string()
-                },
-                |()| "[DONE]".to_owned(),
-            );
-            // A client that has seen the end can count on its place being free.
-            drop(self);
-            _ = events.try_send(format!("data: {last}\n\n").into());
+            if let Err(error) = client_left.or(self.write()).await {
+                self.out.server.report(&error);
+                self.out.has_failed = true;
+                _ = self.writer.fail(&error, &mut self.out);
+            }
         });
         let headers = [
             (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
@@ -127,61 +137,26 @@ impl<E: Endpoint> Answer<E> {
         (headers, Body::from_stream(body.map(Ok::<Bytes, Infallible>))).into_response()
     }
 
-    async fn pump(&mut self, events: &Sender<Bytes>) -> Result<()> {
-        let usage = self.include_usage.then_some(Value::Null);
-        for (index, prompt) in self.replies.choices() {
-            if let Some(opening) = self.endpoint.opening(prompt) {
-                self.emit(events, &[Delta { index, ..opening }], usage.clone()).await?;
-            }
-        }
+    async fn write(&mut self) -> Result<()> {
+        let Self { writer, replies, out } = self;
+        writer.open(replies, out)?;
         loop {
-            match timeout(KEEP_ALIVE, self.replies.next()).await {
-                Ok(news) => {
-                    let Some(delta) = news? else { break };
-                    self.lease.grow(KEPT_FACTOR * delta.text_bytes())?;
-                    self.emit(events, &[delta], usage.clone()).await?;
+            // The connection is on this thread too, and must not seem to lag for want of a turn.
+            yield_now().await;
+            let news = timeout(KEEP_ALIVE, out.server.health.unless_closing(replies.next()));
+            let Ok(news) = news.await else {
+                out.send(": keep-alive\n\n");
+                continue;
+            };
+            let Some(delta) = news? else { return writer.close(replies.usage, out) };
+            out.lease.grow(match out.is_stream() && !W::KEEPS_ALL {
+                true => KEPT_FACTOR * delta.text_bytes(),
+                false => {
+                    let scores: usize = delta.scored.iter().map(Scored::bytes).sum();
+                    WHOLE_FACTOR * delta.text_bytes() + scores
                 }
-                Err(_) => _ = events.try_send(Bytes::from_static(b": keep-alive\n\n")),
-            }
+            })?;
+            writer.add(delta, out)?;
         }
-        if self.include_usage {
-            self.emit(events, &[], Some(self.replies.usage())).await?;
-        }
-        Ok(())
-    }
-
-    async fn emit(
-        &self,
-        events: &Sender<Bytes>,
-        deltas: &[Delta],
-        usage: Option<Value>,
-    ) -> Result<()> {
-        let mut event = self.write(b"data: ".to_vec(), deltas, usage)?;
-        event.extend(b"\n\n");
-        let mut lease = self.server.capacity.lease();
-        if events.len() >= USUAL_LAG {
-            let message = "the client fell too far behind in reading this stream";
-            lease.take(2 * event.capacity()).map_err(|_| ApiError::busy(message))?;
-        }
-        _ = events.try_send(lease.holding(event));
-        // The connection is on this thread too, and must not seem to lag for want of a turn.
-        yield_now().await;
-        Ok(())
-    }
-
-    fn write(&self, mut out: Vec<u8>, deltas: &[Delta], usage: Option<Value>) -> Result<Vec<u8>> {
-        let tokenizer = self.server.engine.tokenizer();
-        let choices = deltas.iter().map(|it| self.endpoint.choice(it, self.stream, tokenizer));
-        let envelope = Envelope {
-            id: &self.id,
-            object: E::OBJECTS[usize::from(self.stream)],
-            created: self.created,
-            model: &self.server.name,
-            choices: choices.collect(),
-            usage,
-        };
-        serde_json::to_writer(&mut out, &envelope)
-            .map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))?;
-        Ok(out)
     }
 }

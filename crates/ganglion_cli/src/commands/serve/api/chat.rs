@@ -1,14 +1,20 @@
 //! `/v1/chat/completions`.
 
-use bevy_ganglion::{Request, Tokenizer};
+use bevy_ganglion::{FinishReason, Tokenizer};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{Endpoint, fields::Fields, logprobs, messages::read_chat, replies::Delta, unsupported};
-use crate::{
-    commands::serve::error::{ApiError, Result},
-    options::chat_or_raw,
+use super::{
+    Ask, Asked, Endpoint,
+    choices::{Choices, Shape},
+    history::read_chat,
+    logprobs,
+    replies::Delta,
+    settings::{Names, Settings},
+    tools::Tools,
+    unsupported,
 };
+use crate::commands::serve::error::{ApiError, Result};
 
 pub struct Chat {
     has_logprobs: bool,
@@ -25,27 +31,17 @@ struct Choice<L> {
     finish_reason: Option<&'static str>,
 }
 
-impl Endpoint for Chat {
-    const ID: &str = "chatcmpl";
-    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
-
-    fn read(fields: &Fields, tokenizer: &Tokenizer) -> Result<(Self, Vec<Request>)> {
+impl Endpoint for Choices<Chat> {
+    fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
+        let settings = Settings::read(fields, &Names::COMPLETIONS)?;
         for (name, neutral) in
             [("add_special_tokens", "false"), ("best_of", "1"), ("echo", "false")]
         {
             unsupported::refuse(fields, name, &[neutral])?;
         }
-        let (chat, choice) = read_chat(fields)?;
-        if chat.tools.is_some() && !tokenizer.has_template() {
-            return Err(ApiError::invalid(
-                "tools",
-                "the model has no chat template to put them in",
-            ));
-        }
-        let mut request = chat_or_raw(chat, tokenizer).tool_choice(choice);
-        if let Some(parallel) = fields.get("parallel_tool_calls")? {
-            request = request.parallel_tool_calls(parallel);
-        }
+        let (chat, tools) = (read_chat(fields)?, Tools::read(fields)?);
+        let mut request =
+            tools.request(chat, (fields, settings.has_grammar()), server.engine.tokenizer())?;
         if let Some(effort) = fields.get::<String>("reasoning_effort")? {
             request = request.reasoning_effort(&effort);
         }
@@ -55,8 +51,17 @@ impl Endpoint for Chat {
             0 => {}
             _ => return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true")),
         }
-        Ok((Self { has_logprobs }, vec![request]))
+        Ok(Ask {
+            writer: Self::new(Chat { has_logprobs }, fields)?,
+            settings,
+            prompts: vec![request],
+        })
     }
+}
+
+impl Shape for Chat {
+    const ID: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn opening(&self, _: usize) -> Option<Delta> {
         Some(Delta::default())
@@ -74,7 +79,7 @@ impl Endpoint for Chat {
             message: (!is_part).then(|| message(delta)),
             delta: is_part.then(|| part(delta)),
             logprobs: has_logprobs.then(|| logprobs::of_chat(&delta.scored, tokenizer)),
-            finish_reason: delta.finish_reason,
+            finish_reason: delta.finish_reason.map(FinishReason::as_str),
         }
     }
 }

@@ -51,6 +51,11 @@ impl<'a> Fields<'a> {
         Ok(this)
     }
 
+    /// The size of the body.
+    pub fn len(&self) -> usize {
+        self.body.len()
+    }
+
     /// A field's JSON, unless it is absent or null.
     pub fn raw(&self, name: &str) -> Option<&str> {
         self.fields.get(name).map(|place| &self.body[place.clone()])
@@ -107,6 +112,11 @@ impl<'a> Fields<'a> {
             None | Some("\"\"" | "[]") => Ok(()),
             Some(_) => Err(ApiError::invalid(name, reason)),
         }
+    }
+
+    /// Accounts for parsing some `json` that the body only names.
+    pub fn count_values_of(&self, json: &str) -> Result<()> {
+        self.add_values(count(json, VALUE_MARKS))
     }
 
     /// Accounts for compiling a field that has been parsed.

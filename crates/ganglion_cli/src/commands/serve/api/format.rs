@@ -1,4 +1,4 @@
-//! The form that a reply has to take, under OpenAI's name for it or that of llama.cpp or vLLM.
+//! The form that a reply has to take, under any API's name for it.
 
 use bevy_ganglion::Grammar;
 use serde::Deserialize;
@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::fields::Fields;
 use crate::commands::serve::error::{ApiError, Result};
 
-/// A request may have one of these.
-const FIELDS: [&str; 6] = [
+/// A completion may have one of these.
+pub const FIELDS: &[&str] = &[
     "response_format",
     "json_schema",
     "structured_outputs",
@@ -41,15 +41,36 @@ enum Constraint {
     Choice(Vec<String>),
 }
 
-/// Whether any of the fields that can hold a reply to a form was sent.
-pub fn is_given(fields: &Fields) -> bool {
-    FIELDS.iter().any(|name| fields.raw(name).is_some())
+/// As the Responses and Messages APIs spell it.
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a `type`")]
+enum FlatFormat {
+    Text,
+    JsonObject,
+    JsonSchema { schema: Value },
 }
 
-pub fn read_grammar(fields: &Fields) -> Result<Option<Grammar>> {
+#[derive(Deserialize)]
+#[serde(expecting = "an object with a `format`")]
+struct HasFormat {
+    format: Option<FlatFormat>,
+}
+
+impl FlatFormat {
+    fn constraint(self) -> Option<Constraint> {
+        match self {
+            Self::Text => None,
+            Self::JsonObject => Some(Constraint::JsonObject(true)),
+            Self::JsonSchema { schema } => Some(Constraint::Json(schema)),
+        }
+    }
+}
+
+/// Reads whichever field of these `names` was sent.
+pub fn read_grammar(fields: &Fields, names: &[&str]) -> Result<Option<Grammar>> {
     fields.refuse("grammar", "this server takes no GBNF: send a schema in `response_format`")?;
     let mut chosen = None;
-    for name in FIELDS {
+    for &name in names {
         let Some(constraint) = read(fields, name)? else { continue };
         if let Some((other, _)) = chosen.replace((name, constraint)) {
             return Err(ApiError::invalid(name, format!("it cannot go with `{other}`")));
@@ -102,6 +123,10 @@ fn read(fields: &Fields, name: &str) -> Result<Option<Constraint>> {
                 ApiError::invalid(name, problem)
             })?
         }
+        "text" | "output_config" => {
+            fields.get::<HasFormat>(name)?.and_then(|it| it.format?.constraint())
+        }
+        "output_format" => fields.get(name)?.and_then(FlatFormat::constraint),
         "guided_regex" => fields.get(name)?.map(Constraint::Regex),
         "guided_choice" => fields.get(name)?.map(Constraint::Choice),
         _ => fields.get(name)?.map(Constraint::Json),

@@ -1,17 +1,28 @@
-//! The two ways to ask for a completion, which differ only in their JSON.
+//! The APIs. Each is a translation of its JSON to the engine's one kind of request, and of the reply back.
 
 mod answer;
+mod anthropic;
+mod blocks;
 mod chat;
+mod choices;
+mod embeddings;
 mod fields;
 mod format;
+mod history;
 mod logprobs;
-mod messages;
 mod replies;
+mod responses;
 mod settings;
 mod text;
+mod tools;
+mod turns;
 mod unsupported;
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    hash::{BuildHasher, RandomState},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use axum::{
     body::{Body, HttpBody},
@@ -19,9 +30,8 @@ use axum::{
     http::{HeaderMap, StatusCode, header},
     response::Response,
 };
-use bevy_ganglion::{Bytes, Request, Tokenizer};
+use bevy_ganglion::Request;
 use futures_lite::StreamExt;
-use serde::Serialize;
 use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
@@ -29,11 +39,14 @@ use super::{
     error::{ApiError, Result},
     limits::{Lease, Limits},
 };
-use crate::output::note;
-use answer::Answer;
+use answer::{Answer, Writer};
+pub use anthropic::{Messages, count_tokens};
 pub use chat::Chat;
+pub use choices::Choices;
+pub use embeddings::embed;
 use fields::Fields;
-use replies::{Delta, Replies};
+use replies::Replies;
+pub use responses::{Responses, Store, delete_response, get_response};
 use settings::Settings;
 pub use text::Text;
 
@@ -45,21 +58,23 @@ const PROMPT_COPIES: usize = 3;
 /// vLLM's limit.
 const MAX_SALT_BYTES: usize = 1024;
 
-/// One path's request, and the shape of its choices.
-pub trait Endpoint: Sized + Send + Sync + 'static {
-    /// How an answer's id begins.
-    const ID: &str;
-    /// What a whole answer is called, and what a part of a stream is.
-    const OBJECTS: [&str; 2];
+/// A request's body, and whose it is.
+pub struct Asked<'a> {
+    server: &'a Arc<Server>,
+    fields: Fields<'a>,
+    client: Arc<str>,
+}
 
-    /// Reads the prompts, and whatever else is not among the [`Settings`].
-    fn read(fields: &Fields, tokenizer: &Tokenizer) -> Result<(Self, Vec<Request>)>;
+/// What a request for replies comes to, whatever its API.
+pub struct Ask<W> {
+    writer: W,
+    settings: Settings,
+    prompts: Vec<Request>,
+}
 
-    /// What a choice has before its first token. A stream begins with it, if there is anything.
-    fn opening(&self, prompt: usize) -> Option<Delta>;
-
-    /// A whole choice, or the next part of one that is streamed.
-    fn choice<'a>(&self, delta: &'a Delta, is_part: bool, _: &'a Tokenizer) -> impl Serialize;
+/// A path that gives replies.
+pub trait Endpoint: Writer + Sized {
+    fn read(asked: &Asked) -> Result<Ask<Self>>;
 }
 
 pub async fn complete<E: Endpoint>(
@@ -68,75 +83,66 @@ pub async fn complete<E: Endpoint>(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response> {
-    let sender = format!("{address} {:?}", headers.get(header::ORIGIN));
+    match read_request(&server, sender(address, &headers), body, start::<E>).await? {
+        (answer, true) => Ok(answer.into_stream()),
+        (answer, false) => answer.whole().await.inspect_err(|error| server.report(error)),
+    }
+}
+
+/// Receives a body within the limits, and has it `read` on the thread that takes one at a time.
+async fn read_request<T: Send + 'static>(
+    server: &Arc<Server>,
+    sender: String,
+    body: Body,
+    read: fn(&Asked, Lease) -> Result<T>,
+) -> Result<T> {
     let outcome = async {
         let (limits, mut lease) = (server.capacity.limits, server.capacity.lease());
-        check_size(body.size_hint().lower(), limits)?;
+        limits.check_body(body.size_hint().lower())?;
         lease.queue(1)?;
         let body = timeout(limits.timeout(), receive(body, limits, &mut lease)).await;
         let body = body.map_err(|_| {
             let message = "the body did not arrive in time: send it faster, or raise --timeout";
             ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
         })??;
-        let server = Arc::clone(&server);
-        let answer = spawn_blocking(move || start::<E>(server, &sender, &body, lease)).await;
-        let answer =
-            answer.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))??;
-        answer.send().await
+        let server = Arc::clone(server);
+        let outcome = spawn_blocking(move || {
+            let body = ganglion_text::decode_text_file(&body).map_err(unreadable)?;
+            let fields = Fields::new(&body, limits.values())?;
+            let salt = fields.get::<String>("cache_salt")?.unwrap_or_default();
+            if salt.len() > MAX_SALT_BYTES {
+                return Err(ApiError::invalid(
+                    "cache_salt",
+                    format!("it may have {MAX_SALT_BYTES} bytes"),
+                ));
+            }
+            read(&Asked { server: &server, fields, client: client(&sender, &salt) }, lease)
+        });
+        outcome.await.map_err(ApiError::internal)?
     };
-    outcome.await.inspect_err(|error| report(&server, error))
-}
-
-/// Tells the operator of a failure that is not the client's.
-fn report(server: &Server, error: &ApiError) {
-    if error.is_final() {
-        server.fate.get_or_init(|| error.message.clone());
-    }
-    if server.verbose || error.status.is_server_error() {
-        note(format_args!("{}: {}", error.status, error.message.escape_debug()));
-    }
+    server.health.unless_closing(outcome).await.inspect_err(|error| server.report(error))
 }
 
 async fn receive(body: Body, limits: Limits, lease: &mut Lease) -> Result<Vec<u8>> {
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|cause| {
-            ApiError::new(StatusCode::BAD_REQUEST, format_args!("cannot read the body: {cause}"))
-        })?;
-        check_size((bytes.len() + chunk.len()) as u64, limits)?;
+        let chunk = chunk.map_err(unreadable)?;
+        limits.check_body((bytes.len() + chunk.len()) as u64)?;
         lease.take(chunk.len())?;
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)
 }
 
-fn check_size(bytes: u64, limits: Limits) -> Result<()> {
-    let most = Bytes::from(limits.body());
-    if bytes > most.0 {
-        let message = format!("the body is larger than {most}: send less, or raise --max-body");
-        return Err(ApiError::too_large(message));
-    }
-    Ok(())
+fn unreadable(cause: impl std::fmt::Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, format_args!("cannot read the body: {cause}"))
 }
 
-/// Hands the engine all the replies that `body` asks for, or none. The `sender` is its address and
-/// its origin.
-fn start<E: Endpoint>(
-    server: Arc<Server>,
-    sender: &str,
-    body: &[u8],
-    mut lease: Lease,
-) -> Result<Answer<E>> {
-    let Server { engine, capacity, .. } = &*server;
-    let body = ganglion_text::decode_text_file(body).map_err(|cause| {
-        ApiError::new(StatusCode::BAD_REQUEST, format_args!("cannot read the body: {cause}"))
-    })?;
-    let fields = Fields::new(&body, capacity.limits.values())?;
-    let settings = Settings::read(&fields)?;
-    let client = client(sender, &fields)?;
-    let (endpoint, prompts) = E::read(&fields, engine.tokenizer())?;
-
-    let (count, most) = (prompts.len().saturating_mul(settings.n), capacity.limits.queue());
+/// Hands the engine all the replies that are `asked` for, or none. Also says whether to stream them.
+fn start<E: Endpoint>(asked: &Asked, mut lease: Lease) -> Result<(Answer<E>, bool)> {
+    let Asked { server, client, .. } = asked;
+    let Ask { writer, settings, prompts } = E::read(asked)?;
+    let (count, most) = (prompts.len().saturating_mul(settings.n), server.capacity.limits.queue());
     if count > most {
         let problem = format!("{count} replies are more than the {most} of --max-queue");
         return Err(ApiError::invalid(if settings.n > 1 { "n" } else { "prompt" }, problem));
@@ -147,21 +153,28 @@ fn start<E: Endpoint>(
     for prompt in prompts {
         for index in 0..settings.n {
             let request = settings.apply(prompt.clone(), index);
-            let reply = engine.generate(request.for_client(Arc::clone(&client), replies.len()))?;
+            let reply =
+                server.engine.generate(request.for_client(Arc::clone(client), replies.len()))?;
             lease.take(REPLY_BYTES + PROMPT_COPIES * size_of_val(reply.prompt_tokens()))?;
             lease.take_for_grammar(reply.grammar_memory().to_usize())?;
             replies.push(reply);
         }
     }
-    let replies = Replies::new(Arc::clone(&server), replies, settings.n);
-    Ok(Answer::new(server, endpoint, replies, settings, lease))
+    let replies = Replies::new(Arc::clone(server), replies, settings.n, settings.stops);
+    Ok((Answer::new(Arc::clone(server), writer, replies, lease), settings.stream))
+}
+
+fn sender(address: IpAddr, headers: &HeaderMap) -> String {
+    format!("{address} {:?}", headers.get(header::ORIGIN))
 }
 
 /// Tells apart those who must not learn of each other's prompts.
-fn client(sender: &str, fields: &Fields) -> Result<Arc<str>> {
-    let salt = fields.get::<String>("cache_salt")?.unwrap_or_default();
-    if salt.len() > MAX_SALT_BYTES {
-        return Err(ApiError::invalid("cache_salt", format!("it may have {MAX_SALT_BYTES} bytes")));
-    }
-    Ok(format!("{sender}\n{salt}").into())
+fn client(sender: &str, salt: &str) -> Arc<str> {
+    format!("{sender}\n{salt}").into()
+}
+
+/// 32 hexadecimal digits that nobody can guess.
+fn random_id() -> String {
+    let keyed = RandomState::new();
+    format!("{:016x}{:016x}", keyed.hash_one(0), keyed.hash_one(1))
 }

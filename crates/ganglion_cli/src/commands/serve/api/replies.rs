@@ -4,9 +4,8 @@ use std::{future::poll_fn, sync::Arc, task::Poll};
 
 use bevy_ganglion::{Completion, FinishReason, Piece, Reply, ReplyStream, ToolCall};
 use futures_lite::StreamExt;
-use serde_json::{Value, json};
 
-use super::logprobs::Scored;
+use super::{logprobs::Scored, settings::MAX_STOP_BYTES};
 use crate::{
     commands::serve::{
         Server,
@@ -24,7 +23,9 @@ pub struct Delta {
     /// Each with its number among the choice's calls.
     pub calls: Vec<(usize, ToolCall)>,
     pub scored: Vec<Scored>,
-    pub finish_reason: Option<&'static str>,
+    pub finish_reason: Option<FinishReason>,
+    /// The stop string that ended it.
+    pub stop: Option<String>,
 }
 
 impl Delta {
@@ -54,7 +55,8 @@ pub struct Replies {
     live: Vec<Live>,
     /// How many choices in a row have the same prompt.
     per_prompt: usize,
-    usage: Usage,
+    stops: Vec<String>,
+    pub usage: Usage,
 }
 
 struct Live {
@@ -67,16 +69,23 @@ struct Live {
     held: Vec<Scored>,
 }
 
-#[derive(Default)]
-struct Usage {
-    prompt: usize,
-    cached: usize,
-    generated: usize,
-    thinking: usize,
+/// The prompts' tokens, each prompt counting once, and what the choices that have ended took.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub generated: usize,
+    pub thinking: usize,
 }
 
 impl Replies {
-    pub fn new(server: Arc<Server>, replies: Vec<Reply>, per_prompt: usize) -> Self {
+    pub fn new(
+        server: Arc<Server>,
+        replies: Vec<Reply>,
+        per_prompt: usize,
+        stops: Vec<String>,
+    ) -> Self {
+        let prompt = replies.iter().step_by(per_prompt).map(|it| it.prompt_tokens().len()).sum();
         let live = replies.into_iter().map(Reply::into_stream).enumerate();
         let live = live.map(|(index, stream)| Live {
             index,
@@ -86,7 +95,13 @@ impl Replies {
             has_answered: false,
             held: vec![],
         });
-        Self { server, live: live.collect(), per_prompt, usage: Usage::default() }
+        Self {
+            server,
+            live: live.collect(),
+            per_prompt,
+            stops,
+            usage: Usage { prompt, ..Usage::default() },
+        }
     }
 
     /// The index of each choice that has not ended, and of its prompt.
@@ -117,25 +132,13 @@ impl Replies {
         Ok(None)
     }
 
-    /// What the choices that have ended took. A prompt counts once.
-    pub fn usage(&self) -> Value {
-        let Usage { prompt, cached, generated, thinking } = self.usage;
-        json!({
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": { "cached_tokens": cached },
-            "completion_tokens_details": { "reasoning_tokens": thinking },
-        })
-    }
-
     fn end(&mut self, index: usize, completion: &Completion) -> Result<Delta> {
         let Completion { usage, finish_reason, thinking_tokens, candidates, .. } = completion;
         if *finish_reason == FinishReason::Cancelled {
             return Err(ApiError::stopped("the engine has stopped"));
         }
+        self.server.health.note_success();
         if index.is_multiple_of(self.per_prompt) {
-            self.usage.prompt += usage.prompt_tokens();
             self.usage.cached += usage.reused_tokens();
         }
         let sampled: usize = candidates.iter().map(|candidate| candidate.tokens.len()).sum();
@@ -152,7 +155,30 @@ impl Replies {
                 finish_reason.as_str(),
             ));
         }
-        Ok(Delta { index, finish_reason: Some(finish_reason.as_str()), ..Delta::default() })
+        let stop =
+            (*finish_reason == FinishReason::Stop).then(|| self.stop_at_end_of(&completion.tokens));
+        Ok(Delta {
+            index,
+            finish_reason: Some(*finish_reason),
+            stop: stop.flatten(),
+            ..Delta::default()
+        })
+    }
+
+    /// The first to begin of the stop strings that the last of some `tokens` completes.
+    fn stop_at_end_of(&self, tokens: &[u32]) -> Option<String> {
+        let tokenizer = self.server.engine.tokenizer();
+        let (&last, earlier) =
+            tokens.split_last().filter(|(last, _)| !tokenizer.is_control(**last))?;
+        let earlier = earlier.iter().skip(earlier.len().saturating_sub(MAX_STOP_BYTES));
+        let mut tail: Vec<_> = earlier.flat_map(|&token| tokenizer.token_bytes(token)).collect();
+        let old = tail.len();
+        tail.extend(tokenizer.token_bytes(last));
+        let starts = self.stops.iter().filter_map(|stop| {
+            let mut starts = (old + 1).saturating_sub(stop.len())..tail.len();
+            Some((starts.find(|&at| tail[at..].starts_with(stop.as_bytes()))?, stop))
+        });
+        starts.min().map(|(_, stop)| stop.clone())
     }
 }
 

@@ -1,59 +1,68 @@
-//! The fields that both kinds of completion have.
+//! The fields that every request for a reply has.
 
 use std::collections::BTreeMap;
 
 use bevy_ganglion::{Grammar, Request, Sampling};
 use ganglion_text::candidate_seed;
-use serde::Deserialize;
 
 use super::{
     fields::{Fields, within},
-    format::read_grammar,
+    format::{self, read_grammar},
     unsupported,
 };
 use crate::commands::serve::error::{ApiError, Result};
 
 /// The most stop strings, and the most bytes in one. Each reply has a copy of them.
 const MAX_STOPS: usize = 32;
-const MAX_STOP_BYTES: usize = 256;
+pub const MAX_STOP_BYTES: usize = 256;
 /// The most tokens in `logit_bias`.
 const MAX_BIASES: usize = 1024;
+
+/// What an API calls those fields whose names differ. Of several, the first that is sent wins.
+pub struct Names {
+    pub max_tokens: &'static [&'static str],
+    pub stop: &'static str,
+    pub formats: &'static [&'static str],
+}
+
+impl Names {
+    pub const COMPLETIONS: Self = Self {
+        max_tokens: &["n_predict", "max_completion_tokens", "max_tokens"],
+        stop: "stop",
+        formats: format::FIELDS,
+    };
+}
 
 pub struct Settings {
     /// How many replies each prompt gets.
     pub n: usize,
     pub stream: bool,
-    /// Whether a stream ends with its `usage`.
-    pub include_usage: bool,
+    pub stops: Vec<String>,
     sampling: Sampling,
     max_tokens: Option<usize>,
-    stops: Vec<String>,
     biases: BTreeMap<u32, f32>,
     ignore_end: bool,
     grammar: Option<Grammar>,
 }
 
-#[derive(Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
-}
-
 impl Settings {
-    pub fn read(fields: &Fields) -> Result<Self> {
+    pub fn read(fields: &Fields, names: &Names) -> Result<Self> {
         unsupported::refuse_all(fields)?;
-        let options = fields.get::<StreamOptions>("stream_options")?;
+        let limits = names.max_tokens.iter().map(|name| fields.limit(name));
         Ok(Self {
             n: choices(fields)?,
             stream: fields.flag("stream")?,
-            include_usage: options.and_then(|it| it.include_usage).unwrap_or(false),
             sampling: sampling(fields)?,
-            max_tokens: (fields.limit("n_predict")?.or(fields.limit("max_completion_tokens")?))
-                .or(fields.limit("max_tokens")?),
-            stops: stops(fields)?,
+            max_tokens: limits.collect::<Result<Vec<_>>>()?.into_iter().flatten().next(),
+            stops: stops(fields, names.stop)?,
             biases: biases(fields)?,
             ignore_end: fields.flag("ignore_eos")?,
-            grammar: read_grammar(fields)?,
+            grammar: read_grammar(fields, names.formats)?,
         })
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        self.grammar.is_some()
     }
 
     /// The request for reply number `index` to a prompt.
@@ -93,12 +102,12 @@ fn sampling(fields: &Fields) -> Result<Sampling> {
     Ok(sampling)
 }
 
-fn stops(fields: &Fields) -> Result<Vec<String>> {
-    let mut stops = fields.strings("stop")?;
+fn stops(fields: &Fields, name: &str) -> Result<Vec<String>> {
+    let mut stops = fields.strings(name)?;
     stops.retain(|stop| !stop.is_empty());
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         let problem = format!("it may have {MAX_STOPS} strings, of {MAX_STOP_BYTES} bytes each");
-        return Err(ApiError::invalid("stop", problem));
+        return Err(ApiError::invalid(name, problem));
     }
     Ok(stops)
 }

@@ -1,14 +1,16 @@
 //! `/v1/completions`.
 
-use bevy_ganglion::{Request, Tokenizer};
+use bevy_ganglion::{FinishReason, Request, Tokenizer};
 use serde::Serialize;
 
 use super::{
-    Endpoint,
+    Ask, Asked, Endpoint,
+    choices::{Choices, Shape},
     fields::{Fields, within},
     logprobs,
     replies::Delta,
-    settings, unsupported,
+    settings::{self, Names, Settings},
+    unsupported,
 };
 use crate::commands::serve::error::{ApiError, Result};
 
@@ -35,11 +37,10 @@ enum Prompt {
     Tokens(Vec<u32>),
 }
 
-impl Endpoint for Text {
-    const ID: &str = "cmpl";
-    const OBJECTS: [&str; 2] = ["text_completion"; 2];
-
-    fn read(fields: &Fields, tokenizer: &Tokenizer) -> Result<(Self, Vec<Request>)> {
+impl Endpoint for Choices<Text> {
+    fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
+        let (settings, tokenizer) =
+            (Settings::read(fields, &Names::COMPLETIONS)?, server.engine.tokenizer());
         fields.refuse("suffix", "this server cannot fill in the middle of a text")?;
         unsupported::refuse(fields, "add_special_tokens", &["true"])?;
         let (top, echo) = (fields.count("logprobs", 0..=logprobs::MAX_TOP)?, fields.flag("echo")?);
@@ -60,9 +61,18 @@ impl Endpoint for Text {
             let request = top.into_iter().fold(request, Request::logprobs);
             best_of.into_iter().fold(request, Request::best_of).max_tokens(DEFAULT_TOKENS)
         });
-        let requests = requests.collect();
-        Ok((Self { echoes, has_logprobs: top.is_some() }, requests))
+        let prompts = requests.collect();
+        Ok(Ask {
+            writer: Self::new(Text { echoes, has_logprobs: top.is_some() }, fields)?,
+            settings,
+            prompts,
+        })
     }
+}
+
+impl Shape for Text {
+    const ID: &str = "cmpl";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
     fn opening(&self, prompt: usize) -> Option<Delta> {
         self.echoes.get(prompt).map(|text| Delta { text: text.clone(), ..Delta::default() })
@@ -73,7 +83,7 @@ impl Endpoint for Text {
             index: delta.index,
             text: &delta.text,
             logprobs: self.has_logprobs.then(|| logprobs::of_text(&delta.scored, tokenizer)),
-            finish_reason: delta.finish_reason,
+            finish_reason: delta.finish_reason.map(FinishReason::as_str),
         }
     }
 }

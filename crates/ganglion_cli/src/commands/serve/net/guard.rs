@@ -109,7 +109,7 @@ pub async fn check_sender(
 
 fn preflight(asked: &HeaderMap) -> Response {
     let allowed = [
-        ("access-control-allow-methods", "GET, POST"),
+        ("access-control-allow-methods", "GET, POST, DELETE"),
         ("access-control-allow-private-network", "true"),
         ("access-control-max-age", "600"),
     ];
@@ -126,8 +126,11 @@ pub async fn check_key(
 ) -> Result<Response> {
     let header = text(request.headers(), header::AUTHORIZATION).unwrap_or_default();
     let given = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let given = given.map_or("", |(_, key)| key.trim());
-    if guard.key.as_ref().is_some_and(|key| key.as_bytes().ct_ne(given.as_bytes()).into()) {
+    // Anthropic's clients may send both, and only one of them is ours.
+    let other = text(request.headers(), HeaderName::from_static("x-api-key")).unwrap_or_default();
+    let given = [given.map_or("", |(_, key)| key), &other].map(|key| key.trim().as_bytes());
+    let is_given = |key: &String| given.iter().any(|it| key.as_bytes().ct_eq(it).into());
+    if !guard.key.as_ref().is_none_or(is_given) {
         let message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`";
         return Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"));
     }

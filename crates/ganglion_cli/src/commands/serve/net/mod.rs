@@ -12,6 +12,7 @@ use std::{
 
 use axum::{Extension, Router};
 use clap::Args;
+use futures_lite::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -19,7 +20,7 @@ use hyper_util::{
 };
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
 
@@ -48,7 +49,7 @@ pub struct Access {
     /// The port. 0 takes any that is free
     #[arg(long, value_name = "N", default_value_t = 8080)]
     port: u16,
-    /// Require `Authorization: Bearer KEY` [default: GANGLION_API_KEY, which other users cannot see]
+    /// Require `Authorization: Bearer KEY` or `x-api-key: KEY` [default: GANGLION_API_KEY, which other users cannot see]
     #[arg(long, value_name = "KEY")]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     api_key: Option<String>,
@@ -87,8 +88,26 @@ impl Access {
     }
 }
 
-/// Serves connections for ever.
-pub async fn serve(listener: TcpListener, router: Router, limits: Limits) {
+/// Serves connections until it is told to `stop`, and then lets them send what they have.
+pub async fn serve(
+    listener: TcpListener,
+    router: Router,
+    limits: Limits,
+    stop: impl Future<Output = ()>,
+) {
+    // Each connection holds a receiver.
+    let (last_call, _) = watch::channel(());
+    stop.or(accept(listener, router, limits, &last_call)).await;
+    last_call.send_replace(());
+    _ = timeout(LINGER, last_call.closed()).await;
+}
+
+async fn accept(
+    listener: TcpListener,
+    router: Router,
+    limits: Limits,
+    last_call: &watch::Sender<()>,
+) {
     let open = Arc::new(Semaphore::new(limits.connections()));
     while let Ok(permit) = Arc::clone(&open).acquire_owned().await {
         let Ok((stream, peer)) = listener.accept().await else {
@@ -98,24 +117,41 @@ pub async fn serve(listener: TcpListener, router: Router, limits: Limits) {
         // The last few serve one request each, so that idle ones cannot keep newcomers waiting.
         let keep_alive = open.available_permits() >= limits.connections() / 4;
         let router = router.clone().layer(Extension(peer.ip().to_canonical()));
+        let last_call = last_call.subscribe();
         tokio::spawn(async move {
-            converse(stream, router, keep_alive, limits.timeout()).await;
+            converse(stream, router, (keep_alive, limits.timeout()), last_call).await;
             drop(permit);
         });
     }
 }
 
 /// Serves one connection. Whatever ends it drops its reply, and so cancels that.
-async fn converse(mut stream: TcpStream, router: Router, keep_alive: bool, patience: Duration) {
+async fn converse(
+    mut stream: TcpStream,
+    router: Router,
+    (keep_alive, patience): (bool, Duration),
+    mut last_call: watch::Receiver<()>,
+) {
     _ = stream.set_nodelay(true);
     let io = TokioIo::new(Patient::new(&mut stream, patience));
-    let served = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(patience)
-        .max_buf_size(BUFFER_BYTES)
-        .keep_alive(keep_alive)
-        .serve_connection(io, TowerToHyperService::new(router));
-    if served.await.is_ok() {
+    let mut served = Box::pin(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(patience)
+            .max_buf_size(BUFFER_BYTES)
+            .keep_alive(keep_alive)
+            .serve_connection(io, TowerToHyperService::new(router)),
+    );
+    let lingers = tokio::select! {
+        outcome = &mut served => outcome.is_ok(),
+        _ = last_call.changed() => {
+            served.as_mut().graceful_shutdown();
+            _ = served.as_mut().await;
+            false
+        }
+    };
+    drop(served);
+    if lingers {
         _ = timeout(LINGER, drain(&stream)).await;
     }
 }

@@ -1,12 +1,12 @@
-//! A client's messages and tools, as a chat template wants them.
+//! A chat completion's messages, as a chat template wants them.
 
-use bevy_ganglion::{Chat, Message, ToolChoice};
+use bevy_ganglion::{Chat, Message};
 use serde_json::{Map, Value};
 
-use super::{fields::Fields, format};
+use super::fields::Fields;
 use crate::commands::serve::error::{ApiError, Result};
 
-pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
+pub fn read_chat(fields: &Fields) -> Result<Chat> {
     fields.refuse("functions", "it is deprecated, and not supported: send `tools`")?;
     fields.refuse("audio", "this server writes only text")?;
     let messages: Vec<Message> = fields.get("messages")?.unwrap_or_default();
@@ -19,24 +19,7 @@ pub fn read_chat(fields: &Fields) -> Result<(Chat, ToolChoice)> {
         checked.map_err(|it| ApiError::invalid(format!("messages[{index}].content"), it))?;
         tidy(message);
     }
-    read_variables(fields, &mut chat)?;
-
-    let mut tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
-    if let Some(index) = tools.iter().position(|tool| name_of(tool).is_none()) {
-        let problem = "a tool must be of the type `function`, and its `function` needs a `name`";
-        return Err(ApiError::invalid(format!("tools[{index}]"), problem));
-    }
-    let choice = fields.get("tool_choice")?.map(|choice| choose(&choice, &mut tools));
-    let choice = choice.unwrap_or(Some(ToolChoice::Auto)).ok_or_else(|| {
-        let problem = "it must be `none`, `auto`, `required`, a function or `allowed_tools`";
-        ApiError::invalid("tool_choice", problem)
-    })?;
-    let is_strict = |tool: &Value| tool["function"]["strict"] == true;
-    if choice.is_forced() || tools.iter().any(is_strict) || format::is_given(fields) {
-        fields.count_as_grammar("tools")?;
-    }
-    chat.tools = Some(tools).filter(|tools| !tools.is_empty());
-    Ok((chat, choice))
+    read_variables(fields, &mut chat).map(|()| chat)
 }
 
 /// Drops the empty fields that clients send back from an answer: templates ask whether a field is
@@ -65,24 +48,4 @@ fn read_variables(fields: &Fields, chat: &mut Chat) -> Result<()> {
     let continues = continues.or(fields.get("continue_final_message")?);
     let ending = chat.set_ending(opens, continues.as_ref());
     ending.map_err(|it| ApiError::invalid("continue_final_message", it))
-}
-
-fn name_of(tool: &Value) -> Option<&str> {
-    tool["function"]["name"].as_str().filter(|name| !name.is_empty())
-}
-
-/// Reads `tool_choice`, and leaves only the `tools` that it allows.
-fn choose(choice: &Value, tools: &mut Vec<Value>) -> Option<ToolChoice> {
-    match choice.as_str().or(choice["type"].as_str())? {
-        "none" => Some(ToolChoice::None),
-        "auto" => Some(ToolChoice::Auto),
-        "required" => Some(ToolChoice::Required),
-        "function" => Some(ToolChoice::Named(name_of(choice)?.to_owned())),
-        "allowed_tools" => {
-            let allowed = choice["allowed_tools"]["tools"].as_array()?;
-            tools.retain(|tool| allowed.iter().any(|other| name_of(other) == name_of(tool)));
-            choose(&choice["allowed_tools"]["mode"], tools)
-        }
-        _ => None,
-    }
 }

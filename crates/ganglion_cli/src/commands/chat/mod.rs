@@ -1,0 +1,59 @@
+//! `ganglion chat`: a conversation.
+//!
+//! Each turn sends the whole of it, and the engine computes only what it has not seen.
+
+mod input;
+mod session;
+
+use std::path::PathBuf;
+
+use bevy_ganglion::Request;
+use clap::Args;
+
+use crate::{
+    failure::Result,
+    loading::{self, DEFAULT_MODEL, Loading},
+    options::{Generating, Replying, note_missing_template},
+    output::note,
+};
+use input::{Input, Line};
+use session::Session;
+
+/// Talk with a model. Ctrl-C stops a reply, and Ctrl-D leaves
+#[derive(Args)]
+pub struct Chat {
+    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    #[command(flatten)]
+    reply: Replying,
+    #[command(flatten)]
+    engine: Generating,
+}
+
+impl Chat {
+    pub fn execute(self) -> Result {
+        let sampling = self.reply.sampling()?;
+        let (builder, grammar) =
+            self.reply.form.apply(loading::builder(&self.model), self.engine.budget(), 1)?;
+        let engine = Loading::start(self.engine.apply(builder)?)?.finish()?;
+        note_missing_template(engine.tokenizer());
+        let (context, seed) = (engine.context(), sampling.seed);
+        note(format_args!(
+            "/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves. Context {context} tokens, seed {seed}."
+        ));
+
+        let mut input = Input::new(Request::max_prompt_bytes(context))?;
+        let mut conversation = self.reply.conversation().with_sampling(sampling);
+        conversation.grammar = grammar;
+        let mut session = Session::new(&engine, conversation);
+        while let Some(line) = input.next()? {
+            match line {
+                Line::Turn(text) => session.say(text)?,
+                Line::Command(command) if session.obey(&command)?.is_break() => break,
+                Line::Command(_) => {}
+            }
+        }
+        Ok(())
+    }
+}

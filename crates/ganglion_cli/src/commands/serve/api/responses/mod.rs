@@ -1,0 +1,54 @@
+//! `/v1/responses`.
+
+mod input;
+mod output;
+mod store;
+
+use bevy_ganglion::{Chat, Message, Request};
+use serde_json::Value;
+
+use super::{
+    Ask, Asked, Endpoint,
+    settings::{Names, Settings},
+    tools::Tools,
+    unsupported,
+};
+use crate::commands::serve::error::{ApiError, Result};
+pub use output::Responses;
+pub use store::{Store, delete_response, get_response};
+
+const NAMES: Names = Names { max_tokens: &["max_output_tokens"], stop: "stop", formats: &["text"] };
+
+impl Endpoint for Responses {
+    fn read(asked: &Asked) -> Result<Ask<Self>> {
+        let Asked { server, fields, .. } = asked;
+        fields.refuse("conversation", "this server keeps none: send `previous_response_id`")?;
+        fields.refuse("prompt", "this server keeps none: send `instructions`")?;
+        for (name, neutral) in [("background", "false"), ("top_logprobs", "0"), ("n", "1")] {
+            unsupported::refuse(fields, name, &[neutral])?;
+        }
+        if fields.strings("include")?.iter().any(|it| it == "message.output_text.logprobs") {
+            return Err(ApiError::invalid(
+                "include",
+                "only completions have log-probabilities here",
+            ));
+        }
+        let settings = Settings::read(fields, &NAMES)?;
+        let history = input::read(asked)?;
+        let functions = Tools::read_flat(fields, "function", "parameters")?;
+        let tools = Tools::new(functions, fields.get("tool_choice")?)?;
+        let writer = Self::new(asked, &history, &tools)?;
+
+        let instructions = fields.get::<String>("instructions")?.filter(|it| !it.is_empty());
+        let chat = Chat::new(instructions.map(Message::system).into_iter().chain(history));
+        if chat.messages.is_empty() {
+            return Err(ApiError::invalid("input", "there must be some"));
+        }
+        let request =
+            tools.request(chat, (fields, settings.has_grammar()), server.engine.tokenizer())?;
+        let reasoning = fields.get::<Value>("reasoning")?.unwrap_or_default();
+        let request =
+            reasoning["effort"].as_str().into_iter().fold(request, Request::reasoning_effort);
+        Ok(Ask { writer, settings, prompts: vec![request] })
+    }
+}

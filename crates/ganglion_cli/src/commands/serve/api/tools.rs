@@ -1,0 +1,111 @@
+//! The tools that a chat offers, in the shape of chat completions, which is that of templates too.
+
+use bevy_ganglion::{Chat, Request, Tokenizer, ToolChoice};
+use serde_json::{Map, Value, json};
+
+use super::fields::Fields;
+use crate::{
+    commands::serve::error::{ApiError, Result},
+    options::chat_or_raw,
+};
+
+pub struct Tools {
+    pub all: Vec<Value>,
+    pub choice: ToolChoice,
+}
+
+impl Tools {
+    /// Reads those of a chat completion.
+    pub fn read(fields: &Fields) -> Result<Self> {
+        let all: Vec<Value> = fields.get("tools")?.unwrap_or_default();
+        Self::new(all, fields.get("tool_choice")?)
+    }
+
+    /// Reads those of an API whose tools are flat, with their schema under `schema_key`, and of the
+    /// type `own_type` or none. Any other type is one that the API's maker hosts or defines, and is passed over.
+    pub fn read_flat(fields: &Fields, own_type: &str, schema_key: &str) -> Result<Vec<Value>> {
+        let all: Vec<Map<String, Value>> = fields.get("tools")?.unwrap_or_default();
+        let own = all
+            .into_iter()
+            .filter(|tool| tool.get("type").is_none_or(|kind| kind.is_null() || kind == own_type));
+        let nest = |mut tool: Map<String, Value>| {
+            let keys = [
+                ("name", "name"),
+                ("description", "description"),
+                (schema_key, "parameters"),
+                ("strict", "strict"),
+            ];
+            let known = keys.map(|(from, to)| Some((to.to_owned(), tool.shift_remove(from)?)));
+            let mut function: Map<_, _> =
+                known.into_iter().flatten().filter(|(_, it)| !it.is_null()).collect();
+            function.entry("parameters").or_insert(json!({ "type": "object", "properties": {} }));
+            json!({ "type": "function", "function": function })
+        };
+        Ok(own.map(nest).collect())
+    }
+
+    pub fn new(mut all: Vec<Value>, choice: Option<Value>) -> Result<Self> {
+        if let Some(index) = all.iter().position(|tool| name_of(tool).is_none()) {
+            let problem =
+                "a tool must be of the type `function`, and its `function` needs a `name`";
+            return Err(ApiError::invalid(format!("tools[{index}]"), problem));
+        }
+        let choice = choice.map_or(Some(ToolChoice::Auto), |choice| choose(&choice, &mut all));
+        let choice = choice.ok_or_else(|| {
+            let problem = "it must be `none`, `auto`, `required`, a function or `allowed_tools`";
+            ApiError::invalid("tool_choice", problem)
+        })?;
+        Ok(Self { all, choice })
+    }
+
+    /// The request for a `chat` that offers these. Beside a `grammar`, they are compiled too.
+    pub fn request(
+        self,
+        mut chat: Chat,
+        (fields, has_grammar): (&Fields, bool),
+        tokenizer: &Tokenizer,
+    ) -> Result<Request> {
+        let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+        if has_grammar || self.choice.is_forced() || self.all.iter().any(is_strict) {
+            fields.count_as_grammar("tools")?;
+        }
+        chat.tools = Some(self.all).filter(|tools| !tools.is_empty());
+        if chat.tools.is_some() && !tokenizer.has_template() {
+            return Err(ApiError::invalid(
+                "tools",
+                "the model has no chat template to put them in",
+            ));
+        }
+        let request = chat_or_raw(chat, tokenizer).tool_choice(self.choice);
+        Ok(fields
+            .get("parallel_tool_calls")?
+            .into_iter()
+            .fold(request, Request::parallel_tool_calls))
+    }
+}
+
+fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str().filter(|name| !name.is_empty())
+}
+
+/// Reads `tool_choice`, and leaves only the `tools` that it allows. The Responses API has at the top
+/// what chat completions have under the type's name.
+fn choose(choice: &Value, tools: &mut Vec<Value>) -> Option<ToolChoice> {
+    fn inner(value: &Value) -> &Value {
+        value["type"].as_str().and_then(|kind| value.get(kind)).unwrap_or(value)
+    }
+    match choice.as_str().or(choice["type"].as_str())? {
+        "none" => Some(ToolChoice::None),
+        "auto" => Some(ToolChoice::Auto),
+        "required" => Some(ToolChoice::Required),
+        "function" => Some(ToolChoice::Named(inner(choice)["name"].as_str()?.to_owned())),
+        "allowed_tools" => {
+            let allowed = inner(choice)["tools"].as_array()?;
+            tools.retain(|tool| {
+                allowed.iter().any(|it| inner(it)["name"].as_str() == name_of(tool))
+            });
+            choose(&inner(choice)["mode"], tools)
+        }
+        _ => None,
+    }
+}
