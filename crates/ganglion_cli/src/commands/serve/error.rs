@@ -14,6 +14,9 @@ use serde_json::{Value, json};
 
 use super::routes::json_response;
 
+/// The header that Anthropic's clients always send.
+pub const ANTHROPIC_VERSION: &str = "anthropic-version";
+
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug)]
@@ -130,7 +133,7 @@ impl IntoResponse for ApiError {
 /// Gives an error Anthropic's shape, wherever it arose, if the request was in that API.
 pub async fn reshape(request: Request, next: Next) -> Response {
     let is_anthropic = request.uri().path().starts_with("/v1/messages")
-        || request.headers().contains_key("anthropic-version");
+        || request.headers().contains_key(ANTHROPIC_VERSION);
     let mut response = next.run(request).await;
     if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
         response.headers_mut().remove(header::CONTENT_LENGTH);

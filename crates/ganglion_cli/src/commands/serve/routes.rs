@@ -6,7 +6,7 @@ use axum::{
     Router,
     body::Body,
     extract::{Path, State},
-    http::{Method, StatusCode, Uri, header},
+    http::{HeaderMap, Method, StatusCode, Uri, header},
     middleware,
     response::{Html, IntoResponse, Response},
     routing::{get, post},
@@ -19,7 +19,7 @@ use super::{
         Chat, Choices, Messages, Responses, Text, complete, count_tokens, delete_response, embed,
         get_response,
     },
-    error::{ApiError, Result, reshape},
+    error::{ANTHROPIC_VERSION, ApiError, Result, reshape},
     net::{Guard, check_key, check_sender},
 };
 use crate::process;
@@ -35,9 +35,10 @@ pub fn router(server: Arc<Server>, guard: Guard) -> Router {
         .route("/v1/chat/completions", post(complete::<Choices<Chat>>))
         .route("/v1/completions", post(complete::<Choices<Text>>))
         .route("/v1/responses", post(complete::<Responses>))
+        .route("/v1/responses/input_tokens", post(count_tokens::<Responses>))
         .route("/v1/responses/{id}", get(get_response).delete(delete_response))
         .route("/v1/messages", post(complete::<Messages>))
-        .route("/v1/messages/count_tokens", post(count_tokens))
+        .route("/v1/messages/count_tokens", post(count_tokens::<Messages>))
         .route("/v1/embeddings", post(embed))
         .route("/v1/stats", get(stats))
         .route("/v1/models", get(list_models))
@@ -79,22 +80,38 @@ async fn stats(State(server): State<Arc<Server>>) -> Response {
     json_response(stats.to_string())
 }
 
-async fn list_models(State(server): State<Arc<Server>>) -> Response {
-    json_response(json!({ "object": "list", "data": [describe(&server)] }).to_string())
+async fn list_models(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response {
+    let (data, name) = ([describe(&server, &headers)], &server.name);
+    let list = match headers.contains_key(ANTHROPIC_VERSION) {
+        true => json!({ "data": data, "has_more": false, "first_id": name, "last_id": name }),
+        false => json!({ "object": "list", "data": data }),
+    };
+    json_response(list.to_string())
 }
 
 async fn get_model(
     State(server): State<Arc<Server>>,
+    headers: HeaderMap,
     name: Result<Path<String>, axum::extract::rejection::PathRejection>,
 ) -> Result<Response> {
     if !name.is_ok_and(|name| *name == server.name) {
         let message = format!("there is no such model: this server has only `{}`", server.name);
         return Err(ApiError::new(StatusCode::NOT_FOUND, message).code("model_not_found"));
     }
-    Ok(json_response(describe(&server).to_string()))
+    Ok(json_response(describe(&server, &headers).to_string()))
 }
 
-fn describe(Server { name, started, engine, .. }: &Server) -> Value {
+fn describe(Server { name, started, engine, .. }: &Server, headers: &HeaderMap) -> Value {
+    if headers.contains_key(ANTHROPIC_VERSION) {
+        // The epoch is that API's word for a release date that is not known.
+        return json!({
+            "id": name,
+            "type": "model",
+            "display_name": name,
+            "created_at": "1970-01-01T00:00:00Z",
+            "max_input_tokens": engine.context(),
+        });
+    }
     json!({
         "id": name,
         "object": "model",

@@ -27,6 +27,9 @@ fn a_response_says_what_a_chat_completion_does_streamed_or_not() {
         ["incomplete", "max_output_tokens"]
     );
 
+    let count = server.post("/v1/responses/input_tokens", &body).json();
+    assert_eq!(count["input_tokens"], chat["usage"]["prompt_tokens"]);
+
     let pretty = format!("{:#}", with(body, &json!({ "stream": true })));
     let events = server.ask("POST /v1/responses", &[], &pretty).named_events();
     let expected = [
@@ -95,12 +98,12 @@ fn the_items_of_one_turn_reach_the_template_as_one_message() {
         { "type": "message", "role": "assistant", "content": [{ "type": "output_text", "text": "Wait." }] },
         { "type": "web_search_call", "id": "ws_1" },
         { "type": "function_call", "call_id": "a", "name": "open", "arguments": "{\"door\":1}" },
-        { "type": "function_call_output", "call_id": "a", "output": "Done." },
+        { "type": "function_call_output", "call_id": "a", "output": [{ "type": "input_text", "text": "Done." }, { "type": "input_image" }] },
     ]);
     let body = ask(json!({ "input": input }));
     telling_server().post(PATH, &body).refusal(
         400,
-        &format!("<user||Tell>{CALLING_TURN}<user||The tool `open` returned:\n\nDone.>"),
+        &format!("<user||Tell>{CALLING_TURN}<user||The tool `open` returned:\n\nDone.\n[This part is not text, and cannot be shown.]>"),
     );
 }
 
@@ -137,4 +140,51 @@ fn a_stored_response_is_its_clients_alone_until_newer_ones_push_it_out() {
     at("GET", id).refusal(404, "not among");
     assert_eq!(at("DELETE", &later[19]).json()["deleted"], true);
     at("GET", &later[19]).refusal(404, "not among");
+}
+
+#[test]
+fn a_call_to_a_custom_tool_or_into_a_namespace_comes_back_as_one() {
+    let server = Server::start("");
+    let function = json!({ "type": "function", "name": "open", "parameters": north_door() });
+    let call = |tool: Value, extra: Value| {
+        let body = json!({ "tools": [tool], "tool_choice": "required", "parallel_tool_calls": false, "max_output_tokens": 200, "stream": true });
+        server.post(PATH, &ask(with(body, &extra))).named_events()
+    };
+    let events =
+        call(json!({ "type": "namespace", "name": "house", "tools": [function] }), json!({}));
+    let item = &events.last().unwrap()["response"]["output"][0];
+    assert_eq!(
+        [&item["type"], &item["namespace"], &item["name"]],
+        ["function_call", "house", "open"]
+    );
+
+    // The text ends as soon as it can.
+    let quote = server.sandbox.json("tokenize llama -p \"")["tokens"][0].to_string();
+    let events =
+        call(json!({ "type": "custom", "name": "shell" }), json!({ "logit_bias": { quote: 100 } }));
+    let item = &events.last().unwrap()["response"]["output"][0];
+    assert_eq!([&item["type"], &item["name"], &item["input"]], ["custom_tool_call", "shell", ""]);
+    assert!(types(&events).contains(&"response.custom_tool_call_input.done"));
+}
+
+#[test]
+fn thinking_is_an_item_of_its_own_and_a_summary_if_one_is_asked_for() {
+    let sandbox = Sandbox::new();
+    sandbox.write("llama/chat_template.jinja", "{{ messages[-1].content }}{# </think> #}<think>");
+    let server = Server::start_in(sandbox, "");
+    let chat = server.post(CHAT, &hello(json!({}))).json();
+    let thought = chat["choices"][0]["message"]["reasoning_content"].as_str().unwrap();
+    for (summary, list, stream) in [
+        (Value::Null, "content", "reasoning_text"),
+        (json!("auto"), "summary", "reasoning_summary_text"),
+    ] {
+        let events = server
+            .post(PATH, &ask(json!({ "reasoning": { "summary": summary }, "stream": true })))
+            .named_events();
+        let deltas = events.iter().filter(|it| it["type"] == format!("response.{stream}.delta"));
+        assert_eq!(deltas.map(|it| it["delta"].as_str().unwrap()).collect::<String>(), thought);
+        assert_eq!(events.last().unwrap()["response"]["output"][0][list][0]["text"], thought);
+    }
+    let asked = hello(json!({ "thinking": { "type": "enabled", "budget_tokens": 1024 } }));
+    assert_eq!(server.post("/v1/messages", &asked).json()["content"][0]["thinking"], thought);
 }

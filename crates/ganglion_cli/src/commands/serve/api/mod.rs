@@ -30,17 +30,19 @@ use axum::{
     http::{HeaderMap, StatusCode, header},
     response::Response,
 };
-use bevy_ganglion::Request;
+use bevy_ganglion::{ErrorKind, Request};
 use futures_lite::StreamExt;
+use serde_json::json;
 use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     Server,
     error::{ApiError, Result},
     limits::{Lease, Limits},
+    routes::json_response,
 };
 use answer::{Answer, Writer};
-pub use anthropic::{Messages, count_tokens};
+pub use anthropic::Messages;
 pub use chat::Chat;
 pub use choices::Choices;
 pub use embeddings::embed;
@@ -74,6 +76,9 @@ pub struct Ask<W> {
 
 /// A path that gives replies.
 pub trait Endpoint: Writer + Sized {
+    /// What a count of its tokens is called, if anything.
+    const COUNT_OBJECT: Option<&str> = None;
+
     fn read(asked: &Asked) -> Result<Ask<Self>>;
 }
 
@@ -87,6 +92,25 @@ pub async fn complete<E: Endpoint>(
         (answer, true) => Ok(answer.into_stream()),
         (answer, false) => answer.whole().await.inspect_err(|error| server.report(error)),
     }
+}
+
+/// Answers with the length of a request's prompt.
+pub async fn count_tokens<E: Endpoint>(
+    State(server): State<Arc<Server>>,
+    Extension(address): Extension<IpAddr>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response> {
+    let count = read_request(&server, sender(address, &headers), body, |asked, _| {
+        // A client asks so as to find out that there are too many.
+        asked.server.engine.check(&E::read(asked)?.prompts[0]).or_else(|error| match error.kind() {
+            ErrorKind::PromptTooLong { tokens, .. } => Ok(tokens),
+            _ => Err(error.into()),
+        })
+    });
+    let mut answer = json!({ "input_tokens": count.await? });
+    E::COUNT_OBJECT.into_iter().for_each(|object| answer["object"] = json!(object));
+    Ok(json_response(answer.to_string()))
 }
 
 /// Receives a body within the limits, and has it `read` on the thread that takes one at a time.

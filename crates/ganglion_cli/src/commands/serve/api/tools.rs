@@ -21,27 +21,19 @@ impl Tools {
         Self::new(all, fields.get("tool_choice")?)
     }
 
-    /// Reads those of an API whose tools are flat, with their schema under `schema_key`, and of the
-    /// type `own_type` or none. Any other type is one that the API's maker hosts or defines, and is passed over.
-    pub fn read_flat(fields: &Fields, own_type: &str, schema_key: &str) -> Result<Vec<Value>> {
-        let all: Vec<Map<String, Value>> = fields.get("tools")?.unwrap_or_default();
-        let own = all
-            .into_iter()
-            .filter(|tool| tool.get("type").is_none_or(|kind| kind.is_null() || kind == own_type));
-        let nest = |mut tool: Map<String, Value>| {
-            let keys = [
-                ("name", "name"),
-                ("description", "description"),
-                (schema_key, "parameters"),
-                ("strict", "strict"),
-            ];
-            let known = keys.map(|(from, to)| Some((to.to_owned(), tool.shift_remove(from)?)));
-            let mut function: Map<_, _> =
-                known.into_iter().flatten().filter(|(_, it)| !it.is_null()).collect();
-            function.entry("parameters").or_insert(json!({ "type": "object", "properties": {} }));
-            json!({ "type": "function", "function": function })
-        };
-        Ok(own.map(nest).collect())
+    /// A `tool` of an API that has its fields at the top, and its schema under `schema_key`.
+    pub fn nested(tool: &Value, schema_key: &str) -> Value {
+        let keys = [
+            ("name", "name"),
+            ("description", "description"),
+            (schema_key, "parameters"),
+            ("strict", "strict"),
+        ];
+        let known = keys.into_iter().filter(|(from, _)| !tool[from].is_null());
+        let mut function: Map<_, _> =
+            known.map(|(from, to)| (to.to_owned(), tool[from].clone())).collect();
+        function.entry("parameters").or_insert(json!({ "type": "object", "properties": {} }));
+        json!({ "type": "function", "function": function })
     }
 
     pub fn new(mut all: Vec<Value>, choice: Option<Value>) -> Result<Self> {
@@ -98,7 +90,9 @@ fn choose(choice: &Value, tools: &mut Vec<Value>) -> Option<ToolChoice> {
         "none" => Some(ToolChoice::None),
         "auto" => Some(ToolChoice::Auto),
         "required" => Some(ToolChoice::Required),
-        "function" => Some(ToolChoice::Named(inner(choice)["name"].as_str()?.to_owned())),
+        "function" | "custom" => {
+            Some(ToolChoice::Named(inner(choice)["name"].as_str()?.to_owned()))
+        }
         "allowed_tools" => {
             let allowed = inner(choice)["tools"].as_array()?;
             tools.retain(|tool| {

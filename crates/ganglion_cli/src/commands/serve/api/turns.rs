@@ -63,6 +63,16 @@ pub fn text_of(content: &Value) -> Result<String, String> {
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
+/// The text of what a tool returned. An agent cannot take an image or a file back out of its history,
+/// so the model is told that there was one.
+pub fn result_of(content: &Value) -> Result<String, String> {
+    let Value::Array(parts) = content else { return text_of(content) };
+    let texts = parts.iter().map(|part| {
+        part["text"].as_str().unwrap_or("[This part is not text, and cannot be shown.]")
+    });
+    Ok(texts.collect::<Vec<_>>().join("\n"))
+}
+
 /// A field of an `object` that must be a string.
 pub fn string<'a>(object: &'a Value, key: &str) -> Result<&'a str, String> {
     object[key].as_str().ok_or_else(|| format!("it needs a string in `{key}`"))

@@ -1,32 +1,19 @@
-//! Anthropic's `/v1/messages`, and its `count_tokens`.
+//! Anthropic's `/v1/messages`.
 
 mod output;
 
-use std::{net::IpAddr, sync::Arc};
-
-use axum::{
-    body::Body,
-    extract::{Extension, State},
-    http::HeaderMap,
-    response::Response,
-};
-use bevy_ganglion::{Chat, ErrorKind, Request};
+use bevy_ganglion::{Chat, Request};
 use serde_json::{Value, json};
 
 use super::{
     Ask, Asked, Endpoint,
     fields::Fields,
-    read_request, sender,
     settings::{Names, Settings},
     tools::Tools,
-    turns::{Turns, string, text_of},
+    turns::{Turns, result_of, string, text_of},
     unsupported,
 };
-use crate::commands::serve::{
-    Server,
-    error::{ApiError, Result},
-    routes::json_response,
-};
+use crate::commands::serve::error::{ApiError, Result};
 pub use output::Messages;
 
 const NAMES: Names = Names {
@@ -42,8 +29,13 @@ impl Endpoint for Messages {
         unsupported::refuse(fields, "n", &["1"])?;
         let settings = Settings::read(fields, &NAMES)?;
         let choice = fields.get::<Value>("tool_choice")?.unwrap_or_default();
-        let tools =
-            Tools::new(Tools::read_flat(fields, "custom", "input_schema")?, tool_choice(&choice)?)?;
+        // Any other type is one that Anthropic hosts or defines.
+        let tools = fields.get::<Vec<Value>>("tools")?.into_iter().flatten();
+        let tools = tools.filter(|tool| tool["type"].is_null() || tool["type"] == "custom");
+        let tools = Tools::new(
+            tools.map(|it| Tools::nested(&it, "input_schema")).collect(),
+            tool_choice(&choice)?,
+        )?;
         let request = tools.request(
             read_chat(fields)?,
             (fields, settings.has_grammar()),
@@ -57,23 +49,6 @@ impl Endpoint for Messages {
         let request = effort.into_iter().fold(request.thinking(thinks), Request::reasoning_effort);
         Ok(Ask { writer: Self::new(thinks), settings, prompts: vec![request] })
     }
-}
-
-pub async fn count_tokens(
-    State(server): State<Arc<Server>>,
-    Extension(address): Extension<IpAddr>,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response> {
-    let count = read_request(&server, sender(address, &headers), body, |asked, _| {
-        let Ask { prompts, .. } = Messages::read(asked)?;
-        // A client asks so as to find out that there are too many.
-        asked.server.engine.check(&prompts[0]).or_else(|error| match error.kind() {
-            ErrorKind::PromptTooLong { tokens, .. } => Ok(tokens),
-            _ => Err(error.into()),
-        })
-    });
-    Ok(json_response(json!({ "input_tokens": count.await? }).to_string()))
 }
 
 /// The same `choice` as chat completions spell it.
@@ -136,7 +111,7 @@ fn add(message: &Value, turns: &mut Turns) -> Result<(), String> {
                 let mark = if block["is_error"] == true { "Error: " } else { "" };
                 turns.answer(
                     string(block, "tool_use_id")?,
-                    mark.to_owned() + &text_of(&block["content"])?,
+                    mark.to_owned() + &result_of(&block["content"])?,
                 );
             }
             // What only Anthropic can read, and what its own tools did.

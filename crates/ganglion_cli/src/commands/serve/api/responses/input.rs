@@ -2,13 +2,13 @@
 
 use bevy_ganglion::Message;
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::store::Stored;
+use super::{functions::qualified, store::Stored};
 use crate::commands::serve::{
     api::{
         Asked,
-        turns::{Turns, string, text_of},
+        turns::{Turns, result_of, string, text_of},
     },
     error::{ApiError, Result},
 };
@@ -61,10 +61,18 @@ fn add(item: &Value, turns: &mut Turns) -> Result<(), String> {
             let whole = text_of(&item["content"])?;
             turns.think(&if whole.is_empty() { text_of(&item["summary"])? } else { whole });
         }
-        "function_call" => {
-            turns.call(string(item, "call_id")?, string(item, "name")?, &item["arguments"]);
+        kind @ ("function_call" | "custom_tool_call") => {
+            let name = qualified(item["namespace"].as_str(), string(item, "name")?);
+            let custom = (kind != "function_call").then(|| json!({ "input": item["input"] }));
+            turns.call(
+                string(item, "call_id")?,
+                &name,
+                custom.as_ref().unwrap_or(&item["arguments"]),
+            );
         }
-        "function_call_output" => turns.answer(string(item, "call_id")?, text_of(&item["output"])?),
+        "function_call_output" | "custom_tool_call_output" => {
+            turns.answer(string(item, "call_id")?, result_of(&item["output"])?);
+        }
         // What other kinds of tool did, at another server.
         kind if kind.ends_with("_call") || kind.ends_with("_call_output") => {}
         kind => return Err(format!("this server does not read items of the type `{kind}`")),

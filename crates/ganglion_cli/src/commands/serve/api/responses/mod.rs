@@ -1,5 +1,7 @@
 //! `/v1/responses`.
 
+mod events;
+mod functions;
 mod input;
 mod output;
 mod store;
@@ -14,12 +16,16 @@ use super::{
     unsupported,
 };
 use crate::commands::serve::error::{ApiError, Result};
+use events::Style;
+use functions::Functions;
 pub use output::Responses;
 pub use store::{Store, delete_response, get_response};
 
 const NAMES: Names = Names { max_tokens: &["max_output_tokens"], stop: "stop", formats: &["text"] };
 
 impl Endpoint for Responses {
+    const COUNT_OBJECT: Option<&str> = Some("response.input_tokens");
+
     fn read(asked: &Asked) -> Result<Ask<Self>> {
         let Asked { server, fields, .. } = asked;
         fields.refuse("conversation", "this server keeps none: send `previous_response_id`")?;
@@ -35,9 +41,19 @@ impl Endpoint for Responses {
         }
         let settings = Settings::read(fields, &NAMES)?;
         let history = input::read(asked)?;
-        let functions = Tools::read_flat(fields, "function", "parameters")?;
-        let tools = Tools::new(functions, fields.get("tool_choice")?)?;
-        let writer = Self::new(asked, &history, &tools)?;
+        let (mut functions, mut offered) =
+            (Functions::default(), fields.get::<Vec<Value>>("tools")?.unwrap_or_default());
+        functions.add(&offered, None);
+        let tools = Tools::new(functions.all, fields.get("tool_choice")?)?;
+        // A response's functions have every field.
+        for tool in offered.iter_mut().filter(|tool| tool["type"] == "function") {
+            (tool["strict"], tool["parameters"]) =
+                (tool["strict"].take(), tool["parameters"].take());
+        }
+        let reasoning = fields.get::<Value>("reasoning")?.unwrap_or_default();
+        let style =
+            Style { declared: functions.declared, summarizes: reasoning["summary"].is_string() };
+        let writer = Self::new(asked, &history, offered, style)?;
 
         let instructions = fields.get::<String>("instructions")?.filter(|it| !it.is_empty());
         let chat = Chat::new(instructions.map(Message::system).into_iter().chain(history));
@@ -46,7 +62,6 @@ impl Endpoint for Responses {
         }
         let request =
             tools.request(chat, (fields, settings.has_grammar()), server.engine.tokenizer())?;
-        let reasoning = fields.get::<Value>("reasoning")?.unwrap_or_default();
         let request =
             reasoning["effort"].as_str().into_iter().fold(request, Request::reasoning_effort);
         Ok(Ask { writer, settings, prompts: vec![request] })

@@ -1,24 +1,25 @@
-//! A reply as a response, and the events that build one.
+//! A reply as a response.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::http::StatusCode;
 use bevy_ganglion::{FinishReason, Message};
-use serde::Serialize;
 use serde_json::{
     Value, json,
     value::{RawValue, to_raw_value},
 };
 
-use super::store::Stored;
+use super::{
+    events::{Events, Style},
+    store::Stored,
+};
 use crate::commands::serve::{
     api::{
         Asked,
         answer::{Out, Writer},
-        blocks::{Block, Blocks, Change},
+        blocks::Blocks,
         random_id,
         replies::{Delta, Replies, Usage},
-        tools::Tools,
     },
     error::{ApiError, Result},
     now,
@@ -49,22 +50,13 @@ pub struct Responses {
     events: Events,
 }
 
-struct Events {
-    key: String,
-    sent: usize,
-    is_cut_off: bool,
-}
-
-#[derive(Serialize)]
-struct Event<'a, T> {
-    r#type: &'a str,
-    sequence_number: usize,
-    #[serde(flatten)]
-    rest: T,
-}
-
 impl Responses {
-    pub fn new(asked: &Asked, history: &[Message], tools: &Tools) -> Result<Self> {
+    pub fn new(
+        asked: &Asked,
+        history: &[Message],
+        tools: Vec<Value>,
+        style: Style,
+    ) -> Result<Self> {
         let Asked { server, fields, client } = asked;
         let history = fields.get("store")?.unwrap_or(true).then(|| serde_json::to_string(history));
         let history = history.transpose().map_err(ApiError::internal)?;
@@ -72,25 +64,20 @@ impl Responses {
             response: BTreeMap::new(),
             kept: history.map(|history| (Arc::clone(client), history.into())),
             blocks: Blocks::default(),
-            events: Events { key: random_id(), sent: 0, is_cut_off: false },
+            events: Events::new(random_id(), style),
         };
         for (name, default) in ECHOES {
             // An event is one line.
             let json = fields.raw(name).unwrap_or(default).replace(['\r', '\n'], " ");
             this.response.insert(name, RawValue::from_string(json).map_err(ApiError::internal)?);
         }
-        let flat = tools.all.iter().map(|tool| {
-            let mut flat = tool["function"].clone();
-            (flat["type"], flat["strict"]) = (json!("function"), json!(flat["strict"] == true));
-            flat
-        });
         this.set([
             ("id", json!(format!("resp_{}", this.events.key))),
             ("object", json!("response")),
             ("created_at", json!(now())),
             ("model", json!(server.name)),
             ("status", json!("in_progress")),
-            ("tools", flat.collect()),
+            ("tools", tools.into()),
             ("output", json!([])),
             ("error", Value::Null),
             ("incomplete_details", Value::Null),
@@ -173,116 +160,5 @@ impl Writer for Responses {
         self.set([("error", json!({ "code": code, "message": error.message }))]);
         self.conclude("failed");
         self.announce("response.failed", out)
-    }
-}
-
-impl Events {
-    fn send(&mut self, kind: &str, rest: impl Serialize, out: &Out) -> Result<()> {
-        self.sent += 1;
-        out.event(Some(kind), &Event { r#type: kind, sequence_number: self.sent - 1, rest })
-    }
-
-    fn item_id(&self, index: usize, block: &Block) -> String {
-        let prefix = match block {
-            Block::Thinking(_) => "rs",
-            Block::Text(_) => "msg",
-            Block::Call(_) => "fc",
-        };
-        format!("{prefix}_{}_{index}", self.key)
-    }
-
-    fn item(&self, index: usize, block: &Block, is_whole: bool) -> Value {
-        let mut item = match block {
-            Block::Thinking(_) => {
-                json!({ "type": "reasoning", "summary": [], "content": [part(block)] })
-            }
-            Block::Text(_) => {
-                json!({ "type": "message", "role": "assistant", "content": [part(block)] })
-            }
-            Block::Call(call) => json!({
-                "type": "function_call",
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": call.arguments.to_string(),
-            }),
-        };
-        // A call is given only once it is whole.
-        let is_whole = is_whole || matches!(block, Block::Call(_));
-        item["status"] = json!(if is_whole { "completed" } else { "incomplete" });
-        item["id"] = json!(self.item_id(index, block));
-        item
-    }
-
-    fn change(&mut self, index: usize, block: &Block, change: Change, out: &Out) -> Result<()> {
-        let (stream, is_call) = match block {
-            Block::Thinking(_) => ("response.reasoning_text", false),
-            Block::Text(_) => ("response.output_text", false),
-            Block::Call(_) => ("response.function_call_arguments", true),
-        };
-        let id = self.item_id(index, block);
-        // An event about the item's one part.
-        let within = |mut event: Value| {
-            (event["item_id"], event["output_index"]) = (json!(id), json!(index));
-            if !is_call {
-                event["content_index"] = json!(0);
-            }
-            if matches!(block, Block::Text(_)) && event.get("part").is_none() {
-                event["logprobs"] = json!([]);
-            }
-            event
-        };
-        match (change, block) {
-            (Change::Begins, _) => {
-                let mut item = self.item(index, block, false);
-                item["status"] = json!("in_progress");
-                let (key, empty) =
-                    if is_call { ("arguments", json!("")) } else { ("content", json!([])) };
-                item[key] = empty;
-                self.send(
-                    "response.output_item.added",
-                    json!({ "output_index": index, "item": item }),
-                    out,
-                )?;
-                if !is_call {
-                    self.send(
-                        "response.content_part.added",
-                        within(json!({ "part": part(block) })),
-                        out,
-                    )?;
-                }
-                return Ok(());
-            }
-            (Change::Grows(more), _) => {
-                return self.send(
-                    &format!("{stream}.delta"),
-                    within(json!({ "delta": more })),
-                    out,
-                );
-            }
-            (Change::Ends, Block::Call(call)) => {
-                let done = json!({ "name": call.name, "arguments": call.arguments.to_string() });
-                self.send(&format!("{stream}.done"), within(done), out)?;
-            }
-            (Change::Ends, Block::Thinking(text) | Block::Text(text)) => {
-                self.send(&format!("{stream}.done"), within(json!({ "text": text })), out)?;
-                self.send(
-                    "response.content_part.done",
-                    within(json!({ "part": part(block) })),
-                    out,
-                )?;
-            }
-        }
-        let item = self.item(index, block, !self.is_cut_off);
-        self.send("response.output_item.done", json!({ "output_index": index, "item": item }), out)
-    }
-}
-
-fn part(block: &Block) -> Value {
-    match block {
-        Block::Thinking(text) => json!({ "type": "reasoning_text", "text": text }),
-        Block::Text(text) => {
-            json!({ "type": "output_text", "text": text, "annotations": [], "logprobs": [] })
-        }
-        Block::Call(_) => Value::Null,
     }
 }
