@@ -13,7 +13,7 @@ from typing import Any
 from accelerator import GRANITE, call, require
 
 BUDGET_MIB = 1024
-PROMPT_CHARACTERS = 21_500
+PROMPT_CHARACTERS = 21_800
 
 
 def main(ganglion: str, shared: Path, folder: Path) -> None:

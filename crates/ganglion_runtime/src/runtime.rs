@@ -158,7 +158,10 @@ impl Runtime {
             _ = world.run_system_cached::<(), _, _>(keep_finished);
         }
         world.clear_trackers();
-        world.resource::<Interrupt>().lower();
+        // One that comes while room is made for an entry is for the step that follows.
+        if !world.get_resource().is_some_and(PromptCache::is_reading) {
+            world.resource::<Interrupt>().lower();
+        }
         let batch = world.resource::<Batch>();
         // Not before a reply has its first token.
         if !batch.outputs.is_empty() {

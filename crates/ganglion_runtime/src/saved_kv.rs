@@ -261,7 +261,7 @@ impl Runtime {
         let sequence = Sequence::new(world.resource::<Models>().main, tokens);
         let rank = Rank::new(Priority::default(), self.tickets, self.tickets);
         let ticket = Ticket::new(rank, None, owner.downgrade());
-        world.spawn((sequence, kv, ticket, Idle { since: Instant::now(), is_reply: true }));
+        world.spawn((sequence, kv, ticket, Idle { since: Instant::now(), is_reply: false }));
         Ok(true)
     }
 
@@ -349,7 +349,7 @@ impl Runtime {
     /// Frees `bytes` of the pool, if that leaves enough to decode with beside what is `taken`.
     fn set_aside(&mut self, bytes: usize, taken: usize) -> bool {
         let spare =
-            self.app.world_mut().run_system_once(|pool: MemoryPool| pool.spare().unwrap_or(0));
+            self.app.world_mut().run_system_once(|pool: MemoryPool| pool.kv_room().unwrap_or(0));
         let fits = taken + bytes <= spare.unwrap_or(0);
         if fits {
             self.free_up(bytes);

@@ -175,6 +175,18 @@ fn the_entries_used_longest_ago_give_way_and_other_files_stay() {
 }
 
 #[test]
+fn a_conversation_that_grows_takes_its_own_room_before_anothers() {
+    let rig = Rig::new(GRANITE);
+    assert_eq!([1, 2].map(|topic| rig.run(request(topic, 100, 0))), [0; 2]);
+    let cap = Bytes(3 * fs::metadata(&rig.files()[0]).unwrap().len());
+    assert_eq!(
+        rig.ask(&rig.builder().prompt_cache_size(cap).build().unwrap(), request(2, 200, 0)),
+        160
+    );
+    assert_eq!((rig.files().len(), rig.run(request(1, 100, 0))), (2, 159));
+}
+
+#[test]
 fn engines_can_share_a_folder() {
     let rig = Rig::new(GRANITE);
     rig.run(request(0, 100, 0));

@@ -26,6 +26,11 @@ impl<F> Blocks<F> {
         Self { file, block: Vec::new(), at: 0, sum: Checksum::default() }
     }
 
+    /// Goes on from another view of the same file.
+    pub fn map<G>(self, view: impl FnOnce(F) -> G) -> Blocks<G> {
+        Blocks { file: view(self.file), block: self.block, at: self.at, sum: self.sum }
+    }
+
     fn sum_block(&mut self) -> [u8; 4] {
         self.sum.update(&self.block);
         self.sum.clone().finish().to_le_bytes()

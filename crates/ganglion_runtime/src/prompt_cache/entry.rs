@@ -1,12 +1,13 @@
 //! One file of the cache, as `docs/prompt-cache.md` lays it out.
 
 use std::{
-    io::{self, Read, Write},
+    fs::File,
+    io::{self, Read, Seek, Write},
     path::Path,
     sync::Arc,
 };
 
-use ganglion_flash::Uncached;
+use ganglion_flash::{DirectReader, Uncached};
 use ganglion_model::checksum;
 
 use super::{
@@ -49,13 +50,15 @@ pub struct Entry {
     pub shared: usize,
     /// The least and the greatest length of each run of lengths that it can be cut back to.
     reaches: [[usize; 2]; 2],
-    pub rest: Blocks<Uncached>,
+    rest: Blocks<Uncached>,
+    file: File,
 }
 
 impl Entry {
     /// Fails unless the file is of this version and this `scope`.
     pub fn open(path: &Path, scope: &Scope, tokens: &[u32]) -> io::Result<Self> {
-        let mut file = Uncached::open(path)?;
+        let own = File::open(path)?;
+        let mut file = Uncached::new(own.try_clone()?);
         require(file.read_bytes()? == MAGIC && file.read_bytes()? == VERSION.to_le_bytes())?;
         let (mut rest, expected) = (Blocks::new(file), scope.bytes());
         let mut found = vec![0; expected.len()];
@@ -70,7 +73,21 @@ impl Entry {
             let is_same = Some(next()?) == tokens.get(index).map(|&it| it as usize);
             shared += usize::from(is_same && shared == index);
         }
-        Ok(Self { len, prompt, shared, reaches, rest })
+        Ok(Self { len, prompt, shared, reaches, rest, file: own })
+    }
+
+    /// The keys and values. They are read directly where the file system allows, which is faster.
+    pub fn into_body(self) -> io::Result<impl Read> {
+        let direct = DirectReader::new(
+            &self.file,
+            (&self.file).stream_position()?..self.file.metadata()?.len(),
+        );
+        Ok(self.rest.map(|buffered| -> Box<dyn Read> {
+            match direct {
+                Ok(direct) => Box::new(direct),
+                Err(_) => Box::new(buffered),
+            }
+        }))
     }
 
     /// The greatest length, up to `len`, that it can be cut back to.

@@ -87,16 +87,20 @@ impl Folder {
         }
     }
 
-    /// Deletes the entries that were used longest ago, until one of this many `bytes` fits. Returns
-    /// false, having deleted none, if it never would.
-    pub fn make_room(&self, bytes: u64) -> bool {
+    /// Deletes the `outdated` entries and then those that were used longest ago, until one of this many
+    /// `bytes` fits. Returns false, having deleted none, if it never would.
+    pub fn make_room(&self, bytes: u64, outdated: &[PathBuf]) -> bool {
         let Some(mut room) = self.0.most_bytes.checked_sub(bytes) else { return false };
         let mut entries = Vec::new();
         for (name, file) in self.files() {
             let Ok(metadata) = file.metadata() else { continue };
             let used = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
             if is_entry(&name) {
-                entries.push((used, metadata.len(), file.path()));
+                entries.push((
+                    (!outdated.contains(&file.path()), used),
+                    metadata.len(),
+                    file.path(),
+                ));
             } else if is_partial(&name) && used.elapsed().is_ok_and(|age| age > ABANDONED) {
                 self.remove(&file.path());
             }

@@ -7,7 +7,7 @@ use ganglion_plan::StateShape;
 
 use super::{LEAST_TOKENS, PromptCache, entry::Entry, folder::Found};
 use crate::{
-    Notices, Runtime,
+    Cancel, Notices, Runtime,
     kv::KvCache,
     sequences::{Admitted, Generator, MemoryPool, Reply, Sequence, Ticket, cut_for_client},
 };
@@ -83,7 +83,10 @@ impl Runtime {
         match outcome {
             Ok(()) => folder.touch(&path),
             Err(cause) => {
-                folder.remove(&path);
+                if matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+                {
+                    folder.remove(&path);
+                }
                 let line = format!(
                     "cannot read {} ({cause}), so its prompt is computed again",
                     path.display()
@@ -93,14 +96,14 @@ impl Runtime {
         }
     }
 
-    fn load(&mut self, request: Entity, mut entry: Entry, len: usize) -> io::Result<()> {
-        let is_served = |world: &World| world.get::<Admitted>(request).is_some();
+    fn load(&mut self, request: Entity, entry: Entry, len: usize) -> io::Result<()> {
+        let mut served = self.app.world_mut().query_filtered::<&Cancel, With<Admitted>>();
         let read = if self.snapshot_bytes() > 0 { entry.len } else { len };
-        if !is_served(self.app.world()) {
+        if served.get(self.app.world(), request).ok().is_none_or(Cancel::is_cancelled) {
             return Ok(());
         }
         // Making room takes steps, in which the request may end or be sent back to wait.
-        let Some(loaded) = self.read_kv(read, &mut entry.rest)? else { return Ok(()) };
+        let Some(loaded) = self.read_kv(read, &mut entry.into_body()?)? else { return Ok(()) };
         let world = self.app.world_mut();
         let mut requests = world.query_filtered::<(&mut KvCache, &mut Reply), With<Admitted>>();
         if let Ok((mut kv, mut reply)) = requests.get_mut(world, request) {

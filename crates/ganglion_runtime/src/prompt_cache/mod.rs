@@ -112,6 +112,10 @@ impl PromptCache {
         self.writer.finish_oldest()
     }
 
+    pub fn is_reading(&self) -> bool {
+        self.is_loading && self.wanted.is_none()
+    }
+
     fn scope(&self, ticket: &Ticket) -> Scope {
         Scope { fingerprint: self.fingerprint, client: ticket.client_id().cloned() }
     }

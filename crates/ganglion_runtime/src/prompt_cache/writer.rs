@@ -103,7 +103,7 @@ fn write(job: Job, folder: &Folder, layout: &Layout) -> io::Result<()> {
     }
     let (saved, path) =
         (SavedKv::new(&tokens, &kv, layout.clone()), folder.path_for(&scope, &tokens));
-    if !folder.make_room(entry::size(&scope, &saved)) {
+    if !folder.make_room(entry::size(&scope, &saved), &outdated) {
         return Err(io::Error::other("it is larger than the prompt cache's cap"));
     }
     folder.create()?;
@@ -113,6 +113,6 @@ fn write(job: Job, folder: &Folder, layout: &Layout) -> io::Result<()> {
     partial.commit(file)?;
     outdated.iter().filter(|&old| *old != path).for_each(|old| folder.remove(old));
     // Another process may have written meanwhile.
-    folder.make_room(0);
+    folder.make_room(0, &[]);
     Ok(())
 }

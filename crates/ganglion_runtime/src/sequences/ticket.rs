@@ -110,6 +110,6 @@ impl Admitted {
 #[derive(Component, Debug)]
 pub(crate) struct Idle {
     pub since: Instant,
-    /// Whether it was a reply, and not a text that was scored or embedded.
+    /// Whether it was a reply, and not a text that was scored, embedded or restored.
     pub is_reply: bool,
 }

@@ -25,6 +25,8 @@ use crate::commands::serve::{
 
 /// The longest that a stream is silent, as in a long prefill. Clients and proxies time silence out.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
+/// How many of those pass before a whole event is sent.
+const SILENCES: usize = 15;
 /// How many events a client may be behind before they need a lease of their own.
 const USUAL_LAG: usize = 8;
 /// What a byte of a reply takes in the library's copy, with its share of the tokens.
@@ -43,6 +45,11 @@ pub trait Writer: Send + 'static {
 
     /// Writes a stream's last events, or else the whole answer.
     fn close(&mut self, usage: Usage, out: &mut Out) -> Result<()>;
+
+    /// Sends an event that says nothing, for clients to which a comment is still silence.
+    fn keep_alive(&mut self, _: &mut Out) -> Result<()> {
+        Ok(())
+    }
 
     /// Ends a stream that cannot go on.
     fn fail(&mut self, error: &ApiError, out: &mut Out) -> Result<()>;
@@ -140,12 +147,17 @@ impl<W: Writer> Answer<W> {
     async fn write(&mut self) -> Result<()> {
         let Self { writer, replies, out } = self;
         writer.open(replies, out)?;
+        let mut silences = 0;
         loop {
             // The connection is on this thread too, and must not seem to lag for want of a turn.
             yield_now().await;
             let news = timeout(KEEP_ALIVE, out.server.health.unless_closing(replies.next()));
             let Ok(news) = news.await else {
                 out.send(": keep-alive\n\n");
+                silences += 1;
+                if silences % SILENCES == 0 {
+                    writer.keep_alive(out)?;
+                }
                 continue;
             };
             let Some(delta) = news? else { return writer.close(replies.usage, out) };

@@ -61,6 +61,12 @@ impl Settings {
         })
     }
 
+    pub fn for_one_reply(self) -> Result<Self> {
+        (self.n == 1)
+            .then_some(self)
+            .ok_or_else(|| ApiError::invalid("n", "this API gives one reply"))
+    }
+
     pub fn has_grammar(&self) -> bool {
         self.grammar.is_some()
     }

@@ -11,7 +11,6 @@ use super::{
     settings::{Names, Settings},
     tools::Tools,
     turns::{Turns, result_of, string, text_of},
-    unsupported,
 };
 use crate::commands::serve::error::{ApiError, Result};
 pub use output::Messages;
@@ -26,8 +25,7 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 impl Endpoint for Messages {
     fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
-        unsupported::refuse(fields, "n", &["1"])?;
-        let settings = Settings::read(fields, &NAMES)?;
+        let settings = Settings::read(fields, &NAMES)?.for_one_reply()?;
         let choice = fields.get::<Value>("tool_choice")?.unwrap_or_default();
         // Any other type is one that Anthropic hosts or defines.
         let tools = fields.get::<Vec<Value>>("tools")?.into_iter().flatten();

@@ -82,6 +82,10 @@ impl Writer for Messages {
         out.whole(message)
     }
 
+    fn keep_alive(&mut self, out: &mut Out) -> Result<()> {
+        send(out, json!({ "type": "ping" }))
+    }
+
     fn fail(&mut self, error: &ApiError, out: &mut Out) -> Result<()> {
         send(out, error.to_anthropic_json())
     }

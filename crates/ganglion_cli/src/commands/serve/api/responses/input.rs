@@ -1,7 +1,7 @@
 //! A request's items, and those that it names in the store, as messages.
 
 use bevy_ganglion::Message;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{functions::qualified, store::Stored};
@@ -15,11 +15,6 @@ use crate::commands::serve::{
 
 const PREVIOUS: &str = "previous_response_id";
 
-#[derive(Deserialize)]
-struct Output {
-    output: Vec<Value>,
-}
-
 /// The whole history, without the instructions.
 pub fn read(asked: &Asked) -> Result<Vec<Message>> {
     let (fields, mut turns) = (&asked.fields, Turns::default());
@@ -28,8 +23,8 @@ pub fn read(asked: &Asked) -> Result<Vec<Message>> {
         let previous =
             reader.find(PREVIOUS, &id).map_err(|it| it.code("previous_response_not_found"))?;
         turns.0 = reader.parse(&previous.history)?;
-        for item in reader.parse::<Output>(&previous.response)?.output {
-            add(&item, &mut turns).map_err(ApiError::internal)?;
+        for item in previous.items.iter() {
+            add(&reader.parse(item)?, &mut turns).map_err(ApiError::internal)?;
         }
     }
     let items = match fields.get("input")? {
@@ -93,10 +88,9 @@ impl Reader<'_> {
     }
 
     fn item(&mut self, field: &str, id: &str) -> Result<Value> {
-        let response = self.find(field, id)?.response;
-        let output = serde_json::from_str::<Output>(&response).map_err(ApiError::internal)?.output;
-        let item = output.into_iter().find(|item| item["id"] == id);
-        self.parse(&item.ok_or_else(|| ApiError::invalid(field, Stored::missing(id)))?.to_string())
+        let items = self.find(field, id)?.items;
+        let item = id.rsplit('_').next().and_then(|index| items.get(index.parse::<usize>().ok()?));
+        self.parse(item.ok_or_else(|| ApiError::invalid(field, Stored::missing(id)))?)
     }
 
     fn parse<T: DeserializeOwned>(&mut self, json: &str) -> Result<T> {

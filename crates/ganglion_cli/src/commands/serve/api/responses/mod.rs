@@ -30,7 +30,7 @@ impl Endpoint for Responses {
         let Asked { server, fields, .. } = asked;
         fields.refuse("conversation", "this server keeps none: send `previous_response_id`")?;
         fields.refuse("prompt", "this server keeps none: send `instructions`")?;
-        for (name, neutral) in [("background", "false"), ("top_logprobs", "0"), ("n", "1")] {
+        for (name, neutral) in [("background", "false"), ("top_logprobs", "0")] {
             unsupported::refuse(fields, name, &[neutral])?;
         }
         if fields.strings("include")?.iter().any(|it| it == "message.output_text.logprobs") {
@@ -39,7 +39,7 @@ impl Endpoint for Responses {
                 "only completions have log-probabilities here",
             ));
         }
-        let settings = Settings::read(fields, &NAMES)?;
+        let settings = Settings::read(fields, &NAMES)?.for_one_reply()?;
         let history = input::read(asked)?;
         let (mut functions, mut offered) =
             (Functions::default(), fields.get::<Vec<Value>>("tools")?.unwrap_or_default());

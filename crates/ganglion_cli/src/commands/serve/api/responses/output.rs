@@ -94,13 +94,15 @@ impl Responses {
         self.events.send(kind, BTreeMap::from([("response", &self.response)]), out)
     }
 
-    /// Sets the output and the `status`. The last item is unfinished unless that is `completed`.
-    fn conclude(&mut self, status: &str) {
+    /// Sets the output and the `status`, and returns the items. The last is unfinished unless that is `completed`.
+    fn conclude(&mut self, status: &str) -> Vec<Value> {
         let (blocks, is_whole) = (&self.blocks.all, status == "completed");
         let items = blocks.iter().enumerate().map(|(index, block)| {
             self.events.item(index, block, is_whole || index + 1 < blocks.len())
         });
-        self.set([("output", items.collect()), ("status", json!(status))]);
+        let items: Vec<_> = items.collect();
+        self.set([("output", json!(items)), ("status", json!(status))]);
+        items
     }
 }
 
@@ -133,7 +135,7 @@ impl Writer for Responses {
         let details = is_cut_off.then(|| json!({ "reason": "max_output_tokens" }));
         self.set([("usage", usage), ("incomplete_details", json!(details))]);
         let status = if is_cut_off { "incomplete" } else { "completed" };
-        self.conclude(status);
+        let items = self.conclude(status).iter().map(Value::to_string).collect();
         if let Some((client, history)) = self.kept.take() {
             let response =
                 serde_json::to_string(&self.response).map_err(ApiError::internal)?.into();
@@ -141,11 +143,16 @@ impl Writer for Responses {
                 key: self.events.key.clone(),
                 client,
                 history,
+                items,
                 response,
             });
         }
         self.announce(&format!("response.{status}"), out)?;
         out.whole(&self.response)
+    }
+
+    fn keep_alive(&mut self, out: &mut Out) -> Result<()> {
+        self.announce("response.in_progress", out)
     }
 
     fn fail(&mut self, error: &ApiError, out: &mut Out) -> Result<()> {

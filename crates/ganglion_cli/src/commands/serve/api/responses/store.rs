@@ -31,8 +31,9 @@ pub struct Stored {
     /// What follows the prefix in its id, and in each of its items'.
     pub key: String,
     pub client: Arc<str>,
-    /// The JSON of the messages that it answered, and of itself.
+    /// The JSON of the messages that it answered, of each of its items, and of itself.
     pub history: Arc<str>,
+    pub items: Arc<[String]>,
     pub response: Arc<str>,
 }
 
@@ -44,7 +45,11 @@ impl Stored {
     }
 
     fn bytes(&self) -> usize {
-        4 * size_of::<Self>() + self.client.len() + self.history.len() + self.response.len()
+        4 * size_of::<Self>()
+            + self.client.len()
+            + self.history.len()
+            + self.response.len()
+            + self.items.iter().map(String::capacity).sum::<usize>()
     }
 }
 
