@@ -19,7 +19,8 @@
 //! What is kept in memory and read ahead is up to a [`Policy`] of ordinary systems, which you can
 //! replace, and [replay](Recording::replay) over a recorded run.
 //!
-//! The budget changes the speed, never the answer. Nothing here prints, exits or installs a global.
+//! The budget changes the speed and the longest context, but never an answer that fits the context.
+//! Nothing here prints, exits or installs a global.
 //!
 //! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
 //! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].

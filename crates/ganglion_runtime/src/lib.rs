@@ -7,11 +7,12 @@
 //!
 //! | Module | Has |
 //! |---|---|
-//! | `runtime`, `config`, `accelerator`, `buffers`, `saved_kv` | The handle, which adds the plugins |
+//! | `runtime`, `config`, `accelerator`, `buffers`, `restore` | The handle, which adds the plugins |
 //! | `baselines` | The policies that the default is compared with |
 //! | `replay` | Recording a run, and running a policy over it without weights |
 //! | `policy` | The choices that only affect speed |
 //! | `sequences` | Admission, batches, drafts and sampling |
+//! | `prompt_cache`, `saved_kv` | KV caches on flash |
 //! | `layers` | The forward pass |
 //! | `queues` | The CPU, an NPU and a GPU, which compute clusters |
 //! | `weights` | Groups, segments and reads |
@@ -39,6 +40,7 @@ mod prompt_cache;
 mod queues;
 mod replay;
 mod request;
+mod restore;
 mod runtime;
 mod saved_kv;
 mod schedule;

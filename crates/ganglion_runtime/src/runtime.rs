@@ -22,16 +22,15 @@ use crate::{
     executor::{build, diagram},
     layers::{self, sticky},
     policy::census,
-    prompt_cache::{PromptCache, keep_all, keep_finished},
     queues,
     replay::{ActiveRecording, record_plugin},
     saved_kv::{Layout, fingerprint},
     schedule::SchedulePlugin,
     sequences::{
-        self, Loan, MemoryPressure, Reply,
+        self, Loan, MemoryPressure, PromptCache, Reply,
         backlog::{self, Backlog},
         grammar::unused_room,
-        prepare_layers,
+        keep_all, keep_finished, prepare_layers,
         scoring::ScoreByToken,
     },
     stage::{Replacements, install_stages},
@@ -416,7 +415,12 @@ fn build_app(
         || models.iter().any(|it| StateShape::all(&it.architecture).any(|shape| shape.is_some()));
     let head = models.iter().any(|it| it.architecture.draft_head.is_some());
     layers::plugin(&mut app, &models);
-    sequences::plugin(&mut app, config, snapshots, head);
+    sequences::plugin(
+        &mut app,
+        (config.kept_prompts, config.prompt_cache.is_some()),
+        snapshots,
+        head,
+    );
     config.head_watcher.clone().into_iter().for_each(|watcher| _ = app.insert_resource(watcher));
     install_stages(&mut app, by_neuron, true);
     let warm_up = accelerator.map(|it| it.install(&mut app, file.manifest(), config));

@@ -6,15 +6,10 @@
 use bevy_ecs::{prelude::*, system::SystemParam};
 
 use super::{
-    Admitted, Contention, Drafter, Generator, Idle, MemoryPool, Rank, Reply, Sequence, Ticket,
-    draft::Drafting,
+    Admitted, Contention, Drafter, Generator, Idle, MemoryPool, PromptCache, Rank, Reply, Sequence,
+    Ticket, draft::Drafting,
 };
-use crate::{
-    error::Error,
-    kv::KvCache,
-    prompt_cache::{Occasion, PromptCache},
-    step::Batch,
-};
+use crate::{error::Error, kv::KvCache, prompt_cache::Occasion, step::Batch};
 
 /// Frees KV caches while they are over the budget, and one if some sequence found no room.
 pub(crate) fn make_room(

@@ -14,6 +14,7 @@ mod draft;
 mod generator;
 pub(crate) mod grammar;
 mod make_room;
+mod on_flash;
 mod pool;
 mod pressure;
 mod reply;
@@ -32,13 +33,12 @@ use bevy_app::App;
 use bevy_ecs::prelude::*;
 use candidates::{BestOf, Forks};
 pub use draft::head::HeadWatcher;
-pub(crate) use generator::Generator;
-use generator::{Grammars, SharedSampler};
+use generator::{Generator, Grammars, SharedSampler};
+pub(crate) use on_flash::{PromptCache, keep_all, keep_finished};
 pub(crate) use pool::{Loan, MemoryPool};
 pub use pressure::FreeMemory;
 pub(crate) use pressure::MemoryPressure;
 pub(crate) use reply::Reply;
-pub(crate) use reuse::cut_for_client;
 use reuse::{KeptPrompts, reusable};
 pub(crate) use run_layers::prepare_layers;
 use sequence::Drafter;
@@ -46,9 +46,7 @@ pub(crate) use sequence::Sequence;
 pub(crate) use ticket::{Admitted, Idle, Rank, Ticket};
 
 use crate::{
-    Config,
     layers::head::keep_final_states,
-    prompt_cache::look_up,
     schedule::{ReserveSet, Token, TokenSet},
     step::{Reserved, Throttle},
     weights::Models,
@@ -58,7 +56,12 @@ type Scoring = (With<Reply>, Without<Generator>);
 
 /// Adds the systems around the forward pass. Only a model with recurrent or windowed layers
 /// needs those for `snapshots`, and only one with a drafting `head` those for that.
-pub(crate) fn plugin(app: &mut App, config: &Config, snapshots: bool, head: bool) {
+pub(crate) fn plugin(
+    app: &mut App,
+    (kept_prompts, has_prompt_cache): (usize, bool),
+    snapshots: bool,
+    head: bool,
+) {
     use TokenSet::*;
 
     app.init_resource::<backlog::Backlog>()
@@ -68,7 +71,7 @@ pub(crate) fn plugin(app: &mut App, config: &Config, snapshots: bool, head: bool
         .init_resource::<Grammars>()
         .init_resource::<Loan>()
         .init_resource::<Reserved>()
-        .insert_resource(KeptPrompts(config.kept_prompts));
+        .insert_resource(KeptPrompts(kept_prompts));
     // A token's weights flush the CPU's caches, so even a system with nothing to do costs microseconds.
     let drafts = (
         draft::model::start_drafters.run_if(|ids: Res<Models>| ids.draft.is_some()),
@@ -105,8 +108,8 @@ pub(crate) fn plugin(app: &mut App, config: &Config, snapshots: bool, head: bool
     app.configure_sets(Token, (Embed, Layers, Logits).distributive_run_if(batch::is_viable))
         .add_systems(Token, systems);
 
-    if config.prompt_cache.is_some() {
-        let look_up = look_up.after(reuse::share_prefixes).before(reuse::drop_stale);
+    if has_prompt_cache {
+        let look_up = on_flash::look_up.after(reuse::share_prefixes).before(reuse::drop_stale);
         match snapshots {
             true => {
                 app.add_systems(Token, look_up.before(snapshots::find_divergences).in_set(Admit))

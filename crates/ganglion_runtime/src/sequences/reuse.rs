@@ -6,13 +6,8 @@ use bevy_ecs::prelude::*;
 use ganglion_plan::StateShape;
 use ganglion_text::TextModel;
 
-use super::{Admitted, Idle, MemoryPool, Reply, Sequence, Ticket};
-use crate::{
-    compute::BAND_ROWS,
-    kv::KvCache,
-    prompt_cache::{Occasion, PromptCache},
-    weights::Models,
-};
+use super::{Admitted, Idle, MemoryPool, PromptCache, Reply, Sequence, Ticket};
+use crate::{compute::BAND_ROWS, kv::KvCache, prompt_cache::Occasion, weights::Models};
 
 /// Where no message ends, a client's prompts share only whole blocks of this many tokens.
 const SHARED_BLOCK: usize = 128;
@@ -137,7 +132,7 @@ pub(crate) fn reusable(
 /// What is reused shows in a reply's usage and in its timing. If a client could reuse any prefix,
 /// it could guess the prompt of another user at its address token by token. So the length is cut
 /// back to the end of a message, of a whole prompt or reply, or of a block.
-pub(crate) fn cut_for_client(shared: &[u32], ends: [usize; 2], text: &TextModel) -> usize {
+pub(super) fn cut_for_client(shared: &[u32], ends: [usize; 2], text: &TextModel) -> usize {
     let is_boundary = |&len: &usize| {
         len.is_multiple_of(SHARED_BLOCK) || ends.contains(&len) || text.is_end(shared[len - 1])
     };
