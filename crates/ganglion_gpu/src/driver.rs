@@ -10,8 +10,7 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
 use futures_lite::future::block_on;
 use ganglion_trace::{Recorder, Timestamp};
 use wgpu::{
-    Buffer, BufferAsyncError, BufferUsages, ErrorFilter, MapMode, PollError, PollType,
-    SubmissionIndex,
+    Buffer, BufferAsyncError, BufferUsages, ErrorFilter, MapMode, PollType, SubmissionIndex,
 };
 
 use crate::{
@@ -93,6 +92,8 @@ struct Driver<'a> {
 
 struct InFlight {
     index: SubmissionIndex,
+    /// Closes once it is done.
+    done: Receiver<()>,
     /// The buffers that are mapped once it is done.
     mappings: Vec<Mapping>,
 }
@@ -195,6 +196,8 @@ impl Driver<'_> {
             Mapping { buffer, download, outcome }
         };
         let mappings = buffers.into_iter().map(map).collect();
+        let (running, done) = unbounded();
+        commands.on_submitted_work_done(move || drop(running));
         if self.in_flight.is_empty() {
             self.busy_since = (self.connection.recorder.now(), Instant::now());
         }
@@ -203,7 +206,7 @@ impl Driver<'_> {
             let (commands, _turn) = (commands.finish(), self.connection.submitting.lock_blocking());
             Ok(self.connection.queue.submit([commands]))
         })?;
-        self.in_flight.push_back(InFlight { index, mappings });
+        self.in_flight.push_back(InFlight { index, done, mappings });
         // An app's frame then finds at most one of ours ahead of it.
         if self.connection.is_shared || self.in_flight.len() > RING_LEN {
             self.complete_oldest()?;
@@ -216,17 +219,19 @@ impl Driver<'_> {
     }
 
     fn complete_oldest(&mut self) -> Result<(), Error> {
-        let Some(InFlight { index, mappings }) = self.in_flight.pop_front() else { return Ok(()) };
+        let Some(InFlight { index, done, mappings }) = self.in_flight.pop_front() else {
+            return Ok(());
+        };
         let Connection { device, recorder, is_shared, .. } = self.connection;
-        // Waiting inside wgpu holds a lock that an app needs in order to present.
-        let timeout = is_shared.then_some(Duration::ZERO);
-        loop {
-            match device.poll(PollType::Wait { submission_index: Some(index.clone()), timeout }) {
-                Ok(_) => break,
-                Err(PollError::Timeout) => thread::sleep(POLL_INTERVAL),
-                Err(_) => return Err(Error::Lost),
-            }
+        // Waiting inside wgpu holds a lock that an app needs in order to present. A wait with a time-out
+        // would not do, since it can panic if the app polls too.
+        while *is_shared && done.try_recv() == Err(TryRecvError::Empty) {
+            device.poll(PollType::Poll).map_err(|_| Error::Lost)?;
+            _ = done.recv_timeout(POLL_INTERVAL);
         }
+        device
+            .poll(PollType::Wait { submission_index: Some(index), timeout: None })
+            .map_err(|_| Error::Lost)?;
         recorder.queue_span_since(self.busy_since.0, "gpu", "submission", []);
         self.reply(Reply::Worked(self.busy_since.1.elapsed()));
         self.busy_since = (recorder.now(), Instant::now());

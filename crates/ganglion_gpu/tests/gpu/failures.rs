@@ -70,3 +70,22 @@ fn a_shared_gpu_gets_a_long_submission_in_pieces_with_the_same_result() {
         assert_eq!((whole, pieces(Duration::ZERO)), (1, Some(129)));
     }
 }
+
+#[test]
+fn a_shared_gpu_works_on_while_its_app_polls_the_device() {
+    let Some((device, queue)) = devices::request(Features::empty()) else { return };
+    let mut gpu = open(SharedGpu::new(device.clone(), queue), Recorder::off());
+    let work = std::thread::spawn(move || {
+        gpu.allocate(SIZES).unwrap();
+        gpu.write(0, &[1.0_f32; 32]);
+        for _ in 0..3000 {
+            gpu.add(1, Add { sums: 32, ..Add::of(0, 32) });
+            gpu.finish().unwrap();
+        }
+        read(&mut gpu, 32, 32)
+    });
+    while !work.is_finished() {
+        device.poll(ganglion_gpu::wgpu::PollType::wait_indefinitely()).unwrap();
+    }
+    assert_eq!(work.join().unwrap(), [3000.0; 32]);
+}
