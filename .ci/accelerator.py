@@ -42,9 +42,9 @@ def check_perplexity(ganglion: str, shared: Path, model: str, mib: int) -> None:
     require(abs(perplexity / exact - 1) < 0.01, "the perplexities differ by over 1%")
 
 
-def check_budget(ganglion: str, shared: Path, model: str, mib: int, trace: Path) -> None:
-    command = [ganglion, "run", model, "--memory", f"{mib}MiB", "-p", PROMPT, "-n", "16", "--ignore-eos"]
-    result = call(str(shared / "bench/capped"), str(mib), "--", *command, *onnx(0.3), "--trace", str(trace))
+def check_budget(ganglion: str, shared: Path, model: str, mib: int, *flags: str) -> None:
+    command = [ganglion, "run", model, "--memory", f"{mib}MiB", "-p", PROMPT, "--ignore-eos"]
+    result = call(str(shared / "bench/capped"), str(mib), "--", *command, *flags)
     peak = result["peak_rss_bytes"] / 2**20
     print(f"{model}: {peak:.1f} of {mib} MiB at the peak", flush=True)
     require(peak <= mib, "the peak is over the budget")
@@ -67,5 +67,5 @@ if __name__ == "__main__":
     binary, data = sys.argv[1], Path(sys.argv[2])
     check_perplexity(binary, data, SMOL, 512)
     with tempfile.TemporaryDirectory() as folder:
-        check_budget(binary, data, GRANITE, 384, Path(folder) / "trace.json")
+        check_budget(binary, data, GRANITE, 384, "-n", "16", *onnx(0.3), "--trace", f"{folder}/trace.json")
         check_trace(Path(folder) / "trace.json")

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from accelerator import GRANITE, PROMPT, call, require
+from accelerator import GRANITE, call, check_budget, require
 
 BUDGET_MIB = 640
 
@@ -23,16 +23,6 @@ def check_perplexity(ganglion: str, shared: Path) -> None:
     print(f"perplexity {perplexity:.4f} against {exact:.4f}, KL {divergence:.4f}, {share:.0%} on the GPU", flush=True)
     require(share > 0.9, "the GPU did too little for this to say anything")
     require(abs(perplexity / exact - 1) < 0.01 and divergence < 0.01, "the GPU strays too far from the CPU")
-
-
-def check_budget(ganglion: str, shared: Path, trace: Path) -> None:
-    capped = [str(shared / "bench/capped"), str(BUDGET_MIB), "--"]
-    command = [ganglion, "run", GRANITE, "--memory", f"{BUDGET_MIB}MiB", "-p", PROMPT, "-n", "8", "--ignore-eos"]
-    result = call(*capped, *command, "--dense", "gpu", "--dense-share", "0.5", "--trace", str(trace))
-    peak = result["peak_rss_bytes"] / 2**20
-    print(f"{peak:.1f} of {BUDGET_MIB} MiB at the peak", flush=True)
-    require(peak <= BUDGET_MIB, "the peak is over the budget")
-    require(result["decode_flash_bytes"] > 2**20, "the cache was not full, so the budget was not tried")
 
 
 def check_trace(trace: Path) -> None:
@@ -55,6 +45,7 @@ if __name__ == "__main__":
     os.environ["GANGLION_GPU_FORCE"] = "1"
     binary, data = sys.argv[1], Path(sys.argv[2])
     with tempfile.TemporaryDirectory() as folder:
-        check_budget(binary, data, Path(folder) / "trace.json")
+        flags = ["-n", "8", "--dense", "gpu", "--dense-share", "0.5", "--trace", f"{folder}/trace.json"]
+        check_budget(binary, data, GRANITE, BUDGET_MIB, *flags)
         check_trace(Path(folder) / "trace.json")
     check_perplexity(binary, data)

@@ -17,7 +17,7 @@ from typing import Any
 import openai
 from playwright.sync_api import Page, expect, sync_playwright
 from report import CHROMIUM_FLAGS
-from server import SMOL, Json, Server, user
+from server import SMOL, Json, Server, base_url_of, user
 
 KEY = "sesame"
 TOKENS_PER_SECOND = 25
@@ -35,14 +35,9 @@ def serving(ganglion: str) -> Iterator[Server]:
     flags = ["--port", "0", "--memory", "256MiB", "--api-key", KEY, "--speed-limit", str(TOKENS_PER_SECOND)]
     with subprocess.Popen([ganglion, "serve", SMOL, *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert process.stderr is not None
-            said = ""
-            while not (url := re.search(r"http://\S+/v1", said)):
-                line = process.stderr.readline()
-                require(line, f"the server did not start: {said}")
-                said += line
+            url = base_url_of(process)
             direct = openai.DefaultHttpxClient(trust_env=False)
-            yield Server(url[0], openai.OpenAI(base_url=url[0], api_key=KEY, http_client=direct))
+            yield Server(url, openai.OpenAI(base_url=url, api_key=KEY, http_client=direct))
         finally:
             process.terminate()
 

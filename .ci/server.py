@@ -97,25 +97,32 @@ class Server:
         require(False, "an abandoned reply is still running")
 
 
+def base_url_of(process: subprocess.Popen[str]) -> str:
+    """Wait for a server to say where it listens."""
+    assert process.stderr is not None
+    said = ""
+    while not (url := re.search(r"http://\S+/v1", said)):
+        line = process.stderr.readline()
+        require(line, f"it did not start: {said}")
+        said += line
+    return url[0]
+
+
 @contextmanager
 def serving(ganglion: str, capped: str, model: str, mib: int, *flags: str) -> Iterator[Server]:
     """A server that must keep within `mib`."""
     command = [capped, str(mib), "--", ganglion, "serve", model, "--port", "0", "--memory", f"{mib}MiB", *flags]
     with subprocess.Popen([*command, "--api-key", "sesame"], stderr=subprocess.PIPE, text=True) as limiter:
         assert limiter.stderr is not None
-        said = ""
-        while not (url := re.search(r"http://\S+/v1", said)):
-            line = limiter.stderr.readline()
-            require(line, f"it did not start: {said}")
-            said += line
+        url = base_url_of(limiter)
         pid = int(Path(f"/proc/{limiter.pid}/task/{limiter.pid}/children").read_text())
         try:
             # The client checks each answer against its types, which are made from OpenAI's specification.
             direct = openai.DefaultHttpxClient(trust_env=False)
             client = openai.OpenAI(
-                base_url=url[0], api_key="sesame", max_retries=0, http_client=direct, _strict_response_validation=True
+                base_url=url, api_key="sesame", max_retries=0, http_client=direct, _strict_response_validation=True
             )
-            yield Server(url[0], client)
+            yield Server(url, client)
             peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
         finally:
             os.kill(pid, signal.SIGTERM)
