@@ -7,5 +7,4 @@
 #[doc = include_str!("../docs/planning.md")]
 #[doc = include_str!("../docs/policies.md")]
 #[doc = include_str!("../docs/structured-output.md")]
-#[doc = include_str!("../docs/tools.md")]
 struct TheManualCompiles;

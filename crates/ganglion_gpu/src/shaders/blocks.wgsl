@@ -1,4 +1,4 @@
-// Quantized formats, as docs/pack-format.md lays them out. Each supplies `decode`, which gives one of a block's runs.
+// Quantized formats, as docs/formats.md lays them out. Each supplies `decode`, which gives one of a block's runs.
 
 alias Codes = array<u32, 8>;
 

@@ -1,4 +1,4 @@
-// Reading a matrix in panels, as docs/pack-format.md lays them out.
+// Reading a matrix in panels, as docs/formats.md lays them out.
 
 // The number of rows in a panel.
 const LANES = 16u;

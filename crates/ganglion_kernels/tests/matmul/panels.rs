@@ -1,4 +1,4 @@
-//! Panels, against the layout as `docs/pack-format.md` states it, one code at a time.
+//! Panels, against the layout as `docs/formats.md` states it, one code at a time.
 
 use ganglion_kernels::{Format, Kernels, PANEL_ROWS, interleave, panel_row};
 

@@ -1,4 +1,4 @@
-//! The pack: the one format that the engine reads. `docs/pack-format.md` describes its bytes.
+//! The pack: the one format that the engine reads. `docs/formats.md` describes its bytes.
 //!
 //! ```text
 //! header | fixed extent | tables | clusters | panel checksums | text files | index

@@ -18,7 +18,7 @@ pub fn open_bytes(bytes: &[u8]) -> Result<Pack> {
     Pack::open(&file)
 }
 
-/// Changes the index and mends the checksums, going by `docs/pack-format.md`.
+/// Changes the index and mends the checksums, going by `docs/formats.md`.
 pub fn with_index(pack: &[u8], pointer: &str, value: Value) -> Vec<u8> {
     let [offset, len] =
         [16, 24].map(|at| u64::from_le_bytes(pack[at..at + 8].try_into().unwrap()) as usize);

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::document::{self, Fault, figures};
 
-const MANUAL: &str = "docs/devices.md";
+const MANUAL: &str = "docs/planning.md";
 
 /// What every version has.
 #[derive(Deserialize)]

@@ -15,7 +15,7 @@ pub use survey::Survey;
 
 use crate::document::{self, Fault};
 
-/// The speeds of one machine. `docs/devices.md` describes the file.
+/// The speeds of one machine. `docs/planning.md` describes the file.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct DeviceProfile {

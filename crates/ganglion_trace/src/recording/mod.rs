@@ -1,7 +1,7 @@
 //! Which clusters and neurons each token needed: record a run once, and replay it under many policies.
 //!
 //! A [`RecordingWriter`] streams a run into a file that `numpy.load` opens. [`Recording::open`]
-//! reads that file, or a route trace in CSV. `docs/recording-format.md` describes both.
+//! reads that file, or a route trace in CSV. `docs/formats.md` describes both.
 //!
 //! ```
 //! use ganglion_trace::recording::*;

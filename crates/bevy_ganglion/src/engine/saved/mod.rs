@@ -1,4 +1,4 @@
-//! A conversation in a file, as `docs/conversation-format.md` lays it out.
+//! A conversation in a file, as `docs/formats.md` lays it out.
 //!
 //! The messages are the user's, and cannot be made again: damage to them is an error. The KV cache
 //! only saves time: whatever is wrong with it, the conversation is restored without it.
