@@ -17,9 +17,9 @@ use std::{
 
 use ganglion_flash::{ALIGN, Arena, Flash, Options, Read};
 
-/// A 7B's bundle at four bits.
+/// The size of one neuron's bundle in a 7B model with 4-bit weights.
 const READ_BYTES: usize = 6944;
-/// About what one of its layers misses with half of the neurons cached.
+/// About how many neurons one layer of that model misses with half of the neurons cached.
 const BATCH: u32 = 75;
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -1,4 +1,4 @@
-//! Replacing a file in one step, so that a failure or a kill leaves the old one.
+//! Atomic file replacement: if the write fails or the process is killed, the old file remains.
 
 use std::{
     fs::{self, File},
@@ -12,16 +12,16 @@ use tempfile::{Builder, NamedTempFile, TempPath};
 use crate::Uncached;
 
 const SUFFIX: &str = ".partial";
-/// Of the target's name, so that a partial file's is within the usual limit of 255.
+/// How much of the target's name goes into a partial file's name, which must stay within 255 bytes.
 const NAME_BYTES: usize = 200;
 /// A partial file that has not been written to for this long was left by a process that was killed.
 const ABANDONED: Duration = Duration::from_secs(60);
 
-/// Where a finished file will be renamed to. A link is followed, not replaced.
+/// The path that a finished file will be renamed to. A symbolic link is followed, not replaced.
 #[derive(Debug)]
 pub struct Destination(PathBuf);
 
-/// A file on its way to a [`Destination`]. Dropping this removes it.
+/// A temporary file that is being written for a [`Destination`]. Dropping this deletes the file.
 #[derive(Debug)]
 pub struct Partial {
     path: TempPath,
@@ -29,7 +29,8 @@ pub struct Partial {
 }
 
 impl Destination {
-    /// Refuses now what would fail at the end, or would replace anything but a writable file.
+    /// Checks `path` before any work is done. Returns an error if its folder is missing, or if it
+    /// exists and is not a writable regular file.
     pub fn new(path: &Path) -> io::Result<Self> {
         let refuse = |why| Err(io::Error::other(why));
         match fs::metadata(path) {
@@ -40,7 +41,7 @@ impl Destination {
             }
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             Err(_) if path.to_string_lossy().ends_with(path::is_separator) => {
-                refuse("it names a folder")
+                refuse("the path names a folder, not a file")
             }
             Err(_) => {
                 let destination = Self(path::absolute(path)?);
@@ -49,23 +50,23 @@ impl Destination {
         }
     }
 
-    /// A file without a name, which no crash can leave behind. It is on the destination's disk,
-    /// since the system's temporary folder is often memory.
+    /// Creates an unnamed scratch file, which a crash cannot leave behind. It is on the destination's
+    /// disk, since the system's temporary folder is often in RAM.
     pub fn spill(&self) -> io::Result<File> {
         tempfile::tempfile_in(self.folder())
     }
 
-    /// Starts a file with the user's usual permissions.
+    /// Creates the partial file, with the user's default permissions.
     pub fn begin(self) -> io::Result<(File, Partial)> {
         self.begin_with(|builder, folder| builder.make_in(folder, |path| File::create_new(path)))
     }
 
-    /// Starts a file that on Unix only its owner can read.
+    /// Creates the partial file so that, on Unix, only its owner can read it.
     pub fn begin_private(self) -> io::Result<(File, Partial)> {
         self.begin_with(|builder, folder| builder.tempfile_in(folder))
     }
 
-    /// Begins a file, fills it with `bytes` and commits it.
+    /// Atomically replaces the destination's contents with `bytes`.
     pub fn write(self, bytes: &[u8]) -> io::Result<()> {
         let (file, partial) = self.begin()?;
         let mut file = Uncached::new(file);
@@ -91,12 +92,12 @@ impl Destination {
 }
 
 impl Partial {
-    /// Syncs and closes the `file` that this came with, and renames it into place.
+    /// Syncs and closes `file`, which was created together with this `Partial`, and renames it into place.
     pub fn commit(self, file: Uncached) -> io::Result<()> {
         file.sync()?;
         drop(file);
         self.path.persist(&self.destination.0)?;
-        // The rename is safe from a power cut once its folder is synced, where a system allows that.
+        // Syncing the folder makes the rename survive a power cut. Not every system allows it.
         _ = File::open(self.destination.folder()).and_then(|folder| folder.sync_all());
         Ok(())
     }

@@ -8,22 +8,22 @@ use crate::retry::retrying;
 use crate::source::Source;
 use crate::{ALIGN, Pages};
 
-/// The most that is read at once.
+/// The maximum size of one read.
 const BUFFER_BYTES: u64 = 1 << 20;
 
-/// Reads a range of a file from start to end by direct I/O, through a buffer of a mebibyte at most.
-/// It ends early if the file does.
+/// Reads a range of a file sequentially by direct I/O, through a buffer of at most 1 MiB. It stops
+/// early if the file is shorter than the range.
 pub struct DirectReader {
     source: Source,
     buffer: Pages,
     /// The part of `buffer` that has not been handed out.
     unread: Range<usize>,
-    /// The part of the file that has not been in `buffer`.
+    /// The part of the range that has not been read into `buffer` yet.
     left: Range<u64>,
 }
 
 impl DirectReader {
-    /// Fails if the file cannot be read directly. The caller's handle keeps its flags.
+    /// Opens `range` of `file`, or fails if direct I/O is unavailable. The caller's handle keeps its flags.
     pub fn new(file: &File, range: Range<u64>) -> io::Result<Self> {
         let source = Source::buffered(file)?.to_direct(range.start)?;
         let buffer = Pages::new(blocks_around(&range).1)?;

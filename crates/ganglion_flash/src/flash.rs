@@ -1,4 +1,4 @@
-//! The queue that callers see: it checks each read, and leaves the reading to a device.
+//! The public read queue. It validates each read and passes it to a back end (a `Device`).
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -17,19 +17,19 @@ use crate::{
 };
 
 const MAX_DEPTH: usize = 4096;
-/// How many parts of each gather can wait for the device without an allocation.
+/// The number of parts per gather that `waiting` is preallocated for.
 const USUAL_PARTS: usize = 3;
 
-/// The capacity of a slot for `len` bytes that start at a multiple of [`ALIGN`] in their file.
+/// The slot capacity needed to read `len` bytes from a file offset that is a multiple of [`ALIGN`].
 pub fn slot_bytes(len: usize) -> usize {
     len.checked_next_multiple_of(page_size()).unwrap_or(usize::MAX)
 }
 
-/// Asynchronous reads from a window of a file, or from several that are joined into one.
+/// Asynchronous reads from a window (a byte range) of a file, or from several concatenated windows.
 ///
 /// [`submit`](Self::submit) some reads, [`flush`](Self::flush) them, and take them back from
-/// [`poll`](Self::poll) or [`wait`](Self::wait) in whatever order they land. Each call may come from
-/// a different thread. Dropping it waits for the reads that the device has begun.
+/// [`poll`](Self::poll) or [`wait`](Self::wait) in whatever order they complete. Each call may come
+/// from a different thread. Dropping a `Flash` waits for the reads that the device has begun.
 pub struct Flash {
     device: Box<dyn Device>,
     windows: Arc<Windows>,
@@ -40,11 +40,11 @@ pub struct Flash {
     generation: u64,
     depth: usize,
     in_flight: usize,
-    /// A place for each read that may be in flight.
+    /// The gathers in progress, with one entry for each read that may be in flight.
     gathers: Vec<Option<Gather>>,
     /// How many transfers the device has, which is never more than the depth.
     started: usize,
-    /// Those that it has no room for yet.
+    /// Transfers that wait for room in the device's queue.
     waiting: VecDeque<Transfer>,
     bytes_read: u64,
     backend: Backend,
@@ -56,14 +56,14 @@ pub struct Flash {
 impl Flash {
     /// Opens the `len` bytes of `file` that start at `offset`, which needs no alignment.
     ///
-    /// The file is opened afresh where the system allows it, so the caller's handle keeps its flags
-    /// and may be closed.
+    /// The file is reopened where the system allows it, so the caller's handle keeps its flags and may
+    /// be closed.
     pub fn open(file: &File, offset: u64, len: u64, options: Options) -> io::Result<Self> {
         Self::open_windows([(file, offset, len)], options)
     }
 
     /// Opens several windows, each as [`open`](Self::open) does, and reads them as if they were
-    /// one, laid end to end. A read may span any number of them.
+    /// concatenated. A read may span any number of them.
     pub fn open_windows<'a>(
         windows: impl IntoIterator<Item = (&'a File, u64, u64)>,
         options: Options,
@@ -119,13 +119,13 @@ impl Flash {
         })
     }
 
-    /// The capacity of a slot for `len` bytes that start at a multiple of [`ALIGN`] in the window.
+    /// The slot capacity needed to read `len` bytes from a window offset that is a multiple of [`ALIGN`].
     pub fn slot_bytes(&self, len: usize) -> usize {
         slot_bytes(len.saturating_add(self.windows.margin()))
     }
 
-    /// The capacity of a slot for `len` bytes that start at `offset` in the window. It is never
-    /// more than [`slot_bytes`] of `len` + [`ALIGN`].
+    /// The slot capacity needed to read `len` bytes at `offset` in the window. It is never more than
+    /// [`slot_bytes`] of `len` + [`ALIGN`].
     pub fn slot_bytes_at(&self, offset: u64, len: usize) -> usize {
         slot_bytes(len.saturating_add(self.windows.lead(offset, len).unwrap_or(ALIGN)))
     }
@@ -145,12 +145,14 @@ impl Flash {
         Ok(())
     }
 
-    /// Queues one read of several `parts`, which come in the order of their places in `slot`. It
-    /// lands when they all have, with no [bytes](Slot::bytes), for the caller to [rewrite](Slot::rewrite).
+    /// Queues a read of several ranges into one slot. `parts` must be sorted by their position in `slot`.
+    ///
+    /// The read completes when all parts have. The slot's [bytes](Slot::bytes) are then empty, and the
+    /// caller reaches the data through [`Slot::rewrite`].
     ///
     /// # Panics
     ///
-    /// If there is no part or they overlap, the slot is leased or too small, or the queue is full.
+    /// If `parts` is empty or overlaps, the slot is leased or too small, or the queue is full.
     pub fn gather(&mut self, id: u64, slot: Slot, parts: impl Iterator<Item = Part>) {
         assert!(self.in_flight < self.depth, "{}", Refusal::QueueFull);
         let number = self.gathers.iter().take_while(|place| place.is_some()).count();
@@ -168,29 +170,29 @@ impl Flash {
         self.in_flight += 1;
     }
 
-    /// How far into its block the byte at `offset` lies.
+    /// How many bytes of alignment padding precede window offset `offset`: its file offset modulo [`ALIGN`].
     pub fn lead(&self, offset: u64) -> usize {
         self.windows.locate(offset).lead()
     }
 
-    /// Starts the queued reads, together and in order, so that the kernel can merge adjacent ones.
-    /// A read that cannot be started lands with the error.
+    /// Starts the queued reads, together and in order, so that the kernel can merge adjacent ones. A
+    /// read that cannot be started completes with the error.
     pub fn flush(&mut self) {
         self.device.flush();
     }
 
-    /// A read that has landed, if any has. It never blocks, and finding none takes no system call.
+    /// Returns a completed read, if there is one. It never blocks, and finding none takes no system call.
     pub fn poll(&mut self) -> Option<Landed> {
         self.next_landed(|device| device.poll())
     }
 
-    /// Flushes, then blocks until a read lands. Returns `None` if none is in flight.
+    /// Flushes, then blocks until a read completes. Returns `None` if none is in flight.
     pub fn wait(&mut self) -> Option<Landed> {
         self.device.flush();
         self.next_landed(|device| device.wait())
     }
 
-    /// The stamp that each window's file has now, if the system gives it.
+    /// The current [`FileStamp`] of each window's file, or `None` where the system does not provide one.
     pub fn stamps(&self) -> impl Iterator<Item = Option<FileStamp>> {
         self.sources.iter().map(Source::stamp)
     }
@@ -200,11 +202,12 @@ impl Flash {
         self.generation
     }
 
-    /// Looks at the files that hold the `len` bytes at `offset`, and returns the generation, or
-    /// `None` while one of them may be being written. Ask after a read of those bytes has landed.
+    /// Checks whether the files that hold the `len` bytes at `offset` have changed. Returns the current
+    /// [generation](Self::generation), or `None` if a write to one of them may be in progress. Call it
+    /// after a read of those bytes has completed.
     ///
-    /// Two reads of them gave the same bytes if the generation from before the first was submitted
-    /// is the one that this returns after the second.
+    /// Two reads of the range returned the same bytes if the generation before the first was submitted
+    /// equals the one that this returns after the second.
     pub fn look_for_writes(&mut self, offset: u64, len: u64) -> Option<u64> {
         let [first, last] = [offset, offset.saturating_add(len.saturating_sub(1))]
             .map(|offset| self.windows.locate(offset).window);
@@ -234,13 +237,13 @@ impl Flash {
         self.windows.len()
     }
 
-    /// All that was read for the reads that have landed, with the padding that aligns them.
+    /// The total bytes read for completed reads, including alignment padding.
     pub fn bytes_read(&self) -> u64 {
         self.bytes_read
     }
 
-    /// How many reads landed later than [`Options::simulate`] called for, because the real storage
-    /// was slower. If many did, timings are that storage's and not the model's.
+    /// How many reads completed later than [`Options::simulate`] called for, because the real storage
+    /// was slower. If many did, timings reflect the real storage and not the simulated one.
     pub fn late_reads(&self) -> u64 {
         self.device.late_reads()
     }
@@ -255,13 +258,14 @@ impl Flash {
         self.direct
     }
 
-    /// The most page cache that reads occupy at any moment, for a budget to allow for. It is zero
-    /// when the system vouches that reads are direct.
+    /// The maximum bytes of page cache that reads occupy at any moment, which a memory budget must
+    /// allow for. It is zero when the system confirms that reads are direct.
     pub fn page_cache_bytes(&self) -> usize {
         self.page_cache_bytes
     }
 
-    /// What was asked for and not to be had. It is settled at opening, for the caller to say once.
+    /// The slower read methods that were chosen at opening because a faster one was unavailable. The
+    /// list never changes, so the caller can report it once.
     pub fn fallbacks(&self) -> &[Fallback] {
         &self.fallbacks
     }

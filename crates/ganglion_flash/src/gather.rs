@@ -1,4 +1,4 @@
-//! Reads of several ranges into one slot. Each range is a transfer of its own, so they overlap.
+//! Reads of several ranges into one slot. Each range is a separate transfer, so they run concurrently.
 
 use std::{io, ops::Range};
 
@@ -7,26 +7,26 @@ use crate::{ALIGN, Landed, memory::Buffer};
 /// One of the ranges of a [`Flash::gather`](crate::Flash::gather).
 #[derive(Clone, Copy, Debug)]
 pub struct Part {
-    /// Where the bytes start, counted from the start of the window. They lie in one file.
+    /// Where the bytes start, counted from the start of the window. The range must lie within one file.
     pub offset: u64,
     /// How many bytes are wanted.
     pub len: usize,
-    /// Where its first block goes in the slot: a multiple of [`ALIGN`]. The bytes start a
-    /// [lead](crate::Flash::lead) after that.
+    /// Where the part's first aligned block goes in the slot: a multiple of [`ALIGN`]. The wanted bytes
+    /// start [`Flash::lead`](crate::Flash::lead) bytes after that.
     pub at: usize,
 }
 
 impl Part {
-    /// What it takes of the slot, whatever its lead.
+    /// The range of the slot that this part reserves, which is large enough for any alignment padding.
     pub fn room(&self) -> Range<usize> {
         self.at..self.at + (self.len + ALIGN).next_multiple_of(ALIGN)
     }
 }
 
-/// A read whose parts have yet to land.
+/// A gather with parts still in flight.
 pub(crate) struct Gather {
     pub id: u64,
-    /// What the parts have left of the slot.
+    /// The remainder of the slot, after each part's buffer was split off.
     pub rest: Buffer,
     pub parts_left: usize,
     /// The first failure, if any part has failed.
@@ -34,7 +34,7 @@ pub(crate) struct Gather {
 }
 
 impl Gather {
-    /// Takes in what came of a part, and says whether it was the last.
+    /// Records the result of one part, and returns whether it was the last.
     pub fn finish_part(&mut self, result: io::Result<()>) -> bool {
         if self.result.is_ok() {
             self.result = result;

@@ -1,9 +1,12 @@
 //! Asynchronous reads from flash, straight into memory that a budget can account for.
 //!
-//! An [`Arena`] hands out [`Slot`]s. A [`Flash`] takes a slot, fills it by direct I/O, with no copy
-//! and no page cache, and hands it back. Any number of threads then share its bytes through
-//! [`Lease`]s. Since a slot has one owner at a time and a leased slot is never written, safe code
-//! cannot race with the device. [`Pages`] is memory for everything that is not read from flash.
+//! An [`Arena`] allocates [`Slot`]s, which are page-aligned buffers. A [`Flash`] takes a slot, fills it
+//! by direct I/O, with no copy and no page cache, and hands it back as a [`Landed`] (completed) read.
+//! Any number of threads then share its bytes through [`Lease`]s. Since a slot has one owner at a time
+//! and a leased slot is never written, safe code cannot race with the device. [`Pages`] is memory for
+//! everything that is not read from flash.
+//!
+//! A `Flash` reads from a *window*: a byte range of a file. Read offsets are relative to the window.
 //!
 //! ```
 //! use ganglion_flash::{Arena, Flash, Options, Read};

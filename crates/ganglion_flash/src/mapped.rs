@@ -1,4 +1,4 @@
-//! A file that the kernel pages in, for comparing the engine's own reads with.
+//! A memory-mapped file: the `mmap` baseline that the engine's own reads are compared with.
 
 #![expect(unsafe_code, reason = "a mapped file can change under its reader")]
 
@@ -8,8 +8,9 @@ use memmap2::{Mmap, MmapOptions};
 
 /// A window of a file, mapped for reading.
 ///
-/// Its pages are the kernel's to keep or evict, and so obey no budget but a kernel limit. If the
-/// file is truncated or cannot be read, touching them ends the process with `SIGBUS`.
+/// The kernel decides which pages stay resident, so only a kernel memory limit bounds them, not the
+/// engine's budget. If the file is truncated or cannot be read, touching a page kills the process with
+/// `SIGBUS`.
 #[derive(Debug)]
 pub struct Mapped {
     map: Mmap,
@@ -26,7 +27,8 @@ impl Mapped {
         Ok(Self { map, scattered: false })
     }
 
-    /// Tells the kernel whether to read only the page that is touched, or to read around it.
+    /// Tells the kernel to read only the page that is touched (if `scattered`), or to use its normal
+    /// read-ahead.
     pub fn expect_scattered(&mut self, scattered: bool) {
         if std::mem::replace(&mut self.scattered, scattered) != scattered {
             #[cfg(unix)]
@@ -46,12 +48,12 @@ impl Deref for Mapped {
     }
 }
 
-/// What the kernel has read for this process. Where it does not say, both counts are zero.
+/// This process's paging counters. Both are zero on systems that do not report them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Paging {
-    /// The page faults that waited for storage.
+    /// The number of major page faults, which are those that waited for storage.
     pub faults: u64,
-    /// All that was read from storage.
+    /// The total bytes read from storage.
     pub bytes: u64,
 }
 

@@ -1,4 +1,4 @@
-//! How fast the storage is right now, through the same path that weights take.
+//! Measures storage bandwidth through the same read path that weights take.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use crate::random::Random;
 use crate::{ALIGN, Arena, Flash, Read, Slot};
 
-/// Keeps `depth` random reads of `read_bytes` in flight for about `duration`, and returns the bytes
-/// that they delivered per second.
+/// Keeps `depth` random reads of `read_bytes` in flight for about `duration`, and returns the bandwidth
+/// in bytes per second.
 ///
-/// `flash` must be idle, and is idle again afterwards. Its own depth caps `depth`. The reads take
-/// one slot of memory each.
+/// `flash` must be idle, and is idle again afterwards. `depth` is capped at [`Flash::depth`]. Each read
+/// in flight takes one slot of memory.
 pub fn measure(
     flash: &mut Flash,
     read_bytes: usize,
@@ -26,7 +26,7 @@ pub fn measure(
         return Err(invalid("cannot measure reads that are larger than the file"));
     };
 
-    // Each call goes its own way, or the second would find the first's blocks in the drive's cache.
+    // Seed each call differently, or a second call would find the first one's blocks in the drive's cache.
     let mut random = Random(RandomState::new().hash_one(0));
     let mut read_into = |slot| {
         let offset = random.below(last_offset / ALIGN as u64 + 1) * ALIGN as u64;

@@ -1,4 +1,4 @@
-//! How long a kind of storage takes over a read, as arithmetic.
+//! A timing model of a storage device, for planning and simulation.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,9 +9,9 @@ const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 /// The timing of storage with one queue.
 ///
-/// Reads take turns in the queue, each for its [`service_time`](Self::service_time), and land a
-/// [`latency`](Self::latency) after their turn. A queue that is kept full therefore delivers the
-/// table's bandwidth, and a lone read takes the sum of the two.
+/// The queue serves one read at a time, each for its [`service_time`](Self::service_time), and the read
+/// completes one [`latency`](Self::latency) later. A queue that is kept full therefore delivers the
+/// table's bandwidth, and a lone read takes its service time plus the latency.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -27,11 +27,11 @@ pub struct FlashModel {
     table: Arc<[(u64, u64)]>,
 }
 
-/// Why a table of bandwidths describes no device.
+/// Why [`FlashModel::new`] rejected a bandwidth table.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum InvalidModel {
-    /// It has no rows.
+    /// The table has no rows.
     #[error("the table of bandwidths is empty")]
     Empty,
     /// A size or a bandwidth is zero.
@@ -43,8 +43,8 @@ pub enum InvalidModel {
 }
 
 impl FlashModel {
-    /// A device whose `table` gives, in any order, sizes of read in bytes, each with the bytes a
-    /// second that a full queue of them delivers.
+    /// Builds a model from rows of `(read size in bytes, bytes per second)`, in any order. Each
+    /// bandwidth is the one that a full queue of reads of that size delivers.
     pub fn new(
         latency: Duration,
         table: impl IntoIterator<Item = (u64, u64)>,
@@ -62,12 +62,12 @@ impl FlashModel {
         }
     }
 
-    /// What a read takes besides its turn in the queue. Other reads go on meanwhile.
+    /// The time that a read takes in addition to its service time. Other reads are served meanwhile.
     pub fn latency(&self) -> Duration {
         self.latency
     }
 
-    /// The sizes of read and their bandwidths, smallest first.
+    /// The rows of `(read size in bytes, bytes per second)`, smallest size first.
     pub fn table(&self) -> &[(u64, u64)] {
         &self.table
     }

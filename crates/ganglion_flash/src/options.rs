@@ -1,4 +1,4 @@
-//! What a caller asks of a [`Flash`](crate::Flash), and how it learns that it got less.
+//! Options for opening a [`Flash`](crate::Flash), and the fallbacks that it reports.
 
 use std::{fmt, io};
 
@@ -8,22 +8,21 @@ use crate::FlashModel;
 /// `..Default::default()`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Options {
-    /// Who carries out the reads.
+    /// The I/O back end.
     pub backend: Backend,
     /// How many reads may be in flight at once, from 1 to 4,096. The default is 64.
     pub depth: usize,
-    /// How many threads [`Backend::Threads`] starts, if the depth has work for them. The default
-    /// is 4.
+    /// How many threads [`Backend::Threads`] starts, capped at `depth`. The default is 4.
     pub readers: usize,
-    /// The core that those threads keep to, where the system allows it. By default they roam.
+    /// The core to pin the reader threads to, where the system allows it. By default they are not pinned.
     pub reader_core: Option<usize>,
-    /// Whether to bypass the page cache where the file allows it. The default is to.
+    /// Whether to use direct I/O, bypassing the page cache, where the file allows it. The default is `true`.
     pub direct: bool,
-    /// A seed for holding landed reads back and releasing them in random order, for testing that
-    /// nothing depends on the order. Polls then wait for the disk, so that a seed repeats itself.
+    /// A seed for returning completed reads in random order, to test that nothing depends on the order.
+    /// Polls then wait for the disk, so that the same seed gives the same order.
     pub shuffle: Option<u64>,
-    /// Slower storage to imitate. The real bytes are read, and land in order, no sooner than the
-    /// model says. See [`Flash::late_reads`](crate::Flash::late_reads).
+    /// Slower storage to simulate. The real bytes are read, and reads complete in order, no sooner than
+    /// the model says. See [`Flash::late_reads`](crate::Flash::late_reads).
     pub simulate: Option<FlashModel>,
 }
 
@@ -41,14 +40,14 @@ impl Default for Options {
     }
 }
 
-/// Who carries out the reads.
+/// The I/O back end that carries out the reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
     /// io_uring where it works and reads are direct, and otherwise threads.
     #[default]
     Auto,
-    /// The kernel, through io_uring. Opening fails where that is not to be had.
+    /// io_uring. Opening fails if it is unavailable.
     IoUring,
     /// Threads that make blocking reads.
     Threads,
@@ -64,11 +63,11 @@ impl fmt::Display for Backend {
     }
 }
 
-/// A slower way of reading that had to be taken, and the cause. It displays as a line for the user.
+/// A slower read method that had to be used, with the cause. `Display` gives a one-line notice for the user.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Fallback {
-    /// Reader threads stand in for io_uring.
+    /// Reader threads are used instead of io_uring.
     Threads(io::Error),
     /// Reads pass through the page cache, and are dropped from it at once.
     Buffered(io::Error),

@@ -1,4 +1,4 @@
-//! Just enough seeded randomness to scatter reads.
+//! A small seeded random number generator, for read offsets and completion order.
 
 /// The `SplitMix64` generator, for which every seed is a good one.
 pub(crate) struct Random(pub u64);

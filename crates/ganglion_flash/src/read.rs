@@ -1,4 +1,5 @@
-//! A read on its way in and on its way out. Whatever happens to it, its slot comes back.
+//! Read requests and their outcomes. The caller gets the slot back whether a read succeeds, fails or is
+//! rejected.
 
 use std::io;
 
@@ -9,17 +10,17 @@ use crate::Slot;
 /// A request to fill a slot, for [`Flash::submit`](crate::Flash::submit).
 #[derive(Debug)]
 pub struct Read {
-    /// Any number. It comes back in [`Landed::id`].
+    /// An identifier of the caller's choice, returned in [`Landed::id`].
     pub id: u64,
     /// Where the bytes start, counted from the start of the window.
     pub offset: u64,
     /// How many bytes are wanted.
     pub len: usize,
-    /// Where they go.
+    /// The slot to read into.
     pub slot: Slot,
 }
 
-/// A read that has finished.
+/// A completed read, successful or not.
 #[derive(Debug)]
 pub struct Landed {
     /// The number given in [`Read::id`].
@@ -36,12 +37,12 @@ pub struct Landed {
 pub struct Refused {
     /// The read as it was submitted, with its slot untouched.
     pub read: Read,
-    /// What stood in the way.
+    /// Why it was rejected.
     pub reason: Refusal,
 }
 
 impl From<Refused> for io::Error {
-    /// Keeps the message, and lets go of the slot.
+    /// Keeps the message, and drops the slot.
     fn from(refused: Refused) -> Self {
         Self::new(io::ErrorKind::InvalidInput, refused.to_string())
     }
@@ -51,19 +52,19 @@ impl From<Refused> for io::Error {
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// As many reads are in flight as the depth allows. Submit it again when one has landed.
+    /// As many reads are in flight as the depth allows. Submit the read again when one has completed.
     #[error("the queue is full")]
     QueueFull,
     /// Someone still holds a lease on the slot.
     #[error("its slot is leased")]
     Leased,
     /// The slot cannot hold the aligned blocks around the bytes.
-    #[error("its slot must hold {needed} bytes")]
+    #[error("its slot is too small, and must hold {needed} bytes")]
     SlotTooSmall {
-        /// The capacity that would do.
+        /// The minimum capacity for this read, in bytes.
         needed: usize,
     },
     /// The bytes are not all inside the window.
-    #[error("they lie past the end of the data")]
+    #[error("the range extends past the end of the data")]
     OutsideWindow,
 }

@@ -1,4 +1,4 @@
-//! Telling from a file's metadata whether it has been written to.
+//! Detecting from a file's metadata whether it has been written to.
 //!
 //! The modification time is not enough, since `cp -p`, `rsync --inplace` and `touch -r` set it back.
 //! The change time (`ctime`, or `ChangeTime` on Windows) is set by the system at every write and at
@@ -13,8 +13,8 @@ const CLOCK_TICK: Duration = Duration::from_millis(50);
 /// The same for a file system that stores no fractions of a second. FAT stores only even seconds.
 const COARSE_TICK: Duration = Duration::from_secs(2);
 
-/// A file's size and times. It differs after the file has been written to or replaced, and also
-/// after a change that leaves its bytes alone, such as one of its permissions.
+/// A file's size, modification time and change time. The stamp differs after the file has been written
+/// to or replaced, and also after a metadata change such as new permissions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileStamp {
     len: u64,
@@ -24,7 +24,7 @@ pub struct FileStamp {
 }
 
 impl FileStamp {
-    /// The stamp that `file` has now.
+    /// The current stamp of `file`.
     pub fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let changed = cfg_select! {
@@ -37,8 +37,9 @@ impl FileStamp {
         Ok(Self { len: metadata.len(), modified: since_epoch(metadata.modified()?), changed })
     }
 
-    /// The stamp of `file`, once any further write is sure to change it. That takes a wait of a
-    /// clock's tick if it has only just been written.
+    /// Returns the stamp of `file` once any further write is sure to change it. If the file has only
+    /// just been written, this sleeps for one tick of the file system's clock (50 ms, or 2 s for coarse
+    /// timestamps).
     pub fn settled(file: &File) -> io::Result<Self> {
         let (now, stamp) = (SystemTime::now(), Self::of(file)?);
         if !stamp.is_settled(now) {
@@ -51,7 +52,8 @@ impl FileStamp {
         if self.changed.subsec_nanos() == 0 { COARSE_TICK } else { CLOCK_TICK }
     }
 
-    /// Whether a write at `now` would give another stamp. One in the same tick as the last would not.
+    /// Whether a write at `now` would change the stamp. A write in the same clock tick as the previous
+    /// one would not.
     fn is_settled(&self, now: SystemTime) -> bool {
         since_epoch(now).abs_diff(self.changed) > self.tick()
     }
@@ -67,18 +69,18 @@ fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-/// What a stamp says of an open file, compared with the stamps before it.
+/// What a new stamp says about an open file, compared with the earlier stamps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Change {
-    /// Its bytes are those that it had at the last answer other than `Unknown`.
+    /// The file is unchanged since the last result other than `Unknown`.
     None,
-    /// It may have other bytes, and any further write will be noticed.
+    /// The file may have changed, but the write is over, and any further write will be noticed.
     Finished,
-    /// It may be being written, or the system does not say.
+    /// A write may be in progress, or the system provides no stamp.
     Unknown,
 }
 
-/// Follows the stamps of one open file.
+/// Detects writes to one open file by comparing its stamps over time.
 pub(crate) struct ChangeDetector {
     /// The modification time that the file was opened with.
     modified: Option<Duration>,
@@ -111,8 +113,8 @@ impl ChangeDetector {
 mod tests {
     use super::*;
 
-    /// What is seen of a file at each of these times, given its modification and change times then.
-    /// The first is its opening. All are in milliseconds.
+    /// What the detector reports for each `[now, modification time, change time]` in `later`, for a
+    /// file that was opened at `opening`. All times are in milliseconds.
     fn seen<const N: usize>(opening: [u64; 3], later: [[u64; 3]; N]) -> [Change; N] {
         let moment = |times: [u64; 3]| {
             let [now, modified, changed] = times.map(Duration::from_millis);

@@ -9,17 +9,17 @@ use std::{
 
 use crate::retry::retrying;
 
-/// A file that leaves the page cache as it is passed through, since a memory limit counts the pages
-/// that a process has read or dirtied.
+/// A file whose pages are dropped from the page cache as it is read or written. This matters because a
+/// kernel memory limit counts the cached pages that a process has read or dirtied.
 pub struct Uncached {
     file: File,
     window: usize,
-    /// What has passed since the cache was last released.
+    /// Bytes read or written since the page cache was last released.
     held: usize,
 }
 
 impl Uncached {
-    /// How much passes before it is dropped from the page cache, by default.
+    /// The default number of bytes that are read or written before they are dropped from the page cache.
     pub const WINDOW_BYTES: usize = 1 << 20;
 
     /// Takes over `file`, and turns off the system's read-ahead for it.
@@ -27,7 +27,7 @@ impl Uncached {
         Self::with_window(file, Self::WINDOW_BYTES)
     }
 
-    /// The same, with `bytes` in place of [`Self::WINDOW_BYTES`].
+    /// Like [`new`](Self::new), but drops cached pages every `bytes` instead of every [`Self::WINDOW_BYTES`].
     pub fn with_window(file: File, bytes: usize) -> Self {
         page_cache::take_over(&file);
         Self { file, window: bytes.max(1), held: 0 }
@@ -38,7 +38,7 @@ impl Uncached {
         File::open(path).map(Self::new)
     }
 
-    /// How much lies between here and the end.
+    /// The number of bytes from the current position to the end of the file.
     pub fn remaining(&mut self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len().saturating_sub(self.file.stream_position()?))
     }
@@ -54,12 +54,12 @@ impl Uncached {
         self.file.sync_all()
     }
 
-    /// How much it may have in the page cache now.
+    /// An upper bound on the bytes that this file has in the page cache now.
     pub fn held(&self) -> usize {
         self.held
     }
 
-    /// Drops what it [holds](Self::held) from the page cache, before the window is full.
+    /// Drops the [held](Self::held) bytes from the page cache now, without waiting for the window to fill.
     pub fn release(&mut self) -> io::Result<()> {
         if mem::take(&mut self.held) > 0 && page_cache::IS_USED {
             // Only pages that have reached the disk can be dropped.

@@ -1,17 +1,17 @@
-//! Windows of files, laid end to end and read as one run of bytes.
+//! Byte ranges of files (windows), concatenated into one logical file.
 
 use std::ops::Range;
 
 use crate::ALIGN;
 
 struct Window {
-    /// Its place in the run.
+    /// The window's range in the logical file.
     span: Range<u64>,
     /// Where it starts in its file.
     file_offset: u64,
 }
 
-/// Where a byte of the run lies.
+/// The physical location of a byte of the logical file.
 pub(crate) struct Place {
     pub window: usize,
     pub file_offset: u64,
@@ -20,7 +20,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    /// How far it is into its block.
+    /// The byte's offset within its aligned block.
     pub fn lead(&self) -> usize {
         (self.file_offset % ALIGN as u64) as usize
     }
@@ -28,7 +28,7 @@ impl Place {
 
 pub(crate) struct Windows {
     windows: Vec<Window>,
-    /// Whether the blocks of some file are not blocks of the run.
+    /// Whether some window is misaligned, so that its file's blocks do not line up with the logical file's.
     skewed: bool,
 }
 
@@ -76,7 +76,7 @@ impl Windows {
         (in_one || !self.skewed).then(|| place.lead())
     }
 
-    /// The room that a slot needs besides the bytes, for any read that starts a block of the run.
+    /// The extra slot capacity that a read at any aligned logical offset may need for padding.
     pub fn margin(&self) -> usize {
         match self.windows.len() {
             1 => self.locate(0).lead(),

@@ -38,9 +38,10 @@ pub fn set_sparse(file: &File, is_sparse: bool) -> io::Result<()> {
     if status == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Has the system's cache let go of the file at `path`, so that unbuffered reads of it can overlap.
+/// Evicts the file at `path` from the system's file cache, so that unbuffered reads of it can run
+/// concurrently.
 ///
-/// A file system does that when a file is opened unbuffered while nobody has it open otherwise.
+/// It works by opening the file unbuffered, which purges the cache if no other handle has the file open.
 pub fn purge_cache(path: &Path) {
     _ = File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path);
 }

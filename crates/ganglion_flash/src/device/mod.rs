@@ -1,6 +1,6 @@
-//! The back ends: things that take transfers, and give them back finished.
+//! The I/O back ends, which take transfers and return them finished.
 //!
-//! A device can wrap another, as [`Shuffle`] and [`Simulated`] do, to change when its transfers land.
+//! A device can wrap another, as [`Shuffle`] and [`Simulated`] do, to change when its transfers complete.
 
 mod shuffle;
 mod simulated;
@@ -21,8 +21,8 @@ pub(crate) use transfer::Transfer;
 use crate::source::Source;
 use crate::{Backend, Fallback, Options};
 
-/// Carries out transfers. It is never given more at a time than the depth that it was made for, so
-/// it needs to allocate nothing after that.
+/// Carries out transfers. A device never holds more of them than the depth that it was created with, so
+/// it need not allocate after construction.
 pub(crate) trait Device: Send + Sync {
     /// Queues a transfer.
     fn submit(&mut self, transfer: Transfer);
@@ -33,17 +33,17 @@ pub(crate) trait Device: Send + Sync {
     /// A finished transfer, if there is one.
     fn poll(&mut self) -> Option<Transfer>;
 
-    /// Blocks until a transfer finishes, unless the device holds none. All have been flushed.
+    /// Blocks until a transfer finishes, or returns `None` if there is none. The caller must have flushed.
     fn wait(&mut self) -> Option<Transfer>;
 
-    /// How many transfers have landed later than a simulation called for.
+    /// How many transfers have completed later than a simulation called for.
     fn late_reads(&self) -> u64 {
         0
     }
 }
 
-/// The device that `options` ask for, and which back end it turned out to be. There is a source for
-/// each window.
+/// Opens the device that `options` ask for, and returns it with the back end that was chosen. `sources`
+/// has one entry per window.
 pub(crate) fn open(
     sources: &Arc<[Source]>,
     options: &Options,

@@ -1,7 +1,7 @@
-//! A device that lands reads out of order, even on storage that never would.
+//! A device for tests that completes reads out of order, even on storage that never would.
 //!
-//! Even a poll waits for all that was started, and the choice is made among transfers sorted by
-//! offset, so what lands when follows from the seed and the calls, not from the disk.
+//! Even a poll waits for all started transfers, and the random choice is made among transfers sorted by
+//! offset. The completion order therefore depends only on the seed and the calls, not on the disk.
 
 use super::{Device, Transfer};
 use crate::random::Random;

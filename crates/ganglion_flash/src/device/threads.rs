@@ -1,4 +1,4 @@
-//! The back end that works everywhere: a few threads that block, so that the caller need not.
+//! The portable back end: a few reader threads make blocking reads, so that the caller need not block.
 
 use std::io;
 use std::sync::Arc;
@@ -98,7 +98,7 @@ impl Drop for Reader {
     }
 }
 
-/// Pins the calling thread. One that the system will not pin still reads.
+/// Pins the calling thread to `core`. A failure is ignored, since an unpinned thread can still read.
 #[cfg(any(target_os = "linux", target_os = "android"))]
 fn keep_to(core: usize) {
     use rustix::thread::{CpuSet, sched_setaffinity};

@@ -1,13 +1,13 @@
-//! One read in progress, and the rules for going on with it.
+//! The state of one read in progress, shared by all back ends.
 //!
-//! A transfer covers the aligned blocks around the wanted bytes, one piece at a time. A device
-//! only asks for the next piece and reports what came of it, so long reads, short reads,
-//! interruptions and the end of the file mean the same on all of them.
+//! A transfer reads the aligned blocks around the wanted bytes, one piece at a time. A device only asks
+//! for the next piece and reports the result, so every back end handles long reads, short reads,
+//! interruptions and the end of the file in the same way.
 //!
-//! One that spans windows is a leg in each. Where their blocks do not line up, a leg is read into
-//! the first free block of the buffer and then moved down to the bytes before it. A buffer with a
-//! block to spare always has such a block, so a leg that does not fit is cut short, and another
-//! follows.
+//! A transfer that spans windows is split into *legs*, one per window. Where the windows' blocks do not
+//! line up, a leg is read into the first free block of the buffer and then moved down to join the bytes
+//! before it. A buffer with one spare block always has such a free block, so a leg that does not fit is
+//! shortened, and another leg reads the rest.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -20,9 +20,9 @@ use crate::{ALIGN, Landed};
 
 pub(crate) struct Transfer {
     pub id: u64,
-    /// For a device that wraps another to know the transfer by, since ids need not differ.
+    /// A sequence number by which a wrapping device identifies the transfer, since ids need not be unique.
     pub ticket: u64,
-    /// Whether it is one part of a [gather](crate::gather), whose number its id then is.
+    /// Whether this is one part of a [gather](crate::gather). If so, `id` is the gather's index.
     pub is_part: bool,
     buffer: Buffer,
     windows: Arc<Windows>,
@@ -48,8 +48,8 @@ struct Leg {
 }
 
 impl Transfer {
-    /// A transfer of `len` bytes at `offset` in `windows`, into a buffer that has room for them and
-    /// for their [lead](Windows::lead), or else for a block more.
+    /// A transfer of `len` bytes at `offset` in `windows`. The buffer must have room for those bytes
+    /// plus their [lead](Windows::lead), or plus a whole block if `lead` returns `None`.
     pub fn new(id: u64, windows: Arc<Windows>, offset: u64, len: usize, buffer: Buffer) -> Self {
         let lead = windows.lead(offset, len).unwrap_or(0);
         let mut transfer = Self {
@@ -92,7 +92,7 @@ impl Transfer {
             .next_multiple_of(ALIGN as u64)
     }
 
-    /// Takes in what came of reading the piece.
+    /// Records the result of reading the current piece.
     pub fn advance(&mut self, outcome: io::Result<usize>, direct: bool) {
         match outcome {
             Ok(count) => self.fill(count, direct),
@@ -113,7 +113,7 @@ impl Transfer {
         self.bytes_read
     }
 
-    /// Lets go of the buffer, which is a part of another.
+    /// Finishes one part of a gather, dropping its share of the slot's buffer.
     pub fn into_result(self) -> io::Result<()> {
         self.error.map_or(Ok(()), Err)
     }
@@ -145,7 +145,7 @@ impl Transfer {
         }
     }
 
-    /// Plans to read what fits of the rest into the buffer from `start`, which is aligned.
+    /// Starts the next leg: as many remaining bytes as fit in the buffer from `start`, which is aligned.
     fn begin_leg(&mut self, start: usize) {
         let place = self.windows.locate(self.rest.start);
         let first = start + place.lead();

@@ -31,7 +31,7 @@ pub(super) struct Ring {
     /// The tags of the batch that is being flushed, in order.
     batch: Vec<usize>,
     finished: VecDeque<Transfer>,
-    /// Set when the kernel refused a batch. The ring then holds stale entries, and must never be
+    /// Set when the kernel rejected a batch. The ring then holds stale entries, and must never be
     /// entered again.
     broken: Option<Errno>,
 }
@@ -110,7 +110,7 @@ impl Ring {
         }
     }
 
-    /// Takes in every completion. A transfer with more to read goes back into the queue.
+    /// Processes every completion. A transfer with more to read goes back into the queue.
     fn reap(&mut self) {
         for completion in self.ring.completion() {
             let tag = completion.user_data() as usize;

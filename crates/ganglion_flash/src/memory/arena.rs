@@ -1,4 +1,4 @@
-//! Slots whose pages, and whose address space, come and go with them.
+//! The slot allocator, which maps and releases memory as slots are created and dropped.
 
 #![expect(unsafe_code, reason = "a claim owns a range of a raw mapping")]
 
@@ -15,12 +15,12 @@ use super::{HUGE_PAGE, REGION};
 /// A larger slot gets a mapping of its own, since it could leave much of a region unused.
 const LARGEST_IN_REGION: usize = REGION / 4;
 
-/// The source of [`Slot`]s. Clones share one arena, which lives as long as any of its slots.
+/// The allocator of [`Slot`]s. Clones share one arena, which lives as long as any of its slots.
 ///
-/// It never has more memory resident than [`live_bytes`](Self::live_bytes) plus
-/// [`SLACK_BYTES`](Self::SLACK_BYTES). It maps address space as slots are asked for, 64 MiB at a
-/// time unless it is [expecting](Self::expecting) more, and unmaps each such region once it is empty.
-/// What a slot releases can serve any size.
+/// Its resident memory never exceeds [`live_bytes`](Self::live_bytes) plus
+/// [`SLACK_BYTES`](Self::SLACK_BYTES). It maps address space on demand, in regions of 64 MiB unless it
+/// is [expecting](Self::expecting) more, and unmaps each region once it is empty. Freed space can be
+/// reused for slots of any size.
 #[derive(Clone, Default)]
 pub struct Arena {
     state: Arc<Mutex<State>>,
@@ -33,25 +33,26 @@ struct State {
 }
 
 impl Arena {
-    /// The most that is resident outside live slots: the rest of the huge page that is being filled.
+    /// The maximum resident memory outside live slots: the rest of the huge page that is being filled.
     pub const SLACK_BYTES: usize = HUGE_PAGE;
 
-    /// The most heap that one live slot costs: its record, with the two counts of an `Arc`, and the
+    /// The maximum heap overhead of one live slot: its record, with the two counts of an `Arc`, and the
     /// record of the free range that may follow it.
     pub const SLOT_RECORD_BYTES: usize = size_of::<([usize; 2], Claim)>() + FreeList::RANGE_BYTES;
 
-    /// An arena that maps address space for this many `bytes` in few pieces, of up to 1 GiB.
+    /// An arena that expects to hold this many `bytes`, and so maps a few large regions, of up to 1 GiB each.
     ///
-    /// The end of each piece gets small pages, and a read into those takes one of the device's segments
-    /// for every page. A few such slots can fill its queue.
+    /// Fewer regions make reads faster. The end of each region gets small pages, and a read into those
+    /// uses one of the device's scatter-gather segments per page, so a few such slots can fill the
+    /// device's queue.
     pub fn expecting(bytes: usize) -> Self {
         let arena = Self::default();
         arena.lock().regions.expected_bytes = bytes;
         arena
     }
 
-    /// An empty slot of `bytes` rounded up to whole pages, or `None` if address space has run out,
-    /// or on Windows the memory that can be committed.
+    /// Allocates an empty slot of `bytes`, rounded up to whole pages. Returns `None` if address space
+    /// has run out or, on Windows, if no more memory can be committed.
     pub fn slot(&self, bytes: usize) -> Option<Slot> {
         let len = bytes.max(1).checked_next_multiple_of(page_size())?;
         let mut state = self.lock();
@@ -75,8 +76,8 @@ impl Arena {
         Some(Slot::new(Claim { arena: self.clone(), start, len, place }))
     }
 
-    /// Says that all its slots are about to be dropped. Their memory then returns a region at a time,
-    /// which is much quicker than splitting huge pages for each.
+    /// Tells the arena that all its slots are about to be dropped. Their memory is then released a
+    /// region at a time, which is much quicker than splitting huge pages for each slot.
     pub fn close(&self) {
         self.lock().regions.is_closing = true;
     }
@@ -97,7 +98,7 @@ impl fmt::Debug for Arena {
     }
 }
 
-/// The sole right to some of the arena's bytes. Dropping it releases them.
+/// Exclusive ownership of a range of the arena's memory. Dropping it releases the range.
 pub(super) struct Claim {
     arena: Arena,
     start: *mut u8,

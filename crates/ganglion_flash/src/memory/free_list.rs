@@ -13,12 +13,12 @@ pub(super) struct FreeList {
 }
 
 impl FreeList {
-    /// The most heap that one range takes. It is in both trees, whose nodes are more than a third
+    /// The maximum heap overhead of one range. It is in both trees, whose nodes are more than a third
     /// full even when their links are counted.
     pub const RANGE_BYTES: usize = 2 * 3 * size_of::<(usize, usize)>();
 
-    /// Takes `len` from the start of the shortest range that has that much. Of equals it is the
-    /// lowest, so that the highest are left to join up.
+    /// Takes `len` bytes from the start of the shortest range that is long enough. Ties go to the
+    /// lowest address, so that the highest ranges are left to coalesce.
     pub fn take(&mut self, len: usize) -> Option<Range<usize>> {
         let &(available, start) = self.by_len.range((len, 0)..).next()?;
         self.remove(start..start + available);
@@ -41,7 +41,7 @@ impl FreeList {
         joined
     }
 
-    /// Forgets one of its ranges.
+    /// Removes a range that is in the list.
     pub fn remove(&mut self, range: Range<usize>) {
         self.by_start.remove(&range.start);
         self.by_len.remove(&(range.len(), range.start));

@@ -1,4 +1,4 @@
-//! An anonymous mapping, and what each Unix calls the few things that we ask of it.
+//! An anonymous memory mapping on Unix, with each system's calls for huge pages, prefaulting and discarding.
 
 #![expect(unsafe_code, reason = "discarding pages changes memory behind the compiler's back")]
 
@@ -39,7 +39,7 @@ impl Mapping {
         self.map.as_mut_ptr().wrapping_add(self.padding + offset)
     }
 
-    /// Makes `range` usable, which all of the mapping is already.
+    /// Does nothing: on Unix the whole mapping is usable without being committed.
     pub fn commit(&self, _range: Range<usize>) -> io::Result<()> {
         Ok(())
     }
@@ -47,9 +47,9 @@ impl Mapping {
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 impl Mapping {
-    /// Allows or forbids huge pages in `range`. Only allowing is optional: if forbidding fails
-    /// because the process may not split its mappings any further, it is applied to all of this
-    /// one, which needs no split.
+    /// Allows or forbids huge pages in `range`. Allowing may fail harmlessly, but forbidding must take
+    /// effect. If it fails because the process may not split its mappings any further, huge pages are
+    /// forbidden in this whole mapping, which needs no split.
     pub fn advise_huge(&self, range: Range<usize>, huge: bool) {
         let advice = if huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         if !self.hint(advice, range) && !huge {
@@ -76,8 +76,8 @@ impl Mapping {
     ///
     /// `range` is whole pages of this mapping, and nothing refers to them.
     pub unsafe fn discard(&self, range: Range<usize>) {
-        // A huge page that is partly unmapped stays allocated until memory runs short. Calling a
-        // part of it cold has the kernel split it now.
+        // A huge page that is partly unmapped stays allocated until memory runs short. `MADV_COLD` on a
+        // part of it makes the kernel split it now.
         for edge in [range.start, range.end - page_size()] {
             self.hint(Advice::LinuxCold, edge..edge + page_size());
         }

@@ -1,7 +1,8 @@
-//! Memory that comes from the system and really goes back to it.
+//! Memory that is mapped directly from the system, and returned to it when freed.
 //!
-//! An allocator may keep what is freed, and the kernel may fill in what was never touched. A budget
-//! can rely on neither, so large buffers are mapped here, where both are under control.
+//! A heap allocator may keep freed memory, and the kernel may make untouched pages resident to form
+//! huge pages. Either would break a memory budget, so large buffers are mapped here, where both are
+//! under control.
 
 mod arena;
 mod free_list;
@@ -11,8 +12,8 @@ mod pages;
 mod regions;
 mod slot;
 
-/// All that the arena and its slots synchronise through. `tests/interleavings` compiles them over a
-/// model checker's versions of these.
+/// The only synchronisation primitives that the arena and its slots use. `tests/interleavings` replaces
+/// them with a model checker's versions.
 mod sync {
     pub use std::sync::{Arc, Mutex, MutexGuard};
 }
@@ -25,5 +26,5 @@ pub use slot::{Buffer, Lease, Slot};
 /// The size of a transparent huge page where ordinary pages are 4 KiB.
 const HUGE_PAGE: usize = 2 << 20;
 
-/// How much address space an arena maps at a time: little beside a budget, and much beside a slot.
+/// How much address space an arena maps at a time: small compared with a budget, large compared with a slot.
 const REGION: usize = 32 * HUGE_PAGE;

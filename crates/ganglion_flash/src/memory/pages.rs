@@ -1,4 +1,4 @@
-//! A buffer with a mapping to itself, so that dropping it is the same as giving it back.
+//! A buffer with its own mapping, so that dropping it returns the memory to the system.
 
 #![expect(unsafe_code, reason = "the buffer is a view of a raw mapping")]
 
@@ -10,15 +10,15 @@ use super::mapping::Mapping;
 
 /// Zeroed, page-aligned bytes for KV pages and scratch.
 ///
-/// They cost memory once they are touched, never more than their length rounded up to whole pages,
-/// and it returns to the system when they are dropped.
+/// Pages become resident when they are touched, and return to the system when the buffer is dropped.
+/// The buffer never costs more than its length rounded up to whole pages.
 pub struct Pages {
     mapping: Mapping,
     len: usize,
 }
 
 impl Pages {
-    /// Maps `bytes` zeros, which may be none.
+    /// Maps a zeroed buffer of `bytes`, which may be 0.
     pub fn new(bytes: usize) -> io::Result<Self> {
         let mapping = Mapping::new(bytes)?;
         mapping.commit(0..bytes)?;
@@ -28,7 +28,7 @@ impl Pages {
         Ok(Self { mapping, len: bytes })
     }
 
-    /// Cuts it into ranges that threads can [populate](Self::populate) side by side.
+    /// Splits the buffer into ranges that threads can [populate](Self::populate) in parallel.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (len, step) = (self.len, if self.len < HUGE_PAGE { HUGE_PAGE / 8 } else { HUGE_PAGE });
         (0..len).step_by(step).map(move |start| start..len.min(start + step))

@@ -1,11 +1,12 @@
-//! The mappings that slots share, each of which exists only while it holds one.
+//! Regions: the large mappings that slots are allocated from. A region is unmapped when its last slot
+//! is freed.
 //!
-//! Huge pages make reads cheaper to submit and weights cheaper to walk, but the kernel will round
-//! any touched page up to one, and `khugepaged` will fill a hole back in to make one. So a region is
-//! seen as blocks of 2 MiB, and a block may be huge only while none of it is free. The exception is
-//! the one block that is being filled from its start: it must be huge before its first touch, or it
-//! would get small pages. Advice is given for whole blocks, so the kernel keeps one memory area per
-//! block at worst.
+//! Huge pages make reads cheaper to submit and weights faster to scan, but they can waste memory: the
+//! kernel rounds any touched page up to a huge page, and `khugepaged` fills a hole back in to make one.
+//! So a region is treated as blocks of 2 MiB, and a block may be huge only while none of it is free.
+//! The exception is the one block that is being filled from its start: it must be huge before its first
+//! touch, or it would get small pages. Advice is given for whole blocks, so the kernel keeps one memory
+//! area per block at worst.
 
 #![expect(unsafe_code, reason = "the free list knows when a range's pages can be discarded")]
 
@@ -27,7 +28,7 @@ pub(super) struct Regions {
     mappings: Vec<Option<(Mapping, usize)>>,
     /// Until this much is mapped, regions are as large as they can be.
     pub expected_bytes: usize,
-    /// Whether pages are left to go with their region.
+    /// Whether to skip discarding a released slot's pages, because its region is about to be unmapped.
     pub is_closing: bool,
     free: FreeList,
     /// The free end of the block that is being filled. Nothing else that is free may be resident.
@@ -79,7 +80,7 @@ impl Regions {
         )
     }
 
-    /// Fills the lowest vacancy, so that offsets grow no further than address space does.
+    /// Maps a new region at the lowest unused index, so that offsets grow no further than address space does.
     fn map_region(&mut self) -> Option<()> {
         let mapped: usize = self.mappings.iter().flatten().map(|&(_, len)| len).sum();
         let len = self.expected_bytes.saturating_sub(mapped).clamp(REGION, LARGEST_REGION);
@@ -94,7 +95,7 @@ impl Regions {
         Some(())
     }
 
-    /// Allows them in the blocks that `range`, which was just taken, has filled or begun to fill.
+    /// Allows huge pages in the blocks that `range`, which was just taken, has filled or begun to fill.
     fn allow_huge_pages(&mut self, range: &Range<usize>) {
         let mut huge = blocks(range);
         let (last_block, rest) = (huge.end - HUGE_PAGE, range.end..huge.end);

@@ -29,7 +29,7 @@ impl Slot {
         self.view.claim.len()
     }
 
-    /// Exactly the bytes that the last read asked for: none if it failed, or there has been none.
+    /// Exactly the bytes that the last read asked for. Empty if that read failed, or before the first read.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.view
@@ -47,8 +47,8 @@ impl Slot {
         Arc::strong_count(&self.view.claim) > 1
     }
 
-    /// Turns the slot into plain memory that starts with its [`bytes`](Self::bytes), unless it is
-    /// leased.
+    /// Converts the slot into a writable buffer that starts with its [`bytes`](Self::bytes). Returns
+    /// the slot as the error if it is leased.
     pub fn into_memory(self) -> Result<Buffer, Self> {
         let filled = self.view.filled.clone();
         let mut buffer = self.into_buffer()?;
@@ -58,11 +58,11 @@ impl Slot {
         Ok(buffer)
     }
 
-    /// All of the slot's memory, for writing. The first `len` of it become its [`bytes`](Self::bytes).
+    /// Returns all of the slot's memory for writing. The first `len` bytes become its [`bytes`](Self::bytes).
     ///
     /// # Panics
     ///
-    /// If it is leased, or is smaller than that.
+    /// If the slot is leased, or its capacity is less than `len`.
     pub fn rewrite(&mut self, len: usize) -> &mut [u8] {
         let claim = Arc::get_mut(&mut self.view.claim).expect("a leased slot is never written");
         assert!(len <= claim.len());
@@ -74,7 +74,7 @@ impl Slot {
 
     /// Takes the slot for writing, unless it is leased.
     pub(crate) fn into_buffer(mut self) -> Result<Buffer, Self> {
-        // Unlike a look at the count, this orders the last lease's reads before our writes.
+        // Unlike `Arc::strong_count`, `get_mut` orders the last lease's reads before our writes.
         match Arc::get_mut(&mut self.view.claim) {
             Some(claim) => Ok(Buffer { range: 0..claim.len(), claim: self.view.claim }),
             None => Err(self),
@@ -126,10 +126,10 @@ impl fmt::Debug for Lease {
     }
 }
 
-/// A slot's memory, or a part of that, for its one owner to write.
+/// Exclusive, writable access to all or part of a slot's memory.
 pub struct Buffer {
     claim: Arc<Claim>,
-    /// Inside the claim, and apart from that of any other buffer.
+    /// Inside the claim, and disjoint from every other buffer's range.
     range: Range<usize>,
 }
 
@@ -162,7 +162,8 @@ impl fmt::Debug for Buffer {
 }
 
 impl Buffer {
-    /// Gives up all before the end of `part`, and returns that part. It counts from the slot's start.
+    /// Returns `part` as its own buffer, and keeps only what follows it. `part` is relative to the
+    /// slot's start.
     pub(crate) fn split_off(&mut self, part: Range<usize>) -> Self {
         assert!(
             self.range.start <= part.start && part.start <= part.end && part.end <= self.range.end

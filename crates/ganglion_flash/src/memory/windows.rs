@@ -51,7 +51,7 @@ impl Mapping {
         Ok(())
     }
 
-    /// Large pages take a privilege, and cannot be given back in part.
+    /// Does nothing: large pages need a privilege on Windows, and cannot be partly released.
     pub fn advise_huge(&self, _range: Range<usize>, _huge: bool) {}
 
     pub fn populate(&self, _range: Range<usize>) {}

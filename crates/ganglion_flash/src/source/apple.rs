@@ -9,11 +9,11 @@ pub fn open_buffered(file: &File) -> io::Result<File> {
     file.try_clone()
 }
 
-/// Also says whether the system vouches that reads will bypass the page cache.
+/// Also returns whether the system guarantees that reads will bypass the page cache.
 #[cfg(target_vendor = "apple")]
 pub fn open_direct(file: &File) -> io::Result<(File, bool)> {
-    // Where the caller's description has to be shared, the flag changes the speed of its reads and
-    // not their rules.
+    // If the file cannot be reopened, the caller's open file description is shared. `F_NOCACHE` then
+    // changes the speed of the caller's reads, but imposes no alignment on them.
     let file = reopen(file).or_else(|_| file.try_clone())?;
     rustix::fs::fcntl_nocache(&file, true)?;
     Ok((file, true))

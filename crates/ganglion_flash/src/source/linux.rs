@@ -21,15 +21,15 @@ pub fn open_buffered(file: &File) -> io::Result<File> {
     Ok(without_read_ahead(file))
 }
 
-/// Also says whether the system vouches that reads will bypass the page cache.
+/// Also returns whether the system guarantees that reads will bypass the page cache.
 pub fn open_direct(file: &File) -> io::Result<(File, bool)> {
     let unsupported = |message| Err(io::Error::new(io::ErrorKind::Unsupported, message));
     if fstatfs(file).is_ok_and(|system| system.f_type as u32 == TMPFS_MAGIC) {
-        return unsupported("the file is on tmpfs, which is memory already");
+        return unsupported("the file is on tmpfs, which is already in memory");
     }
     let supported = supports_direct(file);
     if supported == Some(false) {
-        return unsupported("the file system does not offer it for this file");
+        return unsupported("the file system does not support it for this file");
     }
     Ok((without_read_ahead(reopen(file, OFlags::DIRECT)?), supported == Some(true)))
 }
@@ -52,7 +52,7 @@ fn without_read_ahead(file: File) -> File {
     file
 }
 
-/// What the file system says of direct I/O on this file. Before Linux 6.1, it says nothing.
+/// Whether the file system supports direct I/O on this file. Always `None` before Linux 6.1.
 #[cfg(target_os = "linux")]
 fn supports_direct(file: &File) -> Option<bool> {
     use rustix::fs::{AtFlags, StatxFlags, statx};
@@ -62,7 +62,7 @@ fn supports_direct(file: &File) -> Option<bool> {
     answered.then_some(status.stx_dio_offset_align != 0)
 }
 
-/// Before Android 11, asking kills the process.
+/// Always unknown, because calling `statx` kills the process before Android 11.
 #[cfg(target_os = "android")]
 fn supports_direct(_file: &File) -> Option<bool> {
     None

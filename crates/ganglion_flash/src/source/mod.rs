@@ -1,8 +1,8 @@
 //! The file, opened so that reading it leaves nothing in the page cache.
 //!
-//! Direct I/O does that by itself, but it can be refused, be quietly buffered, or even report
-//! success and deliver nothing. So it is tried on one block before it is used, and unless the
-//! system vouches for it, reads are small and their pages are evicted as soon as they are copied.
+//! Direct I/O does that by itself, but it can be rejected, be silently buffered, or even report success
+//! and deliver nothing. So it is tested on one block before it is used. Unless the system confirms that
+//! reads are direct, they are kept small and their pages are evicted as soon as they are copied.
 
 #[cfg_attr(any(target_os = "linux", target_os = "android"), path = "linux.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
@@ -16,12 +16,14 @@ use std::sync::Arc;
 use crate::retry::retrying;
 use crate::{ALIGN, FileStamp, Pages, page_size};
 
-/// Whether direct reads of a file take turns once it has been read through the cache. Windows caches
-/// a file by mapping it, serializes unbuffered reads of a mapped file, and goes on doing so for
-/// handles that were opened in that time: see <https://github.com/Helldez/BigMoeOnEdge/pull/185>.
+/// Whether this system serializes direct reads of a file once it has been read through the cache.
+///
+/// Windows caches a file by mapping it, serializes unbuffered reads of a mapped file, and goes on doing
+/// so for handles that were opened in that time: see
+/// <https://github.com/Helldez/BigMoeOnEdge/pull/185>.
 pub const CACHE_SERIALIZES_DIRECT_READS: bool = cfg!(windows);
 
-/// The most that one call reads: enough to saturate a drive, without pinning a whole model's pages.
+/// The maximum size of one read call: enough to saturate a drive, without pinning a whole model's pages.
 const DIRECT_PIECE_BYTES: usize = 16 << 20;
 /// The same for a read that may pass through the page cache, where it counts against the budget.
 const CACHED_PIECE_BYTES: usize = 1 << 20;
@@ -45,7 +47,8 @@ impl Source {
         Ok(Self { file: os::open_buffered(file)?, mode: Mode::Buffered })
     }
 
-    /// The same file for direct reads, if a trial read of the block at `offset` is right.
+    /// Reopens the file for direct I/O. Fails unless a trial read of the block at `offset` returns the
+    /// right bytes.
     pub fn to_direct(&self, offset: u64) -> io::Result<Self> {
         self.probe_direct(offset, !CACHE_SERIALIZES_DIRECT_READS)
     }
@@ -70,7 +73,8 @@ impl Source {
         Ok(direct)
     }
 
-    /// Handles for another reader. Only on Windows do reads through one handle take turns.
+    /// The handles for another reader thread. They are duplicated on Windows, which serializes reads
+    /// per handle.
     pub fn for_another_reader(sources: &Arc<[Self]>) -> io::Result<Arc<[Self]>> {
         #[cfg(windows)]
         let again = |it: &Self| Ok(Self { file: os::duplicate(&it.file, it.is_direct())?, ..*it });
@@ -88,12 +92,12 @@ impl Source {
         FileStamp::of(&self.file).ok()
     }
 
-    /// The most that one call should read.
+    /// The maximum bytes that one call should read.
     pub fn piece_bytes(&self) -> usize {
         if self.mode == Mode::Direct { DIRECT_PIECE_BYTES } else { CACHED_PIECE_BYTES }
     }
 
-    /// The most page cache that one call occupies.
+    /// The maximum bytes of page cache that one call occupies.
     pub fn page_cache_bytes(&self) -> usize {
         if self.mode == Mode::Direct { 0 } else { CACHED_PIECE_BYTES + page_size() }
     }

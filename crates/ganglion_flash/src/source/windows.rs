@@ -1,5 +1,5 @@
-//! Windows: `FILE_FLAG_NO_BUFFERING`, and a handle for each reader, since reads through one handle
-//! take turns.
+//! Windows: `FILE_FLAG_NO_BUFFERING`, and a handle for each reader, since reads through one handle are
+//! serialized.
 
 #![expect(unsafe_code, reason = "the standard library cannot reopen a handle")]
 
@@ -18,7 +18,7 @@ pub fn open_buffered(file: &File) -> io::Result<File> {
     duplicate(file, false).or_else(|_| file.try_clone())
 }
 
-/// Also says whether the system vouches that reads will bypass the page cache.
+/// Also returns whether the system guarantees that reads will bypass the page cache.
 pub fn open_direct(file: &File) -> io::Result<(File, bool)> {
     Ok((duplicate(file, true)?, true))
 }

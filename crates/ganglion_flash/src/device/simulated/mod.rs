@@ -1,8 +1,8 @@
 //! A device that is as slow as a [`FlashModel`] says.
 //!
-//! The real device reads the bytes at once. Each transfer is then held until the model's one queue
-//! would have delivered it. Nothing can be made faster, so one that the real device has not
-//! finished when it is due, and wanted, lands late and is counted.
+//! The real device reads the bytes at once. Each transfer is then held until the model's single queue
+//! would have delivered it. The simulation cannot speed a read up: if the caller asks for a transfer
+//! that is due and the real device has not finished it, it completes late and is counted.
 
 #[cfg(test)]
 mod tests;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::{Device, Transfer};
 use crate::FlashModel;
 
-/// The time since some start, and a way to let it pass.
+/// A monotonic clock that can also sleep. Tests substitute a fake one.
 pub(super) trait Clock: Send + Sync {
     fn now(&self) -> Duration;
 
@@ -35,7 +35,7 @@ impl Clock for Instant {
 /// A transfer's place in the queue.
 struct Turn {
     bytes: u64,
-    /// When the model lands it. It is set by the flush.
+    /// When the read completes according to the model. Set by `flush`.
     due: Duration,
     /// The transfer, once the real device has finished it.
     finished: Option<Transfer>,
@@ -51,7 +51,7 @@ pub(super) struct Simulated<C> {
     started: usize,
     /// The ticket of the first turn.
     first_ticket: u64,
-    /// When the model's queue has served all that was flushed.
+    /// When the model's queue will have served every flushed transfer.
     idle_at: Duration,
     late_reads: u64,
 }
@@ -97,7 +97,7 @@ impl<C: Clock> Device for Simulated<C> {
     }
 
     fn poll(&mut self) -> Option<Transfer> {
-        // The clock is read first, so that what is missing afterwards was missing when it was due.
+        // Read the clock before polling, so that a transfer still unfinished after the poll really is late.
         let is_due = self.turns.front()?.due <= self.clock.now();
         while let Some(transfer) = self.inner.poll() {
             self.hold(transfer);
