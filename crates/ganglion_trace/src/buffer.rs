@@ -23,14 +23,14 @@ pub(crate) struct Buffer {
     claimed: CachePadded<AtomicUsize>,
     /// How many cells may be claimed for now.
     limit: AtomicUsize,
-    /// When a record first found no room, or 0. All threads stop then, whatever their chunks have
-    /// left, so what came before is whole on every lane.
+    /// The time at which a record first did not fit, or 0. All threads stop then, even if their chunks
+    /// have free cells, so that every lane is complete up to that time.
     full_since: AtomicU64,
 }
 
 impl Buffer {
     pub fn new(mut room: usize) -> Self {
-        // A `ReadId` holds a cell's index in 32 bits. More than can be mapped gets nothing.
+        // A `ReadId` holds a cell's index in 32 bits. If the allocation fails, the buffer is empty.
         let cells: Box<[_]> = filled(&mut room, usize::MAX, usize::MAX);
         let limit = cells.len().min(u32::MAX as usize).into();
         Self { cells, claimed: CachePadded::default(), limit, full_since: 0.into() }
@@ -73,12 +73,12 @@ impl Buffer {
         Some(self.full_since.load(Relaxed)).filter(|&since| since > 0)
     }
 
-    /// Holds back a quarter of the cells until [`release`](Self::release).
+    /// Reserves a quarter of the cells until [`release`](Self::release).
     pub fn hold_back(&self) {
         self.limit.store(self.len() / 4 * 3, Relaxed);
     }
 
-    /// Returns when the other three quarters filled, if they did.
+    /// Frees the reserved quarter. Returns the time at which the rest filled up, if it did.
     pub fn release(&self) -> Option<u64> {
         self.limit.store(self.len(), Relaxed);
         Some(self.full_since.swap(0, Relaxed)).filter(|&since| since > 0)

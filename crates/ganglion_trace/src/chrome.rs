@@ -57,7 +57,7 @@ pub(crate) fn write(log: &Log, out: impl Write) -> io::Result<()> {
     events.close(&other_data(log))
 }
 
-/// The totals, which count what was dropped too.
+/// The run's totals, which include dropped spans.
 fn other_data(log: &Log) -> Value {
     let by_phase = |of: &dyn Fn(Phase) -> Value| json!({ "prefill": of(Phase::Prefill), "decode": of(Phase::Decode) });
     let stalls = by_phase(&|phase| {

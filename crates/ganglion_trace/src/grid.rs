@@ -10,16 +10,16 @@ use crate::summary::Phase;
 pub enum ClusterUse {
     /// In the cache.
     Hit,
-    /// Read, or being read, on a guess.
+    /// Prefetched, or being prefetched.
     Prefetched,
-    /// On flash.
+    /// Only on flash, so it had to be read.
     Miss,
 }
 
 /// By phase, then by [`ClusterUse`].
 type Counts = [[AtomicU32; 3]; 2];
 
-/// More than this cannot be told apart on a page.
+/// More columns than this would be too narrow to see.
 const MOST_COLUMNS: usize = 128;
 
 pub(crate) struct Grid {

@@ -1,5 +1,6 @@
-//! The rows of a timeline. A viewer wants the spans of a lane to nest, which those of a thread do.
-//! Reads and queues' spans need not, so they are dealt out over lanes until none overlap.
+//! Lanes: the rows of a timeline, which Perfetto calls tracks. Viewers require the spans of a lane to
+//! nest. A thread's spans do, but reads and queue spans may overlap, so each goes to the first idle
+//! lane.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -9,7 +10,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::room::filled;
 
-/// What one thread alone writes, on a cache line of its own.
+/// State that only one thread writes, on a cache line of its own.
 #[derive(Default)]
 pub(crate) struct Writer {
     /// The next cell of the chunk that it is filling.

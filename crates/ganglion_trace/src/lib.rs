@@ -1,8 +1,9 @@
-//! What the engine did: traces of when, and [`recording`]s of which clusters.
+//! Traces, which show when the engine read, computed and waited, and [`recording`]s, which list the
+//! clusters that each token needed.
 //!
-//! A [`Recorder`] takes spans and counters from any thread into memory of a fixed size. It writes
-//! them as JSON for [Perfetto](https://ui.perfetto.dev), or, with the default feature `figures`, as
-//! a report in one HTML page.
+//! A [`Recorder`] collects spans and counters from any thread in a fixed-size buffer. It writes them as
+//! JSON for [Perfetto](https://ui.perfetto.dev), or, with the default feature `figures`, as a report in
+//! one HTML page.
 //!
 //! ```
 //! use ganglion_trace::{Phase, Recorder, span, stall};
@@ -54,6 +55,6 @@ pub use recorder::Recorder;
 pub use span::Span;
 pub use summary::Phase;
 
-/// For the macros, whose callers need not depend on it.
+/// Re-exported for the macros, so that their callers need not depend on `tracing`.
 #[doc(hidden)]
 pub use tracing as __tracing;

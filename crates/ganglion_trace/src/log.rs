@@ -1,4 +1,4 @@
-//! All that a recorder holds, and how its capacity is shared out.
+//! A recorder's storage, and how its capacity is divided.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -18,7 +18,7 @@ pub(crate) struct Log {
     pub threads: Threads,
     pub queues: DealtLanes,
     pub flash: DealtLanes,
-    /// Records whose thread or site found its table full.
+    /// The number of records dropped because the table of threads or of sites was full.
     untabled: AtomicU64,
     is_prefill: AtomicBool,
     /// `None` inside if there was no room for it.
@@ -26,7 +26,7 @@ pub(crate) struct Log {
     grid_bytes: usize,
     /// Left unallocated, for an export to work in.
     pub export_bytes: usize,
-    /// Locked once for a step or a token, never for a span.
+    /// Locked once per step or token, never for a span.
     summary: Mutex<Summary>,
 }
 
@@ -109,8 +109,7 @@ impl Log {
         cell
     }
 
-    /// A step is recorded when the next begins, after all its spans. So a step that is in the
-    /// buffer is whole.
+    /// A step is recorded when the next begins, after all its spans. So any step in the buffer is complete.
     pub fn step(&self, phase: Phase, rows: usize) {
         let mut summary = self.summary();
         if let Some(step) = summary.step {
@@ -118,7 +117,7 @@ impl Log {
             self.push(site, record);
             summary.steps[step.phase as usize].add(step, record.end);
         }
-        // However long the first prompt is, the first decoded tokens find room.
+        // Reserve room for the first decoded tokens, however long the first prompt is.
         if !summary.has_decoded {
             summary.has_decoded = phase == Phase::Decode;
             match phase {
@@ -187,7 +186,7 @@ impl Log {
         dropped.sum::<u64>() + self.untabled.load(Relaxed)
     }
 
-    /// What the trace lacks, in words, each with the time that it is missing from.
+    /// A message for each kind of data that was dropped, with the time at which dropping began.
     pub fn losses(&self) -> Vec<(u64, String)> {
         let (summary, dropped, full) = (self.summary(), self.dropped(), self.buffer.full_since());
         let last_token = summary.tokens.last().map_or(0, |token| token.at);

@@ -1,7 +1,8 @@
 //! Spans that go to a recorder and to `tracing` at once. These are macros because `tracing` needs
 //! the names of a span and its fields at compile time.
 
-/// Starts a span on the calling thread's lane, and a `tracing` span of the same name and fields.
+/// Starts a span on the calling thread's lane (its row in the timeline), and a `tracing` span of the
+/// same name and fields.
 ///
 /// It takes a [`Recorder`](crate::Recorder), a literal name and up to three `usize` fields. The
 /// `tracing` span has the target `ganglion` and the level `DEBUG`, and does not need the recorder
@@ -18,8 +19,8 @@ macro_rules! span {
     };
 }
 
-/// As [`span!`], on the lane of an XPU queue. Its name is any `&'static str`, and is the field
-/// `queue` of the `tracing` span.
+/// Like [`span!`], but on the lane of an XPU queue (a processor's work queue). The queue's name is any
+/// `&'static str`, and becomes the field `queue` of the `tracing` span.
 ///
 /// ```
 /// # let recorder = ganglion_trace::Recorder::off();
@@ -33,7 +34,7 @@ macro_rules! queue_span {
     }};
 }
 
-/// As [`span!`], for time in which the engine waits. The cause is any `&'static str`, and is the
+/// Like [`span!`], but for time in which the engine waits. The cause is any `&'static str`, and is the
 /// field `cause` of a `tracing` span named `stall`.
 ///
 /// ```
@@ -58,7 +59,7 @@ macro_rules! __begin {
         let recorder = &$recorder;
         let [$($key),*]: [usize; _] = [$($value),*];
         let mut span = recorder.$method($($lead,)* [$((stringify!($key), $key)),*]);
-        // `tracing` would make, move and drop an empty span of its own.
+        // Checking first avoids the cost of creating and dropping a disabled `tracing` span.
         if $crate::__tracing::Level::DEBUG <= $crate::__tracing::metadata::LevelFilter::current() {
             span.__trace($crate::__tracing::debug_span!(
                 target: "ganglion", $name, $($field,)? $($key,)*

@@ -1,4 +1,4 @@
-//! What is kept of an event: four words, so that recording never allocates.
+//! The stored form of an event: four 64-bit words, so that recording never allocates.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ impl Timestamp {
     }
 }
 
-/// A read that a recorder holds, for a span that [follows](crate::Span::follows) it.
+/// Identifies a recorded flash read, so that [`Span::follows`](crate::Span::follows) can link work to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ReadId(u32);
 
@@ -39,16 +39,16 @@ impl ReadId {
 pub(crate) struct Record {
     pub start: u64,
     pub end: u64,
-    /// Among the lanes of its site's kind.
+    /// An index among the lanes of its site's kind.
     pub lane: u16,
     /// A span's arguments, or the two halves of a counter's value.
     pub values: [u32; 3],
     pub follows: ReadId,
 }
 
-/// That leaves 208 days for a start, and as long for a span.
+/// The other 54 bits of a word hold a start time or a duration of up to 208 days.
 const INDEX_BITS: u32 = 10;
-/// The most sites, and the most lanes of a kind.
+/// The maximum number of sites, and of lanes of one kind.
 pub(crate) const MOST_INDICES: usize = (1 << INDEX_BITS) - 1;
 
 impl Record {

@@ -1,4 +1,4 @@
-//! The handle that systems record through. Switched off, each call is one branch.
+//! The handle that systems record through. When it is off, each call costs one branch.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +12,13 @@ use crate::sites::{Kind, Site};
 use crate::span::Span;
 use crate::summary::{Phase, Reads};
 
-/// Records spans and counters from any thread. Clones share one buffer. The default is off.
+/// Records spans and counters from any thread. Clones share one buffer. The default recorder is off.
+/// Recording a span takes no lock and does not allocate.
 ///
-/// A span's `args` are up to three named integers, such as `[("layer", 3)]`, and stop at
-/// `u32::MAX`. The macros [`span!`](crate::span!), [`queue_span!`](crate::queue_span!) and
-/// [`stall!`](crate::stall!) do what the methods of those names do, and tell `tracing` too.
+/// A span's `args` are up to three named integers, such as `[("layer", 3)]`, which saturate at
+/// `u32::MAX`. A *lane* is a row of the timeline, which Perfetto calls a track. The macros
+/// [`span!`](crate::span!), [`queue_span!`](crate::queue_span!) and [`stall!`](crate::stall!) do what
+/// the methods of those names do, and also emit a `tracing` span.
 #[derive(Clone, Default)]
 pub struct Recorder {
     log: Option<Arc<Log>>,
@@ -30,8 +32,9 @@ impl Recorder {
 
     /// A recorder that takes no more than `capacity_bytes` of memory.
     ///
-    /// A span takes 32 bytes. Those that come when there is no room are [counted](Self::dropped)
-    /// and left out. Stall totals, clusters' uses and tokens are kept apart, and go on.
+    /// A span takes 32 bytes. Once the buffer is full, further spans are dropped and
+    /// [counted](Self::dropped). Stall totals, cluster uses and tokens have separate storage, so they
+    /// are still recorded.
     pub fn new(capacity_bytes: usize) -> Self {
         Self { log: Some(Arc::new(Log::new(capacity_bytes))) }
     }
@@ -42,7 +45,7 @@ impl Recorder {
         self.log.is_some()
     }
 
-    /// The present moment, or zero when the recorder is off.
+    /// The current time, or zero when the recorder is off.
     #[inline]
     pub fn now(&self) -> Timestamp {
         Timestamp { nanos: self.log.as_deref().map_or(0, Log::now) }
@@ -80,8 +83,8 @@ impl Recorder {
         self.queue_span(queue, name, args).backdate(start.nanos);
     }
 
-    /// Starts a wait on the calling thread's lane. Waits are summed by cause and phase, so two that
-    /// overlap both count.
+    /// Starts a stall (a wait) on the calling thread's lane. Stalls are summed by cause and phase, so
+    /// two that overlap both count.
     #[inline]
     pub fn stall<const N: usize>(
         &self,
@@ -115,8 +118,8 @@ impl Recorder {
         }
     }
 
-    /// Marks the start of a step of `rows` tokens. It lasts to the end of the last span before the
-    /// next mark, and the stalls, uses and tokens in it count for its `phase`.
+    /// Marks the start of a step of `rows` tokens. The step ends with the last span before the next
+    /// call. Its stalls, cluster uses and tokens count towards `phase`.
     #[inline]
     pub fn step(&self, phase: Phase, rows: usize) {
         if let Some(log) = &self.log {
@@ -124,8 +127,8 @@ impl Recorder {
         }
     }
 
-    /// Marks a token of `sequence`, which added `text` to the reply. `latency` is the time since
-    /// that sequence's last token or, for its first, since it was asked for.
+    /// Records a generated token of `sequence`, which added `text` to the reply. `latency` is the time
+    /// since that sequence's previous token or, for its first token, since the request.
     #[inline]
     pub fn token(&self, sequence: u32, text: &str, latency: Duration) {
         if let Some(log) = &self.log {
@@ -134,14 +137,16 @@ impl Recorder {
         }
     }
 
-    /// Gives the shape of the heat map, with the clusters of the widest layer. The first call holds.
+    /// Sets the size of the cache heat map. `clusters_per_layer` is the count of the widest layer. Only
+    /// the first call has any effect.
     pub fn set_grid(&self, layers: usize, clusters_per_layer: usize) {
         if let Some(log) = &self.log {
             log.set_grid(layers, clusters_per_layer);
         }
     }
 
-    /// Counts a use of a layer's cluster. One outside the [grid](Self::set_grid) is ignored.
+    /// Counts a use of a layer's cluster in the heat map. A cluster outside the [grid](Self::set_grid)
+    /// is ignored.
     #[inline]
     pub fn cluster_use(&self, layer: usize, index: usize, usage: ClusterUse) {
         if let Some(log) = &self.log
@@ -151,7 +156,7 @@ impl Recorder {
         }
     }
 
-    /// Notes the totals so far: the bytes that were read, the prefetches, and those that were wasted.
+    /// Sets the running totals of bytes read, prefetches, and prefetches that were not used.
     #[inline]
     pub fn set_reads(&self, bytes: u64, prefetches: u64, wasted: u64) {
         if let Some(log) = &self.log {
@@ -159,8 +164,8 @@ impl Recorder {
         }
     }
 
-    /// Notes a fact about the run, such as its `model`, `budget`, `policy` or `device`. A key that
-    /// is given again gets the new value. There is room for 32, of 400 bytes each.
+    /// Records a fact about the run, such as its `model`, `budget`, `policy` or `device`. A key that is
+    /// given again gets the new value. Up to 32 keys are kept, and values are truncated to 400 bytes.
     pub fn describe(&self, key: &str, value: impl fmt::Display) {
         if let Some(log) = &self.log {
             let value = value.to_string();
@@ -168,12 +173,12 @@ impl Recorder {
         }
     }
 
-    /// How many spans and counters there was no room for.
+    /// How many spans and counter values were dropped for lack of memory.
     pub fn dropped(&self) -> u64 {
         self.log.as_deref().map_or(0, Log::dropped)
     }
 
-    /// Streams all that has been recorded so far as Chrome trace event JSON.
+    /// Streams everything recorded so far as Chrome trace event JSON.
     ///
     /// The output is buffered here, so `out` can be a bare file.
     pub fn write_chrome(&self, out: impl io::Write) -> io::Result<()> {

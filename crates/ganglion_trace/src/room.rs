@@ -1,4 +1,4 @@
-//! A recorder's tables are cut from its capacity, of which `room` is the bytes that are left.
+//! Allocates a recorder's tables out of its capacity. `room` is the number of bytes still available.
 
 /// Takes up to `bytes` of `room` for as many default values as fit, and no more than `most`.
 pub(crate) fn filled<T: Default>(room: &mut usize, bytes: usize, most: usize) -> Box<[T]> {

@@ -1,4 +1,5 @@
-//! The names that records share. Each place that records is stored once, and known by its index.
+//! Interned call sites. A span's kind, name and argument names are stored once, and records refer to
+//! them by index.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -30,7 +31,7 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    /// Equality, which reads no text if both have it at the same address.
+    /// Equality that compares string addresses first, to avoid reading the text.
     fn is(&self, other: &Self) -> bool {
         let same = |a: &str, b: &str| std::ptr::eq(a, b) || a == b;
         same(self.name, other.name)
@@ -38,7 +39,7 @@ impl Site {
             && self.kind == other.kind
     }
 
-    /// Splits `args` into a site and its values, which stop at `u32::MAX`.
+    /// Splits `args` into a site and its values, which saturate at `u32::MAX`.
     #[inline]
     pub fn new<const N: usize>(
         kind: Kind,
@@ -52,7 +53,7 @@ impl Site {
     }
 }
 
-/// How often, and for how long in all, the engine waited.
+/// The number and total duration of stalls.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Stalled {
     pub times: u64,
@@ -66,7 +67,7 @@ struct Entry {
     stalled: [[AtomicU64; 2]; 2],
 }
 
-/// A hash table that is only added to.
+/// An insert-only hash table.
 pub(crate) struct Sites(Box<[Entry]>);
 
 impl Sites {

@@ -10,8 +10,8 @@ use crate::sites::Site;
 #[must_use = "the span ends when this is dropped"]
 pub struct Span<'a> {
     open: Option<OpenSpan<'a>>,
-    /// The same span for a host's subscriber, which allocates for it anyway. The box keeps this
-    /// guard small when there is none. It also keeps it from being `Send`.
+    /// The matching `tracing` span, if the app has a subscriber, which allocates for it anyway. Boxing
+    /// keeps this guard small otherwise. The field also makes the guard `!Send`.
     traced: Option<Box<EnteredSpan>>,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Span<'a> {
         Self { open, traced: None }
     }
 
-    /// Says that this work needed `read`, which draws an arrow from the one to the other.
+    /// Records that this work needed `read`. Viewers draw an arrow from the read to this span.
     #[inline]
     pub fn follows(mut self, read: ReadId) -> Self {
         if let Some(open) = &mut self.open {

@@ -1,12 +1,11 @@
-//! What is kept once for a step, a token or a run. It has memory of its own, so it stays right when
-//! the spans have filled theirs.
+//! Data kept per step, token or run. It has its own memory, so it stays correct after the span buffer is full.
 
-/// What a step is for.
+/// The phase of inference that a step belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Phase {
-    /// Taking in a prompt.
+    /// Processing a prompt.
     Prefill,
-    /// Writing a reply.
+    /// Generating a reply.
     Decode,
 }
 
@@ -45,7 +44,7 @@ impl Steps {
 pub(crate) struct Reads {
     pub bytes: u64,
     pub prefetches: u64,
-    /// Those that were not needed when their layer came.
+    /// Prefetches that their layer did not use.
     pub wasted: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Trains on the dumps of `benches/t5_activations.py`, and judges on the dumps of another text.
+//! Trains on the dumps of `benches/t5_activations.py`, and evaluates on the dumps of another text.
 //!
 //! ```sh
 //! cargo run --release -p ganglion_train --example dumps -- TRAINING_FOLDER HELD_OUT_FOLDER 0 3 5

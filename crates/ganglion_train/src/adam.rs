@@ -1,4 +1,5 @@
-//! Adam: descent in which each weight's step is scaled by the size of its recent gradients.
+//! The Adam optimizer: gradient descent in which each weight's step is scaled by the size of its recent
+//! gradients.
 
 use crate::{Shape, network::Network};
 
@@ -6,7 +7,7 @@ const MOMENTUM: f32 = 0.9;
 const SQUARES_MOMENTUM: f32 = 0.99;
 /// Gradients are sums over a batch, to which one mistaken sample adds about 1.
 const EPSILON: f32 = 1e-4;
-/// The most that a step moves a whole row of each of the network's parts.
+/// The learning rate of each of the network's four parts, as the maximum distance that a step moves a row.
 const RATES: [f32; 4] = [0.1, 0.01, 0.3, 0.03];
 
 pub struct Adam {
@@ -22,7 +23,7 @@ impl Adam {
         Self { gradient, means, squares, steps: 0 }
     }
 
-    /// Moves `network` against the gradient, at `pace` times the full rates.
+    /// Moves `network` against the gradient, at `pace` times the full learning rates.
     pub fn step(&mut self, network: &mut Network, pace: f32) {
         self.steps = self.steps.saturating_add(1);
         let unbias =

@@ -1,8 +1,8 @@
-//! Trains a small network to say which of a layer's neurons will fire.
+//! Trains a small network to predict which of a layer's neurons will fire.
 //!
-//! [`Samples`] keeps a layer's inputs, and the neurons that each made fire, in a scratch file.
-//! [`train`] streams them, so its memory does not grow with their number. [`Scores`] judge the
-//! [`Predictor`] on samples that it has not seen.
+//! [`Samples`] stores a layer's inputs, and the neurons that fired for each, in a scratch file.
+//! [`train`] streams them, so its memory does not grow with their number. [`Scores`] measures the
+//! [`Predictor`] on held-out samples.
 //!
 //! ```
 //! use ganglion_train::{Options, Samples, Shape, train};

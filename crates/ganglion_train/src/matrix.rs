@@ -7,7 +7,7 @@ use std::{
 
 /// The fewest multiplications that are worth starting a thread for.
 const THREAD_WORK: usize = 1 << 24;
-/// What a thread takes during a product: `matrixmultiply`'s packed panels, and its stack.
+/// The memory that a thread uses during a product: `matrixmultiply`'s packed panels, and its stack.
 pub const THREAD_BYTES: usize = 3 << 19;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,7 +70,7 @@ impl Matrix {
     }
 }
 
-/// How many threads share a product. Each takes whole rows, so their number changes no bit.
+/// How many threads share a product. Each takes whole rows, so the result is bit-identical at any count.
 #[derive(Clone, Copy)]
 pub struct Threads(pub usize);
 

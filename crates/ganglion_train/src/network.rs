@@ -6,14 +6,14 @@ use crate::{
     whitening::Whitening,
 };
 
-/// A hidden unit is `max(value, FLOOR)`, a shifted ReLU. Its value starts with unit variance, so it
-/// starts nearly linear, as the discriminant is.
+/// A hidden unit is `max(value, FLOOR)`, a shifted ReLU. Its value starts with unit variance, so the
+/// unit starts nearly linear, like the discriminant that initializes it.
 const FLOOR: f32 = -3.0;
-/// How much more a missed neuron costs than one predicted in vain. It spends the rank on the scores
-/// near the threshold, which high recall puts at a low probability.
+/// The loss weight of a false negative relative to a false positive. High recall puts the threshold at a
+/// low probability, and this weight focuses the network's capacity on scores near it.
 const MISS_COST: f32 = 7.0;
 
-/// Weights, or something that is kept for each of them.
+/// A network's weights, or values of the same shape, such as gradients and Adam's moments.
 pub struct Network {
     /// Rank × inputs.
     pub first: Matrix,
@@ -23,12 +23,12 @@ pub struct Network {
     pub second_bias: Vec<f32>,
 }
 
-/// What passes through a network, a row for each sample.
+/// A batch's activations and their gradients, one row per sample.
 pub struct Signals {
     pub whitened: Matrix,
     hidden: Matrix,
     hidden_error: Matrix,
-    /// The scores, and then the loss's slope by each.
+    /// The output scores, which are then overwritten with the loss's gradient with respect to them.
     error: Matrix,
 }
 
@@ -84,7 +84,7 @@ impl Network {
         error.add_columns_to(&mut gradient.second_bias);
     }
 
-    /// The same function of raw inputs, with a plain ReLU.
+    /// Converts to an equivalent predictor that takes raw inputs and uses a plain ReLU.
     pub fn into_predictor(self, whitening: &Whitening, threads: Threads) -> Predictor {
         let Self { first, mut first_bias, second, mut second_bias } = self;
         let first = whitening.fold_into(&first, &mut first_bias, threads);
@@ -96,7 +96,7 @@ impl Network {
     }
 }
 
-/// Nearly `1 / (1 + exp(-score))`, in operations that vectorise.
+/// Approximates `1 / (1 + exp(-score))`, in operations that vectorise.
 fn logistic(score: f32) -> f32 {
     let root = 1.0 + score.clamp(-20.0, 20.0) * (-1.0 / 256.0);
     1.0 / (1.0 + (0..8).fold(root, |power, _| power * power))

@@ -17,16 +17,17 @@ pub struct Predictor {
 }
 
 impl Predictor {
-    /// `first` (rank × inputs), `first_bias`, `second` (neurons × rank) and `second_bias`, row-major.
+    /// Returns the weights: `first` (rank × inputs), `first_bias`, `second` (neurons × rank) and
+    /// `second_bias`, row-major.
     pub fn into_parts(self) -> [Vec<f32>; 4] {
         [self.first.values, self.first_bias, self.second.values, self.second_bias]
     }
 
-    /// What it makes of `samples`.
+    /// Runs the predictor on `samples`, and returns the histogram of its scores.
     ///
     /// # Panics
     ///
-    /// If they are of another shape than it was trained on.
+    /// If the samples' shape differs from the shape that it was trained on.
     pub fn scores(&self, samples: &mut Samples, threads: usize) -> Result<Scores> {
         self.scores_of(samples.runs(), samples, Threads(threads))
     }

@@ -1,7 +1,7 @@
 //! A layer's samples, in a scratch file.
 //!
-//! A sample is its input as `f16`, and then a bit for each neuron. They are written and read in
-//! runs, which are long enough for a disk and short enough for a batch to mix many parts of a text.
+//! A sample is its input as `f16`, and then a bit for each neuron. They are written and read in runs,
+//! which are long enough for efficient I/O and short enough for a batch to mix many parts of a text.
 
 use std::{
     io::{Read, Seek, SeekFrom, Write},
@@ -30,12 +30,12 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// What a sample takes on disk.
+    /// The bytes that one sample takes on disk.
     pub fn sample_bytes(self) -> usize {
         self.words() * size_of::<u64>()
     }
 
-    /// What one [`Samples`] holds in memory, page cache included.
+    /// The bytes of memory that one [`Samples`] uses, including the page cache.
     pub fn held_bytes(self) -> usize {
         2 * RUN * self.sample_bytes() + Uncached::WINDOW_BYTES
     }
@@ -49,8 +49,8 @@ impl Shape {
     }
 }
 
-/// A layer's inputs, and the neurons that each made fire. Its file has no name, so nothing can leave
-/// it behind.
+/// A layer's inputs, and the neurons that fired for each. They are stored in an anonymous temporary
+/// file, which is removed even if the process is killed.
 pub struct Samples {
     shape: Shape,
     file: Uncached,
@@ -71,7 +71,7 @@ pub struct Batch {
 }
 
 impl Samples {
-    /// No samples yet, in a file on the disk of `folder`.
+    /// Creates an empty set of samples, with its scratch file in `folder`.
     ///
     /// # Panics
     ///
@@ -117,7 +117,7 @@ impl Samples {
         self.written * RUN + self.pending.len() / self.shape.words()
     }
 
-    /// The neurons that sample `index` made fire. Asking in order is quickest.
+    /// The bit mask of the neurons that fired for sample `index`. Sequential access is fastest.
     ///
     /// # Panics
     ///

@@ -1,4 +1,4 @@
-//! Judging a predictor: how many of the neurons that fire it finds, and how many it asks for.
+//! Evaluating a predictor: its recall, and the share of neurons that it selects.
 
 /// A score is binned by the top bits of its float, which resolve 0.8% of its size.
 const BIN_BITS: u32 = 16;
@@ -16,7 +16,7 @@ pub struct Quality {
     pub true_density: f64,
 }
 
-/// Counts of pairs of a token and a neuron.
+/// Running counts of predicted and fired neurons over many tokens, from which a [`Quality`] is computed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     all: u64,
@@ -38,7 +38,7 @@ impl Tally {
         }
     }
 
-    /// The counts as shares.
+    /// The recall and densities of the tokens counted so far.
     pub fn quality(&self) -> Quality {
         let share = |count: u64| count as f64 / self.all.max(1) as f64;
         let recall = if self.fired == 0 { 1.0 } else { self.found as f64 / self.fired as f64 };
@@ -46,7 +46,7 @@ impl Tally {
     }
 }
 
-/// A histogram of a predictor's scores, from which any threshold can be judged.
+/// A histogram of a predictor's scores, from which the [`Quality`] at any threshold can be computed.
 pub struct Scores {
     /// From the lowest scores up: how many there were, and how many of their neurons fired.
     bins: Vec<[u64; 2]>,
@@ -64,17 +64,17 @@ impl Scores {
         *bin = [bin[0] + 1, bin[1] + u64::from(fired)];
     }
 
-    /// The quality of the predictor as it is.
+    /// The quality at the predictor's own threshold, which is zero.
     pub fn at_threshold(&self) -> Quality {
         self.tally_from(bin_of(0.0)).quality()
     }
 
-    /// Its quality with the highest threshold that reaches `recall` on these very samples.
+    /// The quality at the highest threshold that reaches `recall` on the scored samples.
     pub fn at_recall(&self, recall: f64) -> Quality {
         self.tally_from(self.bin_for(recall)).quality()
     }
 
-    /// That threshold. If no neuron fired there is nothing to go by, and it is 0.
+    /// The highest threshold that reaches `recall`, or 0 if no neuron fired.
     pub(crate) fn threshold_for(&self, recall: f64) -> f32 {
         let key = (self.bin_for(recall) as u32) << (32 - BIN_BITS);
         f32::from_bits(if key & SIGN == 0 { !key } else { key ^ SIGN })

@@ -1,7 +1,7 @@
-//! The weights that training starts from: a linear discriminant of reduced rank.
+//! The initial weights: a reduced-rank linear discriminant.
 //!
-//! Among whitened inputs, the mean of those that fire a neuron points along its gate. The hidden
-//! units take the directions that explain most of these means, which descent would find slowly.
+//! Among whitened inputs, the mean of those that fire a neuron points along its gate row. The hidden
+//! units take the directions that explain most of these means, which gradient descent would find slowly.
 
 use fastrand::Rng;
 
@@ -13,9 +13,9 @@ use crate::{
     whitening::Whitening,
 };
 
-/// Rounds of subspace iteration. Descent makes up for what they leave.
+/// Rounds of subspace iteration. Gradient descent corrects the remaining error.
 const ROUNDS: usize = 6;
-/// Each neuron is taken to have fired, and not fired, on this many more inputs at the mean.
+/// Additive smoothing: each neuron gets this many extra firing and non-firing samples at the mean input.
 const PRIOR: f32 = 8.0;
 
 pub fn discriminant(
@@ -50,11 +50,11 @@ pub fn discriminant(
     }
     threads.multiply(correlations.view(), first.transposed(), second);
     for ((row, bias), &rate) in second.rows_mut().zip(second_bias).zip(&rates) {
-        // It becomes the difference between the means of the inputs that fire and that do not.
+        // The row becomes the difference between the means of the inputs that fire and that do not.
         scale(row, 1.0 / deviation(rate));
         *bias = (rate / (1.0 - rate)).ln() - (0.5 - rate) * dot(row, row);
     }
-    // A unit with no direction left for it would get no gradient either.
+    // A unit whose row is zero would get no gradient, so give it a random direction.
     let spare = first.rows_mut().filter(|row| dot(row, row) == 0.0);
     spare.for_each(|row| point_anywhere(row, random));
     Ok(network)

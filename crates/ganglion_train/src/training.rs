@@ -1,4 +1,5 @@
-//! The steps of training: whiten, start from a discriminant, descend, and choose the threshold.
+//! The steps of training: whiten, initialize from a discriminant, run gradient descent, and choose the
+//! threshold.
 
 use std::ops::Range;
 
@@ -14,22 +15,22 @@ use crate::{
     whitening::Whitening,
 };
 
-/// The fewest samples that [`train`] takes.
+/// The minimum number of samples that [`train`] accepts.
 pub const LEAST_SAMPLES: usize = 1024;
-/// One part in this many is kept back to choose the threshold. It is the end of the text, since
-/// tokens from among the others would share their subjects and flatter the predictor.
+/// One part in this many is held out to choose the threshold. It is the end of the text, because tokens
+/// sampled from the middle would share topics with the training set and overstate the recall.
 const VALIDATION_PARTS: usize = 10;
-/// The share of the steps over which the rates rise. They then fall to zero.
+/// The share of the steps over which the learning rates rise. They then fall to zero.
 const WARM_UP: f32 = 0.03;
 
-/// What to train.
+/// Settings for [`train`].
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     /// The number of hidden units.
     pub rank: usize,
-    /// The share of the neurons that fire which the predictor should find, above 0 and up to 1.
+    /// The target recall: the share of firing neurons to predict, above 0 and at most 1.
     pub recall: f64,
-    /// How often to go through the samples.
+    /// The number of passes over the samples.
     pub epochs: usize,
     /// The same seed gives the same weights, on CPUs with the same vector instructions.
     pub seed: u64,
@@ -38,13 +39,13 @@ pub struct Options {
 }
 
 impl Options {
-    /// The defaults, at a rank.
+    /// The defaults for `rank` hidden units: a recall of 0.95, six epochs, seed 0 and one thread.
     pub fn new(rank: usize) -> Self {
         Self { rank, recall: 0.95, epochs: 6, seed: 0, threads: 1 }
     }
 }
 
-/// The most bytes that [`train`] takes, besides what the samples [hold](Shape::held_bytes).
+/// The maximum bytes of memory that [`train`] uses, in addition to [`Shape::held_bytes`] for the samples.
 pub fn memory_needed(shape: Shape, samples: usize, options: &Options) -> u64 {
     let [inputs, neurons, rank] = [shape.inputs, shape.neurons, options.rank].map(|n| n as u64);
     let network = rank * (inputs + 1) + neurons * (rank + 1);
@@ -56,7 +57,8 @@ pub fn memory_needed(shape: Shape, samples: usize, options: &Options) -> u64 {
     4 * floats + (order + Scores::BYTES + options.threads * THREAD_BYTES) as u64
 }
 
-/// Trains a predictor. It asks `keep_going` before each batch.
+/// Trains a predictor. It calls `keep_going` before each batch, and returns [`Error::Cancelled`] if that
+/// is false.
 ///
 /// # Panics
 ///
@@ -112,10 +114,10 @@ fn descend(
     Ok(())
 }
 
-/// The samples that are learnt from.
+/// The training set: the samples without the validation part.
 pub struct Lessons<'a> {
     samples: &'a mut Samples,
-    /// All of them are full.
+    /// The runs of samples to train on, all of which are full.
     runs: Range<usize>,
     keep_going: &'a dyn Fn() -> bool,
 }

@@ -1,4 +1,4 @@
-//! A change of basis in which the inputs have no mean, no correlation and unit variance.
+//! A change of basis in which the inputs have zero mean, no correlation and unit variance.
 //!
 //! A few directions hold most of a layer's variance, and gradient descent would hardly see the rest.
 
@@ -8,8 +8,8 @@ use crate::{
     training::Lessons,
 };
 
-/// The share of the mean variance that is added to every direction's. It keeps a predictor from
-/// leaning on directions so faint that rounding its input to 8 bits would drown them.
+/// The share of the mean variance that is added to every direction's. It stops a predictor from relying
+/// on directions so faint that rounding its input to 8 bits would erase them.
 const RIDGE: f32 = 1e-3;
 
 /// `x` becomes `transform · (x - mean)`.

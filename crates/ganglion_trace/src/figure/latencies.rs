@@ -9,7 +9,7 @@ use crate::summary::{Phase, Token};
 
 /// With more tokens than this, neighbours share a bar.
 const MOST_BARS: usize = 250;
-/// With no more than this, each is labelled with its text.
+/// With at most this many tokens, each bar is labelled with its text.
 const FEW_TOKENS: usize = 20;
 
 /// The latencies of the decoded tokens, in nanoseconds.

@@ -11,7 +11,7 @@ const COLOURS: usize = 8;
 /// What [`line_plot_svg`] draws.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LinePlot {
-    /// Above the plot.
+    /// The title, shown above the plot.
     pub title: String,
     /// What the horizontal axis measures, with its unit.
     pub x_title: String,
@@ -24,11 +24,11 @@ pub struct LinePlot {
 /// One curve of a [`LinePlot`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Series {
-    /// In the legend.
+    /// The curve's name in the legend.
     pub name: String,
     /// `(x, y)`, in any order. A point that is not finite is left out.
     pub points: Vec<(f64, f64)>,
-    /// Whether this is the bound that the others are judged by, which is drawn dashed.
+    /// Whether this curve is the optimum that the others are compared with. It is drawn dashed.
     pub is_optimum: bool,
 }
 
@@ -38,7 +38,7 @@ impl Series {
     }
 }
 
-/// Draws `plot` as a whole SVG file, for light and dark pages. Both axes are linear, and reach zero.
+/// Draws `plot` as a standalone SVG file, with light and dark themes. Both axes are linear and include zero.
 pub fn line_plot_svg(plot: &LinePlot) -> String {
     fmt::from_fn(|f| draw(f, plot)).to_string()
 }

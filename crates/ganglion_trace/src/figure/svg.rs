@@ -94,21 +94,21 @@ impl<'a> Svg<'a> {
     }
 }
 
-/// Maps values to places on the page.
+/// Maps values to pixel coordinates.
 pub(crate) struct Scale {
     pub values: Range<f64>,
     pub places: Range<f64>,
 }
 
 impl Scale {
-    /// Values beyond the ends are put at the ends.
+    /// Values outside the range are clamped.
     pub fn at(&self, value: f64) -> f64 {
         let part = (value - self.values.start) / (self.values.end - self.values.start);
         let part = if part.is_finite() { part.clamp(0.0, 1.0) } else { 0.0 };
         self.places.start + part * (self.places.end - self.places.start)
     }
 
-    /// The place and the label of at most `most` + 1 round values.
+    /// The coordinate and the label of at most `most` + 1 round values.
     pub fn ticks(&self, most: usize) -> impl Iterator<Item = (f64, String)> {
         let step = self.step(most);
         let (first, decimals) =

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-/// Text that stays text, in an element or a quoted attribute of HTML or XML.
+/// Text that is escaped for an element or a quoted attribute of HTML or XML.
 ///
 /// Characters that are invisible, reorder their neighbours or are not allowed in XML are spelt out,
 /// as `\u{202e}`.
@@ -47,7 +47,7 @@ pub(crate) fn fitted(text: &str, width: f64) -> String {
     text.chars().take(most.saturating_sub(1)).chain(['…']).collect()
 }
 
-/// Nanoseconds, to three figures in the unit that suits them.
+/// Nanoseconds, displayed to three significant figures in a suitable unit.
 pub(crate) struct Time(pub u64);
 
 impl Display for Time {
@@ -64,7 +64,7 @@ pub(crate) fn time_unit(nanos: f64) -> (f64, &'static str) {
     [(1e9, "s"), (1e6, "ms")].into_iter().find(|unit| nanos >= unit.0).unwrap_or((1e3, "µs"))
 }
 
-/// A share of a whole, which may be nothing.
+/// A part and a total, displayed as a percentage, or as a dash if the total is zero.
 pub(crate) struct Percent(pub u64, pub u64);
 
 impl Display for Percent {

@@ -8,20 +8,21 @@ use crate::record::Event;
 use crate::sites::Kind;
 use crate::summary::Phase;
 
-/// A stretch of a run. Decode steps are counted from 0, among those that the recorder holds whole.
+/// The part of a run that a timeline shows. Decode steps are counted from 0, and only those that were
+/// recorded completely count.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Window {
-    /// Some decode steps. Without drafts, each is one token of every reply.
+    /// A range of decode steps. Without speculative decoding, a step generates one token per reply.
     Decode(Range<usize>),
-    /// Some layers of one decode step, found by the `layer` argument of its threads' spans.
+    /// A range of layers in one decode step, found by the `layer` argument of its threads' spans.
     Layers {
         /// The decode step.
         step: usize,
         /// The layers.
         layers: Range<usize>,
     },
-    /// Times since the recorder's creation.
+    /// A time range, measured from the recorder's creation.
     Time(Range<Duration>),
 }
 
@@ -42,7 +43,7 @@ impl Window {
     }
 }
 
-/// In order of time.
+/// The time ranges of the completely recorded steps of `phase`, in order.
 pub(crate) fn whole_steps(log: &Log, phase: Phase) -> Vec<Range<u64>> {
     let steps = log.events().filter(|event| event.site.kind == Kind::Step(phase));
     let mut steps: Vec<_> = steps.map(|it| it.record.start..it.record.end).collect();

@@ -20,12 +20,12 @@ const HEAD: &str = r#"<!doctype html>
 <link rel="icon" href="data:,">
 <title>Ganglion trace</title>"#;
 
-/// The text of later replies is left out.
+/// The report shows the text of at most this many replies.
 const MOST_REPLIES: usize = 16;
 
 impl Recorder {
-    /// Streams a report on all that has been recorded so far: one HTML page of SVG figures, which
-    /// has no scripts and fetches nothing.
+    /// Streams a report on everything recorded so far: one HTML page of SVG figures, which has no
+    /// scripts and fetches nothing.
     ///
     /// The output is buffered here, so `out` can be a bare file.
     pub fn write_html(&self, out: impl io::Write) -> io::Result<()> {
@@ -62,10 +62,10 @@ fn page(f: &mut Formatter, log: &Log) -> fmt::Result {
         let is_used = |&phase: &Phase| log.cluster_uses(phase) != [0; 3];
         let phase = [Phase::Decode, Phase::Prefill].into_iter().find(is_used);
         let Some((grid, phase)) = log.grid().zip(phase) else {
-            return writeln!(f, "<p>No cluster's use was recorded.</p>");
+            return writeln!(f, "<p>No cache lookups were recorded.</p>");
         };
         let caption = format!(
-            "How often each cluster was needed in {}, over the whole run. One that was prefetched \
+            "How often each cluster was needed in {}, over the whole run. A prefetched cluster \
              counts as read.",
             phase.name()
         );
@@ -75,7 +75,7 @@ fn page(f: &mut Formatter, log: &Log) -> fmt::Result {
         Some(latencies) => {
             let count = latencies.count;
             let caption =
-                format!("The time since the token before, for each one decoded: {count} in all.");
+                format!("Time since the previous token, for each decoded token ({count} total).");
             figure(f, caption, |f| latencies.draw(f, log))
         }
         None => writeln!(f, "<p>No token was decoded.</p>"),
@@ -111,8 +111,9 @@ fn losses(f: &mut Formatter, log: &Log) -> fmt::Result {
     }
     writeln!(
         f,
-        "<p id=\"dropped\">The trace ran out of memory ({}). Timelines show only steps that are \
-         whole. Stalls and the cache still count the whole run.</p>",
+        "<p id=\"dropped\">The trace ran out of memory ({}). Timelines show only complete steps. \
+         Stalls and the cache heat map still cover the whole run. To record more, raise the \
+         trace's memory (--trace-memory).</p>",
         losses.join("; ")
     )
 }

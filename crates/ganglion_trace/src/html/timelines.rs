@@ -12,10 +12,10 @@ use crate::record::{Event, ReadId};
 use crate::summary::Phase;
 
 const STEPS: usize = 3;
-/// The first steps after a prompt find the cache as the prompt left it, so they are passed over.
+/// The first decode steps are skipped, because the cache still reflects the prompt.
 const SETTLING_STEPS: usize = 4;
 const LAYERS: usize = 3;
-/// A timeline of more is cut short. So is one that the recorder has no memory to sort.
+/// A timeline is truncated at this many spans, or sooner if the recorder lacks the memory to sort them.
 const MOST_SPANS: usize = 6000;
 
 pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
@@ -23,7 +23,7 @@ pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
         [Phase::Decode, Phase::Prefill].into_iter().map(|it| (it, whole_steps(log, it)));
     let Some((phase, steps)) = phases.find(|(_, steps)| !steps.is_empty()) else {
         return section(f, "timeline", "Timeline", |f| {
-            writeln!(f, "<p>No step was recorded whole.</p>")
+            writeln!(f, "<p>No step was recorded completely.</p>")
         });
     };
     let first = steps.len().saturating_sub(STEPS).min(SETTLING_STEPS);
@@ -40,8 +40,8 @@ pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
             _ => format!("Steps {} to {}", first + 1, first + len),
         };
         let caption = format!(
-            "{which} of {phase}. Where there are few, an arrow goes from each read to the work \
-             that needed it. Point at a span for its details."
+            "{which} of {phase}. If there are few reads, an arrow links each to the work that \
+             needed it. Hover over a span for its details."
         );
         draw(f, log, caption, hull(shown.iter().cloned()).unwrap_or_default())
     })?;

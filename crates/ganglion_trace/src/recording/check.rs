@@ -1,4 +1,4 @@
-//! The invariants of a recording. The writer and both readers hold their input to the same ones.
+//! The invariants of a recording. The writer and both readers check the same ones.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -8,16 +8,16 @@ use ganglion_flash::FlashModel;
 use super::error::ensure;
 use super::{Choice, ClusterShape, Geometry, LayerShape};
 
-/// More than any model or cache, and far enough from overflow for sums to need no care.
+/// Larger than any model or cache, and small enough that sums cannot overflow.
 const MOST_BYTES: u64 = 1 << 48;
 const MOST_HIDDEN: usize = 1 << 20;
-/// As in a pack.
+/// The same limit as in a pack.
 const MOST_LAYERS: usize = 1 << 10;
 const MOST_CLUSTERS: usize = 1 << 18;
 /// A replay keeps a few bytes for each neuron, however small the file is.
 const MOST_NEURONS: usize = 1 << 26;
 
-/// What a reader checks before it makes room for a geometry.
+/// Checks the counts before a reader allocates memory for a geometry.
 pub(super) fn counts(layers: usize, clusters: usize) -> Result<(), String> {
     ensure!(layers <= MOST_LAYERS, "it has more than {MOST_LAYERS} layers");
     ensure!(clusters <= MOST_CLUSTERS, "it has more than {MOST_CLUSTERS} clusters");
@@ -35,13 +35,13 @@ pub(super) fn geometry(geometry: &Geometry) -> Result<Vec<usize>, String> {
         let (layer, expert) = (cluster.layer, cluster.expert);
         ensure!(
             layers.get(layer).is_some_and(|layer| expert < layer.experts),
-            "cluster {index} is of layer {layer}, expert {expert}, which the model lacks"
+            "cluster {index} is in layer {layer}, expert {expert}, which the model lacks"
         );
         ensure!(
             (1..=cluster.slot_bytes).contains(&cluster.bytes),
             "cluster {index} is empty, or larger than its slot"
         );
-        ensure!(cluster.class < clusters.len(), "cluster {index} has too large a class");
+        ensure!(cluster.class < clusters.len(), "cluster {index} has an invalid size class");
     }
 
     let stored: HashSet<_> = clusters.iter().map(|it| (it.layer, it.expert)).collect();
@@ -81,7 +81,7 @@ fn read_rates(Geometry { layers, read_rates, .. }: &Geometry) -> Result<(), Stri
         let model = FlashModel::new(Duration::ZERO, read_rates.iter().copied());
         return model.map(drop).map_err(|error| error.to_string());
     }
-    ensure!(read_rates.is_empty(), "it has rates of reading, but no layer is read by neuron");
+    ensure!(read_rates.is_empty(), "it has read bandwidths, but no layer is read by neuron");
     Ok(())
 }
 
@@ -128,7 +128,7 @@ fn mask_bits(Geometry { layers, clusters, .. }: &Geometry) -> Result<Vec<usize>,
 
 pub(super) fn cold_share(share: Option<f32>) -> Result<(), String> {
     let share = share.unwrap_or(0.0);
-    ensure!((0.0..=1.0).contains(&share), "a cold share of {share} is not from 0 to 1");
+    ensure!((0.0..=1.0).contains(&share), "a cold share of {share} is outside 0 to 1");
     Ok(())
 }
 

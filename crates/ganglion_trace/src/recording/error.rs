@@ -1,4 +1,4 @@
-//! What can go wrong with a recording, and what to do about it.
+//! Errors in reading or writing a recording.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ pub struct RecordingError {
 pub(super) enum Problem {
     #[error("cannot read it: {0}; check the path")]
     Read(io::Error),
-    #[error("cannot write the recording: {0}; name a file in a writable folder that has room")]
+    #[error("cannot write the recording: {0}; choose a writable folder with free space")]
     Write(io::Error),
     #[error(
         "this is neither a recording nor a route trace; make one with `ganglion run --record`, or \
@@ -23,16 +23,16 @@ pub(super) enum Problem {
     )]
     Foreign,
     #[error(
-        "this is version {found} of its format, and the newest known is {known}; upgrade Ganglion"
+        "the file has format version {found}, but this build reads up to {known}; upgrade Ganglion"
     )]
     Version { found: u64, known: u64 },
     #[error("its arrays are compressed; save them with `numpy.savez`, not `savez_compressed`")]
     Compressed,
-    #[error("the recording is damaged: {0}; copy or record it again")]
+    #[error("the recording is corrupt: {0}; copy or record it again")]
     Damaged(String),
-    #[error("bad route trace: {0}; correct it, or use the file as it was first written")]
+    #[error("invalid route trace: {0}; correct it, or use the original, unedited file")]
     Route(String),
-    #[error("this cannot be recorded: {0}")]
+    #[error("invalid data for a recording: {0}")]
     Refused(String),
 }
 

@@ -81,7 +81,7 @@ pub(super) fn column_count(version: u64) -> usize {
     }
 }
 
-/// Each array of offsets, and a column that it cuts into runs.
+/// Pairs of an offset array and a column that it indexes, as in a compressed sparse row layout.
 pub(super) const STEP_OFFSETS: [(Column, Column); 2] =
     [(Column::StepRows, Column::RowToken), (Column::StepRecords, Column::RecordChoices)];
 pub(super) const RECORD_OFFSETS: [(Column, Column); 5] = [

@@ -43,8 +43,8 @@ pub use error::RecordingError;
 use serde::{Deserialize, Serialize};
 pub use writer::RecordingWriter;
 
-/// A whole run. In one that was [opened](Self::open), every index is in range and every array has
-/// the length that its documentation gives.
+/// The experts and neurons that each step of a run needed. After [`open`](Self::open), every index is in
+/// range and every array has the length that its documentation gives.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recording {
     /// The model's shapes and sizes.
@@ -75,37 +75,38 @@ impl Recording {
     }
 }
 
-/// The settings of a run's plan that bear on what its cache held. Any values are safe.
+/// The settings of a run's plan that affect its cache's contents. They need no validation: any values are safe.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CacheTuning {
-    /// The size of a hot segment's ring while decoding.
+    /// The size, while decoding, of a hot segment's ring: the part that holds new reads and prefetches.
     pub stream_bytes: u64,
-    /// How much was read ahead for each row, unless that was left to the policy.
+    /// The prefetch depth per row, or `None` if it was left to the policy.
     pub prefetch_depth: Option<usize>,
     /// The indices into [`Geometry::clusters`] that were read first at load.
     pub hot_set: Vec<u32>,
 }
 
-/// All that a cache needs to know of a model, without its weights.
+/// A model's shapes and sizes: everything needed to simulate its cache without its weights.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Geometry {
     /// The model's name, which may be any text.
     pub model: String,
     /// The width of a router's input, or 0 if it is not known.
     pub hidden: usize,
-    /// At least one.
+    /// The layers. There is at least one.
     pub layers: Vec<LayerShape>,
-    /// In the order of the pack. Each expert of a mixture has at least one.
+    /// The clusters, in pack order. Each expert of a mixture-of-experts layer has at least one.
     pub clusters: Vec<ClusterShape>,
-    /// The fixed weights outside the layers.
+    /// The size of the fixed weights (those that every token needs) outside the layers.
     pub output_bytes: u64,
     /// The size of the cache that was filled at load. With `None` it started empty.
     pub first_cache_bytes: Option<u64>,
-    /// Each cluster's heat at load, which is finite, or empty.
+    /// Each cluster's heat (its retention score) at load. The values are finite, and the list may be empty.
     pub first_heats: Vec<f32>,
-    /// The table of the [`FlashModel`](ganglion_flash::FlashModel) by which the run chose how to
-    /// read: sizes of read, each with its bytes a second. Empty unless a layer is read by neuron.
+    /// Pairs of a read size and its bandwidth in bytes per second: the
+    /// [`FlashModel`](ganglion_flash::FlashModel) from which the run chose its read sizes. Empty unless
+    /// a layer is read by neuron.
     pub read_rates: Vec<(u64, u64)>,
 }
 
@@ -116,31 +117,32 @@ pub struct LayerShape {
     pub experts: usize,
     /// How many of them a token chooses, or 0 in a dense layer.
     pub active: usize,
-    /// Its weights that always stay in memory.
+    /// The size of its weights that always stay in memory.
     pub fixed_bytes: u64,
-    /// The size of one neuron's bundle, or 0 unless the layer is read by neuron.
+    /// The size of one neuron's bundle (its gate, up and down rows) if the layer is read by neuron,
+    /// which means that a predictor selects the neurons to read. Otherwise 0.
     pub bundle_bytes: usize,
-    /// The start of a bundle, up to the end of its gate row: neither none nor all of it. 0 unless
-    /// the layer is read by neuron.
+    /// The bytes from the start of a bundle to the end of its gate row: more than 0 and less than
+    /// `bundle_bytes`. It is 0 if the layer is not read by neuron.
     pub gate_bytes: usize,
 }
 
-/// One cluster of a [`Geometry`].
+/// One cluster of a [`Geometry`]: a block of feed-forward weights that is read and cached as a unit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ClusterShape {
     /// An index into [`Geometry::layers`].
     pub layer: usize,
-    /// The expert that it is, or is a slice of.
+    /// The expert that it belongs to.
     pub expert: usize,
-    /// What a miss reads from flash. Never 0.
+    /// The bytes that a miss reads from flash. Never 0.
     pub bytes: u64,
-    /// What it takes of the cache: `bytes` or more.
+    /// The bytes that it occupies in the cache: `bytes` or more.
     pub slot_bytes: u64,
-    /// Clusters of a class share slots. Less than the number of clusters.
+    /// Its size class. Clusters of one class share cache slots. It is less than the number of clusters.
     pub class: usize,
-    /// How many neurons it has, whose bundles fit in `bytes`. An expert's clusters tile its neurons
-    /// in order, and the experts of a layer have equally many. 0 if it is not known, but never in
-    /// a layer that is read by neuron.
+    /// How many neurons it has, whose bundles fit in `bytes`. An expert's clusters cover its neurons in
+    /// order, and all experts of a layer have the same total. 0 means unknown, which is not allowed in a
+    /// layer that is read by neuron.
     pub neurons: usize,
 }
 
@@ -155,7 +157,7 @@ pub struct Step {
     pub cache_bytes: Option<u64>,
     /// The plan's share of the cache for single neurons during the step, from 0 to 1.
     pub cold_share: Option<f32>,
-    /// One for each layer from the first. Fewer than the model's if the step was abandoned.
+    /// One record per layer, from the first. The last layers are missing if the step was abandoned.
     pub layers: Vec<LayerRecord>,
 }
 
@@ -164,7 +166,7 @@ pub struct Step {
 pub struct Row {
     /// The conversation that it belongs to.
     pub sequence: u32,
-    /// Its place in that sequence.
+    /// Its position in that sequence.
     pub position: u32,
     /// Its id, if it is known.
     pub token: Option<u32>,
@@ -173,20 +175,20 @@ pub struct Row {
 /// What one layer's router and predictor saw and chose in a [`Step`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LayerRecord {
-    /// By row, best first. A row may have none, and has at most [`LayerShape::active`], or one in
-    /// a dense layer.
+    /// The chosen experts, sorted by row and then best first. A row may have none, and has at most
+    /// [`LayerShape::active`], or one in a dense layer.
     pub choices: Vec<Choice>,
-    /// The next layer's router on this layer's input: `[rows][next layer's experts]`, or empty.
+    /// The scores of the next layer's router for this layer's input: `[rows][next layer's experts]`, or empty.
     pub next_scores: Vec<f32>,
-    /// This layer's router: `[rows][experts]`, or empty.
+    /// The scores of this layer's router: `[rows][experts]`, or empty.
     pub scores: Vec<f32>,
     /// The router's input: `[rows][hidden]`, or empty.
     pub inputs: Vec<f32>,
-    /// The neurons that the predictor named, as bit masks: `[routes][words]`. The routes are
+    /// The neurons that the predictor selected, as bit masks: `[routes][words]`. The routes are
     /// `choices`, ordered by expert and then by row. Neuron `n` of an expert is bit `n % 64` of word
     /// `n / 64`, and no bit past the last neuron is set. Empty unless the layer is read by neuron.
     pub predicted: Vec<u64>,
-    /// Those of `predicted` whose gate was not zero, in the same shape.
+    /// The neurons in `predicted` whose gate was not zero, in the same shape.
     pub open: Vec<u64>,
 }
 

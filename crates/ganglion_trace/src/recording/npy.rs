@@ -31,7 +31,7 @@ impl Dtype {
     }
 }
 
-/// All that comes before an array's values, which start at a multiple of 64 bytes.
+/// An array's header, padded so that the values start at a multiple of 64 bytes.
 pub(super) fn header(Dtype { kind, bytes }: Dtype, len: u64) -> Vec<u8> {
     let (order, kind) = (if bytes == 1 { '|' } else { '<' }, char::from(kind));
     let fields =
@@ -39,8 +39,8 @@ pub(super) fn header(Dtype { kind, bytes }: Dtype, len: u64) -> Vec<u8> {
     [MAGIC, &118_u16.to_le_bytes(), format!("{fields:117}\n").as_bytes()].concat()
 }
 
-/// An array that is read from start to end. Arithmetic in `NumPy` changes a type's width freely, so
-/// any width will do.
+/// An array that is read from start to end. Any element width is accepted, because arithmetic in `NumPy`
+/// often changes it.
 pub(super) struct Array<R> {
     name: &'static str,
     dtype: Dtype,

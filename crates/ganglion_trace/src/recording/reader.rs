@@ -10,7 +10,7 @@ use super::format::{self, COLUMNS, Column, Header, RECORD_OFFSETS, STEP_OFFSETS,
 use super::npy::Array;
 use super::{Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step, check};
 
-/// Room for a hot set of the most clusters that a model can have.
+/// Enough for a hot set with the maximum number of clusters.
 const MOST_HEADER_BYTES: usize = 2 << 20;
 
 type Entry<'a> = Array<ZipVerifier<ZipReader<&'a FileReader>>>;
@@ -48,7 +48,7 @@ pub(super) fn read(file: File) -> Result<Recording, Problem> {
 }
 
 fn broken(error: rawzip::Error) -> Problem {
-    Problem::Damaged(format!("its archive is cut short or broken ({error})"))
+    Problem::Damaged(format!("its archive is truncated or invalid ({error})"))
 }
 
 /// The version is looked at first, since a later one may have other fields and arrays.
@@ -74,7 +74,7 @@ fn header(mut array: Entry) -> Result<Header, Problem> {
 }
 
 struct Columns<'a> {
-    /// Those that the file's version has. The others read as empty, or as zeros.
+    /// The arrays that the file's version has. The others read as empty, or as zeros.
     arrays: Vec<Entry<'a>>,
     /// The last value read from each array of offsets.
     reached: [usize; COLUMNS.len()],
@@ -189,14 +189,15 @@ impl Columns<'_> {
         })
     }
 
-    /// The length of the next run of each column, which has that many values left.
+    /// Reads the next offsets, and returns the length of each column's next run. Checks that the column
+    /// has that many values left.
     fn runs<const N: usize>(&mut self, of: [(Column, Column); N]) -> Result<[usize; N], String> {
         let mut runs = [0; N];
         for (run, (offsets, values)) in runs.iter_mut().zip(of) {
             let end: usize = self.integer(offsets)?;
             let start = std::mem::replace(&mut self.reached[offsets as usize], end);
             *run = end.checked_sub(start).filter(|&run| run <= self.left(values)).ok_or_else(
-                || format!("`{}` goes from {start} to {end}", COLUMNS[offsets as usize].0),
+                || format!("`{}` cannot go from {start} to {end}", COLUMNS[offsets as usize].0),
             )?;
         }
         Ok(runs)

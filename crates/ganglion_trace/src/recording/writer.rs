@@ -15,13 +15,14 @@ use super::{CacheTuning, Choice, Geometry, LayerShape, RecordingError, Row, chec
 
 const COLUMN_BUFFER: usize = 8 << 10;
 const COPY_BUFFER: usize = 128 << 10;
-/// The most that the spill files together, or the archive, may have in the page cache.
+/// The maximum page cache use of all the spill files together, and of the archive.
 const WINDOW: usize = 512 << 10;
 
 /// Streams a run to a file, in constant memory.
 ///
-/// The file appears at [`finish`](Self::finish). Until then, and if the writer is dropped, what was
-/// at its path stays as it was. A call that is refused for its arguments records nothing.
+/// The file appears at [`finish`](Self::finish). Until then, or if the writer is dropped, an existing
+/// file at its path is left unchanged. A call with invalid arguments returns an error and records
+/// nothing.
 pub struct RecordingWriter {
     path: PathBuf,
     destination: Destination,
@@ -37,10 +38,10 @@ pub struct RecordingWriter {
 }
 
 impl RecordingWriter {
-    /// The most memory that a writer takes, on the heap and in the page cache together.
+    /// The maximum memory that a writer uses, on the heap and in the page cache together.
     pub const MEMORY_BYTES: usize = 2 << 20;
 
-    /// Starts a recording, and fails now if `path` cannot be written.
+    /// Starts a recording, and returns an error at once if `path` cannot be written.
     pub fn create(
         path: impl AsRef<Path>,
         geometry: &Geometry,
@@ -65,7 +66,7 @@ impl RecordingWriter {
         })
     }
 
-    /// Starts a [`Step`](super::Step), and ends the one before, however many layers it has.
+    /// Starts a [`Step`](super::Step), and ends the previous step even if some of its layers were not written.
     pub fn begin_step(
         &mut self,
         rows: &[Row],
@@ -135,7 +136,7 @@ impl RecordingWriter {
         })
     }
 
-    /// Puts the file together and renames it into place. Meanwhile the disk holds it up to twice.
+    /// Assembles the file and renames it into place. This briefly needs up to twice its size on disk.
     pub fn finish(mut self) -> Result<(), RecordingError> {
         self.check_masks_written()?;
         self.write(|columns| columns.offsets(STEP_OFFSETS).and(columns.offsets(RECORD_OFFSETS)))?;
@@ -219,7 +220,7 @@ impl Columns {
         self.integers(Column::ReadRates, geometry.read_rates.iter().map(|it| it.1.cast_signed()))
     }
 
-    /// Notes in each array of offsets where its values have got to.
+    /// Appends each value column's current length to its offset array.
     fn offsets<const N: usize>(&mut self, pairs: [(Column, Column); N]) -> io::Result<()> {
         pairs.into_iter().try_for_each(|(offsets, values)| {
             self.integers(offsets, [self.lens[values as usize] as i64])

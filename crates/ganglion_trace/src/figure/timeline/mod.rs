@@ -17,7 +17,7 @@ use crate::sites::Kind;
 
 const LANES: Range<f64> = 140.0..WIDTH - 24.0;
 const HEADING: f64 = 30.0;
-/// With more arrows than this in a run, none could be followed, and none is drawn.
+/// More arrows than this in a run would be unreadable, so none are drawn.
 const MOST_ARROWS: usize = 40;
 
 /// Each class of [`class`], with its name in the legend.
@@ -35,7 +35,8 @@ const LEGEND: [(&str, &str); 9] = [
 
 /// Draws the same `window` of each titled run, one above the other on one time scale.
 ///
-/// The result is a whole SVG file, for light and dark pages. A run that lacks the window says so.
+/// The result is a standalone SVG file, with light and dark themes. A run with no spans in the window is
+/// labelled as empty.
 pub fn timeline_svg(runs: &[(&str, &Recorder)], window: Window) -> String {
     let logs: Vec<_> = runs.iter().map(|(title, recorder)| (title, recorder.log())).collect();
     let runs =
@@ -107,7 +108,7 @@ fn draw_spans(svg: &mut Svg, run: &Run, time: &Scale, top: f64) -> fmt::Result {
             continue;
         };
         let (left, right) = (time.at(start as f64), time.at(end as f64));
-        // A sliver of paper parts neighbours, where they are wide enough to spare it.
+        // Leave a thin gap between neighbouring spans, if they are wide enough.
         let sliver = if matches!(span.site.kind, Kind::Step(_)) { 2.0 } else { 0.6 };
         let x = left..if right - left > 5.0 * sliver { right - sliver } else { right };
         let tip = fmt::from_fn(|f| {
@@ -137,12 +138,13 @@ fn draw_spans(svg: &mut Svg, run: &Run, time: &Scale, top: f64) -> fmt::Result {
     Ok(())
 }
 
-/// Its phase and length, and the text that it wrote.
+/// The step's phase and duration, and the text that it generated.
 fn step_label(run: &Run, step: &Event) -> String {
     let (start, end) = (step.record.start, step.record.end);
     let later = run.log.events().filter(|it| matches!(it.site.kind, Kind::Step(_)));
     let next = later.map(|it| it.record.start).filter(|&next| next > start).min();
-    // The step after the last whole one is not known, but writes nothing for a while.
+    // The start of the step after the last complete one is unknown. Assume that it generates no token
+    // within an eighth of this step's duration.
     let until = next.unwrap_or(end + (end - start) / 8);
     let tokens = run.log.tokens().skip_while(|(token, _)| token.at < start);
     let text: String = tokens.take_while(|(token, _)| token.at < until).map(|it| it.1).collect();

@@ -52,8 +52,14 @@ fn steps(
         let shape = geometry.layers.get(layer as usize).filter(|shape| shape.active > 0);
         let shape = shape.ok_or_else(|| format!("line {number}: layer {layer} has no experts"))?;
         let (experts, active) = (shape.experts, shape.active);
-        ensure!((expert as usize) < experts, "line {number}: expert {expert}, of only {experts}");
-        ensure!((slot as usize) < active, "line {number}: slot {slot}, of only {active}");
+        ensure!(
+            (expert as usize) < experts,
+            "line {number}: expert {expert} is out of range for {experts} experts"
+        );
+        ensure!(
+            (slot as usize) < active,
+            "line {number}: slot {slot} is out of range for {active} active experts"
+        );
     }
     let key = |line: &Line| (line.turn, line.decode, line.position, line.layer, line.slot);
     lines.sort_by_key(key);

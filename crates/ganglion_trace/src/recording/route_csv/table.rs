@@ -85,16 +85,16 @@ impl Line {
             |index: usize| cells[index].ok_or_else(|| format!("`{}` is missing", COLUMNS[index]));
         let whole = |index: usize| {
             let (name, cell) = (COLUMNS[index], cell(index)?);
-            // Three zeros after a point may be thousands, and are not taken for decimals.
+            // Accept a spreadsheet's "3.0" or "3,00", but not "3.000", which may mean three thousand.
             let digits =
                 [".0", ",0", ".00", ",00"].iter().find_map(|zeros| cell.strip_suffix(zeros));
             let value = digits.unwrap_or(cell).parse::<u32>();
-            value.map_err(|_| format!("`{name}` is {cell:?}, not a whole number from 0 up"))
+            value.map_err(|_| format!("`{name}` is {cell:?}, not a non-negative integer"))
         };
         let (turn, phase) = (whole(0)?, whole(1)?);
         ensure!(phase <= 1, "`phase` is {phase}, not 0 or 1");
         let (position, layer, slot, expert) = (whole(2)?, whole(3)?, whole(4)?, whole(5)?);
-        // A weight is never in the thousands, so a comma is a decimal one.
+        // A weight is never in the thousands, so a comma is a decimal separator.
         let weight = match cell(6)? {
             "" => f32::NAN,
             cell => (cell.replace(',', ".").parse())
