@@ -1,4 +1,4 @@
-//! Finding a device, and what it offers.
+//! Opens a device and queries its limits.
 
 use std::{env, sync::Arc, time::Duration};
 
@@ -12,17 +12,17 @@ use wgpu::{
 
 use crate::Error;
 
-/// What the shaders use where a device has it.
+/// Features that the shaders use if the device has them.
 pub(crate) const OPTIONAL_FEATURES: Features = Features::SHADER_F16.union(Features::SUBGROUP);
 /// Systems reset a GPU that spends two seconds on one submission.
 const LONGEST_SUBMISSION: Duration = Duration::from_millis(500);
-/// What is taken of a card whose driver does not say how much memory it has.
+/// How much VRAM to use if the driver does not report a discrete GPU's size.
 const MODEST_MEMORY: usize = 1 << 30;
 
-/// An app's own GPU, for an engine to share.
+/// An app's wgpu device and queue, for an engine to share.
 ///
-/// The engine's work goes to its queue in short submissions, one at a time, so that a frame never
-/// waits long behind it. The app's error handlers are left as they are.
+/// The engine queues one short submission at a time, so that a frame never waits long behind it.
+/// The app's error handlers are not changed.
 #[derive(Clone, Debug)]
 pub struct SharedGpu {
     device: Device,
@@ -32,22 +32,24 @@ pub struct SharedGpu {
 }
 
 impl SharedGpu {
-    /// Shares a `device` and its `queue`, in submissions of a quarter of a frame at 60 Hz.
+    /// Shares a `device` and its `queue`. Submissions default to a quarter of a frame at 60 Hz.
     pub fn new(device: Device, queue: Queue) -> Self {
         let longest_submission = Duration::from_secs(1) / 240;
         Self { device, queue, longest_submission, submitting: Arc::default() }
     }
 
-    /// Holds back the submissions of an engine that has a clone of this, until the guard is dropped.
+    /// Blocks the submissions of any engine that has a clone of this value, until the guard is
+    /// dropped.
     ///
-    /// Keep one across `Surface::configure`, which fails if any thread submits meanwhile.
+    /// Hold the guard while calling `Surface::configure`, which fails if another thread submits
+    /// during the call. The engine treats a pause of ten seconds as a hang.
     #[must_use]
     pub fn pause(&self) -> impl Send + Sync + use<> {
         self.submitting.lock_arc_blocking()
     }
 
-    /// Keeps each submission under this `share` of a `frame`, by the GPU's measured rates. The share
-    /// counts as at least a hundredth, and at most all.
+    /// Limits each submission to this `share` of a `frame`, as estimated from the GPU's measured
+    /// rates. The share is clamped to between 0.01 and 1, and the frame to 500 ms.
     #[must_use]
     pub fn frame_share(self, share: f32, frame: Duration) -> Self {
         let share = if share >= 0.01 { share.min(1.0) } else { 0.01 };
@@ -61,9 +63,9 @@ impl SharedGpu {
 pub struct Options {
     /// The device to use, in place of a new one on the fastest adapter.
     pub shared: Option<SharedGpu>,
-    /// For tests: whether even a software device will do. It starts as whether `GANGLION_GPU_FORCE` is 1.
+    /// For tests: accepts a software device. Defaults to true if `GANGLION_GPU_FORCE` is 1.
     pub forced: bool,
-    /// For tests: treats the device as a card that has this much memory to spare.
+    /// For tests: treats the device as a discrete GPU with this many bytes of VRAM available.
     pub simulated_card: Option<usize>,
 }
 
@@ -74,17 +76,17 @@ impl Default for Options {
     }
 }
 
-/// What is known of an open GPU.
+/// An open GPU's name and memory limits.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// Its name, and its API's.
+    /// The names of the adapter and of its graphics API.
     pub name: String,
-    /// How many bytes of its own memory are safe to take, unless it shares the CPU's.
+    /// How many bytes of VRAM are safe to use, or `None` if the GPU shares the CPU's memory.
     pub own_memory: Option<usize>,
-    /// How many bytes of the CPU's memory it can use, if it shares that.
+    /// How many bytes of the CPU's memory an integrated GPU can use.
     pub shared_memory: usize,
-    /// The size of the largest buffer that a shader can be given.
+    /// The size of the largest buffer that a shader can bind, in bytes.
     pub largest_buffer: usize,
 }
 
@@ -108,10 +110,10 @@ impl Connection {
         if adapter.device_type == DeviceType::Cpu && !options.forced {
             let name = adapter.name;
             return Err(Error::Missing(format!(
-                "{name} is software, and slower than the CPU's own kernels"
+                "{name} is software rendering, which is slower than the CPU's own kernels"
             )));
         }
-        // The rest is for the desktop, other programs, and any app whose device this is.
+        // Leave the rest for the desktop, other programs, and any app that shares the device.
         let spare = || {
             card_memory(&device).map_or(MODEST_MEMORY, |all| all / if is_shared { 4 } else { 2 })
         };
@@ -145,7 +147,7 @@ fn request_device() -> Result<SharedGpu, Error> {
         ..Default::default()
     };
     let adapter = block_on(Instance::new(settings.with_env()).request_adapter(&fastest))
-        .map_err(|_| Error::Missing("no driver offers one".into()))?;
+        .map_err(|_| Error::Missing("no driver has an adapter".into()))?;
     let (device, queue) = block_on(adapter.request_device(&DeviceDescriptor {
         required_features: adapter.features() & OPTIONAL_FEATURES,
         required_limits: adapter.limits(),
@@ -156,7 +158,8 @@ fn request_device() -> Result<SharedGpu, Error> {
     Ok(SharedGpu { longest_submission: LONGEST_SUBMISSION, ..SharedGpu::new(device, queue) })
 }
 
-/// The size of a device's largest local heap. wgpu does not tell, so only Vulkan's is known.
+/// The size of a device's largest local heap. wgpu does not report it, so it is known only on
+/// Vulkan.
 #[cfg(not(target_vendor = "apple"))]
 #[expect(unsafe_code, reason = "Vulkan is asked directly")]
 fn card_memory(device: &Device) -> Option<usize> {

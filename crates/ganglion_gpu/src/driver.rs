@@ -1,4 +1,5 @@
-//! The thread that makes every call to wgpu, so that a driver which hangs takes no other with it.
+//! The driver thread. It makes every call to wgpu, so that a hung GPU driver blocks no other
+//! thread.
 
 use std::{
     collections::VecDeque,
@@ -23,7 +24,7 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
-/// Starts the thread. It ends at its first failure, or when the requests do.
+/// Starts the thread. It exits at its first failure, or when the request channel closes.
 pub(crate) fn spawn(
     options: Options,
     recorder: Recorder,
@@ -64,8 +65,8 @@ fn serve(
     }
 }
 
-/// Runs some `calls` in error scopes. Those belong to this thread, so an app that shares the device
-/// never hears of what they catch.
+/// Runs `calls` inside wgpu error scopes. Scopes are per thread, so an app that shares the device
+/// never sees these errors.
 fn catch_errors<T>(
     connection: &Connection,
     calls: impl FnOnce() -> Result<T, Error>,
@@ -73,7 +74,7 @@ fn catch_errors<T>(
     let scopes = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
         .map(|filter| connection.device.push_error_scope(filter));
     let outcome = calls();
-    // A buffer that had no memory makes later calls invalid, so that error comes first.
+    // A failed allocation makes later calls invalid, so out-of-memory is reported first.
     let errors: Vec<_> =
         scopes.into_iter().rev().filter_map(|scope| block_on(scope.pop())).collect();
     errors.into_iter().next().map_or(outcome, |error| Err(error.into()))
@@ -102,7 +103,7 @@ struct Mapping {
     buffer: Buffer,
     /// A download's channel and size. Otherwise it is a buffer of the ring.
     download: Option<(Channel, u64)>,
-    /// An app's thread may be the one that calls back.
+    /// A channel, because wgpu may run the callback on one of the app's threads.
     outcome: Receiver<Result<(), BufferAsyncError>>,
 }
 
@@ -144,7 +145,7 @@ impl Driver<'_> {
     /// Encodes a submission, in as many pieces as keep each short enough.
     fn submit(&mut self, Submission { commands, words, staging }: Submission) -> Result<(), Error> {
         let Connection { device, queue, longest_submission, .. } = self.connection;
-        // The rates are those of the best shapes, so half of the time is kept in hand.
+        // The rates were measured on the most favourable shapes, so aim for half of the time limit.
         let pace = self.rates.map(|rates| (rates, longest_submission.as_secs_f64() / 2.0));
         let staging = staging.map(|Staging { view, buffer, .. }| {
             drop(view);
@@ -201,13 +202,13 @@ impl Driver<'_> {
         if self.in_flight.is_empty() {
             self.busy_since = (self.connection.recorder.now(), Instant::now());
         }
-        // A submission that fails maps its buffers all the same, with what they held before.
+        // A failed submission still maps its buffers, with stale contents, so check for errors now.
         let index = catch_errors(self.connection, || {
             let (commands, _turn) = (commands.finish(), self.connection.submitting.lock_blocking());
             Ok(self.connection.queue.submit([commands]))
         })?;
         self.in_flight.push_back(InFlight { index, done, mappings });
-        // An app's frame then finds at most one of ours ahead of it.
+        // On a shared device, this keeps at most one of our submissions ahead of the app's frame.
         if self.connection.is_shared || self.in_flight.len() > RING_LEN {
             self.complete_oldest()?;
         }

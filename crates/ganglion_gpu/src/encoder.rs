@@ -1,4 +1,4 @@
-//! Turning recorded commands into wgpu's, in pieces that each take a bounded time.
+//! Encodes recorded commands for wgpu, split into pieces that each take a bounded time.
 
 use std::mem;
 
@@ -16,7 +16,7 @@ use crate::{
 
 /// The size of a dispatch's settings: the strictest alignment that a device may ask of a uniform.
 const SETTINGS_WORDS: usize = 64;
-/// The most workgroups that every device takes in one dispatch.
+/// The maximum number of workgroups per dispatch that every device supports.
 const MOST_GROUPS: usize = 65_535;
 
 pub(crate) fn create_buffer(device: &Device, bytes: usize, usage: BufferUsages) -> Buffer {
@@ -101,13 +101,14 @@ pub(crate) struct Encoder<'a> {
     commands: &'a [Command],
     words: &'a [u32],
     staging: Option<&'a Buffer>,
-    /// The GPU's rates, and how many seconds a piece may take at those.
+    /// The GPU's measured rates, and the time limit for a piece in seconds.
     pace: Option<(Rates, f64)>,
-    /// How many of the first command's workgroups earlier pieces have had.
+    /// How many of the first command's workgroups have been encoded in earlier pieces.
     done_groups: usize,
 }
 
-/// A command as a piece has it: for a dispatch, some of its workgroups, and where its settings are.
+/// The part of a command that is in one piece. For a dispatch: a workgroup count and a settings
+/// offset.
 struct Portion<'a> {
     command: &'a Command,
     groups: usize,

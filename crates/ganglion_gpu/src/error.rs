@@ -1,4 +1,4 @@
-//! Why a GPU could not do its work.
+//! The crate's error type.
 
 use std::time::Duration;
 
@@ -6,22 +6,22 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// There is no adapter, or none that is worth using.
+    /// There is no adapter, or only a software one, or its device could not be created.
     #[error("there is no GPU to use: {0}")]
     Missing(String),
     /// The device was reset, removed or destroyed.
-    #[error("the GPU was lost")]
+    #[error("the GPU was lost (the device was reset, removed or destroyed)")]
     Lost,
-    /// An allocation was refused.
-    #[error("the GPU is out of memory; give it less with `dense_memory`")]
+    /// An allocation failed.
+    #[error("the GPU is out of memory; lower `--dense-memory` (`dense_memory` in the library)")]
     OutOfMemory,
     /// The driver made no progress for this long.
     #[error("the GPU did not answer for {0:?}")]
     Timeout(Duration),
     /// The arithmetic overflowed, or an input was not a number.
-    #[error("the GPU gave a result that is not finite")]
+    #[error("the GPU returned a result that is not finite")]
     NotFinite,
-    /// wgpu refused a call, or the driver failed.
+    /// wgpu rejected a call, or the driver failed.
     #[error("the GPU failed: {0}")]
     Failed(String),
 }

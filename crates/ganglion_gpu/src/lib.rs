@@ -1,16 +1,17 @@
 //! The engine's kernels on a GPU, through wgpu.
 //!
-//! A [`Gpu`] records uploads, [`kernels`] and downloads, in order. A thread of its own makes every
-//! call to wgpu, so recording cannot fail or hang: whatever goes wrong is reported when a result is
-//! asked for.
+//! A [`Gpu`] records uploads, [`kernels`] and downloads, in order. A dedicated driver thread makes
+//! every call to wgpu, so recording returns no errors and cannot hang indefinitely. Failures are
+//! reported when a result is requested.
 //!
 //! ```text
 //! Gpu::write ─► the staging ring ─┐
 //! Gpu::multiply, … ─► commands ───┴─► Gpu::submit ─► the driver's thread ─► wgpu ─► Gpu::receive
 //! ```
 //!
-//! All activations are in one array of 32-bit words, and a kernel is told where its own start. Those
-//! that are a quantized matrix's inputs are also in a second array, rounded to eight bits in runs of 32.
+//! All activations live in one buffer of 32-bit words, and kernels address them by word offset. The
+//! inputs of quantized matrices also have a copy in a second buffer, rounded to eight bits in
+//! *runs* of 32 values.
 
 #![cfg(feature = "wgpu")]
 

@@ -29,7 +29,7 @@ impl Pipelines {
         }
     }
 
-    /// Compiles a `shader` the first time that it is met, and says whether it was.
+    /// Compiles `shader` unless it is already compiled, and returns whether it did.
     #[expect(
         unsafe_code,
         reason = "wgpu's counter in every loop would keep them from being unrolled"

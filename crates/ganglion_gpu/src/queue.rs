@@ -1,4 +1,4 @@
-//! The handle that work is recorded through.
+//! The handle that records and submits GPU work.
 
 use std::{mem, ops::Range, time::Duration};
 
@@ -12,12 +12,13 @@ use crate::{
     submission::{Access, Command, Reply, Request, Staging, Submission},
 };
 
-/// The most bytes in one copy, so that a submission can be cut between two.
+/// The maximum bytes per copy, so that a submission can be split between copies.
 const LONGEST_COPY: usize = 1 << 20;
 /// Bounds the memory of a submission's settings and lists.
 const MOST_WORDS: usize = 1 << 19;
 
-/// An open GPU. After its first failure it does nothing, and every result is that error.
+/// An open GPU. After its first failure it does no more work, and every fallible method returns
+/// that error.
 pub struct Gpu {
     info: Info,
     link: Link,
@@ -30,7 +31,7 @@ pub struct Gpu {
     busy: Duration,
 }
 
-/// The way to the driver's thread.
+/// The channels to the driver thread.
 struct Link {
     requests: Option<Sender<Request>>,
     replies: Receiver<Reply>,
@@ -68,11 +69,11 @@ impl Drop for Link {
 }
 
 impl Gpu {
-    /// Opens a device. It counts as hung once its driver has made no progress for the `timeout`.
+    /// Opens a device. It is treated as hung if its driver makes no progress for `timeout`.
     ///
     /// # Errors
     ///
-    /// If there is none, or only a software one.
+    /// If there is no GPU, or only a software one.
     pub fn open(options: Options, timeout: Duration, recorder: Recorder) -> Result<Self, Error> {
         let (requests, replies) = driver::spawn(options, recorder.clone())?;
         let mut link = Link { requests: Some(requests), replies, timeout, failure: None };
@@ -91,12 +92,12 @@ impl Gpu {
         })
     }
 
-    /// What it is, and its limits.
+    /// The GPU's name and limits.
     pub fn info(&self) -> &Info {
         &self.info
     }
 
-    /// What has gone wrong, as far as has been noticed.
+    /// The first failure, if one has been noticed yet.
     pub fn failure(&self) -> Option<&Error> {
         self.link.failure.as_ref()
     }
@@ -106,12 +107,12 @@ impl Gpu {
         self.submissions
     }
 
-    /// How long it has been seen to work since this was last called.
+    /// The GPU's observed busy time since the last call.
     pub fn take_busy_time(&mut self) -> Duration {
         mem::take(&mut self.busy)
     }
 
-    /// Frees every buffer, and makes the shared ones anew, as zeros.
+    /// Frees every buffer, and recreates the shared ones filled with zeros.
     ///
     /// # Errors
     ///
@@ -139,17 +140,19 @@ impl Gpu {
         BufferId(self.buffers - 1)
     }
 
-    /// Uploads `values` of 32 bits to the activations, from word `at` on.
+    /// Uploads 32-bit `values` to the activation buffer, starting at word `at`.
     pub fn write<T: Pod>(&mut self, at: usize, values: &[T]) {
         self.upload(None, 4 * at, cast_slice(values));
     }
 
-    /// Uploads weights to a `buffer`, from byte `at` on. Both that and their size are whole words.
+    /// Uploads weights to `buffer`, starting at byte `at`. The offset and the length must be
+    /// multiples of 4.
     pub fn write_weights(&mut self, buffer: BufferId, at: usize, bytes: &[u8]) {
         self.upload(Some(buffer), at, bytes);
     }
 
-    /// Copies `bytes` into the ring. A full buffer is submitted, and the next may have to be waited for.
+    /// Copies `bytes` into the staging ring. Submits each buffer that fills, and may wait for a
+    /// free one.
     fn upload(&mut self, to: Option<BufferId>, mut at: usize, mut bytes: &[u8]) {
         while !bytes.is_empty() && self.take_staging().is_ok() {
             let Submission { commands, staging: Some(staging), .. } = &mut self.recording else {
@@ -178,7 +181,8 @@ impl Gpu {
         Ok(())
     }
 
-    /// Records a copy of some `ranges` of the activations, end to end, to be [received](Self::receive).
+    /// Records a download of these word `ranges` of the activations, concatenated. Collect it with
+    /// [`receive`](Self::receive).
     pub fn download(&mut self, to: Channel, ranges: impl IntoIterator<Item = Range<usize>>) {
         let mut at = 0;
         for words in ranges.into_iter().filter(|words| !words.is_empty()) {
@@ -208,11 +212,11 @@ impl Gpu {
         Ok(())
     }
 
-    /// [Waits for](Self::wait_for) a `channel`'s download, and lets `read` see it.
+    /// [Waits for](Self::wait_for) the download on `channel`, and passes it to `read`.
     ///
     /// # Errors
     ///
-    /// If the GPU has failed, or any of it is not finite.
+    /// If the GPU has failed, or any downloaded value is not finite.
     pub fn receive(&mut self, channel: Channel, read: impl FnOnce(&[f32])) -> Result<(), Error> {
         self.wait_for(channel)?;
         let view = self.downloads[channel as usize].take().expect("it has been waited for");
@@ -224,7 +228,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// Sets the GPU to work on what has been recorded, and returns at once.
+    /// Submits the recorded commands without waiting for them.
     pub fn submit(&mut self) {
         if !self.recording.commands.is_empty() {
             self.submissions += 1;
@@ -255,7 +259,7 @@ impl Gpu {
         self.link.send(request);
     }
 
-    /// Takes in the driver's next reply, and says whether it was that all is done.
+    /// Handles the driver thread's next reply, and returns whether it was `Finished`.
     fn take_reply(&mut self) -> Result<bool, Error> {
         match self.link.receive()? {
             Reply::Staging(staging) => self.idle.push(staging),

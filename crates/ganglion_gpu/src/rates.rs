@@ -14,39 +14,40 @@ use crate::{
 const FORMAT: Format = Format::Q4_0;
 const COLS: usize = 2048;
 const MANY_ROWS: usize = 128;
-/// The most of its rows that those are multiplied by.
+/// The maximum number of matrix rows in the product with `MANY_ROWS` inputs.
 const MOST_OUTPUTS: usize = 8192;
-/// The most memory that is used. The matrix has a quarter, which is past most GPUs' caches.
+/// The maximum memory to use. The matrix takes a quarter, which exceeds most GPUs' caches.
 const MOST_MEMORY: usize = 256 << 20;
 /// Work is doubled until it takes this many seconds.
 const ENOUGH: f64 = 1e-3;
 
-/// A GPU's speeds, in seconds, and in bytes or multiply-adds a second.
+/// A GPU's measured latencies and throughputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rates {
-    /// From submitting next to nothing until it is known to be done.
+    /// The round-trip time of a minimal submission, in seconds.
     pub latency: f64,
-    /// What each further kernel adds, however small.
+    /// The overhead of each additional dispatch, in seconds.
     pub dispatch: f64,
-    /// Weights going through the staging ring.
+    /// The upload bandwidth for weights, in bytes per second.
     pub upload: f64,
-    /// A copy within its memory, counting both the reads and the writes.
+    /// The bandwidth of a copy within GPU memory, in bytes per second, counting both reads and
+    /// writes.
     pub memory: f64,
-    /// The weights of a product with one row.
+    /// Bytes of weights per second in a matrix product with one input row.
     pub matrix: f64,
-    /// The multiply-adds of a product with many rows.
+    /// Multiply-adds per second in a matrix product with many input rows.
     pub macs: f64,
 }
 
 impl Rates {
-    /// What a multiply-add with weights of this `format` costs, in those that were measured. Floats are
-    /// not multiplied four at a time, and each is loaded for itself. That figure is an estimate.
+    /// The cost of a multiply-add in this `format`, relative to the measured `Q4_0`. Floats cost
+    /// more because they are loaded and multiplied one at a time; their factor is an estimate.
     pub fn cost_of(format: ganglion_kernels::Format) -> usize {
         if format.is_quantized() { 1 } else { 8 }
     }
 
-    /// How long a product takes that reads these `bytes` of weights.
+    /// The estimated time of a product that reads `bytes` of weights and does `macs` multiply-adds.
     pub fn compute_seconds(&self, bytes: f64, macs: f64) -> f64 {
         (bytes / self.matrix).max(macs / self.macs)
     }
@@ -63,8 +64,8 @@ impl fmt::Display for Rates {
 }
 
 impl Gpu {
-    /// Times it in about this much `memory`, and from then on keeps submissions short by the result.
-    /// Every buffer is freed.
+    /// Benchmarks the GPU using about `memory` bytes, and from then on uses the result to keep
+    /// submissions short. Frees every buffer.
     ///
     /// # Errors
     ///
@@ -119,7 +120,8 @@ impl Gpu {
         self.allocate(Sizes::default()).map(|()| rates)
     }
 
-    /// The least of a few runs' seconds. The first may compile a shader, and any may wait for a frame.
+    /// The shortest of three runs, in seconds. The first may compile a shader, and any may wait for
+    /// a frame.
     fn best_time(&mut self, work: &dyn Fn(&mut Self)) -> Result<f64, Error> {
         (0..3).try_fold(f64::INFINITY, |best, _| {
             let start = Instant::now();

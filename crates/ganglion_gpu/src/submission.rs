@@ -1,4 +1,4 @@
-//! What passes between a [`Gpu`](crate::Gpu) and its driver's thread.
+//! The messages between a [`Gpu`](crate::Gpu) and its driver thread.
 
 use std::{ops::Range, time::Duration};
 
@@ -12,13 +12,13 @@ pub(crate) const RING_LEN: usize = 3;
 /// The sizes of the buffers that all the kernels share.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
-    /// The activations, in words.
+    /// The size of the activation buffer, in 32-bit words.
     pub words: usize,
-    /// The rounded activations, in runs.
+    /// The size of the 8-bit activation buffer, in runs of 32 values.
     pub runs: usize,
     /// Each buffer of the staging ring, in bytes.
     pub staging: usize,
-    /// The most words that each [`Channel`] downloads at once.
+    /// The maximum size of one download on each [`Channel`], in words.
     pub downloads: [usize; 2],
 }
 
@@ -26,27 +26,27 @@ impl Sizes {
     /// The size of `Rounded` in common.wgsl.
     pub const RUN_BYTES: usize = 48;
 
-    /// The sizes of the two buffers that shaders read.
+    /// The sizes of the two activation buffers, in bytes.
     pub fn device_bytes(&self) -> [usize; 2] {
         [4 * self.words, Self::RUN_BYTES * self.runs]
     }
 
-    /// The size of the buffers that are in the CPU's memory on any device.
+    /// The total bytes of the staging and download buffers, which are always in the CPU's memory.
     pub fn host_bytes(&self) -> usize {
         RING_LEN * self.staging + 4 * self.downloads.iter().sum::<usize>()
     }
 }
 
-/// Names a buffer of weights, or of keys and values.
+/// A handle to a buffer of weights, or of keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferId(pub(crate) usize);
 
-/// A way back from the GPU. Each has one download under way at a time.
+/// A channel for downloads from the GPU. Each can have one download in progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Channel {
-    /// For what the CPU is waiting for.
+    /// For results that the CPU is waiting for.
     Results,
-    /// For what it will collect later.
+    /// For data that the CPU will collect later.
     Background,
 }
 
@@ -58,7 +58,7 @@ pub(crate) enum Access {
 }
 
 pub(crate) enum Request {
-    /// Frees every buffer, and makes the shared ones anew.
+    /// Frees every buffer, and recreates the shared ones.
     Allocate(Sizes),
     /// Makes the buffer that has the next [`BufferId`].
     Create(Access, usize),
@@ -96,7 +96,7 @@ pub(crate) struct Submission {
     pub staging: Option<Staging>,
 }
 
-/// Places are in bytes. A buffer that is `None` is the activations'.
+/// Offsets are in bytes. A buffer of `None` means the activation buffer.
 pub(crate) enum Command {
     Dispatch(Dispatch),
     Upload { from: Range<usize>, to: Option<BufferId>, at: usize },

@@ -1,8 +1,9 @@
-//! Gates: each value times something, which is mostly a sigmoid.
+//! Activation functions and gates.
 
 use crate::{Kernels, math::exp};
 
-/// What GELU takes the sigmoid of: `x * sigmoid(2y)` is `x * (1 + tanh(y)) / 2`.
+/// The argument of the sigmoid in GELU's tanh approximation:
+/// `gelu(x) = x * sigmoid(gelu_exponent(x))`.
 #[inline(always)]
 pub fn gelu_exponent(x: f32) -> f32 {
     const TWICE_ROOT_OF_2_OVER_PI: f32 =
@@ -16,7 +17,7 @@ pub(crate) fn gated(value: f32, gate: f32) -> f32 {
     value / (1.0 + exp(-gate))
 }
 
-/// NaN stays NaN, which `f32::max` would hide.
+/// ReLU that propagates NaN, which `f32::max` would hide.
 #[inline(always)]
 fn relu(value: f32) -> f32 {
     if value < 0.0 { 0.0 } else { value }
@@ -39,7 +40,7 @@ impl Kernels {
         );
     }
 
-    /// Replaces each of `gates` by `gelu(gate) * up`, with GELU's approximation by a tanh.
+    /// Replaces each of `gates` by `gelu(gate) * up`, using GELU's tanh approximation.
     pub fn geglu(self, gates: &mut [f32], ups: &[f32]) {
         self.combine(
             gates,
@@ -49,8 +50,8 @@ impl Kernels {
         );
     }
 
-    /// Replaces each of `gates` by `gate * sigmoid(slope * gate) * (up + 1)`, once the gate is no
-    /// more than `limit`, and the up product no more than that in magnitude.
+    /// Replaces each of `gates` by `gate * sigmoid(slope * gate) * (up + 1)`, after clamping `gate`
+    /// to at most `limit` and `up` to ±`limit`.
     pub fn clamped_swiglu(self, gates: &mut [f32], ups: &[f32], slope: f32, limit: f32) {
         self.combine(
             gates,

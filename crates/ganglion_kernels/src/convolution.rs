@@ -1,20 +1,20 @@
-//! A causal convolution of each channel by itself, which recurrent mixers put before their state.
+//! The causal depthwise convolution that recurrent mixers apply to their inputs.
 
 use crate::{Kernels, activation::gated};
 
-/// Each channel's weighted sum over its last few inputs.
+/// A causal depthwise convolution: each channel's weighted sum over its last few inputs.
 #[derive(Clone, Copy)]
 pub struct Convolution<'a> {
-    /// A row of inputs by its index. Position `p` sums `taps` rows from `p` on, of which the last is
-    /// its own.
+    /// Returns the input row with a given index. Position `p` sums `taps` rows starting at row `p`,
+    /// and the last of those is the position's own input.
     pub rows: &'a (dyn Fn(usize) -> &'a [f32] + Sync),
-    /// `[taps][channels]`, those of the oldest row first.
+    /// `[taps][channels]`, starting with the weights for the oldest row.
     pub weights: &'a [f32],
-    /// Empty, or what each channel's sum starts from.
+    /// One bias per channel, or empty for none.
     pub bias: &'a [f32],
-    /// How many rows a position sums.
+    /// The kernel size: how many rows a position sums.
     pub taps: usize,
-    /// The distance from one of those rows to the next.
+    /// The distance between consecutive taps, in rows.
     pub dilation: usize,
 }
 
@@ -40,7 +40,7 @@ impl<'a> Convolution<'a> {
         }
     }
 
-    /// Those sums, each times its own sigmoid.
+    /// The convolution's output, followed by SiLU.
     #[inline(always)]
     pub(crate) fn activated(self, position: usize, first: usize, out: &mut [f32]) {
         self.sum(position, first, out);

@@ -1,8 +1,8 @@
 //! The gated delta rule.
 //!
-//! A head's state is a matrix with a column for each of its values, and no column depends on
-//! another. So a lane owns a column, and takes the positions through it one at a time: the bits are
-//! the same wherever a sequence is cut into calls.
+//! A head's state is a matrix with one column per value dimension, and the columns are independent.
+//! Each lane therefore takes one column through the positions in order, so the result is
+//! bit-identical however a sequence is split into calls.
 
 use std::ops::Range;
 
@@ -13,13 +13,14 @@ use crate::{
     simd::{Kernel, LANES, Simd},
 };
 
-/// What is added to the squared length of a query or a key, before it is divided by its length.
+/// Added to the squared length of a query or a key when normalising it.
 const LENGTH_EPSILON: f32 = 1e-6;
 
 /// One value head of the gated delta rule.
 #[derive(Clone, Copy)]
 pub struct DeltaHead<'a> {
-    /// Gives the queries, the keys and the values. Its rows also hold the two gates.
+    /// The convolution that produces the queries, keys and values. Its input rows also hold the
+    /// write and decay gates.
     pub convolution: Convolution<'a>,
     /// The width of a query or a key.
     pub key_dim: usize,
@@ -31,19 +32,21 @@ pub struct DeltaHead<'a> {
     pub key: usize,
     /// The first channel of its value.
     pub value: usize,
-    /// The column whose sigmoid is how strongly a position writes.
+    /// The input column of the write gate, whose sigmoid is how strongly a position updates the
+    /// state.
     pub write: usize,
-    /// The column `x` by which a position decays the state: `exp(scale * softplus(x + bias))`.
+    /// The input column of the decay gate `x`. Each position multiplies the state by
+    /// `exp(decay_scale * softplus(x + decay_bias))`.
     pub decay: usize,
-    /// That bias.
+    /// The bias in the formula for [`Self::decay`].
     pub decay_bias: f32,
-    /// That scale.
+    /// The scale in the formula for [`Self::decay`].
     pub decay_scale: f32,
 }
 
 impl DeltaHead<'_> {
-    /// How many positions go through a strip of the state while it is in the first cache. It is
-    /// also the most that a call can leave out of the state.
+    /// How many positions are applied to a strip of the state while it is in the L1 cache. It is
+    /// also the maximum number of positions that a call can compute without updating the state.
     pub const BLOCK: usize = 16;
     /// The number of floats of scratch that [`Kernels::delta_rule`] needs.
     pub const SCRATCH: usize = (3 * Self::BLOCK + LANES) * MAX_HEAD_DIM;
@@ -65,9 +68,11 @@ impl DeltaHead<'_> {
 }
 
 impl Kernels {
-    /// Takes a head through `positions`, and gives `out` what the last of them read from it.
+    /// Runs a head over `positions`, and writes the outputs of the last `out.rows()` of them to
+    /// `out`.
     ///
-    /// `state` is that before the first position, and is left as that before position `folded`.
+    /// On entry, `state` is the state before the first position. On return it is the state before
+    /// position `folded`: later positions are computed but do not update it.
     ///
     /// # Panics
     ///
@@ -106,7 +111,7 @@ struct Block<'a, 'b, 'c> {
     kernels: Kernels,
     head: DeltaHead<'a>,
     positions: Range<usize>,
-    /// The call's positions after those.
+    /// The positions that remain in the call after this block.
     later: Range<usize>,
     /// Whether the positions change the state.
     is_kept: bool,
@@ -117,7 +122,7 @@ struct Block<'a, 'b, 'c> {
     scratch: &'c mut [f32],
 }
 
-/// What a position brings besides its query, key and value.
+/// A position's scalar inputs.
 #[derive(Clone, Copy, Default)]
 struct Gates {
     decay: f32,
@@ -223,7 +228,8 @@ fn set_length(kernels: Kernels, values: &mut [f32], length: f32) {
     }
 }
 
-/// The product of each column with each of two `probes`, once each line has been through `visit`.
+/// Calls `visit` on each line of the strip, and returns each column's dot product with two
+/// `probes`.
 #[inline(always)]
 fn recall<S: Simd>(
     simd: S,
@@ -258,7 +264,7 @@ fn recall<S: Simd>(
     totals
 }
 
-/// Leaves each line as it is, and prefetches its twin in the `next` strip.
+/// A visitor that changes nothing, and prefetches the corresponding line of the `next` strip.
 #[inline(always)]
 fn fetching<S: Simd>(simd: S, next: *const [f32; LANES]) -> impl Fn(usize, &mut [f32; LANES]) {
     #[inline(always)]
@@ -274,7 +280,7 @@ struct Write<'a> {
 }
 
 impl Write<'_> {
-    /// Does that to the line with some index.
+    /// A visitor that applies this update to a line, given the line's index.
     #[inline(always)]
     fn apply<S: Simd>(self, simd: S) -> impl Fn(usize, &mut [f32; LANES]) {
         let (decay, change) = (simd.splat(self.decay), simd.load(&self.change));

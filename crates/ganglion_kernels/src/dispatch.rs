@@ -6,9 +6,9 @@ use crate::simd::{Kernel, Simd, scalar::Scalar};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 
-/// The kernels, for one instruction set that this CPU has.
+/// The kernels for one instruction set that this CPU supports.
 ///
-/// All instruction sets give the same bits, and differ only in speed.
+/// All instruction sets give bit-identical results, and differ only in speed.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernels(Isa);
 
@@ -73,7 +73,8 @@ impl Kernels {
         }
     }
 
-    /// The kernels for unpacked weights and one token, which has no other to be woven with.
+    /// The kernels to use for the batch path with one token, where two-token instructions cannot
+    /// help.
     pub(crate) fn unwoven(self) -> Self {
         match self.0 {
             #[cfg(target_arch = "aarch64")]

@@ -1,4 +1,4 @@
-//! What happens to a row between matrix products: norms, rotations and sums.
+//! Element-wise kernels: norms, rotary embeddings and sums.
 
 use crate::{Kernels, math::reduce, simd::LANES};
 
@@ -6,7 +6,7 @@ use crate::{Kernels, math::reduce, simd::LANES};
 pub(crate) const UNIT: f64 = 1.0 / (1 << 26) as f64;
 /// Adding this rounds a term to whole units, and leaves their number in the low bits.
 const UNIT_ROUNDER: f64 = (3_u64 << 51) as f64 * UNIT;
-/// The least magnitude that [`UNIT_ROUNDER`] cannot round.
+/// The smallest magnitude that [`UNIT_ROUNDER`] cannot round.
 pub(crate) const TERM_LIMIT: f32 = (1 << 25) as f32;
 
 /// The whole number of units nearest to a `term` within [`TERM_LIMIT`].
@@ -27,14 +27,14 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     reduce(sums, |a, b| a + b) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }
 
-/// What brings `values` to a root mean square of one.
+/// The factor that scales `values` to a root mean square of one.
 #[inline(always)]
 fn rms_scale(values: &[f32], epsilon: f32) -> f32 {
     (dot(values, values) / values.len() as f32 + epsilon).sqrt().recip()
 }
 
 impl Kernels {
-    /// The sum of the products of two rows of one length.
+    /// The dot product of two slices of equal length.
     pub fn dot(self, a: &[f32], b: &[f32]) -> f32 {
         self.vectorized(
             #[inline(always)]
@@ -42,7 +42,7 @@ impl Kernels {
         )
     }
 
-    /// The sum of the products of a `key` with each of some `queries`, where those are positive.
+    /// The sum of `relu(dot(query, key))` over `queries`, each of which is as long as `key`.
     pub fn rectified_dots(self, queries: &[f32], key: &[f32]) -> f32 {
         self.vectorized(
             #[inline(always)]
@@ -56,7 +56,8 @@ impl Kernels {
         )
     }
 
-    /// Scales `values` to a root mean square of one, then by `weights`.
+    /// RMS normalisation: scales `values` to a root mean square of one, then multiplies by
+    /// `weights`.
     pub fn rms_norm(self, values: &[f32], weights: &[f32], epsilon: f32, out: &mut [f32]) {
         self.vectorized(
             #[inline(always)]
@@ -69,7 +70,7 @@ impl Kernels {
         );
     }
 
-    /// The same for each run of `len` values, in place. Without `weights` it only scales them.
+    /// Applies [`Self::rms_norm`] in place to each chunk of `len` values. `weights` may be empty.
     pub fn rms_norm_each(self, values: &mut [f32], len: usize, weights: &[f32], epsilon: f32) {
         self.vectorized(
             #[inline(always)]
@@ -99,8 +100,9 @@ impl Kernels {
         );
     }
 
-    /// Rotates as much of each head as `rotation` is long, the first half of that against the
-    /// second. It has the cosine of each pair's angle, then the sines.
+    /// Applies RoPE to the first `rotation.len()` values of each head, pairing the first half of
+    /// those with the second half. `rotation` holds the cosine of each pair's angle, then the
+    /// sines.
     pub fn rotate(self, heads: &mut [f32], head_dim: usize, rotation: &[f32]) {
         let (cosines, sines) = rotation.split_at(rotation.len() / 2);
         self.vectorized(
@@ -117,14 +119,14 @@ impl Kernels {
         );
     }
 
-    /// Adds `scale` times `terms` to fixed-point `sums`, whose total does not depend on the order
-    /// of the calls. Returns false, and spoils the sums, if a term is NaN or past ±2²⁵.
+    /// Adds `scale` times `terms` to fixed-point `sums`, so the total does not depend on the order
+    /// of the calls. Returns false, leaving the sums invalid, if a term is NaN or reaches ±2²⁵.
     #[must_use]
     pub fn add_exact(self, sums: &mut [i64], terms: &[f32], scale: f32) -> bool {
         self.add_exact_rows(sums, terms, &[scale])
     }
 
-    /// As [`add_exact`](Self::add_exact), for `terms` that are a row for each of the `scales`.
+    /// Like [`add_exact`](Self::add_exact), where `terms` has one row for each of the `scales`.
     #[must_use]
     pub fn add_exact_rows(self, sums: &mut [i64], terms: &[f32], scales: &[f32]) -> bool {
         let cols = terms.len() / scales.len().max(1);
@@ -146,7 +148,8 @@ impl Kernels {
         )
     }
 
-    /// Adds `scale` times the totals of [`Self::add_exact`] to `out`, and clears them.
+    /// Adds `scale` times the fixed-point `sums` from [`Self::add_exact`] to `out`, and clears the
+    /// sums.
     pub fn drain_exact(self, sums: &mut [i64], scale: f32, out: &mut [f32]) {
         self.vectorized(
             #[inline(always)]

@@ -8,8 +8,8 @@ use crate::{PANEL_ROWS, simd::LANES};
 
 /// How a matrix's weights are encoded.
 ///
-/// The names, values and sizes are GGUF's. A row is a run of blocks, and a block is a few scales
-/// and an integer code for each weight.
+/// The names, values and sizes are GGUF's. A row is a sequence of blocks, and a quantized block has
+/// a few scales and an integer code for each weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -51,7 +51,7 @@ pub enum Format {
     /// 256 codes for the same levels, with a 6-bit scale for every 32.
     #[serde(rename = "iq4_xs")]
     Iq4Xs,
-    /// A power of two, then 32 floats of 4 bits. Byte `i` of their 16 has weights `i` and `i + 16`.
+    /// 32 floats of 4 bits with a power-of-two scale. Code byte `i` holds weights `i` and `i + 16`.
     Mxfp4,
     /// 256 weights in runs of 8 from a codebook of 2,048, with a scale for every 32.
     #[serde(rename = "iq1_s")]
@@ -158,12 +158,12 @@ impl Format {
         self.definition().1
     }
 
-    /// The size of a block.
+    /// The size of a block, in bytes.
     pub const fn block_bytes(self) -> usize {
         self.definition().2
     }
 
-    /// Whether [`quantize`](crate::quantize) writes this format. Weights in the others arrive in them.
+    /// Whether [`quantize`](crate::quantize) can produce this format. The others can only be read.
     pub const fn is_writable(self) -> bool {
         !self.is_quantized()
             || matches!(self, Self::Q8_0 | Self::Q4_0 | Self::Q5_0 | Self::Q4K | Self::Q6K)
@@ -189,17 +189,18 @@ impl Format {
         rows.div_ceil(PANEL_ROWS) * self.panel_bytes(cols)
     }
 
-    /// Whether a bundle's rows can have this format.
+    /// Whether this format can be used for [bundle rows](crate::to_bundle_row).
     pub const fn suits_bundles(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::Bf16 | Self::Q8_0 | Self::Q4_0)
     }
 
-    /// The size of a bundle row of `cols` weights: whole groups of 16 blocks, so a multiple of 32.
+    /// The size in bytes of a bundle row of `cols` weights. It is padded to whole groups of 16
+    /// blocks, and so is a multiple of 32.
     pub const fn bundle_row_bytes(self, cols: usize) -> usize {
         (cols / self.block_len()).div_ceil(LANES) * self.group_bytes()
     }
 
-    /// The size of a block for each lane.
+    /// The size of a group: one block for each lane.
     pub(crate) const fn group_bytes(self) -> usize {
         LANES * self.block_bytes()
     }

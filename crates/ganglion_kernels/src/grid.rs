@@ -1,4 +1,4 @@
-//! A rectangle of an output buffer, which threads can share out by rows and by columns.
+//! A mutable view of an output buffer, which can be split among threads by rows and by columns.
 
 #![expect(
     unsafe_code,
@@ -47,7 +47,7 @@ impl<'a> GridMut<'a> {
         unsafe { slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
     }
 
-    /// Cuts off the first `count` rows, or all if there are fewer.
+    /// Splits off and returns the first `count` rows, or all if there are fewer.
     pub fn take_rows(&mut self, count: usize) -> Self {
         let taken = Self { rows: count.min(self.rows), ..*self };
         self.start = self.start.wrapping_add(taken.rows * self.stride);
@@ -55,7 +55,7 @@ impl<'a> GridMut<'a> {
         taken
     }
 
-    /// Cuts off the first `count` columns, or all if there are fewer.
+    /// Splits off and returns the first `count` columns, or all if there are fewer.
     pub fn take_cols(&mut self, count: usize) -> Self {
         let taken = Self { cols: count.min(self.cols), ..*self };
         self.start = self.start.wrapping_add(taken.cols);
@@ -63,13 +63,14 @@ impl<'a> GridMut<'a> {
         taken
     }
 
-    /// Bands of `count` rows, each with the index of its first.
+    /// Splits the grid into bands of `count` rows, each with the index of its first row.
     pub fn bands(mut self, count: usize) -> impl Iterator<Item = (usize, Self)> + Send {
         let rows = self.rows;
         iter::from_fn(move || (self.rows > 0).then(|| (rows - self.rows, self.take_rows(count))))
     }
 
-    /// Strips of columns, each with the index of its first. `width` is given how many are left.
+    /// Splits the grid into strips of columns, each with the index of its first column. `width`
+    /// chooses each strip's width from the number of columns that remain.
     pub fn strips(
         mut self,
         width: impl Fn(usize) -> usize + Send,

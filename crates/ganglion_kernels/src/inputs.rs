@@ -9,7 +9,8 @@ use crate::{
     math::{ROUNDER, largest_magnitude},
 };
 
-/// 32 activations as signed bytes, with the sums that undo a weight format's offsets.
+/// 32 activations quantized to signed bytes, with the sums needed to correct for a weight format's
+/// zero point and minimum.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct InputBlock {
@@ -20,7 +21,7 @@ pub struct InputBlock {
     pub(crate) negated_sum: f32,
     /// -8 times the sum of the codes.
     pub(crate) offset: i32,
-    /// The same for each half of them.
+    /// The same as `offset`, for each half of the codes.
     pub(crate) half_offsets: [i32; 2],
 }
 
@@ -28,7 +29,8 @@ impl InputBlock {
     /// The number of activations in a block.
     pub const LEN: usize = 32;
 
-    /// The number of blocks in a row of `cols`. Only float weights have rows that leave a remainder.
+    /// The number of whole blocks in a row of `cols` activations. Only rows that multiply float
+    /// weights leave a remainder.
     pub const fn count(cols: usize) -> usize {
         cols / Self::LEN
     }
@@ -77,7 +79,8 @@ impl Kernels {
     }
 }
 
-/// Some rows of a buffer of activations. Float weights read the values, and others the blocks.
+/// The input rows of a matrix product. Float weights read the float values, and quantized weights
+/// read the 8-bit blocks.
 #[derive(Clone, Copy, Debug)]
 pub struct Inputs<'a> {
     values: &'a [f32],
@@ -93,7 +96,7 @@ enum Rows<'a> {
 }
 
 impl<'a> Inputs<'a> {
-    /// Rows of `cols` values, and the same rows as [`Kernels::round_inputs`] left them.
+    /// Takes rows of `cols` values, and the `blocks` that [`Kernels::round_inputs`] made from them.
     pub fn new(values: &'a [f32], blocks: &'a [InputBlock], cols: usize) -> Self {
         Self { values, blocks, cols, rows: Rows::From(0) }
     }

@@ -1,9 +1,13 @@
-//! The arithmetic of the Ganglion engine: slices in, slices out.
+//! The Ganglion engine's CPU kernels, which work on plain slices.
 //!
-//! [`Kernels`] is an instruction set that this CPU has, and its methods are the kernels. Each is
-//! written once, over vectors of sixteen lanes in which a lane owns an output, or a fixed part of
-//! one. An output is therefore summed in one order, and has the same bits whatever the instruction
-//! set, the batch or the share of the work that a thread was given.
+//! A [`Kernels`] value stands for an instruction set that this CPU supports, and its methods are
+//! the kernels. Each kernel is written once, over vectors of sixteen lanes. A lane computes one
+//! output, or a fixed part of one, so results are bit-identical for any instruction set, batch size
+//! or division of work among threads.
+//!
+//! Matrices are stored as *panels*: sixteen GGUF rows, interleaved so that each lane has one row
+//! (see [`Kernels::interleave`]). Sparse models use *bundle rows* instead, which can be multiplied
+//! one neuron at a time (see [`to_bundle_row`]).
 //!
 //! Kernels trust their shapes, which are checked when a model is opened, and panic on a mismatch.
 

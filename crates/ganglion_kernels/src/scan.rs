@@ -1,7 +1,8 @@
 //! Mamba-2's selective scan.
 //!
-//! As in the delta rule, a lane owns a column of a head's state and takes the positions one at a
-//! time. A line of the state stays in its register for a few positions, which changes no bit.
+//! As in the delta rule, each lane takes one column of a head's state through the positions in
+//! order. A line of the state stays in a register for a few positions, which does not affect the
+//! result.
 
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
@@ -16,7 +17,7 @@ use crate::{
 
 const BLOCK: usize = DeltaHead::BLOCK;
 
-/// Some neighbouring heads that share their `B` and `C`. With `S` as one head's state:
+/// Consecutive Mamba-2 heads that share their `B` and `C`. With `S` as one head's state:
 ///
 /// ```text
 /// dt = softplus(step + step_bias)
@@ -25,7 +26,7 @@ const BLOCK: usize = DeltaHead::BLOCK;
 /// ```
 #[derive(Clone, Copy)]
 pub struct Scan<'a> {
-    /// Gives `x`, `B` and `C`. Its rows also hold the steps.
+    /// The convolution that produces `x`, `B` and `C`. Its input rows also hold each head's `step`.
     pub convolution: Convolution<'a>,
     /// The width of `B` and of `C`.
     pub state_dim: usize,
@@ -37,19 +38,20 @@ pub struct Scan<'a> {
     pub b: usize,
     /// The first channel of `C`.
     pub c: usize,
-    /// The column of the first head's step.
+    /// The input column of the first head's `step`.
     pub step: usize,
-    /// A value for each head.
+    /// The bias of the time step, for each head.
     pub step_bias: &'a [f32],
-    /// A negative value for each head.
+    /// Mamba's `A`, which is negative, for each head.
     pub decay_scale: &'a [f32],
-    /// A value for each head.
+    /// Mamba's `D`, the weight of the skip connection, for each head.
     pub skip: &'a [f32],
 }
 
 impl Kernels {
-    /// As [`delta_rule`](Self::delta_rule), with the same `scratch`. Each head has a state of
-    /// [`DeltaHead::state_len`] floats, and its columns of `out`.
+    /// Runs Mamba-2 heads over `positions`. The arguments are as for
+    /// [`delta_rule`](Self::delta_rule), including the size of `scratch`. Each head has a state of
+    /// [`DeltaHead::state_len`] floats, and its own columns of `out`.
     pub fn scan(
         self,
         scan: Scan,
@@ -85,13 +87,13 @@ struct Block<'a, 'b, 'c> {
 
 type Line = [f32; LANES];
 
-/// What a position brings to a strip of sixteen columns.
+/// One position's inputs for a strip of sixteen columns.
 #[derive(Clone, Copy, Default)]
 struct Input<'a> {
     b: &'a [f32],
     c: &'a [f32],
     decay: f32,
-    /// `x * dt`, and then what the position reads.
+    /// `x * dt` on entry, and the position's output afterwards.
     line: Line,
 }
 

@@ -1,9 +1,9 @@
-//! A block is clusters side by side, seen as one feed-forward network.
+//! Blocks: several clusters treated as one feed-forward network.
 
 use ganglion_kernels::Format;
 use ganglion_model::{Activation, Cluster, ClusterLayout};
 
-/// Clusters of one layer that one static graph computes. They may be of several experts.
+/// Clusters of one layer that one static graph computes. They may belong to different experts.
 ///
 /// The block's neurons are its clusters' neurons, in order.
 #[derive(Clone, Copy, Debug)]
@@ -12,12 +12,12 @@ pub struct Block<'a> {
     pub activation: Activation,
     /// The width of an input or output row.
     pub hidden: usize,
-    /// Each cluster with the bytes of its extent: panels or bundles, as in the pack.
+    /// Each cluster with its weights, laid out as in the pack: panels or bundles.
     pub clusters: &'a [(Cluster, &'a [u8])],
 }
 
 impl Block<'_> {
-    /// All that its costs depend on.
+    /// The block's dimensions and encodings, which determine its memory costs.
     pub fn shape(&self) -> Shape {
         Shape::new(self.hidden, self.clusters.iter().map(|(cluster, _)| cluster))
     }
@@ -28,9 +28,9 @@ impl Block<'_> {
 pub struct Shape {
     hidden: usize,
     neurons: usize,
-    /// The neurons of the largest cluster.
+    /// The number of neurons in the largest cluster.
     pub(crate) widest: usize,
-    /// Of the gate, up and down matrices: the narrowest that suits every cluster.
+    /// For the gate, up and down matrices, the narrowest encoding that suits every cluster.
     pub(crate) encodings: [Encoding; 3],
 }
 
@@ -44,7 +44,8 @@ impl Shape {
             let mut needs =
                 [cluster.gate, cluster.up, cluster.down].map(|it| Encoding::of(it.format));
             if cluster.layout == ClusterLayout::Bundles {
-                // A graph's scales run across neurons, and a bundle's along one, so codes change.
+                // A graph's scales span neurons, but a bundle's lie within one, so it is
+                // requantized.
                 needs[2] = needs[2].max(Encoding::Bytes);
             }
             for (encoding, need) in shape.encodings.iter_mut().zip(needs) {
@@ -85,7 +86,7 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
-    /// The width of a code, if it has codes.
+    /// The bits per code, or `None` for float weights.
     pub(crate) const fn bits(self) -> Option<usize> {
         match self {
             Self::Nibbles => Some(4),

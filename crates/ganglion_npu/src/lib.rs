@@ -1,12 +1,12 @@
-//! Dense back ends: accelerators that compute whole clusters, through graphs of fixed shapes.
+//! NPU back ends, which compute feed-forward weights through graphs with static shapes.
 //!
-//! A [`DenseBackend`] takes a [`Block`] of one layer's clusters, and computes [`Job`]s with it. A
-//! block that stays is loaded once, and its weights become constants of a [`Graph`]. One that is
-//! only passing through is streamed: its weights go in with the job.
+//! A [`DenseBackend`] takes a [`Block`] of one layer's clusters (groups of feed-forward neurons)
+//! and computes [`Job`]s with it. A *resident* block is loaded once, and its weights become
+//! constants of a [`Graph`]. A *streamed* block's weights are passed as inputs with each job.
 //!
-//! [`open`] gives the back end on ONNX Runtime, which needs the cargo feature `onnx`. What it would
-//! take of a memory budget is known without it, from a [`Provider`] and a block's [`Shape`], and
-//! [`measure`] finds how fast it is.
+//! [`open`] returns the ONNX Runtime back end, which needs the cargo feature `onnx`, and
+//! [`measure`] benchmarks it. [`Provider::costs`] bounds the memory for a block's [`Shape`], and
+//! works without the feature.
 
 mod backend;
 mod block;
@@ -24,11 +24,12 @@ pub use error::Error;
 pub use measure::{Rate, Rates, measure};
 pub use options::{BATCH_SIZES, Options, Provider};
 
-/// Opens the back end on ONNX Runtime.
+/// Opens the ONNX Runtime back end.
 ///
-/// The library stays loaded until the process ends. Its official builds send usage data to Microsoft
-/// unless the process has `ORT_DISABLE_TELEMETRY=1`, which only the program can safely set. It is
-/// therefore not started unless that variable is 1, or 0 to allow them.
+/// The library stays loaded until the process ends. Its official builds send usage data to
+/// Microsoft unless the process has `ORT_DISABLE_TELEMETRY=1`, which only the application can
+/// safely set. ONNX Runtime is therefore started only if that variable is 1, or is 0 to allow
+/// telemetry.
 ///
 /// # Errors
 ///

@@ -1,4 +1,4 @@
-//! How fast a back end is, for a planner to set beside the CPU's kernels.
+//! Benchmarks a back end, so that the planner can compare it with the CPU's kernels.
 
 use std::time::{Duration, Instant};
 
@@ -9,27 +9,28 @@ use crate::{Block, DenseBackend, Error, Job};
 /// A back end's speed. A job takes `launch + weights / rate`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rates {
-    /// Seconds that a job takes however small its block.
+    /// The fixed overhead of a job, in seconds.
     pub launch: f64,
     /// One for each of the back end's batch sizes, in order.
     pub batches: Vec<Rate>,
 }
 
-/// The speed at one batch size, in weights a second. A weight counts once, whatever the rows.
+/// The speed at one batch size, in weights per second. Each weight counts once for the whole batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rate {
     /// The batch size.
     pub rows: usize,
-    /// For a loaded block.
+    /// The rate for a loaded block.
     pub resident: f64,
-    /// For a streamed block, with the conversion of its weights.
+    /// The rate for a streamed block, including the conversion of its weights.
     pub streamed: f64,
 }
 
-/// Times `block` at each batch size, resident and streamed, for about `each` apiece.
+/// Times `block` at each batch size, both resident and streamed, spending about `each` on every
+/// case.
 ///
-/// The launch is what would be left of a one-row job with no weights, on the line through the times
-/// of the block and of its first cluster. A block of one cluster therefore shows none.
+/// [`Rates::launch`] is extrapolated to zero weights from the one-row times of the whole block and
+/// of its first cluster. It is therefore zero for a block of one cluster.
 ///
 /// # Errors
 ///
@@ -51,7 +52,7 @@ pub fn measure(
         launch = ((part - whole * share) / (1.0 - share)).clamp(0.0, part.min(whole));
     }
 
-    // Noise can make a launch seem to be all of a job, and its weights free.
+    // Noise can make the launch overhead seem to be the whole job, so the rate is capped.
     let rate = |seconds: f64| weights / (seconds - launch).max(seconds / 10.0);
     let mut batches = Vec::new();
     for (&rows, resident) in sizes.iter().zip(resident) {

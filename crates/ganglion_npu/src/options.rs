@@ -4,8 +4,8 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// The rows of the static graphs on ONNX Runtime: for decoding, for a few sequences or drafted
-/// tokens, and for prefill. On an NPU each holds a copy of a block's weights, so they are few.
+/// The batch sizes of the static ONNX graphs: for decoding, for a few sequences or draft tokens,
+/// and for prefill. There are few because on an NPU each needs its own copy of a block's weights.
 pub const BATCH_SIZES: [usize; 3] = [1, 4, 32];
 
 /// One of ONNX Runtime's execution providers.
@@ -24,7 +24,7 @@ impl Provider {
     /// Every provider.
     pub const ALL: &[Self] = &[Self::Cpu, Self::Qnn, Self::CoreMl];
 
-    /// The one that this target would try first.
+    /// The preferred provider for the target platform.
     pub const fn native() -> Self {
         if cfg!(target_vendor = "apple") {
             Self::CoreMl
@@ -50,14 +50,15 @@ impl fmt::Display for Provider {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// What computes the graphs.
+    /// The execution provider that runs the graphs.
     pub provider: Provider,
-    /// ONNX Runtime's library. Without it, `ORT_DYLIB_PATH`, and then the system's search.
+    /// The path of the ONNX Runtime library. Defaults to `ORT_DYLIB_PATH`, then the system's search
+    /// path.
     pub library: Option<PathBuf>,
-    /// QNN's plugin library. Without it, `GANGLION_QNN_PATH`, and then the folder of ONNX Runtime's.
+    /// The path of the QNN plugin. Defaults to `GANGLION_QNN_PATH`, then ONNX Runtime's folder.
     pub plugin: Option<PathBuf>,
-    /// For tests: the provider whose graphs are written, if not the one that runs them. The
-    /// [costs](Provider::costs) do not hold for such a pair.
+    /// For tests: builds the graphs of this provider, but runs them on `provider`. The
+    /// [memory bounds](Provider::costs) do not apply if the two differ.
     pub graphs_of: Option<Provider>,
     /// For tests: the version of Hexagon, such as 75, for QNN to simulate on an x86 machine. The
     /// simulator has one version at a time, for the whole process.
@@ -65,7 +66,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Opens `provider`, with the libraries that the environment names.
+    /// Options for `provider`, with the library paths taken from the environment.
     pub const fn new(provider: Provider) -> Self {
         Self { provider, library: None, plugin: None, graphs_of: None, simulate: None }
     }

@@ -11,22 +11,22 @@ use crate::{BufferId, Gpu, shaders::Shader};
 const QUERIES: usize = 4;
 const STORED: usize = 64;
 
-/// The heads that a layer caches.
+/// The shape of a layer's KV cache.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheShape {
-    /// How many there are.
+    /// The number of KV heads.
     pub kv_heads: usize,
     /// The length of a key, and of a value.
     pub head_dim: usize,
 }
 
 impl CacheShape {
-    /// Whether the shaders can take it.
+    /// Whether the shaders support this shape.
     pub fn has_shader(self) -> bool {
         self.head_dim.is_multiple_of(2) && self.head_dim <= MAX_HEAD_DIM
     }
 
-    /// The size of a slot, which holds one page.
+    /// The size in bytes of a slot, which holds one page of the KV cache.
     pub fn slot_bytes(self) -> usize {
         4 * self.kv_heads * PAGE_POSITIONS * (self.head_dim + 1)
     }
@@ -35,9 +35,9 @@ impl CacheShape {
 /// Consecutive positions of one sequence.
 #[derive(Clone, Debug)]
 pub struct Sequence {
-    /// Their rows.
+    /// The rows of the batch that hold these positions.
     pub rows: Range<usize>,
-    /// The first one's position.
+    /// The position of the first row in the sequence.
     pub position: usize,
     /// The first page that has a slot.
     pub first_page: usize,
@@ -59,11 +59,11 @@ fn list(sequences: &[Sequence]) -> impl Iterator<Item = u32> {
 settings! {
     /// Stores each row's keys and values at its position.
     Store {
-        /// The keys.
+        /// The offset of the keys.
         keys: usize,
-        /// The values.
+        /// The offset of the values.
         values: usize,
-        /// How many heads of each a row has.
+        /// The number of KV heads per row.
         kv_heads: usize,
         /// The length of a head.
         head_dim: usize,
@@ -71,27 +71,27 @@ settings! {
 }
 
 settings! {
-    /// Mixes the cached values by each query's softmax over the keys up to its own position.
+    /// Causal attention: each query attends to the cached positions up to its own.
     Attend {
-        /// The queries.
+        /// The offset of the queries.
         queries: usize,
-        /// How many a row has.
+        /// The number of query heads per row.
         heads: usize,
-        /// How many heads the cache has.
+        /// The number of KV heads.
         kv_heads: usize,
         /// The length of a head.
         head_dim: usize,
-        /// What scores are multiplied by.
+        /// The factor that attention scores are multiplied by.
         scale: f32,
-        /// How many positions a query sees, its own included, if not all.
+        /// The sliding window, if any: how many positions a query attends to, including its own.
         window: Option<usize>,
-        /// For each head, a score that joins its softmax and has no value.
+        /// The offset of the attention sinks, if any: one extra softmax logit per head.
         sinks: Option<usize>,
         /// The rate of a [`Temperature`](ganglion_model::Temperature), or zero.
         temperature_rate: f32,
-        /// Its period.
+        /// The period of that temperature.
         temperature_period: usize,
-        /// Where the mixed values go.
+        /// The offset of the output.
         output: usize,
     }
 }
@@ -107,7 +107,8 @@ impl Gpu {
         self.dispatch((Shader::Store, Some(cache)), (Rows::dense(0), store), list(sequences), work);
     }
 
-    /// Attends for the `sequences`' rows, whose own keys have been stored.
+    /// Computes attention for the rows of `sequences`. Their keys and values must already be
+    /// stored.
     pub fn attend(&mut self, cache: BufferId, sequences: &[Sequence], attend: Attend) {
         let Attend { heads, kv_heads, head_dim, window, .. } = attend;
         let groups = sequences
@@ -117,7 +118,7 @@ impl Gpu {
         // A workgroup takes at least a whole tile of positions.
         let seen = sequences.iter().map(|it| it.position + it.rows.len()).max().unwrap_or(0);
         let floats = groups * seen.min(window.unwrap_or(seen)).max(super::THREADS) * 2 * head_dim;
-        // Its multiply-adds are of floats, and so four times as dear as a product's.
+        // These are float multiply-adds, which cost four times as much as a quantized product's.
         let work = Work { groups, bytes: 0, macs: floats.saturating_mul(4 * QUERIES) };
         self.dispatch(
             (Shader::Attend, Some(cache)),

@@ -1,4 +1,4 @@
-//! What happens to a row between matrix products: norms, activations, rotations and sums.
+//! Element-wise kernels: norms, activations, rotary embeddings and sums.
 
 use ganglion_model::Activation;
 
@@ -10,24 +10,25 @@ use super::{
 use crate::{Gpu, shaders::Shader};
 
 settings! {
-    /// Scales each row to a root mean square of one.
+    /// RMS normalisation of each row.
     Normalize {
-        /// The rows.
+        /// The offset of the input rows.
         input: usize,
-        /// The length of one.
+        /// The length of a row.
         len: usize,
-        /// What is added to the mean square.
+        /// The constant added to the mean square.
         epsilon: f32,
-        /// A factor for each value.
+        /// The offset of the norm's weights, if it has any.
         weights: Option<usize>,
-        /// Where the results go, which may be the input.
+        /// The offset of the output, which may equal `input`.
         output: usize,
-        /// Where they also go, rounded.
+        /// The offset for an 8-bit copy of the output, if one is wanted.
         rounded: Option<usize>,
     }
 }
 
-/// What [`Activate`] makes of a value and its partner. The numbers are those of activate.wgsl.
+/// The function that [`Activate`] applies to a value and its partner, such as a gate and an up
+/// projection.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Function {
     /// The value itself.
@@ -54,24 +55,24 @@ impl Function {
         })
     }
 
-    /// Whether it can be computed. The activations of sparse models cannot.
+    /// Whether a shader implements this function. None does for the activations of sparse models.
     pub fn has_shader(self) -> bool {
         self.encode().is_some()
     }
 }
 
-/// Replaces each value by a function of it, and rounds the rows for a product.
+/// Applies a function to each value in place, and writes an 8-bit copy for the next matrix product.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activate {
     /// The function, which must have a shader.
     pub function: Function,
-    /// The rows.
+    /// The offset of the input rows.
     pub values: usize,
-    /// Their partners.
+    /// The offset of the function's second operands.
     pub partners: usize,
     /// The length of a row.
     pub len: usize,
-    /// Where the rounded rows go.
+    /// The offset of the 8-bit output.
     pub rounded: usize,
 }
 
@@ -97,17 +98,17 @@ impl Settings for Activate {
 settings! {
     /// Applies a rotary embedding to each head of each row.
     Rotate {
-        /// The rows.
+        /// The offset of the input rows.
         values: usize,
-        /// How many heads one has.
+        /// The number of heads per row.
         heads: usize,
         /// The length of a head.
         head_dim: usize,
-        /// How many pairs of it are turned.
+        /// The number of pairs of dimensions that are rotated in each head.
         pairs: usize,
-        /// The first row's cosines, and then its sines.
+        /// The offset of the first row's cosines, which are followed by its sines.
         rotations: usize,
-        /// The distance to the next row's.
+        /// The distance from one row's cosines to the next row's.
         stride: usize,
     }
 }
@@ -115,40 +116,40 @@ settings! {
 settings! {
     /// `sums = keep * sums + scale * terms`, where a row's terms may be a weighted sum over its routes.
     Add {
-        /// The rows that are added to.
+        /// The offset of the rows that are added to.
         sums: usize,
-        /// Their length.
+        /// The length of a row.
         len: usize,
-        /// If it is zero, the sums are not read.
+        /// The factor for the existing sums. If it is zero, they are not read.
         keep: f32,
-        /// A row for each route.
+        /// The offset of the terms, with one row per route.
         terms: usize,
         /// How many routes a row has.
         routes: usize,
-        /// A factor for each route. The terms of one that is zero are not read.
+        /// The offset of the routes' weights, if any. A route whose weight is zero is not read.
         weights: Option<usize>,
-        /// A factor for all.
+        /// The factor for all terms.
         scale: f32,
     }
 }
 
 impl Add {
-    /// Adds rows of `terms` that are `len` long, as they are.
+    /// Settings for a plain addition of the rows at `terms`, each `len` long, to those at offset 0.
     pub fn of(terms: usize, len: usize) -> Self {
         Self { sums: 0, len, keep: 1.0, terms, routes: 1, weights: None, scale: 1.0 }
     }
 }
 
 settings! {
-    /// Finds the sigmoid of each row's product with a vector.
+    /// Computes the sigmoid of each row's dot product with a vector.
     Weigh {
-        /// The rows.
+        /// The offset of the input rows.
         input: usize,
-        /// The vector.
+        /// The offset of the vector.
         vector: usize,
-        /// The length of each.
+        /// The length of a row, and of the vector.
         len: usize,
-        /// Where the results go.
+        /// The offset of the output.
         output: usize,
     }
 }
@@ -164,7 +165,7 @@ impl Gpu {
         );
     }
 
-    /// Normalises the `picked` rows, into as many neighbouring ones.
+    /// Normalises the rows with the `picked` indices, and writes the results contiguously.
     pub fn normalize_picked(&mut self, picked: &[u32], norm: Normalize) {
         let (rows, list) = (picked.len(), picked.iter().copied());
         self.dispatch(
@@ -175,13 +176,13 @@ impl Gpu {
         );
     }
 
-    /// Activates whole rows.
+    /// Applies an activation to whole rows.
     pub fn activate(&mut self, rows: usize, activate: Activate) {
         let whole = Piece { at: 0, first: 0, len: activate.len };
         self.activate_pieces(Rows::dense(rows), &[whole], activate);
     }
 
-    /// Activates the neurons of some `pieces`.
+    /// Applies an activation to the neurons in `pieces`.
     pub fn activate_pieces(&mut self, rows: Rows, pieces: &[Piece], activate: Activate) {
         /// The size of a workgroup in activate.wgsl.
         const RUNS: usize = 64;
@@ -193,7 +194,7 @@ impl Gpu {
         self.dispatch((Shader::Activate, None), (rows, activate), list, Work::over(floats, groups));
     }
 
-    /// Rotates the heads of some `rows`.
+    /// Applies a rotary embedding to this many `rows`.
     pub fn rotate(&mut self, rows: usize, rotate: Rotate) {
         let pairs = rows * rotate.heads * rotate.pairs;
         self.dispatch(
@@ -204,14 +205,14 @@ impl Gpu {
         );
     }
 
-    /// Adds to some `rows`.
+    /// Runs [`Add`] on this many `rows`.
     pub fn add(&mut self, rows: usize, add: Add) {
         let work =
             Work::over(rows * add.len * add.routes.max(1), (rows * add.len).div_ceil(THREADS));
         self.dispatch((Shader::Add, None), (Rows::dense(rows), add), [], work);
     }
 
-    /// Weighs some `rows`.
+    /// Runs [`Weigh`] on this many `rows`.
     pub fn weigh(&mut self, rows: usize, weigh: Weigh) {
         self.dispatch(
             (Shader::Weigh, None),

@@ -1,7 +1,8 @@
 //! The kernels: each one's settings, and the method of [`Gpu`] that records it.
 //!
-//! A setting that names some activations is the word that they start at, or for rounded ones the run.
-//! Rows lie end to end unless a stride is given.
+//! A setting that refers to activations is an offset into the activation buffer, in 32-bit words.
+//! For rounded (8-bit) activations it is an offset in runs of 32 values. Rows are contiguous unless
+//! a stride is given.
 
 mod attention;
 mod elementwise;
@@ -34,7 +35,7 @@ struct Work {
 }
 
 impl Work {
-    /// That of a kernel which passes over some `floats` a few times.
+    /// The work of a kernel that makes a few passes over this many `floats`.
     fn over(floats: usize, groups: usize) -> Self {
         Self { groups, bytes: 16 * floats, macs: 0 }
     }

@@ -5,16 +5,18 @@ use ganglion_kernels::Format;
 use super::{Rows, Work, settings};
 use crate::{BufferId, Gpu, shaders::Shader};
 
-/// A matrix in panels that is a run of a larger one's rows, or of its columns: a slice, or a cluster's.
+/// A range of a matrix's rows or columns, stored as panels: a slice of a matrix, or one cluster's
+/// part.
 ///
-/// A table of them has the same number for each expert in turn. An empty one is not in the buffer.
+/// A table of pieces lists the same number for each expert, in order. An empty piece marks weights
+/// that are not in the buffer.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Piece {
     /// Where it starts in its buffer, in bytes.
     pub at: usize,
     /// Its first row or column.
     pub first: usize,
-    /// How many it has.
+    /// The number of rows or columns.
     pub len: usize,
 }
 
@@ -42,25 +44,27 @@ pub(super) fn longest(pieces: &[Piece]) -> usize {
 settings! {
     /// Multiplies each row by a matrix, or each route by its expert's.
     Multiply {
-        /// The inputs, for a matrix of floats.
+        /// The offset of the float inputs, which a float matrix reads.
         input: usize,
-        /// The rounded inputs, for a quantized one.
+        /// The offset of the 8-bit inputs, which a quantized matrix reads.
         rounded: usize,
         /// How many routes share an input row, if more than one.
         fan_out: usize,
-        /// The columns of the whole matrix.
+        /// The number of columns in the whole matrix.
         cols: usize,
-        /// Its rows.
+        /// The number of rows in the whole matrix.
         outputs: usize,
-        /// Whether the pieces are runs of its columns, whose products are summed.
+        /// Whether the pieces are ranges of columns, whose products are summed, instead of ranges
+        /// of rows.
         cuts_columns: bool,
-        /// A value for each output of each expert, which goes with the first column.
+        /// The offset of the bias, if any: one value per output and expert. The piece that has the
+        /// first column adds it.
         bias: Option<usize>,
-        /// Where the products go.
+        /// The offset of the output.
         output: usize,
-        /// The distance from one row of those to the next.
+        /// The distance from one output row to the next.
         stride: usize,
-        /// Whether they are added to what is there.
+        /// Whether the products are added to the output instead of overwriting it.
         accumulates: bool,
     }
 }

@@ -1,11 +1,11 @@
 //! Choosing each row's experts, and gathering the routes to one expert into tiles.
 //!
-//! A route is a row on its way through one expert. Its number is `row * active + rank`.
+//! A *route* is one row paired with one of its chosen experts. Its index is `row * active + rank`.
 
 use super::{Work, settings};
 use crate::{Gpu, shaders::Shader};
 
-/// The rows that a kernel works on, or the routes.
+/// The rows that a kernel works on: plain rows, or routes (pairs of a row and an expert).
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
     pub(super) count: usize,
@@ -17,9 +17,9 @@ pub struct Rows {
 /// How many rows a workgroup takes through a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Tiling {
-    /// One, with many threads to an output, since the weights' bandwidth is the limit.
+    /// One row, with many threads per output, because memory bandwidth is the limit.
     Narrow,
-    /// Many, for which each weight is decoded once.
+    /// Many rows, so that each weight is decoded once for all of them.
     Wide,
 }
 
@@ -44,7 +44,7 @@ impl Rows {
         if self.count >= 4 * self.experts { Tiling::Wide } else { Tiling::Narrow }
     }
 
-    /// The most tiles that they can make: each expert's last may be short.
+    /// The maximum number of tiles, given that each expert's last tile may be partly filled.
     pub(super) fn most_tiles(self) -> usize {
         (self.count.div_ceil(self.tiling().rows()) + self.experts - 1).min(self.count)
     }
@@ -53,25 +53,26 @@ impl Rows {
 settings! {
     /// Chooses each row's experts from a router's products, as [`Routing`](ganglion_model::Routing) says.
     Route {
-        /// The products, which are overwritten.
+        /// The offset of the router's logits, which are overwritten.
         scores: usize,
-        /// How many a row has.
+        /// The number of experts.
         experts: usize,
-        /// How many are chosen.
+        /// The number of experts chosen per row.
         chosen: usize,
-        /// Whether each is scored by a sigmoid, and not by a softmax.
+        /// Whether experts are scored with a sigmoid instead of a softmax.
         is_sigmoid: bool,
-        /// Whether the chosen ones' weights are scaled to a sum of one.
+        /// Whether the chosen experts' weights are normalised to sum to one.
         normalizes: bool,
-        /// What sways a sigmoid router's choice, and not its weights.
+        /// The offset of a sigmoid router's bias, if any. It affects which experts are chosen, but
+        /// not their weights.
         choice_bias: Option<usize>,
-        /// A factor for each expert's weight.
+        /// The offset of per-expert factors for the routing weights, if any.
         expert_scales: Option<usize>,
-        /// The factor without those.
+        /// The factor for the routing weights if there are no `expert_scales`.
         scale: f32,
-        /// Where each route's expert goes.
+        /// The output offset for each route's expert index.
         choices: usize,
-        /// Where its weight goes.
+        /// The output offset for each route's weight.
         weights: usize,
     }
 }
@@ -79,7 +80,7 @@ settings! {
 settings! {
     /// Gathers the routes by expert.
     Sort {
-        /// Each route's expert, or `u32::MAX` if it is not taken.
+        /// The offset of the routes' expert indices. `u32::MAX` marks a route to skip.
         choices: usize,
         /// How many experts there are, up to [`Self::MOST_EXPERTS`].
         experts: usize,
@@ -89,12 +90,12 @@ settings! {
 impl Sort {
     /// `MOST_EXPERTS` in sort.wgsl.
     pub const MOST_EXPERTS: usize = 1024;
-    /// The most words that the tiles take for each route.
+    /// The maximum number of words per route that [`Gpu::sort`] writes.
     pub const ROUTE_WORDS: usize = 4;
 }
 
 impl Gpu {
-    /// Routes some `rows`.
+    /// Chooses the experts for this many `rows`.
     pub fn route(&mut self, rows: usize, route: Route) {
         let work = Work {
             macs: 16 * rows * route.experts.pow(2),
@@ -103,7 +104,8 @@ impl Gpu {
         self.dispatch((Shader::Route, None), (Rows::dense(rows), route), [], work);
     }
 
-    /// Sorts this many `routes` into `tiles`, for the kernels that take them through experts.
+    /// Groups this many `routes` by expert, writing the result at offset `tiles`. Pass the returned
+    /// value to the kernels that compute the experts.
     pub fn sort(&mut self, routes: usize, sort: Sort, tiles: usize) -> Rows {
         let rows = Rows { count: routes, experts: sort.experts, tiles: Some(tiles) };
         self.dispatch(

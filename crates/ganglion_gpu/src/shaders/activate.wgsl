@@ -19,7 +19,7 @@ fn main(thread: Thread) {
     rounded[job.rounded + route * div_ceil(job.len, RUN) + (piece.first + col) / RUN] = round_run(job.values + first, len);
 }
 
-// A NaN stays one.
+// Propagates NaN.
 fn relu(value: f32) -> f32 {
     return select(value, 0.0, value < 0.0);
 }

@@ -24,7 +24,7 @@ struct Turn {
     group: u32,
 }
 
-// Each sequence has `per_row` items for a row, `per_group` of them to a workgroup, and all that `times` over.
+// Each sequence has `per_row` items per row, in workgroups of `per_group`, repeated `times` times.
 fn turn_of(thread: Thread, per_row: u32, per_group: u32, times: u32) -> Turn {
     var group = group_of(thread);
     var at = 1u;

@@ -76,7 +76,7 @@ impl Shader {
     }
 }
 
-/// Whether matrices of this `format` can be multiplied.
+/// Whether the GPU can multiply matrices of this `format`.
 pub fn has_shader(format: Format) -> bool {
     decoder(format).is_some()
 }

@@ -21,11 +21,11 @@ fn main(thread: Thread) {
     var sums: array<f32, TILE>;
     var output = row;
     var bias = 0.0;
-    // Where no run of columns is here, the sums start as zeros all the same.
+    // If none of the column ranges is in this buffer, the output must still be zeroed.
     var is_written = cuts_columns && job.accumulates == 0u && row < job.outputs;
     for (var index = 0u; index < select(1u, listed(0u), cuts_columns); index++) {
         let piece = piece_of(tile, share.piece + index);
-        // Each is the first, and how many.
+        // Each is a start and a length.
         let rows = select(vec2(piece.first, piece.len), vec2(0u, job.outputs), cuts_columns);
         let cols = select(vec2(0u, job.cols), vec2(piece.first, piece.len), cuts_columns);
         if piece.len == 0u || row >= rows.y {

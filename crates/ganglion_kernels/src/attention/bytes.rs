@@ -1,4 +1,5 @@
-//! A [`LineProduct`] by products of bytes, of which `sdot` does four and `smmla` eight for one of halves.
+//! A [`LineProduct`] computed with 8-bit multiplies. For each 16-bit product that an instruction
+//! could do, `sdot` does four 8-bit products and `smmla` does eight.
 //!
 //! A code is `256 * high + low`, with both signed. A query's high and low bytes are multiplied as
 //! two tokens are, by the lines' high bytes and then by their low ones. The sums are the same integers.
@@ -11,7 +12,7 @@ use crate::simd::{LANES, Simd};
 /// Half of each line of a run: its high bytes and its low ones, as four woven octets.
 type Planes<S> = [[[<S as Simd>::Ints; 2]; 4]; 2];
 
-/// Whether this many `queries` repay splitting the lines.
+/// Whether there are enough `queries` for splitting the lines into bytes to pay off.
 #[inline(always)]
 pub(super) const fn repay<S: Simd>(queries: usize) -> bool {
     S::SPLITS && queries >= 4

@@ -1,4 +1,4 @@
-//! Values out of keys, for a cache that stores a latent vector once.
+//! Derives values from keys for latent attention, whose cache stores each latent vector once.
 
 use bytemuck::cast;
 

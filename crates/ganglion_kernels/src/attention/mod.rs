@@ -1,8 +1,9 @@
 //! Causal attention over a paged KV cache.
 //!
-//! Both products are of 16-bit codes, and are summed exactly. The softmax between them is taken a tile
-//! of positions at a time. Tiles start at fixed positions, and what a query cannot see adds exactly
-//! zero, so a query's result is the same whichever others share its pass.
+//! The query-key and weight-value products both use 16-bit integers, and are summed exactly. The
+//! softmax is computed one tile of positions at a time. Tiles start at fixed positions and masked
+//! positions add exactly zero, so a query's result does not depend on the other queries in its
+//! pass.
 
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
@@ -31,13 +32,13 @@ use crate::{
 /// The number of queries that share a pass over the cache.
 const PASS: usize = 48;
 
-/// The positions of one page that a sparse query sees.
+/// The positions in one page that a query attends to, in sparse attention.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct SelectedPage {
     /// The page's index.
     pub index: u32,
-    /// A bit for each of its positions.
+    /// A mask with one bit per position in the page.
     pub positions: u32,
 }
 
@@ -46,23 +47,24 @@ pub struct SelectedPage {
 pub struct Attention<'a> {
     /// The layout of the head's pages.
     pub layout: HeadPage,
-    /// The head's part of each page, by the page's index. It is asked only for the pages that some
-    /// query sees a position of, so those before the window may have been freed.
+    /// Returns the head's part of the page with a given index. It is called only for pages that
+    /// some query attends to, so pages before the sliding window may have been freed.
     pub pages: &'a dyn Fn(usize) -> &'a [u8],
-    /// A row of queries for each position, with as many as the output has.
+    /// One row of queries per position. A row has as many heads as a row of the output.
     pub queries: &'a [f32],
     /// The distance from one row of `queries` to the next.
     pub stride: usize,
     /// The position of the first row.
     pub position: usize,
-    /// What scores are multiplied by.
+    /// The factor that attention scores are multiplied by.
     pub scale: f32,
-    /// How many positions a query sees, its own included.
+    /// The sliding window: how many positions a query attends to, including its own.
     pub window: usize,
-    /// Empty, or for each query of a row a score that joins its softmax and has no value.
+    /// Attention sinks: one extra softmax logit for each query of a row, or empty for none.
     pub sinks: &'a [f32],
-    /// Empty, or all that the queries see, whatever their position and window. Tiles are then
-    /// formed of these pages alone.
+    /// For sparse attention, the only positions that the queries attend to, regardless of
+    /// `position` and `window`. Tiles are then formed from these pages alone. Empty for ordinary
+    /// attention.
     pub selected: &'a [SelectedPage],
 }
 
@@ -79,7 +81,8 @@ impl Attention<'_> {
 }
 
 impl Kernels {
-    /// Mixes the cached values by each query's softmax over the keys up to its own position.
+    /// Computes causal attention for one KV head: each query attends to the positions up to its
+    /// own.
     pub fn attend(self, attention: Attention, mut out: GridMut, scratch: &mut [f32]) {
         let group = out.cols() / attention.layout.value_dim();
         let count = out.rows() * group;
@@ -138,7 +141,7 @@ impl Kernel for Pass<'_, '_, '_> {
             *end = attention.position + query / group + 1;
         }
         let visible = |q: usize| ends[q].saturating_sub(attention.window)..ends[q];
-        // Places in the list of selected pages, or else the pages' own indices.
+        // Indices into the list of selected pages, or page indices if there is no selection.
         let selected = attention.selected;
         let needed = match selected {
             [] => visible(0).start / PAGE_POSITIONS..ends[count - 1].div_ceil(PAGE_POSITIONS),

@@ -1,4 +1,4 @@
-//! How one head's keys and values lie in a page of the KV cache.
+//! The layout of one head's keys and values in a page of the KV cache.
 //!
 //! Both are integer codes, with a scale for each position, in lines of 32 pairs. A line of keys is two
 //! dimensions at 32 positions, and a line of values is 32 dimensions at positions `p` and `p + 16`. So
@@ -14,9 +14,9 @@ use crate::{
 
 /// The number of positions in a page.
 pub const PAGE_POSITIONS: usize = 32;
-/// The largest head that the kernels take.
+/// The maximum head dimension that the kernels support.
 pub const MAX_HEAD_DIM: usize = 512;
-/// The longest key, which only a [latent](HeadPage::latent) one may have.
+/// The maximum key length. Only [latent](HeadPage::latent) keys may exceed [`MAX_HEAD_DIM`].
 pub const MAX_KEY_DIM: usize = MAX_HEAD_DIM + 128;
 /// The number of pairs in a line.
 pub(super) const LINE: usize = PAGE_POSITIONS;
@@ -34,14 +34,15 @@ const _: () = {
     assert!(product * product * (TILE as f32) < i32::MAX as f32 * i32::MAX as f32);
 };
 
-/// How the KV cache stores keys and values. Each has a scale for each position of each head.
+/// How the KV cache stores keys and values. Both formats use integers, with one scale per position
+/// and head.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum KvFormat {
-    /// Sixteen bits for each element, which is about as exact as half-precision floats.
+    /// 16-bit integers, which are about as accurate as half-precision floats.
     #[default]
     F16,
-    /// Eight bits for each element. It takes about half the memory, and changes the logits slightly.
+    /// 8-bit integers. This takes about half the memory, and changes the logits slightly.
     Q8,
 }
 
@@ -52,7 +53,8 @@ pub struct HeadPage {
     pub format: KvFormat,
     /// The length of a key.
     pub head_dim: usize,
-    /// The length of a value, if that is the start of its key. Only the keys are then stored.
+    /// For latent attention, the length of a value. Each value is then the start of its key, and
+    /// only keys are stored.
     pub latent: Option<usize>,
 }
 
@@ -103,7 +105,8 @@ impl HeadPage {
         &page[self.scales_at()..].as_chunks().0.as_chunks().0[which]
     }
 
-    /// Decodes the `key` and the `value` at `position` from a head's part of its `page`, unless it is latent.
+    /// Decodes the `key` and `value` at `position` from a head's part of a `page`. Not for latent
+    /// heads.
     pub fn load(self, page: &[u8], position: usize, key: &mut [f32], value: &mut [f32]) {
         let (slot, size) = (position % PAGE_POSITIONS, self.line_bytes() / (2 * LINE));
         let code = |line: usize, pair: usize, half: usize| {
@@ -167,7 +170,8 @@ impl Kernels {
                     KvFormat::F16 => [length_scale(key), largest / LARGEST_VALUE],
                     KvFormat::Q8 => [largest_magnitude(key) / 127.0, largest / 127.0],
                 };
-                // A query that cannot see a position still multiplies its value's scale, by zero.
+                // A masked position's value scale is still multiplied by zero, so it must be
+                // finite.
                 if !(largest < f32::MAX && scales[0] < f32::MAX) {
                     scales = [f32::NAN, 0.0];
                 } else if layout.latent.is_some() {

@@ -30,9 +30,9 @@ pub(super) struct Softmax<'a> {
     totals: &'a mut [[f32; LANES]],
     /// Each query's highest score so far, as a power of two.
     peaks: [f32; PASS],
-    /// What brings each query's earlier sums to the base of the latest tile.
+    /// For each query, the factor that rescales its earlier sums to the latest tile's base.
     pub corrections: [f32; PASS],
-    /// What a code of each query's latest weights is worth.
+    /// For each query, the scale of the codes of its latest weights.
     pub steps: [f32; PASS],
 }
 

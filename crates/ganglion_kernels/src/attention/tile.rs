@@ -11,7 +11,7 @@ use super::{
 };
 use crate::simd::Simd;
 
-/// The most runs of lines in a product.
+/// The maximum number of runs of lines in a product.
 const RUNS: usize = MAX_KEY_DIM / LINE;
 
 /// The pages of a tile that some query sees.

@@ -25,12 +25,12 @@ use crate::{
     simd::{Kernel, LANES, Simd},
 };
 
-/// One thread's running sum of rows.
+/// One thread's running fixed-point sum of bundle rows. See [`Kernels::add_rows`].
 #[derive(Clone, Debug)]
 pub struct RowSum {
     /// Quantized rows, for as long as they fit in 32 bits.
     narrow: Vec<NarrowSums>,
-    /// All else, in natural order.
+    /// The 64-bit sums of everything else, in natural order.
     wide: Vec<i64>,
     /// The format and the width of what was added since the last pour.
     rows: Option<(Format, usize)>,
@@ -59,8 +59,9 @@ impl RowSum {
 impl Kernels {
     /// Adds `factors[i]` times `rows[i]`, of `cols` weights, to `sum`.
     ///
-    /// Returns false, and spoils the sum until it is poured, if a term is NaN or past ±2²⁵. In a
-    /// quantized block, that goes for the largest term that any code could make.
+    /// Returns false if a term is NaN or reaches ±2²⁵. The sum is then invalid until [`Self::pour`]
+    /// clears it. For a quantized block, the limit applies to the largest term that any code could
+    /// give.
     ///
     /// # Panics
     ///
@@ -93,7 +94,8 @@ impl Kernels {
         }
     }
 
-    /// Adds `sum` to `sums`, which count as those of [`Self::add_exact`] do, and clears it.
+    /// Adds `sum` to `sums`, which use the fixed-point format of [`Self::add_exact`], and clears
+    /// `sum`.
     ///
     /// # Panics
     ///

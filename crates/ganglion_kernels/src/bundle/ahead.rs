@@ -1,5 +1,5 @@
-//! Prefetching rows that lie anywhere. The hardware cannot guess where the next one starts, and a
-//! row ends about when it has noticed the stream.
+//! Software prefetching for scattered rows. The hardware prefetcher cannot predict where the next
+//! row starts, and a row ends at about the point where it would detect the stream.
 
 use super::PASS;
 use crate::simd::Simd;

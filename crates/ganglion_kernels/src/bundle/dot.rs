@@ -1,7 +1,7 @@
 //! Bundle rows times activations.
 //!
-//! Each lane sums its own blocks in order, as it would a panel's row, and one fixed tree then adds
-//! the lanes up. Neither the other rows nor the other tokens of a call touch a result.
+//! Each lane sums its own blocks in order, and the lanes are then added in a fixed order. A result
+//! does not depend on the other rows or tokens in the call.
 
 use std::{hint::black_box, marker::PhantomData};
 
@@ -28,8 +28,8 @@ impl Kernels {
         self.dot_rows_many(format, rows, &[input], out);
     }
 
-    /// Sets `out[t * rows.len() + i]` to `rows[i]` times `inputs[t]`, with the bits that
-    /// [`Self::dot_rows`] gives. A few tokens at a time share the unpacking of a row.
+    /// Sets `out[t * rows.len() + i]` to `rows[i]` times `inputs[t]`. The results are bit-identical
+    /// to those of [`Self::dot_rows`], but each row is unpacked once for several tokens.
     ///
     /// # Panics
     ///
@@ -99,7 +99,7 @@ impl Operands<'_> {
                         x[t] = R::stretch(&inputs[t], index);
                     }
                     for (row, totals) in passing.iter().zip(&mut totals) {
-                        // Seen to be the same for each row, inputs would be copied to the stack.
+                        // Without `black_box`, the compiler would hoist the inputs onto the stack.
                         R::add_products(simd, &row[at..], *black_box(&x), totals);
                     }
                 }

@@ -23,9 +23,9 @@ impl InputGroup {
 /// One token's activations, exactly as long as the rows that they multiply.
 #[derive(Clone, Copy, Debug)]
 pub struct RowInput<'a> {
-    /// What float rows read.
+    /// The activations as floats, which float rows read.
     pub values: &'a [f32],
-    /// What quantized rows read.
+    /// The activations from [`Kernels::group_inputs`], which quantized rows read.
     pub groups: &'a [InputGroup],
 }
 

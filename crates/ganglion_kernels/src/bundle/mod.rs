@@ -1,9 +1,9 @@
 //! Bundle rows: one neuron's weights, laid out to be used without their neighbours.
 //!
-//! A panel gives each lane a row, so it computes sixteen neurons or none. A bundle row shares
-//! itself among the lanes. It is a run of *groups* of sixteen blocks, with a block to a lane, and
-//! each group is laid out like a panel one block wide. The last is padded with zeros. A float is a
-//! block of one weight, so float rows keep their natural order.
+//! A panel gives each lane a row, so it computes sixteen neurons or none. A bundle row is instead
+//! spread across the lanes. It is a sequence of *groups* of sixteen blocks, one block per lane, and
+//! each group is laid out like a panel one block wide. The last group is padded with zeros. A float
+//! is a block of one weight, so float rows keep their natural order.
 
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
@@ -24,11 +24,13 @@ const PASS: usize = 8;
 /// The number of weights in a quantized group.
 const GROUP_COLS: usize = LANES * InputBlock::LEN;
 
-/// Lays a GGUF `row` out as a bundle row. The values are kept.
+/// Converts a GGUF `row` to a bundle row without changing its values. A bundle row is spread across
+/// the SIMD lanes, so that a sparse model can multiply one neuron at a time.
 ///
 /// # Panics
 ///
-/// If `format` does not suit bundles, or `row` and `out` are not the same whole blocks.
+/// If `format` does not suit bundles, or `row` and `out` do not hold the same whole number of
+/// blocks.
 pub fn to_bundle_row(format: Format, row: &[u8], out: &mut [u8]) {
     assert_same_row(format, row, out);
     if format.is_quantized() {
@@ -47,7 +49,8 @@ pub fn to_bundle_row(format: Format, row: &[u8], out: &mut [u8]) {
 ///
 /// # Panics
 ///
-/// If `format` does not suit bundles, or `bundle_row` and `out` are not the same whole blocks.
+/// If `format` does not suit bundles, or `bundle_row` and `out` do not hold the same whole number
+/// of blocks.
 pub fn from_bundle_row(format: Format, bundle_row: &[u8], out: &mut [u8]) {
     assert_same_row(format, out, bundle_row);
     if format.is_quantized() {

@@ -16,8 +16,8 @@ use crate::{
     simd::{Kernel, LANES, Simd},
 };
 
-/// More than rounding can take from [`NarrowSums::bounds`] in a pass: at most 8 in each addition
-/// below 2²⁸, and a half in each multiplier.
+/// An upper bound on the rounding error of [`NarrowSums::bounds`] in one pass: at most 8 for each
+/// addition below 2²⁸, and 0.5 for each multiplier.
 const SLACK: f32 = 16.0 * PASS as f32;
 
 /// The sums of one group's 512 columns.
@@ -28,7 +28,7 @@ pub(super) struct NarrowSums {
     running: [[i32; LANES]; InputBlock::LEN],
     /// The sum of the multipliers, which takes out the codes' zero.
     multipliers: [i32; LANES],
-    /// No less than the sum of their magnitudes.
+    /// An upper bound on the sum of the multipliers' magnitudes.
     bounds: [f32; LANES],
 }
 
@@ -74,7 +74,7 @@ impl<B: Blocks> Kernel for Add<'_, '_, B> {
             *term = (simd.round(exact), units(group, 0));
             total = simd.add_ints(total, term.0);
         }
-        // No code is further from its zero than the least, which is 0.
+        // Code 0 is the furthest from the zero point, so it bounds every term.
         let (bounds, limit) = (simd.store(bounds), ((1 << 31) / B::ZERO) as f32);
         if !bounds.iter().fold(true, |fits, &bound| fits & (bound < limit)) {
             ahead.advance(simd, size);

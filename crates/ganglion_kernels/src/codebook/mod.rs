@@ -1,10 +1,10 @@
 //! The formats of under four bits whose weights come from a codebook: `IQ1`, `IQ2` and `IQ3`.
 //!
-//! They are one scheme. A block is a half, its *unit*, and then little-endian words of bit fields.
-//! It has eight spans of four octets. An index chooses a *point*, which gives each weight of an
-//! octet a digit. The digit and a sign bit choose a level, and a group's levels are scaled by an odd
-//! number of steps of the unit. A format only says where its fields lie, so the decoder and the
-//! kernel are each written once.
+//! They share one scheme. A block is an `f16` scale, called its *unit*, followed by little-endian
+//! words of bit fields. It has eight spans of four *octets* (eight weights each). An index selects
+//! a codebook entry, or *point*, which gives each weight of an octet a digit. The digit and a sign
+//! bit select a level, and a group's levels are scaled by an odd number of steps of the unit. A
+//! format only describes where its fields are, so the decoder and the kernel are each written once.
 
 mod points;
 

@@ -5,7 +5,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-/// How many halves are converted at a time, through an aligned buffer on the stack.
+/// How many `f16` values are converted at a time, through an aligned buffer on the stack.
 const BATCH: usize = 256;
 
 const F16_MAX: f32 = f16::MAX.to_f32_const();
@@ -22,15 +22,15 @@ pub(super) fn write_scale(scale: f32, bytes: &mut [u8]) {
     bytes[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
 }
 
-/// The finite half nearest to `scale`.
+/// The finite `f16` nearest to `scale`.
 #[inline(always)]
 pub(super) fn nearest_half(scale: f32) -> f32 {
     f16::from_f32(scale.clamp(-F16_MAX, F16_MAX)).to_f32()
 }
 
-/// A finite half next to `scale` that does not fall noticeably short of it.
+/// A finite `f16` close to `scale` that is not noticeably smaller in magnitude.
 ///
-/// A scale of scales is often subnormal, where the nearest half can be smaller by a third.
+/// A block's scale of scales is often subnormal, where the nearest `f16` can be a third smaller.
 #[inline(always)]
 pub(super) fn covering_half(scale: f32) -> f32 {
     const HALF_STEP: f32 = f16::MIN_POSITIVE_SUBNORMAL.to_f32_const() / 2.0;

@@ -1,4 +1,4 @@
-//! Eight groups of weights side by side, and what it costs to round them to a grid.
+//! Searches for the scales of eight groups of weights at once, and measures their rounding error.
 //!
 //! A group is the run of weights that share a scale. Every search here alternates two steps: round
 //! the weights to a grid, then fit the grid to the codes that came out, by weighted least squares.

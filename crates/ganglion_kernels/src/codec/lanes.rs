@@ -1,4 +1,4 @@
-//! Eight floats that move together, in plain Rust that the compiler turns into vectors.
+//! A vector of eight floats, in plain Rust that the compiler vectorises.
 //!
 //! Every operation is rounded as IEEE prescribes, and none is fused or reordered, so a result does
 //! not depend on the instructions that were chosen for it.

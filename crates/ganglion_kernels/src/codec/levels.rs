@@ -14,7 +14,7 @@ pub(crate) const IQ4_LEVELS: [i8; 16] =
 /// Twice the floats with a sign, two bits of exponent and one of mantissa.
 pub(crate) const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-/// A block is a half, then the nibbles.
+/// A block is an `f16` scale, then the nibbles.
 pub(super) fn decode_iq4_nl(bytes: &[u8], out: &mut [f32]) {
     for (block, out) in
         bytes.chunks_exact(Format::Iq4Nl.block_bytes()).zip(out.as_chunks_mut::<GROUP>().0)
@@ -23,8 +23,8 @@ pub(super) fn decode_iq4_nl(bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// A block is a unit in a half, the upper two bits of eight scales that count from -32 units, their
-/// low nibbles, and each group's codes.
+/// A block is an `f16` unit, the upper two bits of eight scales that count from -32 units, the
+/// scales' low nibbles, and each group's codes.
 pub(super) fn decode_iq4_xs(bytes: &[u8], out: &mut [f32]) {
     let blocks = bytes.chunks_exact(Format::Iq4Xs.block_bytes());
     for (block, out) in blocks.zip(out.chunks_exact_mut(Format::Iq4Xs.block_len())) {

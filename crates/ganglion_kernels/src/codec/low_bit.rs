@@ -14,7 +14,7 @@ pub(crate) const fn first_trit(byte: u8) -> u8 {
     (byte > 85) as u8 + (byte > 170) as u8
 }
 
-/// A half, then a bit for each weight, which is set if that is positive.
+/// A block is an `f16` scale, then one bit per weight, which is set if the weight is positive.
 pub(super) fn decode_q1_0(bytes: &[u8], out: &mut [f32]) {
     decode(Format::Q1_0, bytes, out, |block, i| {
         let scale = read_scale(block);
@@ -22,12 +22,12 @@ pub(super) fn decode_q1_0(bytes: &[u8], out: &mut [f32]) {
     });
 }
 
-/// A half, then the codes in order.
+/// A block is an `f16` scale, then the codes in order.
 pub(super) fn decode_q2_0(bytes: &[u8], out: &mut [f32]) {
     decode(Format::Q2_0, bytes, out, |block, i| weight(block[2 + i / 4] >> (i % 4 * 2) & 3, block));
 }
 
-/// The [runs](TRIT_RUNS), then a half.
+/// A block is the [runs](TRIT_RUNS), then an `f16` scale.
 pub(super) fn decode_tq1_0(bytes: &[u8], out: &mut [f32]) {
     decode(Format::Tq1_0, bytes, out, |block, mut i| {
         let mut run = block;
@@ -42,7 +42,7 @@ pub(super) fn decode_tq1_0(bytes: &[u8], out: &mut [f32]) {
     });
 }
 
-/// The codes as in `Q2_K`, then a half.
+/// A block is the codes, laid out as in `Q2_K`, then an `f16` scale.
 pub(super) fn decode_tq2_0(bytes: &[u8], out: &mut [f32]) {
     decode(Format::Tq2_0, bytes, out, |block, i| weight(two_bits(block, i), &block[64..]));
 }

@@ -4,8 +4,8 @@
 //! |---|---|
 //! | 16 | each group's scale in a low nibble and its offset in the high one, as numbers of units |
 //! | 64 | the codes: four runs of 32 weights share 32 bytes, from the low bits up |
-//! | 2 | the unit of the scales, a half |
-//! | 2 | the unit of the offsets, a half |
+//! | 2 | the unit of the scales, an `f16` |
+//! | 2 | the unit of the offsets, an `f16` |
 
 use super::floats::read_scale;
 use crate::Format;

@@ -6,7 +6,7 @@
 //! | 64 | their low two bits, as in `Q2_K` |
 //! | 8 | the low nibbles of the groups' scales, which count from -32 units |
 //! | 4 | their upper two bits |
-//! | 2 | the unit, a half |
+//! | 2 | the unit, an `f16` |
 
 use super::{floats::read_scale, q2_k::two_bits};
 use crate::Format;

@@ -2,8 +2,8 @@
 //!
 //! | Bytes | Field |
 //! |---|---|
-//! | 2 | the unit of the scales, a half |
-//! | 2 | the unit of the offsets, a half |
+//! | 2 | the unit of the scales, an `f16` |
+//! | 2 | the unit of the offsets, an `f16` |
 //! | 12 | each group's scale and offset, as 6-bit numbers of units |
 //! | 128 | the codes: an even group in the low nibbles of 32 bytes, the next in the high ones |
 //!
@@ -65,7 +65,7 @@ pub(super) fn encode(values: &[f32], out: &mut [u8]) {
     }
 }
 
-/// The best grids, were scales and offsets free to be any number that is not negative.
+/// The best grids if scales and offsets could be any non-negative number.
 #[inline(always)]
 fn best_grids(groups: &Groups<GROUP>) -> Grids {
     let (mut total, mut x) = (Lanes::ZERO, Lanes::ZERO);

@@ -5,7 +5,7 @@
 //! | 128 | the codes' low nibbles |
 //! | 64 | their upper two bits |
 //! | 16 | each group's scale, as a signed number of units |
-//! | 2 | the unit, a half |
+//! | 2 | the unit, an `f16` |
 //!
 //! Each half of the block, 128 weights, has its own half of the first two fields.
 

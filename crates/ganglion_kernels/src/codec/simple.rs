@@ -1,7 +1,7 @@
 //! `Q8_0`, `Q4_0` and `Q5_0`: a half-precision scale, then 32 signed codes.
 //!
-//! The three differ only in the range of their codes and in how they store them. `Q4_1` and
-//! `Q5_1` count the same codes up from a minimum, a second half that follows the scale.
+//! The three differ only in the range of their codes and in how they store them. `Q4_1` and `Q5_1`
+//! count the same codes up from a minimum, which is a second `f16` after the scale.
 
 use super::floats::{nearest_half, read_scale, write_scale};
 use super::groups::{Codes, Groups, spread};

@@ -1,8 +1,9 @@
 //! Quantized panels times many tokens.
 //!
-//! Tiles would decode each weight again for every few tokens. Here a stretch of a few panels is
-//! unpacked once, to [stages](super::stage) that stay in the first cache, and the tokens pass over
-//! it. The sums and their order are those of the tiles, and so are the bits.
+//! The tile path would decode each weight again for every few tokens. Here a stretch of a few
+//! panels is unpacked once, into [stages](super::stage) that stay in the L1 cache and are reused
+//! for many tokens. The order of summation is the same as the tile path's, so the results are
+//! identical.
 
 use std::{marker::PhantomData, ops::Range};
 
@@ -21,12 +22,12 @@ use crate::{
     simd::{Dot, Kernel, Simd},
 };
 
-/// The most stages that are unpacked at a time. They fill half of a small first cache.
+/// The maximum number of stages unpacked at a time. They fill half of a small L1 cache.
 const STAGES: usize = if cfg!(target_arch = "aarch64") { 16 } else { 32 };
 
-/// The most tokens that pass over them.
+/// The maximum number of tokens that share one unpacking.
 const BAND: usize = 128;
-/// The most [panels](Simd::BATCH_PANELS) that any instruction set takes at a time.
+/// The maximum number of [panels](Simd::BATCH_PANELS) that any instruction set takes at a time.
 const MOST_PANELS: usize = if cfg!(target_arch = "x86_64") { 4 } else { 1 };
 
 /// The number of spans in a stretch: a whole number of blocks.
@@ -34,13 +35,13 @@ const fn stretch<S: Simd>() -> usize {
     STAGES / S::BATCH_PANELS
 }
 
-/// Whether a tile prefetches at every span. That of one panel has too little arithmetic to hide it
-/// behind, and a stretch that is long enough for the CPU to prefetch the inputs by itself.
+/// Whether a tile prefetches at every span. A one-panel tile does not: it has too little arithmetic
+/// to hide the cost, and its stretch is long enough for the hardware prefetcher.
 const fn prefetches_in_step<S: Simd>() -> bool {
     S::BATCH_PANELS > 1
 }
 
-/// Gives the least number of tokens for which a batch is faster than tiles.
+/// Returns the minimum number of tokens for which a batch is faster than tiles.
 pub(super) struct Threshold;
 
 impl Kernel for Threshold {
@@ -151,7 +152,7 @@ struct Pass<'a, 'b> {
     rows: &'a [&'a [InputBlock]],
     /// `[rows][BATCH_PANELS]`. The first stretch starts from zero instead.
     totals: &'a mut [[f32; PANEL_ROWS]],
-    /// Where the last stretch leaves them instead, from this row on.
+    /// Where the last stretch writes the totals instead, and the first row to write.
     out: Option<(&'a mut GridMut<'b>, usize)>,
     ahead: &'a Prefetcher,
 }

@@ -1,9 +1,9 @@
 //! The block family: every quantized format as unsigned codes, scales and offsets.
 //!
-//! A weight is `scale * (code - zero) - minimum`. A format only says where in a panel's block
-//! those are, so it costs no code for any one instruction set. Offsets here are into a panel's
-//! block, sixteen times what they are in GGUF's. The formats of 32 weights are here, and those of
-//! 256 in [`k_blocks`](super::k_blocks).
+//! A weight is `scale * (code - zero) - minimum`. A format only describes where those fields are in
+//! a panel's block, so it needs no code per instruction set. Offsets here are into a panel's block,
+//! and are sixteen times GGUF's. Formats with 32 weights per block are here, and those with 256 are
+//! in [`k_blocks`](super::k_blocks).
 
 use crate::{
     Format, PANEL_ROWS,
@@ -16,7 +16,8 @@ pub(crate) trait Blocks: Spans {
     const FORMAT: Format;
 }
 
-/// Where a block's weights are. It is cut into spans of 32, and a span into 8 quads.
+/// The layout of a block's weights. A block is divided into *spans* of 32 weights, and a span into
+/// 8 *quads* of four.
 pub(crate) trait Spans {
     /// The width of a code.
     const BITS: usize;
@@ -104,7 +105,7 @@ pub(super) fn iq4_half_codes(which: usize) -> [u8; 16] {
     (codes >> (4 * which) & u128::from_ne_bytes([15; 16])).to_ne_bytes()
 }
 
-/// The half that follows a block's scale, which is added to every weight.
+/// The `f16` that follows a block's scale and is added to every weight, negated.
 #[inline(always)]
 fn negated_second_half<S: Simd>(simd: S, block: &[u8]) -> Option<S::Floats> {
     Some(simd.mul(simd.load_f16(unit(block, 0, 1)), simd.splat(-1.0)))

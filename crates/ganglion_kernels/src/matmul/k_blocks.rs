@@ -8,8 +8,8 @@ use crate::{
     simd::{Simd, unit},
 };
 
-/// A number that counts from -32. Its `low` nibble and its `high` two bits are each given as a byte
-/// of GGUF's block, and which such part of that byte.
+/// A 6-bit number with an offset of -32. `low` locates its low nibble and `high` its top two bits,
+/// each as a byte of the GGUF block and the index of the part within that byte.
 #[inline(always)]
 fn six_bits<S: Simd>(
     simd: S,

@@ -1,7 +1,8 @@
 //! The members of the [block family](super::blocks) that models are trained in: binary, ternary
 //! and `NVFP4` weights.
 //!
-//! A zero must be at least 8, so the smallest codes are shifted up and their scales divided.
+//! The zero point must be at least 8, so narrow codes are shifted left and their scales divided to
+//! match.
 
 use super::{
     batch::Prefetcher,
@@ -14,7 +15,7 @@ use crate::{
     simd::{Simd, unit},
 };
 
-/// An eighth of the half at GGUF's `offset`.
+/// One eighth of the `f16` at GGUF's `offset`.
 #[inline(always)]
 fn eighth<S: Simd>(simd: S, block: &[u8], offset: usize) -> S::Floats {
     simd.mul(simd.load_f16(unit(block, offset * PANEL_ROWS, 0)), simd.splat(0.125))
@@ -41,7 +42,7 @@ impl Spans for Q1_0 {
     }
 }
 
-/// Two bits for each weight, at GGUF's offset `CODES`, and a half at `SCALE`.
+/// Two bits for each weight at GGUF's offset `CODES`, and an `f16` scale at `SCALE`.
 pub(crate) struct TwoBits<const CODES: usize, const SCALE: usize>;
 
 pub(crate) type Q2_0 = TwoBits<2, 0>;

@@ -1,7 +1,7 @@
 //! Matrix products, for one token or many.
 //!
-//! A few tokens are multiplied in [tiles](tile), straight from the stored weights, and more as a
-//! [batch]. That decides how fast an output is computed, never what it is.
+//! A few tokens are multiplied in [tiles](tile), directly from the stored weights, and more as a
+//! [batch]. The choice affects only the speed, never the result.
 
 #![expect(clippy::needless_range_loop, reason = "one index runs over several arrays of registers")]
 
@@ -31,7 +31,7 @@ use crate::{
     dequantize, panel_row,
 };
 
-/// Weights laid out in panels.
+/// A matrix of weights, laid out in [panels](Kernels::interleave).
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
     format: Format,
@@ -40,12 +40,14 @@ pub struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    /// Strips whose height is a multiple of this are multiplied by so many `inputs` at full speed.
+    /// The granularity for splitting a matrix by rows. With this many `inputs`, a strip runs at
+    /// full speed if its row count is a multiple of the result.
     pub const fn strip_rows(inputs: usize) -> usize {
         if inputs <= 3 { PANEL_ROWS } else { 4 * PANEL_ROWS }
     }
 
-    /// The matrix that starts at `bytes`, which may be at any alignment and run on past its end.
+    /// Views `bytes` as a matrix. The slice may have any alignment, and may be longer than the
+    /// matrix.
     pub fn new(format: Format, cols: usize, bytes: &'a [u8]) -> Self {
         Self { format, cols, bytes }
     }
@@ -106,7 +108,7 @@ impl Kernels {
 
     /// Decodes one row of `matrix` into `out`, as for an embedding.
     pub fn matrix_row(self, matrix: Matrix, row: usize, out: &mut [f32]) {
-        /// Whole blocks of every format.
+        /// A length that is a whole number of blocks in every format.
         const RUN: usize = 256;
 
         let (format, lane) = (matrix.format, row % PANEL_ROWS);

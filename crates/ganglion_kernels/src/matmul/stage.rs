@@ -51,8 +51,8 @@ impl Stage {
     }
 }
 
-/// The code for zero in a stage of the form `F`. Only sums of sixteen bits need the codes to stay
-/// small. Other instruction sets give all formats the same zero, and need fewer forms.
+/// The zero point in a stage of the form `F`. Only instruction sets with 16-bit sums need the codes
+/// to stay small. The others use one zero point for all formats, and so need fewer forms.
 pub(super) const fn staged_zero<S: Simd, F: Staged>() -> usize {
     match S::STAGED_DOT {
         Dot::Narrow => F::ZERO,

@@ -40,7 +40,7 @@ impl<W: Weights> Kernel for Product<'_, '_, '_, W> {
         let Self(operands, _) = self;
         let most = most_tokens::<S, W>();
         let (tokens, panels) = (operands.out.rows(), operands.out.cols().div_ceil(PANEL_ROWS));
-        // A few tokens wait on memory, which is fastest as one stream. More wait on arithmetic.
+        // With few tokens memory is the limit, and one stream is fastest. With more, arithmetic is.
         let paired = pairs::<S, W>() && tokens > 3;
         for panel in (0..panels).step_by(if paired { 2 } else { 1 }) {
             let mut first = 0;
@@ -78,7 +78,7 @@ const fn most_tokens<S: Simd, W: Weights>() -> usize {
     if W::FLOAT { S::FLOAT_TOKENS } else { S::TOKENS }
 }
 
-/// Whether a tile can have two panels. So many tokens of quantized weights would be a batch.
+/// Whether a tile can have two panels. Quantized weights use the batch path for that many tokens.
 const fn pairs<S: Simd, W: Weights>() -> bool {
     W::FLOAT && S::PAIRS
 }
@@ -146,7 +146,7 @@ pub(super) fn prefetch<S: Simd, const T: usize>(
     bytes: usize,
 ) -> *const u8 {
     for line in 0..bytes.div_ceil(64) {
-        // A tile of one token is the only one of its panel.
+        // With one token, no other tile will read this panel.
         simd.prefetch(address.wrapping_add(64 * line), T == 1);
     }
     address.wrapping_add(bytes)

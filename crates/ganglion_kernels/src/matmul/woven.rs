@@ -1,7 +1,7 @@
 //! A span of a [batch](super::batch), where an instruction multiplies two tokens at once.
 //!
-//! Its operands and its results are [woven](Simd::weave): the codes two quads at a time, and the
-//! totals two tokens at a time.
+//! Its operands and results are interleaved by [`Simd::weave`]: the codes two quads at a time, and
+//! the totals two tokens at a time.
 
 use bytemuck::cast;
 

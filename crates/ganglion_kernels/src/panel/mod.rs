@@ -1,7 +1,7 @@
 //! The panel: sixteen rows of a matrix, interleaved so that each vector lane owns one row.
 //!
-//! A lane never meets another, so an output is summed in the same order whatever the vector width
-//! and however many tokens share the pass.
+//! Lanes are never combined, so an output is summed in the same order for any vector width and any
+//! number of tokens.
 //!
 //! Each GGUF block is cut into fields, and each field into units of 1, 2 or 4 bytes. A panel holds
 //! its blocks in order, a block its fields, and a field its units, with the sixteen rows' copies of
@@ -30,7 +30,8 @@ pub fn interleave<'a>(format: Format, rows: impl IntoIterator<Item = &'a [u8]>, 
 }
 
 impl Kernels {
-    /// Lays up to sixteen GGUF `rows` out as one `panel`. Rows that are missing become zeros.
+    /// Interleaves up to sixteen GGUF `rows` into one `panel`, the layout in which each SIMD lane
+    /// has one row. Missing rows are filled with zeros.
     ///
     /// # Panics
     ///
@@ -74,7 +75,7 @@ impl Kernels {
     }
 }
 
-/// Makes zeros of the lanes from `first` on.
+/// Zeroes the lanes from `first` on.
 fn clear_lanes(format: Format, first: usize, panel: &mut [u8]) {
     for mut rest in panel.chunks_exact_mut(format.group_bytes()) {
         for &(len, field) in fields::of(format) {

@@ -1,4 +1,4 @@
-//! The parts of a block that a panel keeps otherwise than GGUF does.
+//! The parts of a block whose layout in a panel differs from GGUF's.
 //!
 //! GGUF's blocks of 256 share each byte of codes among several spans of 32 weights, so a kernel
 //! would shift by an amount that depends on the span. Here a span has bytes of its own:

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::Format;
 
-/// Takes the GGUF row in one `lane` back out of a `panel`.
+/// Extracts the GGUF row in one `lane` of a `panel`.
 ///
 /// # Panics
 ///

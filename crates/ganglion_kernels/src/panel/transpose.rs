@@ -16,14 +16,14 @@ use crate::{
     simd::{Kernel, Simd, unit},
 };
 
-/// What a piece of every row takes in a panel.
+/// The bytes that one piece from each of the sixteen rows takes in a panel.
 const SQUARE: usize = PIECE * PANEL_ROWS;
 
 /// The size of a cache line.
 const LINE: usize = 64;
 
-/// How far ahead of its writes the panel is prefetched. Where rows are laid out in the memory that they
-/// were read into, this is far enough to bring in the next panel's.
+/// How far ahead of its writes the panel is prefetched. When rows are converted in the buffer that
+/// they were read into, this is far enough to fetch the next panel's rows.
 const WRITE_AHEAD: usize = 32 << 10;
 
 /// Each of the `rows` is a sixteenth of the `panel`.
@@ -96,9 +96,9 @@ impl<'a, S: Simd> Rows<'a, S> {
         Self { simd, rows }
     }
 
-    /// Prefetches the line `at` a byte of the sixteen rows that follow these at the same stride,
-    /// which are likely the next call's, and as much of the `panel`. Sixteen short streams end
-    /// before the CPU's own prefetcher has found them.
+    /// Prefetches the cache line at byte `at` of the next sixteen rows, which the next call is
+    /// likely to use, and as many bytes of `panel`. The streams are too short for the hardware
+    /// prefetcher.
     #[inline(always)]
     fn prefetch(&self, at: usize, panel: *const u8) {
         let [first, second] = [self.rows[0].as_ptr(), self.rows[1].as_ptr()];

@@ -1,7 +1,7 @@
 //! Sixteen lanes, whatever the instruction set.
 //!
-//! Kernels are written once against [`Simd`]. Every operation gives the same bits in every
-//! implementation, so the scalar one is an exact twin of the others.
+//! Kernels are written once against [`Simd`]. Every operation gives bit-identical results in every
+//! implementation, so the scalar one is an exact reference for the others.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
@@ -34,27 +34,29 @@ pub(crate) trait Simd: Copy {
     /// An `i32`, or four bytes, in each lane.
     type Ints: Pod;
 
-    /// How many tokens share a pass over the weights, as far as the registers go.
+    /// How many tokens share a pass over the weights. The number of registers limits it.
     const TOKENS: usize;
     /// The same for float weights, which need no registers for integer sums.
     const FLOAT_TOKENS: usize = Self::TOKENS;
     /// Whether there are registers for two panels of floats in such a pass.
     const PAIRS: bool = false;
-    /// The number of tokens from which it pays to unpack the weights first, as a batch.
+    /// The minimum number of tokens for which the batch path, which unpacks the weights first, is
+    /// faster.
     const BATCH_FROM: usize;
     /// The shape of a batch's tiles.
     const BATCH_PANELS: usize = 1;
     const BATCH_TOKENS: usize = Self::TOKENS;
     /// How many queries share a pass over keys or values.
     const QUERIES: usize;
-    /// How many of them have registers for a whole line. More take half a line in each pass.
+    /// How many queries fit in registers with a whole line. More queries take half a line per pass.
     const WHOLE_LINE_QUERIES: usize = Self::QUERIES;
     const DOT: Dot;
     /// The same for unpacked codes. [`Self::dot_two`] needs them signed.
     const STAGED_DOT: Dot = Self::DOT;
     /// Whether [`Self::dot_two`] is faster than [`Self::dot`].
     const WEAVES: bool = false;
-    /// Whether it has [`Self::split_pairs`], and multiplies four times as many bytes as halves.
+    /// Whether [`Self::split_pairs`] exists, and 8-bit multiplies have four times the throughput of
+    /// 16-bit ones.
     const SPLITS: bool = false;
     /// The longest table that [`Self::look_up_pairs`] reads faster than plain loads do.
     const LONGEST_TABLE: usize = 0;
@@ -209,14 +211,14 @@ pub(crate) trait Simd: Copy {
         unreachable!("an instruction set that has signed stages supplies this")
     }
 
-    /// Frees registers, where they are scarce: the compiler must finish computing `totals` here,
-    /// and load again what it has loaded so far.
+    /// An optimisation barrier that reduces register pressure: the compiler must finish computing
+    /// `totals` here, and reload anything that it loaded earlier.
     #[inline(always)]
     fn settle(self, _totals: &mut [Self::Floats]) {}
 
     /// Hints that `address` will soon be read. Any address is allowed.
     ///
-    /// What is read only `once` is kept from pushing other data out of the outer caches.
+    /// With `once`, the data is kept from evicting other data from the outer caches.
     #[inline(always)]
     fn prefetch(self, _address: *const u8, _once: bool) {}
 }

@@ -1,4 +1,4 @@
-//! A job of any length, put through graphs of fixed lengths.
+//! Splits a job of any length into batches for graphs with static shapes.
 //!
 //! Rows whose scales are all zero are left out. The rest are gathered into batches, the last padded
 //! with zeros, and each batch's outputs are added to the job's.
@@ -21,7 +21,7 @@ const HEADROOM: f32 = 256.0;
 /// The neurons of a job that one network computes.
 pub struct Part<'a> {
     pub network: &'a Network,
-    /// Which of a row's scales are theirs.
+    /// The range of each row's scales that belongs to these neurons.
     pub neurons: std::ops::Range<usize>,
 }
 
@@ -100,8 +100,8 @@ impl Part<'_> {
     }
 }
 
-/// Cuts rows into batches, each with the index of the largest size that it fills more than a
-/// quarter of.
+/// Splits rows into batches. Each comes with the index of the largest batch size that it fills by
+/// more than a quarter.
 pub fn batches(mut rows: &[usize]) -> impl Iterator<Item = (usize, &[usize])> {
     std::iter::from_fn(move || {
         let index = BATCH_SIZES.iter().rposition(|&size| size < 4 * rows.len())?;

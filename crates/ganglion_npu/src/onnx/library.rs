@@ -1,7 +1,7 @@
-//! ONNX Runtime's library, and sessions on one of its providers.
+//! Loads ONNX Runtime, and creates sessions on one of its providers.
 //!
-//! It allows one environment in a process, once, so that is kept in a static. Everything else
-//! belongs to a session, and goes when the session does.
+//! ONNX Runtime allows a process to create one environment, so that is kept in a static. Everything
+//! else belongs to a session and is freed with it.
 
 use std::{
     env::{self, consts},
@@ -39,7 +39,7 @@ struct Loaded {
     plugin: Option<PathBuf>,
 }
 
-/// A provider that is known to be there.
+/// The loaded library, with a provider that is known to be available.
 pub struct Library {
     environment: Environment,
     provider: Provider,
@@ -58,7 +58,7 @@ impl Library {
             Some(loaded) if loaded.path == path => loaded,
             Some(Loaded { path: other, .. }) => {
                 return Err(Error::Library(format!(
-                    "this process already has {}",
+                    "this process has already loaded {} and cannot load another",
                     other.display()
                 )));
             }
@@ -100,12 +100,12 @@ impl Library {
         let devices =
             |name| self.environment.devices().filter(move |it| it.ep().ok() == Some(name));
         Ok(match self.provider {
-            // Left unnamed, it would give way to any plugin that has been registered.
+            // Unless it is selected explicitly, any registered plugin would take priority over it.
             Provider::Cpu => builder.with_devices(devices("CPUExecutionProvider").take(1), None)?,
             Provider::Qnn => {
                 let npu = devices(QNN).find(|it| it.hardware_device().ty() == DeviceType::NPU);
                 let device = (npu.or_else(|| devices(QNN).find(|_| self.simulate.is_some())))
-                    .ok_or_else(|| ort::Error::new("it finds no Hexagon NPU in this machine"))?;
+                    .ok_or_else(|| ort::Error::new("this machine has no Hexagon NPU"))?;
                 builder
                     .with_disable_cpu_fallback()?
                     .with_devices([device], Some(&self.qnn_options()))?

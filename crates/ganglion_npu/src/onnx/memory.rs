@@ -23,18 +23,18 @@ use ort::{
 
 use crate::Error;
 
-/// The least size that is mapped.
+/// Allocations of at least this size get their own mapping.
 const LARGE: usize = 128 << 10;
 /// What tensors are aligned to, and more than ONNX Runtime's kernels read past their ends.
 const SLACK: usize = 64;
 
-/// Zeros in pages of their own, all resident: one call costs less than a fault for each.
+/// Maps zeroed pages and populates them, which is cheaper than a page fault for each.
 pub fn pages(bytes: usize) -> Result<MmapMut, Error> {
     let pages = MmapOptions::new().len(bytes).populate().map_anon();
     pages.map_err(|error| Error::Failed(format!("cannot map {bytes} bytes: {error}")))
 }
 
-/// Gives back what making or dropping a session has freed in the C heap.
+/// Returns to the system the C heap memory that creating or dropping a session has freed.
 pub fn release_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: It takes no pointers, is thread-safe, and touches only memory that is free.
@@ -43,7 +43,7 @@ pub fn release_heap() {
     }
 }
 
-/// Makes the allocator that of every session that asks for the environment's.
+/// Registers the allocator for every session that uses the environment's allocators.
 pub fn register(environment: &Environment) -> ort::Result<()> {
     let info =
         MemoryInfo::new(AllocationDevice::CPU, 0, AllocatorType::Device, MemoryType::Default)?;

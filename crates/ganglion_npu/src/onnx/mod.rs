@@ -1,10 +1,10 @@
-//! The dense back end on ONNX Runtime.
+//! The ONNX Runtime back end.
 //!
 //! A loaded block is a session for each batch size, with the weights as constants. A streamed block
 //! goes cluster by cluster through sessions that have no weights, so that a model needs only a few
 //! of them, and the weights in flight are never more than one cluster's.
 //!
-//! The CPU provider alone need not know a batch's size in advance. One session serves all its sizes,
+//! Only the CPU provider supports dynamic batch sizes. One session serves all three sizes there,
 //! with a third of the memory.
 
 mod batch;
@@ -34,12 +34,12 @@ const STREAMED_SESSIONS: usize = 3 * BATCH_SIZES.len();
 
 pub struct Onnx {
     name: String,
-    /// Whose graphs are written.
+    /// The provider that graphs are built for.
     graphs_of: Provider,
     loaded: HashMap<Graph, Loaded>,
     /// The number of blocks that have ever been loaded.
     loads: u64,
-    /// Each with the rows of its graph. The last was used last.
+    /// Sessions for streamed clusters, keyed by network and batch size, least recently used first.
     streamed: Vec<((Network, Option<usize>), Session)>,
     library: Library,
 }
@@ -64,7 +64,7 @@ impl Onnx {
         })
     }
 
-    /// The rows of the graph that serves a batch size, unless it serves them all.
+    /// The static row count of the graph for a batch size, or `None` if the graph is dynamic.
     fn graph_rows(&self, size: usize) -> Option<usize> {
         (self.graphs_of != Provider::Cpu).then_some(size)
     }

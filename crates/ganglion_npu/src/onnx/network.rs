@@ -21,7 +21,7 @@ impl Matrix {
     pub const ALL: [Self; 3] = [Self::Gate, Self::Up, Self::Down];
 }
 
-/// All that a graph's operators depend on, but for its rows.
+/// Everything that determines a graph's operators, except the batch size.
 ///
 /// Its inputs are the rows, their scales and, if it is streamed, the three matrices.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,7 +100,7 @@ impl Network {
         writer.graph
     }
 
-    /// Whether there are operators for an activation.
+    /// Whether a graph can be built for this activation.
     pub fn has(activation: Activation) -> bool {
         use Activation::*;
         matches!(activation, Silu | Gelu | Relu | DoubleRelu | FatRelu { .. } | ShiftedRelu { .. })
@@ -147,7 +147,8 @@ impl Writer<'_> {
                 self.apply("Mul", &[gate, &sigmoid])
             }
             Activation::Gelu => {
-                // The sigmoid of `gelu_exponent`, whose cube would overflow F16 long after it is 0 or 1.
+                // The sigmoid of `gelu_exponent`. The input is clipped so that its cube fits in
+                // F16; the sigmoid has saturated long before that.
                 let [least, most] = [-10.0, 10.0].map(|bound| self.scalar(bound));
                 let near = self.apply("Clip", &[gate, &least, &most]);
                 let square = self.apply("Mul", &[&near, &near]);
@@ -171,8 +172,8 @@ impl Writer<'_> {
 
     /// 1 from `threshold` up, and 0 below it.
     ///
-    /// The `CoreML` provider has no comparisons. Any shortfall of 2⁻³⁰ or more is stretched to -1
-    /// instead, in two steps since F16 ends below 2¹⁶.
+    /// The `CoreML` provider has no comparison operators. Instead, any shortfall of 2⁻³⁰ or more is
+    /// amplified and clipped to -1, in two steps because F16 cannot hold 2¹⁶.
     fn step(&mut self, value: &str, threshold: f32) -> String {
         let [least, most] = [-1.0, 0.0].map(|bound| self.scalar(bound));
         let excess = self.with_scalar("Sub", value, threshold);

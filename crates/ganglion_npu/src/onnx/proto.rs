@@ -1,7 +1,9 @@
-//! As much of ONNX's protobuf encoding as the graphs need. Field numbers are `onnx.proto`'s.
+//! The subset of ONNX's protobuf encoding that the graphs need. Field numbers are from
+//! `onnx.proto`.
 //!
-//! Protobuf merges messages that follow one another. A [`Model`] is therefore its constants, written
-//! once and in place, and then a tail with the operators, which is rewritten for each batch size.
+//! Protobuf merges concatenated messages. A [`Model`] therefore starts with its constants, which
+//! are written once and in place, and ends with the operators, which are rewritten for each batch
+//! size.
 
 use std::ops::Range;
 
@@ -113,7 +115,7 @@ impl Operators {
     }
 }
 
-/// A `ModelProto`, in pages of its own.
+/// An encoded `ModelProto`, in its own memory mapping.
 pub struct Model {
     bytes: MmapMut,
     /// Where each constant's values are.
@@ -187,7 +189,7 @@ impl Message {
         self.unfinished(field, value, 0)
     }
 
-    /// A last field, of which `more` bytes are still to come.
+    /// Starts the message's last field. The caller appends the remaining `more` bytes.
     fn unfinished(self, field: usize, start: impl AsRef<[u8]>, more: usize) -> Self {
         let mut message = self.varint(field << 3 | 2).varint(start.as_ref().len() + more);
         message.0.extend(start.as_ref());

@@ -26,7 +26,8 @@ impl<'a> Rows<'a> {
         })
     }
 
-    /// Whether a row is a neuron's. Otherwise it is an output's, and has a weight for each neuron.
+    /// Whether each row belongs to one neuron. If not, it belongs to one output and has a weight
+    /// per neuron.
     pub fn are_neurons(&self) -> bool {
         self.matrix != Matrix::Down || self.cluster.layout == ClusterLayout::Bundles
     }
@@ -77,7 +78,7 @@ pub fn check(block: Block) -> Result<(), Error> {
         return invalid(format!("a block of {} clusters, {hidden} wide", clusters.len()));
     }
     if !Network::has(activation) {
-        return invalid(format!("the activation {activation:?}, for which it has no graph"));
+        return invalid(format!("the activation {activation:?}, which it does not support"));
     }
     for (index, entry @ (cluster, bytes)) in clusters.iter().enumerate() {
         if cluster.layout != clusters[0].0.layout {

@@ -1,9 +1,9 @@
-//! A block's weights, rewritten as a graph holds them.
+//! Converts a block's weights to the encodings that a graph uses.
 //!
-//! `MatMulNBits` has, for each output, groups of 32 unsigned codes with a scale, and takes half the
-//! codes' range for zero. That is `Q4_0` with its nibbles in another order, and holds `Q5_0`,
-//! `Q8_0` and `IQ4_NL` in 8 bits. The other block formats are rounded to 8 bits, far finer than
-//! their own steps.
+//! For each output, `MatMulNBits` stores groups of 32 unsigned codes with a scale, and the middle
+//! code stands for zero. At 4 bits that is `Q4_0` with its nibbles reordered. At 8 bits it holds
+//! `Q5_0`, `Q8_0` and `IQ4_NL` exactly. Other formats are requantized to 8 bits, which is far finer
+//! than their own steps.
 
 use ganglion_kernels::{Format, dequantize};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -162,7 +162,7 @@ impl Groups<'_> {
     }
 }
 
-/// The scale at which 8 bits just reach the largest value. It is NaN if a value is.
+/// The scale that maps the largest magnitude to code 127. It is NaN if any value is NaN.
 fn reaching(values: &[f32; GROUP]) -> f16 {
     let largest = values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
     f16::from_f32(f32::from_bits(largest) / 127.0)

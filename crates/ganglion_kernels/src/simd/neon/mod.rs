@@ -269,7 +269,7 @@ impl<P: Products> Simd for Neon<P> {
 
     #[inline(always)]
     fn dot_pairs(self, sum: Ints, pairs: Ints, pair: i32) -> Ints {
-        // Left in sight, the loads and the shuffles would be merged into `ld2`, which is slower.
+        // Without `opaque`, the loads and shuffles would be merged into `ld2`, which is slower.
         let pairs: [int16x8_t; 4] = cast(pairs.map(opaque));
         let low = each!(i => vuzp1q_s16(pairs[i & 2], pairs[i | 1]));
         let high = each!(i => vuzp2q_s16(pairs[i & 2], pairs[i | 1]));

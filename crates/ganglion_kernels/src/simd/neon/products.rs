@@ -1,4 +1,5 @@
-//! Three generations of multiplying bytes. Stable Rust has no intrinsics for the later two.
+//! Three generations of 8-bit multiply instructions. Stable Rust has no intrinsics for the later
+//! two.
 
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
@@ -231,7 +232,7 @@ impl Products for I8mm {
 
     #[inline(always)]
     fn weave([a, b]: [Ints; 2]) -> [Ints; 2] {
-        // Left in sight, these would be merged with their stores into `st2`, which is slower.
+        // Without `opaque`, these would be merged with their stores into `st2`, which is slower.
         [each!(i => opaque(vzip1q_s32(a[i], b[i]))), each!(i => opaque(vzip2q_s32(a[i], b[i])))]
     }
 
