@@ -20,7 +20,7 @@ pub struct Bundle {
     bounds: [usize; 4],
 }
 
-/// One of a neuron's three rows, each of `hidden` weights.
+/// One of a neuron's three rows, each with `hidden` weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BundleRow {
     /// Its row of the gate matrix.
@@ -49,7 +49,7 @@ impl Bundle {
         Self { formats, bounds }
     }
 
-    /// The size, the header included. It is a multiple of 32.
+    /// The size of one bundle in bytes, including its header. It is a multiple of 32.
     pub const fn bytes(&self) -> usize {
         self.bounds[3]
     }
@@ -59,7 +59,7 @@ impl Bundle {
         self.formats[row as usize]
     }
 
-    /// A row's bytes, counted from the header's first.
+    /// A row's byte range, relative to the start of the bundle.
     pub const fn range(&self, row: BundleRow) -> Range<usize> {
         self.bounds[row as usize]..self.bounds[row as usize + 1]
     }
@@ -79,7 +79,7 @@ impl Bundle {
         }
     }
 
-    /// How a cluster of such bundles lists one of their rows.
+    /// The [`Tensor`] that describes `row` in a cluster of these bundles.
     pub(crate) fn tensor(&self, row: BundleRow, neurons: usize, hidden: usize) -> Tensor {
         let offset = self.range(row).start as u64;
         Tensor { format: self.format(row), rows: neurons, cols: hidden, offset }
@@ -92,7 +92,7 @@ fn checksum_range(row: BundleRow) -> Range<usize> {
 }
 
 impl Cluster {
-    /// The shape of its bundles, if it has them. It is the same for all clusters of a layer.
+    /// The shape of the cluster's bundles, or `None` if it is stored in panels. All clusters of a layer have the same.
     pub fn bundle(&self) -> Option<Bundle> {
         let Self { gate, up, down, extent, neurons, .. } = *self;
         (self.layout == ClusterLayout::Bundles).then(|| Bundle {

@@ -1,4 +1,4 @@
-//! CRC-32, which is fast enough to check every read, and linear enough to sum out of order.
+//! CRC-32, which is fast enough to verify every read. It is linear, so parts can be checksummed out of order.
 
 use std::{
     io,
@@ -7,12 +7,12 @@ use std::{
 
 use crc32fast::Hasher;
 
-/// The checksum of an extent's `len` bytes, its padding left out: zlib's CRC-32.
+/// zlib's CRC-32 of `bytes`. For an extent, pass its `len` bytes without the padding.
 pub fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)
 }
 
-/// The [`checksum`] of parts laid end to end, from each one's checksum and their common length.
+/// The [`checksum`] of concatenated parts of `len` bytes each, computed from the parts' checksums.
 pub fn joined_checksum(sums: &[u32], len: u64) -> u32 {
     sums.iter().fold(0, |joined, &sum| shift(joined, len) ^ sum)
 }
@@ -59,7 +59,7 @@ impl Joiner {
 pub struct Checksum(Hasher);
 
 impl Checksum {
-    /// Goes on from bytes whose checksum is `sum`.
+    /// Continues after earlier bytes whose checksum is `sum`.
     pub(crate) fn after(sum: u32) -> Self {
         Self(Hasher::new_with_initial(sum))
     }
@@ -86,10 +86,11 @@ impl io::Write for Checksum {
     }
 }
 
-/// A [`checksum`] of `len` zeros, parts of which any thread replaces, once and in any order.
+/// A [`checksum`] of `len` bytes that are supplied in parts, from any thread and in any order. Each byte may
+/// be supplied at most once, and counts as zero otherwise.
 ///
-/// A CRC is the CRC of as many zeros, exclusive-or what each part adds: its bare remainder, shifted
-/// by the number of bytes that follow it.
+/// The CRC of the whole is the CRC of `len` zeros, exclusive-or each part's contribution: its raw remainder,
+/// shifted by the number of bytes that follow it.
 #[derive(Debug)]
 pub struct ScatteredChecksum {
     len: u64,
@@ -118,7 +119,7 @@ impl ScatteredChecksum {
         self.sum.load(Ordering::Relaxed)
     }
 
-    /// Goes on from what [`get`](Self::get) gave.
+    /// Restores a value returned by [`get`](Self::get).
     pub(crate) fn set(&mut self, sum: u32) {
         self.sum = sum.into();
     }

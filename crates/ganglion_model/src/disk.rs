@@ -1,8 +1,8 @@
 //! Positional reads and writes that leave nothing in the page cache.
 //!
-//! A memory limit counts the pages that a process has read or dirtied, so a pass over a large file
-//! asks for a little ahead of itself and gives back what lies behind. `ganglion_flash::Uncached`
-//! does the same for files that are read or written in order.
+//! A memory limit counts the pages that a process has read or dirtied, so a pass over a large file prefetches
+//! a little and drops the pages behind it. `ganglion_flash::Uncached` does the same for files that are read
+//! or written sequentially.
 
 use std::{
     borrow::Borrow,
@@ -83,7 +83,7 @@ impl<F: Borrow<File>> Drop for RangeReader<F> {
     }
 }
 
-/// Reads `ranges` into `out` end to end. All are asked for first, so that the disk has a queue.
+/// Reads `ranges` into `out`, concatenated. All reads are requested first, to keep the disk's queue full.
 pub(crate) fn gather<'a>(
     ranges: impl Iterator<Item = (&'a File, Range<u64>)> + Clone,
     mut out: &mut [u8],
@@ -112,7 +112,7 @@ pub(crate) fn read_exact_at(file: &File, mut buffer: &mut [u8], mut offset: u64)
 }
 
 fn shrunk() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the file has shrunk")
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the file has shrunk since it was opened")
 }
 
 /// Writes all of `bytes` at `offset`. Threads may share the file.

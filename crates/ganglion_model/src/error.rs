@@ -1,15 +1,15 @@
-//! What can go wrong. Every message names the file, the cause and the next step.
+//! The crate's error type. Every message names the file, the cause and the next step.
 
 use std::io;
 
-/// A result whose error is this crate's.
+/// A `Result` that defaults to this crate's error type.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a model could not be read or converted.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A model, or one of its files, is not there.
+    /// A model, or one of its files, was not found.
     #[error("{file}: not found. {advice}")]
     Missing {
         /// A path, hub id or URL.
@@ -17,7 +17,7 @@ pub enum Error {
         /// The next step.
         advice: String,
     },
-    /// A file ends before its header says that it does.
+    /// A file is shorter than its header says.
     #[error(
         "{file} is truncated: it has {found} bytes, and needs at least {needed}. \
          Download, copy or convert it again"
@@ -25,12 +25,12 @@ pub enum Error {
     Truncated {
         /// A path or URL.
         file: String,
-        /// The least size that it should have.
+        /// Its minimum expected size in bytes.
         needed: u64,
-        /// Its size.
+        /// Its actual size in bytes.
         found: u64,
     },
-    /// A file contradicts itself, its format or its checksums.
+    /// A file is corrupt: it is inconsistent, violates its format or fails a checksum.
     #[error("{file} is damaged: {problem}. Download, copy or convert it again")]
     Damaged {
         /// A path or URL.
@@ -38,7 +38,7 @@ pub enum Error {
         /// What was found.
         problem: String,
     },
-    /// A file or a request is of a kind that cannot be served.
+    /// A file or a request is not supported.
     #[error("{file}: {problem}. {advice}")]
     Unsupported {
         /// A path, hub id or URL.
@@ -48,7 +48,7 @@ pub enum Error {
         /// The next step.
         advice: String,
     },
-    /// The hub could not be reached, or refused.
+    /// The Hub could not be reached, or denied the request.
     #[error("cannot download {file}: {problem}. {advice}")]
     Download {
         /// A hub id or URL.
@@ -58,7 +58,7 @@ pub enum Error {
         /// The next step.
         advice: String,
     },
-    /// The pack would not fit.
+    /// The disk does not have enough free space for the pack.
     #[error(
         "{file} needs {} MiB, and its disk has {} MiB free. Free some space (`ganglion cache` \
          lists converted models), or use another disk (GANGLION_CACHE moves the cache)",
@@ -78,19 +78,19 @@ pub enum Error {
     OverBudget {
         /// A path, hub id or URL.
         file: String,
-        /// What parsing takes, in bytes, with the files that came before it.
+        /// The bytes needed to parse this file and those parsed before it.
         needed: u64,
         /// The limit.
         limit: crate::ParseLimit,
     },
-    /// The operating system refused.
+    /// An I/O operation failed.
     #[error("cannot {action} {file}: {cause}. {}", advice_for(cause))]
     Io {
-        /// What was tried.
+        /// The operation, as a verb such as `"read"`.
         action: &'static str,
         /// A path.
         file: String,
-        /// The system's answer.
+        /// The operating system's error.
         cause: io::Error,
     },
     /// The cancel flag was set.

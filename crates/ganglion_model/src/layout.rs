@@ -1,7 +1,7 @@
 //! Where each weight lies in a pack.
 //!
-//! An [`Extent`] is the unit of reading, and a [`Tensor`] or a [`Vector`] is found by its offset in
-//! one. Whatever every token needs shares the fixed extent; each [`Cluster`] has its own.
+//! An [`Extent`] is the unit of reading, and a [`Tensor`] or a [`Vector`] is located by its offset within an
+//! extent. The weights that every token needs share the fixed extent. Each [`Cluster`] has its own.
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bundle, FileMap, Part};
 
-/// What the offset of every [`Extent`] is a multiple of.
+/// The alignment of every [`Extent`] in the pack.
 pub const EXTENT_ALIGN: u64 = 4096;
 
-/// What the offset of every [`Tensor`] and [`Vector`] in its extent is a multiple of.
+/// The alignment of every [`Tensor`] and [`Vector`] within its extent.
 pub const TENSOR_ALIGN: u64 = 64;
 
 /// Where all of a model's weights lie.
@@ -21,7 +21,7 @@ pub const TENSOR_ALIGN: u64 = 64;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Layout {
-    /// Holds all that is not a cluster or a [`Table`].
+    /// The fixed extent, which holds every weight that is not in a cluster or a [`Table`].
     pub fixed: Extent,
     /// The [`checksum`](crate::checksum()) of the fixed extent.
     pub fixed_checksum: u32,
@@ -33,19 +33,18 @@ pub struct Layout {
     pub output: Tensor,
     /// The layers, first to last.
     pub layers: Vec<LayerLayout>,
-    /// What makes a token's embeddings for the layers, if the model has them.
+    /// The weights for per-layer embeddings, if the model has them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer_embedding: Option<LayerEmbedding>,
-    /// The architecture's [`NGrams`](crate::NGrams), by layer. They are too large for their
-    /// panels' checksums to be held, so each panel is [sealed](Self::SEAL_BYTES).
+    /// The tables of the architecture's [`NGrams`](crate::NGrams), by layer. They have too many panels to
+    /// keep the checksums in memory, so each panel is [followed by its checksum](Self::SEAL_BYTES).
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub ngram_tables: BTreeMap<usize, Table>,
-    /// The part of the fixed extent that has the weights of a head which was
-    /// [dropped](crate::Manifest::drop_draft_head).
+    /// The range of the fixed extent that holds a [dropped](crate::Manifest::drop_draft_head) drafting head.
     #[serde(skip)]
     pub dropped: Extent,
-    /// For a GGUF file that runs in place: where each extent's weights really are. The extents are
-    /// then those of a pack that was never written.
+    /// For a GGUF file that runs in place, the map from extents to the file's bytes. The extents then
+    /// describe a virtual pack that was never written.
     #[serde(skip)]
     pub in_place: Option<Arc<FileMap>>,
 }
@@ -101,14 +100,15 @@ impl Layout {
         self.clusters().filter_map(|cluster| Some((cluster, cluster.bundle()?)))
     }
 
-    /// Where the predictors start in the fixed extent, of which they are the end.
+    /// The offset in the fixed extent at which the predictors start. They run to its end.
     pub fn predictors_start(&self) -> u64 {
         let first = self.layers.iter().find_map(|layer| layer.predictors.first());
         first.map_or(self.fixed.len, |predictor| predictor.first.weight.offset)
     }
 }
 
-/// A run of bytes in a pack. Reading on to the next multiple of [`EXTENT_ALIGN`] stays in the pack.
+/// A range of bytes in a pack. It is padded to a multiple of [`EXTENT_ALIGN`], so a read of the padded length
+/// stays inside the pack.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Extent {
@@ -150,7 +150,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The size, the rows that pad the last panel included.
+    /// The size in bytes, including the rows that pad the last panel.
     pub const fn bytes(&self) -> u64 {
         let panels = self.rows.div_ceil(ganglion_kernels::PANEL_ROWS);
         panels as u64 * self.format.panel_bytes(self.cols) as u64
@@ -173,7 +173,7 @@ pub struct Vector {
 }
 
 impl Vector {
-    /// The size.
+    /// The size in bytes.
     pub const fn bytes(&self) -> u64 {
         self.len as u64 * size_of::<f32>() as u64
     }
@@ -224,14 +224,14 @@ pub struct Table {
 }
 
 impl Table {
-    /// The size of its matrix if each panel is [sealed](Layout::SEAL_BYTES).
+    /// The size of the matrix when each panel is [followed by its checksum](Layout::SEAL_BYTES).
     pub(crate) const fn sealed_bytes(tensor: Tensor) -> u64 {
         let panels = tensor.rows.div_ceil(ganglion_kernels::PANEL_ROWS);
         tensor.bytes() + (panels * Layout::SEAL_BYTES) as u64
     }
 }
 
-/// Where the weights lie that give a token an embedding for each layer.
+/// Where the weights for per-layer embeddings are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LayerEmbedding {
@@ -248,7 +248,7 @@ pub struct LayerEmbedding {
 #[serde(from = "crate::pack::stored_layer::StoredLayer")]
 #[non_exhaustive]
 pub struct LayerLayout {
-    /// All but its clusters and predictors. A [vector](Part::is_vector) is one column of `f32`.
+    /// The layer's weights, except its clusters and predictors. A [vector](Part::is_vector) is one column of `f32`.
     pub weights: BTreeMap<Part, Tensor>,
     /// Ordered by expert, then by first neuron. They cover every neuron once.
     #[serde(serialize_with = "crate::pack::cluster_table::serialize")]
@@ -256,14 +256,14 @@ pub struct LayerLayout {
     /// One for each expert, if the layer has a [`Predictor`](crate::Predictor).
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub predictors: Vec<PredictorLayout>,
-    /// For each cluster, the share of its (token, neuron) pairs that were needed, over all tokens,
-    /// routed to it or not. Empty unless the model was profiled.
+    /// For each cluster, the fraction of its (token, neuron) pairs that were needed. All tokens count,
+    /// whether or not they were routed to its expert. Empty unless the model was profiled.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub firing: Vec<f32>,
 }
 
 impl LayerLayout {
-    /// Those of its [`weights`](Self::weights) that rows are multiplied by.
+    /// The layer's [`weights`](Self::weights) that are used in matrix multiplications.
     pub fn matrices(&self) -> impl Iterator<Item = Tensor> {
         self.weights.iter().filter(|(part, _)| !part.is_vector()).map(|(_, &tensor)| tensor)
     }
@@ -285,7 +285,7 @@ pub struct PredictorLayout {
     pub second: Projection,
 }
 
-/// A matrix, and what is added to its product.
+/// A linear projection: a matrix and an optional bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Projection {
@@ -327,7 +327,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// The size that clusters are cut near: large enough for flash to read one at full speed.
+    /// The target size of a cluster, which is large enough for flash to read it at full speed.
     pub(crate) const IDEAL_BYTES: u64 = 896 << 10;
     /// Clusters of unequal widths must be this many times nearer to the ideal size to be chosen.
     pub(crate) const UNEQUAL_PENALTY: f64 = 1.5;
@@ -351,20 +351,22 @@ pub enum ClusterLayout {
     /// The cluster's three tensors are then all `neurons × hidden`, and their offsets are those of
     /// the first bundle's rows. They are not in panels: find their bytes with [`Cluster::bundle`].
     Bundles,
-    /// Only gate and up rows, in panels, of an expert whose down matrix cannot be read by columns.
+    /// Only gate and up rows, in panels. This is for a GGUF file in place, where an expert's down matrix
+    /// cannot be read by columns.
     #[serde(skip)]
     GateUp {
-        /// How many neurons a cluster of the model's pack has. It has a whole number of those.
+        /// The number of neurons in a cluster of the equivalent pack. This cluster has a multiple of that.
         width: u32,
     },
-    /// A strip of rows of such a down matrix, which has no neurons of its own. It is bands of
-    /// [`BAND_ROWS`](Self::BAND_ROWS), each of which is a matrix in panels for every `width` columns.
-    /// Those are multiplied one by one, as the pack's clusters are, so the sums have the same bits.
+    /// A strip of rows of the down matrix that goes with [`GateUp`](Self::GateUp) clusters. It has no neurons
+    /// of its own. It consists of bands of [`BAND_ROWS`](Self::BAND_ROWS) rows, and each band has one matrix
+    /// in panels for every `width` columns. Those matrices are multiplied one by one, as a pack's clusters
+    /// are, so the sums are bit-identical.
     #[serde(skip)]
     Down {
-        /// The same as its expert's other clusters have.
+        /// The number of neurons in a cluster of the equivalent pack.
         width: u32,
-        /// The first of its rows in the whole matrix.
+        /// The index of the strip's first row in the whole matrix.
         first_row: u32,
     },
 }

@@ -1,10 +1,10 @@
 //! Models for the Ganglion engine: architectures as data, and the files that it reads.
 //!
-//! A [`Source`] is a hub id, a folder of safetensors, a GGUF file or a pack. It is converted once,
-//! streaming, into a [`Pack`], whose [`Manifest`] says what the model computes ([`Architecture`])
-//! and where its weights lie ([`Layout`]). The manifest is known before any weight is read, so a
-//! model that will not fit can be refused before it is downloaded. A [`GgufFile`] on disk has such a
-//! manifest too, and runs where it lies.
+//! A [`Source`] is a Hugging Face Hub id, a folder of safetensors, a GGUF file or a pack. It is converted
+//! once, streaming, into a [`Pack`], whose [`Manifest`] says what the model computes ([`Architecture`]) and
+//! where its weights are ([`Layout`]). The manifest is known before any weight is read, so a model that will
+//! not fit can be rejected before it is downloaded. A [`GgufFile`] on disk has a manifest too, and runs in
+//! place without conversion.
 //!
 //! ```no_run
 //! use ganglion_model::{Cache, Conversion, Source};

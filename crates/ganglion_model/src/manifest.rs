@@ -1,4 +1,4 @@
-//! All that a pack says about itself.
+//! A pack's metadata: its manifest and its text files.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +26,7 @@ impl Manifest {
         self.layout.layers.iter().all(|layer| !layer.firing.is_empty())
     }
 
-    /// Leaves out its multi-token-prediction head, if it has one, so that this costs nothing.
+    /// Removes the multi-token prediction head, if there is one, so that the engine spends no memory on it.
     pub fn drop_draft_head(&mut self) {
         if self.architecture.head_layer().is_none() {
             return;
@@ -55,10 +55,10 @@ impl Manifest {
 /// It also gives `gguf_sampling.json`: its `general.sampling.*` keys, without that prefix.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;
 
-/// The largest text file. The largest tokenizers in use take a quarter of it.
+/// The maximum size of a text file. The largest tokenizers in use are a quarter of this.
 pub(crate) const MAX_TEXT_BYTES: u64 = 128 << 20;
 
-/// The most text files that a pack may hold.
+/// The maximum number of text files in a pack.
 pub(crate) const MAX_TEXT_FILES: usize = 16;
 
 pub(crate) fn text_too_long(name: &str) -> String {

@@ -1,4 +1,4 @@
-//! What an engine reads its weights from.
+//! The trait for files that an engine can read weights from.
 
 use std::{fmt::Debug, fs::File, path::Path};
 
@@ -9,32 +9,33 @@ pub trait ModelFile: Debug + Send + Sync {
     /// What the model computes, and where its weights lie.
     fn manifest(&self) -> &Manifest;
 
-    /// What to call it in a message.
+    /// The name to use in messages.
     fn name(&self) -> &str;
 
     /// Its path or that of one of its parts, unless it was given as an open file.
     fn path(&self) -> Option<&Path>;
 
-    /// Ranges of files, each an offset and a length, to be laid end to end. There is at least one.
+    /// The byte ranges that make up the model when concatenated, as (file, offset, length). There is at least one.
     fn windows(&self) -> Vec<(&File, u64, u64)>;
 
-    /// Tells it from a file with other weights and an equal manifest. Checksums leave no need for that.
+    /// A value that distinguishes this file from one with an equal manifest but different weights. A pack
+    /// does not need one, because its manifest includes checksums.
     fn identity(&self) -> u32 {
         0
     }
 
-    /// The checksum of each panel of each table, if it has those.
+    /// The checksum of each panel of each table, if the file stores them.
     fn panel_checksums(&self) -> Result<Option<Vec<Vec<u32>>>> {
         Ok(None)
     }
 
-    /// The size of all its windows.
+    /// The total size of its [windows](Self::windows) in bytes.
     fn size(&self) -> u64 {
         self.windows().iter().map(|&(.., len)| len).sum()
     }
 
-    /// Whether some window starts off a block boundary in its file, so that a direct read of an
-    /// extent can take a block more.
+    /// Whether any window starts off a block boundary in its file. Reading an extent with direct I/O can then
+    /// take one extra block.
     fn is_skewed(&self) -> bool {
         self.windows().iter().any(|(_, offset, _)| !offset.is_multiple_of(EXTENT_ALIGN))
     }

@@ -1,5 +1,5 @@
-//! The one check that every output path passes before any work is done: writing there must not
-//! destroy an input of the same command, a model or a saved conversation.
+//! The check that every output path passes before any work is done: writing there must not destroy an input
+//! of the same command, a model or a saved conversation.
 
 use std::{
     fs::{self, File},
@@ -16,18 +16,18 @@ use crate::{
 /// The first bytes of a saved conversation.
 pub const CONVERSATION_MAGIC: [u8; 8] = *b"GNGLCONV";
 
-/// What is to be written, which decides what it may replace.
+/// The kind of file that is about to be written, which determines what it may overwrite.
 #[derive(Clone, Copy, Debug)]
 pub enum Output<'a> {
     /// A whole pack. It may replace a pack of the same architecture.
     Pack(&'a Architecture),
     /// A part of a pack. It may replace a part of a pack of the same architecture.
     PackPart(&'a Architecture),
-    /// A saved conversation. It may replace another.
+    /// A saved conversation. It may replace another saved conversation.
     Conversation,
-    /// A recording. It may replace another archive.
+    /// A recording. It may replace another zip archive.
     Recording,
-    /// A trace, a plan or a plot. It may replace any text that is not a model's.
+    /// A trace, a plan or a plot. It may replace any text file that is not part of a model.
     Text,
 }
 
@@ -72,7 +72,7 @@ impl Output<'_> {
     }
 }
 
-/// Fails if `output` is one of `others`, by whatever name or link.
+/// Fails if `output` is the same file as one of `others`, even through a link or a different name.
 pub fn check_distinct(output: &Path, others: &[PathBuf]) -> Result<()> {
     let is_same = |other: &&PathBuf| match output.exists() {
         true => {

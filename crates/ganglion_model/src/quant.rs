@@ -9,7 +9,7 @@ use crate::{Part, part::Slot};
 /// Part of a cached pack's name. Raise it when a source would convert to other bytes than before.
 pub(crate) const REVISION: u32 = 1;
 
-/// How weights that arrive as floats are stored. Those that arrive quantized stay as they are.
+/// A quantization recipe for floating-point weights. Weights that are already quantized are never requantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Quant {
@@ -17,15 +17,15 @@ pub enum Quant {
     F32,
     /// Half precision.
     F16,
-    /// The upper half of an `f32`.
+    /// bfloat16.
     Bf16,
-    /// 8.5 bits a weight.
+    /// 8.5 bits per weight.
     Q8_0,
-    /// 5.5 bits a weight, and more in the output matrix.
+    /// 5.5 bits per weight, and more in the output matrix.
     Q5_0,
-    /// 4.5 bits a weight, and more in the output matrix.
+    /// 4.5 bits per weight, and more in the output matrix.
     Q4_0,
-    /// 4.5 bits a weight, and 6.6 in the output matrix and in half of the value and down matrices.
+    /// 4.5 bits per weight, and 6.6 in the output matrix and in half of the value and down matrices.
     Q4KM,
 }
 
@@ -106,7 +106,7 @@ impl fmt::Display for Quant {
     }
 }
 
-/// A name that is no [`Quant`]'s.
+/// The error from parsing a string that does not name a [`Quant`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("`{0}` is not a quantization. Choose one of {names}", names = names())]
 pub struct UnknownQuant(String);

@@ -13,14 +13,14 @@ pub struct MatrixId {
     pub part: Part,
     /// Its layer, or 0 for a part outside the layers.
     pub layer: usize,
-    /// Its expert, or 0 for a part that no expert has to itself.
+    /// Its expert, or 0 for a part that is not per-expert.
     pub expert: usize,
 }
 
-/// A model's weights, a few rows at a time.
+/// Supplies a model's weights to [`assemble`](crate::assemble()), a few rows at a time.
 pub trait Weights: Sync {
-    /// How a matrix is encoded, or `None` if the model has no such part. A layer's experts all have
-    /// the formats of its first.
+    /// The format of a matrix, or `None` if the model has no such part. All experts in a layer must use the
+    /// same formats.
     fn format(&self, id: MatrixId) -> Option<Format>;
 
     /// Fills `out` with `rows`, as GGUF's row-major blocks. A vector is rows of one `f32`.

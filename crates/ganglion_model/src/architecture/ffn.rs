@@ -1,31 +1,31 @@
-//! What a token passes through alone: a feed-forward network, or a mixture of them.
+//! A layer's feed-forward network, which is either dense or a mixture of experts.
 
 use serde::{Deserialize, Serialize};
 
 use super::{is_default, stable_debug};
 
-/// A gated feed-forward network, `down · (activation(gate · x) * (up · x))`, or a mixture of them.
+/// A gated feed-forward network, `down · (activation(gate · x) * (up · x))`, or a mixture of such experts.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Ffn {
-    /// The number of neurons in each expert, which is zero if the layer is a mixer alone.
+    /// The number of neurons in each expert, or zero if the layer has no feed-forward network.
     pub neurons: usize,
-    /// What the gate passes through.
+    /// The activation function, applied to the gate's output.
     pub activation: Activation,
     /// How experts are chosen. A dense layer has none, and counts as one expert.
     pub routing: Option<Routing>,
-    /// What says which neurons to compute. Only a [sparse](Activation::is_sparse) layer has one.
+    /// The predictor that selects which neurons to compute. Only a [sparse](Activation::is_sparse) layer has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub predictor: Option<Predictor>,
-    /// The number of neurons in an expert that every token passes through besides. It is among the
-    /// fixed weights.
+    /// The number of neurons in the shared expert, if there is one. Every token passes through it in addition
+    /// to the routed experts, so it is among the fixed weights.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared: Option<usize>,
 }
 
 impl Ffn {
-    /// That of a layer which is a mixer alone.
+    /// The value for a layer that has no feed-forward network.
     pub(crate) const ABSENT: Self = Self {
         neurons: 0,
         activation: Activation::Silu,
@@ -34,7 +34,7 @@ impl Ffn {
         shared: None,
     };
 
-    /// Whether the layer is a mixer alone.
+    /// Whether the layer has only a mixer, and no feed-forward network.
     pub const fn is_absent(&self) -> bool {
         self.neurons == 0
     }
@@ -44,7 +44,7 @@ impl Ffn {
         self.routing.map_or(1, |routing| routing.experts)
     }
 
-    /// The number of those that a token goes through.
+    /// The number of experts that each token is routed to.
     pub fn active(&self) -> usize {
         self.routing.map_or(1, |routing| routing.active)
     }
@@ -52,7 +52,7 @@ impl Ffn {
 
 stable_debug!(Ffn { neurons, activation, routing; predictor, shared });
 
-/// What a neuron's gate passes through.
+/// The activation function of a feed-forward network.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
@@ -61,34 +61,34 @@ pub enum Activation {
     Silu,
     /// `max(x, 0)`.
     Relu,
-    /// `max(x, 0)`, which the up product passes through too.
+    /// dReLU: `max(x, 0)`, applied to both the gate and the up projection.
     DoubleRelu,
     /// `x` from a threshold up, and 0 below it.
     FatRelu {
-        /// The least value that passes.
+        /// The smallest value that is not zeroed.
         threshold: f32,
     },
     /// `max(x - shift, 0)`.
     ShiftedRelu {
-        /// What is subtracted first.
+        /// The amount subtracted before the ReLU.
         shift: f32,
     },
     /// GELU, as approximated by a hyperbolic tangent.
     Gelu,
-    /// `x / (1 + exp(-slope * x))`, with the up product raised by one. Both are clamped first.
+    /// `x / (1 + exp(-slope * x))`, with 1 added to the up projection. Both projections are clamped first.
     ClampedSilu {
         /// How sharply the gate opens.
         slope: f32,
-        /// The most that a gate product counts as, and the most in magnitude that an up product does.
+        /// The upper bound on the gate projection, and on the magnitude of the up projection.
         limit: f32,
     },
-    /// `max(x, 0)`, in experts that are read and computed whole.
+    /// `max(x, 0)`, but not treated as sparse: experts are read and computed whole.
     Reglu,
     /// There is no gate. A neuron's value is the square of `max(up, 0)`.
     SquaredRelu,
 }
 
-/// A model whose parameter is NaN is refused.
+/// This is valid because validation rejects a NaN parameter.
 impl Eq for Activation {}
 
 impl Activation {
@@ -105,7 +105,7 @@ impl Activation {
         self != Self::SquaredRelu
     }
 
-    /// A neuron's first factor, from its gate product. NaN stays NaN.
+    /// Applies the activation to a neuron's gate projection. NaN stays NaN.
     #[inline]
     pub fn of_gate(self, gate: f32) -> f32 {
         match self {
@@ -122,7 +122,7 @@ impl Activation {
         }
     }
 
-    /// A neuron's second factor, from its up product. NaN stays NaN.
+    /// Transforms a neuron's up projection, giving the factor that multiplies the activated gate. NaN stays NaN.
     #[inline]
     pub fn of_up(self, up: f32) -> f32 {
         match self {
@@ -135,7 +135,7 @@ impl Activation {
     }
 }
 
-/// `f32::max` would turn a NaN into a number, and hide a damaged model.
+/// `f32::max` would turn a NaN into a number, and hide a corrupt model.
 #[inline]
 fn zero_below(least: f32, value: f32) -> f32 {
     if value < least { 0.0 } else { value }
@@ -152,24 +152,24 @@ pub struct Predictor {
     pub input: PredictorInput,
     /// A neuron is computed when its score is above this.
     pub threshold: f32,
-    /// Whether it was added to the reference model. It then changes the logits, so it is opt-in.
+    /// Whether it was trained separately and added to the pack. Such a predictor changes the logits, so it is opt-in.
     pub trained: bool,
 }
 
 impl Predictor {
-    /// The kind that [`Pack::with_predictors`](crate::Pack::with_predictors) adds.
+    /// A predictor of the kind that [`Pack::with_predictors`](crate::Pack::with_predictors) adds.
     pub const fn trained(rank: usize) -> Self {
         Self { rank, input: PredictorInput::Normed, threshold: 0.0, trained: true }
     }
 }
 
-/// What a [`Predictor`] reads.
+/// The input of a [`Predictor`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PredictorInput {
     /// The residual stream, before the feed-forward norm.
     Residual,
-    /// The feed-forward network's own input, after that norm.
+    /// The feed-forward network's own input, after the feed-forward norm.
     Normed,
 }
 
@@ -180,7 +180,7 @@ pub enum PredictorInput {
 pub struct Routing {
     /// The number of experts.
     pub experts: usize,
-    /// How many of them a token passes through.
+    /// The number of experts that each token is routed to.
     pub active: usize,
     /// Whether the chosen experts' weights are scaled to a sum of 1.
     pub normalize: bool,
@@ -190,28 +190,29 @@ pub struct Routing {
     /// Multiplies the chosen experts' weights.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scale: Option<f32>,
-    /// What narrows the choice to some groups of experts first.
+    /// Grouped routing, which first narrows the choice to the best groups of experts.
     #[serde(default, skip_serializing_if = "is_default")]
     pub groups: Option<ExpertGroups>,
-    /// Whether it reads the residual stream as the layer gets it, without a norm. The experts can
-    /// then be read from flash while the mixer runs.
+    /// Whether the router reads the layer's input, without a norm. The experts can then be read from flash
+    /// while the mixer runs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub before_mixer: bool,
 }
 
-/// Equal runs of experts. Only those in the groups whose two best scores add up highest are chosen.
+/// Equal groups of consecutive experts. A group's score is the sum of its two best experts' scores, and
+/// experts are chosen only from the top groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ExpertGroups {
     /// The number of groups.
     pub count: usize,
-    /// How many of them a token chooses from.
+    /// The number of top groups that a token chooses its experts from.
     pub active: usize,
 }
 
 impl ExpertGroups {
-    /// The most groups that a router may have.
+    /// The maximum number of groups.
     pub const MOST: usize = 64;
 }
 
@@ -240,6 +241,6 @@ pub enum Scoring {
     /// By a softmax over all the experts.
     #[default]
     Softmax,
-    /// Each by its own sigmoid.
+    /// By a sigmoid of each score.
     Sigmoid,
 }

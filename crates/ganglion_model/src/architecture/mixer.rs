@@ -1,28 +1,29 @@
-//! How a token sees those before it: through a cache that grows, or a state that does not.
+//! Mixers, which pass information between positions: attention over a KV cache, or a recurrent layer with a
+//! state of fixed size.
 
 use serde::{Deserialize, Serialize};
 
 use super::{is_default, stable_debug};
 
-/// How a token sees those before it.
+/// The part of a layer that passes information from earlier positions to a token.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Mixer {
     /// Causal attention over a KV cache.
     Attention(Attention),
-    /// A matrix for each head, which every token decays, corrects and reads.
+    /// Gated DeltaNet: linear attention with a state matrix for each head.
     DeltaNet(DeltaNet),
     /// A gated convolution over the last few tokens.
     Convolution(Convolution),
-    /// A selective state space: a matrix for each head, which every token decays, adds to and reads.
+    /// Mamba-2: a selective state space with a state matrix for each head.
     Mamba(Mamba),
-    /// The layer is a feed-forward network alone.
+    /// No mixer: the layer has only a feed-forward network.
     Absent,
 }
 
 impl Mixer {
-    /// Its attention, if it has that.
+    /// The attention settings, or `None` for another kind of mixer.
     pub const fn attention(&self) -> Option<&Attention> {
         match self {
             Self::Attention(attention) => Some(attention),
@@ -30,7 +31,7 @@ impl Mixer {
         }
     }
 
-    /// How many values it hands to [`Part::MixerOutput`](crate::Part::MixerOutput).
+    /// The width of the mixer's result, which is the input of [`Part::MixerOutput`](crate::Part::MixerOutput).
     pub const fn width(&self, hidden: usize) -> usize {
         match self {
             Self::Attention(attention) => attention.heads * attention.value_dim(),
@@ -57,7 +58,7 @@ pub struct Attention {
     pub scale: f32,
     /// An index into [`Architecture::ropes`](crate::Architecture::ropes).
     pub rope: usize,
-    /// How many of the latest positions a token sees, its own included. `None` is all of them.
+    /// The sliding window: how many recent positions a token attends to, including its own. `None` is global attention.
     pub window: Option<usize>,
     /// Where its keys and values come from.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -65,10 +66,10 @@ pub struct Attention {
     /// Whether each head's value is scaled to a root mean square of one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub normalize_values: bool,
-    /// How queries grow with their position.
+    /// Position-dependent scaling of the queries.
     #[serde(default, skip_serializing_if = "is_default")]
     pub temperature: Option<Temperature>,
-    /// What chooses the positions that a token sees, if it does not see them all.
+    /// For sparse attention, the indexer that selects the positions to attend to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexer: Option<Indexer>,
 }
@@ -76,23 +77,23 @@ pub struct Attention {
 stable_debug!(Attention { heads, kv_heads, head_dim, scale, rope, window; kv, normalize_values, temperature, indexer });
 
 impl Attention {
-    /// How many heads it adds to the KV cache.
+    /// The number of heads that this layer stores in the KV cache.
     pub const fn cached_heads(&self) -> usize {
         if matches!(self.kv, KvSource::Layer(_) | KvSource::Target) { 0 } else { self.kv_heads }
     }
 
-    /// Whether it could attend to the keys and values that an `owner` caches.
+    /// Whether this layer's shapes allow it to use the keys and values cached by the layer `owner`.
     pub fn can_share(&self, owner: &Self) -> bool {
         (owner.cached_heads(), owner.head_dim) == (self.kv_heads, self.head_dim)
             && owner.latent().is_none()
     }
 
-    /// Its compression, if it is latent attention.
+    /// The settings of latent attention, or `None` for ordinary attention.
     pub const fn latent(&self) -> Option<Latent> {
         if let KvSource::Latent(latent) = self.kv { Some(latent) } else { None }
     }
 
-    /// How many values each head gives.
+    /// The width of each head's output.
     pub const fn value_dim(&self) -> usize {
         if let Some(latent) = self.latent() { latent.value_dim } else { self.head_dim }
     }
@@ -103,14 +104,14 @@ impl Attention {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Temperature {
-    /// How fast they grow.
+    /// How fast the scale grows with position.
     pub rate: f32,
     /// How many positions share a factor.
     pub period: usize,
 }
 
-/// Multi-head latent attention. The cache has one vector for a position, which is every head's key
-/// and, without its rotated end, every head's value. With `x` as the layer's normed input:
+/// Multi-head latent attention (MLA). The KV cache holds one vector per position. It serves as every head's
+/// key and, without its RoPE part, as every head's value. With `x` as the layer's normed input:
 ///
 /// ```text
 /// c, r = LatentDown · x                           key = rms_norm(c, LatentNorm), rope(r)
@@ -123,20 +124,21 @@ pub struct Temperature {
 pub struct Latent {
     /// The width of `c`, at most 512. The rest of [`Attention::head_dim`] is `r`.
     pub rank: usize,
-    /// The rows of [`Part::QueryDown`](crate::Part::QueryDown). Without that, queries come from `x`.
+    /// The number of rows in [`Part::QueryDown`](crate::Part::QueryDown). With `None`, queries are projected
+    /// directly from `x`.
     pub query_rank: Option<usize>,
     /// The width of a head's `q`.
     pub query_dim: usize,
     /// The width of a head's output.
     pub value_dim: usize,
-    /// Whether RoPE turns neighbouring elements against each other.
+    /// Whether RoPE pairs adjacent elements, rather than the two halves.
     pub pairs_adjacent: bool,
-    /// What its two norms add to the mean square.
+    /// The epsilon of its two RMS norms.
     pub norm_eps: f32,
 }
 
-/// Sparse attention. Positions form blocks, and a token sees the best-scoring whole blocks and the
-/// positions after the last of them:
+/// Sparse attention. Positions are grouped in blocks, and a token attends to the top-scoring complete blocks,
+/// plus the positions after the last complete block:
 ///
 /// ```text
 /// key = rope(rms_norm(mean of IndexKey · x over the block)), at the block's first position
@@ -152,7 +154,7 @@ pub struct Indexer {
     pub head_dim: usize,
     /// The number of positions in a block, at most 32.
     pub block: usize,
-    /// How many blocks a token sees.
+    /// The number of blocks that a token attends to.
     pub budget: usize,
 }
 
@@ -161,14 +163,14 @@ pub struct Indexer {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum KvSource {
-    /// A matrix for each.
+    /// The layer has its own key matrix and value matrix.
     #[default]
     Own,
-    /// The key matrix. A value is the key before its norm and its rotation.
+    /// The key matrix gives both. A value is the key before its norm and RoPE.
     Key,
     /// The cache of this earlier layer, whose KV heads have the same shape.
     Layer(usize),
-    /// A vector that all the heads share.
+    /// A compressed vector that all heads share.
     Latent(Latent),
     /// In an [assistant](crate::DraftHead::Assistant), the cache of the model that it drafts for.
     Target,
@@ -196,7 +198,8 @@ pub struct DeltaNet {
     pub value_dim: usize,
     /// How many positions the convolution spans, at most 16.
     pub taps: usize,
-    /// Whether value heads go round the key heads, as in GGUF. Otherwise neighbours share one.
+    /// Whether value head `h` uses key head `h % key_heads`, as in GGUF. Otherwise consecutive value heads
+    /// share a key head.
     pub tiled: bool,
     /// Whether the output's gate is a sigmoid, in place of SiLU.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -258,7 +261,7 @@ pub struct Mamba {
     pub heads: usize,
     /// The width of a head's `x`, at most 512.
     pub head_dim: usize,
-    /// How many runs of heads there are, each with a `B` and a `C`.
+    /// The number of groups of heads. Each group has its own `B` and `C`.
     pub groups: usize,
     /// The width of `B` and of `C`, at most 512.
     pub state_dim: usize,

@@ -1,4 +1,4 @@
-//! An architecture is a description that the schedule runs, not a forward pass of its own.
+//! A model's architecture, as data that the engine's schedule interprets. No family has a forward pass of its own.
 //!
 //! ```text
 //! x = embedding[token] * embedding_scale
@@ -8,8 +8,8 @@
 //! logits = output · rms_norm(x) * logit_scale
 //! ```
 //!
-//! Most of what varies between models needs no field here. A norm, a bias or a gate is applied
-//! wherever the model has its weights, and each [`Part`](crate::Part) says where that is.
+//! Most differences between models need no field here. A norm, a bias or a gate is applied whenever the model
+//! has weights for it, and each [`Part`](crate::Part) documents where it applies.
 
 mod ffn;
 mod mixer;
@@ -31,9 +31,9 @@ pub struct Architecture {
     pub vocab: usize,
     /// The width of the residual stream.
     pub hidden: usize,
-    /// The longest sequence that the model was made for.
+    /// The maximum context length that the model was trained for.
     pub context: usize,
-    /// What every RMS norm adds to the mean square.
+    /// The epsilon of the RMS norms.
     pub norm_eps: f32,
     /// Multiplies a token's embedding.
     pub embedding_scale: f32,
@@ -43,22 +43,22 @@ pub struct Architecture {
     pub logit_scale: f32,
     /// The rotary embeddings that [`Attention::rope`] chooses from.
     pub ropes: Vec<Rope>,
-    /// The layers, first to last, and then any [head](DraftHead::LastLayer).
+    /// The layers, first to last, followed by any [multi-token prediction head](DraftHead::LastLayer).
     pub layers: Vec<LayerSpec>,
-    /// Bounds the logits softly, as `cap * tanh(logit / cap)`.
+    /// Soft-caps the logits, as `cap * tanh(logit / cap)`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logit_cap: Option<f32>,
-    /// The width of the embedding that a token has for each layer, if it has them: see
+    /// The width of each per-layer embedding, if the model has them: see
     /// [`Part::LayerEmbedding`](crate::Part::LayerEmbedding).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer_embedding: Option<usize>,
-    /// Its residual's streams, if it has several.
+    /// The hyper-connection settings, if the model has several residual streams.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub streams: Option<Streams>,
-    /// Its tables of n-grams, in the order of their layers.
+    /// The n-gram embedding tables, in layer order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ngrams: Vec<NGrams>,
-    /// The part of it that drafts tokens from a model's final state.
+    /// The head that produces draft tokens for speculative decoding, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft_head: Option<DraftHead>,
 }
@@ -79,24 +79,24 @@ impl Architecture {
         self.layers.iter().any(|layer| layer.ffn.routing.is_some())
     }
 
-    /// The number of layers that a token's logits come from: all but a head.
+    /// The number of layers, excluding any multi-token prediction head.
     pub fn depth(&self) -> usize {
         self.layers.len() - usize::from(self.head_layer().is_some())
     }
 
-    /// The layer that is its multi-token-prediction head, if it has one.
+    /// The index of the layer that is the multi-token prediction head, if there is one.
     pub fn head_layer(&self) -> Option<usize> {
         let has_head = matches!(self.draft_head, Some(DraftHead::LastLayer { .. }));
         self.layers.len().checked_sub(1).filter(|_| has_head)
     }
 
-    /// Whether all of it is a head for another model.
+    /// Whether this whole model is an assistant, which only drafts tokens for another model.
     pub fn is_assistant(&self) -> bool {
         matches!(self.draft_head, Some(DraftHead::Assistant { .. }))
     }
 
-    /// For each layer of this assistant, the layer of a `target` whose cache it reads: the last one
-    /// of its kind. `None` if it was made for another model.
+    /// For each layer of this assistant, the layer of `target` whose KV cache it reads, which is the last
+    /// layer of the same kind. Returns `None` if the assistant was made for a different model.
     pub fn layers_read_of(&self, target: &Self) -> Option<Vec<usize>> {
         let source = |layer: &LayerSpec| {
             let own = layer.mixer.attention()?;
@@ -108,50 +108,52 @@ impl Architecture {
         self.layers.iter().map(source).collect::<Option<_>>().filter(|_| is_suited)
     }
 
-    /// The width of all the residual's streams, which is that of the final state that a head reads.
+    /// The total width of the residual streams. This is also the width of the final state that a drafting head reads.
     pub fn residual_width(&self) -> usize {
         self.hidden * self.streams.map_or(1, |streams| streams.count)
     }
 
-    /// The table of n-grams that comes before a `layer`, with its number.
+    /// The n-gram table that is applied before `layer`, if any, with its index in [`ngrams`](Self::ngrams).
     pub fn ngrams_at(&self, layer: usize) -> Option<(usize, &NGrams)> {
         self.ngrams.iter().enumerate().find(|(_, it)| it.layer == layer)
     }
 
-    /// Whether every layer has gated neurons, whose input is there once they have been chosen.
+    /// Whether an accelerator can run the feed-forward networks: every layer must have a gated one, and no
+    /// router may run before its mixer.
     pub fn suits_accelerators(&self) -> bool {
         let is_gated =
             |layer: &LayerSpec| !layer.ffn.is_absent() && layer.ffn.activation.is_gated();
         self.layers.iter().all(is_gated) && !self.routes_early()
     }
 
-    /// Whether its routers [come before](Routing::before_mixer) its mixers.
+    /// Whether the routers [run before](Routing::before_mixer) the mixers.
     pub fn routes_early(&self) -> bool {
         self.layers.iter().any(|layer| layer.ffn.routing.is_some_and(|it| it.before_mixer))
     }
 }
 
-/// Layers that draft the token after next. They start from a token's embedding `e`, and from the
-/// final state `h` that the token was sampled from. Their own final state stands in for the next `h`.
+/// Layers that draft the token after next, for speculative decoding. Their inputs are a token's embedding `e`
+/// and the final hidden state `h` that the token was sampled from. Their own final state is the `h` of the
+/// next draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum DraftHead {
-    /// The model's last layer, which predicts further tokens for the others. Its input is
+    /// A multi-token prediction (MTP) head, stored as the model's last layer. Its input is
     /// `HeadProjection · (rms_norm(e), rms_norm(h))`, for each stream.
     LastLayer {
-        /// Whether that matrix is stored as its two halves.
+        /// Whether `HeadProjection` is stored as two halves, one for `e` and one for `h`.
         is_split: bool,
     },
-    /// The whole model, which drafts for another and attends to that one's KV cache. Its input is
+    /// A separate model that drafts for a target model, and attends to the target's KV cache. Its input is
     /// `HeadProjection · (e, h)`.
     Assistant {
-        /// The other's hidden size.
+        /// The target model's hidden size.
         width: usize,
     },
 }
 
-/// A rotary position embedding of `n` pairs. It turns element `i` of a head against element `i + n`,
-/// and leaves any past the first `2n` as they are.
+/// A rotary position embedding with `n` pairs. It rotates element `i` of a head with element `i + n`, and
+/// leaves elements beyond the first `2n` unchanged.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -167,7 +169,7 @@ pub struct Rope {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LayerSpec {
-    /// How a token sees those before it.
+    /// The attention, or the recurrent block that replaces it.
     pub mixer: Mixer,
     /// The feed-forward network.
     pub ffn: Ffn,
@@ -177,9 +179,9 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Implements `Debug`, by whose text a saved conversation names its model. The fields after the
-/// semicolon are left out at their defaults, so that a new field does not rename the models that
-/// have no use for it.
+/// Implements `Debug` with stable output, because a saved conversation identifies its model by that text.
+/// Fields after the semicolon are omitted at their defaults, so that adding a field does not change the
+/// identity of models that do not use it.
 macro_rules! stable_debug {
     ($name:ident { $($always:ident),+; $($unusual:ident),+ }) => {
         impl std::fmt::Debug for $name {

@@ -1,9 +1,9 @@
-//! What some models do to the residual stream between their blocks.
+//! Variations on the residual stream: hyper-connections and n-gram embeddings.
 
 use serde::{Deserialize, Serialize};
 
-/// Hyper-connections: a residual of several streams, each of which starts as the token's embedding.
-/// In place of its norm, a block has four parts that say how it reads and writes them:
+/// Hyper-connections: several residual streams, each of which starts as the token's embedding. Instead of one
+/// norm, each block has four parts that define how it reads and writes the streams:
 ///
 /// ```text
 /// n = rms_norm(streams, Norm), for each stream
@@ -34,18 +34,18 @@ pub struct Streams {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct NGrams {
-    /// The layer that they come before.
+    /// The layer before which the embeddings are added.
     pub layer: usize,
-    /// A factor for a token and for each one before it, as far as the longest n-gram goes.
+    /// The hash multipliers: one for the current token, and one for each earlier token in the longest n-gram.
     pub multipliers: Vec<u64>,
-    /// Each head's first row and its number of rows. As many hash two tokens as hash three, and so on.
+    /// Each hash head's first row and number of rows. The heads are divided equally among bigrams, trigrams and so on.
     pub heads: Vec<(u64, u64)>,
-    /// The token that no n-gram reaches past. It stands in for those beyond it.
+    /// The token that ends an n-gram. Tokens before it are hashed as this token.
     pub separator: u32,
     /// The number of rows in the table.
     pub rows: usize,
-    /// How many of those each of a checkpoint's tensors has, but for the last. In a pack each such
-    /// shard starts a panel.
+    /// The number of rows in each shard of the table in a checkpoint, except the last. In a pack, each shard
+    /// starts a new panel.
     pub shard_rows: usize,
     /// The length of a row.
     pub width: usize,
@@ -54,11 +54,11 @@ pub struct NGrams {
 }
 
 impl NGrams {
-    /// The most tokens in an n-gram.
+    /// The maximum number of tokens in an n-gram.
     pub const LONGEST: usize = 8;
 
-    /// Each head's row of the table as it is laid out, for the first of some `tokens`. The others
-    /// are those before it, nearest first.
+    /// The row that each head selects, as an index into the pack's table. `tokens` yields the current token
+    /// and then the earlier ones, nearest first.
     pub fn rows_for(&self, tokens: impl Iterator<Item = u32>) -> impl Iterator<Item = usize> {
         let mut context = [self.separator; Self::LONGEST];
         let tokens = tokens.enumerate().take_while(|&(back, it)| back == 0 || it != self.separator);
@@ -74,7 +74,7 @@ impl NGrams {
         })
     }
 
-    /// Where a `row` of the checkpoint's table is among those that are laid out.
+    /// Maps a `row` of the checkpoint's table to its index in the pack's table.
     pub(crate) fn place(&self, row: usize) -> usize {
         let padded = self.shard_rows.next_multiple_of(ganglion_kernels::PANEL_ROWS);
         row / self.shard_rows * padded + row % self.shard_rows

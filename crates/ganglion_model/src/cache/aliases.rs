@@ -1,7 +1,7 @@
-//! Several names can mean one GGUF file on the hub, and only the hub can tell which: `owner/name`,
-//! `owner/name:Q4_K_M` and `owner/name:MODEL-Q4_K_M`. Its pack has the last, the file's stem. Each
-//! other name that has been used has a file `LABEL-PLACE.alias` that holds it, so that it too works
-//! offline.
+//! Several names can refer to one GGUF file on the Hub, and only the Hub can resolve them: `owner/name`,
+//! `owner/name:Q4_K_M` and `owner/name:MODEL-Q4_K_M`. The pack is named after the last form, the file's stem.
+//! Every other name that has been used gets a file `LABEL-PLACE.alias` with the resolved name, so that it
+//! works offline too.
 
 use std::{fs, path::PathBuf};
 
@@ -9,12 +9,12 @@ use super::{Cache, entries::key_of, names::Key};
 use crate::{hub::HubName, source::original::Location};
 
 impl Cache {
-    /// What `name` was last found to mean, if that was another name.
+    /// The name that `name` last resolved to, if it was a different one.
     pub(super) fn alias(&self, name: &HubName) -> Option<HubName> {
         HubName::parse(&fs::read_to_string(self.alias_path(name)).ok()?)
     }
 
-    /// Notes what the hub said that a name means. If this fails, it is asked again next time.
+    /// Records how the Hub resolved a name. If the write fails, the Hub is asked again next time.
     pub(super) fn note_alias(&self, location: &Location) {
         let Location::Hub(repository) = location else { return };
         let (asked, Some(meant)) = (&repository.asked, repository.listed_name()) else { return };

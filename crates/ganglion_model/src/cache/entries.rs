@@ -1,4 +1,4 @@
-//! Listing and removing what is in the cache. A file is ours only if it has a name that we give.
+//! Listing and removing cache entries. Files whose names do not follow the cache's scheme are ignored.
 
 use std::{
     fs::{self, File},
@@ -22,39 +22,39 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// What it is.
+    /// The kind of file.
     pub kind: CacheEntryKind,
-    /// The model's name on the hub or in Ollama, or that of the file or folder that it came from. A
-    /// profile has a name of its own.
+    /// The model's name on the Hub or in Ollama, or the name of its source file or folder. For a profile, the
+    /// profile's name.
     pub model: String,
     /// The file or folder that a pack was made from, if it was on disk and is known.
     pub source: Option<PathBuf>,
     /// How the model's floats were stored. `None` if every tensor kept its type.
     pub quant: Option<Quant>,
-    /// Its size. A partial pack has nearly its final size from the start.
+    /// The file's size. A partial pack has nearly its final size from the start.
     pub bytes: u64,
-    /// When a pack was last found in the cache, or anything else was last written.
+    /// For a pack, when it was last used. For any other file, when it was last written.
     pub last_used: SystemTime,
-    /// Where it is.
+    /// The file's path.
     pub path: PathBuf,
 }
 
-/// What a [`CacheEntry`] is.
+/// The kind of a [`CacheEntry`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CacheEntryKind {
     /// A converted model.
     Pack,
-    /// A conversion that stopped. If it is a download that can resume, this is how far it came.
+    /// An interrupted conversion, with its progress if it is a resumable download.
     Partial(Option<Progress>),
-    /// A pack that a living process is writing.
+    /// A pack that a running process is writing.
     Converting,
-    /// What the planner measured of a device or a model.
+    /// The planner's measurements of a device or a model.
     Profile,
 }
 
 impl Cache {
-    /// All that it holds, by kind and then by name.
+    /// Lists the cache's entries, sorted by kind and then by name.
     pub fn entries(&self) -> Result<Vec<CacheEntry>> {
         let mut entries = Vec::new();
         for folder in [self.folder.clone(), self.profiles_folder()] {
@@ -76,7 +76,8 @@ impl Cache {
         self.entries_of_with(model, HubSettings::from_env())
     }
 
-    /// As [`entries_of`](Self::entries_of), with other tools' folders other than the environment's.
+    /// Like [`entries_of`](Self::entries_of), but with explicit settings for finding other tools' models,
+    /// instead of the environment's.
     pub fn entries_of_with(
         &self,
         model: impl AsRef<Path>,
@@ -99,7 +100,7 @@ impl Cache {
         Ok(entries)
     }
 
-    /// Deletes an entry's file. A conversion that is under way is refused.
+    /// Deletes an entry's file. Returns an error for a conversion that is in progress.
     pub fn remove(&self, entry: &CacheEntry) -> Result<()> {
         let path = &entry.path;
         let refuse = |problem, advice| Err(Error::unsupported(path.display(), problem, advice));

@@ -31,10 +31,10 @@ use crate::{
     },
 };
 
-/// How long a download that stopped is kept for its next try.
+/// How long an interrupted download is kept so that it can be resumed.
 const PARTIAL_LIFE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
-/// The folder where converted models are kept. It is made when the first one is.
+/// The folder where converted models are kept. The first conversion creates it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cache {
     folder: PathBuf,
@@ -65,18 +65,18 @@ impl Cache {
         &self.folder
     }
 
-    /// Where the planner keeps what it has measured.
+    /// The folder where the planner keeps its measurements.
     pub fn profiles_folder(&self) -> PathBuf {
         self.folder.join("profiles")
     }
 
-    /// The pack of `source`, if it needs no conversion.
+    /// The pack for `source`, or `None` if it has to be converted first.
     ///
-    /// A source that is a pack is its own. A cached pack that does not open is taken as absent.
-    /// The network is used only to add a small file that an older release left out of a download.
+    /// A source that is already a pack is returned directly. A cached pack that fails to open counts as
+    /// absent. The network is used only to add a small file that an older release left out of a download.
     ///
-    /// A download wins over another tool's file of the same id. A source that has moved takes over
-    /// its old packs here, or has them removed if it cannot.
+    /// A cached download takes precedence over another tool's file with the same id. If the source has moved,
+    /// this call reassigns its old packs to it, or removes them if they cannot be reused.
     pub fn find(&self, source: &Source, quant: Option<Quant>) -> Result<Option<Pack>> {
         let model = match &source.kind {
             Kind::Pack(path) => return source.open_pack(path, quant).map(Some),
@@ -97,8 +97,8 @@ impl Cache {
         Ok(self.open(&name))
     }
 
-    /// Lines for the user about a model that is another tool's: which file it is, and what of the
-    /// tool's settings for it is not applied. There are none if a download in the cache wins.
+    /// Notices to show the user about a model downloaded by another tool: which file is used, and which of
+    /// that tool's settings are ignored. Empty if a cached download takes precedence.
     pub fn notices(&self, source: &Source, quant: Option<Quant>) -> Vec<String> {
         let downloads = self.download_names(source, quant);
         let is_downloaded = downloads.iter().any(|(name, _)| self.path_of(name).exists());
@@ -121,8 +121,8 @@ impl Cache {
 
     /// The pack of `source`, which is converted unless [`find`](Self::find) has it.
     ///
-    /// If another process is converting the same model, this waits for its pack. A download that
-    /// stopped goes on from where it was.
+    /// If another process is converting the same model, this waits for it to finish. An interrupted download
+    /// is resumed.
     pub fn convert(&self, source: &Source, conversion: Conversion<'_>) -> Result<Pack> {
         let model = match &source.kind {
             Kind::Pack(path) => return source.open_pack(path, conversion.quant),
@@ -132,7 +132,7 @@ impl Cache {
         if let Some(pack) = self.find(source, quant)? {
             return Ok(pack);
         }
-        // This settles which file a name on the hub means, and another name may have fetched it.
+        // This resolves a Hub name to a file, which may already be cached under another name.
         model.checkpoint()?;
         let name = pack_name(model, quant);
         if let Some(pack) = self.open(&name) {

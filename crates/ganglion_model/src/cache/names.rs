@@ -1,8 +1,8 @@
 //! The names of the cache's files.
 //!
-//! A pack's name says all that it was made from, so finding one takes neither an index nor the
-//! network: `LABEL-PLACE.QUANT.STATE.pack`. `PLACE` is a hash of the source's path or hub id, and
-//! `STATE` of its files' stamps and of the converter's revision.
+//! A pack's name encodes everything that it was made from, so finding it needs neither an index nor the
+//! network: `LABEL-PLACE.QUANT.STATE.pack`. `PLACE` is a hash of the source's path or Hub id. `STATE` is a
+//! hash of its files' stamps and the converter's revision.
 
 use std::{ffi::OsStr, fmt, fs, path::Path};
 

@@ -1,7 +1,7 @@
-//! What a pack was made from, if that was on disk.
+//! Records which local file or folder a pack was made from.
 //!
 //! A pack's name has only a hash of its source's path, so the path is kept beside it, as JSON in
-//! `NAME.pack.origin`. It is not in the pack, which `pack -o` copies for others to have.
+//! `NAME.pack.origin`. It is not stored in the pack, because `pack -o` copies packs for distribution.
 
 use std::{
     collections::BTreeMap,
@@ -21,21 +21,21 @@ pub(super) const SUFFIX: &str = ".origin";
 /// A record of another version is ignored, and written again when its source is next looked for.
 const VERSION: u32 = 1;
 
-/// What has become of the source of a pack in the [`Cache`](super::Cache).
+/// The current state of the source of a pack in the [`Cache`](super::Cache).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SourceState {
-    /// The pack is a download, and so the only copy.
+    /// The pack was downloaded from the Hub, so it is the only local copy.
     Hub,
-    /// It is as it was converted.
+    /// The source is unchanged since the conversion.
     Present,
-    /// Its files have changed, so that the pack will not be used for it again.
+    /// The source's files have changed, so the pack will not be used again.
     Changed,
-    /// It is no longer on its disk.
+    /// The source's disk is mounted, but the source is no longer on it.
     Gone,
-    /// Its disk is not mounted where it was, or its files cannot be opened.
+    /// The source's disk is not mounted where it was, or its files cannot be opened.
     Unreachable,
-    /// The pack has no record of its source. It gets one when it is next looked for.
+    /// The pack has no record of its source. One is written the next time the pack is looked up.
     Unknown,
 }
 
@@ -134,8 +134,8 @@ impl Origin {
         self.files.iter().map(kept).eq(other.files.iter().map(kept))
     }
 
-    /// Whether its stamp tells it from other models of the same shape. In whole seconds, as on FAT
-    /// or in a read-only image, the times of such models can be equal.
+    /// Whether the timestamps are precise enough to distinguish models of the same shape. With whole seconds,
+    /// as on FAT or in a read-only image, two such models can have equal times.
     pub fn has_fine_times(&self) -> bool {
         self.files.iter().filter_map(|file| file.path.metadata().ok()).any(|metadata| {
             let modified =

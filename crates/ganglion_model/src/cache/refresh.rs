@@ -1,4 +1,4 @@
-//! Adding to a cached download the small files that the release which made it did not keep.
+//! Upgrades a cached download by adding small files that an older release did not keep.
 //!
 //! A model on disk is simply converted again. One on the hub would have to be downloaded again, so
 //! only the missing file is fetched, and it is appended to the pack where that lies.
@@ -21,8 +21,8 @@ use crate::{
 const MAX_FILE_BYTES: usize = 1 << 20;
 
 impl Cache {
-    /// `pack`, brought up to date if the hub answers at once. If not, it serves as it is, and the
-    /// next run tries again.
+    /// Returns `pack`, upgraded if the Hub answers promptly. Otherwise it is used unchanged, and the next run
+    /// tries again.
     pub(super) fn refresh(&self, pack: Pack, repository: &Repository) -> Pack {
         let Some(name) = missing_file(&pack) else { return pack };
         let meant = self.alias(&repository.asked).unwrap_or_else(|| repository.asked.clone());
@@ -53,7 +53,7 @@ fn fetch(model: &Original, name: &'static str) -> Option<Vec<u8>> {
     only.bytes.or(is_listed.then(|| b"{}".into()))
 }
 
-/// Keeps one of the files that pass.
+/// A sink that keeps one text file and discards the others.
 struct OneFile {
     name: &'static str,
     is_current: bool,

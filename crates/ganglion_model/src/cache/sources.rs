@@ -1,4 +1,4 @@
-//! Keeping packs with their sources on disk, when those are renamed, moved, changed or deleted.
+//! Tracks the local sources of packs as they are renamed, moved, changed or deleted.
 
 use std::{fs, path::PathBuf};
 
@@ -11,7 +11,7 @@ use super::{
 use crate::source::original::Original;
 
 impl Cache {
-    /// What has become of the source of a pack. `None` for an entry of another kind.
+    /// The current state of a pack's source. Returns `None` if the entry is not a pack.
     ///
     /// A pack whose source is [`Gone`](SourceState::Gone) or [`Changed`](SourceState::Changed) is
     /// what `ganglion cache prune` removes.

@@ -1,4 +1,4 @@
-//! Gives each of a model's weights a format and a place, before any of them is read.
+//! Assigns a format and an offset to each of a model's weights, before any of them is read.
 
 use ganglion_kernels::Format;
 

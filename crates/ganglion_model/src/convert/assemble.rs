@@ -1,5 +1,5 @@
-//! Writes a pack from weights that a program supplies. They can be had in any order, so each byte
-//! is written once.
+//! Writes a pack from weights that a program supplies. They can be requested in any order, so each byte is
+//! written only once.
 
 use std::path::Path;
 
@@ -21,9 +21,9 @@ use crate::{
     TextFiles, Weights, pack::panel_checksums, part::Presence, validate,
 };
 
-/// Writes a pack of `weights` to `path`, which changes only once the pack is whole.
+/// Writes a pack of `weights` to `path`, which is replaced only once the pack is complete.
 ///
-/// They keep their formats, unless [`Conversion::quant`] says how to store those that are floats.
+/// Weights keep their formats, except that floats are converted if [`Conversion::quant`] is set.
 pub fn assemble(
     architecture: &Architecture,
     text: &TextFiles,
@@ -33,7 +33,7 @@ pub fn assemble(
 ) -> Result<Pack> {
     let name = &path.display().to_string();
     let refuse =
-        |problem| Error::unsupported(name, problem, "Correct the model that it is made of");
+        |problem| Error::unsupported(name, problem, "Correct the inputs to `assemble`");
     validate::architecture(architecture).and_then(|()| validate::text(text)).map_err(refuse)?;
     if text.contains_key(panel_checksums::NAME) {
         return Err(refuse(format!("no text file may be called {}", panel_checksums::NAME)));

@@ -7,8 +7,8 @@ use crate::{Bundle, Cluster, Ffn};
 
 const IDEAL_BYTES: f64 = Cluster::IDEAL_BYTES as f64;
 
-/// A dense layer has at least this many clusters, if the blocks of its down matrix allow. So has a
-/// sparse expert, whose hot neurons are to be cached apart from its cold ones.
+/// The minimum number of clusters in a dense layer, if the blocks of its down matrix allow. It also applies
+/// to a sparse expert, so that its hot neurons can be cached separately from its cold ones.
 const LEAST_CLUSTERS: usize = 6;
 
 /// As [`Cluster::UNEQUAL_PENALTY`], for an odd number in a dense layer, which leaves one of two threads waiting.

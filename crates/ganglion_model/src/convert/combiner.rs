@@ -1,4 +1,4 @@
-//! Joins small writes that lie end to end.
+//! Coalesces small adjacent writes.
 //!
 //! A write that starts or ends inside a page makes the system read that page, and a disk is slow
 //! to take many small ones. A strip of a down matrix has a few kilobytes for each cluster, but the

@@ -1,8 +1,8 @@
-//! What lets a download go on where it stopped, though the file that it downloads is never stored.
+//! Makes a download resumable, even though the downloaded file is never stored.
 //!
-//! The weights are converted in rounds. After each, the partial pack gets a record of how far they
-//! have come and of every checksum and hash so far. It lies where the index will be, and the place
-//! of the header holds a [`Bookmark`] that points to it. So a download is one file, under one lock.
+//! The weights are converted in rounds. After each round, a record of the progress and of every running
+//! checksum and hash is written to the partial pack, where the index will later go. A [`Bookmark`] in place
+//! of the header points to the record. A download is therefore one file, under one lock.
 
 use std::{array, fs::File, sync::atomic::AtomicBool};
 
@@ -23,13 +23,14 @@ use crate::{
     source::{blob::Transfer, checkpoint::Checkpoint},
 };
 
-/// Not that of a pack or of a part of one, so that a stopped download is taken for neither.
+/// Differs from the magic of a pack and of a part, so that an interrupted download is mistaken for neither.
 const MAGIC: &[u8; 8] = b"GANGMARK";
 
-/// A round is a quarter of what went before it, within these bounds. A stop loses one at most.
+/// The size of a round is a quarter of the bytes done so far, within these bounds. An interruption loses at
+/// most one round.
 const ROUND_BYTES: (u64, u64) = (64 << 10, 16 << 20);
 
-/// Small enough that a disk writes all of it or none.
+/// Points to the latest record. It is small enough for a disk to write it atomically.
 pub(crate) struct Bookmark {
     record: Section,
     pub progress: Progress,
@@ -48,7 +49,7 @@ pub(super) struct Journal<'a> {
     transfers: Vec<&'a dyn Transfer>,
     /// A hash of the files, and of what is being made of them.
     job: u32,
-    /// Not so with bundles: what is staged for them has no checksum to show that it was spoiled.
+    /// False for a model with bundles, because staged data has no checksum that would reveal corruption.
     is_resumable: bool,
     last: Option<Bookmark>,
 }
@@ -72,8 +73,8 @@ impl<'a> Journal<'a> {
         Self { file, transfers, job: job.finish(), is_resumable, last: None }
     }
 
-    /// Takes up what an earlier process left of the same job, text files included. If there is
-    /// none, the file has to be begun.
+    /// Resumes the same job from an earlier process's partial file, including its text files. Returns false
+    /// if there is nothing to resume, and the file must be started afresh.
     pub fn resume(&mut self, pack: &mut PackWriter) -> bool {
         let bookmark = Bookmark::read(self.file.file()).filter(|_| self.is_resumable);
         self.last = bookmark.filter(|it| self.restore(it, pack).is_some());
@@ -99,13 +100,13 @@ impl<'a> Journal<'a> {
         self.last.as_ref().map_or(0, |last| last.progress.done)
     }
 
-    /// How many should have been by the next.
+    /// The number of converted bytes at which the next record is due.
     pub fn due(&self) -> u64 {
         let round = (self.done() / 4).clamp(ROUND_BYTES.0, ROUND_BYTES.1);
         if self.is_resumable { self.done().saturating_add(round) } else { u64::MAX }
     }
 
-    /// Ends a round. Nothing may be being read or written.
+    /// Ends a round. No read or write may be in flight.
     pub fn save(&mut self, pack: &PackWriter, progress: Progress) -> Result<()> {
         let transfers = self.transfers.iter().map(|transfer| transfer.save()).collect();
         let bytes = serde_json::to_vec(&Record { job: self.job, written: pack.save(), transfers })

@@ -48,15 +48,15 @@ use writer::PackWriter;
 
 use crate::{Error, Manifest, Pack, Quant, Result, source::original::Original};
 
-/// The most memory that a conversion adds to the process, the page cache that it uses included.
+/// The maximum memory that a conversion adds to the process, including page cache.
 pub const CONVERSION_BYTES: u64 = 20 << 20;
 
-/// How far a conversion has come.
+/// The progress of a conversion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     /// Bytes of the source's weights that have been converted.
     pub done: u64,
-    /// Bytes of the source's weights in all, and of any that take a second pass.
+    /// Total bytes of the source's weights. Weights that need a second pass are counted again.
     pub total: u64,
 }
 
@@ -65,10 +65,10 @@ pub struct Conversion<'a> {
     /// How to store floats. With `None`, a GGUF file keeps its formats and other sources get
     /// [`Quant::Q4KM`].
     pub quant: Option<Quant>,
-    /// The most threads that quantize at once. The pack does not depend on it.
+    /// The maximum number of threads that quantize at once. The pack's bytes do not depend on it.
     pub threads: usize,
-    /// Called on the converting thread, first with nothing done, or with what a download that
-    /// resumes had done, and last with everything.
+    /// Called on the converting thread. The first call reports zero, or the point that a download resumes
+    /// from, and the last reports completion.
     pub progress: Option<&'a mut dyn FnMut(Progress)>,
     /// Set it to end the conversion with [`Error::Cancelled`].
     pub cancel: Option<&'a AtomicBool>,
@@ -97,8 +97,8 @@ pub(crate) fn check_cancel(cancel: Option<&AtomicBool>) -> Result<()> {
     }
 }
 
-/// Converts `model` to `path`, unless another process has made the pack by the time that it is our
-/// turn: `made_meanwhile` is asked then.
+/// Converts `model` to `path`. After taking the file's lock it calls `made_meanwhile`, in case another
+/// process has produced the pack in the meantime.
 pub(crate) fn convert(
     model: &Original,
     path: &Path,
@@ -129,10 +129,10 @@ pub(crate) fn convert(
     pack.finish(manifest)?;
     if model.has_changed() {
         let problem = "it changed while it was being read";
-        return Err(Error::unsupported(&checkpoint.name, problem, "Try again once it is whole"));
+        return Err(Error::unsupported(&checkpoint.name, problem, "Retry once it is complete"));
     }
     file.commit()?;
-    // What an earlier process wrote has lain on the disk, perhaps through a power cut.
+    // Data from an earlier process may have been corrupted since, for example by a power cut.
     let checked = |pack: Pack| if is_resumed { pack.verify().map(|()| pack) } else { Ok(pack) };
     Pack::open(path).and_then(checked).inspect_err(|error| {
         if matches!(error, Error::Damaged { .. }) {

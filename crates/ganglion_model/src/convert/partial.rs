@@ -1,4 +1,4 @@
-//! A file that has its name only once it is whole.
+//! A file that is renamed into place only once it is complete.
 //!
 //! Until then it is `NAME.partial`, which is also its own lock. Whoever holds the lock may write,
 //! rename or remove it. One that nobody holds was left by a process that died, and the next

@@ -18,7 +18,7 @@ const WORKER_BYTES: usize = 6 << 20;
 /// What workers may write while a flush is under way.
 const BACKLOG_BYTES: usize = 4 << 20;
 
-/// The most memory that a job takes.
+/// The peak memory of one job.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     /// In its worker's buffers.

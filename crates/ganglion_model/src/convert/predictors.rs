@@ -29,8 +29,8 @@ const PARTS: [Part; 4] = [
 ];
 
 impl Architecture {
-    /// Fails unless [`Pack::with_predictors`] takes this model: one that is sparse, and has neither
-    /// experts nor a predictor of its own. The error calls it `name`.
+    /// Checks that [`Pack::with_predictors`] accepts this model: it must be sparse, with no experts and no
+    /// built-in predictor. `name` identifies the model in the error.
     pub fn check_trainable(&self, name: &str) -> Result<()> {
         refuse_dense(self, name, "a predictor could skip no neuron")?;
         let mut ffns = self.layers.iter().map(|layer| layer.ffn);
@@ -41,13 +41,14 @@ impl Architecture {
         } else {
             return Ok(());
         };
-        Err(Error::unsupported(name, problem, "Run it as it is"))
+        Err(Error::unsupported(name, problem, "Run it without training a predictor"))
     }
 }
 
 impl Pack {
-    /// Writes a copy to `path`, which may be its own, with the predictors that `layer` gives in
-    /// place of any that were trained before. It is asked for each layer once, first to last.
+    /// Writes a copy of the pack to `path`, which may be the pack's own path, with the predictors that
+    /// `layer` returns. They replace any previously trained ones. `layer` is called once for each layer, in
+    /// order.
     ///
     /// They are stored as [`Conversion::quant`] says, or else in [`Quant::Q8_0`]. A rank that is
     /// not whole blocks is padded with zeros.

@@ -23,8 +23,8 @@ const WINDOW_BYTES: usize = 3 << 20;
 const QUEUE_DEPTH: usize = 64;
 
 impl Pack {
-    /// Writes a copy of a sparse model to `path`, which may be its own, with each expert's neurons
-    /// in order of `rates[layer][expert * neurons + neuron]`, highest first. No logit changes.
+    /// Writes a copy of a sparse model to `path`, which may be the pack's own path. Each expert's neurons are
+    /// sorted by `rates[layer][expert * neurons + neuron]`, highest first. The logits do not change.
     ///
     /// A rate is the share of all tokens that need the neuron. The copy has each cluster's mean in
     /// [`LayerLayout::firing`](crate::LayerLayout::firing).

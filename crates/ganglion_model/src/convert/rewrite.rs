@@ -1,4 +1,4 @@
-//! What the ways of making one pack from another have in common.
+//! Helpers shared by the operations that make one pack from another.
 //!
 //! The copy gets checksums of its own, so all that is read is checked against the old ones.
 

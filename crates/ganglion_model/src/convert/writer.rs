@@ -33,7 +33,7 @@ pub(super) struct PackWriter<'a> {
     end: u64,
 }
 
-/// What a [`PackWriter`] knows of its file, for another to go on from.
+/// The saved state of a [`PackWriter`], from which another can resume.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Written {
     checksums: Vec<u32>,

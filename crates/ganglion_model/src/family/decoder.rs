@@ -63,7 +63,7 @@ pub(super) struct Variation {
 }
 
 impl Variation {
-    /// Every layer is a mixture, of experts as wide as a dense layer would be.
+    /// Every layer is MoE, with experts as wide as a dense layer would be.
     pub fn routed(settings: &Settings) -> Result<Self> {
         Ok(Self { routing: Some(routing(settings)?), ..Self::default() })
     }
@@ -162,7 +162,7 @@ fn routing(settings: &Settings) -> Result<Routing> {
     Ok(Routing::new(settings.size_or(EXPERTS, 8)?, active))
 }
 
-/// A mixture in place of a `layer`'s `dense` network, with experts of a width of their own.
+/// Replaces a `layer`'s `dense` network with MoE, whose experts have their own width.
 pub(super) fn mixture(
     settings: &Settings,
     layer: usize,

@@ -1,5 +1,5 @@
-//! DeepSeek V3 and R1, Kimi K2 and GLM-4.7-Flash: latent attention, and a mixture whose router has a
-//! bias and may have groups.
+//! DeepSeek V3 and R1, Kimi K2 and GLM-4.7-Flash: latent attention, and MoE layers whose router has a bias
+//! and may have expert groups.
 
 use serde_json::{Value, json};
 
@@ -115,7 +115,7 @@ fn latent(settings: &Settings, rotated: usize, norm_eps: f32) -> Result<Latent> 
             (settings.size_or(Key("qk_nope_head_dim", ""), 128)?, 1e-6)
         }
         None => {
-            let problem = "it has `attn_kv_b`, as files did before llama.cpp's latent cache";
+            let problem = "it has `attn_kv_b`, so it predates llama.cpp's current MLA layout";
             return Err(settings.unsupported(problem.to_owned()));
         }
     };

@@ -1,6 +1,6 @@
-//! Gemma 4: local and global attention with heads of different sizes, and norms on both sides of each
-//! block. The small models have per-layer embeddings and share KV between layers. The mixtures keep
-//! their dense network as a shared expert.
+//! Gemma 4: local and global attention with different head sizes, and norms before and after each block. The
+//! small models have per-layer embeddings and share KV between layers. In the MoE models, the dense network
+//! is treated as a shared expert.
 
 use serde_json::{Value, json};
 

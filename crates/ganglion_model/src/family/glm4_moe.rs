@@ -1,4 +1,4 @@
-//! GLM-4.5 and 4.6: attention that rotates half of each head, and DeepSeek's mixture.
+//! GLM-4.5 to 4.7: attention with RoPE on half of each head, and DeepSeek's MoE layers.
 
 use serde_json::json;
 

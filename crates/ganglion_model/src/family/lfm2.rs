@@ -1,4 +1,4 @@
-//! LFM2: short convolutions between layers of attention, dense or as a mixture.
+//! LFM2: short convolutions between attention layers, in dense and MoE variants.
 
 use serde_json::json;
 

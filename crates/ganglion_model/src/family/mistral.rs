@@ -1,5 +1,6 @@
-//! Mistral: Llama with a sliding window. Mixtral is the same with a mixture of experts, and
-//! Ministral 3 with queries that grow along the context. GGUF files call Mistral Small 3 by its name.
+//! Mistral: Llama with sliding-window attention. Mixtral adds a mixture of experts, and Ministral 3 adds
+//! position-dependent query scaling. GGUF files of Mistral Small 3 use the same architecture name as
+//! Ministral 3.
 
 use serde_json::json;
 

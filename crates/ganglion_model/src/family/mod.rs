@@ -1,4 +1,4 @@
-//! A family says how its files spell a model: settings to an [`Architecture`], names to parts.
+//! A family maps a model's files to the engine's types: settings to an [`Architecture`], and tensor names to parts.
 //!
 //! Adding one takes a file beside `llama.rs` and a line in [`FAMILIES`].
 
@@ -79,11 +79,11 @@ pub(crate) struct Family {
     name: settings::Key,
     /// Whether GGUF orders the rows of Q and K for a RoPE that turns adjacent pairs.
     pub gguf_pairs_adjacent: bool,
-    /// Its own names for tensors, which come before Llama's. It has every optional part that they
-    /// name, in each layer with a place for it.
+    /// The family's own tensor names, which take precedence over Llama's. Every optional part named here is
+    /// required in each layer that can have it.
     tensors: &'static [Names],
-    /// For an optional part that does not follow that rule: whether its models have it, or `None`
-    /// within if they may or may not.
+    /// Overrides that rule for an optional part. `Some(Some(_))` says whether models have the part, and
+    /// `Some(None)` allows either.
     pub options: fn(&Settings, Part) -> Result<Option<Option<bool>>>,
     /// Whether its files number a layer's mixer and its feed-forward network as two blocks.
     splits_layers: bool,
@@ -104,7 +104,7 @@ pub(crate) struct Form {
     pub alternates: bool,
     /// Whether it has a row for each input, if it is in floats.
     pub is_transposed: bool,
-    /// What a stored value stands for.
+    /// Maps a stored value to the value that the forward pass uses.
     pub value: Option<fn(f32) -> f32>,
 }
 
@@ -141,7 +141,7 @@ impl Family {
     ) -> Result<&'static Self> {
         let spelled = |family: &Self| family.name.spelled(dialect);
         let known = families.iter().filter(|family| !spelled(family).is_empty());
-        // So a model that also sees or hears calls its text model.
+        // This suffix marks the text model within a multimodal one.
         let whole = name.strip_suffix("_text").unwrap_or(name);
         known.clone().find(|family| spelled(family) == whole).ok_or_else(|| {
             let names: Vec<_> = known.map(spelled).collect();

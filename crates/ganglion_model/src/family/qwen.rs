@@ -1,5 +1,5 @@
-//! Qwen2 is Llama with biases on Q, K and V, and Qwen3 has norms on Q and K instead. Each comes dense
-//! or as a mixture, and Qwen2's mixtures have a shared expert.
+//! Qwen2 is Llama with biases on Q, K and V, and Qwen3 has norms on Q and K instead. Each has dense and MoE
+//! variants, and Qwen2's MoE models have a shared expert.
 
 use serde_json::json;
 
@@ -83,7 +83,7 @@ fn describe(settings: &Settings, slides: fn(usize, usize) -> bool) -> Result<Arc
     Ok(model)
 }
 
-/// Makes mixtures of the layers that are not to stay dense.
+/// Turns every layer that is not configured as dense into a MoE layer.
 pub(super) fn route(
     mut model: Architecture,
     settings: &Settings,

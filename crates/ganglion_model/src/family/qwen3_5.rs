@@ -1,5 +1,5 @@
-//! Qwen3-Next, Qwen3.5 and 3.6: gated delta networks between layers of gated attention, dense or as a
-//! mixture with a shared expert.
+//! Qwen3-Next, Qwen3.5 and 3.6: Gated DeltaNet layers between gated attention layers. The feed-forward
+//! networks are dense, or MoE with a shared expert.
 
 use serde_json::json;
 

@@ -1,5 +1,5 @@
-//! Qwen3.8-Flash-Next and Qwen4: Qwen3.5 with a residual of several streams, an indexer in its
-//! attention, and in the mixtures a table of n-grams.
+//! Qwen3.8-Flash-Next and Qwen4: Qwen3.5 with several residual streams, a sparse-attention indexer and, in
+//! the MoE models, an n-gram embedding table.
 
 use serde_json::json;
 

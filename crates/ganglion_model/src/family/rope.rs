@@ -18,8 +18,8 @@ pub(super) const TURNED: Key = Key("", "rope.dimension_count");
 pub(super) const ORIGINAL_CONTEXT: Key =
     Key("original_max_position_embeddings", "rope.scaling.original_context_length");
 
-/// `is_partial` is for a family whose reference can turn just the start of a head. Such models also
-/// give pictures three positions, which are all the same for text.
+/// `is_partial` is for a family whose reference implementation can rotate only the start of a head. Such
+/// models also use three position ids for images, but all three are equal for text.
 pub(super) fn describe(
     model: &Settings,
     head_dim: usize,
@@ -45,7 +45,7 @@ pub(super) fn describe(
     let dims = if kind == "proportional" { head_dim } else { turned };
     if dims % 2 == 1 || turned > head_dim {
         model.check(Err(format!(
-            "the head size is {head_dim}, and RoPE cannot turn {turned} values"
+            "the head size is {head_dim}, and RoPE cannot rotate {turned} values"
         )))?;
     }
 
@@ -77,7 +77,7 @@ pub(super) fn describe(
     Ok(Rope { frequencies, magnitude: magnitude as f32 })
 }
 
-/// A RoPE that turns nothing, for attention without positions.
+/// A RoPE with no rotation, for attention without positional encoding.
 pub(super) fn still() -> Rope {
     Rope { frequencies: vec![0.0], magnitude: 1.0 }
 }

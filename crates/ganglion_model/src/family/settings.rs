@@ -169,7 +169,7 @@ impl Settings {
         Ok(stated.unwrap_or_else(|| (0..count).map(usual).collect()))
     }
 
-    /// How many of the layers that GGUF counts predict further tokens, and are not run.
+    /// How many of the layers that GGUF counts are multi-token prediction layers.
     pub fn further_layers(&self) -> Result<usize> {
         Ok(self.size(Key("", "nextn_predict_layers"))?.unwrap_or(0))
     }

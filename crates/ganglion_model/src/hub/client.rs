@@ -1,4 +1,4 @@
-//! Requests to the hub: who sees the token, and which failures are worth another try.
+//! HTTP requests to the Hub: redirects, which hosts get the token, and which failures are retried.
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
@@ -21,16 +21,16 @@ const MAX_REDIRECTS: usize = 8;
 const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 
-/// The longest wait that is granted. The hub's rate limits start afresh every five minutes.
+/// The longest wait that is accepted. The Hub's rate limits reset every five minutes.
 const MAX_WAIT: Duration = Duration::from_secs(60 * 60);
 
-/// The most that is shown of a problem, whose words may be a server's.
+/// The maximum length of an error's description, which may include text from the server.
 const MAX_PROBLEM_CHARS: usize = 1000;
 
 pub(super) enum Failure {
-    /// What happened, which may not happen again.
+    /// A transient failure, with its description.
     Passing(String),
-    /// The same, with how long the server asks to be left alone.
+    /// A transient failure, with the delay that the server asks for.
     Postponed(String, Duration),
     Lasting(Error),
 }
@@ -192,7 +192,7 @@ pub(super) fn failed(name: &str, problem: impl ToString, advice: &str) -> Error 
     }
 }
 
-/// `text` as one line that cannot command a terminal.
+/// `text` as one line, without control characters that a terminal would interpret.
 fn plain_text(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_PROBLEM_CHARS).collect()
 }

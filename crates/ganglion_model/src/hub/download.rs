@@ -14,7 +14,7 @@ use super::{
 };
 use crate::Result;
 
-/// The least and the most that a download [in steps](Download::in_steps) asks for at once.
+/// The minimum and maximum size of one request when downloading [in steps](Download::in_steps).
 const SMALL_STEP_BYTES: (u64, u64) = (64 << 10, 8 << 20);
 
 pub(super) struct RemoteFile {
@@ -58,7 +58,7 @@ impl RemoteFile {
         let (start, len) = span(&self.name, &response)?;
         if start > range.start || len != self.len {
             return Err(Failure::Passing(
-                "the hub sent other bytes than were asked for".to_owned(),
+                "the hub sent the wrong byte range".to_owned(),
             ));
         }
         // A server may ignore the range, and send the whole file.
@@ -83,7 +83,7 @@ fn span(name: &str, response: &Response<Body>) -> Result<(u64, u64), Failure> {
         _ => response.body().content_length().map(|len| (0, len)),
     };
     span.ok_or_else(|| {
-        Failure::Lasting(client::failed(name, "its size is not given", "Check HF_ENDPOINT"))
+        Failure::Lasting(client::failed(name, "the reply has no size", "Check HF_ENDPOINT"))
     })
 }
 
@@ -151,7 +151,7 @@ impl Read for Download<'_> {
         })?;
         self.step.start += read as u64;
         if let Some(mut body) = self.body.take_if(|_| self.step.is_empty()) {
-            // Meeting the end of the body hands its connection back.
+            // Reading to the end of the body returns its connection to the pool.
             _ = body.read(&mut [0]);
         }
         Ok(read)

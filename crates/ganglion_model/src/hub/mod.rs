@@ -73,8 +73,7 @@ impl Repository {
         Self { asked, settings: Arc::new(settings), model: OnceLock::new() }
     }
 
-    /// The model `name` on the same hub, for a request that the caller can do without: it gets one
-    /// short try.
+    /// The model `name` on the same Hub, for an optional request: it is tried once, with a short timeout.
     pub fn without_patience(&self, name: HubName) -> Self {
         let timeout = self.settings.timeout.min(Duration::from_secs(2));
         Self::new(name, HubSettings { retries: 0, timeout, ..(*self.settings).clone() })

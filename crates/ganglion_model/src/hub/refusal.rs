@@ -1,4 +1,4 @@
-//! What the hub says when it does not serve a request: why, and how long to wait.
+//! Interprets the Hub's error responses: the reason, and how long to wait before retrying.
 
 use std::{
     io::Read,

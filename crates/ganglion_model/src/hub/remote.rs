@@ -89,9 +89,9 @@ impl Revision {
             serde_json::from_slice::<Listing>(&bytes).ok().filter(|listing| is_hex(&listing.sha));
         let Listing { sha, siblings } = listing.ok_or_else(|| {
             let advice = "Check HF_ENDPOINT, and whether the network wants you to sign in";
-            client::failed(name, "the answer is not a list of its files", advice)
+            client::failed(name, "the hub's reply is not a list of files", advice)
         })?;
-        // A file's name may be shown to the user, and must not command a terminal.
+        // A file's name may be shown to the user, so it must not contain control characters.
         let siblings = siblings.iter().filter(|it| !it.rfilename.contains(char::is_control));
         let files = siblings.map(|it| (it.rfilename.clone(), it.hash())).collect();
         Ok(Self { client, id: id.to_owned(), commit: sha, files, saved, opened: Mutex::default() })
@@ -109,7 +109,7 @@ impl Revision {
     fn on_hub(&self, file: &str) -> Result<Arc<dyn Blob>> {
         let name = format!("{}/{file}", self.id);
         let Some(hash) = self.files.get(file) else {
-            return Err(Error::missing(name, "The model needs it: choose another upload"));
+            return Err(Error::missing(name, "The model needs it: use another repository"));
         };
         let path = utf8_percent_encode(file, PATH);
         let url = self.client.url(&format!("{}/resolve/{}/{path}", self.id, self.commit));

@@ -21,35 +21,35 @@ pub struct HubSettings {
     /// Where `huggingface_hub` keeps downloads, which are read and never changed: `HF_HUB_CACHE`,
     /// or `hub` in `HF_HOME`.
     pub cache: Option<PathBuf>,
-    /// Where llama.cpp, LM Studio and Ollama keep theirs, which are also read and never changed.
+    /// Where llama.cpp, LM Studio and Ollama keep their downloads, which are also read and never changed.
     pub tools: ToolFolders,
     /// Whether to use only what is on disk: `HF_HUB_OFFLINE`.
     pub offline: bool,
-    /// How long the hub may be silent before a request is made again: `HF_HUB_DOWNLOAD_TIMEOUT`.
+    /// How long to wait for data from the Hub before retrying: `HF_HUB_DOWNLOAD_TIMEOUT`.
     pub timeout: Duration,
-    /// The wait before the first retry. It doubles for each of the others.
+    /// The delay before the first retry. It doubles with each further retry.
     pub retry_delay: Duration,
-    /// How often a request is made again without getting any further.
+    /// The maximum number of retries without progress.
     pub retries: u32,
-    /// The most bytes that one request asks for. The hub's storage refuses ranges of tens of
-    /// gigabytes, and each request counts against a rate limit.
+    /// The maximum size of one range request. The Hub's storage rejects ranges of tens of gigabytes, but each
+    /// request counts against a rate limit.
     pub max_range_bytes: u64,
     /// The proxy for HTTPS addresses: `https_proxy`.
     pub https_proxy: Option<String>,
     /// The proxy for HTTP addresses: `http_proxy`.
     pub http_proxy: Option<String>,
-    /// The proxy for addresses whose scheme has none: `all_proxy`.
+    /// The proxy to use when the URL's scheme has no proxy of its own: `all_proxy`.
     pub all_proxy: Option<String>,
-    /// The hosts that are reached without a proxy, with commas between: `no_proxy`.
+    /// Comma-separated hosts to reach without a proxy: `no_proxy`.
     pub no_proxy: Option<String>,
     /// Set it to end any request's retries and waits with [`Error::Cancelled`](crate::Error).
     pub cancel: Option<Arc<AtomicBool>>,
-    /// Given a line for the user before each wait that the hub asks for, on the thread that waits.
+    /// Called with a notice for the user before each wait that the Hub asks for, on the thread that waits.
     pub on_wait: Option<Arc<dyn Fn(&str) + Send + Sync>>,
 }
 
 impl HubSettings {
-    /// The hub at `endpoint`, with no token, no proxy, and no files of other tools.
+    /// Settings for the Hub at `endpoint`, with no token, no proxy, and no folders of other tools to search.
     pub fn new(endpoint: impl Into<String>) -> Self {
         Self {
             endpoint: endpoint.into(),
@@ -70,7 +70,7 @@ impl HubSettings {
         }
     }
 
-    /// The settings in the environment.
+    /// Reads the settings from the environment variables.
     pub fn from_env() -> Self {
         let var = |name| env::var(name).ok().and_then(tidy);
         let home = env_path("HF_HOME").or_else(|| Some(xdg_cache()?.join("huggingface")));

@@ -18,10 +18,10 @@ const DYNAMIC: &str = "UD-";
 /// What begins the name of a format, before its first digit.
 const FORMATS: [&str; 8] = ["Q", "IQ", "TQ", "F", "FP", "BF", "MXFP", "NVFP"];
 
-/// The words for an importance matrix, and for a file that only guesses tokens for a model.
+/// Words that mark a file as an importance matrix or a draft model.
 const SIDE_WORDS: [&str; 6] = ["IMATRIX", "MTP", "DRAFT", "EAGLE3", "DFLASH", "DSPARK"];
 
-/// A model in one GGUF file, or in the parts of one.
+/// One model in a repository: a single GGUF file, or all the parts of a split one.
 #[derive(Clone)]
 pub(crate) struct Upload {
     /// Picks it and no other of those listed with it: its format's tag, or else its stem.
@@ -74,8 +74,8 @@ pub(super) fn choose(id: &str, mut uploads: Vec<Upload>, tag: Option<&str>) -> R
     Err(Error::unsupported(id, problem, advice))
 }
 
-/// As [`choose`], where `uploads` are only some of the repository's, such as those on disk. A choice
-/// that rests on the lack of another file is not made.
+/// Like [`choose`], but `uploads` are only some of the repository's files, such as those on disk. Returns
+/// `None` if a file that is not listed could be a better match.
 pub(super) fn choose_among_some(id: &str, uploads: &[Upload], tag: Option<&str>) -> Option<Upload> {
     // Alone on disk, a draft file looks like a model that has such a word in its name.
     let is_model = |upload: &&Upload| {

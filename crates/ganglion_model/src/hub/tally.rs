@@ -1,4 +1,4 @@
-//! The hash of a file that goes by once, from start to end, and is never whole on disk.
+//! The running hash of a file that streams past once, from start to end, and is never stored.
 
 use std::{fmt::Write, ops::Range};
 
@@ -27,7 +27,7 @@ impl Hash {
     }
 }
 
-/// Bytes that were read ahead of their turn, such as a header. They are compared when it comes.
+/// A range that was read out of order, such as a header. It is verified when the sequential pass reaches it.
 #[derive(Clone, Serialize, Deserialize)]
 struct Glimpse {
     range: Range<u64>,
@@ -48,11 +48,11 @@ pub(super) struct Tally {
     hasher: Hasher,
     /// How much of the file has been hashed.
     position: u64,
-    /// Those that have not been found right.
+    /// The out-of-order reads that have not yet been verified.
     glimpses: Vec<Glimpse>,
 }
 
-/// A [`Tally`] between two processes.
+/// The serialized form of a [`Tally`], for resuming in another process.
 #[derive(Serialize, Deserialize)]
 struct State {
     hasher: Vec<u8>,
@@ -88,7 +88,7 @@ impl Tally {
         }
     }
 
-    /// Takes what is new of the `bytes` at `offset`.
+    /// Hashes whichever of the `bytes` at `offset` have not been hashed yet.
     pub fn update(&mut self, offset: u64, bytes: &[u8]) {
         let new = self.position.checked_sub(offset).and_then(|old| bytes.get(old as usize..));
         let Some(bytes) = new else { return };
@@ -104,7 +104,7 @@ impl Tally {
         });
     }
 
-    /// Whether all of the file has gone by, and some of it was wrong.
+    /// Whether the whole file has been hashed, and verification failed.
     pub fn has_failed(&self) -> bool {
         self.position == self.len
             && (self.hasher.digits() != self.expected.digits || !self.glimpses.is_empty())

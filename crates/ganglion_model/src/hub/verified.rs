@@ -1,7 +1,7 @@
 //! A file on the hub, checked against the hub's hash of it as it streams past.
 //!
-//! The pass over the weights hashes every byte, those that it has no use for included. Any other
-//! read is checked by that pass when it gets there, or at once if it takes the whole file.
+//! The sequential pass over the weights hashes every byte, including those that conversion does not need. Any
+//! other read is verified when that pass reaches it, or immediately if it covers the whole file.
 
 use std::{
     io::{self, Read},
@@ -24,7 +24,7 @@ use crate::{
 pub(super) struct HubFile {
     remote: RemoteFile,
     identity: String,
-    /// Of the pass over the weights. A mirror may give no hash to compare it with.
+    /// The running hash of the pass over the weights. `None` if a mirror gives no hash to compare with.
     tally: Option<Mutex<Tally>>,
 }
 
@@ -136,13 +136,13 @@ impl Read for Pass<'_> {
     }
 }
 
-/// Any other read.
+/// A read outside the sequential pass, such as that of a header.
 struct ThinkingAndCalls<'a> {
     file: &'a HubFile,
     start: u64,
     download: Download<'a>,
     sum: Checksum,
-    /// Its own tally, if it may take the whole file.
+    /// Its own running hash, if it may cover the whole file.
     whole: Option<Tally>,
 }
 

@@ -11,10 +11,10 @@ use crate::{
     source::checkpoint::{Checkpoint, Start},
 };
 
-/// Where the weights of a [`GgufFile`](crate::GgufFile) are, with its parts laid end to end.
+/// Where the weights of a [`GgufFile`](crate::GgufFile) are, as offsets into its concatenated parts.
 ///
-/// It answers for a cluster's extent, and for any whole panels of another tensor. Those must also be
-/// whole heads, in a matrix of queries or keys.
+/// It can map a cluster's extent, or any whole panels of another tensor. In a query or key matrix, those
+/// panels must also cover whole heads.
 #[derive(Debug, PartialEq)]
 pub struct FileMap {
     /// The tensors outside the clusters, in order. Their offsets count from the start of the layout.
@@ -86,23 +86,23 @@ impl FileMap {
         Self { tensors, layers: layers.collect(), stamps }
     }
 
-    /// What each part's stamp was when its header was read.
+    /// Each part's stamp at the time its header was read.
     pub fn stamps(&self) -> &[FileStamp] {
         &self.stamps
     }
 
-    /// The reads that bring in an `extent`.
+    /// The file reads needed to load an `extent`.
     pub fn reads(&self, extent: Extent) -> impl Iterator<Item = Read> {
         runs(self.rows(extent)).map(|run| run.read)
     }
 
-    /// How much of a slot those take.
+    /// The bytes of slot memory that the [reads](Self::reads) for an extent need.
     pub fn room(&self, extent: Extent) -> usize {
         self.reads(extent).last().map_or(0, |read| read.room().end)
     }
 
-    /// Turns a `slot` in which those have landed into the bytes of the extent. `lead` says how far into
-    /// its block an offset of the files lies.
+    /// Rearranges a `slot` that the [reads](Self::reads) have filled into the extent's pack layout. `lead`
+    /// gives the position of a file offset within its I/O block.
     pub fn lay_out(
         &self,
         extent: Extent,
@@ -113,7 +113,7 @@ impl FileMap {
         runs(self.rows(extent)).for_each(|run| run.lay_out(slot, lead(run.read.offset), scratch));
     }
 
-    /// How many floats of scratch that takes at the most.
+    /// The maximum number of scratch floats that [`lay_out`](Self::lay_out) needs.
     pub fn scratch_floats(&self) -> usize {
         let tensors = self.tensors.iter().map(|&(tensor, origin)| Rows::new(tensor, origin, 0));
         let clusters =
@@ -121,7 +121,7 @@ impl FileMap {
         tensors.chain(clusters.flatten()).map(|rows| rows.scratch_floats()).max().unwrap_or(0)
     }
 
-    /// What it takes of the heap.
+    /// The heap memory that this map uses.
     pub fn heap_bytes(&self) -> usize {
         let layers =
             self.layers.iter().map(|it| size_of_val(&*it.clusters) + size_of_val(&*it.starts));

@@ -1,9 +1,9 @@
-//! A GGUF file that runs where it lies.
+//! Runs a GGUF file in place, without converting it.
 //!
-//! It gets the manifest of the pack that it would become, so the engine plans, caches and computes
-//! as for that. Two things differ. A down matrix that spans several clusters is [`split`] into
-//! strips of rows, since no file can be read by columns. And the [`FileMap`] says which [`runs`] of
-//! the file's rows make up an extent, and puts them in panels as they land.
+//! The file gets the manifest of the pack that it would convert to, so the engine plans, caches and computes
+//! as it would for that pack. Two things differ. A down matrix that spans several clusters is [`split`] into
+//! strips of rows, since a file cannot be read by columns. And the [`FileMap`] says which [`runs`] of the
+//! file's rows make up an extent, and rearranges them into panels after each read.
 
 mod map;
 mod runs;
@@ -49,15 +49,15 @@ pub struct GgufFile {
 }
 
 impl GgufFile {
-    /// Opens the parts at `paths`, of which there is at least one. Returns `None` for a model that has
-    /// to be converted, since its neurons are read one by one.
+    /// Opens the parts at `paths`, which must not be empty. Returns `None` for a model that has to be
+    /// converted because its neurons are read one by one.
     pub fn open(paths: &[PathBuf], parse_limit: ParseLimit) -> Result<Option<Self>> {
         let open = |path: &PathBuf| Window::open(path, "The model needs it: download it too");
         let parts = paths.iter().map(open).collect::<Result<_>>()?;
         Self::read(parts, paths.first().cloned(), parse_limit)
     }
 
-    /// Whether the `len` bytes of `file` from `offset` begin as a GGUF file does.
+    /// Whether the `len` bytes of `file` at `offset` start like a GGUF file.
     pub fn is_at(file: &File, offset: u64, len: u64) -> bool {
         let window =
             file.try_clone().ok().and_then(|it| Window::new(it, offset, len, "".into()).ok());
@@ -65,8 +65,8 @@ impl GgufFile {
         matches!(kind, Some(FileKind::Gguf))
     }
 
-    /// Opens one that lies in other files. Each part is a file, an offset at any alignment and a
-    /// length, and there is at least one.
+    /// Opens a GGUF model that is embedded in other files. Each part is a file, an offset at any alignment
+    /// and a length. There must be at least one part.
     pub fn from_parts(parts: Vec<(File, u64, u64)>, parse_limit: ParseLimit) -> Result<Self> {
         let window = |(file, offset, len)| {
             Window::new(file, offset, len, format!("the GGUF model at byte {offset} of its file"))
@@ -84,7 +84,7 @@ impl GgufFile {
         path: Option<PathBuf>,
         parse_limit: ParseLimit,
     ) -> Result<Option<Self>> {
-        // Before any byte is read, so that the header too is of the file that they vouch for.
+        // Taken before any byte is read, so that the stamps cover the header too.
         let stamp =
             |part: &Window| FileStamp::settled(&part.file).map_err(Error::io("open", &part.name));
         let stamps = parts.iter().map(stamp).collect::<Result<_>>()?;
@@ -102,7 +102,7 @@ impl GgufFile {
         Ok(Some(Self { parts, path, manifest: Arc::new(manifest), parse_limit }))
     }
 
-    /// [Drops](Manifest::drop_draft_head) its head.
+    /// Removes the multi-token prediction head: see [`Manifest::drop_draft_head`].
     pub fn drop_draft_head(&mut self) {
         Arc::make_mut(&mut self.manifest).drop_draft_head();
     }

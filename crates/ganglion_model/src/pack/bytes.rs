@@ -1,4 +1,4 @@
-//! A pack's bytes, wherever they lie: in one window of a file, or in several end to end.
+//! A pack's bytes, which are one range of a file or several ranges concatenated.
 
 use std::{
     fs::File,

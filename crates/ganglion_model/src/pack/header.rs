@@ -15,7 +15,7 @@ pub const PACK_VERSION: u32 = 4;
 /// The oldest version.
 pub(crate) const FIRST_VERSION: u32 = 1;
 
-/// The largest index: room for the most clusters that a manifest may have.
+/// The maximum size of the index, which is enough for the maximum number of clusters.
 pub(crate) const MAX_INDEX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug)]

@@ -1,4 +1,4 @@
-//! The pack: the one format that the engine reads. `docs/formats.md` describes its bytes.
+//! The pack, Ganglion's own model format. `docs/formats.md` specifies it.
 //!
 //! ```text
 //! header | fixed extent | tables | clusters | panel checksums | text files | index
@@ -28,7 +28,7 @@ use crate::{
     validate,
 };
 
-/// What a byte of the index takes while it is parsed.
+/// The bytes of memory needed to parse each byte of the index.
 const INDEX_FACTOR: u64 = 5;
 
 /// An open pack, whose header, manifest and text files have been checked.
@@ -42,8 +42,8 @@ pub struct Pack {
 }
 
 impl Pack {
-    /// Opens the pack at `path`. One that was [split](Self::split) is found by the path of a part,
-    /// or by the path without its number if no file has that.
+    /// Opens the pack at `path`. For a [split](Self::split) pack, give the path of any part, or the path
+    /// without the part number if no file has that name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_within(path.as_ref(), ParseLimit::NONE)
     }
@@ -57,20 +57,21 @@ impl Pack {
         Self::read(Bytes { windows, name }, Some(path), parse_limit)
     }
 
-    /// [Drops](Manifest::drop_draft_head) its head. It can then be run, and no longer be copied.
+    /// Removes the multi-token prediction head: see [`Manifest::drop_draft_head`]. Afterwards the pack can be
+    /// run, but not copied.
     pub fn drop_draft_head(&mut self) {
         self.index.manifest.drop_draft_head();
     }
 
-    /// Opens a pack that takes `len` bytes of another file from `offset`, at any alignment.
+    /// Opens a pack that is embedded in `file`: `len` bytes at `offset`, with any alignment.
     pub fn from_file(file: File, offset: u64, len: u64) -> Result<Self> {
         Self::from_parts([(file, offset, len)], ParseLimit::NONE)
     }
 
-    /// Opens a pack that was [split](Self::split), from its parts in order. Each is a file, an
-    /// offset at any alignment, and a length. A whole pack counts as its own only part.
+    /// Opens a [split](Self::split) pack from its parts, in order. Each is a file, an offset at any
+    /// alignment, and a length. An unsplit pack can be given as a single part.
     ///
-    /// Its index is parsed only if that is within `parse_limit`.
+    /// Fails if parsing the index would exceed `parse_limit`.
     pub fn from_parts(
         parts: impl IntoIterator<Item = (File, u64, u64)>,
         parse_limit: ParseLimit,
@@ -119,7 +120,7 @@ impl Pack {
         Ok(Self { bytes, path, header, index })
     }
 
-    /// Another handle on the same files, even if their names have gone or been given to others.
+    /// Opens another handle on the same files. This works even if they have since been deleted or replaced.
     pub fn try_clone(&self) -> Result<Self> {
         let window = |window: &Window| {
             let file = window.file.try_clone().map_err(Error::io("open", &window.name))?;
@@ -159,14 +160,13 @@ impl Pack {
         self.bytes.load(name, *self.index.text_files.get(name)?).ok()
     }
 
-    /// Where the pack's bytes lie: ranges of files, each an offset and a length, to be laid end to
-    /// end. There is one for each part.
+    /// The byte ranges that make up the pack when concatenated, as (file, offset, length). There is one for each part.
     pub fn windows(&self) -> impl ExactSizeIterator<Item = (&File, u64, u64)> {
         self.bytes.windows.iter().map(|window| (&window.file, window.offset, window.len))
     }
 
-    /// Whether some window starts off a block boundary in its file, so that a direct read of an
-    /// extent can take a block more.
+    /// Whether any window starts off a block boundary in its file. Reading an extent with direct I/O can then
+    /// take one extra block.
     pub fn is_skewed(&self) -> bool {
         self.windows().any(|(_, offset, _)| !offset.is_multiple_of(EXTENT_ALIGN))
     }
@@ -182,7 +182,7 @@ impl Pack {
         self.bytes.len()
     }
 
-    /// What to call the pack in a message: its path, if it has one.
+    /// The name to use in messages: the pack's path, if it has one.
     pub fn name(&self) -> &str {
         &self.bytes.name
     }
@@ -192,7 +192,7 @@ impl Pack {
         self.path.as_deref()
     }
 
-    /// Checks the weights against their checksums, in little memory and past the page cache.
+    /// Verifies all weights against their checksums, using little memory and without filling the page cache.
     pub fn verify(&self) -> Result<()> {
         self.manifest().layout.extents().try_for_each(|(extent, checksum)| {
             self.bytes.check(&extent.name(), Section { extent, checksum })

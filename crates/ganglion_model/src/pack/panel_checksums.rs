@@ -1,7 +1,7 @@
 //! A checksum for each panel of the tables, which an engine reads a panel at a time.
 //!
-//! They are listed among the text files, since a reader passes over a name there that it does not
-//! know, and refuses any other key of the index.
+//! They are listed among the text files because older readers ignore an unknown file name there, but reject
+//! any other unknown key in the index.
 
 use ganglion_kernels::PANEL_ROWS;
 
@@ -58,8 +58,8 @@ impl Pack {
         Ok(Some(lists))
     }
 
-    /// Gives a pack that was opened by its path its panels' checksums, in place, if it lacks them.
-    /// That reads its tables once. If it cannot be done, the pack serves as it is.
+    /// Adds panel checksums in place to a pack that lacks them and was opened by path. This reads its tables
+    /// once. On failure the pack is used unchanged.
     pub(crate) fn with_panel_checksums(self) -> Self {
         let added = || {
             if !self.lacks_panel_checksums() {

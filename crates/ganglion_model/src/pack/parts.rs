@@ -74,7 +74,7 @@ impl PartHeader {
         let split = Split { index_checksum: u32_at(12), share: u64_at(24), pack_len: u64_at(32) };
         let (number, share) = (u64_at(16), split.share);
         if share == 0 || share % EXTENT_ALIGN != 0 || !(1..=split.count()).contains(&number) {
-            return Err(Error::damaged(file, "its header contradicts itself"));
+            return Err(Error::damaged(file, "its header is inconsistent"));
         }
         Ok(Self { split, number })
     }

@@ -24,18 +24,18 @@ const MAX_PARTS: u64 = 9999;
 const CHUNK: usize = 1 << 20;
 
 impl Pack {
-    /// The paths that splitting a pack at `base` can replace: its first part's, and those of the
-    /// files that are numbered as parts are.
+    /// The paths that splitting a pack at `base` could overwrite: the first part's path, and any existing
+    /// files with a part's name.
     pub fn part_paths(base: &Path) -> Vec<PathBuf> {
         let later = numbered(base, "").filter(|&(number, _)| number > 1).map(|(_, path)| path);
         [path_of(base, 1)].into_iter().chain(later).collect()
     }
 
-    /// Writes the pack as `PATH.001`, `PATH.002` and so on, each of `most_bytes` at most, and
-    /// returns their paths. A file at `path` itself is left alone.
+    /// Writes the pack as `PATH.001`, `PATH.002` and so on, each at most `most_bytes` long, and returns their
+    /// paths. A file at `path` itself is left alone.
     ///
-    /// Earlier parts of that name are replaced, all of them, once the new ones are whole. They
-    /// have [panel checksums](Self::panel_checksums), even if this pack lacks them.
+    /// All existing parts with that name are replaced once the new ones are complete. The new parts have
+    /// [panel checksums](Self::panel_checksums), even if this pack lacks them.
     pub fn split(&self, path: impl AsRef<Path>, most_bytes: u64) -> Result<Vec<PathBuf>> {
         let base = path.as_ref();
         let appendix = self.missing_panel_checksums(|| Ok(()))?;

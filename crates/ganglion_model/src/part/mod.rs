@@ -1,4 +1,4 @@
-//! What a weight is for, whatever its file calls it.
+//! The role of each weight, independent of its name in a model file.
 
 mod slot;
 
@@ -36,7 +36,7 @@ macro_rules! parts {
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Matrix,
-    /// A matrix that is too small to be worth quantizing, and decides too much.
+    /// A matrix that stays in `f32`, because it is small and sensitive to rounding.
     Exact,
     Vector,
     /// A vector that multiplies what a norm has scaled.
@@ -89,14 +89,14 @@ parts! {
 
     /// Optional: `head_dim` values, a norm of each query head before it is rotated.
     QueryNorm: Norm "query norm",
-    /// Optional: the same for each key head.
+    /// Optional: `head_dim` values, a norm of each key head before it is rotated.
     KeyNorm: Norm "key norm",
-    /// Optional: for each query head, a score that joins its softmax and has no value.
+    /// Optional: an attention sink for each query head. It is an extra logit in the softmax, with no value vector.
     Sinks: Vector "attention sinks",
     /// The mixer's width `× hidden`. In attention it is optional, and its product's sigmoid
     /// multiplies the mixed values.
     MixerGate: Matrix "attention gate",
-    /// What a recurrent mixer's channels are projected by: their number `× hidden`.
+    /// A recurrent mixer's input projection: `channels × hidden`.
     MixerInput: Matrix "recurrent input matrix",
     /// `taps` values for each channel in turn, that of the oldest position first.
     Convolution: Vector "convolution",
@@ -118,7 +118,7 @@ parts! {
     RouterNorm: Norm "router's norm",
     /// Optional: `experts` values, added to the router's product.
     RouterBias: Vector "router bias",
-    /// Optional, with a sigmoid router: `experts` values that sway its choice and not its weights.
+    /// Optional, with a sigmoid router: `experts` values that bias which experts are chosen, but not their weights.
     ChoiceBias: Vector "expert choice bias",
     /// Optional: `experts` values, which multiply the router's weights.
     ExpertScale: Vector "expert scales",
@@ -180,8 +180,8 @@ parts! {
     KeyUp: Matrix "key decompression matrix",
     /// `heads * value_dim × rank`.
     ValueUp: Matrix "value decompression matrix",
-    /// Those two as a checkpoint has them, and no pack does: for each head, the transpose of its part
-    /// of the first, and then its part of the second.
+    /// [`Part::KeyUp`] and [`Part::ValueUp`] fused, as in a checkpoint. A pack never has this part. For each
+    /// head, it has the transpose of that head's `KeyUp`, followed by its `ValueUp`.
     KeyValueUp: Matrix "key and value decompression matrix",
 
     /// `heads * head_dim × hidden`: see [`Indexer`](crate::Indexer).
@@ -196,14 +196,15 @@ parts! {
     /// A delta network's [`Part::MixerInput`] and [`Part::MixerGate`] as one: for each key head, its
     /// query, its key, its value heads' values and their gates.
     GroupedInput: Matrix "grouped recurrent input matrix",
-    /// Its [`Part::WriteInput`] and [`Part::DecayInput`] as one: both, for each key head's value heads.
+    /// A delta network's [`Part::WriteInput`] and [`Part::DecayInput`] fused: for each key head, the rows of
+    /// both for its value heads.
     GroupedGates: Exact "matrix of write strengths and decays",
     /// Optional: a value for each channel.
     ConvolutionBias: Vector "convolution bias",
     /// A value for each head: see [`Mamba`](crate::Mamba).
     Skip: Vector "skip connection",
 
-    /// How the mixer reads and writes the [`Streams`](crate::Streams): a value for each of theirs.
+    /// The mixer's norm of the [`Streams`](crate::Streams): one value for each element of every stream.
     MixerStreamNorm: Norm "streams' norm for the mixer",
     /// `rank ×` the streams' width.
     MixerStreamDown: Matrix "streams' down matrix for the mixer",
@@ -211,7 +212,7 @@ parts! {
     MixerStreamUp: Matrix "streams' up matrix for the mixer",
     /// `count ×` the streams' width.
     MixerStreamWrite: Matrix "streams' write matrix for the mixer",
-    /// The same four for the feed-forward network.
+    /// Like [`Part::MixerStreamNorm`], for the feed-forward network.
     FfnStreamNorm: Norm "streams' norm for the feed-forward network",
     /// `rank ×` the streams' width.
     FfnStreamDown: Matrix "streams' down matrix for the feed-forward network",
@@ -219,7 +220,7 @@ parts! {
     FfnStreamUp: Matrix "streams' up matrix for the feed-forward network",
     /// `count ×` the streams' width.
     FfnStreamWrite: Matrix "streams' write matrix for the feed-forward network",
-    /// The first three for the output matrix, in the last layer and in a head.
+    /// Like [`Part::MixerStreamNorm`], for the output matrix. The last layer has one, and so does a drafting head.
     FinalStreamNorm: Norm "streams' norm for the output matrix",
     /// `rank ×` the streams' width.
     FinalStreamDown: Matrix "streams' down matrix for the output matrix",
@@ -232,24 +233,24 @@ parts! {
     NGramKey: Matrix "n-grams' key matrix",
     /// `hidden × heads * width`.
     NGramValue: Matrix "n-grams' value matrix",
-    /// A value for each of the streams'.
+    /// One value for each element of every stream: the norm of the n-gram key.
     NGramKeyNorm: Norm "n-grams' key norm",
-    /// The same, for the streams themselves.
+    /// One value for each element of every stream: the norm of the streams, which act as the query.
     NGramQueryNorm: Norm "n-grams' query norm",
-    /// The same, before the convolution.
+    /// One value for each element of every stream: the norm before the convolution.
     NGramConvolutionNorm: Norm "norm before the n-grams' convolution",
-    /// `taps` values for each of the streams' in turn.
+    /// `taps` values for each element of every stream in turn.
     NGramConvolution: Vector "n-grams' convolution",
 
     /// `hidden` values: see [`DraftHead`](crate::DraftHead).
     HeadEmbeddingNorm: Norm "drafting head's embedding norm",
-    /// A value for each of the residual's.
+    /// One value for each element of the residual: the norm of the final state that a drafting head reads.
     HeadStateNorm: Norm "drafting head's state norm",
     /// `hidden ×` twice the width of an embedding.
     HeadProjection: Matrix "drafting head's input matrix",
-    /// The left half of that, if it is split.
+    /// The left half of [`Part::HeadProjection`], if that matrix is split.
     HeadEmbeddingProjection: Matrix "drafting head's embedding matrix",
-    /// The right half.
+    /// The right half of [`Part::HeadProjection`], if that matrix is split.
     HeadStateProjection: Matrix "drafting head's state matrix",
     /// `hidden` values, in place of [`Part::FinalNorm`].
     HeadNorm: Norm "drafting head's final norm",
@@ -273,7 +274,7 @@ impl Part {
         matches!(self, Self::GateBias | Self::UpBias | Self::DownBias)
     }
 
-    /// Whether it is small, and decides so much that no recipe gives it under eight bits.
+    /// Whether it is small and so sensitive to rounding that every recipe gives it at least eight bits.
     pub(crate) const fn is_sensitive(self) -> bool {
         matches!(
             self,

@@ -7,15 +7,16 @@ use std::cell::Cell;
 
 use crate::{Error, Result};
 
-/// What a byte of JSON can become as a tree of values.
+/// The bytes of memory that one byte of JSON can need when parsed into a tree of values.
 pub(crate) const TREE_FACTOR: u64 = 40;
-/// The same as a list of tensors.
+/// The bytes of memory that one byte of JSON can need when parsed into a list of tensors.
 pub(crate) const LIST_FACTOR: u64 = 16;
-/// The peak of loading a tokenizer, beyond what it keeps, for each byte of its files.
+/// The temporary memory needed to load a tokenizer, in bytes per byte of its files.
 pub const TOKENIZER_FACTOR: u64 = 3;
 
-/// This much may be taken in any budget. A process has set more aside for itself than it has touched
-/// by then, and with it the refusal of a small model can give the least budget exactly.
+/// Parsing may use this much under any budget, because the process has not yet touched all the memory
+/// reserved for it. It lets a small model be parsed far enough for the error to state its exact minimum
+/// budget.
 const LEAST_ROOM: u64 = 12 << 20;
 
 /// How much memory parsing may take, in bytes.
@@ -23,7 +24,7 @@ const LEAST_ROOM: u64 = 12 << 20;
 pub struct ParseLimit {
     /// The whole budget.
     pub budget: u64,
-    /// The part of it that is set aside for other things.
+    /// The part of the budget that is reserved for other uses.
     pub reserved: u64,
 }
 

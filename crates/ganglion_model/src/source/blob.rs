@@ -1,4 +1,4 @@
-//! Files and folders, on disk or on the hub: a reader of checkpoints sees no difference.
+//! Abstracts over files and folders on disk and on the Hub, so that checkpoint readers handle both alike.
 
 use std::{
     fs::{self, File},

@@ -259,7 +259,7 @@ impl Checkpoint {
             return Err(format!("is {found:?}, but {cause} make it {expected:?}"));
         }
         if first.part.is_vector() && matches!(entry.scales, Some(Scales::Fp8(_))) {
-            return Err("is a list of values in FP8".to_owned());
+            return Err("is an FP8 vector, but only matrices may be FP8".to_owned());
         }
         if !self.shape(first).cols.is_multiple_of(entry.format.block_len()) {
             return Err(format!("has rows that split a block of {}", entry.format));

@@ -1,7 +1,7 @@
-//! A source is whatever the user calls a model: a hub id, `ollama:NAME`, a folder, a GGUF file or a pack.
+//! A source is anything that the user can name as a model: a Hub id, `ollama:NAME`, a folder, a GGUF file or a pack.
 //!
-//! It is read no further than each question needs. Opening one only tells its kind, its manifest
-//! takes the settings and the tensors' headers, and only conversion touches a weight.
+//! Sources are read lazily. Opening one only determines its kind, computing its manifest reads the settings
+//! and the tensor headers, and only conversion reads weights.
 
 pub(crate) mod allowance;
 pub(crate) mod blob;
@@ -51,16 +51,16 @@ pub(crate) enum Kind {
 }
 
 impl Source {
-    /// Finds out what `model` is, without using the network. A path wins over a hub id,
-    /// which may name a revision and the tag of a GGUF file: `owner/name@main:Q4_K_M`.
+    /// Determines what kind of source `model` is, without using the network. A local path takes precedence
+    /// over a Hub id. An id may include a revision and the tag of a GGUF file: `owner/name@main:Q4_K_M`.
     ///
-    /// A hub id whose GGUF file [another tool](crate::Tool) has on disk is read from there, and so
-    /// is `ollama:NAME`.
+    /// If [another tool](crate::Tool) has downloaded the GGUF file for a Hub id, that copy is used.
+    /// `ollama:NAME` refers to a model that Ollama has downloaded.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(model, HubSettings::from_env())
     }
 
-    /// As [`open`](Self::open), with settings for the hub other than the environment's.
+    /// Like [`open`](Self::open), but with explicit Hub settings instead of the environment's.
     pub fn open_with(model: impl AsRef<Path>, hub: HubSettings) -> Result<Self> {
         let name = model.as_ref().display().to_string();
         let path = &*parts::resolve(model.as_ref());
@@ -104,7 +104,7 @@ impl Source {
         Self { found: Some(found), repository, ..source }
     }
 
-    /// Has a file refused with [`Error::OverBudget`] if parsing it would pass `limit`.
+    /// Limits the memory used to parse the model's files. A file that would exceed `limit` gives [`Error::OverBudget`].
     #[must_use]
     pub fn parse_within(mut self, limit: ParseLimit) -> Self {
         self.parse_limit = limit;
@@ -114,8 +114,8 @@ impl Source {
         self
     }
 
-    /// The path or hub id that it was opened by. Once a GGUF file has been chosen, on disk or by
-    /// asking the hub, an id has that file's name.
+    /// The path or Hub id that the source was opened with. Once an id has been resolved to a GGUF file, on
+    /// disk or on the Hub, it includes that file's name.
     pub fn name(&self) -> &str {
         match &self.kind {
             Kind::Original(model) if let Location::Hub(repository) = &model.location => {
@@ -139,7 +139,7 @@ impl Source {
         }
     }
 
-    /// The GGUF file of another tool's that its name led to.
+    /// The GGUF file downloaded by another tool that the name resolved to, if any.
     pub fn found(&self) -> Option<&FoundModel> {
         self.found.as_ref()
     }
@@ -166,8 +166,7 @@ impl Source {
         matches!(self.kind, Kind::Pack(_))
     }
 
-    /// The files on disk that it is read from, whatever the limit on parsing. Listing them takes
-    /// little memory.
+    /// The local files that the source is read from. Listing them takes little memory, and ignores the parse limit.
     pub fn files(&self) -> Vec<PathBuf> {
         match &self.kind {
             Kind::Pack(path) => vec![path.clone()],
@@ -185,14 +184,14 @@ impl Source {
         }
     }
 
-    /// Fails if this `output`, a pack of it, cannot have `path`. A pack may be written over itself.
+    /// Checks that a pack of this source can safely be written to `path` as `output`. A pack may overwrite itself.
     pub fn check_output(&self, output: Output, path: &Path) -> Result<()> {
         output.check(path, &if self.is_pack() { Vec::new() } else { self.files() })?;
         convert::partial::check_target(path)
     }
 
-    /// Writes its pack to `path`, which changes only once the pack is whole. A pack is copied,
-    /// and its parts are joined.
+    /// Converts the source to a pack at `path`, which is replaced only once the pack is complete. A source
+    /// that is already a pack is copied, and its parts are joined.
     pub fn convert(&self, path: impl AsRef<Path>, conversion: Conversion<'_>) -> Result<Pack> {
         let path = path.as_ref();
         match &self.kind {

@@ -42,7 +42,7 @@ pub(crate) fn is_weights(head: &[u8], path: &Path) -> bool {
     }
 }
 
-/// Refuses what a failed download or clone leaves in a file's place.
+/// Rejects the placeholder that a failed download or clone can leave instead of a file.
 pub(crate) fn refuse_stand_in(file: &str, head: &[u8]) -> Result<()> {
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head);
     let text = text.trim_ascii_start().to_ascii_lowercase();

@@ -135,7 +135,7 @@ fn ngrams(model: &Architecture, it: &NGrams) -> Check {
     let lengths = it.multipliers.len().saturating_sub(1);
     count("the number of tokens before an n-gram's last", lengths, NGrams::LONGEST - 1)?;
     count("the number of n-gram heads", it.heads.len(), MAX_HEADS)?;
-    ensure!(it.heads.len().is_multiple_of(lengths), "the n-grams' lengths differ in their heads")?;
+    ensure!(it.heads.len().is_multiple_of(lengths), "the n-gram lengths have unequal head counts")?;
     count("the number of n-gram rows", it.rows, MAX_NGRAM_ROWS)?;
     count("the size of a shard of n-grams", it.shard_rows, it.rows)?;
     count("the number of shards of n-grams", it.rows.div_ceil(it.shard_rows), MAX_EXPERTS)?;
@@ -151,7 +151,7 @@ fn draft_head(model: &Architecture) -> Check {
     let is_consistent = model.layers.iter().all(|layer| borrows(layer) == model.is_assistant());
     ensure!(
         is_consistent,
-        "only an assistant reads another model's cache, and it does in every layer"
+        "an assistant must read its target's KV cache in every layer, and no other model may"
     )?;
     match model.draft_head {
         None => Ok(()),
@@ -215,7 +215,7 @@ fn routing(Routing { experts, active, scoring, scale, groups, .. }: Routing) -> 
     count("the number of active experts", active, experts)?;
     finite("the experts' scale", scale.unwrap_or(1.0))?;
     let Some(groups) = groups else { return Ok(()) };
-    ensure!(scoring == Scoring::Sigmoid, "experts are in groups, under a softmax router")?;
+    ensure!(scoring == Scoring::Sigmoid, "grouped experts require a sigmoid router")?;
     count("the number of groups of experts", groups.count, ExpertGroups::MOST.min(experts / 2))?;
     count("the number of active groups", groups.active, groups.count)?;
     ensure!(

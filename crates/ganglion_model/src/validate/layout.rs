@@ -13,7 +13,7 @@ use crate::{
 pub(crate) fn manifest(manifest: &Manifest, end: u64) -> Check {
     let Manifest { architecture: model, layout } = manifest;
     architecture(model)?;
-    ensure!(layout.layers.len() == model.layers.len(), "the layers and their weights differ")?;
+    ensure!(layout.layers.len() == model.layers.len(), "the layout has the wrong layer count")?;
     count("the number of clusters", layout.clusters().count(), MAX_CLUSTERS)?;
 
     let mut next = EXTENT_ALIGN;

@@ -1,4 +1,4 @@
-//! Which of the GGUF files on disk a hub id means, and which id means each of them.
+//! Maps Hub ids to the GGUF files that other tools have on disk, and back.
 
 use std::{
     collections::BTreeMap,

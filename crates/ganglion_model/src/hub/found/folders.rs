@@ -7,7 +7,7 @@ use super::lm_studio::LmStudio;
 /// Where Ollama's installer for Linux has its service keep models.
 const OLLAMA_SERVICE: &str = "/usr/share/ollama/.ollama/models";
 
-/// Where to look for the models of llama.cpp, LM Studio and Ollama. The default is nowhere.
+/// The folders to search for llama.cpp, LM Studio and Ollama models. The default value searches none.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ToolFolders {
     pub(super) llama_cpp: Option<PathBuf>,
@@ -21,7 +21,7 @@ impl ToolFolders {
         Self::from_vars(env::home_dir(), |name| env::var_os(name).map(PathBuf::from))
     }
 
-    /// Those of a user with this `home` folder, whose environment variables `var` gives.
+    /// The folders for a user with this `home` folder. `var` looks up an environment variable.
     pub fn from_vars(home: Option<PathBuf>, var: impl Fn(&str) -> Option<PathBuf>) -> Self {
         Self::on(env::consts::OS, home, var)
     }

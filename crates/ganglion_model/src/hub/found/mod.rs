@@ -1,4 +1,4 @@
-//! Models that other tools have downloaded. Their files are read where they lie, and never changed.
+//! Models that other tools have downloaded. Their files are read in place, and never changed.
 //!
 //! `huggingface_hub`, llama.cpp and LM Studio keep files of the hub's repositories, so a hub id finds
 //! those. Ollama has names of its own. Nothing here uses the network.
@@ -62,19 +62,19 @@ impl fmt::Display for Tool {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FoundModel {
-    /// What [`Source::open`](crate::Source::open) takes for it: a hub id or `ollama:NAME`, or else
-    /// its path, if no such name means these files.
+    /// The name to pass to [`Source::open`](crate::Source::open): a Hub id or `ollama:NAME`, or a path if no
+    /// such name resolves to these files.
     pub model: String,
-    /// Whose it is.
+    /// The tool that downloaded it.
     pub tool: Tool,
     /// The files of its weights, in order. There is at least one.
     pub files: Vec<PathBuf>,
-    /// What the tool would apply to it and Ganglion does not, such as `"system prompt"`.
+    /// The tool's settings for this model that Ganglion ignores, such as `"system prompt"`.
     pub unused: Vec<&'static str>,
 }
 
 impl FoundModel {
-    /// All that the tools have, by tool and then by name. A folder that cannot be read has none.
+    /// Lists every model that the tools have, sorted by tool and then by name. Unreadable folders are skipped.
     pub fn all(hub: &HubSettings) -> Vec<Self> {
         let mut all = copies::list(&copies_of(hub, &|_| true));
         // A file that did not change between two commits is linked from both snapshots.
@@ -114,7 +114,7 @@ impl FoundModel {
 }
 
 impl Tool {
-    /// The tool that keeps the file at `path`, by whatever link: a model, a manifest or settings.
+    /// The tool that owns the model, manifest or settings file at `path`, following any links.
     pub fn owning(path: &Path, hub: &HubSettings) -> Option<Self> {
         let target = fs::canonicalize(path).ok()?;
         let link = fs::canonicalize(path.with_file_name(".")).ok()?.join(path.file_name()?);
@@ -144,8 +144,7 @@ fn copies_of(hub: &HubSettings, is_wanted: &dyn Fn(&str) -> bool) -> Vec<Reposit
     in_snapshots.chain(flat).chain(hub.tools.lm_studio.copies(is_wanted)).collect()
 }
 
-/// The names in a folder, sorted. They are shown to the user, so one that could command a terminal
-/// or forge a line is left out.
+/// The names in a folder, sorted. They are shown to the user, so names with control characters are left out.
 fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();

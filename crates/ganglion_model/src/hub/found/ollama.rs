@@ -138,7 +138,7 @@ impl Installed<'_> {
         let refuse = |problem, advice| Err(Error::unsupported(&model, problem, advice));
         if !of_type("adapter").is_empty() {
             return refuse(
-                "it has an adapter (LoRA), without which it is another model",
+                "it has an adapter (LoRA), and adapters are not supported",
                 "Merge the adapter into the weights, or name the model that it was made from",
             );
         }

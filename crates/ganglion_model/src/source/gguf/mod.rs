@@ -49,7 +49,7 @@ pub(crate) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<C
     }
 
     if header.metadata.contains_key(HADAMARD) {
-        let problem = "its weights are for inputs that have had a Hadamard transform";
+        let problem = "its weights need a Hadamard transform, which is not supported";
         return Err(Error::unsupported(file, problem, "Choose a file that was made without one"));
     }
 
