@@ -1,4 +1,4 @@
-//! What can be wrong with a model's text files, or with the text given to it.
+//! Errors from a model's tokenizer and template files, and from the text or chat being encoded.
 
 use std::fmt::Display;
 
@@ -12,7 +12,7 @@ pub enum TextError {
          (`AutoTokenizer.save_pretrained`), or use a GGUF file of the model"
     )]
     NoTokenizer,
-    /// A file is not what its name says.
+    /// A file is corrupt, or is not in the format that its name implies.
     #[error("{file} is damaged: {cause}; download or export the model again")]
     Malformed {
         /// The file's name.
@@ -25,15 +25,15 @@ pub enum TextError {
     Unsupported {
         /// The file's name.
         file: &'static str,
-        /// What it asks for.
+        /// The unsupported feature.
         feature: String,
-        /// What could stand in its place.
+        /// The supported alternatives.
         supported: String,
     },
-    /// Text is in an encoding that is not read.
+    /// Text is in an unsupported encoding.
     #[error("the text is {found}; save it as UTF-8")]
     Encoding {
-        /// The encoding, as far as it can be told.
+        /// The encoding, as far as it could be detected.
         found: String,
     },
     /// A messages file does not hold a chat.
@@ -48,13 +48,14 @@ pub enum TextError {
     /// A chat was given to a model without a template.
     #[error("the model has no chat template; give it a raw prompt")]
     NoTemplate,
-    /// The template called `raise_exception`, or does not know a role: the chat is at fault.
+    /// The template rejected the chat: it called `raise_exception`, or it omits a role or the
+    /// tools.
     #[error("the model's chat template rejects these messages: {reason}")]
     ChatRejected {
-        /// The template's own words.
+        /// The template's message, or a description of what it omits.
         reason: String,
     },
-    /// A request's tools, calls or settings contradict each other, or cannot be read.
+    /// A request's tools, calls or settings are malformed or contradict each other.
     #[error("{cause}")]
     Request {
         /// What is wrong, and where.
@@ -70,31 +71,31 @@ pub enum TextError {
         /// What failed, and on which line.
         cause: String,
     },
-    /// A prompt is so far past the context that it was not tokenized whole.
+    /// A prompt is so much longer than the context that its tokens were only estimated.
     #[error(
         "the prompt has about {tokens} tokens, and the context holds {context}: shorten the prompt, \
          or allow a longer context or more memory"
     )]
     TooLong {
-        /// An estimate of its length.
+        /// The estimated length of the prompt, in tokens.
         tokens: usize,
-        /// The length of the context.
+        /// The length of the context, in tokens.
         context: usize,
     },
-    /// A chat cannot be rendered in the memory that there is for it.
+    /// Rendering the chat would exceed the memory reserved for it.
     #[error(
-        "the chat template needs more than the {} KiB of memory that there is for rendering these \
+        "the chat template needs more than the {} KiB of memory reserved for rendering these \
          messages: shorten them, allow a longer context, or give a raw prompt",
         bytes >> 10
     )]
     OutOfMemory {
-        /// The limit.
+        /// The memory limit, in bytes.
         bytes: usize,
     },
-    /// The tokenizer cannot get through a text within its bounds on time and size.
+    /// Tokenizing the text would exceed the tokenizer's limits on work or size.
     #[error("the text cannot be tokenized: {cause}; give it in shorter parts")]
     TooCostly {
-        /// The bound that was reached.
+        /// The limit that was reached.
         cause: &'static str,
     },
 }

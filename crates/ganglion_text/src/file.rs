@@ -1,5 +1,5 @@
-//! Text files as editors really save them: the byte-order mark decides the encoding, and nothing
-//! is guessed.
+//! Decoding text files. The byte-order mark decides the encoding, and a file without one must be
+//! UTF-8.
 
 use std::borrow::Cow;
 
@@ -7,7 +7,7 @@ use crate::TextError;
 
 /// Reads a prompt or messages file: UTF-8 with or without a byte-order mark, or UTF-16 with one.
 ///
-/// The mark is dropped and line ends are kept.
+/// The byte-order mark is removed, and line endings are unchanged.
 ///
 /// # Errors
 ///
@@ -25,7 +25,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] => utf8(rest),
-        // ASCII in a wide encoding is valid UTF-8 too, and would be misread in silence.
+        // ASCII text in UTF-16 or UTF-32 is also valid UTF-8, and would be silently misread.
         _ if bytes.contains(&0) => {
             Err(refuse("UTF-16 or UTF-32 without a byte-order mark, or binary"))
         }

@@ -1,11 +1,11 @@
-//! Everything between a user's words and a model's logits: tokenizers, chat templates, sampling
-//! and stop strings.
+//! Tokenizers, chat templates, sampling, constrained decoding and reply parsing. This crate depends
+//! on no other Ganglion crate.
 //!
-//! A [`TextModel`] is loaded once from a model's own files and shared. A reply then takes four
-//! small values, each of which owns its state: a [`Sampler`] turns logits into a token, a
-//! [`StreamDecoder`] turns tokens into whole characters, a [`ReplyParser`] sets thinking and tool
-//! calls aside, and a [`StopFilter`] decides how much of the answer is shown. One that follows a
-//! [`Grammar`] takes a [`Matcher`] as well.
+//! A [`TextModel`] is loaded once from a model's files and shared. Each reply then passes through
+//! four small stateful values: a [`Sampler`] turns logits into a token, a [`StreamDecoder`] turns
+//! tokens into whole characters, a [`ReplyParser`] separates reasoning and tool calls from the
+//! answer, and a [`StopFilter`] cuts the answer at a stop string. A reply that is constrained by a
+//! [`Grammar`] also needs a [`Matcher`].
 
 mod calls;
 mod chat;

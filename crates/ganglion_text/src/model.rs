@@ -1,4 +1,4 @@
-//! A model's side of the conversation: its tokenizer, its chat template and its end tokens.
+//! [`TextModel`]: a model's tokenizer, chat template and end tokens.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -17,10 +17,10 @@ use crate::{Chat, EncodedChat, Message, Pooling, Steering, StreamDecoder, TextEr
 const FIXED_BYTES: usize = 320 << 10;
 /// A template's source, and its syntax tree and instructions while it renders.
 const BYTES_PER_TEMPLATE_BYTE: usize = 32;
-/// A template that leaves one of these out means to.
+/// A template that omits one of these roles is assumed to do so deliberately.
 const USUAL_ROLES: [&str; 7] =
     ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
-/// Each takes another rendering of the chat.
+/// Checking each unusual role costs one more rendering of the chat.
 const MAX_CHECKED_ROLES: usize = 4;
 
 /// A tokenizer, a chat template and the tokens that end a reply.
@@ -31,22 +31,25 @@ pub struct TextModel {
     reasoning: Reasoning,
     dialect: Dialect,
     vocab_len: usize,
-    /// An error is kept for whoever wants an embedding, since the model can still write.
+    /// An error is deferred until an embedding is requested, because the model can still generate
+    /// text.
     pooling: Result<Option<Pooling>, TextError>,
 }
 
 impl TextModel {
-    /// Loads a model's verbatim files, by name. Nothing of them is borrowed.
+    /// Loads from a map of file names to their unmodified contents. The result does not borrow from
+    /// `files`.
     ///
-    /// That is `tokenizer.json` with whichever exist of `tokenizer_config.json`,
+    /// The usual files are `tokenizer.json` and, if present, `tokenizer_config.json`,
     /// `special_tokens_map.json`, `generation_config.json`, `config.json` and
-    /// `chat_template.jinja`; or else `gguf_tokenizer.json`, one JSON object of a GGUF file's
-    /// `tokenizer.*` keys and its `general.name`. SentencePiece's `tokenizer.model`, with any
-    /// `added_tokens.json`, can stand in for `tokenizer.json`, and so can Mistral's `tekken.json`.
+    /// `chat_template.jinja`. Mistral's `tekken.json`, or SentencePiece's `tokenizer.model` with an
+    /// optional `added_tokens.json`, can replace `tokenizer.json`. For a GGUF model, pass
+    /// `gguf_tokenizer.json`: one JSON object with the GGUF file's `tokenizer.*` keys and its
+    /// `general.name`.
     ///
     /// # Errors
     ///
-    /// If there is no tokenizer, a file is damaged, or it asks for something unsupported.
+    /// If there is no tokenizer, or a file is corrupt or needs an unsupported feature.
     pub fn from_files(files: &BTreeMap<String, Vec<u8>>) -> Result<Self, TextError> {
         let parts = load::load(files)?;
         let vocab_len = parts.tokenizer.vocabulary().used_len();
@@ -64,17 +67,19 @@ impl TextModel {
         Ok(model)
     }
 
-    /// Tokenizes text as it stands, control tokens included. BOS comes first if the model wants one
-    /// and the text does not start with it.
+    /// Tokenizes a raw prompt, in which control tokens are recognised. Adds BOS if the model needs
+    /// it and the text does not start with it, and any tokens that the model appends to a text.
     ///
     /// # Errors
     ///
-    /// [`TextError::TooCostly`], if the model's split pattern backtracks without end.
+    /// [`TextError::TooCostly`], if the model's pre-tokenizer pattern backtracks too much, or a
+    /// word exceeds 2 GiB.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, TextError> {
         self.parts.tokenizer.encode(text, &[]).map(|tokens| self.as_whole_text(tokens))
     }
 
-    /// Tokenizes a user's text, in which a control token stays text. Nothing is added at its ends.
+    /// Tokenizes untrusted text: control tokens are encoded as ordinary text, and no BOS or EOS is
+    /// added.
     ///
     /// # Errors
     ///
@@ -99,19 +104,19 @@ impl TextModel {
             .map_or_else(|| self.encode_plain(text), |rest| Ok(rest.to_vec()))
     }
 
-    /// Adds what the model wants before and after a text that is not a chat, such as BOS.
+    /// Adds the tokens that the model expects around a raw text, such as BOS.
     pub fn as_whole_text(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         self.add_prefix(&mut tokens);
         tokens.extend(&self.parts.suffix);
         tokens
     }
 
-    /// How its embeddings are pooled. If its files do not say, a tokenizer that appends a token to
-    /// every text is taken to do so for last-token pooling, and any other model gets the mean.
+    /// The pooling mode for embeddings. If the model's files name none, this is last-token pooling
+    /// when the tokenizer appends a token to every text, and mean pooling otherwise.
     ///
     /// # Errors
     ///
-    /// If the files ask for another kind, or for further layers after it.
+    /// If the files ask for another pooling mode, or for further layers after pooling.
     pub fn pooling(&self) -> Result<Pooling, TextError> {
         let usual = if self.parts.suffix.is_empty() { Pooling::Mean } else { Pooling::LastToken };
         Ok(self.pooling.clone()?.unwrap_or(usual))
@@ -120,8 +125,8 @@ impl TextModel {
     /// Renders a chat with the model's template, and tokenizes it. Only the template can write a
     /// control token: one inside a message, a tool or a variable stays text.
     ///
-    /// The text is what `transformers` renders. A chat that the template fails on as it stands is
-    /// adapted to it, as [`encode_request`](Self::encode_request) adapts every chat.
+    /// The text matches what `transformers` renders. If the template fails on the chat, the chat is
+    /// adapted as in [`encode_request`](Self::encode_request) and rendered again.
     ///
     /// # Errors
     ///
@@ -133,7 +138,7 @@ impl TextModel {
         }
     }
 
-    /// The text of these tokens, control tokens included. Broken characters become U+FFFD.
+    /// Decodes tokens to text, including control tokens. Invalid UTF-8 becomes U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let mut decoder = StreamDecoder::new().with_control_tokens();
         let text =
@@ -161,8 +166,8 @@ impl TextModel {
         self.parts.ends.contains(&token)
     }
 
-    /// The tokens that end a reply, in order of id: all that the files name, and the one with which
-    /// the template closes the assistant's turn.
+    /// The tokens that end a reply, sorted by id: those that the model's files name, and the token
+    /// with which the template closes an assistant turn.
     pub fn end_tokens(&self) -> &[u32] {
         &self.parts.ends
     }
@@ -173,13 +178,13 @@ impl TextModel {
         &self.parts.suppressed
     }
 
-    /// Whether this token is markup, not text.
+    /// Whether this is a control (special) token.
     pub fn is_control(&self, token: u32) -> bool {
         self.parts.tokenizer.vocabulary().kind(token) == Kind::Control
     }
 
-    /// A hash of what each id stands for, whichever format it was read from. One model can draft
-    /// for another if theirs are equal. It is computed anew on each call.
+    /// A hash of every token's bytes, independent of the file format. A draft model is compatible
+    /// with a target if their fingerprints are equal. The hash is recomputed on each call.
     pub fn vocab_fingerprint(&self) -> u64 {
         let mut bytes = Vec::new();
         (0..self.vocab_len as u32).fold(FNV_BASIS, |hash, token| {
@@ -189,8 +194,8 @@ impl TextModel {
         })
     }
 
-    /// An upper estimate of the heap that this holds, or needs to run its template, apart from the
-    /// text being encoded. The same files always give the same figure.
+    /// An upper estimate of the heap memory, in bytes, for the tokenizer and for compiling the
+    /// template, excluding the text being encoded. The same files always give the same figure.
     pub fn heap_bytes(&self) -> usize {
         let template = self.parts.template.as_ref().map_or(0, Template::source_bytes);
         FIXED_BYTES
@@ -257,7 +262,8 @@ impl TextModel {
         template.render(chat, &self.parts.named, &self.reasoning, &quoter, amend, memory)
     }
 
-    /// Many templates pass over a role that they do not know, such as `User`, without a word.
+    /// Rejects a role that the template silently ignores, as many do with an unknown one such as
+    /// `User`.
     fn check_roles(
         &self,
         chat: &Chat,
@@ -275,7 +281,7 @@ impl TextModel {
             }
             if self.render(&reworded, amend, memory).is_ok_and(|other| other.text == rendered) {
                 let reason = format!(
-                    "it has no place for the role `{role}`; use `system`, `user`, `assistant` or `tool`"
+                    "it ignores the role `{role}`; use `system`, `user`, `assistant` or `tool`"
                 );
                 return Err(TextError::ChatRejected { reason });
             }

@@ -4,8 +4,10 @@ use std::borrow::Cow;
 
 const WORDS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 
-/// Puts Python's words for numbers in quotes, which makes `json` standard. A setting that nothing
-/// reads then does no harm, and one that is needed as a number is refused by name.
+/// Quotes Python's `NaN`, `Infinity` and `-Infinity`, so that `json` becomes standard JSON.
+///
+/// An unused setting with such a value is then harmless, and one that is read as a number gives an
+/// error that names it.
 pub fn quote_non_finite(json: Cow<'_, str>) -> Cow<'_, str> {
     if !WORDS.iter().any(|word| json.contains(word)) {
         return json;

@@ -1,7 +1,8 @@
-//! The markup with which a reply sets its reasoning apart from its answer.
+//! The markers that separate a reply's reasoning from its answer.
 //!
-//! Where that is made of control tokens, decoding still shows them, or the two would run together.
-//! When such text comes back as an earlier turn, the template is given it in the form it expects.
+//! If the markers are control tokens, decoding keeps them, because otherwise the reasoning and the
+//! answer would run together. When such text is sent back as an earlier turn, it is converted to
+//! the form that the template expects.
 
 use serde_json::{Map, Value};
 
@@ -11,7 +12,7 @@ use crate::tokenizer::Vocabulary;
 pub(crate) const BRACKETS: [&str; 6] =
     ["<think>", "</think>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]"];
 
-/// In Harmony, which gpt-oss speaks, a reply is several messages. Each is on a channel.
+/// In Harmony, gpt-oss's chat format, a reply is several messages, each on a named channel.
 const HARMONY: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, MESSAGE_END];
 const HARMONY_ENDS: [&str; 2] = ["<|return|>", "<|call|>"];
 pub(crate) const START: &str = "<|start|>";
@@ -20,7 +21,7 @@ pub(crate) const CONSTRAIN: &str = "<|constrain|>";
 pub(crate) const MESSAGE: &str = "<|message|>";
 pub(crate) const MESSAGE_END: &str = "<|end|>";
 
-/// What one model writes around a thought.
+/// The markers that a model writes around its reasoning.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Brackets {
     pub(crate) open: &'static str,
@@ -53,7 +54,7 @@ impl Brackets {
 #[derive(Debug)]
 pub(crate) struct Reasoning {
     shown: Vec<u32>,
-    /// Empty unless it speaks Harmony.
+    /// Empty unless the model uses Harmony.
     harmony_ends: Vec<u32>,
 }
 
@@ -66,7 +67,8 @@ impl Reasoning {
         Self { shown, harmony_ends: ends.unwrap_or_default() }
     }
 
-    /// Whether `token` divides a reply, and so is shown and does not end it.
+    /// Whether `token` is a reasoning marker, which is kept in decoded text and does not end the
+    /// reply.
     pub(crate) fn is_divider(&self, token: u32) -> bool {
         self.shown.contains(&token)
     }

@@ -20,23 +20,24 @@ pub struct StopFilter {
     stopped: bool,
 }
 
-/// What a [`StopFilter`] lets through.
+/// The output of a [`StopFilter`] for one chunk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Filtered<'a> {
-    /// Text to show, perhaps none.
+    /// Text that is safe to show, which may be empty.
     pub text: &'a str,
     /// Whether a stop string has been found. No text follows it.
     pub stopped: bool,
 }
 
 impl StopFilter {
-    /// A filter for these strings. Empty ones never stop anything.
+    /// Creates a filter for the given stop strings. Empty strings are ignored.
     pub fn new(stops: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let stops = stops.into_iter().map(Into::into).filter(|stop| !stop.is_empty()).collect();
         Self { stops, ..Self::default() }
     }
 
-    /// Takes the next chunk of the reply.
+    /// Filters the next chunk of the reply, buffering any tail that could be the start of a stop
+    /// string.
     pub fn push(&mut self, chunk: &str) -> Filtered<'_> {
         self.buffer.drain(..self.released);
         if !self.stopped {

@@ -1,31 +1,31 @@
-//! Tokens in, whole characters out. A token may end in the middle of a character; those bytes wait
-//! for the next one.
+//! Incremental detokenization. If a token ends in the middle of a character, its last bytes are
+//! buffered until the next token.
 
 use crate::TextModel;
 
 /// Decodes a reply one token at a time.
 ///
-/// The chunks, with [`finish`](Self::finish), join to [`TextModel::decode`] of the same tokens
-/// less the control tokens, except those that set
-/// reasoning apart. Only bytes that can never form a character become U+FFFD.
+/// Concatenating the chunks and the result of [`finish`](Self::finish) gives the same text as
+/// [`TextModel::decode`], except that control tokens other than reasoning markers are omitted. Only
+/// bytes that can never form a character become U+FFFD.
 #[derive(Debug, Clone, Default)]
 pub struct StreamDecoder {
     pending: Vec<u8>,
     chunk: String,
     started: bool,
     shows_control: bool,
-    /// Control tokens that are spelt out even so.
+    /// Control tokens that are decoded even if `shows_control` is false.
     shown: Vec<u32>,
 }
 
 impl StreamDecoder {
-    /// A decoder for a text of its own, such as a chat reply. The space that SentencePiece puts
-    /// before the first word is dropped.
+    /// A decoder for standalone text, such as a chat reply. It drops the space that SentencePiece
+    /// puts before the first word.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// A decoder for text that carries on from a raw prompt, where a leading space is real.
+    /// A decoder for text that continues a raw prompt. It keeps a leading space.
     pub fn continuing() -> Self {
         Self { started: true, ..Self::default() }
     }
@@ -40,7 +40,7 @@ impl StreamDecoder {
         Self { started: true, ..self }
     }
 
-    /// Spells out control tokens instead of hiding them.
+    /// Includes control tokens in the text instead of omitting them.
     #[must_use]
     pub fn with_control_tokens(self) -> Self {
         Self { shows_control: true, ..self }

@@ -1,6 +1,6 @@
-//! Reads from text that may not have arrived in full.
+//! A parser cursor over text that may still be incomplete.
 //!
-//! One reader takes the values of JSON, Python and Gemma, since models mix them up.
+//! One parser accepts JSON, Python and Gemma value syntax, because models mix them up.
 
 use serde_json::{Map, Value};
 
@@ -9,12 +9,12 @@ pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 /// With the message around it, a value must stay within what `serde_json` will read back.
 const MAX_DEPTH: usize = 64;
 
-/// Why there is nothing to read.
+/// Why parsing did not succeed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fault {
-    /// The text ends too soon to tell.
+    /// More text is needed to decide.
     Short,
-    /// It is something else, whatever follows.
+    /// The text does not match, whatever follows.
     Wrong,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Cursor<'a> {
         if self.eat(text)? { Ok(()) } else { Err(Fault::Wrong) }
     }
 
-    /// Takes all up to and with `end`, and returns what came before it.
+    /// Consumes text up to and including `end`, and returns the text before `end`.
     pub(crate) fn until(&mut self, end: &str) -> Reading<&'a str> {
         let (before, rest) = self.0.split_once(end).ok_or(Fault::Short)?;
         self.0 = rest;

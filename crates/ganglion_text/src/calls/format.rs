@@ -1,4 +1,4 @@
-//! Each family's way of writing a call, and how to read it.
+//! The tool call syntax of each model family, and its parser.
 
 use serde_json::{Map, Value};
 
@@ -42,7 +42,7 @@ pub(crate) enum CallFormat {
 }
 
 impl CallFormat {
-    /// Tells the format from what a template mentions.
+    /// Detects the format from the markers that appear in a chat template.
     pub(crate) fn of(mentions: impl Fn(&str) -> bool) -> Self {
         let signs: [(&[&str], Self); 15] = [
             (&["<|channel|>", "<|message|>"], Self::Harmony),
@@ -69,7 +69,7 @@ impl CallFormat {
         matches!(self, Self::DeepSeek | Self::DeepSeekFenced)
     }
 
-    /// What begins a call. The first is the proper one, and the models write the others too.
+    /// The markers that open a call. The first is canonical, but models write the others too.
     pub(crate) fn openers(self) -> &'static [&'static str] {
         match self {
             Self::Hermes | Self::Glm => &["<tool_call>"],
@@ -86,7 +86,7 @@ impl CallFormat {
         }
     }
 
-    /// What may follow a call, and means nothing.
+    /// The markers that may follow a call, which the parser skips.
     pub(crate) fn closers(self) -> &'static [&'static str] {
         match self {
             Self::Hermes | Self::Granite | Self::Xml => &["</tool_call>", "]"],
@@ -101,7 +101,7 @@ impl CallFormat {
         }
     }
 
-    /// All its markup that may be a control token.
+    /// All the format's markers that may be control tokens.
     pub(crate) fn markers(self) -> impl Iterator<Item = &'static str> {
         let inner: &[_] = match self {
             Self::MistralList | Self::Mistral => &["[CALL_ID]", "[ARGS]"],
@@ -153,7 +153,7 @@ impl CallFormat {
         Ok(calls)
     }
 
-    /// Reads a call in JSON that nothing but its tool's name tells from an answer.
+    /// Reads an unmarked JSON call, which counts as a call only if it names one of `tools`.
     pub(crate) fn read_bare(cursor: &mut Cursor, tools: &[Tool]) -> Reading<Call> {
         cursor.eat("[")?;
         // An answer in JSON is held back no further than its first key.
@@ -202,7 +202,7 @@ fn json(cursor: &mut Cursor) -> Reading<Call> {
     let arguments = match call.remove("arguments").or_else(|| call.remove("parameters")) {
         Some(Value::Object(arguments)) => arguments,
         Some(Value::String(text)) => serde_json::from_str(&text).map_err(|_| Fault::Wrong)?,
-        // Any other key may be an argument that is out of place.
+        // Any other key may be a misplaced argument.
         None | Some(Value::Null) if call.keys().all(|key| key == "id" || key == "type") => {
             Map::new()
         }

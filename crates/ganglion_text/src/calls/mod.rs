@@ -1,4 +1,4 @@
-//! Tools, calls of them, and the ways in which model families write a call.
+//! Tool definitions, tool calls, and each model family's call syntax.
 
 mod cursor;
 mod format;
@@ -19,50 +19,51 @@ use crate::hash::hash;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// What the result refers to. A reply's calls get nine letters and digits, which any template
-    /// accepts.
+    /// The id that the tool's result refers to. Generated calls get nine letters and digits, a
+    /// format that every chat template accepts.
     pub id: String,
-    /// Which tool. Unless a grammar held it, the model may have made the name up.
+    /// The tool's name. Unless the call was constrained by a grammar, the model may have invented
+    /// it.
     pub name: String,
-    /// A JSON object.
+    /// The arguments, as a JSON object.
     pub arguments: Value,
 }
 
 impl ToolCall {
-    /// A call, such as one for a history that the model did not write.
+    /// Creates a call, for example to put in a chat history.
     pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: Value) -> Self {
         Self { id: id.into(), name: name.into(), arguments }
     }
 
-    /// As it stands in a message's `tool_calls`.
+    /// The call as an entry of a message's `tool_calls`.
     pub(crate) fn to_json(&self) -> Value {
         let function = json!({"name": self.name, "arguments": self.arguments});
         json!({"id": self.id, "type": "function", "function": function})
     }
 }
 
-/// Whether a reply calls tools.
+/// Whether the model may, must or must not call tools.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ToolChoice {
     /// The model decides.
     #[default]
     Auto,
-    /// It is not told of the tools.
+    /// The tools are left out of the prompt.
     None,
-    /// It calls one or more.
+    /// The model must make one or more calls.
     Required,
-    /// It calls this one, once.
+    /// The model must call the named tool exactly once.
     Named(String),
 }
 
 impl ToolChoice {
-    /// Whether it is the default.
+    /// Whether this is [`Auto`](Self::Auto), the default.
     pub fn is_auto(&self) -> bool {
         *self == Self::Auto
     }
 
-    /// Whether the reply has to be a call.
+    /// Whether the reply must be a tool call.
     pub fn is_forced(&self) -> bool {
         matches!(self, Self::Required | Self::Named(_))
     }
@@ -70,7 +71,7 @@ impl ToolChoice {
 
 const ID_LEN: usize = 9;
 
-/// An id that depends on `words` alone. Mistral's templates take no other shape.
+/// A nine-character id hashed from `words`. Mistral's templates accept no other format.
 pub(crate) fn id_from(words: impl IntoIterator<Item = u64>) -> String {
     const DIGITS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     let base = DIGITS.len() as u64;

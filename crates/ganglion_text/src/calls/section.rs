@@ -1,5 +1,6 @@
-//! `DeepSeek`'s and Kimi's calls. One pair of markers encloses all the calls of a turn, and another
-//! each call, in which a separator comes before the arguments in JSON.
+//! DeepSeek's and Kimi's tool calls. An outer pair of markers encloses all the calls of a turn (the
+//! section), and an inner pair encloses each call. In a call, a separator precedes the JSON
+//! arguments.
 
 use super::format::Call;
 use super::{Cursor, Fault, Reading};

@@ -1,4 +1,4 @@
-//! What a tool's description says about its calls.
+//! The parts of a tool definition that are needed to parse and constrain its calls.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use super::Cursor;
 
-/// How many are looked at through `$ref` and `anyOf`, since a schema may refer to itself.
+/// The maximum number of subschemas visited through `$ref` and `anyOf`, since a schema may be
+/// recursive.
 const MAX_SCHEMAS: usize = 64;
 
 #[derive(Debug)]
@@ -18,7 +19,7 @@ pub(crate) struct Tool {
 }
 
 impl Tool {
-    /// Takes OpenAI's shape, with or without the wrapping `function`.
+    /// Parses a tool definition in OpenAI's format, with or without the `function` wrapper.
     pub(crate) fn of(description: &Value) -> Option<Self> {
         let function = description.get("function").unwrap_or(description);
         Some(Self {

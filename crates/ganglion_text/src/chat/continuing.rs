@@ -1,4 +1,4 @@
-//! Leaving the last message open, for the reply to continue.
+//! `continue_final_message`: leaving the last message open for the reply to continue.
 //!
 //! As in `transformers`, a tag is put where the message ends, and the prompt is cut at that tag.
 
@@ -8,17 +8,20 @@ use super::{Chat, Message, THOUGHT_FIELDS};
 use crate::TextError;
 use crate::template::Quoted;
 
-/// Its space shows whether the template trims the message.
+/// The trailing space reveals whether the template trims the message.
 const TAG: &str = "END_OF_THE_OPEN_MESSAGE ";
 
 impl Chat {
-    /// Sets how the prompt ends from the JSON keys `add_generation_prompt` and
-    /// `continue_final_message`. The second is a boolean, or names the field to continue: `content`,
-    /// or `reasoning_content`, in which case the last message loses its content.
+    /// Sets how the prompt ends, from the JSON keys `add_generation_prompt` and
+    /// `continue_final_message`.
+    ///
+    /// `continue_final_message` is a boolean or the name of the field to continue: `content` or
+    /// `reasoning_content`. With `reasoning_content`, the last message's content is removed.
     ///
     /// # Errors
     ///
-    /// [`TextError::Request`], if both are true or the second is anything else.
+    /// [`TextError::Request`], if both keys are true or `continue_final_message` has any other
+    /// value.
     pub fn set_ending(
         &mut self,
         add_generation_prompt: Option<bool>,
@@ -47,7 +50,7 @@ impl Chat {
     }
 }
 
-/// Tags the end of the last message's text, or of its thought if it has no text.
+/// Tags the end of the last message's text, or of its reasoning if it has no text.
 pub(crate) fn tag_end(messages: &mut [Message]) -> Result<(), TextError> {
     let last = messages.last_mut().ok_or_else(|| refuse("needs a message to continue"))?;
     if last.fields.get("tool_calls").and_then(Value::as_array).is_some_and(|it| !it.is_empty()) {
@@ -68,7 +71,7 @@ pub(crate) fn tag_end(messages: &mut [Message]) -> Result<(), TextError> {
 /// Ends a prompt where [`tag_end`] put its tag.
 pub(crate) fn cut_at_tag(mut prompt: Quoted) -> Result<Quoted, TextError> {
     let at = prompt.text.rfind(TAG.trim_end()).ok_or_else(|| {
-        refuse("cannot be used here: the model's template leaves the last message's end out")
+        refuse("cannot be used here: the chat template omits the end of the last message")
     })?;
     let (before, tag) = prompt.text.split_at(at);
     let len = if tag.starts_with(TAG) { at } else { before.trim_end().len() };

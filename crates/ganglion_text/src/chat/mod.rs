@@ -1,5 +1,5 @@
-//! A conversation as a chat template sees it. Templates read whatever fields they like, so all but
-//! the few that every template shares are kept as JSON.
+//! A conversation as a chat template sees it. Templates may read arbitrary fields, so only the
+//! common fields are typed and the rest are kept as JSON.
 
 mod continuing;
 mod parts;
@@ -20,22 +20,23 @@ use crate::{TextError, ToolCall, file};
 pub struct Chat {
     /// The turns so far.
     pub messages: Vec<Message>,
-    /// JSON schemas of the tools that the model may call.
+    /// Definitions of the tools that the model may call, in the format of OpenAI's API.
     pub tools: Option<Vec<Value>>,
-    /// Whether to open the assistant's turn at the end. True unless said otherwise.
+    /// Whether the prompt ends by opening an assistant turn. Defaults to true.
     pub add_generation_prompt: bool,
-    /// Whether to leave the last message open instead, so that the reply continues it. One without
-    /// content is continued in its thinking. The reply holds only what is new.
+    /// Whether the reply continues the last message instead of starting a new turn. If that message
+    /// has no content, its reasoning is continued. The reply contains only the new text.
     pub continue_final_message: bool,
     /// Further template variables, such as `enable_thinking` or `documents`. In a messages file
     /// these are all the other keys.
     pub variables: Map<String, Value>,
-    /// A fixed time for `strftime_now`, shown in UTC. Without one it gives the local time.
+    /// A fixed time for the template's `strftime_now`, formatted in UTC. `None` uses the current
+    /// local time.
     pub clock: Option<SystemTime>,
 }
 
 impl Chat {
-    /// A chat that waits for the assistant's reply.
+    /// Creates a chat whose prompt ends by opening an assistant turn.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
         Self {
             messages: messages.into_iter().collect(),
@@ -47,12 +48,13 @@ impl Chat {
         }
     }
 
-    /// Reads a messages file, in any encoding that [`decode_text_file`](crate::decode_text_file)
-    /// reads. It holds an object, or only the list of messages.
+    /// Parses a messages file: a JSON list of messages, or an object with a `messages` key. The
+    /// file may be UTF-8, or UTF-16 with a byte-order mark.
     ///
     /// # Errors
     ///
-    /// [`TextError::Encoding`] or [`TextError::NotAChat`].
+    /// [`TextError::Encoding`] for any other encoding, and [`TextError::NotAChat`] if the JSON is
+    /// not a chat.
     pub fn from_json(bytes: &[u8]) -> Result<Self, TextError> {
         let text = file::decode(bytes)?;
         let chat = match text.trim_start().starts_with('[') {
@@ -101,9 +103,9 @@ impl TryFrom<ChatFile> for Chat {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
-    /// Who speaks: `system`, `user`, `assistant`, `tool`, or whatever else the template knows.
+    /// The role: `system`, `user`, `assistant`, `tool`, or any other that the template supports.
     pub role: String,
-    /// A string or a list of parts. A message that only calls tools may have none.
+    /// The content: a string or a list of parts. A message that only calls tools may have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content: Option<Value>,
     /// The other fields, such as `tool_calls`.
@@ -112,34 +114,34 @@ pub struct Message {
 }
 
 impl Message {
-    /// A message of plain text.
+    /// Creates a plain-text message with the given role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: Some(content.into().into()), fields: Map::new() }
     }
 
-    /// Instructions for the model.
+    /// Creates a system message.
     pub fn system(content: impl Into<String>) -> Self {
         Self::new("system", content)
     }
 
-    /// What the user says.
+    /// Creates a user message.
     pub fn user(content: impl Into<String>) -> Self {
         Self::new("user", content)
     }
 
-    /// What the model said.
+    /// Creates an assistant message.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new("assistant", content)
     }
 
-    /// What came of the [`ToolCall`] with this id.
+    /// Creates a message with the result of the [`ToolCall`] whose id is `call_id`.
     pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
         let mut message = Self::new("tool", content);
         message.fields.insert("tool_call_id".into(), call_id.into().into());
         message
     }
 
-    /// Adds what the model thought before it spoke, unless that is nothing.
+    /// Sets the message's reasoning (`reasoning_content`). An empty string changes nothing.
     #[must_use]
     pub fn with_thinking(mut self, thinking: &str) -> Self {
         if !thinking.is_empty() {
@@ -148,7 +150,7 @@ impl Message {
         self
     }
 
-    /// Sets the calls that the model made.
+    /// Sets the message's tool calls. An empty slice removes them.
     #[must_use]
     pub fn with_tool_calls(mut self, calls: &[ToolCall]) -> Self {
         self.set_tool_calls(calls);
@@ -160,17 +162,18 @@ impl Message {
         self.content.as_ref()?.as_str()
     }
 
-    /// What the model thought before it spoke, if the message has that.
+    /// The message's reasoning, if it has a `reasoning_content`, `thinking` or `reasoning` string.
     pub fn thinking(&self) -> Option<&str> {
         THOUGHT_FIELDS.iter().find_map(|&field| self.fields.get(field)?.as_str())
     }
 
-    /// The id of the call that this is the result of.
+    /// For a tool result, the id of the call that it answers.
     pub fn tool_call_id(&self) -> Option<&str> {
         self.fields.get("tool_call_id")?.as_str()
     }
 
-    /// Templates take an empty list for a turn of calls.
+    /// Removes the key if there are no calls, because templates treat even an empty list as a turn
+    /// with calls.
     pub(crate) fn set_tool_calls(&mut self, calls: &[ToolCall]) {
         _ = match calls {
             [] => self.fields.shift_remove("tool_calls"),
@@ -181,12 +184,12 @@ impl Message {
     }
 }
 
-/// A [`Chat`] in the model's own format.
+/// A [`Chat`] rendered with the model's chat template and tokenized.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EncodedChat {
-    /// What the template wrote.
+    /// The rendered prompt.
     pub text: String,
-    /// The prompt.
+    /// The prompt's token ids.
     pub tokens: Vec<u32>,
 }

@@ -33,7 +33,7 @@ impl<'a> Part<'a> {
                 Ok(Self { text: thought_in(part), is_thought: true })
             }
             _ => Err(format!(
-                "it has a part of the type `{kind}`, and only text is read, with no images, audio \
+                "it has a part of the type `{kind}`, but only text is supported: no images, audio \
                  or files"
             )),
         }
@@ -45,7 +45,8 @@ impl<'a> Part<'a> {
     }
 }
 
-/// A thought is a string, an object that holds one, or a list of either. An encrypted one has no text.
+/// Extracts reasoning from a string, an object that holds one, or a list of either. Encrypted
+/// reasoning has no text.
 fn thought_in(value: &Value) -> Cow<'_, str> {
     match value {
         Value::String(text) => text.into(),
@@ -63,16 +64,17 @@ fn joined<'a>(parts: impl Iterator<Item = &'a Part<'a>>) -> String {
 }
 
 impl Message {
-    /// Checks that the content is text: a string, a list of parts of text or thinking, or none.
+    /// Checks that the content is a string, a list of text or reasoning parts, or absent.
     ///
     /// # Errors
     ///
-    /// [`TextError::Request`], which names the part that is something else, such as an image.
+    /// [`TextError::Request`] for any other content, such as an image. The error names the part's
+    /// type.
     pub fn check_content(&self) -> Result<(), TextError> {
         self.parts().map(drop).map_err(|cause| TextError::Request { cause })
     }
 
-    /// What the message says, with its parts of text joined by line ends and without its thinking.
+    /// The message's text parts joined with newlines, without its reasoning.
     pub fn plain_text(&self) -> Cow<'_, str> {
         match self.text() {
             Some(text) => text.into(),
@@ -80,8 +82,9 @@ impl Message {
         }
     }
 
-    /// Makes the content and the reasoning strings, which every template takes. The content stays a
-    /// list if it has more than text, or has thinking and the template `reads_thought_parts`.
+    /// Converts the content and the reasoning to strings, which every template accepts. The content
+    /// stays a list if it has non-text parts, or has reasoning parts and `reads_thought_parts` is
+    /// set.
     pub(crate) fn flatten(&mut self, reads_thought_parts: bool) {
         for name in THOUGHT_FIELDS {
             if let Some(thought) = self.fields.get_mut(name).filter(|it| !it.is_string()) {
@@ -129,7 +132,7 @@ impl Message {
             self.content = Some(parts.iter().map(Part::to_json).collect());
             return;
         }
-        // Only the assistant has a place for thinking.
+        // Only assistant messages have a reasoning field.
         let is_aside = |part: &&Part| part.is_thought && self.role == "assistant";
         let text = joined(parts.iter().filter(|part| !is_aside(part)));
         let thought = joined(parts.iter().filter(is_aside));

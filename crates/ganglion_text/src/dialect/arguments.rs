@@ -7,7 +7,8 @@ use crate::calls::section::{DEEPSEEK, KIMI, KIMI_ID_PREFIX};
 use crate::calls::{CallFormat, GEMMA_QUOTE, Tool, glm};
 use crate::reasoning::{CHANNEL, CONSTRAIN, MESSAGE};
 
-/// The keywords that Gemma's own syntax is held to. A value with any other is written as JSON.
+/// The schema keywords that can be enforced in Gemma's own syntax. A value with any other keyword
+/// is written as JSON.
 const SIMPLE_KEYWORDS: [&str; 9] = [
     "type",
     "enum",
@@ -171,7 +172,8 @@ fn members(
     comma: &str,
     member: impl Fn(&mut Lark, &str, &Value) -> String,
 ) -> String {
-    // From each property on: the list if it is the first to be written, and if it is not.
+    // Two rules for the properties from this one on: `first` if none has been written yet, and
+    // `later` if one has, so that a comma is needed.
     let (mut first, mut later) = (String::from("\"\""), String::new());
     for (key, property) in schema["properties"].as_object().into_iter().flatten().rev() {
         let own = member(lark, key, property);
@@ -186,7 +188,7 @@ fn members(
     first
 }
 
-/// A key and its sign. It is quoted if it would not be read as one word.
+/// A key and its `=` or `:`. The key is quoted if it would not parse as one word.
 fn label(key: &str, sign: char) -> String {
     let is_word =
         !key.is_empty() && key.chars().all(|it| it.is_alphanumeric() || "_-.".contains(it));
@@ -212,7 +214,7 @@ fn value(schema: &Value, tool: &Tool) -> String {
     lark::json(part)
 }
 
-/// The schema of a tool's arguments, which allows no others unless it says so.
+/// The schema of a tool's arguments, with `additionalProperties` defaulting to false.
 fn closed(tool: &Tool) -> Value {
     let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
     let is_composed = ["$ref", "allOf", "anyOf", "oneOf"].iter().any(|&it| schema.contains_key(it));
@@ -223,7 +225,7 @@ fn closed(tool: &Tool) -> Value {
     schema.into()
 }
 
-/// `schema`, with its references right for a root that has been moved to `place`.
+/// `schema`, with each `$ref` adjusted for a root that has been moved to `place`.
 fn moved(schema: &Value, place: &str) -> Value {
     let field = |(key, value): (&String, &Value)| {
         let path = value.as_str().and_then(|it| it.strip_prefix('#')).filter(|_| key == "$ref");

@@ -1,4 +1,4 @@
-//! The memory that a prompt may take on its way to tokens, which follows from the context.
+//! The memory limit for rendering and tokenizing a prompt, which scales with the context length.
 
 use serde_json::{Map, Value};
 
@@ -6,9 +6,10 @@ use crate::template::Quoter;
 use crate::{Message, TextError, TextModel};
 
 const BASE_BYTES: usize = 2 << 20;
-/// A text is held about a dozen times over as it is rendered, and a token stands for about 4 bytes.
+/// Rendering holds about a dozen copies of the text, and a token is about 4 bytes.
 const BYTES_PER_TOKEN: usize = 256;
-/// A chat is copied out of its conversation, to be adapted, to be quoted and for the template.
+/// A chat is copied four times: out of its conversation, for adapting, for marking control tokens,
+/// and for the template.
 const CHAT_COPIES: usize = 4;
 /// What a JSON value takes apart from its text.
 const VALUE_BYTES: usize = 112;
@@ -18,13 +19,15 @@ const TOKENIZING_FACTOR: usize = 16;
 const PIECE_BYTES: usize = 16 << 10;
 
 impl TextModel {
-    /// The memory in which a prompt is rendered and tokenized, or else refused, if
-    /// [`Steering::context`](crate::Steering::context) is this many tokens.
+    /// The maximum memory, in bytes, for rendering and tokenizing a prompt when
+    /// [`Steering::context`](crate::Steering::context) is `context` tokens. A prompt that needs
+    /// more is rejected.
     pub fn prompt_memory(context: usize) -> usize {
         context.saturating_mul(BYTES_PER_TOKEN).saturating_add(BASE_BYTES)
     }
 
-    /// About how many tokens a text has, found in little memory. It is exact for a short text.
+    /// Estimates the number of tokens in `text`, tokenizing it in 16 KiB pieces to bound memory.
+    /// The count is exact if the text fits in one piece.
     ///
     /// # Errors
     ///
@@ -41,8 +44,9 @@ impl TextModel {
         }
     }
 
-    /// Refuses a text that is far too long for `context`, if tokenizing it whole could take more than
-    /// the [`prompt_memory`](Self::prompt_memory).
+    /// Rejects a text that is far too long for `context`, without tokenizing it all at once. A text
+    /// that is small enough to tokenize within [`prompt_memory`](Self::prompt_memory) always
+    /// passes.
     ///
     /// # Errors
     ///
@@ -60,12 +64,13 @@ impl TextModel {
         }
     }
 
-    /// Refuses a chat whose copies would not fit the [`prompt_memory`](Self::prompt_memory). Otherwise
-    /// returns how much of that is left for its template.
+    /// Checks that the working copies of a chat fit in [`prompt_memory`](Self::prompt_memory), and
+    /// returns how many bytes remain for rendering the template.
     ///
     /// # Errors
     ///
-    /// [`TextError::TooLong`] if it has too many tokens as well, and if not [`TextError::OutOfMemory`].
+    /// If they do not fit: [`TextError::TooLong`] if the chat also has more tokens than `context`,
+    /// and otherwise [`TextError::OutOfMemory`].
     pub fn check_chat_size<'a>(
         &self,
         messages: impl Iterator<Item = &'a Message> + Clone,
@@ -78,7 +83,7 @@ impl TextModel {
             bytes += values * VALUE_BYTES + quoter.marked_len(text);
         });
         match Self::prompt_memory(context) {
-            // The template's own count covers its copy.
+            // The template's memory meter counts the last copy.
             memory if bytes <= memory / CHAT_COPIES => Ok(memory - (CHAT_COPIES - 1) * bytes),
             _ => Err(self.explain_size(messages, tools, variables, context)),
         }
@@ -134,7 +139,8 @@ fn visit_fields(fields: &Map<String, Value>, visitor: Visitor) {
     for (key, value) in fields {
         visitor(0, key);
         match value.as_str().filter(|_| key == "arguments") {
-            // These will be parsed, and one of the signs comes before each of their values.
+            // These arguments will be parsed as JSON, in which each value follows one of these
+            // characters.
             Some(json) => visitor(1 + json.matches([',', '[', '{', '(']).count(), json),
             None => visit(value, visitor),
         }

@@ -1,4 +1,4 @@
-//! Tools' descriptions, in the shapes that templates can write out.
+//! Rewrites tool definitions into forms that a template can render.
 
 use serde_json::{Map, Value, json};
 
@@ -20,7 +20,8 @@ pub(super) fn complete(tool: &mut Value, format: CallFormat) {
     }
 }
 
-/// Makes each of `tools` plainer until the template `takes` it. Returns whether it now takes them all.
+/// Simplifies each of `tools` until `takes` reports that the template accepts it. Returns whether
+/// all are accepted.
 pub(super) fn simplify(tools: &mut [Value], mut takes: impl FnMut(&Value) -> bool) -> bool {
     tools.iter_mut().all(|tool| {
         let changes = [|_: &mut _| {}, fill_in, schema_as_text];
@@ -40,7 +41,7 @@ fn wrap(tool: &mut Value) {
     }
 }
 
-/// Adds the fields that templates take for granted, and makes strings of what they join to strings.
+/// Adds the fields that templates assume, and converts to strings the values that they concatenate.
 fn fill_in(function: &mut Map<String, Value>) {
     make_text(function.entry("description").or_insert("".into()));
     let schema = function.entry("parameters").or_insert(json!({"type": "object"}));
@@ -67,7 +68,7 @@ fn annotations_as_text(schema: &mut Value) {
     }
 }
 
-/// Leaves the template no schema to take apart. The model reads it in the description.
+/// Moves the schema into the description, so that the template does not have to traverse it.
 fn schema_as_text(function: &mut Map<String, Value>) {
     let schema = function.shift_remove("parameters").unwrap_or_default();
     fill_in(function);

@@ -1,7 +1,8 @@
-//! Finding the least change to a chat with which its template writes all of it.
+//! Finds the smallest change to a chat that makes its template render all of it.
 //!
-//! A template may refuse a history, or pass over a part of it without a word. To see the second, the
-//! template is also given an outline of the chat, in which each text and each call's name is a number.
+//! A template may reject a history, or silently drop part of it. To detect dropped parts, the
+//! template also renders an outline of the chat, in which each text and each call's name is
+//! replaced by a numbered label.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -28,7 +29,8 @@ pub(super) struct Fitting<'a> {
 }
 
 impl Fitting<'_> {
-    /// Renders the chat with the first repairs that lose nothing, or else with those that lose least.
+    /// Renders the chat with the first set of repairs that loses nothing, or else with the set that
+    /// loses least.
     pub(super) fn render(mut self) -> Result<Quoted, TextError> {
         let (outline, labels) = outline(history::adapt(self.original, self.model.dialect())?);
         let is_lone_question = matches!(&outline[..], [only] if only.role == "user");
@@ -81,8 +83,8 @@ impl Fitting<'_> {
         if self.original.continue_final_message { chat::cut_at_tag(prompt) } else { Ok(prompt) }
     }
 
-    /// How many of an outline's `labels` the template leaves out. If it leaves out the tools or fails,
-    /// that is worse than all of them.
+    /// How many of an outline's `labels` the template omits. Returns `labels + 1` if it omits the
+    /// tools or fails.
     fn count_lost(&mut self, outline: Vec<Message>, labels: usize) -> usize {
         let Ok(Quoted { text, .. }) = self.render_messages(outline) else { return labels + 1 };
         let numbers =
@@ -90,7 +92,7 @@ impl Fitting<'_> {
         labels - numbers.filter(|&number: &usize| number < labels).collect::<BTreeSet<_>>().len()
     }
 
-    /// Makes the tools plainer if the template fails on them. Returns whether that has helped.
+    /// Simplifies the tools if the template fails on them. Returns whether that fixed the failure.
     fn simplify_tools(&mut self) -> bool {
         let question = || vec![Message::user("Hello")];
         if self.chat.tools.is_none() || self.render_messages(question()).is_ok() {
@@ -110,20 +112,20 @@ impl Fitting<'_> {
         self.chat.messages = messages;
         let (chat, dialect) = (&self.chat, self.model.dialect());
         let tools = chat.tools.iter().flatten().filter_map(Tool::of);
-        // JSON may spell any other name in its own way.
+        // Other characters may be escaped in JSON, so such names cannot be searched for.
         let is_plain = |it: char| it.is_ascii_alphanumeric() || "_-.".contains(it);
         let name = tools.map(|tool| tool.name).find(|name| name.chars().all(is_plain));
         let render = |place| {
             let amend = |context: &mut Map<_, _>| spelling::amend(context, dialect, place);
             let quoted = self.model.render_checked(chat, &amend, self.memory)?;
             if name.as_ref().is_some_and(|name| !quoted.text.contains(name)) {
-                let reason = "it leaves the tools out of the prompt; send none".into();
+                let reason = "it leaves the tools out of the prompt; remove the tools".into();
                 return Err(TextError::ChatRejected { reason });
             }
             Ok(quoted)
         };
         let rendered = match render(Place::System) {
-            // Some templates refuse a system message, and some pass over it.
+            // Some templates reject a system message, and some ignore it.
             Err(_) if !dialect.writes_tools && chat.tools.is_some() => render(Place::User),
             rendered => rendered,
         };
@@ -145,9 +147,9 @@ fn outline(mut messages: Vec<Message>) -> (Vec<Message>, usize) {
         for call in calls.into_iter().flatten() {
             call["function"] = json!({"name": label(), "arguments": {}});
         }
-        // A tool's name in the prompt is to be a sign of its description alone.
+        // A tool's name must appear in the prompt only if its definition was rendered.
         message.fields.get_mut("name").into_iter().for_each(|name| *name = "_".into());
-        // Templates drop old thinking on purpose.
+        // Templates drop earlier reasoning on purpose.
         message.fields.retain(|name, _| !chat::THOUGHT_FIELDS.contains(&name.as_str()));
     }
     (messages, count)

@@ -1,4 +1,4 @@
-//! The grammar of a whole reply: a thought, and then calls or an answer.
+//! The grammar of a whole reply: optional reasoning, then tool calls or an answer.
 
 use super::arguments;
 use super::lark::{ANY, GAP, Lark, either, literal};
@@ -8,13 +8,16 @@ use crate::reasoning::{CHANNEL, CONSTRAIN, MESSAGE, MESSAGE_END, START};
 use crate::{Grammar, GrammarError, ReplyParser, TextModel, ToolChoice};
 
 impl TextModel {
-    /// The grammar of the reply that `parser` is to read, if it needs one: to force a call, to hold
-    /// a `strict` tool's calls to its schema, or to keep the answer to the request's `own`. The
-    /// model can still think first.
+    /// Builds the grammar for the reply that `parser` will read, or returns `None` if the reply is
+    /// unconstrained.
+    ///
+    /// A grammar is needed to force a tool call, to constrain a `strict` tool's calls to its
+    /// schema, or to constrain the answer to `own`, the request's grammar. The model may still
+    /// reason first.
     ///
     /// # Errors
     ///
-    /// If the grammar would be too long.
+    /// If the combined grammar exceeds [`Grammar::MAX_BYTES`].
     pub fn reply_grammar(
         &self,
         parser: &mut ReplyParser,
@@ -89,7 +92,7 @@ impl Frame<'_> {
         format!("{channel} \"final\" (\" \" {constrain} \"json\")? {message} {answer}")
     }
 
-    /// A terminal for free text in which the parser will find neither a thought nor a call.
+    /// A terminal for free text that contains no reasoning or tool call marker.
     fn prose(&mut self) -> String {
         let syntax = &self.parser.syntax;
         let openers = syntax.format.map_or(&[][..], CallFormat::openers).iter();

@@ -1,4 +1,4 @@
-//! From messages as OpenAI's clients send them to the shape that a template reads.
+//! Converts messages from the forms that OpenAI clients send to the form that a template reads.
 
 use std::collections::VecDeque;
 
@@ -34,7 +34,7 @@ pub(super) fn has_calls(message: &Message) -> bool {
     message.fields.contains_key("tool_calls")
 }
 
-/// Gives what a message says beside its calls a turn of its own.
+/// Moves the text of a message that also has tool calls into a separate, earlier turn.
 pub(super) fn text_before_calls(mut message: Message) -> impl Iterator<Item = Message> {
     let text = (has_calls(&message) && !message.is_blank())
         .then(|| Message { content: message.content.replace("".into()), ..Message::assistant("") });
@@ -54,7 +54,8 @@ fn replace_function_calling(message: &mut Message) {
     }
 }
 
-/// Templates have room for one opening message of instructions.
+/// Merges leading system and developer messages, because templates expect only one, and renames
+/// `developer` if the template lacks that role.
 fn adapt_developer(messages: &mut Vec<Message>, dialect: &Dialect) {
     let lead = &messages[..messages.iter().take_while(|message| instructs(message)).count()];
     if lead.len() > 1
@@ -166,8 +167,8 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     turns
 }
 
-/// gpt-oss's template takes the text before a call for thinking, which it leaves out once an answer
-/// has followed. So there the text gets a turn of its own.
+/// gpt-oss's template treats text before a call as reasoning, and drops it once an answer has
+/// followed. Such text is therefore moved to its own turn.
 pub(super) fn place_text_for_harmony(mut messages: Vec<Message>) -> Vec<Message> {
     let answers = |message: &Message| message.role == "assistant" && !has_calls(message);
     let answered = messages.iter().rposition(answers).unwrap_or(0);
@@ -175,7 +176,8 @@ pub(super) fn place_text_for_harmony(mut messages: Vec<Message>) -> Vec<Message>
     messages.into_iter().flat_map(text_before_calls).collect()
 }
 
-/// The template refuses a turn of calls that has both text and thinking.
+/// Merges text into the reasoning, because gpt-oss's template rejects a turn with calls that has
+/// both.
 fn think_aloud(message: &mut Message) {
     if !has_calls(message) || message.text().is_none_or(str::is_empty) {
         return;

@@ -8,7 +8,7 @@ use crate::TextModel;
 
 /// Any text, as a terminal.
 pub(super) const ANY: &str = "/(?s:.*)/";
-/// Room for a line break or two, and none to ramble in.
+/// Optional whitespace, bounded so that the model cannot generate it endlessly.
 pub(super) const GAP: &str = r"/[ \n]{1,4}/?";
 
 pub(super) struct Lark<'a> {
@@ -37,7 +37,7 @@ impl<'a> Lark<'a> {
         self.token(marker).unwrap_or_else(|| literal(marker))
     }
 
-    /// What the terminals `text` match, as far as the first `marker` and with it.
+    /// A rule that matches the terminals `text` up to and including the first `marker`.
     pub(super) fn until(&mut self, text: &str, marker: &str) -> String {
         match self.token(marker) {
             Some(token) => format!("{} {token}", self.terminal(text)),
@@ -62,7 +62,7 @@ impl<'a> Lark<'a> {
     }
 }
 
-/// Lark's strings are JSON's, but for a raw DEL.
+/// Lark strings use JSON's syntax, except that DEL must be escaped.
 pub(super) fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7F', "\\u007F")
 }
@@ -71,8 +71,8 @@ pub(super) fn either(choices: impl IntoIterator<Item = String>) -> String {
     format!("({})", Vec::from_iter(choices).join(" | "))
 }
 
-/// JSON that `schema` validates, as far as a grammar can see to that. A strict tool's call is
-/// checked as a whole once it has been read.
+/// JSON that matches `schema`, as far as a grammar can enforce it. A strict tool's call is
+/// validated in full after parsing.
 pub(super) fn json(mut schema: Value) -> String {
     drop_prose(&mut schema);
     if let Value::Object(fields) = &mut schema {
@@ -81,7 +81,8 @@ pub(super) fn json(mut schema: Value) -> String {
     format!("%json {schema}")
 }
 
-/// Descriptions are most of a tool, and would count against the length of its grammar.
+/// Removes titles and descriptions, which make up most of a tool and would count against the
+/// grammar's size limit.
 fn drop_prose(schema: &mut Value) {
     match schema {
         Value::Object(fields) => fields.retain(|name, value| {

@@ -1,7 +1,7 @@
-//! Asking a model for a reply in its own dialect.
+//! Adapts a request to a model's chat format, called its dialect here.
 //!
-//! Callers write chats as OpenAI's clients do, and templates differ in what they make of that. What
-//! a template needs is told from its source, by what it mentions.
+//! Callers write chats in the format of OpenAI's API, and templates differ in how much of it they
+//! support. A template's needs are detected by searching its source for markers and variable names.
 
 mod arguments;
 mod budget;
@@ -25,15 +25,15 @@ use crate::template::Template;
 use crate::tokenizer::Vocabulary;
 use crate::{Chat, EncodedChat, TextError, TextModel};
 
-/// Ends a prompt in Harmony that the model is to answer without thinking.
+/// Appended to a Harmony prompt to make the model answer without reasoning.
 const EMPTY_ANALYSIS: &str = "<|channel|>analysis<|message|><|end|><|start|>assistant";
 
-/// What is particular to one model's chats.
+/// The conventions of one model's chat template.
 #[derive(Debug)]
 pub(crate) struct Dialect {
     format: CallFormat,
     brackets: Option<Brackets>,
-    /// Whether the template tells the model of its tools.
+    /// Whether the template renders the tool definitions.
     writes_tools: bool,
     /// Whether it writes a message's `tool_calls`.
     writes_calls: bool,
@@ -41,14 +41,15 @@ pub(crate) struct Dialect {
     nests_results: bool,
     /// Whether it joins a call's arguments to a string, as `DeepSeek`'s own do.
     wants_arguments_as_text: bool,
-    /// Whether it takes any content but null for a turn of text, as `DeepSeek`'s first ones do.
+    /// Whether it treats any message with non-null content as a text turn, as DeepSeek's first
+    /// templates do.
     wants_null_beside_calls: bool,
-    /// Whether thinking is switched off by `/no_think` in the system message.
+    /// Whether reasoning is turned off by `/no_think` in the system message.
     has_switch_in_text: bool,
     knows_developer: bool,
     /// Whether it writes a content part of the type `thinking`, as Ministral 3's does.
     reads_thought_parts: bool,
-    /// The variable that switches thinking.
+    /// The template variable that turns reasoning on or off.
     switch: &'static str,
     /// The values of `reasoning_effort` that it names.
     efforts: Vec<&'static str>,
@@ -78,7 +79,7 @@ impl Dialect {
         }
     }
 
-    /// The tokens that end a reply by opening what follows it: its results, or the user's turn.
+    /// Tokens that end a reply because they open the next turn: a tool result or a user message.
     pub(crate) fn end_tokens(&self, vocabulary: &Vocabulary) -> Vec<u32> {
         let texts: &[_] = match self.format {
             CallFormat::Gemma => &["<|tool_response>"],
@@ -90,15 +91,16 @@ impl Dialect {
 }
 
 impl TextModel {
-    /// The prompt that asks for a reply to `chat`, which may be in the shape of OpenAI's API.
+    /// Renders and tokenizes the prompt for a reply to `chat`, which may be in the format of
+    /// OpenAI's API.
     ///
-    /// Unlike [`encode_chat`](Self::encode_chat), it adapts the chat to the template, and itself
-    /// writes the tools and calls that the template would pass over.
+    /// Unlike [`encode_chat`](Self::encode_chat), this always adapts the chat to the template, and
+    /// writes out any tools and calls that the template would ignore.
     ///
     /// # Errors
     ///
-    /// As `encode_chat`. Also if `steering` names an unknown effort or tool, the tools would not
-    /// reach the model, or the chat is too large for the context that `steering` gives.
+    /// As `encode_chat`. Also if `steering` names an unknown reasoning effort or tool, the tools
+    /// cannot be put in the prompt, or the chat is too large for [`Steering::context`].
     pub fn encode_request(
         &self,
         chat: &Chat,

@@ -1,5 +1,5 @@
-//! Changes to the order and roles of a history, for a template that refuses it or leaves a part of
-//! it out. None of them drops anything that was said.
+//! Changes to the order and roles of a history, for a template that rejects it or omits part of it.
+//! No repair drops any text.
 
 use serde_json::Value;
 
@@ -7,21 +7,22 @@ use super::history::{has_calls, instructs, text_before_calls};
 use super::spelling::hermes_call;
 use crate::Message;
 
-/// Stands in for a turn that a template insists on. Some refuse an empty one.
+/// The text of a turn that is inserted only because the template requires one. Some templates
+/// reject an empty turn.
 const USER_FILLER: &str = "...";
 const ASSISTANT_FILLER: &str = "Understood.";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Repair {
-    /// Instructions that open the chat become one message, and later ones part of the user's turn.
+    /// Merges leading system messages into one, and later ones into a user turn.
     FoldInstructions,
-    /// The opening instructions become the user's too.
+    /// Turns the leading system message into a user turn too.
     InstructionsAsUser,
     /// Calls become part of their message's text, and so their results become the user's turns.
     CallsAsText,
     /// The user and the assistant take turns, and each result follows its call.
     Alternate,
-    /// What a message says beside its calls gets a turn of its own.
+    /// Moves text that accompanies calls into its own turn.
     TextBeforeCalls,
 }
 
@@ -85,8 +86,8 @@ fn calls_as_text(message: &mut Message) {
     }
 }
 
-/// Makes one turn of each run of a role. A reply that says nothing is left out, and a result that
-/// does not follow its call becomes the user's.
+/// Merges consecutive turns with the same role. Drops empty assistant turns, and turns a result
+/// that does not follow its call into a user turn.
 fn join_runs(messages: Vec<Message>, is_open: bool) -> Vec<Message> {
     let (mut turns, mut awaited) = (Vec::<Message>::new(), Vec::new());
     let count = messages.len();
@@ -112,8 +113,8 @@ fn join_runs(messages: Vec<Message>, is_open: bool) -> Vec<Message> {
     turns
 }
 
-/// Adds the turns without which a question and an answer would not alternate. Calls and results come
-/// between the two, and count as neither.
+/// Inserts filler turns so that user and assistant alternate. Calls and results come between the
+/// two and count as neither.
 fn fill_gaps(messages: Vec<Message>) -> Vec<Message> {
     let (mut turns, mut awaits_answer) = (Vec::new(), false);
     for mut message in messages {
@@ -122,7 +123,7 @@ fn fill_gaps(messages: Vec<Message>) -> Vec<Message> {
             if message.is_blank() {
                 message = user_filler(turns.len());
             }
-            // Qwen's templates take such a turn for a result, and need a question.
+            // Qwen's templates mistake such a turn for a tool result, and require a real user turn.
             if message.text().is_some_and(|text| text.trim_end().ends_with("</tool_response>")) {
                 message.append(USER_FILLER.into());
             }
@@ -139,7 +140,8 @@ fn fill_gaps(messages: Vec<Message>) -> Vec<Message> {
     turns
 }
 
-/// Mistral's templates list the tools before each turn that equals the user's last, so no two are equal.
+/// A filler user turn, made unique by `index`, because Mistral's templates list the tools before
+/// every turn that equals the last user turn.
 fn user_filler(index: usize) -> Message {
     let mut filler = Message::user(USER_FILLER);
     filler.fields.insert("index".into(), index.into());

@@ -1,4 +1,4 @@
-//! Setting up the parser of a reply, from where its prompt ends.
+//! Sets up a reply's parser according to how its prompt ends.
 
 use serde_json::Value;
 
@@ -10,8 +10,8 @@ use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END};
 use crate::{Chat, ReplyParser, Steering, TextModel, ToolChoice};
 
 impl TextModel {
-    /// A parser for the reply to a `prompt` from [`encode_request`](Self::encode_request). The ids
-    /// of its calls follow from the prompt and `salt`.
+    /// Creates a parser for the reply to a `prompt` from [`encode_request`](Self::encode_request).
+    /// Tool call ids are derived from the prompt and `salt`.
     pub fn reply_parser(
         &self,
         prompt: &[u32],
@@ -51,22 +51,23 @@ impl TextModel {
         ReplyParser::new(syntax, state)
     }
 
-    /// The markup between a prompt that asks for no thinking and the first word of the answer.
+    /// The markup tokens between a prompt with reasoning turned off and the first word of the
+    /// answer. Empty except for gpt-oss's Harmony format.
     pub fn answer_opening(&self) -> Vec<u32> {
         let is_harmony = self.dialect().format == CallFormat::Harmony;
         let markup = if is_harmony { format!("{CHANNEL}final{MESSAGE}") } else { String::new() };
         self.parts.tokenizer.encode(&markup, &[]).unwrap_or_default()
     }
 
-    /// Has the `parser` of the reply to `chat` carry on from its last message, if the chat leaves
-    /// that open in its `prompt`.
+    /// Sets `parser` to continue from the last message of `chat`, which was encoded as `prompt`.
+    /// Does nothing unless [`Chat::continue_final_message`] is set.
     pub fn resume_reply(&self, parser: &mut ReplyParser, chat: &Chat, prompt: &[u32]) {
         let Some(last) = chat.messages.last().filter(|_| chat.continue_final_message) else {
             return;
         };
         let (text, tail) = (last.plain_text(), self.last_turn(prompt));
         let text = text.trim_start();
-        // An answer that only mentions the opening bracket is not a thought.
+        // An answer that merely mentions the opening marker is not reasoning.
         let thought =
             self.open_thought(prompt).filter(|it| text.is_empty() || text.starts_with(it.open));
         let (state, so_far) = match (tail.rsplit_once(MESSAGE), thought) {
@@ -87,7 +88,7 @@ impl TextModel {
         parser.resume(state, !so_far.trim().is_empty());
     }
 
-    /// The brackets of a thought that `prompt` leaves open.
+    /// The reasoning markers, if `prompt` ends inside a reasoning block.
     pub(super) fn open_thought(&self, prompt: &[u32]) -> Option<Brackets> {
         let brackets = self.dialect().brackets?;
         let tail = self.last_turn(prompt);

@@ -1,7 +1,7 @@
-//! Writes out the tools, calls and results that a template would pass over.
+//! Writes out the tools, calls and results that a template would ignore.
 //!
-//! This works on what the template is about to be given, in which the chat's own text has already
-//! been quoted. So only the markup that is added here can become a control token.
+//! This edits the template's variables after control tokens in the chat's own text have been marked
+//! as plain text. Only the markup that is added here can therefore become a control token.
 
 use serde_json::{Map, Value, json};
 

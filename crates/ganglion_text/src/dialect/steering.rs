@@ -1,4 +1,4 @@
-//! What a request says about thinking and tools, in the terms of one template.
+//! Translates a request's reasoning and tool settings into template variables.
 
 use serde_json::Value;
 
@@ -6,32 +6,36 @@ use super::Dialect;
 use crate::calls::Tool;
 use crate::{Chat, TextError, ToolChoice};
 
-/// OpenAI's, from least to most.
+/// OpenAI's reasoning effort levels, in increasing order.
 pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// For a template that names only its default, as gpt-oss's does.
 const USUAL_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 
-/// How a reply is to think and call tools, and the room that it has. A chat's own variables win over it.
+/// A request's reasoning and tool settings, and its context length.
+///
+/// [`Chat::variables`] override `thinking` and `effort`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Steering {
-    /// Whether to think first. `None` leaves that to the effort, and then to the template.
+    /// Whether the model reasons before it answers. `None` defers to `effort`, and then to the
+    /// template's default.
     pub thinking: Option<bool>,
-    /// Rules thinking out, whatever any other setting or variable says.
+    /// Turns reasoning off, overriding every other setting and variable.
     pub never_thinks: bool,
-    /// How long: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
+    /// The reasoning effort: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
     pub effort: Option<String>,
-    /// Whether to call tools.
+    /// Whether the model may, must or must not call tools.
     pub tool_choice: ToolChoice,
     /// Whether the reply ends with its first call.
     pub one_call: bool,
-    /// The tokens of context that the prompt has to fit. If it is known, the prompt is made or refused
-    /// within its [`prompt_memory`](crate::TextModel::prompt_memory).
+    /// The context length that the prompt must fit, in tokens. If set, encoding the prompt is
+    /// limited to [`prompt_memory`](crate::TextModel::prompt_memory) bytes.
     pub context: Option<usize>,
 }
 
 impl Steering {
-    /// Sets the chat's tools and variables, and returns whether the model is to think.
+    /// Sets the chat's tools and variables. Returns whether reasoning is on, or `None` if that is
+    /// left to the template.
     pub(super) fn apply(
         &self,
         chat: &mut Chat,

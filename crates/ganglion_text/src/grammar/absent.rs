@@ -1,5 +1,5 @@
-//! Without the feature `grammar` no matcher can be made. These stand in for the real types, so that
-//! no other crate has to ask which build it is in.
+//! Stubs for builds without the `grammar` feature, so that other crates need no `cfg`. Creating a
+//! matcher always fails.
 
 #![expect(missing_docs, reason = "the real types have them")]
 

@@ -11,14 +11,14 @@ use llguidance::{
 
 use super::{GrammarError, index, schema::IntegerLexemes};
 
-/// The most states that a reply's lexer may come to have.
+/// The maximum number of states in a reply's lexer.
 pub(super) const LEXER_STATES: usize = 50_000;
 /// The lexer's fuel from the start of one mask to that of the next.
 pub(super) const STEP_FUEL: usize = 200_000;
 
 /// What even the smallest grammar takes to build.
 pub(super) const FIXED_BYTES: usize = 256 << 10;
-/// The most work on a lexer before the first token.
+/// The maximum lexer fuel before the first token.
 pub(super) const MAX_FUEL: u64 = 500_000;
 
 pub(super) struct Built {
@@ -53,7 +53,7 @@ pub(super) fn build(
             .to_internal(Some(tokens.clone()), limits.clone())
             .map_err(refusal)?;
     if lexemes.has_stop {
-        return Err(GrammarError::invalid("`stop=` would take text back; write `suffix=`"));
+        return Err(GrammarError::invalid("`stop=` cannot be streamed; use `suffix=`"));
     }
     integers.install(&mut lexemes)?;
     let symbols = rules.num_symbols();
@@ -64,7 +64,7 @@ pub(super) fn build(
     Ok(Built { fuel: parser.lexer_stats().total_fuel_spent as u64, parser, symbols })
 }
 
-/// `llguidance`'s errors differ only in their words.
+/// Classifies an `llguidance` error by its text, since the errors have no types.
 fn refusal(cause: impl Display) -> GrammarError {
     let cause = cause.to_string();
     if ["initial lexer configuration", "fuel exhausted"].iter().any(|it| cause.contains(it)) {

@@ -1,4 +1,4 @@
-//! Holds the values in a reply to what their grammar could not enforce.
+//! Validates the values in a reply against the schema keywords that the grammar could not enforce.
 //!
 //! The parser captures the text that each schema has matched, wherever in a grammar that is. A
 //! tool's arguments need not be JSON, so they are checked once the call has been read.
@@ -28,8 +28,8 @@ impl Checks {
         self.tools.push((name.to_owned(), validator));
     }
 
-    /// The name under which to capture what a schema matches. If any is checked then all are
-    /// captured, since text that breaks one may be there for another.
+    /// The capture name for a schema's text. If any schema has a validator then all are captured,
+    /// because text that violates one schema may be a valid match of another.
     pub fn capture(&self, schema: usize) -> Option<String> {
         self.has_validator.then(|| format!("{CAPTURE}{schema}"))
     }
@@ -64,6 +64,6 @@ impl Checks {
 fn check(validator: &Option<Validator>, text: &[u8]) -> Result<(), String> {
     let Some(validator) = validator else { return Ok(()) };
     let value: Value =
-        serde_json::from_slice(text).map_err(|cause| format!("it cannot be read: {cause}"))?;
+        serde_json::from_slice(text).map_err(|cause| format!("it is not valid JSON: {cause}"))?;
     validator.check(&value)
 }

@@ -1,4 +1,4 @@
-//! From source to a parser, within a bound on memory.
+//! Compiles grammar source to a parser, within a memory limit.
 
 use std::thread;
 
@@ -46,9 +46,9 @@ pub(super) fn compile(
             .name("ganglion grammar".into())
             .stack_size(LEAST_STACK + levels * ADDRESSES_PER_LEVEL)
             .spawn_scoped(scope, || compiler.run(grammar, tools))
-            .map_err(|it| GrammarError::invalid(format_args!("no thread can compile it: {it}")))?
+            .map_err(|it| GrammarError::invalid(format_args!("no compiler thread started: {it}")))?
             .join()
-            .map_err(|_| GrammarError::invalid("the grammar compiler failed on it"))?
+            .map_err(|_| GrammarError::invalid("the grammar compiler panicked"))?
     })
 }
 
@@ -110,7 +110,8 @@ impl Compiler<'_> {
             self.checks.add_tool(&tool.name, validator.map_err(|it| it.in_tool(&tool.name))?);
         }
 
-        // Less fuel can only make it fail, so whatever does compile is the same.
+        // Less fuel can only cause a failure, so a grammar that compiles is the same at any memory
+        // limit.
         let fuel = MAX_FUEL.min((self.meter.left() / BYTES_PER_FUEL) as u64);
         let vocabulary = self.text.map_or(ANY_VOCABULARY, TextModel::vocab_len);
         match build(grammars, &self.schemas.integers, vocabulary, fuel) {
@@ -159,7 +160,7 @@ impl Compiler<'_> {
         match self.levels {
             ..=MAX_LEVELS => Ok(()),
             levels => Err(GrammarError::invalid(format_args!(
-                "it has {levels} lines and opening brackets, and the most is {MAX_LEVELS}"
+                "it has {levels} lines and opening brackets, and the maximum is {MAX_LEVELS}"
             ))),
         }
     }

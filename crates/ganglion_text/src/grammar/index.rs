@@ -1,8 +1,9 @@
-//! The vocabulary as tries of bytes, so that one refused byte rules out all the tokens below it.
+//! The vocabulary as byte tries, so that rejecting one byte rejects every token with that prefix.
 //!
-//! Inside a string nearly every token is allowed, and a walk would visit every node. So tokens of
-//! plain characters are set apart in slices. When the lexer can prove that it takes whatever a
-//! slice's pattern matches, the slice is allowed whole.
+//! Inside a JSON string nearly every token is allowed, so a trie walk would visit every node.
+//! Tokens of plain characters are therefore grouped into slices, each described by a pattern. If
+//! the lexer can prove that it accepts everything a pattern matches, the whole slice is allowed
+//! without a walk.
 
 use std::{fmt, ops::Range};
 
@@ -31,18 +32,19 @@ pub(super) fn patterns() -> Vec<String> {
     bounded.chain([format!("{PLAIN}+")]).collect()
 }
 
-/// A model's tokens, arranged for [`Matcher`](super::Matcher)s. One serves them all.
+/// An index of a model's vocabulary for computing token masks. All of the model's
+/// [`Matcher`](super::Matcher)s share one index.
 pub struct TokenIndex {
     /// A trie for each slice, and one for all other text.
     tries: Vec<Vec<Node>>,
     slices: Vec<SimpleVob>,
-    /// The ids that stand for nothing.
+    /// The ids that have no token.
     pub(super) unused: SimpleVob,
     pub(super) ends: Vec<u32>,
     blank: TokTrie,
 }
 
-/// Nodes lie in the order of a walk: each before its children.
+/// A trie node. Nodes are stored in pre-order.
 struct Node {
     /// The token that ends here, or [`NO_TOKEN`].
     token: u32,
@@ -61,7 +63,7 @@ struct Word {
 }
 
 impl TokenIndex {
-    /// Indexes the tokens of `text`.
+    /// Builds the index of a model's vocabulary.
     pub fn new(text: &TextModel) -> Self {
         let blank = blank_trie(text.vocab_len());
         let mut slices = vec![blank.alloc_token_set(); SLICES];
@@ -73,7 +75,8 @@ impl TokenIndex {
             unused.set(token as usize, kind == Kind::Unused);
             text.append_token_bytes(token, &mut arena);
             let bytes = &arena[start..];
-            // No UTF-8 has the marker, with which the parser spells a token that a grammar names.
+            // The parser uses this marker byte for tokens that a grammar names. It never occurs in
+            // UTF-8.
             let fits = (1..=u16::MAX.into()).contains(&bytes.len())
                 && !bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER);
             if fits && kind != Kind::Control && !text.is_end(token) {
@@ -94,14 +97,14 @@ impl TokenIndex {
         Self { tries, slices, unused, ends, blank }
     }
 
-    /// The most that [`new`](Self::new) takes at any time.
+    /// The peak memory, in bytes, that [`new`](Self::new) uses.
     pub fn peak_bytes(text: &TextModel) -> usize {
         let per_byte = 1 + size_of::<Node>();
         let per_token = 1 + size_of::<Word>();
         FIXED_BYTES + text.vocabulary().text_bytes() * per_byte + text.vocab_len() * per_token
     }
 
-    /// An upper estimate of what it holds.
+    /// An upper estimate of the index's heap memory, in bytes.
     pub fn heap_bytes(&self) -> usize {
         let nodes: usize = self.tries.iter().map(|trie| size_of_val(&**trie)).sum();
         FIXED_BYTES + nodes + (SLICES + 1) * size_of_val(self.unused.as_slice())

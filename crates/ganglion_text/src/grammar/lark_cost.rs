@@ -1,7 +1,8 @@
-//! What `llguidance` takes to compile Lark, from the source alone.
+//! Estimates, from the source alone, the memory that `llguidance` needs to compile a Lark grammar.
 //!
-//! Most of it grows with the source. But a terminal is copied into each terminal that names it, so
-//! a few lines can double their way to gigabytes, and the stack grows with chains of names.
+//! Most of the memory is linear in the source. However, a terminal is copied into each terminal
+//! that refers to it, so a few lines can expand exponentially to gigabytes. The stack grows with
+//! chains of references.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,4 @@
-//! How far one reply has got through its grammar.
+//! Tracks one reply's position in its grammar.
 
 use std::{
     fmt::{self, Display},
@@ -30,10 +30,10 @@ const BYTES_PER_ROW: usize = 320;
 const BYTES_PER_ITEM: usize = 32;
 const BYTES_PER_TEXT_BYTE: usize = 48;
 
-/// A [`Grammar`] compiled for a model, and the text that it has matched.
+/// A [`Grammar`] compiled for a model, with the parser state of one reply.
 ///
-/// What it allows depends on nothing but the grammar and the tokens so far. After an error it is
-/// of no more use.
+/// The allowed tokens depend only on the grammar and the tokens so far. Do not use a matcher after
+/// it has returned an error.
 pub struct Matcher {
     parser: Parser,
     checks: Arc<Checks>,
@@ -42,17 +42,17 @@ pub struct Matcher {
     parser_bytes: usize,
     /// The size of the automaton, which is built as it is walked.
     lexer_bytes: usize,
-    /// Whether its last mask took it halfway to any of its limits.
+    /// Whether computing the last mask used more than half of any limit.
     is_strained: bool,
 }
 
 impl Matcher {
-    /// Compiles `grammar`. That takes no [`TokenIndex`].
+    /// Compiles `grammar` for a model. Compiling does not need a [`TokenIndex`].
     ///
     /// # Errors
     ///
-    /// If it is malformed, unsupported, unsatisfiable or too large, or names a token that `text`
-    /// lacks.
+    /// If the grammar is malformed, unsupported, unsatisfiable or too large, or names a token that
+    /// the model lacks.
     pub fn new(grammar: &Grammar, text: &TextModel) -> Result<Self, GrammarError> {
         Self::compile(grammar, Some(text), &[], Grammar::MAX_COMPILER_BYTES)
     }
@@ -94,14 +94,16 @@ impl Matcher {
         })
     }
 
-    /// The tokens that may come next, as a bit for each id, from the lowest bit of the first word.
+    /// Computes the mask of tokens that may come next: one bit per id, starting at the lowest bit
+    /// of the first word.
     ///
-    /// A control token is among them only where the grammar names it. The end tokens are where the
-    /// grammar is satisfied, and `may_end` is set or nothing else is allowed.
+    /// A control token is allowed only where the grammar names it. End tokens are allowed if the
+    /// grammar is satisfied, and either `may_end` is set or no other token is allowed.
     ///
     /// # Errors
     ///
-    /// If this takes too much work or memory.
+    /// [`GrammarError::TooCostly`], if a limit on work or memory is exceeded or no token is
+    /// allowed.
     pub fn allowed(&mut self, index: &TokenIndex, may_end: bool) -> Result<&[u32], GrammarError> {
         let spent = self.parser.lexer_stats().total_fuel_spent;
         self.allowed = self.guarded(|parser| {
@@ -117,23 +119,23 @@ impl Matcher {
             || lexer.num_states > LEXER_STATES / 2
             || self.heap_bytes() > MAX_BYTES / 2;
         if self.allowed.is_zero() {
-            return Err(too_costly("none of the model's tokens fits"));
+            return Err(too_costly("the grammar allows none of the model's tokens"));
         }
         Ok(self.allowed.as_slice())
     }
 
-    /// Takes a `token` that was [allowed](Self::allowed), and says whether the reply is complete.
+    /// Consumes an [allowed](Self::allowed) `token`, and returns whether the reply is complete.
     ///
     /// # Errors
     ///
-    /// If it was not allowed, or this takes too much work or memory. [`GrammarError::Broken`] if it
-    /// completes a value that does not fit its schema.
+    /// [`GrammarError::TooCostly`], if the token was not allowed or a limit on work or memory is
+    /// exceeded. [`GrammarError::Broken`], if the token completes a value that violates its schema.
     pub fn advance(&mut self, text: &TextModel, token: u32) -> Result<bool, GrammarError> {
         let known = self.parser.captures().len();
         let (is_complete, grown) = self.guarded(|parser| {
             let mut bytes = Vec::new();
             if parser.validate_tokens(&[token]) == 1 {
-                // The grammar names it here, which counts before any text that it could be.
+                // The grammar names this token here, which takes priority over matching its text.
                 bytes.push(TokTrie::SPECIAL_TOKEN_MARKER);
                 bytes.extend(format!("[{token}]").bytes());
             } else if text.is_end(token) && parser.is_accepting() {
@@ -160,9 +162,12 @@ impl Matcher {
         Ok(is_complete)
     }
 
-    /// Whether the text of these `tokens` may come next. It takes none of them, and passes over any
-    /// that has no text, so only [`allowed`](Self::allowed) is sure. Near its limits it says no,
-    /// since looking counts towards them.
+    /// Whether the text of `tokens` could come next, without consuming them. Used to filter draft
+    /// tokens.
+    ///
+    /// Tokens without text are skipped, so only [`allowed`](Self::allowed) is authoritative.
+    /// Returns false if the matcher is near one of its limits, because the check counts towards
+    /// them.
     pub fn may_follow(&mut self, text: &TextModel, tokens: impl Iterator<Item = u32>) -> bool {
         if self.is_strained {
             return false;
@@ -182,33 +187,34 @@ impl Matcher {
         is_taken.unwrap_or(false)
     }
 
-    /// Holds a call of a strict tool to that tool's schema.
+    /// Validates a call of a `strict` tool against the tool's schema. Calls of other tools always
+    /// pass.
     ///
     /// # Errors
     ///
-    /// [`GrammarError::Broken`], if its arguments do not fit.
+    /// [`GrammarError::Broken`], if the arguments violate the schema.
     pub fn check_call(&self, call: &ToolCall) -> Result<(), GrammarError> {
         self.checks.check_call(call)
     }
 
-    /// An upper estimate of what it holds, which grows with the reply.
+    /// An upper estimate of the matcher's heap memory, in bytes. It grows with the reply.
     pub fn heap_bytes(&self) -> usize {
         self.parser_bytes + self.lexer_bytes
     }
 
-    /// Does `work`, and checks every bound. A fault of the parser's ends this reply and no other.
+    /// Runs `work` and checks every limit. A panic in the parser fails only this reply.
     fn guarded<T>(
         &mut self,
         work: impl FnOnce(&mut Parser) -> Result<T, GrammarError>,
     ) -> Result<T, GrammarError> {
         let result = catch_unwind(AssertUnwindSafe(|| work(&mut self.parser)))
-            .map_err(|_| too_costly("the parser failed on it"))?;
+            .map_err(|_| too_costly("the parser panicked"))?;
         if let Some(error) = self.parser.get_error() {
             return Err(too_costly(error.message()));
         }
         self.lexer_bytes = 2 * self.parser.lexer_stats().num_bytes;
         if self.heap_bytes() > MAX_BYTES {
-            return Err(too_costly(format_args!("it takes over {} MiB", MAX_BYTES >> 20)));
+            return Err(too_costly(format_args!("the matcher exceeds {} MiB", MAX_BYTES >> 20)));
         }
         result
     }
@@ -219,7 +225,7 @@ fn too_costly(cause: impl Display) -> GrammarError {
 }
 
 impl Clone for Matcher {
-    /// Shares no automaton, or one reply could use up another's limits.
+    /// Makes a deep copy, so that one reply cannot use up another's lexer limits.
     fn clone(&self) -> Self {
         let (checks, allowed) = (Arc::clone(&self.checks), self.allowed.clone());
         Self { parser: self.parser.deep_clone(), checks, allowed, ..*self }

@@ -1,8 +1,8 @@
-//! Counts the compiler's memory before it is taken.
+//! Accounts for the grammar compiler's memory before it is allocated.
 //!
-//! `llguidance` limits a grammar's symbols and its lexer's fuel, but not what comes before those,
-//! and a library cannot watch the allocator. So each stage is charged an upper estimate from the
-//! size of its input, and does not run if that is more than is left.
+//! `llguidance` limits a grammar's symbols and lexer fuel, but not its earlier stages, and a
+//! library cannot hook the global allocator. Each stage is therefore charged an upper estimate
+//! based on the size of its input, and does not run if the estimate exceeds what is left.
 
 use serde_json::Value;
 

@@ -1,8 +1,9 @@
-//! Replies that follow a JSON schema or a grammar, by `llguidance`.
+//! Constrained decoding to a JSON schema or a grammar, built on `llguidance`.
 //!
-//! A [`Grammar`] is only source, and suits any model. A [`Matcher`] is that source compiled for one
-//! reply: before each token it finds, in the model's [`TokenIndex`], those that may come next. What
-//! a schema asks for and no grammar can enforce, the matcher checks on the finished value.
+//! A [`Grammar`] is source text, and works with any model. A [`Matcher`] is that source compiled
+//! for one reply. Before each token, it computes the mask of allowed tokens from the model's
+//! [`TokenIndex`]. Schema keywords that a grammar cannot enforce are validated on the finished
+//! value.
 //!
 //! Only `llguidance`'s parser is used. Its own matcher installs a panic hook for the whole process,
 //! and its slicer keeps more than a dozen copies of the vocabulary.
@@ -40,33 +41,33 @@ pub use {index::TokenIndex, matcher::Matcher};
 /// How deep a schema's objects and arrays may nest.
 const MAX_DEPTH: usize = 64;
 
-/// Why a grammar cannot be followed.
+/// An error from compiling or matching a [`Grammar`].
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum GrammarError {
-    /// It is malformed, unsupported, unsatisfiable or too large.
+    /// The grammar is malformed, unsupported, unsatisfiable or too large.
     #[error("the schema or grammar cannot be used: {0}")]
     Invalid(String),
-    /// Matching went past its bounds on time or memory, in the middle of a reply.
-    #[error("the schema or grammar cannot be followed any further ({0}): simplify it")]
+    /// Matching exceeded a limit on work or memory in the middle of a reply.
+    #[error("constrained decoding cannot continue ({0}): simplify the schema or grammar")]
     TooCostly(String),
-    /// Compiling it would take more memory than was allowed for that.
+    /// Compiling the grammar would exceed the compiler's memory limit.
     #[error(
-        "the schema or grammar takes more than the {} MiB that there is to compile it in: simplify it{}",
+        "the schema or grammar needs more than the {} MiB available to compile it: simplify it{}",
         allowed >> 20,
         if *allowed < Grammar::MAX_COMPILER_BYTES { ", or allow more memory" } else { "" }
     )]
     NoRoom {
-        /// In bytes.
+        /// The limit, in bytes.
         allowed: usize,
     },
-    /// A finished value breaks a keyword that the grammar could not hold it to.
+    /// A finished value violates a schema keyword that could not be enforced during decoding.
     #[error(
         "the reply does not fit its schema: {0}. State that rule in the prompt, or try another seed"
     )]
     Broken(String),
     /// The crate was built without the feature `grammar`.
-    #[error("this build cannot follow a schema or grammar: turn on the feature `grammar`")]
+    #[error("this build has no constrained decoding: enable the Cargo feature `grammar`")]
     NotBuilt,
 }
 
@@ -84,7 +85,8 @@ impl GrammarError {
     }
 }
 
-/// The source of a constraint: one grammar, and those that it is [`within`](Self::within).
+/// The uncompiled source of a constraint: a JSON schema, a Lark grammar or a regular expression,
+/// optionally nested [`within`](Self::within) Lark grammars.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<Source>", into = "Vec<Source>")]
 pub struct Grammar(Arc<[Source]>);
@@ -98,69 +100,74 @@ enum Source {
 }
 
 impl Grammar {
-    /// The most source that a grammar can have. A schema counts without its whitespace.
+    /// The maximum size of a grammar's source, in bytes. A schema's whitespace is not counted.
     pub const MAX_BYTES: usize = 256 << 10;
-    /// The most memory that compiling a grammar is ever allowed.
+    /// The maximum memory for compiling a grammar, in bytes, whatever limit the caller gives.
     pub const MAX_COMPILER_BYTES: usize = 128 << 20;
 
-    /// JSON that `schema` validates.
+    /// Constrains a reply to JSON that is valid for `schema`.
     ///
     /// # Errors
     ///
-    /// If it is too long, or nested too deeply. Nothing is compiled yet.
+    /// If the schema exceeds [`MAX_BYTES`](Self::MAX_BYTES) or is nested more than 64 deep. Other
+    /// errors are reported when it is compiled.
     pub fn json_schema(schema: &Value) -> Result<Self, GrammarError> {
         // Before the clone, which recurses.
         check_depth(schema, MAX_DEPTH)?;
         vec![Source::JsonSchema(schema.clone())].try_into()
     }
 
-    /// Any JSON object.
+    /// Constrains a reply to any JSON object.
     pub fn json_object() -> Self {
         Self(Arc::new([Source::JsonSchema(json!({"type": "object"}))]))
     }
 
-    /// What the rule `start` matches, in `llguidance`'s dialect of Lark.
+    /// Constrains a reply to the rule `start` of a grammar in `llguidance`'s dialect of Lark.
     ///
     /// # Errors
     ///
-    /// If it is too long. Nothing is compiled yet.
+    /// If the source exceeds [`MAX_BYTES`](Self::MAX_BYTES). Other errors are reported when it is
+    /// compiled.
     pub fn lark(source: &str) -> Result<Self, GrammarError> {
         vec![Source::Lark(source.to_owned())].try_into()
     }
 
-    /// Text that `pattern` matches from start to end.
+    /// Constrains a reply to a full match of the regular expression `pattern`.
     ///
     /// # Errors
     ///
-    /// If it is too long. Nothing is compiled yet.
+    /// If the source exceeds [`MAX_BYTES`](Self::MAX_BYTES). Other errors are reported when it is
+    /// compiled.
     pub fn regex(pattern: &str) -> Result<Self, GrammarError> {
         vec![Source::Regex(pattern.to_owned())].try_into()
     }
 
-    /// A Lark grammar in which `@answer` stands for this one.
+    /// Embeds this grammar in a Lark grammar, which refers to it as `@answer`.
     ///
     /// # Errors
     ///
-    /// If the two together are too long.
+    /// If the two sources together exceed [`MAX_BYTES`](Self::MAX_BYTES).
     pub fn within(&self, lark: &str) -> Result<Self, GrammarError> {
         [&*self.0, &[Source::Lark(lark.to_owned())]].concat().try_into()
     }
 
-    /// Compiles it without a model, and so takes any token that it names on trust. That takes at
-    /// most `bytes` of memory. Returns an estimate of what its [`Matcher`] holds to begin with.
+    /// Compiles the grammar without a model, using at most `bytes` of memory. Token names are not
+    /// checked. Returns the estimated initial size of its [`Matcher`], in bytes.
     ///
     /// # Errors
     ///
-    /// For whatever else [`Matcher::new`] would refuse.
+    /// As [`Matcher::new`], except for unknown tokens. [`GrammarError::NoRoom`], if `bytes` is too
+    /// little.
     pub fn validate_within(&self, bytes: usize) -> Result<usize, GrammarError> {
         Matcher::compile(self, None, &[], bytes).map(|matcher| matcher.heap_bytes())
     }
 
-    /// Calls `compile` with ever more bytes to compile in, up to `most`, until they are enough.
+    /// Calls `compile` with a memory limit that starts at 2 MiB and doubles, up to `most`, for as
+    /// long as it returns [`GrammarError::NoRoom`].
     ///
     /// # Errors
     ///
-    /// As the last call.
+    /// The error from the last call of `compile`.
     pub fn in_least_memory<T>(
         most: usize,
         mut compile: impl FnMut(usize) -> Result<T, GrammarError>,
@@ -189,7 +196,7 @@ impl TryFrom<Vec<Source>> for Grammar {
         match sources.iter().map(length).sum::<Result<usize, _>>()? {
             ..=Self::MAX_BYTES => Ok(Self(sources.into())),
             bytes => Err(GrammarError::invalid(format_args!(
-                "it has {bytes} bytes, and the most is {}",
+                "it has {bytes} bytes, and the maximum is {}",
                 Self::MAX_BYTES
             ))),
         }

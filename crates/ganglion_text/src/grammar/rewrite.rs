@@ -1,5 +1,5 @@
-//! The Lark that a user wrote, as `llguidance` is to read it: tokens by id instead of by name, and
-//! `@answer` and each `%json` as references to grammars of their own.
+//! Rewrites a user's Lark grammar for `llguidance`: token names become ids, and `@answer` and each
+//! `%json` become references to separate grammars.
 
 use std::fmt::Write;
 
@@ -9,9 +9,9 @@ use serde_json::Deserializer;
 use super::GrammarError;
 use crate::TextModel;
 
-/// Rewrites Lark `source`, line for line. `answer` names the grammar that it is around, if any.
-/// Without a `text`, every name is taken for a token. `add_schema` takes the text of a schema, and
-/// returns the name of its grammar.
+/// Rewrites Lark `source`, preserving line numbers. `answer` names the embedded grammar, if any.
+/// Without a model in `text`, every token name is assumed to exist. `add_schema` takes the text of
+/// a schema and returns the name of its grammar.
 pub(super) fn lark(
     source: &str,
     answer: Option<&str>,
@@ -36,7 +36,7 @@ pub(super) fn lark(
             after = tail;
         } else if lexeme.starts_with('@') {
             let name = answer.filter(|_| lexeme == "@answer");
-            let name = name.ok_or_else(|| at_line(format!("{lexeme} stands for no grammar")))?;
+            let name = name.ok_or_else(|| at_line(format!("{lexeme} is not a known grammar")))?;
             _ = write!(written, "@{name}");
         } else if lexeme.starts_with('<') && lexeme.len() > 1 && !lexeme.starts_with("<[") {
             let id =

@@ -1,4 +1,4 @@
-//! The values of the config files, each of which can be written in more than one way.
+//! Reads the config files beside a tokenizer, in which most values have several possible forms.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// Where a model that also sees images may keep its only template.
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
-/// What the files around a tokenizer say.
+/// The special tokens, chat template, end tokens and suppressed tokens from the config files.
 pub(super) struct Configs {
     pub(super) named: BTreeMap<String, String>,
     pub(super) template: Option<Template>,
@@ -67,7 +67,7 @@ impl Configs {
     }
 }
 
-/// `bos_token` and its like. Flags such as `add_bos_token` are not tokens, and fall out.
+/// The named special tokens, such as `bos_token`. Flags such as `add_bos_token` are skipped.
 fn named_tokens(config: &Object) -> impl Iterator<Item = (String, String)> {
     #[derive(Deserialize)]
     #[serde(untagged)]

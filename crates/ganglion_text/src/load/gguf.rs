@@ -63,7 +63,7 @@ const END_TOKENS: [&str; 15] = [
 const ENDS_IF_CONTROL: [&str; 2] = ["</s>", "<|end|>"];
 const GEMMA4_CALL_END: &str = "<|tool_response>";
 
-/// What sets the values of `tokenizer.ggml.model` apart.
+/// The settings that depend on `tokenizer.ggml.model`.
 struct Family {
     rewrites: Vec<Rewrite>,
     steps: Vec<Step>,
@@ -193,7 +193,7 @@ fn gemma4(keys: &Object, vocabulary: &Vocabulary) -> Result<Family, TextError> {
         fallback: Fallback { bytes: true, ..Fallback::default() },
         whole_words: false,
         spelling: piece_spelling(padding != Padding::Never),
-        // Early files say otherwise, and the model is lost without it.
+        // Early files set `add_bos_token` to false, but the model does not work without BOS.
         adds_bos: true,
         default_ids: [None, None],
     })

@@ -1,5 +1,5 @@
-//! JSON that is read where it lies. An object is only a list of keys with the text of their values,
-//! and the long lists are walked without being stored, so that loading leaves no litter in the heap.
+//! Zero-copy JSON reading. An object is parsed only into its keys and the raw text of their values,
+//! and long lists are visited without being stored, so that loading does not fragment the heap.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

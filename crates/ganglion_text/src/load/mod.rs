@@ -1,6 +1,6 @@
-//! From a model's files to the [`Parts`] of a [`TextModel`](crate::TextModel). Each format is read
-//! as its own reference reads it: `transformers` for a folder, `mistral_common` for `tekken.json`,
-//! llama.cpp for GGUF.
+//! Loads a model's files into the [`Parts`] of a [`TextModel`](crate::TextModel). Each format
+//! follows its reference implementation: `transformers` for a folder, `mistral_common` for
+//! `tekken.json`, and llama.cpp for GGUF.
 
 mod configs;
 mod gguf;

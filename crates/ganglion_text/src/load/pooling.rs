@@ -1,4 +1,5 @@
-//! How a model's final states make one embedding, as `sentence-transformers` and llama.cpp record it.
+//! Reads the pooling mode for embeddings from the files of `sentence-transformers` or from GGUF
+//! metadata.
 
 use serde::Deserialize;
 
@@ -12,13 +13,13 @@ const GGUF: &str = "gguf_pooling.json";
 /// llama.cpp's `llama_pooling_type`, in order.
 const GGUF_MODES: [&str; 5] = ["none", "mean", "cls", "lasttoken", "rank"];
 
-/// Which of a text's final hidden states make its embedding.
+/// How a text's final hidden states are reduced to one embedding.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pooling {
-    /// That of its last token.
+    /// The hidden state of the last token.
     LastToken,
-    /// The mean of them all.
+    /// The mean of all tokens' hidden states.
     Mean,
 }
 

@@ -1,4 +1,4 @@
-//! Protocol Buffers' wire format, read where it lies, as JSON is in [`json`](super::json).
+//! A zero-copy reader for the Protocol Buffers wire format, as [`json`](super::json) is for JSON.
 
 /// A field's value. What it means is up to the message.
 #[derive(Clone, Copy)]

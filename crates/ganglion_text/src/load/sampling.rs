@@ -14,8 +14,8 @@ const SOURCES: [(&str, [&str; 6]); 2] = [
     ("gguf_sampling.json", ["temp", "top_k", "top_p", "min_p", "penalty_repeat", "penalty_last_n"]),
 ];
 
-/// A value that is no number reads as NaN. It then fails the requests that rely on it, by name, and
-/// the model still loads.
+/// A non-numeric value is read as NaN. The model still loads, and requests that use the setting
+/// fail with an error that names it.
 pub(super) fn load(files: &Files) -> Result<Sampling, TextError> {
     for (file, keys) in SOURCES {
         let Some(text) = read_config(files, file)? else { continue };
@@ -39,7 +39,8 @@ pub(super) fn load(files: &Files) -> Result<Sampling, TextError> {
 }
 
 impl TextModel {
-    /// The sampling settings that the model's files give, and the usual ones for the rest.
+    /// The sampling settings from the model's files, with Ganglion's defaults for any that they
+    /// omit.
     pub fn sampling(&self) -> Sampling {
         self.parts.sampling
     }

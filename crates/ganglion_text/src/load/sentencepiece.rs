@@ -149,7 +149,7 @@ fn read_vocabulary(pieces: &[Piece], added: &[AddedToken]) -> Result<Vocabulary,
     for token in added {
         let kind = if token.control { Kind::Control } else { Kind::Added };
         if !vocabulary.define(token.id, &token.content, kind) {
-            return blame(token, "is another's");
+            return blame(token, "belongs to another token");
         }
     }
     for (id, piece) in (0..).zip(pieces) {

@@ -1,5 +1,5 @@
-//! The small sections of `tokenizer.json`. Each enum lists all that is supported, so anything else
-//! is refused by name.
+//! The normalizer, pre-tokenizer, post-processor and decoder sections of `tokenizer.json`. Each
+//! enum lists every supported type, and any other type is rejected with an error that names it.
 
 use std::collections::BTreeMap;
 

@@ -45,7 +45,7 @@ pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
     if let Some(id) = prefix.iter().chain(&suffix).find(|id| !vocabulary.ids().contains(id)) {
         return Err(TextError::malformed(
             TOKENIZER,
-            format!("its post_processor adds {id}, which is no token"),
+            format!("its post_processor adds {id}, which is not a token id"),
         ));
     }
     let tokenizer = assemble(&spec, read_bpe(&model, vocabulary)?, &added)?;

@@ -1,8 +1,8 @@
-//! Divides a reply, as it is written, into thinking, tool calls and the answer.
+//! A streaming parser that splits a reply into reasoning, tool calls and the answer.
 //!
-//! Text that may be markup is held back until that is known. What turns out not to be, or to be a
-//! call that cannot be read, is part of the answer. The result does not depend on where the text
-//! was cut into chunks.
+//! Text that might be markup is buffered until that is known. If it is not markup, or is a
+//! malformed call, it becomes part of the answer. The result does not depend on how the text is
+//! divided into chunks.
 
 mod thinking;
 
@@ -15,23 +15,23 @@ use crate::calls::{self, CallFormat, Cursor, Fault, Reading, Tool};
 use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END, START};
 use crate::{StreamDecoder, ToolCall};
 
-/// How much held text is read again for every token.
+/// Buffered text up to this length is parsed again after every token.
 const SHORT_HOLD: usize = 1024;
 
-/// All of a reply, or of a part of one, that is not its answer.
+/// The reasoning and tool calls from a reply, or from one chunk of it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThinkingAndCalls {
-    /// Thoughts, without their markup or the white space around them.
+    /// The reasoning text, without its markers or surrounding whitespace.
     pub thinking: String,
-    /// How many chunks opened, continued or closed a thought. A chunk is a token's text.
+    /// The number of reasoning tokens, including those that open and close a reasoning block.
     pub thinking_tokens: usize,
-    /// Calls that have been written in full.
+    /// The tool calls that are complete.
     pub tool_calls: Vec<ToolCall>,
 }
 
 impl ThinkingAndCalls {
-    /// Adds what came next.
+    /// Appends the reasoning and calls from a later part of the same reply.
     pub fn append(&mut self, next: &Self) {
         self.thinking += &next.thinking;
         self.thinking_tokens += next.thinking_tokens;
@@ -39,28 +39,30 @@ impl ThinkingAndCalls {
     }
 }
 
-/// What a [`ReplyParser`] lets through.
+/// The output of a [`ReplyParser`] for one chunk.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Parsed<'a> {
-    /// More of the answer, perhaps none.
+    /// New answer text, which may be empty.
     pub text: &'a str,
-    /// The rest.
+    /// New reasoning and tool calls.
     pub extras: ThinkingAndCalls,
-    /// Whether the reply has made the one call that it may, and so is over.
+    /// Whether the reply is over because it was limited to one tool call and has made it.
     pub stopped: bool,
 }
 
-/// Reads one reply, from [`TextModel::reply_parser`](crate::TextModel::reply_parser). The default
-/// takes all text for the answer.
+/// A streaming parser that splits one reply into reasoning, tool calls and the answer.
+///
+/// Create one with [`TextModel::reply_parser`](crate::TextModel::reply_parser). The default parser
+/// treats all text as the answer.
 #[derive(Debug, Clone, Default)]
 pub struct ReplyParser {
     pub(crate) syntax: Arc<Syntax>,
     pub(crate) state: State,
-    /// Whether a grammar sees to it that each call has its opener.
+    /// Whether a grammar guarantees that each call starts with its opening marker.
     pub(crate) needs_opener: bool,
     held: String,
-    /// How much of that was there when it was last read.
+    /// The length of `held` when it was last parsed.
     read_len: usize,
     text: String,
     extras: ThinkingAndCalls,
@@ -72,12 +74,12 @@ pub struct ReplyParser {
     is_resumed: bool,
 }
 
-/// What a reply may hold.
+/// The markup that may appear in a reply.
 #[derive(Debug, Default)]
 pub(crate) struct Syntax {
     pub(crate) brackets: Option<Brackets>,
     pub(crate) is_harmony: bool,
-    /// False if the prompt ends with a thought that is over.
+    /// False if the prompt ends with a closed reasoning block.
     pub(crate) may_think: bool,
     /// Whether the model starts its turn with a line break, which is markup.
     pub(crate) opens_with_line_break: bool,
@@ -85,19 +87,19 @@ pub(crate) struct Syntax {
     pub(crate) format: Option<CallFormat>,
     pub(crate) tools: Vec<Tool>,
     pub(crate) stops_at_call: bool,
-    /// What ends a run of the answer.
+    /// The markers that end a run of answer text.
     pub(crate) answer_ends: Vec<&'static str>,
     /// The markup's control tokens.
     pub(crate) tokens: Vec<u32>,
-    /// What sets its calls' ids apart from those of other replies.
+    /// Makes this reply's call ids differ from those of other replies.
     pub(crate) salt: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum State {
-    /// At the start, or after markup. Only here can a thought begin, or a call without an opener.
+    /// At the start, or after markup. Reasoning and unmarked calls can begin only here.
     Boundary,
-    /// Until this closer.
+    /// Inside reasoning, until this closing marker.
     Thinking(&'static str),
     #[default]
     Answer,
@@ -119,13 +121,14 @@ impl ReplyParser {
         (self.has_thought, self.has_text) = (has_words && is_thinking, has_words && !is_thinking);
     }
 
-    /// A decoder that spells out the control tokens which this has to see.
+    /// Creates the decoder to use with this parser. It keeps the control tokens that the parser
+    /// needs to see.
     pub fn decoder(&self) -> StreamDecoder {
         let decoder = StreamDecoder::showing(self.syntax.tokens.clone());
         if self.is_resumed { decoder.with_leading_space() } else { decoder }
     }
 
-    /// Takes the text of the next token.
+    /// Parses the text of the next token.
     pub fn push(&mut self, chunk: &str) -> Parsed<'_> {
         let is_thinking = |state| matches!(state, State::Thinking(_));
         let was_thinking = is_thinking(self.state);
@@ -134,7 +137,7 @@ impl ReplyParser {
         self.release()
     }
 
-    /// Ends the reply with `chunk`, and returns all that was still held.
+    /// Parses the final `chunk`, and returns everything that was still buffered.
     pub fn finish(&mut self, chunk: &str) -> Parsed<'_> {
         self.read(chunk, true);
         self.release()
@@ -171,8 +174,9 @@ impl ReplyParser {
         (self.read_len, self.held) = (held.len(), held);
     }
 
-    /// An unfinished call is read from its start. So that a long one takes linear time, that waits
-    /// until it has grown by an eighth, or its `new` bytes end a marker that may come after it.
+    /// An unfinished call is parsed again from its start. To keep the total time linear, a long one
+    /// is parsed only when it has grown by an eighth, or when its `new` bytes complete a marker
+    /// that could follow it.
     fn is_worth_reading(&self, new: usize) -> bool {
         let (held, syntax) = (self.held.as_bytes(), &self.syntax);
         if self.read_len <= SHORT_HOLD || held.len() > self.read_len + self.read_len / 8 {
@@ -199,7 +203,7 @@ impl ReplyParser {
                 cursor.0
             }
             Err(Fault::Short) if !is_last => text,
-            // Half a header that names no tool says nothing.
+            // A truncated header that names no tool is dropped.
             Err(Fault::Short) if self.is_at_header(text) == Ok(true) && !text.contains("to=") => "",
             Err(_) => {
                 self.state = State::Answer;
@@ -312,8 +316,8 @@ impl ReplyParser {
     }
 }
 
-/// The text before the first of `markers`, and which that is. Without one, it is the text that
-/// cannot be the start of one.
+/// The text before the first of `markers`, and that marker. If none is found, the text excludes any
+/// tail that could be the start of one.
 fn before_marker<'a, 'm>(
     text: &'a str,
     markers: &[&'m str],

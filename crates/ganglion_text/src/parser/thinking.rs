@@ -1,7 +1,8 @@
-//! The part of a reply that is inside a thought.
+//! Parsing inside a reasoning block.
 //!
-//! A model may draft a call as it thinks, and it may also forget to close its thought before a real
-//! one. So calls in a thought are held back, and count only if the reply ends with them.
+//! A model may sketch a tool call while reasoning, and may also forget to close its reasoning
+//! before a real call. Calls inside reasoning are therefore buffered, and count only if the reply
+//! ends with them.
 
 use std::sync::Arc;
 

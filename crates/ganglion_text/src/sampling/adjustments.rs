@@ -1,26 +1,27 @@
-//! What is done to the logits before a token is drawn from them: penalties, biases and masks.
+//! Penalties, biases and masks, which are applied to the logits before sampling.
 
 use super::{Sampling, SamplingError};
 
-/// What bears on one choice, apart from the [`Sampling`] settings.
+/// The inputs to one sampling step other than the [`Sampling`] settings.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Adjustments<'a> {
-    /// How many of the history's first tokens were given, and not generated.
+    /// The number of prompt tokens at the start of the history.
     pub prompt: usize,
-    /// What to add to the logits of these tokens.
+    /// Pairs of a token and the bias to add to its logit.
     pub bias: &'a [(u32, f32)],
-    /// Tokens that are ruled out.
+    /// Tokens that are never sampled.
     pub suppressed: &'a [u32],
-    /// A bit for each token, from the lowest of the first word. Those without one are ruled out.
+    /// The grammar's mask: one bit per token, starting at the lowest bit of the first word. Only
+    /// tokens whose bit is set can be sampled.
     pub allowed: Option<&'a [u32]>,
 }
 
 impl Adjustments<'_> {
-    /// Checks that each of the `bias`es is in range.
+    /// Checks that each bias is from -100 to 100, or negative infinity.
     ///
     /// # Errors
     ///
-    /// [`SamplingError::Setting`], for the first that is not.
+    /// [`SamplingError::Setting`], for the first bias that is out of range.
     pub fn validate_bias(bias: &[(u32, f32)]) -> Result<(), SamplingError> {
         let is_valid = |value: f32| value.abs() <= 100.0 || value == f32::NEG_INFINITY;
         let expected = "from -100 to 100, or negative infinity";
@@ -64,8 +65,9 @@ impl Adjustments<'_> {
             let tokens = history.iter().rev().take(count).map(|&token| token as usize);
             tokens.filter(|&token| token < logits.len())
         };
-        // These two count a token once, so each pass starts from its own logit. Both go by an end
-        // of the history, and a token in the shorter end has both.
+        // The repetition and presence penalties apply once per distinct token, so each pass starts
+        // from the original logit. Each covers a suffix of the history. The longer suffix is done
+        // first, and then the shorter one, whose tokens get both penalties.
         for count in [recent.max(generated), recent.min(generated)] {
             let factor = if count <= recent { factor } else { 1.0 };
             let presence = if count <= generated { settings.presence_penalty } else { 0.0 };

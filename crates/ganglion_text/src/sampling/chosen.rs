@@ -1,11 +1,12 @@
-//! Which sampling settings somebody chose, so that a model's own can stand in for the rest.
+//! Tracks which sampling settings were set explicitly, so that the model's defaults can fill in the
+//! rest.
 
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Sampling;
 
-/// The settings that were chosen. A [`Sampling`] is saved as this, so the rest stay the model's.
-/// No model's files give the last three.
+/// The explicitly set settings. A [`Sampling`] is serialized in this form, so that the others keep
+/// following the model's defaults. Model files never supply the last three fields.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Chosen {
@@ -61,7 +62,7 @@ impl From<Chosen> for Sampling {
 impl From<Sampling> for Chosen {
     fn from(sampling: Sampling) -> Self {
         let (usual, set) = (Sampling::default(), sampling.set);
-        // The fields are public, so one that has moved was chosen even if no method set it.
+        // The fields are public, so a non-default value counts as set even if no method set it.
         macro_rules! chosen {
             ($($field:ident),*) => {
                 Self {

@@ -1,24 +1,25 @@
-//! How likely the model itself found a token, and its rivals.
+//! Log-probabilities of a generated token and of its likeliest alternatives.
 
 use super::{Candidate, scan, shortlist::Shortlist};
 
-/// Natural logarithms of probabilities, by the model's own logits: before any penalty, bias,
-/// grammar, temperature or truncation.
+/// Natural-log probabilities at one position, computed from the raw logits before any penalty,
+/// bias, grammar, temperature or truncation.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Logprobs {
-    /// That of the token that was generated.
+    /// The log-probability of the generated token.
     pub chosen: f32,
-    /// The likeliest tokens with theirs, likeliest first. They need not include the chosen one.
+    /// The likeliest tokens and their log-probabilities, in descending order. The generated token
+    /// may not be among them.
     pub top: Vec<(u32, f32)>,
 }
 
 impl Logprobs {
-    /// The most that [`top`](Self::top) can be asked to hold.
+    /// The maximum number of entries that can be requested for [`top`](Self::top).
     pub const MAX_TOP: usize = 20;
 
-    /// Those of `token`, and of the `top` likeliest ids below `vocab_len`. They are negative
-    /// infinity, and none, if the logits are invalid.
+    /// Computes the log-probabilities of `token` and of the `top` likeliest ids below `vocab_len`.
+    /// If the logits are invalid, `chosen` is negative infinity and `top` is empty.
     #[doc(hidden)]
     pub fn of(logits: &[f32], vocab_len: usize, token: u32, top: usize) -> Self {
         let (Ok(best), Some(&logit)) = (scan::argmax(logits), logits.get(token as usize)) else {

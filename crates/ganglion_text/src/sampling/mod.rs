@@ -1,10 +1,10 @@
-//! Sampling without a random state. Each token gets Gumbel noise hashed from the seed, the position
-//! and its own id, and the highest noisy logit wins.
+//! Stateless sampling by the Gumbel-max trick. Each token gets Gumbel noise hashed from the seed,
+//! the position and the token's id, and the highest noisy logit wins.
 //!
-//! That draws exactly from the softmax, yet the choice is a pure function of the settings, the
-//! logits and the history: it does not matter in which order, or how often, positions are sampled.
-//! A draft model meets the same noise as its target, so the two agree wherever their logits nearly
-//! do.
+//! This samples exactly from the softmax, yet the result is a pure function of the settings, the
+//! logits and the history, so positions can be sampled in any order and any number of times. A
+//! draft model gets the same noise as its target, so the two choose the same token wherever their
+//! logits are close.
 
 mod adjustments;
 mod chosen;
@@ -31,9 +31,9 @@ pub enum SamplingError {
     Setting {
         /// The field of [`Sampling`].
         name: &'static str,
-        /// What it was set to.
+        /// The invalid value.
         value: f32,
-        /// What it may be.
+        /// A description of the valid range.
         expected: &'static str,
     },
     /// A logit is NaN or positive infinity.
@@ -51,7 +51,8 @@ pub enum SamplingError {
     NoCandidate,
 }
 
-/// Chooses tokens from logits. It holds only settings and scratch, and allocates on its first call.
+/// Samples tokens from logits. It holds only settings and scratch buffers, which it allocates on
+/// first use.
 #[derive(Debug, Clone)]
 pub struct Sampler {
     settings: Sampling,
@@ -60,7 +61,8 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// The most that it holds for a vocabulary of this size: a copy of the logits, and a shortlist.
+    /// The peak memory, in bytes, of a sampler for `vocab` tokens: a copy of the logits and a
+    /// candidate list.
     pub fn peak_bytes(vocab: usize) -> usize {
         vocab * (size_of::<f32>() + size_of::<Candidate>())
     }
@@ -76,14 +78,14 @@ impl Sampler {
         self
     }
 
-    /// Its settings.
+    /// The current settings.
     pub fn settings(&self) -> &Sampling {
         &self.settings
     }
 
-    /// Chooses the token that follows `history`, the prompt included, after the `adjustments`. A
-    /// logit of negative infinity rules its token out. What is ruled out takes no place among the
-    /// top-k, and no share of top-p.
+    /// Applies `adjustments` to `logits` and samples the token that follows `history`, which
+    /// includes the prompt. A token whose logit is negative infinity is never sampled, and does not
+    /// count towards top-k or top-p.
     ///
     /// # Errors
     ///
@@ -111,8 +113,8 @@ impl Sampler {
     }
 }
 
-/// The softmax probability of `token`, at temperature 1 and with nothing cut off: how sure the
-/// model is. It is 0 if the token or the logits are invalid.
+/// The softmax probability of `token` at temperature 1, without truncation. Returns 0 if the token
+/// or the logits are invalid.
 pub fn token_probability(logits: &[f32], token: u32) -> f32 {
     match (scan::argmax(logits), logits.get(token as usize)) {
         (Ok(best), Some(logit)) => (logit - best.logit).exp() / scan::mass(logits, best.logit, 1.0),

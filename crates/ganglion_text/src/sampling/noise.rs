@@ -1,4 +1,5 @@
-//! The Gumbel-max race: the candidate with the highest scaled logit plus noise is a fair draw.
+//! The Gumbel-max trick: the candidate with the highest scaled logit plus noise is an exact sample
+//! from the softmax.
 
 use std::f64::consts::LN_2;
 
@@ -40,10 +41,10 @@ impl Race {
     }
 }
 
-/// The seed for reply number `index` of several to one prompt. The first keeps `seed`.
+/// The seed for candidate `index` of several replies to one prompt. Candidate 0 uses `seed` itself.
 ///
-/// The others are hashed, so that neighbouring seeds have no reply in common, and have 48 bits, so
-/// that a JSON reader with only doubles keeps them.
+/// The other seeds are hashed, so that consecutive values of `seed` share no candidates. They have
+/// 48 bits, so that JSON parsers that use doubles read them exactly.
 pub fn candidate_seed(seed: u64, index: usize) -> u64 {
     if index == 0 { seed } else { split_mix(seed, index as u64) >> 16 }
 }

@@ -1,4 +1,4 @@
-//! The knobs, which mean what they mean in `transformers` and apply in its order: penalties,
+//! Sampling settings. They have the same meaning and order as in `transformers`: penalties,
 //! temperature, top-k, top-p, min-p.
 
 use std::hash::{BuildHasher, RandomState};
@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::SamplingError;
 use super::chosen::{Chosen, SetByMethod};
 
-/// How a [`Sampler`](super::Sampler) chooses.
+/// Sampling settings: temperature, truncation, penalties and seed.
 ///
-/// A setting that you have not chosen is the model's own, if its files give one. Choose it with its
-/// `with_` method, or by giving its field a value other than the default.
+/// A setting that you do not set takes the value from the model's files, if they have one. To set
+/// it, call its `with_` method or give its field a non-default value.
 ///
 /// ```
 /// # use ganglion_text::Sampling;
@@ -22,29 +22,32 @@ use super::chosen::{Chosen, SetByMethod};
 #[serde(from = "Chosen", into = "Chosen")]
 #[non_exhaustive]
 pub struct Sampling {
-    /// Divides the logits. 0 takes the likeliest token, and the lowest id among equals.
+    /// Divides the logits. 0 is greedy decoding, with ties going to the lowest id.
     pub temperature: f32,
     /// Keeps this many of the likeliest tokens. 0 keeps all.
     pub top_k: usize,
-    /// Keeps the fewest likeliest tokens that hold this share of the probability. 1 keeps all.
+    /// Keeps the smallest set of likeliest tokens whose probabilities sum to at least this value. 1
+    /// keeps all.
     pub top_p: f32,
-    /// Keeps the tokens that are at least this likely, relative to the likeliest. 0 keeps all.
+    /// Keeps the tokens whose probability is at least this fraction of the likeliest token's. 0
+    /// keeps all.
     pub min_p: f32,
     /// Divides a recent token's logit, or multiplies it if it is negative. 1 changes nothing.
     pub repetition_penalty: f32,
-    /// How many of the last tokens count as recent.
+    /// How many of the last tokens the repetition penalty applies to.
     pub repetition_window: usize,
-    /// Is taken from the logit of each token that the reply has so far. From -2 to 2.
+    /// Subtracted from the logit of each token that is already in the reply. From -2 to 2.
     pub presence_penalty: f32,
-    /// Is taken from a token's logit for each time that the reply has it so far. From -2 to 2.
+    /// Subtracted from a token's logit once per occurrence in the reply. From -2 to 2.
     pub frequency_penalty: f32,
-    /// Decides the noise.
+    /// The random seed. The same seed, settings and prompt give the same reply.
     pub seed: u64,
     pub(super) set: SetByMethod,
 }
 
 impl Default for Sampling {
-    /// The model's own settings, or else temperature 0.7, top-k 40 and top-p 0.95; and seed 0.
+    /// Uses the model's recommended settings, falling back to temperature 0.7, top-k 40 and top-p
+    /// 0.95. The seed is 0.
     fn default() -> Self {
         Self {
             temperature: 0.7,
@@ -62,12 +65,14 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Always the likeliest token, without any repetition penalty of the model's own.
+    /// Greedy decoding: always takes the likeliest token, and turns off any repetition penalty from
+    /// the model's files.
     pub fn greedy() -> Self {
         Self::default().with_repetition_penalty(1.0).with_temperature(0.0)
     }
 
-    /// The settings that have been chosen here, with `defaults` for the rest.
+    /// Keeps the settings that were set explicitly in `self`, and takes the rest from `defaults`.
+    /// The seed and the presence and frequency penalties always come from `self`.
     #[must_use]
     pub fn or(self, defaults: Self) -> Self {
         Chosen::from(self).over(defaults)
@@ -131,7 +136,7 @@ impl Sampling {
         Self { seed, ..self }
     }
 
-    /// Sets a seed that differs from call to call, and can be read back to repeat the result.
+    /// Sets a random seed. Read it back from [`seed`](Self::seed) to reproduce the reply.
     #[must_use]
     pub fn with_random_seed(self) -> Self {
         self.with_seed(RandomState::new().hash_one(()))
@@ -141,7 +146,7 @@ impl Sampling {
     ///
     /// # Errors
     ///
-    /// [`SamplingError::Setting`], for the first that is not.
+    /// [`SamplingError::Setting`], for the first setting that is out of range.
     pub fn validate(&self) -> Result<(), SamplingError> {
         let check = |name, value: f32, in_range: bool, expected| {
             let valid = in_range && value.is_finite();

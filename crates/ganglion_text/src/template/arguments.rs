@@ -1,4 +1,5 @@
-//! Python takes any argument by its place or by its name, where `minijinja` often takes only one.
+//! Binds positional and keyword arguments as Python does. `minijinja` often accepts only one of the
+//! two forms.
 
 use minijinja::value::{ArgType, Kwargs, from_args};
 use minijinja::{Error, ErrorKind, Value};

@@ -1,7 +1,9 @@
-//! Making a template report the text that it writes into a value, as a macro or a `set` block does.
+//! Instruments a template to count the text that it captures in a value, as a macro or a `set`
+//! block does.
 //!
-//! `minijinja` has no hook there, so tags are added that call the [meter](super::memory). Each is put
-//! inside the delimiters of one of the template's own, which keeps its control of white space:
+//! `minijinja` has no hook for captures, so extra tags are inserted that call the
+//! [meter](super::memory). Each goes inside the delimiters of an existing tag, which preserves that
+//! tag's whitespace control:
 //!
 //! ```text
 //! {%- endmacro -%}    becomes    {%- if 0|captured %}{% endif %}{% endmacro -%}

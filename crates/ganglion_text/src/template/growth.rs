@@ -1,4 +1,4 @@
-//! The sizes of filters' results, told from their arguments before any memory is taken for them.
+//! Estimates the size of a filter's result from its arguments, before the result is allocated.
 
 use minijinja::value::{Rest, ValueOrKwargs};
 use minijinja::{Error, State, Value};
@@ -9,8 +9,8 @@ use super::memory::{self, ITEM_BYTES};
 /// About how many bytes a filter makes of its value and its other arguments.
 pub(super) type Estimate = fn(&State, &[Value]) -> Result<usize, Error>;
 
-/// Has `filter` run only if there is room for its result. That is counted at once, since `map` can
-/// collect many before any is measured.
+/// Wraps `filter` so that it runs only if its result fits in memory. The result is counted
+/// immediately, because `map` can collect many results before any is measured.
 pub(super) fn growing(
     filter: Value,
     estimate: Estimate,

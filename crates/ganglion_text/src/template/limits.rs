@@ -1,9 +1,11 @@
-//! What a template may cost. It comes with a model, and is trusted no more than the rest of that file.
+//! Resource limits for chat templates. A template comes with a downloaded model, so it is
+//! untrusted.
 //!
-//! `minijinja`'s fuel pays for steps and for bytes, but not for the stack: it recurses through a
-//! chain of operators as it compiles, and through a value as it prints, compares or drops one. So the
-//! source is measured first, and each value that is assigned or [worked on](super::operands) goes
-//! through a filter that [measures](super::measuring) it.
+//! `minijinja`'s fuel limits instructions and bytes, but not stack depth. It recurses through a
+//! chain of operators when compiling, and through a nested value when printing, comparing or
+//! dropping it. The source is therefore checked first, and each value that is assigned or
+//! [used as an operand](super::operands) passes through a filter that [measures](super::measuring)
+//! it.
 
 use super::captures::Blocks;
 use super::measuring::{MEASURED, STORED};
@@ -11,7 +13,7 @@ use super::operands::{meter_expression, meter_statement};
 use super::tags::{Tag, split_token, tags};
 
 pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
-/// In the words and signs that [`Tag::depth`] counts.
+/// In lexical tokens, as counted by [`Tag::depth`].
 const MAX_EXPRESSION_DEPTH: usize = 512;
 /// Each is a level of the syntax tree.
 const MAX_ELIFS: usize = 128;
@@ -24,11 +26,11 @@ const MAX_NAME_BYTES: usize = 256;
 
 /// A unit of fuel is an instruction, or 64 bytes made or scanned.
 const BASE_FUEL: u64 = 200_000;
-/// Tools, their calls and variables are taken apart value by value.
+/// Templates traverse tools, calls and variables value by value.
 const FUEL_PER_BYTE: u64 = 64;
 /// A message's text is only copied, by some templates once more for each later message.
 const LEAST_FUEL_PER_TEXT_BYTE: u64 = 4;
-/// Others look through all the messages for each of them.
+/// Some templates scan all the messages once per message.
 const FUEL_PER_MESSAGE_PAIR: u64 = 32;
 
 const BASE_OUTPUT_BYTES: usize = 2 * MAX_SOURCE_BYTES;
@@ -58,7 +60,7 @@ impl ChatSize {
     }
 }
 
-/// The source with its values going through [`MEASURED`], or the limit that it is past.
+/// Instruments the source with [`MEASURED`], or returns the limit that it exceeds.
 pub(super) fn guard(source: &str) -> Result<Box<str>, String> {
     let (mut guarded, mut copied, mut elifs, mut blocks) = (String::new(), 0, 0, Blocks::default());
     for Tag { code, is_statement, depth, brackets, longest_name } in tags(source) {

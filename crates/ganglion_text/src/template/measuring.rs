@@ -1,4 +1,5 @@
-//! The filters that measure a value: they pay for all that it holds, and refuse it if it is too deep.
+//! Filters that measure a value: they charge fuel for all its contents, and reject it if it is
+//! nested too deeply.
 
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
@@ -7,7 +8,7 @@ use super::memory::{self, ITEM_BYTES};
 
 /// What an item of a collection is printed with, or a number printed as.
 const PUNCTUATION_BYTES: usize = 8;
-/// As deep as JSON is read.
+/// The same as the JSON parser's nesting limit.
 const MAX_VALUE_DEPTH: usize = 128;
 
 /// The name of [`measured`].
@@ -31,7 +32,8 @@ pub(super) fn measured(state: &State, value: Value) -> Result<Value, Error> {
     Ok(value)
 }
 
-/// Measures a value on its way to a namespace's attribute, which alone outlasts a turn of a loop.
+/// Measures a value that is assigned to a namespace attribute, the only storage that outlives a
+/// loop iteration.
 pub(super) fn stored(state: &State, value: Value) -> Result<Value, Error> {
     let value = without_view(state, value)?;
     visit(state, &value, 0, &|part, _| match is_a(part, NAMESPACE) || is_a(part, LOOP) {
@@ -41,7 +43,8 @@ pub(super) fn stored(state: &State, value: Value) -> Result<Value, Error> {
     Ok(value)
 }
 
-/// Makes a filter that goes through its arguments again for each item pay for them each time.
+/// Wraps a filter that evaluates its arguments once per item, so that fuel is charged for each
+/// item.
 pub(super) fn per_item(
     filter: Value,
 ) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Value, Error> {
@@ -59,12 +62,13 @@ pub(super) fn per_item(
     }
 }
 
-/// A slice or a sum is a view of its operands, and views of views have a depth that does not show.
+/// Materializes a lazy slice or concatenation, because nested lazy views have a depth that cannot
+/// be measured.
 pub(super) fn without_view(state: &State, value: Value) -> Result<Value, Error> {
     Ok(if value.kind() == ValueKind::Iterable { items(state, &value)?.into() } else { value })
 }
 
-/// Pays for all that `value` holds, and returns about how long it is when printed.
+/// Charges fuel for the contents of `value`, and returns its approximate printed length.
 pub(super) fn size(state: &State, value: &Value) -> Result<usize, Error> {
     visit(state, value, 0, &|_, _| Ok(()))
 }
@@ -108,7 +112,8 @@ pub(super) fn check_depth(depth: usize) -> Result<(), Error> {
     Ok(())
 }
 
-/// A collection's items, each paid for as it comes: `[0] * 99999999` has cost nothing so far.
+/// Collects the items and charges for each, because a lazy value such as `[0] * 99999999` has cost
+/// nothing so far.
 pub(super) fn items(state: &State, collection: &Value) -> Result<Vec<Value>, Error> {
     paid(state, collection.try_iter()?)
 }

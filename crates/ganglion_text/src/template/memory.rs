@@ -1,8 +1,9 @@
-//! Keeps count of the memory that a template holds.
+//! Tracks the live memory of a template while it renders.
 //!
-//! Fuel only ever runs down, and a long chat needs so much of it that it would buy hundreds of
-//! megabytes at once. So the strings and lists that a template works on are also counted for as long
-//! as they live, and whatever is about to make a larger one first asks whether there is room.
+//! `minijinja`'s fuel counts all allocation and is never refunded. A long chat needs so much fuel
+//! that a template could spend it on hundreds of megabytes at once. Strings and lists are therefore
+//! also counted for as long as they are alive, and any operation that builds a larger one first
+//! checks that it fits.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -169,7 +170,8 @@ impl Usage {
             self.values.retain(|_, value| value.is_in_use());
         }
         self.value_bytes = self.values.values().map(Shared::bytes).sum();
-        // The margin keeps a template that is at its limit from having this done at every step.
+        // The margin stops a template that is near its limit from triggering this sweep at every
+        // step.
         self.is_exceeded |= self.value_bytes.saturating_add(growing) > self.limit / 16 * 15;
         !self.is_exceeded
     }

@@ -1,4 +1,4 @@
-//! Chat templates, run by `minijinja` in the surroundings that `transformers` gives them.
+//! Renders chat templates with `minijinja`, in an environment that matches that of `transformers`.
 //!
 //! Only the source is kept. Compiling takes under a millisecond and happens once for each prompt,
 //! so between prompts a template holds no memory, and a broken one does not stop raw generation.
@@ -43,7 +43,7 @@ const MAX_TIME_FORMAT_BYTES: usize = 256;
 /// A last change to a template's variables, once their text has been quoted.
 pub(crate) type Amend<'a> = &'a dyn Fn(&mut Map<String, Value>);
 
-/// A source that is ready to compile, or the limit that it is past.
+/// A source that is ready to compile, or a description of the limit that it exceeds.
 type Source = Result<Box<str>, String>;
 
 #[derive(Debug)]
@@ -69,9 +69,9 @@ impl Template {
         (default.is_some() || tool_use.is_some()).then_some(Self { file, default, tool_use })
     }
 
-    /// Renders `chat`, and reports where `quoter` found control tokens in what the chat supplied.
-    /// Those that `amend` then adds to the template's variables are real. It may take `memory`
-    /// bytes.
+    /// Renders `chat` in at most `memory` bytes. The result records where `quoter` found control
+    /// tokens in the chat's own text, so that they are encoded as plain text. Control tokens that
+    /// `amend` adds to the template's variables are encoded as real ones.
     pub(crate) fn render(
         &self,
         chat: &Chat,

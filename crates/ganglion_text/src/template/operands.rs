@@ -1,4 +1,4 @@
-//! Making a template pay for the values that it works on.
+//! Instruments a template's expressions so that their operands are charged for.
 //!
 //! A list costs little to make, however much it stands for: `[0] * 99999999` is a view, and `[a, a]`
 //! shares its halves. `minijinja` then prints, compares or hashes all of it for one step, or for none
@@ -9,8 +9,9 @@
 //! a ~ [b] * 2    becomes    a|measured ~ ([b|measured]|measured * 2)|measured
 //! ```
 //!
-//! The operands of a sum or a product also go through filters of the [memory meter](super::memory), which
-//! so knows the size of the result before it is made.
+//! The operands of a sum or a product also pass through filters of the
+//! [memory meter](super::memory), so that it knows the size of the result before the result is
+//! allocated.
 
 use super::measuring::MEASURED;
 use super::memory::{COMPUTED, OPERAND};
@@ -33,7 +34,7 @@ const HARMLESS: [&str; 12] = [
 ];
 /// A string that is written in this many bytes costs little more than a step, whatever is done with it.
 const SHORT_STRING_BYTES: usize = 256;
-/// What takes only the truth of the value beside it, or passes it on.
+/// Tokens that only test the truthiness of the adjacent value, or pass it on.
 const NO_OPERATORS: [&str; 9] = ["", ",", "=", "and", "else", "if", "not", "or", "recursive"];
 
 /// The code of a `{{ }}`, or a value that is assigned. Its brackets must be few enough to recurse through.

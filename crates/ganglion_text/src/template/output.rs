@@ -1,4 +1,4 @@
-//! Where a template's text goes: a buffer that stops it at its limit.
+//! A size-limited buffer for a template's output.
 
 use std::io;
 

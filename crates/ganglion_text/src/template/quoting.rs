@@ -1,9 +1,9 @@
-//! Keeps a control token that a user typed from becoming the real one.
+//! Prevents control tokens in user-supplied text from being encoded as real control tokens.
 //!
-//! A template can move its input anywhere, so the input carries its own label: a mark after the
-//! first character of each control token. Once rendered, the marks are taken out and their places
-//! noted. The tokenizer then sees the very text that the reference sees, and only declines to match
-//! a control token at those places.
+//! A template can move its input anywhere, so the input itself is labelled: a mark is inserted
+//! after the first character of each control token. After rendering, the marks are removed and
+//! their offsets recorded. The tokenizer then sees the same text as `transformers` would, but does
+//! not match a control token at those offsets.
 
 use serde_json::Value;
 

@@ -1,4 +1,4 @@
-//! A template's tags, found as `minijinja`'s lexer finds them, without its recursion.
+//! Finds a template's tags as `minijinja`'s lexer does, without recursion.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ pub(super) struct Tag {
     pub longest_name: usize,
 }
 
-/// They end with the first that is not closed, where the parser will stop too.
+/// The tags of `source`, up to the first unclosed one, where the parser stops too.
 pub(super) fn tags(source: &str) -> impl Iterator<Item = Tag> {
     let mut rest = source;
     std::iter::from_fn(move || {

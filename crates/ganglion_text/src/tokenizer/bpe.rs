@@ -1,10 +1,10 @@
 //! Byte-pair encoding of one word: its characters form a linked list, and a heap yields the best
 //! pair of neighbours until none can merge.
 //!
-//! A word can be a whole document, so it is merged a window at a time, each window starting over
-//! from a token near the end of the last. That is exact: a row of tokens is the encoding of its text
-//! if every two neighbours are the encoding of theirs, and so it is enough that the token at each
-//! seam comes out the same from both sides.
+//! A word can be a whole document, so it is merged one window at a time, with each window
+//! restarting from a token near the end of the previous one. The result is exact: a token sequence
+//! is the encoding of its text if each adjacent pair is the encoding of that pair's text. It is
+//! therefore enough to check that both windows produce the same token at each seam.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -1,4 +1,5 @@
-//! A byte-pair tokenizer in flat tables, since every megabyte that it saves is weight cache.
+//! A BPE tokenizer stored in flat tables, because any memory that it uses is lost to the weight
+//! cache.
 //!
 //! Text goes through four stages: [`added`] tokens are cut out, the rest is rewritten by the
 //! [`normalizer`], split into [`words`], and merged by [`bpe`]. GPT-2's and SentencePiece's

@@ -1,9 +1,9 @@
 //! The regular expressions that split text into words.
 //!
-//! They need look-ahead, which the automaton crates lack, and they meet runs of a million spaces,
-//! on which a general backtracker keeps a million frames. But they only ever repeat a single class
-//! of characters, and that can be undone without a stack. So a pattern here is a few kilobytes, and
-//! recurses no deeper than it is long.
+//! These patterns need look-ahead, which automaton-based regex crates lack. They may also meet a
+//! run of a million spaces, for which a general backtracking engine keeps a million frames.
+//! However, they only repeat a single character class, which can be backtracked without a stack. A
+//! pattern here therefore takes a few kilobytes, and recurses no deeper than its own length.
 
 use std::ops::Range;
 

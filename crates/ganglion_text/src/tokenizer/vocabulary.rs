@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use crate::TextError;
 
-/// As many as a model can have logits.
+/// The same as the limit on a model's vocabulary size.
 const MAX_IDS: usize = 1 << 21;
 /// Looking for an added token costs up to its length at each byte of a text.
 const MAX_TOKEN_BYTES: usize = 2048;

@@ -229,7 +229,7 @@ fn what_cannot_be_followed_is_refused_with_its_cause() {
         (lark("start: %json {"), "not JSON"),
         (lark("start: \"é"), "1("),
         (lark("start: a\na[stop=\"x\"]: /.*/"), "suffix="),
-        (lark(&"\n".repeat(9000)), "the most is 8192"),
+        (lark(&"\n".repeat(9000)), "the maximum is 8192"),
     ];
     for (grammar, cause) in cases {
         let error = Matcher::new(&grammar, &text).unwrap_err();
@@ -239,7 +239,7 @@ fn what_cannot_be_followed_is_refused_with_its_cause() {
     let deep = (0..64).fold(json!({}), |inner, _| json!({"items": inner}));
     assert!(Grammar::json_schema(&deep).unwrap_err().to_string().contains("64 deep"));
     let half = format!("start: \"{}\"", "a".repeat(Grammar::MAX_BYTES / 2));
-    assert!(lark(&half).within(&half).unwrap_err().to_string().contains("the most is 262144"));
+    assert!(lark(&half).within(&half).unwrap_err().to_string().contains("the maximum is 262144"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The subschemas that apply to one value, and what they together say of it.
+//! The subschemas that apply to one value, and their combined constraints.
 
 use std::collections::HashSet;
 
@@ -9,8 +9,8 @@ use super::{
     lowering::{Halt, Lowering},
 };
 
-/// The most alternatives that several choices multiply out to, times the properties of each. The
-/// parser follows them all at once.
+/// The limit on the number of combinations of `anyOf` and `oneOf` branches, times the properties of
+/// each. The parser tracks all combinations at once.
 const MAX_PRODUCT: usize = 512;
 
 /// One term of a conjunction.
@@ -73,8 +73,8 @@ impl<'a> Lowering<'a> {
         Ok(terms)
     }
 
-    /// Leaves to the validator the choices that would multiply out to too much, and all after
-    /// the first `most`.
+    /// Drops the `anyOf` and `oneOf` terms that would make too many combinations, and all after the
+    /// first `most`. The validator checks them instead.
     pub fn drop_choices(&mut self, terms: &mut Vec<Term>, most: usize) {
         let properties = |node: &&Node| Some(node.get("properties")?.as_object()?.len());
         let mut product = 1 + self.keywords(terms).iter().filter_map(properties).sum::<usize>();
@@ -105,7 +105,7 @@ pub(super) fn allows(nodes: &[&Node], name: &str) -> bool {
     operands(nodes, "type").all(|types| types.as_array().is_some_and(|it| it.iter().any(covers)))
 }
 
-/// The least and the most that `nodes` allow of something, such as `Items`.
+/// The tightest `min` and `max` keywords of `nodes` with the suffix `of`, such as `Items`.
 pub(super) fn counts(nodes: &[&Node], of: &str) -> (u64, Option<u64>) {
     let (least, most) = (format!("min{of}"), format!("max{of}"));
     let least = operands(nodes, &least).filter_map(Value::as_u64).max().unwrap_or(0);

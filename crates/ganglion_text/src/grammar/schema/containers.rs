@@ -15,7 +15,7 @@ const CONTAINER_SYMBOLS: usize = 10;
 const MEMBER_SYMBOLS: usize = 7;
 /// `llguidance` compares each pattern for names with each other.
 const MAX_PATTERNS: usize = 16;
-/// It has a rule for each optional property that could be the one which `minProperties` asks for.
+/// `llguidance` makes a rule for each optional property that could satisfy `minProperties`.
 const MAX_COUNTED_PROPERTIES: usize = 16;
 
 /// The nodes that apply to the properties which match each pattern.

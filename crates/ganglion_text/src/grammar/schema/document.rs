@@ -23,7 +23,7 @@ pub(super) struct Document {
     pub root: usize,
     /// The nodes that a `$ref` leads to.
     pub targets: Vec<usize>,
-    /// What it was charged for.
+    /// The bytes that were charged to the meter for this document.
     pub bytes: usize,
 }
 
@@ -32,13 +32,13 @@ pub(super) fn index(value: &Value) -> usize {
 }
 
 impl Document {
-    /// One that allows any value.
+    /// A document that allows any value.
     pub fn new() -> Self {
         let never = Node::from_iter([("enum".into(), json!([]))]);
         Self { nodes: vec![Node::new(), never], root: ANY, targets: Vec::new(), bytes: 0 }
     }
 
-    /// Has each `oneOf` mean `anyOf`.
+    /// Replaces each `oneOf` with `anyOf`.
     pub fn coerce_one_of(&mut self) {
         for index in 0..self.nodes.len() {
             if let Some(branches) = self.nodes[index].shift_remove("oneOf") {
@@ -47,8 +47,8 @@ impl Document {
         }
     }
 
-    /// The most subschemas that apply to one value, each by way of the one before, unless that is
-    /// more than `most`. A circle of references is longer than any.
+    /// The length of the longest chain of subschemas that apply to one value, or `None` if it
+    /// exceeds `most` or the references form a cycle.
     pub fn longest_chain(&self, most: usize) -> Option<usize> {
         let mut lengths = vec![0; self.nodes.len()];
         (0..self.nodes.len())

@@ -1,7 +1,7 @@
-//! Lexemes for the integers that `llguidance` cannot be told of in a schema.
+//! Lexemes for sets of integers that cannot be expressed to `llguidance` in a schema.
 //!
-//! The lowered schema has a constant string in the place of each. Once that has been compiled, the
-//! string's lexeme is swapped for the integers'.
+//! The lowered schema has a placeholder string for each set. After compiling, the placeholder's
+//! lexeme is replaced with one that matches the integers.
 
 use std::collections::BTreeMap;
 

@@ -38,8 +38,8 @@ pub(super) const MEMBER_BYTES: usize = 256;
 const BYTES_PER_CONSTANT: usize = 1024;
 const BYTES_PER_CHARACTER: usize = 24;
 
-/// How much an attempt tries to enforce. Each of these is tried until one is small enough, so the
-/// grammar depends on the schema alone, and not on the memory that there is.
+/// Levels of enforcement, tried in order until the grammar is small enough. The result depends only
+/// on the schema, and not on the available memory.
 const EFFORTS: [Effort; 7] = [
     Effort { choices: usize::MAX, nesting: usize::MAX },
     Effort { choices: 1, nesting: usize::MAX },
@@ -54,7 +54,7 @@ const EFFORTS: [Effort; 7] = [
 struct Effort {
     /// How many `anyOf`s and `oneOf`s of one value are multiplied out.
     choices: usize,
-    /// How deep in objects and arrays a value may be, and still be held to anything.
+    /// The nesting depth beyond which values are unconstrained.
     nesting: usize,
 }
 

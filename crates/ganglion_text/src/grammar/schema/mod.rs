@@ -1,8 +1,8 @@
-//! JSON schemas, divided between the grammar and a validator.
+//! JSON Schema support, split between the grammar (during decoding) and a validator (afterwards).
 //!
-//! A schema is read into a [`Document`](document::Document), whatever its draft. That is lowered to a schema which
-//! `llguidance` compiles in linear time, and which may allow more than the document does. If it
-//! might, the finished value goes to a [`Validator`].
+//! A schema of any draft is read into a [`Document`](document::Document). The document is lowered
+//! to a schema that `llguidance` compiles in linear time, but that may be more permissive. In that
+//! case the finished value is also checked by a [`Validator`].
 
 mod conjunction;
 mod containers;
@@ -29,8 +29,8 @@ use super::{
     meter::{Meter, regex_bytes},
 };
 
-/// Between two of JSON's lexemes: nothing, a space, or one line break and its indentation. That is
-/// room for the layouts that models write, and none to ramble in.
+/// The whitespace between JSON tokens: nothing, a space, or one line break and its indentation.
+/// This covers the layouts that models write, and prevents endless whitespace.
 const WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,32}";
 
 /// What the schemas of one grammar share.
@@ -71,7 +71,7 @@ pub(super) fn validator(schema: &Value, meter: &mut Meter) -> Result<Validator, 
     Ok(validator)
 }
 
-/// The options in `x-guidance`, with the whitespace bounded unless they say something of that.
+/// The options in `x-guidance`, with whitespace bounded by default.
 fn options(schema: &Value, meter: &mut Meter) -> Result<Map<String, Value>, GrammarError> {
     let mut options = match &schema["x-guidance"] {
         Value::Null => Map::new(),

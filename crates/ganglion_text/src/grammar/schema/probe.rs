@@ -1,7 +1,8 @@
 //! Asks `llguidance` whether it can enforce one string, number or set of patterns.
 //!
-//! Only compiling shows whether it supports a pattern, and can tell within its fuel that something
-//! matches it. Compiled alone, one that it cannot goes to the validator and spoils no other.
+//! Only compiling reveals whether `llguidance` supports a pattern and can prove it satisfiable
+//! within its fuel. Each is compiled alone, so that an unsupported one is left to the validator
+//! without affecting the others.
 
 use std::collections::HashMap;
 

@@ -209,7 +209,7 @@ impl<'a> Reader<'a> {
                 .or_else(|| resource.pointer(&percent_decode_str(fragment).decode_utf8_lossy())),
             _ => self.names.get(fragment).copied(),
         });
-        let missing = || format!("leads to {reference}, which is not in the schema: copy it in");
+        let missing = || format!("points to {reference}, which is not in the schema: inline it");
         let target = self.subschema(found.ok_or_else(|| Fault::Malformed(missing()))?)?;
         self.document.targets.push(target);
         Ok(target)
@@ -234,7 +234,7 @@ fn constant_bytes(value: &Value) -> usize {
 fn types(value: &Value) -> Result<Value, Fault> {
     let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     if let Some(name) = names.iter().find(|&name| TYPES.iter().all(|known| name != known)) {
-        return Err(Fault::Malformed(format!("has {name}, and not one of {}", TYPES.join(", "))));
+        return Err(Fault::Malformed(format!("is {name}, but must be one of {}", TYPES.join(", "))));
     }
     Ok(TYPES.into_iter().filter(|known| names.iter().any(|name| name == known)).collect())
 }

@@ -18,7 +18,7 @@ use crate::grammar::{
 /// The most definitions that one check may enter, and the stack that it may have on entering one.
 const MAX_STEPS: u32 = 200_000;
 const MAX_STACK_BYTES: usize = 256 << 10;
-/// The most subschemas of one value that may lead to one another. The crate recurses through them.
+/// The longest allowed chain of subschemas for one value. `jsonschema` recurses through them.
 const MAX_CHAIN: usize = 64;
 const MAX_BACKTRACKING: usize = 100_000;
 /// `fancy-regex` remembers at most this many places to go back to.
@@ -85,7 +85,7 @@ impl Validator {
         Ok(Self { compiled: compiled.map_err(GrammarError::invalid)?, bytes })
     }
 
-    /// Says where and how `value` breaks the schema, if it does.
+    /// Validates `value`. The error gives the location and the violated keyword.
     pub fn check(&self, value: &Value) -> Result<(), String> {
         ALLOWANCE.set((MAX_STEPS, stack_position()));
         let outcome = self.compiled.validate(value);

@@ -17,7 +17,8 @@ use crate::tokenizer::{
     Tokenizer, Vocabulary, byte_to_char,
 };
 
-/// Those that the file does not name cost memory that its size does not show. Real files have 1000.
+/// Unnamed special tokens take memory that the file's size does not account for. Real files have
+/// 1000.
 const MAX_SPECIAL_TOKENS: u32 = 1 << 14;
 /// The special tokens of a file up to v7 that lists none, in the order of their ids.
 const IMPLIED_SPECIAL_TOKENS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] \

@@ -1,8 +1,8 @@
 //! The chat template of a checkpoint that has only `tekken.json`, whose chats `mistral_common` encodes
 //! in code.
 //!
-//! A model's dialect is told from what its template mentions. So each version gets only the macros
-//! with its own markup, ahead of the turns that all of them share.
+//! A model's chat format is detected from the markers in its template. Each version therefore gets
+//! only the macros with its own markers, followed by the shared `turns.jinja`.
 
 use super::special_id;
 use crate::TextError;
