@@ -1,7 +1,7 @@
 //! A text to score, cut into chunks.
 //!
-//! The text is tokenized as it stands, and each chunk is run by itself. Only the tokens after a
-//! chunk's middle are scored, so each has half a chunk of context or more.
+//! The text is tokenized without a chat template, and each chunk is run independently. Only the
+//! second half of a chunk is scored, so each scored token has at least half a chunk of context.
 
 use std::{
     num::NonZero,
@@ -20,14 +20,14 @@ use crate::{
 /// The options of the commands that score a text.
 #[derive(Args)]
 pub struct Corpus {
-    /// The file to score
-    #[arg(long, value_name = "F", required = true)]
+    /// Text file to score
+    #[arg(long, value_name = "FILE", required = true)]
     text: Option<PathBuf>,
-    /// The length of a chunk, in tokens
+    /// Length of each chunk, in tokens
     #[arg(long, value_name = "N", default_value_t = 512)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4..))]
     ctx: usize,
-    /// How many chunks to score, from the start of the text
+    /// Number of chunks to score, from the start of the text
     #[arg(long, value_name = "N", default_value = "8")]
     pub chunks: NonZero<usize>,
 }

@@ -10,18 +10,18 @@ pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
 #[derive(Debug)]
 pub enum Failure {
-    /// The command was called wrongly.
+    /// The arguments are invalid.
     Usage(String),
-    /// It could not do what was asked.
+    /// The command failed.
     Error(String),
     /// The user pressed Ctrl-C.
     Interrupted,
-    /// Whoever was reading standard output has seen enough.
+    /// The reader of standard output closed it.
     OutputClosed,
 }
 
 impl Failure {
-    /// Something is wrong with what `file` holds.
+    /// An error in the contents of `file`.
     pub fn in_file(file: impl Display, problem: impl Display) -> Self {
         Self::Error(format!("{file}: {problem}"))
     }

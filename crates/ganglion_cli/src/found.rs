@@ -1,4 +1,4 @@
-//! Saying, before any command starts, which file of another tool's a model's name has led to.
+//! Tells the user, before a command starts, when a model's name resolves to another tool's file.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,8 @@ use ganglion_model::{Cache, Quant, Source};
 
 use crate::{output::note, paths::MODELS};
 
-/// A model that cannot be opened is left for the command to report.
+/// Prints the notes for each model argument. A model that cannot be opened is left for the command
+/// to report.
 pub fn announce(matches: &ArgMatches) {
     let (Some((_, arguments)), Ok(cache)) = (matches.subcommand(), Cache::from_env()) else {
         return;

@@ -1,4 +1,4 @@
-//! The options that give a reply a form.
+//! The options for constrained decoding.
 
 use std::path::PathBuf;
 
@@ -11,28 +11,31 @@ use crate::{
     process,
 };
 
-/// A JSON value of the source, as it is parsed and as the grammar keeps it.
+/// The memory for each JSON value in a schema, for its parsed form and the grammar's copy.
 const BYTES_PER_VALUE: usize = 512;
-/// What a grammar may be compiled in, whatever the budget, to find out how much it needs.
+/// The memory allowed for the trial compilation that measures a grammar's needs, however small the
+/// budget is.
 const LEAST_TRIAL_BYTES: u64 = 8 << 20;
-/// Compiling the rules around it, which let the model think first.
+/// The memory for compiling the rules that wrap the grammar, which let the model reason first.
 const FRAME_BYTES: u64 = 1 << 20;
-/// Each reply's matcher may grow by this much, and by as much as it began with.
+/// Each reply's matcher may grow by this much plus its initial size.
 const GROWTH_BYTES: u64 = 2 << 20;
 
 #[derive(Args)]
 pub struct Constraining {
-    /// Reply in JSON that the schema in this file validates. Ask for JSON in the prompt too
-    #[arg(long, value_name = "F")]
+    /// Constrain the reply to the JSON schema in this file. The model does not see the schema, so
+    /// ask for JSON in the prompt too
+    #[arg(long, value_name = "FILE")]
     json_schema: Option<PathBuf>,
-    /// Reply in text that the Lark grammar in this file matches
-    #[arg(long, value_name = "F", conflicts_with = "json_schema")]
+    /// Constrain the reply to the Lark grammar in this file
+    #[arg(long, value_name = "FILE", conflicts_with = "json_schema")]
     grammar: Option<PathBuf>,
 }
 
 impl Constraining {
-    /// Reads the file and compiles it, so that a mistake is found before a model is fetched, and
-    /// makes room in the `budget` for compiling it again and for this many `replies` at once.
+    /// Reads and compiles the file, so that a mistake is found before a model is downloaded. Also
+    /// reserves room in the `budget` for compiling it again, and for this many concurrent
+    /// `replies`.
     pub fn apply(
         &self,
         builder: EngineBuilder,
@@ -49,7 +52,7 @@ impl Constraining {
         if !input.is_whole() {
             let most = Grammar::MAX_BYTES;
             return Err(in_file(format!(
-                "it is too long: a schema or grammar may have {most} bytes"
+                "it is too long: a schema or grammar may have at most {most} bytes"
             )));
         }
         let source = input.prose()?;
@@ -62,14 +65,15 @@ impl Constraining {
         let budget = budget.unwrap_or_default().0;
         if budget < own.0 && parsed.0 > LEAST_TRIAL_BYTES {
             return Err(in_file(format!(
-                "the memory budget is too small to read it: allow more than {own}"
+                "the memory budget is too small to read it: set --memory above {own}"
             )));
         }
         let grammar = parse(&source).map_err(in_file)?;
         let room = Bytes(budget.saturating_sub(own.0).max(LEAST_TRIAL_BYTES));
         let needs = grammar.needs(room).map_err(|error| in_file(error.to_string()))?;
         process::release_heap();
-        // Where it could not be measured, the engine refuses the budget with one that is sure to do.
+        // If the needs could not be measured, assume the maximum. The engine then rejects the
+        // budget, and names one that is certain to be enough.
         let most = Grammar::MAX_COMPILER_MEMORY;
         let (compiler, matcher) = needs.unwrap_or((most, Bytes(most.0 / 4)));
 

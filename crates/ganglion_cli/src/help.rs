@@ -1,10 +1,10 @@
-//! The examples at the foot of each `--help`.
+//! The examples at the end of each `--help`.
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, builder::Styles};
 
 use crate::Command;
 
-/// Each belongs to the subcommand that it starts with.
+/// Each example is shown in the help of the subcommand that it starts with.
 const EXAMPLES: &[&str] = &[
     r#"run --memory 384MiB -p "Why is the sky blue?""#,
     "run model.gguf --prompt-file question.txt --temp 0 --json",
@@ -36,7 +36,7 @@ const EXAMPLES: &[&str] = &[
 /// The subcommands whose first examples are also those of `ganglion --help`.
 const MAIN: [&str; 3] = ["run", "chat", "serve"];
 
-/// Reads the process's arguments. A wrong call, or one for help, ends the process.
+/// Parses the command line. A usage error or a request for help exits the process.
 pub fn parse() -> (Command, ArgMatches) {
     let matches = command().get_matches();
     (Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)

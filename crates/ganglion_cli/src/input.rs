@@ -17,18 +17,19 @@ use crate::{
     output::note,
 };
 
-/// The first step. Any prompt that fits a context of 128,000 tokens is likely to end within it.
+/// The size of the first read. A prompt that fits a context of 128,000 tokens is likely to end
+/// within it.
 const FIRST_BYTES: usize = 1 << 20;
-/// The most that is read of a text that is needed whole.
+/// The maximum size of a text that has to be read in full.
 const MAX_WHOLE_BYTES: usize = 32 << 20;
 /// The last tokens of a text that was cut short may differ from those of the whole.
 const MARGIN_TOKENS: usize = 256;
-/// What a token takes while it is read: its bytes, their decoding, and its id.
+/// The memory per token while a text is read: its raw bytes, the decoded text, and its id.
 const BYTES_PER_TOKEN: u64 = 32;
-/// This many tokens fit in what the process has for itself.
+/// This many tokens fit in the memory that is already set aside for the process.
 const FREE_TOKENS: u64 = 16 << 10;
 
-/// `most`, unless `path` is a file of fewer bytes, which cannot have as many tokens.
+/// An upper bound on the tokens to read: `most`, or the file's size in bytes if that is lower.
 pub fn most_tokens(path: &Path, most: usize) -> usize {
     let file = path.metadata().ok().filter(|file| file.is_file());
     file.map_or(most, |file| file.len().min(most as u64) as usize)
@@ -74,12 +75,13 @@ impl TextInput {
         self.rest.is_none()
     }
 
-    /// Reads as much again.
+    /// Reads more, doubling the amount that has been read.
     pub fn read_more(&mut self) -> Result {
         self.read(self.bytes.len().max(FIRST_BYTES))
     }
 
-    /// Reads up to as much again, unless the text runs past `limit` bytes.
+    /// Reads more, at most doubling the amount that has been read. Fails if the text exceeds
+    /// `limit` bytes.
     fn read_more_within(&mut self, limit: usize) -> Result {
         self.read(self.bytes.len().min(limit.saturating_sub(self.bytes.len())).max(1))?;
         if self.bytes.len() > limit {
@@ -98,7 +100,7 @@ impl TextInput {
         Ok(())
     }
 
-    /// The text that has been read, less a character that the last step cut in two.
+    /// The text read so far, without a final character that the last read split.
     pub fn text(&self) -> Result<String> {
         let decode = |cut| decode_text_file(&self.bytes[..self.bytes.len() - cut]);
         let longest_cut = if self.is_whole() { 0 } else { 3 };
@@ -107,7 +109,8 @@ impl TextInput {
             .map_err(|error| Failure::in_file(&self.name, error))
     }
 
-    /// The same as prose: a file's line ends are read as LF, so that they change no result.
+    /// Like [`text`](Self::text), but converts a file's line endings to LF so that they do not
+    /// affect results.
     pub fn prose(&self) -> Result<String> {
         let text = self.text()?;
         let is_plain = self.is_argument || !text.contains('\r');
@@ -119,7 +122,7 @@ impl TextInput {
         if !self.is_argument && self.text().is_ok_and(|text| text.contains('\r')) {
             let name = &self.name;
             note(format_args!(
-                "note: {name} has carriage returns, which are tokenized as they stand"
+                "note: {name} has carriage returns, which are tokenized unchanged"
             ));
         }
     }

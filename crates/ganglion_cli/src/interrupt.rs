@@ -1,5 +1,5 @@
-//! Ctrl-C cancels the work that is in hand, so that it can tidy up. With none in hand, or pressed a
-//! second time, it ends the process.
+//! Ctrl-C cancels the work in progress, so that it can clean up. If there is no such work, or on a
+//! second press, it exits the process.
 
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 

@@ -1,4 +1,5 @@
-//! From a command's options to a running engine, by way of Ctrl-C, a progress bar and a tidy heap.
+//! Loads an engine for a command, with Ctrl-C handling and a progress bar, and returns freed heap
+//! memory to the system between the stages.
 
 use std::path::Path;
 
@@ -6,18 +7,18 @@ use bevy_ganglion::{Cancel, Engine, EngineBuilder, PlanReport, PreparedEngine};
 
 use crate::{failure::Result, interrupt, output::note, process, progress};
 
-/// The model of the commands that can do without one being named.
+/// The model that is used when none is named.
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 /// A builder whose budget covers the whole process.
 pub fn builder(model: &Path) -> EngineBuilder {
     let builder = Engine::builder(model).host_memory(process::OWN_MEMORY);
-    // It may come in the middle of a line of the reply.
+    // A notice may arrive in the middle of a line of the reply.
     let builder = builder.on_notice(|notice| note(format_args!("\nnote: {notice}")));
     builder.on_progress(progress::reporter())
 }
 
-/// An engine on its way, for which nothing has been written yet.
+/// An engine that is prepared but not loaded. Nothing has been written to disk when it is created.
 pub struct Loading {
     pub engine: PreparedEngine,
     cancel: Cancel,

@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     process::keep_heap_small();
     process::forbid_telemetry();
     let (command, matches) = help::parse();
-    // A wrong call has an exit code of its own, so it is found before any fault of a path.
+    // Usage errors have their own exit code, so they are checked before the paths are.
     let usage = if let Command::Plan(plan) = &command { plan.check_usage() } else { Ok(()) };
     let checked = usage.and_then(|()| paths::check(&matches));
     let outcome = checked.map(|()| found::announce(&matches)).and_then(|()| execute(command));

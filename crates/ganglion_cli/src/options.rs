@@ -20,15 +20,15 @@ use crate::{
 #[derive(Args)]
 #[command(next_help_heading = "Engine")]
 pub struct Resources {
-    /// The most memory that the process may take, as 384MiB, 1.5GB or 50% [default: three quarters
-    /// of what is free]
+    /// Memory budget: the peak memory of the whole process, such as 384MiB, 1.5GB or 50% [default:
+    /// 75% of free memory]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Budget>,
-    /// How many threads compute [default: one for each core, except a phone's little ones]
+    /// Number of compute threads [default: one per core, except a phone's efficiency cores]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZero<usize>>,
-    /// How to store weights that arrive as floats: f32, f16, bf16, q8_0, q5_0, q4_0 or q4_k_m
-    /// [default: a GGUF file stays as it is, and a checkpoint gets 4 bits]
+    /// Format in which to store floating-point weights: f32, f16, bf16, q8_0, q5_0, q4_0 or q4_k_m
+    /// [default: a GGUF file keeps its own types, and safetensors are quantized to 4 bits]
     #[arg(long, value_name = "FORMAT")]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     pub quant: Option<Quant>,
@@ -42,8 +42,8 @@ impl Resources {
         self.quant.into_iter().fold(builder, EngineBuilder::quant)
     }
 
-    /// Says so if `--memory` is lowered to what the system allows. An engine says this itself, so
-    /// only the commands that load none call it.
+    /// Prints a note if `--memory` is lowered to the system's limit. An engine reports this itself,
+    /// so only the commands that load no engine call this.
     pub fn note_lowered_memory(&self) {
         self.memory.and_then(Budget::notice).inspect(|notice| note(format_args!("note: {notice}")));
     }
@@ -54,44 +54,50 @@ impl Resources {
 pub struct Running {
     #[command(flatten)]
     resources: Resources,
-    /// How the KV cache is stored. q8 takes half the memory, and changes the answer slightly
+    /// Storage format of the KV cache. q8 takes about half the memory, and changes the output
+    /// slightly
     #[arg(long, value_name = "FORMAT", default_value = "f16", ignore_case = true)]
     kv_cache: KvCache,
-    /// How a mixture chooses its experts. sticky favours those that the text has just used: it reads
-    /// less, and changes the answer slightly
+    /// How a mixture-of-experts model selects experts. sticky favours recently used experts, which
+    /// reads less from flash and changes the output slightly
     #[arg(long, value_name = "RULE", default_value = "exact", ignore_case = true)]
     routing: RoutingRule,
-    /// With --routing sticky, its bonus, from 0 to 2. More reads less, and strays further
+    /// With --routing sticky, the bonus given to recently used experts, from 0 to 2. Higher values
+    /// read less, and diverge more from the exact model [default: 0.66]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     sticky_strength: Option<f32>,
-    /// With --routing sticky, the share of each layer's experts that it favours, from 0 to 1
+    /// With --routing sticky, the fraction of each layer's experts to favour, from 0 to 1 [default:
+    /// 0.25]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     sticky_size: Option<f32>,
-    /// Use the predictor that train-predictor wrote into the pack. It changes the answer slightly
+    /// Skip the neurons that the pack's trained predictor (from train-predictor) expects to be
+    /// inactive. Changes the output slightly
     #[arg(long)]
     predictor: bool,
-    /// What computes the hottest weights. onnx is an NPU through ONNX Runtime, whose library
-    /// ORT_DYLIB_PATH names, and gpu a GPU through wgpu. Both change the answer slightly [default: cpu]
+    /// Offload matrix products to an accelerator. onnx runs the most used weights on an NPU through
+    /// ONNX Runtime (set ORT_DYLIB_PATH to its library), and gpu uses a GPU through wgpu. Both
+    /// change the output slightly [default: cpu]
     #[arg(long, value_name = "BACKEND", ignore_case = true)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     dense: Option<DenseBackend>,
-    /// The most that an accelerator takes: of --memory, or of a card's own [default: half of what is
-    /// spare there]
+    /// Maximum memory for the accelerator, taken from --memory or from a discrete GPU's own memory
+    /// [default: half of what is spare there]
     #[arg(long, value_name = "SIZE")]
     dense_memory: Option<Bytes>,
-    /// What to keep in memory: forecast, lru, layer-lru, frequency, s3-fifo or static. How to read:
-    /// look-ahead, no-prefetch, matrix-overlap or blocking. For a model with a predictor, the
-    /// baselines llm-in-a-flash and mmap. Join several with + [default: what suits the model]
+    /// Weight cache and I/O policy. Eviction: forecast, lru, layer-lru, frequency, s3-fifo or
+    /// static. Prefetch and overlap: look-ahead, no-prefetch, matrix-overlap or blocking. Baselines
+    /// for a model with a predictor: llm-in-a-flash or mmap. Combine names with +, as in
+    /// lru+no-prefetch [default: forecast+look-ahead, or a sparse model's own]
     #[arg(long, value_name = "NAME")]
     policy: Vec<Policy>,
-    /// Follow a plan from `ganglion plan`, and take its memory [default: plan at once, from a cached
-    /// profile of this machine]
-    #[arg(long, value_name = "F.ron")]
+    /// Use a plan written by `ganglion plan`, including its memory budget [default: plan at
+    /// startup, from a cached profile of this machine]
+    #[arg(long, value_name = "FILE.ron")]
     plan: Option<PathBuf>,
     #[arg(skip)]
     loaded_plan: OnceLock<bevy_ganglion::Result<Plan>>,
-    /// Make flash as slow as in this device profile
-    #[arg(long, value_name = "F.ron")]
+    /// Simulate slower storage: throttle reads to the flash speed in this device profile
+    #[arg(long, value_name = "FILE.ron")]
     device: Option<PathBuf>,
     #[arg(skip)]
     loaded_device: OnceLock<bevy_ganglion::Result<Device>>,
@@ -182,7 +188,7 @@ impl Running {
         read_once(self.plan.as_ref(), &self.loaded_plan, Plan::load)
     }
 
-    /// Whether the user has said how the engine is to schedule.
+    /// Whether `--plan` or `--policy` was given.
     pub fn has_schedule(&self) -> bool {
         self.plan.is_some() || !self.policy.is_empty()
     }
@@ -192,13 +198,14 @@ impl Running {
         let Some(name) = &self.kernels else { return Ok(Kernels::detect()) };
         Kernels::available().find(|set| set.name() == name).ok_or_else(|| {
             let names = Kernels::available().map(Kernels::name).collect::<Vec<_>>().join(", ");
-            let problem = format!("there is no instruction set called {name} here");
+            let problem = format!("this CPU has no kernels called {name}");
             Failure::Error(format!("{problem}: choose from {names}"))
         })
     }
 }
 
-/// What an option's file holds. A command may build several engines, and the file may be a pipe.
+/// Loads an option's file only once, because a command may build several engines and the file may
+/// be a pipe.
 fn read_once<'a, T: Clone>(
     path: Option<&'a PathBuf>,
     loaded: &OnceLock<bevy_ganglion::Result<T>>,
@@ -212,22 +219,26 @@ fn read_once<'a, T: Clone>(
 pub struct Generating {
     #[command(flatten)]
     pub running: Running,
-    /// The most tokens in a prompt and its reply [default: as many as the model and the budget
-    /// allow, and at least 512]
+    /// Context length: the maximum number of tokens in the prompt and reply together [default: as
+    /// many as the model and the memory budget allow, and at least 512]
     #[arg(long, value_name = "N")]
     ctx: Option<NonZero<usize>>,
-    /// Draft tokens ahead with a smaller model or an assistant, with the model's own `head`, or by
-    /// `lookup` in the text so far. This changes the speed, never the text [default: head where it
-    /// pays, or else lookup; none for `bench`, a recording or an accelerator]
+    /// Source of draft tokens for speculative decoding: a draft model with the same vocabulary,
+    /// `head` for the model's own multi-token prediction (MTP) head, `lookup` for n-gram lookup in
+    /// the text so far, or `none`. Changes the speed, never the output [default: head if it is
+    /// expected to be faster, otherwise lookup; none for `bench`, with --record or with an
+    /// accelerator]
     #[arg(long, value_name = "MODEL|head|lookup|none")]
     draft: Option<PathBuf>,
-    /// Fill the cache of weights before the first prompt, and not behind the first replies
+    /// Fill the weight cache before the first prompt, instead of in the background during the first
+    /// replies
     #[arg(long)]
     preload: bool,
-    /// Keep computed prompts in this folder, for later requests and runs. It will hold what people wrote
+    /// Save the KV cache of prompts in this folder, for reuse by later requests and runs. The files
+    /// contain users' prompts, so keep the folder private
     #[arg(long, value_name = "DIR")]
     prompt_cache: Option<PathBuf>,
-    /// The most that the folder may take. With 0 it is only read [default: 8GiB]
+    /// Maximum size of the prompt cache. 0 makes it read-only [default: 8GiB]
     #[arg(long, value_name = "SIZE", requires = "prompt_cache")]
     prompt_cache_size: Option<Bytes>,
 }
@@ -261,8 +272,8 @@ impl Generating {
 /// The options of the commands that can record.
 #[derive(Args)]
 pub struct Recorded {
-    /// Write down which clusters each token needs, for `replay` and for numpy.load
-    #[arg(long, value_name = "F")]
+    /// Record which weight clusters each token uses, for `ganglion replay` or numpy.load
+    #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
     /// Also record each router's input and scores
     #[arg(long, requires = "record")]
@@ -279,42 +290,42 @@ impl Recorded {
 #[derive(Args)]
 #[command(next_help_heading = "Reply")]
 pub struct Replying {
-    /// Instructions for the model, as a system message
+    /// System prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
-    /// The most tokens to generate [default: until the model stops, or the context is full]
+    /// Maximum number of tokens to generate [default: until the model stops or the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// The temperature. 0 always takes the likeliest token [default: the model's, or 0.7]
+    /// Sampling temperature. 0 is greedy decoding [default: the model's, or 0.7]
     #[arg(long, value_name = "T")]
     temp: Option<f32>,
-    /// Keep this many of the likeliest tokens. 0 keeps all [default: the model's, or 40]
+    /// Sample from the K most likely tokens. 0 disables this [default: the model's, or 40]
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
-    /// Keep the likeliest tokens that hold this share of the probability. 1 keeps all
-    /// [default: the model's, or 0.95]
+    /// Nucleus sampling: sample from the most likely tokens whose probabilities add up to P. 1
+    /// disables this [default: the model's, or 0.95]
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
-    /// Keep the tokens that are at least this likely, relative to the likeliest. 0 keeps all
-    /// [default: the model's, or 0]
+    /// Drop tokens whose probability is below P times that of the most likely token. 0 disables
+    /// this [default: the model's, or 0]
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// Make recent tokens less likely. 1 changes nothing [default: the model's, or 1]
+    /// Repetition penalty for recent tokens. 1 disables it [default: the model's, or 1]
     #[arg(long, value_name = "R")]
     repeat_penalty: Option<f32>,
-    /// Make the reply's tokens less likely to come again, from -2 to 2 [default: 0]
+    /// Penalty for any token that already appears in the reply, from -2 to 2 [default: 0]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     presence_penalty: Option<f32>,
-    /// The same, for each time that a token has come [default: 0]
+    /// Penalty for each time that a token already appears in the reply, from -2 to 2 [default: 0]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     frequency_penalty: Option<f32>,
-    /// The same seed gives the same text [default: a random one]
+    /// Sampling seed. The same seed gives the same output [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// End the reply just before this string. May be given more than once
+    /// Stop generating at this string, which is left out of the reply. Can be repeated
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// Have a model that thinks first answer at once
+    /// Turn off reasoning, so that a reasoning model answers directly
     #[arg(long)]
     no_think: bool,
     #[command(flatten)]
@@ -363,7 +374,8 @@ impl Replying {
     }
 }
 
-/// A request for the reply to `chat`. Without a template its messages are run together, raw.
+/// A request for the reply to `chat`. If the model has no chat template, the messages are joined
+/// into a raw prompt.
 pub fn chat_or_raw(chat: Chat, tokenizer: &Tokenizer) -> Request {
     if tokenizer.has_template() {
         return Request::chat(chat);
@@ -371,9 +383,9 @@ pub fn chat_or_raw(chat: Chat, tokenizer: &Tokenizer) -> Request {
     Request::raw(chat.messages.iter().map(Message::plain_text).collect::<Vec<_>>().join("\n"))
 }
 
-/// Says so if [`chat_or_raw`] will have no template to use.
+/// Prints a note if [`chat_or_raw`] will have no template to use.
 pub fn note_missing_template(tokenizer: &Tokenizer) {
     if !tokenizer.has_template() {
-        note("note: the model has no chat template, so the prompt is run raw");
+        note("note: the model has no chat template, so the prompt is used as raw text");
     }
 }

@@ -1,4 +1,5 @@
-//! The two streams. Neither panics when it is closed, as `println!` would.
+//! Writing to standard output and standard error, without the panic that `println!` raises when a
+//! stream is closed.
 
 use std::{
     fmt::Display,
@@ -22,7 +23,7 @@ pub fn note(line: impl Display) {
     _ = write_text(io::stderr(), &format!("{line}\n"));
 }
 
-/// Writes to standard output, at once.
+/// Writes to standard output, and flushes it.
 pub fn print(text: impl Display) -> Result {
     write_text(io::stdout().lock(), &text.to_string()).map_err(|cause| match cause.kind() {
         io::ErrorKind::BrokenPipe => Failure::OutputClosed,
@@ -42,18 +43,18 @@ pub fn print_table(rows: &[(&str, String)]) -> Result {
     rows.iter().try_for_each(|(label, value)| print(format_args!("{label:width$}  {value}\n")))
 }
 
-/// A table's row for what sticky routing would make of a run.
+/// The table row that shows a run's figures with sticky routing.
 pub fn sticky_row(tokens_per_second: f64, mib_per_token: f64) -> (&'static str, String) {
-    let figures = format!("{tokens_per_second:.1} tokens/s, for {mib_per_token:.0} MiB a token");
-    ("--routing sticky", format!("{figures}, and a slightly different answer"))
+    let figures = format!("{tokens_per_second:.1} tokens/s, {mib_per_token:.0} MiB per token");
+    ("--routing sticky", format!("{figures} (changes the output slightly)"))
 }
 
-/// Writes rows of cells in columns: the first to the left, and the others to the right.
+/// Writes rows of cells in columns. The first is left-aligned, and the others are right-aligned.
 pub fn print_columns(rows: &[Vec<String>]) -> Result {
     print_aligned(rows, |column| column == 0)
 }
 
-/// Writes rows of cells in columns, which are to the right unless `is_left` says otherwise.
+/// Writes rows of cells in columns, right-aligned unless `is_left` is true for the column.
 pub fn print_aligned(rows: &[Vec<String>], is_left: fn(usize) -> bool) -> Result {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -66,15 +67,16 @@ pub fn print_aligned(rows: &[Vec<String>], is_left: fn(usize) -> bool) -> Result
     })
 }
 
-/// Says so if a simulated device's figures are partly the real one's.
+/// Prints a note if real reads were slower than the simulated device's, which distorts its timings.
 pub fn note_slow_reads(count: u64) {
     if count > 0 {
         note(format_args!("note: {count} reads were slower here than on the simulated device"));
     }
 }
 
-/// Has `write` fill a file in one step, so that a failure leaves the old one. A link is followed,
-/// and what is not a plain file, such as a terminal, is only written to.
+/// Replaces a file atomically with what `write` produces, so that a failure leaves the old file.
+/// Symbolic links are followed. Anything other than a regular file, such as a terminal, is written
+/// to directly.
 pub fn replace_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result {
     let outcome = match path.metadata() {
         Ok(file) if !file.is_file() => File::create(path).and_then(|mut file| write(&mut file)),
@@ -86,7 +88,7 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Resul
     outcome.map_err(|cause| Failure::io("write", path.display(), cause))
 }
 
-/// Writes a reply as it comes, and ends the line. Its thinking goes to standard error.
+/// Streams a reply to standard output, and ends the line. Its reasoning goes to standard error.
 pub fn stream(engine: &Engine, mut reply: Reply) -> Result<Completion> {
     let first = during_prefill(engine, reply.prompt_tokens().len(), || reply.next());
     let mut is_thinking = false;

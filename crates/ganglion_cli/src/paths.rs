@@ -11,14 +11,14 @@ use crate::failure::{Failure, Result};
 
 /// The arguments that name a file to write.
 const OUTPUTS: [&str; 5] = ["output", "trace", "record", "save_device", "plot"];
-/// Those that name a model, which can be many files.
+/// The arguments that name a model, which can consist of many files.
 pub const MODELS: [&str; 3] = ["model", "draft", "against"];
 /// The commands whose `output` is a pack. It may be the model's own, and the library checks what
 /// else it may replace once it knows the architecture.
 const PACK_WRITERS: [&str; 2] = ["pack", "train-predictor"];
 
-/// Refuses an output that has no folder, or that would destroy an input, a model, another output or
-/// another tool's file.
+/// Rejects an output whose folder does not exist, or that would overwrite an input, a model,
+/// another output or another tool's file.
 pub fn check(matches: &ArgMatches) -> Result {
     let Some((command, arguments)) = matches.subcommand() else { return Ok(()) };
     let paths = arguments.ids().flat_map(|id| {
@@ -58,7 +58,7 @@ pub fn check(matches: &ArgMatches) -> Result {
 /// Finds a mistyped path before the run, without making a file that a failed run would leave.
 fn check_folder(path: &Path) -> Result {
     if path.is_dir() {
-        return Err(Failure::in_file(path.display(), "this is not a file: choose another name"));
+        return Err(Failure::in_file(path.display(), "this is a folder, not a file: name a file"));
     }
     let folder = path.with_file_name(".").metadata();
     folder.map(drop).map_err(|cause| Failure::io("write", path.display(), cause))

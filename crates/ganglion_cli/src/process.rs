@@ -13,7 +13,7 @@ pub const OWN_MEMORY: Bytes = Bytes::mib(if cfg!(debug_assertions) { 40 } else {
 
 /// The pages of the binary that only grammars touch: the compiler's, and the validator's.
 pub const GRAMMAR_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 16 } else { 5 });
-/// Those that only the server does.
+/// The pages of the binary that only the server touches.
 pub const SERVER_CODE: Bytes = Bytes::mib(if cfg!(debug_assertions) { 8 } else { 2 });
 
 /// [`OWN_MEMORY`], and what a command needs beyond that.
@@ -21,17 +21,17 @@ pub fn own_memory_with(more: impl IntoIterator<Item = Bytes>) -> Bytes {
     Bytes(more.into_iter().fold(OWN_MEMORY.0, |sum, part| sum.saturating_add(part.0)))
 }
 
-/// The most that has been resident, where the system says.
+/// The peak resident memory in bytes, if the system reports it.
 pub fn peak_resident() -> Option<u64> {
     Resident::ask().map(|resident| resident.peak)
 }
 
-/// What is resident now, where the system says.
+/// The current resident memory in bytes, if the system reports it.
 pub fn resident() -> Option<u64> {
     Resident::ask().map(|resident| resident.now)
 }
 
-/// Starts [`peak_resident`] again from what is resident now. Only Linux can.
+/// Resets [`peak_resident`] to the current resident memory. This works only on Linux and Android.
 pub fn reset_peak() {
     if cfg!(any(target_os = "linux", target_os = "android")) {
         _ = fs::write("/proc/self/clear_refs", "5");
@@ -102,7 +102,7 @@ pub use heap::{keep_heap_small, release_heap};
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code, reason = "the allocator's settings are C functions")]
 mod heap {
-    /// Has large blocks go back to the system as soon as they are freed.
+    /// Makes the allocator return large blocks to the system as soon as they are freed.
     pub fn keep_heap_small() {
         // SAFETY: It takes no pointers, and is called before any other thread exists.
         unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };

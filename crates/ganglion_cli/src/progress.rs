@@ -14,7 +14,7 @@ use crate::output::{mebibytes, note};
 
 const BAR: &str = "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
 const PERCENT_BAR: &str = "{wide_bar} {percent}%, {eta} left";
-/// A log gets a line for each of this many parts.
+/// Without a terminal, progress is printed in this many steps.
 const PARTS: u64 = 4;
 /// A prefill that is over sooner is not shown.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ pub fn reporter() -> impl FnMut(Progress<'_>) + Send {
     }
 }
 
-/// Shows how much of a prompt of this many `tokens` an `engine` has read, for as long as `wait` takes.
+/// Shows the prefill progress of a prompt of this many `tokens` until `wait` returns.
 pub fn during_prefill<T>(engine: &Engine, tokens: usize, wait: impl FnOnce() -> T) -> T {
     let (waiting, is_over) = channel::<()>();
     let show = move || {
@@ -87,7 +87,7 @@ impl Meter {
         match ProgressStyle::with_template(template) {
             Ok(style) if io::stderr().is_terminal() => {
                 let bar = ProgressBar::new(total).with_style(style).with_position(done);
-                // What was done before says nothing of the speed.
+                // Work from before a resumed download must not count towards the speed.
                 bar.reset_eta();
                 Self::Bar(bar)
             }

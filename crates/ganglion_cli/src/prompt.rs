@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct PromptInput {
     parts: Vec<TextInput>,
-    /// Whether it is taken as it stands, with its line ends and with nothing between its parts.
+    /// Whether the prompt is used verbatim: line endings are kept, and the parts have no separator.
     is_raw: bool,
 }
 
@@ -37,7 +37,7 @@ impl PromptInput {
             (Some(given), false) => vec![given],
             (None, true) => vec![TextInput::open(stdin)?],
             (None, false) => {
-                let problem = "there is no prompt: give -p TEXT or --prompt-file F, or pipe one in";
+                let problem = "there is no prompt: give -p or --prompt-file, or pipe one in";
                 return Err(Failure::Usage(problem.to_owned()));
             }
         };
@@ -47,7 +47,7 @@ impl PromptInput {
         Ok(Self { parts, is_raw })
     }
 
-    /// As much of it as has been read.
+    /// The part of the prompt that has been read so far.
     pub fn text(&self) -> Result<String> {
         let read = if self.is_raw { TextInput::text } else { TextInput::prose };
         let mut texts = self.parts.iter().map(read).collect::<Result<Vec<_>>>()?;
@@ -64,7 +64,8 @@ impl PromptInput {
     }
 }
 
-/// Runs `read`. A script whose standard input is never closed would otherwise hang without a word.
+/// Runs `read`, and prints a note if it blocks. A script that never closes standard input would
+/// otherwise hang silently.
 fn noting_a_wait<T>(read: impl FnOnce() -> T) -> T {
     let (reading, ended) = mpsc::channel::<()>();
     // The note is a courtesy, so a thread that cannot be started is no error.

@@ -1,12 +1,12 @@
-//! Keeping text from commanding a terminal.
+//! Escapes control characters in text that is written to a terminal.
 //!
-//! A reply, and the names and messages in a model's files, are written by strangers. Their escape
-//! sequences could retitle the window, clear it, or hide text.
+//! Replies, and the names and messages in a model's files, are untrusted. Their escape sequences
+//! could retitle the window, clear it, or hide text.
 
 use std::io::{self, IsTerminal, Write};
 
-/// Writes `text` to `stream`. On a terminal its control characters are spelt out, and anywhere else
-/// it is data, which stays as it is.
+/// Writes `text` to `stream`. Control characters are escaped on a terminal, and unchanged anywhere
+/// else.
 pub fn write_text(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {
     match stream.is_terminal() {
         true => stream.write_all(escape_controls(text).as_bytes()),
@@ -15,7 +15,7 @@ pub fn write_text(mut stream: impl Write + IsTerminal, text: &str) -> io::Result
     stream.flush()
 }
 
-/// The spelling is JSON's, so JSON stays valid. A carriage return is dropped, since it is harmless
+/// Uses JSON's escapes, so JSON stays valid. A carriage return is dropped, since it has no effect
 /// before a line feed and otherwise overwrites the line.
 fn escape_controls(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());

@@ -1,4 +1,4 @@
-//! `ganglion cache`: what has been converted, what other tools have, and getting room back.
+//! `ganglion cache`: lists converted models and other tools' models, and frees disk space.
 
 use std::{
     path::{Path, PathBuf},
@@ -17,7 +17,7 @@ use crate::{
     output::{self, note},
 };
 
-/// List converted models and other tools' models, or remove converted ones
+/// List or remove converted models, and list the models that other tools have downloaded
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Cache {
@@ -36,7 +36,7 @@ enum Action {
     Prune(Prune),
 }
 
-/// List packs, partial downloads and profiles, then other tools' models. This is the default
+/// List cached packs, partial downloads and device profiles, then other tools' models (default)
 #[derive(Args)]
 struct List {
     /// Print one JSON object
@@ -44,22 +44,22 @@ struct List {
     json: bool,
 }
 
-/// Remove models' packs and partial downloads. The files that they were made from stay
+/// Remove models' cached packs and partial downloads. Source files are not touched
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct Remove {
-    /// A model as you run it or as it is listed, or one of the listed files
+    /// A model's name, as given to `run` or shown by `cache list`, or one of the listed files
     #[arg(value_name = "MODEL")]
     models: Vec<PathBuf>,
-    /// Remove everything, except what is being converted
+    /// Remove everything except conversions in progress
     #[arg(long)]
     all: bool,
 }
 
-/// Remove packs whose source on disk has gone or changed. Downloads stay
+/// Remove packs whose local source was deleted or changed. Downloaded models are kept
 #[derive(Args)]
 struct Prune {
-    /// Say what would be removed, and remove nothing
+    /// Print what would be removed, without removing anything
     #[arg(long)]
     dry_run: bool,
 }
@@ -120,7 +120,7 @@ fn print_found(found: &[FoundModel]) -> Result {
     output::print_aligned(&rows, |column| column != 2)
 }
 
-/// A terminal is sent line feeds and tabs as they are, with which a name could forge a row.
+/// Escapes line feeds and tabs, which reach a terminal unchanged and would let a name forge a row.
 fn one_line(name: &str) -> String {
     name.replace('\n', "\\n").replace('\t', "\\t")
 }
@@ -148,7 +148,7 @@ fn quant(entry: &CacheEntry) -> Option<&'static str> {
     (entry.kind != CacheEntryKind::Profile).then(|| entry.quant.map_or("kept", Quant::name))
 }
 
-/// How much of a download need not be done again.
+/// The fraction of a resumable download that is complete.
 fn downloaded_share(entry: &CacheEntry) -> Option<f64> {
     let CacheEntryKind::Partial(Some(Progress { done, total })) = entry.kind else { return None };
     Some(done as f64 / total.max(1) as f64)
@@ -182,22 +182,22 @@ fn to_row(entry: &CacheEntry, cache: &ganglion_model::Cache) -> Vec<String> {
 impl Remove {
     fn execute(self, cache: &ganglion_model::Cache) -> Result {
         let mut entries = if self.all { cache.entries()? } else { Vec::new() };
-        // A mistyped name is found before anything goes.
+        // Check every name before removing anything.
         for model in &self.models {
             let found = cache.entries_of(model)?;
             if found.is_empty() {
                 let problem = match owner_of(model) {
                     Some(tool) => {
-                        format!("it is {tool}'s, and is not in the cache. Remove it there")
+                        format!("it is {tool}'s, and is not in the cache. Remove it with that tool")
                     }
-                    None => "it is not in the cache. `ganglion cache` lists what is".to_owned(),
+                    None => "it is not in the cache. Run `ganglion cache` for a list".to_owned(),
                 };
                 return Err(Failure::in_file(model.display(), problem));
             }
             entries.retain(|entry| found.iter().all(|new| new.path != entry.path));
             entries.extend(found);
         }
-        // Last, so that its refusal keeps nothing else.
+        // Removing a conversion in progress fails, so try those last, after the others are removed.
         entries.sort_by_key(|entry| entry.kind == CacheEntryKind::Converting);
         for entry in entries {
             if self.all && entry.kind == CacheEntryKind::Converting {
@@ -211,7 +211,7 @@ impl Remove {
     }
 }
 
-/// The other tool that has a model, by its name or its path.
+/// The other tool that owns a model, found by the model's name or path.
 fn owner_of(model: &Path) -> Option<Tool> {
     let hub = HubSettings::from_env();
     let opened = || Some(Source::open(model).ok()?.found()?.tool);

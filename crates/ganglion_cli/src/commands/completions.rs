@@ -1,14 +1,14 @@
-//! `ganglion completions`: a script with which a shell completes commands and options.
+//! `ganglion completions`: shell completion scripts.
 
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
 use crate::{Command, failure::Result, output};
 
-/// Print a script with which a shell completes commands and options
+/// Print a shell completion script
 #[derive(Args)]
 pub struct Completions {
-    /// The shell to write it for
+    /// The shell to generate the script for
     #[arg(ignore_case = true)]
     shell: Shell,
 }

@@ -13,13 +13,13 @@ use crate::{
     output::{self, mebibytes},
 };
 
-/// Describe a model and the memory that it needs, without fetching its weights
+/// Show a model's architecture and memory requirements, without downloading its weights
 #[derive(Args)]
 #[command(mut_arg("memory", |memory| memory.hide(true)))]
 pub struct Inspect {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     model: PathBuf,
-    /// Read the whole pack, and compare it with its checksums
+    /// Read the whole pack and verify its checksums
     #[arg(long)]
     verify: bool,
     /// Print one JSON object
@@ -92,7 +92,7 @@ impl Inspect {
         let feed_forward = match experts {
             1 if info.sparsity.is_some() => "sparse".to_owned(),
             1 => "dense".to_owned(),
-            _ => format!("{active_experts} of {experts} experts a token"),
+            _ => format!("{active_experts} of {experts} experts per token"),
         };
         let pack = match &info.pack {
             Some(path) if self.verify => format!("{}, which matches its checksums", path.display()),
@@ -121,13 +121,13 @@ impl Inspect {
             ("Longest context", format!("{} tokens", info.longest_context)),
             ("Weights", format!("{} ({})", size(info.weights), formats.join(", "))),
             ("Pack", pack),
-            ("Least memory", format!("{least}, with a context of {context} tokens")),
+            ("Minimum budget", format!("{least}, with a context of {context} tokens")),
             ("  fixed weights", size(info.memory.fixed_weights)),
             ("  KV cache", size(info.memory.kv_cache)),
             ("  streaming", size(info.memory.streaming)),
-            ("  the rest", size(info.memory.other)),
-            ("Pinned in", info.memory.pinned.to_string()),
-            ("Held whole in", whole_model.to_string()),
+            ("  other", size(info.memory.other)),
+            ("Pinned in", format!("{} (keeps the fixed weights in memory)", info.memory.pinned)),
+            ("Held whole in", format!("{whole_model} (keeps all the weights in memory)")),
         ]);
         output::print_table(&rows)
     }

@@ -13,21 +13,22 @@ use crate::{
     output::{mebibytes, note},
 };
 
-/// Convert a model to a pack: one file that runs as it is, on any CPU
+/// Convert a model to a pack: a single file that is ready to run on any CPU
 #[derive(Args)]
 pub struct Pack {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     model: PathBuf,
     /// Where to write the pack
-    #[arg(short, long, value_name = "F.pack")]
+    #[arg(short, long, value_name = "FILE.pack")]
     output: PathBuf,
-    /// Write parts of this size at most, as F.pack.001, F.pack.002 and so on
+    /// Split the pack into parts of at most this size, named FILE.pack.001, FILE.pack.002 and so on
     #[arg(long, value_name = "SIZE")]
     split: Option<Bytes>,
-    /// Profile a sparse model's neurons with this text file, and not with the built-in one
-    #[arg(long, value_name = "TEXT")]
+    /// Text file with which to profile a sparse model, whose neurons are then sorted by how often
+    /// they activate [default: a built-in text]
+    #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
-    /// Leave a sparse model's neurons in their order, without running it
+    /// Skip profiling, and keep a sparse model's neurons in their original order
     #[arg(long, conflicts_with = "calibration")]
     no_calibration: bool,
     #[command(flatten)]
@@ -61,7 +62,7 @@ impl Pack {
             if self.output.exists() {
                 let name = self.output.display();
                 note(format_args!(
-                    "note: {name} is a file of its own, so open the parts as {name}.001"
+                    "note: a file named {name} also exists, so open the parts as {name}.001"
                 ));
             }
             return Ok(());

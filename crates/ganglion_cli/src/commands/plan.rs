@@ -14,24 +14,25 @@ use crate::{
     output::{self, mebibytes, note},
 };
 
-/// Measure the device, and work out the fastest way to run a model in a budget
+/// Measure this machine, and find the fastest way to run a model within a memory budget
 #[derive(Args)]
 #[command(
     mut_arg("plan", |arg| arg.hide(true)),
     mut_arg("policy", |arg| arg.hide(true)),
     mut_arg("device", |arg| arg.help(
-        "Plan for this device profile. If it has no cores, plan for this machine with its flash"
+        "Plan for this device profile instead of this machine. If the profile lists no cores, plan \
+         for this machine's CPU with the profile's flash"
     )),
 )]
 pub struct Plan {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
-    /// Where to write the plan, for --plan
-    #[arg(short, long, value_name = "F.ron")]
+    /// Write the plan to this file, for use with --plan
+    #[arg(short, long, value_name = "FILE.ron")]
     output: Option<PathBuf>,
-    /// Where to write this machine's profile, for --device
-    #[arg(long, value_name = "F.ron", conflicts_with = "device")]
+    /// Write this machine's device profile to this file, for use with --device
+    #[arg(long, value_name = "FILE.ron", conflicts_with = "device")]
     save_device: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
@@ -41,11 +42,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Refuses options that contradict each other.
+    /// Rejects options that contradict each other.
     pub fn check_usage(&self) -> Result {
         if self.engine.running.has_schedule() {
             let problem =
-                "a plan is made afresh, for the default policy: leave out --plan and --policy";
+                "`plan` makes a new plan for the default policy: leave out --plan and --policy";
             return Err(Failure::Usage(problem.into()));
         }
         if let (Some(plan), Some(device)) = (&self.output, &self.save_device)
@@ -75,10 +76,10 @@ fn parts(memory: MemoryUse) -> [(&'static str, &'static str, Bytes); 7] {
         ("fixed_weight_bytes", "  fixed weights", memory.fixed_weights),
         ("hot_bytes", "  hot segment", memory.hot),
         ("cold_bytes", "  cold segment", memory.cold),
-        ("stream_bytes", "  ring for reads", memory.stream),
+        ("stream_bytes", "  read buffers", memory.stream),
         ("accelerator_bytes", "  accelerator", memory.accelerator),
         ("spare_bytes", "  spare", memory.spare),
-        ("other_bytes", "  the rest", memory.other),
+        ("other_bytes", "  other", memory.other),
     ]
 }
 
@@ -115,11 +116,11 @@ fn print_table(report: &PlanReport) -> Result {
     let (read, hits) = (mebibytes(forecast.flash_bytes as u64), 100.0 * forecast.hit_rate);
     rows.extend([
         ("Predicted decode", format!("{:.1} tokens/s{alone}", forecast.decode_tokens_per_second)),
-        ("  compute", format!("{:.1} ms a token", 1e3 * forecast.compute_seconds)),
+        ("  compute", format!("{:.1} ms per token", 1e3 * forecast.compute_seconds)),
         (
             "  flash",
             format!(
-                "{:.1} ms a token, for {read:.0} MiB at {hits:.0}% hits",
+                "{:.1} ms per token, to read {read:.0} MiB at a hit rate of {hits:.0}%",
                 1e3 * forecast.flash_seconds
             ),
         ),

@@ -1,4 +1,4 @@
-//! `ganglion replay`: policies over a recording, beside the optimum.
+//! `ganglion replay`: simulates cache policies on a recording, and compares them with the optimum.
 
 use std::{path::PathBuf, str::FromStr};
 
@@ -16,21 +16,23 @@ const USUAL_POLICIES: [&str; 7] =
     ["lru", "layer-lru", "frequency", "s3-fifo", "static", "default", OPTIMUM];
 const USUAL_PERCENTAGES: [f64; 5] = [5.0, 10.0, 15.0, 20.0, 25.0];
 
-/// Run cache policies over a recording, without the model
+/// Simulate weight cache policies on a recorded run, without the model
 #[derive(Args)]
 pub struct Replay {
-    /// What `--record` wrote, or a route trace in CSV
-    #[arg(value_name = "F")]
+    /// A recording written by --record, or an expert routing trace in CSV
+    #[arg(value_name = "FILE")]
     recording: PathBuf,
-    /// The cache: a size such as 4000MiB, a share of all the clusters such as 10%, or `recorded`.
-    /// May be given more than once [default: recorded, or else 5% to 25%]
+    /// Cache size to simulate: a size such as 4000MiB, a percentage of all the clusters such as
+    /// 10%, or `recorded` for the sizes in the recording. Can be repeated [default: recorded, or 5%
+    /// to 25% for a CSV trace]
     #[arg(long, value_name = "SIZE")]
     cache: Vec<CacheSize>,
-    /// A policy, as for `run`, or belady. May be given more than once [default: each way to retain]
+    /// Policy to simulate: any that `run` accepts, or belady, the offline optimum. Can be repeated
+    /// [default: every eviction policy]
     #[arg(long, value_name = "NAME")]
     policy: Vec<Policy>,
-    /// A device profile, for stall time and speed
-    #[arg(long, value_name = "F.ron")]
+    /// Device profile from which to simulate stall time and tokens/s
+    #[arg(long, value_name = "FILE.ron")]
     device: Option<PathBuf>,
     /// Print a JSON array
     #[arg(long)]
@@ -38,8 +40,8 @@ pub struct Replay {
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
-    /// Draw the hit rates against the cache's size
-    #[arg(long, value_name = "F.svg")]
+    /// Plot hit rate against cache size to an SVG file
+    #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 }
 
@@ -56,7 +58,7 @@ impl FromStr for CacheSize {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
             Some(Ok(percent)) if percent > 0.0 && percent <= 100.0 => Ok(Self::Percent(percent)),
-            Some(_) => Err("a share is more than 0% and at most 100%, such as 12.5%".into()),
+            Some(_) => Err("give a percentage above 0% and up to 100%, such as 12.5%".into()),
             None if text.trim().eq_ignore_ascii_case("recorded") => Ok(Self::Recorded),
             None => text.parse::<Bytes>().map(Self::Fixed).map_err(|error| error.to_string()),
         }
@@ -94,7 +96,8 @@ impl Replay {
         }
     }
 
-    /// The policies to run, and how many of them were asked for. People get the optimum anyway.
+    /// The policies to run, and how many of them were requested. Tables and plots always add the
+    /// optimum.
     fn policies(&self) -> Result<(Vec<Policy>, usize)> {
         let parse = |name: &str| name.parse().map_err(|error| Failure::Usage(format!("{error}")));
         let mut policies = self.policy.clone();
@@ -159,14 +162,14 @@ fn print_table(outcomes: &[Outcome], timed: bool) -> Result {
     let header = [
         "Policy",
         "Cache, MiB",
-        "Hits",
+        "Hit rate",
         "In decode",
         "Read, MiB",
-        "A token",
+        "Per token",
         "Prefetches",
         "Late",
         "Wasted",
-        "Stall a token, ms",
+        "Stall per token, ms",
         "Tokens/s",
     ];
     let mut rows = vec![header.map(String::from).to_vec()];

@@ -18,36 +18,37 @@ use crate::{
     prompt::PromptInput,
 };
 
-/// Reply to one prompt
+/// Generate a reply to one prompt
 #[derive(Args)]
 pub struct Run {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
-    /// The prompt. Whatever is piped in follows it
+    /// The prompt. Text piped to standard input is appended to it
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A file that holds the prompt
-    #[arg(long, value_name = "F", conflicts_with = "prompt")]
+    /// Read the prompt from this file
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompt_file: Option<PathBuf>,
-    /// Take the prompt as it stands, special tokens included, instead of as a user's turn
+    /// Use the prompt verbatim, special tokens included, without applying the chat template
     #[arg(long, conflicts_with_all = ["system", "no_think"])]
     raw: bool,
-    /// Carry on past the model's end tokens
+    /// Keep generating after an end-of-sequence token
     #[arg(long)]
     ignore_eos: bool,
-    /// Sample N replies in one batch, up to 16, and print the likeliest when all have ended
+    /// Sample N replies in one batch (at most 16), and print the one with the highest mean
+    /// log-probability
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=Request::MAX_BEST_OF as u64))]
     best_of: Option<usize>,
     /// Print one JSON object at the end, instead of streaming the text
     #[arg(long)]
     json: bool,
-    /// Write a trace of the run: for Perfetto, or as a report if the name ends in .html. May be
-    /// given more than once
-    #[arg(long, value_name = "F.json|F.html")]
+    /// Write a timeline of the run: a Perfetto trace, or an HTML report if the name ends in .html.
+    /// Can be repeated
+    #[arg(long, value_name = "FILE.json|FILE.html")]
     trace: Vec<PathBuf>,
-    /// How much of the budget the trace may take
+    /// Size of the trace buffer, which counts towards the memory budget
     #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "trace")]
     trace_memory: Bytes,
     #[command(flatten)]
@@ -77,7 +78,7 @@ impl Run {
         loading.engine.check(&request)?;
         if self.best_of > Some(1) && sampling.or(loading.engine.tokenizer().sampling()).is_greedy()
         {
-            note("note: with --temp 0 all the candidates are alike, so only one is computed");
+            note("note: with --temp 0 all the candidates are identical, so only one is computed");
         }
 
         let engine = loading.finish()?;
@@ -86,7 +87,8 @@ impl Run {
             if self.json { Ok(reply.finish()?) } else { output::stream(&engine, reply) }
         })?;
 
-        // The file takes page cache, for which the budget has room once the engine is gone.
+        // Writing the trace uses page cache, which fits in the budget only after the engine is
+        // dropped.
         let (trace, context) = (engine.trace(), engine.context());
         let recorded = engine.finish_recording();
         drop(engine);
@@ -109,7 +111,7 @@ impl Run {
         }
     }
 
-    /// Reads the prompt, unless its start is too long already.
+    /// Reads the prompt, and fails early if the part read so far is already too long.
     fn request(&self, mut input: PromptInput, engine: &PreparedEngine) -> Result<Request> {
         if !self.raw {
             note_missing_template(engine.tokenizer());
@@ -128,7 +130,7 @@ impl Run {
                 (Err(error), Some(part)) if is_too_long(&error) => {
                     return Err(Failure::in_file(
                         part.name(),
-                        format!("in its first part alone, {error}"),
+                        format!("counting only its first part, {error}"),
                     ));
                 }
                 (Err(error), _) => return Err(error.into()),
@@ -199,7 +201,8 @@ fn note_statistics(
         reused => format!(", {reused} of them cached and the rest"),
     };
     note(format_args!(
-        "\nprompt: {prompt} tokens{cached} at {:.1}/s; reply: {reply} tokens{among} at {:.1}/s; seed {seed}",
+        "\nprompt: {prompt} tokens{cached} at {:.1} tokens/s; \
+         reply: {reply} tokens{among} at {:.1} tokens/s; seed {seed}",
         usage.prefill_tokens_per_second(),
         usage.decode_tokens_per_second(),
     ));
@@ -214,7 +217,7 @@ fn note_statistics(
     let peak =
         process::peak_resident().map(|peak| format!("; peak memory {:.0} MiB", mebibytes(peak)));
     note(format_args!(
-        "flash: {:.0} MiB read; cache hits {:.0}%{}",
+        "flash: {:.0} MiB read; cache hit rate {:.0}%{}",
         mebibytes(usage.lifetime_flash_bytes()),
         100.0 * usage.cache_hit_rate(),
         peak.unwrap_or_default(),

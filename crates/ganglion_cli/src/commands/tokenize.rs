@@ -1,4 +1,4 @@
-//! `ganglion tokenize`: what a model would be given.
+//! `ganglion tokenize`: the token ids that a model would receive.
 
 use std::path::PathBuf;
 
@@ -12,14 +12,14 @@ use crate::{
     loading, output,
 };
 
-/// Print the token ids of a text or a chat. Only the tokenizer's files are needed
+/// Print the token ids of a text or a chat, without loading the model's weights
 #[derive(Args)]
 pub struct Tokenize {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     model: PathBuf,
     #[command(flatten)]
     input: Input,
-    /// Print one JSON object, with the text beside the ids
+    /// Print one JSON object with both the token ids and the text
     #[arg(long)]
     json: bool,
 }
@@ -27,14 +27,14 @@ pub struct Tokenize {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct Input {
-    /// A text, taken as it stands
+    /// Text to tokenize verbatim, without the chat template
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A file that holds such a text
-    #[arg(long, value_name = "F")]
+    /// Read the text from this file
+    #[arg(long, value_name = "FILE")]
     prompt_file: Option<PathBuf>,
-    /// A JSON object with a list of "messages", to render with the model's chat template
-    #[arg(long, value_name = "F.json")]
+    /// JSON file with a "messages" list, to render with the model's chat template and tokenize
+    #[arg(long, value_name = "FILE.json")]
     messages: Option<PathBuf>,
 }
 

@@ -1,4 +1,4 @@
-//! `ganglion tradeoff`: what each way of reading less does to a mixture's answers.
+//! `ganglion tradeoff`: the accuracy cost of each way to read fewer of a MoE model's weights.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,8 @@ use crate::{
     output::{self, mebibytes, note},
 };
 
-/// Compare sticky routing and its alternatives, by the bytes read for a token and the KL divergence
+/// Compare sticky routing and its alternatives on a MoE model, by bytes read per token and KL
+/// divergence
 #[derive(Args)]
 #[command(
     mut_arg("chunks", |arg| arg.default_value("2")),
@@ -22,18 +23,19 @@ use crate::{
     mut_arg("sticky_strength", |arg| arg.hide(true)),
 )]
 pub struct Tradeoff {
-    /// A mixture of experts: a hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A mixture-of-experts model: a Hugging Face Hub id, ollama:NAME, a model folder, a GGUF file
+    /// or a pack
     model: PathBuf,
     #[command(flatten)]
     corpus: Corpus,
-    /// The strengths of sticky routing to try [default: a half of the usual, that, and twice that]
+    /// Sticky routing strengths to try [default: 0.33,0.66,1.32]
     #[arg(long, value_name = "X,Y", value_delimiter = ',')]
     strengths: Vec<f32>,
-    /// Also try the same model in another weight type. May be given more than once
+    /// Also compare with this copy of the model in another quantization. Can be repeated
     #[arg(long, value_name = "MODEL")]
     against: Vec<PathBuf>,
-    /// Draw the results
-    #[arg(long, value_name = "F.svg")]
+    /// Plot the results to an SVG file
+    #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
@@ -44,7 +46,7 @@ pub struct Tradeoff {
 
 /// One way to run the model.
 struct Trial {
-    /// The line of the plot that it is on.
+    /// The plot series that this trial belongs to.
     method: &'static str,
     setting: String,
     builder: EngineBuilder,
@@ -77,7 +79,7 @@ impl Tradeoff {
         Ok(self.engine.apply(self.corpus.builder(model))?.preload().routing(Routing::Exact))
     }
 
-    /// The model's own routing comes first.
+    /// The trials to run, starting with the model's exact routing.
     fn trials(&self) -> Result<Vec<Trial>> {
         let builder = || self.builder(&self.model);
         let info = builder()?.inspect()?;
@@ -133,7 +135,7 @@ fn print_json(results: &[(&str, String, Quality)]) -> Result {
 }
 
 fn print_table(results: &[(&str, String, Quality)]) -> Result {
-    let titles = ["Method", "MiB a token", "KL", "Same top token", "Perplexity"];
+    let titles = ["Method", "MiB per token", "KL", "Same top token", "Perplexity"];
     let mut rows = vec![titles.map(String::from).to_vec()];
     rows.extend(results.iter().map(|(method, setting, quality)| {
         vec![

@@ -40,7 +40,7 @@ fn bench_and_plan_give_a_gpus_rates_and_the_plan_turns_it_on() {
         Outcome::of(sandbox.command(arguments).env(forced.0, forced.1).spawn().unwrap()).succeeded()
     };
     let planned = spawn("plan granite.gguf --dense gpu --dense-memory 3GiB --memory 1GiB -o p.ron");
-    assert!(format!("{}{}", planned.stdout, planned.stderr).contains("multiply-adds a second"));
+    assert!(format!("{}{}", planned.stdout, planned.stderr).contains("multiply-adds"));
     assert!(
         fs::read_to_string(sandbox.path("p.ron"))
             .unwrap()

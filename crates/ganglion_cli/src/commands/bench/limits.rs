@@ -1,5 +1,5 @@
-//! What the hardware can deliver, measured here and now. Decoding reads every weight that it uses
-//! from memory, and every miss from flash, so these two rates bound its speed.
+//! Measures this machine's memory and flash bandwidth. Decoding reads every weight that it uses
+//! from memory, and every cache miss from flash, so these two rates bound its speed.
 
 use std::{
     fs::File,
@@ -25,7 +25,7 @@ const FLASH_TIME: Duration = Duration::from_millis(400);
 /// A cache line, as vectors of whatever width the target has.
 type Line = [u64; 8];
 
-/// The bytes a second that `threads` threads read from a buffer of this size, on huge pages.
+/// The rate, in bytes/s, at which `threads` threads read a buffer of this size on huge pages.
 pub fn memory_bandwidth(buffer_bytes: usize, threads: usize) -> io::Result<f64> {
     let mut buffer = Pages::new(buffer_bytes - buffer_bytes % size_of::<Line>())?;
     // Pages that were never written would all be the system's one page of zeros.
@@ -73,7 +73,7 @@ fn sweep<const STREAMS: usize>(lines: &[Line]) -> Line {
     sum
 }
 
-/// The bytes a second that large random reads of `pack` deliver.
+/// The rate, in bytes/s, of large random reads from `pack`.
 pub fn flash_bandwidth(pack: &Path) -> io::Result<f64> {
     let file = File::open(pack)?;
     let len = file.metadata()?.len();

@@ -31,26 +31,27 @@ const PROMPT_TOKENS: usize = 128;
 /// A buffer below this may lie largely in the CPU's cache.
 const TRUSTED_BUFFER_BYTES: usize = 128 << 20;
 
-/// Time a model on this device, beside the limits of its memory and flash
+/// Benchmark prefill and decode, and compare them with this machine's memory and flash bandwidth
 #[derive(Args)]
 pub struct Bench {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
-    /// Cut or repeat the prompt to this many tokens [default: 128, or all of a prompt file]
+    /// Prompt length in tokens. The prompt is truncated or repeated to fit [default: 128, or the
+    /// length of --prompt-file]
     #[arg(long, value_name = "N")]
     prefill: Option<NonZero<usize>>,
-    /// How many tokens to generate
+    /// Number of tokens to generate
     #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..))]
     max_tokens: usize,
-    /// A text to continue, in place of the built-in one
-    #[arg(long, value_name = "F")]
+    /// Text file to use as the prompt [default: a built-in text]
+    #[arg(long, value_name = "FILE")]
     prompt_file: Option<PathBuf>,
-    /// Time the conversations in this file instead, one JSON object a line
-    #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prefill", "prompt_file"])]
+    /// Benchmark the conversations in this JSON Lines file, instead of a single prompt
+    #[arg(long, value_name = "FILE.jsonl", conflicts_with_all = ["prefill", "prompt_file"])]
     workload: Option<PathBuf>,
-    /// How many times to run the workload, each in a fresh engine
+    /// Number of times to run the workload, each in a new engine
     #[arg(long, value_name = "N", default_value = "3", requires = "workload")]
     repeat: NonZero<usize>,
     /// Print one JSON object
@@ -73,7 +74,7 @@ impl Bench {
 
     fn time_workload(&self, path: &Path) -> Result {
         let (cases, mut rounds) = (workload::read(path)?, Vec::new());
-        // Recording takes time, so it has a round of its own.
+        // Recording slows the engine, so it gets an untimed round of its own.
         if self.recorded.record.is_some() {
             let engine = Loading::start(self.recorded.apply(self.builder()?))?.finish()?;
             rounds::run(&engine, &cases, self.max_tokens)?;
@@ -169,7 +170,7 @@ impl Bench {
         Ok(Some(generate(&loading.convert()?.engine.load()?, request)?.0))
     }
 
-    /// A greedy continuation that goes on to its full length.
+    /// A greedy request that ignores end tokens, so that it always reaches its full length.
     fn request(&self, engine: &PreparedEngine) -> Result<Request> {
         let (text, usual_len) = match &self.prompt_file {
             Some(path) => (TextInput::open(path)?.text()?, None),
@@ -201,19 +202,20 @@ fn generate(engine: &Engine, request: Request) -> Result<(Usage, Vec<Duration>)>
     Ok((usage, latencies))
 }
 
-/// In GB/s, in what the budget has to spare before the model is loaded.
+/// The memory bandwidth in GB/s, measured in the part of the budget that is free before the model
+/// is loaded.
 fn measure_memory(engine: &PreparedEngine) -> Result<f64> {
     let taken = process::resident().unwrap_or(0) + process::OWN_MEMORY.0;
     let spare = engine.memory().0.saturating_sub(taken).max(1 << 20);
     let buffer = spare.min(limits::MEMORY_BUFFER_BYTES as u64) as usize;
     if buffer < TRUSTED_BUFFER_BYTES {
-        note("note: in so small a budget, the CPU's cache may flatter the memory's limit");
+        note("note: with so small a budget, CPU caches may inflate the measured memory bandwidth");
     }
     let rate = limits::memory_bandwidth(buffer, engine.threads());
     Ok(rate.map_err(|cause| Failure::Error(format!("cannot measure the memory: {cause}")))? / 1e9)
 }
 
-/// In GB/s.
+/// The flash bandwidth in GB/s.
 fn measure_flash(file: &Path) -> Result<f64> {
     let rate = limits::flash_bandwidth(file);
     Ok(rate.map_err(|cause| Failure::io("read", file.display(), cause))? / 1e9)

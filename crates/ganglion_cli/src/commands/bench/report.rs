@@ -45,10 +45,10 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct GpuReport {
     share: f64,
-    /// A product with one row, beside a plain copy.
+    /// The weight bandwidth of a matrix-vector product. The next field is that of a plain copy.
     matrix_gb_s: f64,
     memory_limit_gb_s: f64,
-    /// A product with many rows, in billions of multiply-adds.
+    /// The rate of a product with many rows, in billions of multiply-adds per second.
     giga_macs_s: f64,
     upload_gb_s: f64,
     latency_us: f64,
@@ -87,10 +87,10 @@ impl GpuReport {
             (
                 "  one row",
                 format!(
-                    "{matrix_gb_s:.2} GB/s, {of_limit:.0}% of its memory's limit of {memory_limit_gb_s:.1}"
+                    "{matrix_gb_s:.2} GB/s, {of_limit:.0}% of its memory bandwidth of {memory_limit_gb_s:.1}"
                 ),
             ),
-            ("  many rows", format!("{giga_macs_s:.1} billion multiply-adds a second")),
+            ("  many rows", format!("{giga_macs_s:.1} billion multiply-adds/s")),
             ("  uploads", format!("{upload_gb_s:.2} GB/s")),
         ]
     }
@@ -152,8 +152,8 @@ impl Report {
                      and {flash_limit_after_gb_s:.2} after"
                 ),
             ),
-            ("  read a token", format!("{:.1} MiB", self.flash_mib_per_token)),
-            ("  cache hits", format!("{:.1}%", 100.0 * self.cache_hit_rate)),
+            ("  read per token", format!("{:.1} MiB", self.flash_mib_per_token)),
+            ("  cache hit rate", format!("{:.1}%", 100.0 * self.cache_hit_rate)),
             (
                 "  latency",
                 format!(

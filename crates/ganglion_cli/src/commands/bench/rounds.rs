@@ -1,4 +1,4 @@
-//! Running a workload several times over, and how far its figures can be trusted.
+//! Runs a workload several times, and computes confidence intervals for its figures.
 
 use bevy_ganglion::{Engine, Message, Request, Sampling, Usage};
 use serde::Serialize;
@@ -12,7 +12,8 @@ use crate::{
 /// The usage of each reply of each case.
 pub type Round = Vec<Vec<Usage>>;
 
-/// Runs the cases one after another, greedily, with replies of at most `max_tokens` unless they say.
+/// Runs the cases one after another, greedily. `max_tokens` applies to cases that set no limit of
+/// their own.
 pub fn run(engine: &Engine, cases: &[Case], max_tokens: usize) -> Result<Round> {
     let converse = |case: &Case| {
         let (mut chat, mut usages) = (case.chat.clone(), Vec::new());
@@ -42,7 +43,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Each round is the usages of the replies that count.
+    /// Summarises `rounds`, each of which holds the usage of the replies to include.
     pub fn new(name: &str, rounds: &[Vec<Usage>]) -> Self {
         let estimate = |part: fn(&Usage) -> f64, whole: fn(&Usage) -> f64| {
             let of =
@@ -66,7 +67,7 @@ impl Summary {
 
     pub fn print_table(all: &[Self]) -> Result {
         let header =
-            ["Conversation", "Prefill, tokens/s", "Decode, tokens/s", "MiB a token", "Hits, %"];
+            ["Conversation", "Prefill, tokens/s", "Decode, tokens/s", "MiB/token", "Hit rate, %"];
         let row = |summary: &Self| {
             vec![
                 summary.name.escape_debug().to_string(),

@@ -16,7 +16,7 @@ const SHAPES: &str = r#"{"prompt": "…"}, {"messages": […]} or {"turns": ["�
 /// One conversation.
 pub struct Case {
     pub name: String,
-    /// Up to the first reply.
+    /// The messages before the first reply.
     pub chat: Chat,
     /// What the user says after each reply but the last.
     pub follow_ups: Vec<String>,
@@ -31,7 +31,7 @@ struct Line {
     prompt: Option<String>,
     turns: Option<Vec<String>>,
     tools: Option<Vec<Value>>,
-    /// For the template, as in a messages file.
+    /// Variables for the chat template, as in a messages file.
     #[serde(flatten)]
     variables: Map<String, Value>,
 }

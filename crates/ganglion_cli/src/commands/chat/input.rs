@@ -11,7 +11,7 @@ use crate::failure::{Failure, Result};
 const QUOTES: &str = "\"\"\"";
 
 pub enum Line {
-    /// What follows a slash.
+    /// A slash command, without its slash.
     Command(String),
     Turn(String),
 }
@@ -28,7 +28,8 @@ impl Input {
         Ok(Self { editor, max_bytes })
     }
 
-    /// The next that is not blank, or `None` at the end of the input. Ctrl-C drops what has been typed.
+    /// The next line that is not blank, or `None` at the end of the input. Ctrl-C discards what has
+    /// been typed.
     pub fn next(&mut self) -> Result<Option<Line>> {
         loop {
             match self.read() {

@@ -1,6 +1,7 @@
 //! `ganglion chat`: a conversation.
 //!
-//! Each turn sends the whole of it, and the engine computes only what it has not seen.
+//! Each turn sends the whole conversation, and the engine prefills only the tokens that are not in
+//! its KV cache.
 
 mod input;
 mod session;
@@ -19,10 +20,10 @@ use crate::{
 use input::{Input, Line};
 use session::Session;
 
-/// Talk with a model. Ctrl-C stops a reply, and Ctrl-D leaves
+/// Chat with a model in the terminal. Ctrl-C stops a reply, and Ctrl-D exits
 #[derive(Args)]
 pub struct Chat {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     #[command(flatten)]
@@ -40,7 +41,7 @@ impl Chat {
         note_missing_template(engine.tokenizer());
         let (context, seed) = (engine.context(), sampling.seed);
         note(format_args!(
-            "/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves. Context {context} tokens, seed {seed}."
+            "/help lists the commands. Ctrl-C stops a reply, and Ctrl-D exits. Context {context} tokens, seed {seed}."
         ));
 
         let mut input = Input::new(Request::max_prompt_bytes(context))?;

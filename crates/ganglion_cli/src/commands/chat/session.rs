@@ -16,17 +16,17 @@ use crate::{
 
 const HELP: &str = "\
 /system [TEXT]  Set the system message, or show it
-/retry          Answer the last turn again
-/clear          Forget all but the system message
+/retry          Regenerate the last reply
+/clear          Clear the conversation, except for the system message
 /save FILE      Save the conversation
-/load FILE      Go on from a saved one
-/bye            Leave, as Ctrl-D does
-\"\"\"             Begin and end a turn of several lines. Alt-Enter and pasting keep lines together too";
+/load FILE      Resume a saved conversation
+/bye            Exit, like Ctrl-D
+\"\"\"             Begin or end a multi-line message. Alt-Enter and pasting also keep lines together";
 
 pub struct Session<'a> {
     engine: &'a Engine,
     conversation: Conversation,
-    /// How many of the oldest turns the user knows to have been dropped.
+    /// How many dropped turns the user has already been told about.
     left_out: usize,
 }
 
@@ -43,7 +43,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Carries out what follows a slash, and says whether to go on.
+    /// Runs a slash command, given without its slash, and returns whether the chat continues.
     pub fn obey(&mut self, command: &str) -> Result<ControlFlow<()>> {
         let (name, rest) = command.split_once(char::is_whitespace).unwrap_or((command, ""));
         let leading =
@@ -69,7 +69,7 @@ impl<'a> Session<'a> {
             ("save", file) => self.save(&path_of(file)),
             ("load", file) => self.load(&path_of(file)),
             _ => note(format_args!(
-                "error: /{command} is not a command: see /help, or put it in \"\"\" to say it"
+                "error: /{command} is not a command: see /help, or put it in \"\"\" to send it as text"
             )),
         }
         Ok(ControlFlow::Continue(()))
@@ -118,8 +118,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Streams the reply, unless the engine refuses. One that is cut short stays in the conversation as
-    /// far as it went.
+    /// Streams the reply, or returns `false` if the engine rejects the request. An interrupted
+    /// reply stays in the conversation as far as it got.
     fn answer(&mut self) -> Result<bool> {
         let reply = match self.engine.reply(&self.conversation) {
             Ok(reply) => reply,
@@ -143,7 +143,7 @@ impl<'a> Session<'a> {
             _ => "",
         };
         note(format_args!(
-            "[{} tokens at {:.1}/s; {} of the prompt's {} reused{ending}]",
+            "[{} tokens at {:.1} tokens/s; {} of the prompt's {} reused{ending}]",
             usage.generated_tokens(),
             usage.decode_tokens_per_second(),
             usage.reused_tokens(),

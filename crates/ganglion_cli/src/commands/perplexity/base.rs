@@ -1,4 +1,5 @@
-//! `--kl-divergence-base`: how far a model strays from llama.cpp's logits, as a report for a bug tracker.
+//! `--kl-divergence-base`: compares a model's logits with llama.cpp's, in a form that suits a bug
+//! report.
 
 use std::{collections::HashSet, env::consts, path::Path};
 
@@ -16,7 +17,7 @@ use crate::{
     process,
 };
 
-/// It names no folder, and has nothing of the text.
+/// The comparison. It includes no folder names and none of the text, so it is safe to share.
 #[derive(Serialize)]
 struct Report {
     version: &'static str,
@@ -34,10 +35,11 @@ struct Report {
     kl_median: f64,
     kl_p99: f64,
     kl_max: f64,
-    /// The mean over each quarter of the scored positions. A wrong window or rotation makes it grow.
+    /// The mean over each quarter of the scored positions. A wrong sliding window or RoPE setting
+    /// makes it grow.
     kl_by_position: Vec<f64>,
     top1_agreement: f64,
-    /// How often the model's tokenizer cuts the text as llama.cpp's did.
+    /// How often the model's tokenizer splits the text as llama.cpp's did.
     token_agreement: f64,
 }
 
@@ -105,7 +107,7 @@ impl Report {
             self;
         let quarters: Vec<_> = self.kl_by_position.iter().map(|it| format!("{it:.6}")).collect();
         let options =
-            if self.changes_answer { ", with an option that changes the answer" } else { "" };
+            if self.changes_answer { ", with an option that changes the output" } else { "" };
         let change = 100.0 * (perplexity / base_perplexity - 1.0);
         output::print_table(&[
             ("Ganglion", format!("{version}, {machine}{options}")),
@@ -118,7 +120,7 @@ impl Report {
             (
                 "KL divergence",
                 format!(
-                    "mean {kl_divergence:.6}, median {kl_median:.6}, 99% {kl_p99:.6}, most {kl_max:.6}"
+                    "mean {kl_divergence:.6}, median {kl_median:.6}, 99% {kl_p99:.6}, max {kl_max:.6}"
                 ),
             ),
             ("  by position", quarters.join(", ")),
@@ -132,8 +134,8 @@ fn mean(rows: &[Comparison], figure: impl Fn(&Comparison) -> f64) -> f64 {
     rows.iter().map(figure).sum::<f64>() / rows.len() as f64
 }
 
-/// The share of the pairs of neighbours among some `tokens` that a `tokenizer` makes again from their
-/// text. Both ends are left out, since they may be parts of words or of characters.
+/// The fraction of the adjacent pairs in `tokens` that `tokenizer` reproduces when it encodes their
+/// text again. Both ends are left out, since they may be parts of words or of characters.
 fn token_agreement(tokenizer: &Tokenizer, tokens: &[u32]) -> Result<f64> {
     const END: usize = 8;
     let ours = tokenizer.encode(&tokenizer.decode(tokens))?;

@@ -17,20 +17,20 @@ use crate::{
     process,
 };
 
-/// Measure how well a model predicts a text
+/// Measure a model's perplexity on a text
 #[derive(Args)]
 #[command(mut_arg("text", |it| it.required(false).required_unless_present("kl_divergence_base")))]
 pub struct Perplexity {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     model: PathBuf,
     #[command(flatten)]
     corpus: Corpus,
-    /// Score the text in a file of logits from `llama-perplexity --kl-divergence-base`, and report how
-    /// far the model strays from them
-    #[arg(long, value_name = "F", conflicts_with_all = ["text", "ctx"])]
+    /// Compare the model with the logits that `llama-perplexity --kl-divergence-base` saved in this
+    /// file, and report the KL divergence. The text comes from the file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["text", "ctx"])]
     kl_divergence_base: Option<PathBuf>,
-    /// Print one JSON object. With an option that changes the answer, the exact model is run too,
-    /// for the KL divergence from it
+    /// Print one JSON object. If an option changes the model's output (such as --kv-cache q8), also
+    /// run the exact model and report the KL divergence from it
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -89,7 +89,7 @@ fn score_exactly(exact: EngineBuilder, chunks: &[Vec<u32>]) -> Result<Option<Ref
     let prepared = match exact.prepare() {
         Err(error) if matches!(error.kind(), ErrorKind::BudgetTooSmall { .. }) => {
             note(format_args!(
-                "note: there is no KL divergence, since for the exact model {error}"
+                "note: the KL divergence is skipped, since the exact model cannot run: {error}"
             ));
             return Ok(None);
         }

@@ -25,9 +25,9 @@ pub struct ApiError {
     pub message: String,
     /// The field that is at fault.
     param: Option<String>,
-    /// A name for programs to act on.
+    /// The machine-readable error code.
     code: Option<&'static str>,
-    /// That of the engine's own error, if it is one.
+    /// The kind of the engine's error, if this came from the engine.
     pub kind: Option<ErrorKind>,
 }
 

@@ -10,7 +10,8 @@ use super::error::{ApiError, Result};
 
 #[derive(Default)]
 pub struct Health {
-    /// The failure that says that the engine or the model's file is unsound.
+    /// A failure which showed that the engine has stopped, or that the model's file is corrupt or
+    /// unreadable.
     fault: Mutex<Option<ApiError>>,
     is_closing: watch::Sender<bool>,
 }
@@ -27,8 +28,8 @@ impl Health {
         }
     }
 
-    /// Storage that refused a read may have come back. A damaged file stays so, though some replies
-    /// do not need that part of it.
+    /// Clears a storage error, since the storage may have recovered. A corrupt file stays a fault,
+    /// because a reply can succeed without reading the corrupt part.
     pub fn note_success(&self) {
         self.fault().take_if(|fault| fault.kind == Some(ErrorKind::System));
     }

@@ -1,9 +1,10 @@
-//! What clients may take of the server, and the part of the budget that is set aside for it.
+//! Limits on what clients can use, and the part of the memory budget that is reserved for the
+//! server.
 //!
-//! Connections are counted, and stored responses are capped. One request at a time is parsed, rendered and
-//! tokenized in a workspace, and has its grammar compiled. All else that a request holds, from its
-//! body to its answer, is leased. So are compiled grammars, out of memory that the engine keeps for
-//! them.
+//! The number of connections and the size of the stored responses are capped. One request at a time
+//! is parsed, rendered and tokenized in a workspace, and has its grammar compiled. All other memory
+//! that a request holds, from its body to its response, is reserved through a [`Lease`]. So are
+//! compiled grammars, from memory that the engine sets aside for them.
 
 use std::{
     mem,
@@ -20,16 +21,16 @@ use clap::Args;
 
 use super::error::{ApiError, Result};
 
-/// The workspace, in bodies. Text takes 11 times its size on its way to tokens.
+/// The workspace's size, as a multiple of `--max-body`. Tokenizing a text takes 11 times its size.
 const WORKSPACE_BODIES: usize = 12;
-/// A JSON value takes this on its way through the template. That is over by the time that a grammar
-/// is compiled, so the compiler has the same memory, and [`SPARE_COMPILER_BYTES`].
+/// The memory for each JSON value while the chat template is rendered. Rendering ends before a
+/// grammar is compiled, so the compiler reuses this memory, plus [`SPARE_COMPILER_BYTES`].
 const TEMPLATE_BYTES_PER_VALUE: usize = 1024;
 const SPARE_COMPILER_BYTES: usize = 8 << 20;
-/// What can be leased is this many bodies, and [`PLACE_BYTES`] for each place in the queue.
+/// Leases share this multiple of `--max-body`, plus [`PLACE_BYTES`] for each place in the queue.
 const LEASED_BODIES: usize = 4;
 const PLACE_BYTES: usize = 64 << 10;
-/// The responses that later requests can name take this many.
+/// The size of the store of responses, as a multiple of `--max-body`.
 const STORED_BODIES: usize = 4;
 /// A connection's buffers and task.
 const CONNECTION_BYTES: usize = 32 << 10;
@@ -38,20 +39,21 @@ const PLACE_GRAMMAR_BYTES: usize = 512 << 10;
 const SPARE_GRAMMAR_BYTES: usize = 4 << 20;
 /// What the grammars of the replies that are running may grow by.
 const GRAMMAR_GROWTH_BYTES: usize = 8 << 20;
-/// A parsed value takes the same memory however few bytes spelt it, so a body may have only one for
-/// this many bytes of the limit.
+/// A parsed JSON value takes the same memory however short its text is, so a body may have only one
+/// value for this many bytes of `--max-body`.
 const BYTES_PER_VALUE: usize = 64;
 
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Limits")]
 pub struct Limits {
-    /// The largest request body. A larger one gets a 413
+    /// Maximum size of a request body. Larger requests get HTTP 413
     #[arg(long, value_name = "SIZE", default_value = "1MiB")]
     max_body: Bytes,
-    /// The most replies that may be running or waiting. One more gets a 429
+    /// Maximum number of replies running or waiting. Further requests get HTTP 429
     #[arg(long, value_name = "N", default_value = "64")]
     max_queue: NonZero<u16>,
-    /// How long a client may take to send a request, or go without reading its answer
+    /// Disconnect a client that takes this long to send a request, or stops reading the response
+    /// for this long
     #[arg(long, value_name = "SECONDS", default_value = "30")]
     timeout: NonZero<u32>,
 }
@@ -75,7 +77,7 @@ impl Limits {
         self.body().saturating_mul(STORED_BODIES)
     }
 
-    /// The most JSON values in a body.
+    /// The maximum number of JSON values in a body.
     pub fn values(self) -> usize {
         self.body() / BYTES_PER_VALUE
     }
@@ -84,7 +86,8 @@ impl Limits {
         self.max_queue.get().into()
     }
 
-    /// The most that are open at once. There are always some left for saying that the queue is full.
+    /// The maximum number of open connections. It exceeds the queue, so that a client can be told
+    /// that the queue is full.
     pub fn connections(self) -> usize {
         2 * self.queue() + 32
     }
@@ -93,14 +96,15 @@ impl Limits {
         Duration::from_secs(self.timeout.get().into())
     }
 
-    /// All that the server takes of the budget, but for [`compiler_memory`].
+    /// The server's part of the memory budget, except for [`compiler_memory`].
     pub fn memory(self) -> Bytes {
         let workspace = self.body().saturating_mul(WORKSPACE_BODIES + STORED_BODIES);
         let connections = self.connections() * CONNECTION_BYTES;
         workspace.saturating_add(self.leased()).saturating_add(connections).into()
     }
 
-    /// What the engine is to keep for grammars: all that the leases can let in, and room to grow.
+    /// The memory that the engine reserves for grammars: all that leases can take, plus room to
+    /// grow.
     pub fn grammar_memory(self) -> Bytes {
         self.leased_to_grammars().saturating_add(GRAMMAR_GROWTH_BYTES).into()
     }
@@ -143,7 +147,7 @@ impl Capacity {
         self.used.places.load(Relaxed)
     }
 
-    /// A lease of nothing yet.
+    /// An empty lease.
     pub fn lease(&self) -> Lease {
         Lease { capacity: self.clone(), places: 0, bytes: 0, grammar_bytes: 0 }
     }
@@ -158,14 +162,15 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Makes its places in the queue this many.
+    /// Increases the lease's places in the queue to `places`.
     pub fn queue(&mut self, places: usize) -> Result<()> {
         let (Capacity { limits, used }, more) = (&self.capacity, places - self.places);
         let taken = take(&used.places, &mut self.places, more, limits.queue());
         taken.map_err(|short| short.of("places in the queue", "--max-queue"))
     }
 
-    /// Takes memory for something new. A quarter of it all is left for the replies that have begun.
+    /// Reserves memory for new work. A quarter of the total is kept back for replies that have
+    /// already started.
     pub fn take(&mut self, bytes: usize) -> Result<()> {
         self.take_within(bytes, self.capacity.limits.leased() / 4 * 3)
     }
@@ -183,7 +188,8 @@ impl Lease {
         taken.map_err(|short| short.of("memory for grammars", "--max-queue"))
     }
 
-    /// Gives up what its replies held while they ran, and keeps the memory of its answer.
+    /// Releases the queue places and the grammar memory, but keeps the memory of the unsent
+    /// response.
     pub fn leave_queue(&mut self) {
         let used = &self.capacity.used;
         used.places.fetch_sub(mem::take(&mut self.places), Relaxed);
@@ -192,7 +198,7 @@ impl Lease {
 
     fn take_within(&mut self, bytes: usize, most: usize) -> Result<()> {
         let taken = take(&self.capacity.used.bytes, &mut self.bytes, bytes, most);
-        taken.map_err(|short| short.of("memory for prompts and unsent answers", "--max-body"))
+        taken.map_err(|short| short.of("memory for prompts and unsent responses", "--max-body"))
     }
 
     /// Keeps the lease for as long as `data` lives, which is until it has been sent.
@@ -229,7 +235,7 @@ impl Short {
     fn of(self, what: &str, flag: &str) -> ApiError {
         match self {
             Self::ForNow => ApiError::busy(format!(
-                "other requests hold the server's {what}: try again shortly, or raise {flag}"
+                "other requests are using the server's {what}: try again shortly, or raise {flag}"
             )),
             Self::ForGood => ApiError::too_large(format!(
                 "the request needs more {what} than the server has: ask for less, or raise {flag}"
@@ -238,7 +244,8 @@ impl Short {
     }
 }
 
-/// Adds `more` to a lease's `own` share of what is `used`, of which there may be `most`.
+/// Adds `more` to a lease's `own` count and to the shared `used` count, which may not exceed
+/// `most`.
 fn take(used: &AtomicUsize, own: &mut usize, more: usize, most: usize) -> Result<(), Short> {
     let add = |count: usize| count.checked_add(more).filter(|&sum| sum <= most);
     let grown = add(*own).ok_or(Short::ForGood)?;

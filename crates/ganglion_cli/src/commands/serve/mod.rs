@@ -1,8 +1,8 @@
 //! `ganglion serve`: the engine behind OpenAI's and Anthropic's APIs.
 //!
-//! [`net`] takes connections and decides who may ask, [`routes`] says what there is to ask for, and
-//! [`api`] turns JSON into requests and replies into JSON. Batching and the reuse of prefixes are
-//! the engine's own, so all that is left to do here is to stay inside the [`limits`].
+//! [`net`] accepts connections and controls access, [`routes`] lists the endpoints, and [`api`]
+//! turns JSON into requests and replies into JSON. The engine does the continuous batching and
+//! prefix caching, so the server only has to stay within its [`limits`].
 
 mod api;
 mod error;
@@ -33,16 +33,16 @@ use net::{Access, Guard};
 /// conversation each time, and nothing says which of them will come back.
 const KEPT_PROMPTS: usize = 32;
 
-/// Answer requests in OpenAI's and Anthropic's APIs, and from a page at the server's root
+/// Serve a model over HTTP, with OpenAI- and Anthropic-compatible APIs and a chat page
 #[derive(Args)]
 pub struct Serve {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
-    /// Write a line to standard error for each reply
+    /// Log each reply and each rejected generation request to standard error
     #[arg(short, long)]
     verbose: bool,
-    /// The most tokens that each reply gets in a second [default: no limit]
+    /// Limit each reply to this many tokens/s [default: no limit]
     #[arg(long, value_name = "TOKENS")]
     speed_limit: Option<f32>,
     #[command(flatten)]
@@ -53,7 +53,7 @@ pub struct Serve {
     engine: Generating,
 }
 
-/// What every request can reach.
+/// The state that all requests share.
 struct Server {
     engine: Engine,
     /// The model's id in the API.
@@ -67,7 +67,8 @@ struct Server {
 }
 
 impl Server {
-    /// Tells the operator of a failure that is not the client's.
+    /// Updates the health status, and logs the error if it is the server's fault or `--verbose` is
+    /// set.
     fn report(&self, error: &ApiError) {
         self.health.note_failure(error);
         if self.verbose || error.status.is_server_error() {
@@ -85,7 +86,8 @@ impl Serve {
         let builder = builder.compiler_memory(limits::compiler_memory(self.limits.values()));
         let builder = builder.kept_prompts(KEPT_PROMPTS);
         let builder = self.speed_limit.into_iter().fold(builder, EngineBuilder::speed_limit);
-        // A port that is taken is found before the download, and none is listened on until after it.
+        // Bind now, so that a port in use is reported before the download. Listening starts after
+        // loading.
         let socket = self.access.bind()?;
         let engine = Loading::start(builder)?.finish()?;
         note_missing_template(engine.tokenizer());
@@ -116,7 +118,8 @@ impl Serve {
             net::serve(listener, router, self.limits, stop).await;
             Ok(())
         };
-        // One thread does all the input and output, and one more reads one prompt at a time.
+        // One thread does all the network I/O, and a second parses and tokenizes one request at a
+        // time.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().max_blocking_threads(1).build();
         runtime

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::process;
 
-/// The page can run its own script and ask this server, and no more.
+/// The chat page's content security policy: it can only run its own script and call this server.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
                            connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
                            frame-ancestors 'none'";
@@ -103,7 +103,7 @@ async fn get_model(
 
 fn describe(Server { name, started, engine, .. }: &Server, headers: &HeaderMap) -> Value {
     if headers.contains_key(ANTHROPIC_VERSION) {
-        // The epoch is that API's word for a release date that is not known.
+        // Anthropic's API uses the epoch for an unknown release date.
         return json!({
             "id": name,
             "type": "model",
@@ -123,9 +123,9 @@ fn describe(Server { name, started, engine, .. }: &Server, headers: &HeaderMap) 
 
 async fn no_such_path(uri: Uri) -> ApiError {
     let message = format!(
-        "there is nothing at {}: this server has /v1/chat/completions, /v1/completions, \
-         /v1/responses, /v1/embeddings and /v1/models, for which a client's base URL ends in /v1, \
-         and /v1/messages, for which Anthropic's clients take it without",
+        "there is no endpoint at {}. For OpenAI clients the base URL ends in /v1, and the endpoints \
+         are /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings and /v1/models. \
+         For Anthropic clients the base URL has no /v1, and the endpoint is /v1/messages",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, message).code("unknown_url")

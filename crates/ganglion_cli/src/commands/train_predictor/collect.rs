@@ -1,4 +1,4 @@
-//! The first stage: what the exact model does on both texts.
+//! The first stage: collects the exact model's activations on both texts, and its held-out logits.
 
 use std::io::Write;
 
@@ -17,7 +17,7 @@ pub struct Collected {
     /// For each layer.
     pub training: Vec<Samples>,
     pub held_out: Vec<Samples>,
-    /// Those of each held-out token.
+    /// The exact model's logits for each held-out token.
     pub logits: Uncached,
 }
 
@@ -27,7 +27,7 @@ impl Watcher for Samples {
     }
 }
 
-/// Ends by dropping the engine, whose memory the next stage needs.
+/// Runs both texts, then drops the engine, whose memory the next stage needs.
 pub fn collect(
     mut engine: Engine,
     watch: &Watch<Samples>,

@@ -23,8 +23,8 @@ pub fn open_source(engine: &PreparedEngine) -> Result<Pack> {
     Ok(Pack::open(engine.weights_path().ok_or_else(lost)?)?)
 }
 
-/// Uses up the training samples. Returns the pack's size, and how each predictor does by itself on
-/// the held-out samples.
+/// Trains the predictors and writes the pack, consuming the training samples. Returns the pack's
+/// size, and each predictor's quality in isolation on the held-out samples.
 pub fn write(source: Pack, collected: &mut Collected, job: &Job) -> Result<(u64, Vec<Quality>)> {
     let cancel = Cancel::new();
     let layers = collected.training.drain(..).zip(&mut collected.held_out);
@@ -42,7 +42,8 @@ pub fn write(source: Pack, collected: &mut Collected, job: &Job) -> Result<(u64,
         Ok(predictor)
     };
 
-    // A conversion looks at its own kind of flag, after each report.
+    // A conversion checks an `AtomicBool` after each progress report, so relay the cancellation to
+    // it.
     let stop = AtomicBool::new(false);
     let mut relay = |_| stop.store(cancel.is_cancelled(), Ordering::Relaxed);
     let Options { rank, threads, .. } = job.options;
@@ -68,7 +69,7 @@ fn fit(
     let predictor = train(&mut training, &job.options, || !cancel.is_cancelled())?;
     let quality = predictor.scores(held_out, job.options.threads)?.at_threshold();
     let [recall, density] = [quality.recall, quality.density].map(|share| 100.0 * share);
-    note(format_args!("  layer {layer}: finds {recall:.1}% in {density:.1}% of its neurons"));
+    note(format_args!("  layer {layer}: recall {recall:.1}%, density {density:.1}%"));
     let [first, first_bias, second, second_bias] = predictor.into_parts();
     Ok((TrainedPredictor { first, first_bias, second, second_bias }, quality))
 }

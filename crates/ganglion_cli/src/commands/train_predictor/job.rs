@@ -1,5 +1,5 @@
-//! What is to be trained, and whether the model, the budget and the disk allow it. All of that is
-//! known before a weight is fetched.
+//! The training job's settings, and checks that the model, the memory budget and the disk allow it.
+//! The checks need no weights, so they run before any download.
 
 use std::{fmt::Display, num::NonZero, path::PathBuf, thread};
 
@@ -17,7 +17,7 @@ use crate::{
     input, loading, process,
 };
 
-/// The tokens that are run together, if the model takes as many.
+/// The number of tokens that are run together, unless the model's context is shorter.
 const CHUNK: usize = 512;
 
 pub struct Job {
@@ -76,7 +76,7 @@ impl Job {
         Ok(this)
     }
 
-    /// The settings that both engines have.
+    /// Applies the settings that the collection and evaluation engines share.
     pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
         let builder = builder.memory(self.budget).host_memory(self.host);
         builder.context(self.chunk).threads(self.options.threads)
@@ -122,7 +122,7 @@ impl Job {
         }
     }
 
-    /// `running` is the least budget of the model as it is.
+    /// `running` is the model's minimum budget without predictors.
     fn check_budget(&self, running: Bytes, manifest: Manifest, command: &TrainPredictor) -> Result {
         let tokens = input::most_tokens(&command.text, command.tokens);
         let layers = self.shapes.iter().map(|&shape| memory_needed(shape, tokens, &self.options));
@@ -139,7 +139,7 @@ impl Job {
         )))
     }
 
-    /// What an engine takes to use predictors, besides their weights.
+    /// The memory that an engine needs to use predictors, besides their weights.
     fn machinery(&self, mut manifest: Manifest) -> u64 {
         let least = |manifest: &Manifest| {
             let footprint = Footprint::of_manifest(manifest, KvFormat::F16);
@@ -172,7 +172,7 @@ fn choose_rank(asked: Option<NonZero<usize>>, shapes: &[Shape]) -> Result<usize>
         None => Ok(usual.next_multiple_of(InputBlock::LEN).min(most)),
         Some(rank) if rank <= most => Ok(rank),
         Some(rank) => Err(Failure::Usage(format!(
-            "a --rank of {rank} would cost more than the {most} neurons that it predicts: lower it"
+            "--rank {rank} is more than the {most} neurons that a predictor chooses among: lower it"
         ))),
     }
 }

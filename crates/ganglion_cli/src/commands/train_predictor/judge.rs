@@ -1,4 +1,5 @@
-//! The third stage: the written pack with its predictors, beside what the exact model did.
+//! The third stage: runs the written pack with its predictors, and compares it with the exact
+//! model.
 
 use std::io::{Read, Seek};
 
@@ -22,9 +23,9 @@ use crate::{
 pub struct Judgement {
     /// For each layer, what the engine computed against what fired in the exact model.
     pub layers: Vec<Quality>,
-    /// From the exact model's distribution, in nats a token.
+    /// The KL divergence from the exact model, in nats per token.
     pub kl_divergence: f64,
-    /// The share of tokens after which the likeliest is the same.
+    /// The fraction of positions at which both models have the same most likely token.
     pub same_top_token: f64,
 }
 
@@ -48,7 +49,7 @@ pub fn judge(collected: Collected, job: &Job, tokens: &[u32]) -> Result<Judgemen
     let builder = job.apply(loading::builder(&job.output)).trained_predictor(true);
     let mut engine = Loading::start(builder.observe(watch.observer()))?.finish()?;
 
-    note("Running it with its predictors on the held-out tokens");
+    note("Running the model with its predictors on the held-out tokens");
     file.rewind().map_err(|cause| job.scratch_failed(cause))?;
     let compare = |exact| Comparison { exact, seen: 0, tally: Tally::default() };
     let layers = held_out.into_iter().map(compare).collect();

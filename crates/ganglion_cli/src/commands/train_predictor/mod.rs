@@ -1,8 +1,9 @@
-//! `ganglion train-predictor`: a pack whose layers can guess which of their neurons will fire.
+//! `ganglion train-predictor`: writes a pack whose layers predict which of their neurons will fire.
 //!
-//! Three stages take the budget in turn: the exact model runs over the texts, each layer's predictor
-//! is trained, and the written pack runs over the held-out text with its predictors. What passes
-//! between them is in files without names, which no way of ending can leave behind.
+//! Three stages use the memory budget in turn: the exact model runs over the texts, each layer's
+//! predictor is trained, and the written pack runs over the held-out text with its predictors. Data
+//! passes between the stages in unnamed temporary files, so nothing is left behind however the
+//! process ends.
 
 mod collect;
 mod fit;
@@ -29,31 +30,32 @@ use report::Report;
 use texts::Texts;
 use watch::Watch;
 
-/// Train predictors for a ReLU model that has none, for use with --predictor
+/// Train neuron activation predictors for a ReLU model, for use with --predictor
 #[derive(Args)]
 pub struct TrainPredictor {
-    /// A hub id, ollama:NAME, a folder, a GGUF file or a pack
+    /// A Hugging Face Hub id (owner/name), ollama:NAME, a model folder, a GGUF file or a pack
     model: PathBuf,
-    /// The file to train on. It should be like the texts that the model will see
-    #[arg(long, value_name = "F")]
+    /// Text file to train on. It should resemble the text that the model will process
+    #[arg(long, value_name = "FILE")]
     text: PathBuf,
     /// Where to write the pack
-    #[arg(short, long, value_name = "F.pack")]
+    #[arg(short, long, value_name = "FILE.pack")]
     output: PathBuf,
-    /// The width of each predictor [default: a quarter of the model's]
+    /// Rank (hidden width) of each predictor [default: a quarter of the model's hidden size]
     #[arg(long, value_name = "N")]
     rank: Option<NonZero<usize>>,
-    /// The share of the neurons that fire which a predictor should find
+    /// Target recall: the fraction of the active neurons that a predictor should find
     #[arg(long, value_name = "R", default_value_t = 0.95, value_parser = share)]
     recall: f64,
-    /// The most tokens to train on, from the start of the text
+    /// Maximum number of tokens to train on, from the start of the text
     #[arg(long, value_name = "N", default_value_t = 100_000)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(LEAST_SAMPLES as u64..))]
     tokens: usize,
-    /// The file to judge the predictors on [default: a part of the text that is not trained on]
-    #[arg(long, value_name = "F")]
+    /// Text file to evaluate the predictors on [default: a part of --text that is held out of
+    /// training]
+    #[arg(long, value_name = "FILE")]
     held_out: Option<PathBuf>,
-    /// The same seed gives the same pack
+    /// Training seed. The same seed gives the same pack
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Print one JSON object
@@ -89,5 +91,5 @@ impl TrainPredictor {
 
 fn share(text: &str) -> Result<f64, &'static str> {
     let share = text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0);
-    share.ok_or("give a share above 0 and up to 1, such as 0.95")
+    share.ok_or("give a fraction above 0 and up to 1, such as 0.95")
 }

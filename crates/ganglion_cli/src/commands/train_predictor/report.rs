@@ -1,4 +1,4 @@
-//! What the predictors find and what they cost, as a table or as JSON.
+//! The predictors' recall, density and effect on accuracy, as a table or as JSON.
 
 use bevy_ganglion::Bytes;
 use ganglion_train::Quality;
@@ -60,7 +60,7 @@ impl Report<'_> {
         output::print('\n')?;
         output::print_table(&[
             ("Held out", format!("{} tokens", self.texts.held_out.len())),
-            ("KL divergence", format!("{:.4} nats a token", self.judgement.kl_divergence)),
+            ("KL divergence", format!("{:.4} nats per token", self.judgement.kl_divergence)),
             ("Same top token", percent(self.judgement.same_top_token)),
         ])
     }

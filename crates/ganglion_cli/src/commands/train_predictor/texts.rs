@@ -1,4 +1,4 @@
-//! The tokens to train on, and those to judge by.
+//! The training tokens and the held-out tokens.
 
 use bevy_ganglion::Tokenizer;
 use ganglion_train::LEAST_SAMPLES;
@@ -11,9 +11,9 @@ use crate::{
 };
 
 const LEAST_HELD_OUT: usize = 128;
-/// Each takes a whole set of logits on disk.
+/// Each held-out token takes a full row of logits on disk.
 const MOST_HELD_OUT: usize = 4096;
-/// A text that is too short for both keeps back one part in this many.
+/// If the text is too short for both maximums, one token in this many is held out.
 const HELD_OUT_PARTS: usize = 10;
 
 pub struct Texts {
@@ -38,7 +38,7 @@ impl Texts {
 }
 
 impl Inputs {
-    /// Takes `most` tokens to train on, at most.
+    /// Tokenizes the texts, keeping at most `most` tokens for training.
     pub fn tokenize(self, tokenizer: &Tokenizer, most: usize) -> Result<Texts> {
         let read = |mut input: TextInput, least: usize, most| {
             let tokens = input.tokens(tokenizer, most)?;

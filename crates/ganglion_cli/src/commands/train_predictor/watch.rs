@@ -1,4 +1,4 @@
-//! Lending state to an engine's observer, and getting it back.
+//! Shares per-layer state with an engine's observer during a run, and takes it back afterwards.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -7,7 +7,7 @@ use bevy_ganglion::{Engine, Logits, Observation, Observer};
 use super::job::Job;
 use crate::{failure::Result, output::note};
 
-/// A log gets a line for each of this many parts of a text.
+/// Progress through a text is printed in this many steps.
 const PARTS: usize = 10;
 
 /// What is kept for each layer while a text is run.

@@ -25,16 +25,16 @@ use crate::commands::serve::{
 
 /// The longest that a stream is silent, as in a long prefill. Clients and proxies time silence out.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
-/// How many of those pass before a whole event is sent.
+/// How many keep-alive comments are sent for each keep-alive event.
 const SILENCES: usize = 15;
 /// How many events a client may be behind before they need a lease of their own.
 const USUAL_LAG: usize = 8;
-/// What a byte of a reply takes in the library's copy, with its share of the tokens.
+/// The memory for each byte of a reply in the library's copy, including its tokens.
 const KEPT_FACTOR: usize = 6;
-/// The same, with the copies that a whole answer needs.
+/// As [`KEPT_FACTOR`], plus the copies that a response needs if it is not streamed.
 const WHOLE_FACTOR: usize = 12;
 
-/// Puts replies in one API's shape.
+/// Writes replies in one API's format.
 pub trait Writer: Send + 'static {
     /// Whether it keeps the whole of a reply that is streamed.
     const KEEPS_ALL: bool = false;
@@ -46,7 +46,7 @@ pub trait Writer: Send + 'static {
     /// Writes a stream's last events, or else the whole answer.
     fn close(&mut self, usage: Usage, out: &mut Out) -> Result<()>;
 
-    /// Sends an event that says nothing, for clients to which a comment is still silence.
+    /// Sends an empty event, for clients that do not count a comment as activity.
     fn keep_alive(&mut self, _: &mut Out) -> Result<()> {
         Ok(())
     }
@@ -118,9 +118,9 @@ impl<W: Writer> Answer<W> {
         Ok(json_response(lease.holding(whole)))
     }
 
-    /// The engine waits for no client, so a task takes its tokens as they come, and accounts for
-    /// those that have not been read. It does not yield after the last event, so a client that has
-    /// seen that can count on its place being free.
+    /// Streams the response. The engine never waits for a client, so a task takes tokens as they
+    /// come and accounts for the unread ones. The task does not yield after the last event, so a
+    /// client that has seen that event can rely on its place in the queue being free.
     pub fn into_stream(mut self) -> Response {
         let (events, body) = async_channel::unbounded();
         self.out.events = Some(events.clone());
@@ -149,7 +149,7 @@ impl<W: Writer> Answer<W> {
         writer.open(replies, out)?;
         let mut silences = 0;
         loop {
-            // The connection is on this thread too, and must not seem to lag for want of a turn.
+            // The connection runs on this thread too, so let it send before its lag is measured.
             yield_now().await;
             let news = timeout(KEEP_ALIVE, out.server.health.unless_closing(replies.next()));
             let Ok(news) = news.await else {

@@ -1,4 +1,5 @@
-//! A reply as a list of thoughts, texts and calls, as the Responses and Messages APIs have it.
+//! A reply as a list of reasoning, text and tool call blocks, as in the Responses and Messages
+//! APIs.
 
 use bevy_ganglion::ToolCall;
 

@@ -98,7 +98,7 @@ fn part(delta: &Delta) -> Map<String, Value> {
     object(role.into_iter().chain(content).chain(extras(delta, true)))
 }
 
-/// The thinking and the tool calls, where there are any.
+/// The reasoning and the tool calls, if there are any.
 fn extras(delta: &Delta, is_part: bool) -> impl Iterator<Item = (&'static str, Value)> {
     let calls = delta.calls.iter().map(|(index, call)| {
         let function = json!({ "name": call.name, "arguments": call.arguments.to_string() });

@@ -19,7 +19,7 @@ use crate::commands::serve::{
 pub trait Shape: Send + 'static {
     /// How an answer's id begins.
     const ID: &str;
-    /// What a whole answer is called, and what a part of a stream is.
+    /// The `object` field of a complete response, and that of a streamed chunk.
     const OBJECTS: [&str; 2];
 
     /// What a choice has before its first token. A stream begins with it, if there is anything.

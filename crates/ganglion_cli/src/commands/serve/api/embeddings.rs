@@ -44,7 +44,7 @@ enum Encoding {
 struct Job {
     server: Arc<Server>,
     client: Arc<str>,
-    /// Those that are left, and how many are not.
+    /// The texts that remain to be embedded. `done` counts the finished ones.
     texts: Vec<String>,
     done: usize,
     tokens: usize,
@@ -60,7 +60,8 @@ pub async fn embed(
     body: Body,
 ) -> Result<Response> {
     let mut job = read_request(&server, sender(address, &headers), body, Job::read).await?;
-    // What can go wrong mostly does so in the first batch, while there is still a status to say it.
+    // Most failures occur in the first batch, so compute it while the HTTP status can still report
+    // them.
     let first = job.next_part().await?;
     let rest = stream::try_unfold(job, async |mut job| {
         if job.texts.is_empty() {
@@ -79,7 +80,7 @@ impl Job {
         let inside = fields.raw(INPUT).and_then(|json| json.strip_prefix('[')).map(str::trim_start);
         if inside.is_some_and(|json| json.starts_with(|it: char| it == '[' || it.is_ascii_digit()))
         {
-            let problem = "send text, since clients make token ids with OpenAI's tokenizer. In \
+            let problem = "send text, not token ids, which come from OpenAI's tokenizer. In \
                            LangChain, set check_embedding_ctx_length=False";
             return Err(ApiError::invalid(INPUT, problem));
         }
@@ -139,7 +140,7 @@ impl Job {
     fn encode(&self, embedding: Embedding) -> Result<String> {
         let (size, wanted) = (embedding.len(), self.dimensions.unwrap_or(embedding.len()));
         if wanted > size {
-            return Err(ApiError::invalid("dimensions", format!("this model has only {size}")));
+            return Err(ApiError::invalid("dimensions", format!("the maximum here is {size}")));
         }
         let embedding = embedding.truncated(wanted);
         match self.encoding {

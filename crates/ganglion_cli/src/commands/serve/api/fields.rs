@@ -21,14 +21,15 @@ use crate::commands::serve::{
     limits,
 };
 
-/// How many values one counts as if it is compiled into a grammar, which keeps a copy of it.
+/// The number of values that a schema's value counts as, since the compiled grammar keeps a copy of
+/// it.
 const GRAMMAR_WEIGHT: usize = 2;
 /// One of these comes before each value in a list or an object.
 const VALUE_MARKS: &[u8] = b",[{";
 
 pub struct Fields<'a> {
     body: Cow<'a, str>,
-    /// Where each is in the body.
+    /// The position of each field's value in the body.
     fields: BTreeMap<String, Range<usize>>,
     /// How many values have been parsed, and how many may be.
     values: (Cell<usize>, usize),
@@ -92,7 +93,7 @@ impl<'a> Fields<'a> {
         Ok(self.integer(name, range)?.map(|count| count as usize))
     }
 
-    /// A count for which -1, as other local servers have it, is no limit.
+    /// A count for which -1 means no limit, as in other local servers.
     pub fn limit(&self, name: &str) -> Result<Option<usize>> {
         let limit = self.integer(name, -1..=u64::MAX.into())?;
         Ok(limit.map(|limit| usize::try_from(limit).unwrap_or(usize::MAX)))
@@ -106,7 +107,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Refuses a field that would change the answer, and that the server cannot honour.
+    /// Rejects a field that would change the reply but is not supported.
     pub fn refuse(&self, name: &str, reason: &str) -> Result<()> {
         match self.raw(name) {
             None | Some("\"\"" | "[]") => Ok(()),
@@ -114,7 +115,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Accounts for parsing some `json` that the body only names.
+    /// Counts the values of stored `json` that the body refers to, against the body's limit.
     pub fn count_values_of(&self, json: &str) -> Result<()> {
         self.add_values(count(json, VALUE_MARKS))
     }
@@ -130,7 +131,7 @@ impl<'a> Fields<'a> {
         serde_json::from_str(json).map_err(|cause| ApiError::invalid(name, cause))
     }
 
-    /// The most that compiling a grammar from this body may take.
+    /// The maximum memory for compiling a grammar from this body.
     pub fn compiler_memory(&self) -> Bytes {
         limits::compiler_memory(self.values.1)
     }
@@ -155,8 +156,8 @@ impl<'a> Fields<'a> {
         let most = self.values.1;
         if values > most {
             return Err(ApiError::too_large(format!(
-                "the body has more than {most} JSON values, with each in a schema that is to be \
-                 enforced counted as {GRAMMAR_WEIGHT}: send fewer, or raise --max-body"
+                "the body has more than {most} JSON values (each value in an enforced schema counts \
+                 as {GRAMMAR_WEIGHT}): send fewer, or raise --max-body"
             )));
         }
         Ok(())

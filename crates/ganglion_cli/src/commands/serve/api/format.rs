@@ -1,4 +1,4 @@
-//! The form that a reply has to take, under any API's name for it.
+//! Constrained decoding: reads the schema or grammar from whichever field an API uses for it.
 
 use bevy_ganglion::Grammar;
 use serde::Deserialize;
@@ -68,7 +68,7 @@ impl FlatFormat {
 
 /// Reads whichever field of these `names` was sent.
 pub fn read_grammar(fields: &Fields, names: &[&str]) -> Result<Option<Grammar>> {
-    fields.refuse("grammar", "this server takes no GBNF: send a schema in `response_format`")?;
+    fields.refuse("grammar", "GBNF is not supported: send a schema in `response_format`")?;
     let mut chosen = None;
     for &name in names {
         let Some(constraint) = read(fields, name)? else { continue };

@@ -8,10 +8,10 @@ use crate::commands::serve::error::{ApiError, Result};
 
 pub fn read_chat(fields: &Fields) -> Result<Chat> {
     fields.refuse("functions", "it is deprecated, and not supported: send `tools`")?;
-    fields.refuse("audio", "this server writes only text")?;
+    fields.refuse("audio", "this server generates only text")?;
     let messages: Vec<Message> = fields.get("messages")?.unwrap_or_default();
     if messages.is_empty() {
-        return Err(ApiError::invalid("messages", "there must be at least one"));
+        return Err(ApiError::invalid("messages", "send at least one message"));
     }
     let mut chat = Chat::new(messages);
     for (index, message) in chat.messages.iter_mut().enumerate() {

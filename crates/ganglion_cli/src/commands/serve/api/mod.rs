@@ -1,4 +1,5 @@
-//! The APIs. Each is a translation of its JSON to the engine's one kind of request, and of the reply back.
+//! The HTTP APIs. Each translates its JSON into the engine's request type, and the replies back
+//! into JSON.
 
 mod answer;
 mod anthropic;
@@ -52,31 +53,33 @@ pub use responses::{Responses, Store, delete_response, get_response};
 use settings::Settings;
 pub use text::Text;
 
-/// What a reply holds before its first token, and the events that a client is allowed to lag by.
+/// The memory that a reply holds before its first token, including the few events that a client may
+/// leave unread.
 const REPLY_BYTES: usize = 32 << 10;
-/// The engine has a prompt's tokens, and so does the reply, in a vector that may have doubled.
+/// Copies of a prompt's tokens: one in the engine, and one in the reply, whose vector may have
+/// twice the capacity.
 const PROMPT_COPIES: usize = 3;
 
 /// vLLM's limit.
 const MAX_SALT_BYTES: usize = 1024;
 
-/// A request's body, and whose it is.
+/// A request's body, and the client that sent it.
 pub struct Asked<'a> {
     server: &'a Arc<Server>,
     fields: Fields<'a>,
     client: Arc<str>,
 }
 
-/// What a request for replies comes to, whatever its API.
+/// A parsed generation request, independent of its API.
 pub struct Ask<W> {
     writer: W,
     settings: Settings,
     prompts: Vec<Request>,
 }
 
-/// A path that gives replies.
+/// An endpoint that generates replies.
 pub trait Endpoint: Writer + Sized {
-    /// What a count of its tokens is called, if anything.
+    /// The `object` field of this API's token count response, if it has one.
     const COUNT_OBJECT: Option<&str> = None;
 
     fn read(asked: &Asked) -> Result<Ask<Self>>;
@@ -102,7 +105,8 @@ pub async fn count_tokens<E: Endpoint>(
     body: Body,
 ) -> Result<Response> {
     let count = read_request(&server, sender(address, &headers), body, |asked, _| {
-        // A client asks so as to find out that there are too many.
+        // A prompt that is too long is not an error here: finding that out is why clients count
+        // tokens.
         asked.server.engine.check(&E::read(asked)?.prompts[0]).or_else(|error| match error.kind() {
             ErrorKind::PromptTooLong { tokens, .. } => Ok(tokens),
             _ => Err(error.into()),
@@ -113,7 +117,8 @@ pub async fn count_tokens<E: Endpoint>(
     Ok(json_response(answer.to_string()))
 }
 
-/// Receives a body within the limits, and has it `read` on the thread that takes one at a time.
+/// Receives a body within the limits, and calls `read` on the thread that parses one request at a
+/// time.
 async fn read_request<T: Send + 'static>(
     server: &Arc<Server>,
     sender: String,
@@ -137,7 +142,7 @@ async fn read_request<T: Send + 'static>(
             if salt.len() > MAX_SALT_BYTES {
                 return Err(ApiError::invalid(
                     "cache_salt",
-                    format!("it may have {MAX_SALT_BYTES} bytes"),
+                    format!("it may have at most {MAX_SALT_BYTES} bytes"),
                 ));
             }
             read(&Asked { server: &server, fields, client: client(&sender, &salt) }, lease)
@@ -162,16 +167,17 @@ fn unreadable(cause: impl std::fmt::Display) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, format_args!("cannot read the body: {cause}"))
 }
 
-/// Hands the engine all the replies that are `asked` for, or none. Also says whether to stream them.
+/// Submits all the requested replies to the engine, or none of them. Also returns whether to stream
+/// them.
 fn start<E: Endpoint>(asked: &Asked, mut lease: Lease) -> Result<(Answer<E>, bool)> {
     let Asked { server, client, .. } = asked;
     let Ask { writer, settings, prompts } = E::read(asked)?;
     let (count, most) = (prompts.len().saturating_mul(settings.n), server.capacity.limits.queue());
     if count > most {
-        let problem = format!("{count} replies are more than the {most} of --max-queue");
+        let problem = format!("{count} replies were requested, but --max-queue is {most}");
         return Err(ApiError::invalid(if settings.n > 1 { "n" } else { "prompt" }, problem));
     }
-    // However much one request asks for, others still find a place.
+    // One request takes at most three quarters of the queue, so that others still find a place.
     lease.queue(count.min(most - most / 4))?;
     let mut replies = Vec::with_capacity(count);
     for prompt in prompts {
@@ -192,7 +198,7 @@ fn sender(address: IpAddr, headers: &HeaderMap) -> String {
     format!("{address} {:?}", headers.get(header::ORIGIN))
 }
 
-/// Tells apart those who must not learn of each other's prompts.
+/// The key that isolates clients from each other's cached prompts and stored responses.
 fn client(sender: &str, salt: &str) -> Arc<str> {
     format!("{sender}\n{salt}").into()
 }

@@ -49,7 +49,7 @@ impl Delta {
     }
 }
 
-/// Dropping this cancels those that have not ended.
+/// The replies to one request. Dropping this cancels those that have not finished.
 pub struct Replies {
     server: Arc<Server>,
     live: Vec<Live>,
@@ -69,7 +69,7 @@ struct Live {
     held: Vec<Scored>,
 }
 
-/// The prompts' tokens, each prompt counting once, and what the choices that have ended took.
+/// Token counts for a request. Each prompt counts once, and only finished choices are included.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub prompt: usize,
@@ -109,7 +109,8 @@ impl Replies {
         self.live.iter().map(|live| (live.index, live.index / self.per_prompt))
     }
 
-    /// Waits for any choice to have news, unless all have ended. Giving up the wait loses nothing.
+    /// Waits for the next delta from any choice, or returns `None` once all have finished. It is
+    /// cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Delta>> {
         while !self.live.is_empty() {
             let (place, piece) = poll_fn(|cx| {
@@ -146,7 +147,7 @@ impl Replies {
         self.usage.thinking += thinking_tokens;
         if self.server.verbose {
             note(format_args!(
-                "prompt: {} tokens, {} of them cached, in {:.2} s; reply: {} tokens at {:.1}/s; {}",
+                "prompt: {} tokens, {} of them cached, in {:.2} s; reply: {} tokens at {:.1} tokens/s; {}",
                 usage.prompt_tokens(),
                 usage.reused_tokens(),
                 usage.prefill_time().as_secs_f64(),
@@ -165,7 +166,8 @@ impl Replies {
         })
     }
 
-    /// The first to begin of the stop strings that the last of some `tokens` completes.
+    /// The stop string that the last of `tokens` completes. If there are several, the one that
+    /// starts first.
     fn stop_at_end_of(&self, tokens: &[u32]) -> Option<String> {
         let tokenizer = self.server.engine.tokenizer();
         let (&last, earlier) =
@@ -213,8 +215,8 @@ impl Live {
     }
 }
 
-/// How many of the `tokens` that led to an answer's first `text` are no part of it, as the end of a
-/// thought is not.
+/// The number of leading `tokens` that are markup, such as the end of the reasoning, and not part
+/// of the answer's first `text`.
 fn markup_before(
     text: &str,
     mut tokens: impl DoubleEndedIterator<Item = Vec<u8>> + ExactSizeIterator,

@@ -12,13 +12,15 @@ use super::{
 };
 use crate::commands::serve::error::{ApiError, Result};
 
-/// The most stop strings, and the most bytes in one. Each reply has a copy of them.
+/// The maximum number of stop strings, and the maximum length of each. Every reply has a copy of
+/// them.
 const MAX_STOPS: usize = 32;
 pub const MAX_STOP_BYTES: usize = 256;
 /// The most tokens in `logit_bias`.
 const MAX_BIASES: usize = 1024;
 
-/// What an API calls those fields whose names differ. Of several, the first that is sent wins.
+/// An API's names for the fields that differ between APIs. If several names are sent, the first
+/// listed wins.
 pub struct Names {
     pub max_tokens: &'static [&'static str],
     pub stop: &'static str,
@@ -64,7 +66,7 @@ impl Settings {
     pub fn for_one_reply(self) -> Result<Self> {
         (self.n == 1)
             .then_some(self)
-            .ok_or_else(|| ApiError::invalid("n", "this API gives one reply"))
+            .ok_or_else(|| ApiError::invalid("n", "this API returns only one reply"))
     }
 
     pub fn has_grammar(&self) -> bool {
@@ -112,7 +114,7 @@ fn stops(fields: &Fields, name: &str) -> Result<Vec<String>> {
     let mut stops = fields.strings(name)?;
     stops.retain(|stop| !stop.is_empty());
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-        let problem = format!("it may have {MAX_STOPS} strings, of {MAX_STOP_BYTES} bytes each");
+        let problem = format!("send at most {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes");
         return Err(ApiError::invalid(name, problem));
     }
     Ok(stops)
@@ -121,7 +123,7 @@ fn stops(fields: &Fields, name: &str) -> Result<Vec<String>> {
 fn biases(fields: &Fields) -> Result<BTreeMap<u32, f32>> {
     let biases: BTreeMap<u32, f32> = fields.get("logit_bias")?.unwrap_or_default();
     if biases.len() > MAX_BIASES {
-        return Err(ApiError::invalid("logit_bias", format!("it may have {MAX_BIASES} tokens")));
+        return Err(ApiError::invalid("logit_bias", format!("send at most {MAX_BIASES} tokens")));
     }
     biases.values().try_for_each(|&bias| within("logit_bias", bias, -100.0..=100.0).map(drop))?;
     Ok(biases)

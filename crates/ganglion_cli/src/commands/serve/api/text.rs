@@ -41,11 +41,11 @@ impl Endpoint for Choices<Text> {
     fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
         let (settings, tokenizer) =
             (Settings::read(fields, &Names::COMPLETIONS)?, server.engine.tokenizer());
-        fields.refuse("suffix", "this server cannot fill in the middle of a text")?;
+        fields.refuse("suffix", "fill-in-the-middle is not supported")?;
         unsupported::refuse(fields, "add_special_tokens", &["true"])?;
         let (top, echo) = (fields.count("logprobs", 0..=logprobs::MAX_TOP)?, fields.flag("echo")?);
         if echo && top.is_some() {
-            return Err(ApiError::invalid("echo", "this server has no `logprobs` for a prompt"));
+            return Err(ApiError::invalid("echo", "it cannot go with `logprobs` on this server"));
         }
         let best_of = best_of(fields)?;
         let mut echoes = Vec::new();
@@ -101,9 +101,9 @@ fn prompts(fields: &Fields, vocab: usize) -> Result<Vec<Prompt>> {
         Some(_) => fields.get_ids(NAME)?.into_iter().map(Prompt::Tokens).collect(),
     };
     if !(1..=MAX_PROMPTS).contains(&prompts.len()) {
-        return Err(ApiError::invalid(NAME, format!("there must be from 1 to {MAX_PROMPTS}")));
+        return Err(ApiError::invalid(NAME, format!("send from 1 to {MAX_PROMPTS} prompts")));
     }
-    // The engine would say so only once a stream had begun.
+    // The engine would report an invalid token id only after the stream had begun.
     for prompt in &prompts {
         if let Prompt::Tokens(tokens) = prompt {
             tokens.iter().try_for_each(|&id| within(NAME, id as usize, 0..=vocab - 1).map(drop))?;
@@ -112,7 +112,7 @@ fn prompts(fields: &Fields, vocab: usize) -> Result<Vec<Prompt>> {
     Ok(prompts)
 }
 
-/// How many candidates a reply is chosen from, if there is any choosing.
+/// The number of best-of candidates, if it is more than `n`.
 fn best_of(fields: &Fields) -> Result<Option<usize>> {
     let n = settings::choices(fields)?;
     let best_of = fields.count("best_of", 0..=Request::MAX_BEST_OF)?.filter(|&count| count > n);

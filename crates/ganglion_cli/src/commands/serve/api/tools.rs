@@ -1,4 +1,4 @@
-//! The tools that a chat offers, in the shape of chat completions, which is that of templates too.
+//! The tools that a chat offers, in the chat completions format, which chat templates also use.
 
 use bevy_ganglion::{Chat, Request, Tokenizer, ToolChoice};
 use serde_json::{Map, Value, json};
@@ -15,13 +15,14 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// Reads those of a chat completion.
+    /// Reads a chat completion's `tools` and `tool_choice`.
     pub fn read(fields: &Fields) -> Result<Self> {
         let all: Vec<Value> = fields.get("tools")?.unwrap_or_default();
         Self::new(all, fields.get("tool_choice")?)
     }
 
-    /// A `tool` of an API that has its fields at the top, and its schema under `schema_key`.
+    /// Converts a `tool` whose fields are at the top level, with its schema under `schema_key`, to
+    /// the chat completions format.
     pub fn nested(tool: &Value, schema_key: &str) -> Value {
         let keys = [
             ("name", "name"),
@@ -50,7 +51,8 @@ impl Tools {
         Ok(Self { all, choice })
     }
 
-    /// The request for a `chat` that offers these. Beside a `grammar`, they are compiled too.
+    /// The request for a `chat` that offers these tools. If the request has a grammar, their
+    /// schemas are compiled too.
     pub fn request(
         self,
         mut chat: Chat,
@@ -65,7 +67,7 @@ impl Tools {
         if chat.tools.is_some() && !tokenizer.has_template() {
             return Err(ApiError::invalid(
                 "tools",
-                "the model has no chat template to put them in",
+                "the model has no chat template, which tool calls need",
             ));
         }
         let request = chat_or_raw(chat, tokenizer).tool_choice(self.choice);
@@ -80,8 +82,8 @@ fn name_of(tool: &Value) -> Option<&str> {
     tool["function"]["name"].as_str().filter(|name| !name.is_empty())
 }
 
-/// Reads `tool_choice`, and leaves only the `tools` that it allows. The Responses API has at the top
-/// what chat completions have under the type's name.
+/// Reads `tool_choice`, and keeps only the `tools` that it allows. Chat completions nest its fields
+/// under the type's name, while the Responses API has them at the top level.
 fn choose(choice: &Value, tools: &mut Vec<Value>) -> Option<ToolChoice> {
     fn inner(value: &Value) -> &Value {
         value["type"].as_str().and_then(|kind| value.get(kind)).unwrap_or(value)

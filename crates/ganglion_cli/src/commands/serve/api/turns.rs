@@ -1,9 +1,9 @@
-//! Putting a history of blocks or items together into a template's messages.
+//! Converts a history of content blocks or items into a chat template's messages.
 
 use bevy_ganglion::Message;
 use serde_json::{Value, json};
 
-/// Messages, in which the thoughts, texts and calls of one turn of the assistant's are joined.
+/// Messages in which the reasoning, text and tool calls of each assistant turn are merged.
 #[derive(Default)]
 pub struct Turns(pub Vec<Message>);
 
@@ -48,7 +48,8 @@ fn append(to: &mut Value, more: &str) {
     }
 }
 
-/// The text of some `content`: a string, or parts that each have one. Otherwise it says what is amiss.
+/// The text of `content`, which is a string or a list of text parts. The error describes any other
+/// content.
 pub fn text_of(content: &Value) -> Result<String, String> {
     let Value::Array(parts) = content else {
         let text = content.as_str().or(content.is_null().then_some(""));
@@ -63,8 +64,8 @@ pub fn text_of(content: &Value) -> Result<String, String> {
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-/// The text of what a tool returned. An agent cannot take an image or a file back out of its history,
-/// so the model is told that there was one.
+/// The text of a tool's result. Images and files become a placeholder instead of an error, because
+/// an agent cannot remove them from its history.
 pub fn result_of(content: &Value) -> Result<String, String> {
     let Value::Array(parts) = content else { return text_of(content) };
     let texts = parts.iter().map(|part| {

@@ -1,5 +1,5 @@
-//! The fields of llama.cpp's server and of vLLM that would change a reply, and that this server
-//! cannot honour. Clients often send them switched off, so only another value is refused.
+//! The llama.cpp and vLLM fields that would change a reply but are not supported here. Clients
+//! often send them with a value that disables them, so only other values are rejected.
 
 use serde_json::Value;
 
@@ -58,7 +58,7 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("watermarking", &["false"]),
 ];
 
-/// Refuses those that neither kind of completion has.
+/// Rejects the fields that no endpoint supports.
 pub fn refuse_all(fields: &Fields) -> Result<()> {
     FIELDS.iter().try_for_each(|(name, neutral)| refuse(fields, name, neutral))
 }
@@ -73,6 +73,6 @@ pub fn refuse(fields: &Fields, name: &str, neutral: &[&str]) -> Result<()> {
     if neutral.iter().any(is_equal) {
         return Ok(());
     }
-    let or_else = neutral.first().map(|json| format!(", or make it {json}")).unwrap_or_default();
-    Err(ApiError::invalid(name, format!("this server cannot honour it: leave it out{or_else}")))
+    let or_else = neutral.first().map(|json| format!(", or set it to {json}")).unwrap_or_default();
+    Err(ApiError::invalid(name, format!("this field is not supported: leave it out{or_else}")))
 }

@@ -1,7 +1,7 @@
-//! Who may ask.
+//! Access control: the API key, and checks of the `Origin` and `Host` headers.
 //!
-//! Any page in the user's browser can send requests to loopback. It gives itself away by its
-//! `Origin`, or, if it has had its own name resolve to this machine, by its `Host`.
+//! Any page in the user's browser can send requests to loopback. Such a request has a foreign
+//! `Origin` or, after DNS rebinding, a foreign `Host`.
 
 use std::{env, net::IpAddr, sync::Arc};
 
@@ -34,7 +34,8 @@ impl Guard {
     pub fn new(access: &Access) -> Result<Self, Failure> {
         let from_environment = || Some(env::var_os(KEY_VARIABLE)?.to_string_lossy().into_owned());
         let key = access.api_key.clone().or_else(from_environment).map(|key| key.trim().to_owned());
-        // An empty one is a variable that was never set, and not a wish to let everyone in.
+        // An empty key usually comes from an unset variable, so it must not turn authentication
+        // off.
         if key.as_ref().is_some_and(|key| key.is_empty() || HeaderValue::from_str(key).is_err()) {
             return Err(Failure::Usage(format!(
                 "the key in --api-key or {KEY_VARIABLE} is empty, or is not one line of text"
@@ -46,13 +47,14 @@ impl Guard {
 
     pub fn note_exposure(&self) {
         if !self.is_loopback && self.key.is_none() {
-            note("note: whoever can reach this machine can use the server: consider --api-key");
+            note("note: anyone who can reach this machine can use the server: consider --api-key");
         }
     }
 
     fn check_host(&self, host: &str) -> Result<()> {
         let name = self::host(host).ok().filter(|name| name != ANY).unwrap_or_default();
-        // An address cannot be made to resolve to another. Behind a router it need not be ours.
+        // DNS rebinding needs a name, so an IP address is safe. Behind NAT it need not be this
+        // machine's.
         let is_own = match ip_address(&name) {
             Some(address) => address.is_loopback() || !self.is_loopback,
             None => name == "localhost" || name.ends_with(".localhost"),
@@ -61,7 +63,7 @@ impl Guard {
             return Ok(());
         }
         let message =
-            format!("this server does not answer to `{host}`: start it with --allow-host for that");
+            format!("the host `{host}` is not allowed: add it with the server's --allow-host");
         Err(ApiError::new(StatusCode::FORBIDDEN, message).code("host_not_allowed"))
     }
 
@@ -71,7 +73,7 @@ impl Guard {
             return Ok(());
         }
         let message = format!(
-            "this server does not answer `{origin}`: start it with --allow-origin for that origin"
+            "the origin `{origin}` is not allowed: add it with the server's --allow-origin option"
         );
         Err(ApiError::new(StatusCode::FORBIDDEN, message).code("origin_not_allowed"))
     }
@@ -81,7 +83,7 @@ fn allows(list: &[String], name: &str) -> bool {
     list.iter().any(|allowed| allowed == ANY || allowed == name)
 }
 
-/// Refuses a foreign `Host` or `Origin`, and tells a browser that an allowed origin may go ahead.
+/// Rejects a foreign `Host` or `Origin`, and adds CORS headers for an allowed origin.
 pub async fn check_sender(
     State(guard): State<Arc<Guard>>,
     request: Request,
@@ -118,7 +120,7 @@ fn preflight(asked: &HeaderMap) -> Response {
     (StatusCode::NO_CONTENT, allowed, headers, ()).into_response()
 }
 
-/// Refuses a request without the key, if there is one.
+/// Rejects a request without the API key, if one is set.
 pub async fn check_key(
     State(guard): State<Arc<Guard>>,
     request: Request,
@@ -141,7 +143,7 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<String> {
     Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()).into_owned())
 }
 
-/// An address of either version, with or without a URL's brackets.
+/// Parses an IPv4 or IPv6 address, with or without a URL's brackets.
 pub fn ip_address(text: &str) -> Option<IpAddr> {
     let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
     bare.unwrap_or(text).parse().ok()
@@ -152,7 +154,7 @@ pub fn host(text: &str) -> Result<String, &'static str> {
     let authority = text.parse::<Authority>().ok().filter(|_| !text.contains('@'));
     let name = authority.as_ref().map_or("", |it| it.host().trim_end_matches('.'));
     if name.is_empty() || name != ANY && name.contains('*') {
-        return Err("give a whole name without a scheme, such as desktop.lan, or * for any");
+        return Err("give a full host name without a scheme, such as desktop.lan, or * for any");
     }
     Ok(name.to_ascii_lowercase())
 }

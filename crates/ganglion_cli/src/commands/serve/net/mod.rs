@@ -31,10 +31,11 @@ use patience::Patient;
 
 /// How many connections the system holds until they are accepted.
 pub const BACKLOG: u32 = 1024;
-/// The most in a request's headers, and in each of a connection's buffers. The system's would
-/// otherwise grow to megabytes, in which a client that has stopped reading goes unnoticed.
+/// The maximum size of a request's headers, and of each of a connection's buffers. Socket buffers
+/// would otherwise grow to megabytes, and hide a client that has stopped reading.
 const BUFFER_BYTES: usize = 16 << 10;
-/// How long a refused client may go on sending. To close on it at once would lose it the refusal.
+/// How long a rejected client may keep sending. Closing at once could reset the connection before
+/// the client reads the error.
 const LINGER: Duration = Duration::from_secs(2);
 /// The wait after a connection could not be accepted, as when there are no descriptors left.
 const RETRY: Duration = Duration::from_millis(50);
@@ -43,20 +44,22 @@ const RETRY: Duration = Duration::from_millis(50);
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
 pub struct Access {
-    /// The address to listen on. 0.0.0.0 lets other machines in
+    /// IP address to listen on. 0.0.0.0 accepts connections from other machines
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
     host: IpAddr,
-    /// The port. 0 takes any that is free
+    /// Port to listen on. 0 picks a free port
     #[arg(long, value_name = "N", default_value_t = 8080)]
     port: u16,
-    /// Require `Authorization: Bearer KEY` or `x-api-key: KEY` [default: GANGLION_API_KEY, which other users cannot see]
+    /// Require this API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`. Other users
+    /// can see command-line arguments, so prefer the environment variable [default:
+    /// GANGLION_API_KEY]
     #[arg(long, value_name = "KEY")]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     api_key: Option<String>,
-    /// Answer pages and apps on this origin, or on any with *. May be given more than once
+    /// Allow cross-origin (CORS) requests from this origin, or from any with *. Can be repeated
     #[arg(long, value_name = "SCHEME://HOST[:PORT]", value_parser = guard::origin)]
     allow_origin: Vec<String>,
-    /// Answer to this name in a Host header, or to any with *. May be given more than once
+    /// Accept this name in the Host header, or any name with *. Can be repeated
     #[arg(long, value_name = "NAME", value_parser = guard::host)]
     allow_host: Vec<String>,
 }
@@ -69,7 +72,7 @@ fn address(text: &str) -> Result<IpAddr, &'static str> {
 }
 
 impl Access {
-    /// Takes the port, without listening yet.
+    /// Binds the port, without listening yet.
     pub fn bind(&self) -> Result<TcpSocket> {
         let address = SocketAddr::new(self.host, self.port);
         let bind = || {
@@ -125,7 +128,8 @@ async fn accept(
     }
 }
 
-/// Serves one connection. Whatever ends it drops its reply, and so cancels that.
+/// Serves one connection. When it ends for any reason, its reply is dropped, which cancels the
+/// reply.
 async fn converse(
     mut stream: TcpStream,
     router: Router,

@@ -61,7 +61,8 @@ impl AsyncWrite for Patient<'_> {
         self.watch(cx, write)
     }
 
-    /// Otherwise each answer would be copied, and the copy would be on no lease.
+    /// Without vectored writes, each response would be copied into memory that no lease accounts
+    /// for.
     fn is_write_vectored(&self) -> bool {
         true
     }

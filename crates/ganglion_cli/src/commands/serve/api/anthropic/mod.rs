@@ -77,13 +77,13 @@ fn read_chat(fields: &Fields) -> Result<Chat> {
     }
     let messages: Vec<Value> = fields.get("messages")?.unwrap_or_default();
     if messages.is_empty() {
-        return Err(ApiError::invalid("messages", "there must be at least one"));
+        return Err(ApiError::invalid("messages", "send at least one message"));
     }
     for (index, message) in messages.iter().enumerate() {
         add(message, &mut turns)
             .map_err(|it| ApiError::invalid(format!("messages[{index}]"), it))?;
     }
-    // The reply goes on from a last message of the assistant's.
+    // If the last message is the assistant's, the reply continues it.
     let continues = turns.0.last().is_some_and(|last| {
         last.role == "assistant"
             && last.text() != Some("")
@@ -112,7 +112,7 @@ fn add(message: &Value, turns: &mut Turns) -> Result<(), String> {
                     mark.to_owned() + &result_of(&block["content"])?,
                 );
             }
-            // What only Anthropic can read, and what its own tools did.
+            // Skip encrypted reasoning, and the calls and results of Anthropic's hosted tools.
             "redacted_thinking" => {}
             kind if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => {}
             kind => {

@@ -13,7 +13,8 @@ use crate::commands::serve::{
     error::{ApiError, Result},
 };
 
-/// A thought must have one, and some clients drop a thought whose own is empty. None is checked.
+/// The API requires a signature on each thinking block, and some clients drop a block whose
+/// signature is empty. Signatures are never checked.
 const SIGNATURE: &str = "unsigned";
 
 pub struct Messages {

@@ -14,7 +14,7 @@ use crate::commands::serve::{
     error::Result,
 };
 
-/// What in a request decides the kinds of its items.
+/// The request settings that decide the types of the output items.
 pub struct Style {
     pub declared: BTreeMap<String, Declared>,
     /// Whether thinking is given as its own summary, which is all that some clients show.

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::commands::serve::api::tools::Tools;
 
-/// What a function stands for, if it is more than a function.
+/// The original declaration of a custom or namespaced tool, which the model sees as a plain
+/// function.
 pub struct Declared {
     pub namespace: Option<String>,
     pub name: String,

@@ -68,14 +68,14 @@ fn add(item: &Value, turns: &mut Turns) -> Result<(), String> {
         "function_call_output" | "custom_tool_call_output" => {
             turns.answer(string(item, "call_id")?, result_of(&item["output"])?);
         }
-        // What other kinds of tool did, at another server.
+        // Skip the calls and outputs of hosted tools, which another server ran.
         kind if kind.ends_with("_call") || kind.ends_with("_call_output") => {}
         kind => return Err(format!("this server does not read items of the type `{kind}`")),
     }
     Ok(())
 }
 
-/// Takes from the store no more than could have been sent in the body.
+/// Reads stored responses, and counts their size against the limit on the request's body.
 struct Reader<'a> {
     asked: &'a Asked<'a>,
     bytes: usize,

@@ -28,15 +28,15 @@ impl Endpoint for Responses {
 
     fn read(asked: &Asked) -> Result<Ask<Self>> {
         let Asked { server, fields, .. } = asked;
-        fields.refuse("conversation", "this server keeps none: send `previous_response_id`")?;
-        fields.refuse("prompt", "this server keeps none: send `instructions`")?;
+        fields.refuse("conversation", "it is not supported: send `previous_response_id`")?;
+        fields.refuse("prompt", "stored prompts are not supported: send `instructions`")?;
         for (name, neutral) in [("background", "false"), ("top_logprobs", "0")] {
             unsupported::refuse(fields, name, &[neutral])?;
         }
         if fields.strings("include")?.iter().any(|it| it == "message.output_text.logprobs") {
             return Err(ApiError::invalid(
                 "include",
-                "only completions have log-probabilities here",
+                "log-probabilities are supported only for completions",
             ));
         }
         let settings = Settings::read(fields, &NAMES)?.for_one_reply()?;
@@ -58,7 +58,7 @@ impl Endpoint for Responses {
         let instructions = fields.get::<String>("instructions")?.filter(|it| !it.is_empty());
         let chat = Chat::new(instructions.map(Message::system).into_iter().chain(history));
         if chat.messages.is_empty() {
-            return Err(ApiError::invalid("input", "there must be some"));
+            return Err(ApiError::invalid("input", "send a text or at least one item"));
         }
         let request =
             tools.request(chat, (fields, settings.has_grammar()), server.engine.tokenizer())?;

@@ -1,4 +1,4 @@
-//! A reply as a response.
+//! Writes a reply in the format of the Responses API.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -110,7 +110,7 @@ impl Writer for Responses {
     const KEEPS_ALL: bool = true;
 
     fn open(&mut self, _: &Replies, out: &mut Out) -> Result<()> {
-        // Itself, and the events that repeat it.
+        // Account for the response, and for the events that repeat it.
         let own: usize = self.response.values().map(|json| json.get().len()).sum();
         out.lease.grow(4 * own + self.kept.as_ref().map_or(0, |(_, history)| history.len()))?;
         self.announce("response.created", out)?;

@@ -20,7 +20,7 @@ use crate::commands::serve::{
     routes::json_response,
 };
 
-/// The oldest go first.
+/// Stored responses, within a size limit. The oldest are evicted first.
 pub struct Store {
     all: Mutex<VecDeque<Stored>>,
     most_bytes: usize,
@@ -28,10 +28,10 @@ pub struct Store {
 
 #[derive(Clone)]
 pub struct Stored {
-    /// What follows the prefix in its id, and in each of its items'.
+    /// The part of the id that the response and its items share, after the prefix.
     pub key: String,
     pub client: Arc<str>,
-    /// The JSON of the messages that it answered, of each of its items, and of itself.
+    /// The JSON of the input messages. `items` and `response` are also JSON.
     pub history: Arc<str>,
     pub items: Arc<[String]>,
     pub response: Arc<str>,
@@ -40,7 +40,7 @@ pub struct Stored {
 impl Stored {
     pub fn missing(id: &str) -> String {
         format!(
-            "`{id}` is not among the latest that this server has kept for you: send the history itself"
+            "`{id}` is not among the responses stored for this client: send the full history instead"
         )
     }
 
@@ -68,7 +68,7 @@ impl Store {
         all.push_back(new);
     }
 
-    /// The response of this `client`'s that has this `id`, or an item that has.
+    /// Finds this `client`'s stored response by its `id`, or by the id of one of its items.
     pub fn find(&self, client: &str, id: &str) -> Option<Stored> {
         let key = id.split('_').nth(1)?;
         self.lock().iter().find(|it| it.key == key && *it.client == *client).cloned()
