@@ -51,7 +51,7 @@ fn a_sentencepiece_model_that_is_damaged_or_unlike_llama_s_is_refused() {
         (with(b"\x0a\x03\x0a\x01\xff"), json!({}), json!({}), "not a whole SentencePiece model"),
         (with(b""), json!({}), json!({"tokenizer_class": "T5Tokenizer"}), "T5Tokenizer"),
         (with(b""), json!({"<far>": u32::MAX}), json!({}), "far beyond"),
-        (with(b""), json!({"<a>": 340, "<b>": 340}), json!({}), "another's"),
+        (with(b""), json!({"<a>": 340, "<b>": 340}), json!({}), "another token"),
     ] {
         let message = load(&model, added, config).unwrap_err().to_string();
         assert!(message.contains(words), "`{words}` is not in: {message}");
