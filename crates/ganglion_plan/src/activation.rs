@@ -5,37 +5,38 @@ use serde::{Deserialize, Serialize};
 
 use crate::document;
 
-/// The gaps between two uses that are told apart, in tokens.
+/// The bucket boundaries of the reuse-distance histogram: gaps between two uses, in tokens.
 pub(crate) const GAPS: [usize; 8] = [0, 1, 2, 4, 8, 16, 32, 64];
-/// Clusters are pooled in this many bands, from the most needed to the least.
+/// Clusters are grouped into this many bands, from the most often needed to the least.
 pub(crate) const BANDS: usize = 32;
-/// A gap counts once this many tokens could have shown it.
+/// A gap length is used only once at least this many tokens could have shown it.
 const LEAST_SAMPLE: usize = 16;
 const VERSION: u32 = 1;
 
-/// What a planner knows of a model's habits. A [`Census`] measures them.
+/// Statistics of which weights a model uses, for the planner. A [`Census`] measures them.
 ///
-/// A unit is what the cache holds: a neuron in a model with a predictor, and otherwise a cluster.
+/// A *unit* is what the cache holds: a neuron in a model with a predictor, and otherwise a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ActivationProfile {
     version: u32,
-    /// How many tokens were watched.
+    /// How many tokens were profiled.
     pub(crate) tokens: usize,
     pub(crate) by_neuron: bool,
     /// For each cluster, the share of its units that a token needs.
     pub(crate) rates: Vec<f32>,
-    /// For each band, and for some of the first [`GAPS`], the share of its uses that come after a
-    /// longer gap. Beyond those, uses are taken to be independent.
+    /// For each band, and for each of the first few [`GAPS`], the share of the band's uses that follow
+    /// a longer gap. Beyond the measured gaps, uses are assumed to be independent.
     pub(crate) fresh: Vec<Vec<f32>>,
-    /// For each rank, how often the expert is chosen that the layer before would have guessed there.
+    /// For each rank of the previous layer's expert prediction, how often the router chose that expert.
     pub(crate) guesses: Vec<f32>,
 }
 
 impl ActivationProfile {
-    /// What the pack alone says: its neurons' rates, if it is read `by_neuron` and has them, and
-    /// otherwise that experts are chosen at random.
+    /// A profile from the pack's metadata alone, without running the model. With `by_neuron` it uses
+    /// the pack's neuron firing rates, if there are any. Otherwise experts are assumed to be chosen
+    /// uniformly.
     pub fn assumed(manifest: &Manifest, by_neuron: bool) -> Self {
-        /// About what sparse models are published with.
+        /// Roughly the firing rate that is published for sparse models.
         const FIRING: f32 = 0.125;
 
         let (mut rates, mut guesses) = (Vec::new(), Vec::new());
@@ -47,7 +48,8 @@ impl ActivationProfile {
                 false => chosen,
             }));
             if spec.ffn.routing.is_some() {
-                // Sure of the first half, and right half of the time about the last.
+                // Predictions are nearly certain for the first half of the active experts, and right
+                // half of the time for the last.
                 let right = |rank| 1.0 / (1.0 + (rank as f32 / active as f32).powi(6));
                 guesses = (0..spec.ffn.experts().min(2 * active)).map(right).collect();
             }
@@ -55,17 +57,18 @@ impl ActivationProfile {
         Self { version: VERSION, tokens: 0, by_neuron, rates, fresh: Vec::new(), guesses }
     }
 
-    /// How many tokens were watched. None were if the profile is [assumed](Self::assumed).
+    /// How many tokens were profiled. Zero if the profile is [assumed](Self::assumed).
     pub fn tokens(&self) -> usize {
         self.tokens
     }
 
-    /// Whether watching the model could tell more than this does.
+    /// Whether profiling would improve on this: it is assumed, and tokens do not all need every weight.
     pub fn is_open_to_doubt(&self) -> bool {
         self.tokens == 0 && self.rates.iter().any(|&rate| rate < 1.0)
     }
 
-    /// Reads what [`to_ron`](Self::to_ron) wrote, if it is sound and of the same shape as `like`.
+    /// Parses the output of [`to_ron`](Self::to_ron). Returns `None` if it is invalid, or if its
+    /// version, unit or number of clusters differs from that of `like`.
     pub fn from_ron(text: &str, like: &Self) -> Option<Self> {
         let this: Self = document::parse(text, "").ok()?;
         let shares = this.rates.iter().chain(this.fresh.iter().flatten()).chain(&this.guesses);
@@ -88,29 +91,29 @@ impl ActivationProfile {
     }
 }
 
-/// Counts what one sequence needs, token by token.
+/// Records which weights one sequence needs, token by token, to build an [`ActivationProfile`].
 #[derive(Debug)]
 pub struct Census {
     by_neuron: bool,
     /// The number of the current token, from 1.
     token: u16,
-    /// Where each cluster's units start, and at last where they all end.
+    /// The index of each cluster's first unit, followed by the total number of units.
     starts: Vec<usize>,
     /// For each unit, the token that last needed it, or zero.
     latest: Vec<u16>,
     /// For each cluster and each of the [`GAPS`], the uses that came after a longer one.
     counts: Vec<[u32; GAPS.len()]>,
-    /// For each rank, the guesses that were right, and all.
+    /// For each rank, the number of correct expert predictions and the total number.
     guesses: Vec<(u32, u32)>,
 }
 
 impl Census {
-    /// An empty census of a model's neurons, or else of its clusters.
+    /// An empty census, which counts neurons if `by_neuron`, and otherwise clusters.
     pub fn new(manifest: &Manifest, by_neuron: bool) -> Self {
         Self::of_units(Self::units(manifest, by_neuron), by_neuron)
     }
 
-    /// What [`new`](Self::new) allocates.
+    /// The bytes that [`new`](Self::new) allocates.
     pub fn bytes(manifest: &Manifest, by_neuron: bool) -> usize {
         let each = |units| units * size_of::<u16>() + size_of::<(usize, [u32; GAPS.len()])>();
         Self::units(manifest, by_neuron).map(each).sum()
@@ -142,7 +145,7 @@ impl Census {
     pub fn need(&mut self, cluster: usize, units: impl IntoIterator<Item = usize>) {
         let latest = &mut self.latest[self.starts[cluster]..self.starts[cluster + 1]];
         for unit in units {
-            // A first use is known to follow a gap only as long as the census so far.
+            // The true gap before a first use is unknown, so it counts as the length of the census so far.
             let gap = usize::from(self.token - std::mem::replace(&mut latest[unit], self.token));
             let longer = GAPS.partition_point(|&shorter| shorter < gap);
             self.counts[cluster][..longer].iter_mut().for_each(|count| *count += 1);
@@ -154,7 +157,7 @@ impl Census {
         self.need(cluster, 0..self.starts[cluster + 1] - self.starts[cluster]);
     }
 
-    /// Counts a guess at an expert, which was the likeliest but `rank`.
+    /// Records one expert prediction for prefetching. `rank` is 0 for the likeliest expert.
     pub fn guess(&mut self, rank: usize, was_right: bool) {
         self.guesses.resize(self.guesses.len().max(rank + 1), (0, 0));
         self.guesses[rank].0 += u32::from(was_right);

@@ -1,7 +1,7 @@
-//! A memory budget, as people write one.
+//! Memory budgets, and the parsing of sizes such as `384MiB`.
 //!
-//! `MiB` and a lone `M` are powers of 1024, and `MB` is a power of 1000, as for `dd`. Whoever means
-//! the larger by `MB` gets a little less than they meant, which is the safe way to miss a limit.
+//! `MiB` and a lone `M` are powers of 1024, and `MB` is a power of 1000, as for `dd`. A user who writes
+//! `MB` and means `MiB` gets a slightly smaller budget, which errs on the safe side.
 
 use std::{io, str::FromStr};
 
@@ -9,7 +9,7 @@ use thiserror::Error;
 
 use crate::{Bytes, MachineMemory};
 
-/// A number without a unit is taken for bytes from here up, where it can hardly mean anything else.
+/// A number without a unit is accepted as bytes from this value up. A smaller one probably lacks its unit.
 const LEAST_BARE_BYTES: f64 = (1 << 20) as f64;
 
 /// How much memory the engine may use.
@@ -23,18 +23,18 @@ const LEAST_BARE_BYTES: f64 = (1 << 20) as f64;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Budget {
-    /// Three quarters of what is free when the engine starts. If the machine later runs short, the
-    /// engine gives up cached weights.
+    /// Three quarters of the memory that is free when the engine starts. If the machine later runs
+    /// short, the engine releases cached weights.
     #[default]
     Auto,
     /// This amount, or the limit of the process's cgroup if that is lower.
     Exactly(Bytes),
-    /// This much of the machine's memory, or of its cgroup's limit if that is lower.
+    /// This percentage of the machine's memory, or of the cgroup's limit if that is lower.
     Percent(f64),
 }
 
 impl Budget {
-    /// The amount that this comes to, here and now.
+    /// The budget in bytes, given the machine's current memory and cgroup limit.
     ///
     /// # Errors
     ///
@@ -49,13 +49,14 @@ impl Budget {
         })
     }
 
-    /// A line for the user, if this comes to less than it asks for.
+    /// A one-line notice for the user, if a cgroup limit lowers the budget below the amount requested.
     pub fn notice(self) -> Option<String> {
         let limit = self.lower_limit()?;
         Some(format!("the memory budget is lowered to {limit}, the limit of this process's cgroup"))
     }
 
-    /// The cgroup's limit, if this amount is above it. The system ends a process that passes it.
+    /// The cgroup's limit, if the requested amount exceeds it. The kernel kills a process that passes
+    /// the limit.
     fn lower_limit(self) -> Option<Bytes> {
         let Self::Exactly(bytes) = self else { return None };
         MachineMemory::now().ok()?.limit.filter(|&limit| limit < bytes)
@@ -68,7 +69,7 @@ impl From<Bytes> for Budget {
     }
 }
 
-/// Text that is not an amount of memory.
+/// The error for text that cannot be parsed as a size or a budget.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
 #[error("{problem}; write a size such as 384MiB, 384M, 384MB, 1.5GB or \"2 GiB\"{or_else}")]
 pub struct ParseSizeError {
@@ -104,7 +105,7 @@ impl FromStr for Bytes {
 
 fn split(text: &str) -> Result<(f64, &str), &'static str> {
     if text.contains(',') {
-        return Err("a comma could mark decimals or thousands");
+        return Err("a comma is ambiguous, since it could mark decimals or thousands");
     }
     let text = text.trim();
     let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');

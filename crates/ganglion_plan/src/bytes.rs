@@ -12,7 +12,7 @@ impl Bytes {
         Self(count.saturating_mul(1 << 20))
     }
 
-    /// The amount as a length in memory, or the longest that there can be.
+    /// The amount as a `usize`, saturating at `usize::MAX`.
     pub fn to_usize(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
     }
@@ -25,8 +25,8 @@ impl From<usize> for Bytes {
 }
 
 impl fmt::Display for Bytes {
-    /// Writes mebibytes as `--memory` takes them, or a smaller unit for less than one, with a
-    /// decimal only if there is a fraction.
+    /// Writes the amount in MiB, in a form that `--memory` accepts, or in a smaller unit below 1 MiB.
+    /// One decimal is shown only if there is a fraction.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (unit, name) = match self.0 {
             1..0x400 => (1, "B"),

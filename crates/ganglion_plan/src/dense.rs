@@ -1,8 +1,8 @@
 //! An accelerator's share of a budget.
 //!
-//! It has its library, and sessions that hold some of each layer's clusters as constants. A layer's
-//! resident clusters are cut into a few blocks, which are the steps in which work can move between
-//! the accelerator and the CPU.
+//! An accelerator needs memory for its library, and for the sessions that hold some of each layer's
+//! clusters as constants. A layer's resident clusters are split into a few blocks, and work moves
+//! between the accelerator and the CPU a block at a time.
 
 use std::iter;
 
@@ -12,9 +12,9 @@ use ganglion_npu::{BATCH_SIZES, Provider, Shape};
 
 use crate::Bytes;
 
-/// The most blocks in a layer. Each costs a launch, and a session for every batch size.
+/// The maximum number of blocks per layer. Each costs a launch, and a session for every batch size.
 const MOST_BLOCKS: usize = 4;
-/// The most rows in one job of an accelerator's.
+/// The maximum number of rows in one accelerator job.
 pub const JOB_ROWS: usize = BATCH_SIZES[BATCH_SIZES.len() - 1];
 /// The stack of the thread that drives the accelerator, and the lists of its work.
 const DRIVER_BYTES: usize = 1 << 20;
@@ -24,9 +24,9 @@ pub fn job_floats(hidden: usize, neurons: usize) -> [usize; 3] {
     [hidden, neurons, hidden].map(|width| JOB_ROWS * width)
 }
 
-/// What a GPU's driver takes, which bounds what was measured of Mesa's software one.
+/// The memory reserved for a GPU driver: an upper bound on what was measured for Mesa's software driver.
 const GPU_DRIVER_BYTES: usize = 256 << 20;
-/// What a GPU could use besides weights and KV caches, and the least that is worth opening one for.
+/// The maximum that a GPU can use besides weights and KV caches, and the minimum worth opening one for.
 const GPU_SCRATCH_BYTES: usize = 512 << 20;
 const LEAST_GPU_BYTES: usize = 8 << 20;
 
@@ -40,7 +40,7 @@ pub enum DenseDevice {
 }
 
 impl DenseDevice {
-    /// What its library or its driver takes, for good once it has been loaded.
+    /// The memory that its library or driver takes, which is never released once it has been loaded.
     fn library_bytes(self) -> usize {
         match self {
             Self::Onnx(provider) => provider.library_bytes() as usize,
@@ -55,25 +55,25 @@ impl DenseDevice {
 pub struct DenseRequest {
     /// Its kind.
     pub device: DenseDevice,
-    /// The most that [`DensePlan::sessions`] may be, or that a card gives of its own memory. `None` is
-    /// half of what the budget has to spare.
+    /// An upper limit on [`DensePlan::sessions`] or, for a discrete GPU, on the card's own memory that
+    /// is used. `None` means half of the budget's spare memory.
     pub sessions: Option<Bytes>,
     /// Whether its library has been loaded, and so must fit in any budget from now on.
     pub is_open: bool,
 }
 
 impl DenseRequest {
-    /// Asks for a `device`, with the usual share of the budget.
+    /// Requests a `device`, with the default share of the budget.
     pub fn new(device: DenseDevice) -> Self {
         Self { device, sessions: None, is_open: false }
     }
 
-    /// What it adds to the least budget.
+    /// The bytes that it adds to the minimum budget.
     pub(crate) fn least_bytes(self) -> usize {
         if self.is_open { self.device.library_bytes() } else { 0 }
     }
 
-    /// Gives it a part of the `spare` bytes that a budget has beyond its least. `whole` is the size of
+    /// Gives the accelerator part of the `spare` bytes above the minimum budget. `whole` is the size of
     /// the model with its KV caches.
     pub(crate) fn plan(
         self,
@@ -82,14 +82,14 @@ impl DenseRequest {
     ) -> DensePlan {
         let (device, library) = (self.device, self.device.library_bytes());
         let room = (spare + self.least_bytes()).saturating_sub(library);
-        // A budget that changes under a reply must leave its KV cache room, whatever was asked for.
+        // If the budget changes during a reply, the KV cache must keep its room, whatever was requested.
         let most = if self.is_open { room / 2 } else { room };
         let asked = self.sessions.map(Bytes::to_usize);
         let sessions = match device {
             DenseDevice::Onnx(provider) => {
                 footprint.fit(provider, asked.map_or(room / 2, |it| it.min(most))).bytes
             }
-            // More than there is room for can only be meant for a card's own memory.
+            // A request that exceeds the budget can only refer to a discrete card's own memory.
             DenseDevice::Gpu => match asked.filter(|&it| it <= most).unwrap_or(room / 2) {
                 ..LEAST_GPU_BYTES => 0,
                 bytes => bytes.min(whole.saturating_add(GPU_SCRATCH_BYTES)),
@@ -111,13 +111,13 @@ pub struct DensePlan {
     /// For its copies of weights, and the scratch of loading and running them. It is zero if the
     /// budget has no room for any.
     pub sessions: usize,
-    /// What that was before it was [settled](crate::Plan::settle_dense).
+    /// The value of `sessions` before [`Plan::settle_dense`](crate::Plan::settle_dense) set the actual use.
     pub allowance: usize,
-    /// [`DenseRequest::sessions`].
+    /// The limit that was requested, in [`DenseRequest::sessions`].
     pub asked: Option<Bytes>,
 }
 
-/// What decides how many of a model's clusters an accelerator can hold.
+/// The model dimensions that determine how many clusters an accelerator can hold.
 #[derive(Clone, Debug)]
 pub struct DenseFootprint {
     hidden: usize,
@@ -125,15 +125,15 @@ pub struct DenseFootprint {
     layers: Vec<(Option<Cluster>, usize)>,
 }
 
-/// The clusters that fit in an allowance.
+/// The clusters that an accelerator can keep resident within a memory allowance.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Residents {
     /// For each layer, how many clusters each of its blocks has.
     pub blocks: Vec<Vec<usize>>,
-    /// The most neurons in a job, resident or streamed.
+    /// The maximum number of neurons in one job, resident or streamed.
     pub neurons: usize,
-    /// What they take at the peak, scratch included.
+    /// Their peak memory in bytes, scratch included.
     pub bytes: usize,
 }
 

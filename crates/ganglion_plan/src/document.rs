@@ -1,13 +1,13 @@
-//! RON files that people read and edit, and whose faults have a line.
+//! Shared parsing for hand-editable RON files, with errors that give the line.
 
 use std::{fmt, fs::File, io::Read, ops::RangeInclusive, path::Path};
 
 use ron::{error::SpannedError, extensions::Extensions};
 use serde::{Deserialize, Deserializer, de::Error};
 
-/// Far more than a profile or a plan takes, and far less than a model that was named in its place.
+/// Far more than a profile or a plan takes, and far less than a model file that was given by mistake.
 const MAX_FILE_BYTES: usize = 1 << 20;
-/// As many as a model can have layers.
+/// Equal to the maximum number of layers in a model.
 const MAX_LIST_LEN: usize = 1024;
 
 /// What is wrong with a file, and where.
@@ -22,7 +22,7 @@ impl Fault {
     }
 }
 
-/// A file's bytes, as far as [`decode`] needs them.
+/// Reads a file, stopping one byte past the size limit so that [`decode`] can reject it.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     let mut bytes = Vec::new();
     let read = File::open(path)
@@ -30,19 +30,19 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Fault> {
     read.map(|_| bytes).map_err(|cause| Fault::new(format_args!("{cause}. Check the path")))
 }
 
-/// A file's text. A lone carriage return ends a line too, which RON's comments would not let it.
+/// Decodes a file's text. A lone carriage return becomes a newline, since it would not end a RON comment.
 pub(crate) fn decode(bytes: &[u8]) -> Result<String, Fault> {
     if bytes.len() > MAX_FILE_BYTES {
         let limit = MAX_FILE_BYTES >> 20;
         return Err(Fault::new(format_args!(
-            "it is too large to be one, at over {limit} MiB. Give a .ron file"
+            "the file is too large, at over {limit} MiB. Give the path of a .ron file"
         )));
     }
     let text = ganglion_text::decode_text_file(bytes).map_err(Fault::new)?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Parses `text`, in which `Some` may be left out. A fault points to the `manual`.
+/// Parses `text`, in which `Some` may be left out. An error refers the user to the page `manual`.
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str, manual: &str) -> Result<T, Fault> {
     let options = ron::Options::default().with_default_extension(Extensions::IMPLICIT_SOME);
     options.from_str(text).map_err(|SpannedError { code, span }| Fault {
@@ -51,7 +51,8 @@ pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str, manual: &str) -> Resu
     })
 }
 
-/// A number in a range that is wide enough for any hardware, and catches one in the wrong unit.
+/// Deserializes a number and checks its range. Ranges are wide enough for any hardware, but catch a
+/// value in the wrong unit.
 pub(crate) fn figure<'de, D: Deserializer<'de>, T: Deserialize<'de> + PartialOrd + fmt::Display>(
     input: D,
     key: &str,
@@ -66,7 +67,7 @@ pub(crate) fn figure<'de, D: Deserializer<'de>, T: Deserialize<'de> + PartialOrd
     Ok(value)
 }
 
-/// A list that is short enough for each of its entries to be held against every other.
+/// Deserializes a list of bounded length, so that comparing every pair of entries stays cheap.
 pub(crate) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {

@@ -1,4 +1,4 @@
-//! What one model takes in memory.
+//! The memory footprint of one model.
 
 use ganglion_flash::{ALIGN, page_size, slot_bytes};
 use ganglion_kernels::{KvFormat, PAGE_POSITIONS};
@@ -6,13 +6,13 @@ use ganglion_model::{Architecture, Manifest};
 
 use crate::{KvLayout, PageKind, RouteLayout, Slices, SlotClass, StateShape, WindowShape};
 
-/// How many reads of single neurons can be in flight: a layer's worth, so that none starts late.
+/// The maximum number of single-neuron reads in flight: enough for a layer, so that none has to wait.
 pub const STAGING_SLOTS: usize = 128;
 
-/// The longest read that neighbouring neurons share, unless one bundle is longer.
+/// The maximum size of a read that merges neighbouring neurons, unless a single bundle is larger.
 pub(crate) const MERGED_READ_BYTES: usize = 24 << 10;
 
-/// What it takes to cache and read single neurons. It is all zeros for a model without a predictor.
+/// The sizes needed to cache and read single neurons. All zeros for a model without a predictor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NeuronFootprint {
@@ -20,7 +20,7 @@ pub struct NeuronFootprint {
     pub bundle: usize,
     /// The number of neurons in the model.
     pub neurons: usize,
-    /// The most neurons in a layer, over all its experts.
+    /// The number of neurons in the widest layer, over all its experts.
     pub widest_layer: usize,
 }
 
@@ -39,7 +39,7 @@ impl NeuronFootprint {
         }
     }
 
-    /// The size of a slot that a read lands in. It has a block to spare at each end.
+    /// The size of a staging slot for neuron reads, with a spare block at each end for alignment.
     pub fn staging_slot(&self) -> usize {
         slot_bytes(self.bundle.max(MERGED_READ_BYTES) + 2 * ALIGN)
     }
@@ -49,15 +49,16 @@ impl NeuronFootprint {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// The weights that every token needs.
+    /// The fixed weights, which every token needs.
     pub fixed: usize,
-    /// The least room that those can stream through, which is about a layer's.
+    /// The minimum memory that the fixed weights can stream through, which is about one layer's worth.
     pub least_fixed: usize,
     /// An embedding table that can be left on flash, or zero.
     pub table: usize,
     /// One page of the KV cache, for all the layers that keep every position.
     pub global_page: usize,
-    /// The part of it that has the positions' routes, if it [keeps those](Self::keeping_routes).
+    /// The part of a global page that stores each position's chosen experts, if [routes are
+    /// kept](Self::keeping_routes).
     pub routes: Option<RouteLayout>,
     /// What the layers with a sliding window keep, if there are any.
     pub window: Option<WindowShape>,
@@ -67,11 +68,11 @@ pub struct Footprint {
     pub classes: Vec<SlotClass>,
     /// The size of the clusters of the experts that one token goes through.
     pub token: usize,
-    /// What it takes to cache single neurons.
+    /// The sizes needed to cache single neurons.
     pub neurons: NeuronFootprint,
     /// How keys and values are stored.
     pub kv: KvFormat,
-    /// Whether some part of the pack starts off a block boundary, so that reads span a block more.
+    /// Whether some part of the pack starts off a block boundary, so that a read may span one more block.
     pub(crate) skewed: bool,
 }
 
@@ -102,7 +103,7 @@ impl Footprint {
         this
     }
 
-    /// With room in the KV cache for the experts that each position chose, if they are `wanted`.
+    /// If `wanted`, adds room in the KV cache for the experts that each position chose (its *routes*).
     #[must_use]
     pub fn keeping_routes(self, architecture: &Architecture, wanted: bool) -> Self {
         let Some(routes) = wanted.then(|| RouteLayout::of(architecture, self.kv)).flatten() else {
@@ -112,8 +113,8 @@ impl Footprint {
         Self { global_page, routes: Some(routes), ..self }
     }
 
-    /// How much of a fixed segment of this `capacity` is pinned. Unless that is all the fixed weights,
-    /// the others get room for the stage that is being computed, and for the next.
+    /// How many bytes are pinned in a fixed segment of this `capacity`. If the fixed weights do not all
+    /// fit, two stages' worth is left for streaming: the stage being computed, and the next.
     pub fn pinned(&self, capacity: usize) -> usize {
         if capacity >= self.fixed {
             capacity
@@ -122,39 +123,40 @@ impl Footprint {
         }
     }
 
-    /// The fixed weights that the least budget has no room for.
+    /// The size of the fixed weights that do not fit in the minimum budget.
     pub(crate) fn unpinned(&self) -> usize {
         self.fixed - self.least_fixed
     }
 
-    /// The size of all the weights that can be held.
+    /// The size of all the weights that can be held in memory.
     pub fn whole(&self) -> usize {
         self.fixed + self.table + self.whole_cache()
     }
 
-    /// The cache that holds every cluster.
+    /// The size of a cache that holds every cluster.
     pub fn whole_cache(&self) -> usize {
         self.classes.iter().map(|class| class.slot_bytes * class.clusters).sum()
     }
 
-    /// The smallest cache that the model runs with: a slot of each size.
+    /// The minimum cache that the model can run with: one slot of each class.
     pub fn least_cache(&self) -> usize {
         self.classes.iter().map(|class| class.slot_bytes).sum()
     }
 
-    /// The KV cache for this many positions, with any recurrent state.
+    /// The size of the KV cache for this many positions, including any recurrent state.
     pub fn kv_cache(&self, positions: usize) -> usize {
         self.kv_pages(positions).saturating_add(if positions > 0 { self.state } else { 0 })
     }
 
-    /// The part of that which is in pages. A window's stop growing once it is full.
+    /// The paged part of [`kv_cache`](Self::kv_cache). Sliding-window pages stop growing once the
+    /// window is full.
     pub fn kv_pages(&self, positions: usize) -> usize {
         let pages = positions.div_ceil(PAGE_POSITIONS);
         let window = self.window.map_or(0, |it| pages.min(it.most_pages()).saturating_mul(it.page));
         pages.saturating_mul(self.global_page).saturating_add(window)
     }
 
-    /// The most that a snapshot adds to the KV cache for this many positions.
+    /// The maximum that a snapshot adds to the KV cache for this many positions.
     pub fn snapshot(&self, positions: usize) -> usize {
         let window = self.window.map_or(0, |window| {
             let behind = positions.div_ceil(PAGE_POSITIONS).saturating_sub(window.most_pages());
@@ -163,7 +165,7 @@ impl Footprint {
         self.state.saturating_add(window)
     }
 
-    /// Whether it takes a snapshot to cut a sequence far back.
+    /// Whether rolling a sequence far back needs a snapshot, as with recurrent layers or a sliding window.
     pub fn needs_snapshots(&self) -> bool {
         self.state > 0 || self.window.is_some()
     }

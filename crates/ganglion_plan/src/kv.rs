@@ -1,7 +1,7 @@
-//! How attention layers' keys and values lie in pages.
+//! The layout of attention layers' keys and values in KV cache pages.
 //!
-//! Global layers keep every position, and layers with a sliding window only the latest. Each kind
-//! has pages of its own, so that the old ones of a window can be freed.
+//! Global layers keep every position, and sliding-window layers only the latest. Each kind has its own
+//! pages, so that pages which have left the window can be freed.
 
 use std::ops::Range;
 
@@ -14,10 +14,10 @@ use crate::StateShape;
 /// The layers that a KV page is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PageKind {
-    /// Those whose every position stays in view.
+    /// Layers that attend to every earlier position.
     #[default]
     Global,
-    /// Those that are seen only through a sliding window.
+    /// Layers with sliding-window attention.
     Window,
 }
 
@@ -26,12 +26,12 @@ impl PageKind {
     pub const ALL: [Self; 2] = [Self::Global, Self::Window];
 }
 
-/// Where the heads that a layer attends to are.
+/// Where the key and value heads that a layer attends to are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KvPlace {
-    /// The pages that they are in.
+    /// The kind of page that holds them.
     pub kind: PageKind,
-    /// Where they start in each of those, in bytes.
+    /// Their byte offset in each such page.
     pub offset: usize,
 }
 
@@ -39,18 +39,18 @@ pub struct KvPlace {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KvLayout {
-    /// By layer. That of a layer without attention means nothing.
+    /// Indexed by layer. The entry of a layer without attention is meaningless.
     pub places: Vec<KvPlace>,
     /// The size of a page of the global layers, which is zero if there are none.
     pub global_page: usize,
-    /// How much of that their heads take.
+    /// The bytes of a global page that the heads take, before routes and padding.
     pub global_heads: usize,
     /// The windowed layers, if there are any.
     pub window: Option<WindowShape>,
 }
 
 impl KvLayout {
-    /// That of an `architecture`, in this `format`.
+    /// The layout for an `architecture` whose keys and values are stored in this `format`.
     pub fn of(architecture: &Architecture, format: KvFormat) -> Self {
         let is_own = |attention: &&Attention| attention.kv != KvSource::Target;
         let layers = || architecture.layers.iter().map(|it| it.mixer.attention().filter(is_own));
@@ -83,35 +83,36 @@ impl KvLayout {
     }
 }
 
-/// Where a page keeps an indexer's keys, after its layer's heads. It has those of the blocks that end
-/// in it, as floats.
+/// Where a KV page stores a sparse-attention indexer's keys, after its layer's heads. A page holds the
+/// keys of the blocks that end in it, as floats.
 #[derive(Clone, Copy, Debug)]
 pub struct IndexPage {
-    /// Bytes from the layer's place.
+    /// The byte offset from the layer's [`KvPlace`].
     offset: usize,
     indexer: Indexer,
 }
 
 impl IndexPage {
-    /// That of a layer with this `attention`, if it has an indexer.
+    /// The index page of a layer with this `attention`, if it has an indexer.
     pub fn of(attention: &Attention, format: KvFormat) -> Option<Self> {
         let offset = attention.kv_heads * head_page(attention, format).bytes();
         Some(Self { offset, indexer: attention.indexer? })
     }
 
-    /// The size of a page's keys, which keeps the next layer's heads in whole cache lines.
+    /// The size of a page's indexer keys, rounded up so that the next layer's heads start on a cache line.
     pub fn bytes(self) -> usize {
         (PAGE_POSITIONS.div_ceil(self.indexer.block) * self.key_bytes()).next_multiple_of(64)
     }
 
-    /// The page that has the key of a `block`, and its bytes from the layer's place.
+    /// The index of the page that holds the key of `block`, and the key's byte range from the layer's
+    /// [`KvPlace`].
     pub fn place(self, block: usize) -> (usize, Range<usize>) {
         let last = (block + 1) * self.indexer.block - 1;
         let start = self.offset + last % PAGE_POSITIONS / self.indexer.block * self.key_bytes();
         (last / PAGE_POSITIONS, start..start + self.key_bytes())
     }
 
-    /// How much of page number `index` is the keys of a sequence of `len` positions.
+    /// How many bytes of indexer keys page number `index` holds, for a sequence of `len` positions.
     pub fn used(self, index: usize, len: usize) -> usize {
         let blocks = |positions: usize| positions.min(len) / self.indexer.block;
         (blocks((index + 1) * PAGE_POSITIONS) - blocks(index * PAGE_POSITIONS)) * self.key_bytes()
@@ -145,12 +146,12 @@ impl RouteLayout {
         })
     }
 
-    /// Their part of a page.
+    /// The byte range of a page that holds the routes.
     pub fn bytes(self) -> Range<usize> {
         self.offset..self.place(self.layers, 0).start
     }
 
-    /// A copy of their part of a `page`, with zeros for all but its first `count` positions.
+    /// A copy of the routes in `page`, zeroed for all but the first `count` positions.
     pub fn of_first(self, count: usize, page: &[u8]) -> Vec<u8> {
         let mut copy = page[self.bytes()].to_vec();
         for layer in copy.chunks_mut(PAGE_POSITIONS * self.stride) {
@@ -159,7 +160,7 @@ impl RouteLayout {
         copy
     }
 
-    /// The part that has one position's experts in one layer.
+    /// The byte range of a page that holds one position's experts in one layer.
     pub fn place(self, layer: usize, position: usize) -> Range<usize> {
         let start =
             self.offset + (layer * PAGE_POSITIONS + position % PAGE_POSITIONS) * self.stride;
@@ -167,28 +168,30 @@ impl RouteLayout {
     }
 }
 
-/// The sizes of what the layers with a sliding window keep of a sequence.
+/// The dimensions of the KV cache of the sliding-window layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WindowShape {
-    /// How many positions a token sees, its own included, in the layer that sees the most.
+    /// The longest window of any layer, in positions, including the token's own.
     pub span: usize,
     /// The size of a page, for all those layers.
     pub page: usize,
 }
 
 impl WindowShape {
-    /// The pages that a sequence of `len` positions needs in order to go on.
+    /// The pages that a sequence of `len` positions needs for its next token.
     pub fn needed(self, len: usize) -> Range<usize> {
         (len + 1).saturating_sub(self.span) / PAGE_POSITIONS..len.div_ceil(PAGE_POSITIONS)
     }
 
-    /// The pages that it keeps, so that it can be cut back as far as a recurrent state can.
+    /// The pages that a sequence of `len` positions keeps, so that it can be rolled back as far as a
+    /// recurrent state can.
     pub fn kept(self, len: usize) -> Range<usize> {
         self.needed(len.saturating_sub(StateShape::LAG)).start..self.needed(len).end
     }
 
-    /// The most pages that those and the rows of a pass that checks draft tokens lie in.
+    /// The maximum number of pages spanned by the [kept](Self::kept) positions and the rows of a pass
+    /// that verifies draft tokens.
     pub fn most_pages(self) -> usize {
         let positions = StateShape::LAG + (self.span - 1) + StateShape::LAG;
         // The first position may be the last of its page.

@@ -1,11 +1,13 @@
-//! Deciding where a memory budget goes, from a model's metadata alone.
+//! Divides a memory budget and tunes the runtime, from a model's metadata alone.
 //!
-//! A [`Workload`] says what is to be run. It knows the least budget that would do, and turns any
-//! larger one into a [`Plan`], which the runtime keeps to.
+//! A [`Workload`] describes what is to be run. It computes the minimum budget, and turns any budget at
+//! least that large into a [`Plan`], which the runtime follows.
 //!
-//! A [`DeviceProfile`] says how fast a machine's flash and memory are, and [`Cores`] which of its
-//! cores are worth computing on. From that and a model's [`ActivationProfile`], a [`Planner`] solves
-//! for the plan's [`Tuning`], which a [`PlanFile`] keeps.
+//! A [`DeviceProfile`] says how fast a machine's flash and memory are, and [`Cores`] which of its cores
+//! are worth computing on. From those and a model's [`ActivationProfile`], a [`Planner`] chooses the
+//! plan's [`Tuning`]. A [`PlanFile`] stores the result.
+//!
+//! The glossary in `docs/architecture.md` defines cluster, bundle, segment, fixed weights and pool.
 
 mod activation;
 mod budget;

@@ -1,8 +1,8 @@
-//! A budget, divided.
+//! How a memory budget is divided.
 //!
-//! Part of a budget is spoken for as long as the engine runs. The rest is one pool, from which the
-//! KV cache and a prefill's activations take what they need, step by step. Whatever they leave holds
-//! weights: first any that every token needs and the plan could not pin, and then clusters.
+//! Part of a budget is reserved for as long as the engine runs. The rest is one pool, from which the KV
+//! cache and a prefill's activations take what they need at each step. Whatever they leave holds
+//! weights: first any fixed weights that the plan could not pin, and then clusters.
 
 use ganglion_kernels::KvFormat;
 
@@ -17,7 +17,7 @@ pub(crate) const LEAST_CONTEXT: usize = 512;
 pub struct Plan {
     /// The whole budget.
     pub budget: Bytes,
-    /// What the KV cache, the activations and the cached clusters share, in bytes.
+    /// The bytes that the KV cache, the activations and the cached clusters share.
     pub pool: usize,
     /// The longest sequence, in tokens.
     pub context: usize,
@@ -29,18 +29,18 @@ pub struct Plan {
     pub widths: Widths,
     /// The activations that are always allocated, which are enough to decode.
     pub decode: Shape,
-    /// Whether the weights that every token needs are pinned, outside the pool. Otherwise only the
-    /// room to stream them through is.
+    /// Whether the fixed weights are pinned in memory, outside the pool. Otherwise only the room to
+    /// stream them through is reserved.
     pub pins_fixed: bool,
-    /// The least budget that would pin them.
+    /// The minimum budget that pins the fixed weights.
     pub pinning_budget: Bytes,
-    /// Whether an embedding table is held in memory, instead of read a token at a time.
+    /// Whether the embedding table is held in memory, instead of being read from flash for each token.
     pub holds_table: bool,
-    /// Whether every cluster is read at the start.
+    /// Whether every cluster fits in memory and is read at the start.
     pub holds_model: bool,
     /// What is set aside for an accelerator, if the workload asked for one.
     pub dense: Option<DensePlan>,
-    /// How that memory is used.
+    /// The settings that affect only speed.
     pub tuning: Tuning,
     pub(crate) step_bytes: fn(&Widths, Shape) -> usize,
 }
@@ -48,7 +48,7 @@ pub struct Plan {
 /// How the memory for weights is divided, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WeightShares {
-    /// For the weights that every token needs, and an embedding table that is held.
+    /// For the fixed weights, and for the embedding table if it is held in memory.
     pub fixed: usize,
     /// For clusters and single neurons.
     pub cache: usize,
@@ -60,13 +60,13 @@ impl Plan {
         (self.step_bytes)(&self.widths, shape.union(self.decode))
     }
 
-    /// What a `model`'s weights get when the pool has `spare` bytes for them, and they may take
-    /// `limit` in all. Each segment gets its least in any case.
+    /// Divides memory between a `model`'s fixed weights and its cache, when the pool has `spare` bytes
+    /// for weights and they may take `limit` in all. Each always gets at least its minimum.
     pub fn weight_shares(&self, model: &Footprint, spare: usize, limit: usize) -> WeightShares {
         let table = if self.holds_table { model.table } else { 0 };
         let (outside, ring) = match self.pins_fixed {
             true => (model.fixed + table, 0),
-            // A cluster's read has to overlap the computing of those before it.
+            // Keep room for the stream ring, so that a cluster's read overlaps compute on earlier clusters.
             false => (model.least_fixed, self.tuning.stream.to_usize()),
         };
         let total = spare.max(model.least_cache()).saturating_add(outside).min(limit);
@@ -78,14 +78,15 @@ impl Plan {
         WeightShares { fixed, cache: self.tuning.cache_within(total.saturating_sub(fixed), model) }
     }
 
-    /// How much of the pool's `spare` bytes, beyond the cache's least, may go to what only saves time:
-    /// all that the weights have no use for, or else a third.
+    /// How many of the pool's `spare` bytes (those above the minimum cache) may go to optional data
+    /// that only saves time: a third, or all that the weights cannot use if that is more.
     pub fn allowance(&self, model: &Footprint, spare: usize) -> usize {
         (spare / 3).max(self.surplus(model, spare))
     }
 
-    /// How much of those may go to the pages that prompts have left behind a sliding window, which
-    /// are seldom of use, while the weights may take `limit`. They displace none of a model that fits.
+    /// How many of the `spare` bytes may hold old pages, when the weights may take `limit`. Old pages
+    /// are KV pages that have left a sliding window. They are seldom reused, so they never displace
+    /// weights of a model that fits in memory.
     pub fn old_page_allowance(&self, model: &Footprint, spare: usize, limit: usize) -> usize {
         match self.holds_model {
             // The other half is for the next chunk of a prompt.
@@ -95,24 +96,25 @@ impl Plan {
         }
     }
 
-    /// What the weights have no use for.
+    /// The part of `spare` that is left once all the weights are in memory.
     fn surplus(&self, model: &Footprint, spare: usize) -> usize {
         let unpinned = if self.pins_fixed { 0 } else { model.unpinned() };
         spare.saturating_sub(unpinned + model.whole_cache() - model.least_cache())
     }
 
-    /// What the weights take while the KV caches take `kv` bytes, and no prompt is being read.
+    /// The weights' shares while the KV caches take `kv` bytes and no prefill is running.
     pub fn decoding_shares(&self, model: &Footprint, kv: usize) -> WeightShares {
         let spare = self.pool.saturating_sub(self.step_bytes(self.decode) + kv);
         self.weight_shares(model, spare, usize::MAX)
     }
 
-    /// What the cache takes while the KV cache is empty.
+    /// The maximum size of the weight cache, which it has while the KV cache is empty.
     pub fn most_cache(&self, model: &Footprint) -> usize {
         self.decoding_shares(model, 0).cache
     }
 
-    /// Sets what the accelerator takes besides its library, up to its allowance. The pool has the rest.
+    /// Records the bytes that the accelerator actually uses besides its library, which must be within
+    /// its allowance. The difference goes to the pool.
     pub fn settle_dense(&mut self, sessions: usize) {
         if let Some(dense) = &mut self.dense {
             let before = std::mem::replace(&mut dense.sessions, sessions);
@@ -123,13 +125,15 @@ impl Plan {
         }
     }
 
-    /// Changes to `tuning`, which may leave the cache less room than the model needs.
+    /// Adopts `tuning`, and clears [`holds_model`](Self::holds_model) if its cache is too small for all
+    /// the clusters.
     pub fn follow(&mut self, tuning: Tuning, model: &Footprint) {
         self.tuning = tuning;
         self.holds_model &= self.most_cache(model) == model.whole_cache();
     }
 
-    /// How much of a model to read at the start: all, or what leaves a prompt some room.
+    /// The weights' shares at load: the whole model if it fits, and otherwise what leaves room for a
+    /// short prompt's KV cache.
     pub fn first_shares(&self, model: &Footprint) -> WeightShares {
         let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(LEAST_CONTEXT)) };
         self.decoding_shares(model, kv)

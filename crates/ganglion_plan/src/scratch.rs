@@ -7,15 +7,15 @@ use ganglion_model::{
 
 use crate::StateShape;
 
-/// The most tokens that are drafted for one pass.
+/// The maximum number of draft tokens in one pass of speculative decoding.
 pub const MAX_DRAFT: usize = 15;
 
-/// How much a step holds at once.
+/// The size of one step's batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Shape {
     /// The number of tokens.
     pub rows: usize,
-    /// The number of those that get logits.
+    /// The number of tokens that get logits.
     pub outputs: usize,
 }
 
@@ -31,33 +31,33 @@ impl Shape {
     }
 }
 
-/// The widest that each kind of row gets, in any layer of any model that shares the scratch.
+/// The maximum width of each kind of activation row, over all layers of all models that share the scratch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Widths {
     /// The residual stream.
     pub hidden: usize,
-    /// All the query heads, or what a recurrent mixer recalls.
+    /// All the query heads, or the output of a recurrent mixer's state.
     pub queries: usize,
-    /// What a mixer gives, or has on the way as a matrix's input.
+    /// A mixer's output, or an intermediate of the mixer that is a matrix's input.
     pub mixed: usize,
-    /// What one head of latent attention multiplies by its own matrices.
+    /// The input of one head's own matrices, in latent attention.
     pub latent: usize,
     /// The pages that an indexer selects for a row, and their count.
     pub selected: usize,
     /// All the residual's streams, if it has several.
     pub streams: usize,
-    /// What those are mixed through, or their number if that is more.
+    /// The rank of the projection that mixes those streams, or their number if that is larger.
     pub stream_rank: usize,
-    /// An embedding that a drafting head reads, if there is one.
+    /// The embedding that an MTP (multi-token prediction) head reads, if there is one.
     pub head: usize,
     /// All the key heads, or all the value heads.
     pub keys: usize,
-    /// The gates on what a mixer gives, if it has those.
+    /// The gates on a mixer's output, if it has them.
     pub gates: usize,
-    /// What a recurrent mixer or an indexer is given, or latent attention has between its matrices.
+    /// The input of a recurrent mixer or an indexer, or the intermediate of latent attention.
     pub channels: usize,
-    /// The neurons of a shared expert, or a layer's own embedding, if there is either.
+    /// The neurons of a shared expert, or a per-layer embedding, if there is either.
     pub shared: usize,
     /// A token's embeddings for all the layers, if it has those.
     pub embeddings: usize,
@@ -72,17 +72,17 @@ pub struct Widths {
     /// The neurons of all of a row's experts, where those are split by matrix and their down
     /// matrices take floats.
     pub split_floats: usize,
-    /// The same where they take rounded inputs.
+    /// Like `split_floats`, for down matrices that take quantized inputs.
     pub split_rounded: usize,
-    /// The floats that a thread needs to lay out the rows of a GGUF file as they land.
+    /// The floats that a thread needs to repack rows that were just read from a GGUF file.
     pub landing: usize,
     /// The logits.
     pub vocab: usize,
     /// A bundle's rows, or zero if there are no bundles.
     pub bundle: usize,
-    /// What the predictors of a row's experts give from their first matrices, in whole blocks.
+    /// The hidden activations of the predictors of a row's experts, padded to whole blocks.
     pub ranks: usize,
-    /// The words of a row's masks, one for each of its experts.
+    /// The 64-bit words in a row's neuron masks. There is one mask for each of its experts.
     pub masks: usize,
     /// The neurons of all of a layer's experts, if they are bundles.
     pub listed: usize,

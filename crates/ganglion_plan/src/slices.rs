@@ -1,9 +1,9 @@
-//! The weights that every token needs, cut into slices and put in the order of their use.
+//! The fixed weights (those that every token needs), cut into slices and put in the order of their use.
 //!
-//! A slice is a run of one matrix's rows, about twice as large as a cluster. A stage is the slices
-//! that have to be in memory together. There is one for the projection to per-layer embeddings,
-//! which may be empty, one for each layer, and as many for the output matrix as keep each within the
-//! size of the widest layer.
+//! A *slice* is a run of one matrix's rows, about twice as large as a cluster. A *stage* is the slices
+//! that have to be in memory together. There is one stage for the projection to per-layer embeddings,
+//! which may be empty, and one for each layer. The output matrix is split into as many stages as it
+//! takes to keep each within the size of the widest layer.
 
 use std::ops::Range;
 
@@ -14,8 +14,8 @@ use num_integer::lcm;
 /// A slice's rows are a multiple of this: whole panels, and whole words of a predictor's mask.
 const ROW_MULTIPLE: usize = 64;
 
-/// The size of the slot for an `extent` of `layout`. In a pack, its read may be `skewed`: it may start
-/// anywhere in a block.
+/// The size of the slot for an `extent` of `layout`. `skewed` says that a read from a pack may start
+/// anywhere in a block, and so needs one more block.
 pub fn slot_for(layout: &Layout, extent: Extent, skewed: bool) -> usize {
     let in_pack = extent.len as usize + if skewed { ALIGN } else { 0 };
     slot_bytes(layout.in_place.as_ref().map_or(in_pack, |map| map.room(extent)))
@@ -46,7 +46,7 @@ impl SlicedTensor {
     }
 }
 
-/// A model's fixed weights and tables, but for the vectors that are copied at load.
+/// A model's fixed weights and tables as slices, except for the vectors that are copied at load.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Slices {
@@ -58,12 +58,13 @@ pub struct Slices {
     pub tensors: Vec<SlicedTensor>,
     /// One for each of the layout's [tables](ganglion_model::Layout::tables).
     pub tables: Vec<SlicedTensor>,
-    /// Neighbours overlap in a router, which the layer before it uses to look ahead.
+    /// The slices of each stage. Adjacent stages share a router, because the previous layer runs it to
+    /// predict which experts to prefetch.
     pub stages: Vec<Range<usize>>,
 }
 
 impl Slices {
-    /// Cuts the weights of a model.
+    /// Cuts a model's fixed weights and tables into slices.
     pub fn of(Manifest { architecture, layout, .. }: &Manifest) -> Self {
         let target = 2 * layout.clusters().map(|it| it.extent.len).max().unwrap_or(0);
         let mut this = Self::default();
@@ -79,7 +80,7 @@ impl Slices {
         this.stages.push(0..start);
         router(0).into_iter().for_each(|tensor| add(&mut this, tensor));
         for (index, layer) in layout.layers.iter().enumerate() {
-            // A GGUF file may order rows otherwise within a head, or between heads.
+            // A GGUF file may order rows differently within or between heads, so slices hold whole heads.
             let attention = architecture.layers[index].mixer.attention();
             let head = attention
                 .filter(|it| layout.in_place.is_some() && it.latent().is_none())

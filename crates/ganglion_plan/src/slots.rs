@@ -5,14 +5,15 @@ use ganglion_model::{Cluster, Layout, Manifest, ModelFile};
 
 use crate::{Footprint, slot_for};
 
-/// The clusters that can take one another's slots.
+/// A group of clusters whose slots are interchangeable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SlotClass {
     /// The size of a slot.
     pub slot_bytes: usize,
-    /// Whether they are strips of down matrices. A strip keeps its slot until its expert's other
-    /// clusters have been read, so none of those may have to wait for it.
+    /// Whether the clusters are strips of down matrices. A strip keeps its slot until its expert's
+    /// other clusters have been read, so those must never wait for a strip's slot, and strips get their
+    /// own class.
     pub is_strip: bool,
     /// The number of clusters.
     pub clusters: usize,

@@ -1,4 +1,4 @@
-//! What a recurrent layer keeps of a sequence.
+//! The per-sequence state of a recurrent layer.
 
 use ganglion_kernels::DeltaHead;
 use ganglion_model::{Architecture, Mixer, NGrams};
@@ -7,7 +7,8 @@ use crate::MAX_DRAFT;
 
 /// The sizes of one layer's state: its matrices, and a journal of its latest inputs.
 ///
-/// The matrices lag behind the sequence, and the journal has the positions that they lack.
+/// The matrices lag behind the sequence, and the journal holds the positions that have not been folded
+/// into them yet. That lets rejected draft tokens be rolled back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StateShape {
@@ -15,17 +16,19 @@ pub struct StateShape {
     pub matrices: usize,
     /// The number of floats in a row of the journal.
     pub width: usize,
-    /// The number of floats that a position is projected to. They start with its journal's row.
+    /// The number of floats in a position's input projection. The first `width` are its journal row.
     pub projected: usize,
-    /// How many rows before its own a position is convolved with.
+    /// How many earlier rows the convolution reads for each position.
     pub history: usize,
 }
 
 impl StateShape {
-    /// The most positions that the matrices lag by: all those of a pass that checks draft tokens.
+    /// The maximum number of positions that the matrices lag by: all those of a pass that verifies
+    /// draft tokens.
     pub const LAG: usize = MAX_DRAFT + 1;
 
-    /// That of a `mixer`, if it is recurrent. An indexer has the keys of its unfinished block.
+    /// The state of a `mixer`, if it has one. For attention with an indexer, that is the keys of the
+    /// unfinished block.
     pub fn of(mixer: Mixer, hidden: usize) -> Option<Self> {
         match mixer {
             Mixer::DeltaNet(net) => {
@@ -55,13 +58,13 @@ impl StateShape {
         }
     }
 
-    /// That of the convolution over some `ngrams`, in a residual of this `width`.
+    /// The state of the convolution over n-gram embeddings, in a residual stream of this `width`.
     pub fn of_ngrams(ngrams: &NGrams, width: usize) -> Self {
         let history = (ngrams.taps - 1) * ngrams.multipliers.len();
         Self { matrices: 0, width, projected: width, history }
     }
 
-    /// All of a `model`'s: one for each layer, and then one for each table of n-grams.
+    /// All of a `model`'s states: one entry per layer, followed by one per n-gram table.
     pub fn all(model: &Architecture) -> impl Iterator<Item = Option<Self>> {
         let ngrams =
             model.ngrams.iter().map(|it| Some(Self::of_ngrams(it, model.residual_width())));

@@ -1,19 +1,19 @@
-//! The choices that a planner solves for. They change the speed, never the answer.
+//! The settings that a planner chooses. They change the speed, never the answer.
 
 use std::sync::Arc;
 
 use crate::{Bytes, Footprint, MAX_DRAFT, STAGING_SLOTS, Widths, footprint::MERGED_READ_BYTES};
 
-/// How many of a dense model's missing clusters are read ahead, which is as many as flash takes at
-/// once, unless [`Tuning::prefetch_depth`] says.
+/// The default [`Tuning::prefetch_depth`] for a dense model, in clusters: as many reads as flash takes
+/// at once.
 pub const USUAL_DENSE_GUESSES: usize = 64;
 
-/// The same for a model with a predictor: few, so that a layer's own reads do not wait long behind
-/// the clusters that it brings in.
+/// The default [`Tuning::prefetch_depth`] for a model with a predictor, in clusters promoted to the hot
+/// segment. It is small, so that a layer's own reads do not wait long behind them.
 pub const USUAL_PROMOTIONS: usize = 4;
 
-/// The share of predicted neurons whose gate is open, and whose up and down rows are therefore
-/// needed, until a model has shown its own.
+/// The assumed share of predicted neurons whose gate is open, and whose up and down rows are therefore
+/// needed, until it has been measured for a model.
 pub const USUAL_OPEN_GATES: f64 = 0.8;
 
 /// How the runtime is to use the memory that a [`Plan`](crate::Plan) gives it.
@@ -22,27 +22,26 @@ pub const USUAL_OPEN_GATES: f64 = 0.8;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Tuning {
-    /// The most that the cache takes, if that is less than all that the pool can spare.
+    /// An upper limit on the cache. With `None` it takes all that the pool can spare.
     pub cache: Option<Bytes>,
-    /// The part of the cache that reads land in while decoding.
+    /// The size of the ring that clusters stream through while decoding. It is part of the cache.
     pub stream: Bytes,
-    /// The clusters that are read at the start before any other, by their places in the pack, in
-    /// ascending order.
+    /// The clusters that are loaded first, as ascending indices into the pack's clusters.
     pub hot_set: Arc<[u32]>,
-    /// In order of their rows.
+    /// The splits for each batch size, in ascending order of rows.
     pub splits: Vec<BatchSplit>,
     /// How many reads may be in flight.
     pub read_depth: usize,
-    /// The longest read that neighbouring neurons share. A cluster is always one read.
+    /// The maximum size of a read that merges neighbouring neurons. A cluster is always one read.
     pub longest_read: Bytes,
-    /// How much is read ahead for each row that decodes: a router's likeliest experts, or else
-    /// clusters. `None` leaves it to the policy.
+    /// How much is prefetched while decoding: experts per row for a MoE model, and otherwise clusters.
+    /// `None` leaves it to the policy.
     pub prefetch_depth: Option<usize>,
-    /// The most rows in a step.
+    /// The maximum number of rows (tokens) in a step.
     pub prefill_chunk: usize,
-    /// The most tokens that are drafted for one pass, up to [`MAX_DRAFT`].
+    /// The maximum number of draft tokens per pass, up to [`MAX_DRAFT`].
     pub draft_length: usize,
-    /// Whether threads keep to their classes of core, on a machine that has several.
+    /// Whether threads are pinned to their core classes, on a machine that has several.
     pub pinned: bool,
 }
 
@@ -50,9 +49,9 @@ pub struct Tuning {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct BatchSplit {
-    /// The fewest rows that this is for.
+    /// The smallest batch size that this split applies to.
     pub rows: usize,
-    /// The share of the cache that is for single neurons. `None` leaves it to the policy.
+    /// The cold segment's share of the cache, which holds single neurons. `None` leaves it to the policy.
     pub cold: Option<f32>,
     /// The share of a layer's resident work that starts on an accelerator, if there is one.
     pub dense: f32,
@@ -81,7 +80,7 @@ impl Tuning {
         fitting.or(self.splits.first()).copied().unwrap_or(BatchSplit::new(1, None, 0.5))
     }
 
-    /// The same tuning, less what was solved for one size of cache.
+    /// The same tuning without the settings that depend on the budget: the cache limit and the cold shares.
     #[must_use]
     pub fn for_any_budget(&self) -> Self {
         let splits = self.splits.iter().map(|&split| BatchSplit { cold: None, ..split });
@@ -114,20 +113,21 @@ impl Default for Tuning {
     }
 }
 
-/// How much of a `cache` should be for single neurons, when nothing is known of how soon they fire
-/// again. `token` is the size of the experts that a token goes through.
+/// The default size of the cold segment in a `cache` of this many bytes, when there is no activation
+/// profile. `token` is the size of the experts that one token goes through.
 ///
-/// A token needs about an eighth of those. That much goes to the hot segment first, since a smaller
-/// cold one would forget a neuron before the next token, and then as much to the cold one, which
-/// gets a third of the rest.
+/// A token needs about an eighth of `token`. The hot segment gets that much first, since a smaller cold
+/// segment would evict a neuron before the next token. The cold segment gets the next eighth, and a
+/// third of the rest.
 pub fn usual_cold(cache: u64, token: u64) -> u64 {
     let eighth = token / 8;
     cache.saturating_sub(eighth).min(eighth) + cache.saturating_sub(2 * eighth) / 3
 }
 
-/// Where cluster `index` of a `layer` of `width` comes among those that are equally hot: each layer's
-/// first, then each one's second, so that flash has work during all of them.
+/// A sort key that breaks ties between equally hot clusters, for cluster `index` of a `layer` with
+/// `width` clusters. It takes each layer's first cluster, then each one's second, and so on, which
+/// spreads the misses evenly and keeps flash busy in every layer.
 pub fn tie_break(layer: usize, index: usize, width: usize) -> f64 {
-    // The golden ratio spreads a round that is cut short.
+    // If the cache fills partway through a round, the golden ratio spreads that round across the layers.
     (index as f64 + (layer as f64 * 0.618_034).fract()) / width as f64
 }

@@ -1,4 +1,4 @@
-//! What is to be run: the least budget for it, and the [`Plan`] for any larger one.
+//! A [`Workload`]: its minimum budget, and its [`Plan`] for any larger one.
 
 use ganglion_flash::Arena;
 use ganglion_kernels::PAGE_POSITIONS;
@@ -14,22 +14,22 @@ use crate::{
 const ENGINE_BYTES: usize = 3 << 19;
 /// What a thread touches of its stack and its allocator's arena.
 const THREAD_BYTES: usize = 192 << 10;
-/// One part in this many of a budget is left for page tables, which a cgroup counts.
+/// The budget divided by this is left for page tables, which a cgroup counts.
 const KERNEL_SHARE: usize = 400;
 
-/// How much the runtime allocates besides weights and KV caches, in bytes. It works these out from
-/// the declarations that it allocates by.
+/// Functions that give the bytes which the runtime allocates besides weights and KV caches. The runtime
+/// derives them from the same declarations that it allocates from.
 #[derive(Clone, Copy, Debug)]
 pub struct BufferSizes {
-    /// For a step.
+    /// The activations of one step.
     pub step: fn(&Widths, Shape) -> usize,
-    /// For as long as it runs on this many threads.
+    /// The buffers that live as long as the engine, given its number of threads.
     pub engine: fn(&Widths, usize) -> usize,
-    /// For as long as a model is loaded.
+    /// The records that live as long as a model is loaded.
     pub model: fn(&Manifest, &Footprint) -> usize,
 }
 
-/// What is to be run.
+/// A model, with the context, threads and other needs that a budget must cover.
 #[derive(Clone, Debug)]
 pub struct Workload {
     model: Footprint,
@@ -46,14 +46,13 @@ pub struct Workload {
     pub threads: usize,
     /// What the budget must cover besides the runtime: the tokenizer, a trace, the process itself.
     pub reserved: Bytes,
-    /// What the pool has beyond any context's needs, for grammars.
+    /// Extra room in the pool, beyond what any context needs, for the grammars of constrained decoding.
     pub headroom: Bytes,
-    /// The accelerator behind the dense queue, if one is wanted. It takes only what the budget has
-    /// beyond its least.
+    /// The accelerator for the dense queue, if one is wanted. It takes only memory above the minimum budget.
     pub dense: Option<DenseRequest>,
 }
 
-/// Why there is no plan.
+/// Why a workload cannot be planned.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PlanError {
@@ -65,9 +64,9 @@ pub enum PlanError {
     BudgetTooSmall {
         /// The budget that was given.
         budget: Bytes,
-        /// The least that would do.
+        /// The minimum budget.
         least: Bytes,
-        /// The least that would pin the weights that every token needs.
+        /// The minimum budget that keeps the fixed weights in memory.
         pinned: Bytes,
         /// The context that was planned for.
         context: usize,
@@ -77,12 +76,12 @@ pub enum PlanError {
     Context {
         /// The context that was asked for.
         asked: usize,
-        /// The longest that the model was made for.
+        /// The model's maximum context.
         longest: usize,
     },
 }
 
-/// Where the least budget goes.
+/// The parts of the minimum budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Breakdown {
@@ -90,14 +89,14 @@ pub struct Breakdown {
     pub fixed: Bytes,
     /// The KV cache when the context is full, with any recurrent state.
     pub kv_cache: Bytes,
-    /// The fewest slots that clusters can stream through.
+    /// The minimum cache that clusters can stream through.
     pub cache: Bytes,
     /// Activations, threads, the engine's own state and [`Workload::reserved`].
     pub other: Bytes,
 }
 
 impl Workload {
-    /// Running the model of `manifest`, which has this footprint, on one thread.
+    /// A workload for the model of `manifest`, whose footprint is `model`, on one thread.
     pub fn new(manifest: &Manifest, model: Footprint, buffers: BufferSizes) -> Self {
         let widths = Widths::of(manifest);
         let longest_context = manifest.architecture.context;
@@ -128,7 +127,7 @@ impl Workload {
         }
     }
 
-    /// Where the least budget goes.
+    /// Splits the minimum budget into its parts.
     pub fn breakdown(&self) -> Breakdown {
         Breakdown {
             fixed: self.fixed().into(),
@@ -138,17 +137,17 @@ impl Workload {
         }
     }
 
-    /// The least budget that [`plan`](Self::plan) accepts, in whole mebibytes.
+    /// The minimum budget that [`plan`](Self::plan) accepts, in whole mebibytes.
     pub fn least_memory(&self) -> Bytes {
         budget_for(self.least_usable())
     }
 
-    /// The least budget that pins the weights that every token needs, in whole mebibytes.
+    /// The minimum budget that keeps the fixed weights in memory, in whole mebibytes.
     pub fn pinning_memory(&self) -> Bytes {
         budget_for(self.least_usable().saturating_add(self.model.unpinned()))
     }
 
-    /// The least budget with which no weight is read after the start, in whole mebibytes.
+    /// The minimum budget with which no weight is read after loading, in whole mebibytes.
     pub fn whole_model_memory(&self) -> Bytes {
         let snapshots = self.models().map(|model| model.snapshot(self.least_context()));
         let snapshots = snapshots.fold(0, usize::saturating_add);
@@ -159,7 +158,7 @@ impl Workload {
         )
     }
 
-    /// Divides `budget`.
+    /// Divides `budget` into a [`Plan`] with the default tuning.
     ///
     /// # Errors
     ///
@@ -181,7 +180,7 @@ impl Workload {
         }
         let usable = budget.to_usize() - budget.to_usize() / KERNEL_SHARE;
         let mut pool = usable - self.fixed() - self.overhead() + self.headroom.to_usize();
-        // Nothing else gets more than its least until the fixed weights are pinned.
+        // Everything else stays at its minimum until the fixed weights are pinned.
         let spare = (usable - self.least_usable()).checked_sub(self.model.unpinned());
         let pins_fixed = spare.is_some();
         pool -= if pins_fixed { self.model.unpinned() } else { 0 };
@@ -218,7 +217,7 @@ impl Workload {
         })
     }
 
-    /// The longest context whose KV cache takes at most `spare` bytes more than the least one's.
+    /// The longest context whose KV cache takes at most `spare` bytes more than that of the minimum context.
     fn context_within(&self, spare: usize) -> usize {
         let room = self.kv_cache(self.least_context()).saturating_add(spare);
         let pages = |positions: usize| positions.div_ceil(PAGE_POSITIONS);
@@ -268,12 +267,13 @@ impl Workload {
             .fold(0, usize::saturating_add)
     }
 
-    /// The table and the clusters that the least budget has no room for.
+    /// The size of the table and the clusters that do not fit in the minimum budget.
     fn left_on_flash(&self) -> usize {
         self.model.table + self.model.whole_cache() - self.model.least_cache()
     }
 
-    /// Drafting by lookup borrows what its logits take, so it adds nothing to the least budget.
+    /// The shape that is always allocated. Prompt lookup borrows memory for its extra logits, so it
+    /// adds nothing to the minimum budget.
     fn decode(&self) -> Shape {
         Shape { rows: MAX_DRAFT + 1, outputs: if self.draft.is_some() { MAX_DRAFT + 1 } else { 1 } }
     }
@@ -300,7 +300,7 @@ impl Workload {
     }
 }
 
-/// The least budget, in whole mebibytes, that leaves `usable` bytes after the kernel's share.
+/// The minimum budget, in whole mebibytes, that leaves `usable` bytes after the kernel's share.
 fn budget_for(usable: usize) -> Bytes {
     Bytes::mib(usable.saturating_add(usable.div_ceil(KERNEL_SHARE - 1)).div_ceil(1 << 20) as u64)
 }

@@ -28,12 +28,12 @@ pub use placement::{Placement, inherit_yield, yield_to_host};
 pub struct CoreClass {
     /// How many there are.
     pub count: usize,
-    /// Their numbers, fastest first, where threads are to be pinned to them. Otherwise none. On
-    /// Windows they are the ids of CPU sets.
+    /// The CPU numbers to pin threads to, fastest first, or empty if threads are not pinned. On Windows
+    /// they are the ids of CPU sets.
     pub cpus: Vec<usize>,
     /// An estimate of their speed, as a share of the fastest class's.
     pub speed: f64,
-    /// Whether they are the efficient ones, which compute leaves alone by default.
+    /// Whether these are efficiency (little) cores, which get no compute threads by default.
     pub is_little: bool,
 }
 
@@ -47,8 +47,8 @@ pub struct Cores {
 }
 
 impl Cores {
-    /// Asks the system, and heeds the calling thread's affinity mask and its cgroup's quota. A
-    /// system that does not say is taken to be uniform.
+    /// Detects the cores, respecting the calling thread's affinity mask and its cgroup's CPU quota. If
+    /// the system gives no topology, the cores are assumed to be uniform.
     pub fn detect() -> Self {
         let quota = thread::available_parallelism().map_or(1, NonZero::get);
         os::detect().unwrap_or_else(|| Self::uniform(quota)).with_quota(quota)
@@ -88,7 +88,7 @@ impl Cores {
         classes.map(|class| class.count).sum::<usize>().clamp(1, self.quota)
     }
 
-    /// Where `threads` threads that compute should run, and the reads.
+    /// Decides where `threads` compute threads and the reader threads should run.
     pub fn place(&self, threads: usize) -> Placement {
         Placement::new(&self.classes, threads)
     }

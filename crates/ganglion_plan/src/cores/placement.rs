@@ -1,4 +1,4 @@
-//! A seat for each thread.
+//! Assigning threads to core classes, and lowering their priority.
 
 use std::{cell::Cell, iter};
 
@@ -8,30 +8,31 @@ thread_local! {
     static HAS_YIELDED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Lowers the calling thread's scheduling priority a little, for good, so that an app's own threads
-/// come first when cores are short. Calling it again changes nothing.
+/// Permanently lowers the calling thread's scheduling priority a little, so that an app's own threads
+/// come first when cores are scarce. Calling it again changes nothing.
 ///
-/// On Linux and Android every thread that this one then spawns is lowered too. On Apple's systems
-/// and Windows those are that it [seats](Placement::seat). Elsewhere it does nothing.
+/// On Linux and Android, every thread that this one then spawns is lowered too. On Apple's systems and
+/// Windows, only the threads that it places with [`Placement::seat`] are. Elsewhere this does nothing.
 pub fn yield_to_host() {
     if !HAS_YIELDED.replace(true) {
         os::lower_priority();
     }
 }
 
-/// What a thread that the caller spawns calls first, so that it and those that it
-/// [seats](Placement::seat) yield if the caller has.
+/// Returns a closure for a newly spawned thread to call first. It passes on whether the caller has
+/// called [`yield_to_host`], so that threads which the new one [places](Placement::seat) are lowered
+/// too.
 pub fn inherit_yield() -> impl FnOnce() + Send {
     let has_yielded = HAS_YIELDED.get();
     move || HAS_YIELDED.set(has_yielded)
 }
 
-/// Where each thread that computes should run, and the reads. [`Cores::place`] makes one.
+/// Where each compute thread and the reader threads should run. [`Cores::place`] makes one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     threads: Vec<CoreClass>,
     reader_core: Option<usize>,
-    /// Whether the system is to be told, or left to decide.
+    /// Whether threads are pinned, or left to the scheduler.
     is_binding: bool,
 }
 
@@ -44,7 +45,7 @@ impl Placement {
 
     pub(super) fn new(classes: &[CoreClass], threads: usize) -> Self {
         let threads = threads.max(1);
-        // Threads that outnumber the cores take turns, and have no speed of their own.
+        // Threads that outnumber the cores share them, so no thread has a known speed.
         if classes.len() == 1 || threads > classes.iter().map(|class| class.count).sum() {
             return Self::anywhere(threads);
         }
@@ -69,9 +70,10 @@ impl Placement {
         self.reader_core
     }
 
-    /// What thread number `thread` calls to take its place. A system that refuses is left to it.
+    /// Returns a closure that compute thread number `thread` calls to move itself to its core class. If
+    /// the system rejects that, the thread is left to the scheduler.
     ///
-    /// On Linux and Android, threads that are spawned from a seated one start on its cores.
+    /// On Linux and Android, threads that it then spawns inherit its affinity.
     pub fn seat(&self, thread: usize) -> impl FnOnce() + Send + use<> {
         let class = self.threads.get(thread).filter(|_| self.is_binding).cloned();
         let has_yielded = HAS_YIELDED.get();

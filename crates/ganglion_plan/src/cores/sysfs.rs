@@ -4,8 +4,9 @@ use std::{cmp::Reverse, fs, path::Path};
 
 use super::{CoreClass, Cores};
 
-/// The files that rank a core, best first, and the power of a ratio that estimates speed. A core
-/// that is clocked lower is narrower too.
+/// The sysfs files that rank a core, in order of preference, each with the exponent that turns a ratio
+/// of ranks into a ratio of speeds. Clock rates are squared, since a core that is clocked lower is
+/// narrower too.
 const RANKINGS: [(&str, i32); 2] = [("cpu_capacity", 1), ("cpufreq/cpuinfo_max_freq", 2)];
 /// A core that ranks at this share of a class's best belongs to it. Favoured cores, and one design
 /// at two clock rates, differ by less.

@@ -1,4 +1,4 @@
-//! A profile as it is written, in the units of a data sheet.
+//! The device profile's file format, which uses the units of a data sheet.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::document::{self, Fault, figures};
 
 const MANUAL: &str = "docs/planning.md";
 
-/// What every version has.
+/// The one key that every version has.
 #[derive(Deserialize)]
 #[serde(rename = "DeviceProfile")]
 struct Versioned {
@@ -64,7 +64,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<DeviceProfile, Fault> {
     let (Versioned { version }, ours) = (document::parse(&text, MANUAL)?, DeviceProfile::VERSION);
     if !(1..=ours).contains(&version) {
         return Err(Fault::new(format_args!(
-            "it is of version {version}, and this release reads 1 to {ours}. Update Ganglion"
+            "it has format version {version}, and this release reads 1 to {ours}. Update Ganglion"
         )));
     }
     let Profile { name, origin, flash, memory_gb_per_s, compute, dense, .. } =
@@ -83,7 +83,7 @@ pub(super) fn print(profile: &DeviceProfile) -> String {
         profile.by_depth.is_empty() && profile.compute.is_none() && profile.dense.is_empty();
     let has_formats = profile.compute.as_ref().is_some_and(|it| !it.formats.is_empty());
     let profile = Profile {
-        // A profile that says no more than an earlier version can stays readable by its readers.
+        // Write the oldest version that can hold the profile, so that older releases can read it.
         version: if is_plain { 1 } else { 2 + u32::from(has_formats) },
         name: profile.name.clone(),
         origin: profile.origin.clone(),

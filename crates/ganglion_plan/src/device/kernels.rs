@@ -19,7 +19,7 @@ use super::FormatCost;
 use crate::Placement;
 
 const FORMAT: Format = Format::Q4_0;
-/// The shape of a tile, which is what a thread computes between two looks at the clock.
+/// The shape of a tile, which is what a thread computes between two readings of the clock.
 const COLS: usize = 2048;
 const TILE_ROWS: usize = 256;
 const TILE_BYTES: usize = FORMAT.matrix_bytes(TILE_ROWS, COLS);
@@ -40,7 +40,7 @@ pub(super) enum Task {
     Batch,
 }
 
-/// Made-up weights, more than the CPU's caches hold.
+/// A benchmark fixture with synthetic weights that are larger than the CPU's caches.
 pub(super) struct Rig {
     kernels: Kernels,
     weights: Pages,
@@ -63,8 +63,8 @@ impl Rig {
         Ok(Self { kernels, weights, values, blocks, groups })
     }
 
-    /// What the threads with these `seats` get done in a second, together. The first keeps
-    /// `traffic` going between its tiles, as a worker of the engine's does.
+    /// The combined throughput per second of the threads numbered `seats`. The first thread keeps
+    /// `traffic` going between its tiles, as one of the engine's workers would.
     pub fn rate(
         &self,
         task: Task,
@@ -155,7 +155,7 @@ pub(super) struct Traffic<'a> {
     idle: Vec<Slot>,
     bytes: usize,
     random: RandomState,
-    /// The time from one to the next, and when the next is due.
+    /// The interval between reads, and when the next is due.
     period: Duration,
     due: Instant,
     /// How many have been started.
@@ -181,7 +181,7 @@ impl<'a> Traffic<'a> {
         Ok(this)
     }
 
-    /// Waits for the reads in flight, and starts the pace afresh.
+    /// Waits for the reads in flight, and restarts the pacing.
     pub fn rest(&mut self) -> io::Result<()> {
         while let Some(landed) = self.flash.wait() {
             landed.result?;

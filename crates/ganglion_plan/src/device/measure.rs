@@ -1,4 +1,4 @@
-//! Making a model of the storage at hand.
+//! Measuring this machine's storage to build a [`FlashModel`].
 
 use std::{fs::File, io, time::Duration};
 
@@ -7,15 +7,15 @@ use ganglion_flash::{ALIGN, Flash, FlashModel, Options, measure};
 use super::{DeviceProfile, Origin};
 
 const READ_KIB: [usize; 7] = [4, 16, 64, 256, 512, 1024, 4096];
-/// The most that the reads in flight take of memory. It is enough to keep any drive busy.
+/// The maximum memory for reads in flight. It is enough to keep any drive busy.
 const IN_FLIGHT_BYTES: usize = 64 << 20;
 
 impl DeviceProfile {
-    /// Measures the storage under `file` with random reads, for `each` at every size from 4 KiB
-    /// to 4 MiB and once more for the latency. `command` is recorded as what was run.
+    /// Measures the storage under `file` with random reads. Each read size from 4 KiB to 4 MiB, and
+    /// then the latency, is timed for `each`. `command` is recorded in the profile as what was run.
     ///
-    /// The file should be written throughout and larger than the drive's own cache, as a pack is.
-    /// `memory_bandwidth` is in bytes a second.
+    /// The file should have no holes and be larger than the drive's own cache, as a pack is.
+    /// `memory_bandwidth` is in bytes per second.
     ///
     /// # Errors
     ///

@@ -1,4 +1,4 @@
-//! Device profiles: how fast a machine's flash and memory are, as a file that can travel.
+//! Device profiles: how fast a machine's flash and memory are, in a file that can be used on another machine.
 
 mod file;
 mod kernels;
@@ -25,9 +25,9 @@ pub struct DeviceProfile {
     pub origin: Origin,
     /// The timing of its storage.
     pub flash: FlashModel,
-    /// The rate at which decoding consumes weights that are in memory, in bytes a second.
+    /// The rate at which decoding consumes weights that are in memory, in bytes per second.
     pub memory_bandwidth: f64,
-    /// What its storage delivers to a short queue. Without these, that follows from the latency.
+    /// Its storage's bandwidth at low queue depths. If this is empty, that is derived from the latency.
     pub by_depth: Vec<DepthRate>,
     /// The speed of its cores, if that is known.
     pub compute: Option<ComputeRates>,
@@ -95,12 +95,12 @@ impl DeviceProfile {
     ///
     /// # Errors
     ///
-    /// For another version, an unknown or missing key, or a figure that no device has.
+    /// For an unsupported version, an unknown or missing key, or a value out of range.
     pub fn from_ron(bytes: impl AsRef<[u8]>) -> Result<Self, ProfileError> {
         file::parse(bytes.as_ref()).map_err(|fault| ProfileError::new(None, fault))
     }
 
-    /// The profile as a file holds it.
+    /// The profile as RON text.
     pub fn to_ron(&self) -> String {
         file::print(self)
     }

@@ -1,4 +1,4 @@
-//! What a profile can say besides its flash model, in the units in which it is written.
+//! The optional parts of a device profile, in the units of its file.
 
 use ganglion_kernels::Format;
 use ganglion_npu::Provider;
@@ -6,18 +6,18 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use crate::document::{self, figures};
 
-/// What flash delivers while fewer reads are in flight than would fill its queue.
+/// The bandwidth of flash at one read size and a queue depth too low to saturate it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DepthRate {
-    /// The size of a read.
+    /// The size of a read, in KiB.
     #[serde(deserialize_with = "read_kib")]
     pub read_kib: f64,
-    /// How many are in flight.
+    /// The number of reads in flight.
     #[serde(deserialize_with = "depth")]
     pub depth: usize,
-    /// What they deliver.
+    /// The bandwidth, in MB/s.
     #[serde(deserialize_with = "mb_per_s")]
     pub mb_per_s: f64,
 }
@@ -32,25 +32,26 @@ pub struct ComputeRates {
     /// Its classes of core, fastest first. There is at least one.
     #[serde(deserialize_with = "cores")]
     pub cores: Vec<CoreRates>,
-    /// What reads take away from the kernels, by their size.
+    /// The CPU time that a read takes from the kernels, by read size.
     #[serde(deserialize_with = "document::list")]
     pub read_costs: Vec<ReadCost>,
-    /// A format that is not here is taken to be limited by memory alone, and as fast as `q4_0`.
+    /// The cost of each weight format. One that is not listed is assumed to be memory-bound and as fast
+    /// as `q4_0`.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "document::list")]
     pub formats: Vec<FormatCost>,
 }
 
-/// What a weight of some format takes of a core, in multiply-adds of a batch in `q4_0`.
+/// The CPU cost of one weight in some format. The unit is one multiply-add of a batched product in `q4_0`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct FormatCost {
     /// Which format.
     pub format: Format,
-    /// For a step's first row, which unpacks it.
+    /// The cost for a step's first row, which includes unpacking the weight.
     #[serde(deserialize_with = "first_row")]
     pub first_row: f64,
-    /// For each of the others.
+    /// The cost for each further row.
     #[serde(deserialize_with = "next_row")]
     pub next_row: f64,
 }
@@ -63,13 +64,13 @@ pub struct CoreRates {
     /// How many such cores may be busy at once.
     #[serde(deserialize_with = "count")]
     pub count: usize,
-    /// For one row through a matrix in memory.
+    /// GB/s of weights, for a matrix-vector product in memory.
     #[serde(deserialize_with = "matrix_gb_per_s")]
     pub matrix_gb_per_s: f64,
-    /// For one row through bundles that lie anywhere in memory.
+    /// GB/s of weights, for one row through bundles that are scattered in memory.
     #[serde(deserialize_with = "bundle_gb_per_s")]
     pub bundle_gb_per_s: f64,
-    /// Billions of multiply-adds a second for many rows, while all of the class are busy.
+    /// Billions of multiply-adds per second in a batched product, while all the class's cores are busy.
     #[serde(deserialize_with = "giga_macs_per_s")]
     pub giga_macs_per_s: f64,
 }
@@ -79,10 +80,10 @@ pub struct CoreRates {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ReadCost {
-    /// The size of the read.
+    /// The size of the read, in KiB.
     #[serde(deserialize_with = "read_kib")]
     pub read_kib: f64,
-    /// Summed over the cores.
+    /// The time in microseconds, summed over the cores.
     #[serde(deserialize_with = "core_us")]
     pub core_us: f64,
 }
@@ -92,9 +93,9 @@ pub struct ReadCost {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DenseRates {
-    /// Which one.
+    /// The ONNX Runtime execution provider.
     pub provider: Provider,
-    /// What a job takes however small its block.
+    /// The fixed overhead of launching a job, in microseconds.
     #[serde(deserialize_with = "launch_us")]
     pub launch_us: f64,
     /// One for each of its static graphs.
@@ -102,7 +103,7 @@ pub struct DenseRates {
     pub batches: Vec<BatchRate>,
 }
 
-/// A dense back end's speed at one batch size, in billions of weights a second.
+/// A dense back end's speed at one batch size, in billions of weights per second.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -113,7 +114,7 @@ pub struct BatchRate {
     /// For weights that are constants of a session.
     #[serde(deserialize_with = "resident")]
     pub resident: f64,
-    /// For weights that go in with the job.
+    /// For weights that are passed as inputs of each job.
     #[serde(deserialize_with = "streamed")]
     pub streamed: f64,
 }
@@ -140,7 +141,7 @@ fn cores<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<CoreRates>, D::Error
     if cores.is_empty() { Err(Error::custom("`cores` is empty")) } else { Ok(cores) }
 }
 
-/// A measured figure, to the three digits that mean something, and no less than a file may hold.
+/// Rounds a measurement to three significant digits, within the range that a profile file accepts.
 pub(super) fn rounded(figure: f64) -> f64 {
     format!("{:.2e}", figure.clamp(0.001, 1e6)).parse().unwrap_or(figure)
 }

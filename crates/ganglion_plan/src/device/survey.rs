@@ -1,4 +1,4 @@
-//! Making a whole profile of the machine at hand: its cores, its memory and its flash.
+//! Measuring a complete profile of this machine: its cores, its memory and its flash.
 
 use std::{io, time::Duration};
 
@@ -17,24 +17,25 @@ use crate::{Cores, STAGING_SLOTS};
 
 const READ_KIB: [usize; 5] = [4, 16, 64, 256, 1024];
 const DEPTHS: [usize; 3] = [1, 4, 16];
-/// About a bundle and a cluster, each with as many in flight as a layer has.
+/// Background read loads, as `(KiB per read, reads in flight)`: about a layer's misses of bundles, and
+/// of clusters.
 const TRAFFIC: [(usize, usize); 2] = [(16, 64), (1024, 8)];
-/// That traffic is this many times less than flash could carry, so that it is never the limit.
+/// The background load is flash's bandwidth divided by this, so that flash is never the bottleneck.
 const LOAD_DIVISOR: u32 = 2;
 const TURNS: usize = 3;
-/// Past the last-level cache of any CPU that this is for.
+/// The size of the test weights, which exceeds the last-level cache of any target CPU.
 const MOST_WEIGHTS: usize = 256 << 20;
 const MOST_IN_FLIGHT: usize = 32 << 20;
 
-/// How to measure this machine.
+/// The settings for measuring this machine's [`DeviceProfile`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Survey {
-    /// How long one figure is timed for, in one round. A round has under fifty.
+    /// How long each measurement runs in one round. A round has fewer than fifty.
     pub each: Duration,
     /// How many rounds there are. Each figure is the median of its rounds.
     pub rounds: usize,
-    /// The most memory that it takes, in bytes.
+    /// The maximum memory that the survey uses, in bytes.
     pub memory: usize,
     /// The instruction set.
     pub kernels: Kernels,
@@ -43,7 +44,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// The least pack that shows a drive's speed, and not that of its cache.
+    /// The minimum size of a pack that shows a drive's speed, and not that of the drive's cache.
     pub const LEAST_PACK_BYTES: u64 = 64 << 20;
 
     /// A survey of about half a second, within `memory`.
@@ -122,7 +123,7 @@ impl Survey {
                 (kib << 10, LOAD_DIVISOR * model.service_time((kib << 10) as u64));
             let mut traffic = Traffic::new(flash, (bytes, depth.min(in_flight / bytes)), period)?;
             let mut lost = 0.0;
-            // In turns, so that a change in the machine's speed falls on both.
+            // Alternate the two, so that a change in the machine's speed affects both.
             for _ in 0..TURNS {
                 let alone = rate(self.each, None)?;
                 traffic.rest()?;
@@ -152,7 +153,7 @@ fn medians(rounds: &[DeviceProfile]) -> io::Result<DeviceProfile> {
     };
     let mut profile = rounds[0].clone();
     let table = profile.flash.table().iter().enumerate().map(|(row, &(bytes, _))| {
-        // A full queue that is far slower than a shorter one met a pause of the machine's.
+        // If a full queue was far slower than a shorter one, the machine paused during that measurement.
         let best = |round: &DeviceProfile| {
             let shorter = round.by_depth.iter().filter(|it| 1024.0 * it.read_kib == bytes as f64);
             let best = shorter.map(|it| it.mb_per_s * 1e6).fold(0.0, f64::max);
@@ -188,7 +189,7 @@ fn medians(rounds: &[DeviceProfile]) -> io::Result<DeviceProfile> {
 }
 
 impl DenseRates {
-    /// What [`ganglion_npu::measure`] found of `provider`, as a profile holds it.
+    /// Converts the result of [`ganglion_npu::measure`] for `provider` to a profile's units.
     pub fn new(provider: Provider, Rates { launch, batches }: &Rates) -> Self {
         let batches = batches.iter().map(|rate| BatchRate {
             rows: rate.rows,

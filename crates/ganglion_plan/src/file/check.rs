@@ -1,7 +1,8 @@
 //! Checking a plan against the model and the budget that it is to be used with.
 //!
-//! A plan's sizes are held against the weights alone, which no release changes. The engine's own
-//! needs do change, and come out of the cache, so the budget holds in any case.
+//! A plan's sizes are checked against the weights alone, which no release changes. The engine's own
+//! overhead does change between releases, so it comes out of the cache, and the budget holds either
+//! way.
 
 use ganglion_model::Manifest;
 
@@ -11,22 +12,22 @@ use crate::{BatchSplit, Bytes, PlanError, Tuning};
 const AGAIN: &str = "Make a plan for this one with `ganglion plan`";
 
 impl PlanFile {
-    /// Refuses the plan if it is for more memory than `budget`.
+    /// Checks that the plan needs no more memory than `budget`.
     ///
     /// # Errors
     ///
-    /// With the line of its `memory`.
+    /// If it needs more. The error gives the line of `memory`.
     pub fn check_budget(&self, budget: Bytes) -> Result<(), PlanFileError> {
         let memory = self.memory();
         let problem = format!("it takes {memory}, which breaks the budget of {budget}. {AGAIN}");
         if memory > budget { Err(self.refuse(self.lines.memory, problem)) } else { Ok(()) }
     }
 
-    /// Refuses the plan if it was made for other weights than those of a pack's `manifest`.
+    /// Checks that the plan was made for the weights of a pack's `manifest`.
     ///
     /// # Errors
     ///
-    /// With the line of its `model`.
+    /// If the checksums differ. The error gives the line of `model`.
     pub fn check_weights(&self, manifest: &Manifest) -> Result<(), PlanFileError> {
         let (theirs, ours) = (&self.document.model, ModelId::of("", manifest));
         if theirs.checksum == ours.checksum {
@@ -39,24 +40,26 @@ impl PlanFile {
         Err(self.refuse(self.lines.model, problem))
     }
 
-    /// Refuses the plan unless it was made with the pack's trained predictor if and only if that
-    /// `is_used`. The plan does not turn it on.
+    /// Checks that the plan's `trained_predictor` matches `is_used`. A plan never turns the predictor
+    /// on itself.
     ///
     /// # Errors
     ///
-    /// With the line of its `model`.
+    /// If the two differ. The error gives the line of `model`.
     pub fn check_predictor(&self, is_used: bool) -> Result<(), PlanFileError> {
         let problem = match (self.document.trained_predictor, is_used) {
             (true, false) => {
                 "it was made for the model with its trained predictor: add --predictor"
             }
-            (false, true) => "it was made for the model without its trained predictor: plan again",
+            (false, true) => {
+                "it was made for the model without its trained predictor: plan again with --predictor"
+            }
             _ => return Ok(()),
         };
         Err(self.refuse(self.lines.model, problem))
     }
 
-    /// Points at the line that led to `error`, which came of dividing the plan's memory.
+    /// Converts an `error` from dividing the plan's memory into one that gives the responsible line.
     pub fn blame(&self, error: &PlanError) -> PlanFileError {
         let line = match error {
             PlanError::Context { .. } => self.lines.context.unwrap_or(self.lines.model),
@@ -150,7 +153,7 @@ impl PlanFile {
             let count = layer.clusters.len();
             if let Some(last) = ranges.0.iter().map(|it| *it.end()).find(|&last| last >= count) {
                 let problem =
-                    format_args!("there is no cluster {last}: this layer has {count}, from 0");
+                    format_args!("there is no cluster {last}: this layer has {count}, numbered from 0");
                 return Err(self.refuse(line, problem));
             }
             for index in (0..count).filter(|index| ranges.0.iter().any(|it| it.contains(index))) {

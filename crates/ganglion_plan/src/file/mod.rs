@@ -1,6 +1,7 @@
 //! A plan as a file that people read, edit and ship. `docs/planning.md` describes it.
 //!
-//! What can be checked from the text alone is checked as it is parsed. The rest waits for the model.
+//! Whatever can be checked from the text alone is checked during parsing. `check` does the rest, once
+//! the model is known.
 
 mod check;
 mod print;
@@ -48,7 +49,7 @@ impl PlanFile {
     /// The version of the file format that this crate reads and writes.
     pub const VERSION: u32 = 1;
 
-    /// The most threads that a plan can have.
+    /// The maximum number of threads in a plan.
     pub const MOST_THREADS: usize = 4096;
 
     /// Reads the plan at `path`.
@@ -119,22 +120,22 @@ impl PlanFile {
     }
 }
 
-/// What tells one model from another. It is the same for every copy of a pack, whatever its name.
+/// The identity of a model's weights. It is the same for every copy of a pack, whatever its name.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelId {
-    /// For people only.
+    /// For display only, and never compared with a model's.
     name: String,
     layers: usize,
     clusters: usize,
-    /// Of all the clusters. This much is known before a conversion.
+    /// The total size of the clusters, which is known before a conversion.
     bytes: u64,
-    /// Of the checksums of the weights, as a pack stores them.
+    /// A checksum over the weights' checksums, as a pack stores them.
     checksum: u32,
 }
 
 impl ModelId {
-    /// The identity of a pack's model, which is the same with and without its drafting head.
+    /// The identity of a pack's model, which is the same with and without its MTP head.
     pub fn of(name: &str, manifest: &Manifest) -> Self {
         if manifest.architecture.head_layer().is_some() {
             let mut headless = manifest.clone();
@@ -148,7 +149,7 @@ impl ModelId {
         Self { name: name.into(), layers, clusters, bytes, checksum: checksum(&sums) }
     }
 
-    /// A name for files that are about this model.
+    /// A string that identifies this model in the names of cache files.
     pub fn key(&self) -> String {
         format!("{}-{}-{:08x}", self.layers, self.clusters, self.checksum)
     }

@@ -1,4 +1,4 @@
-//! Writing a plan, with a word on each key for whoever edits it.
+//! Writing a plan file, with comments for whoever edits it.
 
 use std::fmt::Write;
 
@@ -8,8 +8,9 @@ use super::{ModelId, PlanFile};
 use crate::{Bytes, DenseDevice, Footprint, Plan};
 
 impl PlanFile {
-    /// The file for a `plan` of a pack's model, which goes by `name`, on the `device` of that name.
-    /// `context` is the one that was asked for, if any, and `trained_predictor` whether one is used.
+    /// Builds the file for a `plan`. `name` and `device` are display names for the model and the
+    /// machine. `context` is the context that was requested, if any, and `trained_predictor` says
+    /// whether one is used.
     pub fn new(
         plan: &Plan,
         (context, trained_predictor): (Option<usize>, bool),
@@ -62,19 +63,19 @@ impl PlanFile {
     // None is as long as the model and the memory allow.
     context: {context},
     threads: {threads},
-    // Whether threads keep to their classes of core, fastest first.
+    // Whether threads are pinned to their core classes, fastest first.
     pinned: {pinned},
     dense: {dense},
-    // The most that the hot and cold segments take together. The KV cache grows into it.
+    // The maximum size of the hot and cold segments together. The KV cache grows into it.
     cache: {cache},
     stream: {stream},
     // By batch size: the cold segment's share of the cache, and an accelerator's of the work.
     splits: [
 {splits}    ],
     read_depth: {read_depth},
-    // For neighbouring neurons. A cluster is always one read.
+    // The limit for merging neighbouring neurons. A cluster is always one read.
     longest_read: {longest_read},
-    // A router's likeliest experts for each row, or else clusters.
+    // Experts per row for a MoE model, and otherwise clusters.
     prefetch_depth: {prefetch_depth},
     prefill_chunk: {prefill_chunk},
     draft_length: {draft_length},

@@ -1,4 +1,4 @@
-//! The keys of version 1, and the lines that they stand on.
+//! The keys of a version 1 plan file, and the line number of each.
 
 use std::{num::NonZero, ops::RangeInclusive};
 
@@ -20,7 +20,7 @@ pub(super) struct Document {
     #[serde(rename = "version")]
     _version: u32,
     pub model: ModelId,
-    /// For people only.
+    /// For display only.
     #[serde(default, rename = "device")]
     _device: String,
     pub memory: Size,
@@ -76,7 +76,7 @@ pub(super) struct Split {
 
 figures! {
     threads: usize = 1..=PlanFile::MOST_THREADS;
-    // Each takes an entity and a place in the device's queue, which the budget does not count.
+    // Each read takes an entity and a place in the device's queue, which the budget does not count.
     read_depth: usize = 1..=256;
     prefetch_depth: usize = 0..=4096;
     prefill_chunk: usize = 1..=65_536;
@@ -115,7 +115,7 @@ impl<'de> Deserialize<'de> for Clusters {
     }
 }
 
-/// Where the values stand that can only be checked against a model.
+/// The line numbers of the values that can only be checked against a model.
 #[derive(Clone, Debug)]
 pub(super) struct Lines {
     pub model: usize,
@@ -129,7 +129,7 @@ pub(super) struct Lines {
     pub layers: Vec<usize>,
 }
 
-/// What every version has.
+/// The one key that every version has.
 #[derive(Deserialize)]
 #[serde(rename = "Plan")]
 struct Versioned<'a> {
@@ -137,7 +137,7 @@ struct Versioned<'a> {
     version: &'a RawValue,
 }
 
-/// The text of those values.
+/// The source text of the values in [`Lines`], from which their line numbers are found.
 #[derive(Deserialize)]
 #[serde(rename = "Plan")]
 struct Slices<'a> {
@@ -166,7 +166,7 @@ pub(super) fn parse(text: &str) -> Result<(Document, Lines), Fault> {
     if version.into_rust() != Ok(ours) {
         let theirs = version.trim().get_ron();
         let problem = format!(
-            "it is of version {theirs}, and this release reads {ours}. Update Ganglion, or plan again"
+            "it has format version {theirs}, and this release reads {ours}. Update Ganglion, or plan again"
         );
         return Err(Fault { line: Some(line(version)), problem });
     }

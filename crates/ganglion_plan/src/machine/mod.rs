@@ -13,31 +13,31 @@ use std::io;
 
 use crate::Bytes;
 
-/// The memory that a process could use: the least that the machine and any cgroup above it allow.
-/// For an iOS app, both figures are at most what it may still take before the system ends it.
+/// The memory that a process could use: the lowest that the machine and any enclosing cgroup allow. For
+/// an iOS app, `total` and `free` are capped at what it may still allocate before the system kills it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MachineMemory {
-    /// All there is.
+    /// The total memory.
     pub total: Bytes,
-    /// What is unused, or holds page cache that the system would give up.
+    /// The memory that is unused, or holds page cache that the system can reclaim.
     pub free: Bytes,
     /// The lowest limit of a cgroup above the process, if one is below the machine's memory.
     pub limit: Option<Bytes>,
 }
 
 impl MachineMemory {
-    /// Asks the system.
+    /// Queries the system's current memory.
     ///
     /// # Errors
     ///
-    /// If it does not say.
+    /// If the system does not report its memory.
     pub fn now() -> io::Result<Self> {
         os::memory()
             .ok_or_else(|| io::Error::other("the system does not say how much memory it has"))
     }
 
-    /// Three quarters of what is free, in whole mebibytes. The rest is for everyone else.
+    /// Three quarters of the free memory, in whole mebibytes. The rest is left for other processes.
     pub(crate) fn safe_share(self) -> Bytes {
         Bytes::mib((self.free.0 / 4 * 3) >> 20)
     }

@@ -1,8 +1,8 @@
-//! The planner: the tuning that a model of a step's time finds fastest on a device.
+//! The planner: it chooses the tuning that a cost model predicts to be fastest on a device.
 //!
-//! `work` says what a token asks of the weights, `reuse` how much of that a cache misses, `speeds`
-//! how long the device takes over each piece, and `step` puts them on a timeline. The planner tries
-//! each setting's few values in turn, and keeps the usual one unless another is clearly better.
+//! `work` gives the weights and arithmetic that a token needs, `reuse` how much of that a cache misses,
+//! `speeds` how long the device takes for each piece, and `step` puts them on a timeline. `solve` tries
+//! a few values of each setting in turn, and keeps the default unless another is clearly faster.
 
 mod reuse;
 mod solve;
@@ -29,19 +29,19 @@ pub struct Planner {
     simulated: Option<DeviceProfile>,
 }
 
-/// What a plan is expected to do for one sequence on the CPU, once its cache has settled.
+/// A plan's predicted performance for one sequence on the CPU, once its cache is warm.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Forecast {
-    /// Tokens a second, without drafting.
+    /// Decode speed in tokens/s, without speculative decoding.
     pub decode_tokens_per_second: f64,
-    /// What limits that.
+    /// What limits the decode speed.
     pub bottleneck: Bottleneck,
     /// The seconds that a token would take with every weight in memory.
     pub compute_seconds: f64,
     /// The seconds for which a token keeps flash busy.
     pub flash_seconds: f64,
-    /// The bytes that a token reads.
+    /// The bytes read from flash per token.
     pub flash_bytes: f64,
     /// The share of what a token needs that is in the cache, from 0 to 1.
     pub hit_rate: f64,
@@ -89,9 +89,9 @@ impl Planner {
         Self { simulated: other, ..self }
     }
 
-    /// How many threads should compute in `plan`'s budget: the most that are worth their cores.
+    /// The number of compute threads for `plan`. It leaves out core classes that are too slow to help.
     pub fn threads(&self, plan: &Plan) -> usize {
-        /// A core has to add this share of what the first one gives.
+        /// The minimum speed of a useful core, as a share of the fastest core's.
         const WORTH: f64 = 0.4;
 
         let Some(compute) = &self.device.compute else { return plan.threads };
@@ -118,7 +118,7 @@ impl Planner {
         plan.tuning = Problem::new(self, plan, &self.speeds(plan)).solve();
     }
 
-    /// What to expect of `plan`, with the tuning that it has.
+    /// Predicts the performance of `plan`, with its current tuning.
     pub fn forecast(&self, plan: &Plan) -> Forecast {
         let time = Problem::new(self, plan, &self.speeds(plan)).decode(&plan.tuning);
         let bottleneck = match time.is_arithmetic {

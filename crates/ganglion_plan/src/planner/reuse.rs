@@ -8,14 +8,14 @@ use crate::{ActivationProfile, activation::GAPS};
 
 /// The longest window, in steps. From there a straight line leads to holding everything.
 const LONGEST: usize = 256;
-/// A profile comes from one text, and another favours other experts. So each one's rate is drawn
-/// this far towards the mean.
+/// A profile comes from one text, and another text favours other experts. So each expert's rate is
+/// shrunk towards the mean by this share.
 const DOUBT: f64 = 0.12;
 
 /// Clusters that are needed about equally often.
 pub(super) struct Band {
     pub bytes: f64,
-    /// For each window from none, the share that is held and the share that a step misses.
+    /// For each window length from 0, the share of the band that is cached and the share that a step misses.
     windows: Vec<(f64, f64)>,
 }
 
@@ -48,7 +48,8 @@ impl Band {
         self.windows[0].1
     }
 
-    /// The steps along the lower hull of its windows: the bytes that each takes, and saves a step.
+    /// The segments of the lower convex hull of `windows`, as
+    /// `(cache bytes used, missed bytes saved per step)`.
     fn bargains(&self) -> impl Iterator<Item = (f64, f64)> {
         let mut at = self.windows[0];
         std::iter::from_fn(move || {
@@ -65,12 +66,12 @@ impl Band {
 pub(super) struct Reuse {
     /// From the most needed to the least.
     pub bands: Vec<Band>,
-    /// Those of all the bands, best first.
+    /// The hull segments of all the bands, sorted by bytes saved per byte of cache, best first.
     bargains: Vec<(f64, f64)>,
 }
 
 impl Reuse {
-    /// `sizes` has each cluster's.
+    /// `sizes` holds the size of each cluster.
     pub fn new(profile: &ActivationProfile, sizes: &[f64], rows: usize) -> Self {
         let mean = f64::from(profile.rates.iter().sum::<f32>()) / profile.rates.len() as f64;
         let doubt = if profile.by_neuron { 0.0 } else { DOUBT };
@@ -95,8 +96,8 @@ impl Reuse {
         self.bands.iter().map(|band| band.bytes * band.needed()).sum()
     }
 
-    /// The bytes that a step misses in a `cache` of whole clusters, which keeps each for as long as
-    /// that pays.
+    /// The bytes that a step misses in a `cache` of whole clusters, whose space goes where it saves the
+    /// most misses.
     pub fn missed_clusters(&self, mut cache: f64) -> f64 {
         let mut missed = self.needed();
         for &(takes, saves) in &self.bargains {
@@ -106,8 +107,8 @@ impl Reuse {
         missed.max(0.0)
     }
 
-    /// For each band, the bytes that are outside a `hot` segment of the most needed clusters, and
-    /// the share of those that a step misses in a `cold` one of the neurons that were needed last.
+    /// For each band, the bytes that are outside a `hot` segment of the most needed clusters, and the
+    /// share of those that a step misses in a `cold` LRU segment of neurons.
     pub fn missed_neurons(&self, mut hot: f64, cold: f64) -> Vec<(f64, f64)> {
         let outside = self.bands.iter().map(|band| {
             hot -= band.bytes;
@@ -119,7 +120,8 @@ impl Reuse {
         };
         let window = (1..=LONGEST).find(|&window| held(window) > cold).unwrap_or(LONGEST);
         let part = ((cold - held(window - 1)) / (held(window) - held(window - 1))).min(1.0);
-        // Layers come round in a cycle, so a segment smaller than a step forgets most in between.
+        // Layers are visited in a cycle, so an LRU segment smaller than a step evicts most neurons
+        // before their reuse.
         let part = if window == 1 { part * part } else { part };
         let missed =
             |band: &Band| band.windows[window - 1].1 * (1.0 - part) + band.windows[window].1 * part;

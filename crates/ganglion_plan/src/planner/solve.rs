@@ -17,13 +17,14 @@ use crate::{
 
 /// The batch sizes that get a split of their own.
 const BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
-/// How much faster than the usual value another has to seem. The model is no finer than this.
+/// How much faster than the default another value must be predicted to be. This is the cost model's
+/// precision.
 const MARGIN: f64 = 0.02;
-/// How much slower a split is taken to be for differing from that of the next smaller batch.
+/// The time penalty for a split that differs from that of the next smaller batch.
 const MOVING: f64 = 1.05;
 /// A request that arrives waits for the step that is under way, so no chunk is longer than this.
 const LONGEST_CHUNK: usize = 4096;
-/// The chance that a drafted token is right, at best.
+/// The best-case acceptance rate of a draft token.
 const SURE_GUESS: f64 = 0.95;
 
 pub(super) struct Problem<'a> {
@@ -50,7 +51,7 @@ impl<'a> Problem<'a> {
         let (work, by_neuron) = (&self.planner.work, self.planner.activation.by_neuron);
         tuning.prefetch_depth = Some(match work.routing {
             _ if by_neuron => USUAL_PROMOTIONS,
-            // The share that the look-ahead policy is sure of.
+            // The share of the active experts that the prefetch policy predicts reliably.
             Some((_, active)) => (3 * active).div_ceil(5),
             None => USUAL_DENSE_GUESSES,
         });
@@ -59,7 +60,7 @@ impl<'a> Problem<'a> {
             tuning.stream = Bytes::mib(4);
         }
         let decode = |tuning: &Tuning| self.decode(tuning).total;
-        // Each of these three bears on the others, so they are gone through twice.
+        // These three settings interact, so they are optimised twice over.
         for _ in 0..2 {
             let streams = [4, 6, 10, 16, 24, 32, 48, 64].map(Bytes::mib);
             choose(&mut tuning, |it| &mut it.stream, streams, decode);
@@ -83,7 +84,7 @@ impl<'a> Problem<'a> {
         Reuse::new(&self.planner.activation, &self.planner.work.sizes, rows)
     }
 
-    /// What the weights have in a step of this `shape` and this many `sequences`.
+    /// The weights' shares of memory in a step of this `shape` with this many `sequences`.
     fn shares(&self, shape: Shape, sequences: usize, tuning: &Tuning) -> WeightShares {
         let plan = Plan { tuning: tuning.clone(), ..self.plan.clone() };
         let footprint = &self.planner.footprint;
@@ -127,7 +128,7 @@ impl<'a> Problem<'a> {
         steps.with_streamed_fixed(time, footprint.fixed.saturating_sub(pinned) as f64, tuning)
     }
 
-    /// Merging pays while a longer read delivers markedly more.
+    /// The shortest merged read that reaches 95% of the bandwidth of the longest allowed.
     fn longest_read(&self, tuning: &Tuning) -> Bytes {
         let Some(bundle) = self.planner.work.bundle else { return tuning.longest_read };
         let rate = |bytes: f64| bytes / self.speeds.read(bytes, tuning.read_depth as f64);
@@ -145,7 +146,7 @@ impl<'a> Problem<'a> {
         let splits = vec![BatchSplit::new(rows, smaller.or(Some(usual)), 0.0)];
         let mut tuning = Tuning { splits, ..tuning.clone() };
         let time = |tuning: &Tuning| self.time(&reuse, shape, rows, tuning);
-        // Without a census nothing speaks for the cold segment but the rule of thumb.
+        // Without a measured activation profile, the cold segment keeps its default size.
         if self.planner.activation.by_neuron && self.planner.activation.tokens > 0 {
             let shares = (0..=16).map(|part| Some(part as f32 / 20.0));
             // Moving the border between the segments takes reads, whenever the batch changes.
@@ -156,8 +157,8 @@ impl<'a> Problem<'a> {
         BatchSplit { dense: self.dense_share(rows, time(&tuning).clusters), ..tuning.splits[0] }
     }
 
-    /// The share of its resident blocks with which an accelerator finishes when the CPU does, which
-    /// would take `cpu` seconds over all the clusters.
+    /// The share of its resident blocks that an accelerator should compute to finish at the same time
+    /// as the CPU. The CPU alone would take `cpu` seconds for all the clusters.
     fn dense_share(&self, rows: usize, cpu: f64) -> f32 {
         let Planner { work, device, .. } = self.planner;
         let Some(dense) = self.plan.dense.filter(|dense| dense.sessions > 0) else { return 0.0 };
@@ -194,7 +195,8 @@ impl<'a> Problem<'a> {
         hot.into()
     }
 
-    /// Each chunk reads the missing weights again, and its activations push some more out.
+    /// The fastest chunk size. Each chunk reads the missing weights again, but a larger one's
+    /// activations evict more.
     fn prefill_chunk(&self, tuning: &Tuning) -> usize {
         let (prompt, plan) = (self.plan.context.min(LONGEST_CHUNK), self.plan);
         let each = self.speeds.read(self.planner.work.cluster(), tuning.read_depth as f64);
@@ -215,7 +217,8 @@ impl<'a> Problem<'a> {
         chunk
     }
 
-    /// The length at which even the surest drafts stop paying. The engine drafts less by itself.
+    /// The draft length beyond which even the best-case acceptance rate gains nothing. The engine
+    /// adapts below it.
     fn draft_length(&self, tuning: &Tuning) -> usize {
         let per_token = |&drafted: &usize| {
             let shape = Shape { rows: drafted + 1, outputs: drafted + 1 };
@@ -228,7 +231,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-/// A share, as a plan's file holds it.
+/// Rounds a share to the two decimals that a plan file stores.
 fn hundredths(share: f64) -> f32 {
     (share * 100.0).round() as f32 / 100.0
 }

@@ -2,19 +2,19 @@
 
 use crate::{CoreRates, DeviceProfile};
 
-/// Two measurements of one drive differ by this factor, so a smaller one says nothing of depth.
+/// Two measurements of one drive can differ by this factor, so a smaller slowdown at low depth is ignored.
 const NOISE: f64 = 1.2;
 
 /// A device, with some of its cores at work.
 pub(super) struct Speeds<'a> {
     device: &'a DeviceProfile,
-    /// Storage that holds the device's reads back further.
+    /// A simulated device, whose timing applies wherever it is slower.
     simulated: Option<&'a DeviceProfile>,
     pub threads: f64,
-    /// Bytes a second, for one row.
+    /// Bytes per second, for one row.
     matrices: f64,
     bundles: f64,
-    /// Multiply-adds a second, for many rows.
+    /// Multiply-adds per second, for many rows.
     macs: f64,
 }
 
@@ -74,7 +74,7 @@ impl<'a> Speeds<'a> {
         devices.map(|device| read_time(device, bytes, depth.max(1.0))).fold(0.0, f64::max)
     }
 
-    /// The time until the last of `count` reads has landed, with up to `depth` in flight.
+    /// The time until the last of `count` reads has completed, with up to `depth` in flight.
     pub fn burst(&self, bytes: f64, count: f64, depth: f64) -> f64 {
         let latency = self.simulated.unwrap_or(self.device).flash.latency().as_secs_f64();
         let queued = latency * count.min(1.0) + count * self.read(bytes, depth);
@@ -100,8 +100,8 @@ fn read_time(device: &DeviceProfile, bytes: f64, depth: f64) -> f64 {
     turn(bytes) * if slowdown > NOISE { slowdown } else { 1.0 }
 }
 
-/// The value at `x` on the line between its neighbours among `points`, which may be in any order.
-/// Below them all the first one's holds, and above them all it is in proportion to the last one's.
+/// Linear interpolation at `x` between `points`, which may be in any order. Below the first point its
+/// value holds, and above the last the value grows in proportion to `x`.
 fn interpolate(points: impl Iterator<Item = (f64, f64)> + Clone, x: f64) -> f64 {
     let by_x = |a: &(f64, f64), b: &(f64, f64)| a.0.total_cmp(&b.0);
     let below = points.clone().filter(|point| point.0 <= x).max_by(by_x);

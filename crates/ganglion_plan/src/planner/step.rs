@@ -1,7 +1,11 @@
-//! How long a step takes: its compute, and as much of its reads as that cannot hide.
+//! How long a step takes: its compute, plus the read time that compute cannot hide.
 //!
-//! Every layer is taken to be the mean one. It has a fixed phase, in which only guesses can be read,
-//! and then its clusters. The three kinds of model differ in what is known during the fixed phase.
+//! Every layer is modelled as the average layer. It has a fixed phase, in which only prefetches can be
+//! read, and then its clusters. Dense, MoE and sparse models differ in what is known during the fixed
+//! phase.
+//!
+//! The overheads, and `overlapped`, were fitted to Granite 1B-A400M, SmolLM2-1.7B and a synthetic
+//! sparse 7B on an AMD Zen 3, and `RING_STALL` on a Zen 4. Nothing was fitted to recurrent layers.
 
 use ganglion_flash::ALIGN;
 
@@ -10,14 +14,14 @@ use crate::{Tuning, USUAL_OPEN_GATES};
 
 /// The position in its sequence that a row is taken to have.
 pub(super) const POSITION: usize = 128;
-/// What a layer takes besides its products: norms, rotations, and the threads' meetings.
+/// A layer's time besides its products: norms, RoPE and thread synchronisation.
 const LAYER_OVERHEAD: f64 = 30e-6;
 /// What the lookup and the policies add to a layer whose needs are not known in advance.
 const POLICY_OVERHEAD: f64 = 80e-6;
 /// What it takes to wake the threads that slept while a layer waited for flash.
 const WAKING: f64 = 100e-6;
-/// How long flash would rest for each read into a ring of one slot, while the threads that slept on
-/// it wake and catch up. A longer ring rests less in proportion.
+/// How long flash would idle per read with a ring of one slot, while the threads that waited for the
+/// read wake and catch up. The idle time is inversely proportional to the ring's length.
 const RING_STALL: f64 = 400e-6;
 
 /// A step's time in seconds, and where it goes.
@@ -41,7 +45,7 @@ pub(super) struct Steps<'a> {
     pub work: &'a Work,
     pub speeds: &'a Speeds<'a>,
     pub reuse: &'a Reuse,
-    /// For each rank of a guessed expert, how often it is right.
+    /// For each rank of a predicted expert, how often the prediction is right.
     pub guesses: &'a [f32],
     pub rows: f64,
     /// How many of the rows get logits.
@@ -99,8 +103,8 @@ impl Steps<'_> {
         let (Work { fixed, predictors, attention, state, layers, .. }, speeds) =
             (self.work, self.speeds);
         let macs = fixed.macs(self.rows) + predictors.macs(self.rows);
-        // A row recalls twice from each float of a state, decays it and adds to it, each at twice
-        // the cost of attention's products of 16 bits.
+        // A row reads each float of a state twice, decays it and adds to it, each at twice the cost of
+        // attention's 16-bit products.
         let mixing = POSITION as f64 * attention + 8.0 * state;
         speeds.product(fixed.bytes + predictors.bytes, macs)
             + speeds.product(self.kv, 2.0 * self.rows * mixing)
@@ -116,7 +120,7 @@ impl Steps<'_> {
         ((tuning.stream.0 as f64).min(cache / 2.0) / self.work.cluster()).max(2.0)
     }
 
-    /// A dense model knows all that it will need, so flash rests only when the ring is full.
+    /// A dense model's reads are all known in advance, so flash idles only when the ring is full.
     fn in_order(&self, resident: StepTime, tuning: &Tuning, cache: f64) -> StepTime {
         let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
         let ahead = tuning.prefetch_depth.map_or(f64::INFINITY, |depth| depth as f64);
@@ -140,7 +144,8 @@ impl Steps<'_> {
         }
     }
 
-    /// A mixture reads its guesses during the fixed phase, and the rest once the router has chosen.
+    /// A MoE model prefetches predicted experts during the fixed phase, and reads the rest once the
+    /// router has chosen.
     fn by_expert(
         &self,
         resident: StepTime,
@@ -153,7 +158,7 @@ impl Steps<'_> {
         let (misses, slots) = (missed / size / work.layers, self.slots(tuning, cache));
         let guessed = &self.guesses[..tuning.prefetch_depth.unwrap_or(0).min(self.guesses.len())];
         let right = guessed.iter().copied().map(f64::from).sum::<f64>() / active as f64;
-        // A wrong guess is at a rarer expert, which is less likely to be cached.
+        // A mispredicted expert is a rarer one, and so less likely to be cached.
         let absent = (1.0 - cache / work.clusters.bytes).max(missed / needed);
         let wrong =
             (guessed.len() as f64 / active as f64 - right) * absent * needed / missed.max(1.0);
@@ -164,7 +169,7 @@ impl Steps<'_> {
         let depth = (tuning.read_depth as f64).min(slots);
         let (fixed, clusters) = (self.fixed() / work.layers, resident.clusters / work.layers);
         let cost = speeds.read_cost(size) / speeds.threads;
-        // The last cluster to land is computed by one thread.
+        // The last cluster to arrive is computed by one thread.
         let last = clusters * speeds.threads * size * work.layers / needed;
         // An expert's clusters are missed together.
         let together = work.sizes.len() as f64 / work.layers / experts as f64;
@@ -188,7 +193,8 @@ impl Steps<'_> {
         }
     }
 
-    /// With a predictor nothing is known early, and a layer's reads race its hits.
+    /// With a neuron predictor nothing is known early, so a layer's reads overlap only the compute on
+    /// its hits.
     fn by_neuron(&self, resident: StepTime, tuning: &Tuning, cache: f64, cold: f64) -> StepTime {
         let (work, speeds, size) = (self.work, self.speeds, self.work.cluster());
         let (bundle, depth) = (work.bundle.unwrap_or(size), tuning.read_depth as f64);

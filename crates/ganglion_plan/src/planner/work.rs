@@ -1,4 +1,4 @@
-//! What a token asks of a model's weights, from its manifest.
+//! The weights and arithmetic that a token needs, from the model's manifest.
 
 use ganglion_model::{Manifest, Tensor};
 
