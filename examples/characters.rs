@@ -1,6 +1,7 @@
 //! Four characters talk at once, while the app keeps its frame rate.
 //!
-//! They share a system prompt, which is computed once, and each read of the weights serves them all.
+//! They share a system prompt, which is computed once, and their replies are batched, so each read of
+//! the weights serves all four.
 //!
 //! `cargo run --release --example characters [MODEL]`
 

@@ -1,4 +1,4 @@
-//! Record once, replay often: every built-in way to retain, at four sizes, beside the optimum.
+//! Records one run, and replays it with each built-in eviction policy at four cache sizes, beside Belady's optimum.
 //!
 //! `cargo run --release --example compare_policies [MODEL]` writes `compare_policies.svg`.
 

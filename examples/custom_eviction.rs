@@ -1,10 +1,10 @@
-//! A retention policy in one system: keep the experts that the router has lately weighted most.
+//! An eviction (retention) policy in one system: keep the experts that the router has recently weighted most.
 //!
 //! `cargo run --release --example custom_eviction [MODEL]`
 
 use bevy_ganglion::prelude::*;
 
-/// What is left of an expert's heat after a token.
+/// The factor by which an expert's heat, its score for staying cached, decays per token.
 const DECAY: f64 = 0.97;
 
 /// Runs once for each layer. The engine then evicts the coldest clusters, as far as it has to.

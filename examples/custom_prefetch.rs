@@ -1,5 +1,5 @@
-//! A prefetcher that learns: it counts which experts of the next layer follow each of this one's,
-//! in a component of its own. It is judged by replay, beside the default and no prefetch at all.
+//! A prefetcher that learns which experts of the next layer tend to follow each expert of this layer, and keeps the
+//! counts in its own component. A replay compares it with the default and with no prefetching.
 //!
 //! `cargo run --release --example custom_prefetch [MODEL]`
 
@@ -10,7 +10,7 @@ use bevy_ganglion::prelude::*;
 #[derive(Component, Default)]
 struct Followers(Vec<f32>);
 
-/// The clusters that the last row needed in the layer before.
+/// The first cluster of each expert that the last token used in the previous layer.
 #[derive(Default, Resource)]
 struct Leaders(Vec<Entity>);
 
@@ -74,7 +74,7 @@ fn main() -> Result {
     for policy in ["no-prefetch".parse()?, followers, Policy::default()] {
         let replay = recording.replay(&policy, None, &phone)?;
         println!(
-            "{:12} {:.1}% hits, {} guesses, {} late, {} wasted, {:.1} tokens/s",
+            "{:12} {:.1}% hits, {} prefetches, {} late, {} wasted, {:.1} tokens/s",
             policy.name(),
             100.0 * replay.decode_hit_rate(),
             replay.prefetches(),

@@ -1,6 +1,6 @@
-//! A phone's life, in the middle of one reply: a memory warning, the background, and back.
+//! Simulates a phone's events in the middle of one reply: a memory warning, a move to the background, and a return.
 //!
-//! The same question is asked twice, first in peace. The two replies are the same.
+//! The same question is asked twice, first without these events, to show that the reply does not change.
 //!
 //! `cargo run --release --example memory_pressure [MODEL]`
 
@@ -80,7 +80,7 @@ fn compare(
         let is_same = *text == in_peace.0;
         println!(
             "\nUnder pressure the reply was {}.",
-            if is_same { "the same" } else { "another" }
+            if is_same { "the same" } else { "different" }
         );
         exit.write(if is_same { AppExit::Success } else { AppExit::error() });
     } else {

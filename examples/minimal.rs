@@ -1,4 +1,4 @@
-//! The least that an app needs: one conversation, one prompt, and its text as it comes.
+//! A minimal app: one conversation, one prompt, and the reply streamed to standard output.
 //!
 //! `cargo run --release --example minimal [MODEL]`
 

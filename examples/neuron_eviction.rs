@@ -1,4 +1,4 @@
-//! A policy for single neurons in one system, judged by replay beside the default and the optimum.
+//! An eviction policy for single neurons in one system. A replay compares it with the default and Belady's optimum.
 //!
 //! `cargo run --release --example neuron_eviction MODEL MEMORY`, for a model with a predictor.
 
@@ -7,8 +7,8 @@ use bevy_ganglion::{EngineBuilder, Result, prelude::*};
 /// How many slots are looked at for each eviction.
 const SAMPLES: usize = 8;
 
-/// Runs once for each layer. Of a few slots, it evicts the one whose neuron has had the fewest hits
-/// for the time that it has been idle.
+/// Runs once for each layer. It samples a few slots, and evicts the neuron with the lowest ratio of
+/// hits to idle time.
 fn evict_the_rarest(mut neurons: Single<&mut NeuronCache>, mut next: Local<usize>) {
     neurons.update_hits(|hits| hits + 1.0);
     while neurons.shortfall() > 0 {
@@ -16,7 +16,7 @@ fn evict_the_rarest(mut neurons: Single<&mut NeuronCache>, mut next: Local<usize
         let samples = (*next..*next + SAMPLES).map(|slot| slot % neurons.slots());
         let rarest = samples.min_by(|&a, &b| worth(a).total_cmp(&worth(b)));
         *next = (*next + SAMPLES) % neurons.slots();
-        // One that this layer needs is refused, and the next few are tried.
+        // Evicting a neuron that this layer needs has no effect, so the loop then tries the next samples.
         neurons.evict(rarest.unwrap_or(0));
     }
 }

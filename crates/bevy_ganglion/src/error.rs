@@ -1,59 +1,63 @@
-//! One error for the whole library: a sentence for the user, and a kind for the program.
+//! The library's error type: a message for the user, and a kind for the program.
 
 use std::{fmt, io};
 
 use ganglion_plan::{Bytes, PlanError};
 use ganglion_text::{GrammarError, TextError};
 
-/// A result whose error is this crate's.
+/// A `Result` with this crate's [`Error`] as its default error type.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. It displays the file, the cause and the next step.
+/// An error from the engine or the plugin. Its message names the file involved, the cause and what to
+/// do next. Match on [`kind`](Self::kind) to handle it in code.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
 }
 
-/// The part of an [`Error`] that a program can act on.
+/// The category of an [`Error`], for programs to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The model, one of its files, or a saved conversation is not there.
+    /// The model, one of its files, or a saved conversation does not exist.
     NotFound,
-    /// A file is truncated, or contradicts its format or its checksums.
+    /// A file is truncated or corrupt: it is malformed, or does not match its checksums.
     Damaged,
-    /// A file needs something that is not implemented, or is of another kind.
+    /// A file is of the wrong kind or needs something that is not implemented, or a request needs a
+    /// cargo feature that is off.
     Unsupported,
-    /// The hub could not be reached, or refused.
+    /// The Hugging Face Hub could not be reached, or rejected the request.
     Download,
-    /// The memory budget is below the least that would do.
+    /// The memory budget is below the minimum for this model and these settings.
     #[non_exhaustive]
     BudgetTooSmall {
-        /// A budget that works with the same settings.
+        /// The minimum budget with the same settings.
         least: Bytes,
     },
     /// The prompt does not fit the context.
     #[non_exhaustive]
     PromptTooLong {
-        /// The length of the prompt, or an estimate if it was refused by its
-        /// [bytes](crate::Request::max_prompt_bytes) or by the memory that it takes to render.
+        /// The length of the prompt in tokens. It is an estimate if the prompt was rejected before
+        /// tokenization, for its [size in bytes](crate::Request::max_prompt_bytes) or for the memory
+        /// needed to render its template.
         tokens: usize,
-        /// The length of the context.
+        /// The context length, in tokens.
         context: usize,
     },
-    /// A setting, a prompt, a chat or a grammar cannot be used.
+    /// A setting, a prompt, a chat or a grammar is invalid.
     InvalidInput,
-    /// The system refused a read, a write, memory or a thread.
+    /// The operating system failed a read or a write, or could not provide memory or a thread.
     System,
-    /// A [`Cancel`](crate::Cancel) flag ended a conversion or a load, or a typed reply was ended early.
+    /// A [`Cancel`](crate::Cancel) flag stopped a conversion or a load, or a typed reply was cancelled
+    /// before it was complete.
     Cancelled,
-    /// The engine's thread has ended, and no request to it will succeed.
+    /// The engine's thread has ended, so every later request to this engine will fail too.
     Stopped,
 }
 
 impl Error {
-    /// What sort of error this is.
+    /// The category of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
@@ -66,7 +70,7 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    /// Says which model this is about.
+    /// Prefixes the message with the name of the model or file that it concerns.
     pub(crate) fn about(self, model: &str) -> Self {
         Self::new(self.kind, format_args!("{model}: {self}"))
     }

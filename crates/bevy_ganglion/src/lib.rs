@@ -1,7 +1,7 @@
 //! Run a language model that is larger than the memory you can give it.
 //!
-//! An [`Engine`] keeps a model's weights on flash and reads the ones that each token needs, inside a
-//! memory budget. It works on threads of its own, and uses no CPU while it has nothing to do.
+//! An [`Engine`] keeps a model's weights on flash and reads the ones that each token needs, within a
+//! memory budget. It runs on its own threads, and uses no CPU while idle.
 //!
 //! ```no_run
 //! use bevy_ganglion::prelude::*;
@@ -13,21 +13,28 @@
 //! # Ok::<(), bevy_ganglion::Error>(())
 //! ```
 //!
-//! In a Bevy app, add [`GanglionPlugin`]. Each [`Conversation`] is then an entity, which takes
-//! [`Prompt`]s and gives [`ReplyText`]s without ever blocking a frame.
+//! In a Bevy app, add [`GanglionPlugin`] and spawn an entity with a [`Conversation`]. Trigger a
+//! [`Prompt`] on it, and observe the reply as [`ReplyText`] events. No frame ever waits for the model.
 //!
-//! What is kept in memory and read ahead is up to a [`Policy`] of ordinary systems, which you can
-//! replace, and [replay](Recording::replay) over a recorded run.
+//! A [`Policy`], made of ordinary Bevy systems, decides which weights are cached and prefetched. You
+//! can write your own, and evaluate it by [replaying](Recording::replay) a recorded run.
 //!
-//! The budget changes the speed and the longest context, but never an answer that fits the context.
-//! Nothing here prints, exits or installs a global.
+//! The memory budget affects the speed and the maximum context length. It never changes a reply that
+//! fits the context. The crate never prints, exits the process or installs global state.
 //!
-//! The feature `hub` lets a model be downloaded by its Hugging Face id. Without it the crate needs
-//! no C compiler and no network stack. The feature `onnx` lets an NPU take part: see [`Dense`].
-//! The feature `grammar` makes replies follow a JSON schema or a [`Grammar`]. The feature
-//! `figures`, the only one that is on by default, draws traces and replays. The feature `typed` gives
-//! replies and tool calls as Rust values. The features `asset`, `diagnostic`, `lifecycle` and `reflect`
-//! each bring in one more Bevy crate.
+//! # Cargo features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `hub` | Downloads from the Hugging Face Hub. Without it, the crate needs no C compiler or network stack |
+//! | `grammar` | Constrained decoding with a JSON schema or another [`Grammar`] |
+//! | `typed` | Replies and tool calls as Rust types. Enables `grammar` |
+//! | `gpu`, `onnx` | A GPU through wgpu, or an NPU through ONNX Runtime: see [`Dense`] |
+//! | `figures` (default) | HTML reports of traces, and SVG plots |
+//! | `asset` | Loading a model through Bevy's `AssetServer` |
+//! | `diagnostic` | Speed, memory and hit rate as Bevy diagnostics |
+//! | `lifecycle` | Suspending the models while the app is in the background |
+//! | `reflect` | Bevy reflection for [`Conversation`] |
 
 // From the top down: `plugin`, `loading`, `lab`, `engine`, `error`. Each imports only later ones.
 mod engine;

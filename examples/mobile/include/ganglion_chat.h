@@ -18,13 +18,13 @@ typedef struct GanglionChat GanglionChat;
 enum {
     GANGLION_TEXT = 0,     /* More of the reply, in whole characters. */
     GANGLION_FINISHED = 1, /* The reply has ended. There is no text. */
-    GANGLION_ERROR = 2,    /* A sentence on what went wrong. */
+    GANGLION_ERROR = 2,    /* An error message. */
 };
 
 /* The text is len bytes of UTF-8 without a terminator, and lasts until the listener returns. */
 typedef void (*GanglionListener)(void *context, int kind, const char *text, size_t len);
 
-/* Starts to load the pack that takes len bytes of an open file from offset, within budget bytes of
+/* Starts to load the pack stored in len bytes of an open file from offset, within budget bytes of
  * memory. The caller may close the descriptor once this returns. The conversation is restored from
  * the path file, if that exists, and is saved there.
  *
@@ -44,7 +44,7 @@ void ganglion_chat_set_memory(GanglionChat *chat, uint64_t budget);
 /* Stops all work, frees the cached weights and saves. This needs no further frame. */
 void ganglion_chat_enter_background(GanglionChat *chat);
 
-/* Goes on with any reply. */
+/* Resumes any reply that was in progress. */
 void ganglion_chat_enter_foreground(GanglionChat *chat);
 
 /* Lets any save finish, joins the engine's threads and frees its memory. */

@@ -23,7 +23,7 @@ fn android_main(android: AndroidApp) {
     }
 }
 
-/// An uncompressed asset is a range of the APK, so the pack is read where it lies.
+/// An uncompressed asset is a byte range of the APK, so the pack is read in place.
 fn open(android: &AndroidApp) -> io::Result<Chat> {
     let asset = android.asset_manager().open(c"model.pack").ok_or(io::ErrorKind::NotFound)?;
     let range = asset.open_file_descriptor()?;
@@ -60,7 +60,7 @@ fn run(android: &AndroidApp, mut chat: Chat) {
     }
 }
 
-/// An activity that leaves its input unread is taken to have hung.
+/// Android treats an activity that leaves its input unread as hung.
 fn decline_input(android: &AndroidApp) {
     if let Ok(mut events) = android.input_events_iter() {
         while events.next(|_| InputStatus::Unhandled) {}

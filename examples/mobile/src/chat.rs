@@ -1,4 +1,4 @@
-//! What both platforms share: the app, and what it does when the system calls.
+//! The code that both platforms share: the Bevy app, and its responses to lifecycle events.
 
 use std::{mem, path::PathBuf};
 
@@ -6,7 +6,7 @@ use bevy_app::prelude::*;
 use bevy_ecs::prelude::*;
 use bevy_ganglion::{Error, ErrorKind, ModelSource, prelude::*};
 
-/// What a frame has for the screen.
+/// What a frame produces for the host to display.
 pub enum Output {
     Text(String),
     Finished,
@@ -16,7 +16,7 @@ pub enum Output {
 #[derive(Resource, Default)]
 struct Screen(Vec<Output>);
 
-/// A conversation that outlives its process, in a file.
+/// A conversation that is saved to a file, so that it outlives the process.
 pub struct Chat {
     app: App,
     entity: Entity,
@@ -59,7 +59,7 @@ impl Chat {
         self.ganglion().set_memory(budget);
     }
 
-    /// The system may kill the process from here on without another word, so this saves.
+    /// Suspends and saves, because the system may kill a background process without warning.
     pub fn enter_background(&mut self) {
         self.ganglion().suspend();
         self.app.world_mut().trigger(SaveConversation::new(self.entity, &self.file));
@@ -74,7 +74,7 @@ impl Chat {
     }
 }
 
-/// Puts what `describe` makes of each such event on the screen.
+/// Displays whatever `describe` returns for each event of type `E`.
 fn show<E: Event>(app: &mut App, describe: fn(&E) -> Option<Output>) {
     app.add_observer(move |event: On<E>, mut screen: ResMut<Screen>| {
         screen.0.extend(describe(event.event()));

@@ -16,11 +16,11 @@ const SETTING: &str = "You are a character in a fantasy game, in a tavern called
 #[derive(Event)]
 pub struct Say(pub String);
 
-/// On the character that the player has turned to.
+/// Marks the character that the player is talking to.
 #[derive(Component)]
 pub struct Listening;
 
-/// On the one who sells.
+/// Marks the character who sells things.
 #[derive(Component)]
 pub struct Innkeeper;
 

@@ -15,7 +15,7 @@ use bevy_ganglion::lab::prelude::*;
 
 use crate::ui::{GOLD, PARCHMENT, Panels, WOOD, heading, label};
 
-/// What the engine's world held at one moment. Its times only ever grow.
+/// A snapshot of the engine's world. Its times are cumulative.
 #[derive(Clone)]
 struct Sample {
     taken: Instant,
@@ -27,11 +27,11 @@ struct Sample {
     queues: Vec<(String, Duration)>,
 }
 
-/// The sample before, for rates.
+/// The previous sample, for computing rates.
 #[derive(Resource, Default)]
 struct Earlier(Option<Sample>);
 
-/// On the question, so that a long step does not pile them up.
+/// Marks the pending inspection, so that more do not pile up during a long step.
 #[derive(Component)]
 struct Pending;
 

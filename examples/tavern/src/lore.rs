@@ -21,14 +21,14 @@ const FACTS: [&str; 5] = [
 struct Lore {
     /// One for each of the [`FACTS`], once the current model has made them.
     embeddings: Vec<Embedding>,
-    /// What has been said, and to whom, and waits for those.
+    /// What the player has said, and to whom, while the facts' embeddings are not ready.
     unanswered: Vec<(Entity, String)>,
 }
 
 #[derive(Component)]
 struct Recalled;
 
-/// The player has said something that is no order.
+/// The player has said something that is not an order for the bar.
 #[derive(EntityEvent)]
 pub struct SmallTalk {
     pub entity: Entity,
@@ -50,13 +50,13 @@ fn add_panel(panels: Res<Panels>, mut commands: Commands) {
     commands.entity(panels.journal).with_child(heading("Lore")).with_child((Recalled, paragraph()));
 }
 
-/// A chat model's states are about the next word. This has that word be the text's topic, which a
-/// model that was trained for embeddings would not need.
+/// A chat model's hidden state predicts the next word, so this prompt makes that word the text's topic.
+/// A model that was trained for embeddings would not need it.
 fn topic_of(text: &str) -> String {
     format!("This text: \"{text}\" is about, in one word: \"")
 }
 
-/// Each model has embeddings of its own.
+/// Embeddings from different models are not comparable, so each new model embeds the facts again.
 fn embed_facts(_: On<ModelLoaded>, mut lore: ResMut<Lore>, mut commands: Commands) {
     lore.embeddings.clear();
     commands.embed(FACTS.map(topic_of)).observe(|facts: On<Embedded>, mut lore: ResMut<Lore>| {
@@ -64,7 +64,7 @@ fn embed_facts(_: On<ModelLoaded>, mut lore: ResMut<Lore>, mut commands: Command
     });
 }
 
-/// What is said to the innkeeper is the shop's to sort out.
+/// What is said to the innkeeper is handled by the `shop` module first.
 fn overhear(
     said: On<Say>,
     listener: Single<Entity, (With<Listening>, Without<Innkeeper>)>,

@@ -41,7 +41,7 @@ fn shipped(assets: &AssetServer) -> EngineBuilder {
     engine(ModelSource::asset(assets.load(SHIPPED)))
 }
 
-/// Enough to see the bubbles work with no weights. It takes no order, and gives no quest.
+/// A script that shows the speech bubbles working without weights. It cannot take orders or give quests.
 fn script() -> Script {
     Script::new().otherwise(|history| match history.last().and_then(Turn::text) {
         Some(question) if question.ends_with("one word.") => Turn::assistant("Information"),

@@ -55,7 +55,8 @@ fn add_panel(panels: Res<Panels>, mut commands: Commands) {
     journal.with_child((button("Ask for work"), observe(ask_for_work)));
 }
 
-/// It is asked of a fork, so that the character's own history has only speech in it.
+/// The quest is requested from a clone of the conversation, so that the character's own history has
+/// only speech in it.
 fn ask_for_work(
     _: On<Activate>,
     listener: Single<&Conversation, With<Listening>>,

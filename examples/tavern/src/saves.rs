@@ -16,7 +16,7 @@ use crate::{
     ui::{Panels, Toast, button, heading},
 };
 
-/// It is written from borrowed conversations, since a clone is a fork and has no reply under way.
+/// The save borrows the conversations, because a clone is a fork and would lose any reply in progress.
 #[derive(Serialize, Deserialize)]
 struct SaveFile<C> {
     purse: Purse,
@@ -59,7 +59,7 @@ fn save(
         serde_json::to_vec(&SaveFile { purse: purse.clone(), journal: journal.clone(), cast })?;
     let folder = folder()?;
     fs::create_dir_all(&folder)?;
-    // The old save stays whole until the new one is.
+    // Replace the old save only once the new one is complete.
     fs::write(folder.join("save.partial"), &bytes)?;
     fs::rename(folder.join("save.partial"), folder.join("save.json"))?;
     Ok(format!("Saved, in {} bytes.", bytes.len()))

@@ -1,4 +1,4 @@
-//! The bar. A choice tells an order from small talk, and a tool makes the sale.
+//! The bar. `choose` distinguishes an order from small talk, and a tool makes the sale.
 
 use bevy::prelude::*;
 use bevy_ganglion::prelude::*;
@@ -51,7 +51,7 @@ pub fn add_panel(panels: Res<Panels>, mut commands: Commands) {
         .with_child((PurseText, paragraph()));
 }
 
-/// A small model seldom calls a tool of its own accord, so it is asked first, and then made to.
+/// A small model seldom calls a tool unprompted, so first ask it whether this is an order, and then force the call.
 fn take_order(
     said: On<Say>,
     innkeeper: Single<Entity, (With<Innkeeper>, With<Listening>)>,

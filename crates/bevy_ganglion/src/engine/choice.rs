@@ -1,4 +1,4 @@
-//! A choice among given answers, by how likely the model is to give each.
+//! Multiple choice: scoring given answers by their likelihood.
 //!
 //! Nothing is sampled. Each option is scored as the start of the reply, all in one batch over a
 //! prompt that is computed once.
@@ -13,11 +13,11 @@ use super::{
 };
 use crate::{Engine, Error, Request, Result};
 
-/// Which of some options the model would answer with.
+/// The result of [`Engine::choose`]: which of the given options the model would answer with.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Choice {
-    /// The likeliest option, or the first of those that tie.
+    /// The index of the most likely option. A tie goes to the first.
     pub index: usize,
     /// For each option, the chance that the reply starts with it, given that it starts with one of
     /// them. They add up to 1.
@@ -34,7 +34,7 @@ pub(crate) struct PendingChoice {
 }
 
 impl Choice {
-    /// The most options that a choice can have.
+    /// The maximum number of options.
     pub const MAX_OPTIONS: usize = 64;
 
     fn new(options: &[Vec<u32>], scores: &[Vec<f32>]) -> Self {
@@ -58,7 +58,7 @@ impl Choice {
         Self { index: likeliest.unwrap_or(0), probabilities }
     }
 
-    /// Refuses options that no model could choose among.
+    /// Rejects options that no model could choose among.
     pub(crate) fn check(options: &[impl AsRef<str>]) -> Result<()> {
         let (count, most) = (options.len(), Self::MAX_OPTIONS);
         if !(1..=most).contains(&count) {
@@ -84,8 +84,8 @@ impl PendingChoice {
 impl Engine {
     /// Finds how likely the model is to start its reply to `question` with each of the `options`.
     ///
-    /// The model does not see the options, so list them in the question, spelt the same way. It does
-    /// not think first, and the request's sampling and grammar play no part.
+    /// The model does not see the options, so list them in the question, spelt the same way. Reasoning
+    /// is turned off, and the request's sampling settings and grammar are ignored.
     ///
     /// # Errors
     ///
@@ -113,7 +113,7 @@ impl Engine {
         if is_chat {
             prompt.extend(model.answer_opening());
         }
-        // A reply starts as any text does, unless the template has written the white space before it.
+        // An option is tokenized as the start of a text, unless the template already ends in white space.
         let is_fresh =
             is_chat && !model.decode(&prompt[prompt.len() - 1..]).ends_with(char::is_whitespace);
         let encode = |option: &str| {

@@ -1,4 +1,4 @@
-//! Texts as vectors, for finding those that mean alike.
+//! Text embeddings, for semantic search.
 
 use std::{
     ops::Deref,
@@ -16,13 +16,14 @@ use super::{
 };
 use crate::{Engine, Error, Request, Result};
 
-/// How many texts are tokenized and in line at once, which the budget's room for prompts holds even if
-/// each fills the context.
+/// How many texts are tokenized and queued at once. The budget's allowance for prompts holds this many
+/// even if each fills the context.
 pub(crate) const TEXTS_PER_BATCH: usize = 32;
 
 /// A text's embedding, at unit length. It dereferences to its values.
 ///
-/// Only those of one model, with one [pooling](crate::EngineBuilder::pooling), can be compared.
+/// Two embeddings are comparable only if they come from the same model and
+/// [pooling](crate::EngineBuilder::pooling).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Embedding(pub(crate) Vec<f32>);
@@ -42,8 +43,8 @@ impl Future for PendingEmbeddings {
 }
 
 impl Embedding {
-    /// Its first `dimensions` values, at unit length again. That loses little only if the model was
-    /// trained for it, as a Matryoshka model is.
+    /// Keeps the first `dimensions` values, and normalises them to unit length. This preserves quality
+    /// only if the model was trained for it (Matryoshka embeddings).
     #[must_use]
     pub fn truncated(mut self, dimensions: usize) -> Self {
         if dimensions < self.len() {
@@ -54,7 +55,7 @@ impl Embedding {
         self
     }
 
-    /// The cosine of the angle between the two, from -1 to 1. It is 0 if their sizes differ.
+    /// The cosine similarity with `other`, from -1 to 1. It is 0 if their dimensions differ.
     pub fn similarity(&self, other: &Self) -> f32 {
         let products = self.iter().zip(other.iter()).map(|(own, other)| own * other);
         if self.len() == other.len() { products.sum() } else { 0.0 }
@@ -79,10 +80,10 @@ impl Deref for Embedding {
 }
 
 impl Engine {
-    /// An embedding for each text, in order. They are computed in batches, beside any replies, and
-    /// each has the bits that it would have alone.
+    /// Returns an embedding for each text, in order. They are batched with each other and with any
+    /// replies, which does not change a bit of the results.
     ///
-    /// A text gets no chat template and no instruction, and a control token in it stays text.
+    /// No chat template or instruction is added, and control tokens in a text are treated as plain text.
     ///
     /// # Errors
     ///
@@ -98,7 +99,7 @@ impl Engine {
         Ok(embeddings)
     }
 
-    /// Finds out whether the engine would embed some `texts`, and returns how many tokens they have in all.
+    /// Validates `texts` without embedding them, and returns their total number of tokens.
     ///
     /// # Errors
     ///
@@ -107,8 +108,8 @@ impl Engine {
         self.embedding_tasks(texts.into_iter(), 0)?.map(|task| Ok(task?.0.len())).sum()
     }
 
-    /// Starts to embed some `texts` on behalf of a `client` of your server, as
-    /// [`Request::for_client`] does for a reply. All are in line at once, so give it a few dozen at most.
+    /// Starts to embed `texts` on behalf of a `client` of your server, as [`Request::for_client`] does
+    /// for a reply. All the texts are queued at once, so pass a few dozen at most.
     ///
     /// # Errors
     ///

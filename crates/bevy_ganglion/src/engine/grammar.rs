@@ -1,11 +1,11 @@
-//! The form that a reply has to take.
+//! Grammars for constrained decoding.
 
 use ganglion_text::GrammarError;
 use serde_json::Value;
 
 use crate::{Bytes, Error, Result};
 
-/// A JSON schema, a Lark grammar or a regular expression, which a reply cannot depart from.
+/// A JSON schema, a Lark grammar or a regular expression that a reply must follow (constrained decoding).
 ///
 /// ```
 /// # use bevy_ganglion::prelude::*;
@@ -19,20 +19,20 @@ use crate::{Bytes, Error, Result};
 /// # Ok::<(), bevy_ganglion::Error>(())
 /// ```
 ///
-/// Making one only checks its size, and so can be done in a frame. It is compiled for each request,
-/// by [`Engine::generate`](crate::Engine::generate) or [`check`](crate::Engine::check), which is
-/// where a mistake in it is reported. That takes the feature `grammar`. Clones share one copy.
+/// Creating a grammar only checks its size, so it is cheap enough for a frame. It is compiled for each
+/// request by [`Engine::generate`](crate::Engine::generate) or [`check`](crate::Engine::check), which
+/// report any mistake in it. Compiling requires the cargo feature `grammar`. Clones share one copy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grammar(pub(crate) ganglion_text::Grammar);
 
 impl Grammar {
-    /// The most source that a grammar can have. A schema counts without its whitespace.
+    /// The maximum size of a grammar's source. A schema is measured without its whitespace.
     pub const MAX_BYTES: usize = ganglion_text::Grammar::MAX_BYTES;
-    /// The most that compiling one is ever allowed to take.
+    /// The upper limit on the memory used to compile one grammar.
     pub const MAX_COMPILER_MEMORY: Bytes = Bytes(ganglion_text::Grammar::MAX_COMPILER_BYTES as u64);
 
-    /// JSON that `schema` validates. What cannot be enforced token by token is checked on the
-    /// finished value, and a reply that breaks it fails.
+    /// JSON that is valid against `schema`. Constraints that cannot be enforced token by token are
+    /// checked on the finished value, and a reply that violates one fails.
     ///
     /// # Errors
     ///
@@ -75,7 +75,7 @@ impl Grammar {
         self.0.within(lark).map(Self).map_err(Error::grammar)
     }
 
-    /// Compiles it now, without a model, and so takes any token that it names on trust.
+    /// Checks the grammar by compiling it without a model. Any model tokens that it names are not checked.
     ///
     /// # Errors
     ///
@@ -88,14 +88,15 @@ impl Grammar {
     ///
     /// # Errors
     ///
-    /// Also if that is too little.
+    /// As [`validate`](Self::validate), or if `memory` is too little.
     pub fn validate_within(&self, memory: Bytes) -> Result<()> {
         self.0.validate_within(memory.to_usize()).map(drop).map_err(Error::grammar)
     }
 
-    /// Finds, in at most this much `memory`, a [`compiler_memory`] that is enough for it, and then
-    /// about what a reply that follows it takes of the [`grammar_memory`] to begin with. There is
-    /// none if `memory` is too little to tell.
+    /// Measures the memory that this grammar needs, using at most `memory` to do so.
+    ///
+    /// Returns a [`compiler_memory`] that is enough to compile it, and roughly how much of the [`grammar_memory`] a
+    /// reply that follows it takes at the start. Returns `None` if `memory` is too little to tell.
     ///
     /// [`compiler_memory`]: crate::EngineBuilder::compiler_memory
     /// [`grammar_memory`]: crate::EngineBuilder::grammar_memory

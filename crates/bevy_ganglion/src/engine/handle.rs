@@ -28,7 +28,7 @@ use crate::{
 pub struct Engine {
     pub(crate) thread: EngineThread,
     pub(crate) tokenizer: Tokenizer,
-    /// One grammar at a time has all of it. Without it, the cache of weights lends the memory.
+    /// Reserved for compiling one grammar at a time. Without it, the weight cache lends the memory.
     pub(crate) compiler_memory: Option<Mutex<Bytes>>,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) draft: Option<Draft>,
@@ -41,17 +41,18 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Starts to describe an engine for a hub id, a folder, a GGUF file or a pack.
+    /// Returns a builder for a model: a Hugging Face id, a folder, a GGUF file or a pack.
     pub fn builder(model: impl Into<ModelSource>) -> EngineBuilder {
         EngineBuilder::new(model.into())
     }
 
-    /// Tokenizes the prompt, compiles any grammar, starts the reply, and returns without waiting for
-    /// the model. A grammar waits for the step that is under way, unless it has
-    /// [memory of its own](EngineBuilder::compiler_memory).
+    /// Tokenizes the prompt, compiles any grammar and starts the reply. It does not wait for any tokens.
     ///
-    /// Whatever prefix the prompt shares with a live request, a conversation or the request before
-    /// is not computed again.
+    /// Compiling a grammar waits for the engine's current step, unless you have set
+    /// [`compiler_memory`](EngineBuilder::compiler_memory).
+    ///
+    /// Prefix caching is automatic: a prefix shared with a running request, a conversation or the
+    /// previous request is not computed again.
     ///
     /// # Errors
     ///
@@ -68,13 +69,13 @@ impl Engine {
         Ok(Reply::new(updates, prompt, left_out, matcher_bytes))
     }
 
-    /// Starts the reply to a conversation as it is now. Adding the reply to its history is up to
-    /// the caller.
+    /// Starts the reply to a conversation's current history. It is up to you to append the finished
+    /// reply, with [`Completion::turn`].
     ///
     /// # Errors
     ///
-    /// As [`generate`](Self::generate). The prompt is too long only if the leading system messages
-    /// and the last turn are.
+    /// As [`generate`](Self::generate). Old turns are left out as needed, so the prompt is too long
+    /// only if the leading system messages and the last turn do not fit.
     pub fn reply(&self, conversation: &Conversation) -> Result<Reply> {
         self.generate(Request::conversation(conversation))
     }
@@ -88,7 +89,7 @@ impl Engine {
         self.generate(question.into())?.finish()
     }
 
-    /// Finds out whether the engine would take `request`, and returns the length of its prompt.
+    /// Validates `request` without starting a reply, and returns the number of tokens in its prompt.
     ///
     /// # Errors
     ///
@@ -108,11 +109,11 @@ impl Engine {
         Ok(encoded)
     }
 
-    /// Runs `tokens` through the model, for the logits at each position from `from` to the last.
-    /// The engine waits for each to be read, and so do any replies that are under way.
+    /// Runs `tokens` through the model, and yields the logits at each position from `from` to the last. The engine,
+    /// including any replies in progress, pauses until you have read each position's logits.
     ///
-    /// With a replaced [predictor](crate::Stage::Predict), each position after `from` has a step of
-    /// its own, so that the logits are those that a reply would have had.
+    /// With a custom [predictor](crate::Stage::Predict), each position after `from` is computed in its
+    /// own step, so that the logits match those of decoding.
     ///
     /// # Errors
     ///
@@ -154,7 +155,7 @@ impl Engine {
         Ok(Vectors::new(updates))
     }
 
-    /// Both ends of a request to the runtime, which is queued as its `origin` says if it has one.
+    /// Builds a runtime request and the receiver of its updates. It takes its priority and client from `origin`.
     fn task(
         &self,
         prompt: Vec<u32>,
@@ -183,25 +184,26 @@ impl Engine {
         &self.tokenizer
     }
 
-    /// The slower ways of reading or computing that have had to be taken, as lines for the user.
-    /// [More](EngineBuilder::on_notice) can come while the engine runs.
+    /// Messages for the user about fallbacks that the engine has taken, such as running without direct
+    /// I/O. More can [arise](EngineBuilder::on_notice) while the engine runs.
     pub fn notices(&self) -> &[String] {
         self.notices.all()
     }
 
-    /// What it has done so far, and the memory that it holds, as of its last step. This never waits.
+    /// The engine's counters and memory use, as of its last step. This never blocks.
     pub fn stats(&self) -> Stats {
         self.stats.get()
     }
 
-    /// The speeds of its GPU, as measured when it started, if it has opened one.
+    /// The GPU's speeds, as measured at start-up, or `None` if the engine uses no GPU.
     #[cfg(feature = "gpu")]
     pub fn gpu_rates(&self) -> Option<crate::GpuRates> {
         self.accelerator.gpu_rates()
     }
 
-    /// How much of the work so far an [accelerator](EngineBuilder::dense) has done, from 0 to 1. For
-    /// an NPU that is of the feed-forward work, and for a GPU of all the matrix products.
+    /// The fraction of the work so far that an [accelerator](EngineBuilder::dense) has done.
+    ///
+    /// For an NPU it is a fraction of the feed-forward work, and for a GPU of all matrix products.
     pub fn accelerated_share(&self) -> f64 {
         self.accelerator.share()
     }

@@ -1,4 +1,4 @@
-//! An engine under a phone's pressures: less memory, the background, the battery.
+//! Changing a running engine: its memory budget, suspension and speed limit.
 
 use std::{
     sync::{Mutex, MutexGuard},
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{Budget, Bytes, Engine, Error, MemoryNeeds, Result};
 
-/// The lowest speed limit, in tokens a second.
+/// The lowest speed limit, in tokens/s.
 const SLOWEST: f32 = 0.001;
 
 /// What an engine needs to follow a new budget, and what it has been told so far.
@@ -23,9 +23,10 @@ pub(crate) struct Lifecycle {
     demand: Demand,
     /// How many reads can hold page cache at once. It is fixed at load.
     readers: usize,
-    /// The plan at load, whose context was promised before the way of reading was known.
+    /// The plan at load. Its context was fixed before it was known whether direct I/O works, so
+    /// replanning could give another.
     first: Plan,
-    /// Held while a change is made, so that changes reach the runtime in the order of record.
+    /// Held during a change, so that changes reach the runtime in the order that they are recorded here.
     state: Mutex<State>,
 }
 
@@ -56,27 +57,29 @@ impl Lifecycle {
 }
 
 impl Engine {
-    /// The memory budget that the engine keeps to.
+    /// The current memory budget.
     pub fn memory(&self) -> Bytes {
         self.lifecycle.state().plan.budget
     }
 
-    /// The most tokens that a prompt and its reply can have together. It follows the budget.
+    /// The context length: the maximum number of tokens in a prompt and its reply together. It changes
+    /// with the budget.
     pub fn context(&self) -> usize {
         self.lifecycle.state().plan.context
     }
 
-    /// Changes the budget, also in the middle of a reply. A lower one interrupts the engine, and
-    /// the memory is back with the system when this returns.
+    /// Changes the memory budget, even in the middle of a reply. Lowering it interrupts the engine, and
+    /// the memory has been returned to the operating system when this call returns.
     ///
-    /// The [`context`](Self::context) follows. One that was set on the builder shrinks while the
-    /// budget is too low for it, down to 512 tokens. A reply that passes the new context ends there
-    /// with [`Length`](crate::FinishReason::Length), and a prompt that is still being read fails
-    /// with [`PromptTooLong`](crate::ErrorKind::PromptTooLong); no other changes.
+    /// The [`context`](Self::context) changes with the budget. A context that was set on the builder shrinks while
+    /// the budget is too low for it, down to 512 tokens. A reply that outgrows the new context ends with
+    /// [`Length`](crate::FinishReason::Length), and a prompt that no longer fits and is still in prefill fails with
+    /// [`PromptTooLong`](crate::ErrorKind::PromptTooLong). Other replies are not affected.
     ///
     /// # Errors
     ///
-    /// [`BudgetTooSmall`](crate::ErrorKind::BudgetTooSmall), at once. The old budget then stays.
+    /// [`BudgetTooSmall`](crate::ErrorKind::BudgetTooSmall) if `budget` is below the minimum. The old
+    /// budget then stays.
     pub fn set_memory(&self, budget: impl Into<Budget>) -> Result<()> {
         let budget = budget.into();
         let plan = self.lifecycle.plan(resolve(budget)?)?;
@@ -90,9 +93,10 @@ impl Engine {
         if is_lower { self.thread.interrupt(apply) } else { self.thread.send(apply) }
     }
 
-    /// Answers the system's warning that memory is low, by lowering the budget to half of what is in
-    /// use. It stops once at the budget that [pins](MemoryNeeds::pinned) the weights that every token
-    /// needs, and never goes below the least.
+    /// Lowers the budget to half of the memory in use. Call it when the operating system warns that memory is low.
+    ///
+    /// It does not go past the budget that [keeps the fixed weights in memory](MemoryNeeds::pinned)
+    /// until it is called again, and never goes below the minimum budget.
     ///
     /// # Errors
     ///
@@ -105,10 +109,10 @@ impl Engine {
         self.set_memory(half.max(floor).min(budget))
     }
 
-    /// Stops all work within a layer, and frees the weights and an accelerator's copies before it
-    /// returns. The KV caches stay, and so do the norms and biases, which are tiny.
+    /// Stops all work by the end of the current layer, and frees the weights, including an
+    /// accelerator's copies, before it returns. The KV caches stay, as do the tiny norms and biases.
     ///
-    /// Replies wait, and new ones can be asked for. Cancelling and saving still work.
+    /// Replies pause, and new requests are queued. Cancelling and saving still work.
     ///
     /// # Errors
     ///
@@ -119,7 +123,7 @@ impl Engine {
         self.thread.interrupt(Runtime::suspend)
     }
 
-    /// Goes on from where [`suspend`](Self::suspend) left off, to the same text.
+    /// Continues after [`suspend`](Self::suspend). Replies have the same text as without the suspension.
     ///
     /// # Errors
     ///
@@ -135,8 +139,8 @@ impl Engine {
         self.lifecycle.state().is_suspended
     }
 
-    /// Caps the speed of each reply, or lifts the cap. The engine sleeps between tokens. Prompts
-    /// are still read at full speed.
+    /// Limits each reply to a number of tokens/s, or removes the limit with `None`. The engine sleeps
+    /// between tokens. Prefill still runs at full speed.
     ///
     /// # Errors
     ///
@@ -154,7 +158,7 @@ pub(crate) fn token_interval(tokens_per_second: Option<f32>) -> Result<Option<Du
         Some(limit) if limit >= SLOWEST => Ok(Some(Duration::from_secs_f32(limit.recip()))),
         Some(limit) => {
             let message = format!(
-                "a speed limit of {limit} tokens a second is out of range: give {SLOWEST} or \
+                "a speed limit of {limit} tokens/s is out of range: give {SLOWEST} or \
                  more, or suspend the engine"
             );
             Err(Error::invalid(message))
@@ -162,7 +166,7 @@ pub(crate) fn token_interval(tokens_per_second: Option<f32>) -> Result<Option<Du
     }
 }
 
-/// What an engine with an automatic budget watches while it runs.
+/// The machine's free memory, which an engine with an automatic budget monitors.
 pub(crate) fn free_memory() -> Option<Bytes> {
     MachineMemory::now().ok().map(|memory| memory.free)
 }

@@ -1,6 +1,6 @@
 //! An engine whose budget has been settled, and whose weights have not been touched.
 //!
-//! Whatever can be refused is refused at this stage, before a download of gigabytes.
+//! Every check that needs no weights is made at this stage, before a download of gigabytes.
 
 use std::{path::Path, sync::Mutex};
 
@@ -30,13 +30,13 @@ opt-level = 3";
 #[must_use]
 pub struct PreparedEngine {
     pub(crate) builder: EngineBuilder,
-    /// Without its drafting head, so that a head is no part of what a budget must hold.
+    /// The model without its MTP head, so that the head never raises the minimum budget.
     pub(crate) model: Found,
     pub(crate) with_head: Option<WithHead>,
     pub(crate) draft: Option<Found>,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) demand: Demand,
-    /// It allows for reads that go through the page cache, since that is not known yet.
+    /// It reserves page cache, since it is not yet known whether direct I/O works.
     pub(crate) plan: Plan,
     /// Lines for the user about what happened before the load.
     pub(crate) notices: Vec<String>,
@@ -47,7 +47,7 @@ impl EngineBuilder {
     ///
     /// # Errors
     ///
-    /// If the model or its tokenizer is missing, damaged or unsupported, the budget is too small, or
+    /// If the model or its tokenizer is missing, corrupt or unsupported, the budget is too small, or
     /// the [plan](Self::plan) does not suit them.
     pub fn prepare(mut self) -> Result<PreparedEngine> {
         let (budget, lowered) = (self.resolve_budget()?, self.budget.notice());
@@ -134,13 +134,13 @@ impl PreparedEngine {
         self.plan.threads
     }
 
-    /// The path of the file that the weights are read from: a GGUF file in place, or the model's pack
-    /// once it has one.
+    /// The path of the file that the weights are read from: a GGUF file that runs in place, or the
+    /// model's pack. `None` if the model is embedded or has yet to be converted.
     pub fn weights_path(&self) -> Option<&Path> {
         self.model.file()?.path()
     }
 
-    /// Finds out now whether the engine will take `request`, and returns the length of its prompt.
+    /// Validates `request` before loading, and returns the number of tokens in its prompt.
     ///
     /// # Errors
     ///

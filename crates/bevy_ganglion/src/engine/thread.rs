@@ -87,7 +87,7 @@ impl EngineThread {
         Cancel::waking(Arc::new(StepWaker(self.commands.clone())).into())
     }
 
-    /// Has `work` done after the step that is under way.
+    /// Has `work` done after the step in progress.
     pub fn send(&self, work: impl FnOnce(&mut Runtime) + Send + 'static) -> Result<()> {
         self.commands.send(Command::Call(Box::new(work))).map_err(|_| self.panic.error())
     }
@@ -100,7 +100,7 @@ impl EngineThread {
         self.ask(work)?.recv().map_err(|_| self.panic.error())
     }
 
-    /// As [`call`](Self::call), but the step that is under way gives up within a layer.
+    /// As [`call`](Self::call), but the step in progress gives up within a layer.
     pub fn interrupt(&self, work: impl FnOnce(&mut Runtime) + Send + 'static) -> Result<()> {
         let answer = self.ask(work)?;
         self.interrupt.raise();
@@ -149,7 +149,7 @@ fn serve(runtime: &mut Runtime, inbox: &Receiver<Command>) {
         }
         runtime.step();
     }
-    // Whoever wants to hear of a failure has finished it already.
+    // A caller that wants this error has already called `finish_recording`.
     _ = runtime.finish_recording();
 }
 
@@ -169,7 +169,7 @@ impl PanicMessage {
     pub fn error(&self) -> Error {
         let cause = self.0.get().map_or("its thread has ended", String::as_str);
         let message = format!(
-            "the engine has stopped ({cause}): unless a policy of yours is the cause, please report it"
+            "the engine has stopped ({cause}): unless a custom policy caused this, please report it"
         );
         Error::new(ErrorKind::Stopped, message)
     }

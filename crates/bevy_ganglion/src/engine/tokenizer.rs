@@ -17,7 +17,8 @@ impl Tokenizer {
         Ok(Self(Arc::new(text)))
     }
 
-    /// Tokenizes text as it stands, control tokens included, after BOS if the model wants one.
+    /// Tokenizes `text` without a chat template, parsing any control tokens in it. BOS is prepended if
+    /// the model uses it.
     ///
     /// # Errors
     ///
@@ -26,11 +27,11 @@ impl Tokenizer {
         self.0.encode_raw(text).map_err(Error::text)
     }
 
-    /// Renders a chat with the model's template, and tokenizes it. A control token inside a
-    /// message stays text.
+    /// Renders a chat with the model's template, and tokenizes it. Control tokens inside a message are
+    /// treated as plain text.
     ///
-    /// The text is what `transformers` renders. A [`Request`](crate::Request) may differ, since it
-    /// adapts tools, calls and roles that the template would garble or pass over.
+    /// The text matches what `transformers` renders. A [`Request`](crate::Request)'s prompt may differ,
+    /// because it adapts tools, tool calls and roles that the template would garble or ignore.
     ///
     /// # Errors
     ///
@@ -62,8 +63,7 @@ impl Tokenizer {
         self.0.has_template()
     }
 
-    /// The settings that a request has unless it chooses others: the model's own, where its files
-    /// give them.
+    /// The default sampling settings of a request: the model's own, where its files give them.
     pub fn sampling(&self) -> Sampling {
         self.0.sampling()
     }

@@ -23,7 +23,7 @@ const HEADER_BYTES: u64 = 20;
 /// llama.cpp leaves lower log-probabilities out of a divergence, since its codes do not reach them.
 const LEAST_LOG_PROBABILITY: f32 = -16.0;
 
-/// A file of llama.cpp's predictions for a text, to check that an engine runs the same model.
+/// A file of logits that llama.cpp saved for a text, for checking that an engine computes the same predictions.
 #[derive(Debug)]
 pub struct BaseLogits {
     file: File,
@@ -44,17 +44,17 @@ pub struct Comparison {
     pub position: usize,
     /// The natural logarithm of the probability that the engine gave the next token.
     pub log_probability: f64,
-    /// The same in the file. Where that says only that the token was below its floor, it is the engine's
-    /// own if that is lower.
+    /// The same log-probability according to the file. If the file only records that it was below the
+    /// row's floor, this is the lower of the floor and the engine's value.
     pub base_log_probability: f64,
     /// The Kullback-Leibler divergence from the file's prediction, in nats, as llama.cpp sums it.
     pub kl_divergence: f64,
-    /// Whether the engine's likeliest token is one of the file's, whose rounding can make ties.
+    /// Whether the engine's top token is also a top token in the file, whose rounding can create ties.
     pub agrees: bool,
 }
 
 impl BaseLogits {
-    /// Opens the file. One that llama.cpp did not finish has the [chunks](Self::chunks) that are whole.
+    /// Opens the file. If llama.cpp did not finish writing it, only its complete [chunks](Self::chunks) are used.
     ///
     /// # Errors
     ///
@@ -103,7 +103,7 @@ impl BaseLogits {
         self.whole_chunks
     }
 
-    /// What [comparing](Self::compare) a chunk takes, beside the engine.
+    /// The memory that [comparing](Self::compare) a chunk needs, in addition to the engine's.
     pub fn memory(&self) -> Bytes {
         (8 * self.vocab + 2 * self.context * size_of::<Comparison>()).into()
     }
@@ -148,7 +148,7 @@ impl BaseLogits {
             if logits.len() != self.vocab || next >= self.vocab {
                 let (ours, theirs) = (logits.len(), self.vocab);
                 let message = format_args!(
-                    "it is for another model: one with {theirs} tokens, and not {ours}"
+                    "it is for another model: its vocabulary has {theirs} tokens, not {ours}"
                 );
                 return Err(problem(&self.path, ErrorKind::InvalidInput, message));
             }

@@ -23,24 +23,26 @@ const DEFAULT_TEXT: &str = include_str!("calibration.txt");
 /// How much of the default text is used, however finely a tokenizer cuts it.
 const DEFAULT_TOKENS: usize = 2048;
 
-/// The tokens that are scored together. It is half the least default context, which leaves room
-/// for the counts in a budget that can only just run the model.
+/// The tokens that are scored together. It is half the minimum default context, which leaves room for
+/// the counts in a budget that can only just run the model.
 const CONTEXT: usize = 256;
 
 /// A tokenizer takes many times the size of its input, so it gets this much at a time.
 const PIECE_BYTES: usize = 8 << 10;
 
 impl EngineBuilder {
-    /// Profiles a sparse model with `text`, rather than with the built-in mix of prose, dialogue and
-    /// code, so that the neurons which such text needs are cached together. This changes the speed,
-    /// never the answer.
+    /// Sets the text that a sparse model is profiled with, in place of the built-in mix of prose,
+    /// dialogue and code.
     ///
-    /// It applies when a model is converted or a pack is written, even from one that has a profile.
+    /// The neurons that such text needs most are stored and cached together. This changes the speed,
+    /// never the output.
+    ///
+    /// It applies when a model is converted or a pack is written, even from a pack that already has a profile.
     pub fn calibration(self, text: impl Into<String>) -> Self {
         Self { calibration: Calibration::Text(text.into()), ..self }
     }
 
-    /// Converts a sparse model without running it, and so leaves its neurons in their order.
+    /// Skips profiling when a sparse model is converted, which leaves its neurons in their original order.
     pub fn without_calibration(self) -> Self {
         Self { calibration: Calibration::Off, ..self }
     }
@@ -81,7 +83,7 @@ impl Profiler {
         start.truncate(context - 1);
         tokens.truncate(most);
         if tokens.is_empty() {
-            return refuse("the calibration text is empty: give one like those that it will read");
+            return refuse("the calibration text is empty: give a text that resembles your prompts");
         }
 
         let counts = neurons(architecture).sum::<usize>() * size_of::<f32>();
@@ -161,11 +163,11 @@ fn neurons(model: &Architecture) -> impl Iterator<Item = usize> {
 /// What the engine's observer shares with the thread that waits for it.
 struct Tally {
     model: Architecture,
-    /// Floats, so that they can become rates where they lie.
+    /// Floats, so that they can become rates in place.
     counts: Mutex<Vec<Vec<f32>>>,
     cancel: Cancel,
-    /// Ends the scoring that is under way. Its reader is blocked for a whole step, so it is the
-    /// observer that passes `cancel` on.
+    /// Ends the scoring in progress. Its reader is blocked for a whole step, so it is the observer that
+    /// passes `cancel` on.
     request: Mutex<Option<Cancel>>,
 }
 

@@ -1,4 +1,4 @@
-//! Another machine's speeds, for trying its storage on this one.
+//! Device profiles, for simulating another machine's storage on this one.
 
 use std::{fmt, path::Path, time::Duration};
 
@@ -7,7 +7,7 @@ use ganglion_plan::{DeviceProfile, Origin};
 
 use crate::{Error, Result};
 
-/// A device profile: how long flash takes over a read, and how fast memory is.
+/// A device profile: its flash latency and bandwidth, and its memory bandwidth.
 ///
 /// It displays as its name and where its figures come from.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// If the file cannot be read or is not a profile, with the line at fault.
+    /// If the file cannot be read or is not a valid profile. The error gives the line number.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         DeviceProfile::load(path).map(Self).map_err(Error::invalid)
     }
@@ -27,19 +27,19 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// If they are not a profile.
+    /// If `contents` is not a valid profile.
     pub fn from_ron(contents: impl AsRef<[u8]>) -> Result<Self> {
         DeviceProfile::from_ron(contents).map(Self).map_err(Error::invalid)
     }
 
-    /// The profile as a file holds it.
+    /// The profile as RON text.
     pub fn to_ron(&self) -> String {
         self.0.to_ron()
     }
 }
 
 impl Default for Device {
-    /// A made-up device: flash of 4 GB/s after 100 µs, and memory of 40 GB/s.
+    /// A hypothetical device: flash of 4 GB/s with 100 µs of latency, and memory of 40 GB/s.
     fn default() -> Self {
         let flash = FlashModel::new(Duration::from_micros(100), [(4096, 4_000_000_000)]);
         let flash = flash.expect("these figures are in range");

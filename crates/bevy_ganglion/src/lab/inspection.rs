@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 
 use crate::{Engine, Error, Result, engine::thread::PanicMessage};
 
-/// The result of [`Engine::inspect`], on its way.
+/// The pending result of [`Engine::inspect`].
 #[must_use]
 pub struct Inspection<T> {
     result: Receiver<Result<T>>,
@@ -21,8 +21,8 @@ impl<T> fmt::Debug for Inspection<T> {
 }
 
 impl Engine {
-    /// Has a `system` that only reads run on the engine's world, after the step that is under way.
-    /// This never waits. The components to read are in the [lab's prelude](crate::lab::prelude).
+    /// Runs a read-only `system` on the engine's ECS world after the current step. This call does not
+    /// block. The components to read are in the [lab's prelude](crate::lab::prelude).
     ///
     /// ```no_run
     /// use bevy_ganglion::lab::prelude::*;
@@ -33,7 +33,7 @@ impl Engine {
     /// # Ok::<(), bevy_ganglion::Error>(())
     /// ```
     ///
-    /// One that writes is refused:
+    /// A system that writes does not compile:
     ///
     /// ```compile_fail
     /// # use bevy_ganglion::lab::prelude::*;
@@ -65,7 +65,7 @@ impl<T> Inspection<T> {
         self.result.recv_blocking().map_err(|_| self.panic.error())?
     }
 
-    /// Takes the result if it has come, without waiting. There is only one.
+    /// Takes the result if it is ready, without blocking. It can be taken only once.
     pub fn try_take(&mut self) -> Option<Result<T>> {
         match self.result.try_recv() {
             Err(TryRecvError::Empty) => None,

@@ -1,8 +1,8 @@
 //! Measuring an engine, and trying other ways to schedule it.
 //!
-//! An engine can run under another [`Policy`] or on a simulated [`Device`], and leave a [`Trace`] of
-//! its time or a [`Recording`] to replay. A [`Reference`] shows what a change does to its answers, and
-//! an [`Inspection`] reads its world while it runs. The [`prelude`] has all that it takes.
+//! An engine can run under another [`Policy`] or on a simulated [`Device`], and produce a [`Trace`] of its timing
+//! or a [`Recording`] to replay. A [`Reference`] measures how a change affects its output, and an [`Inspection`]
+//! reads its ECS world while it runs. The [`prelude`] exports the types for these.
 
 mod base_logits;
 mod calibration;
@@ -31,7 +31,7 @@ pub use quality::{kl_divergence, likeliest};
 pub use replay::{Recording, Replay};
 pub use trace::Trace;
 
-/// The [usual prelude](crate::prelude), and the engine's own world.
+/// The [usual prelude](crate::prelude), plus the components of the engine's ECS world.
 ///
 /// | Entity | Components to read |
 /// |---|---|
@@ -71,8 +71,8 @@ fn plot<'a>(
 }
 
 impl EngineBuilder {
-    /// Schedules by `policy`, which adds to any that was given before. What a policy allocates for
-    /// itself is outside the budget.
+    /// Adds a caching and prefetching `policy`, on top of any that was added before. Memory that a
+    /// policy allocates for itself is outside the budget.
     pub fn policy(mut self, policy: Policy) -> Self {
         self.config.policy = if self.has_policy { self.config.policy.and(policy) } else { policy };
         Self { has_policy: true, ..self }
@@ -91,15 +91,15 @@ impl EngineBuilder {
         self
     }
 
-    /// Holds each read back until `device`'s flash would have delivered it. Compute is this
-    /// machine's own.
+    /// Simulates `device`'s flash, by delaying each read until that device would have delivered it.
+    /// Compute runs at this machine's speed.
     pub fn simulate(mut self, device: Device) -> Self {
         self.config.flash.simulate = Some(device.0.flash.clone());
         Self { simulated: Some(device.0), ..self }
     }
 
-    /// Writes down which clusters each token needs, for a [`Recording`]. The file
-    /// appears at [`Engine::finish_recording`], or when the engine is dropped.
+    /// Records which clusters each token needs, for a [`Recording`]. The file appears at `path` when
+    /// you call [`Engine::finish_recording`] or drop the engine.
     pub fn record(mut self, path: impl Into<PathBuf>) -> Self {
         // A recording is for sharing, so it calls the model by a label that holds no path.
         let (model, inputs) = (self.model.label(), self.record_inputs);
@@ -107,8 +107,8 @@ impl EngineBuilder {
         self
     }
 
-    /// Whether a recording also keeps each router's input and scores, for replaying a policy that
-    /// reads them. They take four bytes for each of a token's hidden values in each layer.
+    /// Sets whether a recording also stores each router's input and scores, for replaying a policy that
+    /// reads them. That costs four bytes per hidden value, per layer and per token.
     pub fn record_inputs(mut self, inputs: bool) -> Self {
         self.config.record.iter_mut().for_each(|record| record.inputs = inputs);
         Self { record_inputs: inputs, ..self }

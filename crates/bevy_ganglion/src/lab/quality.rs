@@ -1,4 +1,4 @@
-//! How far an engine's answers stray from the exact model's.
+//! How far an engine's predictions diverge from the exact model's.
 //!
 //! Two engines may not fit in memory together, so the exact one's logits wait in a temporary file.
 
@@ -18,9 +18,9 @@ use crate::{
 
 /// An engine's logits for some texts, to compare other engines with.
 ///
-/// Each text is run by itself, and only the tokens after its middle are scored, so that each has half
-/// the text for context. The logits take four bytes for each such token and each entry of the
-/// vocabulary, in a file in the cache folder that goes when this is dropped.
+/// Each text is run separately, and only its second half is scored, so that every scored token has at
+/// least half the text as context. The logits take four bytes per scored token per vocabulary entry.
+/// They are kept in a temporary file in the cache folder, which is deleted when this is dropped.
 #[derive(Debug)]
 pub struct Reference {
     texts: Vec<Vec<u32>>,
@@ -40,14 +40,15 @@ pub struct Quality {
     pub kl_divergence: f64,
     /// How often its likeliest token was the reference's, from 0 to 1.
     pub top1_agreement: f64,
-    /// What it read from flash for each token, if it took them [one by one](Reference::compare_by_token).
+    /// The bytes read from flash per token. Only [`Reference::compare_by_token`] measures this.
     pub flash_bytes_per_token: Option<f64>,
 }
 
 impl EngineBuilder {
-    /// The same model in the same budget, with none of the settings that can change an answer: no
-    /// sticky routing, 8-bit KV cache, trained predictor, accelerator or policy. Nor does it have a
-    /// plan, a trace or a recording.
+    /// A builder for the same model and budget, without any setting that can change the output.
+    ///
+    /// It has no sticky routing, 8-bit KV cache, trained predictor, accelerator or policy, and no plan,
+    /// trace or recording.
     pub fn exact(&self) -> Self {
         let mut exact = self.duplicate().routing(Routing::Exact).kv_cache(KvCacheFormat::F16);
         exact.budget = exact.plan.take().map_or(exact.budget, |plan| plan.memory().into());
@@ -79,7 +80,7 @@ impl Reference {
     ) -> Result<Self> {
         let texts: Vec<Vec<u32>> = texts.into_iter().map(Into::into).collect();
         if texts.iter().map(Vec::len).min().unwrap_or(0) < 3 {
-            return Err(Error::invalid("a reference needs texts, of 3 tokens or more each"));
+            return Err(Error::invalid("a reference needs one or more texts of at least 3 tokens"));
         }
         let (mut logits, mut vocab) = (temporary_file(engine.cache_folder.as_deref())?, 0);
         for text in &texts {
@@ -103,8 +104,8 @@ impl Reference {
         Ok(Quality { flash_bytes_per_token: None, ..quality })
     }
 
-    /// The same, with a step for each token, as in a reply. That is slower, and shows what a reply
-    /// would read.
+    /// Like [`compare`](Self::compare), but with one step per token, as in decoding. This is slower,
+    /// and also measures how much decoding reads from flash.
     ///
     /// # Errors
     ///
@@ -147,8 +148,7 @@ impl Reference {
 }
 
 impl Quality {
-    /// An SVG file of the divergence against the bytes that are read for a token, with a line for
-    /// each name.
+    /// Plots KL divergence against MiB read per token as SVG, with one line for each name.
     #[cfg(feature = "figures")]
     pub fn plot(title: &str, results: &[(&str, Self)]) -> String {
         let points = results.iter().filter_map(|&(name, it)| {
@@ -178,7 +178,7 @@ pub fn likeliest(logits: &[f32]) -> Option<usize> {
     (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
 }
 
-/// The system's own folder for these may be in memory.
+/// Creates the file in the cache folder, because the system's temporary folder may be in RAM.
 fn temporary_file(cache_folder: Option<&Path>) -> Result<File> {
     let cache = cache_folder.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder)));
     let folder = cache.map_err(Error::model)?.profiles_folder();

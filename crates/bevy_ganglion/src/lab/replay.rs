@@ -16,7 +16,7 @@ impl Recording {
     ///
     /// # Errors
     ///
-    /// If the file cannot be read, is neither, or is damaged.
+    /// If the file cannot be read, is in neither format, or is corrupt.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let kind = if path.as_ref().exists() { ErrorKind::Damaged } else { ErrorKind::NotFound };
         let recording =
@@ -34,27 +34,28 @@ impl Recording {
         Bytes(self.0.geometry.clusters.iter().map(|cluster| cluster.slot_bytes).sum())
     }
 
-    /// Whether it says how large the cache was at each step. A CSV does not.
+    /// Whether it records the cache size at each step. A CSV trace does not.
     pub fn has_cache_sizes(&self) -> bool {
         self.0.steps.iter().all(|step| step.cache_bytes.is_some())
     }
 
-    /// Runs a policy's own systems and the engine's own cache over the recording.
+    /// Replays the recording through `policy` and the engine's real cache code, without running the model.
     ///
-    /// Without a `cache`, its sizes are the recorded ones, and the run's policy has exactly the
-    /// run's hits. Only late prefetches and times depend on the simulated `device`.
+    /// `cache` is the cache size. With `None` the recorded sizes are used, and the policy of the recorded run gets
+    /// exactly that run's hits. Only late prefetches and times depend on the simulated `device`.
     ///
     /// # Errors
     ///
-    /// If the cache has no size, or no room for a cluster; or if the policy fails. One that
-    /// replaces [`Stage::Predict`](crate::Stage) is refused, since it would have changed the recording.
+    /// If neither `cache` nor the recording gives a cache size, the cache cannot hold one cluster, or
+    /// the policy fails. A policy that replaces [`Stage::Predict`](crate::Stage) is rejected, since it
+    /// would have changed the recording.
     pub fn replay(&self, policy: &Policy, cache: Option<Bytes>, device: &Device) -> Result<Replay> {
         let result = replay(&self.0, policy, cache.map(|cache| cache.0), &device.0);
         Ok(Replay { policy: policy.name().into(), result: result.map_err(Error::runtime)? })
     }
 }
 
-/// What a policy did with a [`Recording`]. Rates run from 0 to 1.
+/// The result of replaying a [`Recording`] with a policy. Rates run from 0 to 1.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Replay {
     policy: String,
@@ -72,34 +73,34 @@ impl Replay {
         Bytes(self.result.cache_bytes)
     }
 
-    /// The share of all lookups that took no read. A cluster that was prefetched is a miss. In a
-    /// model with a predictor the lookups are of neurons.
+    /// The fraction of lookups that needed no read. A prefetched cluster counts as a miss. In a model
+    /// with a predictor, the lookups are of neurons.
     pub fn hit_rate(&self) -> f64 {
         self.result.all.hit_rate()
     }
 
-    /// The same, for the steps that decode.
+    /// The [hit rate](Self::hit_rate) of decode steps only.
     pub fn decode_hit_rate(&self) -> f64 {
         self.result.decode.hit_rate()
     }
 
-    /// How many lookups missed in the steps that decode.
+    /// The number of cache misses in decode steps.
     pub fn decode_misses(&self) -> u64 {
         let (lookups, hits) = self.result.decode.lookups_and_hits();
         lookups - hits
     }
 
-    /// All that was read, but for the cache's first fill.
+    /// The total bytes read from flash, not counting the initial fill of the cache.
     pub fn flash_bytes(&self) -> u64 {
         self.result.all.flash_bytes
     }
 
-    /// What the steps that decode read.
+    /// The bytes read from flash in decode steps.
     pub fn decode_flash_bytes(&self) -> u64 {
         self.result.decode.flash_bytes
     }
 
-    /// How many rows those steps had. Drafted tokens count, right or wrong.
+    /// The number of tokens in decode steps, including draft tokens, whether accepted or not.
     pub fn decode_tokens(&self) -> u64 {
         self.result.decode_tokens
     }
@@ -109,12 +110,12 @@ impl Replay {
         self.result.all.prefetches
     }
 
-    /// How many of those were needed, and had not landed yet.
+    /// How many prefetched clusters were needed before their reads had completed.
     pub fn late_prefetches(&self) -> u64 {
         self.result.late_prefetches
     }
 
-    /// How many of them were not needed when their layer came.
+    /// How many prefetched clusters were not needed by their layer.
     pub fn wasted_prefetches(&self) -> u64 {
         self.result.all.prefetches - self.result.all.useful_prefetches
     }
@@ -124,13 +125,13 @@ impl Replay {
         self.result.decode_stall
     }
 
-    /// How fast decoding would be, if compute kept up with the device's memory.
+    /// The simulated decode speed, assuming that compute is limited only by the device's memory bandwidth.
     pub fn decode_tokens_per_second(&self) -> f64 {
         let seconds = self.result.decode_time.as_secs_f64();
         if seconds > 0.0 { self.decode_tokens() as f64 / seconds } else { 0.0 }
     }
 
-    /// An SVG file of the hit rate in decoding against the cache's size, with a line for each policy.
+    /// Plots the decode hit rate against the cache size as SVG, with one line for each policy.
     #[cfg(feature = "figures")]
     pub fn plot(title: &str, replays: &[Self]) -> String {
         let points = replays.iter().map(|replay| {

@@ -6,15 +6,14 @@ use ganglion_trace::Recorder;
 
 use crate::{Bytes, Engine, EngineBuilder};
 
-/// What an engine has recorded, if it was built with [`trace`](EngineBuilder::trace).
+/// A timeline of the work of an engine that was built with [`trace`](EngineBuilder::trace).
 ///
 /// It goes on filling while the engine runs, and outlives it.
 #[derive(Clone, Debug)]
 pub struct Trace(Recorder);
 
 impl EngineBuilder {
-    /// Records a [`Trace`] in this much of the budget. A mebibyte holds about 30,000
-    /// records.
+    /// Records a [`Trace`], using `capacity` of the memory budget. One MiB holds about 30,000 records.
     pub fn trace(self, capacity: Bytes) -> Self {
         Self { trace_memory: Some(capacity), ..self }
     }
@@ -37,7 +36,7 @@ impl Trace {
         self.0.write_chrome(out)
     }
 
-    /// Writes a report on the trace so far: one HTML page of figures, which fetches nothing.
+    /// Writes a report on the trace so far, as one self-contained HTML page.
     ///
     /// # Errors
     ///
@@ -47,8 +46,8 @@ impl Trace {
         self.0.write_html(out)
     }
 
-    /// An SVG file of the same `layers` of the same decoding `step` in each of the titled `traces`,
-    /// one above the other on one scale.
+    /// Draws the given `layers` of one decode `step` from each of the titled `traces` as SVG, stacked
+    /// on one time scale.
     #[cfg(feature = "figures")]
     pub fn compare(
         traces: &[(&str, &Self)],
@@ -59,7 +58,7 @@ impl Trace {
         ganglion_trace::timeline_svg(&traces, ganglion_trace::Window::Layers { step, layers })
     }
 
-    /// How many records there was no room for.
+    /// How many records were dropped because the trace was full.
     pub fn dropped(&self) -> u64 {
         self.0.dropped()
     }

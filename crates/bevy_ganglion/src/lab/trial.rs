@@ -22,7 +22,7 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    /// The little that a trial takes over from the `user`, with `own_bytes` left for the caller.
+    /// A builder with the few settings that a trial inherits from `user`. `own_bytes` are reserved for the caller.
     pub fn builder(user: &EngineBuilder, context: usize, own_bytes: usize) -> EngineBuilder {
         let mut builder = Engine::builder(user.model.clone())
             .context(context)
@@ -47,7 +47,7 @@ impl Trial {
         Ok(Self { builder, tokenizer: tokenizer.clone(), demand })
     }
 
-    /// The least budget that it starts in.
+    /// The minimum budget that it starts in.
     pub fn least_memory(&self) -> Bytes {
         self.demand.needs().least
     }

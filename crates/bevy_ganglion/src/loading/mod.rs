@@ -1,7 +1,7 @@
 //! The whole way from a builder to a running engine: prepare, convert, calibrate, plan, start.
 //!
-//! The first and the last steps are the engine's own. Calibrating and planning are the lab's, which
-//! runs a trial engine for them, so the sequence stands above both.
+//! Preparing and starting belong to `engine`. Calibrating and planning belong to `lab`, which runs a
+//! trial engine for them. This module depends on both.
 
 mod packing;
 
@@ -23,8 +23,8 @@ impl EngineBuilder {
 }
 
 impl PreparedEngine {
-    /// Downloads and converts whatever has not been and cannot run in place, without loading it. A sparse model is
-    /// [profiled](crate::EngineBuilder::calibration) as well.
+    /// Downloads and converts the model and any draft model, unless they are already converted or run in place. It
+    /// does not load them. A sparse model is also [profiled](crate::EngineBuilder::calibration).
     ///
     /// # Errors
     ///
@@ -39,7 +39,7 @@ impl PreparedEngine {
             match profiler.run(&name, pack, path, &mut self.builder.callbacks) {
                 Ok(sorted) => self.model = Found::Pack(sorted),
                 Err(error) if error.kind() == ErrorKind::System => {
-                    let notice = format!("the model runs slower without its profile: {error}");
+                    let notice = format!("profiling failed, so the model runs slower: {error}");
                     self.notices.push(notice);
                 }
                 Err(error) => return Err(error),
@@ -70,11 +70,11 @@ impl PreparedEngine {
         }
     }
 
-    /// Converts whatever has not been, reads the weights that stay in memory, and starts the engine.
+    /// Converts the model if needed, reads the weights that stay in memory, and starts the engine.
     ///
     /// # Errors
     ///
-    /// As [`convert`](Self::convert), or if the pack is damaged, the system refuses memory, or the
+    /// As [`convert`](Self::convert), or if the pack is corrupt, memory cannot be allocated, or the
     /// load is cancelled.
     pub fn load(self) -> Result<Engine> {
         self.convert()?.start(solve_from_profiles)
@@ -82,13 +82,14 @@ impl PreparedEngine {
 
     /// Converts the model if it needs that, and solves for the fastest way to run it in the budget.
     ///
-    /// This machine is measured for a few seconds, unless a [device](crate::EngineBuilder::simulate)
-    /// was given whose profile has its cores. Of one that has not, the plan is for this machine
-    /// with that device's flash. The first time, a model with experts or a predictor also writes
-    /// for up to a quarter of a minute, to show how it uses its weights. Both profiles are cached.
+    /// This machine is benchmarked for a few seconds, unless you gave a [device](crate::EngineBuilder::simulate)
+    /// whose profile includes its cores. If the device's profile has no cores, the plan is for this machine with
+    /// that device's flash. The first time, a model with experts or a predictor also generates text for up to about
+    /// 15 seconds, to profile how it uses its weights. Both profiles are cached.
     ///
-    /// An accelerator is timed if [one is wanted](crate::EngineBuilder::dense), or `ORT_DYLIB_PATH`
-    /// is set. Its library then stays in the process, outside the budget of an engine without it.
+    /// An accelerator is benchmarked if you [asked for one](crate::EngineBuilder::dense), or if
+    /// `ORT_DYLIB_PATH` is set. Its library then stays loaded in the process, and an engine that does
+    /// not use it does not count it in its budget.
     ///
     /// # Errors
     ///

@@ -14,11 +14,13 @@ use crate::{
 };
 
 impl EngineBuilder {
-    /// Converts the model to a pack at `path`, which changes only once the pack is whole. Returns
-    /// its size. Of the files that hold a model, it replaces only a pack of the same architecture.
+    /// Converts the model to a pack at `path`, and returns the pack's size.
     ///
-    /// A sparse model is [profiled](Self::calibration) too, which takes a budget that can run it,
-    /// and room on disk for a second copy.
+    /// The file is replaced atomically. An existing model file is overwritten only if it is a pack of
+    /// the same architecture.
+    ///
+    /// A sparse model is also [profiled](Self::calibration), which needs a budget that can run the
+    /// model, and disk space for a second copy.
     ///
     /// # Errors
     ///
@@ -51,8 +53,9 @@ impl EngineBuilder {
         Ok(Bytes(pack.len()))
     }
 
-    /// Writes the model's pack as `PATH.001`, `PATH.002` and so on, each of `most` bytes at most, for
-    /// a store that limits a file's size. Returns their paths, any of which opens the set.
+    /// Writes the model's pack in parts of at most `most` bytes, for a store that limits file sizes.
+    ///
+    /// The parts are `PATH.001`, `PATH.002` and so on. Returns their paths, any one of which opens the whole pack.
     ///
     /// A model that is not a pack is converted into the cache first.
     ///
@@ -74,8 +77,8 @@ impl EngineBuilder {
             .map_err(Error::model)
     }
 
-    /// The model, and how to profile it if it needs that. Whatever would be refused on the way to
-    /// `paths` is refused now.
+    /// Finds the model, and its profiler if it needs one. Makes every check on writing to `paths`
+    /// before any work starts.
     fn find_to_convert(
         &mut self,
         paths: &[PathBuf],

@@ -9,24 +9,24 @@ use bevy_ecs::prelude::*;
 use super::{Ganglion, LanguageModel};
 use crate::Stats;
 
-/// What a rate is taken over. A frame may well be shorter than a token.
+/// The period over which rates are measured. A frame can be shorter than one token.
 const WINDOW: Duration = Duration::from_millis(250);
 const MIB: f64 = (1 << 20) as f64;
 
-/// Measures all the loaded models together, four times a second. For one of them, see
-/// [`LanguageModel::stats`].
+/// Registers Bevy diagnostics that cover all loaded models together, measured four times per second.
+/// For a single model, see [`LanguageModel::stats`].
 #[derive(Debug, Default)]
 pub struct GanglionDiagnosticsPlugin;
 
 impl GanglionDiagnosticsPlugin {
-    /// The tokens that are generated in a second, over all replies.
+    /// Generated tokens/s, summed over all replies.
     pub const TOKENS_PER_SECOND: DiagnosticPath =
         DiagnosticPath::const_new("ganglion/tokens_per_second");
     /// The [memory in use](Stats::memory), in MiB.
     pub const MEMORY: DiagnosticPath = DiagnosticPath::const_new("ganglion/memory");
-    /// The percentage of lookups of weights that took no read. It is measured while there are lookups.
+    /// The weight cache's hit rate, in percent. There is no measurement while there are no lookups.
     pub const HIT_RATE: DiagnosticPath = DiagnosticPath::const_new("ganglion/hit_rate");
-    /// All that the models have read from flash since they were loaded, in MiB.
+    /// The total that the models have read from flash since they were loaded, in MiB.
     pub const BYTES_READ: DiagnosticPath = DiagnosticPath::const_new("ganglion/bytes_read");
 }
 

@@ -8,17 +8,17 @@ use bevy_ecs::prelude::*;
 use crate::{AskExt, LanguageModel, Prompt};
 use crate::{Bytes, Choice, Completion, Embedding, Error, RestoredCache, Result, ToolCall, Turn};
 
-/// Ends a conversation's reply early. It stays in the history as far as it went, and prompts that
-/// are [`waiting`](crate::Conversation::waiting) are still answered.
+/// Trigger this to stop a conversation's current reply. The partial reply stays in the history, and
+/// [`waiting`](crate::Conversation::waiting) prompts are still answered.
 #[derive(EntityEvent, Clone, Copy, Debug)]
 pub struct StopReply {
     /// The conversation.
     pub entity: Entity,
 }
 
-/// Saves a conversation as it is now, and is answered by [`ConversationSaved`].
+/// Trigger this to save a conversation's current state to a file. [`ConversationSaved`] reports the result.
 ///
-/// A reply that is under way is saved as still to be given, and starts again after a restore.
+/// A reply in progress is saved as an unanswered prompt, and starts again after a restore.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct SaveConversation {
@@ -42,10 +42,10 @@ impl SaveConversation {
     }
 }
 
-/// Replaces a conversation with a saved one, and is answered by [`ConversationRestored`].
+/// Trigger this to replace a conversation with a saved one. [`ConversationRestored`] reports the result.
 ///
-/// It stops any reply. Prompts and saves that follow it wait, and apply to the restored
-/// conversation; or to the old one, which stays if the file cannot be read.
+/// It stops any reply in progress. Later prompts and saves wait, and apply to the restored
+/// conversation. If the file cannot be read, the old conversation stays, and they apply to that.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct RestoreConversation {
@@ -70,7 +70,7 @@ impl RestoreConversation {
     }
 }
 
-/// What a reply's answer has gained since the last frame.
+/// The text that has been added to a reply's answer since the last frame.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ReplyText {
@@ -80,7 +80,7 @@ pub struct ReplyText {
     pub text: String,
 }
 
-/// What the model has thought since the last frame.
+/// The text that has been added to a reply's reasoning since the last frame.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ReplyThinking {
@@ -93,8 +93,8 @@ pub struct ReplyThinking {
 /// The model has called one of a conversation's tools. Answer with [`Prompt::tool`], at once or
 /// in any later frame.
 ///
-/// It comes once the reply is in the history, just before [`ReplyFinished`]. A call that has no
-/// answer when its conversation is saved comes again after a restore, and no other does.
+/// This is triggered once the reply is in the history, just before [`ReplyFinished`]. After a restore
+/// it is triggered again for exactly those calls that had no result when the conversation was saved.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ToolCalled {
@@ -114,10 +114,10 @@ pub struct ReplyFinished {
     pub completion: Completion,
 }
 
-/// A prompt or [a question](AskExt) could not be answered, or not to the end.
+/// A prompt or [a question](AskExt) failed, either at once or partway through its reply.
 ///
-/// Any text that had come stays in the history. If there was none, the prompt's turn is taken out
-/// again, so that it cannot spoil later prompts, and is handed back here.
+/// Any text that was generated stays in the history. If there was none, the prompt's turn is removed
+/// from the history, so that it cannot make later prompts fail too, and is returned in this event.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ReplyFailed {
@@ -137,7 +137,7 @@ pub struct ConversationSaved {
     pub entity: Entity,
     /// The file.
     pub path: PathBuf,
-    /// After an error, any old file is as it was.
+    /// After an error, any existing file is unchanged.
     pub result: Result<()>,
 }
 
@@ -149,7 +149,7 @@ pub struct ConversationRestored {
     pub entity: Entity,
     /// The file.
     pub path: PathBuf,
-    /// What became of the KV cache. After an error, the conversation is as it was.
+    /// Whether the KV cache was restored. After an error, the conversation is unchanged.
     pub result: Result<RestoredCache>,
 }
 
@@ -157,7 +157,7 @@ pub struct ConversationRestored {
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Chosen {
-    /// The question.
+    /// The entity that was spawned for the question.
     pub entity: Entity,
     /// The likeliest option.
     pub option: String,
@@ -169,7 +169,7 @@ pub struct Chosen {
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Embedded {
-    /// The question.
+    /// The entity that was spawned for the question.
     pub entity: Entity,
     /// One for each text, in order, and all from one model.
     pub embeddings: Vec<Embedding>,
@@ -179,7 +179,7 @@ pub struct Embedded {
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Inspected<T: Send + Sync + 'static> {
-    /// The question.
+    /// The entity that was spawned for the question.
     pub entity: Entity,
     /// What the system returned.
     pub value: T,
@@ -191,7 +191,7 @@ pub struct Inspected<T: Send + Sync + 'static> {
 pub struct ModelLoaded {
     /// The entity with the [`LanguageModel`], or [the default model's](crate::Ganglion::entity).
     pub entity: Entity,
-    /// Slower or plainer ways that had to be taken, as lines for the user.
+    /// Messages for the user about fallbacks that were taken, as in [`Engine::notices`](crate::Engine::notices).
     pub notices: Vec<String>,
 }
 
@@ -206,7 +206,7 @@ pub struct ModelFailed {
     pub error: Error,
 }
 
-/// A [`LanguageModel::unload`] is complete, and the memory is back with the system.
+/// A [`LanguageModel::unload`] is complete, and the memory has been returned to the operating system.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelUnloaded {
@@ -214,8 +214,9 @@ pub struct ModelUnloaded {
     pub entity: Entity,
 }
 
-/// Trigger this when the system says that memory is low, which Bevy does not pass on. Each model
-/// then [sheds memory](crate::Engine::shed_memory), and answers with a [`BudgetChanged`].
+/// Trigger this when the operating system warns that memory is low, since Bevy does not forward that warning.
+///
+/// Each model then [lowers its budget](crate::Engine::shed_memory), and reports it in a [`BudgetChanged`].
 #[derive(Event, Clone, Copy, Debug, Default)]
 pub struct MemoryWarning;
 
@@ -225,6 +226,6 @@ pub struct MemoryWarning;
 pub struct BudgetChanged {
     /// As in [`ModelLoaded`].
     pub entity: Entity,
-    /// The budget that now holds, or why the old one stays.
+    /// The new budget, or the error that left the old one in place.
     pub result: Result<Bytes>,
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{Completion, Error, ErrorKind, Grammar, Request, Result, Turn};
 
-/// The most tokens that one system takes in in a frame. The rest wait in their channels.
+/// The maximum number of tokens that one system processes per frame. The rest wait in their channels.
 pub const TOKENS_PER_FRAME: usize = 1024;
 /// What starting or ending a reply counts as, in tokens.
 pub const REPLY_COST: usize = 32;
@@ -30,8 +30,7 @@ pub type Deliver = fn(&mut World, Entity, &Completion) -> Result<()>;
 
 /// The types that replies can be asked for in.
 ///
-/// A reply is of a type if it follows that type's grammar. So a typed prompt needs nothing more in
-/// a saved conversation than any other.
+/// A reply's type is recognised by its grammar, so a saved conversation needs no extra field for a typed prompt.
 #[derive(Resource, Default)]
 pub struct ReplyTypes(pub Vec<ReplyType>);
 
@@ -85,7 +84,7 @@ impl LiveReply {
         if self.is_stopped && self.so_far().is_none() {
             return Poll::Ready((Turn::assistant(""), Ok(Completion::cancelled())));
         }
-        // Text that the app has had cannot be taken back.
+        // After a model switch, restart the reply only if the app has received none of its text.
         let [thought, said] = self.lengths();
         if !self.is_stopped && thought + said == 0 {
             self.submission.follow_switch();

@@ -1,4 +1,4 @@
-//! The engine as a guest in a Bevy app.
+//! The Bevy plugin.
 //!
 //! A frame only moves values into channels and out of them. Whatever takes time (loading,
 //! templates, tokenizing, files, waiting for the engine) is a job for the host thread of one of the
@@ -53,9 +53,9 @@ pub use typed::{GanglionAppExt, Replied, ToolCaller, TypedReply};
 /// App::new().add_plugins(GanglionPlugin::new(engine));
 /// ```
 ///
-/// The resource [`Ganglion`] has the default model's state, and its controls. The [`Default`] plugin
-/// starts with no model. Dropping the app ends any load, finishes the saves that were asked for, joins
-/// every thread and frees the engines' memory.
+/// The resource [`Ganglion`] has the default model's state and controls. `GanglionPlugin::default()`
+/// starts with no model. Dropping the app cancels any load, finishes the requested saves, joins every
+/// thread and frees the engines' memory.
 #[derive(Debug, Default)]
 pub struct GanglionPlugin {
     /// A plugin is built through a shared reference, once.

@@ -14,13 +14,13 @@ use crate::{ReplyFailed, ReplyFinished, ReplyText};
 
 /// Asks a [`Conversation`](crate::Conversation) for a reply.
 ///
-/// The reply comes as [`ReplyText`]s, and then one [`ReplyFinished`] or [`ReplyFailed`]. A prompt
-/// may be sent at any time. It waits for the model to load, and for the conversation's earlier
-/// replies, and its turn joins the history when those have ended. It is answered with the settings
-/// that the conversation had when it was triggered, but for those that its `with_` methods give.
+/// The reply arrives as [`ReplyText`] events, followed by one [`ReplyFinished`] or [`ReplyFailed`]. You
+/// can trigger a prompt at any time. It waits for the model to load and for the conversation's earlier
+/// replies, and its turn joins the history when those replies have ended. It uses the settings that the
+/// conversation had when it was triggered, except for those that its `with_` methods override.
 ///
-/// The results of one turn's calls get one reply between them, once the last has been sent. That
-/// keeps any settings of the prompt that led to the calls, but for its choice of tool.
+/// When a turn makes several tool calls, their results get a single reply, once the last has been sent.
+/// That reply inherits the overrides of the prompt that led to the calls, except for its tool choice.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Prompt {
@@ -39,7 +39,7 @@ impl Prompt {
         Self::new(entity, Turn::user(text))
     }
 
-    /// Adds what came of a call, and asks for the reply if no other call lacks its result.
+    /// Adds the result of a tool call, and asks for the reply if no other call still needs its result.
     pub fn tool(entity: Entity, call: &ToolCall, result: impl Into<String>) -> Self {
         Self::new(entity, Turn::tool(&call.id, result))
     }
@@ -54,49 +54,50 @@ impl Prompt {
         Self { entity, turn: None, overrides: Overrides::default(), reply_type: None }
     }
 
-    /// How the tokens of this reply are chosen.
+    /// Sets the sampling settings for this reply.
     #[must_use]
     pub fn with_sampling(mut self, sampling: Sampling) -> Self {
         self.overrides.sampling = Some(sampling);
         self
     }
 
-    /// The most tokens in this reply.
+    /// Sets the maximum number of tokens in this reply.
     #[must_use]
     pub fn with_max_tokens(mut self, tokens: usize) -> Self {
         self.overrides.max_tokens = Some(tokens);
         self
     }
 
-    /// Whether the model thinks before this reply, if it can.
+    /// Sets whether a reasoning model reasons before this reply.
     #[must_use]
     pub fn with_thinking(mut self, thinks: bool) -> Self {
         self.overrides.thinking = Some(thinks);
         self
     }
 
-    /// Adds a string that ends this reply, beside the conversation's.
+    /// Adds a stop string for this reply, in addition to the conversation's.
     #[must_use]
     pub fn with_stop(mut self, text: impl Into<String>) -> Self {
         self.overrides.stops.push(text.into());
         self
     }
 
-    /// The form that this reply has to take. The conversation's stop strings then do not apply.
+    /// Constrains this reply to `grammar`. The conversation's stop strings then do not apply.
     #[must_use]
     pub fn with_grammar(mut self, grammar: Grammar) -> Self {
         self.overrides.grammar = Some(grammar.0);
         self
     }
 
-    /// The standing of this reply beside others.
+    /// Sets the scheduling priority of this reply.
     #[must_use]
     pub fn with_priority(mut self, priority: Priority) -> Self {
         self.overrides.priority = Some(priority);
         self
     }
 
-    /// Whether this reply calls the conversation's tools. To force a call takes the feature `grammar`.
+    /// Sets whether this reply may, must or must not call the conversation's tools. Forcing a call
+    /// requires the cargo feature `grammar`.
     #[must_use]
     pub fn with_tool_choice(mut self, choice: ToolChoice) -> Self {
         self.overrides.tool_choice = choice;

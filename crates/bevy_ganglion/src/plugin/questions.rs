@@ -26,14 +26,14 @@ use crate::{
     lab::Inspection,
 };
 
-/// Asks a model for one thing, from [`Commands`].
+/// Extends [`Commands`] with one-off requests that need no conversation.
 ///
-/// Each method spawns an entity, which you [`observe`](EntityCommands::observe). It gets its result
-/// or a [`ReplyFailed`](crate::ReplyFailed), and is then despawned. Despawn it sooner to cancel, and
-/// insert a [`UsesModel`](crate::UsesModel) for another model than the default. It waits for a model
-/// as a [`Prompt`](crate::Prompt) does.
+/// Each method spawns an entity for you to [`observe`](EntityCommands::observe). The entity receives
+/// its result or a [`ReplyFailed`](crate::ReplyFailed), and is then despawned. Despawn it earlier to
+/// cancel, or insert a [`UsesModel`](crate::UsesModel) to use a model other than the default. The
+/// request waits for a model to load, as a [`Prompt`](crate::Prompt) does.
 pub trait AskExt {
-    /// As [`Engine::ask`]. The reply has the events of a conversation's, but for `ToolCalled`.
+    /// As [`Engine::ask`]. The reply triggers the same events as a conversation's, except for `ToolCalled`.
     fn ask(&mut self, question: impl Into<Request>) -> EntityCommands<'_>;
 
     /// As [`Engine::ask_for`]. The value comes in a [`Replied`](crate::Replied).
@@ -160,7 +160,7 @@ impl Task for Choose {
         let line = script.next_line(&self.question.messages())?.plain_text().into_owned();
         if !self.options.contains(&line) {
             return Err(Error::invalid(format!(
-                "the script's line {line:?} is none of the options"
+                "the script's line {line:?} is not one of the options"
             )));
         }
         let scores = self.options.iter().map(|it| vec![if *it == line { 0.0 } else { f32::MIN }]);

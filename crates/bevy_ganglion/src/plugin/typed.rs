@@ -14,14 +14,15 @@ use super::{
 };
 use crate::{Completion, Conversation, Grammar, Result, ToolCall, engine::typed::tools::result_of};
 
-/// A type that a model can reply with. It takes `#[derive(Deserialize, JsonSchema)]`.
+/// A type that a model can reply with. Use `#[derive(Deserialize, JsonSchema)]` to get this trait.
 pub trait TypedReply: JsonSchema + DeserializeOwned + Send + Sync + 'static {}
 
 impl<T: JsonSchema + DeserializeOwned + Send + Sync + 'static> TypedReply for T {}
 
-/// A reply as a `T`, just before its [`ReplyFinished`](crate::ReplyFinished).
+/// A reply deserialized as a `T`. It is triggered just before the reply's [`ReplyFinished`](crate::ReplyFinished).
 ///
-/// One that was cut off by its length, or by a switch of models, has a [`ReplyFailed`](crate::ReplyFailed) instead of both.
+/// A reply that was cut off by a length limit or a model switch triggers
+/// [`ReplyFailed`](crate::ReplyFailed) instead of either event.
 #[derive(EntityEvent, Clone, Debug)]
 #[non_exhaustive]
 pub struct Replied<T: TypedReply> {
@@ -31,21 +32,22 @@ pub struct Replied<T: TypedReply> {
     pub value: T,
 }
 
-/// The conversation whose call is being run. This resource exists only while a tool's system runs.
+/// The conversation that made the current tool call. This resource exists only while a tool's system runs.
 #[derive(Resource, Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ToolCaller(pub Entity);
 
 /// Registers reply types and tools with an [`App`].
 pub trait GanglionAppExt {
-    /// Lets prompts [expect](Prompt::expecting) a `T`. Every reply of a conversation that follows
-    /// [`Grammar::of::<T>`] then comes as a [`Replied<T>`], also after a restore.
+    /// Registers `T`, so that prompts can [expect](Prompt::expecting) it. Every conversation reply that
+    /// follows [`Grammar::of::<T>`] then triggers a [`Replied<T>`], even after a restore.
     fn add_reply_type<T: TypedReply>(&mut self) -> &mut Self;
 
-    /// Has `system` run each call of [the tool](Conversation::with_typed_tool) whose arguments are an
-    /// `A`, in place of a [`ToolCalled`](crate::ToolCalled). The model is told its output, a string as
-    /// it is and anything else as JSON, and replies again.
+    /// Registers `system` as the handler of [the tool](Conversation::with_typed_tool) whose arguments are an `A`.
     ///
-    /// It runs only for a conversation that offers the tool, which [`ToolCaller`] names.
+    /// It runs for each call, and no [`ToolCalled`](crate::ToolCalled) is triggered. Its output is sent
+    /// to the model, a string as it is and anything else as JSON, and the model replies again.
+    ///
+    /// It runs only for conversations that offer the tool. The resource [`ToolCaller`] names the conversation.
     fn add_tool<A, R, M>(&mut self, system: impl IntoSystem<In<A>, R, M> + 'static) -> &mut Self
     where
         A: JsonSchema + DeserializeOwned + 'static,
@@ -80,7 +82,8 @@ impl GanglionAppExt for App {
                 })
             });
             world.remove_resource::<ToolCaller>();
-            // Before its commands, so that a save among those has the call answered.
+            // Send the result before applying the system's commands, so that a save among them sees the
+            // call as answered.
             world.trigger(Prompt::tool(entity, call, result).with_tool_choice(choice));
             system.apply_deferred(world);
             true
@@ -92,8 +95,8 @@ impl GanglionAppExt for App {
 }
 
 impl Prompt {
-    /// Keeps the reply to the JSON of a `T`, which then comes as a [`Replied<T>`]. The type has to
-    /// have been [added](GanglionAppExt::add_reply_type) to the app.
+    /// Constrains the reply to the JSON of a `T`, which then arrives as a [`Replied<T>`]. The type must
+    /// be [registered](GanglionAppExt::add_reply_type) with the app.
     #[must_use]
     pub fn expecting<T: TypedReply>(mut self) -> Self {
         self.reply_type = Some((TypeId::of::<T>(), type_name::<T>()));

@@ -1,9 +1,9 @@
-//! All that a budget has to cover, known from metadata alone.
+//! The memory that a budget must cover, computed from the model's metadata alone.
 //!
-//! The runtime's own needs are a [`Workload`]. Here they are joined by the library's: the tokenizer,
-//! a trace, prompts and replies, and the page cache of reads that cannot be direct. Before the
-//! runtime starts, the same budget has to hold a conversion and the loading of the tokenizer. None
-//! of this depends on whether the model has been converted, so neither does the least budget.
+//! The runtime's requirements are a [`Workload`]. This module adds the library's: the tokenizer, a
+//! trace, prompts and replies, and the page cache used when direct I/O is unavailable. Before the
+//! runtime starts, the same budget must also hold a conversion and the loading of the tokenizer. None
+//! of this depends on whether the model has been converted yet, so the minimum budget does not either.
 
 use ganglion_flash::page_size;
 use ganglion_model::{CONVERSION_BYTES, Manifest, ParseLimit, TOKENIZER_FACTOR};
@@ -20,17 +20,17 @@ use crate::{EngineBuilder, Error, ErrorKind, MemoryNeeds, Result, Scores, Tokeni
 
 /// The page cache that one reader thread can hold, less a page for alignment.
 const READER_CACHE_BYTES: usize = 1 << 20;
-/// What is kept for grammars is also where they are compiled, and an ordinary one takes this much.
+/// Without `compiler_memory`, grammars are compiled in the grammar memory. A typical one needs this much.
 const LEAST_COMPILER_MEMORY: Bytes = Bytes::mib(4);
 
-/// What a model and its settings ask of a budget.
+/// The memory requirements of a model with a builder's settings.
 #[derive(Clone, Debug)]
 pub(crate) struct Demand {
-    /// Has reserved the host's share, the tokenizer and the trace.
+    /// Its `reserved` already includes the host's memory, the tokenizer and the trace.
     workload: Workload,
-    /// The context that the least budget is for.
+    /// The context that the minimum budget is for.
     least_context: usize,
-    /// The logits that are in flight while a text is scored.
+    /// The bytes of logits in flight while a text is scored.
     logits: usize,
     /// The peak before the runtime starts.
     start: Bytes,
@@ -41,14 +41,14 @@ pub(crate) struct Demand {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TokenizerCost {
     held: usize,
-    /// The peak of loading it, beyond that.
+    /// The additional peak while it loads.
     loading: usize,
     /// The index of its vocabulary that grammars need.
     index: usize,
 }
 
 impl TokenizerCost {
-    /// For one that has been loaded from files of `file_bytes`.
+    /// The cost of a tokenizer that was loaded from files of `file_bytes`.
     pub fn of(tokenizer: &Tokenizer, file_bytes: usize) -> Self {
         Self {
             held: tokenizer.0.heap_bytes(),
@@ -57,7 +57,7 @@ impl TokenizerCost {
         }
     }
 
-    /// For one that there was no room to load. The figures are above those of real vocabularies.
+    /// An upper estimate for a tokenizer that the budget was too small to load.
     fn estimate(loading: usize) -> Self {
         let file_bytes = loading / TOKENIZER_FACTOR as usize;
         Self { held: 2 * file_bytes, loading, index: 8 * file_bytes }
@@ -95,7 +95,7 @@ impl Demand {
         Ok((demand(cost)?, tokenizer))
     }
 
-    /// The same, once the tokenizers have been measured.
+    /// Like `assess`, for when the tokenizers' cost is already known.
     pub fn new(
         model: &Found,
         manifest: &Manifest,
@@ -152,7 +152,7 @@ impl Demand {
         self.workload.threads = threads;
     }
 
-    /// The least budget, and where it goes.
+    /// The minimum budget, and where it goes.
     pub fn needs(&self) -> MemoryNeeds {
         let workload = self.workload(1, 0);
         let least = workload.least_memory().max(self.start);
@@ -170,14 +170,14 @@ impl Demand {
         }
     }
 
-    /// Divides `budget`, with room for the page cache of as many `readers` as it can afford, and
-    /// says how many that is. A read that is direct needs no room, and asks for none.
+    /// Divides `budget`, reserving page cache for as many of the `readers` as it can afford, and returns that
+    /// number with the plan. With direct I/O no page cache is needed, and the caller passes 0.
     pub fn plan(&self, budget: Bytes, readers: usize) -> Result<(Plan, usize), PlanError> {
         let MemoryNeeds { least, pinned, .. } = self.needs();
         if budget < least {
             return Err(self.refusal(budget));
         }
-        // More readers are not worth a weight that would have been pinned.
+        // Never unpin fixed weights to make room for more readers.
         let floor = if budget < pinned { Workload::least_memory } else { Workload::pinning_memory };
         let affordable = |&readers: &usize| floor(&self.workload(readers, 0)) <= budget;
         let readers = (0..=readers).rfind(affordable).unwrap_or(0);
@@ -189,15 +189,14 @@ impl Demand {
         PlanError::BudgetTooSmall { budget, least, pinned, context }
     }
 
-    /// Settles, once the engine has loaded, whether every later budget must hold an accelerator's
-    /// library, or none has any use for it.
+    /// Records, after loading, whether an accelerator's library is in memory. If so, every later budget
+    /// must include it. If not, later budgets reserve nothing for an accelerator.
     pub fn settle_dense(&mut self, holds_library: bool) {
         self.workload.dense = self.workload.dense.filter(|_| holds_library);
         self.workload.dense.iter_mut().for_each(|dense| dense.is_open = true);
     }
 
-    /// Divides another budget for an engine that is running. A context that was asked for gives
-    /// way if it does not fit.
+    /// Divides a new budget for a running engine. An explicitly set context shrinks if it does not fit.
     pub fn replan(&self, budget: Bytes, readers: usize) -> Result<Plan> {
         self.divide(budget, readers).map_err(Error::plan).or_else(|refusal| {
             let mut loose = self.clone();
@@ -217,7 +216,7 @@ impl Demand {
         // A context that the budget chose is known only now, and its prompts need room too.
         let exact = self.workload(readers, rough.context).plan(budget).ok();
         let mut plan = exact.filter(|exact| exact.pins_fixed == rough.pins_fixed).unwrap_or(rough);
-        // The figure that a user is told is the one that a new engine would go by.
+        // Report the same figure that a newly built engine would.
         plan.pinning_budget = self.needs().pinned;
         Ok(plan)
     }
@@ -232,7 +231,7 @@ impl Demand {
     }
 }
 
-/// The context that the least budget for `workload` holds.
+/// The context that the minimum budget for `workload` holds.
 fn least_context(workload: &Workload) -> Result<usize, PlanError> {
     match workload.plan(Bytes(0)) {
         Err(PlanError::BudgetTooSmall { context, .. }) => Ok(context),
@@ -240,7 +239,7 @@ fn least_context(workload: &Workload) -> Result<usize, PlanError> {
     }
 }
 
-/// Refuses a budget that cannot hold a conversion and the tokenizer that is checked before it.
+/// Rejects a budget that cannot hold a conversion and the tokenizer that is checked before it.
 pub(crate) fn check_conversion(budget: Bytes, host: Bytes, text_bytes: usize) -> Result<()> {
     let passing =
         Bytes(CONVERSION_BYTES).max(((TOKENIZER_FACTOR as usize + 1) * text_bytes).into());

@@ -1,4 +1,4 @@
-//! What a model is, and what it needs.
+//! A model's description and memory requirements.
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -13,7 +13,7 @@ use crate::{Bytes, EngineBuilder, Result, Tokenizer};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelInfo {
-    /// Its path, its pack's, or its hub id with the tag of any GGUF file that was chosen.
+    /// The model's path, the path of its pack, or its Hugging Face id with the tag of any chosen GGUF file.
     pub name: String,
     /// The family, as `transformers` spells its `model_type`.
     pub architecture: String,
@@ -29,13 +29,13 @@ pub struct ModelInfo {
     pub kv_heads: usize,
     /// The number of experts in a layer, which is 1 in a dense model.
     pub experts: usize,
-    /// How many of them a token passes through.
+    /// The number of experts that each token is routed to.
     pub active_experts: usize,
-    /// How its neurons are skipped, if its activation gives exact zeros.
+    /// Details of its activation sparsity, if its activation function produces exact zeros.
     pub sparsity: Option<Sparsity>,
-    /// The number of logits.
+    /// The vocabulary size: the number of logits.
     pub vocab: usize,
-    /// The longest sequence that it was made for.
+    /// The model's own maximum context length, in tokens.
     pub longest_context: usize,
     /// Whether it has a chat template.
     pub has_template: bool,
@@ -43,53 +43,56 @@ pub struct ModelInfo {
     pub clusters: usize,
     /// The size of its weights once converted.
     pub weights: Bytes,
-    /// How much of that is feed-forward weights, which are the first to be left on flash.
+    /// The size of the feed-forward weights, which are the first to be streamed from flash.
     pub feed_forward: Bytes,
-    /// How much of the whole is in each format, largest first.
+    /// The name of each weight format and the size of the weights in it, largest first.
     pub formats: Vec<(String, Bytes)>,
-    /// Its pack, if it is one or has been converted to one.
+    /// The path of its pack, if the model is a pack or has been converted to one.
     pub pack: Option<PathBuf>,
-    /// Whether it is a GGUF file that runs [where it lies](EngineBuilder::in_place), which is at `name`.
+    /// Whether it is a GGUF file that runs [in place](EngineBuilder::in_place). Its path is then `name`.
     pub is_in_place: bool,
     /// The memory that it needs with the builder's settings.
     pub memory: MemoryNeeds,
 }
 
-/// What a sparse model's description adds.
+/// The part of a [`ModelInfo`] that only a model with activation sparsity has.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sparsity {
     /// `ReLU`, `dReLU`, `FATReLU` or `shifted ReLU`.
     pub activation: String,
-    /// The rank of its predictors, if it has them.
+    /// The rank of its neuron predictors, if it has any.
     pub predictor_rank: Option<usize>,
-    /// Whether they are [trained](crate::EngineBuilder::trained_predictor) ones, and not its own.
+    /// Whether the predictors were [trained by Ganglion](crate::EngineBuilder::trained_predictor), as
+    /// opposed to shipped with the model.
     pub predictor_is_trained: bool,
-    /// The share of all its neurons that a token needs on average, once it has been profiled.
+    /// The mean fraction of its neurons that a token needs. `None` until the model has been profiled.
     pub firing: Option<f32>,
 }
 
-/// The budgets that a model can run in. The four parts add up to [`least`](Self::least).
+/// The memory budgets that a model can run in.
+///
+/// `fixed_weights`, `kv_cache`, `streaming` and `other` add up to the minimum, [`least`](Self::least).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryNeeds {
-    /// The least budget that is accepted. It is the same before and after conversion.
+    /// The minimum budget. It is the same before and after conversion.
     pub least: Bytes,
-    /// The least budget that keeps in memory the weights that every token needs. Below it some of
-    /// those are read again for each token, which is much slower.
+    /// The smallest budget that keeps the fixed weights (those that every token needs) in memory. Below
+    /// it, some of them are read again for each token, which is much slower.
     pub pinned: Bytes,
-    /// The least budget with which no weight is read after the start.
+    /// The smallest budget that holds the whole model, so that no weight is read after start-up.
     pub whole_model: Bytes,
     /// The context that these figures are for, in tokens.
     pub context: usize,
-    /// The room that the weights that every token needs stream through, and any draft model.
+    /// The buffers that the fixed weights stream through, plus any draft model.
     pub fixed_weights: Bytes,
     /// The KV cache when the context is full.
     pub kv_cache: Bytes,
-    /// The fewest buffers that the other weights can stream through.
+    /// The minimum buffer space for streaming all other weights.
     pub streaming: Bytes,
-    /// The tokenizer, activations, threads and the host's share; or what a conversion needs, if
-    /// that is more than running does.
+    /// The tokenizer, activations, threads and [`host_memory`](EngineBuilder::host_memory). If
+    /// converting the model needs more than running it, the difference is counted here too.
     pub other: Bytes,
 }
 
@@ -98,7 +101,7 @@ impl EngineBuilder {
     ///
     /// # Errors
     ///
-    /// If the model or its tokenizer is missing, damaged or unsupported.
+    /// If the model or its tokenizer is missing, corrupt or unsupported.
     pub fn inspect(&self) -> Result<ModelInfo> {
         let (mut model, draft) = (self.find()?, self.find_draft()?);
         model.drop_head();

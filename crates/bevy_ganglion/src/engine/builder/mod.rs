@@ -1,7 +1,7 @@
-//! Describing an engine, and all that can be asked of a model without running it.
+//! The engine's settings, and the operations that do not run the model.
 //!
-//! A setting that the runtime acts on is written straight to its [`Config`]. The builder's own
-//! fields are what it takes to find the model ([`source`]) and to divide the budget ([`demand`]).
+//! Settings for the runtime are written straight to its [`Config`]. The builder's own fields are those
+//! needed to find the model ([`source`]) and to divide the budget ([`demand`]).
 
 pub(crate) mod demand;
 pub(crate) mod drafts;
@@ -52,10 +52,10 @@ pub struct EngineBuilder {
     pub(crate) plan: Option<PlanFile>,
     pub(crate) context: Option<usize>,
     pub(crate) kv_cache: KvCacheFormat,
-    /// Unset, it is left to [`Self::drafts`].
+    /// `Some(None)` turns speculative decoding off. `None` leaves the choice to [`Self::drafts`].
     pub(crate) draft: Option<Option<Draft>>,
     pub(crate) threads: usize,
-    /// It may be more than this machine has cores, in a plan for another.
+    /// The unclamped thread count, which a plan for another device can use.
     pub(crate) asked_threads: Option<usize>,
     /// `None` leaves the choice to a plan.
     pub(crate) dense: Option<Dense>,
@@ -66,25 +66,25 @@ pub struct EngineBuilder {
     /// Overrides the model's own.
     pub(crate) pooling: Option<Pooling>,
 
-    /// Whether the configuration's policy is the user's, which a later one adds to.
+    /// Whether the user has set a policy. If so, a further one is added to it and does not replace it.
     pub(crate) has_policy: bool,
-    /// It can be set before there is a recording to apply it to.
+    /// Kept here because it can be set before `record` is called.
     pub(crate) record_inputs: bool,
     pub(crate) simulated: Option<DeviceProfile>,
 }
 
-/// What computes the hottest clusters.
+/// The back end for the most frequently used weights: the CPU, or an accelerator. See [`EngineBuilder::dense`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dense {
-    /// The engine's own threads.
+    /// The CPU computes everything.
     #[default]
     Cpu,
-    /// An NPU through ONNX Runtime, or that library's own kernels where there is none. It needs the
-    /// cargo feature `onnx`. The logits change slightly, and from run to run.
+    /// An NPU through ONNX Runtime, or ONNX Runtime's CPU kernels if there is no NPU. Requires the
+    /// cargo feature `onnx`. The logits differ slightly from the CPU's, and between runs.
     Onnx,
-    /// A GPU through wgpu, which takes whatever it has room for and is the faster at. It needs the
-    /// cargo feature `gpu`. The logits change slightly, and from run to run.
+    /// A GPU through wgpu. It computes whatever fits its memory and runs faster on it than on the CPU.
+    /// Requires the cargo feature `gpu`. The logits differ slightly from the CPU's, and between runs.
     Gpu,
 }
 
@@ -131,7 +131,7 @@ impl EngineBuilder {
         }
     }
 
-    /// Describes another engine like this one. The two share their callbacks and their `cancel_on` flag.
+    /// Clones the settings. The copy shares the callbacks and the `cancel_on` flag.
     pub(crate) fn duplicate(&self) -> Self {
         Self {
             config: self.config.for_another_runtime(),
@@ -147,8 +147,10 @@ impl EngineBuilder {
         }
     }
 
-    /// The most memory that the engine takes at any moment, conversion included. The default is
-    /// [`Budget::Auto`]. One above the limit of the process's cgroup is lowered to that, with a notice.
+    /// Sets the memory budget: the maximum that the engine uses at any moment, including during conversion.
+    ///
+    /// The default is [`Budget::Auto`]. A budget above the process's cgroup limit is lowered to that
+    /// limit, with a [notice](crate::Engine::notices).
     pub fn memory(self, budget: impl Into<Budget>) -> Self {
         Self { budget: budget.into(), ..self }
     }
@@ -158,95 +160,105 @@ impl EngineBuilder {
         Self { host_memory: reserved, ..self }
     }
 
-    /// Keeps this much for the replies that follow [grammars](crate::Grammar), and room for the
-    /// index that they share, even beside a full context. It caches weights until they need it. By
-    /// default they have only what the longest running request leaves.
+    /// Reserves memory for the state of replies that follow a [grammar](crate::Grammar), even when the
+    /// context is full.
+    ///
+    /// Room for the vocabulary index that grammars share is added to it. The memory caches weights until a grammar
+    /// needs it. By default, grammars get only what the longest running request leaves free.
     pub fn grammar_memory(self, reserved: Bytes) -> Self {
         Self { grammar_memory: Some(reserved), ..self }
     }
 
-    /// Sets this much aside for compiling [grammars](crate::Grammar), and refuses one that needs
-    /// more. They are then compiled one at a time on the caller's thread, while replies go on. By
-    /// default the engine compiles each between two steps, in memory that cached weights give up.
+    /// Reserves memory for compiling [grammars](crate::Grammar). A grammar that needs more is rejected.
+    ///
+    /// Grammars are then compiled one at a time on the caller's thread, while other replies continue.
+    /// By default the engine compiles each between two steps, and evicts cached weights to make room.
     pub fn compiler_memory(self, reserved: Bytes) -> Self {
         Self { compiler_memory: Some(reserved), ..self }
     }
 
-    /// The most tokens in a prompt and its reply together. The default is as many as the model and
-    /// the budget allow, and at least 512.
+    /// Sets the context length: the maximum number of tokens in a prompt and its reply together. The
+    /// default is as long as the model and the budget allow, and at least 512.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
     }
 
-    /// How many threads compute. The most is one for each core available, and the default leaves
-    /// out a phone's little cores.
+    /// Sets the number of compute threads, up to one per available core. The default is one per core,
+    /// not counting a phone's little cores.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = threads.clamp(1, thread::available_parallelism().map_or(1, NonZero::get));
         self.asked_threads = Some(threads);
         self
     }
 
-    /// Keeps the KV caches of this many finished requests for later ones to start from, while the
-    /// budget can spare them. It suits callers that interleave chats without a
-    /// [`Conversation`](crate::Conversation) for each. By default one is kept only until the next
-    /// request arrives.
+    /// Keeps the KV caches of this many finished requests for prefix caching, as long as the budget has room.
+    ///
+    /// Use it if you interleave several chats without a [`Conversation`](crate::Conversation) for each.
+    /// By default a finished request's KV cache is kept only until the next request arrives.
     pub fn kept_prompts(mut self, count: usize) -> Self {
         self.config.kept_prompts = count;
         self
     }
 
-    /// Keeps computed prompts in a `folder`, so that a later request or a later process reads them
-    /// and does not compute them again. **The files hold what people wrote**, and are only for their owner to read.
+    /// Stores the KV caches of prompts in `folder`, so that a later request or process can read them
+    /// and skip their prefill.
     ///
-    /// They take up to 8 GiB, unless [a size](Self::prompt_cache_size) is given. Dropping the engine waits
-    /// for the last of them to be written.
+    /// **The files contain what users wrote, unencrypted.** On Unix only their owner can read them.
+    ///
+    /// The files take up to 8 GiB, unless you [set a size](Self::prompt_cache_size). Dropping the
+    /// engine waits for pending writes.
     pub fn prompt_cache(self, folder: impl Into<PathBuf>) -> Self {
         Self { prompt_cache: Some(folder.into()), ..self }
     }
 
-    /// The most that the [prompt cache](Self::prompt_cache) may take. Those that were used longest ago
-    /// go first. With a size of zero it is only read, which suits one that an app ships.
+    /// Sets the maximum size of the [prompt cache](Self::prompt_cache). The least recently used entries
+    /// are evicted first. A size of zero makes the cache read-only, for one that ships with an app.
     pub fn prompt_cache_size(self, most: Bytes) -> Self {
         Self { prompt_cache_size: most, ..self }
     }
 
-    /// How weights that arrive as floats are stored. By default a GGUF file stays as it is, and a
-    /// checkpoint gets about 4.5 bits a weight. A pack cannot be given one.
+    /// Sets the quantization of weights that the source stores as floats.
+    ///
+    /// By default a GGUF file is left as it is, and a checkpoint is quantized to about 4.5 bits per
+    /// weight. Setting this for a pack is an error.
     pub fn quant(self, quant: Quant) -> Self {
         Self { quant: Some(quant), ..self }
     }
 
-    /// Whether a GGUF file on disk runs where it lies, which is the default. Otherwise it is converted
-    /// to a pack in the cache, which has checksums and streams a little faster.
+    /// Sets whether a local GGUF file runs in place, without conversion. The default is `true`.
     ///
-    /// A pack that is there already is used in any case. A [`quant`](Self::quant), an
-    /// [accelerator](Self::dense), [`verify_every_read`](Self::verify_every_read), a plan that was made
-    /// for the pack, and a sparse model all need one.
+    /// With `false` it is converted to a pack in the cache folder. A pack has checksums, and streams a
+    /// little faster.
+    ///
+    /// If the cache folder already has the model's pack, that is used either way. A [`quant`](Self::quant), an
+    /// [accelerator](Self::dense), [`verify_every_read`](Self::verify_every_read), a plan that was made for the
+    /// pack, and a sparse model all require a pack.
     pub fn in_place(self, in_place: bool) -> Self {
         Self { in_place, ..self }
     }
 
-    /// Fills the cache of weights before the engine starts, which suits a loading screen or a
-    /// benchmark. By default the first reply reads only what it needs, and the cache fills behind it.
+    /// Fills the weight cache before the engine starts, for a loading screen or a benchmark. By default
+    /// the first reply reads only what it needs, and the cache fills in the background.
     pub fn preload(mut self) -> Self {
         self.config.preload = true;
         self
     }
 
-    /// How keys and values are stored.
+    /// Sets the format of the KV cache. The default is `F16`.
     pub fn kv_cache(self, format: KvCacheFormat) -> Self {
         Self { kv_cache: format, ..self }
     }
 
-    /// How a mixture's tokens choose their experts. The default is [`Routing::Exact`].
+    /// Sets how an MoE model routes tokens to experts. The default is [`Routing::Exact`].
     pub fn routing(mut self, routing: Routing) -> Self {
         self.config.routing = routing;
         self
     }
 
-    /// What computes the hottest clusters. If an accelerator is missing, has no room in the budget or
-    /// fails, the CPU takes its work, no token is lost, and one
-    /// [notice](crate::Engine::notices) says why.
+    /// Chooses the CPU or an accelerator for the most frequently used weights.
+    ///
+    /// If the accelerator is missing, does not fit the budget or fails, the CPU takes over without
+    /// losing a token, and a [notice](crate::Engine::notices) says why.
     pub fn dense(self, backend: Dense) -> Self {
         Self { dense: Some(backend), ..self }
     }
@@ -263,48 +275,52 @@ impl EngineBuilder {
         Some(request)
     }
 
-    /// Uses [`Dense::Gpu`] on the app's own device and queue, in submissions that take a small share
-    /// of a frame.
+    /// Uses [`Dense::Gpu`] on the app's own wgpu device and queue. Each submission is kept to a small
+    /// part of a frame.
     #[cfg(feature = "gpu")]
     pub fn shared_gpu(mut self, gpu: crate::SharedGpu) -> Self {
         self.config.dense.gpu.shared = Some(gpu);
         self.dense(Dense::Gpu)
     }
 
-    /// The most that an accelerator takes for its copies of weights and its scratch.
+    /// Sets the maximum memory that an accelerator uses for its copies of weights and its scratch buffers.
     ///
-    /// If it shares the CPU's memory this is a part of the budget, by default half of what the least
-    /// budget and its library leave. A card's own memory is outside the budget, and the default is
-    /// half of that, or a quarter if the device is the app's.
+    /// If the accelerator shares the CPU's memory, this is part of the budget. The default is then half of what
+    /// remains after the minimum budget and the accelerator's library. A discrete GPU's memory is outside the
+    /// budget. The default is then half of that memory, or a quarter if the device is shared with the app.
     pub fn dense_memory(mut self, sessions: Bytes) -> Self {
         self.accelerator.sessions = Some(sessions);
         self
     }
 
-    /// Speculative decoding: drafts the next tokens from what followed the last few before, so that
-    /// one pass over the weights can confirm several. This changes the speed, never the text.
+    /// Uses speculative decoding with n-gram (prompt) lookup.
     ///
-    /// It is the default where a [head](Self::draft_by_head) is not, but for an engine that records or
-    /// has an accelerator.
+    /// Draft tokens are copied from what followed the last few tokens earlier in the text, and one pass
+    /// over the weights verifies several of them. This changes the speed, never the text.
+    ///
+    /// This is the default, unless the model's [MTP head](Self::draft_by_head) is used, or the engine
+    /// records or has an accelerator.
     pub fn draft_by_lookup(self) -> Self {
         Self { draft: Some(Some(Draft::Lookup)), draft_model: None, ..self }
     }
 
-    /// Drafts with the model's own multi-token-prediction head, and by lookup where that is sure.
+    /// Uses speculative decoding with the model's MTP (multi-token prediction) head, and with n-gram
+    /// lookup where that is confident.
     ///
-    /// It is the default for a model that has one, if the budget pins the fixed weights with it. A
-    /// mixture that streams does without, since each draft token would read experts of its own.
+    /// This is the default for a model with such a head, if the budget keeps the head and the fixed weights in
+    /// memory. It is not the default for an MoE model that streams from flash, because each draft token would read
+    /// its own experts, nor if the head would stop the model from fitting in memory.
     pub fn draft_by_head(self) -> Self {
         Self { draft: Some(Some(Draft::Head)), draft_model: None, ..self }
     }
 
-    /// Makes one token of each reply in each pass over the weights.
+    /// Turns speculative decoding off, so each pass over the weights yields one token per reply.
     pub fn no_drafts(self) -> Self {
         Self { draft: Some(None), draft_model: None, ..self }
     }
 
-    /// Drafts with a smaller model of the same vocabulary, or with the model's own assistant. It is
-    /// held whole inside the budget.
+    /// Uses speculative decoding with a draft model: a smaller model with the same vocabulary, or this
+    /// model's own assistant model. The draft model is kept entirely in memory, within the budget.
     pub fn draft_model(self, model: impl Into<ModelSource>) -> Self {
         Self { draft: Some(Some(Draft::Model)), draft_model: Some(model.into()), ..self }
     }
@@ -325,51 +341,55 @@ impl EngineBuilder {
         Self { cache_folder: Some(folder.into()), ..self }
     }
 
-    /// Reports on any conversion, on the thread that waits for it.
+    /// Sets a callback for the progress of any download and conversion. It runs on the thread that started them.
     pub fn on_progress(mut self, report: impl FnMut(Progress<'_>) + Send + 'static) -> Self {
         let report = Mutex::new(report);
         self.callbacks.progress = Some(Arc::new(move |progress| lock(&report)(progress)));
         self
     }
 
-    /// Reports how much of the weights that the engine needs to start has been read, and how much there is,
-    /// on the engine's thread. A draft model's are counted afresh.
+    /// Sets a callback for the progress of reading the weights that the engine needs to start.
+    ///
+    /// It receives the bytes read so far and the total, on the engine's thread. The count restarts for
+    /// a draft model.
     pub fn on_load(mut self, report: impl FnMut(Bytes, Bytes) + Send + 'static) -> Self {
         let report = Mutex::new(report);
         self.callbacks.load = Some(Arc::new(move |done, total| lock(&report)(done, total)));
         self
     }
 
-    /// Reports a [notice](crate::Engine::notices) that comes after the load, on the engine's
-    /// thread. It also reports each wait that the hub asks for, on the thread that waits.
+    /// Sets a callback for [notices](crate::Engine::notices) that arise after loading. It runs on the
+    /// engine's thread.
+    ///
+    /// It is also called whenever the Hugging Face Hub asks a download to wait, on the downloading thread.
     pub fn on_notice(mut self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.callbacks.notice = Some(Arc::new(report));
         self
     }
 
-    /// A flag that ends the conversion or the load, and leaves nothing half done behind.
+    /// Sets a flag that cancels the conversion or the load. Cancelling leaves nothing half written.
     pub fn cancel_on(mut self, cancel: Cancel) -> Self {
         self.callbacks.cancel = cancel;
         self
     }
 
-    /// Compares every read of the weights with its checksum, which slows a model that streams.
+    /// Verifies the checksum on every read of the weights, which slows down a model that streams from flash.
     ///
-    /// By default a cluster is checked when it is first read, and again only if the pack's file has
-    /// been written to. This is for storage that may give other bytes the second time, unnoticed.
+    /// By default a cluster is verified when it is first read, and again only if the pack has been
+    /// modified. Use this for storage that may silently return different bytes on a later read.
     pub fn verify_every_read(mut self) -> Self {
         self.config.verify = Verify::EveryRead;
         self
     }
 
-    /// For benchmarks and tests, such as those of one instruction set. It is not promised to stay.
+    /// Edits the runtime's configuration, for benchmarks and tests. This is not a stable API.
     #[doc(hidden)]
     pub fn configure(mut self, change: impl FnOnce(&mut Config)) -> Self {
         change(&mut self.config);
         self
     }
 
-    /// The most tokens in one step, whatever the plan says. It is not promised to stay.
+    /// Sets the maximum number of tokens in one step, overriding the plan. This is not a stable API.
     #[doc(hidden)]
     pub fn prefill_chunk(self, tokens: usize) -> Self {
         Self { prefill_chunk: Some(tokens.max(1)), ..self }
@@ -379,7 +399,7 @@ impl EngineBuilder {
     ///
     /// # Errors
     ///
-    /// If the tokenizer is missing, damaged or unsupported.
+    /// If the tokenizer is missing, corrupt or unsupported.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let model = self.find_source(&self.model, self.quant, InPlace::IfEmbedded)?;
         Ok(model.tokenizer(self.parse_limit())?.0)
@@ -389,7 +409,7 @@ impl EngineBuilder {
     ///
     /// # Errors
     ///
-    /// If it is damaged, or the model has not been converted.
+    /// If it is corrupt, or the model has not been converted.
     pub fn verify(&self) -> Result<()> {
         let model = self.find()?;
         let message = "only a pack has checksums to verify: make one with `ganglion pack`";
@@ -406,8 +426,8 @@ impl EngineBuilder {
         self.find_source(&self.model, self.quant, in_place)
     }
 
-    /// Draft tokens would make a recording depend on timing, and so an accelerator's answer, since the
-    /// size of a step decides what that computes.
+    /// The source of draft tokens. The default is none with a recording or an accelerator. Drafting makes step
+    /// sizes depend on timing, which would make the recording, or the accelerator's results, vary between runs.
     pub(crate) fn drafts(&self) -> Option<Draft> {
         let is_harmless = self.config.record.is_none() && self.dense_request().is_none();
         self.draft.unwrap_or(is_harmless.then_some(Draft::Lookup))
@@ -434,7 +454,7 @@ impl EngineBuilder {
         model.find((quant, in_place), self.cache_folder.as_deref(), hub, self.parse_limit())
     }
 
-    /// A budget that cannot be worked out is left for whoever needs it to report.
+    /// The memory limit for parsing model files. If the budget cannot be resolved, a later step reports that.
     pub(crate) fn parse_limit(&self) -> ParseLimit {
         self.resolve_budget().map_or(ParseLimit::NONE, |budget| self.parse_limit_in(budget))
     }
@@ -444,7 +464,7 @@ impl EngineBuilder {
     }
 }
 
-/// The memory that `budget` comes to on this machine.
+/// Resolves `budget` to a size on this machine.
 pub(crate) fn resolve(budget: Budget) -> Result<Bytes> {
     budget.resolve().map_err(|cause| {
         Error::new(ErrorKind::System, format_args!("{cause}: give the budget as a size"))

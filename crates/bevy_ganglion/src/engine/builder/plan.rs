@@ -8,7 +8,8 @@ use ganglion_plan::{Cores, DenseDevice, MachineMemory, PlanError, PlanFile};
 use super::resolve;
 use crate::{Budget, Bytes, Dense, EngineBuilder, Error, Result};
 
-/// How to run one model in one budget. It is kept as RON that people can read and edit.
+/// The settings for running one model in one memory budget, as `ganglion plan` computes them. A plan is
+/// stored as RON that you can read and edit.
 #[derive(Clone, Debug)]
 pub struct Plan(pub(crate) PlanFile);
 
@@ -17,7 +18,7 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// If the file cannot be read or is not a plan, with the line at fault.
+    /// If the file cannot be read or is not a valid plan. The error gives the line number.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         PlanFile::load(path).map(Self).map_err(Error::invalid)
     }
@@ -26,27 +27,30 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// If they are not a plan.
+    /// If `contents` is not a valid plan.
     pub fn from_ron(contents: impl AsRef<[u8]>) -> Result<Self> {
         PlanFile::from_ron(contents).map(Self).map_err(Error::invalid)
     }
 
-    /// The plan as a file holds it.
+    /// The plan as RON text.
     pub fn as_ron(&self) -> &str {
         self.0.as_ron()
     }
 
-    /// The budget that it is for.
+    /// The memory budget that the plan was made for.
     pub fn memory(&self) -> Bytes {
         self.0.memory()
     }
 }
 
 impl EngineBuilder {
-    /// Follows `plan`, and takes its memory, which [`memory`](Self::memory) then only limits. A
-    /// context, a number of threads or a dense back end that is set here goes before the plan's.
+    /// Runs the model according to `plan`, in the plan's memory budget.
     ///
-    /// A plan for another model, or one that breaks the budget, is refused with the line at fault.
+    /// [`memory`](Self::memory) is then only an upper limit on that budget. A context length, thread
+    /// count or dense back end that is set on the builder overrides the plan's.
+    ///
+    /// A plan for another model, or one that exceeds the budget, is rejected with an error that gives
+    /// the line number.
     pub fn plan(mut self, Plan(plan): Plan) -> Self {
         self.context = self.context.or(plan.context());
         if self.asked_threads.is_none() {
@@ -64,7 +68,7 @@ impl EngineBuilder {
         Self { plan: Some(plan), ..self }
     }
 
-    /// What the budget comes to. A plan's memory stands in for it, if it is no more.
+    /// The budget as a size. With a plan, this is the plan's memory, which must not exceed the builder's budget.
     pub(crate) fn resolve_budget(&self) -> Result<Bytes> {
         let Some(plan) = &self.plan else { return resolve(self.budget) };
         let most = match self.budget {
@@ -74,7 +78,7 @@ impl EngineBuilder {
         plan.check_budget(most).map(|()| plan.memory()).map_err(Error::invalid)
     }
 
-    /// Refuses a plan that does not suit the model. Its weights are known once it has a `file`.
+    /// Rejects a plan that does not suit the model. Its weights are known once it has a `file`.
     pub(crate) fn check_plan(
         &self,
         manifest: &Manifest,
@@ -85,14 +89,14 @@ impl EngineBuilder {
         plan.tuning(manifest).map(drop).map_err(Error::invalid)
     }
 
-    /// Why the memory could not be divided, with a line of the plan if that set it.
+    /// Converts a planning error, adding the responsible line of the user's plan if there is one.
     pub(crate) fn plan_error(&self, error: PlanError) -> Error {
         let blamed = self.plan.as_ref().map(|plan| plan.blame(&error));
         let plain = Error::plan(error);
         blamed.map_or(plain.clone(), |blamed| Error::new(plain.kind(), blamed))
     }
 
-    /// Gives `plan` the tuning of the user's, if there is one.
+    /// Applies the tuning of the user's plan file, if there is one, to `plan`.
     pub(crate) fn follow_plan(
         &self,
         model: &dyn ModelFile,

@@ -1,4 +1,4 @@
-//! Watching a conversion or a load, and ending it.
+//! Progress reports and cancellation for a conversion or a load.
 
 use std::{fmt, sync::Arc};
 
@@ -7,20 +7,20 @@ use ganglion_runtime::LoadWatcher;
 
 use crate::{Bytes, Cancel, Error, Result};
 
-/// How far the conversion of a model has come. A download is converted as it arrives.
+/// The progress of a model's conversion. A download is converted as it arrives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress<'a> {
-    /// The path or hub id of the model, or of the draft model.
+    /// The path or Hugging Face id of the model, or of the draft model.
     pub model: &'a str,
-    /// Whether it comes from the hub.
+    /// Whether the model is being downloaded.
     pub is_download: bool,
-    /// What is being done. Each stage counts from nothing to a total of its own.
+    /// The current stage. Each stage counts from zero to its own total.
     pub stage: ConversionStage,
-    /// How much of its weights has been converted: at first nothing, unless a download resumes,
-    /// and at last the total.
+    /// The bytes processed so far in this stage. It starts at zero, unless a download resumes, and ends at `total`.
     pub done: Bytes,
-    /// The size of its weights before conversion, and of any that take a second pass.
+    /// The bytes to process in this stage. When converting, that is the size of the source weights,
+    /// plus any that need a second pass.
     pub total: Bytes,
 }
 
@@ -28,11 +28,12 @@ pub struct Progress<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ConversionStage {
-    /// Its weights are written to a pack.
+    /// The weights are written to a pack.
     Converting,
-    /// It reads a [calibration](crate::EngineBuilder::calibration) text, whose bytes are counted.
+    /// The model is run over a [calibration](crate::EngineBuilder::calibration) text. Progress is in
+    /// bytes of that text.
     Profiling,
-    /// Its neurons are sorted by how often that text needed them.
+    /// The neurons are sorted by how often the calibration text needed them.
     Reordering,
 }
 
@@ -42,7 +43,7 @@ impl<'a> Progress<'a> {
     }
 }
 
-/// How the caller hears of a conversion and a load, and can end them.
+/// The caller's progress callbacks and cancellation flag.
 #[derive(Clone, Default)]
 pub(crate) struct Callbacks {
     pub progress: Option<Arc<dyn Fn(Progress<'_>) + Send + Sync>>,

@@ -18,9 +18,10 @@ use ganglion_plan::PlanFile;
 use super::progress::Callbacks;
 use crate::{Error, ErrorKind, Result, Tokenizer};
 
-/// A hub id, `ollama:NAME`, a folder of safetensors, a GGUF file or a pack. Strings and paths convert to it.
+/// Where a model comes from: a Hugging Face id, `ollama:NAME`, a folder of safetensors, a GGUF file or
+/// a pack. Strings and paths convert to it.
 ///
-/// A name that could be either is a path if that exists, and otherwise a hub id.
+/// A name that could be a path or a Hugging Face id is taken as a path if that path exists.
 #[derive(Clone, Debug)]
 pub struct ModelSource(Place);
 
@@ -29,7 +30,7 @@ enum Place {
     Named(PathBuf),
     /// A file, an offset and a length for each part.
     Embedded(Arc<[(File, u64, u64)]>),
-    /// The plugin puts the asset's own source in its place.
+    /// The plugin replaces this with the asset's location before loading.
     Asset(AssetHandle),
 }
 
@@ -37,8 +38,8 @@ enum Place {
 pub(crate) type AssetHandle = Arc<dyn Any + Send + Sync>;
 
 impl ModelSource {
-    /// A pack or a GGUF file that takes `len` bytes of another file from `offset`, such as an asset in
-    /// an APK. It needs no alignment, and must not be compressed.
+    /// A pack or a GGUF file stored in `len` bytes of `file` from `offset`, such as an asset in an APK.
+    /// It needs no alignment, and must not be compressed.
     pub fn embedded(file: File, offset: u64, len: u64) -> Self {
         Self::embedded_parts([(file, offset, len)])
     }
@@ -58,7 +59,7 @@ impl ModelSource {
         if let Place::Asset(handle) = &self.0 { Some(handle) } else { None }
     }
 
-    /// A name that is fit to show to others: a hub id, or the end of a path without its folders.
+    /// A name that reveals no local folders: a Hugging Face id, or the last component of a path.
     pub fn label(&self) -> String {
         let Place::Named(name) = &self.0 else { return "an embedded model".into() };
         if Source::open(name).is_ok_and(|source| source.is_hub() || source.found().is_some()) {
@@ -103,7 +104,7 @@ impl ModelSource {
                 }
                 if matches!(in_place, InPlace::Never) {
                     let message = "these settings need a pack, and an embedded GGUF file cannot be \
-                                   converted: embed the pack that `ganglion pack` makes of it";
+                                   converted here: run `ganglion pack` on it, and embed the pack";
                     return Err(Error::new(ErrorKind::Unsupported, message));
                 }
                 GgufFile::from_parts(parts, limit).map(Found::InPlace).map_err(Error::model)
@@ -170,15 +171,16 @@ fn find_named(
     })
 }
 
-/// When a GGUF file on disk runs where it lies.
+/// When a local GGUF file runs in place.
 #[derive(Clone, Copy)]
 pub(crate) enum InPlace<'a> {
     Never,
-    /// Only if it has no name to be opened by, since this refuses an architecture that cannot run.
+    /// Only if it is embedded. Opening a file in place rejects unsupported architectures, whose
+    /// tokenizers can still be loaded by name.
     IfEmbedded,
     /// Unless it has a pack in the cache.
     WithoutPack,
-    /// If this plan was made for that. A pack has other clusters, and so other plans.
+    /// If this plan was made for the GGUF file. A pack has different clusters, and so needs a different plan.
     IfPlanned(&'a PlanFile),
 }
 
@@ -216,7 +218,7 @@ impl Found {
         }
     }
 
-    /// What it runs from, unless that has yet to be written.
+    /// The file that the weights are read from, or `None` before conversion.
     pub fn file(&self) -> Option<&dyn ModelFile> {
         match self {
             Self::InPlace(file) => Some(file),
@@ -224,7 +226,7 @@ impl Found {
         }
     }
 
-    /// Another handle on that.
+    /// Opens another handle on the converted model's file.
     pub fn reopen(&self) -> Result<Self> {
         match self {
             Self::InPlace(file) => Ok(Self::InPlace(file.clone())),
@@ -235,7 +237,7 @@ impl Found {
         }
     }
 
-    /// Drops its drafting head, if its file has one.
+    /// Drops its MTP head, if its file has one.
     pub fn drop_head(&mut self) {
         match self {
             Self::Pack(pack) | Self::Unprofiled(pack) => pack.drop_draft_head(),
@@ -244,7 +246,7 @@ impl Found {
         }
     }
 
-    /// The same, and returns a handle that still has it.
+    /// Drops its MTP head, and returns another handle that still has the head.
     pub fn split_head(&mut self) -> Result<Option<Self>> {
         let has_head =
             self.file().is_some_and(|it| it.manifest().architecture.head_layer().is_some());

@@ -1,7 +1,7 @@
 //! Which of a conversation's tool calls still wait for their results.
 //!
-//! A call is open from the moment that its reply joins the history until its result is sent. A
-//! restore announces the open calls and no others, so each is answered once wherever a save falls.
+//! A call is open from when its reply joins the history until its result is sent. A restore announces
+//! exactly the open calls, so each call is answered once, whenever the save was made.
 
 use ganglion_text::{Message, ToolCall};
 
@@ -20,8 +20,8 @@ impl Conversation {
         self.track_calls().retain(|id| Some(id.as_str()) != turn.tool_call_id());
     }
 
-    /// The ids of the open calls. The plugin must call this before it first adds to a history, which
-    /// hides the calls that the history ended with.
+    /// The ids of the open calls. The plugin must call this before it first appends to a history,
+    /// because appending would hide any unanswered calls that the history ended with.
     pub(crate) fn track_calls(&mut self) -> &mut Vec<String> {
         let last = || self.last_unanswered_calls().into_iter().map(|call| call.id).collect();
         let ids = self.open_call_ids.clone().unwrap_or_else(last);

@@ -21,7 +21,7 @@ pub(crate) use settings::{Overrides, QueuedPrompt, ReplySettings};
 /// One [`Message`] of a [`Conversation`], under a name that Bevy's prelude leaves free.
 pub type Turn = Message;
 
-/// A history that can be edited, and the settings for its replies.
+/// An editable chat history, and the settings for its replies.
 ///
 /// It is a component for [`GanglionPlugin`](crate::GanglionPlugin), and a plain value for
 /// [`Engine::reply`](crate::Engine::reply).
@@ -35,15 +35,14 @@ pub type Turn = Message;
 /// smith.push(Turn::user("What do you sell?"));
 /// ```
 ///
-/// The history is never cut. When it leaves the context no room for a reply, its oldest turns are
-/// left out of the prompt, though never the system messages that it opens with.
+/// Messages are never removed to fit the context. When the history leaves no room for a reply, its
+/// oldest turns are left out of the prompt, except for the leading system messages.
 ///
 /// The engine keeps a conversation's KV cache between replies, while memory allows. A clone is a
 /// fork: it starts from the same history, and gets a cache of its own.
 ///
-/// It goes into a game's own save file through serde, in any format, or through reflection with the
-/// feature `reflect`. That keeps its messages, its settings and the prompts that are still to be
-/// answered, and no KV cache.
+/// You can store it in your own save file through serde, in any format, or through reflection with the feature
+/// `reflect`. That saves its messages, its settings and its unanswered prompts, but not its KV cache.
 #[derive(Component, Debug, Default)]
 #[cfg_attr(
     feature = "reflect",
@@ -51,23 +50,23 @@ pub type Turn = Message;
     reflect(opaque, Component, Debug, Default, Serialize, Deserialize, Clone(Self::saved_copy))
 )]
 pub struct Conversation {
-    /// How tokens are chosen. The default is the model's own way, with a fixed seed.
+    /// The sampling settings. The default is the model's own settings, with a fixed seed.
     pub sampling: Sampling,
     /// Variables for the chat template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
     /// JSON schemas of the tools that the model may call.
     pub tools: Vec<Value>,
-    /// Whether the model thinks before it answers, if it can. `None` leaves that to its template.
+    /// Whether a reasoning model reasons before it answers. `None` uses the chat template's default.
     pub thinking: Option<bool>,
-    /// The most tokens in a reply. `None` is as many as the context has room for.
+    /// The maximum number of tokens in a reply. With `None`, only the context limits it.
     pub max_tokens: Option<usize>,
-    /// Strings that end a reply, and are left out of it.
+    /// Stop strings. Each ends a reply, and is not included in its text.
     pub stops: Vec<String>,
     /// Whether a reply carries on past the model's end tokens.
     pub ignore_end: bool,
-    /// The form that every reply has to take.
+    /// A grammar that every reply must follow.
     pub grammar: Option<Grammar>,
-    /// Its standing beside other conversations.
+    /// Its scheduling priority relative to other requests.
     pub priority: Priority,
     /// Shared with snapshots, so that taking one in a frame copies no text.
     pub(crate) messages: Arc<Vec<Message>>,
@@ -75,16 +74,16 @@ pub struct Conversation {
     /// The calls that still wait for their results, once the plugin has begun to keep count.
     pub(crate) open_call_ids: Option<Vec<String>>,
     pub(crate) unfinished: Option<UnfinishedReply>,
-    /// Whether it comes from a save, and the plugin has yet to take it up. Until then a clone is whole
-    /// and not a fork, since reflection clones a value on its way from a save to an entity.
+    /// Whether it was loaded from a save, and the plugin has not yet resumed it. Until then a clone is a full copy
+    /// and not a fork, because reflection clones a value on its way from a save to an entity.
     pub(crate) is_from_save: bool,
     pub(crate) owner: Owner,
 }
 
-/// A reply of the plugin's that is not in the history yet, as a save is to have it.
+/// The plugin's reply in progress, which is not in the history yet, as a save should record it.
 #[derive(Debug)]
 pub(crate) enum UnfinishedReply {
-    /// It is still to be given, with these settings.
+    /// It must be generated again after a restore, with these settings.
     Owed(Arc<ReplySettings>),
     /// It has been stopped, and went this far.
     Stopped(Turn),
@@ -158,8 +157,8 @@ impl Conversation {
         &self.messages
     }
 
-    /// The history, to edit. The next reply computes what follows the first change, and one that is
-    /// under way is not affected.
+    /// The history, for editing. The next reply recomputes the KV cache from the first change. A reply
+    /// in progress is not affected.
     pub fn messages_mut(&mut self) -> &mut Vec<Turn> {
         Arc::make_mut(&mut self.messages)
     }
@@ -169,8 +168,8 @@ impl Conversation {
         self.messages_mut().push(turn);
     }
 
-    /// The turns of the [`Prompt`](crate::Prompt)s that wait for an earlier reply to end. They are
-    /// not in the history yet. They are saved with the conversation, and left out of a fork.
+    /// The turns of the [`Prompt`](crate::Prompt)s that are queued behind an earlier reply. They are
+    /// not in the history yet. They are saved with the conversation, but not copied to a clone.
     pub fn waiting(&self) -> impl Iterator<Item = &Turn> {
         self.waiting.iter().filter_map(|prompt| prompt.turn.as_ref())
     }
@@ -180,7 +179,7 @@ impl Conversation {
         self.waiting.clear();
     }
 
-    /// A copy that is still the same conversation, to be saved.
+    /// A copy for saving. Unlike a fork, it has the same KV cache and the queued prompts.
     pub(crate) fn snapshot(&self) -> Self {
         let (waiting, open_call_ids) = (self.waiting.clone(), self.open_call_ids.clone());
         let mut copy = Self { waiting, open_call_ids, owner: self.owner.clone(), ..self.fork() };

@@ -22,10 +22,10 @@ pub(crate) struct ReplySettings {
     pub priority: Priority,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grammar: Option<ganglion_text::Grammar>,
-    /// Only a prompt has one.
+    /// Only a prompt can set this; a conversation's is always `Auto`.
     #[serde(default, skip_serializing_if = "ToolChoice::is_auto")]
     pub tool_choice: ToolChoice,
-    /// Which of them a prompt has changed.
+    /// The settings that the prompt overrode.
     #[serde(skip)]
     pub overrides: Overrides,
 }
@@ -44,7 +44,7 @@ pub(crate) struct Overrides {
 }
 
 impl Overrides {
-    /// These, with those of an `earlier` prompt for the rest, but for its choice of tool.
+    /// Fills unset overrides from an `earlier` prompt's, except for the tool choice.
     pub fn after(self, earlier: &Self) -> Self {
         Self {
             sampling: self.sampling.or(earlier.sampling),
@@ -57,7 +57,7 @@ impl Overrides {
         }
     }
 
-    /// These, with a conversation's `usual` settings for the rest.
+    /// Applies these overrides to a conversation's `usual` settings.
     pub fn over(self, usual: ReplySettings) -> ReplySettings {
         let usual_stops = if self.grammar.is_some() { &[][..] } else { &usual.stops };
         ReplySettings {

@@ -22,7 +22,7 @@ pub(crate) use vectors::Vectors;
 
 /// A reply in progress: a blocking iterator over its [`Piece`]s.
 ///
-/// The engine does not wait for it to be read. Dropping it cancels the reply.
+/// The engine keeps generating whether or not you read it. Dropping it cancels the reply.
 #[derive(Debug)]
 #[must_use = "dropping a reply cancels it"]
 pub struct Reply {
@@ -33,8 +33,8 @@ pub struct Reply {
     end: Option<Result<()>>,
 }
 
-/// A part of a [`Reply`]: one token, or the text that was still held back at the end. Of a
-/// [best of several](crate::Request::best_of), that is all the text.
+/// A part of a [`Reply`]: one token, or text that was held back until the end. With
+/// [`best_of`](crate::Request::best_of) above 1, a single piece has all the text.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     text: String,
@@ -46,37 +46,37 @@ pub struct Piece {
 // No log-probability is NaN.
 impl Eq for Piece {}
 
-/// A whole reply.
+/// A finished reply.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Completion {
     /// The answer, without any stop string or end token.
     pub text: String,
-    /// What the model thought first, without its markup.
+    /// The model's reasoning before the answer, without its markup.
     pub thinking: String,
-    /// How many of the [`tokens`](Self::tokens) that took, markup included.
+    /// How many of the [`tokens`](Self::tokens) were reasoning, including its markup.
     pub thinking_tokens: usize,
-    /// The tools that it called.
+    /// The tool calls in the reply.
     pub tool_calls: Vec<ToolCall>,
     /// The prompt as the model saw it.
     pub prompt_tokens: Vec<u32>,
-    /// How many of a conversation's oldest messages the context had no room for.
+    /// How many of a conversation's oldest messages were left out of the prompt to fit the context.
     pub left_out: usize,
-    /// All that was generated, with any stop string or end token.
+    /// Every generated token, including those of any stop string and the end token.
     pub tokens: Vec<u32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
-    /// What it took.
+    /// Token counts, timings and cache statistics.
     pub usage: Usage,
-    /// The replies that [`best_of`](crate::Request::best_of) chose among. There are none for a
-    /// plain request, or one that ended before its first token.
+    /// The candidates that [`best_of`](crate::Request::best_of) chose among. It is empty for a plain
+    /// request, or one that ended before its first token.
     pub candidates: Vec<Candidate>,
-    /// Which of the candidates this is.
+    /// The index of this reply in [`candidates`](Self::candidates).
     pub winner: Option<usize>,
 }
 
 impl Completion {
-    /// The assistant's turn, to append to the history. It has the thinking and the calls.
+    /// This reply as an assistant turn, with its reasoning and tool calls, to append to a history.
     pub fn turn(&self) -> Turn {
         Turn::assistant(&self.text).with_thinking(&self.thinking).with_tool_calls(&self.tool_calls)
     }
@@ -107,13 +107,13 @@ impl Completion {
 }
 
 impl Piece {
-    /// Whole characters of the answer. There may be none: part of a character, or what could be the
-    /// start of a stop string or a tool call, waits for a later piece.
+    /// The new text of the answer. It may be empty, because an incomplete UTF-8 character, or a
+    /// possible start of a stop string or tool call, is held back for a later piece.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// Whole characters of what the model thinks before it answers.
+    /// The new text of the model's reasoning, in whole characters.
     pub fn thinking(&self) -> &str {
         &self.extras.thinking
     }
@@ -123,18 +123,18 @@ impl Piece {
         &self.extras.tool_calls
     }
 
-    /// The token that was generated.
+    /// The generated token, or `None` if this piece only has text that was held back.
     pub fn token(&self) -> Option<u32> {
         self.token.map(|(token, _)| token)
     }
 
-    /// How long the token took, by the engine's clock. The first one's includes the prefill.
-    /// A pass that yields several, by drafting, gives all its time to the first of them.
+    /// How long the engine took to generate the token. The first token's time includes the prefill. When
+    /// speculative decoding yields several tokens in one pass, the first gets all of the pass's time.
     pub fn latency(&self) -> Option<Duration> {
         self.token.map(|(_, latency)| latency)
     }
 
-    /// How likely the model found the token, if the request [asked](crate::Request::logprobs).
+    /// The token's log-probabilities, if the request [asked for them](crate::Request::logprobs).
     pub fn logprobs(&self) -> Option<&Logprobs> {
         self.logprobs.as_ref()
     }
@@ -151,7 +151,7 @@ impl Reply {
         Self { updates, matcher_bytes, so_far, end: None }
     }
 
-    /// How many of a conversation's oldest messages the context had no room for.
+    /// How many of a conversation's oldest messages were left out of the prompt to fit the context.
     pub fn left_out(&self) -> usize {
         self.so_far.left_out
     }
@@ -161,19 +161,20 @@ impl Reply {
         &self.so_far.prompt_tokens
     }
 
-    /// What its compiled grammar took to begin with. The engine queues any number of requests, so
-    /// a caller that keeps them within a [`grammar_memory`](crate::EngineBuilder::grammar_memory)
-    /// adds this up.
+    /// The initial memory use of this reply's compiled grammar.
+    ///
+    /// The engine queues any number of requests. To stay within a
+    /// [`grammar_memory`](crate::EngineBuilder::grammar_memory), add this up over your unfinished replies.
     pub fn grammar_memory(&self) -> Bytes {
         self.matcher_bytes.into()
     }
 
-    /// The same reply, for async code.
+    /// Converts this reply to a stream, for async code.
     pub fn into_stream(self) -> ReplyStream {
         ReplyStream(self)
     }
 
-    /// A flag with which any thread can end this reply within a layer.
+    /// Returns a flag with which any thread can cancel this reply. It takes effect by the end of the current layer.
     pub fn canceller(&self) -> Cancel {
         self.updates.cancel.clone()
     }
@@ -182,7 +183,7 @@ impl Reply {
     ///
     /// # Errors
     ///
-    /// If the reply failed, whether or not the iterator has said so.
+    /// If the reply failed, even if the iterator has already yielded the error.
     pub fn finish(mut self) -> Result<Completion> {
         self.by_ref().for_each(drop);
         self.end.transpose().map(|_| self.so_far)

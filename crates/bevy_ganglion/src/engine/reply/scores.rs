@@ -1,4 +1,4 @@
-//! What the model expected at each position of a text.
+//! The logits at each position of a text.
 
 use std::{iter::FusedIterator, marker::PhantomData};
 
@@ -9,8 +9,8 @@ use crate::{Cancel, Result, Usage};
 
 /// A blocking iterator over the [`Logits`] of a run of positions, in order.
 ///
-/// Logits are large, so the engine waits for each to be taken. Dropping this cancels the rest,
-/// and must come before the engine is used again:
+/// Logits are large, so the engine pauses until each position's have been read. Dropping this cancels
+/// the rest, and you must drop it before you use the engine again:
 ///
 /// ```compile_fail,E0505
 /// # fn wrong(mut engine: bevy_ganglion::Engine) {
@@ -41,7 +41,7 @@ impl Logits {
         self.position
     }
 
-    /// A score for each token id. A model may pad them past its tokenizer's last.
+    /// One logit per token id. A model may have more logits than its tokenizer has tokens, as padding.
     pub fn values(&self) -> &[f32] {
         &self.values
     }
@@ -52,7 +52,7 @@ impl Logits {
     }
 }
 
-/// What is taken from each of some logits to make them log-probabilities.
+/// The normaliser to subtract from `logits` to get log-probabilities.
 pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
     let highest = f64::from(logits.iter().copied().fold(f32::NEG_INFINITY, f32::max));
     highest + logits.iter().map(|&logit| (f64::from(logit) - highest).exp()).sum::<f64>().ln()

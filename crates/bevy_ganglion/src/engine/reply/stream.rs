@@ -27,7 +27,7 @@ impl ReplyStream {
     ///
     /// # Errors
     ///
-    /// If the reply failed, whether or not the stream has said so.
+    /// If the reply failed, even if the stream has already yielded the error.
     pub async fn finish(mut self) -> Result<Completion> {
         while poll_fn(|context| Pin::new(&mut self).poll_next(context)).await.is_some() {}
         self.0.finish()

@@ -1,4 +1,4 @@
-//! What to continue, and how.
+//! A request: a prompt, and the settings for its reply.
 
 pub(super) mod prompt_bytes;
 mod window;
@@ -47,7 +47,7 @@ pub(crate) struct Encoded {
     /// How many of a conversation's messages are not among them.
     pub left_out: usize,
     pub generation: Generation,
-    /// The whole reply's, until it has been compiled.
+    /// The grammar of the whole reply, until it has been compiled.
     grammar: Option<ganglion_text::Grammar>,
 }
 
@@ -64,7 +64,7 @@ impl Encoded {
 }
 
 impl Request {
-    /// The most candidates that [`best_of`](Self::best_of) takes.
+    /// The maximum number of candidates for [`best_of`](Self::best_of).
     pub const MAX_BEST_OF: usize = Generation::MAX_BEST_OF;
 
     /// One user turn, in the model's chat template.
@@ -95,7 +95,7 @@ impl Request {
         this.sampling(settings.sampling).ignore_end(settings.ignore_end).priority(settings.priority)
     }
 
-    /// Text to continue as it stands, control tokens included.
+    /// Text to continue without a chat template. Control tokens in it are parsed as such.
     pub fn raw(text: impl Into<String>) -> Self {
         Self::new(Prompt::Raw(text.into()), StreamDecoder::continuing())
     }
@@ -112,20 +112,21 @@ impl Request {
         Self { prompt, steering, generation, priority, client: None, grammar: None }
     }
 
-    /// How tokens are chosen. What `sampling` leaves unchosen is as the model's own files say. The
-    /// default has a fixed seed, so it repeats itself.
+    /// Sets the sampling settings. Any that `sampling` leaves unset come from the model's files. The
+    /// default seed is fixed, so the same request gets the same reply.
     pub fn sampling(mut self, sampling: Sampling) -> Self {
         self.generation.sampling = sampling;
         self
     }
 
-    /// The most tokens to generate. The default is as many as the context has room for.
+    /// Sets the maximum number of tokens to generate. By default only the context limits it.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
         self.generation.max_tokens = Some(tokens);
         self
     }
 
-    /// Adds a string that ends the reply, and is left out of it. Only the answer is searched.
+    /// Adds a stop string, which ends the reply and is not included in its text. Only the answer is
+    /// searched for it, not the reasoning.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.generation.stops.push(text.into());
         self
@@ -137,83 +138,86 @@ impl Request {
         self
     }
 
-    /// Whether the model thinks before it answers, if it is one that can. The default is its
-    /// template's. A chat's own variables, such as `enable_thinking`, win over this.
+    /// Sets whether a reasoning model reasons before it answers. The default is the chat template's. A
+    /// chat's own template variables, such as `enable_thinking`, override this.
     pub fn thinking(mut self, thinks: bool) -> Self {
         self.steering.thinking = Some(thinks);
         self
     }
 
-    /// How long the model thinks: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. A
-    /// template gets the nearest that it takes, and one with only a switch thinks at all but `none`.
+    /// Sets how much the model reasons: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
     ///
-    /// The engine refuses any other word.
+    /// The chat template gets the nearest level that it supports. If it only has an on/off switch,
+    /// every level but `none` turns reasoning on.
+    ///
+    /// The engine rejects a request with any other value.
     pub fn reasoning_effort(mut self, effort: &str) -> Self {
         self.steering.effort = Some(effort.to_owned());
         self
     }
 
-    /// Whether the reply calls the chat's tools. To force a call takes the feature `grammar`.
+    /// Sets whether the reply may, must or must not call the chat's tools. Forcing a call requires the
+    /// cargo feature `grammar`.
     pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
         self.steering.tool_choice = choice;
         self
     }
 
-    /// Whether the reply may make several calls, as it may by default. If not, it ends with its
-    /// first.
+    /// Sets whether the reply may make several tool calls, which is the default. If not, it ends after the first.
     pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
         self.steering.one_call = !parallel;
         self
     }
 
-    /// Samples this many [`Candidate`](crate::Candidate)s in one batch over the prompt, and replies
-    /// with the likeliest: the first of those with the highest mean log-probability for a token.
+    /// Samples this many [`Candidate`](crate::Candidate)s in one batch, and replies with the one that
+    /// has the highest mean log-probability per token. A tie goes to the first.
     ///
-    /// Candidate 0 has the request's seed, and the others seeds that follow from it. Greedy ones
-    /// would all be alike, so one is computed. With more than one, the reply is a single piece that
-    /// comes when the last has ended.
+    /// Candidate 0 uses the request's seed, and the others use seeds derived from it. With greedy
+    /// sampling they would all be the same, so only one is computed. With several candidates nothing
+    /// streams: the reply is a single piece, which arrives when the last candidate has ended.
     ///
-    /// The engine refuses 0, and more than [`MAX_BEST_OF`](Self::MAX_BEST_OF).
+    /// The engine rejects 0, and more than [`MAX_BEST_OF`](Self::MAX_BEST_OF).
     pub fn best_of(mut self, candidates: usize) -> Self {
         self.generation.best_of = Some(candidates);
         self
     }
 
-    /// Keeps the answer to `grammar`, and ends it when that is complete. Only a limit on its length,
-    /// a stop string or a cancel can leave it unfinished. In a chat the model can think first, and
-    /// can call its tools instead of answering.
+    /// Constrains the answer to `grammar`, and ends the reply when the grammar is complete.
+    ///
+    /// Only a length limit, a stop string or cancellation can leave it incomplete. In a chat the model
+    /// can still reason first, and can call its tools instead of answering.
     pub fn grammar(self, grammar: Grammar) -> Self {
         Self { grammar: Some(grammar.0), ..self }
     }
 
     /// Adds `bias` to the logit of `token` at every position. Biases for one token add up.
     ///
-    /// The engine takes from -100 to 100, and negative infinity, which rules the token out.
+    /// `bias` must be from -100 to 100, or negative infinity, which bans the token.
     pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
         self.generation.bias.push((token, bias));
         self
     }
 
-    /// Gives each token's piece its [`logprobs`](crate::Piece::logprobs), with the `top` likeliest
-    /// tokens. The one piece of a [best of several](Self::best_of) has none.
+    /// Attaches [`logprobs`](crate::Piece::logprobs) to each token's piece, including the `top` most likely
+    /// alternatives. The single piece of a [`best_of`](Self::best_of) reply with several candidates has none.
     ///
-    /// The engine refuses more than [`Logprobs::MAX_TOP`](crate::Logprobs::MAX_TOP).
+    /// The engine rejects more than [`Logprobs::MAX_TOP`](crate::Logprobs::MAX_TOP).
     pub fn logprobs(mut self, top: usize) -> Self {
         self.generation.logprobs = Some(top);
         self
     }
 
-    /// Its standing beside other requests.
+    /// Sets the request's scheduling priority relative to other requests.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
     }
 
-    /// Makes this request on behalf of a `client` of your server, as reply number `choice` of those
-    /// that it asked for at once, counting from 0.
+    /// Marks this request as coming from a `client` of your server. `choice` is its index, from 0,
+    /// among the replies that the client asked for at once.
     ///
-    /// It then shares a KV cache only with requests of the same client, and only in whole messages
-    /// or blocks of 128 tokens, so that nobody can guess at another's prompt by what is reused. And
-    /// it lets later requests go first, the more so the more replies its client has in line.
+    /// Its KV cache is then shared only with requests from the same client, and only in whole messages or blocks of
+    /// 128 tokens, so that nobody can infer another's prompt from cache hits. Queueing is fair between clients: the
+    /// more replies a client has queued, the more later requests may overtake this one.
     pub fn for_client(self, client: impl Into<Arc<str>>, choice: usize) -> Self {
         Self { client: Some(Client { id: client.into(), choice }), ..self }
     }
@@ -248,17 +252,17 @@ impl Request {
         }
     }
 
-    /// What the engine is to be given, if it can run in this context.
+    /// Validates and tokenizes the request for a context of this length.
     pub(crate) fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Encoded> {
         self.generation.validate().map_err(Error::runtime)?;
         let sampling = self.generation.sampling.or(tokenizer.sampling());
         sampling.validate().map_err(|cause| {
-            let message = format!("in the model's own sampling settings, {cause}: set it yourself");
+            let message = format!("in the model's own sampling settings, {cause}: override it in the request");
             Error::invalid(message)
         })?;
         let vocab = tokenizer.vocab_len();
         if let Some((token, _)) = self.generation.bias.iter().find(|it| it.0 as usize >= vocab) {
-            let message = format!("logit_bias has token {token}, but the model has only {vocab}");
+            let message = format!("logit_bias has token {token}, but the model has only {vocab} tokens");
             return Err(Error::invalid(message));
         }
         let mut steering = self.steering.clone();
@@ -303,13 +307,14 @@ impl Request {
                 .map_err(Error::grammar)?;
             (generation.decoder, generation.parser) = (parser.decoder(), parser);
         } else if choice.is_forced() {
-            let message = "only a chat in the model's template can be made to call a tool";
+            let message = "a tool call can be forced only in a chat that uses the model's template";
             return Err(Error::invalid(message));
         }
         Ok(Encoded { tokens, left_out, generation, grammar })
     }
 
-    /// The tools of a prompt that goes through the template. No other has its reply parsed.
+    /// The tools of a prompt that goes through the chat template. `None` for other prompts, whose
+    /// replies are not parsed.
     pub(super) fn tools(&self, tokenizer: &Tokenizer) -> Option<&[Value]> {
         match &self.prompt {
             Prompt::Chat(chat) => Some(chat.tools.as_deref().unwrap_or_default()),

@@ -1,5 +1,5 @@
-//! Keeps rendering and tokenizing inside the budget. A prompt that is too large is refused by its
-//! size alone, before anything copies, renders or tokenizes it.
+//! Keeps rendering and tokenizing inside the budget. A prompt that is too large is rejected by its size
+//! alone, before anything copies, renders or tokenizes it.
 
 use ganglion_text::TextError;
 use serde_json::{Map, Value};
@@ -8,12 +8,12 @@ use crate::{Error, ErrorKind, Message, Request, Result, Tokenizer};
 
 /// No text averages this many bytes to a token.
 pub(crate) const MOST_BYTES_PER_TOKEN: usize = 64;
-/// This much is counted whatever the context, so that a refusal can give the number of tokens.
+/// Prompts up to this size pass this check at any context length, so that an error can give their token count.
 const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
 
 impl Request {
-    /// The size past which a prompt is refused without being tokenized, in a context of this many
-    /// tokens. A program that reads prompts can stop there.
+    /// The size in bytes above which a prompt is rejected without being tokenized, for a context of
+    /// this many tokens. A program that reads prompts can stop reading at this size.
     pub fn max_prompt_bytes(context: usize) -> usize {
         context.saturating_mul(MOST_BYTES_PER_TOKEN).max(ALWAYS_COUNTED_BYTES)
     }
@@ -37,13 +37,14 @@ pub(crate) fn encode_text(tokenizer: &Tokenizer, text: &str, context: usize) -> 
     check_text(tokenizer, text, context).and_then(|()| tokenizer.encode(text))
 }
 
-/// Refuses a text that is far too long for `context`.
+/// Rejects a text that is far too long for `context`.
 pub(crate) fn check_text(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<()> {
     check(text.len(), context)?;
     tokenizer.0.check_text_size(text, context).map_err(|error| refusal(error, context))
 }
 
-/// A prompt that the memory of a context cannot render counts as too long for it: the cures are the same.
+/// Converts a rendering error. Running out of memory is reported as `PromptTooLong`, since the remedies
+/// are the same.
 pub(crate) fn refusal(error: TextError, context: usize) -> Error {
     let tokens = match error {
         TextError::TooLong { tokens, .. } => tokens,

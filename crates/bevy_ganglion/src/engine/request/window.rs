@@ -1,9 +1,8 @@
 //! The part of a history that goes into a prompt.
 //!
-//! Leaving out a turn moves every later token, and the prompt has to be computed afresh. So turns
-//! go many at a time: up to a checkpoint, of which there is one about every quarter of the context.
-//! Checkpoints are counted from the start of the history. Appending moves none of them, and the cut
-//! depends on nothing but the conversation and the context.
+//! Leaving out a turn shifts every later token, which forces a new prefill. So turns are left out many at a time,
+//! up to a checkpoint. Checkpoints are about a quarter of the context apart, counted from the start of the history,
+//! so appending never moves one and the cut depends only on the conversation and the context.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -62,8 +61,8 @@ impl History {
             return Ok(prompt);
         }
 
-        // The newest turns are long, so each one before them is a choice of its own. Bisection
-        // finds the earliest that fits.
+        // Even the last checkpoint does not fit, so bisect over the turns after it for the earliest
+        // start that does.
         let newest = checkpoints.last().copied().unwrap_or(0);
         let mut cuts = &starts[starts.partition_point(|&cut| cut <= newest)..];
         while let (earlier, [cut, later @ ..]) = cuts.split_at(cuts.len() / 2) {

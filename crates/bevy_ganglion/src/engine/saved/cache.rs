@@ -38,7 +38,7 @@ pub fn write(runtime: &mut Runtime, owner: &Owner, file: &mut Uncached) -> io::R
     body.inner.flush()
 }
 
-/// An error means that the cache is damaged.
+/// An error means that the cache is corrupt.
 pub fn read(
     runtime: &mut Runtime,
     owner: &Owner,

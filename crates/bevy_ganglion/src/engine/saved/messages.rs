@@ -18,7 +18,7 @@ use crate::{
     engine::conversation::{Overrides, QueuedPrompt, ReplySettings},
 };
 
-/// Millions of words. It is read whole.
+/// The limit on the JSON section, which is read into memory whole. It holds millions of words.
 const MAX_JSON_BYTES: u64 = 64 << 20;
 
 /// A file has the oldest version that can hold it, so that as many builds as possible read it.
@@ -45,7 +45,7 @@ struct Stored<'a> {
     waiting: Vec<Option<Message>>,
     #[serde(flatten)]
     settings: ReplySettings,
-    /// Those of the prompts that wait, by their index, where they are not the conversation's.
+    /// The settings of queued prompts, by index, where they differ from the conversation's.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     waiting_settings: BTreeMap<usize, ReplySettings>,
     /// The ids of the open calls, unless they are those that the history ends with.
@@ -119,7 +119,7 @@ pub fn encode(conversation: &Conversation) -> Result<(String, Version)> {
         Error::invalid(message)
     })?;
     if json.len() as u64 > MAX_JSON_BYTES {
-        let message = format!("{}, so it was not saved: remove the oldest", too_long());
+        let message = format!("{}, so it was not saved: remove the oldest messages", too_long());
         return Err(Error::invalid(message));
     }
     Ok((json, stored.version()))
@@ -184,7 +184,7 @@ fn checked(file: &mut Uncached, len: u64, sum: u32) -> io::Result<Option<Vec<u8>
 
 pub fn unreadable(cause: io::Error) -> Error {
     let kind = match cause.kind() {
-        io::ErrorKind::UnexpectedEof => return damaged("it ends before its messages do"),
+        io::ErrorKind::UnexpectedEof => return damaged("the file ends before its messages do"),
         io::ErrorKind::NotFound => ErrorKind::NotFound,
         _ => ErrorKind::System,
     };

@@ -1,7 +1,7 @@
 //! A conversation in a file, as `docs/formats.md` lays it out.
 //!
-//! The messages are the user's, and cannot be made again: damage to them is an error. The KV cache
-//! only saves time: whatever is wrong with it, the conversation is restored without it.
+//! The messages cannot be recreated, so corruption in them is an error. The KV cache only saves time,
+//! so if anything is wrong with it the conversation is restored without it.
 
 mod cache;
 mod messages;
@@ -21,16 +21,18 @@ use messages::Version;
 pub struct Restored {
     /// Its messages and its settings.
     pub conversation: Conversation,
-    /// What became of its KV cache.
+    /// Whether its KV cache was restored.
     pub cache: RestoredCache,
 }
 
-/// What became of a saved KV cache. Unless it was [`Loaded`](Self::Loaded), the next reply starts
-/// with a prefill. The text is that of the engine's model either way.
+/// Whether a saved KV cache was restored, and if not, why.
+///
+/// Unless it was [`Loaded`](Self::Loaded), the next reply starts with a prefill. The reply's text is
+/// the same either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RestoredCache {
-    /// It is in memory.
+    /// The KV cache was loaded into memory.
     #[non_exhaustive]
     Loaded {
         /// How many tokens it holds.
@@ -38,13 +40,13 @@ pub enum RestoredCache {
     },
     /// The conversation had none when it was saved.
     NotSaved,
-    /// It was made with other weights, another KV format or other arithmetic.
+    /// It was computed with different weights, a different KV cache format or different arithmetic.
     OtherModel,
     /// The memory budget or the context has no room for it.
     NoRoom,
-    /// It is cut short, cannot be read, or does not match its checksum.
+    /// It is truncated, cannot be read, or does not match its checksum.
     Damaged,
-    /// No model was loaded to take it.
+    /// No model was loaded at the time.
     NoModel,
 }
 
@@ -53,7 +55,7 @@ impl Conversation {
     ///
     /// # Errors
     ///
-    /// If the file is missing, of another kind or a newer version, or its messages are damaged.
+    /// If the file is missing, is not a saved conversation, has a newer version, or its messages are corrupt.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         open(path.as_ref()).map(|(conversation, _)| conversation)
     }
@@ -74,13 +76,13 @@ impl Conversation {
 impl Engine {
     /// Saves a conversation with its KV cache, also while suspended or in the middle of a reply.
     ///
-    /// The file changes only once it is whole, and its folder is made if need be. Replies pause
-    /// while the cache is written.
+    /// The file is replaced atomically, and its folder is created if needed. Replies pause while the KV
+    /// cache is written.
     ///
     /// # Errors
     ///
-    /// If the file cannot be written or holds a model, or a setting is not a number. Any old file
-    /// is left as it was.
+    /// If the file cannot be written, `path` is a model file, or a sampling setting is NaN. Any
+    /// existing file is left unchanged.
     pub fn save(&self, conversation: &Conversation, path: impl AsRef<Path>) -> Result<()> {
         let owner = conversation.owner.clone();
         write(conversation, path.as_ref(), |json, version, mut file| {
@@ -101,8 +103,8 @@ impl Engine {
         self.read_cache(&conversation, file).map(|cache| Restored { conversation, cache })
     }
 
-    /// Takes only the KV cache of a saved conversation, for one whose messages were saved elsewhere.
-    /// It is used as far as the two agree, so a stale file costs only time.
+    /// Restores only the KV cache from a file, for a `conversation` whose messages were saved elsewhere. Only the
+    /// prefix that matches the conversation is used, so a stale file costs nothing but time.
     ///
     /// # Errors
     ///

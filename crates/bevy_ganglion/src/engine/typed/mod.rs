@@ -15,7 +15,7 @@ use crate::{Completion, Engine, Error, ErrorKind, FinishReason, Grammar, Request
 pub use tools::Tools;
 
 impl Grammar {
-    /// JSON that reads as a `T`, with no field that `T` lacks.
+    /// A grammar for JSON that deserializes as a `T`, with no unknown fields.
     ///
     /// # Errors
     ///
@@ -26,7 +26,7 @@ impl Grammar {
 }
 
 impl Completion {
-    /// Reads the answer as a `T`.
+    /// Deserializes the answer as a `T`.
     ///
     /// # Errors
     ///
@@ -35,7 +35,7 @@ impl Completion {
         let name = type_name::<T>();
         match self.finish_reason {
             FinishReason::Cancelled => {
-                let message = format!("the reply was cancelled before its `{name}` was whole");
+                let message = format!("the reply was cancelled before its `{name}` was complete");
                 return Err(Error::new(ErrorKind::Cancelled, message));
             }
             FinishReason::ToolCalls => {
@@ -46,7 +46,7 @@ impl Completion {
             // Half of a number would parse.
             FinishReason::Length => {
                 return Err(Error::invalid(format!(
-                    "the reply was cut off before its `{name}` was whole: allow it more tokens, or \
+                    "the reply was cut off before its `{name}` was complete: allow more tokens, or \
                      bound the type's strings and lists"
                 )));
             }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::schema;
 use crate::{Completion, Conversation, Engine, Request, Result, ToolCall, ToolChoice, Turn};
 
-/// After this many turns of calls for one question, the model has to answer.
+/// After this many rounds of tool calls for one question, the model must answer.
 const MOST_ROUNDS: usize = 8;
 
 /// Functions that [`Engine::reply_with_tools`] runs when the model calls them.
@@ -23,8 +23,8 @@ impl<'a> Tools<'a> {
         Self::default()
     }
 
-    /// Adds the function for [the tool](Conversation::with_typed_tool) whose arguments are an `A`.
-    /// The model is told its result: a string as it is, and anything else as JSON.
+    /// Adds the function for [the tool](Conversation::with_typed_tool) whose arguments are an `A`. Its
+    /// result is sent to the model: a string as it is, and anything else as JSON.
     pub fn with<A, R>(mut self, mut tool: impl FnMut(A) -> R + 'a) -> Self
     where
         A: JsonSchema + DeserializeOwned,
@@ -43,8 +43,10 @@ impl fmt::Debug for Tools<'_> {
 }
 
 impl Conversation {
-    /// Offers the model a tool whose arguments are the struct `A`. The struct's name is the tool's,
-    /// and its doc comments describe the tool and its arguments. Every call fits the type.
+    /// Offers the model a tool whose arguments are the struct `A`.
+    ///
+    /// The struct's name is the tool's name, and its doc comments describe the tool and its arguments.
+    /// Decoding is constrained so that every call matches the type.
     #[must_use]
     pub fn with_typed_tool<A: JsonSchema>(self) -> Self {
         let mut schema = schema::of::<A>();
@@ -78,9 +80,10 @@ impl Conversation {
 }
 
 impl Engine {
-    /// Replies to `conversation`, runs the `tools` that the model calls, and goes on until it has
-    /// answered. The calls, their results and the answer are added to the history. After eight turns
-    /// of calls the model has to answer.
+    /// Replies to `conversation`, running the `tools` that the model calls, until the model answers.
+    ///
+    /// The calls, their results and the answer are appended to the history. After eight rounds of calls
+    /// the model must answer.
     ///
     /// # Errors
     ///
@@ -107,7 +110,8 @@ impl Engine {
     }
 }
 
-/// What the model is told of running a `call` through `tool`. It hears of any failure, and may try again.
+/// Runs `call` through `tool`, and returns the text for the model. A failure becomes text too, so the
+/// model can retry.
 pub(crate) fn result_of<A: DeserializeOwned, R: Serialize>(
     call: &ToolCall,
     tool: impl FnOnce(A) -> Result<R, String>,

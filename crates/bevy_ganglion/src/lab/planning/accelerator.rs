@@ -19,7 +19,7 @@ pub(super) fn measure(
 ) -> Result<DenseRates, Box<dyn Error>> {
     let manifest = file.manifest();
     if !manifest.architecture.suits_accelerators() {
-        return Err("it cannot take this model's experts".into());
+        return Err("it does not support this model's experts".into());
     }
     let (spec, layer) = (&manifest.architecture.layers[0], &manifest.layout.layers[0]);
     let (clusters, hidden) = (layer.clusters.iter().take(CLUSTERS), manifest.architecture.hidden);

@@ -1,4 +1,4 @@
-//! Making a plan to keep: the model is watched, the device measured, and the result explained.
+//! Making a plan to save: profiles the model, measures the device, and reports on the result.
 
 use std::env;
 
@@ -100,7 +100,7 @@ impl PreparedEngine {
         // The budget may be another device's, and more than this one has.
         let budget = resolve(Budget::Auto).map_or(self.memory(), |free| free.min(self.memory()));
         let Some(watched) = watch(self, budget, routing)? else {
-            notices.push("there is no room to watch the model, so its hit rate is a guess".into());
+            notices.push("there is no room to profile the model, so its hit rate is assumed".into());
             return Ok(assumed);
         };
         store.iter().for_each(|store| store.keep_activation(file, routing, &watched));
@@ -119,7 +119,7 @@ impl PreparedEngine {
         );
         let is_representative = is_representative(&survey, file);
         if !is_representative {
-            notices.push("the model or the budget is too small to show the device's speed".into());
+            notices.push("the model or the budget is too small to measure the device's speed".into());
             survey.rounds = 1;
         }
         let mut device = survey.run(file, &cores, "ganglion plan").map_err(|cause| {

@@ -18,11 +18,11 @@ use crate::EngineBuilder;
 pub use report::{MemoryUse, PlanReport};
 use store::Store;
 
-/// The least memory in which a survey sees past the CPU's caches.
+/// The minimum memory in which a survey's buffers are too large for the CPU's caches.
 const LEAST_SURVEY_BYTES: usize = 96 << 20;
 
-/// Gives `plan` the best tuning for the cached profiles. A machine that has none is measured
-/// quickly, if the model streams and the result can be kept.
+/// Tunes `plan` from the cached profiles. If there is no device profile, a quick survey makes one,
+/// provided that the model streams and the result can be cached.
 pub(crate) fn solve_from_profiles(builder: &EngineBuilder, file: &dyn ModelFile, plan: &mut Plan) {
     let Some(store) = Store::of(builder) else { return };
     let (config, cores) = (&builder.config, Cores::detect());

@@ -4,7 +4,8 @@ use ganglion_plan::{DenseDevice, DeviceProfile, Footprint, Forecast, WeightShare
 
 use crate::{Bytes, Device, MemoryNeeds, Plan};
 
-/// What [`PreparedEngine::plan`](crate::PreparedEngine::plan) found.
+/// The result of [`PreparedEngine::plan`](crate::PreparedEngine::plan): a plan, with its explanation
+/// and predicted speed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PlanReport {
@@ -12,42 +13,43 @@ pub struct PlanReport {
     pub plan: Plan,
     /// Where its memory goes.
     pub memory: MemoryUse,
-    /// The most tokens that a prompt and its reply can have.
+    /// The context length: the maximum number of tokens in a prompt and its reply together.
     pub context: usize,
-    /// The speed to expect of the CPU's queues. An accelerator's work is not counted.
+    /// The predicted speed on the CPU alone. An accelerator's work is not counted.
     pub forecast: Forecast,
-    /// The same with [sticky routing](crate::Routing::STICKY), if the plan's is exact and a mixture's
-    /// experts do not all fit.
+    /// The predicted speed with [sticky routing](crate::Routing::STICKY). It is present only if the
+    /// plan uses exact routing for an MoE model whose experts do not all fit in memory.
     pub sticky_forecast: Option<Forecast>,
     /// The plan's main settings, each as a label and a phrase for people to read.
     pub settings: Vec<(&'static str, String)>,
-    /// What the plan is for, in words.
+    /// The name of the device that the plan is for.
     pub target: String,
-    /// The profile that was measured, or else given.
+    /// The device profile: either measured on this machine, or the one that was given.
     pub device: Device,
-    /// How many tokens the model's activation profile comes from. None, if it needs no watching.
+    /// How many tokens were generated to measure the model's activation profile, or 0 if it was not measured.
     pub watched_tokens: usize,
-    /// What the user should know, as lines.
+    /// Warnings for the user.
     pub notices: Vec<String>,
 }
 
-/// The parts of a budget when a reply starts. The KV cache then grows into the three segments.
+/// How a budget is divided when a reply starts. As the KV cache grows, it takes memory from `hot`,
+/// `cold` and `stream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryUse {
-    /// As many as fit of the weights that every token needs, and a draft model.
+    /// The fixed weights (those that every token needs) as far as they fit, plus any draft model.
     pub fixed_weights: Bytes,
-    /// The segment of whole clusters.
+    /// The hot segment, which caches whole clusters.
     pub hot: Bytes,
-    /// The segment of single neurons.
+    /// The cold segment, which caches single neurons of a sparse model.
     pub cold: Bytes,
-    /// The ring that reads of clusters land in.
+    /// The ring buffer that streamed clusters are read into.
     pub stream: Bytes,
     /// An accelerator's library and sessions.
     pub accelerator: Bytes,
-    /// What the cache has no use for.
+    /// Memory that the weight cache does not need.
     pub spare: Bytes,
-    /// The tokenizer, activations, threads and the host's share.
+    /// The tokenizer, activations, threads and [`host_memory`](crate::EngineBuilder::host_memory).
     pub other: Bytes,
 }
 

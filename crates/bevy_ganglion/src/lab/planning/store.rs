@@ -1,5 +1,4 @@
-//! The profiles in the cache folder. One that is missing, damaged or cannot be written is only
-//! measured again.
+//! The profiles in the cache folder. One that is missing, corrupt or cannot be written is only measured again.
 
 use std::{
     fs, io,

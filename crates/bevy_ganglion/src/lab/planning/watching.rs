@@ -1,4 +1,4 @@
-//! Measuring a model's activation profile, by watching it write.
+//! Measuring a model's activation profile while it generates text.
 //!
 //! What a cache can reuse depends on how alike neighbouring tokens are, so the text is the model's
 //! own. A [`Trial`] writes it.
@@ -13,11 +13,11 @@ use ganglion_plan::{ActivationProfile, Census};
 use crate::{Bytes, ErrorKind, PreparedEngine, Request, Result, Routing, lab::trial::Trial};
 
 const PROMPT: &str = "Explain how a city gets its drinking water, and then tell a story about it.";
-/// The reply goes on to the most tokens, unless it has the least and its time is up.
+/// The reply runs to `MOST_TOKENS`, but stops early once it has `LEAST_TOKENS` and `TIME` has passed.
 const MOST_TOKENS: usize = 256;
 const LEAST_TOKENS: usize = 48;
 const TIME: Duration = Duration::from_secs(12);
-/// Shorter than the least default context, which leaves the census room in a tight budget.
+/// Shorter than the minimum default context, which leaves the census room in a tight budget.
 const CONTEXT: usize = 384;
 
 /// Returns `None` if the budget has no room for a census, or the context none for a reply.

@@ -25,15 +25,16 @@ use crate::{
 use calls::announce_calls;
 use saves::Restore;
 
-/// What the plugin is doing for a [`Conversation`]. It gives each of them this component.
+/// The state of a [`Conversation`]'s current reply, for systems that poll. The plugin adds this
+/// component to every conversation entity.
 #[derive(Component, Debug, Default)]
 pub struct ReplyState {
     live: Option<Live>,
-    /// In the order that they were asked for. No reply starts until they have landed.
+    /// Pending restores, in request order. No reply starts until they have completed.
     restores: VecDeque<Restore>,
     /// Calls that are in the history, and that the app has yet to be told of.
     unannounced: VecDeque<ToolCall>,
-    /// For each open call, by its id, those of the prompt that led to it.
+    /// For each open call, by its id, the overrides of the prompt that led to it.
     call_overrides: HashMap<String, Overrides>,
     /// Whether a reply has ended whose last event is still to come. The next does not start before.
     is_ending: bool,
@@ -48,17 +49,17 @@ struct Live {
 }
 
 impl ReplyState {
-    /// Whether a reply has been asked for, and has not ended.
+    /// Whether a reply has been requested and has not yet ended.
     pub fn is_replying(&self) -> bool {
         self.live.is_some()
     }
 
-    /// The answer of that reply so far.
+    /// The current reply's answer so far. It is empty between replies.
     pub fn text(&self) -> &str {
         self.so_far().map_or("", |reply| &reply.text)
     }
 
-    /// What the model has thought for it so far.
+    /// The current reply's reasoning so far. It is empty between replies.
     pub fn thinking(&self) -> &str {
         self.so_far().map_or("", |reply| &reply.thinking)
     }
@@ -115,7 +116,7 @@ impl ReplyState {
         types: &ReplyTypes,
         commands: &mut Commands,
     ) {
-        // Its request shares the history, which would have to be copied to be added to.
+        // Drop the request first. It shares the history, which appending would otherwise have to copy.
         let Some(Live { turn, settings, .. }) = self.live.take() else { return };
         let was_stopped =
             matches!(conversation.unfinished.take(), Some(UnfinishedReply::Stopped(_)));
@@ -185,7 +186,7 @@ pub(super) fn on_stop(
 
 /// Has every conversation come with a [`ReplyState`].
 pub(super) fn require_state(world: &mut World) {
-    // Bevy refuses this once an entity has had the component.
+    // Bevy rejects this once an entity has had the component.
     if world.try_register_required_components::<Conversation, ReplyState>().is_err() {
         let mut spawned = world.query_filtered::<Entity, With<Conversation>>();
         let states = spawned.iter(world).map(|entity| (entity, ReplyState::default()));

@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// The most restores that land in one frame.
+/// The maximum number of restores that complete in one frame.
 const RESTORES_PER_FRAME: usize = 16;
 
 /// A restore that has been asked for.
@@ -35,12 +35,12 @@ pub struct Restore {
     earlier: usize,
 }
 
-/// The work with files that is under way.
+/// The work with files in progress.
 #[derive(Resource, Default)]
 pub struct FileJobs {
     /// Each job's conversation and path, and a channel that closes when it has ended.
     running: Vec<(Entity, PathBuf, Receiver<()>)>,
-    // These two change no conversation, and so outlive theirs.
+    // Saves and cache-only restores do not change a conversation, so they finish even if it is despawned.
     saves: Vec<(Entity, PathBuf, Answer<()>)>,
     caches: Vec<(Entity, PathBuf, Answer<RestoredCache>)>,
 }

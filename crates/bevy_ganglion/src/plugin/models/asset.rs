@@ -1,7 +1,7 @@
 //! A model as an asset.
 //!
-//! The asset is only where the file lies. No byte of it passes through the `AssetServer`, since the
-//! engine reads the weights in place as it needs them.
+//! The asset holds only the file's location. None of its bytes pass through the `AssetServer`, since
+//! the engine reads the weights in place as it needs them.
 
 use std::{
     io,
@@ -35,7 +35,7 @@ const IS_ANDROID: bool = cfg!(target_os = "android");
 pub struct ModelAsset(ModelSource);
 
 impl ModelAsset {
-    /// Where it lies, for an [`Engine`](crate::Engine) of your own.
+    /// The model's location, for building an [`Engine`](crate::Engine) yourself.
     pub fn source(&self) -> &ModelSource {
         &self.0
     }
@@ -149,7 +149,8 @@ pub(in crate::plugin) fn build(app: &mut App) {
     match (app.world().contains_resource::<AssetServer>(), IS_ANDROID) {
         (false, true) => skip_models(app),
         (false, false) => {}
-        // It is too late for that. With no loader a model fails before the reader is asked for it.
+        // Too late to wrap the reader. Register no loader, so that loading a model fails before it is
+        // copied into memory.
         (true, true) => _ = app.init_asset::<ModelAsset>(),
         (true, false) => finish(app),
     }
@@ -167,7 +168,7 @@ pub(in crate::plugin) fn finish(app: &mut App) {
     }
 }
 
-/// Lets each load go on whose assets have been found, and fails those whose assets cannot be.
+/// Continues each load whose assets have been located, and fails those whose assets cannot be.
 pub(in crate::plugin) fn resolve_assets(
     server: If<Res<AssetServer>>,
     assets: If<Res<Assets<ModelAsset>>>,
@@ -207,7 +208,7 @@ fn resolve(
         (LoadState::Failed(cause), _) => return Err(failure(&cause)),
         (LoadState::NotLoaded, None) => {
             let message =
-                "the model's handle is of no asset: check that its path is inside the asset folder";
+                "the model's handle refers to no asset: check that its path is inside the asset folder";
             return Err(Error::new(ErrorKind::NotFound, message));
         }
         _ => {}

@@ -59,7 +59,7 @@ pub struct Host {
     jobs: Sender<Job>,
     /// Holds the jobs until the thread is started.
     inbox: Option<Receiver<Job>>,
-    /// Why it could not be.
+    /// Why the thread could not be started, if it could not.
     pub failure: Option<Error>,
     /// After `jobs`, which has to be closed before the thread can be joined.
     hosts: Option<Hosts>,
@@ -111,7 +111,7 @@ impl Host {
     }
 }
 
-/// The result of a job, some day.
+/// The pending result of a job.
 #[derive(Debug)]
 pub struct Answer<T>(Receiver<Result<T>>);
 

@@ -1,4 +1,4 @@
-//! A place for a model, as systems see it.
+//! The component that holds a model.
 
 use std::{
     mem,
@@ -20,16 +20,16 @@ use crate::{
     engine::{lifecycle::token_interval, thread::lock},
 };
 
-/// The most news of one model that a frame takes in.
+/// The maximum number of messages from one model's host thread that are processed per frame.
 const NEWS_PER_FRAME: usize = 256;
 
-/// A place for one model: its state, and its controls.
+/// Holds at most one model, with its state and its controls.
 ///
-/// The resource [`Ganglion`](crate::Ganglion) has the default one. Spawn this component for another,
-/// with a budget of its own, and name its entity in a [`UsesModel`](crate::UsesModel). Despawning it
-/// unloads the model.
+/// The resource [`Ganglion`](crate::Ganglion) contains the default one. To run another model with its
+/// own budget, spawn this component, and point conversations at its entity with
+/// [`UsesModel`](crate::UsesModel). Despawning it unloads the model.
 ///
-/// No method waits. A change that is asked for during loading is made when that ends.
+/// No method blocks. A change that is requested during loading is applied when loading ends.
 #[derive(Component, Debug)]
 pub struct LanguageModel {
     state: ModelState,
@@ -38,7 +38,7 @@ pub struct LanguageModel {
     /// Replaced by each load and unload, which ends the [`Epoch`]s that were taken of it.
     current: Arc<()>,
     pub(super) loading: Option<Loading>,
-    /// Those of the engine that is loaded, or on its way.
+    /// The interrupt flag and statistics of the engine that is loaded or loading.
     engine: Option<(Interrupt, LiveStats)>,
     limits: Option<Limits>,
     news: (Sender<(Epoch, News)>, Receiver<(Epoch, News)>),
@@ -56,7 +56,7 @@ enum Source {
     Script(Mutex<Script>),
 }
 
-/// A place with no model in it.
+/// Starts with no model loaded.
 impl Default for LanguageModel {
     fn default() -> Self {
         Self {
@@ -76,24 +76,24 @@ impl Default for LanguageModel {
 }
 
 impl LanguageModel {
-    /// A place that starts to [`load`](Self::load) a model once it has been spawned.
+    /// Creates the component. It starts to [`load`](Self::load) the model once it has been spawned.
     pub fn new(builder: EngineBuilder) -> Self {
         let mut this = Self::default();
         this.load(builder);
         this
     }
 
-    /// A place with a [`Script`] in it.
+    /// Creates the component with a [`Script`] in place of a model.
     pub fn scripted(script: Script) -> Self {
         let mut this = Self::default();
         this.load_script(script);
         this
     }
 
-    /// Loads a model, which [`ModelLoaded`] or [`ModelFailed`] answers. Any that was here is unloaded
-    /// first, so the two never take memory together.
+    /// Loads a model in the background, and then triggers [`ModelLoaded`] or [`ModelFailed`]. Any
+    /// current model is unloaded first, so the two are never in memory together.
     ///
-    /// A reply that has begun ends as far as it went, as [`Cancelled`](crate::FinishReason::Cancelled).
+    /// A reply that has already produced text ends as [`Cancelled`](crate::FinishReason::Cancelled).
     /// All other prompts go to the new model.
     pub fn load(&mut self, builder: EngineBuilder) {
         self.source = Some(Source::Builder(Box::new(builder)));
@@ -112,7 +112,7 @@ impl LanguageModel {
         self.loading = None;
         match &mut self.source {
             None => return,
-            // A flag is raised for good.
+            // A cancel flag cannot be reset, so replace it.
             Some(Source::Builder(builder)) if builder.callbacks.cancel.is_cancelled() => {
                 builder.callbacks.cancel = Cancel::new();
             }
@@ -137,8 +137,8 @@ impl LanguageModel {
         }
     }
 
-    /// Ends any load, and frees the model. [`ModelUnloaded`] follows when its memory is back with the
-    /// system. Prompts that have no reply yet wait for the next model.
+    /// Cancels any load, and frees the model. [`ModelUnloaded`] is triggered when its memory has been
+    /// returned to the operating system. Unanswered prompts wait for the next model.
     pub fn unload(&mut self) {
         self.begin_epoch(ModelState::Unloaded);
         let reporter = self.reporter();
@@ -153,35 +153,35 @@ impl LanguageModel {
         &self.state
     }
 
-    /// The memory budget that the engine keeps to, once it is ready.
+    /// The current memory budget, or `None` until the model is ready.
     pub fn memory(&self) -> Option<Bytes> {
         self.limits.map(|limits| limits.memory)
     }
 
-    /// The most tokens in a prompt and its reply together, once the engine is ready.
+    /// The context length in tokens, or `None` until the model is ready.
     pub fn context(&self) -> Option<usize> {
         self.limits.map(|limits| limits.context)
     }
 
-    /// The engine's [`stats`](Engine::stats), which are all zero while there is none.
+    /// The engine's [`stats`](Engine::stats), which are all zero while no model is loaded.
     pub fn stats(&self) -> Stats {
         self.engine.as_ref().map(|(_, stats)| stats.get()).unwrap_or_default()
     }
 
-    /// Asks for [`Engine::set_memory`], which [`BudgetChanged`] answers.
+    /// Changes the memory budget, as [`Engine::set_memory`] does. [`BudgetChanged`] reports the result.
     pub fn set_memory(&mut self, budget: impl Into<Budget>) {
         let budget = budget.into();
         self.change_budget(move |engine| engine.set_memory(budget));
     }
 
-    /// Asks for [`Engine::suspend`]. It happens even if no frame follows, and also holds for models
-    /// that are loaded here later.
+    /// Suspends the model, as [`Engine::suspend`] does. This takes effect even if the app runs no
+    /// further frame, and also applies to models that are loaded here later.
     pub fn suspend(&mut self) {
         self.is_suspended = true;
         self.apply_suspension();
     }
 
-    /// Asks for [`Engine::resume`], unless [all models](crate::Ganglion::suspend) are suspended.
+    /// Resumes the model, as [`Engine::resume`] does, unless [all models](crate::Ganglion::suspend) are suspended.
     pub fn resume(&mut self) {
         self.is_suspended = false;
         self.apply_suspension();
@@ -193,7 +193,8 @@ impl LanguageModel {
         self.is_suspended || self.is_app_suspended
     }
 
-    /// Asks for [`Engine::set_speed_limit`]. It also holds for models that are loaded here later.
+    /// Limits each reply's tokens/s, as [`Engine::set_speed_limit`] does. The limit also applies to
+    /// models that are loaded here later.
     ///
     /// # Errors
     ///

@@ -113,7 +113,7 @@ impl Loading {
         _ = self.resolved.try_send(Err(error));
     }
 
-    /// Leaves the builder's flag as it is.
+    /// Finishes the load without raising the builder's cancel flag.
     pub fn end(mut self) {
         self.cancel = None;
     }
@@ -138,7 +138,7 @@ fn build(mut builder: EngineBuilder, progress: &Sender<LoadProgress>) -> Result<
 fn loaded(engine: &Engine) -> News {
     let mut notices = engine.notices().to_vec();
     if !engine.tokenizer().has_template() {
-        notices.push("the model has no chat template, so conversations are run raw".into());
+        notices.push("the model has no chat template, so messages are joined as plain text".into());
     }
     News::Loaded(Some(Limits::of(engine)), notices)
 }

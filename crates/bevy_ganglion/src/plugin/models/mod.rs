@@ -1,8 +1,7 @@
 //! Models that come and go while the app runs.
 //!
-//! A [`LanguageModel`] is a place for one. The resource [`Ganglion`] is the default place, and any
-//! entity can be another. Each has a [`host`] thread for whatever would block a frame, and work
-//! reaches it as a [`submission`].
+//! A [`LanguageModel`] holds one model. The default one is in the resource [`Ganglion`], and others are components.
+//! Each has a [`host`] thread for whatever would block a frame, and work reaches it as a [`submission`].
 
 #[cfg(feature = "asset")]
 pub(super) mod asset;
@@ -28,8 +27,8 @@ pub use language_model::LanguageModel;
 pub use script::Script;
 pub use state::*;
 
-/// The default model, which answers whoever has no [`UsesModel`]. It dereferences to a
-/// [`LanguageModel`], and can also suspend all the models together.
+/// The default model, which answers every entity that has no [`UsesModel`]. It dereferences to a
+/// [`LanguageModel`], and can also suspend all models together.
 #[derive(Resource, Debug)]
 pub struct Ganglion {
     model: LanguageModel,
@@ -38,7 +37,7 @@ pub struct Ganglion {
     is_in_background: bool,
 }
 
-/// Has a conversation or a question answered by the [`LanguageModel`] of another entity.
+/// Makes a conversation or a question use the [`LanguageModel`] of the given entity, and not the default model.
 ///
 /// Like any relationship it is removed if that entity is despawned, and the default model takes over.
 #[derive(Component, Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,13 +64,13 @@ impl Ganglion {
         }
     }
 
-    /// The entity that this model's events are for.
+    /// The target entity of the default model's events.
     pub fn entity(&self) -> Entity {
         self.entity
     }
 
-    /// [Suspends](LanguageModel::suspend) every model: the default one even if no frame follows, and
-    /// the others in the next. With the feature `lifecycle`, going to the background does the same.
+    /// [Suspends](LanguageModel::suspend) every model: the default one immediately, and the others in the next
+    /// frame. With the feature `lifecycle`, this also happens when the app goes to the background.
     pub fn suspend(&mut self) {
         self.is_suspended = true;
         self.model.follow_app(true);
@@ -124,14 +123,15 @@ impl Models<'_, '_> {
         })
     }
 
-    /// Who reads and writes the files of `user`. Its messages need no model, so any host will do.
+    /// The model whose host thread reads and writes `user`'s files. Messages need no model, so the
+    /// default host will do.
     pub fn for_files_of(&self, user: Entity) -> Result<&LanguageModel> {
         self.of(user).or_else(|_| self.default())
     }
 
     fn default(&self) -> Result<&LanguageModel> {
         let removed =
-            || Error::invalid("the resource `Ganglion` was removed: unload its model instead");
+            || Error::invalid("the resource `Ganglion` was removed: keep it, and call `unload` instead");
         self.default.as_ref().map(|default| &default.model).ok_or_else(removed)
     }
 }
@@ -152,7 +152,7 @@ impl AllModels<'_, '_> {
     }
 }
 
-/// At once, so that a save which follows is carried out even if no frame does.
+/// Starts the host thread immediately, so that a later save is carried out even if no frame follows.
 pub(super) fn on_insert(
     inserted: On<Insert<LanguageModel>>,
     hosts: Res<Hosts>,

@@ -16,7 +16,7 @@ use crate::{
 /// The size of a script's embeddings.
 const EMBEDDING_LEN: usize = 256;
 
-/// Lines that are given as a model's replies, through the same events.
+/// A stand-in for a model in tests: a queue of scripted replies, delivered through the usual events.
 ///
 /// ```
 /// # use bevy_ganglion::prelude::*;
@@ -24,11 +24,11 @@ const EMBEDDING_LEN: usize = 256;
 /// App::new().add_plugins(GanglionPlugin::scripted(script));
 /// ```
 ///
-/// It runs in the frame, so a test needs no sleep: the model is ready after one update, and each
-/// reply gains a word an update. Settings and grammars play no part.
+/// It runs within the frame, so a test never has to sleep: the model is ready after one update, and
+/// each reply gains one word per update. Settings and grammars are ignored.
 ///
-/// A choice takes the next line, which has to be one of the options. An embedding takes none, and
-/// counts a text's words, so texts that share words are similar.
+/// A choice consumes the next line, which must be one of the options. An embedding consumes none. It is
+/// a bag of words, so texts that share words are similar.
 #[derive(Default)]
 #[must_use]
 pub struct Script {
@@ -46,7 +46,7 @@ struct Playback {
 }
 
 impl Script {
-    /// A script with no line. A prompt that finds none left fails.
+    /// An empty script. A prompt fails if the script has no line left.
     pub fn new() -> Self {
         Self::default()
     }
@@ -75,7 +75,7 @@ impl Script {
         self
     }
 
-    /// Once the lines have run out, has `reply` answer each history.
+    /// Sets a fallback that computes a reply from the history, once the scripted lines have run out.
     pub fn otherwise(self, reply: impl FnMut(&[Turn]) -> Turn + Send + 'static) -> Self {
         Self { improvise: Some(Box::new(reply)), ..self }
     }

@@ -1,34 +1,34 @@
-//! How far a model has come, and run conditions for that.
+//! A model's loading state, and run conditions for it.
 
 use bevy_ecs::prelude::*;
 
 use super::Ganglion;
 use crate::{Bytes, Error};
 
-/// How far a model has come.
+/// A model's loading state.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum ModelState {
-    /// None has been asked for, or it has been unloaded. Prompts wait for the next.
+    /// No model has been requested, or it has been unloaded. Prompts wait for the next model.
     Unloaded,
-    /// It is on its way. Prompts wait for it.
+    /// The model is loading. Prompts wait for it.
     Loading(LoadProgress),
-    /// It answers prompts.
+    /// The model is ready to answer prompts.
     Ready,
     /// It could not be loaded, and prompts fail with this error. Conversations can still be saved
     /// and restored.
     Failed(Error),
 }
 
-/// How far one stage of loading has come.
+/// The progress of one stage of loading.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoadProgress {
-    /// What is being done.
+    /// The current stage.
     pub stage: LoadStage,
-    /// How much of it has been.
+    /// The bytes processed so far in this stage.
     pub done: Bytes,
-    /// How much there is, or nothing if that is not known.
+    /// The total bytes in this stage, or zero if that is not known.
     pub total: Bytes,
 }
 
@@ -39,7 +39,7 @@ pub enum LoadStage {
     /// Reading the model's metadata and its tokenizer.
     #[default]
     Opening,
-    /// Making a pack, from a download or from files. A pack skips this.
+    /// Downloading or converting the model to a pack. A pack, or a GGUF file that runs in place, skips this.
     Converting,
     /// Reading the weights that start in memory.
     Reading,
@@ -52,12 +52,12 @@ impl LoadProgress {
     }
 }
 
-/// A run condition: the default model answers prompts.
+/// A run condition: the default model is ready.
 pub fn model_ready(ganglion: Option<Res<Ganglion>>) -> bool {
     ganglion.is_some_and(|model| matches!(model.state(), ModelState::Ready))
 }
 
-/// A run condition: the default model is on its way.
+/// A run condition: the default model is loading.
 pub fn model_loading(ganglion: Option<Res<Ganglion>>) -> bool {
     ganglion.is_some_and(|model| matches!(model.state(), ModelState::Loading(_)))
 }
