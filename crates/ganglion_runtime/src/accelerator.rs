@@ -1,4 +1,4 @@
-//! Whichever accelerator a plan has.
+//! Opening and installing the plan's accelerator, whether an NPU or a GPU.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -9,7 +9,7 @@ use crate::{Config, queues::npu};
 #[cfg(feature = "gpu")]
 use crate::{layers, queues::gpu::GpuQueue, sequences::scoring::ScoreByToken};
 
-/// One that has been opened.
+/// An opened accelerator.
 pub(crate) enum Accelerator {
     Npu(Box<npu::Accelerator>),
     #[cfg(feature = "gpu")]
@@ -17,7 +17,7 @@ pub(crate) enum Accelerator {
 }
 
 impl Accelerator {
-    /// Opens the plan's, if it has one. If that cannot be, the plan gets its memory back.
+    /// Opens the plan's accelerator, if it has one. On failure, its memory is returned to the plan's pool.
     pub fn open(manifest: &Manifest, plan: &mut Plan, config: &Config) -> Option<Self> {
         let (device, options, reports) =
             (plan.dense?.device, &config.dense, (&config.recorder, &config.notices));

@@ -1,6 +1,6 @@
-//! What the runtime allocates besides weights and KV caches, for a plan to allow for.
+//! The sizes of the runtime's buffers other than weights and KV caches, for the planner.
 //!
-//! Each size is a dry run of the declaration that the memory is allocated by.
+//! Each size comes from a dry run of the function that allocates the buffers.
 
 use ganglion_model::Manifest;
 use ganglion_plan::{BufferSizes, Footprint, MAX_DRAFT, Shape, Widths};
@@ -14,7 +14,7 @@ use crate::{
     weights::record_bytes,
 };
 
-/// For [`Workload::new`](ganglion_plan::Workload::new).
+/// The runtime's buffer sizes, to pass to [`Workload::new`](ganglion_plan::Workload::new).
 pub const BUFFERS: BufferSizes = BufferSizes { step, engine, model };
 
 fn step(widths: &Widths, shape: Shape) -> usize {

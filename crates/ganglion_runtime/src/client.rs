@@ -1,17 +1,17 @@
-//! Requests on behalf of clients who do not trust one another, and how they take turns.
+//! Fair queueing of requests from clients that do not trust one another.
 
 use std::sync::Arc;
 
-/// How many rounds each choice of a request comes after the one before. With two, the client's next
-/// request stands ahead of the second choice.
+/// How many rounds each choice of a request is placed after the previous choice. With two, the client's next
+/// request is ahead of the second choice.
 const ROUNDS_PER_CHOICE: u64 = 2;
 
-/// On whose behalf a request is made.
+/// The client that made a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Client {
     /// Requests share KV caches only if this is equal.
     pub id: Arc<str>,
-    /// Which of the replies that were asked for together this is, counting from 0.
+    /// This reply's index among the choices that were requested together, counting from 0.
     pub choice: usize,
 }
 
@@ -19,9 +19,9 @@ impl Client {
     /// The round in which this request is served, given the clients' requests that are `in_line`,
     /// each with its round. With none, a new count starts at `first`.
     ///
-    /// This is start-time fair queueing. A request comes one round after its client's last, or after
-    /// the round that is being served. So whoever asks for little passes whoever has asked for much,
-    /// and since the rounds advance, nobody starves.
+    /// This is start-time fair queueing. A request comes one round after its client's previous request, or
+    /// after the current round. So a light user overtakes a heavy one, and since rounds advance, no client
+    /// starves.
     pub(crate) fn round<'a>(
         &self,
         in_line: impl Iterator<Item = (&'a Self, u64)>,

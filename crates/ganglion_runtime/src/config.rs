@@ -1,4 +1,4 @@
-//! What a runtime is set up with.
+//! A runtime's configuration.
 
 use std::sync::{Arc, Mutex};
 
@@ -13,56 +13,57 @@ use crate::{
     Notices, Observer, Policy, Record, Routing, Sticky, Verify, Workers, weights::Sparsity,
 };
 
-/// How a [`Runtime`](crate::Runtime) runs, beside what its [`Plan`](ganglion_plan::Plan) says.
-/// Nothing here changes a result but sticky routing, and a predictor that is trained or replaced.
+/// The settings of a [`Runtime`](crate::Runtime) that are not in its [`Plan`](ganglion_plan::Plan). Only
+/// sticky routing and a trained or replaced predictor change the model's output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
     /// The instruction set.
     pub kernels: Kernels,
-    /// What runs a layer's systems.
+    /// The executor that runs a layer's systems.
     pub executor: Executor,
-    /// How flash is read. The depth of the queue is the plan's, whatever this says.
+    /// How flash is read. The queue depth here is ignored in favour of the plan's.
     pub flash: Options,
     /// Which reads of a cluster are compared with its checksum.
     pub verify: Verify,
-    /// What is kept, and what is read when.
+    /// The caching and prefetching policy.
     pub policy: Policy,
-    /// Where the clusters that each token needs are written down.
+    /// Where to record which clusters each token needs.
     pub record: Option<Record>,
     /// Whether to use a predictor that is not part of the reference model.
     pub trained_predictor: bool,
-    /// How tokens choose their experts. The plan must be for the same.
+    /// How tokens choose their experts. The plan must have been made for the same routing.
     pub routing: Routing,
-    /// Sees which neurons fire.
+    /// A callback that is told which neurons fire.
     pub observer: Option<Observer>,
-    /// Sees the logits of the model's head, or its assistant's.
+    /// A callback that is given the logits of the model's MTP head or assistant.
     pub head_watcher: Option<HeadWatcher>,
-    /// Counts what a lone reply needs. It must have been made for the model, as it is read.
+    /// Collects statistics of single-reply decoding for the planner. It must have been created for this model
+    /// and its way of being read.
     pub census: Option<Arc<Mutex<Census>>>,
-    /// How many sequences without an [`Owner`](crate::Owner) outlast the next request's arrival.
+    /// How many finished sequences without an [`Owner`](crate::Owner) are kept after the next request arrives.
     pub kept_prompts: usize,
-    /// Where KV caches are kept on flash, if they are.
+    /// The on-disk cache of KV caches, if there is one.
     pub prompt_cache: Option<crate::PromptCacheOptions>,
-    /// If it is given, the weights give way while the machine is short of memory.
+    /// If set, the weight cache shrinks while this reports that the machine is short of memory.
     pub free_memory: Option<FreeMemory>,
     /// How the plan's accelerator is run.
     pub dense: DenseOptions,
-    /// Where spans go.
+    /// Receives trace spans.
     pub recorder: Recorder,
-    /// Where lines for the user go.
+    /// Receives notices for the user.
     pub notices: Notices,
-    /// Where figures go after each step.
+    /// Receives statistics after each step.
     pub stats: LiveStats,
-    /// The threads that help with the layers, which other runtimes may share.
+    /// The worker threads, which other runtimes may share.
     pub workers: Workers,
-    /// Gets the attention of the thread that steps.
+    /// Lets another thread interrupt the current step.
     pub interrupt: Interrupt,
     /// Whether the cache is filled before the runtime starts, and not [afterwards](crate::Runtime::fill).
     pub preload: bool,
-    /// How much of a cache that has yet to fill may get its memory in a step that gives logits.
+    /// The maximum new memory that a cache which is still filling may take in a step that produces logits.
     pub most_new_bytes: usize,
-    /// Follows the reading of the weights at the start.
+    /// A progress callback for the initial reading of weights.
     pub on_load: Option<LoadWatcher>,
 }
 
@@ -97,7 +98,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The same settings for another runtime, which reports apart from this one's.
+    /// A copy of these settings for another runtime, which reports separately from this one.
     #[must_use]
     pub fn for_another_runtime(&self) -> Self {
         Self {
@@ -109,7 +110,7 @@ impl Config {
         }
     }
 
-    /// Refuses settings that no engine can run with.
+    /// Checks that a live engine can run with these settings.
     ///
     /// # Errors
     ///
@@ -119,7 +120,7 @@ impl Config {
         self.routing.sticky().map_or(Ok(()), Sticky::check)
     }
 
-    /// What the model of `file` takes with these settings, as the one that answers.
+    /// The memory footprint of `file` as the main model, with these settings.
     pub fn footprint(&self, file: &dyn ModelFile, kv: KvFormat) -> Footprint {
         let architecture = &file.manifest().architecture;
         Footprint::of_file(file, kv).keeping_routes(architecture, self.routing != Routing::Exact)

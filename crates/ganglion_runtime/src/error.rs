@@ -1,4 +1,4 @@
-//! What can go wrong in loading a model and in running a request.
+//! Errors in loading a model and in running a request.
 
 use std::{any::Any, io, sync::Arc};
 
@@ -8,11 +8,11 @@ use ganglion_text::{GrammarError, Logprobs, SamplingError};
 use ganglion_trace::recording::RecordingError;
 use thiserror::Error;
 
-/// Why a model could not be loaded, or a request could not go on.
+/// Why a model could not be loaded, or a request failed.
 #[derive(Clone, Debug, Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// There is no token to start from.
+    /// The prompt has no tokens.
     #[error("the prompt is empty: it has 0 tokens, and needs at least 1")]
     EmptyPrompt,
     /// The prompt does not fit the context.
@@ -25,7 +25,7 @@ pub enum Error {
         /// The length of the context.
         context: usize,
     },
-    /// A token has no embedding.
+    /// A token id is outside the model's vocabulary.
     #[error(
         "token {token} is outside the model's vocabulary of {vocab}: check that the tokenizer is the model's own"
     )]
@@ -35,10 +35,10 @@ pub enum Error {
         /// The number of tokens that the model has.
         vocab: usize,
     },
-    /// A draft model's or a head's tokens were asked for, and the runtime has no such thing.
-    #[error("drafting with a model or a head was asked for, but the engine was loaded without one")]
+    /// A request asked for a draft model or an MTP head, but the runtime was loaded without one.
+    #[error("the request needs a draft model or MTP head, but the engine was loaded without one")]
     NoDraft,
-    /// A request asked for the best of none, or of too many.
+    /// A request's best-of-N count is zero or too large.
     #[error("best-of is {0}, but must be from 1 to {most}", most = crate::Generation::MAX_BEST_OF)]
     BestOf(usize),
     /// A request asked for the log-probabilities of too many tokens.
@@ -47,21 +47,21 @@ pub enum Error {
     /// A reply could not follow its grammar.
     #[error(transparent)]
     Grammar(#[from] GrammarError),
-    /// The budget has no room for a request's matcher, or for the index of tokens that it walks.
+    /// The memory budget has no room for a request's grammar matcher, or for the token index that it uses.
     #[error(
-        "the memory budget has no room for this request's schema or grammar: allow {short} more, or send fewer at once"
+        "the memory budget has no room for this request's schema or grammar: allow {short} more, or send fewer such requests at once"
     )]
     NoRoomForGrammar {
-        /// How much is lacking.
+        /// How much more memory is needed.
         short: Bytes,
     },
-    /// The plan's pool is too small for its own context.
+    /// The request's KV cache does not fit, even with the whole memory pool to itself.
     #[error("the memory budget has no room for this request's KV cache: allow more memory")]
     NoRoom,
-    /// The load's watcher asked for it to stop.
+    /// Loading was cancelled by its progress callback.
     #[error("loading was cancelled")]
     Cancelled,
-    /// The system refused memory or a thread.
+    /// The operating system could not provide memory or a thread.
     #[error("the system refused memory that the budget allows ({0}): lower the budget")]
     Memory(Arc<io::Error>),
     /// The model's file could not be read.
@@ -69,10 +69,10 @@ pub enum Error {
     Read {
         /// The pack's name.
         pack: String,
-        /// What the system said.
+        /// The underlying I/O error.
         cause: Arc<io::Error>,
     },
-    /// The model's file is refused for what it says of itself.
+    /// The model's file has invalid or unsupported metadata.
     #[error(transparent)]
     Model(Arc<ganglion_model::Error>),
     /// Weights do not match their checksum.
@@ -82,12 +82,12 @@ pub enum Error {
     Damaged {
         /// The pack's name.
         pack: String,
-        /// Where the damaged extent starts.
+        /// The byte offset at which the corrupt extent starts.
         offset: u64,
     },
-    /// A GGUF file that runs in place is no longer as it was opened.
+    /// A GGUF file that runs in place was modified after it was opened.
     #[error(
-        "{file} has changed since it was loaded, and has no checksums to tell what is left of it: load it again"
+        "{file} has changed since it was loaded, and has no checksums to show which weights are still valid: load it again"
     )]
     Changed {
         /// The file's name.
@@ -102,30 +102,30 @@ pub enum Error {
     /// The schedule has a cycle, or systems whose order is ambiguous.
     #[error("the engine's schedule is invalid: {0}")]
     Schedule(String),
-    /// A system that was put in place of one of the engine's did something that cannot be made good.
+    /// A policy's system failed, panicked, or left the step in an invalid state.
     #[error("a policy failed: {0}")]
     Policy(String),
-    /// A system that was to read the engine's world could not.
+    /// A system that was inspecting the engine's world failed.
     #[error("the inspection failed: {0}")]
     Inspection(String),
-    /// The routing's settings are out of range, or a policy contradicts them.
+    /// A routing setting is out of range, or a policy conflicts with sticky routing.
     #[error("{0}")]
     Routing(String),
     /// A policy that changes the routes was given to a replay.
     #[error(
-        "the policy {0} replaces `Stage::Predict`, and a replay has only the recorded routes: \
-         record a run with it, and replay that without it"
+        "the policy {0} replaces `Stage::Predict`, but a replay can only use the recorded routes: \
+         record a run with this policy, then replay that recording without it"
     )]
     LivePolicy(String),
-    /// A policy that looks at the future was given to a live engine.
-    #[error("the policy {0} needs to know the future: record a run, and replay that")]
+    /// A policy that needs to know future accesses was given to a live engine.
+    #[error("the policy {0} needs to know future accesses: use it to replay a recording")]
     OfflinePolicy(String),
     /// The prompt cache's folder cannot be used.
     #[error("cannot use {folder} as a prompt cache: {cause}. Check the path, then try again")]
     PromptCache {
-        /// Its path.
+        /// The folder's path.
         folder: String,
-        /// What the system said.
+        /// The underlying I/O error.
         cause: Arc<io::Error>,
     },
     /// A recording could not be written.
@@ -136,11 +136,11 @@ pub enum Error {
     CacheTooSmall {
         /// The size that was asked for.
         bytes: Bytes,
-        /// The least that would do.
+        /// The minimum size.
         least: Bytes,
     },
     /// A replay was given no size for its cache, and the recording has none.
-    #[error("the recording does not say how large its cache was: give a size")]
+    #[error("the recording does not say how large its cache was: specify a cache size")]
     NoCacheSize,
 }
 
@@ -153,13 +153,13 @@ impl Error {
         Self::Policy(panic_message(payload).into())
     }
 
-    /// The engine's own error in one that a system has returned, or else what that says.
+    /// Extracts the engine's own error from one that a system returned, or else wraps its message.
     pub(crate) fn from_system(error: BevyError) -> Self {
         let said = || Self::Schedule(error.to_string().lines().next().unwrap_or_default().into());
         error.downcast_ref().cloned().unwrap_or_else(said)
     }
 
-    /// For an arena that has no slot to give.
+    /// The error for an arena that cannot provide a slot.
     pub(crate) fn out_of_memory() -> Self {
         Self::memory(io::ErrorKind::OutOfMemory.into())
     }
@@ -172,7 +172,7 @@ impl Error {
 fn advice_for(cause: &io::Error) -> &'static str {
     match cause.kind() {
         io::ErrorKind::UnexpectedEof => "Download, copy or convert it again",
-        _ => "Check that its storage is connected and sound, then try again",
+        _ => "Check that its storage is connected and working, then try again",
     }
 }
 

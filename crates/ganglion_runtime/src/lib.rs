@@ -1,9 +1,10 @@
 //! The Ganglion engine as a Bevy schedule.
 //!
-//! Weights stay on flash, and come into memory as tokens need them. Weight groups, cache segments, I/O
-//! requests and XPU queues are entities, and the stages of a token are systems. Start at `schedule.rs`,
-//! which has the graph. Each folder holds one feature's components, systems and plugin, and imports
-//! only from those below it:
+//! Weights stay on flash, and are read into memory as tokens need them. Weight groups, cache segments, I/O
+//! requests and XPU (processor) queues are entities, and the stages of a token are systems. Start at
+//! `schedule.rs`, which defines the graph. `docs/architecture.md` has a walkthrough and a glossary.
+//!
+//! Each folder holds one feature's components, systems and plugin, and imports only from those below it:
 //!
 //! | Module | Has |
 //! |---|---|
@@ -22,7 +23,7 @@
 //! | `schedule`, `stage` | The sets and their order |
 //! | `executor` | The threads |
 //!
-//! This crate is the inside of `bevy_ganglion`, which is what apps depend on.
+//! This crate is an implementation detail of `bevy_ganglion`. Applications should depend on that instead.
 
 mod accelerator;
 mod baselines;

@@ -1,4 +1,4 @@
-//! Lines for the user, about whatever makes the engine slower or other than they may expect.
+//! Notices that tell the user when the engine is slower than they may expect, or behaves differently.
 
 use std::{
     fmt, iter,
@@ -14,7 +14,7 @@ pub struct Notices {
     listener: Arc<OnceLock<Box<dyn Fn(&str) + Send + Sync>>>,
 }
 
-/// A list that readers may still be borrowing, and the longer one that came after it.
+/// An immutable list that readers may still be borrowing, and a link to the longer list that replaced it.
 #[derive(Default)]
 struct Version {
     lines: Vec<String>,
@@ -22,12 +22,12 @@ struct Version {
 }
 
 impl Notices {
-    /// All of them, oldest first.
+    /// All notices so far, oldest first.
     pub fn all(&self) -> &[String] {
         &self.latest().lines
     }
 
-    /// Adds a line, unless it has been said.
+    /// Adds a notice, unless it is a duplicate.
     pub fn say(&self, line: impl Into<String>) {
         let line = line.into();
         while let latest = self.latest()
@@ -40,7 +40,7 @@ impl Notices {
         }
     }
 
-    /// Has `listener` told of those that come from now on, on the thread that says them.
+    /// Calls `listener` with each later notice, on the thread that adds it. Only the first listener is kept.
     pub fn listen(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
         _ = self.listener.set(Box::new(listener));
     }

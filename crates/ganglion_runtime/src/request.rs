@@ -1,4 +1,4 @@
-//! What goes into the engine's world, and what comes out.
+//! Requests to the engine, and the updates that it sends back.
 
 use std::{
     sync::{
@@ -24,40 +24,40 @@ use crate::{Client, Error, Usage};
 pub struct Request {
     /// The tokens to start from. Whatever prefix they share with an earlier request is reused.
     pub prompt: Vec<u32>,
-    /// What to do with them.
+    /// What to compute from the prompt.
     pub task: Task,
-    /// Where results go. The engine waits while this is full, and cancels if it is closed.
+    /// The channel for results. The engine blocks while it is full, and cancels the request if it is closed.
     pub updates: Sender<Update>,
-    /// Ends the request within a layer or, far back in a long queue, between steps.
+    /// Cancels the request. That takes effect within a layer or, far back in a long queue, between steps.
     pub cancel: Cancel,
-    /// Its claim against other requests.
+    /// The request's scheduling priority.
     pub priority: Priority,
-    /// The conversation that it is a turn of.
+    /// The conversation that this request is a turn of.
     pub owner: Option<Owner>,
-    /// On whose behalf it is made, if not on the app's own.
+    /// The server client that made the request, or `None` for the application's own.
     pub client: Option<Client>,
 }
 
-/// A reply's standing beside others. It changes when tokens come, never which.
+/// A request's scheduling priority. It affects when tokens arrive, never which tokens.
 ///
-/// A higher one starts first, and is the last to lose its KV cache when memory is short. Replies
-/// below the highest that is live advance in one step of four.
+/// A request of higher priority starts first, and is preempted last when memory is short. Requests below the
+/// highest running priority advance in only one step in four.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Priority {
-    /// For what nobody is waiting for.
+    /// For background work.
     Low,
     /// The default.
     #[default]
     Normal,
-    /// For what the user is waiting for.
+    /// For a reply that the user is waiting for.
     High,
 }
 
-/// A conversation's identity. The KV cache of its last request is kept while a clone of this lives,
+/// Identifies a conversation. The KV cache of its last request is kept for as long as a clone of this exists
 /// and memory allows.
 #[derive(Clone, Debug, Default)]
 pub struct Owner(Arc<()>);
@@ -80,14 +80,14 @@ pub enum Task {
         /// The first position.
         from: usize,
     },
-    /// The same, with a step for each position after the first, as if they were being generated.
+    /// Like `Score`, but with one step per position, as in decoding.
     ScoreByToken {
         /// The first position.
         from: usize,
     },
     /// Send an [`Update::Vector`] with the log-probability of each of these tokens.
     Likelihood {
-        /// What follows each of the prompt's last positions, so the prompt ends with all but the last.
+        /// The continuation to score. The request's prompt must end with all but the last of these tokens.
         tokens: Vec<u32>,
     },
     /// Send an [`Update::Vector`] with the prompt's embedding, at unit length.
@@ -100,7 +100,7 @@ pub enum Task {
 pub struct Generation {
     /// How tokens are chosen.
     pub sampling: Sampling,
-    /// The most tokens to generate. `None` is as many as the context has room for.
+    /// The maximum number of tokens to generate. With `None`, only the context limits it.
     pub max_tokens: Option<usize>,
     /// Strings that end the reply, and are left out of it.
     pub stops: Vec<String>,
@@ -108,30 +108,30 @@ pub struct Generation {
     pub ignore_end: bool,
     /// How tokens become text.
     pub decoder: StreamDecoder,
-    /// How that is divided into thinking, tool calls and the answer, which is all that stops see.
+    /// Splits the text into reasoning, tool calls and the answer. Stop strings are matched only in the answer.
     pub parser: ReplyParser,
     /// Where draft tokens come from. They change the speed, never the text.
     pub draft: Option<Draft>,
-    /// How many replies to sample, for the likeliest to be kept. If there are several, no
+    /// How many candidate replies to sample, of which the likeliest is kept. If there are several, no
     /// [`Update::Token`] is sent, and all the text comes with [`Update::Finished`].
     pub best_of: Option<usize>,
-    /// The grammar that the reply follows, and ends with.
+    /// The grammar for constrained decoding. The reply ends when the grammar is complete.
     pub matcher: Option<Box<Matcher>>,
     /// What to add to the logits of these tokens.
     pub bias: Vec<(u32, f32)>,
-    /// Whether each token comes with [`Logprobs`], and for how many of the likeliest.
+    /// If set, each token comes with [`Logprobs`] for this many of the likeliest tokens.
     pub logprobs: Option<usize>,
 }
 
 impl Generation {
-    /// The most that [`best_of`](Self::best_of) can be.
+    /// The maximum value of [`best_of`](Self::best_of).
     pub const MAX_BEST_OF: usize = 16;
 
     /// Checks that every setting is in range.
     ///
     /// # Errors
     ///
-    /// For the first that is not.
+    /// Returns an error for the first setting that is out of range.
     pub fn validate(&self) -> Result<(), Error> {
         self.sampling.validate()?;
         Adjustments::validate_bias(&self.bias)?;
@@ -142,7 +142,7 @@ impl Generation {
         wrong.map_or(Ok(()), |count| Err(Error::BestOf(count)))
     }
 
-    /// How many replies are computed. Greedy ones would all be alike.
+    /// How many candidates are computed. Greedy sampling needs only one, since all would be identical.
     pub(crate) fn candidates(&self) -> usize {
         let asked = self.best_of.filter(|_| !self.sampling.is_greedy());
         asked.map_or(1, |count| count.clamp(1, Self::MAX_BEST_OF))
@@ -153,36 +153,36 @@ impl Generation {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Candidate {
-    /// The seed with which a plain request gives this reply.
+    /// The seed that reproduces this reply in an ordinary request.
     pub seed: u64,
-    /// Its answer, without any stop string or end token.
+    /// The answer, without any stop string or end token.
     pub text: String,
-    /// What it thought first.
+    /// The reasoning that came before the answer.
     pub thinking: String,
-    /// The tools that it called.
+    /// The tool calls in the reply.
     pub tool_calls: Vec<ToolCall>,
-    /// All that it generated, with any stop string or end token. There is at least one.
+    /// Every generated token, including any stop string or end token. There is at least one.
     pub tokens: Vec<u32>,
-    /// Why it ended.
+    /// Why the reply ended.
     pub finish_reason: FinishReason,
-    /// The mean over its [`tokens`](Self::tokens) of the natural logarithm of their probability,
-    /// by the model's own logits: before any penalty, temperature or truncation.
+    /// The mean natural log-probability of its [`tokens`](Self::tokens), from the raw logits: before any
+    /// penalty, temperature or truncation.
     pub mean_log_probability: f64,
 }
 
-/// A source of draft tokens for speculative decoding: one pass over the weights can confirm several.
+/// A source of draft tokens for speculative decoding, in which one forward pass verifies several tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
-    /// What followed the last few tokens when they came up before.
+    /// N-gram (prompt) lookup: the tokens that followed an earlier occurrence of the latest tokens.
     Lookup,
     /// The runtime's draft model.
     Model,
-    /// The model's own multi-token-prediction head, or lookup where that has a long match.
+    /// The model's own multi-token prediction (MTP) head, or n-gram lookup when that has a long match.
     Head,
 }
 
-/// A flag that any thread can raise, to end a load or a reply. Clones share one flag.
+/// A flag that any thread can set to cancel a load or a reply. Clones share one flag.
 #[derive(Clone, Component, Debug, Default)]
 pub struct Cancel {
     flag: Arc<AtomicBool>,
@@ -190,37 +190,37 @@ pub struct Cancel {
 }
 
 impl Cancel {
-    /// A flag that has not been raised.
+    /// Creates a flag that is not set.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// One that also wakes the thread that steps, which looks at no flag while it sleeps.
+    /// Creates a flag that also wakes the engine's thread, which does not poll flags while it sleeps.
     #[doc(hidden)]
     pub fn waking(waker: Waker) -> Self {
         Self { waker: Some(waker), ..Self::default() }
     }
 
-    /// Raises the flag, for good. This does not wait.
+    /// Sets the flag permanently. This does not wait for the work to stop.
     pub fn cancel(&self) {
         if !self.flag.swap(true, Ordering::Relaxed) {
             self.waker.iter().for_each(Waker::wake_by_ref);
         }
     }
 
-    /// Whether the flag has been raised.
+    /// Whether the flag has been set.
     pub fn is_cancelled(&self) -> bool {
         self.flag.load(Ordering::Relaxed)
     }
 
-    /// The flag itself, for a conversion or a download to watch.
+    /// The underlying flag, for a conversion or a download to poll.
     #[doc(hidden)]
     pub fn flag(&self) -> &Arc<AtomicBool> {
         &self.flag
     }
 }
 
-/// News of a [`Request`].
+/// A progress report or result of a [`Request`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Update {
@@ -228,22 +228,22 @@ pub enum Update {
     Token {
         /// The token.
         id: u32,
-        /// The whole characters that it releases, which may be none.
+        /// The text that this token completes. It may be empty, and never ends inside a character.
         text: String,
-        /// The thinking and tool calls that it releases.
+        /// The reasoning and tool calls that this token completes.
         extras: ThinkingAndCalls,
-        /// The time since the pass that gave the token before, or since the request began.
+        /// The time since the forward pass that produced the previous token, or since the request began.
         latency: Duration,
-        /// How likely it was, if that was asked.
+        /// The log-probabilities, if they were requested.
         logprobs: Option<Logprobs>,
-        /// The natural logarithm of its probability, if it is part of a best-of's candidate.
+        /// The token's natural log-probability, if it belongs to a best-of-N candidate.
         score: Option<f32>,
     },
-    /// A best-of request has its winner. It comes just before the end, unless no token was made.
+    /// The outcome of a best-of-N request. It is sent just before `Finished`, unless no token was generated.
     Judged {
         /// All the replies, starting with that of the request's own seed.
         candidates: Vec<Candidate>,
-        /// The first with the highest mean log-probability.
+        /// The index of the first candidate with the highest mean log-probability.
         winner: usize,
     },
     /// The model's scores for the token after `position`.
@@ -259,14 +259,14 @@ pub enum Update {
     Finished {
         /// Text that had been held back as the possible start of a stop string or a character.
         text: String,
-        /// Thinking and tool calls that had been held back.
+        /// Reasoning and tool calls that had been held back.
         extras: ThinkingAndCalls,
-        /// Why it is over, before [`FinishReason::given_calls`].
+        /// Why the request ended, before [`FinishReason::given_calls`] is applied.
         reason: FinishReason,
-        /// What it took.
+        /// Token counts and timings.
         usage: Box<Usage>,
     },
-    /// The request cannot go on. The runtime still takes others.
+    /// The request failed. The runtime still accepts other requests.
     Failed(Error),
 }
 
@@ -278,9 +278,9 @@ pub enum FinishReason {
     Stop,
     /// The model has called tools, and waits for their results.
     ToolCalls,
-    /// The reply reached its limit, or the end of the context.
+    /// The reply reached its maximum number of tokens, or the end of the context.
     Length,
-    /// The reply was cancelled, or its engine dropped.
+    /// The reply was cancelled, or its engine was dropped.
     Cancelled,
 }
 
@@ -295,7 +295,7 @@ impl FinishReason {
         }
     }
 
-    /// The reason of a reply that has made these `calls` in all.
+    /// The reason to report for a reply whose tool calls were `calls`.
     #[doc(hidden)]
     pub fn given_calls(self, calls: &[ToolCall]) -> Self {
         if self == Self::Stop && !calls.is_empty() { Self::ToolCalls } else { self }

@@ -21,19 +21,19 @@ use crate::{
 };
 
 impl Runtime {
-    /// A number that two runtimes share only if one can use the other's saved KV caches.
+    /// A fingerprint that is equal for two runtimes only if they can use each other's saved KV caches.
     pub fn kv_fingerprint(&self) -> u64 {
         self.fingerprint
     }
 
-    /// The least size of a saved KV cache of this many tokens, which is without a snapshot.
+    /// The size of a saved KV cache of this many tokens, without a snapshot.
     pub fn kv_bytes(&self, tokens: usize) -> u64 {
         let window_pages = self.model().footprint.window.map_or(0, |it| it.needed(tokens).len());
         Layout::of(self.model()).len_bytes(tokens, 1, window_pages)
     }
 
-    /// What a snapshot may add to that, besides the pages of its window. It is zero unless the
-    /// model has recurrent or windowed layers.
+    /// The extra size of a saved snapshot, excluding the pages of its window. It is zero unless the model has
+    /// recurrent or sliding-window layers.
     pub fn snapshot_bytes(&self) -> u64 {
         Layout::of(self.model()).state_bytes
     }
@@ -49,7 +49,7 @@ impl Runtime {
         world.query::<&Model>().iter(world).map(|model| model.kv.in_use()).sum()
     }
 
-    /// The KV cache of `owner`'s latest request, live or over, if it has been kept.
+    /// The KV cache of `owner`'s latest request, running or finished, if it has been kept.
     pub fn saved_kv(&mut self, owner: &Owner) -> Option<SavedKv<'_>> {
         let layout = Layout::of(self.model());
         let world = self.app.world_mut();
@@ -183,7 +183,7 @@ impl Runtime {
 }
 
 impl Runtime {
-    /// Gives a request the entry that it waits for. An entry that proves to be damaged is deleted.
+    /// Loads the prompt cache entry that a request is waiting for. A corrupt entry is deleted.
     pub(crate) fn load_wanted_prompt(&mut self) {
         let cache = self.app.world_mut().get_resource_mut::<PromptCache>();
         let Some((request, Found { path, entry }, len)) = cache.and_then(|mut it| it.wanted.take())
@@ -216,7 +216,7 @@ impl Runtime {
         if served.get(self.app.world(), request).ok().is_none_or(Cancel::is_cancelled) {
             return Ok(());
         }
-        // Making room takes steps, in which the request may end or be sent back to wait.
+        // Making room takes steps, during which the request may end or be preempted.
         let Some(loaded) = self.read_kv(read, &mut entry.into_body()?)? else { return Ok(()) };
         let world = self.app.world_mut();
         let mut requests = world.query_filtered::<(&mut KvCache, &mut Reply), With<Admitted>>();

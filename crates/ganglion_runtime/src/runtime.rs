@@ -44,8 +44,8 @@ use crate::{
 
 /// A loaded model, in a world of its own.
 ///
-/// [`submit`](Self::submit) requests, and [`step`](Self::step) until it returns false. The thread
-/// that steps is one of those that compute. A runtime stays on the thread that made it.
+/// [`submit`](Self::submit) requests, and call [`step`](Self::step) until it returns false. The calling
+/// thread takes part in the compute. A runtime stays on the thread that created it.
 pub struct Runtime {
     pub(crate) app: App,
     pub(crate) fingerprint: u64,
@@ -73,7 +73,7 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// If a file cannot be read or is damaged, or the system refuses memory.
+    /// If a file cannot be read or is corrupt, or the operating system cannot provide memory.
     pub fn new(
         file: &dyn ModelFile,
         draft: Option<&dyn ModelFile>,
@@ -118,8 +118,8 @@ impl Runtime {
             runtime.app.insert_resource(cache);
         }
         runtime.publish_stats();
-        // Now, so that a policy that slows the layers down is among the first notices. One that cannot
-        // be run fails the requests.
+        // Prepare the schedule now, so that a policy that forces serial execution is among the first notices.
+        // A schedule that cannot be built fails the requests later.
         _ = runtime.app.world_mut().schedule_scope(Layer, prepare_layers);
         Ok(runtime)
     }
@@ -142,10 +142,10 @@ impl Runtime {
         backlog::cancel_all(world);
     }
 
-    /// Runs the [`Token`] schedule once, and says whether any request is still live.
+    /// Runs the [`Token`] schedule once, and returns whether any request is still unfinished.
     ///
-    /// While it is suspended, or ahead of its [cap](Self::set_token_interval), this does little
-    /// but end the requests that were cancelled.
+    /// While the runtime is suspended, or ahead of its [speed limit](Self::set_token_interval), this does
+    /// little except end cancelled requests.
     pub fn step(&mut self) -> bool {
         let Throttle { suspended, rebalancing, .. } = *self.throttle();
         if !suspended && !rebalancing {
@@ -157,12 +157,12 @@ impl Runtime {
             _ = world.run_system_cached::<(), _, _>(keep_finished);
         }
         world.clear_trackers();
-        // One that comes while room is made for an entry is for the step that follows.
+        // An interrupt that arrives while room is being made for a prompt cache entry applies to the next step.
         if !world.get_resource().is_some_and(PromptCache::is_reading) {
             world.resource::<Interrupt>().lower();
         }
         let batch = world.resource::<Batch>();
-        // Not before a reply has its first token.
+        // Background reads must not delay a reply's first token.
         if !batch.outputs.is_empty() {
             self.fill_at(Pace::BetweenSteps);
         }
@@ -188,8 +188,8 @@ impl Runtime {
         world.resource::<LiveStats>().publish(memory, all);
     }
 
-    /// Reads a little more of what the cache starts with, and says whether to call again. This is for
-    /// the time between requests. It does nothing while suspended, or under a [cap](Self::set_token_interval).
+    /// Reads a little more of the cache's initial contents, and returns whether to call again. Call it
+    /// between requests. It does nothing while suspended, or under a [speed limit](Self::set_token_interval).
     pub fn fill(&mut self) -> bool {
         let Throttle { suspended, interval, .. } = *self.throttle();
         let has_more = !suspended && interval.is_none() && self.fill_at(Pace::Idle);
@@ -199,7 +199,7 @@ impl Runtime {
 
     fn fill_at(&mut self, pace: Pace) -> bool {
         let world = self.app.world_mut();
-        // Whatever stops it would stop the next step too, which reports it.
+        // Any error here would also stop the next step, which reports it.
         if world.resource::<Filling>().0
             && world.run_system_cached_with::<_, (), _, _>(fill, pace).is_err()
         {
@@ -224,8 +224,8 @@ impl Runtime {
         Some(throttle.wake.filter(|_| resting).unwrap_or_else(Instant::now))
     }
 
-    /// Changes to a `plan` for the same workload and another budget. Any memory that it lacks has
-    /// been given back when this returns. A reply that is longer than its context ends there.
+    /// Switches to a `plan` for the same workload and another budget. Memory above the new budget has been
+    /// freed when this returns. A reply that is already longer than the new context ends.
     pub fn set_plan(&mut self, mut plan: Plan) {
         self.dense.release(&mut plan);
         let world = self.app.world_mut();
@@ -249,12 +249,12 @@ impl Runtime {
         self.rebalance();
     }
 
-    /// Goes on from where [`suspend`](Self::suspend) left off.
+    /// Resumes work after [`suspend`](Self::suspend).
     pub fn resume(&mut self) {
         self.throttle().suspended = false;
     }
 
-    /// Keeps each reply to one token in every `interval`, on average, counted from its next.
+    /// Limits each reply to one token per `interval` on average, starting from its next token.
     pub fn set_token_interval(&mut self, interval: Option<Duration>) {
         let world = self.app.world_mut();
         world.query::<&mut Reply>().iter_mut(world).for_each(|mut reply| reply.last_tokens = None);
@@ -274,12 +274,12 @@ impl Runtime {
             .map_or(Ok(()), ActiveRecording::finish)
     }
 
-    /// Calls `compile` with a number of bytes that the pool has given up for it, and with more for
-    /// as long as it asks and the pool can. No step runs meanwhile, so none can need them.
+    /// Calls `compile` with the number of bytes that the pool has freed for it, and retries with more for as
+    /// long as it needs more and the pool can supply it. No step runs in the meantime.
     ///
     /// # Errors
     ///
-    /// As the last call.
+    /// Returns the error of the last call to `compile`.
     pub fn lend_to_compiler<T>(
         &mut self,
         mut compile: impl FnMut(usize) -> Result<T, GrammarError>,
@@ -309,8 +309,7 @@ impl Runtime {
         self.app.world_mut().resource_mut()
     }
 
-    /// The [`Layer`] schedule as a Mermaid flowchart, unless it is not one that the engine's own
-    /// executor runs.
+    /// The [`Layer`] schedule as a Mermaid flowchart, or `None` if the engine's own executor cannot run it.
     pub fn layer_diagram(&mut self) -> Option<String> {
         self.app.world_mut().schedule_scope(Layer, |world, schedule| {
             prepare_layers(world, schedule).ok()?;
@@ -329,11 +328,11 @@ impl Runtime {
         self.app.world().resource::<Notices>().all()
     }
 
-    /// Runs a `system` that only reads on the engine's world.
+    /// Runs a read-only `system` on the engine's world.
     ///
     /// # Errors
     ///
-    /// If the system panics, or the world lacks what it asks for. The engine goes on.
+    /// If the system panics, or a parameter is missing from the world. The engine keeps running.
     pub fn inspect<T: 'static>(
         &mut self,
         system: impl ReadOnlySystem<In = (), Out = T>,
@@ -349,8 +348,8 @@ impl Runtime {
     }
 }
 
-/// Adds every plugin, with the systems that these models need. Also returns the name of any predictor
-/// that the policy has put in place of the router, and what any accelerator has left to do.
+/// Adds every plugin, with the systems that these models need. Also returns the name of any predictor that
+/// replaces the router, and any accelerator's remaining set-up.
 fn build_app(
     file: &dyn ModelFile,
     draft: Option<&dyn ModelFile>,
@@ -453,7 +452,7 @@ fn find_head(world: &mut World, main: Entity, draft: Option<Entity>) -> Result<O
     Ok(Some(assistant))
 }
 
-/// Loads the models, and says whatever about them the user may not expect.
+/// Loads the models, and adds a notice for anything that the user may not expect.
 fn load(
     world: &mut World,
     (file, draft): (&dyn ModelFile, Option<&dyn ModelFile>),
@@ -497,7 +496,7 @@ fn load(
         file.manifest().architecture.layers.iter().filter_map(|it| it.ffn.predictor);
     match (predictors.any(|predictor| predictor.trained), trained_predictor) {
         (true, false) => {
-            notices.say("the pack's trained predictor is not used unless it is asked for");
+            notices.say("the pack's trained predictor is not used unless you enable it");
         }
         (false, true) => notices.say("the pack has no trained predictor to use"),
         _ => {}

@@ -35,7 +35,7 @@ pub struct SavedKv<'a> {
 }
 
 impl<'a> SavedKv<'a> {
-    /// Of some `tokens`, those that `kv` has.
+    /// The saved form of `kv`, with the prefix of `tokens` that it has computed.
     pub(crate) fn new(tokens: &'a [u32], kv: &'a KvCache, layout: Layout) -> Self {
         let (len, mut states) = (kv.len(), Vec::new());
         if layout.state_bytes > 0 {
@@ -47,7 +47,7 @@ impl<'a> SavedKv<'a> {
         Self { tokens: &tokens[..len], kv, layout, states }
     }
 
-    /// The least and the greatest of the lengths that each state, once read, can be cut back to.
+    /// For each saved state, the minimum and maximum lengths that it can be rolled back to after loading.
     pub(crate) fn reaches(&self) -> [[usize; 2]; 2] {
         let reach = |(Snapshot { len, state }, _): &(Snapshot, _)| {
             let has_left_window = self.kv.window_pages(*len).start > 0;
@@ -62,7 +62,7 @@ impl<'a> SavedKv<'a> {
         self.tokens
     }
 
-    /// How much [`write_to`](Self::write_to) writes.
+    /// The number of bytes that [`write_to`](Self::write_to) writes.
     pub fn len_bytes(&self) -> u64 {
         let window_pages = self.states.iter().map(|(_, pages)| pages.len()).sum();
         self.layout.len_bytes(self.tokens.len(), self.states.len(), window_pages)

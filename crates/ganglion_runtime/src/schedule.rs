@@ -1,4 +1,4 @@
-//! The graph: every token of every request goes through these two schedules.
+//! The system graph. Every token of every request goes through these two schedules.
 //!
 //! ```text
 //! Token:  Admit ─► Draft ─► Batch ─► Reserve ─► Embed ─► Layers ─► Logits ─► Sample
@@ -8,11 +8,11 @@
 //!                                                                └─► DenseCompute ──────────────────────┘
 //! ```
 //!
-//! In a model whose routers come before its mixers, `Attention` follows `Fetch`, and so hides the reads.
+//! In a model whose routers come before its mixers, `Attention` follows `Fetch`, and so overlaps the reads.
 //!
-//! No system waits for one that is not before it, so any executor can run them. While the whole
-//! model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch`, `Learn`, `SparseCompute` and `NextLayer`,
-//! which ends `Merge`, are skipped. Each folder's plugin puts its own systems in these sets.
+//! A system only waits for systems that are ordered before it, so any executor can run the graph. While the
+//! whole model is in memory, `Lookup`, `Retain`, `Fetch`, `Prefetch`, `Learn`, `SparseCompute` and
+//! `NextLayer` (the end of `Merge`) are skipped. Each folder's plugin adds its own systems to these sets.
 
 use std::panic;
 
@@ -25,70 +25,70 @@ use bevy_ecs::{
 
 use crate::executor::{Executor, WhileStreaming};
 
-/// Advances every live sequence by one step: a chunk of its prompt, or its next token.
+/// The schedule that advances every running sequence by one step: a chunk of its prompt, or its next token.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, ScheduleLabel)]
 pub struct Token;
 
-/// The stages of [`Token`], in order.
+/// The system sets of the [`Token`] schedule, in order.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
 #[non_exhaustive]
 pub enum TokenSet {
-    /// Ends the requests that were cancelled, and starts those that there is room for.
+    /// Ends cancelled requests, and starts waiting requests whose KV caches are likely to fit.
     Admit,
-    /// Drafts the tokens to come, for this step to check.
+    /// Appends draft tokens for this step to verify (speculative decoding).
     Draft,
-    /// Chooses the step's rows.
+    /// Chooses the step's rows. A row is one token of one sequence.
     Batch,
-    /// Takes memory for the rows from the cache, or gives it back.
+    /// Resizes the weight cache so that the step's activations and KV pages fit the memory budget.
     Reserve,
     /// Looks up each row's embedding.
     Embed,
     /// Runs [`Layer`] once for each layer.
     Layers,
-    /// Scores the vocabulary, for the rows that want it.
+    /// Computes logits for the rows that need them.
     Logits,
-    /// Chooses tokens, and reports them.
+    /// Samples tokens, and sends them to the callers.
     Sample,
 }
 
-/// The parts of [`TokenSet::Reserve`], in order. Memory is given back before any is taken.
+/// The parts of [`TokenSet::Reserve`], in order. Memory is freed before any is allocated.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
 pub(crate) enum ReserveSet {
-    /// Sizes the activations, and leaves the weights the rest.
+    /// Sizes the activations, and assigns the rest of the pool to the weights.
     Size,
-    /// The segments' indices give up what no longer fits.
+    /// Evicts from each segment's index whatever no longer fits.
     Evict,
-    /// Those slots are freed.
+    /// Frees the evicted slots.
     Release,
     /// The activations and the KV pages are allocated.
     Allocate,
-    /// Weights that are pinned again are read.
+    /// Reads the weights that there is room to pin again.
     Refill,
 }
 
-/// Takes the step's rows through one layer.
+/// The schedule that runs the step's rows through one layer of the model.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, ScheduleLabel)]
 pub struct Layer;
 
-/// The stages of [`Layer`].
+/// The system sets of the [`Layer`] schedule.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
 #[non_exhaustive]
 pub enum LayerSet {
-    /// Lets each row see the positions before it. It follows `Fetch` in a model that routes first.
+    /// Runs attention or a recurrent block. It follows `Fetch` in a model whose router comes before attention.
     Attention,
-    /// Says which clusters each row needs. This is part of the model.
+    /// Decides which clusters each row needs, normally by running the model's router.
     Predict,
-    /// Finds out which of them are cached.
+    /// Separates the needed clusters into cache hits and misses.
     Lookup,
-    /// A policy scores clusters, and each miss is given the slot of a cold one.
+    /// The policy scores clusters, and the lowest-scoring ones are evicted to make room for the misses.
     Retain,
-    /// Hands the hits to the queues.
+    /// Puts the hits on the compute queues.
     Dispatch,
-    /// Starts reading the missing clusters, and waits for none.
+    /// Starts reading the missing clusters, without waiting for them.
     Fetch,
-    /// A policy says which clusters later layers will need, and they are given slots.
+    /// The policy lists clusters that later layers may need, and their reads are queued.
     Prefetch,
-    /// A policy's work that only later layers need, which so holds up neither reads nor compute.
+    /// Policy bookkeeping for later layers. It runs in parallel with this layer's reads and compute.
     Learn,
     /// Computes the hits on the dense queue, and any shared expert.
     DenseCompute,
@@ -96,48 +96,47 @@ pub enum LayerSet {
     SparseCompute,
     /// Adds the clusters' outputs to the residual stream.
     Merge,
-    /// The end of `Merge`: waits for the next layer's fixed weights, if they stream.
+    /// The end of `Merge`: waits for the next layer's fixed weights, if those are streamed from flash.
     NextLayer,
 }
 
-/// A decision that [`PolicyApp::replace`](crate::PolicyApp::replace) hands to systems of your own.
+/// A scheduling decision that you can take over with [`PolicyApp::replace`](crate::PolicyApp::replace).
 ///
-/// All but `Segments` can read the [`Pass`](crate::Pass). While the whole model is in memory there
-/// is nothing to read or evict, and of those only `Predict` runs.
+/// Systems in every stage except `Segments` can read the [`Pass`](crate::Pass). While the whole model is in
+/// memory there is nothing to read or evict, so of those stages only `Predict` runs.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, SystemSet)]
 #[non_exhaustive]
 pub enum Stage {
-    /// Which experts each row goes through: write the [`Prediction`](crate::Prediction). The pass
-    /// has the router's own choices. This one is part of the model, and can change the answer.
+    /// Chooses each row's experts: write the [`Prediction`](crate::Prediction). The pass has the router's own
+    /// choices. Unlike the other stages, this one can change the model's output.
     Predict,
-    /// What stays in memory: write any cluster's [`Heat`](crate::Heat).
+    /// Decides which clusters stay in memory: write any cluster's [`Heat`](crate::Heat).
     Retention,
-    /// Which miss is read first: rearrange the [`Misses`](crate::Misses).
+    /// Decides which miss is read first: reorder the [`Misses`](crate::Misses).
     ReadOrder,
-    /// Which queue computes a hit: write its [`Placement`](crate::Placement). With an NPU this
-    /// comes before the lookup, and runs even while the whole model is in memory. A GPU takes its share
-    /// from either queue.
+    /// Decides which queue computes a hit: write its [`Placement`](crate::Placement). With an NPU this runs
+    /// before the lookup, and even while the whole model is in memory. A GPU takes work from either queue.
     Placement,
-    /// What to read early: add to the [`Guesses`](crate::Guesses).
+    /// Decides which clusters to prefetch: add them to the [`Guesses`](crate::Guesses).
     Prefetch,
-    /// With a predictor, how each cluster's missing neurons are read: see its
-    /// [`Firing`](crate::Firing), and write its [`Reading`](crate::Reading). It follows `Predict`.
+    /// In a model with a neuron predictor, decides how each cluster's missing neurons are read: read its
+    /// [`Firing`](crate::Firing), and write its [`Reading`](crate::Reading). It runs after `Predict`.
     Reading,
-    /// With a predictor, how much of the cache is for single neurons: write the
-    /// [`Split`](crate::Split). It runs once in a step, before the layers.
+    /// In a model with a neuron predictor, divides the cache between whole clusters and single neurons: write
+    /// the [`Split`](crate::Split). It runs once per step, before the layers.
     Segments,
-    /// With a predictor, which single neurons give way to the missing ones: evict from the
-    /// [`NeuronCache`](crate::NeuronCache). It comes just before `Retention`.
+    /// In a model with a neuron predictor, decides which single neurons make room for the missing ones: evict
+    /// from the [`NeuronCache`](crate::NeuronCache). It runs just before `Retention`.
     NeuronRetention,
-    /// What the misses wait for before they are computed, which by default is nothing. See
-    /// [`wait_for_reads`](crate::wait_for_reads).
+    /// Delays compute until reads have completed, for measuring what overlap gains. It is empty by default.
+    /// See [`wait_for_reads`](crate::wait_for_reads).
     Barrier,
 }
 
 /// Sets up both schedules with their sets.
 pub(crate) struct SchedulePlugin {
     pub executor: Executor,
-    /// An NPU's systems give [`Stage::Placement`] an earlier place.
+    /// Whether there is an NPU, whose systems move [`Stage::Placement`] before the lookup.
     pub accelerated: bool,
     /// Whether the routers come before the mixers.
     pub routes_early: bool,

@@ -16,7 +16,7 @@ use crate::{
 
 /// Lets a plugin take over a [`Stage`] of the engine.
 pub trait PolicyApp {
-    /// Runs `systems` for `stage`, in place of whatever would have. `|| {}` switches it off.
+    /// Replaces the systems of `stage` with `systems`. Pass `|| {}` to disable the stage.
     fn replace<M, S>(&mut self, stage: Stage, systems: S) -> &mut Self
     where
         S: IntoScheduleConfigs<ScheduleSystem, M>;
@@ -41,18 +41,18 @@ impl PolicyApp for App {
     }
 }
 
-/// While this is there, the systems that take over a stage get a span.
+/// While this resource exists, the systems that replace a stage get a trace span.
 #[derive(Resource)]
 pub(crate) struct TracedStages;
 
-/// Puts `systems` between two that time them, so that any executor can run them. They may be on
-/// several threads, so the span has a lane of its own.
+/// Brackets `systems` with two timing systems, which works under any executor. They may run on several
+/// threads, so the span has its own trace track.
 fn with_span<M, S: IntoScheduleConfigs<ScheduleSystem, M>>(
     world: &World,
     stage: Stage,
     systems: S,
 ) -> ScheduleConfigs<ScheduleSystem> {
-    // A barrier's time is in a trace already, as stalls.
+    // A barrier's time is already traced, as stalls.
     if !world.contains_resource::<TracedStages>() || stage == Stage::Barrier {
         return systems.into_configs();
     }
@@ -88,11 +88,11 @@ fn span_name(type_name: &'static str, stage: Stage) -> &'static str {
 #[derive(Clone, Debug, Hash, PartialEq, Eq, SystemSet)]
 pub(crate) struct NeuronSource;
 
-/// The systems that go into the schedules once every policy has had its say.
+/// The systems that are added to the schedules once every policy has been applied.
 #[derive(Default)]
 pub(crate) struct Replacements {
     systems: Vec<(InternedSystemSet, ScheduleConfigs<ScheduleSystem>)>,
-    /// The name of what has replaced the router.
+    /// The name of the system that replaces the router, if any.
     pub predictor: Option<&'static str>,
 }
 
@@ -105,7 +105,7 @@ pub(crate) fn replace_systems<M>(
     replace_anywhere(app, set, systems.in_set(set));
 }
 
-/// The same for `systems` that say for themselves where they run.
+/// Replaces a stage with `systems` that specify their own ordering.
 pub(crate) fn replace_anywhere(
     app: &mut App,
     set: impl SystemSet,

@@ -1,4 +1,4 @@
-//! Figures that any thread can read while the runtime works.
+//! Statistics that any thread can read while the runtime is running.
 
 use std::sync::{
     Arc,
@@ -10,26 +10,27 @@ use ganglion_plan::Bytes;
 
 use crate::Counters;
 
-/// What an engine has done since it was built, and the memory that it holds now.
+/// An engine's totals since it was built, and its current memory use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The tokens of all its replies.
+    /// The number of tokens generated, over all replies.
     pub generated_tokens: u64,
-    /// What its weights, KV caches and activations take. The tokenizer and the threads' scratch are
-    /// in the budget too, and are not counted here.
+    /// The memory used by weights, KV caches and activations. The tokenizer and the threads' scratch buffers
+    /// also count against the memory budget, but are not included here.
     pub memory: Bytes,
-    /// How often a layer has needed a cluster or, in a model with a predictor, a neuron.
+    /// The number of cache lookups: of clusters, or of single neurons in a model with a predictor.
     pub lookups: u64,
-    /// How many of those took no read.
+    /// The number of those lookups that needed no read from flash.
     pub hits: u64,
-    /// All that it has read from flash.
+    /// The total bytes read from flash.
     pub flash_bytes: Bytes,
-    /// How many tokens of the prompts that are being served have yet to be computed. It falls with each layer.
+    /// The number of prompt tokens that running requests have yet to prefill. It is updated after each layer,
+    /// so it can drive a progress bar.
     pub unread_tokens: u64,
 }
 
-/// The [`Stats`] as of the last step. Clones share them, and reading never waits.
+/// A handle to the latest [`Stats`]. Clones share the values, and reading never blocks.
 #[derive(Clone, Debug, Default, Resource)]
 pub struct LiveStats(Arc<Atomics>);
 
@@ -44,7 +45,7 @@ struct Atomics {
 }
 
 impl LiveStats {
-    /// The latest figures. Some may be a step newer than others.
+    /// The latest values. Some fields may be one step newer than others.
     pub fn get(&self) -> Stats {
         Stats {
             generated_tokens: self.0.generated_tokens.load(Relaxed),

@@ -1,67 +1,67 @@
-//! What a reply took, and what a model's cache has done.
+//! Token counts and timings of a reply, and the weight cache's counters.
 
 use std::time::Duration;
 
 use bevy_ecs::prelude::*;
 
-/// The counts and times of one reply. Prefill ends with the first token, and decoding is the rest.
+/// The token counts and timings of one reply. Prefill lasts until the first token, and decoding is the rest.
 ///
 /// For a best-of-N request, decoding lasts until the last candidate ends, and every figure but
 /// [`generated_tokens`](Self::generated_tokens()) covers all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The length of the prompt.
+    /// The length of the prompt, in tokens.
     pub prompt_tokens: usize,
-    /// How much of the prompt was already in the KV cache.
+    /// The number of prompt tokens that were reused from a KV cache (prefix caching).
     pub reused_tokens: usize,
-    /// The length of the reply, with its end token.
+    /// The length of the reply in tokens, including any end token.
     pub generated_tokens: usize,
-    /// How many tokens the candidates that lost a best-of decoded, after their first.
+    /// The number of tokens that the losing best-of-N candidates decoded after their first.
     pub discarded_tokens: usize,
-    /// How many tokens were drafted.
+    /// The number of draft tokens proposed by speculative decoding.
     pub drafted_tokens: usize,
-    /// How many of those were right.
+    /// The number of draft tokens that were accepted.
     pub accepted_tokens: usize,
-    /// The time to the first token.
+    /// The time to first token.
     pub prefill_time: Duration,
     /// The time from the first token to the last.
     pub decode_time: Duration,
-    /// What the cache did while decoding.
+    /// The weight cache's counters for the decoding phase.
     #[doc(hidden)]
     pub decode: Counters,
-    /// What the cache has done since the model was opened, loading included.
+    /// The weight cache's counters since the model was opened, including loading.
     #[doc(hidden)]
     pub lifetime: Counters,
 }
 
 impl Usage {
-    /// The length of the prompt.
+    /// The length of the prompt, in tokens.
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_tokens
     }
 
-    /// How much of the prompt was in a KV cache already.
+    /// The number of prompt tokens that were reused from a KV cache (prefix caching).
     pub fn reused_tokens(&self) -> usize {
         self.reused_tokens
     }
 
-    /// The length of the reply, with its end token.
+    /// The length of the reply in tokens, including any end token.
     pub fn generated_tokens(&self) -> usize {
         self.generated_tokens
     }
 
-    /// How many tokens were drafted.
+    /// The number of draft tokens proposed by speculative decoding.
     pub fn drafted_tokens(&self) -> usize {
         self.drafted_tokens
     }
 
-    /// How many of the draft tokens were right.
+    /// The number of draft tokens that were accepted.
     pub fn accepted_tokens(&self) -> usize {
         self.accepted_tokens
     }
 
-    /// The time to the first token.
+    /// The time to first token.
     pub fn prefill_time(&self) -> Duration {
         self.prefill_time
     }
@@ -71,35 +71,34 @@ impl Usage {
         self.decode_time
     }
 
-    /// The prompt's tokens that were computed, over the time to the first token.
+    /// Prefill speed: the prompt tokens that were not reused, divided by the time to first token.
     pub fn prefill_tokens_per_second(&self) -> f64 {
         rate(self.prompt_tokens - self.reused_tokens, self.prefill_time)
     }
 
-    /// The tokens after the first, over their time. Zero if there were none. The candidates of a
-    /// best-of are counted together.
+    /// Decoding speed: the tokens after the first, divided by the decoding time, or zero if there were none.
+    /// The tokens of all best-of-N candidates are counted.
     pub fn decode_tokens_per_second(&self) -> f64 {
         rate(self.generated_tokens.saturating_sub(1) + self.discarded_tokens, self.decode_time)
     }
 
-    /// The share of the clusters needed in decoding that took no read, from 0 to 1. A cluster that
-    /// was read ahead is a miss. In a model with a predictor it is the share of the neurons.
+    /// The weight cache's hit rate during decoding, from 0 to 1. It counts clusters, or neurons in a model
+    /// with a predictor. A prefetched cluster counts as a miss.
     pub fn cache_hit_rate(&self) -> f64 {
         self.decode.hit_rate()
     }
 
-    /// The bytes read from flash in decoding.
+    /// The bytes read from flash during decoding.
     pub fn decode_flash_bytes(&self) -> u64 {
         self.decode.flash_bytes
     }
 
-    /// The bytes of weights that decoding computed with, counted once for each pass.
+    /// The bytes of weights that decoding computed with, counted once per forward pass.
     pub fn decode_weight_bytes(&self) -> u64 {
         self.decode.weight_bytes
     }
 
-    /// How many reads in decoding took longer than a simulated device
-    /// would have, because the real one was slower.
+    /// The number of reads during decoding in which the real storage was slower than the simulated device.
     pub fn slow_reads(&self) -> u64 {
         self.decode.slow_reads
     }
@@ -114,44 +113,44 @@ fn rate(count: usize, time: Duration) -> f64 {
     if time.is_zero() { 0.0 } else { count as f64 / time.as_secs_f64() }
 }
 
-/// Counts of what a model's cache has done.
+/// Counters of a model's cache lookups and flash reads.
 #[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
     /// How many times a layer needed a cluster.
     pub lookups: u64,
-    /// How many of those took no read. A cluster that was prefetched is a miss.
+    /// How many lookups needed no read from flash. A prefetched cluster counts as a miss.
     pub hits: u64,
     /// How many clusters were dropped from memory.
     pub evictions: u64,
     /// How many clusters were prefetched.
     pub prefetches: u64,
-    /// How many of those were then needed.
+    /// How many prefetched clusters were then used.
     pub useful_prefetches: u64,
-    /// How many reads landed after one that was submitted later.
+    /// How many reads completed after a read that was submitted later.
     pub overtaken_reads: u64,
-    /// How many reads took longer than a simulated device would have, since the real one is slower.
+    /// How many reads took longer on the real storage than they would have on the simulated device.
     pub slow_reads: u64,
-    /// All that was read from flash.
+    /// The total bytes read from flash.
     pub flash_bytes: u64,
-    /// The size of the weights that were computed with, counted once for each pass.
+    /// The bytes of weights that were computed with, counted once per forward pass.
     pub weight_bytes: u64,
-    /// How many reads have landed.
+    /// How many reads have completed.
     pub reads: u64,
-    /// The neurons of the experts that rows went through, if they are bundles, counted for each row.
+    /// In a sparse model, the number of neurons in the experts that each row was routed to, summed over rows.
     pub neurons_offered: u64,
-    /// How many of those were predicted. Without a predictor, all are.
+    /// How many of the offered neurons the predictor selected. Without a predictor, all are selected.
     pub neurons_predicted: u64,
-    /// How many of those had a gate that was not zero.
+    /// How many of the predicted neurons had a nonzero gate.
     pub open_gates: u64,
-    /// How many of those had an activation that was not zero.
+    /// How many of the neurons with a nonzero gate had a nonzero activation.
     pub neurons_fired: u64,
-    /// How many times a layer with a predictor needed a neuron, for any number of rows.
+    /// How many times a layer with a predictor needed a neuron. Rows that need the same neuron count once.
     pub neuron_lookups: u64,
-    /// How many of those took no read.
+    /// How many neuron lookups needed no read from flash.
     pub neuron_hits: u64,
-    /// The needed neurons that an accelerator computed, counted for each row. It does not say which
-    /// of them were open, or fired.
+    /// How many needed neurons an accelerator computed, summed over rows. An accelerator does not report
+    /// which of them had a nonzero gate or activation.
     pub neurons_accelerated: u64,
 }
 
@@ -165,7 +164,7 @@ impl Counters {
         }
     }
 
-    /// The share of those lookups that were hits, from 0 to 1. It is 1 if there were none.
+    /// The hit rate, from 0 to 1, by [`Self::lookups_and_hits`]. It is 1 if there were no lookups.
     pub fn hit_rate(&self) -> f64 {
         match self.lookups_and_hits() {
             (0, _) => 1.0,

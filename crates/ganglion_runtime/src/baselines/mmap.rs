@@ -26,7 +26,7 @@ use crate::{
 #[derive(Default, Resource)]
 struct MappedPack(Option<(Mapped, Option<FlashModel>)>);
 
-/// A predictor, and page faults for all else.
+/// Uses the predictor to choose neurons, and page faults to read them.
 pub(super) fn plugin(app: &mut App) {
     super::sparse::no_cache(app);
     replace_systems(app.init_resource::<MappedPack>(), NeuronSource, as_arrivals(compute_mapped));
@@ -44,10 +44,10 @@ pub(crate) fn open(
     }
     let notices = world.resource::<Notices>();
     if !by_neuron {
-        notices.say("the model has no predictor, so it is read and not mapped");
+        notices.say("the model has no predictor, so the mmap policy maps nothing");
         return Ok(());
     }
-    notices.say("mapped weights are not checked, and keep to the budget only under a kernel limit");
+    notices.say("mapped weights skip checksums, and only a cgroup limit holds them to the budget");
     let bytes = match pack.windows()[..] {
         [(file, offset, len)] => Mapped::new(file, offset, len),
         _ => Err(io::Error::other("a pack in parts cannot be mapped: join them first")),
@@ -73,7 +73,7 @@ fn compute_mapped(
         return Ok(());
     };
     let _span = span!(ffn.compute.recorder, "mapped", layer = ffn.batch.layer);
-    // Reading ahead pays in a prompt, and in decoding would only push needed pages out.
+    // Kernel readahead helps in prefill, but in decoding it would only evict needed pages.
     mapped.expect_scattered(ffn.batch.rows() <= BAND_ROWS);
     let NeuronReads { misses, ready, .. } = &mut *reads;
     ready.clear();
@@ -83,7 +83,7 @@ fn compute_mapped(
 
     let Paging { faults, bytes } = Paging::of_process().since(before);
     if let Some(model) = simulated.as_ref().filter(|_| faults > 0) {
-        // A fault holds its thread up for the latency, and the queue for the transfer.
+        // A page fault blocks its thread for the device's latency, and the queue for the transfer time.
         let each = model.service_time(bytes / faults);
         let threads = ffn.compute.pool.threads() as u32;
         let due = ((model.latency() + each) / threads).max(each).mul_f64(faults as f64);

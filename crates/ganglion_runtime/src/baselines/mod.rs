@@ -73,7 +73,7 @@ impl FromStr for Policy {
     }
 }
 
-/// A name that no built-in [`Policy`] has.
+/// The error from parsing a name that is not a built-in [`Policy`].
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
 #[error("there is no policy called {0:?}: choose from {all}", all = Policy::names().collect::<Vec<_>>().join(", "))]
 pub struct UnknownPolicy(String);

@@ -1,4 +1,4 @@
-//! Ways to hide less of a layer's reads behind its compute than the default does.
+//! Baselines that overlap less of a layer's reads with its compute than the default does.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;

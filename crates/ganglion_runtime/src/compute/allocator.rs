@@ -17,7 +17,7 @@ pub(crate) struct Allocator {
     is_dry_run: bool,
     bytes: usize,
     error: Option<io::Error>,
-    /// The threads that make buffers resident. Without them, that waits for their first use.
+    /// The threads that pre-fault buffers. Without them, pages are faulted in on first use.
     pool: Option<Arc<Pool>>,
 }
 
@@ -32,7 +32,7 @@ impl Allocator {
         Self::default().build(declare)
     }
 
-    /// One whose buffers are resident from the start.
+    /// An allocator that pre-faults its buffers.
     pub fn populating(pool: Arc<Pool>) -> Self {
         Self { pool: Some(pool), ..Self::default() }
     }
@@ -78,7 +78,7 @@ impl Allocator {
         slot.ok_or_else(|| self.error = Some(io::ErrorKind::OutOfMemory.into())).ok()
     }
 
-    /// `bytes` that `allocate` takes in its own way, unless this is a dry run.
+    /// Counts `bytes` that `allocate` obtains elsewhere. A dry run does not call it.
     pub fn foreign<T>(&mut self, bytes: usize, allocate: impl FnOnce() -> T) -> Option<T> {
         self.set_aside::<u8>(bytes);
         (!self.is_dry_run).then(allocate)

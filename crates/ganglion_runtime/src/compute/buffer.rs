@@ -1,6 +1,6 @@
 //! Buffers of rows.
 //!
-//! They are mapped apart from the heap, so that a prefill's memory really goes back to the cache.
+//! They are mapped separately from the heap, so that a prefill's memory is really returned to the system.
 
 use std::{
     io,
@@ -55,7 +55,7 @@ impl<T: Pod> Buffer<T> {
 }
 
 impl Buffer<f32> {
-    /// The first `rows` rows, in the bands that threads take. There are none of no width.
+    /// The first `rows` rows, in bands of one thread's work each. It is empty if `cols` is 0.
     pub fn bands(&self, rows: usize, cols: usize) -> Chunks<'_, f32> {
         self.rows(rows, cols).chunks(BAND_ROWS * cols.max(1))
     }

@@ -25,13 +25,13 @@ pub(crate) use sliced::{SlicedMatrix, floats};
 
 use crate::executor::{Pool, spin_lock};
 
-/// The most rows that a thread takes through a cluster or a matrix at a time. Their inputs stay in its
-/// core's own cache.
+/// The maximum number of rows in a tile of a cluster or a matrix, so that their inputs stay in the core's
+/// private CPU cache.
 pub(crate) const TILE_ROWS: usize = 96;
 /// How many of a cluster's outputs a thread computes before it adds them to the layer's sums, so that
 /// they stay in its own cache.
 pub(crate) const TILE_OUTPUTS: usize = TILE_ROWS * 512;
-/// The most clusters that a thread takes at a time. They add to the same sums while it has those cached.
+/// The maximum number of clusters in a tile. They add to the same sums while those are in the CPU cache.
 pub(crate) const TILE_CLUSTERS: usize = 4;
 /// The most rows of a down matrix's strip that a thread takes at a time.
 pub(crate) const STRIP_TILE: usize = 256;
@@ -39,7 +39,7 @@ pub(crate) const STRIP_TILE: usize = 256;
 pub(crate) const PREDICTOR_STRIP: usize = 512;
 /// How many rows a thread takes at a time in work that goes row by row. Decoding is one band.
 pub(crate) const BAND_ROWS: usize = MAX_DRAFT + 1;
-/// The least that is worth handing to another thread, in bytes of weights times their inputs.
+/// The minimum work that is worth handing to another thread, in bytes of weights times their inputs.
 const LEAST_TILE: usize = 18 << 10;
 /// In bytes.
 const CHECKSUM_TILE: usize = 128 << 10;
@@ -92,7 +92,7 @@ impl Workspace {
 pub(crate) type Product<'a> = (SlicedMatrix<'a>, Inputs<'a>, GridMut<'a>);
 
 impl Compute {
-    /// The calling thread's scratch. Threads outside the pool take turns with one.
+    /// The calling thread's scratch. Threads outside the pool share one.
     pub fn workspace(&self) -> MutexGuard<'_, Workspace> {
         spin_lock(&self.workspaces[Pool::worker()])
     }
@@ -131,7 +131,7 @@ impl Compute {
         })
     }
 
-    /// The checksum of `bytes`, on all the threads. The others often wait for these very bytes.
+    /// The checksum of `bytes`, computed on all threads, since they are often waiting for these bytes anyway.
     pub fn checksum(&self, bytes: &[u8]) -> u32 {
         let sum = ScatteredChecksum::new(bytes.len() as u64);
         let tiles = (0..).step_by(CHECKSUM_TILE).zip(bytes.chunks(CHECKSUM_TILE));
@@ -167,14 +167,14 @@ impl Compute {
         self.pool.for_each(bands, |(source, band)| self.normalize(source, weights, epsilon, band));
     }
 
-    /// Normalises each row or head of `values` where it lies, if there are `weights` for that.
+    /// Normalises each row or head of `values` in place, unless there are no `weights`.
     pub fn renormalize(&self, values: &mut [f32], weights: &[f32], epsilon: f32) {
         if !weights.is_empty() {
             self.kernels.rms_norm_each(values, weights.len(), weights, epsilon);
         }
     }
 
-    /// Normalises each `group` of values in `rows` where it lies. A row has as many as the `weights`.
+    /// Normalises each `group` of values in `rows` in place. A row is as long as `weights`.
     pub fn renormalize_groups(
         &self,
         rows: &mut [f32],
@@ -204,7 +204,7 @@ impl Compute {
         }
     }
 
-    /// Makes inputs of all of a step's rows as they are, on all the threads.
+    /// Quantizes all of a step's rows as matrix inputs, without a norm, on all threads.
     pub fn round_all(&self, source: &[f32], cols: usize, out: &mut InputBuffer) {
         let bands =
             source.chunks(BAND_ROWS * cols).zip(out.bands(source.len() / cols, cols, BAND_ROWS));
@@ -224,7 +224,7 @@ impl Compute {
     }
 }
 
-/// Makes all of some `memory` resident, on all the threads. A prompt's is hundreds of megabytes.
+/// Pre-faults `memory` on all threads. A prefill's can be hundreds of megabytes.
 pub(crate) fn populate<'a>(pool: &Pool, memory: impl Iterator<Item = &'a Pages> + Send) {
     let pieces = memory.flat_map(|pages| pages.pieces().map(move |piece| (pages, piece)));
     pool.for_each(pieces, |(pages, piece)| pages.populate(piece));

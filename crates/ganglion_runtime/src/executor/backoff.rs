@@ -1,4 +1,4 @@
-//! Waiting for what is probably about to happen, without starving anyone if it is not.
+//! Backoff for waits that are usually short: spin, then yield, then sleep.
 
 use std::{sync::TryLockError, time::Duration};
 

@@ -1,11 +1,11 @@
-//! Load balancing between threads of different speeds, so that a slow one holds nobody up.
+//! Load balancing between threads of different speeds, so that a slow thread does not delay the rest.
 //!
-//! Equal tiles go to whoever asks, except that a slow thread declines one if the faster threads
-//! would finish all that is left before it finished that one. Tiles that shrink are cut so small
-//! that the slowest thread can take any.
+//! Equal-sized tiles go to any thread that asks, except that a slow thread declines one if the faster threads
+//! would finish all remaining tiles before it finished that one. Shrinking tiles are cut small enough for the
+//! slowest thread to take any of them.
 
-/// What one thread knows of those that are at least twice as fast. No others can finish a tile of
-/// their own and then a further one in the time that it takes over one.
+/// Describes the threads that are at least twice as fast as a given thread. Only they can finish their
+/// current tile and another one while that thread computes a single tile.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct FasterThreads {
     threads: usize,
@@ -14,7 +14,7 @@ pub(super) struct FasterThreads {
 }
 
 impl FasterThreads {
-    /// Those of a thread of `speed`, among threads of `speeds`.
+    /// The threads among `speeds` that are at least twice as fast as `speed`.
     pub fn of(speed: f64, speeds: &[f64]) -> Self {
         let ratios =
             speeds.iter().map(|other| (other / speed) as usize).filter(|&ratio| ratio >= 2);
@@ -32,8 +32,8 @@ impl FasterThreads {
     }
 }
 
-/// The number to divide some work by, so that the slowest thread is done with that much before the
-/// others are done with the rest, with time in hand. For `n` equal threads it is `2n - 1`.
+/// The divisor that sizes the next tile, so that the slowest thread finishes it well before the others finish
+/// the remaining work. For `n` equal threads it is `2n - 1`.
 pub(super) fn tile_divisor(speeds: &[f64]) -> usize {
     let slowest = speeds.iter().copied().fold(f64::INFINITY, f64::min);
     let in_all: f64 = speeds.iter().map(|speed| speed / slowest).sum();

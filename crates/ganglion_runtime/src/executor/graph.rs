@@ -27,8 +27,8 @@ use super::{
 
 type Systems<'a> = [(SystemKey, &'a SystemWithAccess)];
 
-/// Keeps what Bevy shows to a build pass but not to an executor. It is a resource only when the
-/// layer schedule is to run on the pool.
+/// Captures the dependency graph, which Bevy shows to a build pass but not to an executor. It is a resource
+/// only when the layer schedule is to run on the pool.
 #[derive(Clone, Debug, Default, Resource)]
 pub(super) struct DependencyPass(Arc<Mutex<LastBuild>>);
 
@@ -114,7 +114,7 @@ fn check_can_run_in_parallel(systems: &Systems) -> Result<(), String> {
     }
 }
 
-/// For each system, all that must come after it, by any path of edges and conflicts of access.
+/// For each system, every system that must run after it, through any path of edges and access conflicts.
 fn transitive_closure(systems: &Systems, edges: &HashSet<(SystemKey, SystemKey)>) -> Vec<u64> {
     let mut descendants = vec![0; systems.len()];
     for (from, (key, system)) in systems.iter().enumerate().rev() {
@@ -139,8 +139,8 @@ fn transitive_reduction(descendants: &[u64], running: u64) -> Vec<u64> {
     children
 }
 
-/// The `running` systems, with the head of the longest chain first, since that starts the reads. Of
-/// equals, the one with the fewest ancestors is first.
+/// The `running` systems, with the head of the longest chain first, since that starts the reads. Ties go to
+/// the system with the fewest ancestors.
 fn by_urgency(children: &[u64], descendants: &[u64], running: u64) -> Vec<usize> {
     let mut chain = vec![0; children.len()];
     for system in (0..children.len()).rev() {

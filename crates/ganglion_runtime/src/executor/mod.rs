@@ -31,7 +31,7 @@ pub use sharing::Workers;
 
 use crate::Error;
 
-/// What runs the [`Layer`](crate::Layer) schedule. Kernels use the engine's workers under each.
+/// The executor of the [`Layer`](crate::Layer) schedule. Kernels use the engine's workers with all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Executor {
@@ -53,7 +53,7 @@ pub(crate) fn is_streaming(streaming: Res<Streaming>) -> bool {
     streaming.0
 }
 
-/// The systems that run only while [`Streaming`]. A model in memory then has no fork in its layers.
+/// The systems that run only while [`Streaming`]. Without them, the layer graph has no fork.
 ///
 /// This is the one run condition that the pool's executor can follow, since it knows what it means.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, SystemSet)]
@@ -75,8 +75,8 @@ impl Executor {
     }
 }
 
-/// Builds `schedule` if it has changed, and fits an executor on `pool` to the new graph. If the pool
-/// cannot run that graph, it returns a line that tells the user why.
+/// Builds `schedule` if it has changed, and sets up an executor on `pool` for the new graph. If the pool
+/// cannot run that graph, returns a notice that says why.
 pub(crate) fn prepare(
     schedule: &mut Schedule,
     world: &mut World,

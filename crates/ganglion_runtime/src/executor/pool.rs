@@ -4,8 +4,8 @@
 //! those: they spin at first, since the next job is usually microseconds away, then yield their
 //! core, and at last sleep. Nothing is allocated.
 //!
-//! On a machine with cores of several speeds, each thread keeps to its class, and [`balancing`] stops
-//! the slow ones from holding up the rest.
+//! On a machine with cores of several speeds, each thread stays on its class of core, and [`balancing`] stops
+//! the slow threads from delaying the rest.
 
 use std::{
     cell::Cell,
@@ -77,7 +77,7 @@ impl Shared {
     }
 }
 
-/// What a thread other than the first is to do.
+/// A worker thread's handle to the pool.
 pub(super) struct Worker {
     pub index: usize,
     shared: Arc<Shared>,
@@ -97,7 +97,7 @@ pub(crate) struct Pool {
     /// For each thread, those that are much faster. Empty if no thread has any.
     faster: Box<[FasterThreads]>,
     tile_divisor: usize,
-    /// Has a span for each time that tiles are shared. Outside those, one thread does all the work.
+    /// Records a span each time that tiles are shared. Outside those spans, one thread does all the work.
     pub recorder: Recorder,
     /// Joins the workers when it is dropped.
     _threads: Box<dyn Send + Sync>,

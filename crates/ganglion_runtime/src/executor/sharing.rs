@@ -1,7 +1,7 @@
 //! Several runtimes on one pool of workers.
 //!
-//! A [`Pool`] runs one schedule at a time, and two models that computed at once would only fight for
-//! the same cores. So each takes a [`Turn`] for its layers, in the order of asking.
+//! A [`Pool`] runs one schedule at a time, since two models computing at once would only compete for the same
+//! cores. Each takes a [`Turn`] for its layers, first come first served.
 
 use std::{
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak},
@@ -14,12 +14,12 @@ use ganglion_trace::Recorder;
 
 use super::Pool;
 
-/// How long a turn lasts while another runtime waits. A handover wakes a thread and flushes the
-/// CPU's caches, which is too dear for every layer of a small model.
+/// How long a turn lasts while another runtime waits. A handover wakes a thread and flushes the CPU's caches,
+/// which is too costly to do for every layer of a small model.
 const TIME_SLICE: Duration = Duration::from_millis(10);
 
-/// The worker threads of every runtime that is given a clone of this. They end with the last of
-/// those runtimes.
+/// A thread pool that is shared by every runtime that is given a clone of this. The threads exit when the
+/// last of those runtimes is dropped.
 #[derive(Clone, Debug, Default, Resource)]
 pub struct Workers(Arc<Shared>);
 
@@ -67,7 +67,7 @@ impl Workers {
         })
     }
 
-    /// Waits for those that asked earlier.
+    /// Blocks until all earlier callers have had their turns.
     pub(crate) fn take_turn(&self) -> Turn {
         let mut tickets = lock(&self.0.tickets);
         let own = tickets.issued;

@@ -1,4 +1,4 @@
-//! All that the executor's threads synchronise through, and wait with.
+//! Every synchronisation and waiting primitive that the executor uses.
 //!
 //! `tests/interleavings` compiles the modules that import this over a model checker's versions of
 //! these names, so they must get none of them from elsewhere.

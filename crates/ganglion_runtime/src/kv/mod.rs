@@ -19,7 +19,7 @@ pub(crate) use state::{LayerState, Recurrence, State, read_count};
 
 use crate::error::Error;
 
-/// Where a model's KV pages and recurrent states come from. It counts those that exist.
+/// Allocates a model's KV pages and recurrent states, and counts those that exist.
 pub(crate) struct KvPool {
     /// By [`PageKind`].
     pages: [PagePool; 2],
@@ -62,9 +62,9 @@ pub(crate) struct KvCache {
     /// By [`PageKind`].
     tables: [PageTable; 2],
     len: usize,
-    /// That of the windowed layers, once it has had pages for any.
+    /// The shape of the sliding window, once any window page has been allocated.
     window: Option<WindowShape>,
-    /// That of the recurrent layers, if the model has any.
+    /// The state of the recurrent layers, if the model has any.
     state: Option<Arc<State>>,
     /// By [`SnapshotKind`].
     snapshots: [Option<Snapshot>; 2],
@@ -79,8 +79,8 @@ impl KvCache {
         self.tables.iter().any(|table| !table.is_empty()) || self.states().next().is_some()
     }
 
-    /// Its size, with each page and state divided among those that share it. A window's old pages
-    /// do not count, since they give way to any other use.
+    /// Its size, with each page and state divided among the caches that share it. A window's old pages do not
+    /// count, since they are dropped whenever memory is needed.
     pub fn share_of(&self, footprint: &Footprint) -> usize {
         let pages = self.tables[PageKind::Global as usize].pages(0..usize::MAX);
         let pages = pages.map(|page| Allocation::share(page, footprint.global_page));
@@ -93,7 +93,7 @@ impl KvCache {
         self.len += count;
     }
 
-    /// The greatest length, up to `len`, that it can be cut back to.
+    /// The greatest length, up to `len`, that it can be rolled back to.
     pub fn reach(&self, len: usize) -> usize {
         let mut len = len.min(self.len);
         loop {
@@ -107,8 +107,7 @@ impl KvCache {
         }
     }
 
-    /// Forgets the positions from its [reach](Self::reach) for `len` on. Their pages stay, to be
-    /// written again.
+    /// Rolls back to its [reach](Self::reach) for `len`. The later pages stay allocated, to be written again.
     pub fn rewind(&mut self, len: usize) {
         Snapshot { len: self.len, state: self.state } = self.snapshot_at(self.reach(len));
         let len = self.len;
@@ -118,7 +117,7 @@ impl KvCache {
         }
     }
 
-    /// A cache of the first `len` positions, on the same pages. It must [reach](Self::reach) that.
+    /// A cache of the first `len` positions that shares these pages. `len` must be within its [reach](Self::reach).
     pub fn prefix(&self, len: usize) -> Self {
         let mut prefix = Self {
             tables: self.tables.each_ref().map(|it| it.prefix(len.div_ceil(PAGE_POSITIONS))),
@@ -197,7 +196,7 @@ impl KvCache {
         Ok(state.ok_or("a recurrent layer has no state of its own")?)
     }
 
-    /// Takes on a `state` that is good for its length.
+    /// Sets a `state` that is valid for its length.
     pub fn set_state(&mut self, state: Option<Arc<State>>) {
         self.state = state;
     }
@@ -206,14 +205,14 @@ impl KvCache {
         self.state.as_ref().is_some_and(|state| Arc::strong_count(state) == 1)
     }
 
-    /// Each of its states, with the greatest length that it is good for. The current one is last.
+    /// Each of its states, with the greatest length that the state is valid for. The current state is last.
     fn states(&self) -> impl Iterator<Item = (&Arc<State>, usize)> {
         let snapshots = self.snapshots.iter().flatten();
         let snapshots = snapshots.filter_map(|it| Some((it.state.as_ref()?, it.len)));
         snapshots.chain(self.state.iter().map(|state| (state, self.len)))
     }
 
-    /// The state that is good for the greatest length up to `len`, and that length.
+    /// The state that is valid for the greatest length up to `len`, and that length.
     fn state_for(&self, len: usize) -> Option<(&Arc<State>, usize)> {
         let states = self.states().map(|(state, most)| (state, most.min(len)));
         states.filter(|(state, len)| state.earliest() <= *len).max_by_key(|&(_, len)| len)

@@ -11,11 +11,11 @@ use std::{
 
 use ganglion_flash::Pages;
 
-/// Where the pages of one kind of layer come from. It counts those that exist.
+/// Allocates the pages of one kind of layer, and counts those that exist.
 pub(super) struct PagePool {
     /// Zero if the model has no such layer.
     pub page_bytes: usize,
-    /// Cloned by each page. It has the number of the next.
+    /// Cloned by each page, so its reference count gives the number of pages. Its value is the next page's id.
     count: Arc<AtomicU64>,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Page {
 /// Tells whether a copy of a page is up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PageStamp {
-    /// No two pages of a kind have the same.
+    /// An id that is unique among the pages of one kind.
     pub page: u64,
     /// How many times it has been written to.
     version: u64,
@@ -70,7 +70,7 @@ impl PageTable {
         Self(self.0.iter().take(count).cloned().collect())
     }
 
-    /// Lets go of each page that `keep` refuses. It is asked about the latest first.
+    /// Releases each page for which `keep` returns false. The latest page is tested first.
     pub fn retain(&mut self, mut keep: impl FnMut(usize, &Arc<Page>) -> bool) {
         for (index, slot) in self.0.iter_mut().enumerate().rev() {
             slot.take_if(|page| !keep(index, page));

@@ -1,7 +1,7 @@
-//! Snapshots: the earlier lengths that a sequence can be cut back to.
+//! Snapshots: the earlier lengths that a sequence can be rolled back to.
 //!
-//! Global layers can be cut back to any length. Recurrent layers need their state of that time, and
-//! windowed layers the pages that were then in view.
+//! Global attention layers can be rolled back to any length. Recurrent layers need their state at that
+//! length, and sliding-window layers need the pages that were then in the window.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use ganglion_plan::Footprint;
 
 use super::{KvCache, state::State};
 
-/// A length that a sequence can be cut back to. It keeps the window's pages for that from being freed.
+/// A length that a sequence can be rolled back to. It keeps the window's pages at that length from being freed.
 #[derive(Clone)]
 pub(crate) struct Snapshot {
     pub len: usize,
@@ -24,10 +24,10 @@ impl Snapshot {
     }
 }
 
-/// The snapshots that a sequence keeps, in order of worth.
+/// The snapshots that a sequence keeps, most valuable first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SnapshotKind {
-    /// As far as it has got in its prompt.
+    /// At the end of what has been computed of its prompt.
     Prompt,
     /// Where its prompt diverges from another.
     Divergence,

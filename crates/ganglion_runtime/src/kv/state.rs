@@ -1,9 +1,9 @@
-//! What recurrent layers keep of a sequence.
+//! The state of a sequence's recurrent layers.
 //!
-//! A position that has been folded into a layer's matrices cannot be taken out again. So the latest
-//! positions are left out, and a journal keeps their inputs, for a later step to take through the
-//! same arithmetic. A state is thus good for every length from where it is folded to where its
-//! journal ends. Anything shorter takes a snapshot, or starting again.
+//! A position that has been folded into a layer's matrices cannot be removed. So the latest positions are
+//! left out, and a journal keeps their inputs for a later step to run through the same arithmetic. A state is
+//! thus valid for every length from its folded length to the end of its journal. A shorter length needs a
+//! snapshot, or recomputation.
 
 use std::{
     io::{self, Read, Write},
@@ -19,7 +19,7 @@ use crate::{compute::Buffer, step::Run};
 /// One layer's part of a [`State`].
 pub(crate) struct LayerState {
     shape: StateShape,
-    /// How many positions the matrices have taken in.
+    /// How many positions have been folded into the matrices.
     folded: usize,
     /// The matrices, then the journal.
     floats: Buffer<f32>,
@@ -47,9 +47,9 @@ fn place(shape: StateShape, index: usize) -> Range<usize> {
     start..start + shape.width
 }
 
-/// One sequence's way through a recurrent block.
+/// The inputs and state for running one sequence through a recurrent block.
 pub(crate) struct Recurrence<'a> {
-    /// As they are before the first of the `positions`. They are to be left as they are before `folded`.
+    /// On entry, the state before the first of `positions`. On return, it must be the state before `folded`.
     pub matrices: &'a mut [f32],
     /// Those in the journal, and then the step's own.
     pub positions: Range<usize>,
@@ -59,8 +59,8 @@ pub(crate) struct Recurrence<'a> {
 }
 
 impl LayerState {
-    /// Has `compute` take it through its journal and then through a `run`, whose rows are among the
-    /// step's `inputs`. Those that it does not fold in join the journal.
+    /// Calls `compute` to run the recurrence over the journal and then over `run`, whose rows are among the
+    /// step's `inputs`. Positions that are not folded in are added to the journal.
     pub fn advance(&mut self, run: &Run, inputs: &Buffer<f32>, compute: impl FnOnce(Recurrence)) {
         let (StateShape { history, projected, .. }, end) = (self.shape, run.positions().end);
         let positions = self.folded..end;
@@ -121,7 +121,7 @@ impl State {
         self.layers.iter().flatten()
     }
 
-    /// The least length that it is good for. The layers differ after a step that was abandoned.
+    /// The minimum length that it is valid for. Layers can differ after an abandoned step.
     pub fn earliest(&self) -> usize {
         self.layers().map(|layer| layer.folded).max().unwrap_or(0)
     }

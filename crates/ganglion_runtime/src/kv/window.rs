@@ -1,4 +1,4 @@
-//! What layers with a sliding window keep of a sequence.
+//! The KV pages of a sequence's sliding-window layers.
 //!
 //! A sequence has the pages of its window, and those of the window at each of its snapshots. The
 //! snapshot of its prompt may also reach further back, through *old pages*, for a later prompt that
@@ -35,8 +35,8 @@ impl KvCache {
         self.window_table().pages(self.kept_pages(len)).map(move |it| Allocation::of(it, bytes))
     }
 
-    /// Frees the pages that neither its window nor a snapshot has, but for the old pages that `keep`
-    /// accepts. It is asked about the latest first. Returns whether any page was let go.
+    /// Frees the pages that neither its window nor a snapshot needs, except for the old pages that `keep`
+    /// accepts. The latest page is tested first. Returns whether any page was released.
     pub fn trim_window(&mut self, mut keep: impl FnMut(Allocation) -> bool) -> bool {
         let Some(window) = self.window else { return false };
         let (mut held, mut any) = (self.held_pages(), false);

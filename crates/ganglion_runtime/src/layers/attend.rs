@@ -1,4 +1,4 @@
-//! Attention itself: the KV cache takes each row's key and value, and gives the row what it sees.
+//! Attention: stores each row's key and value in the KV cache, and attends to the visible positions.
 
 use bevy_ecs::prelude::*;
 use ganglion_kernels::{Attention, PAGE_POSITIONS};

@@ -1,4 +1,4 @@
-//! The two ends of a mixer: from the residual stream to attention's heads, and from any mixer's output
+//! The projections around a mixer: from the residual stream to attention's heads, and from any mixer's output
 //! to the feed-forward network's input.
 
 use std::ops::Range;
@@ -83,12 +83,12 @@ pub(super) fn rotation_width(ropes: &[Rope]) -> usize {
     ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum()
 }
 
-/// Which of those are the ones of the `rope` of this index.
+/// The part of a row's sines and cosines that belongs to the `rope` with this index.
 pub(super) fn rotation_range(ropes: &[Rope], rope: usize) -> Range<usize> {
     rotation_width(&ropes[..rope])..rotation_width(&ropes[..=rope])
 }
 
-/// What a layer does to its heads after the matrices.
+/// The bias, norm and RoPE that a layer applies to its heads after projecting them.
 struct Finisher<'a> {
     compute: &'a Compute,
     layer: &'a ModelLayer,

@@ -5,7 +5,7 @@ use ganglion_model::{DeltaNet, Part};
 
 use super::recurrent::Pass;
 
-/// Sorts a `row` that has its products by key head into a run for each kind.
+/// Reorders a `row` that is interleaved by key head, so that each kind of projection is contiguous.
 pub(super) fn ungroup(net: DeltaNet, row: &mut [f32], gates: &mut [f32], scratch: &mut [f32]) {
     let first = if net.grouped_input { 0 } else { net.channels() };
     let copy = &mut scratch[..row.len() - first];
@@ -21,7 +21,7 @@ pub(super) fn ungroup(net: DeltaNet, row: &mut [f32], gates: &mut [f32], scratch
     deal(strengths, if net.grouped_gates { net.key_heads } else { 1 }, [writes, decays]);
 }
 
-/// Fills the `kinds` from a `source` that has an equal share of each in turn, for each of its `groups`.
+/// De-interleaves `source`, in which each of the `groups` holds an equal share of each of the `kinds` in turn.
 fn deal<const N: usize>(mut source: &[f32], groups: usize, mut kinds: [&mut [f32]; N]) {
     for group in 0..groups {
         for kind in &mut kinds {

@@ -74,7 +74,7 @@ pub(super) fn embed_layers(
     for (at, (origin, row)) in
         batch.rows.iter().zip(embeddings.chunks_mut(layers * width)).enumerate()
     {
-        // Dividing by the root of `hidden` before the norm comes to the same as this epsilon.
+        // Scaling epsilon like this is equivalent to dividing by the square root of `hidden` before the norm.
         compute.renormalize(row, norm, model.architecture.norm_eps * hidden as f32);
         let first = origin.token.ok_or("a row has no token")? as usize * layers;
         let add = |matrix: Matrix, first| {

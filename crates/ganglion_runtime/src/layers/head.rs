@@ -1,8 +1,8 @@
-//! Drafting heads: [`DraftHead`] has the equations.
+//! MTP (multi-token prediction) heads, which draft tokens. [`DraftHead`] has the equations.
 //!
-//! A model's own head is its last layer. In the model's steps it only fills its part of the KV cache,
-//! where a position has its token's embedding and the final state of the position before. So that part
-//! is shared, cut back and saved with the rest. The head drafts in steps of its own, as an assistant does.
+//! A model's own head is its last layer. In the model's steps it only fills its part of the KV cache, where
+//! each position is computed from its token's embedding and the previous position's final state. So that part
+//! is shared, truncated and saved with the rest. The head drafts in its own steps, as an assistant does.
 
 use std::mem;
 
@@ -104,7 +104,7 @@ pub(super) fn enter_head(
                     outputs.final_state(&compute, (model, &model.final_norm), row - 1, state);
                 }
                 Some(kept) => state.copy_from_slice(kept),
-                // The first position has none, and a prefix that was reused has not kept its last.
+                // The first position has no previous state, and a reused prefix has not kept its last one.
                 None => state.fill(0.0),
             }
             if let norm @ [_, ..] = layer.vector(Part::HeadStateNorm) {
@@ -186,7 +186,7 @@ pub(super) fn keep_drafted_states(
     Ok(())
 }
 
-/// After the model's step, keeps each sequence's state at the last position that stands.
+/// After the model's step, keeps each sequence's state at its last accepted position.
 pub(crate) fn keep_final_states(
     step: Step,
     compute: Res<Compute>,

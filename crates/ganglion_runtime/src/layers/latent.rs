@@ -1,7 +1,7 @@
-//! Latent attention, which comes on both sides of `attend`.
+//! Latent attention: the projections before and after `attend`.
 //!
-//! Keys and values are never decompressed. Each head's query is taken into the latent space instead,
-//! and its mixed latent vectors out of it, in a prefill too, so that a row has the same bits either way.
+//! Keys and values are never decompressed. Each head's query is projected into the latent space instead, and
+//! its attention output back out. Prefill does the same, so that a row's result is bit-identical to decoding.
 
 use bevy_ecs::prelude::*;
 use ganglion_kernels::{GridMut, InputBlock, Inputs, MAX_KEY_DIM, PANEL_ROWS};

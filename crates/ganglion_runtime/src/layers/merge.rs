@@ -1,4 +1,4 @@
-//! Merge: where the branches meet.
+//! Merge: the end of a layer, where the parallel branches of the schedule join.
 
 use std::mem;
 
@@ -14,8 +14,8 @@ use crate::{
     weights::{Step, layer_span},
 };
 
-/// Adds the sum of the clusters' outputs to the residual stream. A sum that lacks any of them, as
-/// it could once systems have been removed or skipped, fails the step.
+/// Adds the sum of the clusters' outputs to the residual stream. The step fails if any cluster was not
+/// computed, which can happen if a policy removes or skips systems.
 pub(crate) fn merge(
     step: Step,
     compute: Res<Compute>,

@@ -53,7 +53,7 @@ enum Mixing {
     LayerEmbeddings,
 }
 
-/// Adds the systems that any of the `models` needs. One that lacks a part pays nothing for it.
+/// Adds only the systems that at least one of the `models` needs, so that unused features have no overhead.
 pub(crate) fn plugin(app: &mut App, models: &[&Manifest]) {
     use LayerSet::*;
 
@@ -66,8 +66,8 @@ pub(crate) fn plugin(app: &mut App, models: &[&Manifest]) {
     );
     let mut shared = shared::compute_shared.in_set(DenseCompute).after(compute_hot);
     if layers().all(|layer| layer.ffn.shared.is_none()) {
-        // It stays where the graph forks. The longest chain starts first, and a shorter one here would
-        // leave a lone thread waiting for neurons before it had computed the hits.
+        // Keep it in the streaming graph even without a shared expert. The longest chain starts first, and if
+        // this one were shorter, a single thread would wait for neurons before it had computed the hits.
         shared = shared.in_set(WhileStreaming);
     }
     let systems = (

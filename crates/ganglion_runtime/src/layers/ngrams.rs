@@ -12,7 +12,7 @@ use crate::{
     weights::{Io, NGramTable, Step, layer_span},
 };
 
-/// What a gate's score is taken to be at the least, in magnitude.
+/// The minimum magnitude of a gate's score.
 const LEAST_SCORE: f32 = 1e-6;
 
 /// Reads each row's n-grams from flash, into [`Heads::mixed`].
@@ -48,7 +48,7 @@ pub(super) fn read_ngrams(
     })
 }
 
-/// Adds those to the streams, each through its gate, and then their convolution.
+/// Adds the n-gram embeddings to the streams, each through its gate, and then adds their convolution.
 pub(super) fn add_ngrams(
     step: Step,
     compute: Res<Compute>,

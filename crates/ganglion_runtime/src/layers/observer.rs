@@ -1,4 +1,4 @@
-//! Showing an observer which neurons a layer of bundles needed, and which fired.
+//! Reporting to an observer which neurons of a sparse layer were computed, and which fired.
 
 use std::{fmt, sync::Arc};
 
@@ -9,7 +9,7 @@ use crate::{
     weights::{Models, Step},
 };
 
-/// What one row did in one expert of a layer of bundles.
+/// The neuron activity of one row in one expert of a sparse layer.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Observation<'a> {
@@ -19,21 +19,21 @@ pub struct Observation<'a> {
     pub expert: usize,
     /// The row's position in its sequence.
     pub position: usize,
-    /// What the neurons took in, after the norm.
+    /// The feed-forward network's input, after the norm.
     pub input: &'a [f32],
     /// A bit for each neuron that was computed. Without a predictor, all are.
     pub predicted: &'a [u64],
-    /// A bit for each of those whose activation was not zero.
+    /// A bit for each computed neuron whose activation was nonzero.
     pub fired: &'a [u64],
 }
 
-/// A function that sees each [`Observation`] of the model that answers. A step that is abandoned
-/// and taken again is seen again.
+/// A callback for each [`Observation`] of the main model. If a step is abandoned and repeated, its
+/// observations are repeated too.
 #[derive(Clone, Resource)]
 pub struct Observer(Arc<dyn Fn(Observation) + Send + Sync>);
 
 impl Observer {
-    /// Wraps `observe`, which holds the engine up while it runs.
+    /// Wraps `observe`, which blocks the engine while it runs.
     pub fn new(observe: impl Fn(Observation) + Send + Sync + 'static) -> Self {
         Self(Arc::new(observe))
     }

@@ -11,15 +11,16 @@ use crate::{
     weights::{Step, layer_span},
 };
 
-/// The experts that a replaced predictor sends each row through. It starts each layer empty.
+/// The experts that a replacement for [`Stage::Predict`](crate::Stage) chooses for each row. It is empty at
+/// the start of each layer.
 ///
-/// Unlike a policy's proposals, these decide the answer. A row may take as many different experts
-/// as the router would give it, or fewer. Anything else fails the step's requests.
+/// Unlike other policy decisions, these change the model's output. A row may use up to as many distinct
+/// experts as the router would choose. Any other choice fails the step's requests.
 #[derive(Debug, Resource)]
 pub struct Prediction(pub(crate) Vec<Choice>);
 
 impl Prediction {
-    /// Adds `weight` times an expert's output to a row's.
+    /// Routes `row` through `expert`, whose output is multiplied by `weight`.
     pub fn choose(&mut self, row: usize, expert: usize, weight: f32) {
         let [row, expert] = [row, expert].map(|index| u32::try_from(index).unwrap_or(u32::MAX));
         self.0.push(Choice { row, expert, weight });
@@ -56,7 +57,7 @@ pub(crate) fn route(
     Ok(())
 }
 
-/// Takes a replaced predictor's choices in place of the router's, if they can be computed.
+/// Validates a replacement predictor's choices, and uses them instead of the router's.
 pub(crate) fn adopt_prediction(
     step: Step,
     fault: Res<Fault>,
@@ -76,8 +77,8 @@ pub(crate) fn adopt_prediction(
     if let Some(row) = proposed.chunk_by(|a, b| a.row == b.row).find(|row| !is_possible(row)) {
         let chosen: Vec<_> = row.iter().map(|choice| choice.expert).collect();
         fault.raise(Error::Policy(format!(
-            "the predictor chose experts {chosen:?} for row {} in layer {}, but each of the step's \
-             {rows} rows takes at most {active} different ones of {experts}",
+            "the predictor chose experts {chosen:?} for row {} in layer {}, but the step has \
+             {rows} rows, and each may use at most {active} distinct experts out of {experts}",
             row[0].row, step.batch.layer,
         )));
         proposed.clear();

@@ -25,8 +25,9 @@ impl<'a> Router<'a> {
         Some(Self { layer, routing: layer.spec.ffn.routing? })
     }
 
-    /// Its input for some `rows`: the clusters' own, unless it comes before the mixer or has a norm.
-    /// It then takes the residual stream, through any norm in what `scratch` gives.
+    /// The router's input for `rows`. That is normally the clusters' input. A router that comes before the
+    /// mixer or has its own norm reads the residual stream instead, normalised into the buffer that `scratch`
+    /// gives.
     pub fn inputs<'b>(
         self,
         kernels: Kernels,
@@ -118,7 +119,7 @@ fn keep_best_groups(groups: ExpertGroups, scores: &mut [f32]) {
         .for_each(|&(_, index)| scores[index * size..][..size].fill(lowest));
 }
 
-/// The way from one row's scores to its experts' weights.
+/// Converts one row's scores to its experts' weights.
 #[derive(Clone, Copy)]
 pub(crate) struct Scale<'a> {
     router: Router<'a>,

@@ -1,9 +1,9 @@
-//! Sticky routing: of experts that score nearly alike, take those that the sequence has been using.
+//! Sticky routing: among experts with similar scores, prefer those that the sequence has used recently.
 //!
-//! Each layer has a *logical cache* for each position: the experts that the positions before it used
-//! most. Those get a bonus in the choice, though not in their weights. The routes that it comes from
-//! lie in the KV cache's pages, so it is cut back, shared, saved and restored with them, and depends
-//! on nothing else: not on the real cache, the budget or the batch.
+//! For each position, each layer has a *logical cache*: the experts that the preceding positions used most.
+//! They get a bonus when experts are chosen, but not in their weights. Past routes are stored in the KV
+//! cache's pages, so they are truncated, shared, saved and restored with it. The result does not depend on
+//! the real cache, the memory budget or the batch.
 
 use std::iter::zip;
 
@@ -23,7 +23,7 @@ use crate::{
 
 /// How many positions back a logical cache looks.
 const WINDOW: usize = 48;
-/// What a use counts for when it is new. Counts are integers, so that their sums are exact.
+/// The initial weight of one use. Counts are integers, so that their sums are exact.
 const NEW_USE: u32 = 1 << 20;
 /// A use loses one part in this many with each position.
 const DECAY: u32 = 12;
@@ -36,15 +36,15 @@ const LAST_LAYER: f32 = 0.25;
 /// only somewhat like the one that it stands in for.
 const SUBSTITUTE: f32 = 0.5;
 
-/// How a mixture's tokens choose their experts.
+/// How a mixture-of-experts model chooses each token's experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Routing {
-    /// As the model was trained to.
+    /// Use the router's own choices, as the model was trained.
     #[default]
     Exact,
-    /// In favour of those that the same text has just used, so that fewer are read. It changes the
-    /// answer slightly, and in the same way at any budget and in any batch.
+    /// Prefer the experts that the sequence has used recently, so that fewer are read from flash. This
+    /// changes the output slightly, but identically at any memory budget and in any batch.
     Sticky(Sticky),
 }
 
@@ -52,7 +52,7 @@ impl Routing {
     /// Sticky routing with its default settings.
     pub const STICKY: Self = Self::Sticky(Sticky::DEFAULT);
 
-    /// Its settings, if it is sticky.
+    /// The sticky settings, or `None` for exact routing.
     pub fn sticky(self) -> Option<Sticky> {
         if let Self::Sticky(settings) = self { Some(settings) } else { None }
     }
@@ -61,11 +61,11 @@ impl Routing {
 /// The settings of [sticky routing](Routing::Sticky).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sticky {
-    /// The bonus for an expert that is in constant use, as a share of a chosen expert's mean weight,
-    /// from 0 to 2. More reads less, and strays further from the exact model.
+    /// The score bonus for an expert that is in constant use, relative to a chosen expert's mean weight, from
+    /// 0 to 2. Higher values read less, and diverge more from exact routing.
     pub strength: f32,
-    /// The size of the logical cache, as a share of a layer's experts, from 0 to 1. It does best a
-    /// little under the share that the real cache holds.
+    /// The fraction of a layer's experts that are favoured (the logical cache), from 0 to 1. It works best a
+    /// little below the fraction that the real cache holds.
     pub size: f32,
 }
 
@@ -78,20 +78,20 @@ impl Default for Sticky {
 impl Sticky {
     const DEFAULT: Self = Self { strength: 0.66, size: 0.25 };
 
-    /// Refuses a setting that is out of range.
+    /// Returns an error if a setting is out of range.
     pub(crate) fn check(self) -> Result<(), Error> {
         let settings = [("strength", self.strength, 2.0), ("size", self.size, 1.0)];
         match settings.into_iter().find(|&(_, value, most)| !(0.0..=most).contains(&value)) {
             Some((name, value, most)) => Err(Error::Routing(format!(
-                "sticky routing's {name} must be from 0 to {most}, and {value} is not"
+                "sticky routing's {name} is {value}, but must be from 0 to {most}"
             ))),
             None => Ok(()),
         }
     }
 
-    /// A layer's bonus. A change in the first layers is carried through all the others, and one in
-    /// the last goes straight to the logits: on Granite either does several times the harm of one
-    /// between.
+    /// A layer's bonus. A change in the first layers propagates through all the others, and one in the last
+    /// goes straight to the logits. On Granite, either does several times the harm of a change in a middle
+    /// layer.
     fn bonus(self, layer: usize, layers: usize) -> f32 {
         let rise = (layer as f32 / (RAMP * layers as f32)).min(1.0);
         self.strength * rise * if layer + 1 == layers { LAST_LAYER } else { 1.0 }
@@ -103,7 +103,7 @@ impl Sticky {
     }
 }
 
-/// What each layer's logical caches hold for the next tokens, so that the real cache can keep it.
+/// Each layer's logical cache for the next tokens, so that the policy can keep those experts in memory.
 #[derive(Resource)]
 pub(crate) struct LogicalCaches {
     settings: Sticky,
@@ -120,7 +120,7 @@ impl LogicalCaches {
         self.warmth.get(layer).and_then(|layer| layer.get(expert)).copied().unwrap_or(0.0)
     }
 
-    /// Turns a row of a layer's `scores` into what it will be chosen by, if it is a reply's next.
+    /// Adds the bonuses to one row of a layer's `scores`, as they would apply to a reply's next token.
     pub fn favour(&self, model: &Model, layer: usize, scores: &mut [f32]) {
         let Some(router) = Router::of(&model.layers[layer]) else { return };
         let mut best = Vec::new();
@@ -143,8 +143,8 @@ pub(crate) fn plugin(app: &mut App, settings: Sticky) {
 struct LogicalCache {
     counts: Vec<u32>,
     ranked: Vec<u32>,
-    /// Each expert's share of the bonus: a half for the least used of those that it holds. The edge
-    /// is soft since the real cache's is: the more an expert was used, the likelier it is there.
+    /// Each expert's share of the bonus, which is 0.5 for the least used expert in the logical cache. The
+    /// cut-off is soft because the more an expert was used, the likelier the real cache is to have it.
     warmth: Vec<f32>,
 }
 
@@ -157,7 +157,7 @@ impl LogicalCache {
         let mut worth = NEW_USE;
         for route in earlier {
             for &expert in route.as_chunks().0 {
-                // A restored page is the file's word.
+                // A restored page comes from a file, so its expert indices are untrusted.
                 if let Some(count) = counts.get_mut(usize::from(u16::from_le_bytes(expert))) {
                     *count = count.saturating_add(worth);
                 }

@@ -1,7 +1,7 @@
 //! A residual of several streams: [`ganglion_model::Streams`] has the equations.
 //!
-//! The blocks know nothing of it. Each finds [`Normed`] filled and [`Residual`] zero, and adds to the
-//! latter as ever. That joins the streams when the next block reads them.
+//! The blocks are unaware of the streams. Each finds [`Normed`] filled and [`Residual`] zero, and adds its
+//! output to the latter as usual. That output is added to the streams when the next block reads them.
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_model::Part::{self, *};

@@ -1,4 +1,4 @@
-//! Telling a [`Census`] what each decoded token needs, for a planner.
+//! Reporting what each decoded token needs to a [`Census`], for the planner.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,12 +1,12 @@
-//! The default for single neurons: CLOCK, which is close to least recently used and costs a hit one
-//! write. A neuron outlasts one turn of the hand for each of its hits.
+//! The default eviction policy for single neurons: CLOCK, which approximates LRU at the cost of one write per
+//! hit. Each hit lets a neuron survive one more sweep of the hand.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
 
 use crate::{NeuronCache, PolicyApp, Stage};
 
-/// How many turns a neuron can outlast on the strength of its hits.
+/// The maximum number of sweeps that hits can let a neuron survive.
 const MOST_CREDIT: f32 = 3.0;
 
 pub(super) fn plugin(app: &mut App) {

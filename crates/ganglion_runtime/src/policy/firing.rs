@@ -1,5 +1,5 @@
-//! The default for a model with a predictor: keep whole the clusters whose neurons fire most, cache
-//! the other neurons one by one, and read each miss in the way that this device finds quickest.
+//! The default policy for a model with a predictor: cache the most active clusters whole, cache other neurons
+//! individually, and read each miss in the way that is fastest on this device.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -12,7 +12,7 @@ use crate::{Firing, Guesses, Heat, NeuronCluster, Pass, PolicyApp, Reading, Spli
 const MEMORY_TOKENS: f64 = 256.0;
 /// How much hotter than the coldest that fits a cluster must be, to be worth a swap.
 const SWAP_MARGIN: f64 = 1.25;
-/// From this many rows, nearly every cluster is quickest to read whole, and so is read ahead.
+/// From this many rows, nearly every cluster is fastest to read whole, and so is prefetched.
 const SEQUENTIAL_ROWS: usize = 64;
 
 pub(super) fn plugin(app: &mut App) {

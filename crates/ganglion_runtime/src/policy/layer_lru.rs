@@ -9,7 +9,7 @@ pub(crate) fn plugin(app: &mut App) {
     app.replace(Stage::Retention, score_by_rank_in_layer);
 }
 
-/// A cluster is as cold as it is far down its layer's list, so the longest list loses its last.
+/// Heat falls with a cluster's rank in its layer's LRU list, so the last entry of the longest list is evicted.
 fn score_by_rank_in_layer(
     pass: Pass,
     mut heats: Query<&mut Heat>,

@@ -1,8 +1,8 @@
-//! Prefetch by asking the next layer's router about this layer's input.
+//! Prefetching by applying the next layer's router to this layer's input.
 //!
-//! The residual stream changes little from one layer to the next, so that finds most of the
-//! experts. A wrong prefetch delays the reads behind it, so only the surest are made.
-//! Layers that are needed whole need no prediction, and are read ahead as far as there are slots.
+//! The residual stream changes little from one layer to the next, so this predicts most of the experts. A
+//! wrong prefetch delays the reads behind it, so only the most confident predictions are prefetched. Layers
+//! that are needed whole need no prediction, and are prefetched as far as there are slots.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
@@ -10,8 +10,8 @@ use ganglion_plan::USUAL_DENSE_GUESSES;
 
 use crate::{Guesses, Pass, PolicyApp, Stage};
 
-/// The share of a row's predicted experts that are read, best first, unless the plan says. On Granite
-/// the fifth of eight is right 94% of the time, and the eighth 58%.
+/// The share of a row's predicted experts that is prefetched, best first, unless the plan sets a depth. On
+/// Granite the fifth of eight is right 94% of the time, and the eighth 58%.
 const SURE_SHARE: f32 = 0.6;
 
 pub(crate) fn plugin(app: &mut App) {
@@ -52,7 +52,8 @@ pub(super) fn look_ahead(pass: Pass, mut guesses: ResMut<Guesses>, mut scratch: 
     }
     let experts = (0..wanted.len()).filter(|&expert| wanted[expert]);
     guesses.extend(experts.flat_map(|expert| pass.clusters(next, expert)));
-    // One row's few prefetches fill the gap while attention runs. Many keep the queue from running dry.
+    // A single row's few prefetches are deferred, to fill the gap while attention runs. With many rows they
+    // are submitted at once, to keep the queue full.
     if pass.rows() == 1 {
         guesses.defer();
     }

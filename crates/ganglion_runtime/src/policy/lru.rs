@@ -1,6 +1,6 @@
 //! Least recently used: the baseline.
 //!
-//! Layers come round in a cycle, so it never hits once a token needs more than the cache holds.
+//! Layers are accessed cyclically, so LRU never hits once a token needs more than the cache holds.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;

@@ -1,7 +1,7 @@
-//! Choices that change the speed and never the answer.
+//! Scheduling policies, which change speed but never the output.
 //!
-//! A policy is ordinary systems, put in a [`Stage`](crate::Stage). It only proposes: the system after
-//! it checks and applies. The built-in ones see nothing that a user's cannot.
+//! A policy is a set of ordinary systems, each put in a [`Stage`](crate::Stage). It only makes proposals,
+//! which the engine validates and applies. The built-in policies see nothing that a user's cannot.
 
 pub(crate) mod census;
 mod clock;
@@ -23,26 +23,27 @@ pub(crate) use pass::Playback;
 
 use crate::{error::Error, stage::TracedStages, step::Tracer};
 
-/// Changes to how the engine schedules: a name, and plugins for the engine's own `App`.
+/// A named set of changes to how the engine caches, prefetches and reads weights.
 ///
-/// The built-in ones parse from their [names](Self::names), which `+` joins: `"lru+no-prefetch"`.
-/// Whatever a policy leaves alone stays as the default has it.
+/// It consists of plugins for the engine's own `App`. Built-in policies parse from their
+/// [names](Self::names), joined by `+`: `"lru+no-prefetch"`. Stages that a policy does not replace keep their
+/// defaults.
 #[derive(Clone)]
 pub struct Policy {
     name: String,
     plugins: Vec<Arc<dyn Fn(&mut App) + Send + Sync>>,
-    /// Whether it looks at the future, and so needs a recording.
+    /// Whether it needs to know future accesses, and so only works in a replay.
     pub(crate) is_offline: bool,
 }
 
 impl Policy {
-    /// A policy that `plugin` sets up, with [`PolicyApp::replace`](crate::PolicyApp::replace). It is called once for each
-    /// engine or replay, before any cluster is spawned.
+    /// Creates a policy from a `plugin` that calls [`PolicyApp::replace`](crate::PolicyApp::replace). The
+    /// plugin runs once per engine or replay, before any cluster is spawned.
     pub fn new(name: impl Into<String>, plugin: impl Fn(&mut App) + Send + Sync + 'static) -> Self {
         Self { name: name.into(), plugins: vec![Arc::new(plugin)], is_offline: false }
     }
 
-    /// Both policies. Where they replace the same stage, `other` does.
+    /// Combines two policies. If both replace the same stage, `other` wins.
     #[must_use]
     pub fn and(mut self, other: Self) -> Self {
         self.name = format!("{}+{}", self.name, other.name);
@@ -51,17 +52,17 @@ impl Policy {
         self
     }
 
-    /// What it is called in reports.
+    /// The policy's name, as shown in reports.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Refuses a policy that only a replay can run.
+    /// Returns an error if the policy only works in a replay.
     pub(crate) fn check_live(&self) -> Result<(), Error> {
         if self.is_offline { Err(Error::OfflinePolicy(self.name.clone())) } else { Ok(()) }
     }
 
-    /// Makes the default choices for a model that may be read `by_neuron`, and then this policy's.
+    /// Installs the default stages, which differ for a model that is read `by_neuron`, and then this policy's.
     pub(crate) fn build(&self, app: &mut App, by_neuron: bool) {
         if by_neuron {
             firing::plugin(app);

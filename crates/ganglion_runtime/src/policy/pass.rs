@@ -27,10 +27,10 @@ impl Playback {
     }
 }
 
-/// One layer's pass over a step's rows, as a policy sees it. It is the same in a replay.
+/// A system parameter that gives a policy read access to the current layer and step, live or in a replay.
 ///
-/// A row is one token of one sequence. A step that decodes has a row for each reply, and one that
-/// prefills has many for a prompt.
+/// A row is one token of one sequence. A decoding step has a row for each reply and each draft token, and a
+/// prefill step has many rows for one prompt.
 #[derive(SystemParam)]
 pub struct Pass<'w, 's> {
     needs: Needs<'w, 's>,
@@ -60,13 +60,13 @@ impl Pass<'_, '_> {
         self.needs.layers().get(layer).map_or(0, |layer| layer.shape.experts)
     }
 
-    /// How many of `layer`'s experts a token chooses, if it has a router.
+    /// How many of `layer`'s experts are active per token, or `None` if it has no router.
     pub fn active(&self, layer: usize) -> Option<usize> {
         Some(self.needs.layers().get(layer)?.shape.active).filter(|&active| active > 0)
     }
 
-    /// Whether this step needs all of `layer`'s clusters, whatever the rows choose: in a dense layer, or
-    /// in one that a long prompt streams through a GPU.
+    /// Whether this step needs all of `layer`'s clusters, regardless of routing. That is so in a dense layer,
+    /// and when a long prompt streams the layer through a GPU.
     pub fn needs_all(&self, layer: usize) -> bool {
         self.active(layer).is_none() || self.needs.batch.on_gpu_at(layer).streams_all
     }
@@ -77,39 +77,38 @@ impl Pass<'_, '_> {
         self.needs.layers().get(layer).map_or(&[], |layer| &layer.clusters[layer.of(expert)])
     }
 
-    /// The clusters that the current layer needs, each once, in the order of the pack.
+    /// The clusters that the current layer needs, without duplicates, in file order.
     pub fn needed(&self) -> impl Iterator<Item = Entity> {
         self.needs.clusters()
     }
 
-    /// Whether `cluster` is in memory, an accelerator's included, or on its way.
+    /// Whether `cluster` is in memory (including an accelerator's), or its read has been queued.
     pub fn is_cached(&self, cluster: Entity) -> bool {
         self.residency.get(cluster).is_ok_and(|it| it.place != Place::Flash || it.accelerated)
     }
 
-    /// Whether an accelerator has been computing `cluster` from a copy of its own, so that the cache
-    /// has no use for it.
+    /// Whether an accelerator has been computing `cluster` from its own copy, so that the cache need not keep it.
     pub fn is_accelerated(&self, cluster: Entity) -> bool {
         self.residency.get(cluster).is_ok_and(|residency| residency.accelerated)
     }
 
-    /// Whether [sticky routing](crate::Routing::Sticky) will favour an expert at its layer's next turn.
+    /// Whether [sticky routing](crate::Routing::Sticky) will favour `expert` the next time that `layer` runs.
     pub fn is_favoured(&self, layer: usize, expert: usize) -> bool {
         self.logical.as_ref().is_some_and(|caches| caches.holds(layer, expert))
     }
 
-    /// The size of the cache in this step. It follows the budget and the KV caches.
+    /// The size of the weight cache in this step. It changes with the memory budget and the size of the KV caches.
     pub fn cache_bytes(&self) -> u64 {
         self.cache.bytes
     }
 
-    /// How much the plan would have read ahead for each row of this step, if it says: that many of
-    /// a router's likeliest experts, or else clusters.
+    /// The plan's prefetch depth per row for this step, if it sets one. The unit is experts in a layer with a
+    /// router, and otherwise clusters.
     pub fn prefetch_depth(&self) -> Option<usize> {
         self.cache.prefetch_depth.filter(|_| self.is_decode())
     }
 
-    /// Whether every row is a reply's, and none a prompt's.
+    /// Whether this step only decodes, with no prefill rows.
     pub fn is_decode(&self) -> bool {
         self.needs.batch.is_decode
     }
@@ -119,25 +118,25 @@ impl Pass<'_, '_> {
         self.needs.batch.rows.len()
     }
 
-    /// A row's token id. A recording from elsewhere may not have it.
+    /// A row's token id. It may be missing in a recording that was imported from another tool.
     pub fn token(&self, row: usize) -> Option<u32> {
         self.needs.batch.rows.get(row)?.token
     }
 
-    /// A number for a row's request, and the row's position in it.
+    /// An id for a row's request, and the row's position in that sequence.
     pub fn position(&self, row: usize) -> Option<(u32, usize)> {
         self.needs.batch.rows.get(row).map(|row| (row.sequence, row.position as usize))
     }
 
-    /// The experts that a row chose in the current layer, best first, with the weight of each.
-    /// From the last layer with a cache of its own on, only the rows that get logits choose any.
-    /// The choices of a router that runs on a GPU are not seen.
+    /// The experts that a row chose in the current layer, best first, each with its weight.
+    ///
+    /// From the last layer with its own KV cache onwards, only rows that need logits choose experts. The
+    /// choices of a router that runs on a GPU are not available.
     pub fn choices(&self, row: usize) -> impl ExactSizeIterator<Item = (usize, f32)> {
         self.needs.routes.of_row(row).iter().map(|choice| (choice.expert as usize, choice.weight))
     }
 
-    /// The current layer's router's score for each expert, before the softmax. A replay has them if
-    /// inputs were recorded.
+    /// The current router's score for each expert, before the softmax. A replay has these only if inputs were recorded.
     pub fn router_scores(&self, row: usize) -> Option<&[f32]> {
         let experts = self.active(self.layer()).map(|_| self.experts(self.layer()))?;
         let scores = match &self.playback {
@@ -147,7 +146,7 @@ impl Pass<'_, '_> {
         scores.chunks(experts).nth(row)
     }
 
-    /// What the current layer's router and clusters take in. A replay has it if inputs were recorded.
+    /// The input of the current layer's router and clusters. A replay has it only if inputs were recorded.
     pub fn router_input(&self, row: usize) -> Option<&[f32]> {
         let inputs = match &self.playback {
             Some(playback) => &playback.layer(self.layer()).inputs,
@@ -158,9 +157,10 @@ impl Pass<'_, '_> {
         inputs.chunks((inputs.len() / self.rows().max(1)).max(1)).nth(row)
     }
 
-    /// Applies the next layer's router to this layer's input, in `buffer`. Yields each row that
-    /// will choose experts there, with its scores, or nothing if the next layer has no router.
-    /// With sticky routing, a reply's scores have their bonuses.
+    /// Predicts the next layer's routing by applying its router to this layer's input, with `buffer` as scratch.
+    ///
+    /// Yields each row that will choose experts in that layer, with its scores, or nothing if that layer has
+    /// no router. With sticky routing, the scores of a decoding row include the bonuses.
     pub fn next_router_scores<'a>(
         &self,
         buffer: &'a mut Vec<f32>,
@@ -174,7 +174,7 @@ impl Pass<'_, '_> {
         rows.filter(|(_, scores)| !scores[0].is_nan())
     }
 
-    /// The rows that the next layer has no use for are left as NaN.
+    /// Rows that the next layer will skip are left as NaN.
     fn score_next(&self, scores: &mut Vec<f32>) -> Option<()> {
         let next = self.layer() + 1;
         let model = self.step.model().ok()?;

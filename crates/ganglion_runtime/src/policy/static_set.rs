@@ -1,4 +1,4 @@
-//! A static hot set: the clusters that the first tokens used most are kept for good.
+//! A static hot set: the clusters that the first tokens used most are kept permanently.
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;

@@ -1,4 +1,4 @@
-//! Bytes in blocks, each with the checksum of all so far, so that a reader can trust a part of a file.
+//! Framing in blocks, each with a running checksum, so that a reader can verify a prefix of a file.
 
 use std::io::{self, BufRead, Read, Write};
 
@@ -8,7 +8,7 @@ const BLOCK_BYTES: usize = 256 << 10;
 /// A block's length comes before it, and its checksum after.
 const FRAME_BYTES: u64 = 8;
 
-/// The most that `bytes` take in blocks.
+/// The maximum framed size of `bytes`.
 pub fn framed_bytes(bytes: u64) -> u64 {
     bytes + bytes.div_ceil(BLOCK_BYTES as u64) * FRAME_BYTES
 }

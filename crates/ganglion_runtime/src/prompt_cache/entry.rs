@@ -19,7 +19,7 @@ use crate::SavedKv;
 const MAGIC: [u8; 8] = *b"GNGLPRMT";
 const VERSION: u32 = 1;
 
-/// Whose KV caches can stand in for each other.
+/// Identifies an engine and a client. KV caches are interchangeable only within one scope.
 #[derive(Clone)]
 pub struct Scope {
     pub fingerprint: u64,
@@ -27,7 +27,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// What the names of all the entries begin with that could serve these `tokens`.
+    /// The file name prefix of every entry that could serve these `tokens`.
     pub fn key(&self, tokens: &[u32]) -> String {
         let first = to_bytes(tokens.iter().take(LEAST_TOKENS).copied());
         format!("{:08x}", checksum(&[self.bytes(), first].concat()))
@@ -43,12 +43,12 @@ impl Scope {
 
 /// An entry that has been read as far as its keys and values.
 pub struct Entry {
-    /// How many tokens it has, and how many of the first were a prompt. That is none at a branch.
+    /// How many tokens it has, and how many of those were the prompt. The latter is 0 for an entry at a branch point.
     pub len: usize,
     pub prompt: usize,
-    /// How many of the first are those that it was compared with.
+    /// The length of the prefix that it shares with the tokens that were looked up.
     pub shared: usize,
-    /// The least and the greatest length of each run of lengths that it can be cut back to.
+    /// The minimum and maximum of each range of lengths that it can be rolled back to.
     reaches: [[usize; 2]; 2],
     rest: Blocks<Uncached>,
     file: File,
@@ -76,7 +76,7 @@ impl Entry {
         Ok(Self { len, prompt, shared, reaches, rest, file: own })
     }
 
-    /// The keys and values. They are read directly where the file system allows, which is faster.
+    /// The keys and values. They are read with direct I/O where the file system allows, which is faster.
     pub fn into_body(self) -> io::Result<impl Read> {
         let direct = DirectReader::new(
             &self.file,

@@ -48,7 +48,7 @@ impl Folder {
         self.0.most_bytes == 0
     }
 
-    /// Makes it, if it is not there, for its owner alone.
+    /// Creates the folder if it does not exist, accessible only to its owner.
     pub fn create(&self) -> io::Result<()> {
         let mut builder = DirBuilder::new();
         #[cfg(unix)]
@@ -129,7 +129,7 @@ fn is_entry(name: &str) -> bool {
     parts.is_some_and(|(key, own)| is_checksum(key) && is_checksum(own))
 }
 
-/// Those are named `.ENTRY.RANDOM.partial`.
+/// Partial files are named `.ENTRY.RANDOM.partial`.
 fn is_partial(name: &str) -> bool {
     let inside = name.strip_prefix('.').and_then(|name| name.strip_suffix(".partial"));
     inside.and_then(|it| it.rsplit_once('.')).is_some_and(|(entry, _)| is_entry(entry))

@@ -1,7 +1,7 @@
 //! The prompt cache: KV caches on flash, for later requests and later processes to start from.
 //!
-//! An [`entry`] is a file in a [`folder`], which is its own index, so that processes can share it. A
-//! [`writer`] fills it on a thread of its own, from pages that it shares with the sequence.
+//! Each [`entry`] is a file in a [`folder`]. There is no separate index, so processes can share the folder. A
+//! [`writer`] thread writes entries from KV pages that it shares with the sequence.
 
 mod blocks;
 mod entry;
@@ -18,25 +18,25 @@ pub(crate) use writer::{Job, Writer};
 /// Fewer tokens than this are not worth a file, or a read.
 pub(crate) const LEAST_TOKENS: usize = 64;
 
-/// Where computed prompts are kept, and how much they may take.
+/// The location and size limit of the prompt cache.
 #[derive(Clone, Debug)]
 pub struct PromptCacheOptions {
-    /// It is made if need be.
+    /// The cache's folder, which is created if it does not exist.
     pub folder: PathBuf,
-    /// With none, the folder is only read.
+    /// The maximum total size of the entries. With 0, the folder is read-only.
     pub most_bytes: u64,
 }
 
 impl PromptCacheOptions {
-    /// The buffers and the page cache of one file that is being read and one that is being written.
+    /// The memory needed for buffers and page cache, to read one file while writing another.
     pub const MEMORY: usize = 2 * (Uncached::WINDOW_BYTES + (512 << 10));
 }
 
 /// Why a sequence is offered to the cache.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Occasion {
-    /// Its reply has ended. It is written only if a quarter of it is new, so that all the turns of a
-    /// conversation write a few times its size.
+    /// Its reply has ended. It is written only if at least a quarter of it is new, so that a whole
+    /// conversation writes only a few times its final size.
     Finished,
     /// It is about to leave memory.
     Leaving,

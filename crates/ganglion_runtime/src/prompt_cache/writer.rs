@@ -22,11 +22,11 @@ pub struct Job {
     pub tokens: Vec<u32>,
     pub prompt: usize,
     pub kv: KvCache,
-    /// It is written only if no entry has all but this many of its tokens.
+    /// The entry is written only if it has at least this many tokens that no existing entry has.
     pub least_new: usize,
 }
 
-/// Dropping it waits for all that it has been sent.
+/// Dropping the writer waits for all queued writes.
 pub struct Writer {
     jobs: Option<Sender<(Job, Sender<Infallible>)>>,
     unfinished: VecDeque<Unfinished>,

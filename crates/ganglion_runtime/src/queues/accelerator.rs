@@ -1,4 +1,4 @@
-//! How an accelerator is set up, and what can be seen of it from other threads.
+//! An accelerator's options, and its status as other threads see it.
 
 use std::{
     fmt,
@@ -22,20 +22,20 @@ type Opened = Result<Box<dyn DenseBackend>, Error>;
 pub struct DenseOptions {
     /// Opens an NPU's back end, in place of the built-in one.
     pub backend: Option<Arc<dyn Fn(Provider) -> Opened + Send + Sync>>,
-    /// Gives the accelerator this share of the work that it could take, whatever the rates. For a GPU
-    /// that is of the clusters that would have to be streamed, and it gets all the rest.
+    /// Gives the accelerator this fixed share of the work that it could take, ignoring measured speeds. For a
+    /// GPU, it is the share of the clusters that would have to be streamed, and the GPU gets all other work.
     pub share: Option<f32>,
-    /// Says how long an NPU's work is to count as having taken, which puts the split on simulated time.
+    /// Replaces the measured duration of each kind of work, so that the CPU/NPU split runs on simulated time.
     pub clock: Option<Arc<dyn Fn(Timing) -> Duration + Send + Sync>>,
-    /// How long it may go without an answer before it counts as hung.
+    /// How long to wait for the accelerator before treating it as hung.
     pub timeout: Duration,
     /// Which GPU to use.
     #[cfg(feature = "gpu")]
     pub gpu: ganglion_gpu::Options,
-    /// Says what a GPU's rates are to count as, from those that were measured.
+    /// Replaces a GPU's measured rates with simulated ones.
     #[cfg(feature = "gpu")]
     pub simulated_gpu_rates: Option<fn(ganglion_gpu::Rates) -> ganglion_gpu::Rates>,
-    /// Where the runtime reports.
+    /// Receives the accelerator's status.
     pub status: Arc<DenseStatus>,
 }
 
@@ -61,21 +61,21 @@ impl fmt::Debug for DenseOptions {
     }
 }
 
-/// A way in which a layer's clusters get computed. Each has rates of its own.
+/// A way of computing a layer's clusters. Each has its own measured speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkKind {
     /// On the CPU's dense queue.
     Dense,
     /// On the CPU's sparse queue, with the waits for flash.
     Sparse,
-    /// On the accelerator, from its sessions.
+    /// On the accelerator, with weights that are resident in its sessions.
     Resident,
     /// On the accelerator, with the weights as inputs.
     Streamed,
 }
 
 impl WorkKind {
-    /// In the order of their numbers.
+    /// In discriminant order.
     pub(super) const ALL: [Self; 4] = [Self::Dense, Self::Sparse, Self::Resident, Self::Streamed];
 }
 
@@ -87,13 +87,13 @@ pub struct Timing {
     pub kind: WorkKind,
     /// How many rows went through the layer.
     pub rows: usize,
-    /// Pairs of a row and a neuron. The accelerator's include those that are padding, or not needed.
+    /// The number of (row, neuron) pairs. For the accelerator this includes padding and unneeded pairs.
     pub work: u64,
-    /// What that took, on the wall's clock.
+    /// The wall-clock time taken.
     pub time: Duration,
 }
 
-/// What has become of an accelerator.
+/// An accelerator's current status.
 #[derive(Debug, Default)]
 pub struct DenseStatus {
     warning: OnceLock<String>,
@@ -131,22 +131,23 @@ impl DenseStatus {
 }
 
 impl DenseStatus {
-    /// Why the CPU has had to take its work, as a line for the user. There is only ever one.
+    /// The notice that says why the CPU took over the accelerator's work, if it did. Only the first cause is kept.
     pub fn warning(&self) -> Option<&str> {
         self.warning.get().map(String::as_str)
     }
 
-    /// Whether its library has been loaded, which is for good.
+    /// Whether the accelerator's library has been loaded. It is never unloaded.
     pub fn holds_library(&self) -> bool {
         self.holds_library.load(Relaxed)
     }
 
-    /// Its share so far, from 0 to 1: of the clusters' work for an NPU, and of all matrices' for a GPU.
+    /// The accelerator's share of the work so far, from 0 to 1: of cluster work for an NPU, and of all matrix
+    /// products for a GPU.
     pub fn share(&self) -> f64 {
         self.accelerated.load(Relaxed) as f64 / self.needed.load(Relaxed).max(1) as f64
     }
 
-    /// Gives the pool what `plan` set aside for an accelerator that has failed. One that hangs keeps it.
+    /// Returns a failed accelerator's memory to the pool of `plan`. A hung accelerator keeps its memory.
     pub(crate) fn release(&self, plan: &mut Plan) {
         if !self.has_failed() || self.has_hung() {
             return;
@@ -179,7 +180,7 @@ impl DenseStatus {
         self.failed.load(Relaxed)
     }
 
-    /// Gives the accelerator up for good.
+    /// Permanently disables the accelerator.
     pub(crate) fn fail(&self, cause: &str) {
         self.failed.store(true, Relaxed);
         self.warn(cause);

@@ -1,4 +1,4 @@
-//! Taking the routed rows through bundles: densely, or only through those that each row needs.
+//! Computing a sparse layer's bundles: either all of a cluster, or only the neurons that each row needs.
 
 use std::ops::Range;
 
@@ -18,8 +18,8 @@ use crate::{
 const RUN: usize = 64;
 /// How many rows share a sparse tile, and so find its bundles in the CPU's cache.
 const SPARSE_ROWS: usize = 8;
-/// The share of a cluster that many rows must need, for computing all of it to be quicker than
-/// picking. The gain is in unpacking a weight once for several rows, so one row must need it all.
+/// The share of a cluster that a batch must need for dense computation to beat sparse. The gain comes from
+/// unpacking a weight once for several rows, so a single row must need the whole cluster.
 const DENSE_SHARE: f32 = 0.6;
 
 /// Takes the routed rows through a layer's bundles.
@@ -55,7 +55,8 @@ impl Bundles<'_> {
             pairs as f32
                 >= (DENSE_SHARE * (routes.len() as f32 - 1.0) + 1.0) * cluster.neurons as f32
         };
-        // Without a predictor all are needed, and yet most gates spare their up and down rows.
+        // Without a predictor every neuron is needed, but most gates are zero, and their up and down rows can
+        // be skipped.
         let is_dense = |work: &&Work| {
             style == Style::Dense && layer.predictor.is_some() && is_dense(&work.shape)
         };
@@ -103,7 +104,7 @@ impl Bundles<'_> {
         pool.for_each(tiles, |(strip, routes)| self.sparse_tile(strip, routes, &bundle_of));
     }
 
-    /// Whether any row that needs a neuron gets past its gate. `bundle` need have no more than that.
+    /// Whether the neuron's gate is nonzero for any row that needs it. `bundle` only has to hold the gate row.
     pub fn is_open(&self, at: Located, bundle: &[u8]) -> bool {
         let (routes, mut gate) = (self.ffn.routes.of(at.expert as usize), [0.0]);
         routes.filter(|&it| self.ffn.masks.has(Mask::Predicted, it, at.neuron as usize)).any(
@@ -186,7 +187,7 @@ impl Bundles<'_> {
         }
     }
 
-    /// All the gates and up rows for all the rows at once, and the mask after that.
+    /// Computes all gate and up rows for all the rows at once, and applies the mask afterwards.
     fn dense_tile(&self, Work { weights, shape, read }: &Work, routes: Range<usize>) {
         let (ffn, layer) = (self.ffn, self.ffn.batch.layer);
         let (recorder, kernels) = (&ffn.compute.recorder, ffn.compute.kernels);

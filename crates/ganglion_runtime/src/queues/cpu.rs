@@ -1,4 +1,4 @@
-//! The CPU's systems: the hits while flash works, and each streamed cluster as soon as it has landed.
+//! The CPU's systems: computing hits while reads are in flight, and each miss as soon as its read completes.
 
 use bevy_ecs::prelude::*;
 use ganglion_trace::span;

@@ -17,9 +17,9 @@ use crate::{
 
 /// Gives each hit to the work of its [`Placement`], and awaits the rest.
 ///
-/// A cluster whose slot some read is waiting for is awaited too. Only the system that starts that
-/// read can then hold it up, so no order of the systems leads to a deadlock. So are all of an expert
-/// that is split by matrix, since its strips cannot wait for another system.
+/// A cluster whose slot a pending read needs is awaited too. Then only the system that starts that read can
+/// hold the slot, so no order of the systems can deadlock. All clusters of an expert that is split by matrix
+/// are also awaited, since its strips cannot wait for another system.
 pub(super) fn dispatch(
     needs: Needs,
     streaming: Res<Streaming>,

@@ -1,7 +1,7 @@
-//! XPU queues: an entity for each processor, with the work that is waiting for it.
+//! XPU queues: one entity per processor, with its pending work.
 //!
-//! The CPU's work is in two components, so that two systems can compute side by side: the hits, and
-//! what arrives from flash. An accelerator's queue exists only while a plan has one.
+//! The CPU's work is in two components, hits and arrivals from flash, so that two systems can compute them in
+//! parallel. An accelerator's queue exists only while the plan has an accelerator.
 
 mod accelerator;
 mod bundles;
@@ -42,8 +42,8 @@ use crate::{
 pub struct XpuQueue {
     name: &'static str,
     busy: BusyTime,
-    /// On the weights that it has, and on those that are on their way to it. They are measured only
-    /// while there is another processor to share the work with.
+    /// The processor's speed on resident weights, and on streamed weights. They are measured only while there
+    /// is another processor to share the work with.
     rates: [BySize<Rate>; 2],
 }
 
@@ -57,8 +57,8 @@ impl XpuQueue {
         self.name
     }
 
-    /// How long it has spent computing in all, on its dense or its sparse queue. The CPU's two work
-    /// side by side. An accelerator has only the dense one.
+    /// The total time spent computing on this processor's dense or sparse queue. The CPU's two queues run in
+    /// parallel. An accelerator has only a dense queue.
     pub fn busy(&self, queue: Placement) -> Duration {
         self.busy.of(queue)
     }
@@ -83,11 +83,11 @@ pub(crate) struct SparseWork {
     pub cold_hits: Vec<Located>,
 }
 
-/// What the current layer needs, and the CPU has yet to be given.
+/// What the current layer needs that has not been given to the CPU yet.
 #[derive(Component, Default)]
 pub(crate) struct Awaited {
     pub clusters: Vec<Entity>,
-    /// Whether any single neurons are.
+    /// Whether any single neurons are awaited.
     pub neurons: bool,
     /// Whether this layer's work has been handed out at all.
     pub dispatched: bool,
@@ -115,7 +115,7 @@ impl Work {
         Some(Self { weights: slot.lease(), shape, read: mem::replace(read, ReadId::NONE) })
     }
 
-    /// One of its three, if they are in panels.
+    /// Its gate, up or down matrix, if they are stored as panels.
     fn matrix(&self, tensor: Tensor) -> Matrix<'_> {
         Matrix::new(tensor.format, tensor.cols, &self.weights[tensor.range()])
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 /// Batches of up to this many rows each have a rate. Larger ones share one for each power of two.
 const EXACT_ROWS: usize = 8;
 const SIZES: usize = EXACT_ROWS + 8;
-/// How much of the way to a new measurement a rate goes.
+/// The weight of a new measurement in the moving average.
 const PACE: f64 = 0.25;
-/// How many layers a kind of work goes without work before it is probed. Each probe that wins it none
-/// doubles that, so that even a kind of work that is a hundred times slower wastes only a few percent.
+/// How many layers a kind of work may go unused before it is probed. Each unsuccessful probe doubles the
+/// interval, so even a kind that is a hundred times slower wastes only a few percent.
 const LEAST_PATIENCE: u32 = 8;
 const MOST_PATIENCE: u32 = 512;
 
@@ -39,7 +39,7 @@ impl Rate {
         (self.idle, self.probes) = (0, 0);
     }
 
-    /// Notes that its kind of work has been left without, and says whether to give it some all the same.
+    /// Notes that this kind was given no work, and returns whether to probe it anyway.
     pub fn lose(&mut self) -> bool {
         self.idle += 1;
         let patience = LEAST_PATIENCE << self.probes.min((MOST_PATIENCE / LEAST_PATIENCE).ilog2());
@@ -59,7 +59,7 @@ impl Rate {
     }
 }
 
-/// A difference of two shares, from -1 to 1, that moves seldom: segments are costly to resize.
+/// A difference of two shares, from -1 to 1. It changes rarely, because resizing segments is costly.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Lead {
     mean: f32,

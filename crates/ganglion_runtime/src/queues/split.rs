@@ -1,9 +1,8 @@
 //! Experts that are split by matrix, as a GGUF file's large ones are.
 //!
-//! The gate and up clusters leave their neurons' values in [`NeuronValues`](crate::step::NeuronValues),
-//! and the strips of the down matrix then multiply them. A strip takes the neurons in the runs that are
-//! a pack's clusters, and each run's products become integers as a cluster's do. So the sums are the
-//! pack's, in another order.
+//! The gate and up clusters leave their neurons' values in [`NeuronValues`](crate::step::NeuronValues), and
+//! the strips of the down matrix then multiply them. A strip groups the neurons as a pack's clusters would,
+//! and rounds each group's products to integers in the same way. So the sums are identical to the pack's.
 
 use std::{iter, ops::Range};
 

@@ -43,7 +43,7 @@ fn score_by_next_use(
             }
         }
     }
-    // Every cluster at the start of a step, since policies sit out those that need no reads.
+    // Score every cluster at the start of a step, since policies do not run in steps that need no reads.
     if pass.layer() == 0 {
         clusters.iter_mut().for_each(score);
     }

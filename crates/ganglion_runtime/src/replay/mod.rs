@@ -1,7 +1,7 @@
-//! Replay: the real policies and the real cache over a recording, with no weights.
+//! Replay: runs the real policies and cache index over a recording, without any weights.
 //!
-//! The world has the engine's schedules and sets. Only the systems that need a model are missing:
-//! routes come from the recording, and a clock stands in for the reads and the compute.
+//! The world has the engine's schedules and sets, without the systems that need a model. Routes come from the
+//! recording, and a simulated clock stands in for reads and compute.
 
 pub(crate) mod belady;
 mod clock;
@@ -33,30 +33,30 @@ use crate::{
     weights::{self, ClusterCache, ClusterMap, Needs, Split, cache::look_up, neurons},
 };
 
-/// Systems for [`Stage::Barrier`](crate::Stage) that wait until a layer's reads have landed, as far as
-/// there are slots for them. In a replay they wait on its clock.
+/// Systems for [`Stage::Barrier`](crate::Stage) that wait for all of a layer's reads that have a slot. In a
+/// replay they advance the simulated clock instead.
 ///
-/// Put them before [`LayerSet::DenseCompute`] for reads that block all compute, or after it to compute
-/// the hits meanwhile.
+/// Order them before [`LayerSet::DenseCompute`] to make reads block all compute, or after it to compute the
+/// hits while the reads are in flight.
 pub fn wait_for_reads() -> ScheduleConfigs<ScheduleSystem> {
     (queues::neurons::wait_for_neurons, queues::cpu::wait_for_clusters, clock::wait()).chain()
 }
 
-/// What a policy did with a recording.
+/// The result of replaying a recording under a policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Replayed {
     /// The cache's mean size over the steps.
     pub cache_bytes: u64,
-    /// What the cache did in all. The fill at the start is not counted.
+    /// The cache's counters over all steps, excluding the initial fill.
     pub all: Counters,
-    /// What it did in the steps that decode.
+    /// The cache's counters over the decoding steps.
     pub decode: Counters,
-    /// How many useful prefetches had yet to land when their layer needed them, on the simulated device.
+    /// How many useful prefetches were still in flight when their layer needed them, on the simulated device.
     pub late_prefetches: u64,
-    /// How many rows the steps that decode had.
+    /// The number of rows in the decoding steps.
     pub decode_tokens: u64,
-    /// How long those steps took on the simulated device.
+    /// The duration of the decoding steps on the simulated device.
     pub decode_time: Duration,
     /// How much of that time compute waited for flash.
     pub decode_stall: Duration,
@@ -64,9 +64,8 @@ pub struct Replayed {
 
 /// Runs `policy` over `recording`, with a cache of `cache_bytes` or else of the recorded sizes.
 ///
-/// With the recorded sizes and the run's own policy, every hit and miss is
-/// the run's. Times are those of `device`, whose compute takes as long as its memory needs to
-/// deliver the weights.
+/// With the recorded sizes and the recorded run's policy, the hits and misses are exactly that run's. Times
+/// are simulated for `device`, assuming that compute is limited by memory bandwidth.
 ///
 /// # Errors
 ///

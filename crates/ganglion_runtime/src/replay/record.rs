@@ -19,12 +19,12 @@ use crate::{
 /// Where to record which clusters each token needs.
 #[derive(Clone, Debug)]
 pub struct Record {
-    /// The file, which appears at [`finish_recording`](crate::Runtime::finish_recording).
+    /// The recording's path. The file is created by [`finish_recording`](crate::Runtime::finish_recording).
     pub path: PathBuf,
-    /// What the file calls the model.
+    /// The model's name, as stored in the recording.
     pub model: String,
-    /// Whether to keep each router's input and scores too, which is four bytes for each of a row's
-    /// hidden values in each layer.
+    /// Whether to also record each router's input and scores. That takes four bytes per hidden value, per row
+    /// and layer.
     pub inputs: bool,
 }
 

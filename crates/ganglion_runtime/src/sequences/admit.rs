@@ -1,7 +1,7 @@
 //! Admit: which requests are being served.
 //!
-//! Requests are taken in order of [`Ticket`], while there is likely to be room for their KV caches.
-//! That is an estimate: if it proves wrong, `make_room` sends the last of them back to wait.
+//! Requests are admitted in [`Ticket`] order, while their KV caches are likely to fit. If that estimate
+//! proves wrong, `make_room` preempts the last of them.
 
 use bevy_ecs::prelude::*;
 use ganglion_kernels::PAGE_POSITIONS;
@@ -19,11 +19,11 @@ use crate::{
     weights::Models,
 };
 
-/// How many requests are served at once, not counting those that stand further back in line.
+/// How many requests are served at once. Requests further back in line do not count against a new one.
 pub(super) const MOST_ADMITTED: usize = BAND_ROWS;
 
-/// Whether admission has anything to look at. It has not while the last step decoded every live
-/// request, and none has ended, been cancelled or arrived since.
+/// Whether admission needs to run. It can be skipped if the last step decoded every running request, and none
+/// has ended, been cancelled or arrived since.
 pub(super) fn needs_admission(
     batch: Res<Batch>,
     (plan, backlog, grammars): (Res<CurrentPlan>, Res<Backlog>, Res<Grammars>),
@@ -67,7 +67,7 @@ pub(crate) fn admit(
     waiting: Query<(Entity, &Ticket, &Sequence), (With<Reply>, Without<Admitted>)>,
     admitted: Query<(&Ticket, &Sequence, &Admitted)>,
 ) -> Result {
-    // Room that has just been made is not for the request that it was taken from.
+    // Do not readmit a request into the memory that was just freed by preempting it.
     if waiting.is_empty() || contention.crowded && !admitted.is_empty() {
         return Ok(());
     }
@@ -91,7 +91,7 @@ pub(crate) fn admit(
         .filter(|(_, ticket, _)| Some(ticket.rank()) > last)
         .min_by_key(|(_, ticket, _)| ticket.rank())
     {
-        // Those that stand further back will give way.
+        // Requests further back in line can be preempted, so they do not count.
         let peers = served.iter().filter(|(other, ..)| other.rank() < ticket.rank());
         let shared = peers.clone().map(|&(other_ticket, other, _)| {
             reusable((other, other_ticket), (sequence, ticket), &pool.ids.text)

@@ -59,7 +59,7 @@ pub(crate) fn spawn_next(
     world: &mut World,
     waiting: &mut QueryState<&Ticket, (With<Reply>, Without<Admitted>)>,
 ) {
-    // An engine at rest may take no further step, so it leaves none unchecked.
+    // An idle engine may take no further step, so it checks the whole backlog.
     let is_resting = world.resource::<Batch>().runs.is_empty();
     let most = if is_resting { usize::MAX } else { CHECKS_PER_STEP };
     for rank in world.resource_mut::<Backlog>().find_cancelled(most) {

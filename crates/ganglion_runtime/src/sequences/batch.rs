@@ -1,7 +1,7 @@
 //! Batch: choosing a step's rows.
 //!
-//! A step over weights that are on flash reads them once however many rows it has. So replies go
-//! together, and a prompt goes in chunks as large as the budget can spare activations for.
+//! A step reads each weight from flash once, however many rows it has. So replies are batched together, and a
+//! prompt is prefilled in chunks as large as the budget has activation memory for.
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::Shape;
@@ -16,8 +16,8 @@ use crate::{
     step::{Batch, Fault, Run, Throttle},
 };
 
-/// The most rows that prompts add to a step while some reply is streaming. From flash, that many
-/// compute in about the time that the step's reads take.
+/// The maximum number of prefill rows in a step while any reply is being decoded. When streaming from flash,
+/// that many rows compute in about the time that the step's reads take.
 const SHARED_CHUNK: usize = 64;
 /// Those below the highest priority take part in one step of this many.
 const LOW_PRIORITY_STRIDE: usize = 4;
@@ -49,9 +49,9 @@ pub(crate) struct Contention {
     pending: Vec<Pending>,
     /// The most rows that prompts may take.
     prompt_rows: usize,
-    /// The first in rank of those that were left out for lack of memory.
+    /// The best-ranked sequence that was left out for lack of memory.
     pub starved: Option<Rank>,
-    /// Whether KV caches have been given up, and no step has been taken since.
+    /// Whether KV caches have been dropped since the last step that ran.
     pub crowded: bool,
 }
 
@@ -113,7 +113,7 @@ pub(crate) fn choose_sequences(
             throttle.wake = Some(throttle.wake.map_or(due, |wake| wake.min(due)));
         } else {
             let (rank, first_output) = (ticket.rank(), reply.first_output);
-            // A reply that is computed again passes its prompt's end, where a snapshot is due.
+            // A preempted reply that is being recomputed passes its prompt's end, where a snapshot is due.
             let is_again = reply.usage.generated_tokens > 0 && kv.len() < sequence.prompt;
             // A window's snapshot can be taken once a chunk has passed its place, but not a state's.
             let divergence = admitted.divergence.filter(|_| is_recurrent);
@@ -155,7 +155,7 @@ pub(crate) fn choose_rows(
     mut batch: ResMut<Batch>,
 ) -> Result {
     let (footprint, own) = (&pool.model()?.footprint, &pool.models.get(batch.model)?.footprint);
-    // What the step may take in all, by leaving the cache its least.
+    // The memory that the step may use if the cache shrinks to its minimum.
     let free = pool.free().saturating_sub(footprint.least_cache());
     // Under pressure too, a prompt takes nothing from pinned weights.
     let pinned = if pool.plan.0.pins_fixed { footprint.fixed } else { 0 };
@@ -176,8 +176,7 @@ pub(crate) fn choose_rows(
         };
         let left = |rows| free.saturating_sub(batch.new_kv_bytes + kv.bytes_short(rows, own));
         let passed = |rows| passing + own.window.map_or(0, |it| it.passed_bytes(position, rows));
-        // What a prompt needs for this step alone may take what nothing else wants, or else a third
-        // of the cache.
+        // A chunk's temporary memory may take whatever nothing else needs, or else a third of the cache.
         let fits = |rows: usize| {
             let (bytes, left, passed) =
                 (pool.plan.0.step_bytes(shape(rows)), left(rows), passed(rows));
@@ -229,7 +228,7 @@ pub(crate) fn choose_rows(
     Ok(())
 }
 
-/// The largest number up to `most` that `fits`, or zero. Whatever is less than one that fits does too.
+/// The largest number up to `most` that `fits`, or zero. `fits` must be monotonic.
 fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
     let (mut good, mut bad) = (0, most + 1);
     while good + 1 < bad {

@@ -17,8 +17,7 @@ use crate::{
 
 /// Makes the rest of a best-of request's candidates, once the first has logits to sample from.
 ///
-/// They take no memory until they write. If the budget then has no room for all of them,
-/// `make_room` sends the last back to wait.
+/// They take no memory until they write. If the budget then has no room for all of them, `make_room` preempts the last.
 pub(crate) fn fork(
     mut commands: Commands,
     mut batch: ResMut<Batch>,
@@ -70,7 +69,7 @@ pub(crate) fn choose_best(
         let leader = match best_of.listen() {
             Ok(true) => best_of.leader(),
             Ok(false) => None,
-            // The best of the rest would be an answer that depends on what went wrong.
+            // Choosing among the other candidates would make the answer depend on the failure.
             Err(error) => {
                 _ = best_of.updates.send_blocking(Update::Failed(error));
                 for contender in &best_of.contenders {

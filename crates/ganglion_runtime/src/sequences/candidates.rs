@@ -1,7 +1,7 @@
 //! A best-of-N request: what its candidates have written, until it is known which is the likeliest.
 //!
-//! Each candidate is a sequence like any other. It reports to the request instead of to whoever
-//! asked, so nothing that batches, drafts, evicts or ends sequences needs to know about it.
+//! Each candidate is an ordinary sequence. It reports to this request instead of to the caller, so the code
+//! that batches, drafts, evicts or ends sequences needs no special case for it.
 
 use std::sync::Weak;
 
@@ -14,13 +14,13 @@ use crate::{Candidate, Error, FinishReason, Update, Usage};
 /// On an entity of its own, which outlives the candidates' replies.
 #[derive(Component)]
 pub(crate) struct BestOf {
-    /// The way back to whoever asked.
+    /// The channel to the caller.
     pub updates: Sender<Update>,
     /// The conversation that the winner's KV cache is kept for.
     pub owner: Weak<()>,
     /// How many candidates there are to be.
     pub count: usize,
-    /// The first alone, until its prompt has been computed.
+    /// Holds only the first candidate until the prompt has been computed.
     pub contenders: Vec<Contender>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Contender {
     /// The sum over its tokens.
     log_probability: f64,
     end: Option<(FinishReason, Box<Usage>)>,
-    /// Why it is out of the running, if what it wrote does not fit the request's schema.
+    /// Why it is disqualified, if its output does not fit the request's schema.
     fault: Option<Error>,
 }
 
@@ -78,10 +78,10 @@ impl BestOf {
         updates
     }
 
-    /// Takes in the candidates' updates, and says whether any has just ended.
+    /// Receives the candidates' updates, and returns whether any has just ended.
     ///
-    /// One that breaks its schema does so for its seed alone, and only drops out. That fails the
-    /// request when none is left.
+    /// A schema violation depends on the seed, so it only disqualifies that candidate. The request fails if
+    /// no candidate is left.
     pub fn listen(&mut self) -> Result<bool, Error> {
         let mut any_ended = false;
         for contender in &mut self.contenders {
@@ -92,7 +92,7 @@ impl BestOf {
                         contender.tokens.push(id);
                         contender.text.push_str(text);
                         contender.extras.append(extras);
-                        // One that has no rival is known to win, and so can stream.
+                        // A sole candidate is certain to win, so it can stream.
                         if self.count == 1 {
                             contender.sent = contender.text.len();
                             _ = self.updates.send_blocking(update);

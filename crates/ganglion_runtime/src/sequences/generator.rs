@@ -8,7 +8,7 @@ use ganglion_text::{
 
 use crate::{Error, Generation};
 
-/// The sampler that every reply takes its turn with, since it has a vocabulary's worth of scratch.
+/// The sampler that all replies share, since its scratch buffer is as large as the vocabulary.
 #[derive(Resource)]
 pub(crate) struct SharedSampler(pub Sampler);
 
@@ -37,7 +37,7 @@ pub(crate) struct Generator {
     pub is_scored: bool,
     /// How many of the likeliest tokens to report with each, if any report is wanted.
     pub logprobs: Option<usize>,
-    /// It sees only the tokens that stand, so neither a draft nor a lost KV cache takes it back.
+    /// It sees only accepted tokens, so it never has to be rolled back for a rejected draft or a preemption.
     pub matcher: Option<Box<Matcher>>,
     /// Why the reply fails instead of ending, once a call has broken its tool's schema.
     pub fault: Option<Error>,
@@ -76,7 +76,7 @@ impl Generator {
         self.matcher.as_mut().is_none_or(|matcher| matcher.may_follow(text, tokens))
     }
 
-    /// All that bears on a choice but the grammar.
+    /// Everything that adjusts the logits, except the grammar.
     pub fn adjustments<'a>(&'a self, text: &'a TextModel) -> Adjustments<'a> {
         adjustments(self.prompt, &self.bias, text)
     }
@@ -125,7 +125,7 @@ impl Generator {
         (text, extras)
     }
 
-    /// A caller may run a call as soon as it hears of it, so one that is broken is never passed on.
+    /// A caller may run a tool call as soon as it arrives, so an invalid call is never passed on.
     fn check_calls(&mut self, extras: &mut ThinkingAndCalls) {
         let Some(matcher) = &self.matcher else { return };
         if let Err(error) = extras.tool_calls.iter().try_for_each(|call| matcher.check_call(call)) {

@@ -1,7 +1,7 @@
-//! Memory for the replies that follow a grammar.
+//! Memory for constrained decoding.
 //!
-//! It comes out of the pool, and only once a request needs it. Unless the pool was made larger for
-//! it, it gives way to what every plan promises: room for the KV cache of any one request.
+//! It is taken from the pool only when a request needs it. Unless the pool was enlarged for grammars, it
+//! never takes the room that every plan guarantees for one request's full KV cache.
 
 use bevy_ecs::prelude::*;
 use ganglion_plan::Bytes;
@@ -18,7 +18,7 @@ pub(crate) fn unused_room(pool: MemoryPool, served: Query<&Sequence, With<Admitt
     room(&pool, &served).map_or(0, |room| room.saturating_sub(pool.grammars.bytes))
 }
 
-/// What grammars can take, and leave the longest request that is being served its KV cache.
+/// The memory that grammars can take while leaving room for the longest running request's KV cache.
 fn room(pool: &MemoryPool, served: &Query<&Sequence, With<Admitted>>) -> Result<usize> {
     let longest = served.iter().map(|sequence| sequence.tokens.len() + 1).max().unwrap_or(0);
     let kv = pool.model()?.footprint.kv_cache(longest.min(pool.plan.0.context));

@@ -1,7 +1,7 @@
-//! Preemption, when the KV caches want more than the budget has.
+//! Preemption, when the KV caches need more memory than the budget has.
 //!
-//! A KV cache can always be computed again, to the same bits. So a request that has to give its
-//! own up goes back to wait, and loses only time.
+//! A KV cache can always be recomputed with identical results. So a preempted request goes back to the queue,
+//! and loses only time.
 
 use bevy_ecs::{prelude::*, system::SystemParam};
 
@@ -42,7 +42,7 @@ pub(crate) fn make_room(
     Ok(())
 }
 
-/// All that holds KV pages. Each method frees them at once, and says whether it found any.
+/// Everything that holds KV pages. Each method frees pages immediately, and returns whether it found any.
 #[derive(SystemParam)]
 pub(crate) struct Holders<'w, 's> {
     commands: Commands<'w, 's>,

@@ -1,5 +1,5 @@
-//! Which sequences go to the prompt cache, and which requests start from it. One that can sits out a
-//! step, after which its entry is read.
+//! Decides which sequences are written to the prompt cache, and which requests start from it. A request with
+//! a matching entry skips one step, after which the entry is read.
 
 use std::io;
 
@@ -14,7 +14,7 @@ use crate::{
     saved_kv::Layout,
 };
 
-/// Computing a token takes at least as long as reading this many.
+/// Computing one token takes at least as long as reading the KV cache of this many tokens.
 const READS_PER_TOKEN: usize = 32;
 
 #[derive(Resource)]
@@ -24,7 +24,7 @@ pub(crate) struct PromptCache {
     writer: Writer,
     /// The request that waits to load an entry, and how many of its tokens are to come from that.
     pub wanted: Option<(Entity, Found, usize)>,
-    /// Whether one does, or is being given it.
+    /// Whether a request is waiting for an entry, or its entry is being loaded.
     pub is_loading: bool,
 }
 
@@ -99,8 +99,8 @@ pub(crate) fn keep_all(mut cache: ResMut<PromptCache>, idle: Query<IdleSequence>
     latest_last.for_each(|it| cache.keep(it, Occasion::Leaving));
 }
 
-/// Finds an entry for each prompt that memory has too little of. Only one request at a time has one,
-/// since the others may then share its pages.
+/// Looks for an entry for each prompt whose prefix is not already in memory. Only one request loads an entry
+/// at a time, since the others may then share its pages.
 pub(crate) fn look_up(
     pool: MemoryPool,
     mut cache: ResMut<PromptCache>,

@@ -23,7 +23,7 @@ pub(crate) struct MemoryPool<'w, 's> {
 }
 
 impl MemoryPool<'_, '_> {
-    /// The model that answers.
+    /// The main model.
     pub fn model(&self) -> Result<&Model> {
         Ok(self.models.get(self.ids.main)?)
     }
@@ -33,7 +33,7 @@ impl MemoryPool<'_, '_> {
         self.plan.0.pool.saturating_sub(self.loan.0 + self.kv_bytes() + self.grammars.bytes)
     }
 
-    /// The most that the KV caches can take, and leave enough to decode with.
+    /// The maximum memory for KV caches that still leaves enough to decode with.
     pub fn kv_room(&self) -> Result<usize> {
         Ok(self.spare()?.saturating_sub(self.grammars.bytes))
     }
@@ -45,7 +45,7 @@ impl MemoryPool<'_, '_> {
         Ok(self.plan.0.pool.saturating_sub(self.loan.0 + least))
     }
 
-    /// How much of some `spare` bytes may go to what only saves time.
+    /// How much of the `spare` bytes may go to optional uses that only improve speed.
     pub fn allowance(&self, spare: usize) -> usize {
         self.model().map_or(0, |model| self.plan.0.allowance(&model.footprint, spare))
     }

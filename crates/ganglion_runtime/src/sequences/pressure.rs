@@ -1,7 +1,7 @@
-//! Memory pressure: an automatic budget gives way when the machine runs short.
+//! Memory pressure: an automatic budget shrinks when the machine runs short.
 //!
-//! Only the weights do, since they can be read again: the cache first, and then the fixed segment. The
-//! context and the KV caches stay, so no reply changes.
+//! Only weights are evicted, since they can be read again: the cache first, and then the fixed segment. The
+//! context and the KV caches are kept, so no reply changes.
 
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,10 @@ use ganglion_plan::Bytes;
 use super::MemoryPool;
 use crate::weights::IoQueue;
 
-/// How often a busy engine asks the system.
+/// How often a busy engine checks free memory.
 const INTERVAL: Duration = Duration::from_millis(50);
 
-/// Says how much memory the machine, or the cgroup, has free.
+/// A function that returns the free memory of the machine or the cgroup.
 pub type FreeMemory = fn() -> Option<Bytes>;
 
 #[derive(Resource)]
@@ -22,7 +22,7 @@ pub(crate) struct MemoryPressure {
     /// `None` unless the budget is automatic.
     free_memory: Option<FreeMemory>,
     last_asked: Option<Instant>,
-    /// The most that the main model's weights may take.
+    /// The maximum memory for the main model's weights.
     pub weight_limit: usize,
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn watch_memory(
     let held = weights + pool.kv_bytes();
     let available = free.to_usize().saturating_add(held);
     let limit = (available / 4 * 3).saturating_sub(held - own);
-    // Each change evicts or reads weights, so small movements of the free memory are passed over.
+    // Each change evicts or reads weights, so small changes in free memory are ignored.
     if limit.abs_diff(pressure.weight_limit) > available / 16 {
         pressure.weight_limit = limit;
     }

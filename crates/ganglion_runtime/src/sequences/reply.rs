@@ -1,4 +1,4 @@
-//! A live request: what it asked for, and the way back to whoever asked.
+//! A running request: what it asked for, and the channel to its caller.
 
 use std::time::{Duration, Instant};
 

@@ -1,7 +1,7 @@
 //! Reserve: keeping to the budget.
 //!
-//! The KV cache, the activations and the weights share one pool. The weights have whatever the other
-//! two leave, and give memory up before they take it.
+//! The KV cache, the activations and the weights share one pool. The weights get whatever the other two
+//! leave, and are evicted before those allocate.
 
 use std::{convert::identity, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! Reuse: computing a prefix once, and keeping it for as long as it is worth its memory.
+//! Prefix caching: computing a prefix once, and keeping it for as long as it is worth its memory.
 
 use std::collections::HashMap;
 
@@ -16,8 +16,8 @@ const SHARED_BLOCK: usize = 128;
 #[derive(Resource)]
 pub(crate) struct KeptPrompts(pub usize);
 
-/// Starts each prompt from the longest prefix that some sequence has computed. One that shares
-/// more with a prompt ahead of it follows: it waits for that to get there.
+/// Starts each prompt from the longest prefix that any sequence has computed. A prompt that shares more with
+/// one ahead of it *follows* that one: it waits until the shared part has been computed.
 pub(crate) fn share_prefixes(
     ids: Res<Models>,
     mut requests: Query<(Entity, &mut Reply, &mut Admitted)>,
@@ -56,8 +56,8 @@ pub(crate) fn share_prefixes(
 /// Drops the sequences that a later one has replaced, and then the oldest, while they take more
 /// than a third of the pool from a model that could use it. The latest always stays.
 ///
-/// Those without an owner are replaced by whatever comes next, but for the few that are to be kept.
-/// Each of those stays until another sequence has computed all that it has.
+/// A sequence without an owner is replaced by the next request, except for the few that `kept_prompts` keeps.
+/// Each of those stays until another sequence has computed all of its tokens.
 pub(crate) fn drop_stale(
     mut commands: Commands,
     pool: MemoryPool,

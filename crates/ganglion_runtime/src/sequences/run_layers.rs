@@ -43,7 +43,7 @@ pub(crate) fn run_layers(
             let mut abandon = world.resource::<Interrupt>().is_raised();
             if flags.iter(world).any(Cancel::is_cancelled) {
                 world.run_system_cached::<(), _, _>(end_requests)?;
-                // The cancelled rows ride along, unless starting again without them is quicker.
+                // Cancelled rows stay in the batch, unless restarting the step without them is faster.
                 let (live, rows) = (live_rows(world), world.resource::<Batch>().rows());
                 abandon |= (rows - live) * (layers - layer) > live * layer;
             }

@@ -1,7 +1,7 @@
-//! Sample: what comes of a step.
+//! Sample: turning a step's logits into tokens.
 //!
-//! A drafted token stands only if it is the one that is sampled, and sampling depends on nothing
-//! but the logits, the history and the seed. So drafts cannot change the text.
+//! A draft token is accepted only if it equals the sampled token, and sampling depends only on the logits,
+//! the history and the seed. So speculative decoding cannot change the text.
 
 use bevy_ecs::prelude::*;
 use ganglion_text::{Logprobs, token_log_probability};
@@ -21,8 +21,8 @@ use crate::{
     weights::{Models, Step},
 };
 
-/// Fails the sequences that anything went wrong for, and abandons the step. Otherwise it counts the
-/// batch's rows as cached.
+/// After a fault, fails the affected sequences and abandons the step. Otherwise, commits the batch's rows to
+/// their KV caches.
 pub(crate) fn settle(
     mut commands: Commands,
     mut batch: ResMut<Batch>,
@@ -47,7 +47,7 @@ pub(crate) fn settle(
     Ok(())
 }
 
-/// Chooses each sequence's next token, and one more for each drafted token that proves right.
+/// Samples each sequence's next token, and one more for each accepted draft token.
 pub(crate) fn sample(
     mut commands: Commands,
     step: Step,

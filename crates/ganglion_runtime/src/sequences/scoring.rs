@@ -1,5 +1,5 @@
-//! Requests that write nothing, and read the model's outputs for their prompts: logits, the
-//! likelihood of a continuation, or an embedding.
+//! Requests that generate no text, and return the model's outputs for their prompts: logits, the likelihood
+//! of a continuation, or an embedding.
 
 use std::mem;
 
@@ -17,8 +17,8 @@ use crate::{
     weights::Step,
 };
 
-/// While this is there, texts are scored a token at a time. A replaced predictor may go by the cache
-/// or by the step's rows, and a batch would hide what it does to a reply.
+/// While this resource exists, texts are scored one token at a time. A replacement predictor may depend on
+/// the cache or on the step's rows, so a batch would hide its effect on decoding.
 #[derive(Resource)]
 pub(crate) struct ScoreByToken;
 

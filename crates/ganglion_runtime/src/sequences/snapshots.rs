@@ -1,7 +1,7 @@
-//! Snapshots: which earlier lengths a model with recurrent or windowed layers can go back to.
+//! Snapshots: the earlier lengths that a model with recurrent or sliding-window layers can roll back to.
 //!
-//! Taking one only shares a state and holds on to pages. It is later steps that pay, by writing to
-//! a copy and to new pages, so those that the budget cannot spare are dropped before a step is sized.
+//! Taking one only shares a state and retains pages. The cost comes in later steps, which write to a copy and
+//! to new pages. So snapshots that the budget cannot afford are dropped before a step is sized.
 
 use std::{cmp::Reverse, collections::HashSet};
 
@@ -56,7 +56,7 @@ pub(crate) fn take_snapshots(
     contention: Res<Contention>,
     mut sequences: Query<(&Sequence, &mut KvCache), Or<(With<Admitted>, With<Drafter>)>>,
 ) {
-    // Room that has just been made is not for snapshots.
+    // Do not spend memory that was just freed on snapshots.
     if contention.crowded {
         return;
     }
@@ -134,8 +134,8 @@ pub(crate) fn drop_snapshots(
     Ok(())
 }
 
-/// After a step that was abandoned, sends back each sequence whose first layers have folded in rows
-/// that the others never saw. A step of up to [`StateShape::LAG`] rows folds in none of its own.
+/// After an abandoned step, rolls back each sequence whose first layers have folded in rows that its later
+/// layers never saw. A step of up to [`StateShape::LAG`] rows folds in none of its own.
 pub(crate) fn recover(
     batch: Res<Batch>,
     mut sequences: Query<(&Sequence, &mut KvCache, Option<&mut Reply>, Has<Generator>)>,

@@ -23,7 +23,7 @@ pub(crate) struct Ticket {
     pub owner: Weak<()>,
 }
 
-/// The order in which requests are served. The least comes first.
+/// The order in which requests are served. The lowest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     priority: Reverse<Priority>,

@@ -28,7 +28,7 @@ pub(crate) struct Normed(pub InputBuffer);
 /// A mixer's activations.
 #[derive(Resource)]
 pub(crate) struct Heads {
-    /// A recurrent mixer has here what its queries recall.
+    /// A recurrent mixer stores here what its queries read from its state.
     pub queries: Buffer<f32>,
     pub keys: Buffer<f32>,
     pub values: Buffer<f32>,

@@ -1,4 +1,4 @@
-//! What has gone wrong in a step, and whose requests it costs.
+//! A step's first error, and the requests that it fails.
 
 use std::sync::{
     Mutex,
@@ -17,7 +17,7 @@ pub(crate) struct Fault {
     error: Mutex<Option<(Error, Victims)>>,
 }
 
-/// The rows that cannot be computed. The sequences that have none of them take the step again.
+/// The rows that cannot be computed. Sequences with none of these rows repeat the step.
 #[derive(Clone, Copy)]
 pub(crate) enum Victims {
     All,

@@ -25,16 +25,16 @@ pub use throttle::{Hold, Interrupt};
 
 use crate::compute::Allocator;
 
-/// The plan that the engine is keeping to.
+/// The plan that the engine is following.
 #[derive(Resource)]
 pub(crate) struct CurrentPlan(pub Plan);
 
-/// Lets a system of yours add to the engine's trace. Without a trace it does nothing.
+/// A resource with which your own systems can add to the engine's trace. It does nothing if tracing is off.
 #[derive(Debug, Default, Resource)]
 pub struct Tracer(pub(crate) Recorder);
 
 impl Tracer {
-    /// Starts a span on this thread's lane, which ends when the result is dropped.
+    /// Starts a span on this thread's track of the trace. The span ends when the returned value is dropped.
     #[must_use = "the span ends when this is dropped"]
     pub fn span(&self, name: &'static str) -> impl Sized {
         self.0.span(name, [])

@@ -1,4 +1,4 @@
-//! Where the clusters' outputs meet.
+//! The sums that a layer's cluster outputs are added to.
 //!
 //! The sums are integers, so the order in which clusters finish cannot change them. All queues
 //! share one set, since a set for each thread would take more memory than the rest of a prefill.

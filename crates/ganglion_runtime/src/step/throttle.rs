@@ -1,4 +1,4 @@
-//! When the engine holds back: for a cap on its speed, a suspension, or an interrupt.
+//! Limits on running steps: a speed limit, a suspension, or an interrupt.
 
 use std::{
     sync::{
@@ -16,11 +16,11 @@ pub(crate) struct Throttle {
     pub suspended: bool,
     /// Whether this step is only to bring memory in line with the plan.
     pub rebalancing: bool,
-    /// The least mean time from one token of a reply to its next.
+    /// The minimum mean time between two tokens of a reply.
     pub interval: Option<Duration>,
     /// When the first reply that was held back from the last step may go on.
     pub wake: Option<Instant>,
-    /// The most rows that a GPU has room for in a step.
+    /// The maximum number of rows that a GPU has room for in a step.
     pub most_rows: Option<usize>,
 }
 
@@ -37,8 +37,7 @@ impl Throttle {
     }
 }
 
-/// A flag with which any thread can make the step under way give up within a layer. Its rows are
-/// computed again by a later one.
+/// A flag with which any thread can abandon the current step within a layer. A later step recomputes its rows.
 #[derive(Clone, Debug, Default, Resource)]
 pub struct Interrupt {
     raised: Arc<AtomicBool>,
@@ -56,13 +55,14 @@ impl Drop for Hold {
 }
 
 impl Interrupt {
-    /// Raises the flag, until the end of this step or the next. Whatever the stepping thread is to
-    /// attend to should be sent to it first.
+    /// Raises the flag until the end of this step or the next. Send any message for the engine's thread
+    /// before calling this.
     pub fn raise(&self) {
         self.raised.store(true, Ordering::SeqCst);
     }
 
-    /// Has every step give up for a short while, on behalf of something that cannot be sent yet.
+    /// Makes steps be abandoned until the result is dropped, for a message that cannot be sent yet. Hold it
+    /// only briefly.
     pub fn hold(&self) -> Hold {
         self.holds.fetch_add(1, Ordering::Relaxed);
         Hold(Arc::clone(&self.holds))

@@ -8,22 +8,23 @@ use ganglion_trace::recording::{ClusterShape, Geometry, LayerShape};
 
 use crate::step::{Batch, Routes};
 
-/// A run of feed-forward neurons whose gate, up and down weights are stored together: an expert, a
-/// slice of a large one, or a tile of a dense layer. In a GGUF file, a large one's down weights are
-/// clusters of their own, which are needed whenever its others are.
+/// A run of feed-forward neurons whose gate, up and down weights are read and cached together.
 ///
-/// A policy gives every cluster a component of its own with
+/// It is a whole expert, part of a large expert, or part of a dense layer. In a GGUF file that runs in place,
+/// a large expert's down weights form separate clusters, which are needed whenever its other clusters are.
+///
+/// A policy can add its own component to every cluster with
 /// `app.register_required_components::<NeuronCluster, Mine>()`.
 #[derive(Component, Debug)]
 #[component(immutable)]
 #[require(Residency = Residency::ON_FLASH, Heat, Placement)]
 pub struct NeuronCluster {
     pub(crate) shape: ClusterShape,
-    /// Its place among its layer's clusters.
+    /// Its index among its layer's clusters.
     pub(crate) index: usize,
     /// Its first neuron, counted within its expert.
     pub(crate) first_neuron: usize,
-    /// Of two that are equally hot, the one with the lower number is kept.
+    /// Breaks ties in heat: the cluster with the lower number is kept.
     pub(crate) precedence: u32,
 }
 
@@ -33,12 +34,12 @@ impl NeuronCluster {
         self.shape.layer
     }
 
-    /// The expert that it is, or is a slice of. It is 0 in a dense layer.
+    /// The index of the expert that it belongs to, which is 0 in a dense layer.
     pub fn expert(&self) -> usize {
         self.shape.expert
     }
 
-    /// What it takes of the cache.
+    /// The bytes that it occupies in the cache.
     #[expect(clippy::misnamed_getters, reason = "policies need no other size")]
     pub fn bytes(&self) -> u64 {
         self.shape.slot_bytes
@@ -58,25 +59,25 @@ impl NeuronCluster {
 #[derive(Component)]
 pub(crate) struct ClusterTensors(pub Cluster);
 
-/// How much the retention policy wants a cluster kept. The coldest is evicted first.
+/// The retention policy's score for keeping a cluster cached. The lowest (coldest) is evicted first.
 ///
-/// Only the order matters, and any value is safe. It starts at zero. Among equals, the cache keeps
-/// the same share of every layer, so that flash has work during all of them.
+/// Only the order matters, and any value is safe. It starts at zero. Ties are broken so that the cache keeps
+/// the same fraction of every layer, which spreads reads evenly over the layers.
 #[derive(Clone, Component, Copy, Debug, Default, PartialEq)]
 pub struct Heat(pub f64);
 
-/// The queue that computes a cluster when it is a hit. A miss is always the sparse queue's.
+/// Which compute queue handles a cluster when it is a cache hit. Misses always go to the sparse queue.
 #[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// The queue that works beside the reads, or the NPU behind it.
+    /// The queue that computes while reads are in flight. An NPU may take work from it.
     #[default]
     Dense,
-    /// The queue that goes on to the clusters that arrive. An NPU gets nothing of it.
+    /// The queue that also computes misses as they arrive. An NPU takes no work from it.
     Sparse,
 }
 
-/// A [`NeuronCluster`]'s place in the cache's index. Its weights may be a little behind.
+/// A [`NeuronCluster`]'s state in the cache index. The index changes first, so a read may still be pending.
 #[derive(Component, Debug)]
 pub struct Residency {
     pub(crate) place: Place,
@@ -84,8 +85,7 @@ pub struct Residency {
     pub(crate) member: usize,
     /// Whether the current layer needs it.
     pub(crate) needed: bool,
-    /// Whether an accelerator has been computing it from a copy of its own. It is then the first to
-    /// be evicted, and is not read ahead.
+    /// Whether an accelerator has been computing it from its own copy. It is then evicted first, and is not prefetched.
     pub(crate) accelerated: bool,
 }
 
@@ -93,33 +93,33 @@ impl Residency {
     pub(crate) const ON_FLASH: Self =
         Self { place: Place::Flash, member: 0, needed: false, accelerated: false };
 
-    /// Where it is.
+    /// Where the cluster is.
     pub fn place(&self) -> Place {
         self.place
     }
 
-    /// Whether an accelerator has been computing it from a copy of its own.
+    /// Whether an accelerator has been computing the cluster from its own copy.
     pub fn is_accelerated(&self) -> bool {
         self.accelerated
     }
 }
 
-/// Where a cluster is, by its [`Residency`].
+/// Where a cluster is, according to its [`Residency`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Place {
     /// Only on flash.
     #[default]
     Flash,
-    /// In its segment, until it is the coldest there.
+    /// Cached, and evicted when it becomes the coldest in its segment.
     Hot,
-    /// In its segment's ring, for the current layer.
+    /// Read for the current layer, and still in its segment's ring (the space for incoming reads).
     Used,
-    /// In its segment's ring, for a layer that is still to come.
+    /// Prefetched for a later layer, and still in its segment's ring.
     Prefetched,
 }
 
-/// The way from a model's layers and experts to its clusters.
+/// Maps a model's layers and experts to its cluster entities.
 #[derive(Component, Debug)]
 pub(crate) struct ClusterMap(pub Vec<LayerClusters>);
 
@@ -193,7 +193,7 @@ impl Needs<'_, '_> {
         &self.layers()[self.batch.layer]
     }
 
-    /// Those that the cache has to find, each once, in the order of the pack.
+    /// The clusters that the cache has to look up, without duplicates, in file order.
     pub fn clusters(&self) -> impl Iterator<Item = Entity> {
         let (layer, routes) = (self.layer(), &*self.routes);
         let needs_all = self.batch.on_gpu().streams_all;

@@ -1,11 +1,11 @@
 //! Filling the cache in the background.
 //!
-//! The index starts full, and the slots do not. So the first token waits only for the weights that it
-//! needs, and yet hits and misses owe nothing to timing. The rest is read a little at a time, when the
-//! device has nothing else to do: between the steps of a reply, and while there is no request.
+//! The index starts full, but the slots start unread. So the first token waits only for the weights that it
+//! needs, and hits and misses still do not depend on timing. The rest is read a little at a time while the
+//! device is idle: between the steps of a reply, and while there is no request.
 //!
-//! Memory that has never been touched can take longer to map than to read into. So a step that a token
-//! is waiting for takes only so much of it, and then reads into the slots of what it has computed.
+//! Faulting in new memory can take longer than the read that fills it. So a step that produces logits takes a
+//! limited amount of new memory, and then reuses the slots of clusters that it has already computed.
 
 use std::collections::VecDeque;
 
@@ -49,10 +49,10 @@ impl Unfilled {
 #[derive(Resource)]
 pub(crate) struct Filling(pub bool);
 
-/// How much the fill may hold the engine up.
+/// How much the background fill may delay the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Pace {
-    /// Its reads should be over by the time that the next step's start.
+    /// Its reads should complete before the next step's reads start.
     BetweenSteps,
     /// It keeps the device busy, and waits for a read.
     Idle,
@@ -103,8 +103,8 @@ impl Reader<'_, '_, '_> {
         Ok(None)
     }
 
-    /// A slot for `group` to take in place of a new one, once the step has had its allowance of those.
-    /// The cluster that gives it up stays in the index, and is read again like any other that is unread.
+    /// A used slot for `group`, once the step has exhausted its allowance of new memory. The cluster that
+    /// loses the slot stays in the index as unread, and is read again later.
     pub(super) fn recycle(&mut self, group: Entity, awaited: &[Entity]) -> Result<Option<Slot>> {
         let (bytes, unfilled) = (self.groups.get(group)?.0.slot_bytes, &mut self.queue.unfilled);
         unfilled.allowance = unfilled.allowance.saturating_sub(bytes);

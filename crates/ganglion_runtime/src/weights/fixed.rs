@@ -1,8 +1,8 @@
 //! The fixed segment: the weights that every token needs.
 //!
-//! It is the last to give up memory. What it cannot keep, it streams: the same share of every
-//! [stage](ganglion_plan::Slices) stays pinned, and the rest goes through a window that starts at the
-//! stage that is being computed and has room for two. The order of use is known, so no policy is asked.
+//! It is the last segment to shrink. What it cannot keep, it streams: the same share of every
+//! [stage](ganglion_plan::Slices) stays pinned, and the rest goes through a window that starts at the current
+//! stage and has room for two. The order of use is known, so no policy is involved.
 
 use std::ops::Range;
 
@@ -31,7 +31,7 @@ pub(crate) struct Fixed {
     pub leases: Vec<Option<Lease>>,
     /// Whether every slice of every stage is pinned and leased.
     pub is_whole: bool,
-    /// The same for all of a draft model's members.
+    /// Whether all of a draft model's members are pinned and leased.
     is_settled: bool,
     pinned_bytes: u64,
     window_bytes: u64,
@@ -43,7 +43,7 @@ pub(crate) struct Fixed {
 pub(super) struct Member {
     pub group: Entity,
     bytes: u64,
-    /// It is pinned while at least this many bytes are.
+    /// The member is pinned while at least this many bytes are pinned in total.
     threshold: u64,
     /// Whether it has a slot, or a transfer that gives it one.
     pub is_held: bool,
@@ -91,15 +91,14 @@ impl Fixed {
         }
     }
 
-    /// Takes the members that are pinned as held, for whoever is about to read them: `all`, or only
-    /// those of the stages.
+    /// Marks the pinned members as held, for a caller that is about to read them: `all`, or only those in stages.
     pub(super) fn hold_pinned(&mut self, all: bool) -> &[Member] {
         let count = if all { self.members.len() } else { self.staged() };
         (0..count).for_each(|index| self.members[index].is_held = self.is_pinned(index));
         &self.members
     }
 
-    /// The same for the next of the others, if one is pinned and not held.
+    /// Marks the next pinned member outside the stages as held, and returns it.
     pub(super) fn hold_next(&mut self) -> Option<Entity> {
         let mut others = self.staged()..self.members.len();
         let index = others.find(|&index| self.is_pinned(index) && !self.members[index].is_held)?;
@@ -107,7 +106,7 @@ impl Fixed {
         Some(self.group(index))
     }
 
-    /// Leases those of the others that have landed. A slice that cannot be read stays on flash.
+    /// Leases the members outside the stages whose reads have completed. A slice that cannot be read stays on flash.
     pub(super) fn lease_landed(&mut self, reader: &mut Reader) -> Result {
         for index in self.staged()..self.members.len() {
             if self.members[index].is_held
@@ -227,11 +226,11 @@ impl Fixed {
     }
 }
 
-/// What the user is told when a `plan` leaves the fixed segment short.
+/// The notice for a `plan` that cannot pin all the fixed weights.
 pub(crate) fn streaming_notice(plan: &Plan) -> String {
     format!(
-        "some of the weights that every token needs are read from flash again for each, once memory \
-         runs short, which is slow: a budget of {} would keep them all in memory",
+        "when memory runs short, some of the weights that every token needs are read from flash for each \
+         token, which is slow: a budget of {} would keep them all in memory",
         plan.pinning_budget
     )
 }

@@ -14,7 +14,7 @@ use ganglion_trace::ReadId;
 #[derive(Clone, Component, Copy, Debug)]
 pub(crate) struct WeightGroup {
     pub segment: Entity,
-    /// Its place in the segment's [`Slots`].
+    /// Its index in the segment's [`Slots`].
     pub index: usize,
     pub slot_bytes: usize,
 }
@@ -23,8 +23,8 @@ pub(crate) struct WeightGroup {
 #[derive(Component, Debug)]
 pub(crate) struct FlashExtent {
     pub extent: Extent,
-    /// A pack has none for a slice, so that is noted at load, as the whole extent is checked. A GGUF
-    /// file has none at all.
+    /// A pack stores no checksum per slice, so a slice's is computed at load, while the whole extent is
+    /// verified. It is `None` for a GGUF file.
     pub checksum: Option<u32>,
     /// Whether a read has matched the checksum, and none has gone wrong since.
     pub verified: bool,
@@ -36,8 +36,10 @@ impl FlashExtent {
     }
 }
 
-/// A share of the memory for weights: the fixed ones, the clusters of one size, single neurons, or
-/// an accelerator's copies. Its figures are those of its index, and its slots may be a little behind.
+/// A share of the memory for weights, with its own eviction rule.
+///
+/// It holds the fixed weights, the clusters of one size, single neurons, or an accelerator's copies. Its
+/// sizes come from the cache index, so reads may still be pending for some of what they count.
 #[derive(Component, Debug)]
 pub struct Segment {
     pub(crate) kind: SegmentKind,
@@ -60,22 +62,22 @@ pub enum SegmentKind {
 }
 
 impl Segment {
-    /// One that is full at this size.
+    /// A segment whose capacity and use are both `bytes`.
     pub(crate) fn new(kind: SegmentKind, bytes: u64) -> Self {
         Self { kind, capacity: bytes, used: bytes }
     }
 
-    /// What it holds.
+    /// What the segment holds.
     pub fn kind(&self) -> SegmentKind {
         self.kind
     }
 
-    /// The most bytes that it may take now.
+    /// The segment's current capacity, in bytes.
     pub fn capacity(&self) -> u64 {
         self.capacity
     }
 
-    /// How many bytes it takes.
+    /// The bytes in use.
     pub fn used(&self) -> u64 {
         self.used
     }
@@ -97,16 +99,16 @@ pub(crate) enum Weights {
     /// Only on flash.
     #[default]
     Absent,
-    /// The index has had them from the start, and there is room for them. They are read when they are
-    /// needed, or else [in the background](super::fill).
+    /// Counted in the index since load, with room reserved, but not read yet. The weights are read when they
+    /// are needed, or else [in the background](super::fill).
     Unread,
     Reading(Urgency),
     /// A GGUF file's rows, which have yet to be [laid out](super::landing).
     Landed(Slot, ReadId),
-    /// With the read that brought them, until they have been computed once.
+    /// Ready to compute. The id of the read is kept until they have been computed once.
     Ready(Slot, ReadId),
-    /// The read failed or was damaged, so the slot's bytes mean nothing. It is tried again when the
-    /// group is needed.
+    /// The read failed or returned corrupt data, so the slot's contents are invalid. The read is retried when
+    /// the group is needed.
     Failed(Slot),
 }
 
@@ -118,12 +120,12 @@ pub(crate) enum Urgency {
     Prefetch,
 }
 
-/// A slot changing hands.
+/// A reassignment of a slot from one weight group to another.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {
-    /// The group that gives it up. Without one, it is a new slot.
+    /// The group that is evicted. With `None`, a new slot is allocated.
     pub from: Option<Entity>,
-    /// The group to read into it. Without one, it goes back to the system.
+    /// The group to read into the slot. With `None`, the slot is freed.
     pub to: Option<Entity>,
     pub urgency: Urgency,
     /// Whether to wait until the current layer's own reads have landed.
@@ -145,7 +147,7 @@ impl Transfer {
 pub(crate) struct Transfers(pub VecDeque<Transfer>);
 
 impl Transfers {
-    /// Whether one is waiting for `group`'s slot, which must then not be held up.
+    /// Whether a transfer is waiting for `group`'s slot, which must then be released promptly.
     pub fn awaits_slot_of(&self, group: Entity) -> bool {
         self.0.iter().any(|transfer| transfer.from == Some(group))
     }

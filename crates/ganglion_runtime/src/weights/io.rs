@@ -20,19 +20,19 @@ use super::{
 };
 use crate::{compute::Compute, error::Error, usage::Counters};
 
-/// A model's way to flash.
+/// A model's queue of reads from flash.
 #[derive(Component)]
 #[require(Transfers, Counters)]
 pub(crate) struct IoQueue {
-    /// What to call the model's file in an error.
+    /// The name of the model's file, for error messages.
     pub(super) file: String,
-    /// The way to the weights of a GGUF file.
+    /// Where the weights are in a GGUF file that runs in place.
     pub(super) in_place: Option<Arc<FileMap>>,
-    /// The groups whose reads are over, and have yet to be checked.
+    /// The groups whose reads have completed, but have not been verified.
     pub(super) arrivals: Vec<Arrival>,
-    /// Those that were left as [`Weights::Landed`], oldest first. Some may no longer be.
+    /// The groups that were left as [`Weights::Landed`], oldest first. Some may have changed state since.
     pub(super) landed: VecDeque<Entity>,
-    /// Scratch for those that are being laid out.
+    /// Scratch list of the groups that are being rearranged into panels.
     pub(super) laying: Vec<Laying>,
     pub(super) unfilled: Unfilled,
     pub flash: Flash,
@@ -41,20 +41,20 @@ pub(crate) struct IoQueue {
     pub recorder: Recorder,
     /// The [`IoRequest`]s that are idle.
     pub idle: Vec<Entity>,
-    /// This step's demand reads that failed. A failed prefetch is nobody's fault, and is tried again.
+    /// This step's failed demand reads. A failed prefetch fails no request, and is retried.
     pub failures: Vec<(Entity, Error)>,
     /// How many reads have been submitted.
     submitted: u64,
     /// How many of those were submitted before this step.
     submitted_before: u64,
-    /// The latest of those, counting from 1, that has landed.
+    /// The highest submission number, counting from 1, of any completed read.
     latest_landed: u64,
-    /// How much of what it has read is in the model's counters.
+    /// How many of the bytes read have been added to the model's counters.
     counted_bytes: u64,
 }
 
 impl IoQueue {
-    /// Spawns a request for each place in the queue of `flash`.
+    /// Spawns an [`IoRequest`] for each entry of the queue of `flash`.
     pub fn new(world: &mut World, file: &dyn ModelFile, flash: Flash, arena: Arena) -> Self {
         Self {
             idle: (0..flash.depth()).map(|_| world.spawn(IoRequest::new()).id()).collect(),
@@ -76,7 +76,7 @@ impl IoQueue {
         }
     }
 
-    /// A step that failed may have left reads in flight. Whatever becomes of those fails no other.
+    /// A failed step may have left reads in flight. If those fail, they must not fail a later step.
     pub fn begin_step(&mut self) {
         self.failures.clear();
         self.submitted_before = self.submitted;
@@ -91,7 +91,7 @@ impl IoQueue {
     }
 }
 
-/// A place in the queue of reads from flash. These entities are spawned once and reused.
+/// One entry of the flash read queue. These entities are spawned once and reused.
 #[derive(Component)]
 pub struct IoRequest {
     state: ReadState,
@@ -122,18 +122,20 @@ impl IoRequest {
         Self { state: ReadState::Idle, submitted: Instant::now(), time_in_flight: Duration::ZERO }
     }
 
-    /// Whether it has a read that the engine has yet to see land.
+    /// Whether a read has been submitted, and the engine has not yet seen it complete.
     pub fn is_in_flight(&self) -> bool {
         matches!(self.state, ReadState::InFlight { .. })
     }
 
-    /// How long its finished reads were in flight, in all. Few are between two steps, but the growth
-    /// of this over all the requests, divided by the time, is how many were on average.
+    /// The total time that this entry's completed reads were in flight.
+    ///
+    /// Few reads are in flight between steps, so sampling that count is misleading. For the mean queue depth,
+    /// sum the increase of this value over all entries, and divide by the elapsed time.
     pub fn time_in_flight(&self) -> Duration {
         self.time_in_flight
     }
 
-    /// Makes it idle, if it has neurons that have landed.
+    /// Takes a completed neuron read, if there is one, and makes the request idle.
     pub(crate) fn take_landed(&mut self) -> Option<(NeuronRows, Slot, Result<(), Error>)> {
         match matches!(self.state, ReadState::Landed(..)).then(|| mem::take(&mut self.state))? {
             ReadState::Landed(rows, slot, outcome) => Some((rows, slot, outcome)),
@@ -179,10 +181,9 @@ impl<'w, 's> Io<'w, 's> {
     }
 }
 
-/// Starts one model's reads, and takes them in as they land.
+/// Starts one model's reads, and collects them as they complete.
 ///
-/// Where a method is told which groups are `awaited`, those are the ones that the current layer has
-/// yet to compute. Their slots are not taken from them.
+/// An `awaited` argument lists the groups that the current layer has yet to compute. Their slots are not reassigned.
 pub(crate) struct Reader<'a, 'w, 's> {
     pub queue: &'a mut IoQueue,
     pub transfers: &'a mut Transfers,
@@ -209,8 +210,8 @@ impl Reader<'_, '_, '_> {
         self.slots.get(segment).is_ok_and(|slots| slots.0.iter().all(is_ready))
     }
 
-    /// Starts all the transfers that it can. Returns false if one has to wait for a slot, or for a
-    /// place in the device's queue.
+    /// Starts as many transfers as possible. Returns false if one has to wait for a slot, or for room in the
+    /// device's queue.
     pub fn start(&mut self, awaited: &[Entity]) -> Result<bool> {
         let (mut all_landed, mut unhindered) = (true, true);
         for &group in awaited {
@@ -236,7 +237,7 @@ impl Reader<'_, '_, '_> {
         Ok(unhindered)
     }
 
-    /// Takes in the reads that have landed, and says whether there were any.
+    /// Collects completed reads, and returns whether there were any.
     pub fn poll(&mut self) -> Result<bool> {
         let first = self.queue.flash.poll();
         self.take_in(first)
@@ -248,8 +249,8 @@ impl Reader<'_, '_, '_> {
         self.take_in(first)
     }
 
-    /// The same, with the workers asleep and the `cause` in the trace. A read takes long enough that
-    /// spinning gains nothing, and the cores may be wanted to serve it.
+    /// Blocks until a read completes, with the workers asleep, and records `cause` in the trace. A read is
+    /// too slow for spinning to help, and the cores may be needed to serve it.
     pub fn stall(&mut self, cause: &'static str, layer: usize) -> Result {
         let recorder = self.queue.recorder.clone();
         let stall = stall!(recorder, cause, layer = layer);
@@ -274,7 +275,7 @@ impl Reader<'_, '_, '_> {
         Ok(())
     }
 
-    /// Blocks until a `group` that has been given a slot is in it. The inner error is the read's.
+    /// Blocks until `group`, which has been assigned a slot, has been read. The inner error is the read's.
     pub fn wait_for(&mut self, group: Entity, layer: usize) -> Result<Result<Lease, Error>> {
         loop {
             self.poll()?;
@@ -294,7 +295,7 @@ impl Reader<'_, '_, '_> {
         }
     }
 
-    /// A group's weights, between steps. If it has no slot, it gets one for as long as the lease lasts.
+    /// Leases a group's weights between steps. If it has no slot, it gets one for as long as the lease lasts.
     pub fn borrow(&mut self, group: Entity) -> Result<Lease> {
         self.finish()?;
         let is_absent = matches!(self.weights(group)?, Weights::Absent);
@@ -312,7 +313,7 @@ impl Reader<'_, '_, '_> {
         Some(self.queue.failures.swap_remove(index))
     }
 
-    /// Gives up weights that have proved damaged, and keeps their slot.
+    /// Discards weights that have proved corrupt, and keeps their slot.
     pub fn discard(&mut self, group: Entity) -> Result<Error> {
         *self.weights(group)? = self.take_slot(group)?.map_or(Weights::Unread, Weights::Failed);
         let place = self.extent(group)?;
@@ -333,7 +334,7 @@ impl Reader<'_, '_, '_> {
         Ok(())
     }
 
-    /// Leaves a group on flash. One that was never read has only the room for a slot to give.
+    /// Evicts a group, and returns its slot. A group that was never read has no slot to return.
     pub fn take_slot(&mut self, group: Entity) -> Result<Option<Slot>> {
         match mem::take(self.weights(group)?) {
             Weights::Landed(slot, _) | Weights::Ready(slot, _) | Weights::Failed(slot) => {
@@ -361,7 +362,7 @@ impl Reader<'_, '_, '_> {
         Ok(())
     }
 
-    /// Reads a needed group if it has never been, or if its last read failed and that has been reported.
+    /// Reads a needed group that has never been read, or whose last read failed and has been reported.
     fn retry(&mut self, group: Entity, awaited: &[Entity]) -> Result {
         if matches!(self.weights(group)?, Weights::Unread | Weights::Failed(_))
             && !self.queue.idle.is_empty()
@@ -401,7 +402,7 @@ impl Reader<'_, '_, '_> {
         self.submit(Target::Group(group), extent, slot)
     }
 
-    /// Lands the `first` read, if there is one, and any others that are ready. Says whether there was.
+    /// Collects the `first` read, if any, and all other completed reads. Returns whether there were any.
     fn take_in(&mut self, first: Option<Landed>) -> Result<bool> {
         let Some(first) = first else { return Ok(false) };
         self.land(first)?;

@@ -1,10 +1,10 @@
-//! Landing: the one place where bytes are checked and, if their file needs it, put in panels.
+//! Handling completed ("landed") reads: verifying their bytes and, for a GGUF file, rearranging them into panels.
 //!
-//! A pack's bytes are compared with their checksums. A GGUF file has none, so its bytes count only
-//! while its stamps are those that it was opened with.
+//! A pack's bytes are compared with their checksums. A GGUF file has none, so its bytes are trusted only
+//! while its file stamps are unchanged since it was opened.
 //!
-//! Its rows are laid out when they are needed, or sooner if the threads would otherwise wait. A device
-//! may finish its whole queue at once, and laying all of that out first would leave it idle.
+//! GGUF rows are rearranged when they are needed, or sooner if the threads would otherwise wait. A device may
+//! complete its whole queue at once, and rearranging all of that first would leave the device idle.
 
 use std::{mem, ops::Range};
 
@@ -16,22 +16,21 @@ use ganglion_trace::{ReadId, Timestamp, span};
 use super::{IoQueue, Reader, Urgency, Weights};
 use crate::error::Error;
 
-/// Which reads of a whole cluster are compared with its checksum, once the model has been loaded.
-/// What is read in loading, and all but a whole cluster, is checked whatever this says. A GGUF file has
-/// no checksums.
+/// Which reads of a whole cluster are verified against its checksum after loading. Reads during loading, and
+/// reads of anything other than a whole cluster, are always verified. A GGUF file has no checksums.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verify {
-    /// Each cluster's first, and every one after the pack's file has been written to.
+    /// The first read of each cluster, repeated whenever the pack's file has been modified.
     #[default]
     FirstRead,
-    /// All, for storage that may give other bytes the second time and report nothing.
+    /// Every read, for storage that may silently return different bytes the second time.
     EveryRead,
-    /// None, for measuring what the checks cost. A damaged pack then gives wrong text.
+    /// No read, for measuring the overhead of verification. A corrupt pack then gives wrong text.
     Never,
 }
 
-/// A group's read that is over.
+/// A completed read of a group.
 pub(super) struct Arrival {
     pub group: Entity,
     pub extent: Extent,
@@ -39,9 +38,9 @@ pub(super) struct Arrival {
     pub result: Result<(), Error>,
     /// The generation of the model's files at its submission.
     pub generation: u64,
-    /// Whether that was in an earlier step.
+    /// Whether the read was submitted in an earlier step.
     pub is_stale: bool,
-    /// From then until it was found to be over.
+    /// From its submission until its completion was noticed.
     pub span: Range<Timestamp>,
 }
 
@@ -92,7 +91,7 @@ impl Reader<'_, '_, '_> {
         self.finish_laying().map(drop)
     }
 
-    /// The same for the oldest few that have landed, and says whether there were any.
+    /// Rearranges the oldest few landed groups into panels, and returns whether there were any.
     pub fn lay_out_oldest(&mut self) -> Result<bool> {
         let most = (2 * self.compute.pool.threads()).min(self.queue.laying.capacity());
         while self.queue.laying.len() < most
@@ -129,7 +128,7 @@ impl Reader<'_, '_, '_> {
         while let Some(Laying { group, slot, read, .. }) = self.queue.laying.pop() {
             *self.weights(group)? = Weights::Ready(slot, read);
         }
-        // What was needed first has left entries behind.
+        // Groups that were rearranged on demand have left stale entries.
         while let Some(&group) = self.queue.landed.front()
             && !matches!(self.weights(group)?, Weights::Landed(..))
         {
@@ -156,7 +155,7 @@ impl Reader<'_, '_, '_> {
             let checksum = self.compute.checksum(bytes);
             *place.checksum.get_or_insert(checksum) == checksum
         };
-        // A read that began before a change may have brought the old bytes, and vouches for no others.
+        // A read that began before the file changed may have returned the old bytes, so it does not verify later reads.
         place.verified = is_unchanged;
         Ok(is_intact.then_some(()).ok_or_else(|| self.queue.damage_at(offset)))
     }

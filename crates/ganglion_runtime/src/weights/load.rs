@@ -26,11 +26,10 @@ use super::{
 };
 use crate::{compute::floats, error::Error, notices::Notices, usage::Counters};
 
-/// How much of what is only checked is read at once, if the weights have that much room.
+/// How much is read at once of weights that are only being verified, if the budget has that much room.
 const CHECKING_BYTES: usize = 16 << 20;
 
-/// A function that is told how many bytes of a model have been read, and of how many. It returns
-/// whether to go on.
+/// A progress callback for loading, called with the bytes read so far and the total. It returns false to cancel.
 #[derive(Clone)]
 pub struct LoadWatcher(Arc<dyn Fn(u64, u64) -> bool + Send + Sync>);
 
@@ -196,7 +195,7 @@ impl Loader<'_> {
         let mut state = SystemState::<(Io, Query<&mut Table>)>::new(world);
         let (mut io, mut tables) = state.get_mut(world)?;
         let (reader, vectors) = (&mut io.of(model)?, vectors(layout).collect::<Vec<_>>());
-        // Weights that stay on flash are read now only if that is the way to their checksums.
+        // Weights that stay on flash are read now only if their checksums have to be computed.
         let mut unchecked = 0..if layout.in_place.is_some() { 0 } else { slices.extents.len() };
         if has_checksums {
             unchecked.end = slices.staged().end;

@@ -1,13 +1,13 @@
-//! The one way by which bytes get from flash to a kernel.
+//! The path that all weights take from flash to a kernel.
 //!
 //! ```text
 //! needed ─► looked up ─► given a slot ─► read (an IoRequest) ─► landed: checked, laid out ─► queued ─► computed
 //! ```
 //!
-//! What is read and cached together is a [`WeightGroup`], and each belongs to a [`Segment`], which
-//! owns its slot. A segment's index decides at once which group gives way to which, without touching
-//! a weight or a clock, and queues a [`Transfer`] for the [reads](io) to carry out. So a hit never
-//! depends on how fast flash is, and a replay, which has only the indices, finds the run's hits.
+//! A [`WeightGroup`] is read and cached as a unit, and belongs to a [`Segment`], which owns its slot. A
+//! segment's index decides evictions immediately, without touching weights or a clock, and queues a
+//! [`Transfer`] for the [reads](io) to carry out. So hits never depend on the speed of flash, and a replay,
+//! which has only the indices, reproduces a run's hits exactly.
 //!
 //! | Segment | Holds | Evicts |
 //! |---|---|---|
@@ -80,8 +80,8 @@ pub(crate) fn slots_plugin(app: &mut App) {
     app.add_systems(Layer, next_layer).add_systems(Token, systems).configure_sets(Token, moving);
 }
 
-/// Whether a step could read or evict anything. It cannot while one model decodes from memory, with
-/// the same shares as before.
+/// Whether a step could read or evict anything. It cannot while a single model decodes from memory and the
+/// segments' sizes are unchanged.
 fn may_move(
     (streaming, batch, models): (Res<Streaming>, Res<Batch>, Res<Models>),
     split: Res<Split>,

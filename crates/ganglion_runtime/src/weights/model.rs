@@ -1,4 +1,4 @@
-//! A model: its shapes, and the way to its weights.
+//! A model's shapes, and access to its weights.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -22,7 +22,7 @@ pub(crate) const RECURRENT_INPUTS: [Part; 5] =
 /// The models that are loaded, and the vocabulary that they share.
 #[derive(Resource)]
 pub(crate) struct Models {
-    /// The model that answers.
+    /// The main model, which generates the replies.
     pub main: Entity,
     /// The model that drafts tokens for it.
     pub draft: Option<Entity>,
@@ -230,7 +230,7 @@ impl ModelLayer {
     }
 }
 
-/// Turns a convolution's `weights` about, so that a tap's are side by side.
+/// Transposes a convolution's `weights`, so that each tap's are contiguous.
 fn by_tap(taps: usize, weights: &[f32]) -> Vec<f32> {
     let channels = weights.len() / taps;
     (0..weights.len()).map(|index| weights[index % channels * taps + index / channels]).collect()
@@ -251,7 +251,7 @@ impl Linear {
     }
 }
 
-/// Where the step has got to: its batch, its model and its layer.
+/// The current batch, model and layer.
 #[derive(SystemParam)]
 pub(crate) struct Step<'w, 's> {
     pub batch: Res<'w, Batch>,
@@ -295,8 +295,8 @@ impl Step<'_, '_> {
         Ok(SlicedMatrix::new(tensor, self.fixed()?))
     }
 
-    /// The rows whose output from `layer` is used. Once no later layer remembers them, only the final rows' is.
-    /// There are none for the CPU to route in a layer that a GPU routes.
+    /// The rows whose output from `layer` is used. Once no later layer caches anything, only the final rows
+    /// are. There are none for the CPU to route in a layer that a GPU routes.
     pub fn live_rows(&self, layer: usize) -> Result<impl Iterator<Item = u32>> {
         let mut later = self.model()?.layers.iter().skip(layer + 1);
         let last = later.all(|it| it.attention().is_some_and(|it| it.cached_heads() == 0));

@@ -58,7 +58,7 @@ impl NGramTable {
                 let group = self.groups[asked % READS];
                 *reader.extent(group)? = self.panel_of(row);
                 let from = (!matches!(reader.weights(group)?, Weights::Absent)).then_some(group);
-                // Its slot is its own, so it need not wait behind the prefetches.
+                // It has a dedicated slot, so it need not wait behind the prefetches.
                 reader.transfers.push_front(Transfer::read(from, group, Urgency::Demand));
                 (lanes[asked % READS], asked) = (row % PANEL_ROWS, asked + 1);
             }

@@ -2,14 +2,14 @@
 
 use bevy_ecs::prelude::*;
 
-/// How a step's cache is divided between whole clusters and single neurons, in bytes. Unless a
-/// policy proposes otherwise, it is all for clusters.
+/// The division of a step's cache between whole clusters (the hot segment) and single neurons (the cold
+/// segment), in bytes. Unless a policy proposes otherwise, all of it goes to clusters.
 #[derive(Debug, Resource)]
 pub struct Split {
-    /// For the fixed segment, which is not the policy's to divide.
+    /// The fixed segment's share, which a policy cannot change.
     pub(crate) fixed: usize,
     pub(crate) cache: u64,
-    /// What the hot segment needs in any case.
+    /// The minimum size of the hot segment.
     pub(crate) least: u64,
     pub(crate) whole: u64,
     pub(crate) token: u64,
@@ -25,7 +25,8 @@ pub(crate) struct Shares {
 }
 
 impl Split {
-    /// For a model whose clusters have these sizes: a slot of each size, all, and one token's.
+    /// `least` is the bytes of one slot of each size, `whole` of all clusters, and `token` of those that one
+    /// token uses.
     pub(crate) fn new(least: u64, whole: u64, token: u64) -> Self {
         Self {
             fixed: 0,
@@ -44,33 +45,34 @@ impl Split {
         *self = Self { cache, planned, ..Self::new(self.least, self.whole, self.token) };
     }
 
-    /// What there is to divide.
+    /// The total size of the cache in this step.
     pub fn cache_bytes(&self) -> u64 {
         self.cache
     }
 
-    /// The size of all the clusters, which the cache never exceeds.
+    /// The total size of the model's clusters, which the cache never exceeds.
     pub fn whole_bytes(&self) -> u64 {
         self.whole
     }
 
-    /// The size of the clusters of the experts that one token goes through.
+    /// The total size of the clusters in the experts that one token uses.
     pub fn token_bytes(&self) -> u64 {
         self.token
     }
 
-    /// What the plan gives the cold segment in a step of this size, if it says.
+    /// The size that the plan gives the cold segment for a step like this one, if it sets one.
     pub fn planned_cold_bytes(&self) -> Option<u64> {
         self.planned.map(|share| (self.cache as f64 * f64::from(share)) as u64)
     }
 
-    /// How much more of its resident work an accelerator has been winning than the plan gave it, at
-    /// this step's batch size, from -1 to 1. It is 0 without one.
+    /// The share of its resident work that an accelerator has actually been given at this batch size, minus
+    /// the share that the plan expected. It is from -1 to 1, and 0 without an accelerator.
     pub fn dense_lead(&self) -> f32 {
         self.dense_lead
     }
 
-    /// Asks for these sizes. The hot segment keeps a slot in any case, and gives way after that.
+    /// Requests these segment sizes. If they do not both fit, the hot segment shrinks first, down to its
+    /// minimum of one slot of each size.
     pub fn propose(&mut self, hot: u64, cold: u64) {
         self.proposal = Some(Shares { hot, cold });
     }

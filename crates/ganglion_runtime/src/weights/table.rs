@@ -1,4 +1,4 @@
-//! Tables of embeddings, which can stay on flash since a token needs so little of them.
+//! Embedding tables, which can stay on flash since a token needs so little of them.
 
 use std::ops::Range;
 
@@ -103,7 +103,7 @@ impl Table {
         };
         *reader.extent(entity)? = self.place(extent);
         let from = (!matches!(reader.weights(entity)?, Weights::Absent)).then_some(entity);
-        // Its slot is its own, so it need not wait behind the prefetches.
+        // It has a dedicated slot, so it need not wait behind the prefetches.
         reader.transfers.push_front(Transfer::read(from, entity, Urgency::Demand));
         let landed = reader.wait_for(entity, 0)?;
         Ok(landed.map(|bytes| use_rows(Matrix::new(tensor.format, tensor.cols, &bytes), skipped)))

@@ -112,8 +112,7 @@ impl GpuLayer<'_> {
     }
 }
 
-/// Brings both processors' sums together on whichever merges, and the residual stream to whichever
-/// goes on with it.
+/// Gathers both processors' sums on the one that merges, and moves the residual stream to the one that needs it next.
 pub(super) fn merge(
     mut step: GpuStep,
     (routes, sums, fault): (Res<Routes>, Res<Sums>, Res<Fault>),
@@ -161,7 +160,7 @@ pub(super) fn merge(
         });
     }
 
-    // The account of the layer, in multiply-adds.
+    // Count the layer's work, in multiply-adds.
     let ffn = model.layers[index].spec.ffn;
     let routes = if parts.router { rows * ffn.active() } else { routes.choices.len() };
     let clusters =

@@ -1,7 +1,7 @@
-//! Bringing new keys and values back to the CPU's pages, behind the GPU's work.
+//! Downloading new keys and values to the CPU's pages while the GPU keeps working.
 //!
-//! Layers write theirs one after another in the journal. When it is full it is downloaded, and the CPU
-//! stores that download while the GPU fills the journal again.
+//! Each layer appends its keys and values to a buffer, the journal. When that is full it is downloaded, and
+//! the CPU stores the download while the GPU refills the journal.
 
 use std::mem;
 

@@ -1,8 +1,8 @@
 //! The forward pass on a GPU, in the same graph as the CPU's.
 //!
-//! [`placement`] says which of each layer's parts the GPU takes in a step, and the CPU's systems pass
-//! over those. The systems here only record work. Activations cross where the two processors' parts
-//! meet, and only then is anything waited for. If they never meet, a token is one submission.
+//! [`placement`] decides which parts of each layer run on the GPU in a step, and the CPU's systems skip
+//! those. The systems here only record commands. The engine waits for the GPU only where activations have to
+//! cross between the two processors. If they never do, a token takes one submission.
 //!
 //! ```text
 //! begin_step ─► ( mix ─► a recurrence on the CPU ─► finish_mixer ─► clusters ─► merge )* ─► end_step
@@ -175,7 +175,7 @@ impl GpuLayer<'_> {
     }
 }
 
-/// Gives the GPU the step's rotations, and any KV pages that it lacks.
+/// Uploads the step's RoPE tables, and any KV pages that the GPU lacks.
 fn begin_step(
     mut step: GpuStep,
     heads: Res<Heads>,
@@ -192,7 +192,7 @@ fn begin_step(
     offload.mirror_pages((model, compute), batch, &caches)
 }
 
-/// Scores the vocabulary if that is the GPU's to do, and brings the step's keys and values back.
+/// Computes the logits if they are placed on the GPU, and downloads the step's keys and values.
 fn end_step(
     mut step: GpuStep,
     mut journal: ResMut<Journal>,

@@ -1,5 +1,5 @@
-//! Which of each layer's parts the GPU takes in a step: those that it has shaders and room for, if
-//! the measured rates say that the step will end sooner.
+//! Decides which parts of each layer run on the GPU in a step: those that it has shaders and memory for, if
+//! the measured rates predict that the step will finish sooner.
 
 use bevy_ecs::prelude::*;
 use ganglion_model::{KvSource, Mixer};
@@ -11,9 +11,9 @@ use crate::{
     weights::{Model, Models},
 };
 
-/// About how many kernels a mixer takes, and a layer's clusters.
+/// The approximate number of GPU dispatches for a mixer, and for a layer's clusters.
 const DISPATCHES: [f64; 2] = [11.0, 6.0];
-/// With a GPU that is this many times faster, the CPU's help is not worth stopping for.
+/// If the GPU is this many times faster, sharing work with the CPU is not worth the synchronisation.
 const OUTCLASSED: f64 = 8.0;
 
 /// With this many routes to an expert on average, few experts have none.
@@ -114,7 +114,7 @@ fn place(
             merge: true,
         };
     }
-    // The two processors would meet in this layer.
+    // The two processors would have to synchronise in this layer.
     if mixer_gain.max(0.0) + cluster_gain.max(0.0) <= latency {
         return GpuParts::default();
     }

@@ -1,7 +1,7 @@
-//! What tokens like this one chose, and what the tokens after them chose.
+//! A nearest-neighbour predictor of expert choices, over the routes of recent tokens.
 //!
-//! Tokens that took the same experts in the layers so far tend to agree in the layers to come,
-//! and, less strongly, to be followed by tokens that agree.
+//! Tokens that chose the same experts in the layers so far tend to agree in the remaining layers. Less
+//! strongly, the tokens that follow them tend to agree too.
 
 use std::{iter::successors, ops::Range};
 
@@ -9,11 +9,11 @@ use crate::{Pass, compute::Allocator};
 
 /// How many tokens are remembered.
 const TOKENS: usize = 256;
-/// How many of them vote.
+/// How many nearest neighbours vote.
 const NEIGHBOURS: usize = 24;
 /// How many of a step's rows are looked up, which bounds the cost of a large batch.
 const QUERIES: usize = 8;
-/// The weight of "no token is like this one": that of a neighbour that is a third alike.
+/// The weight given to "no recent token is similar". It equals that of a neighbour with a similarity of one third.
 const DOUBT: f32 = 0.1;
 
 /// The rows that chose experts in one layer.
@@ -35,7 +35,7 @@ impl Rows {
     pub fn fill(&mut self, pass: &Pass) {
         self.rows.clear();
         self.choices.clear();
-        // A recording from elsewhere may have no weights.
+        // An imported recording may have no weights.
         let tame = |weight: f32| if weight.is_finite() { weight.clamp(1e-9, 1e9) } else { 1.0 };
         for row in (0..pass.rows()).filter(|&row| pass.choices(row).len() > 0) {
             let total: f32 = pass.choices(row).map(|(_, weight)| tame(weight)).sum();
@@ -63,7 +63,7 @@ impl Rows {
 pub(super) struct History {
     experts: usize,
     active: usize,
-    /// How much of a likeness outlasts one layer: half lasts about a fifth of the model.
+    /// The decay of similarity per layer. Its half-life is about a fifth of the model's layers.
     kept: f32,
     /// `[layers][TOKENS][active]`. The number of experts stands for no choice.
     routes: Vec<u16>,
@@ -84,7 +84,7 @@ pub(super) struct History {
 /// One row's search for its neighbours.
 #[derive(Clone)]
 struct Query {
-    /// How alike each slot is, and what a perfect match would have scored.
+    /// Each slot's similarity to this row, and the score of a perfect match.
     likeness: [f32; TOKENS],
     perfect: f32,
     /// Slots and their weights, which sum to less than one.
@@ -153,7 +153,7 @@ impl History {
         self.queries[..self.asking].fill(Query::BLANK);
     }
 
-    /// Remembers a layer's routes and finds the rows' neighbours anew. A match counts for the
+    /// Records a layer's routes, and updates the rows' nearest neighbours. A match is weighted by the
     /// `rarity` of its expert.
     pub fn record(&mut self, layer: usize, rows: &Rows, rarity: impl Fn(usize) -> f32) {
         let size = TOKENS * self.active;

@@ -1,8 +1,8 @@
-//! A logistic model that learns as it goes.
+//! Online logistic regression.
 
 use std::array::from_fn;
 
-/// How many observations the first guess at the coefficients is worth.
+/// The weight of the initial coefficients, in observations.
 const PRIOR: f32 = 30.0;
 
 const FEATURES: usize = 8;
@@ -26,7 +26,7 @@ impl Logistic {
         (halves[0] + halves[2]) + (halves[1] + halves[3])
     }
 
-    /// Takes one step towards `samples`, having `kept` that share of its confidence.
+    /// Takes one Newton step on `samples`. `kept` is the forgetting factor for earlier observations.
     pub fn fit(&mut self, samples: impl Iterator<Item = (Features, f32)>, kept: f32) {
         let mut slope = [0.0; FEATURES];
         let mut matrix = self.curvature.map(|row| row.map(|value| value * kept));
@@ -34,7 +34,7 @@ impl Logistic {
             let chance = sigmoid(self.logit(&features));
             let error = outcome - chance;
             add(&mut slope, error, &features);
-            // A confident mistake has almost no curvature, and would throw the step far too far.
+            // A confident mistake has almost no curvature, and would make the step overshoot.
             let bend = (chance * (1.0 - chance)).max(error * error);
             for (row, feature) in matrix.iter_mut().zip(features) {
                 add(row, bend * feature, &features);
@@ -59,8 +59,8 @@ fn add(sum: &mut Features, factor: f32, terms: &Features) {
     *sum = from_fn(|i| sum[i] + factor * terms[i]);
 }
 
-/// Roughly `ln(share / even)`, levelling off for shares near zero. A float's bits are a straight
-/// line between its logarithms at powers of two, and are the same on every machine.
+/// Approximates `ln(share / even)`, levelling off for shares near zero. It uses the float's bit pattern as a
+/// piecewise-linear logarithm, which is the same on every machine.
 pub(super) fn lift(share: f32, even: f32) -> f32 {
     ((share + 0.2 * even).to_bits() as i32 - even.to_bits() as i32) as f32 / BITS_PER_NAT
 }

@@ -1,15 +1,14 @@
-//! Keep what earns the most hits for the time that it holds its place.
+//! The default retention policy: keep the experts that give the most hits per unit of time in the cache.
 //!
-//! An expert's chance of being needed at its layer's next turn comes from a logistic model, fitted
-//! as the tokens go by, of how often it has been chosen and of what similar tokens chose. Its heat
-//! is the time that keeping it costs for each hit, in steps, negated: a layer that has just run
-//! waits a whole step for its next chance, and one that is about to run hardly waits at all.
+//! An online logistic model predicts the chance that an expert is needed the next time its layer runs, from
+//! how often it has been chosen and from what similar tokens chose. Its heat is minus the expected number of
+//! steps that it occupies its slot per hit. An expert of a layer that has just run waits a whole step for its
+//! next chance, while one whose layer is about to run hardly waits at all.
 //!
-//! A dense layer's clusters are all needed by every token. Their heat stays at zero, above every
-//! expert's.
+//! Every token needs all of a dense layer's clusters. Their heat stays at zero, above every expert's.
 //!
-//! While decoding, all of this is done beside the layer's compute, and counts from the next layer on.
-//! A prompt's layer needs its own heats at once, to choose which of its many reads to keep.
+//! In decoding, this runs in parallel with the layer's compute, and takes effect from the next layer. In
+//! prefill, a layer needs its own heats immediately, to choose which of its many reads to keep.
 
 mod history;
 mod logistic;
@@ -25,8 +24,8 @@ use crate::{
     Heat, LayerSet, Pass, Stage, compute::Allocator, stage::replace_anywhere, weights::rank_ahead,
 };
 
-/// What a slot seems to cost, of its true cost, if sticky routing favours its expert. Holding those at
-/// any cost reads more: some of them are a whole step from their next turn.
+/// The discount on the cost of an expert that sticky routing favours. Keeping such experts at any cost would
+/// read more, since some are a whole step from their next use.
 const FAVOURED_COST: f32 = 0.6;
 
 pub(crate) fn plugin(app: &mut App) {
@@ -37,7 +36,7 @@ pub(crate) fn plugin(app: &mut App) {
     replace_anywhere(app.init_resource::<Forecaster>(), Stage::Retention, systems.into_configs());
 }
 
-/// What it keeps for a model, which the budget covers since it is the default.
+/// The size of this policy's state. The memory budget includes it, since this is the default policy.
 pub(crate) fn state_bytes(Architecture { layers, .. }: &Architecture) -> usize {
     let routed = layers.iter().filter_map(|layer| layer.ffn.routing);
     let Some(most) = routed.clone().max_by_key(|it| it.experts * it.active) else { return 0 };

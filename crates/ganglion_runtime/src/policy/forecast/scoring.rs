@@ -1,4 +1,4 @@
-//! From what has been chosen to what each expert's slot is worth.
+//! Computes each expert's heat from the history of router choices.
 
 use std::{array::from_fn, ops::Range};
 
@@ -8,9 +8,9 @@ use super::{
 };
 use crate::compute::Allocator;
 
-/// How much of each average one step replaces: the last step, lately, and two longer times.
+/// The update rates of four moving averages, from the last step alone to about 64 steps.
 const RATES: [f32; 4] = [1.0, 1.0 / 4.0, 1.0 / 12.0, 1.0 / 64.0];
-/// A prompt says less about the reply than its own tokens do, so it counts for this many steps.
+/// A prompt predicts a reply's routes less well than the reply's own tokens do, so it counts as this many steps.
 const PROMPT_STEPS: usize = 3;
 /// How many times in a step each layer's heats are rewritten.
 const REWRITES: usize = 4;
@@ -49,7 +49,7 @@ struct Usage {
     averages: [f32; 4],
     /// [`lift`] of each average.
     lifts: [f32; 4],
-    /// The share that similar tokens last foretold, for each of [`Forecast::models`].
+    /// The share that similar tokens last predicted, for each of [`Forecast::models`].
     expected: [f32; 2],
     /// The share expected in the few steps after its next turn.
     later: f32,
@@ -114,7 +114,7 @@ impl Forecast {
         self.history.record(layer, rows, rarity);
         self.look_beyond(layer);
 
-        // A prompt changes the worth of every layer at once, and at first none has any.
+        // A prompt changes every layer's heats at once, and at first no layer has any.
         let first = begins && self.steps.iter().filter(|&&steps| steps > 0.0).count() == 1;
         let stride = if begins && !decode || first { 1 } else { self.layers.div_ceil(REWRITES) };
         for distance in (1..=self.layers).rev().step_by(stride) {
@@ -149,7 +149,7 @@ impl Forecast {
 
         let steps = if decode { 1 } else { rows.len().min(PROMPT_STEPS) };
         self.steps[layer] += steps as f32;
-        // A young average is a plain mean, in which the even share counts for one step.
+        // An average with few samples is a plain mean, with a uniform prior worth one step.
         let least = steps as f32 / (self.steps[layer] + 1.0);
         let rates = RATES.map(|rate| (rate * steps as f32).min(1.0).max(least));
         for ((usage, &share), &weight) in usage.iter_mut().zip(&self.shares).zip(&self.weights) {
@@ -160,7 +160,7 @@ impl Forecast {
         }
     }
 
-    /// Sets [`Usage::later`] for a layer that has just run: half by habit, half by similar tokens.
+    /// Sets [`Usage::later`] for a layer that has just run: half from its past use, half from similar tokens.
     fn look_beyond(&mut self, layer: usize) {
         let undecided = self.history.vote(layer, LATER, &mut self.shares);
         let usage = &mut self.usage[layer * self.experts..][..self.experts];

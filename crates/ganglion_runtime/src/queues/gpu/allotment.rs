@@ -7,7 +7,7 @@ use ganglion_plan::{Bytes, PageKind, Plan, SlicedTensor};
 use super::{Activations, Support};
 use crate::{compute::BAND_ROWS, weights::Model};
 
-/// The most that a buffer of the staging ring takes, and that the window does.
+/// The maximum sizes of a staging buffer and of the streaming window.
 const STAGING_BYTES: usize = 16 << 20;
 const WINDOW_BYTES: usize = 64 << 20;
 
@@ -29,8 +29,8 @@ pub(super) struct Allotment {
 }
 
 impl Allotment {
-    /// The best use of what a `plan` allows, unless that is too little. A GPU that `is_slow` at
-    /// decoding gets no copies of weights at the budget's expense.
+    /// The best division of the memory that `plan` allows, or `None` if that is too little. A GPU that
+    /// `is_slow` at decoding gets no copies of weights that would count against the budget.
     pub fn fit(
         model: &Model,
         support: &[Support],

@@ -29,7 +29,7 @@ const MOST_USES: u32 = 512;
 
 #[derive(Default)]
 pub(crate) struct ClusterWork {
-    /// For each layer's clusters, how many rows have needed each of late.
+    /// For each layer's clusters, how many rows have needed each recently.
     uses: Vec<Vec<u32>>,
     layer: Option<LayerWork>,
 }
@@ -114,7 +114,7 @@ pub(super) fn divide(
     Ok(())
 }
 
-/// Gives the GPU what it lacks of the layer's inputs and routes, and sets it off on the resident clusters.
+/// Uploads the inputs and routes that the GPU lacks, and starts it on the resident clusters.
 pub(super) fn launch(
     step: Step,
     normed: Res<Normed>,

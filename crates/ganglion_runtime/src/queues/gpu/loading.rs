@@ -1,6 +1,6 @@
 //! Keeping the GPU's memory in line with the plan, and uploading the resident weights.
 //!
-//! Memory is given back before anything else in a step can grow, and taken after the cache has shrunk.
+//! Memory is freed before anything else in a step can grow, and allocated after the cache has shrunk.
 
 use std::mem;
 
@@ -33,7 +33,7 @@ pub(super) fn segment() -> impl Bundle {
     (Segment::new(SegmentKind::Accelerator, 0), Fitted::default())
 }
 
-/// Finds what of the model has shaders, and gives up a GPU that could gain nothing.
+/// Finds which parts of the model have shaders, and disables a GPU that could not speed anything up.
 pub(super) fn survey(
     compute: Res<Compute>,
     plan: Res<CurrentPlan>,
@@ -53,7 +53,7 @@ pub(super) fn survey(
     if support.iter().all(|it| it.matrices.is_empty() && it.clusters.is_empty()) {
         options.status.fail("the GPU has no shader for this model's weights");
     } else if !speeds.wins(1) && !speeds.wins(plan.0.tuning.prefill_chunk) {
-        options.status.fail("the GPU is slower than the CPU, with one row and with many");
+        options.status.fail("the GPU is slower than the CPU, in both decoding and prefill");
     }
     Ok(())
 }
@@ -170,7 +170,7 @@ impl Offload {
         self.residents.missing.reverse();
     }
 
-    /// Tells the user of any failure that has been noticed, and says whether the GPU has been given up.
+    /// Reports any failure to the user, and returns whether the GPU has been disabled.
     pub fn report_failure(&self) -> bool {
         if let Some(error) = self.gpu.failure() {
             self.options.status.fail(&error.to_string());

@@ -1,7 +1,8 @@
 //! The GPU's copy of the KV cache.
 //!
-//! The CPU's pages stay the true ones, so that sharing, saving and a GPU's failure need nothing more. A
-//! slot here is a copy of one version of one page. Those that a step needs and lacks are uploaded.
+//! The CPU's pages stay authoritative, so sharing, saving and recovering from a GPU failure need no extra
+//! work. A slot here is a copy of one version of one page. Pages that a step needs are uploaded if they are
+//! missing.
 
 use std::{collections::HashMap, ops::Range};
 

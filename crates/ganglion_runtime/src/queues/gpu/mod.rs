@@ -4,7 +4,7 @@
 //! can stream through a window, and otherwise the CPU computes them as they land. The rest of the
 //! forward pass on it is in `layers::gpu`.
 //!
-//! A GPU that fails is dropped. The step is abandoned, and the CPU takes it again.
+//! A GPU that fails is dropped. The step is abandoned, and the CPU repeats it.
 
 mod activations;
 mod allotment;
@@ -58,7 +58,7 @@ pub(crate) struct Offload {
 }
 
 impl GpuQueue {
-    /// Opens and times a GPU. If that cannot be, the plan gets its memory back.
+    /// Opens and benchmarks a GPU. On failure, its memory is returned to the plan's pool.
     pub fn open(
         plan: &mut Plan,
         options: &DenseOptions,

@@ -21,7 +21,7 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    /// That of one row through some `matrices`.
+    /// The load of one row through `matrices`.
     pub fn of(matrices: impl IntoIterator<Item = Tensor>) -> Self {
         matrices.into_iter().fold(Self::default(), |sum, it| Self {
             bytes: sum.bytes + it.bytes() as f64,
@@ -44,7 +44,7 @@ impl Mul<f64> for Load {
 
 pub(crate) struct Speeds {
     pub gpu: Rates,
-    /// What the CPU gets through in a second: the bytes with one row, and the multiply-adds with many.
+    /// The CPU's throughput per second: bytes with one row, and multiply-adds with many.
     cpu: Load,
     /// If this is given the rates are ignored. The GPU then gets all that it can do, but only this
     /// share of the clusters that would have to be streamed.

@@ -16,11 +16,11 @@ const FEED_FORWARD: [Part; 4] = [Part::Router, Part::SharedGate, Part::SharedUp,
 /// What a GPU could compute of a layer.
 #[derive(Default)]
 pub(crate) struct Support {
-    /// Its norms and its mixer, of which a recurrent one's state stays with the CPU.
+    /// Its norms and its mixer. A recurrent mixer's state stays on the CPU.
     pub mixer: bool,
-    /// With that, its shared expert and the sum that ends it.
+    /// Its shared expert and final sum. This requires `mixer`.
     pub merge: bool,
-    /// With that, choosing its experts.
+    /// Its router. This requires `merge`.
     pub router: bool,
     /// The matrices of those three.
     pub matrices: Vec<SlicedTensor>,

@@ -27,13 +27,13 @@ pub(super) struct Balance {
     /// How much of what is needed has left the CPU.
     pub relieved: u64,
     pub offers: Vec<Offer>,
-    /// Where in the pack the needed clusters are that a policy has placed on the sparse queue.
+    /// The file offsets of the needed clusters that a policy has placed on the sparse queue.
     pub barred: Vec<u64>,
-    /// When all the kinds of work were set off.
+    /// When the layer's work was launched.
     pub launched: Option<Instant>,
     /// What each kind of work took.
     pub times: [Duration; 4],
-    /// How much more of the resident work the accelerator has been winning than the plan gave it.
+    /// The accelerator's actual share of the resident work, minus the share that the plan expected.
     pub leads: BySize<Lead>,
 }
 
@@ -62,9 +62,9 @@ impl QueueRates<'_, '_> {
 pub(super) struct Offer {
     /// The caller's name for it.
     pub index: usize,
-    /// What it is for the CPU's dense queue, and for its sparse one.
+    /// Its amount of work on the CPU's dense queue, and on its sparse queue.
     pub cpu: [u64; 2],
-    /// What it is for the accelerator.
+    /// Its amount of work on the accelerator.
     pub own: u64,
     pub taken: bool,
 }
@@ -84,7 +84,7 @@ pub(super) enum Rule {
 }
 
 impl Balance {
-    /// Whether clusters may be streamed to the accelerator. It takes many rows to pay for that.
+    /// Whether clusters may be streamed to the accelerator, which is only worthwhile with many rows.
     pub fn may_stream(&self, batch: &Batch) -> bool {
         !batch.is_decode && self.rows > BAND_ROWS
     }
@@ -115,7 +115,7 @@ impl Balance {
         }
     }
 
-    /// Takes each offer that makes the layer end sooner, the best bargains first.
+    /// Accepts each offer that makes the layer finish sooner, most profitable first.
     fn take_by_time(&mut self, kind: WorkKind, mut costs: [f64; 4]) {
         // The sparse queue only seems the quicker when its time was hidden behind the dense one's.
         costs[SPARSE] = costs[SPARSE].max(costs[DENSE]);
@@ -143,7 +143,7 @@ impl Balance {
         }
     }
 
-    /// Moves an offer to a kind of work that has gone without for too long, and says whether it did.
+    /// Moves one offer to a kind of work whose rate has not been measured for too long. Returns whether it did.
     fn probe(&mut self, kind: WorkKind, rates: &mut [&mut Rate; 4]) -> bool {
         let (work, mut probed) = (self.work, false);
         // The CPU is never left idle for the sake of streaming.

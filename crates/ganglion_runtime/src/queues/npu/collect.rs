@@ -1,4 +1,4 @@
-//! Collect: taking the accelerator's outputs in, and learning from how long each kind of work took.
+//! Collect: adding the accelerator's outputs to the sums, and updating the measured rates.
 
 use std::{mem, time::Duration};
 
@@ -62,7 +62,7 @@ pub(super) fn collect(
         batch.runs.clear();
     }
     if options.status.has_hung() {
-        // The call may never let go of the cluster that it has.
+        // A hung call may never release its lease on the cluster.
         let mut reader = io.of(batch.model)?;
         maps.get(batch.model)?.0[batch.layer]
             .clusters

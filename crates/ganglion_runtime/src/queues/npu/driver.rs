@@ -1,5 +1,5 @@
-//! The thread that makes every call to the back end, so that no worker has to wait for it, and one
-//! that never returns takes no other thread with it.
+//! The thread that makes every call to the back end, so that no worker blocks on it, and a hung call hangs no
+//! other thread.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -13,7 +13,7 @@ use ganglion_npu::{DenseBackend, Error};
 
 use crate::{error::panic_message, queues::DenseStatus};
 
-/// Opening a back end and loading a block may compile a graph, and get this many time-outs.
+/// Opening a back end or loading a block may compile a graph, so its time-out is multiplied by this.
 pub(super) const COMPILING: u32 = 12;
 
 type Backend = Option<Box<dyn DenseBackend>>;

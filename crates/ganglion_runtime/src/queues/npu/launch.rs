@@ -1,4 +1,4 @@
-//! Launch: setting the accelerator off, before the CPU's queues start.
+//! Launch: starting the accelerator's work, before the CPU's queues start.
 
 use std::{iter, time::Instant};
 
@@ -19,9 +19,8 @@ use crate::{
     weights::{ClusterTensors, Io, Step, Weights},
 };
 
-/// In a prefill, offers the accelerator the clusters that have reached memory: the hits, and those
-/// that were read ahead. What is still on its way stays the CPU's, which has time to spare whenever
-/// flash is the slower.
+/// In a prefill, offers the accelerator the clusters that are in memory: hits and completed prefetches.
+/// Clusters that are still being read go to the CPU, which has spare time whenever flash is the bottleneck.
 pub(super) fn offer_streamed(
     batch: Res<Batch>,
     (routes, masks): (Res<Routes>, Res<Masks>),

@@ -10,10 +10,10 @@
 //!                                                       └─► flash ───────────────┘
 //! ```
 //!
-//! The work is divided before the lookup, so what the accelerator takes is not read. Its slot in the
-//! cache is kept while nothing else wants it, and is the first to go otherwise.
+//! The work is divided before the cache lookup, so clusters that the accelerator takes are not read. They
+//! keep their cache slots until something else needs one, and are then evicted first.
 //!
-//! A back end that fails is dropped. The step is abandoned, and the CPU takes it again.
+//! A back end that fails is dropped. The step is abandoned, and the CPU repeats it.
 
 mod balance;
 mod collect;
@@ -56,9 +56,10 @@ pub(crate) struct Accelerator {
 }
 
 impl Accelerator {
-    /// Opens the plan's back end, with this `provider` if it can. If that cannot be, the plan gets its memory back.
+    /// Opens the plan's back end, with this `provider` if possible. On failure, its memory is returned to the
+    /// plan's pool.
     ///
-    /// The driver's thread keeps to the caller's cores, so this comes before the caller is pinned.
+    /// The driver's thread inherits the caller's core affinity, so call this before the caller is pinned.
     pub fn open(
         manifest: &Manifest,
         (plan, provider): (&mut Plan, Provider),

@@ -1,7 +1,7 @@
 //! The resident blocks, and keeping them within the plan.
 //!
-//! Memory is given back before anything else in a step can grow, and taken after the cache has
-//! shrunk. A plan with room for other blocks has them all loaded again.
+//! Memory is freed before anything else in a step can grow, and allocated after the cache has shrunk. If a
+//! new plan has room for a different set of blocks, all are reloaded.
 
 use bevy_ecs::prelude::*;
 use ganglion_flash::Lease;
@@ -24,7 +24,7 @@ use crate::{
     },
 };
 
-pub(super) const NO_ROOM: &str = "the memory budget has no room for its sessions";
+pub(super) const NO_ROOM: &str = "the memory budget has no room for the NPU's sessions";
 
 /// The segment of the accelerator's copies.
 #[derive(Component)]

@@ -1,6 +1,6 @@
 //! A layer's work for the accelerator, with a copy of all that it needs.
 //!
-//! It changes hands whole, so the driver's thread borrows nothing from the world.
+//! It is moved to the driver's thread whole, so that thread borrows nothing from the world.
 
 use std::{
     ops::Range,
@@ -122,7 +122,7 @@ impl Submission {
         let Self { layer, activation, tasks, payload, times, job, .. } = self;
         let (hidden, activation) = (payload.hidden, activation.expect("the layer was described"));
         payload.outputs.rows_mut(payload.rows, hidden).fill(0.0);
-        // The streamed ones come last and so go first, since reads may be waiting for their slots.
+        // Streamed tasks are last in the list, so they are popped first: reads may be waiting for their slots.
         for task in std::iter::from_fn(|| spin_lock(tasks).pop()) {
             let (started, neurons) = (Instant::now(), task.neurons);
             match &task.weights {

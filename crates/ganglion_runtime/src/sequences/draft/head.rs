@@ -1,5 +1,6 @@
-//! Drafting with a head, which takes steps of its own between the model's. Each has a row for every
-//! reply that wants another draft token, and uses that reply's KV cache without adding to it.
+//! Drafting with an MTP (multi-token prediction) head, which takes its own steps between the model's. Each
+//! step has a row for every reply that wants another draft token, and reads that reply's KV cache without
+//! adding to it.
 
 use std::{fmt, sync::Arc};
 
@@ -15,7 +16,7 @@ use crate::{
     step::{Batch, Fault, FinalState, Logits, Run, Throttle},
 };
 
-/// How far a head has got with a reply's coming pass.
+/// A head's progress in drafting for a reply's next pass.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum HeadTurn {
     Due,
@@ -24,8 +25,8 @@ pub(super) enum HeadTurn {
     Over,
 }
 
-/// A function that is shown a reply's tokens and the logits that a head gives after them. The head then
-/// drafts as far as it may, whatever that costs, so that it can be compared with another engine's.
+/// A callback that is given a reply's tokens and the head's logits for the next position. While it is set,
+/// the head always drafts its maximum length, so that it can be compared with another engine's.
 #[derive(Clone, Resource)]
 pub struct HeadWatcher(Arc<Watch>);
 
@@ -50,7 +51,8 @@ impl Drafting {
         matches!(self.head, HeadTurn::Drafting(_))
     }
 
-    /// Goes on drafting after tokens that have this `chance`, if another is worth it or is `forced`.
+    /// Continues drafting if another token is worthwhile or `forced`. `chance` is that of all drafts so far
+    /// being accepted.
     fn go_on(&mut self, chance: f32, forced: bool, sequence: &Sequence, limit: usize) {
         let next = if forced { f32::INFINITY } else { chance * self.pace.blind_chance() };
         let is_wanted = self.wants(next, sequence, limit);
@@ -58,7 +60,7 @@ impl Drafting {
     }
 }
 
-/// Sets the head to work for each reply that has a new token, for which lookup has found nothing.
+/// Starts the head for each reply that has a new token, and for which lookup found no draft.
 pub(crate) fn start_heads(
     pool: MemoryPool,
     watcher: Option<Res<HeadWatcher>>,
@@ -137,8 +139,8 @@ pub(crate) fn choose_head_rows(
     Ok(())
 }
 
-/// Samples each reply's draft token, and leaves nothing of the step for other systems. A reply can do
-/// without its drafts, so a fault only ends them.
+/// Samples each reply's draft token, and empties the step so that later systems skip it. Drafts are optional,
+/// so a fault only ends the drafting.
 pub(crate) fn extend_head_drafts(
     pool: MemoryPool,
     logits: Res<Logits>,

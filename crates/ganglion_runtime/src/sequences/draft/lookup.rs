@@ -1,4 +1,4 @@
-//! Drafting from the sequence itself: text that has begun to repeat tends to go on repeating.
+//! N-gram (prompt) lookup: drafting by continuing an earlier match in the same sequence.
 
 use bevy_ecs::prelude::*;
 
@@ -25,7 +25,7 @@ pub(crate) fn look_up_drafts(
         With<Admitted>,
     >,
 ) -> Result {
-    // Whoever caps the speed wants an even pace, and a pass gives its tokens all at once.
+    // A speed limit asks for an even pace, but a speculative pass yields its tokens all at once.
     if throttle.interval.is_some() {
         return Ok(());
     }

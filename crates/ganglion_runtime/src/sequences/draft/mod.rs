@@ -28,7 +28,7 @@ const RETRY_AFTER: usize = 16;
 #[require(FinalState)]
 pub(crate) struct Drafting {
     source: Draft,
-    /// The most drafts for one pass.
+    /// The maximum number of draft tokens per pass.
     most: usize,
     pace: Pace,
     /// The drafts for the coming pass.
@@ -55,8 +55,8 @@ impl Drafting {
         }
     }
 
-    /// Takes in a pass that `accepted` some draft tokens, and then chose the token `next`. One that was
-    /// shared with a prompt has no `time` of its own.
+    /// Learns from a pass that `accepted` some draft tokens, and then chose the token `next`. `time` is
+    /// `None` if the pass also had prefill rows.
     pub fn learn(&mut self, accepted: usize, next: Option<u32>, time: Option<PassTime>) {
         let drafted = self.grades.len();
         for (index, grade) in self.grades.drain(..).enumerate().take(accepted + 1) {

@@ -57,7 +57,7 @@ pub(crate) fn start_drafters(
         if let Some((_, mut own, mut kv, mut old)) =
             usable.max_by_key(|(.., drafter)| drafter.target == target)
         {
-            // A client's timing must show no more of an earlier request than its usage does.
+            // A client's timing must not reveal more about an earlier request than its reported usage does.
             let most = match ticket.client_id() {
                 Some(id) if old.client.as_ref() != Some(id) => 0,
                 Some(_) if old.target != target => reply.usage.reused_tokens,

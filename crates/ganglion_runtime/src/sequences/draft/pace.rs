@@ -1,7 +1,7 @@
-//! How far to draft.
+//! Adaptive draft length.
 //!
-//! One more draft token is worth making while the tokens that it is expected to add outweigh the time
-//! that it takes, at the reply's present speed. Both sides of that are learnt as the reply goes.
+//! Another draft token is worthwhile while the tokens that it is expected to add outweigh the time that it
+//! takes, at the reply's current speed. Both are estimated as the reply is generated.
 
 use std::time::Duration;
 
@@ -9,11 +9,11 @@ use crate::request::Draft;
 
 /// How much of what has been learnt is kept from one pass to the next.
 const MEMORY: f32 = 0.95;
-/// How many observations each first guess is worth.
+/// The weight of each prior, in observations.
 const PRIOR_WEIGHT: f32 = 4.0;
 const GRADES: usize = 5;
 
-/// How sure a draft token's source was of it, from 0 to 1, in a few steps.
+/// The draft source's confidence in a token, quantized to a few levels.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Grade(usize);
 
@@ -26,7 +26,7 @@ impl Grade {
 /// What is known before a reply's first pass.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Costs {
-    /// A first guess at what one more row adds to a pass, as a share of a pass of one row.
+    /// The prior for the cost of one more row, as a fraction of a one-row pass.
     row: f32,
     /// What a saved pass is worth, as a multiple of its time.
     worth: f32,
@@ -35,7 +35,7 @@ pub(super) struct Costs {
 }
 
 impl Costs {
-    /// `new_experts` is the share of a pass's weights that another row reads for itself, in a mixture.
+    /// `new_experts` is the share of a pass's weights that one more row has to read, in a MoE model.
     pub fn new(source: Draft, new_experts: Option<f32>, is_streaming: bool) -> Self {
         let is_dense = new_experts.is_none();
         let row = match (new_experts, is_streaming) {
@@ -46,7 +46,7 @@ impl Costs {
             (Some(share), true) => (0.12 + 0.88 * share).max(0.5),
         };
         let worth = match source {
-            // These are on by default, so they take no bet that would only break even.
+            // These sources are on by default, so they draft only when a clear gain is expected.
             Draft::Lookup => 0.8,
             Draft::Head => 0.9,
             // Reads cost energy, and the rest of the device shares the flash. Near the best length
@@ -103,8 +103,8 @@ impl Pace {
         (right + PRIOR_WEIGHT * 0.75) / (checked + PRIOR_WEIGHT)
     }
 
-    /// Whether a draft token with this `chance` of adding a token pays for itself, in a pass that
-    /// `company` replies share. Its row holds up all of them, and can add a token to only one.
+    /// Whether a draft token with this `chance` of acceptance is worth its time, in a pass that `company`
+    /// replies share. Its row slows all of them, but can add a token to only one.
     pub fn is_worth(&self, chance: f32, company: usize) -> bool {
         let Costs { row, worth, is_computed } = self.costs;
         let (chance, row) = (chance / company as f32, row / (1.0 + row * (company - 1) as f32));
@@ -112,8 +112,8 @@ impl Pace {
             return worth * chance > row;
         }
         let drafted = self.drafted / self.passes;
-        // The slope of a pass's time against its draft tokens. While the passes have been too alike to
-        // tell, it is drawn towards the first guess.
+        // The regression slope of pass time against the number of draft tokens. It is shrunk towards the
+        // prior while the passes are too similar to estimate it.
         let guess = row * self.checking / (self.passes + row * self.drafted);
         let spread = self.drafted_squared - drafted * self.drafted;
         let rise = self.checking_by_drafted - drafted * self.checking;

@@ -1,7 +1,8 @@
-//! A hot segment, and the choice of the cluster that gives up its slot.
+//! A hot segment, and the choice of which cluster to evict.
 //!
-//! Reads land in a part of it that is a ring once it is full: a read then waits for the slot of an
-//! earlier one, so that a layer with many misses cannot flush the rest. Leaving the ring copies nothing.
+//! Reads go into a part of the segment called the ring. Once the ring is full, a read waits for the slot of
+//! an earlier read, so that a layer with many misses cannot flush the rest. A cluster leaves the ring without
+//! being copied.
 
 use std::{
     cmp::Ordering,
@@ -18,7 +19,7 @@ use crate::weights::SegmentKind;
 #[derive(Component, Debug, Default)]
 #[require(Segment::new(SegmentKind::Hot, 0))]
 pub(crate) struct Hot {
-    /// Its largest cluster, the most that it has of one layer, and all its clusters.
+    /// The sizes of its largest cluster, of its largest layer, and of all its clusters.
     pub largest: u64,
     pub widest_layer: u64,
     pub whole: u64,
@@ -31,12 +32,12 @@ pub(crate) struct Hot {
     pub prefetched: (VecDeque<Entity>, u64),
     /// All the clusters that it has, in no order. Each knows its [place here](Residency::member).
     pub members: Vec<Entity>,
-    /// The claims of the clusters outside the ring, and some that are out of date. It never grows.
+    /// Eviction candidates: the clusters outside the ring, with some stale entries. It never reallocates.
     pub spare: BinaryHeap<Claim>,
     pub ranking: Ranking,
 }
 
-/// How long [`Hot::spare`] holds. Making it looks at every member, so that is done only on demand.
+/// How long [`Hot::spare`] stays valid. Rebuilding it visits every member, so that is done only on demand.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Ranking {
     #[default]
@@ -46,8 +47,7 @@ pub(crate) enum Ranking {
 }
 
 impl Hot {
-    /// Its share of a cache of `bytes`: one slot, and as large a part of its other clusters as any
-    /// segment has.
+    /// Its share of a cache of `bytes`: one slot, plus the same fraction of its other clusters as every segment gets.
     pub fn capacity(&self, bytes: u64, &Split { least, whole, .. }: &Split) -> u64 {
         let granted = u128::from(bytes.clamp(least, whole) - least);
         let share =
@@ -78,8 +78,8 @@ impl HotIndex<'_, '_, '_> {
         self.segment.used + bytes <= self.segment.capacity
     }
 
-    /// Whether prefetches may take `bytes` more. They pass their slots on to each other, so without a
-    /// limit of their own they would keep for good all that a prefill had lent them.
+    /// Whether prefetches may take `bytes` more. They reuse each other's slots, so without their own limit
+    /// they would permanently keep all the room that a prefill had given them.
     pub fn may_prefetch(&self, bytes: u64) -> bool {
         self.hot.prefetched.1 + bytes <= self.hot.ring_capacity
     }
@@ -112,7 +112,7 @@ impl HotIndex<'_, '_, '_> {
         Ok(())
     }
 
-    /// The prefetches for a `layer` that has just been looked up have proved right or wrong.
+    /// Resolves the prefetches for a `layer` that has just been looked up as useful or wasted.
     pub fn begin_layer(&mut self, layer: usize) -> Result {
         if self.hot.ranking == Ranking::NextLayer {
             self.hot.ranking = Ranking::ThisLayer;
@@ -190,7 +190,7 @@ fn claims<'a>(clusters: &'a Clusters, members: &'a [Entity]) -> impl Iterator<It
     members.filter(|(_, _, it, _)| it.place == Place::Hot).map(Claim::new)
 }
 
-/// A cluster's claim to its slot. Ordered so that a heap pops the coldest first.
+/// A cluster's eviction priority. Ordered so that a heap pops the coldest first.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Claim {
     cluster: Entity,

@@ -1,4 +1,4 @@
-//! The hot segments' index: which clusters are in memory, and which gives way to which.
+//! The hot segments' index: which clusters are in memory, and which are evicted for which.
 //!
 //! Policies write [`Heat`] and list clusters to prefetch. Whatever they propose, the segments keep to
 //! their capacity.
@@ -37,13 +37,13 @@ type Clusters<'w, 's> =
 pub(crate) struct ClusterCache {
     /// One for each size of slot.
     pub segments: Vec<Entity>,
-    /// Zero is no cache at all. Any other size gets at least a slot for each segment.
+    /// Zero disables the cache. Any other size gives each segment at least one slot.
     pub bytes: u64,
     /// Whether it has every cluster, or has queued its read.
     pub is_whole: bool,
-    /// The most that a segment's ring takes in a prefill.
+    /// The maximum size of a segment's ring in prefill.
     prefill_ring: u64,
-    /// What it takes while decoding.
+    /// The size of the ring in decoding.
     decode_ring: u64,
     /// See [`Tuning::prefetch_depth`].
     pub prefetch_depth: Option<usize>,
@@ -86,8 +86,8 @@ pub(crate) fn look_up(
     })
 }
 
-/// Gives each miss the slot of the coldest cluster that can be spared. Strips go last, since one may
-/// take the slot of another, which must first have had all that it waits for.
+/// Gives each miss the slot of the coldest evictable cluster. Strips go last, because a strip may reuse
+/// another strip's slot, which is free only once the clusters that it waits for have been read.
 pub(super) fn retain(misses: Res<Misses>, mut index: CacheIndex) -> Result {
     for strips in [false, true] {
         for &miss in misses.iter() {
@@ -212,7 +212,7 @@ impl<'w, 's> CacheIndex<'w, 's> {
         }
         let mut transfer = Transfer { from: None, to: None, urgency, deferred };
         while !self.segment(class)?.has_room(bytes) {
-            // Only a recording from elsewhere has clusters of several sizes in a segment.
+            // Only an imported recording has clusters of several sizes in a segment.
             self.model.1.extend(transfer.from.map(Transfer::release));
             transfer.from = self.evict(class, bytes, urgency)?;
             if transfer.from.is_none() {

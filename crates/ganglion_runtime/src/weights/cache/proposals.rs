@@ -4,13 +4,13 @@ use std::ops::Deref;
 
 use bevy_ecs::prelude::*;
 
-/// The clusters that the current layer has to read, in the order in which it will. They start in
-/// the order of the pack, and a policy can only rearrange them.
+/// The clusters that the current layer has to read from flash, in read order. They start in file order, and a
+/// policy can only reorder them.
 #[derive(Debug, Resource)]
 pub struct Misses(pub(crate) Vec<Entity>);
 
 impl Misses {
-    /// Reads those with the least `key` first.
+    /// Sorts the reads so that the smallest `key` is read first.
     pub fn sort_by_key<K: Ord>(&mut self, mut key: impl FnMut(Entity) -> K) {
         self.0.sort_by_key(|&cluster| key(cluster));
     }
@@ -31,13 +31,13 @@ impl Deref for Misses {
     }
 }
 
-/// The clusters that later layers are expected to need, most urgent first. It starts each layer empty.
+/// The clusters to prefetch for later layers, most urgent first. It is empty at the start of each layer.
 ///
-/// They are read behind the current layer's misses, for as long as the ring that reads land in has room.
-/// What is cached already, or is not a cluster, is passed over.
+/// They are read after the current layer's misses, while the cache's ring (its space for incoming reads) has
+/// room. Entities that are already cached, or are not clusters, are ignored.
 #[derive(Debug, Resource)]
 pub struct Guesses {
-    /// Never grows past its first capacity.
+    /// Never grows past its initial capacity.
     pub(crate) clusters: Vec<Entity>,
     pub(crate) deferred: bool,
 }
@@ -52,8 +52,8 @@ impl Guesses {
         self.extend([cluster]);
     }
 
-    /// Holds this layer's prefetches back until its own reads have landed. Sent sooner they would
-    /// delay those, on a device that serves its queue together.
+    /// Delays this layer's prefetches until its misses have been read. On a device that serves its queue in
+    /// parallel, earlier prefetches would slow those reads down.
     pub fn defer(&mut self) {
         self.deferred = true;
     }

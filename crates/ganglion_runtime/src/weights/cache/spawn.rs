@@ -15,8 +15,8 @@ use crate::{
     },
 };
 
-/// The most that a prefill streams through, in a model with a predictor. It waits for compute and not
-/// for flash, and all that the ring takes from the segment has to be read again afterwards.
+/// The maximum prefill ring in a model with a predictor. Its prefill is compute-bound, and everything that
+/// the ring displaces from the segment has to be read again afterwards.
 const SPARSE_PREFILL_RING: u64 = 64 << 20;
 
 /// The size of the lists that have an entry for each of this many `clusters`.

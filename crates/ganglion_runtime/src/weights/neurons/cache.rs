@@ -1,8 +1,8 @@
 //! The cold segment's index: which neuron is in which slot.
 //!
-//! As with clusters, a slot is given out when the miss is found, so hits never depend on timing. The
-//! segment grows in chunks of a cluster's size. So it can take over the clusters that the hot segments
-//! give up, neurons and all, with nothing copied or read.
+//! As with clusters, a slot is assigned when the miss is found, so hits never depend on timing. The segment
+//! grows in chunks of a cluster's size, so it can adopt a cluster that a hot segment evicts, with its
+//! neurons, without copying or reading anything.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ use crate::{
 /// Stands for no neuron, and for no slot.
 const NONE: u32 = u32::MAX;
 
-/// A neuron that some row needs, and a number that leads to its bundle.
+/// A neuron that some row needs, and the location of its bundle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Located {
     pub expert: u32,
@@ -43,16 +43,17 @@ impl Neuron {
     }
 }
 
-/// The single neurons that are in memory, for a policy in [`Stage::NeuronRetention`](crate::Stage)
-/// to evict from. Ask for it as a `Single<&mut NeuronCache>`.
+/// The cache of single neurons, which a policy in [`Stage::NeuronRetention`](crate::Stage) evicts from.
+/// Access it with a `Single<&mut NeuronCache>`.
 ///
-/// Slots are numbered from 0, and neurons by layer and then by expert. Misses take any empty slots by
-/// themselves. One that is left without is still read and computed, but is not kept. Any call is safe.
+/// Slots are numbered from 0, and neurons by layer and then by expert. Misses take empty slots automatically.
+/// A miss that gets no slot is still read and computed, but is not cached. No sequence of calls can change
+/// the model's output.
 #[derive(Component)]
 pub struct NeuronCache {
     tenants: Vec<Tenant>,
     empty: Vec<u32>,
-    /// Each of the model's neurons' slot.
+    /// The slot of each of the model's neurons.
     slots: Vec<u32>,
     bundle_bytes: usize,
     chunk_bytes: usize,
@@ -61,9 +62,9 @@ pub struct NeuronCache {
     pass: u32,
     pub(crate) hits: Vec<Neuron>,
     pub(crate) misses: Vec<Neuron>,
-    /// The misses that want a slot and have none. Those before them have one.
+    /// The misses that are still waiting for a slot. Earlier misses have one.
     waiting: Range<usize>,
-    /// How many neurons this layer lacked, with those whose clusters are read whole.
+    /// How many neurons this layer missed, including those whose clusters are read whole.
     pub(crate) missed: u64,
     /// The clusters whose slots have become chunks in this step, each with the chunk's index.
     pub(crate) adopted: Vec<(Entity, usize)>,
@@ -71,7 +72,7 @@ pub struct NeuronCache {
 
 #[derive(Clone, Copy)]
 struct Tenant {
-    /// A slot has none until its bundle has landed whole.
+    /// Set only once the slot's whole bundle has been read.
     neuron: u32,
     last_pass: u32,
     heat: f32,
@@ -83,32 +84,32 @@ impl NeuronCache {
         self.tenants.len()
     }
 
-    /// How many more evictions this layer has a use for, and can make.
+    /// How many more slots to evict: the misses that still need one, limited to the slots that this layer is not using.
     pub fn shortfall(&self) -> usize {
         self.waiting.len().min(self.slots() - self.hits.len() - self.waiting.start)
     }
 
-    /// The neuron in `slot`.
+    /// The neuron in `slot`, or `None` if the slot is empty.
     pub fn neuron(&self, slot: usize) -> Option<usize> {
         self.tenants.get(slot).filter(|it| it.neuron != NONE).map(|it| it.neuron as usize)
     }
 
-    /// How many layers ago the neuron in `slot` was last needed. At 0 it cannot be evicted.
+    /// How many layers have run since the neuron in `slot` was last needed. At 0 it cannot be evicted.
     pub fn idle(&self, slot: usize) -> u32 {
         self.tenants.get(slot).map_or(0, |tenant| self.pass.wrapping_sub(tenant.last_pass))
     }
 
-    /// A number that is the policy's to keep for the neuron in `slot`. It is 0 when the neuron arrives.
+    /// The policy's own score for the neuron in `slot`. It is 0 when the neuron arrives.
     pub fn heat(&self, slot: usize) -> f32 {
         self.tenants.get(slot).map_or(0.0, |tenant| tenant.heat)
     }
 
-    /// Changes that number.
+    /// Sets the policy's score for the neuron in `slot`.
     pub fn set_heat(&mut self, slot: usize, heat: f32) {
         self.tenants.get_mut(slot).into_iter().for_each(|tenant| tenant.heat = heat);
     }
 
-    /// Changes the heat of each neuron that this layer has found here.
+    /// Applies `update` to the heat of each neuron that was a hit in this layer.
     pub fn update_hits(&mut self, mut update: impl FnMut(f32) -> f32) {
         for hit in &self.hits {
             let heat = &mut self.tenants[hit.at.place as usize].heat;
@@ -121,13 +122,13 @@ impl NeuronCache {
         self.misses[self.waiting.clone()].first().map(|miss| miss.id as usize)
     }
 
-    /// Gives slots first to the misses whose neurons have the least `key`.
+    /// Sorts the misses so that the neuron with the smallest `key` gets a slot first.
     pub fn sort_misses_by_key<K: Ord>(&mut self, mut key: impl FnMut(usize) -> K) {
         self.misses[self.waiting.clone()].sort_unstable_by_key(|it| (key(it.id as usize), it.id));
     }
 
-    /// Gives `slot` to the next miss, unless there is none or this layer needs the slot. Says whether
-    /// it did.
+    /// Evicts the neuron in `slot`, and gives the slot to the next miss. Returns false, and does nothing, if
+    /// no miss is waiting or this layer needs the slot.
     pub fn evict(&mut self, slot: usize) -> bool {
         let is_possible = self.idle(slot) > 0 && !self.waiting.is_empty();
         if is_possible {
@@ -141,7 +142,7 @@ impl NeuronCache {
 }
 
 impl NeuronCache {
-    /// An empty index for a model of this many `neurons`, and as many in its `widest` layer.
+    /// An empty index for a model with this many `neurons`, of which `widest` are in its widest layer.
     pub(super) fn declare(
         alloc: &mut Allocator,
         (neurons, widest): (usize, usize),
@@ -171,7 +172,7 @@ impl NeuronCache {
         self.slots() / self.chunk_slots()
     }
 
-    /// Starts a layer. The last one's slots can be evicted again, and those that it never filled are empty.
+    /// Starts a layer. The previous layer's slots become evictable, and any that it never filled become empty.
     pub(super) fn begin_pass(&mut self) {
         let unfilled = self.misses.drain(..).filter_map(|miss| miss.slot());
         self.empty
@@ -204,7 +205,7 @@ impl NeuronCache {
         }
     }
 
-    /// Ends the policy's turn, and puts the misses back in the order of the pack.
+    /// Ends the policy's stage, and puts the misses back in file order.
     pub(crate) fn close(&mut self) {
         self.waiting.end = self.waiting.start;
         self.misses.sort_unstable_by_key(|miss| miss.id);
@@ -217,7 +218,7 @@ impl NeuronCache {
         }
     }
 
-    /// Empties a `chunk` whose memory has none of its neurons after all.
+    /// Empties a `chunk` whose neurons could not be read.
     pub(super) fn forget_chunk(&mut self, chunk: usize) {
         for slot in chunk * self.chunk_slots()..(chunk + 1) * self.chunk_slots() {
             self.empty.extend(self.neuron(slot).map(|_| slot as u32));
@@ -225,7 +226,7 @@ impl NeuronCache {
         }
     }
 
-    /// Lets it grow to `bytes`, and gives up what it has beyond that.
+    /// Sets the capacity to `bytes`, and evicts whatever exceeds it.
     fn resize(&mut self, bytes: u64) {
         let numbered = (1 << 31) / self.chunk_slots();
         let most_chunks = (bytes / self.chunk_cost() as u64).min(numbered as u64) as usize;
@@ -272,8 +273,8 @@ impl NeuronCache {
     }
 }
 
-/// Gives the cold segment its share of this step. While it has room, it takes over the slots that the
-/// hot segments have just given up, coldest first.
+/// Resizes the cold segment for this step. While it has room, it adopts the slots that the hot segments have
+/// just evicted, coldest first.
 pub(super) fn resize(
     split: Res<Split>,
     clusters: Query<&NeuronCluster>,

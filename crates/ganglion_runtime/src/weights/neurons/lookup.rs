@@ -15,27 +15,27 @@ use crate::{
     weights::{ClusterMap, Needs, NeuronCluster, Place, Residency},
 };
 
-/// How a cluster's missing neurons are read. Only a model with a predictor has this.
+/// How a cluster's missing neurons are read from flash. Only models with a predictor have this component.
 #[derive(Clone, Component, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reading {
-    /// Each with one read, which its near neighbours share.
+    /// One read per neuron's bundle (its gate, up and down rows). Reads of nearby neurons are merged.
     #[default]
     Bundles,
-    /// The gate row, and the other two only if the gate is open.
+    /// The gate row first, then the up and down rows only if the gate's output is nonzero.
     GateFirst,
-    /// Each row with a read of its own, as if the matrices were stored apart.
+    /// One read per row, as if the three matrices were stored separately.
     Rows,
-    /// The whole cluster with one read, as in a model without a predictor.
+    /// One read for the whole cluster, as in a model without a predictor.
     Cluster,
 }
 
 impl Reading {
-    /// In the order of their numbers.
+    /// In discriminant order.
     pub(crate) const ALL: [Self; 4] = [Self::Bundles, Self::GateFirst, Self::Rows, Self::Cluster];
 }
 
-/// What the current layer needs of one of its clusters. Only a model with a predictor has this.
+/// How much of a cluster the current layer needs. Only models with a predictor have this component.
 #[derive(Clone, Component, Copy, Debug, Default)]
 #[require(Reading)]
 pub struct Firing {
@@ -52,17 +52,17 @@ impl Firing {
         self.rows
     }
 
-    /// The share of its neurons that such a row needs, on average, from 0 to 1.
+    /// The mean fraction of the cluster's neurons that one of those rows needs, from 0 to 1.
     pub fn share(&self) -> f32 {
         self.share
     }
 
-    /// How many of its neurons are needed, and not in memory.
+    /// How many of the cluster's neurons are needed, but are not in memory.
     pub fn missing(&self) -> usize {
         self.missing
     }
 
-    /// How long this device would be busy with the missing neurons, if they were read that way.
+    /// The estimated time that the storage device needs to read the missing neurons in the given way.
     pub fn read_time(&self, reading: Reading) -> Duration {
         self.times[reading as usize]
     }

@@ -1,8 +1,8 @@
 //! The cold segment: single neurons, from clusters that are not worth keeping whole.
 //!
-//! A predictor says which neurons each row needs. Clusters that are in memory whole take the usual
-//! way through the cache and the queues. Of any other, the needed neurons are found in the cold
-//! segment or read one by one, unless so many are missing that the whole cluster is quicker.
+//! A predictor says which neurons each row needs. Clusters that are cached whole take the usual path through
+//! the queues. For any other cluster, the needed neurons are found in the cold segment or read individually,
+//! unless so many are missing that reading the whole cluster is faster.
 //!
 //! ```text
 //! predict ─► survey ─► Reading ─► look up ─┬─► read gate ─► compute gate ─► read up, down ─┬─► compute
@@ -10,8 +10,8 @@
 //!                                          └─► cold segment ───────────────────────────────┘
 //! ```
 //!
-//! Each neuron's contribution is rounded to integers by itself. So where it was found, and what it
-//! was computed beside, change no bit.
+//! Each neuron's contribution is rounded to integers separately. So the result does not depend on where a
+//! neuron was found, or on which others were computed with it.
 
 mod cache;
 mod lookup;

@@ -1,7 +1,7 @@
 //! Reading single neurons: which bytes go together, and where they end up.
 //!
-//! A direct read takes whole blocks, and bundles lie back to back. So a read lands in a staging
-//! slot, and the rows that were wanted are copied to the neuron's place in the cold segment.
+//! Direct I/O reads whole blocks, and bundles are packed without padding. So a read goes into a staging slot,
+//! and the wanted rows are copied to the neuron's place in the cold segment.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -36,12 +36,12 @@ pub(crate) struct Miss {
     rows: u8,
 }
 
-/// What has become of a miss, now that a read has landed. The number is of the rows to check.
+/// A miss's state after a read has completed. The discriminant is the number of rows to verify.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Progress {
     /// Other reads of it are under way.
     Partial = 0,
-    /// It has its gate, and no more is read unless that is open.
+    /// Its gate row has been read. The rest is read only if the gate is nonzero.
     Gate = 1,
     Whole = 3,
 }
@@ -71,7 +71,7 @@ pub(crate) struct NeuronReads {
     pub pieces: Vec<Piece>,
     /// Those that have landed whole, and have yet to be computed.
     pub ready: Vec<Located>,
-    /// How many have been computed, or shut out by their gate.
+    /// How many have been computed, or skipped because their gate was zero.
     finished: usize,
     free_transit: Vec<u32>,
     /// The slots that no read is using.
