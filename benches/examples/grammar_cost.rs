@@ -13,13 +13,13 @@ use serde_json::{Value, json};
 const USAGE: &str = "grammar_cost MODEL [BUDGET] [PAIRS]";
 const PROMPT: &str = "Invent a character for a fantasy game. Reply in JSON, with a name, an age, a \
                       class, a story and a list of items, each with a name and a price.";
-const MOST_TOKENS: usize = 128;
+const MAX_TOKENS: usize = 128;
 
 fn main() -> Outcome {
     let engine = builder(USAGE, argument(2, Bytes::mib(2048))?)?.context(1024).build()?;
     let grammar = Grammar::json_schema(&schema())?;
     let request = |seed| Request::user(PROMPT).sampling(Sampling::default().with_seed(seed));
-    let constrained = |seed| request(seed).grammar(grammar.clone()).max_tokens(MOST_TOKENS);
+    let constrained = |seed| request(seed).grammar(grammar.clone()).max_tokens(MAX_TOKENS);
     let free = |seed, tokens| request(seed).max_tokens(tokens).ignore_end(true);
     let reply = |request| -> Outcome<Completion> { Ok(engine.generate(request)?.finish()?) };
 

@@ -42,7 +42,7 @@ fn solve(device: DeviceProfile, activation: ActivationProfile) -> Outcome {
     let workload = Workload::new(PACK.manifest(), footprint.clone(), ganglion_runtime::BUFFERS);
     let mut plan = workload.plan(workload.least_memory())?;
     let planner = Planner::new(PACK.manifest(), footprint, activation, device);
-    plan.threads = planner.threads(&plan).min(PlanFile::MOST_THREADS);
+    plan.threads = planner.threads(&plan).min(PlanFile::MAX_THREADS);
     planner.solve(&mut plan);
     let speed = planner.forecast(&plan).decode_tokens_per_second;
     assert!(speed.is_finite() && speed > 0.0, "a speed of {speed} is forecast");

@@ -20,7 +20,7 @@ use round::Soak;
 const USAGE: &str = "soak MODEL [MINUTES] [BUDGET] [SEED]";
 const CONTEXT: usize = 1024;
 /// Enough for a first and a last third of more than one.
-const LEAST_ROUNDS: usize = 6;
+const MIN_ROUNDS: usize = 6;
 const REPORTS: u32 = 10;
 /// What the heap may gain by where its blocks happen to lie.
 const HEAP_SLACK: Bytes = Bytes::mib(1);
@@ -36,7 +36,7 @@ fn main() -> Outcome {
     println!("Budgets from {least} to {budget}, and a context of {context}");
 
     let (start, mut samples, mut next_report) = (Instant::now(), Vec::new(), Duration::ZERO);
-    while start.elapsed() < length || samples.len() < LEAST_ROUNDS {
+    while start.elapsed() < length || samples.len() < MIN_ROUNDS {
         soak.round()?;
         let sample = Sample::at_rest(&engine, budget)?;
         samples.push(sample);

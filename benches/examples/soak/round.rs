@@ -13,7 +13,7 @@ use crate::transcript::Transcript;
 
 const FOLLOW_UPS: [&str; 3] =
     ["Tell me more.", "Now say that in French.", "Forget that. Which of those is about the sea?"];
-const MOST_AT_ONCE: usize = 5;
+const MAX_AT_ONCE: usize = 5;
 
 pub struct Soak<'a> {
     engine: &'a Engine,
@@ -98,7 +98,7 @@ impl<'a> Soak<'a> {
         let mut waiting = Speaker::cast(self.engine.context());
         while !waiting.is_empty() {
             let mut wave = Vec::new();
-            for _ in 0..waiting.len().min(1 + self.dice.below(MOST_AT_ONCE)) {
+            for _ in 0..waiting.len().min(1 + self.dice.below(MAX_AT_ONCE)) {
                 let speaker = waiting.swap_remove(self.dice.below(waiting.len()));
                 let priority =
                     [Priority::Low, Priority::Normal, Priority::High][self.dice.below(3)];

@@ -15,14 +15,14 @@ use crate::{
 const BYTES_PER_VALUE: usize = 512;
 /// The memory allowed for the trial compilation that measures a grammar's needs, however small the
 /// budget is.
-const LEAST_TRIAL_BYTES: u64 = 8 << 20;
+const MIN_TRIAL_BYTES: u64 = 8 << 20;
 /// The memory for compiling the rules that wrap the grammar, which let the model reason first.
 const FRAME_BYTES: u64 = 1 << 20;
 /// Each reply's matcher may grow by this much plus its initial size.
 const GROWTH_BYTES: u64 = 2 << 20;
 
 #[derive(Args)]
-pub struct Constraining {
+pub struct GrammarOptions {
     /// Constrain the reply to the JSON schema in this file. The model does not see the schema, so
     /// ask for JSON in the prompt too
     #[arg(long, value_name = "FILE")]
@@ -32,7 +32,7 @@ pub struct Constraining {
     grammar: Option<PathBuf>,
 }
 
-impl Constraining {
+impl GrammarOptions {
     /// Reads and compiles the file, so that a mistake is found before a model is downloaded. Also
     /// reserves room in the `budget` for compiling it again, and for this many concurrent
     /// `replies`.
@@ -63,13 +63,13 @@ impl Constraining {
 
         // A budget that cannot be worked out is refused when the engine is built.
         let budget = budget.unwrap_or_default().0;
-        if budget < own.0 && parsed.0 > LEAST_TRIAL_BYTES {
+        if budget < own.0 && parsed.0 > MIN_TRIAL_BYTES {
             return Err(in_file(format!(
                 "the memory budget is too small to read it: set --memory above {own}"
             )));
         }
         let grammar = parse(&source).map_err(in_file)?;
-        let room = Bytes(budget.saturating_sub(own.0).max(LEAST_TRIAL_BYTES));
+        let room = Bytes(budget.saturating_sub(own.0).max(MIN_TRIAL_BYTES));
         let needs = grammar.needs(room).map_err(|error| in_file(error.to_string()))?;
         process::release_heap();
         // If the needs could not be measured, assume the maximum. The engine then rejects the

@@ -121,9 +121,7 @@ impl TextInput {
     pub fn note_kept_line_ends(&self) {
         if !self.is_argument && self.text().is_ok_and(|text| text.contains('\r')) {
             let name = &self.name;
-            note(format_args!(
-                "note: {name} has carriage returns, which are tokenized unchanged"
-            ));
+            note(format_args!("note: {name} has carriage returns, which are tokenized unchanged"));
         }
     }
 

@@ -8,7 +8,7 @@ use bevy_ganglion::Cancel;
 /// What a shell reports for a process that Ctrl-C has ended.
 pub const EXIT_CODE: u8 = 130;
 
-static IN_HAND: Mutex<Option<Cancel>> = Mutex::new(None);
+static ACTIVE_CANCEL: Mutex<Option<Cancel>> = Mutex::new(None);
 
 /// Runs `work`, during which Ctrl-C raises `cancel`.
 pub fn cancelling<T>(cancel: Cancel, work: impl FnOnce() -> T) -> T {
@@ -29,5 +29,5 @@ fn handle() {
 }
 
 fn in_hand() -> MutexGuard<'static, Option<Cancel>> {
-    IN_HAND.lock().unwrap_or_else(PoisonError::into_inner)
+    ACTIVE_CANCEL.lock().unwrap_or_else(PoisonError::into_inner)
 }

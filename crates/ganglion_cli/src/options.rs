@@ -12,7 +12,7 @@ use ganglion_kernels::Kernels;
 
 use crate::{
     failure::{Failure, Result},
-    grammar::Constraining,
+    grammar::GrammarOptions,
     output::note,
 };
 
@@ -51,7 +51,7 @@ impl Resources {
 
 /// The options of every command that runs a model.
 #[derive(Args)]
-pub struct Running {
+pub struct EngineOptions {
     #[command(flatten)]
     resources: Resources,
     /// Storage format of the KV cache. q8 takes about half the memory, and changes the output
@@ -139,7 +139,7 @@ enum Io {
     Buffered,
 }
 
-impl Running {
+impl EngineOptions {
     pub fn apply(&self, builder: EngineBuilder) -> Result<EngineBuilder> {
         let format = match self.kv_cache {
             KvCache::F16 => KvCacheFormat::F16,
@@ -216,9 +216,9 @@ fn read_once<'a, T: Clone>(
 
 /// The options of every command that generates.
 #[derive(Args)]
-pub struct Generating {
+pub struct GenerationOptions {
     #[command(flatten)]
-    pub running: Running,
+    pub running: EngineOptions,
     /// Context length: the maximum number of tokens in the prompt and reply together [default: as
     /// many as the model and the memory budget allow, and at least 512]
     #[arg(long, value_name = "N")]
@@ -243,7 +243,7 @@ pub struct Generating {
     prompt_cache_size: Option<Bytes>,
 }
 
-impl Generating {
+impl GenerationOptions {
     /// The budget that the options ask for, if that can be worked out.
     pub fn budget(&self) -> Option<Bytes> {
         match self.running.plan().ok()? {
@@ -271,7 +271,7 @@ impl Generating {
 
 /// The options of the commands that can record.
 #[derive(Args)]
-pub struct Recorded {
+pub struct RecordOptions {
     /// Record which weight clusters each token uses, for `ganglion replay` or numpy.load
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
@@ -280,7 +280,7 @@ pub struct Recorded {
     record_inputs: bool,
 }
 
-impl Recorded {
+impl RecordOptions {
     pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
         self.record.iter().fold(builder, EngineBuilder::record).record_inputs(self.record_inputs)
     }
@@ -289,7 +289,7 @@ impl Recorded {
 /// The options that shape a reply.
 #[derive(Args)]
 #[command(next_help_heading = "Reply")]
-pub struct Replying {
+pub struct ReplyOptions {
     /// System prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -329,10 +329,10 @@ pub struct Replying {
     #[arg(long)]
     no_think: bool,
     #[command(flatten)]
-    pub form: Constraining,
+    pub form: GrammarOptions,
 }
 
-impl Replying {
+impl ReplyOptions {
     /// The sampler's settings, with a new seed unless one was given.
     pub fn sampling(&self) -> Result<Sampling> {
         // A seed of 32 bits survives a JSON reader that has only doubles.

@@ -63,7 +63,13 @@ impl Destination {
 
     /// Creates the partial file so that, on Unix, only its owner can read it.
     pub fn begin_private(self) -> io::Result<(File, Partial)> {
-        self.begin_with(|builder, folder| builder.tempfile_in(folder))
+        self.begin_with(|builder, folder| {
+            cfg_select! {
+                unix => builder.tempfile_in(folder),
+                // On Windows, `tempfile_in` would mark the file as temporary for good.
+                _ => builder.make_in(folder, |path| File::create_new(path)),
+            }
+        })
     }
 
     /// Atomically replaces the destination's contents with `bytes`.
@@ -93,13 +99,27 @@ impl Destination {
 
 impl Partial {
     /// Syncs and closes `file`, which was created together with this `Partial`, and renames it into place.
-    pub fn commit(self, file: Uncached) -> io::Result<()> {
+    pub fn commit(mut self, file: Uncached) -> io::Result<()> {
         file.sync()?;
         drop(file);
-        self.path.persist(&self.destination.0)?;
+        replace(&self.path, &self.destination.0)?;
+        self.path.disable_cleanup(true);
         // Syncing the folder makes the rename survive a power cut. Not every system allows it.
         _ = File::open(self.destination.folder()).and_then(|folder| folder.sync_all());
         Ok(())
+    }
+}
+
+/// Renames `from` to `to`, even if a file at `to` is open. Whoever has it open keeps its old contents.
+///
+/// That is atomic, except on a Windows volume without POSIX semantics, such as an exFAT one.
+pub fn replace(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::rename(from, to) {
+        #[cfg(windows)]
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && to.is_file() => {
+            crate::windows::replace_open_file(from, to).map_err(|_| error)
+        }
+        outcome => outcome,
     }
 }
 

@@ -197,7 +197,7 @@ impl Flash {
         self.sources.iter().map(Source::stamp)
     }
 
-    /// How many times [`look_for_writes`](Self::look_for_writes) has found that a file changed.
+    /// How many times [`check_unchanged`](Self::look_for_writes) has found that a file changed.
     pub fn generation(&self) -> u64 {
         self.generation
     }
@@ -208,7 +208,7 @@ impl Flash {
     ///
     /// Two reads of the range returned the same bytes if the generation before the first was submitted
     /// equals the one that this returns after the second.
-    pub fn look_for_writes(&mut self, offset: u64, len: u64) -> Option<u64> {
+    pub fn check_unchanged(&mut self, offset: u64, len: u64) -> Option<u64> {
         let [first, last] = [offset, offset.saturating_add(len.saturating_sub(1))]
             .map(|offset| self.windows.locate(offset).window);
         let mut is_known = true;

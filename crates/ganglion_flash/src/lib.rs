@@ -48,7 +48,7 @@ mod window;
 #[cfg(windows)]
 pub mod windows;
 
-pub use destination::{Destination, Partial};
+pub use destination::{Destination, Partial, replace};
 pub use direct_reader::DirectReader;
 pub use flash::{Flash, slot_bytes};
 pub use gather::Part;

@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "the standard library does not have these calls")]
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::windows::fs::OpenOptionsExt;
 use std::os::windows::io::AsRawHandle;
 use std::path::Path;
@@ -44,6 +44,20 @@ pub fn set_sparse(file: &File, is_sparse: bool) -> io::Result<()> {
 /// It works by opening the file unbuffered, which purges the cache if no other handle has the file open.
 pub fn purge_cache(path: &Path) {
     _ = File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path);
+}
+
+/// Replaces `to` where an open file can be renamed but not replaced. The old file is moved aside, and
+/// disappears when its last handle is closed.
+pub(crate) fn replace_open_file(from: &Path, to: &Path) -> io::Result<()> {
+    // A read-only file must stay, and so must one that another program has opened without sharing.
+    File::options().append(true).open(to)?;
+    let folder = to.parent().unwrap_or(to);
+    let move_aside = |aside: &Path| fs::rename(to, aside);
+    let mut aside = tempfile::Builder::new().suffix(".old").make_in(folder, move_aside)?;
+    fs::rename(from, to).inspect_err(|_| {
+        aside.disable_cleanup(true);
+        _ = fs::rename(aside.path(), to);
+    })
 }
 
 /// When the file's bytes or metadata last changed, since the Unix epoch. FAT gives zero.

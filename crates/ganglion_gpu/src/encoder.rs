@@ -17,7 +17,7 @@ use crate::{
 /// The size of a dispatch's settings: the strictest alignment that a device may ask of a uniform.
 const SETTINGS_WORDS: usize = 64;
 /// The maximum number of workgroups per dispatch that every device supports.
-const MOST_GROUPS: usize = 65_535;
+const MAX_GROUPS: usize = 65_535;
 
 pub(crate) fn create_buffer(device: &Device, bytes: usize, usage: BufferUsages) -> Buffer {
     let size = bytes.max(Sizes::RUN_BYTES).next_multiple_of(4) as u64;
@@ -182,7 +182,7 @@ impl<'a> Encoder<'a> {
             let all = if let Command::Dispatch(dispatch) = command { dispatch.groups } else { 1 };
             let each = self.pace.map_or(0.0, |(rates, _)| seconds(&rates, command)) / all as f64;
             let fitting = ((left / each) as usize).max(usize::from(portions.is_empty()));
-            let groups @ 1.. = fitting.min(all - self.done_groups).min(MOST_GROUPS) else { break };
+            let groups @ 1.. = fitting.min(all - self.done_groups).min(MAX_GROUPS) else { break };
             let settings_at = settings.len();
             if let Command::Dispatch(Dispatch { settings: own, list, .. }) = command {
                 settings.extend(

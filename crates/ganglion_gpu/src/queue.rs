@@ -15,7 +15,7 @@ use crate::{
 /// The maximum bytes per copy, so that a submission can be split between copies.
 const LONGEST_COPY: usize = 1 << 20;
 /// Bounds the memory of a submission's settings and lists.
-const MOST_WORDS: usize = 1 << 19;
+const MAX_WORDS: usize = 1 << 19;
 
 /// An open GPU. After its first failure it does no more work, and every fallible method returns
 /// that error.
@@ -237,7 +237,7 @@ impl Gpu {
     }
 
     pub(crate) fn submit_if_full(&mut self) {
-        if self.recording.words.len() > MOST_WORDS {
+        if self.recording.words.len() > MAX_WORDS {
             self.submit();
         }
     }

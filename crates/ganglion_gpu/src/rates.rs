@@ -15,9 +15,9 @@ const FORMAT: Format = Format::Q4_0;
 const COLS: usize = 2048;
 const MANY_ROWS: usize = 128;
 /// The maximum number of matrix rows in the product with `MANY_ROWS` inputs.
-const MOST_OUTPUTS: usize = 8192;
+const MAX_OUTPUTS: usize = 8192;
 /// The maximum memory to use. The matrix takes a quarter, which exceeds most GPUs' caches.
-const MOST_MEMORY: usize = 256 << 20;
+const MAX_MEMORY: usize = 256 << 20;
 /// Work is doubled until it takes this many seconds.
 const ENOUGH: f64 = 1e-3;
 
@@ -71,9 +71,9 @@ impl Gpu {
     ///
     /// If the GPU fails.
     pub fn measure(&mut self, memory: usize) -> Result<Rates, Error> {
-        let (memory, row_bytes) = (memory.min(MOST_MEMORY), FORMAT.row_bytes(COLS));
+        let (memory, row_bytes) = (memory.min(MAX_MEMORY), FORMAT.row_bytes(COLS));
         let outputs = ((memory / 4).min(self.info().largest_buffer) / row_bytes / 64).max(1) * 64;
-        let (bytes, wide) = (outputs * row_bytes, (outputs / 4).min(MOST_OUTPUTS));
+        let (bytes, wide) = (outputs * row_bytes, (outputs / 4).min(MAX_OUTPUTS));
         let staging = (bytes / 8).min(4 << 20);
         let words = outputs.max(MANY_ROWS * wide);
         self.allocate(Sizes { words, runs: MANY_ROWS * COLS / 32, staging, downloads: [0; 2] })?;

@@ -75,7 +75,7 @@ impl Kernels {
 
     /// The kernels to use for the batch path with one token, where two-token instructions cannot
     /// help.
-    pub(crate) fn unwoven(self) -> Self {
+    pub(crate) fn unpaired(self) -> Self {
         match self.0 {
             #[cfg(target_arch = "aarch64")]
             Isa::I8mm(_) => Neon::detect().map(Isa::DotProd).map_or(self, Self),

@@ -28,6 +28,7 @@ mod matmul;
 mod panel;
 mod scan;
 mod simd;
+mod sweep;
 
 pub use activation::gelu_exponent;
 pub use attention::{
@@ -44,6 +45,7 @@ pub use inputs::{InputBlock, Inputs};
 pub use matmul::Matrix;
 pub use panel::{PANEL_ROWS, interleave, panel_row};
 pub use scan::Scan;
+pub use sweep::{CacheLine, SWEEPS, Sweep};
 
 /// Whether the kernels were built with optimisation. Without it each intrinsic is a function call.
 pub const IS_OPTIMISED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");

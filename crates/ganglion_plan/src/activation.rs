@@ -10,10 +10,10 @@ pub(crate) const GAPS: [usize; 8] = [0, 1, 2, 4, 8, 16, 32, 64];
 /// Clusters are grouped into this many bands, from the most often needed to the least.
 pub(crate) const BANDS: usize = 32;
 /// A gap length is used only once at least this many tokens could have shown it.
-const LEAST_SAMPLE: usize = 16;
+const MIN_SAMPLE: usize = 16;
 const VERSION: u32 = 1;
 
-/// Statistics of which weights a model uses, for the planner. A [`Census`] measures them.
+/// Statistics of which weights a model uses, for the planner. A [`ActivationRecorder`] measures them.
 ///
 /// A *unit* is what the cache holds: a neuron in a model with a predictor, and otherwise a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,7 +63,7 @@ impl ActivationProfile {
     }
 
     /// Whether profiling would improve on this: it is assumed, and tokens do not all need every weight.
-    pub fn is_open_to_doubt(&self) -> bool {
+    pub fn needs_profiling(&self) -> bool {
         self.tokens == 0 && self.rates.iter().any(|&rate| rate < 1.0)
     }
 
@@ -93,7 +93,7 @@ impl ActivationProfile {
 
 /// Records which weights one sequence needs, token by token, to build an [`ActivationProfile`].
 #[derive(Debug)]
-pub struct Census {
+pub struct ActivationRecorder {
     by_neuron: bool,
     /// The number of the current token, from 1.
     token: u16,
@@ -107,7 +107,7 @@ pub struct Census {
     guesses: Vec<(u32, u32)>,
 }
 
-impl Census {
+impl ActivationRecorder {
     /// An empty census, which counts neurons if `by_neuron`, and otherwise clusters.
     pub fn new(manifest: &Manifest, by_neuron: bool) -> Self {
         Self::of_units(Self::units(manifest, by_neuron), by_neuron)
@@ -179,7 +179,7 @@ impl Census {
             fresh: Vec::new(),
             guesses: self.guesses.iter().map(|&(right, all)| right as f32 / all as f32).collect(),
         };
-        let shown = GAPS.partition_point(|gap| gap + LEAST_SAMPLE <= tokens);
+        let shown = GAPS.partition_point(|gap| gap + MIN_SAMPLE <= tokens);
         for band in profile.bands() {
             let sum = |gap| band.iter().map(|&cluster| per_token(cluster, gap)).sum::<f32>();
             // `min` also makes 1 of a band that was never needed.
@@ -196,7 +196,7 @@ mod tests {
     #[test]
     fn uses_are_counted_by_the_gap_before_them() {
         // One cluster is needed by every token. The other is needed by two in a row, of every eight.
-        let mut census = Census::of_units([1, 1].into_iter(), false);
+        let mut census = ActivationRecorder::of_units([1, 1].into_iter(), false);
         for token in 0..4096 {
             census.advance();
             census.need(0, [0]);

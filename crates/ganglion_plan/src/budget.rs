@@ -10,7 +10,7 @@ use thiserror::Error;
 use crate::{Bytes, MachineMemory};
 
 /// A number without a unit is accepted as bytes from this value up. A smaller one probably lacks its unit.
-const LEAST_BARE_BYTES: f64 = (1 << 20) as f64;
+const MIN_BARE_BYTES: f64 = (1 << 20) as f64;
 
 /// How much memory the engine may use.
 ///
@@ -116,7 +116,7 @@ fn split(text: &str) -> Result<(f64, &str), &'static str> {
 fn scale(number: f64, unit: &str) -> Result<Bytes, &'static str> {
     const UNKNOWN: &str = "the unit is unknown";
     let factor = match unit.to_ascii_lowercase().as_bytes() {
-        b"" if number < LEAST_BARE_BYTES => return Err("the unit is missing"),
+        b"" if number < MIN_BARE_BYTES => return Err("the unit is missing"),
         b"" | b"b" => 1,
         [prefix, rest @ ..] => {
             let power = b"kmgt".iter().position(|known| known == prefix).ok_or(UNKNOWN)? as u32 + 1;

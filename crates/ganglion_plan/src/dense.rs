@@ -13,7 +13,7 @@ use ganglion_npu::{BATCH_SIZES, Provider, Shape};
 use crate::Bytes;
 
 /// The maximum number of blocks per layer. Each costs a launch, and a session for every batch size.
-const MOST_BLOCKS: usize = 4;
+const MAX_BLOCKS: usize = 4;
 /// The maximum number of rows in one accelerator job.
 pub const JOB_ROWS: usize = BATCH_SIZES[BATCH_SIZES.len() - 1];
 /// The stack of the thread that drives the accelerator, and the lists of its work.
@@ -28,7 +28,7 @@ pub fn job_floats(hidden: usize, neurons: usize) -> [usize; 3] {
 const GPU_DRIVER_BYTES: usize = 256 << 20;
 /// The maximum that a GPU can use besides weights and KV caches, and the minimum worth opening one for.
 const GPU_SCRATCH_BYTES: usize = 512 << 20;
-const LEAST_GPU_BYTES: usize = 8 << 20;
+const MIN_GPU_BYTES: usize = 8 << 20;
 
 /// A kind of accelerator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl DenseRequest {
             }
             // A request that exceeds the budget can only refer to a discrete card's own memory.
             DenseDevice::Gpu => match asked.filter(|&it| it <= most).unwrap_or(room / 2) {
-                ..LEAST_GPU_BYTES => 0,
+                ..MIN_GPU_BYTES => 0,
                 bytes => bytes.min(whole.saturating_add(GPU_SCRATCH_BYTES)),
             },
         };
@@ -166,7 +166,7 @@ impl DenseFootprint {
         let all = self.clusters();
         for (cluster, clusters) in &self.layers {
             let own = (before + clusters) * count / all - before * count / all;
-            let parts = own.min(MOST_BLOCKS);
+            let parts = own.min(MAX_BLOCKS);
             let blocks: Vec<_> = (0..parts).map(|part| (own + part) / parts).collect();
             before += clusters;
             if let Some(cluster) = cluster {

@@ -29,7 +29,7 @@ mod state;
 mod tuning;
 mod workload;
 
-pub use activation::{ActivationProfile, Census};
+pub use activation::{ActivationProfile, ActivationRecorder};
 pub use budget::{Budget, ParseSizeError};
 pub use bytes::Bytes;
 pub use cores::{CoreClass, Cores, Placement, inherit_yield, yield_to_host};
@@ -51,7 +51,7 @@ pub use slices::{SlicedTensor, Slices, slot_for};
 pub use slots::SlotClass;
 pub use state::StateShape;
 pub use tuning::{
-    BatchSplit, Tuning, USUAL_DENSE_GUESSES, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,
+    BatchSplit, DEFAULT_DENSE_PREFETCH, Tuning, USUAL_OPEN_GATES, USUAL_PROMOTIONS, tie_break,
     usual_cold,
 };
 pub use workload::{Breakdown, BufferSizes, PlanError, Workload};

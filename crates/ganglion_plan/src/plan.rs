@@ -9,7 +9,7 @@ use ganglion_kernels::KvFormat;
 use crate::{Bytes, DensePlan, Footprint, Shape, Tuning, Widths};
 
 /// The context that a budget must have room for when none is asked for.
-pub(crate) const LEAST_CONTEXT: usize = 512;
+pub(crate) const MIN_CONTEXT: usize = 512;
 
 /// How the runtime is to spend a budget.
 #[derive(Clone, Debug)]
@@ -135,7 +135,7 @@ impl Plan {
     /// The weights' shares at load: the whole model if it fits, and otherwise what leaves room for a
     /// short prompt's KV cache.
     pub fn first_shares(&self, model: &Footprint) -> WeightShares {
-        let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(LEAST_CONTEXT)) };
+        let kv = if self.holds_model { 0 } else { model.kv_cache(self.context.min(MIN_CONTEXT)) };
         self.decoding_shares(model, kv)
     }
 }

@@ -6,7 +6,7 @@ use crate::{Bytes, Footprint, MAX_DRAFT, STAGING_SLOTS, Widths, footprint::MERGE
 
 /// The default [`Tuning::prefetch_depth`] for a dense model, in clusters: as many reads as flash takes
 /// at once.
-pub const USUAL_DENSE_GUESSES: usize = 64;
+pub const DEFAULT_DENSE_PREFETCH: usize = 64;
 
 /// The default [`Tuning::prefetch_depth`] for a model with a predictor, in clusters promoted to the hot
 /// segment. It is small, so that a layer's own reads do not wait long behind them.

@@ -7,7 +7,7 @@ use thiserror::Error;
 
 use crate::{
     Bytes, DenseDevice, DenseFootprint, DensePlan, DenseRequest, Footprint, MAX_DRAFT, Plan, Shape,
-    Tuning, Widths, plan::LEAST_CONTEXT,
+    Tuning, Widths, plan::MIN_CONTEXT,
 };
 
 /// The ECS world and the I/O queues.
@@ -256,7 +256,7 @@ impl Workload {
     }
 
     fn least_context(&self) -> usize {
-        self.context.unwrap_or(LEAST_CONTEXT.min(self.longest_context))
+        self.context.unwrap_or(MIN_CONTEXT.min(self.longest_context))
     }
 
     fn least_usable(&self) -> usize {

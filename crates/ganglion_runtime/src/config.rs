@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use ganglion_flash::Options;
 use ganglion_kernels::{Kernels, KvFormat};
 use ganglion_model::ModelFile;
-use ganglion_plan::{Census, Footprint};
+use ganglion_plan::{ActivationRecorder, Footprint};
 use ganglion_trace::Recorder;
 
 use crate::{
@@ -40,7 +40,7 @@ pub struct Config {
     pub head_watcher: Option<HeadWatcher>,
     /// Collects statistics of single-reply decoding for the planner. It must have been created for this model
     /// and its way of being read.
-    pub census: Option<Arc<Mutex<Census>>>,
+    pub census: Option<Arc<Mutex<ActivationRecorder>>>,
     /// How many finished sequences without an [`Owner`](crate::Owner) are kept after the next request arrives.
     pub kept_prompts: usize,
     /// The on-disk cache of KV caches, if there is one.

@@ -46,6 +46,7 @@ mod runtime;
 mod saved_kv;
 mod schedule;
 mod sequences;
+mod setup;
 mod stage;
 mod stats;
 mod step;

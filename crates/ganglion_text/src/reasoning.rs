@@ -23,7 +23,7 @@ pub(crate) const MESSAGE_END: &str = "<|end|>";
 
 /// The markers that a model writes around its reasoning.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Brackets {
+pub(crate) struct ReasoningMarkers {
     pub(crate) open: &'static str,
     /// A word that follows the opening.
     pub(crate) label: &'static str,
@@ -32,7 +32,7 @@ pub(crate) struct Brackets {
     pub(crate) wrapper: &'static [&'static str],
 }
 
-impl Brackets {
+impl ReasoningMarkers {
     /// Those that a template mentions, or else that its vocabulary has a token for.
     pub(crate) fn of(mentions: impl Fn(&str) -> bool, vocabulary: &Vocabulary) -> Option<Self> {
         let pair = |open, close| Self { open, label: "", close, wrapper: &[] };

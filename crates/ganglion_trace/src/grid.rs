@@ -20,7 +20,7 @@ pub enum ClusterUse {
 type Counts = [[AtomicU32; 3]; 2];
 
 /// More columns than this would be too narrow to see.
-const MOST_COLUMNS: usize = 128;
+const MAX_COLUMNS: usize = 128;
 
 pub(crate) struct Grid {
     pub layers: usize,
@@ -32,7 +32,7 @@ pub(crate) struct Grid {
 
 impl Grid {
     pub fn new(layers: usize, clusters: usize, mut room: usize) -> Option<Self> {
-        let columns = (room / size_of::<Counts>()).checked_div(layers)?.min(MOST_COLUMNS);
+        let columns = (room / size_of::<Counts>()).checked_div(layers)?.min(MAX_COLUMNS);
         let clusters_per_cell =
             (columns > 0 && clusters > 0).then(|| clusters.div_ceil(columns))?;
         let len = layers * clusters.div_ceil(clusters_per_cell);

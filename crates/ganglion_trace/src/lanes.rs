@@ -53,14 +53,14 @@ impl Threads {
 }
 
 #[derive(Default)]
-struct DealtLane {
+struct OverlapLane {
     owner: OnceLock<&'static str>,
     busy_until: AtomicU64,
 }
 
-pub(crate) struct DealtLanes(Box<[DealtLane]>);
+pub(crate) struct OverlapLanes(Box<[OverlapLane]>);
 
-impl DealtLanes {
+impl OverlapLanes {
     pub fn new(room: &mut usize, bytes: usize, most: usize) -> Self {
         Self(filled(room, bytes, most))
     }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use crate::buffer::Buffer;
 use crate::grid::Grid;
-use crate::lanes::{DealtLanes, Threads};
-use crate::record::{Event, MOST_INDICES, ReadId, Record};
+use crate::lanes::{OverlapLanes, Threads};
+use crate::record::{Event, MAX_INDICES, ReadId, Record};
 use crate::sites::{Kind, Site, Sites};
 use crate::summary::{OpenStep, Phase, Steps, Summary, Token};
 
@@ -16,10 +16,10 @@ pub(crate) struct Log {
     buffer: Buffer,
     pub sites: Sites,
     pub threads: Threads,
-    pub queues: DealtLanes,
-    pub flash: DealtLanes,
+    pub queues: OverlapLanes,
+    pub flash: OverlapLanes,
     /// The number of records dropped because the table of threads or of sites was full.
-    untabled: AtomicU64,
+    dropped_table_full: AtomicU64,
     is_prefill: AtomicBool,
     /// `None` inside if there was no room for it.
     grid: OnceLock<Option<Grid>>,
@@ -44,10 +44,10 @@ impl Log {
         Self {
             sites: Sites::new(room, table),
             threads: Threads::new(room, table),
-            queues: DealtLanes::new(room, table / 4, 64),
-            flash: DealtLanes::new(room, table, MOST_INDICES),
+            queues: OverlapLanes::new(room, table / 4, 64),
+            flash: OverlapLanes::new(room, table, MAX_INDICES),
             buffer: Buffer::new(*room),
-            untabled: 0.into(),
+            dropped_table_full: 0.into(),
             is_prefill: false.into(),
             grid: OnceLock::new(),
             grid_bytes,
@@ -91,7 +91,7 @@ impl Log {
             self.sites.add_stall(index, self.phase(), end - start);
         }
         let (Some((index, kind)), Some((thread, writer))) = (site, self.threads.current()) else {
-            self.untabled.fetch_add(1, Relaxed);
+            self.dropped_table_full.fetch_add(1, Relaxed);
             return None;
         };
         if matches!(kind, Kind::Work | Kind::Stall | Kind::Queue(_)) {
@@ -183,7 +183,7 @@ impl Log {
 
     pub fn dropped(&self) -> u64 {
         let dropped = self.threads.writers().map(|writer| writer.dropped.load(Relaxed));
-        dropped.sum::<u64>() + self.untabled.load(Relaxed)
+        dropped.sum::<u64>() + self.dropped_table_full.load(Relaxed)
     }
 
     /// A message for each kind of data that was dropped, with the time at which dropping began.

@@ -49,7 +49,7 @@ pub(crate) struct Record {
 /// The other 54 bits of a word hold a start time or a duration of up to 208 days.
 const INDEX_BITS: u32 = 10;
 /// The maximum number of sites, and of lanes of one kind.
-pub(crate) const MOST_INDICES: usize = (1 << INDEX_BITS) - 1;
+pub(crate) const MAX_INDICES: usize = (1 << INDEX_BITS) - 1;
 
 impl Record {
     /// The first word is never zero.
@@ -61,7 +61,7 @@ impl Record {
     }
 
     pub fn unpack([when, length, first, second]: [u64; 4]) -> (Self, usize) {
-        let (start, index) = (when >> INDEX_BITS, |word| word as usize & MOST_INDICES);
+        let (start, index) = (when >> INDEX_BITS, |word| word as usize & MAX_INDICES);
         let record = Self {
             start,
             end: start + (length >> INDEX_BITS),

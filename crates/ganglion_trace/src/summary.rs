@@ -59,7 +59,7 @@ pub(crate) struct Token {
 
 /// Bytes of text set aside for each token: twice what English takes.
 const TEXT_PER_TOKEN: usize = 8;
-const MOST_NOTES: usize = 32;
+const MAX_NOTES: usize = 32;
 const LONGEST_NOTE: usize = 400;
 
 #[derive(Default)]
@@ -83,7 +83,7 @@ impl Summary {
     pub fn new(token_bytes: usize, note_bytes: usize) -> Self {
         let tokens = token_bytes / (size_of::<Token>() + TEXT_PER_TOKEN);
         let entry = size_of::<(Box<str>, Box<str>)>();
-        let notes = MOST_NOTES.min(note_bytes / 2 / entry);
+        let notes = MAX_NOTES.min(note_bytes / 2 / entry);
         Self {
             tokens: Vec::with_capacity(tokens),
             text: String::with_capacity(tokens * TEXT_PER_TOKEN),

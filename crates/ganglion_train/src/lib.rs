@@ -35,4 +35,4 @@ pub use error::{Error, Result};
 pub use predictor::Predictor;
 pub use samples::{Samples, Shape};
 pub use scores::{Quality, Scores, Tally};
-pub use training::{LEAST_SAMPLES, Options, memory_needed, train};
+pub use training::{MIN_SAMPLES, Options, memory_needed, train};

@@ -24,7 +24,7 @@ pub struct Network {
 }
 
 /// A batch's activations and their gradients, one row per sample.
-pub struct Signals {
+pub struct Activations {
     pub whitened: Matrix,
     hidden: Matrix,
     hidden_error: Matrix,
@@ -32,7 +32,7 @@ pub struct Signals {
     error: Matrix,
 }
 
-impl Signals {
+impl Activations {
     pub fn new(shape: Shape, rank: usize) -> Self {
         let [whitened, hidden, hidden_error, error] =
             [shape.inputs, rank, rank, shape.neurons].map(|cols| Matrix::zeros(0, cols));
@@ -56,14 +56,14 @@ impl Network {
     }
 
     /// Sets `gradient` to that of the weighted cross-entropy, summed over `signals.whitened`.
-    pub fn differentiate(
+    pub fn backward(
         &self,
-        signals: &mut Signals,
+        signals: &mut Activations,
         fired: &Matrix,
         gradient: &mut Self,
         threads: Threads,
     ) {
-        let Signals { whitened, hidden, hidden_error, error } = signals;
+        let Activations { whitened, hidden, hidden_error, error } = signals;
         threads.affine(whitened, &self.first, &self.first_bias, hidden);
         hidden.values.iter_mut().for_each(|value| *value = value.max(FLOOR));
         threads.affine(hidden, &self.second, &self.second_bias, error);

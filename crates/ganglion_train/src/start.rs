@@ -9,7 +9,7 @@ use crate::{
     Result,
     matrix::{Matrix, Threads, add_scaled, dot, scale},
     network::Network,
-    training::Lessons,
+    training::TrainingSet,
     whitening::Whitening,
 };
 
@@ -19,7 +19,7 @@ const ROUNDS: usize = 6;
 const PRIOR: f32 = 8.0;
 
 pub fn discriminant(
-    lessons: &mut Lessons,
+    lessons: &mut TrainingSet,
     whitening: &Whitening,
     rank: usize,
     random: &mut Rng,
@@ -42,7 +42,7 @@ pub fn discriminant(
 
     let mut network = Network::zeros(shape, rank);
     let Network { first, second, second_bias, .. } = &mut network;
-    first.rows_mut().for_each(|row| point_anywhere(row, random));
+    first.rows_mut().for_each(|row| randomize(row, random));
     for _ in 0..ROUNDS {
         threads.multiply(correlations.view(), first.transposed(), second);
         threads.multiply(second.transposed(), correlations.view(), first);
@@ -56,12 +56,12 @@ pub fn discriminant(
     }
     // A unit whose row is zero would get no gradient, so give it a random direction.
     let spare = first.rows_mut().filter(|row| dot(row, row) == 0.0);
-    spare.for_each(|row| point_anywhere(row, random));
+    spare.for_each(|row| randomize(row, random));
     Ok(network)
 }
 
 /// Makes `row` random, and of about unit length.
-fn point_anywhere(row: &mut [f32], random: &mut Rng) {
+fn randomize(row: &mut [f32], random: &mut Rng) {
     let reach = (12.0 / row.len() as f32).sqrt();
     row.fill_with(|| (random.f32() - 0.5) * reach);
 }

@@ -86,7 +86,7 @@ fn the_start_beats_guessing_and_descent_beats_the_start() {
 
 #[test]
 fn the_seed_alone_decides_the_weights() {
-    let mut samples = stored(&layer(1, LEAST_SAMPLES));
+    let mut samples = stored(&layer(1, MIN_SAMPLES));
     // At this rank threads share the products, and most hidden units are spare.
     let [one, shared, other] = [(0, 1), (0, 3), (1, 1)].map(|(seed, threads)| {
         let options = Options { rank: 2000, epochs: 1, seed, threads, recall: 0.95 };
@@ -99,7 +99,7 @@ fn the_seed_alone_decides_the_weights() {
 fn a_layer_that_never_varies_is_predicted_exactly() {
     for step in [1, 3, usize::MAX] {
         let fired = mask((0..SHAPE.neurons).map(|neuron| (neuron + 1) % step == 0));
-        let layer = vec![(vec![0.5; SHAPE.inputs], fired); LEAST_SAMPLES];
+        let layer = vec![(vec![0.5; SHAPE.inputs], fired); MIN_SAMPLES];
         let found =
             judge(train(&mut stored(&layer), &Options::new(RANK), || true).unwrap(), &layer);
         assert_eq!((found.recall, found.density), (1.0, found.true_density));
@@ -117,7 +117,7 @@ fn masks_come_back_as_they_were_pushed() {
 
 #[test]
 fn bad_samples_and_too_few_are_refused() {
-    let mut samples = stored(&layer(1, LEAST_SAMPLES - 1));
+    let mut samples = stored(&layer(1, MIN_SAMPLES - 1));
     for value in [f32::NAN, -1e6] {
         assert!(matches!(samples.push(&[value; SHAPE.inputs], &[0; 2]), Err(Error::OutOfRange)));
     }
@@ -129,7 +129,7 @@ fn bad_samples_and_too_few_are_refused() {
 fn training_stops_at_the_batch_that_it_is_told_to() {
     let asked = Cell::new(0);
     let keep_going = || asked.replace(asked.get() + 1) < 20;
-    let stopped = train(&mut stored(&layer(1, LEAST_SAMPLES)), &Options::new(RANK), keep_going);
+    let stopped = train(&mut stored(&layer(1, MIN_SAMPLES)), &Options::new(RANK), keep_going);
     assert!(matches!(stopped, Err(Error::Cancelled)));
     assert_eq!(asked.get(), 21);
 }

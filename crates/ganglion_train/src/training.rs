@@ -9,14 +9,14 @@ use crate::{
     Error, Predictor, Result, Samples, Scores, Shape,
     adam::Adam,
     matrix::{THREAD_BYTES, Threads},
-    network::{Network, Signals},
+    network::{Activations, Network},
     samples::{BATCH, Batch, RUN},
     start,
     whitening::Whitening,
 };
 
 /// The minimum number of samples that [`train`] accepts.
-pub const LEAST_SAMPLES: usize = 1024;
+pub const MIN_SAMPLES: usize = 1024;
 /// One part in this many is held out to choose the threshold. It is the end of the text, because tokens
 /// sampled from the middle would share topics with the training set and overstate the recall.
 const VALIDATION_PARTS: usize = 10;
@@ -69,13 +69,13 @@ pub fn train(
     keep_going: impl Fn() -> bool,
 ) -> Result<Predictor> {
     assert!(options.rank > 0);
-    if samples.count() < LEAST_SAMPLES {
+    if samples.count() < MIN_SAMPLES {
         return Err(Error::TooFewSamples(samples.count()));
     }
     let (threads, mut random) = (Threads(options.threads), Rng::with_seed(options.seed));
     let runs = samples.runs().len();
     let validation = runs - runs / VALIDATION_PARTS..runs;
-    let mut lessons = Lessons { samples, runs: 0..validation.start, keep_going: &keep_going };
+    let mut lessons = TrainingSet { samples, runs: 0..validation.start, keep_going: &keep_going };
 
     let whitening = Whitening::fit(&mut lessons, threads)?;
     let mut network =
@@ -91,21 +91,21 @@ pub fn train(
 
 fn descend(
     network: &mut Network,
-    lessons: &mut Lessons,
+    lessons: &mut TrainingSet,
     whitening: &Whitening,
     options: &Options,
     random: &mut Rng,
 ) -> Result<()> {
     let (shape, threads) = (lessons.shape(), Threads(options.threads));
     let mut adam = Adam::new(shape, options.rank);
-    let mut signals = Signals::new(shape, options.rank);
+    let mut signals = Activations::new(shape, options.rank);
     let (mut step, steps) = (0, options.epochs * lessons.count().div_ceil(BATCH));
     let mut order: Vec<_> = lessons.runs.clone().collect();
     for _ in 0..options.epochs {
         random.shuffle(&mut order);
         lessons.visit(order.iter().copied(), |batch| {
             whitening.apply(&mut batch.inputs, &mut signals.whitened, threads);
-            network.differentiate(&mut signals, &batch.fired, &mut adam.gradient, threads);
+            network.backward(&mut signals, &batch.fired, &mut adam.gradient, threads);
             let done = (step as f32 + 0.5) / steps as f32;
             adam.step(network, (done / WARM_UP).min(1.0 - done));
             step += 1;
@@ -115,14 +115,14 @@ fn descend(
 }
 
 /// The training set: the samples without the validation part.
-pub struct Lessons<'a> {
+pub struct TrainingSet<'a> {
     samples: &'a mut Samples,
     /// The runs of samples to train on, all of which are full.
     runs: Range<usize>,
     keep_going: &'a dyn Fn() -> bool,
 }
 
-impl Lessons<'_> {
+impl TrainingSet<'_> {
     pub fn shape(&self) -> Shape {
         self.samples.shape()
     }

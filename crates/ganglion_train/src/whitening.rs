@@ -5,7 +5,7 @@
 use crate::{
     Result,
     matrix::{Matrix, Threads, add_scaled, dot, scale},
-    training::Lessons,
+    training::TrainingSet,
 };
 
 /// The share of the mean variance that is added to every direction's. It stops a predictor from relying
@@ -19,7 +19,7 @@ pub struct Whitening {
 }
 
 impl Whitening {
-    pub fn fit(lessons: &mut Lessons, threads: Threads) -> Result<Self> {
+    pub fn fit(lessons: &mut TrainingSet, threads: Threads) -> Result<Self> {
         let (width, share) = (lessons.shape().inputs, 1.0 / lessons.count() as f32);
         let mut mean = vec![0.0; width];
         lessons.in_order(|batch| batch.inputs.add_columns_to(&mut mean))?;

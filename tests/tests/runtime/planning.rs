@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use ganglion_model::Quant;
 use ganglion_plan::{
-    ActivationProfile, BatchSplit, Bottleneck, Bytes, Census, DenseRequest, DeviceProfile,
-    Footprint, Plan, Planner, Tuning,
+    ActivationProfile, ActivationRecorder, BatchSplit, Bottleneck, Bytes, DenseRequest,
+    DeviceProfile, Footprint, Plan, Planner, Tuning,
 };
 use ganglion_runtime::{Draft, Policy, Record, Task, replay};
 use ganglion_tests::{Model, Setup, greedy, run};
@@ -42,7 +42,7 @@ fn planner(
 
 /// The profile of a reply of 80 tokens, and what the engine counted of it.
 fn watch(model: &Model, mut config: Setup) -> (ActivationProfile, ganglion_runtime::Counters) {
-    let census = Census::new(model.pack.manifest(), config.reads_neurons(&model.pack));
+    let census = ActivationRecorder::new(model.pack.manifest(), config.reads_neurons(&model.pack));
     let census = Arc::clone(config.census.insert(Arc::new(Mutex::new(census))));
     let outcome = run(&mut model.start(config), &PROMPT, Task::Generate(greedy(81))).unwrap();
     (census.lock().unwrap().profile().unwrap(), outcome.usage.decode)
@@ -125,6 +125,15 @@ fn slow_cores_get_no_thread_and_a_faster_accelerator_gets_more_of_a_larger_batch
         Some(DenseRequest::new(ganglion_plan::DenseDevice::Onnx(ganglion_npu::Provider::Cpu)));
     let mut plan = workload.plan(Bytes::mib(1024)).unwrap();
     let phone = [cores(1, 1.0), cores(3, 0.8), cores(4, 0.2)].concat();
+    assert_eq!(planner(&model, &plan, None, device(1.0, &phone, "")).threads(&plan), 4);
+
+    // Middle cores that only add bandwidth are judged by what they add, not by what the little ones do.
+    let class = |count, gb, macs| {
+        format!(
+            "(count: {count}, matrix_gb_per_s: {gb}, bundle_gb_per_s: {gb}, giga_macs_per_s: {macs}),"
+        )
+    };
+    let phone = [class(1, 1e-3, 100), class(3, 8e-4, 30), class(4, 1e-6, 1)].concat();
     assert_eq!(planner(&model, &plan, None, device(1.0, &phone, "")).threads(&plan), 4);
 
     // The CPU is bound by its arithmetic, and the accelerator takes 32 rows as quickly as one.

@@ -9,7 +9,7 @@ use ganglion_plan::{MachineMemory, Plan};
 use ganglion_runtime::Runtime;
 
 use super::{
-    builder::{demand::Demand, resolve},
+    builder::{demand::MemoryRequirements, resolve},
     thread::lock,
 };
 use crate::{Budget, Bytes, Engine, Error, MemoryNeeds, Result};
@@ -20,7 +20,7 @@ const SLOWEST: f32 = 0.001;
 /// What an engine needs to follow a new budget, and what it has been told so far.
 #[derive(Debug)]
 pub(crate) struct Lifecycle {
-    demand: Demand,
+    demand: MemoryRequirements,
     /// How many reads can hold page cache at once. It is fixed at load.
     readers: usize,
     /// The plan at load. Its context was fixed before it was known whether direct I/O works, so
@@ -37,7 +37,7 @@ struct State {
 }
 
 impl Lifecycle {
-    pub fn new(demand: Demand, readers: usize, plan: Plan) -> Self {
+    pub fn new(demand: MemoryRequirements, readers: usize, plan: Plan) -> Self {
         let state = Mutex::new(State { plan: plan.clone(), is_suspended: false });
         Self { demand, readers, first: plan, state }
     }

@@ -12,7 +12,7 @@ use ganglion_runtime::{Config, Draft, Runtime, Sticky};
 use ganglion_trace::Recorder;
 
 use super::{
-    builder::{demand::Demand, drafts::WithHead, source::Found},
+    builder::{demand::MemoryRequirements, drafts::WithHead, source::LocatedModel},
     lifecycle::{Lifecycle, free_memory, token_interval},
     thread::EngineThread,
 };
@@ -31,11 +31,11 @@ opt-level = 3";
 pub struct PreparedEngine {
     pub(crate) builder: EngineBuilder,
     /// The model without its MTP head, so that the head never raises the minimum budget.
-    pub(crate) model: Found,
+    pub(crate) model: LocatedModel,
     pub(crate) with_head: Option<WithHead>,
-    pub(crate) draft: Option<Found>,
+    pub(crate) draft: Option<LocatedModel>,
     pub(crate) tokenizer: Tokenizer,
-    pub(crate) demand: Demand,
+    pub(crate) demand: MemoryRequirements,
     /// It reserves page cache, since it is not yet known whether direct I/O works.
     pub(crate) plan: Plan,
     /// Lines for the user about what happened before the load.
@@ -73,7 +73,7 @@ impl EngineBuilder {
         let (whole, file) =
             (manifest.architecture.head_layer().map(|_| manifest.clone()), model.split_head()?);
         manifest.drop_draft_head();
-        let (demand, tokenizer) = Demand::assess(
+        let (demand, tokenizer) = MemoryRequirements::assess(
             (&model, &manifest),
             draft.as_ref(),
             &self,
@@ -93,10 +93,10 @@ impl EngineBuilder {
 impl PreparedEngine {
     pub(crate) fn new(
         builder: EngineBuilder,
-        model: Found,
-        draft: Option<Found>,
+        model: LocatedModel,
+        draft: Option<LocatedModel>,
         tokenizer: Tokenizer,
-        demand: Demand,
+        demand: MemoryRequirements,
         budget: Bytes,
     ) -> Result<Self> {
         let plan = demand.plan(budget, builder.config.flash.readers);
@@ -210,7 +210,7 @@ impl PreparedEngine {
         let thread = EngineThread::spawn(config.interrupt.clone(), move || {
             Runtime::new(
                 model.converted(),
-                draft.as_ref().map(Found::converted),
+                draft.as_ref().map(LocatedModel::converted),
                 text,
                 own_plan,
                 config,

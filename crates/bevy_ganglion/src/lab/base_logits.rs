@@ -21,7 +21,7 @@ use crate::{Bytes, Engine, Error, ErrorKind, Result, engine::reply::scores::log_
 const MAGIC: &[u8; 8] = b"_logits_";
 const HEADER_BYTES: u64 = 20;
 /// llama.cpp leaves lower log-probabilities out of a divergence, since its codes do not reach them.
-const LEAST_LOG_PROBABILITY: f32 = -16.0;
+const MIN_LOG_PROBABILITY: f32 = -16.0;
 
 /// A file of logits that llama.cpp saved for a text, for checking that an engine computes the same predictions.
 #[derive(Debug)]
@@ -159,7 +159,7 @@ impl BaseLogits {
                 .zip(&codes[4..])
                 .for_each(|(it, &code)| *it = floor + scale * f32::from(code));
             let total = log_sum_exp(logits);
-            let terms = base.iter().zip(logits).filter(|it| *it.0 > LEAST_LOG_PROBABILITY);
+            let terms = base.iter().zip(logits).filter(|it| *it.0 > MIN_LOG_PROBABILITY);
             let terms = terms.map(|(&base, &own)| (f64::from(base), f64::from(own) - total));
             let (own, theirs) = (f64::from(logits[next]) - total, f64::from(base[next]));
             Ok(Comparison {

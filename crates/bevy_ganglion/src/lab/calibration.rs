@@ -15,7 +15,7 @@ use super::trial::Trial;
 use crate::{
     Bytes, Cancel, ConversionStage, EngineBuilder, Error, ErrorKind, Observation, Observer,
     Progress, Result, Tokenizer,
-    engine::builder::{Calibration, progress::Callbacks, source::Found},
+    engine::builder::{Calibration, progress::Callbacks, source::LocatedModel},
 };
 
 const DEFAULT_TEXT: &str = include_str!("calibration.txt");
@@ -61,7 +61,7 @@ pub(crate) struct Profiler {
 impl Profiler {
     /// Plans the run from metadata. There is none if calibration is off, or the model is not sparse.
     pub fn new(
-        model: &Found,
+        model: &LocatedModel,
         tokenizer: &Tokenizer,
         budget: Bytes,
         user: &EngineBuilder,
@@ -83,7 +83,9 @@ impl Profiler {
         start.truncate(context - 1);
         tokens.truncate(most);
         if tokens.is_empty() {
-            return refuse("the calibration text is empty: give a text that resembles your prompts");
+            return refuse(
+                "the calibration text is empty: give a text that resembles your prompts",
+            );
         }
 
         let counts = neurons(architecture).sum::<usize>() * size_of::<f32>();
@@ -125,7 +127,7 @@ impl Profiler {
 
         callbacks.report(stage, 0, text_bytes);
         let mut engine =
-            trial.start(Found::Pack(pack.try_clone().map_err(Error::model)?), budget)?;
+            trial.start(LocatedModel::Pack(pack.try_clone().map_err(Error::model)?), budget)?;
         let (mut done, mut rows) = (0, 0);
         for chunk in tokens.chunks(engine.context() - start.len()) {
             let mut scores = engine.score(&[&start, chunk].concat(), 0)?;

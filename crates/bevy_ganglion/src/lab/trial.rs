@@ -8,8 +8,8 @@ use ganglion_model::Manifest;
 use crate::{
     Bytes, Engine, EngineBuilder, PreparedEngine, Result, Tokenizer,
     engine::builder::{
-        demand::{Demand, TokenizerCost},
-        source::Found,
+        demand::{MemoryRequirements, TokenizerCost},
+        source::LocatedModel,
     },
 };
 
@@ -18,7 +18,7 @@ pub(super) struct Trial {
     /// The caller adds what it wants to observe to its configuration.
     pub builder: EngineBuilder,
     tokenizer: Tokenizer,
-    demand: Demand,
+    demand: MemoryRequirements,
 }
 
 impl Trial {
@@ -37,13 +37,13 @@ impl Trial {
 
     /// Plans it from metadata.
     pub fn new(
-        model: &Found,
+        model: &LocatedModel,
         manifest: &Manifest,
         tokenizer: &Tokenizer,
         builder: EngineBuilder,
     ) -> Result<Self> {
         let cost = TokenizerCost::of(tokenizer, 0);
-        let demand = Demand::new(model, manifest, None, &builder, cost)?;
+        let demand = MemoryRequirements::new(model, manifest, None, &builder, cost)?;
         Ok(Self { builder, tokenizer: tokenizer.clone(), demand })
     }
 
@@ -53,7 +53,7 @@ impl Trial {
     }
 
     /// Loads the model from its file, with the default tuning.
-    pub fn start(self, model: Found, budget: Bytes) -> Result<Engine> {
+    pub fn start(self, model: LocatedModel, budget: Bytes) -> Result<Engine> {
         let Self { builder, tokenizer, demand } = self;
         PreparedEngine::new(builder, model, None, tokenizer, demand, budget)?.start(|_, _, _| {})
     }

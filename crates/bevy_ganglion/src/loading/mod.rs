@@ -7,7 +7,7 @@ mod packing;
 
 use crate::{
     Engine, EngineBuilder, ErrorKind, PlanReport, PreparedEngine, Result,
-    engine::builder::source::Found,
+    engine::builder::source::LocatedModel,
     lab::{Profiler, solve_from_profiles},
 };
 
@@ -37,7 +37,7 @@ impl PreparedEngine {
             && let Some(path) = pack.path()
         {
             match profiler.run(&name, pack, path, &mut self.builder.callbacks) {
-                Ok(sorted) => self.model = Found::Pack(sorted),
+                Ok(sorted) => self.model = LocatedModel::Pack(sorted),
                 Err(error) if error.kind() == ErrorKind::System => {
                     let notice = format!("profiling failed, so the model runs slower: {error}");
                     self.notices.push(notice);
@@ -45,8 +45,8 @@ impl PreparedEngine {
                 Err(error) => return Err(error),
             }
         }
-        if let Found::Unprofiled(pack) = self.model {
-            self.model = Found::Pack(pack);
+        if let LocatedModel::Unprofiled(pack) = self.model {
+            self.model = LocatedModel::Pack(pack);
         }
         if let Some((whole, with_head)) = self.model.split_head()?.zip(self.with_head.as_mut()) {
             with_head.model = Some(whole);
@@ -54,14 +54,14 @@ impl PreparedEngine {
         // A draft model is held whole, so the order of its neurons does not matter.
         let draft = self.draft.map(|draft| draft.convert(&mut self.builder.callbacks, threads));
         self.draft = draft.transpose()?;
-        self.draft.iter_mut().for_each(Found::drop_head);
+        self.draft.iter_mut().for_each(LocatedModel::drop_head);
         Ok(self)
     }
 
     /// How to profile the model's pack in the cache, if it needs that. A model runs without a
     /// profile too, so a budget that has no room for making one leaves that to a later run.
     fn profiler(&self) -> Result<Option<Profiler>> {
-        if matches!(self.model, Found::Pack(_) | Found::InPlace(_)) {
+        if matches!(self.model, LocatedModel::Pack(_) | LocatedModel::InPlace(_)) {
             return Ok(None);
         }
         match Profiler::new(&self.model, &self.tokenizer, self.memory(), &self.builder) {

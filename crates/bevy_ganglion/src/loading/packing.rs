@@ -9,7 +9,7 @@ use ganglion_model::{Output, Pack, Source, TOKENIZER_FACTOR};
 
 use crate::{
     Bytes, EngineBuilder, Error, ErrorKind, Result,
-    engine::builder::{Calibration, demand::check_conversion, resolve, source::Found},
+    engine::builder::{Calibration, demand::check_conversion, resolve, source::LocatedModel},
     lab::Profiler,
 };
 
@@ -30,20 +30,20 @@ impl EngineBuilder {
         let (model, profiler) = self.find_to_convert(&[path.to_owned()], false)?;
         let (name, callbacks) = (model.name().to_owned(), &mut self.callbacks);
         let pack = match (model, profiler) {
-            (Found::Unconverted { source, quant, .. }, None) => {
+            (LocatedModel::Unconverted { source, quant, .. }, None) => {
                 callbacks.convert(&source, quant, threads, |how| source.convert(path, how))?
             }
-            (Found::Unconverted { source, quant, .. }, Some(profiler)) => {
+            (LocatedModel::Unconverted { source, quant, .. }, Some(profiler)) => {
                 let unsorted = Scratch::new(path, |scratch| {
                     callbacks.convert(&source, quant, threads, |how| source.convert(scratch, how))
                 })?;
                 profiler.run(&name, &unsorted.pack, path, callbacks)?
             }
-            (Found::InPlace(_), _) => unreachable!("it was not looked for"),
-            (Found::Pack(pack) | Found::Unprofiled(pack), Some(profiler)) => {
+            (LocatedModel::InPlace(_), _) => unreachable!("it was not looked for"),
+            (LocatedModel::Pack(pack) | LocatedModel::Unprofiled(pack), Some(profiler)) => {
                 profiler.run(&name, &pack, path, callbacks)?
             }
-            (Found::Pack(pack) | Found::Unprofiled(pack), None) => {
+            (LocatedModel::Pack(pack) | LocatedModel::Unprofiled(pack), None) => {
                 let embedded = || Error::new(ErrorKind::Unsupported, "it is a pack already");
                 let copy = pack.path().ok_or_else(|| embedded().about(pack.name()))?;
                 let source = Source::open(copy).map_err(Error::model)?;
@@ -83,7 +83,7 @@ impl EngineBuilder {
         &mut self,
         paths: &[PathBuf],
         is_split: bool,
-    ) -> Result<(Found, Option<Profiler>)> {
+    ) -> Result<(LocatedModel, Option<Profiler>)> {
         self.in_place = false;
         let (budget, model) = (resolve(self.budget)?, self.find()?);
         let architecture = &model.manifest()?.architecture;
@@ -93,8 +93,8 @@ impl EngineBuilder {
             check_conversion(budget, self.host_memory, (needed / TOKENIZER_FACTOR) as usize)?;
         }
         let (tokenizer, text_bytes) = model.load_tokenizer(files.map_err(Error::model)?)?;
-        let is_wanted =
-            !matches!(model, Found::Pack(_)) || matches!(self.calibration, Calibration::Text(_));
+        let is_wanted = !matches!(model, LocatedModel::Pack(_))
+            || matches!(self.calibration, Calibration::Text(_));
         let profiler = match is_wanted {
             true => Profiler::new(&model, &tokenizer, budget, self)?,
             false => None,

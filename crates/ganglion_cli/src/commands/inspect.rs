@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     failure::Result,
     loading,
-    options::Generating,
+    options::GenerationOptions,
     output::{self, mebibytes},
 };
 
@@ -26,7 +26,7 @@ pub struct Inspect {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: Generating,
+    engine: GenerationOptions,
 }
 
 impl Inspect {

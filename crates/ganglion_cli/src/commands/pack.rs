@@ -43,7 +43,7 @@ impl Pack {
             self.resources.apply(loading::builder(&self.model)).cancel_on(cancel.clone());
         if let Some(path) = &self.calibration {
             let input = TextInput::open(path)?;
-            let text = input.text()?;
+            let text = input.prose()?;
             if !input.is_whole() {
                 let size = mebibytes(text.len() as u64);
                 note(format_args!(

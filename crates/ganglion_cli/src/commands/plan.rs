@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::{
     failure::{Failure, Result},
     loading::{self, DEFAULT_MODEL, Loading},
-    options::Generating,
+    options::GenerationOptions,
     output::{self, mebibytes, note},
 };
 
@@ -38,7 +38,7 @@ pub struct Plan {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: Generating,
+    engine: GenerationOptions,
 }
 
 impl Plan {

@@ -47,7 +47,7 @@ pub struct Replay {
 
 #[derive(Clone, Copy)]
 enum CacheSize {
-    Recorded,
+    RecordOptions,
     Percent(f64),
     Fixed(Bytes),
 }
@@ -59,7 +59,7 @@ impl FromStr for CacheSize {
         match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
             Some(Ok(percent)) if percent > 0.0 && percent <= 100.0 => Ok(Self::Percent(percent)),
             Some(_) => Err("give a percentage above 0% and up to 100%, such as 12.5%".into()),
-            None if text.trim().eq_ignore_ascii_case("recorded") => Ok(Self::Recorded),
+            None if text.trim().eq_ignore_ascii_case("recorded") => Ok(Self::RecordOptions),
             None => text.parse::<Bytes>().map(Self::Fixed).map_err(|error| error.to_string()),
         }
     }
@@ -114,12 +114,12 @@ impl Replay {
     fn caches(&self, recording: &Recording) -> Vec<Option<Bytes>> {
         let sizes = match (self.cache.is_empty(), recording.has_cache_sizes()) {
             (false, _) => &self.cache[..],
-            (true, true) => &[CacheSize::Recorded],
+            (true, true) => &[CacheSize::RecordOptions],
             (true, false) => &USUAL_PERCENTAGES.map(CacheSize::Percent),
         };
         let whole = recording.whole_cache().0 as f64;
         let bytes = |size: &CacheSize| match *size {
-            CacheSize::Recorded => None,
+            CacheSize::RecordOptions => None,
             CacheSize::Percent(percent) => Some(Bytes((whole * percent / 100.0) as u64)),
             CacheSize::Fixed(bytes) => Some(bytes),
         };

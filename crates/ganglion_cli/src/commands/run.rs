@@ -12,7 +12,7 @@ use crate::{
     failure::{Failure, Result},
     interrupt,
     loading::{self, DEFAULT_MODEL, Loading},
-    options::{Generating, Recorded, Replying, note_missing_template},
+    options::{GenerationOptions, RecordOptions, ReplyOptions, note_missing_template},
     output::{self, mebibytes, note},
     process,
     prompt::PromptInput,
@@ -52,11 +52,11 @@ pub struct Run {
     #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "trace")]
     trace_memory: Bytes,
     #[command(flatten)]
-    recorded: Recorded,
+    recorded: RecordOptions,
     #[command(flatten)]
-    reply: Replying,
+    reply: ReplyOptions,
     #[command(flatten)]
-    engine: Generating,
+    engine: GenerationOptions,
 }
 
 impl Run {

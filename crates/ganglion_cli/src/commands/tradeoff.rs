@@ -10,7 +10,7 @@ use crate::{
     corpus::Corpus,
     failure::{Failure, Result},
     loading::Loading,
-    options::Running,
+    options::EngineOptions,
     output::{self, mebibytes, note},
 };
 
@@ -41,7 +41,7 @@ pub struct Tradeoff {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: Running,
+    engine: EngineOptions,
 }
 
 /// One way to run the model.

@@ -68,5 +68,5 @@ fn the_stated_least_budget_holds_sixteen_candidates_with_a_costly_schema() {
     let least: u64 = least.split("MiB").next().unwrap().trim().parse().unwrap();
     let reply = sandbox.json(&format!("{call} {least}MiB"));
     assert_eq!(reply["finish_reason"], "length");
-    assert!(reply["peak_rss_bytes"].as_u64().is_none_or(|peak| peak <= least << 20), "{reply}");
+    crate::support::assert_peak_within(&reply, least << 20);
 }

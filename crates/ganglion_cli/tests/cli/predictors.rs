@@ -81,7 +81,7 @@ fn the_least_budget_is_enough_and_a_pack_can_be_retrained_in_place() {
     let least = refused.stderr.split_whitespace().last().unwrap();
     let loose = train("prosparse", &format!("--recall 0.7 --memory {least}")).json();
     let least: f64 = least.strip_suffix("MiB").unwrap().parse().unwrap();
-    assert!(loose["peak_rss_bytes"].as_f64().is_none_or(|peak| peak < least * 1048576.0));
+    crate::support::assert_peak_within(&loose, (least * 1048576.0) as u64);
 
     let tokens = len(&sandbox.json("tokenize prosparse --prompt-file text")["tokens"]);
     assert_eq!(loose["held_out_tokens"], tokens / 10);

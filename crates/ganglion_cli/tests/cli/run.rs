@@ -206,9 +206,7 @@ fn the_least_budget_is_exactly_what_inspect_says() {
     assert!(!sandbox.has_cache());
 
     let run = sandbox.json(&format!("{RUN} --memory {spelled}"));
-    if cfg!(any(target_os = "linux", target_os = "macos", windows)) {
-        assert!((1 << 20..=before).contains(&run["peak_rss_bytes"].as_u64().unwrap()), "{run}");
-    }
+    crate::support::assert_peak_within(&run, before);
     assert_eq!(least(), before);
 }
 

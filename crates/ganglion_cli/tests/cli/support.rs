@@ -132,3 +132,17 @@ impl Outcome {
 pub fn len(array: &Value) -> usize {
     array.as_array().unwrap().len()
 }
+
+/// Checks the peak memory in a command's JSON against its budget.
+#[track_caller]
+#[expect(clippy::print_stderr, reason = "a skipped check says so")]
+pub fn assert_peak_within(result: &serde_json::Value, budget: u64) {
+    let peak = result["peak_rss_bytes"].as_u64().unwrap();
+    assert!(peak > 1 << 20, "{result}");
+    if cfg!(windows) && std::env::var_os("WINELOADER").is_some() {
+        return eprintln!(
+            "skipped: the peak against the budget, since it includes Wine's own memory"
+        );
+    }
+    assert!(peak <= budget, "{result}");
+}

@@ -77,7 +77,10 @@ impl Source {
     /// per handle.
     pub fn for_another_reader(sources: &Arc<[Self]>) -> io::Result<Arc<[Self]>> {
         #[cfg(windows)]
-        let again = |it: &Self| Ok(Self { file: os::duplicate(&it.file, it.is_direct())?, ..*it });
+        let again = |it: &Self| match it.is_direct() {
+            true => Ok(Self { file: os::open_direct(&it.file)?.0, ..*it }),
+            false => Self::buffered(&it.file),
+        };
         cfg_select! {
             windows => sources.iter().map(again).collect(),
             _ => Ok(Arc::clone(sources)),

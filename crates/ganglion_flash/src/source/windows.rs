@@ -14,6 +14,7 @@ use windows_sys::Win32::Storage::FileSystem::{
     FILE_FLAG_NO_BUFFERING, FILE_SHARE_DELETE, FILE_SHARE_READ, FILE_SHARE_WRITE, ReOpenFile,
 };
 
+/// A file that was opened without sharing cannot be reopened, so its readers share one handle.
 pub fn open_buffered(file: &File) -> io::Result<File> {
     duplicate(file, false).or_else(|_| file.try_clone())
 }
@@ -23,7 +24,7 @@ pub fn open_direct(file: &File) -> io::Result<(File, bool)> {
     Ok((duplicate(file, true)?, true))
 }
 
-pub fn duplicate(file: &File, direct: bool) -> io::Result<File> {
+fn duplicate(file: &File, direct: bool) -> io::Result<File> {
     let sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
     let flags = if direct { FILE_FLAG_NO_BUFFERING } else { 0 };
     // SAFETY: The handle is open for as long as `file` is borrowed.

@@ -135,3 +135,17 @@ fn a_direct_reader_gives_any_range_and_ends_with_the_file() {
         assert!(bytes == fixture.bytes[range.start..range.end.min(len)], "{range:?}");
     }
 }
+
+#[test]
+fn a_file_that_cannot_be_opened_again_is_read() {
+    // It has no name on Unix, and is not shared on Windows.
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(b"some bytes").unwrap();
+    let mut flash = Flash::open(&file, 0, 10, Options::default()).unwrap();
+    let slot = ganglion_flash::Arena::default().slot(flash.slot_bytes(10)).unwrap();
+    flash.submit(ganglion_flash::Read { id: 0, offset: 5, len: 5, slot }).unwrap();
+    flash.flush();
+    let landed = flash.wait().unwrap();
+    landed.result.unwrap();
+    assert_eq!(landed.slot.bytes(), b"bytes");
+}

@@ -16,6 +16,18 @@ fn a_file_with_the_longest_name_is_replaced_and_nothing_else_is_left() {
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 }
 
+#[test]
+fn an_open_file_is_replaced_and_its_reader_keeps_the_old_contents() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    fs::write(&path, "old").unwrap();
+    let reader = fs::File::open(&path).unwrap();
+    Destination::new(&path).unwrap().write(b"new").unwrap();
+    assert_eq!(fs::read_to_string(&path).unwrap(), "new");
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "old");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
+
 #[cfg(unix)]
 #[test]
 fn a_link_is_followed_and_what_is_not_a_file_is_not_replaced() {

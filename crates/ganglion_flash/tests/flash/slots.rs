@@ -20,7 +20,9 @@ fn released_ranges_join_and_serve_any_size() {
     let (one, two) = (arena.slot(1).unwrap(), arena.slot(page + 1).unwrap());
     assert_eq!((one.capacity(), two.capacity()), (page, 2 * page));
     let base = address(&one);
-    assert_eq!((base % (2 * MIB), address(&two)), (0, base + page));
+    assert_eq!(address(&two), base + page);
+    // Windows gets no huge pages to be aligned for.
+    assert!(cfg!(windows) || base.is_multiple_of(2 * MIB));
 
     let (three, _last) = (arena.slot(page).unwrap(), arena.slot(page).unwrap());
     drop((one, three));

@@ -13,6 +13,7 @@ pub struct Fixture {
     pub file: File,
     pub bytes: Vec<u8>,
     pub arena: Arena,
+    _path: tempfile::TempPath,
 }
 
 impl Fixture {
@@ -28,10 +29,11 @@ impl Fixture {
             bytes.extend_from_slice(&word.wrapping_mul(0x2545_f491_4f6c_dd1d).to_le_bytes());
         }
         bytes.truncate(len);
-        let mut file = tempfile::tempfile_in(folder)?;
+        // On Windows an unnamed file is not shared, and so could not be reopened for direct I/O.
+        let (mut file, _path) = tempfile::NamedTempFile::new_in(folder)?.into_parts();
         file.write_all(&bytes)?;
         file.sync_all()?;
-        Ok(Self { file, bytes, arena: Arena::default() })
+        Ok(Self { file, bytes, arena: Arena::default(), _path })
     }
 
     pub fn try_open(&self, options: Options) -> io::Result<Flash> {

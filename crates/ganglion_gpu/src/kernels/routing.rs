@@ -82,14 +82,14 @@ settings! {
     Sort {
         /// The offset of the routes' expert indices. `u32::MAX` marks a route to skip.
         choices: usize,
-        /// How many experts there are, up to [`Self::MOST_EXPERTS`].
+        /// How many experts there are, up to [`Self::MAX_EXPERTS`].
         experts: usize,
     }
 }
 
 impl Sort {
-    /// `MOST_EXPERTS` in sort.wgsl.
-    pub const MOST_EXPERTS: usize = 1024;
+    /// `MAX_EXPERTS` in sort.wgsl.
+    pub const MAX_EXPERTS: usize = 1024;
     /// The maximum number of words per route that [`Gpu::sort`] writes.
     pub const ROUTE_WORDS: usize = 4;
 }

@@ -1,10 +1,10 @@
 // A counting sort in one workgroup. It leaves the routes at `job.tiles`, and then as many tiles as the
 // list says, of which the last may be empty. No result depends on the order of experts or of their routes.
 
-const MOST_EXPERTS = 1024u;
+const MAX_EXPERTS = 1024u;
 
 // How many routes each expert has, and later where its next one goes.
-var<workgroup> counts: array<atomic<u32>, MOST_EXPERTS>;
+var<workgroup> counts: array<atomic<u32>, MAX_EXPERTS>;
 var<workgroup> placed_routes: atomic<u32>;
 var<workgroup> placed_tiles: atomic<u32>;
 

@@ -9,12 +9,12 @@ use bytemuck::cast;
 use super::lines::{Factors, LineProduct, Run, load_pairs, prefetch};
 use crate::simd::{LANES, Simd};
 
-/// Half of each line of a run: its high bytes and its low ones, as four woven octets.
+/// Half of each line of a run: its high bytes and its low ones, as four interleaved octets.
 type Planes<S> = [[[<S as Simd>::Ints; 2]; 4]; 2];
 
 /// Whether there are enough `queries` for splitting the lines into bytes to pay off.
 #[inline(always)]
-pub(super) const fn repay<S: Simd>(queries: usize) -> bool {
+pub(super) const fn should_split<S: Simd>(queries: usize) -> bool {
     S::SPLITS && queries >= 4
 }
 
@@ -63,7 +63,7 @@ fn split_lines<S: Simd, const BYTES: usize>(simd: S, run: &Run, half: usize) -> 
             prefetch::<S, BYTES>(simd, run, 8 * half + 2 * octet + 1);
             let first = simd.split_pairs([load(4 * octet), load(4 * octet + 1)]);
             let second = simd.split_pairs([load(4 * octet + 2), load(4 * octet + 3)]);
-            [simd.weave([first[0], second[0]]), simd.weave([first[1], second[1]])]
+            [simd.zip_tokens([first[0], second[0]]), simd.zip_tokens([first[1], second[1]])]
         }
     };
     // Written out, as below, so that every index is a constant.
@@ -82,7 +82,7 @@ fn add<S: Simd, const Q: usize>(
     let add_octet = {
         #[inline(always)]
         |mut partial: [[S::Ints; 2]; Q], plane: usize, octet: usize| {
-            simd.settle(&mut []);
+            simd.register_barrier(&mut []);
             for q in 0..Q {
                 let [high, low]: &[[i32; 8]; 2] = bytemuck::cast_ref(&factors[q]);
                 partial[q] = simd.dot_two(partial[q], planes[plane][octet], [high, low], 2 * octet);
@@ -103,7 +103,7 @@ fn add<S: Simd, const Q: usize>(
     }
     let partial = add_plane(partial, 1);
     for (sums, partial) in sums.into_iter().zip(partial) {
-        let [high, low]: [S::Ints; 2] = cast(simd.unweave(cast(partial)));
+        let [high, low]: [S::Ints; 2] = cast(simd.unzip_tokens(cast(partial)));
         *sums = cast(simd.add_ints(simd.add_ints(simd.shift_left(high, 8), low), cast(*sums)));
     }
 }

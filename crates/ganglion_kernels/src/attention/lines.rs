@@ -40,7 +40,7 @@ pub(super) struct LineProduct<'a> {
 /// Puts sixteen pairs of codes in the form that `S` multiplies for this many `queries`.
 #[inline(always)]
 pub(super) fn prepare<S: Simd>(simd: S, pairs: S::Ints, queries: usize) -> Factors {
-    if bytes::repay::<S>(queries) { bytes::split_factors(simd, pairs) } else { cast(pairs) }
+    if bytes::should_split::<S>(queries) { bytes::split_factors(simd, pairs) } else { cast(pairs) }
 }
 
 /// One half of a `line` of `BYTES` bytes.
@@ -81,7 +81,7 @@ impl Kernel for LineProduct<'_> {
 impl LineProduct<'_> {
     #[inline(always)]
     fn tiles<S: Simd, const BYTES: usize>(&mut self, simd: S) {
-        if bytes::repay::<S>(self.sums.len()) {
+        if bytes::should_split::<S>(self.sums.len()) {
             return bytes::multiply::<S, BYTES>(simd, self);
         }
         let mut first = 0;

@@ -27,7 +27,7 @@ pub(super) const LENGTH: f32 = 32_000.0;
 /// The largest code of a value, for which a tile's weighted sum still fits 32 bits.
 const LARGEST_VALUE: f32 = 5_900.0;
 /// Keeps a scale's reciprocal finite.
-pub(super) const LEAST_SQUARE: f32 = 1e-36;
+pub(super) const MIN_SQUARE: f32 = 1e-36;
 
 const _: () = {
     let product = (LENGTH + TILE as f32) * LARGEST_VALUE;
@@ -180,7 +180,7 @@ impl Kernels {
                 let mut codes = [[0; MAX_KEY_DIM]; 2];
                 for (which, floats) in [key, value].into_iter().enumerate() {
                     // Rounding up keeps the codes in range.
-                    let scale = (max(LEAST_SQUARE, scales[which]).to_bits() + 0xffff) >> 16;
+                    let scale = (max(MIN_SQUARE, scales[which]).to_bits() + 0xffff) >> 16;
                     to_codes(floats, f32::from_bits(scale << 16), &mut codes[which]);
                     page[layout.scales_at()..].as_chunks_mut().0[which * PAGE_POSITIONS + slot] =
                         (scale as u16).to_le_bytes();
@@ -198,7 +198,7 @@ impl Kernels {
 /// The scale that gives the codes of `floats` the [`LENGTH`].
 #[inline(always)]
 pub(super) fn length_scale(floats: &[f32]) -> f32 {
-    (dot(floats, floats) + LEAST_SQUARE).sqrt() / LENGTH
+    (dot(floats, floats) + MIN_SQUARE).sqrt() / LENGTH
 }
 
 #[inline(always)]

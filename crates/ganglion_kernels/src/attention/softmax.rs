@@ -9,7 +9,7 @@ use bytemuck::cast;
 use super::{
     PASS,
     lines::{Factors, Sums, prepare},
-    page::{LEAST_SQUARE, LENGTH, PAGE_POSITIONS},
+    page::{LENGTH, MIN_SQUARE, PAGE_POSITIONS},
 };
 use crate::{
     math::{exp, exp2, max, reduce},
@@ -82,7 +82,7 @@ impl<'a> Softmax<'a> {
         let count = self.totals.len();
         for (q, stored_total) in self.totals.iter_mut().enumerate() {
             let mut total = simd.mul(simd.load(stored_total), simd.splat(self.corrections[q]));
-            let mut squares = simd.splat(LEAST_SQUARE);
+            let mut squares = simd.splat(MIN_SQUARE);
             for (page, value_scales) in value_scales.iter().enumerate() {
                 for (half, stored) in self.tile[page * count + q].iter_mut().enumerate() {
                     let weights = exp2(simd, simd.sub(cast(*stored), simd.splat(self.peaks[q])));

@@ -11,7 +11,7 @@ use bytemuck::Zeroable;
 
 use super::{
     GROUP_COLS, PASS,
-    ahead::Ahead,
+    ahead::RowPrefetcher,
     narrow::{Add, Drain, NarrowSums},
     unsuited,
 };
@@ -142,7 +142,7 @@ impl<const BYTES: usize, const BRAIN: bool> Kernel for Sum<'_, Floats<BYTES, BRA
         let Terms { rows, factors, cols, sum } = self.0;
         sum.widened = true;
         let sums = &mut sum.wide.as_chunks_mut::<LANES>().0[..cols.div_ceil(LANES)];
-        let mut ahead = Ahead::start(simd, rows, sums.len() * BYTES * LANES);
+        let mut ahead = RowPrefetcher::start(simd, rows, sums.len() * BYTES * LANES);
         let mut largest = [0; LANES];
         for (rows, factors) in rows.chunks(PASS).zip(factors.chunks(PASS)) {
             for (index, sums) in sums.iter_mut().enumerate() {
@@ -171,7 +171,7 @@ impl<B: Blocks> Kernel for Sum<'_, B> {
     fn run<S: Simd>(self, simd: S) -> bool {
         let Terms { rows, factors, cols, sum } = self.0;
         let (size, count) = (B::FORMAT.group_bytes(), cols.div_ceil(GROUP_COLS));
-        let ahead = &mut Ahead::start(simd, rows, count * size);
+        let ahead = &mut RowPrefetcher::start(simd, rows, count * size);
         for (rows, factors) in rows.chunks(PASS).zip(factors.chunks(PASS)) {
             for (index, narrow) in sum.narrow[..count].iter_mut().enumerate() {
                 let at = index * size;
@@ -183,7 +183,7 @@ impl<B: Blocks> Kernel for Sum<'_, B> {
                 let wide = &mut sum.wide[index * GROUP_COLS..][..GROUP_COLS];
                 simd.run(Drain::<B>(narrow, wide, PhantomData));
                 for (&row, &factor) in rows.iter().zip(factors) {
-                    let idle = &mut Ahead::default();
+                    let idle = &mut RowPrefetcher::default();
                     if !simd.run(Add::<B>::new(&[row], &[factor], at, narrow, idle))
                         && !add_wide::<S, B>(simd, &row[at..][..size], factor, wide)
                     {

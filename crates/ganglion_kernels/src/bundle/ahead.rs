@@ -12,7 +12,7 @@ const LINE: usize = 64;
 ///
 /// It asks for one line of each row in turn. Memory serves that faster than one row at a time.
 #[derive(Default)]
-pub(super) struct Ahead<'a> {
+pub(super) struct RowPrefetcher<'a> {
     /// The rows from the cursor's pass on.
     rows: &'a [&'a [u8]],
     row_bytes: usize,
@@ -21,7 +21,7 @@ pub(super) struct Ahead<'a> {
     goal: usize,
 }
 
-impl<'a> Ahead<'a> {
+impl<'a> RowPrefetcher<'a> {
     #[inline(always)]
     pub(super) fn start<S: Simd>(simd: S, rows: &'a [&'a [u8]], row_bytes: usize) -> Self {
         let mut ahead = Self { rows, row_bytes, offset: 0, goal: 0 };

@@ -5,7 +5,7 @@
 
 use std::{hint::black_box, marker::PhantomData};
 
-use super::{PASS, RowInput, ahead::Ahead, products::Row, unsuited};
+use super::{PASS, RowInput, ahead::RowPrefetcher, products::Row, unsuited};
 use crate::{
     Format, Kernels,
     math::reduce,
@@ -88,7 +88,7 @@ impl Operands<'_> {
             let out;
             (out, self.out) = std::mem::take(&mut self.out).split_at_mut(T * rows.len());
             let size = R::bytes(&inputs[0]);
-            let mut ahead = Ahead::start(simd, rows, size);
+            let mut ahead = RowPrefetcher::start(simd, rows, size);
             for (pass, passing) in rows.chunks(PASS).enumerate() {
                 let mut totals = [[simd.splat(0.0); T]; PASS];
                 for index in 0..size.div_ceil(R::STRETCH_BYTES) {

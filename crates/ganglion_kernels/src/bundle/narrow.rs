@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::{PASS, ahead::Ahead};
+use super::{PASS, ahead::RowPrefetcher};
 use crate::{
     InputBlock,
     elementwise::UNIT,
@@ -39,7 +39,7 @@ pub(super) struct Add<'a, 'b, B> {
     factors: &'a [f32],
     at: usize,
     sums: &'a mut NarrowSums,
-    ahead: &'a mut Ahead<'b>,
+    ahead: &'a mut RowPrefetcher<'b>,
     blocks: PhantomData<B>,
 }
 
@@ -50,7 +50,7 @@ impl<'a, 'b, B> Add<'a, 'b, B> {
         factors: &'a [f32],
         at: usize,
         sums: &'a mut NarrowSums,
-        ahead: &'a mut Ahead<'b>,
+        ahead: &'a mut RowPrefetcher<'b>,
     ) -> Self {
         Self { rows, factors, at, sums, ahead, blocks: PhantomData }
     }

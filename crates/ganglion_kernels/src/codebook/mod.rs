@@ -39,12 +39,12 @@ impl Field {
 }
 
 /// The four nibbles of a unit that has no bytes of its own, from the lowest.
-pub(crate) const STREWN_UNIT: Field = Field::new(4, |_, i| 396 + 16 * i);
+pub(crate) const SPLIT_SCALE: Field = Field::new(4, |_, i| 396 + 16 * i);
 
 /// One of the formats.
 pub(crate) trait Codebook {
     const FORMAT: Format;
-    /// The bytes before the words. Without any, the unit is [`STREWN_UNIT`].
+    /// The bytes before the words. Without any, the unit is [`SPLIT_SCALE`].
     const UNIT_BYTES: usize = 2;
     /// Digit `i` of a point is the low nibble of its byte `i`, and digit `i + 4` the high one.
     const POINTS: &[u32];

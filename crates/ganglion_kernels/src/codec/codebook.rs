@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::floats::read_scale;
-use crate::codebook::{Codebook, Field, OCTET, STREWN_UNIT};
+use crate::codebook::{Codebook, Field, OCTET, SPLIT_SCALE};
 
 pub(super) fn decode<C: Codebook>(bytes: &[u8], out: &mut [f32]) {
     let blocks = bytes.chunks_exact(C::FORMAT.block_bytes());
@@ -14,7 +14,7 @@ pub(super) fn decode<C: Codebook>(bytes: &[u8], out: &mut [f32]) {
             u32::from_le_bytes(words[word]) >> shift & field.mask()
         };
         let unit = if C::UNIT_BYTES == 0 {
-            f16::from_bits((0..4).map(|i| (read(STREWN_UNIT, 0, i) as u16) << (4 * i)).sum())
+            f16::from_bits((0..4).map(|i| (read(SPLIT_SCALE, 0, i) as u16) << (4 * i)).sum())
                 .to_f32()
         } else {
             read_scale(block)

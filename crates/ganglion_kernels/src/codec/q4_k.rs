@@ -18,7 +18,7 @@ const LEN: usize = Format::Q4K.block_len();
 const BYTES: usize = Format::Q4K.block_bytes();
 const GROUP: usize = 32;
 const CODES: Codes = (0.0, 15.0);
-const MOST_UNITS: f32 = 63.0;
+const MAX_UNITS: f32 = 63.0;
 
 /// How far past each end of the grid to try a group's extreme weights, in codes.
 const OVERHANGS: [f32; 5] = spread(-0.4, 0.8);
@@ -49,8 +49,8 @@ pub(super) fn encode(values: &[f32], out: &mut [u8]) {
     for (values, block) in values.as_chunks::<LEN>().0.iter().zip(out.as_chunks_mut::<BYTES>().0) {
         let groups = Groups::<GROUP>::new(values);
         let ideal = best_grids(&groups);
-        let scale_unit = covering_half(ideal.scale.extreme() / MOST_UNITS);
-        let offset_unit = covering_half(ideal.offset.extreme() / MOST_UNITS);
+        let scale_unit = covering_half(ideal.scale.extreme() / MAX_UNITS);
+        let offset_unit = covering_half(ideal.offset.extreme() / MAX_UNITS);
         let Grids { scale, offset, .. } = round_grids(&groups, ideal, scale_unit, offset_unit);
 
         write_scale(scale_unit, block);
@@ -94,13 +94,12 @@ fn best_grids(groups: &Groups<GROUP>) -> Grids {
 fn round_grids(groups: &Groups<GROUP>, ideal: Grids, scale_unit: f32, offset_unit: f32) -> Grids {
     let mut best = Grids::NONE;
     for scale_step in [0.0, -1.0, 1.0] {
-        let scale =
-            (ideal.scale.over(scale_unit.into()) + scale_step).round_within(0.0, MOST_UNITS);
+        let scale = (ideal.scale.over(scale_unit.into()) + scale_step).round_within(0.0, MAX_UNITS);
         // The middle of the grid stays where it was.
         let centred = ideal.offset + (scale * scale_unit - ideal.scale) * (CODES.1 / 2.0);
         for offset_step in [0.0, -1.0, 1.0] {
             let offset =
-                (centred.over(offset_unit.into()) + offset_step).round_within(0.0, MOST_UNITS);
+                (centred.over(offset_unit.into()) + offset_step).round_within(0.0, MAX_UNITS);
             let error = groups.error(scale * scale_unit, offset * offset_unit, CODES);
             best.keep_better(Grids { scale, offset, error });
         }

@@ -12,10 +12,10 @@ use bytemuck::{Zeroable, bytes_of, cast_slice_mut};
 use super::{
     Operands,
     blocks::Spans,
+    paired::add_paired,
     quantized::Span,
     stage::{Stage, Staged, Unpack, Unpacking},
     tile::store,
-    woven::add_woven,
 };
 use crate::{
     GridMut, InputBlock, PANEL_ROWS,
@@ -28,7 +28,7 @@ const STAGES: usize = if cfg!(target_arch = "aarch64") { 16 } else { 32 };
 /// The maximum number of tokens that share one unpacking.
 const BAND: usize = 128;
 /// The maximum number of [panels](Simd::BATCH_PANELS) that any instruction set takes at a time.
-const MOST_PANELS: usize = if cfg!(target_arch = "x86_64") { 4 } else { 1 };
+const MAX_PANELS: usize = if cfg!(target_arch = "x86_64") { 4 } else { 1 };
 
 /// The number of spans in a stretch: a whole number of blocks.
 const fn stretch<S: Simd>() -> usize {
@@ -65,7 +65,7 @@ impl<U: Unpack, F: Staged> Kernel for Batch<'_, '_, '_, U, F> {
     fn run<S: Simd>(self, simd: S) {
         let Self(Operands { bytes, size, inputs, out }, _) = self;
         let mut stages = [Stage::zeroed(); STAGES];
-        let mut totals = [simd.splat(0.0); BAND * MOST_PANELS];
+        let mut totals = [simd.splat(0.0); BAND * MAX_PANELS];
         let count = InputBlock::count(inputs.cols());
         if count == 0 {
             (0..out.rows()).for_each(|row| out.row(row).fill(0.0));
@@ -74,8 +74,8 @@ impl<U: Unpack, F: Staged> Kernel for Batch<'_, '_, '_, U, F> {
         let offset = |span: usize| U::FORMAT.panel_bytes(span * InputBlock::LEN);
         for first_token in (0..out.rows()).step_by(BAND) {
             let tokens = first_token..out.rows().min(first_token + BAND);
-            // Where tokens are woven in pairs, one that is left over is computed twice.
-            let padded = tokens.len().next_multiple_of(1 + usize::from(S::WEAVES));
+            // Where tokens are processed in pairs, one that is left over is computed twice.
+            let padded = tokens.len().next_multiple_of(1 + usize::from(S::PAIRS_TOKENS));
             let mut rows: [&[InputBlock]; BAND] = [&[]; BAND];
             for (token, row) in (first_token..).zip(&mut rows[..padded]) {
                 *row = inputs.blocks(token.min(tokens.end - 1));
@@ -202,7 +202,7 @@ impl Pass<'_, '_> {
         if const { S::BATCH_TOKENS >= 2 } {
             token = self.tiles::<S, F, P, 2>(simd, token, &mut ahead);
         }
-        if const { !S::WEAVES } {
+        if const { !S::PAIRS_TOKENS } {
             self.tiles::<S, F, P, 1>(simd, token, &mut ahead);
         }
     }
@@ -253,8 +253,8 @@ impl Pass<'_, '_> {
                     stages[p] = &self.stages[p * stretch::<S>() + index];
                     blocks[p] = bytes_of(stages[p]);
                 }
-                if const { S::WEAVES } {
-                    add_woven::<S, F, P, T>(simd, stages, x, &mut totals);
+                if const { S::PAIRS_TOKENS } {
+                    add_paired::<S, F, P, T>(simd, stages, x, &mut totals);
                 } else {
                     Span { simd, blocks, x, span: 0 }.add::<F>(&mut totals);
                 }
@@ -282,9 +282,9 @@ fn finish<S: Simd, const P: usize, const T: usize>(
     out: &mut GridMut,
     (row, panel): (usize, usize),
 ) {
-    if const { S::WEAVES } {
+    if const { S::PAIRS_TOKENS } {
         for [a, b] in totals.as_chunks_mut().0 {
-            [a[0], b[0]] = simd.unweave([a[0], b[0]]);
+            [a[0], b[0]] = simd.unzip_tokens([a[0], b[0]]);
         }
     }
     for t in 0..T {

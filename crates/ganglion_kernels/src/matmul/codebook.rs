@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Format, PANEL_ROWS,
-    codebook::{Codebook, Field, STREWN_UNIT},
+    codebook::{Codebook, Field, SPLIT_SCALE},
     simd::{LANES, Simd, unit},
 };
 
@@ -120,7 +120,7 @@ impl<S: Simd, C: Codebook> Fields<'_, S, C> {
         }
         let mut bits = simd.splat_int(0);
         for nibble in 0..4 {
-            bits = simd.or(bits, simd.shift_left(self.read(STREWN_UNIT, nibble), 4 * nibble));
+            bits = simd.or(bits, simd.shift_left(self.read(SPLIT_SCALE, nibble), 4 * nibble));
         }
         let (bits, mut halves): ([u32; LANES], _) = (cast(bits), [0; LANES]);
         for lane in 0..LANES {

@@ -11,10 +11,10 @@ mod codebook;
 pub(crate) mod float;
 mod k_blocks;
 mod low_bit;
+mod paired;
 mod quantized;
 mod stage;
 mod tile;
-mod woven;
 
 use std::marker::PhantomData;
 
@@ -22,7 +22,7 @@ use batch::Batch;
 use blocks::Blocks;
 use codebook::Coded;
 use float::Floats;
-use stage::{Centred, Raised, Staged, Unpack};
+use stage::{Asymmetric, Staged, Symmetric, Unpack};
 use tile::Weights;
 
 use crate::{
@@ -78,31 +78,33 @@ impl Kernels {
             Format::F32 => self.tiled::<Floats<4, false>>(operands),
             Format::F16 => self.tiled::<Floats<2, false>>(operands),
             Format::Bf16 => self.tiled::<Floats<2, true>>(operands),
-            Format::Q8_0 => self.tiled_or_batch::<blocks::Q8_0, Centred<8, 128, 1>>(operands),
-            Format::Q4_0 => self.tiled_or_batch::<blocks::Q4_0, Centred<4, 8, 1>>(operands),
-            Format::Q5_0 => self.tiled_or_batch::<blocks::Q5_0, Centred<5, 16, 1>>(operands),
-            Format::Q4K => self.tiled_or_batch::<k_blocks::Q4K, Raised<4, 1>>(operands),
-            Format::Q6K => self.tiled_or_batch::<k_blocks::Q6K, Centred<6, 32, 2>>(operands),
-            Format::Q4_1 => self.single_or_batch::<blocks::Q4_1, Raised<4, 1>>(operands),
-            Format::Q5_1 => self.single_or_batch::<blocks::Q5_1, Raised<5, 1>>(operands),
-            Format::Q2K => self.single_or_batch::<k_blocks::Q2K, Raised<2, 2>>(operands),
-            Format::Q3K => self.single_or_batch::<k_blocks::Q3K, Centred<4, 8, 2>>(operands),
-            Format::Q5K => self.single_or_batch::<k_blocks::Q5K, Raised<5, 1>>(operands),
-            Format::Iq4Nl => self.single_or_batch::<blocks::Iq4Nl, Centred<8, 128, 1>>(operands),
-            Format::Iq4Xs => self.single_or_batch::<k_blocks::Iq4Xs, Centred<8, 128, 1>>(operands),
-            Format::Mxfp4 => self.single_or_batch::<blocks::Mxfp4, Centred<5, 16, 1>>(operands),
-            Format::Nvfp4 => self.single_or_batch::<low_bit::Nvfp4, Centred<5, 16, 2>>(operands),
-            Format::Q1_0 => self.single_or_batch::<low_bit::Q1_0, Centred<5, 8, 1>>(operands),
-            Format::Q2_0 => self.single_or_batch::<low_bit::Q2_0, Centred<5, 8, 1>>(operands),
-            Format::Tq2_0 => self.single_or_batch::<low_bit::Tq2_0, Centred<5, 8, 1>>(operands),
-            Format::Tq1_0 => self.batch::<low_bit::Tq1_0, Centred<4, 8, 1>>(operands),
-            Format::Iq1S => self.batch::<Coded<Iq1S>, Centred<5, 16, 1>>(operands),
-            Format::Iq1M => self.batch::<Coded<Iq1M>, Centred<5, 16, 2>>(operands),
-            Format::Iq2Xxs => self.batch::<Coded<Iq2Xxs>, Centred<7, 64, 1>>(operands),
-            Format::Iq2Xs => self.batch::<Coded<Iq2Xs>, Centred<7, 64, 2>>(operands),
-            Format::Iq2S => self.batch::<Coded<Iq2S>, Centred<7, 64, 2>>(operands),
-            Format::Iq3Xxs => self.batch::<Coded<Iq3Xxs>, Centred<7, 64, 1>>(operands),
-            Format::Iq3S => self.batch::<Coded<Iq3S>, Centred<5, 16, 1>>(operands),
+            Format::Q8_0 => self.tiled_or_batch::<blocks::Q8_0, Symmetric<8, 128, 1>>(operands),
+            Format::Q4_0 => self.tiled_or_batch::<blocks::Q4_0, Symmetric<4, 8, 1>>(operands),
+            Format::Q5_0 => self.tiled_or_batch::<blocks::Q5_0, Symmetric<5, 16, 1>>(operands),
+            Format::Q4K => self.tiled_or_batch::<k_blocks::Q4K, Asymmetric<4, 1>>(operands),
+            Format::Q6K => self.tiled_or_batch::<k_blocks::Q6K, Symmetric<6, 32, 2>>(operands),
+            Format::Q4_1 => self.single_or_batch::<blocks::Q4_1, Asymmetric<4, 1>>(operands),
+            Format::Q5_1 => self.single_or_batch::<blocks::Q5_1, Asymmetric<5, 1>>(operands),
+            Format::Q2K => self.single_or_batch::<k_blocks::Q2K, Asymmetric<2, 2>>(operands),
+            Format::Q3K => self.single_or_batch::<k_blocks::Q3K, Symmetric<4, 8, 2>>(operands),
+            Format::Q5K => self.single_or_batch::<k_blocks::Q5K, Asymmetric<5, 1>>(operands),
+            Format::Iq4Nl => self.single_or_batch::<blocks::Iq4Nl, Symmetric<8, 128, 1>>(operands),
+            Format::Iq4Xs => {
+                self.single_or_batch::<k_blocks::Iq4Xs, Symmetric<8, 128, 1>>(operands);
+            }
+            Format::Mxfp4 => self.single_or_batch::<blocks::Mxfp4, Symmetric<5, 16, 1>>(operands),
+            Format::Nvfp4 => self.single_or_batch::<low_bit::Nvfp4, Symmetric<5, 16, 2>>(operands),
+            Format::Q1_0 => self.single_or_batch::<low_bit::Q1_0, Symmetric<5, 8, 1>>(operands),
+            Format::Q2_0 => self.single_or_batch::<low_bit::Q2_0, Symmetric<5, 8, 1>>(operands),
+            Format::Tq2_0 => self.single_or_batch::<low_bit::Tq2_0, Symmetric<5, 8, 1>>(operands),
+            Format::Tq1_0 => self.batch::<low_bit::Tq1_0, Symmetric<4, 8, 1>>(operands),
+            Format::Iq1S => self.batch::<Coded<Iq1S>, Symmetric<5, 16, 1>>(operands),
+            Format::Iq1M => self.batch::<Coded<Iq1M>, Symmetric<5, 16, 2>>(operands),
+            Format::Iq2Xxs => self.batch::<Coded<Iq2Xxs>, Symmetric<7, 64, 1>>(operands),
+            Format::Iq2Xs => self.batch::<Coded<Iq2Xs>, Symmetric<7, 64, 2>>(operands),
+            Format::Iq2S => self.batch::<Coded<Iq2S>, Symmetric<7, 64, 2>>(operands),
+            Format::Iq3Xxs => self.batch::<Coded<Iq3Xxs>, Symmetric<7, 64, 1>>(operands),
+            Format::Iq3S => self.batch::<Coded<Iq3S>, Symmetric<5, 16, 1>>(operands),
         }
     }
 
@@ -147,7 +149,7 @@ impl Kernels {
     }
 
     fn batch<U: Unpack, F: Staged>(self, operands: &mut Operands) {
-        let kernels = if operands.out.rows() == 1 { self.unwoven() } else { self };
+        let kernels = if operands.out.rows() == 1 { self.unpaired() } else { self };
         kernels.run(Batch::<U, F>(operands, PhantomData));
     }
 }

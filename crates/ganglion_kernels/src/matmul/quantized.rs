@@ -65,7 +65,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
     pub fn add<B: Spans>(&self, totals: &mut [[S::Floats; P]; T]) {
         self.add_group::<B>(0, totals);
         if const { B::GROUPS == 2 } {
-            self.simd.settle(totals.as_flattened_mut());
+            self.simd.register_barrier(totals.as_flattened_mut());
             self.add_group::<B>(1, totals);
         }
         if const { B::MINIMA } {
@@ -119,7 +119,7 @@ impl<S: Simd, const P: usize, const T: usize> Span<'_, S, P, T> {
         self.add_quad::<B>(first + 3, nibble, &mut partial, sums);
         if const { B::GROUPS == 1 } {
             if T > 1 {
-                self.simd.settle(&mut []);
+                self.simd.register_barrier(&mut []);
             }
             self.add_quad::<B>(4, nibble, &mut partial, sums);
             self.add_quad::<B>(5, nibble, &mut partial, sums);

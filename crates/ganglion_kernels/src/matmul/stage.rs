@@ -26,15 +26,15 @@ pub(super) struct Stage {
     pub minima: [Factors; 2],
 }
 
-/// A vector of floats, with room to be [woven](Simd::weave) with itself.
+/// A vector of floats, with room to be [zipped](Simd::zip_tokens) with itself.
 type Factors = [[u8; 64]; if cfg!(target_arch = "aarch64") { 2 } else { 1 }];
 
 #[inline(always)]
 fn set_factors<S: Simd>(simd: S, factors: &mut Factors, values: S::Floats) {
-    for (factors, woven) in
-        factors[..1 + usize::from(S::WEAVES)].iter_mut().zip(simd.weave([values; 2]))
+    for (factors, paired) in
+        factors[..1 + usize::from(S::PAIRS_TOKENS)].iter_mut().zip(simd.zip_tokens([values; 2]))
     {
-        *factors = cast(woven);
+        *factors = cast(paired);
     }
 }
 
@@ -42,7 +42,7 @@ impl Stage {
     /// Stores two quads of codes, which count from the [`staged_zero`].
     #[inline(always)]
     pub fn set_octet<S: Simd>(&mut self, simd: S, octet: usize, quads: [S::Ints; 2]) {
-        self.codes.as_chunks_mut::<2>().0[octet] = cast(simd.weave(quads));
+        self.codes.as_chunks_mut::<2>().0[octet] = cast(simd.zip_tokens(quads));
     }
 
     #[inline(always)]
@@ -65,11 +65,11 @@ pub(super) const fn staged_zero<S: Simd, F: Staged>() -> usize {
 pub(super) struct Form<const BITS: usize, const ZERO: usize, const GROUPS: usize, const MIN: bool>;
 
 /// Codes that count from `ZERO`.
-pub(super) type Centred<const BITS: usize, const ZERO: usize, const GROUPS: usize> =
+pub(super) type Symmetric<const BITS: usize, const ZERO: usize, const GROUPS: usize> =
     Form<BITS, ZERO, GROUPS, false>;
 
 /// Codes that count up from a group's minimum.
-pub(super) type Raised<const BITS: usize, const GROUPS: usize> = Form<BITS, 0, GROUPS, true>;
+pub(super) type Asymmetric<const BITS: usize, const GROUPS: usize> = Form<BITS, 0, GROUPS, true>;
 
 /// A form, and those that stand for it where sums have 32 bits.
 pub(super) trait Staged: Spans {
@@ -78,15 +78,15 @@ pub(super) trait Staged: Spans {
 }
 
 impl<const BITS: usize, const ZERO: usize, const GROUPS: usize> Staged
-    for Centred<BITS, ZERO, GROUPS>
+    for Symmetric<BITS, ZERO, GROUPS>
 {
-    type Unsigned = Centred<8, 128, GROUPS>;
-    type Signed = Centred<7, 0, GROUPS>;
+    type Unsigned = Symmetric<8, 128, GROUPS>;
+    type Signed = Symmetric<7, 0, GROUPS>;
 }
 
-impl<const BITS: usize, const GROUPS: usize> Staged for Raised<BITS, GROUPS> {
-    type Unsigned = Raised<7, GROUPS>;
-    type Signed = Raised<7, GROUPS>;
+impl<const BITS: usize, const GROUPS: usize> Staged for Asymmetric<BITS, GROUPS> {
+    type Unsigned = Asymmetric<7, GROUPS>;
+    type Signed = Asymmetric<7, GROUPS>;
 }
 
 impl<const BITS: usize, const ZERO: usize, const GROUPS: usize, const MIN: bool> Spans

@@ -54,7 +54,7 @@ pub(crate) trait Simd: Copy {
     /// The same for unpacked codes. [`Self::dot_two`] needs them signed.
     const STAGED_DOT: Dot = Self::DOT;
     /// Whether [`Self::dot_two`] is faster than [`Self::dot`].
-    const WEAVES: bool = false;
+    const PAIRS_TOKENS: bool = false;
     /// Whether [`Self::split_pairs`] exists, and 8-bit multiplies have four times the throughput of
     /// 16-bit ones.
     const SPLITS: bool = false;
@@ -189,17 +189,17 @@ pub(crate) trait Simd: Copy {
 
     /// Puts the lanes of two vectors in the order that [`Self::dot_two`] works in.
     #[inline(always)]
-    fn weave<V: Pod>(self, two: [V; 2]) -> [V; 2] {
+    fn zip_tokens<V: Pod>(self, two: [V; 2]) -> [V; 2] {
         two
     }
 
-    /// Undoes [`Self::weave`].
+    /// Undoes [`Self::zip_tokens`].
     #[inline(always)]
-    fn unweave(self, two: [Self::Floats; 2]) -> [Self::Floats; 2] {
+    fn unzip_tokens(self, two: [Self::Floats; 2]) -> [Self::Floats; 2] {
         two
     }
 
-    /// Adds to two tokens' woven `sums` the woven, signed `codes` of an even `quad` and the next,
+    /// Adds to two tokens' interleaved `sums` the interleaved, signed `codes` of an even `quad` and the next,
     /// times those quads of the tokens `x`.
     fn dot_two(
         self,
@@ -214,7 +214,7 @@ pub(crate) trait Simd: Copy {
     /// An optimisation barrier that reduces register pressure: the compiler must finish computing
     /// `totals` here, and reload anything that it loaded earlier.
     #[inline(always)]
-    fn settle(self, _totals: &mut [Self::Floats]) {}
+    fn register_barrier(self, _totals: &mut [Self::Floats]) {}
 
     /// Hints that `address` will soon be read. Any address is allowed.
     ///

@@ -26,7 +26,7 @@ impl Cache {
     pub(super) fn refresh(&self, pack: Pack, repository: &Repository) -> Pack {
         let Some(name) = missing_file(&pack) else { return pack };
         let meant = self.alias(&repository.asked).unwrap_or_else(|| repository.asked.clone());
-        let model = Original::new(Location::Hub(repository.without_patience(meant)));
+        let model = Original::new(Location::Hub(repository.single_attempt(meant)));
         let refreshed = fetch(&model, name).and_then(|bytes| pack.append_text(name, &bytes).ok());
         refreshed.unwrap_or(pack)
     }

@@ -32,8 +32,7 @@ pub fn assemble(
     conversion: Conversion,
 ) -> Result<Pack> {
     let name = &path.display().to_string();
-    let refuse =
-        |problem| Error::unsupported(name, problem, "Correct the inputs to `assemble`");
+    let refuse = |problem| Error::unsupported(name, problem, "Correct the inputs to `assemble`");
     validate::architecture(architecture).and_then(|()| validate::text(text)).map_err(refuse)?;
     if text.contains_key(panel_checksums::NAME) {
         return Err(refuse(format!("no text file may be called {}", panel_checksums::NAME)));

@@ -9,7 +9,7 @@ const IDEAL_BYTES: f64 = Cluster::IDEAL_BYTES as f64;
 
 /// The minimum number of clusters in a dense layer, if the blocks of its down matrix allow. It also applies
 /// to a sparse expert, so that its hot neurons can be cached separately from its cold ones.
-const LEAST_CLUSTERS: usize = 6;
+const MIN_CLUSTERS: usize = 6;
 
 /// As [`Cluster::UNEQUAL_PENALTY`], for an odd number in a dense layer, which leaves one of two threads waiting.
 const ODD_PENALTY: f64 = 1.25;
@@ -26,7 +26,7 @@ pub(super) fn cluster_width(
     let step = if bundle.is_some() { PANEL_ROWS } else { down.block_len().max(PANEL_ROWS) };
     let is_dense = ffn.routing.is_none();
     let widest = if is_dense || bundle.is_some() {
-        ffn.neurons / LEAST_CLUSTERS
+        ffn.neurons / MIN_CLUSTERS
     } else {
         ffn.neurons.next_multiple_of(step)
     };

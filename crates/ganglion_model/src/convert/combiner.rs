@@ -15,7 +15,7 @@ use crate::Result;
 pub(super) const COMBINED_BYTES: usize = 2 << 20;
 
 /// Bounds the list of writes, which would outweigh very small ones.
-const MOST_WRITES: usize = 8192;
+const MAX_WRITES: usize = 8192;
 
 pub(super) struct Combiner<'a> {
     file: &'a Partial,
@@ -37,7 +37,7 @@ impl<'a> Combiner<'a> {
     /// Writes `bytes`, by the time that [`finish`](Self::finish) returns.
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         let held = &mut *self.held.lock().unwrap_or_else(PoisonError::into_inner);
-        if held.bytes.len() + bytes.len() > COMBINED_BYTES || held.writes.len() == MOST_WRITES {
+        if held.bytes.len() + bytes.len() > COMBINED_BYTES || held.writes.len() == MAX_WRITES {
             held.write_to(self.file)?;
         }
         let start = held.bytes.len();

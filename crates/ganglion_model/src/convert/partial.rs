@@ -156,7 +156,8 @@ impl Partial {
 
     /// Gives a file that has been [sealed](Self::seal) its name.
     pub fn rename(self) -> Result<()> {
-        fs::rename(&self.path, &self.target).map_err(Error::io("write", &self.name))?;
+        ganglion_flash::replace(&self.path, &self.target)
+            .map_err(Error::io("write", &self.name))?;
         // Its old name may be another process's by now.
         self.keep(true);
         Ok(())

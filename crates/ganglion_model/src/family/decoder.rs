@@ -74,7 +74,7 @@ pub(super) fn describe(settings: &Settings, variation: Variation) -> Result<Arch
     let hidden = settings.size_or(Key("hidden_size", "embedding_length"), 4096)?;
     let context = settings.size_or(Key("max_position_embeddings", "context_length"), 2048)?;
     let layers = settings.size_or(Key("num_hidden_layers", "block_count"), 32)?;
-    let layers = layers.saturating_sub(settings.further_layers()?);
+    let layers = layers.saturating_sub(settings.mtp_layers()?);
     let heads = settings.size_or(Key("num_attention_heads", "attention.head_count"), 32)?;
     let head_dim = settings.size(HEAD_DIM)?.unwrap_or(hidden / heads.max(1));
     let norm_eps = settings.number(Key("rms_norm_eps", "attention.layer_norm_rms_epsilon"))?;

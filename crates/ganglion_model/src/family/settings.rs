@@ -170,7 +170,7 @@ impl Settings {
     }
 
     /// How many of the layers that GGUF counts are multi-token prediction layers.
-    pub fn further_layers(&self) -> Result<usize> {
+    pub fn mtp_layers(&self) -> Result<usize> {
         Ok(self.size(Key("", "nextn_predict_layers"))?.unwrap_or(0))
     }
 

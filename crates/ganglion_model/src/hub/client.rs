@@ -29,10 +29,10 @@ const MAX_PROBLEM_CHARS: usize = 1000;
 
 pub(super) enum Failure {
     /// A transient failure, with its description.
-    Passing(String),
+    Transient(String),
     /// A transient failure, with the delay that the server asks for.
-    Postponed(String, Duration),
-    Lasting(Error),
+    RetryAfter(String, Duration),
+    Permanent(Error),
 }
 
 #[derive(Clone)]
@@ -81,12 +81,12 @@ impl Client {
             let mut delay = self.settings.retry_delay.saturating_mul(1 << failures);
             match attempt() {
                 Ok(value) => return Ok(value),
-                Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(problem)) if failures == retries => {
+                Err(Failure::Permanent(error)) => return Err(error),
+                Err(Failure::Transient(problem)) if failures == retries => {
                     return Err(failed(name, problem, "Check the connection, and try again"));
                 }
-                Err(Failure::Passing(_)) => {}
-                Err(Failure::Postponed(problem, wait)) => {
+                Err(Failure::Transient(_)) => {}
+                Err(Failure::RetryAfter(problem, wait)) => {
                     let seconds = wait.as_secs();
                     if failures == retries || wait > MAX_WAIT {
                         return Err(failed(name, problem, &format!("Try again in {seconds} s")));
@@ -119,7 +119,7 @@ impl Client {
         url: &str,
         range: Option<&str>,
     ) -> Result<Response<Body>, Failure> {
-        let refuse = |problem: &str, advice| Failure::Lasting(failed(name, problem, advice));
+        let refuse = |problem: &str, advice| Failure::Permanent(failed(name, problem, advice));
         let check_endpoint = "Check HF_ENDPOINT";
         let hub = origin(&self.settings.endpoint);
         let (mut url, mut linked) = (url.to_owned(), None);
@@ -158,7 +158,7 @@ impl Client {
             Some((variable, None)) => {
                 let advice = "Write it as http://HOST:PORT or socks5h://HOST:PORT, or unset it";
                 let problem = format!("{variable} is not the address of a proxy");
-                return Err(Failure::Lasting(failed(name, problem, advice)));
+                return Err(Failure::Permanent(failed(name, problem, advice)));
             }
             Some((variable, proxy)) => (Some(variable), proxy),
             None => (None, None),
@@ -172,8 +172,8 @@ impl Client {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
         request.call().map_err(|cause| match (classify(name, &cause), variable) {
-            (Failure::Passing(problem), Some(variable)) => {
-                Failure::Passing(format!("{problem}, through the proxy in {variable}"))
+            (Failure::Transient(problem), Some(variable)) => {
+                Failure::Transient(format!("{problem}, through the proxy in {variable}"))
             }
             (failure, _) => failure,
         })
@@ -205,9 +205,9 @@ fn classify(name: &str, cause: &ureq::Error) -> Failure {
             "Check the system's certificates, or set SSL_CERT_FILE"
         }
         ureq::Error::Http(_) | ureq::Error::BadUri(_) => "Check HF_ENDPOINT and HF_TOKEN",
-        _ => return Failure::Passing(cause.to_string()),
+        _ => return Failure::Transient(cause.to_string()),
     };
-    Failure::Lasting(failed(name, cause, advice))
+    Failure::Permanent(failed(name, cause, advice))
 }
 
 /// The scheme, host and port.

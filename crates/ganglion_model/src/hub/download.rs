@@ -57,9 +57,7 @@ impl RemoteFile {
         let response = self.client.get(&self.name, &self.url, Some(&wanted))?;
         let (start, len) = span(&self.name, &response)?;
         if start > range.start || len != self.len {
-            return Err(Failure::Passing(
-                "the hub sent the wrong byte range".to_owned(),
-            ));
+            return Err(Failure::Transient("the hub sent the wrong byte range".to_owned()));
         }
         // A server may ignore the range, and send the whole file.
         let is_whole = response.status() == 200;
@@ -83,12 +81,12 @@ fn span(name: &str, response: &Response<Body>) -> Result<(u64, u64), Failure> {
         _ => response.body().content_length().map(|len| (0, len)),
     };
     span.ok_or_else(|| {
-        Failure::Lasting(client::failed(name, "the reply has no size", "Check HF_ENDPOINT"))
+        Failure::Permanent(client::failed(name, "the reply has no size", "Check HF_ENDPOINT"))
     })
 }
 
 fn passing(cause: io::Error) -> Failure {
-    Failure::Passing(cause.to_string())
+    Failure::Transient(cause.to_string())
 }
 
 pub(super) struct Download<'a> {
@@ -144,7 +142,7 @@ impl Read for Download<'_> {
             let len = (self.step.end - self.step.start).min(buffer.len() as u64) as usize;
             let read = body.read(&mut buffer[..len]).map_err(passing)?;
             if read == 0 {
-                return Err(Failure::Passing("the connection closed early".to_owned()));
+                return Err(Failure::Transient("the connection closed early".to_owned()));
             }
             self.body = Some(body);
             Ok(read)

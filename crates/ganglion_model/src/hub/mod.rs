@@ -74,7 +74,7 @@ impl Repository {
     }
 
     /// The model `name` on the same Hub, for an optional request: it is tried once, with a short timeout.
-    pub fn without_patience(&self, name: HubName) -> Self {
+    pub fn single_attempt(&self, name: HubName) -> Self {
         let timeout = self.settings.timeout.min(Duration::from_secs(2));
         Self::new(name, HubSettings { retries: 0, timeout, ..(*self.settings).clone() })
     }

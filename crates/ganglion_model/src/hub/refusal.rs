@@ -25,8 +25,8 @@ pub(super) fn interpret(name: &str, mut response: Response<Body>) -> Failure {
     let advice = match (status.as_u16(), header(response.headers(), "x-error-code")) {
         (408 | 429 | 500.., _) => {
             return match asked_wait(response.headers(), SystemTime::now()) {
-                Some(wait) => Failure::Postponed(problem, wait),
-                None => Failure::Passing(problem),
+                Some(wait) => Failure::RetryAfter(problem, wait),
+                None => Failure::Transient(problem),
             };
         }
         (_, Some("GatedRepo")) => {
@@ -39,7 +39,7 @@ pub(super) fn interpret(name: &str, mut response: Response<Body>) -> Failure {
         }
         _ => "Check HF_ENDPOINT",
     };
-    Failure::Lasting(failed(name, problem, advice))
+    Failure::Permanent(failed(name, problem, advice))
 }
 
 /// The hub's own explanation, from a header or from a body of JSON.

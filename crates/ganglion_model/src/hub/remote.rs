@@ -83,7 +83,7 @@ impl Revision {
             let body = client.get(name, &url, None)?.into_body().into_with_config();
             body.limit(MAX_LISTING_BYTES)
                 .read_to_vec()
-                .map_err(|cause| Failure::Passing(cause.to_string()))
+                .map_err(|cause| Failure::Transient(cause.to_string()))
         })?;
         let listing =
             serde_json::from_slice::<Listing>(&bytes).ok().filter(|listing| is_hex(&listing.sha));

@@ -23,7 +23,7 @@ const SIDE_WORDS: [&str; 6] = ["IMATRIX", "MTP", "DRAFT", "EAGLE3", "DFLASH", "D
 
 /// One model in a repository: a single GGUF file, or all the parts of a split one.
 #[derive(Clone)]
-pub(crate) struct Upload {
+pub(crate) struct GgufVariant {
     /// Picks it and no other of those listed with it: its format's tag, or else its stem.
     pub tag: String,
     /// Its files, in order.
@@ -34,14 +34,15 @@ pub(crate) struct Upload {
 }
 
 /// The models among `files`, by name.
-pub(super) fn uploads(files: &[String]) -> Vec<Upload> {
-    let mut all: Vec<_> = files.iter().filter_map(|file| Upload::starting_with(file)).collect();
+pub(super) fn uploads(files: &[String]) -> Vec<GgufVariant> {
+    let mut all: Vec<_> =
+        files.iter().filter_map(|file| GgufVariant::starting_with(file)).collect();
     // A model that is offered both whole and split is taken whole.
     all.sort_by(|a, b| (&a.stem, a.parts.len()).cmp(&(&b.stem, b.parts.len())));
     all.dedup_by(|later, earlier| later.stem == earlier.stem);
     all.retain(|upload| !upload.is_side_file());
     // Such a word in every name is part of the model's.
-    if !all.iter().all(Upload::has_side_word) {
+    if !all.iter().all(GgufVariant::has_side_word) {
         all.retain(|upload| !upload.has_side_word());
     }
     for index in 0..all.len() {
@@ -52,7 +53,11 @@ pub(super) fn uploads(files: &[String]) -> Vec<Upload> {
 }
 
 /// The one of `uploads`, from the repository `id`, that `tag` means. A tag is in capitals.
-pub(super) fn choose(id: &str, mut uploads: Vec<Upload>, tag: Option<&str>) -> Result<Upload> {
+pub(super) fn choose(
+    id: &str,
+    mut uploads: Vec<GgufVariant>,
+    tag: Option<&str>,
+) -> Result<GgufVariant> {
     let found = match tag {
         Some(tag) => matching(&uploads, tag),
         None => Vec::from_iter(default(&uploads)),
@@ -76,9 +81,13 @@ pub(super) fn choose(id: &str, mut uploads: Vec<Upload>, tag: Option<&str>) -> R
 
 /// Like [`choose`], but `uploads` are only some of the repository's files, such as those on disk. Returns
 /// `None` if a file that is not listed could be a better match.
-pub(super) fn choose_among_some(id: &str, uploads: &[Upload], tag: Option<&str>) -> Option<Upload> {
+pub(super) fn choose_among_some(
+    id: &str,
+    uploads: &[GgufVariant],
+    tag: Option<&str>,
+) -> Option<GgufVariant> {
     // Alone on disk, a draft file looks like a model that has such a word in its name.
-    let is_model = |upload: &&Upload| {
+    let is_model = |upload: &&GgufVariant| {
         let mut side_words = words(&upload.stem).filter(|word| SIDE_WORDS.contains(word));
         let asked = format!("{} {}", id.to_ascii_uppercase(), tag.unwrap_or_default());
         side_words.all(|word| words(&asked).any(|own| own == word))
@@ -91,7 +100,7 @@ pub(super) fn choose_among_some(id: &str, uploads: &[Upload], tag: Option<&str>)
 }
 
 /// The index of the upload that a name without a tag means.
-fn default(uploads: &[Upload]) -> Option<usize> {
+fn default(uploads: &[GgufVariant]) -> Option<usize> {
     let ranked = |tags: &'static [&str]| {
         tags.iter().flat_map(|tag| matching(uploads, tag)).chain(0..uploads.len())
     };
@@ -100,16 +109,16 @@ fn default(uploads: &[Upload]) -> Option<usize> {
 }
 
 /// The indices of the uploads that fit `tag` best.
-fn matching(uploads: &[Upload], tag: &str) -> Vec<usize> {
+fn matching(uploads: &[GgufVariant], tag: &str) -> Vec<usize> {
     let name = Split::of(&tag.to_ascii_lowercase()).map(|split| split.stem.to_ascii_uppercase());
     let name = name.as_deref().or(tag.strip_suffix(".GGUF")).unwrap_or(tag);
-    let fits: [&dyn Fn(&Upload) -> bool; 4] = [
+    let fits: [&dyn Fn(&GgufVariant) -> bool; 4] = [
         &|it| it.stem == name,
         &|it| it.format.as_deref() == Some(tag),
         &|it| it.format.as_deref().and_then(|format| format.strip_prefix(DYNAMIC)) == Some(tag),
         &|it| it.stem.strip_suffix(name).is_some_and(|start| start.ends_with(['-', '.', '/'])),
     ];
-    let indices = |fits: &dyn Fn(&Upload) -> bool| -> Vec<_> {
+    let indices = |fits: &dyn Fn(&GgufVariant) -> bool| -> Vec<_> {
         (0..uploads.len()).filter(|&index| fits(&uploads[index])).collect()
     };
     let mut found = fits.into_iter().map(indices).find(|it| !it.is_empty()).unwrap_or_default();
@@ -119,7 +128,7 @@ fn matching(uploads: &[Upload], tag: &str) -> Vec<usize> {
     found
 }
 
-impl Upload {
+impl GgufVariant {
     /// `None` for a later part, and for what is not GGUF.
     fn starting_with(file: &str) -> Option<Self> {
         let (stem, parts) = match Split::of(file) {

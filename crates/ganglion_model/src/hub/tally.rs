@@ -29,7 +29,7 @@ impl Hash {
 
 /// A range that was read out of order, such as a header. It is verified when the sequential pass reaches it.
 #[derive(Clone, Serialize, Deserialize)]
-struct Glimpse {
+struct UnverifiedRange {
     range: Range<u64>,
     /// The CRC of what was read then.
     seen: u32,
@@ -42,25 +42,25 @@ enum Hasher {
     Sha256(Sha256),
 }
 
-pub(super) struct Tally {
+pub(super) struct RunningHash {
     expected: Hash,
     len: u64,
     hasher: Hasher,
     /// How much of the file has been hashed.
     position: u64,
     /// The out-of-order reads that have not yet been verified.
-    glimpses: Vec<Glimpse>,
+    glimpses: Vec<UnverifiedRange>,
 }
 
-/// The serialized form of a [`Tally`], for resuming in another process.
+/// The serialized form of a [`RunningHash`], for resuming in another process.
 #[derive(Serialize, Deserialize)]
 struct State {
     hasher: Vec<u8>,
     position: u64,
-    glimpses: Vec<Glimpse>,
+    glimpses: Vec<UnverifiedRange>,
 }
 
-impl Tally {
+impl RunningHash {
     pub fn new(expected: Hash, len: u64) -> Self {
         let mut hasher = match expected.digits.len() {
             40 => Hasher::Sha1(Sha1::new()),
@@ -84,7 +84,7 @@ impl Tally {
     /// Notes that `range` was read out of turn, and had this CRC.
     pub fn glimpse(&mut self, range: Range<u64>, seen: u32) {
         if range.start >= self.position && !range.is_empty() {
-            self.glimpses.push(Glimpse { range, seen, hashed: 0 });
+            self.glimpses.push(UnverifiedRange { range, seen, hashed: 0 });
         }
     }
 
@@ -95,7 +95,7 @@ impl Tally {
         let (start, end) = (self.position, self.position + bytes.len() as u64);
         self.hasher.update(bytes);
         self.position = end;
-        self.glimpses.retain_mut(|Glimpse { range, seen, hashed }| {
+        self.glimpses.retain_mut(|UnverifiedRange { range, seen, hashed }| {
             let within = |at: u64| (at.clamp(start, end) - start) as usize;
             let mut sum = crc32fast::Hasher::new_with_initial(*hashed);
             sum.update(&bytes[within(range.start)..within(range.end)]);
@@ -112,7 +112,8 @@ impl Tally {
 
     /// Goes back to the file's start.
     pub fn rewind(&mut self) {
-        let glimpses = self.glimpses.drain(..).map(|it| Glimpse { hashed: 0, ..it }).collect();
+        let glimpses =
+            self.glimpses.drain(..).map(|it| UnverifiedRange { hashed: 0, ..it }).collect();
         *self = Self { glimpses, ..self.fresh() };
     }
 
@@ -174,7 +175,7 @@ mod tests {
     fn a_tally_that_is_saved_halfway_reaches_the_published_hash() {
         for (rest, fails) in [(b"bc", false), (b"bd", true)] {
             for hash in hashes_of_abc() {
-                let mut first = Tally::new(hash, 3);
+                let mut first = RunningHash::new(hash, 3);
                 first.update(0, b"ab");
                 let mut second = first.fresh();
                 second.restore(&first.save()).unwrap();
@@ -188,7 +189,7 @@ mod tests {
     fn what_was_read_out_of_turn_must_agree() {
         for (glimpsed, fails) in [(b"bc", false), (b"xc", true)] {
             let [hash, _] = hashes_of_abc();
-            let mut tally = Tally::new(hash, 3);
+            let mut tally = RunningHash::new(hash, 3);
             tally.glimpse(1..3, crate::checksum(glimpsed));
             tally.update(0, b"ab");
             tally.update(2, b"c");

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{
     download::{Download, RemoteFile},
-    tally::{Hash, Tally},
+    tally::{Hash, RunningHash},
 };
 use crate::{
     Checksum, Error, Result,
@@ -25,7 +25,7 @@ pub(super) struct HubFile {
     remote: RemoteFile,
     identity: String,
     /// The running hash of the pass over the weights. `None` if a mirror gives no hash to compare with.
-    tally: Option<Mutex<Tally>>,
+    tally: Option<Mutex<RunningHash>>,
 }
 
 impl HubFile {
@@ -33,15 +33,15 @@ impl HubFile {
     pub fn new(remote: RemoteFile, listed: Option<Hash>) -> Self {
         let hash = listed.or_else(|| remote.hash.clone());
         let identity = hash.as_ref().map_or(&remote.url, |hash| &hash.digits).clone();
-        let tally = hash.map(|hash| Mutex::new(Tally::new(hash, remote.len)));
+        let tally = hash.map(|hash| Mutex::new(RunningHash::new(hash, remote.len)));
         Self { remote, identity, tally }
     }
 
-    fn tally(&self) -> Option<MutexGuard<'_, Tally>> {
+    fn tally(&self) -> Option<MutexGuard<'_, RunningHash>> {
         Some(self.tally.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn check(&self, tally: &Tally) -> Result<()> {
+    fn check(&self, tally: &RunningHash) -> Result<()> {
         if tally.has_failed() {
             return Err(Error::damaged(
                 self.name(),
@@ -68,7 +68,7 @@ impl Blob for HubFile {
     ) -> Result<Stream<'a>> {
         let whole = self.tally().filter(|_| range == (0..self.len())).map(|tally| tally.fresh());
         let (start, download) = (range.start, self.remote.download(range, cancel).in_steps());
-        Ok(Box::new(ThinkingAndCalls {
+        Ok(Box::new(OutOfOrderRead {
             file: self,
             start,
             download,
@@ -137,16 +137,16 @@ impl Read for Pass<'_> {
 }
 
 /// A read outside the sequential pass, such as that of a header.
-struct ThinkingAndCalls<'a> {
+struct OutOfOrderRead<'a> {
     file: &'a HubFile,
     start: u64,
     download: Download<'a>,
     sum: Checksum,
     /// Its own running hash, if it may cover the whole file.
-    whole: Option<Tally>,
+    whole: Option<RunningHash>,
 }
 
-impl Read for ThinkingAndCalls<'_> {
+impl Read for OutOfOrderRead<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (offset, read) = (self.download.position(), self.download.read(buffer)?);
         self.sum.update(&buffer[..read]);
@@ -158,7 +158,7 @@ impl Read for ThinkingAndCalls<'_> {
     }
 }
 
-impl Drop for ThinkingAndCalls<'_> {
+impl Drop for OutOfOrderRead<'_> {
     fn drop(&mut self) {
         if let Some(mut tally) = self.file.tally() {
             tally.glimpse(self.start..self.download.position(), self.sum.clone().finish());

@@ -17,7 +17,7 @@ pub const TOKENIZER_FACTOR: u64 = 3;
 /// Parsing may use this much under any budget, because the process has not yet touched all the memory
 /// reserved for it. It lets a small model be parsed far enough for the error to state its exact minimum
 /// budget.
-const LEAST_ROOM: u64 = 12 << 20;
+const MIN_ROOM: u64 = 12 << 20;
 
 /// How much memory parsing may take, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +41,7 @@ impl ParseLimit {
     }
 
     pub(crate) fn room(self) -> u64 {
-        self.budget.saturating_sub(self.reserved).max(LEAST_ROOM)
+        self.budget.saturating_sub(self.reserved).max(MIN_ROOM)
     }
 }
 

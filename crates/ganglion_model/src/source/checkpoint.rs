@@ -310,7 +310,7 @@ impl Checkpoint {
                     (Some(false), true) => {
                         let setting = match slot.part {
                             QueryNorm | KeyNorm => "`use_qk_norm`",
-                            ConvolutionBias => "the setting for that",
+                            ConvolutionBias => "`mamba_conv_bias` or `use_conv_bias`",
                             _ => "`attention_bias`",
                         };
                         let problem = format!("it has {slot}, though {setting} is not true");

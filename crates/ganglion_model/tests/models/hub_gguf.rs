@@ -207,6 +207,8 @@ fn a_file_is_kept_once_under_all_its_names_and_found_offline() {
     let models: Vec<_> = cache.entries().unwrap().into_iter().map(|entry| entry.model).collect();
     assert_eq!(models, ["owner/tiny:TINY-Q4_K_M", "owner/tiny:XL/TINY-UD-Q4_K_XL"]);
 
+    // Some Windows volumes list a removed file until it is closed.
+    drop(packs);
     for name in ["owner/tiny", "owner/tiny:q4_k_xl"] {
         let [entry] = &cache.entries_of_with(name, offline()).unwrap()[..] else {
             panic!("{name}")

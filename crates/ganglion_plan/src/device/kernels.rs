@@ -41,7 +41,7 @@ pub(super) enum Task {
 }
 
 /// A benchmark fixture with synthetic weights that are larger than the CPU's caches.
-pub(super) struct Rig {
+pub(super) struct KernelBench {
     kernels: Kernels,
     weights: Pages,
     values: Vec<f32>,
@@ -49,7 +49,7 @@ pub(super) struct Rig {
     groups: Vec<InputGroup>,
 }
 
-impl Rig {
+impl KernelBench {
     pub fn new(kernels: Kernels, bytes: usize) -> io::Result<Self> {
         let mut weights =
             Pages::new(bytes.max(TILE_BYTES).max(Format::F32.matrix_bytes(CACHED_ROWS, COLS)))?;

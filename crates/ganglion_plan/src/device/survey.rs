@@ -9,7 +9,7 @@ use ganglion_npu::{Provider, Rates};
 
 use super::{
     BatchRate, ComputeRates, CoreRates, DenseRates, DepthRate, DeviceProfile, Origin, ReadCost,
-    kernels::{Rig, Task, Traffic},
+    kernels::{KernelBench, Task, Traffic},
     measure::flash_model,
     rates::rounded,
 };
@@ -24,8 +24,8 @@ const TRAFFIC: [(usize, usize); 2] = [(16, 64), (1024, 8)];
 const LOAD_DIVISOR: u32 = 2;
 const TURNS: usize = 3;
 /// The size of the test weights, which exceeds the last-level cache of any target CPU.
-const MOST_WEIGHTS: usize = 256 << 20;
-const MOST_IN_FLIGHT: usize = 32 << 20;
+const MAX_WEIGHTS: usize = 256 << 20;
+const MAX_IN_FLIGHT: usize = 32 << 20;
 
 /// The settings for measuring this machine's [`DeviceProfile`].
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ pub struct Survey {
 
 impl Survey {
     /// The minimum size of a pack that shows a drive's speed, and not that of the drive's cache.
-    pub const LEAST_PACK_BYTES: u64 = 64 << 20;
+    pub const MIN_PACK_BYTES: u64 = 64 << 20;
 
     /// A survey of about half a second, within `memory`.
     pub fn quick(memory: usize) -> Self {
@@ -71,8 +71,8 @@ impl Survey {
     ) -> io::Result<DeviceProfile> {
         let options = Options { depth: STAGING_SLOTS, simulate: None, ..self.flash.clone() };
         let mut flash = Flash::open_windows(file.windows(), options)?;
-        let in_flight = MOST_IN_FLIGHT.min(self.memory / 4);
-        let rig = Rig::new(self.kernels, MOST_WEIGHTS.min(self.memory / 8 * 5))?;
+        let in_flight = MAX_IN_FLIGHT.min(self.memory / 4);
+        let rig = KernelBench::new(self.kernels, MAX_WEIGHTS.min(self.memory / 8 * 5))?;
         let round = |_| self.round(&rig, &mut flash, in_flight, cores);
         let rounds = (0..self.rounds.max(1)).map(round).collect::<io::Result<Vec<_>>>()?;
         let origin = Origin::Measured { command: command.into() };
@@ -81,7 +81,7 @@ impl Survey {
 
     fn round(
         &self,
-        rig: &Rig,
+        rig: &KernelBench,
         flash: &mut Flash,
         in_flight: usize,
         cores: &Cores,

@@ -60,7 +60,7 @@ impl PlanFile {
     }
 
     /// Converts an `error` from dividing the plan's memory into one that gives the responsible line.
-    pub fn blame(&self, error: &PlanError) -> PlanFileError {
+    pub fn locate_error(&self, error: &PlanError) -> PlanFileError {
         let line = match error {
             PlanError::Context { .. } => self.lines.context.unwrap_or(self.lines.model),
             PlanError::BudgetTooSmall { .. } => self.lines.memory,
@@ -152,8 +152,9 @@ impl PlanFile {
         for ((ranges, layer), &line) in listed.iter().zip(layers).zip(&self.lines.layers) {
             let count = layer.clusters.len();
             if let Some(last) = ranges.0.iter().map(|it| *it.end()).find(|&last| last >= count) {
-                let problem =
-                    format_args!("there is no cluster {last}: this layer has {count}, numbered from 0");
+                let problem = format_args!(
+                    "there is no cluster {last}: this layer has {count}, numbered from 0"
+                );
                 return Err(self.refuse(line, problem));
             }
             for index in (0..count).filter(|index| ranges.0.iter().any(|it| it.contains(index))) {

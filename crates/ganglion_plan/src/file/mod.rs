@@ -50,7 +50,7 @@ impl PlanFile {
     pub const VERSION: u32 = 1;
 
     /// The maximum number of threads in a plan.
-    pub const MOST_THREADS: usize = 4096;
+    pub const MAX_THREADS: usize = 4096;
 
     /// Reads the plan at `path`.
     ///

@@ -75,7 +75,7 @@ pub(super) struct Split {
 }
 
 figures! {
-    threads: usize = 1..=PlanFile::MOST_THREADS;
+    threads: usize = 1..=PlanFile::MAX_THREADS;
     // Each read takes an entity and a place in the device's queue, which the budget does not count.
     read_depth: usize = 1..=256;
     prefetch_depth: usize = 0..=4096;

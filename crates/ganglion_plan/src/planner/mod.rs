@@ -96,21 +96,24 @@ impl Planner {
 
         let Some(compute) = &self.device.compute else { return plan.threads };
         let first = compute.cores[0];
-        let worthy = compute.cores.iter().take_while(|class| {
-            class.giga_macs_per_s >= WORTH * first.giga_macs_per_s
+        let mut threads = 0;
+        for class in &compute.cores {
+            let is_useful = class.giga_macs_per_s >= WORTH * first.giga_macs_per_s
                 || class.matrix_gb_per_s >= WORTH * first.matrix_gb_per_s
-                    && self.gains_from(plan, class.count)
-        });
-        worthy.map(|class| class.count).sum()
+                    && self.gains_from(plan, threads, class.count);
+            if !is_useful {
+                break;
+            }
+            threads += class.count;
+        }
+        threads
     }
 
-    /// Whether all the cores decode faster than all but the last `count`.
-    fn gains_from(&self, plan: &Plan, count: usize) -> bool {
-        let all: usize =
-            self.device.compute.iter().flat_map(|it| &it.cores).map(|it| it.count).sum();
+    /// Whether decoding is faster with `more` cores beside the fastest `threads`.
+    fn gains_from(&self, plan: &Plan, threads: usize, more: usize) -> bool {
         let speed =
             |threads| self.forecast(&Plan { threads, ..plan.clone() }).decode_tokens_per_second;
-        speed(all) > 1.05 * speed(all - count)
+        speed(threads + more) > 1.05 * speed(threads)
     }
 
     /// Gives `plan` the best tuning for its memory and its threads.

@@ -10,7 +10,7 @@ use crate::{ActivationProfile, activation::GAPS};
 const LONGEST: usize = 256;
 /// A profile comes from one text, and another text favours other experts. So each expert's rate is
 /// shrunk towards the mean by this share.
-const DOUBT: f64 = 0.12;
+const SHRINKAGE: f64 = 0.12;
 
 /// Clusters that are needed about equally often.
 pub(super) struct Band {
@@ -50,7 +50,7 @@ impl Band {
 
     /// The segments of the lower convex hull of `windows`, as
     /// `(cache bytes used, missed bytes saved per step)`.
-    fn bargains(&self) -> impl Iterator<Item = (f64, f64)> {
+    fn hull_segments(&self) -> impl Iterator<Item = (f64, f64)> {
         let mut at = self.windows[0];
         std::iter::from_fn(move || {
             let worth = |to: &(f64, f64)| (at.1 - to.1) / (to.0 - at.0);
@@ -67,14 +67,14 @@ pub(super) struct Reuse {
     /// From the most needed to the least.
     pub bands: Vec<Band>,
     /// The hull segments of all the bands, sorted by bytes saved per byte of cache, best first.
-    bargains: Vec<(f64, f64)>,
+    hull_segments: Vec<(f64, f64)>,
 }
 
 impl Reuse {
     /// `sizes` holds the size of each cluster.
     pub fn new(profile: &ActivationProfile, sizes: &[f64], rows: usize) -> Self {
         let mean = f64::from(profile.rates.iter().sum::<f32>()) / profile.rates.len() as f64;
-        let doubt = if profile.by_neuron { 0.0 } else { DOUBT };
+        let doubt = if profile.by_neuron { 0.0 } else { SHRINKAGE };
         let band = |(index, clusters): (usize, &Vec<usize>)| {
             let bytes: f64 = clusters.iter().map(|&it| sizes[it]).sum();
             let needed: f64 =
@@ -83,12 +83,12 @@ impl Reuse {
             Band::new(bytes, needed / bytes * (1.0 - doubt) + mean * doubt, fresh, rows)
         };
         let bands: Vec<_> = profile.bands().iter().enumerate().map(band).collect();
-        let mut bargains: Vec<_> = match profile.by_neuron {
+        let mut hull_segments: Vec<_> = match profile.by_neuron {
             true => Vec::new(),
-            false => bands.iter().flat_map(Band::bargains).collect(),
+            false => bands.iter().flat_map(Band::hull_segments).collect(),
         };
-        bargains.sort_by(|a, b| (b.1 / b.0).total_cmp(&(a.1 / a.0)));
-        Self { bands, bargains }
+        hull_segments.sort_by(|a, b| (b.1 / b.0).total_cmp(&(a.1 / a.0)));
+        Self { bands, hull_segments }
     }
 
     /// The bytes that a step needs.
@@ -100,7 +100,7 @@ impl Reuse {
     /// most misses.
     pub fn missed_clusters(&self, mut cache: f64) -> f64 {
         let mut missed = self.needed();
-        for &(takes, saves) in &self.bargains {
+        for &(takes, saves) in &self.hull_segments {
             missed -= saves * (cache / takes).clamp(0.0, 1.0);
             cache -= takes;
         }
@@ -134,9 +134,9 @@ mod tests {
     use super::*;
 
     fn reuse(bands: Vec<Band>) -> Reuse {
-        let mut bargains: Vec<_> = bands.iter().flat_map(Band::bargains).collect();
-        bargains.sort_by(|a, b| (b.1 / b.0).total_cmp(&(a.1 / a.0)));
-        Reuse { bands, bargains }
+        let mut hull_segments: Vec<_> = bands.iter().flat_map(Band::hull_segments).collect();
+        hull_segments.sort_by(|a, b| (b.1 / b.0).total_cmp(&(a.1 / a.0)));
+        Reuse { bands, hull_segments }
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::{
     step::{POSITION, StepTime, Steps},
 };
 use crate::{
-    BatchRate, BatchSplit, Bytes, MAX_DRAFT, Plan, Shape, Tuning, USUAL_DENSE_GUESSES,
+    BatchRate, BatchSplit, Bytes, DEFAULT_DENSE_PREFETCH, MAX_DRAFT, Plan, Shape, Tuning,
     USUAL_PROMOTIONS, WeightShares, usual_cold,
 };
 
@@ -25,7 +25,7 @@ const MOVING: f64 = 1.05;
 /// A request that arrives waits for the step that is under way, so no chunk is longer than this.
 const LONGEST_CHUNK: usize = 4096;
 /// The best-case acceptance rate of a draft token.
-const SURE_GUESS: f64 = 0.95;
+const BEST_ACCEPTANCE: f64 = 0.95;
 
 pub(super) struct Problem<'a> {
     planner: &'a Planner,
@@ -53,7 +53,7 @@ impl<'a> Problem<'a> {
             _ if by_neuron => USUAL_PROMOTIONS,
             // The share of the active experts that the prefetch policy predicts reliably.
             Some((_, active)) => (3 * active).div_ceil(5),
-            None => USUAL_DENSE_GUESSES,
+            None => DEFAULT_DENSE_PREFETCH,
         });
         if work.routing.is_none() && !by_neuron {
             // Other things being equal, reads are quicker into a short ring.
@@ -222,7 +222,7 @@ impl<'a> Problem<'a> {
     fn draft_length(&self, tuning: &Tuning) -> usize {
         let per_token = |&drafted: &usize| {
             let shape = Shape { rows: drafted + 1, outputs: drafted + 1 };
-            let tokens = (1.0 - SURE_GUESS.powi(shape.rows as i32)) / (1.0 - SURE_GUESS);
+            let tokens = (1.0 - BEST_ACCEPTANCE.powi(shape.rows as i32)) / (1.0 - BEST_ACCEPTANCE);
             self.time(&self.reuse(shape.rows), shape, 1, tuning).total / tokens
         };
         let mut length = MAX_DRAFT;

@@ -40,7 +40,7 @@ pub(crate) const PREDICTOR_STRIP: usize = 512;
 /// How many rows a thread takes at a time in work that goes row by row. Decoding is one band.
 pub(crate) const BAND_ROWS: usize = MAX_DRAFT + 1;
 /// The minimum work that is worth handing to another thread, in bytes of weights times their inputs.
-const LEAST_TILE: usize = 18 << 10;
+const MIN_TILE: usize = 18 << 10;
 /// In bytes.
 const CHECKSUM_TILE: usize = 128 << 10;
 
@@ -118,7 +118,7 @@ impl Compute {
         let divisor = self.pool.tile_divisor();
         let band = out.rows().div_ceil(out.rows().div_ceil(TILE_ROWS).max(1)).max(1);
         let row_bytes = matrix.tensor.format.row_bytes(matrix.tensor.cols);
-        let (least, cols) = (LEAST_TILE.div_ceil(band * row_bytes), out.cols());
+        let (least, cols) = (MIN_TILE.div_ceil(band * row_bytes), out.cols());
         let width = move |left: usize| {
             let in_slice = matrix.slice_rows - (cols - left) % matrix.slice_rows;
             left.div_ceil(divisor)

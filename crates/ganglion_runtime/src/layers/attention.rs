@@ -51,7 +51,7 @@ pub(crate) fn project(
 
     // Finish the heads, a band of rows to a thread. A layer that reads another's cache has no keys.
     let (dim, finisher) =
-        (attention.head_dim, Finisher::new(&compute, architecture, layer, attention));
+        (attention.head_dim, HeadPostprocess::new(&compute, architecture, layer, attention));
     let (wide, narrow) = (attention.heads * dim, attention.cached_heads() * dim);
     let mut cached = keys.bands_mut(rows, narrow).zip(values.bands_mut(rows, narrow));
     let bands = queries.bands_mut(rows, wide).zip(rotations.bands(rows, finisher.stride));
@@ -89,7 +89,7 @@ pub(super) fn rotation_range(ropes: &[Rope], rope: usize) -> Range<usize> {
 }
 
 /// The bias, norm and RoPE that a layer applies to its heads after projecting them.
-struct Finisher<'a> {
+struct HeadPostprocess<'a> {
     compute: &'a Compute,
     layer: &'a ModelLayer,
     attention: &'a ganglion_model::Attention,
@@ -99,7 +99,7 @@ struct Finisher<'a> {
     rotation: Range<usize>,
 }
 
-impl<'a> Finisher<'a> {
+impl<'a> HeadPostprocess<'a> {
     fn new(
         compute: &'a Compute,
         Architecture { ropes, norm_eps, .. }: &Architecture,

@@ -10,7 +10,7 @@ use ganglion_trace::{Phase, span};
 use super::attention::rotation_width;
 use crate::{
     compute::{Compute, SlicedMatrix},
-    step::{Batch, Fault, Heads, Residual, Run, SharedExpert, Victims},
+    step::{Batch, FailedRows, Fault, Heads, Residual, Run, SharedExpert},
     weights::{Io, LayerEmbedding, Models, Step, Table, fixed::FixedReads},
 };
 
@@ -36,7 +36,7 @@ pub(super) fn embed(
         let copy = |matrix: Matrix, index| compute.kernels.matrix_row(matrix, index, row);
         let found =
             table.with_rows((model.embedding, fixed), token..token + 1, &mut reader, copy)?;
-        found.unwrap_or_else(|error| fault.raise_for(Victims::Row(at), error));
+        found.unwrap_or_else(|error| fault.raise_for(FailedRows::Row(at), error));
         row.iter_mut().for_each(|value| *value *= model.architecture.embedding_scale);
     }
     Ok(())
@@ -89,7 +89,7 @@ pub(super) fn embed_layers(
             &mut reader,
             add,
         )?;
-        found.unwrap_or_else(|error| reads.fault.raise_for(Victims::Row(at), error));
+        found.unwrap_or_else(|error| reads.fault.raise_for(FailedRows::Row(at), error));
         row.iter_mut().for_each(|value| *value *= FRAC_1_SQRT_2);
     }
     Ok(())

@@ -8,12 +8,12 @@ use super::streams::write;
 use crate::{
     compute::{BAND_ROWS, Compute},
     kv::KvCache,
-    step::{Fault, Heads, Residual, Streams, Victims},
+    step::{FailedRows, Fault, Heads, Residual, Streams},
     weights::{Io, NGramTable, Step, layer_span},
 };
 
 /// The minimum magnitude of a gate's score.
-const LEAST_SCORE: f32 = 1e-6;
+const MIN_SCORE: f32 = 1e-6;
 
 /// Reads each row's n-grams from flash, into [`Heads::mixed`].
 pub(super) fn read_ngrams(
@@ -42,7 +42,7 @@ pub(super) fn read_ngrams(
                 row,
                 &mut out[index * ngrams.width..][..ngrams.width],
             ),
-            Err(error) => fault.raise_for(Victims::Row(index / ngrams.heads.len()), error),
+            Err(error) => fault.raise_for(FailedRows::Row(index / ngrams.heads.len()), error),
         }
         index += 1;
     })
@@ -87,7 +87,7 @@ pub(super) fn add_ngrams(
         for (index, (query, key)) in gated.chunks_mut(hidden).zip(keys.chunks(hidden)).enumerate() {
             let score = kernels.dot(query, key) / (hidden as f32).sqrt();
             let mut gate = [1.0];
-            kernels.gate(&mut gate, &[score.abs().max(LEAST_SCORE).sqrt().copysign(score)]);
+            kernels.gate(&mut gate, &[score.abs().max(MIN_SCORE).sqrt().copysign(score)]);
             query.fill(0.0);
             kernels.add_scaled(query, &values[index * hidden / width * hidden..], gate[0]);
         }

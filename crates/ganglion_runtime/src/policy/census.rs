@@ -1,10 +1,10 @@
-//! Reporting what each decoded token needs to a [`Census`], for the planner.
+//! Reporting what each decoded token needs to a [`ActivationRecorder`], for the planner.
 
 use std::sync::{Arc, Mutex};
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use ganglion_plan::Census;
+use ganglion_plan::ActivationRecorder;
 
 use super::Pass;
 use crate::{
@@ -15,9 +15,9 @@ use crate::{
 };
 
 #[derive(Resource)]
-struct Taken(Arc<Mutex<Census>>);
+struct Taken(Arc<Mutex<ActivationRecorder>>);
 
-pub(crate) fn plugin(app: &mut App, census: Arc<Mutex<Census>>) {
+pub(crate) fn plugin(app: &mut App, census: Arc<Mutex<ActivationRecorder>>) {
     let systems = (count_needs, count_prefetches).chain();
     app.insert_resource(Taken(census))
         .add_systems(Layer, systems.after(LayerSet::Predict).before(LayerSet::Lookup));

@@ -6,7 +6,7 @@
 
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-use ganglion_plan::USUAL_DENSE_GUESSES;
+use ganglion_plan::DEFAULT_DENSE_PREFETCH;
 
 use crate::{Guesses, Pass, PolicyApp, Stage};
 
@@ -34,7 +34,7 @@ pub(super) fn look_ahead(pass: Pass, mut guesses: ResMut<Guesses>, mut scratch: 
         whole.flat_map(|layer| (0..pass.experts(layer)).map(move |expert| (layer, expert)));
     let clusters = experts.flat_map(|(layer, expert)| pass.clusters(layer, expert));
     let missing = clusters.filter(|&&cluster| !pass.is_cached(cluster));
-    guesses.extend(missing.take(pass.prefetch_depth().unwrap_or(USUAL_DENSE_GUESSES)));
+    guesses.extend(missing.take(pass.prefetch_depth().unwrap_or(DEFAULT_DENSE_PREFETCH)));
 
     let Some(active) = pass.active(next) else { return };
     let Scratch { scores, ranked, wanted } = &mut *scratch;

@@ -12,7 +12,7 @@ use crate::{Heat, NeuronCluster, Pass, PolicyApp, Stage};
 
 /// The small queue has one part in this many of the cache.
 const SMALL_SHARE: u64 = 10;
-const MOST_USES: u8 = 3;
+const MAX_USES: u8 = 3;
 
 pub(crate) fn plugin(app: &mut App) {
     app.register_required_components::<NeuronCluster, Entry>().replace(Stage::Retention, enqueue);
@@ -58,7 +58,7 @@ fn enqueue(
         heat.0 = *clock;
         match &mut *entry {
             Entry::Queued { uses } => {
-                *uses = MOST_USES.min(*uses + 1);
+                *uses = MAX_USES.min(*uses + 1);
                 continue;
             }
             Entry::Ghost => main.push(entity, cluster.bytes()),

@@ -11,7 +11,7 @@ use ganglion_flash::{DirectReader, Uncached};
 use ganglion_model::checksum;
 
 use super::{
-    LEAST_TOKENS,
+    MIN_TOKENS,
     blocks::{Blocks, framed_bytes, read_array, require},
 };
 use crate::SavedKv;
@@ -29,7 +29,7 @@ pub struct Scope {
 impl Scope {
     /// The file name prefix of every entry that could serve these `tokens`.
     pub fn key(&self, tokens: &[u32]) -> String {
-        let first = to_bytes(tokens.iter().take(LEAST_TOKENS).copied());
+        let first = to_bytes(tokens.iter().take(MIN_TOKENS).copied());
         format!("{:08x}", checksum(&[self.bytes(), first].concat()))
     }
 

@@ -18,7 +18,7 @@ use super::{
 
 const EXTENSION: &str = ".prompt";
 /// This bounds the time that a search takes.
-const MOST_ENTRIES: usize = 1024;
+const MAX_ENTRIES: usize = 1024;
 /// A partial file that has not been written to for this long was left by a process that was killed.
 const ABANDONED: Duration = Duration::from_secs(60);
 
@@ -107,7 +107,7 @@ impl Folder {
         }
         entries.sort_unstable();
         let fitting =
-            entries.iter().rev().take(MOST_ENTRIES).take_while(|(_, bytes, _)| {
+            entries.iter().rev().take(MAX_ENTRIES).take_while(|(_, bytes, _)| {
                 room.checked_sub(*bytes).map(|rest| room = rest).is_some()
             });
         entries.truncate(entries.len() - fitting.count());

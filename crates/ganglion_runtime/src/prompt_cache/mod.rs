@@ -16,7 +16,7 @@ use ganglion_flash::Uncached;
 pub(crate) use writer::{Job, Writer};
 
 /// Fewer tokens than this are not worth a file, or a read.
-pub(crate) const LEAST_TOKENS: usize = 64;
+pub(crate) const MIN_TOKENS: usize = 64;
 
 /// The location and size limit of the prompt cache.
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ impl PromptCacheOptions {
 
 /// Why a sequence is offered to the cache.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Occasion {
+pub(crate) enum WriteReason {
     /// Its reply has ended. It is written only if at least a quarter of it is new, so that a whole
     /// conversation writes only a few times its final size.
     Finished,

@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
 use ganglion_flash::{Destination, Uncached};
 
 use super::{
-    Occasion,
+    WriteReason,
     entry::{self, Scope},
     folder::{Folder, Found},
 };
@@ -60,10 +60,10 @@ impl Writer {
         Ok(Self { jobs: Some(jobs), unfinished: VecDeque::new(), thread: Some(thread) })
     }
 
-    pub fn send(&mut self, job: Job, occasion: Occasion) {
+    pub fn send(&mut self, job: Job, occasion: WriteReason) {
         self.unfinished.retain(|it| it.done.try_recv() == Err(TryRecvError::Empty));
         let (own, done) = unbounded();
-        let key = (occasion == Occasion::Leaving).then(|| job.scope.key(&job.tokens));
+        let key = (occasion == WriteReason::Leaving).then(|| job.scope.key(&job.tokens));
         self.unfinished.push_back(Unfinished { key, done });
         if let Some(jobs) = &self.jobs {
             _ = jobs.send((job, own));

@@ -8,13 +8,13 @@ use super::{
     feed_forward::Style, neurons::keep_needed,
 };
 use crate::{
-    step::{Batch, Victims},
+    step::{Batch, FailedRows},
     weights::{ClusterTensors, Io, NeuronCache, Reader, Urgency, Weights, neurons::ColdSlots},
 };
 
 /// How many prefetches may be left waiting for the device when a layer ends. A policy that asks for
 /// them faster than flash reads is held back here.
-const MOST_BACKLOG: usize = 128;
+const MAX_BACKLOG: usize = 128;
 
 /// Computes the hits, which need nothing from flash.
 pub(crate) fn compute_hot(
@@ -58,14 +58,14 @@ pub(crate) fn compute_arrivals(
             // A GPU that routes for itself does not tell which rows needed it.
             let expert =
                 Some(clusters.get(cluster)?.0.expert).filter(|_| !ffn.batch.on_gpu().router);
-            ffn.fault.raise_for(expert.map_or(Victims::All, Victims::Expert), error);
+            ffn.fault.raise_for(expert.map_or(FailedRows::All, FailedRows::Expert), error);
         }
         if ffn.fault.is_raised() {
             awaited.clear();
             return Ok(());
         }
         if awaited.is_empty() {
-            return reader.catch_up(MOST_BACKLOG);
+            return reader.catch_up(MAX_BACKLOG);
         }
         // While reads wait for slots, free some before the device runs out of work.
         let most = match reader.start(awaited)? {
@@ -85,7 +85,7 @@ pub(crate) fn compute_arrivals(
                 continue;
             };
             awaited.remove(index);
-            let victims = Victims::Expert(work.shape.expert);
+            let victims = FailedRows::Expert(work.shape.expert);
             match cold
                 .as_deref_mut()
                 .map_or(Ok(true), |(cache, slots)| keep_needed(&work, cache, slots))

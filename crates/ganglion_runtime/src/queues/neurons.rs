@@ -10,7 +10,7 @@ use crate::{
     executor::WhileStreaming,
     schedule::{Layer, LayerSet, Stage},
     stage::{NeuronSource, replace_systems},
-    step::Victims,
+    step::FailedRows,
     weights::{
         ClusterTensors, Io, NeuronCache, Placement, Reader, Reading, Step,
         neurons::{ColdSlots, Located, Miss, Neuron, NeuronReads, Progress, ReadTimes, is_intact},
@@ -208,7 +208,7 @@ impl<'a, 'w, 's> Pipeline<'a, 'w, 's> {
         let Self { ffn, cache, slots, reads, times, reader } = self;
         let Some(bundles) = ffn.bundles() else { return Ok(false) };
         let fail = |at: Located, error| {
-            ffn.fault.raise_for(Victims::Expert(at.expert as usize), error);
+            ffn.fault.raise_for(FailedRows::Expert(at.expert as usize), error);
         };
         for (entity, mut request) in reader.requests.iter_mut() {
             let Some(read) = request.take_landed() else { continue };

@@ -9,8 +9,8 @@ const SIZES: usize = EXACT_ROWS + 8;
 const PACE: f64 = 0.25;
 /// How many layers a kind of work may go unused before it is probed. Each unsuccessful probe doubles the
 /// interval, so even a kind that is a hundred times slower wastes only a few percent.
-const LEAST_PATIENCE: u32 = 8;
-const MOST_PATIENCE: u32 = 512;
+const MIN_PATIENCE: u32 = 8;
+const MAX_PATIENCE: u32 = 512;
 
 /// A value for each size of batch.
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Rate {
     /// Notes that this kind was given no work, and returns whether to probe it anyway.
     pub fn lose(&mut self) -> bool {
         self.idle += 1;
-        let patience = LEAST_PATIENCE << self.probes.min((MOST_PATIENCE / LEAST_PATIENCE).ilog2());
+        let patience = MIN_PATIENCE << self.probes.min((MAX_PATIENCE / MIN_PATIENCE).ilog2());
         let is_due = self.cost.is_none() || self.idle >= patience;
         if is_due {
             (self.idle, self.probes) = (0, self.probes.saturating_add(1));

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How many requests are served at once. Requests further back in line do not count against a new one.
-pub(super) const MOST_ADMITTED: usize = BAND_ROWS;
+pub(super) const MAX_ADMITTED: usize = BAND_ROWS;
 
 /// Whether admission needs to run. It can be skipped if the last step decoded every running request, and none
 /// has ended, been cancelled or arrived since.
@@ -100,7 +100,7 @@ pub(crate) fn admit(
         let taken = peers.clone().map(|(_, other, shared)| bytes(pages(other) - shared));
         let (count, needed) =
             (peers.count(), taken.sum::<usize>() + bytes(pages(sequence) - shared_pages));
-        if count >= MOST_ADMITTED || count > 0 && needed + count * (state + logits) > room {
+        if count >= MAX_ADMITTED || count > 0 && needed + count * (state + logits) > room {
             break;
         }
         commands.entity(entity).insert(Admitted::new(shared_pages));

@@ -7,11 +7,11 @@ use std::{collections::BTreeMap, time::Instant};
 
 use bevy_ecs::prelude::*;
 
-use super::{Admitted, Rank, Reply, Ticket, admit::MOST_ADMITTED, submit::spawn_request};
+use super::{Admitted, Rank, Reply, Ticket, admit::MAX_ADMITTED, submit::spawn_request};
 use crate::{request::Request, step::Batch};
 
 /// How many sequences may wait ahead of a request that is spawned.
-const MOST_WAITING: usize = 4 * MOST_ADMITTED;
+const MAX_WAITING: usize = 4 * MAX_ADMITTED;
 /// How many requests a busy step checks for having been cancelled.
 const CHECKS_PER_STEP: usize = 1024;
 
@@ -66,7 +66,7 @@ pub(crate) fn spawn_next(
         take_up(world, rank);
     }
     while let Some((&rank, _)) = world.resource::<Backlog>().requests.first_key_value()
-        && waiting.iter(world).filter(|ticket| ticket.rank() < rank).count() < MOST_WAITING
+        && waiting.iter(world).filter(|ticket| ticket.rank() < rank).count() < MAX_WAITING
     {
         take_up(world, rank);
     }

@@ -9,7 +9,7 @@ use super::{
     Admitted, Contention, Drafter, Generator, Idle, MemoryPool, PromptCache, Rank, Reply, Sequence,
     Ticket, draft::Drafting,
 };
-use crate::{error::Error, kv::KvCache, prompt_cache::Occasion, step::Batch};
+use crate::{error::Error, kv::KvCache, prompt_cache::WriteReason, step::Batch};
 
 /// Frees KV caches while they are over the budget, and one if some sequence found no room.
 pub(crate) fn make_room(
@@ -100,7 +100,7 @@ impl Holders<'_, '_> {
             return false;
         };
         if let Some(cache) = &mut self.on_flash {
-            cache.keep((sequence, ticket, &kv, idle), Occasion::Leaving);
+            cache.keep((sequence, ticket, &kv, idle), WriteReason::Leaving);
         }
         *kv = KvCache::default();
         self.commands.entity(entity).despawn();

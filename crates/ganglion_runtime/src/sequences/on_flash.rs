@@ -10,7 +10,7 @@ use super::{Admitted, Generator, Idle, MemoryPool, Sequence, Ticket, reuse::cut_
 use crate::{
     Notices, PromptCacheOptions,
     kv::{KvCache, SnapshotKind},
-    prompt_cache::{Entry, Folder, Found, Job, LEAST_TOKENS, Occasion, Scope, Writer},
+    prompt_cache::{Entry, Folder, Found, Job, MIN_TOKENS, Scope, WriteReason, Writer},
     saved_kv::Layout,
 };
 
@@ -43,7 +43,7 @@ impl PromptCache {
     pub fn keep(
         &mut self,
         (sequence, ticket, kv, idle): (&Sequence, &Ticket, &KvCache, &Idle),
-        occasion: Occasion,
+        occasion: WriteReason,
     ) {
         if !idle.is_reply || self.folder.is_read_only() {
             return;
@@ -52,11 +52,11 @@ impl PromptCache {
         let branch = kv.snapshot(SnapshotKind::Divergence).map(|it| (it.len, 0));
         for (len, prompt) in branch.into_iter().chain([(kv.len(), sequence.prompt)]) {
             let len = kv.reach(len);
-            if len < LEAST_TOKENS {
+            if len < MIN_TOKENS {
                 continue;
             }
             let mut kv = kv.prefix(len);
-            let is_eager = occasion == Occasion::Finished && prompt > 0;
+            let is_eager = occasion == WriteReason::Finished && prompt > 0;
             if prompt == 0 {
                 kv.drop_snapshots();
             }
@@ -65,7 +65,7 @@ impl PromptCache {
                 tokens: sequence.tokens[..len].to_vec(),
                 prompt: prompt.min(len),
                 kv,
-                least_new: if is_eager { LEAST_TOKENS.max(len / 4) } else { LEAST_TOKENS },
+                least_new: if is_eager { MIN_TOKENS.max(len / 4) } else { MIN_TOKENS },
             };
             self.writer.send(job, occasion);
         }
@@ -91,12 +91,12 @@ pub(crate) fn keep_finished(
     mut cache: ResMut<PromptCache>,
     idle: Query<IdleSequence, Added<Idle>>,
 ) {
-    idle.iter().for_each(|it| cache.keep(it, Occasion::Finished));
+    idle.iter().for_each(|it| cache.keep(it, WriteReason::Finished));
 }
 
 pub(crate) fn keep_all(mut cache: ResMut<PromptCache>, idle: Query<IdleSequence>) {
     let latest_last = idle.iter().sort_by_key::<&Idle, _>(|idle| idle.since);
-    latest_last.for_each(|it| cache.keep(it, Occasion::Leaving));
+    latest_last.for_each(|it| cache.keep(it, WriteReason::Leaving));
 }
 
 /// Looks for an entry for each prompt whose prefix is not already in memory. Only one request loads an entry
@@ -110,7 +110,7 @@ pub(crate) fn look_up(
     for (entity, sequence, ticket, kv, mut admitted) in &mut requests {
         // The last token is computed for its logits.
         let (tokens, wanted) = (&sequence.tokens, sequence.tokens.len() - sequence.drafted - 1);
-        if admitted.was_looked_up || kv.len() + LEAST_TOKENS > wanted {
+        if admitted.was_looked_up || kv.len() + MIN_TOKENS > wanted {
             continue;
         }
         if cache.is_loading {
@@ -131,7 +131,7 @@ pub(crate) fn look_up(
             let reach = found.entry.reach(shared.min(wanted));
             // States come at the end of a file.
             let read = if needs_snapshots { len } else { reach };
-            (reach >= kv.len() + LEAST_TOKENS.max(read / READS_PER_TOKEN))
+            (reach >= kv.len() + MIN_TOKENS.max(read / READS_PER_TOKEN))
                 .then_some((entity, found, reach))
         });
         let best = usable.max_by_key(|&(.., reach)| reach);
@@ -139,9 +139,9 @@ pub(crate) fn look_up(
             // The next process can only start from a state. It is likely to need one where this prompt
             // left another, or else after the system message.
             let start = best.as_ref().map_or(kv.len(), |&(.., reach)| reach);
-            let far = start + LEAST_TOKENS..sequence.prompt.saturating_sub(StateShape::LAG);
+            let far = start + MIN_TOKENS..sequence.prompt.saturating_sub(StateShape::LAG);
             let first_end =
-                || (LEAST_TOKENS..far.end).find(|&len| pool.ids.text.is_end(tokens[len - 1]));
+                || (MIN_TOKENS..far.end).find(|&len| pool.ids.text.is_end(tokens[len - 1]));
             let branch = Some(furthest).filter(|it| far.contains(it)).or_else(first_end);
             admitted.divergence = branch.filter(|it| far.contains(it));
         }

@@ -7,7 +7,7 @@ use ganglion_plan::StateShape;
 use ganglion_text::TextModel;
 
 use super::{Admitted, Idle, MemoryPool, PromptCache, Reply, Sequence, Ticket};
-use crate::{compute::BAND_ROWS, kv::KvCache, prompt_cache::Occasion, weights::Models};
+use crate::{compute::BAND_ROWS, kv::KvCache, prompt_cache::WriteReason, weights::Models};
 
 /// Where no message ends, a client's prompts share only whole blocks of this many tokens.
 const SHARED_BLOCK: usize = 128;
@@ -100,7 +100,7 @@ pub(crate) fn drop_stale(
                     && other.shared(&sequence.tokens) + StateShape::LAG >= sequence.prompt
             };
             if let Some(cache) = on_flash.as_mut().filter(|_| !others.iter().any(goes_on)) {
-                cache.keep((sequence, ticket, kv, idle), Occasion::Leaving);
+                cache.keep((sequence, ticket, kv, idle), WriteReason::Leaving);
             }
             commands.entity(entity).despawn();
         } else {

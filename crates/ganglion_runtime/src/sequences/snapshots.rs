@@ -71,7 +71,7 @@ pub(crate) fn take_snapshots(
 
 /// A snapshot, in the order in which they are kept: the latest request's first, and a draft
 /// model's after all those.
-type Claim = (SnapshotKind, Reverse<Option<u64>>, Entity);
+type EvictionKey = (SnapshotKind, Reverse<Option<u64>>, Entity);
 
 /// The addresses of the states and the windows' pages that are to stay, so that each counts once.
 #[derive(Default)]
@@ -96,7 +96,7 @@ pub(crate) fn drop_snapshots(
     pool: MemoryPool,
     pressure: Res<MemoryPressure>,
     mut sequences: Query<(Entity, &Sequence, &mut KvCache, Option<&Ticket>, Has<Admitted>)>,
-    mut claims: Local<Vec<Claim>>,
+    mut claims: Local<Vec<EvictionKey>>,
     mut kept: Local<Kept>,
 ) -> Result {
     let pages: usize = pool.models.iter().map(|it| it.kv.pages_in_use(PageKind::Global)).sum();

@@ -14,12 +14,12 @@ use crate::{Error, executor::spin_lock};
 #[derive(Default, Resource)]
 pub(crate) struct Fault {
     raised: AtomicBool,
-    error: Mutex<Option<(Error, Victims)>>,
+    error: Mutex<Option<(Error, FailedRows)>>,
 }
 
 /// The rows that cannot be computed. Sequences with none of these rows repeat the step.
 #[derive(Clone, Copy)]
-pub(crate) enum Victims {
+pub(crate) enum FailedRows {
     All,
     Row(usize),
     /// Those that are routed to this expert of the layer where the step ended.
@@ -29,10 +29,10 @@ pub(crate) enum Victims {
 impl Fault {
     /// Fails every sequence in the batch.
     pub fn raise(&self, error: Error) {
-        self.raise_for(Victims::All, error);
+        self.raise_for(FailedRows::All, error);
     }
 
-    pub fn raise_for(&self, victims: Victims, error: Error) {
+    pub fn raise_for(&self, victims: FailedRows, error: Error) {
         spin_lock(&self.error).get_or_insert((error, victims));
         self.raised.store(true, Ordering::Relaxed);
     }
@@ -41,13 +41,13 @@ impl Fault {
         self.raised.load(Ordering::Relaxed)
     }
 
-    pub fn take(&mut self) -> Option<(Error, Victims)> {
+    pub fn take(&mut self) -> Option<(Error, FailedRows)> {
         *self.raised.get_mut() = false;
         spin_lock(&self.error).take()
     }
 }
 
-impl Victims {
+impl FailedRows {
     pub fn include(self, run: &Run, routes: &Routes) -> bool {
         match self {
             Self::All => true,

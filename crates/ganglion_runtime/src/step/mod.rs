@@ -14,7 +14,7 @@ pub(crate) use batch::GpuParts;
 pub(crate) use batch::{Batch, Run};
 use bevy_app::App;
 use bevy_ecs::prelude::*;
-pub(crate) use fault::{Fault, Victims};
+pub(crate) use fault::{FailedRows, Fault};
 use ganglion_plan::{Plan, Shape, Widths};
 use ganglion_trace::Recorder;
 pub(crate) use masks::{Mask, Masks};

@@ -16,7 +16,7 @@ use ganglion_trace::{Recorder, Timestamp, stall};
 use super::{
     FlashExtent, NeuronCluster, Slots, Transfer, Transfers, Urgency, Verify, WeightGroup, Weights,
     fill::Unfilled,
-    landing::{Arrival, Laying},
+    landing::{Arrival, Repacking},
 };
 use crate::{compute::Compute, error::Error, usage::Counters};
 
@@ -33,7 +33,7 @@ pub(crate) struct IoQueue {
     /// The groups that were left as [`Weights::Landed`], oldest first. Some may have changed state since.
     pub(super) landed: VecDeque<Entity>,
     /// Scratch list of the groups that are being rearranged into panels.
-    pub(super) laying: Vec<Laying>,
+    pub(super) laying: Vec<Repacking>,
     pub(super) unfilled: Unfilled,
     pub flash: Flash,
     pub arena: Arena,

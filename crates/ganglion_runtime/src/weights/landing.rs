@@ -45,7 +45,7 @@ pub(super) struct Arrival {
 }
 
 /// A group that is being laid out.
-pub(super) struct Laying {
+pub(super) struct Repacking {
     group: Entity,
     extent: Extent,
     slot: Slot,
@@ -106,7 +106,7 @@ impl Reader<'_, '_, '_> {
         let (extent, weights) = (self.extent(group)?.extent, self.weights(group)?);
         match mem::take(weights) {
             Weights::Landed(slot, read) => {
-                self.queue.laying.push(Laying { group, extent, slot, read });
+                self.queue.laying.push(Repacking { group, extent, slot, read });
             }
             other => *weights = other,
         }
@@ -119,13 +119,13 @@ impl Reader<'_, '_, '_> {
             return Ok(false);
         };
         let (compute, any) = (self.compute, !laying.is_empty());
-        compute.pool.for_each(laying.iter_mut(), |Laying { extent, slot, .. }| {
+        compute.pool.for_each(laying.iter_mut(), |Repacking { extent, slot, .. }| {
             let _span = span!(recorder, "lay out", bytes = extent.len as usize);
             let (memory, scratch) =
                 (slot.rewrite(extent.len as usize), &mut compute.workspace().floats);
             map.lay_out(*extent, memory, scratch, |offset| flash.lead(offset));
         });
-        while let Some(Laying { group, slot, read, .. }) = self.queue.laying.pop() {
+        while let Some(Repacking { group, slot, read, .. }) = self.queue.laying.pop() {
             *self.weights(group)? = Weights::Ready(slot, read);
         }
         // Groups that were rearranged on demand have left stale entries.
@@ -144,7 +144,7 @@ impl Reader<'_, '_, '_> {
         let (verify, flash) = (self.queue.verify, &mut self.queue.flash);
         let before = flash.generation();
         let is_unchanged =
-            verify == Verify::FirstRead && flash.look_for_writes(offset, len) == Some(generation);
+            verify == Verify::FirstRead && flash.check_unchanged(offset, len) == Some(generation);
         if flash.generation() != before {
             self.groups.iter_mut().for_each(|(_, mut place, _)| place.verified = false);
         }

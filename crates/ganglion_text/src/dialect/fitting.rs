@@ -19,7 +19,7 @@ use crate::{Chat, Message, TextError, TextModel, chat};
 /// Comes before each number in an outline. No template escapes digits or changes their case.
 const LABEL: &str = "80417263";
 
-pub(super) struct Fitting<'a> {
+pub(super) struct HistoryAdapter<'a> {
     pub(super) model: &'a TextModel,
     pub(super) original: &'a Chat,
     /// The tools and variables for the template. Each rendering puts its own messages in.
@@ -28,7 +28,7 @@ pub(super) struct Fitting<'a> {
     pub(super) memory: usize,
 }
 
-impl Fitting<'_> {
+impl HistoryAdapter<'_> {
     /// Renders the chat with the first set of repairs that loses nothing, or else with the set that
     /// loses least.
     pub(super) fn render(mut self) -> Result<Quoted, TextError> {

@@ -16,11 +16,11 @@ mod reply;
 mod spelling;
 mod steering;
 
-use fitting::Fitting;
+use fitting::HistoryAdapter;
 pub use steering::Steering;
 
 use crate::calls::CallFormat;
-use crate::reasoning::Brackets;
+use crate::reasoning::ReasoningMarkers;
 use crate::template::Template;
 use crate::tokenizer::Vocabulary;
 use crate::{Chat, EncodedChat, TextError, TextModel};
@@ -32,7 +32,7 @@ const EMPTY_ANALYSIS: &str = "<|channel|>analysis<|message|><|end|><|start|>assi
 #[derive(Debug)]
 pub(crate) struct Dialect {
     format: CallFormat,
-    brackets: Option<Brackets>,
+    brackets: Option<ReasoningMarkers>,
     /// Whether the template renders the tool definitions.
     writes_tools: bool,
     /// Whether it writes a message's `tool_calls`.
@@ -65,7 +65,7 @@ impl Dialect {
             !(format == CallFormat::Hermes || format.is_deepseek()) || mentions("tools");
         Self {
             format,
-            brackets: Brackets::of(mentions, vocabulary),
+            brackets: ReasoningMarkers::of(mentions, vocabulary),
             writes_tools,
             writes_calls: (writes_tools || format.is_deepseek()) && mentions("tool_calls"),
             nests_results: mentions("tool_responses") && !mentions("tool_call_id"),
@@ -131,7 +131,8 @@ impl TextModel {
         let mut rest = Chat { messages: Vec::new(), tools, variables, ..*chat };
         rest.tools.iter_mut().flatten().for_each(|it| descriptions::complete(it, dialect.format));
         let thinks = steering.apply(&mut rest, dialect)?;
-        let mut quoted = Fitting { model: self, original: chat, chat: rest, memory }.render()?;
+        let mut quoted =
+            HistoryAdapter { model: self, original: chat, chat: rest, memory }.render()?;
         steering.context.map_or(Ok(()), |context| self.check_text_size(&quoted.text, context))?;
         if thinks == Some(false) && chat.opens_turn() {
             let tokens = self.tokenize(&quoted)?;

@@ -6,7 +6,7 @@ use super::{Dialect, EMPTY_ANALYSIS};
 use crate::calls::{CallFormat, Tool};
 use crate::hash::hash;
 use crate::parser::{State, Syntax};
-use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END};
+use crate::reasoning::{CHANNEL, MESSAGE, MESSAGE_END, ReasoningMarkers};
 use crate::{Chat, ReplyParser, Steering, TextModel, ToolChoice};
 
 impl TextModel {
@@ -75,7 +75,7 @@ impl TextModel {
                 let is_analysis = header.ends_with("analysis");
                 (if is_analysis { State::Thinking(MESSAGE_END) } else { State::Answer }, body)
             }
-            (_, Some(Brackets { open, label, close, .. })) => {
+            (_, Some(ReasoningMarkers { open, label, close, .. })) => {
                 let thought = tail.rsplit(open).next().unwrap_or_default();
                 (State::Thinking(close), thought.strip_prefix(label).unwrap_or(thought))
             }
@@ -89,7 +89,7 @@ impl TextModel {
     }
 
     /// The reasoning markers, if `prompt` ends inside a reasoning block.
-    pub(super) fn open_thought(&self, prompt: &[u32]) -> Option<Brackets> {
+    pub(super) fn open_thought(&self, prompt: &[u32]) -> Option<ReasoningMarkers> {
         let brackets = self.dialect().brackets?;
         let tail = self.last_turn(prompt);
         let (_, thought) = tail.rsplit_once(brackets.open)?;

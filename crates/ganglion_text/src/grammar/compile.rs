@@ -21,7 +21,7 @@ use crate::{TextModel, calls::Tool};
 const MAX_LEVELS: usize = 8192;
 /// Enough for a debug build. It is address space, and only what is used takes memory.
 const ADDRESSES_PER_LEVEL: usize = 32 << 10;
-const LEAST_STACK: usize = 2 << 20;
+const MIN_STACK: usize = 2 << 20;
 /// Stands in for the size of the vocabulary when there is no model.
 const ANY_VOCABULARY: usize = 1 << 24;
 
@@ -44,7 +44,7 @@ pub(super) fn compile(
     thread::scope(|scope| {
         thread::Builder::new()
             .name("ganglion grammar".into())
-            .stack_size(LEAST_STACK + levels * ADDRESSES_PER_LEVEL)
+            .stack_size(MIN_STACK + levels * ADDRESSES_PER_LEVEL)
             .spawn_scoped(scope, || compiler.run(grammar, tools))
             .map_err(|it| GrammarError::invalid(format_args!("no compiler thread started: {it}")))?
             .join()

@@ -10,8 +10,8 @@ use super::{Files, GGUF, Parts, gguf_presets, sampling};
 use crate::TextError;
 use crate::template::Template;
 use crate::tokenizer::{
-    AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Matches, Merges, Normalizer, Padding,
-    Rewrite, Spelling, Step, Tokenizer, Vocabulary,
+    AddedSet, AddedToken, Bpe, Fallback, Kind, Matches, Merges, Normalizer, Padding, Rewrite,
+    Spelling, Step, Tokenizer, Vocabulary, VocabularySize,
 };
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -231,7 +231,7 @@ fn token_id(keys: &Object, name: &str, vocabulary: &Vocabulary) -> Result<Option
 }
 
 fn read_vocabulary(keys: &Object) -> Result<Vocabulary, TextError> {
-    let (mut census, mut is_gemma4) = (Census::default(), false);
+    let (mut census, mut is_gemma4) = (VocabularySize::default(), false);
     keys.each(TOKENS, |Text(text)| {
         census.count(census.ids() as u32, &text);
         is_gemma4 |= text == GEMMA4_CALL_END;

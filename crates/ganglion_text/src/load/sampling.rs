@@ -2,10 +2,10 @@
 
 use super::json::Object;
 use super::{Files, read_config};
-use crate::sampling::Chosen;
+use crate::sampling::ExplicitSettings;
 use crate::{Sampling, TextError, TextModel};
 
-/// A file that can hold them, and its keys in the order of [`Chosen`]'s fields.
+/// A file that can hold them, and its keys in the order of [`ExplicitSettings`]'s fields.
 const SOURCES: [(&str, [&str; 6]); 2] = [
     (
         "generation_config.json",
@@ -23,7 +23,7 @@ pub(super) fn load(files: &Files) -> Result<Sampling, TextError> {
         let [temperature, top_k, top_p, min_p, penalty, window] =
             keys.map(|key| config.get::<f32>(key).unwrap_or(Some(f32::NAN)));
         let is_greedy = config.get("do_sample") == Ok(Some(false));
-        let chosen = Chosen {
+        let chosen = ExplicitSettings {
             temperature: if is_greedy { Some(0.0) } else { temperature },
             // Both are written as -1 for no limit.
             top_k: top_k.map(|count| count.max(0.0) as usize),
@@ -31,7 +31,7 @@ pub(super) fn load(files: &Files) -> Result<Sampling, TextError> {
             top_p,
             min_p,
             repetition_penalty: penalty,
-            ..Chosen::default()
+            ..ExplicitSettings::default()
         };
         return Ok(chosen.into());
     }

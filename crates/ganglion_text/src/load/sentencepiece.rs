@@ -10,8 +10,8 @@ use super::protobuf::Message;
 use super::{Files, Parts, SENTENCEPIECE, read_config, read_text, sampling};
 use crate::TextError;
 use crate::tokenizer::{
-    AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Merges, Normalizer, Padding, Rewrite,
-    Spelling, Step, Tokenizer, Vocabulary,
+    AddedSet, AddedToken, Bpe, Fallback, Kind, Merges, Normalizer, Padding, Rewrite, Spelling,
+    Step, Tokenizer, Vocabulary, VocabularySize,
 };
 
 const ADDED: &str = "added_tokens.json";
@@ -136,7 +136,7 @@ fn read_vocabulary(pieces: &[Piece], added: &[AddedToken]) -> Result<Vocabulary,
             format!("the added token `{}` has id {}, which {cause}", token.content, token.id);
         Err(TextError::malformed("added_tokens.json or tokenizer_config.json", cause))
     };
-    let mut census = Census::default();
+    let mut census = VocabularySize::default();
     (0..).zip(pieces).for_each(|(id, piece)| census.count(id, piece.text));
     for token in added {
         if token.id as usize > 2 * (pieces.len() + added.len()) {

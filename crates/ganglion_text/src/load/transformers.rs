@@ -8,8 +8,8 @@ use super::stages::{self, DecoderSpec, NormalizerSpec, PostProcessorSpec, PreTok
 use super::{Files, Parts, TOKENIZER, read_text, sampling};
 use crate::TextError;
 use crate::tokenizer::{
-    AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Normalizer, Spelling, Step, Tokenizer,
-    Vocabulary,
+    AddedSet, AddedToken, Bpe, Fallback, Kind, Normalizer, Spelling, Step, Tokenizer, Vocabulary,
+    VocabularySize,
 };
 
 pub(super) fn load(files: &Files) -> Result<Parts, TextError> {
@@ -85,7 +85,7 @@ fn read_vocabulary(
     added: &[AddedToken],
     file_bytes: usize,
 ) -> Result<Vocabulary, TextError> {
-    let mut census = Census::default();
+    let mut census = VocabularySize::default();
     added.iter().for_each(|token| census.count(token.id, &token.content));
     model.each_token("vocab", |text, id| {
         census.count(id, text);

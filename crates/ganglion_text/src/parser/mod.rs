@@ -12,7 +12,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::calls::{self, CallFormat, Cursor, Fault, Reading, Tool};
-use crate::reasoning::{Brackets, CHANNEL, MESSAGE, MESSAGE_END, START};
+use crate::reasoning::{CHANNEL, MESSAGE, MESSAGE_END, ReasoningMarkers, START};
 use crate::{StreamDecoder, ToolCall};
 
 /// Buffered text up to this length is parsed again after every token.
@@ -77,7 +77,7 @@ pub struct ReplyParser {
 /// The markup that may appear in a reply.
 #[derive(Debug, Default)]
 pub(crate) struct Syntax {
-    pub(crate) brackets: Option<Brackets>,
+    pub(crate) brackets: Option<ReasoningMarkers>,
     pub(crate) is_harmony: bool,
     /// False if the prompt ends with a closed reasoning block.
     pub(crate) may_think: bool,
@@ -218,7 +218,7 @@ impl ReplyParser {
         if syntax.is_harmony {
             return self.header(cursor);
         }
-        if let Some(Brackets { open, label, close, wrapper }) = syntax.brackets {
+        if let Some(ReasoningMarkers { open, label, close, wrapper }) = syntax.brackets {
             if cursor.eat(open)? {
                 cursor.eat(label)?;
                 self.state = State::Thinking(close);

@@ -9,7 +9,7 @@ use super::Sampling;
 /// following the model's defaults. Model files never supply the last three fields.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Chosen {
+pub(crate) struct ExplicitSettings {
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "not_null")]
     pub temperature: Option<f32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,7 +38,7 @@ fn not_null<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f32>, D::Error>
     f32::deserialize(from).map(Some)
 }
 
-impl Chosen {
+impl ExplicitSettings {
     /// `base`, with these settings in place of its own.
     pub fn over(self, base: Sampling) -> Sampling {
         let it = self.temperature.into_iter().fold(base, Sampling::with_temperature);
@@ -53,13 +53,13 @@ impl Chosen {
     }
 }
 
-impl From<Chosen> for Sampling {
-    fn from(chosen: Chosen) -> Self {
+impl From<ExplicitSettings> for Sampling {
+    fn from(chosen: ExplicitSettings) -> Self {
         chosen.over(Self::default())
     }
 }
 
-impl From<Sampling> for Chosen {
+impl From<Sampling> for ExplicitSettings {
     fn from(sampling: Sampling) -> Self {
         let (usual, set) = (Sampling::default(), sampling.set);
         // The fields are public, so a non-default value counts as set even if no method set it.

@@ -15,9 +15,9 @@ mod settings;
 mod shortlist;
 
 pub use adjustments::Adjustments;
-pub(crate) use chosen::Chosen;
+pub(crate) use chosen::ExplicitSettings;
 pub use logprobs::Logprobs;
-use noise::Race;
+use noise::GumbelSampler;
 pub use noise::candidate_seed;
 pub use settings::Sampling;
 use shortlist::Shortlist;
@@ -104,7 +104,7 @@ impl Sampler {
         if settings.is_greedy() {
             return Ok(best.token);
         }
-        let race = Race::new(settings, history.len(), best);
+        let race = GumbelSampler::new(settings, history.len(), best);
         Ok(if settings.truncates() {
             race.run(self.shortlist.select(settings, logits, best.logit).iter().copied())
         } else {

@@ -6,13 +6,13 @@ use std::f64::consts::LN_2;
 use super::{Candidate, Sampling};
 
 /// The noise of one position.
-pub(super) struct Race {
+pub(super) struct GumbelSampler {
     key: u64,
     inverse_temperature: f64,
     favourite: Candidate,
 }
 
-impl Race {
+impl GumbelSampler {
     /// `favourite` has the highest logit, and so is on every shortlist.
     pub(super) fn new(settings: &Sampling, position: usize, favourite: Candidate) -> Self {
         Self {

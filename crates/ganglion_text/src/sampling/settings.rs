@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use serde::{Deserialize, Serialize};
 
 use super::SamplingError;
-use super::chosen::{Chosen, SetByMethod};
+use super::chosen::{ExplicitSettings, SetByMethod};
 
 /// Sampling settings: temperature, truncation, penalties and seed.
 ///
@@ -19,7 +19,7 @@ use super::chosen::{Chosen, SetByMethod};
 /// assert!(settings.validate().is_ok());
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(from = "Chosen", into = "Chosen")]
+#[serde(from = "ExplicitSettings", into = "ExplicitSettings")]
 #[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits. 0 is greedy decoding, with ties going to the lowest id.
@@ -75,7 +75,7 @@ impl Sampling {
     /// The seed and the presence and frequency penalties always come from `self`.
     #[must_use]
     pub fn or(self, defaults: Self) -> Self {
-        Chosen::from(self).over(defaults)
+        ExplicitSettings::from(self).over(defaults)
     }
 
     /// Sets [`temperature`](Self::temperature).

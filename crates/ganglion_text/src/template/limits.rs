@@ -29,7 +29,7 @@ const BASE_FUEL: u64 = 200_000;
 /// Templates traverse tools, calls and variables value by value.
 const FUEL_PER_BYTE: u64 = 64;
 /// A message's text is only copied, by some templates once more for each later message.
-const LEAST_FUEL_PER_TEXT_BYTE: u64 = 4;
+const MIN_FUEL_PER_TEXT_BYTE: u64 = 4;
 /// Some templates scan all the messages once per message.
 const FUEL_PER_MESSAGE_PAIR: u64 = 32;
 
@@ -50,7 +50,7 @@ impl ChatSize {
     pub fn fuel(&self) -> u64 {
         let [messages, bytes, text] =
             [self.messages, self.bytes, self.text_bytes].map(|it| it as u64);
-        let per_text_byte = FUEL_PER_BYTE.min(LEAST_FUEL_PER_TEXT_BYTE + messages / 2);
+        let per_text_byte = FUEL_PER_BYTE.min(MIN_FUEL_PER_TEXT_BYTE + messages / 2);
         (BASE_FUEL + FUEL_PER_BYTE * bytes.saturating_sub(text) + per_text_byte * text)
             .saturating_add(FUEL_PER_MESSAGE_PAIR.saturating_mul(messages.saturating_pow(2)))
     }

@@ -66,7 +66,7 @@ pub(super) fn meter_statement(code: &str) -> String {
 enum Within {
     Tag,
     /// A call's, a subscript's or a literal's, all of whose items are operands.
-    Brackets,
+    ReasoningMarkers,
     /// Those of a macro's definition, where each item begins with a name.
     Parameters,
 }
@@ -185,7 +185,7 @@ impl<'a> Meter<'a> {
             self.metered += &ahead.metered;
             (self.rest, may_be_large) = (ahead.rest, sign == "|");
             if self.peek() == "(" {
-                self.brackets(Within::Brackets);
+                self.brackets(Within::ReasoningMarkers);
             } else if sign == "is" && !["and", "else", "is", "or"].contains(&self.peek()) {
                 self.value();
             }
@@ -212,12 +212,12 @@ impl<'a> Meter<'a> {
         } else if self.peek().starts_with(is_word) {
             may_be_large = !self.copy().starts_with(|first: char| first.is_ascii_digit());
         } else if self.peek() == "{" {
-            self.brackets(Within::Brackets);
+            self.brackets(Within::ReasoningMarkers);
             may_be_large = true;
         }
         loop {
             match self.peek() {
-                "(" | "[" => self.brackets(Within::Brackets),
+                "(" | "[" => self.brackets(Within::ReasoningMarkers),
                 "." => _ = (self.copy(), self.copy_word()),
                 _ => return may_be_large,
             }

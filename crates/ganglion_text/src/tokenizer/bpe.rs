@@ -187,7 +187,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::tokenizer::Census;
+    use crate::tokenizer::VocabularySize;
 
     proptest! {
         #[test]
@@ -207,7 +207,7 @@ mod tests {
                 pieces[at] += &right;
             }
 
-            let mut census = Census::default();
+            let mut census = VocabularySize::default();
             (0..).zip(&texts).for_each(|(id, text)| census.count(id, text));
             let mut vocabulary = Vocabulary::with_room("", &census).unwrap();
             prop_assert!((0..).zip(&texts).all(|(id, text)| vocabulary.define(id, text, Kind::Merged)));

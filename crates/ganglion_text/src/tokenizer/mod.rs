@@ -23,7 +23,7 @@ pub(crate) use merges::{Merge, Merges, Pair};
 pub(crate) use normalizer::{Normalizer, Rewrite};
 pub(crate) use pattern::Pattern;
 pub(crate) use spelling::{Spelling, byte_to_char};
-pub(crate) use vocabulary::{Census, Kind, Vocabulary};
+pub(crate) use vocabulary::{Kind, Vocabulary, VocabularySize};
 pub(crate) use words::{GPT2_WORDS, Matches, Padding, Step};
 
 use crate::TextError;

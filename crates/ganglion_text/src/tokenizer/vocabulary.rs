@@ -25,13 +25,13 @@ pub(crate) enum Kind {
 
 /// The sizes of a [`Vocabulary`], counted first so that each table is allocated once.
 #[derive(Debug, Default)]
-pub(crate) struct Census {
+pub(crate) struct VocabularySize {
     ids: usize,
     text_bytes: usize,
     longest: usize,
 }
 
-impl Census {
+impl VocabularySize {
     pub(crate) fn count(&mut self, id: u32, text: &str) {
         self.ids = self.ids.max((id as usize).saturating_add(1));
         self.text_bytes += text.len();
@@ -58,7 +58,10 @@ pub(crate) struct Vocabulary {
 
 impl Vocabulary {
     /// Room for the tokens that were counted in `file`, all of them unused so far.
-    pub(crate) fn with_room(file: &'static str, census: &Census) -> Result<Self, TextError> {
+    pub(crate) fn with_room(
+        file: &'static str,
+        census: &VocabularySize,
+    ) -> Result<Self, TextError> {
         for (what, found, limit) in [
             ("token ids", census.ids, MAX_IDS),
             ("bytes in a token", census.longest, MAX_TOKEN_BYTES),

@@ -15,7 +15,7 @@ use crate::{compile_measured, fixtures::gguf_model, take_turn};
 
 const SCHEMAS: usize = 300;
 const REPLIES_EACH: usize = 3;
-const MOST_TOKENS: usize = 120;
+const MAX_TOKENS: usize = 120;
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const PATTERNS: [&str; 6] = ["^[a-c]{1,3}$", "^a", "b$", r"^\d+$", "^(ab|c)*$", "[0-9a]"];
 
@@ -76,7 +76,7 @@ fn reply(
 ) -> Result<Option<Vec<u8>>, GrammarError> {
     let liked = ["\"", "]", "}"].map(|text| model.encode_raw(text).unwrap()[0]);
     let mut text = Vec::new();
-    for _ in 0..MOST_TOKENS {
+    for _ in 0..MAX_TOKENS {
         let mask = matcher.allowed(index, true)?;
         let is_allowed = |token: &u32| mask[*token as usize / 32] >> (token % 32) & 1 == 1;
         let mut choices: Vec<_> = (0..model.vocab_len() as u32).filter(is_allowed).collect();

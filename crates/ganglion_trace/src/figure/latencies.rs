@@ -8,7 +8,7 @@ use crate::log::Log;
 use crate::summary::{Phase, Token};
 
 /// With more tokens than this, neighbours share a bar.
-const MOST_BARS: usize = 250;
+const MAX_BARS: usize = 250;
 /// With at most this many tokens, each bar is labelled with its text.
 const FEW_TOKENS: usize = 20;
 
@@ -44,7 +44,7 @@ impl Latencies {
             svg.text("soft end", (left - 8.0, y), format_args!("{label} {unit}"))?;
         }
 
-        let (per_bar, mut rest) = (self.count.div_ceil(MOST_BARS), decoded(log).take(self.count));
+        let (per_bar, mut rest) = (self.count.div_ceil(MAX_BARS), decoded(log).take(self.count));
         let mut is_clipped = false;
         for first in (0..self.count).step_by(per_bar) {
             let group: Vec<_> = rest.by_ref().take(per_bar).collect();

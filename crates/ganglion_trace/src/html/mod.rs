@@ -21,7 +21,7 @@ const HEAD: &str = r#"<!doctype html>
 <title>Ganglion trace</title>"#;
 
 /// The report shows the text of at most this many replies.
-const MOST_REPLIES: usize = 16;
+const MAX_REPLIES: usize = 16;
 
 impl Recorder {
     /// Streams a report on everything recorded so far: one HTML page of SVG figures, which has no
@@ -121,16 +121,16 @@ fn losses(f: &mut Formatter, log: &Log) -> fmt::Result {
 fn replies(f: &mut Formatter, log: &Log) -> fmt::Result {
     let mut sequences = Vec::new();
     for (token, _) in log.tokens() {
-        if sequences.len() <= MOST_REPLIES && !sequences.contains(&token.sequence) {
+        if sequences.len() <= MAX_REPLIES && !sequences.contains(&token.sequence) {
             sequences.push(token.sequence);
         }
     }
     match sequences.len() {
         0 => writeln!(f, "<p>Nothing was generated.</p>")?,
-        1..=MOST_REPLIES => {}
-        _ => writeln!(f, "<p>The first {MOST_REPLIES} replies.</p>")?,
+        1..=MAX_REPLIES => {}
+        _ => writeln!(f, "<p>The first {MAX_REPLIES} replies.</p>")?,
     }
-    for &sequence in sequences.iter().take(MOST_REPLIES) {
+    for &sequence in sequences.iter().take(MAX_REPLIES) {
         // A parser drops one newline here, which must not be the text's own.
         writeln!(f, "<pre dir=\"auto\" tabindex=\"0\">")?;
         for (_, text) in log.tokens().filter(|(token, _)| token.sequence == sequence) {

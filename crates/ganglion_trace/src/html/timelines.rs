@@ -16,7 +16,7 @@ const STEPS: usize = 3;
 const SETTLING_STEPS: usize = 4;
 const LAYERS: usize = 3;
 /// A timeline is truncated at this many spans, or sooner if the recorder lacks the memory to sort them.
-const MOST_SPANS: usize = 6000;
+const MAX_SPANS: usize = 6000;
 
 pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
     let mut phases =
@@ -62,7 +62,7 @@ pub(super) fn write(f: &mut Formatter, log: &Log) -> fmt::Result {
 
 fn draw(f: &mut Formatter, log: &Log, mut caption: String, whole: Range<u64>) -> fmt::Result {
     let mut bounds = whole.clone();
-    let most = MOST_SPANS.min(log.export_bytes / 2 / size_of::<Event>());
+    let most = MAX_SPANS.min(log.export_bytes / 2 / size_of::<Event>());
     while !bounds.is_empty() && spans(log, &bounds).nth(most).is_some() {
         bounds.end = bounds.start + (bounds.end - bounds.start) * 2 / 3;
     }

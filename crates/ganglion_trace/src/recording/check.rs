@@ -9,18 +9,18 @@ use super::error::ensure;
 use super::{Choice, ClusterShape, Geometry, LayerShape};
 
 /// Larger than any model or cache, and small enough that sums cannot overflow.
-const MOST_BYTES: u64 = 1 << 48;
-const MOST_HIDDEN: usize = 1 << 20;
+const MAX_BYTES: u64 = 1 << 48;
+const MAX_HIDDEN: usize = 1 << 20;
 /// The same limit as in a pack.
-const MOST_LAYERS: usize = 1 << 10;
-const MOST_CLUSTERS: usize = 1 << 18;
+const MAX_LAYERS: usize = 1 << 10;
+const MAX_CLUSTERS: usize = 1 << 18;
 /// A replay keeps a few bytes for each neuron, however small the file is.
-const MOST_NEURONS: usize = 1 << 26;
+const MAX_NEURONS: usize = 1 << 26;
 
 /// Checks the counts before a reader allocates memory for a geometry.
 pub(super) fn counts(layers: usize, clusters: usize) -> Result<(), String> {
-    ensure!(layers <= MOST_LAYERS, "it has more than {MOST_LAYERS} layers");
-    ensure!(clusters <= MOST_CLUSTERS, "it has more than {MOST_CLUSTERS} clusters");
+    ensure!(layers <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
+    ensure!(clusters <= MAX_CLUSTERS, "it has more than {MAX_CLUSTERS} clusters");
     Ok(())
 }
 
@@ -30,7 +30,7 @@ pub(super) fn geometry(geometry: &Geometry) -> Result<Vec<usize>, String> {
     let Geometry { hidden, layers, clusters, .. } = geometry;
     counts(layers.len(), clusters.len())?;
     ensure!(!layers.is_empty(), "the model has no layers");
-    ensure!(*hidden <= MOST_HIDDEN, "a hidden size of {hidden} is too large");
+    ensure!(*hidden <= MAX_HIDDEN, "a hidden size of {hidden} is too large");
     for (index, cluster) in clusters.iter().enumerate() {
         let (layer, expert) = (cluster.layer, cluster.expert);
         ensure!(
@@ -60,7 +60,7 @@ pub(super) fn geometry(geometry: &Geometry) -> Result<Vec<usize>, String> {
     let sizes =
         layers.iter().map(|it| it.fixed_bytes).chain(clusters.iter().map(|it| it.slot_bytes));
     let total = sizes.fold(geometry.output_bytes, u64::saturating_add);
-    ensure!(total <= MOST_BYTES, "a model of {total} bytes is too large");
+    ensure!(total <= MAX_BYTES, "a model of {total} bytes is too large");
     cache_bytes(geometry.first_cache_bytes)?;
 
     let heats = &geometry.first_heats;
@@ -105,7 +105,7 @@ fn bundles(Geometry { layers, clusters, .. }: &Geometry) -> Result<(), String> {
 
 fn mask_bits(Geometry { layers, clusters, .. }: &Geometry) -> Result<Vec<usize>, String> {
     let total = clusters.iter().map(|it| it.neurons).fold(0, usize::saturating_add);
-    ensure!(total <= MOST_NEURONS, "it has more than {MOST_NEURONS} neurons");
+    ensure!(total <= MAX_NEURONS, "it has more than {MAX_NEURONS} neurons");
     let mut experts = BTreeMap::<_, usize>::new();
     for cluster in clusters {
         *experts.entry((cluster.layer, cluster.expert)).or_default() += cluster.neurons;

@@ -11,7 +11,7 @@ use super::npy::Array;
 use super::{Choice, ClusterShape, Geometry, LayerRecord, LayerShape, Recording, Row, Step, check};
 
 /// Enough for a hot set with the maximum number of clusters.
-const MOST_HEADER_BYTES: usize = 2 << 20;
+const MAX_HEADER_BYTES: usize = 2 << 20;
 
 type Entry<'a> = Array<ZipVerifier<ZipReader<&'a FileReader>>>;
 
@@ -53,10 +53,10 @@ fn broken(error: rawzip::Error) -> Problem {
 
 /// The version is looked at first, since a later one may have other fields and arrays.
 fn header(mut array: Entry) -> Result<Header, Problem> {
-    if array.left() > MOST_HEADER_BYTES {
+    if array.left() > MAX_HEADER_BYTES {
         return Err(Problem::Damaged(format!(
             "its header is over {} MiB long",
-            MOST_HEADER_BYTES >> 20
+            MAX_HEADER_BYTES >> 20
         )));
     }
     let bytes: Result<Vec<u8>, _> = (0..array.left()).map(|_| array.integer()).collect();

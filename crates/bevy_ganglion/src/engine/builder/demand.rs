@@ -14,18 +14,18 @@ use ganglion_trace::recording::RecordingWriter;
 
 use super::{
     drafts::{check_draft, check_target},
-    source::Found,
+    source::LocatedModel,
 };
 use crate::{EngineBuilder, Error, ErrorKind, MemoryNeeds, Result, Scores, Tokenizer};
 
 /// The page cache that one reader thread can hold, less a page for alignment.
 const READER_CACHE_BYTES: usize = 1 << 20;
 /// Without `compiler_memory`, grammars are compiled in the grammar memory. A typical one needs this much.
-const LEAST_COMPILER_MEMORY: Bytes = Bytes::mib(4);
+const MIN_COMPILER_MEMORY: Bytes = Bytes::mib(4);
 
 /// The memory requirements of a model with a builder's settings.
 #[derive(Clone, Debug)]
-pub(crate) struct Demand {
+pub(crate) struct MemoryRequirements {
     /// Its `reserved` already includes the host's memory, the tokenizer and the trace.
     workload: Workload,
     /// The context that the minimum budget is for.
@@ -64,11 +64,11 @@ impl TokenizerCost {
     }
 }
 
-impl Demand {
+impl MemoryRequirements {
     /// Reads a model's tokenizer, and a draft model's with its metadata.
     pub fn assess(
-        (model, manifest): (&Found, &Manifest),
-        draft: Option<&Found>,
+        (model, manifest): (&LocatedModel, &Manifest),
+        draft: Option<&LocatedModel>,
         settings: &EngineBuilder,
         limit: ParseLimit,
     ) -> Result<(Self, Tokenizer)> {
@@ -97,14 +97,14 @@ impl Demand {
 
     /// Like `assess`, for when the tokenizers' cost is already known.
     pub fn new(
-        model: &Found,
+        model: &LocatedModel,
         manifest: &Manifest,
-        draft: Option<&Found>,
+        draft: Option<&LocatedModel>,
         settings: &EngineBuilder,
         tokenizer: TokenizerCost,
     ) -> Result<Self> {
         let TokenizerCost { held, loading, index } = tokenizer;
-        let workload_of = |model: &Found, manifest: &Manifest, keeps_routes| {
+        let workload_of = |model: &LocatedModel, manifest: &Manifest, keeps_routes| {
             let footprint = match model.file() {
                 Some(file) => Footprint::of_file(file, settings.kv_cache),
                 None => Footprint::of_manifest(manifest, settings.kv_cache),
@@ -119,8 +119,7 @@ impl Demand {
         workload.context = settings.context;
         workload.threads = settings.threads;
         workload.dense = settings.dense_request();
-        let lent =
-            if settings.compiler_memory.is_some() { Bytes(0) } else { LEAST_COMPILER_MEMORY };
+        let lent = if settings.compiler_memory.is_some() { Bytes(0) } else { MIN_COMPILER_MEMORY };
         workload.headroom =
             settings.grammar_memory.map_or(Bytes(0), |kept| sum([kept.max(lent), index.into()]));
         workload.reserved = sum([

@@ -4,7 +4,7 @@ use ganglion_model::{Architecture, Manifest};
 use ganglion_plan::Plan;
 use ganglion_runtime::{Draft, Routing};
 
-use super::{demand::Demand, source::Found};
+use super::{demand::MemoryRequirements, source::LocatedModel};
 use crate::{EngineBuilder, Error, ErrorKind, Result, Tokenizer};
 
 /// Rejects a `draft` model that cannot draft for the `target`.
@@ -32,8 +32,7 @@ pub(super) fn check_draft(
 /// Rejects an assistant (a draft model that reads another model's KV cache) as the main model.
 pub(super) fn check_target(name: &str, architecture: &Architecture) -> Result<()> {
     if architecture.is_assistant() {
-        let message =
-            "this is an assistant model, which only drafts for another model: pass it as \
+        let message = "this is an assistant model, which only drafts for another model: pass it as \
              the draft model (`--draft` or `EngineBuilder::draft_model`)";
         return Err(Error::new(ErrorKind::Unsupported, message).about(name));
     }
@@ -44,8 +43,8 @@ pub(super) fn check_target(name: &str, architecture: &Architecture) -> Result<()
 #[derive(Debug)]
 pub(crate) struct WithHead {
     /// The model with its head. `None` until it has been converted.
-    pub model: Option<Found>,
-    pub demand: Demand,
+    pub model: Option<LocatedModel>,
+    pub demand: MemoryRequirements,
     pub plan: Plan,
 }
 
@@ -54,8 +53,8 @@ impl EngineBuilder {
     /// for the model without the head. `manifest` includes the head, and is `None` if there is none.
     pub(crate) fn plan_head(
         &self,
-        (model, manifest): (&Found, Option<&Manifest>),
-        (demand, plan): (&Demand, &Plan),
+        (model, manifest): (&LocatedModel, Option<&Manifest>),
+        (demand, plan): (&MemoryRequirements, &Plan),
     ) -> Result<Option<WithHead>> {
         let is_asked = self.draft == Some(Some(Draft::Head));
         if !is_asked && self.draft.is_some() {
@@ -77,7 +76,7 @@ impl EngineBuilder {
                 "it cannot be combined with a plan, a recording, sticky routing or an accelerator",
             );
         }
-        let demand = Demand::new(model, manifest, None, self, demand.tokenizer)?;
+        let demand = MemoryRequirements::new(model, manifest, None, self, demand.tokenizer)?;
         let own = demand.plan(plan.budget, self.config.flash.readers).ok().map(|(own, _)| own);
         let Some(own) = own.filter(|own| own.pins_fixed) else {
             return do_without(&format!("it needs a memory budget of {}", demand.needs().pinned));

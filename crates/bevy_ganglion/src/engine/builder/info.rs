@@ -4,7 +4,7 @@ use std::{collections::HashMap, path::PathBuf};
 
 use ganglion_model::{Activation, Layout, Manifest, Tensor};
 
-use super::{demand::Demand, source::Found};
+use super::{demand::MemoryRequirements, source::LocatedModel};
 use crate::{Bytes, EngineBuilder, Result, Tokenizer};
 
 /// A model's description, from [`EngineBuilder::inspect`].
@@ -107,14 +107,23 @@ impl EngineBuilder {
         model.drop_head();
         let mut manifest = model.manifest()?;
         manifest.drop_draft_head();
-        let (demand, tokenizer) =
-            Demand::assess((&model, &manifest), draft.as_ref(), self, self.parse_limit())?;
+        let (demand, tokenizer) = MemoryRequirements::assess(
+            (&model, &manifest),
+            draft.as_ref(),
+            self,
+            self.parse_limit(),
+        )?;
         Ok(ModelInfo::new(&model, &manifest, &tokenizer, demand.needs()))
     }
 }
 
 impl ModelInfo {
-    fn new(model: &Found, manifest: &Manifest, tokenizer: &Tokenizer, memory: MemoryNeeds) -> Self {
+    fn new(
+        model: &LocatedModel,
+        manifest: &Manifest,
+        tokenizer: &Tokenizer,
+        memory: MemoryNeeds,
+    ) -> Self {
         let Manifest { architecture, layout, .. } = manifest;
         let attention = architecture.layers.iter().filter_map(|layer| layer.mixer.attention());
         let routing = architecture.layers.iter().filter_map(|layer| layer.ffn.routing);

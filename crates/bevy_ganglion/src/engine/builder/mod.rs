@@ -25,7 +25,7 @@ use ganglion_runtime::{Config, Draft, Routing, Verify};
 use super::thread::lock;
 use crate::{Budget, Bytes, Cancel, Error, ErrorKind, KvCacheFormat, Pooling, Result, Tokenizer};
 use progress::{Callbacks, Progress};
-use source::{Found, InPlace, ModelSource};
+use source::{InPlace, LocatedModel, ModelSource};
 
 /// The settings of an [`Engine`](crate::Engine), from [`Engine::builder`](crate::Engine::builder).
 #[derive(Debug)]
@@ -417,7 +417,7 @@ impl EngineBuilder {
         model.pack().ok_or_else(unconverted)?.verify().map_err(Error::model)
     }
 
-    pub(crate) fn find(&self) -> Result<Found> {
+    pub(crate) fn find(&self) -> Result<LocatedModel> {
         let in_place = match &self.plan {
             _ if self.dense_request().is_some() => InPlace::Never,
             Some(plan) => InPlace::IfPlanned(plan),
@@ -433,7 +433,7 @@ impl EngineBuilder {
         self.draft.unwrap_or(is_harmless.then_some(Draft::Lookup))
     }
 
-    pub(crate) fn find_draft(&self) -> Result<Option<Found>> {
+    pub(crate) fn find_draft(&self) -> Result<Option<LocatedModel>> {
         let Some(source) = &self.draft_model else { return Ok(None) };
         let mut draft = self.find_source(source, None, InPlace::WithoutPack)?;
         draft.drop_head();
@@ -445,7 +445,7 @@ impl EngineBuilder {
         model: &ModelSource,
         quant: Option<Quant>,
         in_place: InPlace,
-    ) -> Result<Found> {
+    ) -> Result<LocatedModel> {
         let needs_pack = !self.in_place || self.config.verify == Verify::EveryRead;
         let in_place = if needs_pack { InPlace::Never } else { in_place };
         let mut hub = HubSettings::from_env();

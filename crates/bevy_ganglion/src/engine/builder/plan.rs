@@ -91,7 +91,7 @@ impl EngineBuilder {
 
     /// Converts a planning error, adding the responsible line of the user's plan if there is one.
     pub(crate) fn plan_error(&self, error: PlanError) -> Error {
-        let blamed = self.plan.as_ref().map(|plan| plan.blame(&error));
+        let blamed = self.plan.as_ref().map(|plan| plan.locate_error(&error));
         let plain = Error::plan(error);
         blamed.map_or(plain.clone(), |blamed| Error::new(plain.kind(), blamed))
     }

@@ -78,7 +78,7 @@ impl ModelSource {
         cache: Option<&Path>,
         hub: HubSettings,
         limit: ParseLimit,
-    ) -> Result<Found> {
+    ) -> Result<LocatedModel> {
         match &self.0 {
             Place::Named(name) => {
                 find_named(name, (quant, in_place), cache, hub, limit).map_err(Error::model)
@@ -100,14 +100,16 @@ impl ModelSource {
                     .first()
                     .is_some_and(|(file, offset, len)| GgufFile::is_at(file, *offset, *len))
                 {
-                    return Pack::from_parts(parts, limit).map(Found::Pack).map_err(Error::model);
+                    return Pack::from_parts(parts, limit)
+                        .map(LocatedModel::Pack)
+                        .map_err(Error::model);
                 }
                 if matches!(in_place, InPlace::Never) {
                     let message = "these settings need a pack, and an embedded GGUF file cannot be \
                                    converted here: run `ganglion pack` on it, and embed the pack";
                     return Err(Error::new(ErrorKind::Unsupported, message));
                 }
-                GgufFile::from_parts(parts, limit).map(Found::InPlace).map_err(Error::model)
+                GgufFile::from_parts(parts, limit).map(LocatedModel::InPlace).map_err(Error::model)
             }
         }
     }
@@ -140,7 +142,7 @@ fn find_named(
     cache: Option<&Path>,
     hub: HubSettings,
     limit: ParseLimit,
-) -> ganglion_model::Result<Found> {
+) -> ganglion_model::Result<LocatedModel> {
     let source = Source::open_with(name, hub)?.parse_within(limit);
     // A phone has no home folder, and only a conversion needs one.
     let cache = cache.map_or_else(Cache::from_env, |folder| Ok(Cache::new(folder)));
@@ -160,14 +162,14 @@ fn find_named(
         && let Some(file) = GgufFile::open(&paths, limit)?
         && !matches!(in_place, InPlace::IfPlanned(plan) if plan.check_weights(file.manifest()).is_err())
     {
-        return Ok(Found::InPlace(file));
+        return Ok(LocatedModel::InPlace(file));
     }
     Ok(match pack {
         Some(pack) if !source.is_pack() && lacks_profile(pack.manifest()) => {
-            Found::Unprofiled(pack)
+            LocatedModel::Unprofiled(pack)
         }
-        Some(pack) => Found::Pack(pack),
-        None => Found::Unconverted { source, quant, cache: cache? },
+        Some(pack) => LocatedModel::Pack(pack),
+        None => LocatedModel::Unconverted { source, quant, cache: cache? },
     })
 }
 
@@ -190,7 +192,7 @@ fn lacks_profile(manifest: &Manifest) -> bool {
 
 /// A model that has been located, and of which no weight has been read.
 #[derive(Debug)]
-pub(crate) enum Found {
+pub(crate) enum LocatedModel {
     Pack(Pack),
     /// A sparse model in the cache, whose conversion stopped short of profiling it.
     Unprofiled(Pack),
@@ -202,7 +204,7 @@ pub(crate) enum Found {
     },
 }
 
-impl Found {
+impl LocatedModel {
     pub fn name(&self) -> &str {
         match self {
             Self::Pack(pack) | Self::Unprofiled(pack) => pack.name(),

@@ -257,12 +257,15 @@ impl Request {
         self.generation.validate().map_err(Error::runtime)?;
         let sampling = self.generation.sampling.or(tokenizer.sampling());
         sampling.validate().map_err(|cause| {
-            let message = format!("in the model's own sampling settings, {cause}: override it in the request");
+            let message = format!(
+                "in the model's own sampling settings, {cause}: override it in the request"
+            );
             Error::invalid(message)
         })?;
         let vocab = tokenizer.vocab_len();
         if let Some((token, _)) = self.generation.bias.iter().find(|it| it.0 as usize >= vocab) {
-            let message = format!("logit_bias has token {token}, but the model has only {vocab} tokens");
+            let message =
+                format!("logit_bias has token {token}, but the model has only {vocab} tokens");
             return Err(Error::invalid(message));
         }
         let mut steering = self.steering.clone();

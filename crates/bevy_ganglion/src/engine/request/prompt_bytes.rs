@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use crate::{Error, ErrorKind, Message, Request, Result, Tokenizer};
 
 /// No text averages this many bytes to a token.
-pub(crate) const MOST_BYTES_PER_TOKEN: usize = 64;
+pub(crate) const MAX_BYTES_PER_TOKEN: usize = 64;
 /// Prompts up to this size pass this check at any context length, so that an error can give their token count.
 const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
 
@@ -15,7 +15,7 @@ impl Request {
     /// The size in bytes above which a prompt is rejected without being tokenized, for a context of
     /// this many tokens. A program that reads prompts can stop reading at this size.
     pub fn max_prompt_bytes(context: usize) -> usize {
-        context.saturating_mul(MOST_BYTES_PER_TOKEN).max(ALWAYS_COUNTED_BYTES)
+        context.saturating_mul(MAX_BYTES_PER_TOKEN).max(ALWAYS_COUNTED_BYTES)
     }
 }
 
@@ -26,7 +26,7 @@ pub(crate) fn check(bytes: usize, context: usize) -> Result<()> {
             "the prompt has {bytes} bytes, and the limit for a context of {context} tokens is \
              {limit}: shorten the prompt, or allow a longer context or more memory"
         );
-        let tokens = bytes.div_ceil(MOST_BYTES_PER_TOKEN);
+        let tokens = bytes.div_ceil(MAX_BYTES_PER_TOKEN);
         return Err(Error::new(ErrorKind::PromptTooLong { tokens, context }, message));
     }
     Ok(())
@@ -62,7 +62,7 @@ pub(crate) fn of_chat<'a>(
 ) -> usize {
     let messages = messages.into_iter().map(|message| {
         let content = message.content.as_ref().map_or(0, of_value);
-        MOST_BYTES_PER_TOKEN.max(message.role.len() + content + of_fields(&message.fields))
+        MAX_BYTES_PER_TOKEN.max(message.role.len() + content + of_fields(&message.fields))
     });
     messages.chain(tools.iter().map(of_value)).sum::<usize>() + of_fields(variables)
 }

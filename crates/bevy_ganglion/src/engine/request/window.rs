@@ -10,7 +10,7 @@ use ganglion_runtime::Owner;
 use ganglion_text::{Chat, Message, Steering};
 use serde_json::Map;
 
-use super::prompt_bytes::{self, MOST_BYTES_PER_TOKEN};
+use super::prompt_bytes::{self, MAX_BYTES_PER_TOKEN};
 use crate::{Error, ErrorKind, Result, Tokenizer, engine::conversation::ReplySettings};
 
 /// The room that is kept for a reply that has no limit, in tokens.
@@ -138,7 +138,7 @@ fn checkpoints(
 
 /// About how many tokens a message takes, or `context` if it is hopelessly long.
 fn estimate(message: &Message, tokenizer: &Tokenizer, context: usize) -> usize {
-    if prompt_bytes::of_chat([message], &[], &Map::new()) / MOST_BYTES_PER_TOKEN > context {
+    if prompt_bytes::of_chat([message], &[], &Map::new()) / MAX_BYTES_PER_TOKEN > context {
         return context;
     }
     let text = match message.text() {

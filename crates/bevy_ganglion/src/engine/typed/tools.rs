@@ -10,7 +10,7 @@ use super::schema;
 use crate::{Completion, Conversation, Engine, Request, Result, ToolCall, ToolChoice, Turn};
 
 /// After this many rounds of tool calls for one question, the model must answer.
-const MOST_ROUNDS: usize = 8;
+const MAX_ROUNDS: usize = 8;
 
 /// Functions that [`Engine::reply_with_tools`] runs when the model calls them.
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Conversation {
         let since_question = self.messages.iter().rev().take_while(|turn| turn.role != "user");
         let rounds = since_question.filter(|turn| turn.role != "tool");
         let rounds = rounds.take_while(|turn| !turn.tool_calls().is_empty()).count();
-        if rounds < MOST_ROUNDS { ToolChoice::Auto } else { ToolChoice::None }
+        if rounds < MAX_ROUNDS { ToolChoice::Auto } else { ToolChoice::None }
     }
 }
 

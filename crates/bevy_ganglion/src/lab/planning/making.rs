@@ -47,8 +47,7 @@ impl PreparedEngine {
             self.demand.set_threads(threads);
             self.demand.plan(budget, 0)
         };
-        let affordable =
-            (2..=most.min(PlanFile::MOST_THREADS)).rev().find_map(|it| divide(it).ok());
+        let affordable = (2..=most.min(PlanFile::MAX_THREADS)).rev().find_map(|it| divide(it).ok());
         let (mut plan, _) = affordable.map_or_else(|| divide(1), Ok).map_err(Error::plan)?;
         planner.solve(&mut plan);
         if plan.dense.is_some_and(|dense| dense.sessions == 0) {
@@ -94,13 +93,14 @@ impl PreparedEngine {
             (self.builder.config.reads_neurons(file), Store::of(&self.builder));
         let assumed = ActivationProfile::assumed(file.manifest(), by_neuron);
         let cached = store.as_ref().and_then(|store| store.activation(file, routing, &assumed));
-        if !assumed.is_open_to_doubt() || cached.is_some() {
+        if !assumed.needs_profiling() || cached.is_some() {
             return Ok(cached.unwrap_or(assumed));
         }
         // The budget may be another device's, and more than this one has.
         let budget = resolve(Budget::Auto).map_or(self.memory(), |free| free.min(self.memory()));
         let Some(watched) = watch(self, budget, routing)? else {
-            notices.push("there is no room to profile the model, so its hit rate is assumed".into());
+            notices
+                .push("there is no room to profile the model, so its hit rate is assumed".into());
             return Ok(assumed);
         };
         store.iter().for_each(|store| store.keep_activation(file, routing, &watched));
@@ -119,7 +119,8 @@ impl PreparedEngine {
         );
         let is_representative = is_representative(&survey, file);
         if !is_representative {
-            notices.push("the model or the budget is too small to measure the device's speed".into());
+            notices
+                .push("the model or the budget is too small to measure the device's speed".into());
             survey.rounds = 1;
         }
         let mut device = survey.run(file, &cores, "ganglion plan").map_err(|cause| {

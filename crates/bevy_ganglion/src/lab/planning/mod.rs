@@ -19,7 +19,7 @@ pub use report::{MemoryUse, PlanReport};
 use store::Store;
 
 /// The minimum memory in which a survey's buffers are too large for the CPU's caches.
-const LEAST_SURVEY_BYTES: usize = 96 << 20;
+const MIN_SURVEY_BYTES: usize = 96 << 20;
 
 /// Tunes `plan` from the cached profiles. If there is no device profile, a quick survey makes one,
 /// provided that the model streams and the result can be cached.
@@ -51,5 +51,5 @@ fn survey(kind: fn(usize) -> Survey, config: &Config, plan: &Plan, model: &Footp
 
 /// Whether what `survey` finds with `file` holds for other models too.
 fn is_representative(survey: &Survey, file: &dyn ModelFile) -> bool {
-    survey.memory >= LEAST_SURVEY_BYTES && file.size() >= Survey::LEAST_PACK_BYTES
+    survey.memory >= MIN_SURVEY_BYTES && file.size() >= Survey::MIN_PACK_BYTES
 }

@@ -8,14 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ganglion_plan::{ActivationProfile, Census};
+use ganglion_plan::{ActivationProfile, ActivationRecorder};
 
 use crate::{Bytes, ErrorKind, PreparedEngine, Request, Result, Routing, lab::trial::Trial};
 
 const PROMPT: &str = "Explain how a city gets its drinking water, and then tell a story about it.";
-/// The reply runs to `MOST_TOKENS`, but stops early once it has `LEAST_TOKENS` and `TIME` has passed.
-const MOST_TOKENS: usize = 256;
-const LEAST_TOKENS: usize = 48;
+/// The reply runs to `MAX_TOKENS`, but stops early once it has `MIN_TOKENS` and `TIME` has passed.
+const MAX_TOKENS: usize = 256;
+const MIN_TOKENS: usize = 48;
 const TIME: Duration = Duration::from_secs(12);
 /// Shorter than the minimum default context, which leaves the census room in a tight budget.
 const CONTEXT: usize = 384;
@@ -30,19 +30,19 @@ pub(super) fn watch(
     let (manifest, by_neuron) =
         (model.converted().manifest(), user.config.reads_neurons(model.converted()));
     let context = CONTEXT.min(manifest.architecture.context);
-    let builder = Trial::builder(user, context, Census::bytes(manifest, by_neuron));
+    let builder = Trial::builder(user, context, ActivationRecorder::bytes(manifest, by_neuron));
     let builder = builder.kv_cache(user.kv_cache).trained_predictor(user.config.trained_predictor);
     let mut trial = Trial::new(model, manifest, tokenizer, builder.routing(routing))?;
     if budget < trial.least_memory() {
         return Ok(None);
     }
-    let census = Arc::new(Mutex::new(Census::new(manifest, by_neuron)));
+    let census = Arc::new(Mutex::new(ActivationRecorder::new(manifest, by_neuron)));
     trial.builder.config.census = Some(Arc::clone(&census));
     let engine = trial.start(model.reopen()?, budget)?;
 
     let request =
         if tokenizer.has_template() { Request::user(PROMPT) } else { Request::raw(PROMPT) };
-    let reply = match engine.generate(request.max_tokens(MOST_TOKENS).ignore_end(true)) {
+    let reply = match engine.generate(request.max_tokens(MAX_TOKENS).ignore_end(true)) {
         Err(error) if matches!(error.kind(), ErrorKind::PromptTooLong { .. }) => return Ok(None),
         reply => reply?,
     };
@@ -50,7 +50,7 @@ pub(super) fn watch(
     for (count, piece) in reply.enumerate() {
         piece?;
         user.callbacks.check_cancelled()?;
-        if count >= LEAST_TOKENS && start.elapsed() > TIME {
+        if count >= MIN_TOKENS && start.elapsed() > TIME {
             break;
         }
     }

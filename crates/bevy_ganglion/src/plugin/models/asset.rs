@@ -207,8 +207,7 @@ fn resolve(
         (LoadState::Failed(_), Some(path)) if is_first_look => _ = server.load::<ModelAsset>(path),
         (LoadState::Failed(cause), _) => return Err(failure(&cause)),
         (LoadState::NotLoaded, None) => {
-            let message =
-                "the model's handle refers to no asset: check that its path is inside the asset folder";
+            let message = "the model's handle refers to no asset: check that its path is inside the asset folder";
             return Err(Error::new(ErrorKind::NotFound, message));
         }
         _ => {}

@@ -12,7 +12,7 @@ use ganglion_runtime::{Interrupt, LiveStats};
 use super::{
     LoadProgress, ModelState, Script,
     host::{Host, catch_panic},
-    load::{Epoch, Limits, Loading, News, Reporter},
+    load::{Epoch, HostMessage, Limits, Loading, Reporter},
 };
 use crate::{
     Budget, BudgetChanged, Bytes, Cancel, Engine, EngineBuilder, ModelFailed, ModelLoaded,
@@ -41,7 +41,7 @@ pub struct LanguageModel {
     /// The interrupt flag and statistics of the engine that is loaded or loading.
     engine: Option<(Interrupt, LiveStats)>,
     limits: Option<Limits>,
-    news: (Sender<(Epoch, News)>, Receiver<(Epoch, News)>),
+    news: (Sender<(Epoch, HostMessage)>, Receiver<(Epoch, HostMessage)>),
     is_suspended: bool,
     is_app_suspended: bool,
     /// Once it has been set, it overrides each builder's.
@@ -126,7 +126,7 @@ impl LanguageModel {
         let reporter = self.reporter();
         let Some(Source::Builder(builder)) = &self.source else {
             self.host.send(|hosted| hosted.unload());
-            return reporter.tell(News::Loaded(None, Vec::new()));
+            return reporter.tell(HostMessage::Loaded(None, Vec::new()));
         };
         let next = builder.duplicate();
         self.engine = Some((next.config.interrupt.clone(), next.config.stats.clone()));
@@ -144,7 +144,7 @@ impl LanguageModel {
         let reporter = self.reporter();
         self.host.send(move |hosted| {
             hosted.unload();
-            reporter.tell(News::Unloaded);
+            reporter.tell(HostMessage::Unloaded);
         });
     }
 
@@ -240,7 +240,7 @@ impl LanguageModel {
     /// Triggers the events for what the host has told, and says whether there was anything.
     pub(super) fn read_news(&mut self, entity: Entity, commands: &mut Commands) -> bool {
         if let Some(error) = self.host.failure.clone().filter(|_| self.loading.is_some()) {
-            self.reporter().tell(News::Failed(error));
+            self.reporter().tell(HostMessage::Failed(error));
         }
         let progress = self.loading.as_ref().and_then(|loading| loading.progress.try_recv().ok());
         progress.into_iter().for_each(|progress| self.state = ModelState::Loading(progress));
@@ -248,18 +248,18 @@ impl LanguageModel {
         for _ in 0..NEWS_PER_FRAME {
             let Ok((epoch, news)) = self.news.1.try_recv() else { break };
             match news {
-                News::Unloaded => commands.trigger(ModelUnloaded { entity }),
-                News::Budget(result) => {
+                HostMessage::Unloaded => commands.trigger(ModelUnloaded { entity }),
+                HostMessage::Budget(result) => {
                     self.limits = result.clone().ok().filter(|_| !epoch.is_over()).or(self.limits);
                     commands.trigger(BudgetChanged { entity, result: result.map(|it| it.memory) });
                 }
                 _ if epoch.is_over() => {}
-                News::Loaded(limits, notices) => {
+                HostMessage::Loaded(limits, notices) => {
                     self.loading.take().into_iter().for_each(Loading::end);
                     (self.state, self.limits) = (ModelState::Ready, limits);
                     commands.trigger(ModelLoaded { entity, notices });
                 }
-                News::Failed(error) => {
+                HostMessage::Failed(error) => {
                     self.loading.take().into_iter().for_each(Loading::end);
                     (self.state, self.engine) = (ModelState::Failed(error.clone()), None);
                     commands.trigger(ModelFailed { entity, error });
@@ -283,7 +283,7 @@ impl LanguageModel {
         let reporter = self.reporter();
         self.interrupt(move |engine| {
             let change = |engine| change(engine).map(|()| Limits::of(engine));
-            reporter.tell(News::Budget(catch_panic(|| engine.and_then(change))));
+            reporter.tell(HostMessage::Budget(catch_panic(|| engine.and_then(change))));
         });
     }
 

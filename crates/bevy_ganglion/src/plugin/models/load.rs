@@ -31,7 +31,7 @@ impl PartialEq for Epoch {
 }
 
 #[derive(Debug)]
-pub enum News {
+pub enum HostMessage {
     /// With its notices. A script has no limits.
     Loaded(Option<Limits>, Vec<String>),
     Failed(Error),
@@ -41,10 +41,10 @@ pub enum News {
 
 /// Sends a model the news of one of its epochs.
 #[derive(Clone, Debug)]
-pub struct Reporter(pub Sender<(Epoch, News)>, pub Epoch);
+pub struct Reporter(pub Sender<(Epoch, HostMessage)>, pub Epoch);
 
 impl Reporter {
-    pub fn tell(&self, news: News) {
+    pub fn tell(&self, news: HostMessage) {
         _ = self.0.try_send((self.1.clone(), news));
     }
 }
@@ -89,7 +89,7 @@ impl Loading {
             let builder =
                 builder.map(|builder| builder.configure(|config| config.workers = workers));
             hosted.engine = catch_panic(|| build(builder?, &latest));
-            reporter.tell(hosted.engine().map_or_else(News::Failed, loaded));
+            reporter.tell(hosted.engine().map_or_else(HostMessage::Failed, loaded));
         });
         let cancel = Some(builder.callbacks.cancel.clone());
         let mut this =
@@ -135,10 +135,10 @@ fn build(mut builder: EngineBuilder, progress: &Sender<LoadProgress>) -> Result<
     builder.build()
 }
 
-fn loaded(engine: &Engine) -> News {
+fn loaded(engine: &Engine) -> HostMessage {
     let mut notices = engine.notices().to_vec();
     if !engine.tokenizer().has_template() {
         notices.push("the model has no chat template, so messages are joined as plain text".into());
     }
-    News::Loaded(Some(Limits::of(engine)), notices)
+    HostMessage::Loaded(Some(Limits::of(engine)), notices)
 }

@@ -130,8 +130,11 @@ impl Models<'_, '_> {
     }
 
     fn default(&self) -> Result<&LanguageModel> {
-        let removed =
-            || Error::invalid("the resource `Ganglion` was removed: keep it, and call `unload` instead");
+        let removed = || {
+            Error::invalid(
+                "the resource `Ganglion` was removed: keep it, and call `unload` instead",
+            )
+        };
         self.default.as_ref().map(|default| &default.model).ok_or_else(removed)
     }
 }

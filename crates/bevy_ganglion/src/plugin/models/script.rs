@@ -33,7 +33,7 @@ const EMBEDDING_LEN: usize = 256;
 #[must_use]
 pub struct Script {
     lines: VecDeque<Result<Turn>>,
-    improvise: Option<Box<dyn FnMut(&[Turn]) -> Turn + Send>>,
+    fallback: Option<Box<dyn FnMut(&[Turn]) -> Turn + Send>>,
     calls: usize,
     playing: Vec<Playback>,
 }
@@ -77,11 +77,11 @@ impl Script {
 
     /// Sets a fallback that computes a reply from the history, once the scripted lines have run out.
     pub fn otherwise(self, reply: impl FnMut(&[Turn]) -> Turn + Send + 'static) -> Self {
-        Self { improvise: Some(Box::new(reply)), ..self }
+        Self { fallback: Some(Box::new(reply)), ..self }
     }
 
     pub(in crate::plugin) fn next_line(&mut self, history: &[Turn]) -> Result<Turn> {
-        let line = self.lines.pop_front().or_else(|| Some(Ok(self.improvise.as_mut()?(history))));
+        let line = self.lines.pop_front().or_else(|| Some(Ok(self.fallback.as_mut()?(history))));
         line.unwrap_or_else(|| Err(Error::invalid("the script has no line left: add one")))
     }
 

@@ -12,6 +12,7 @@ use std::{
 };
 
 use ganglion_flash::{Flash, Options, Pages};
+use ganglion_kernels::{CacheLine, SWEEPS, Sweep};
 
 /// Well past the last-level cache of any CPU that this is for.
 pub const MEMORY_BUFFER_BYTES: usize = 512 << 20;
@@ -22,22 +23,17 @@ const FLASH_READ_BYTES: u64 = 1 << 20;
 const FLASH_DEPTH: usize = 16;
 const FLASH_TIME: Duration = Duration::from_millis(400);
 
-/// A cache line, as vectors of whatever width the target has.
-type Line = [u64; 8];
-
 /// The rate, in bytes/s, at which `threads` threads read a buffer of this size on huge pages.
 pub fn memory_bandwidth(buffer_bytes: usize, threads: usize) -> io::Result<f64> {
-    let mut buffer = Pages::new(buffer_bytes - buffer_bytes % size_of::<Line>())?;
+    let mut buffer = Pages::new(buffer_bytes - buffer_bytes % size_of::<CacheLine>())?;
     // Pages that were never written would all be the system's one page of zeros.
     buffer.fill(1);
-    let lines: &[Line] = bytemuck::cast_slice(&buffer);
-    // How many streams keep a core's prefetchers busiest differs from CPU to CPU.
-    let sweeps = [sweep::<1>, sweep::<2>, sweep::<4>, sweep::<8>];
-    Ok(sweeps.into_iter().map(|sweep| best_pass(lines, threads, sweep)).fold(0.0, f64::max))
+    let lines: &[CacheLine] = bytemuck::cast_slice(&buffer);
+    Ok(SWEEPS.into_iter().map(|sweep| best_pass(lines, threads, sweep)).fold(0.0, f64::max))
 }
 
 /// The best rate of several passes, in each of which every thread sweeps its own part.
-fn best_pass(lines: &[Line], threads: usize, sweep: fn(&[Line]) -> Line) -> f64 {
+fn best_pass(lines: &[CacheLine], threads: usize, sweep: Sweep) -> f64 {
     let parts: Vec<_> = lines.chunks(lines.len().div_ceil(threads)).collect();
     let (began, mut best) = (Instant::now(), 0.0_f64);
     while began.elapsed() < MEMORY_TIME {
@@ -58,19 +54,6 @@ fn best_pass(lines: &[Line], threads: usize, sweep: fn(&[Line]) -> Line) -> f64 
         }
     }
     best
-}
-
-/// Reads `lines` as `STREAMS` runs side by side.
-fn sweep<const STREAMS: usize>(lines: &[Line]) -> Line {
-    let len = lines.len() / STREAMS;
-    let streams: [_; STREAMS] = std::array::from_fn(|stream| &lines[stream * len..][..len]);
-    let mut sum = Line::default();
-    for index in 0..len {
-        for stream in streams {
-            sum = std::array::from_fn(|lane| sum[lane] ^ stream[index][lane]);
-        }
-    }
-    sum
 }
 
 /// The rate, in bytes/s, of large random reads from `pack`.

@@ -19,7 +19,7 @@ use crate::{
     failure::{Failure, Result},
     input::TextInput,
     loading::{self, DEFAULT_MODEL, Loading},
-    options::{Generating, Recorded},
+    options::{GenerationOptions, RecordOptions},
     output::{self, mebibytes, note},
     process,
 };
@@ -58,9 +58,9 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    recorded: Recorded,
+    recorded: RecordOptions,
     #[command(flatten)]
-    engine: Generating,
+    engine: GenerationOptions,
 }
 
 impl Bench {
@@ -173,7 +173,7 @@ impl Bench {
     /// A greedy request that ignores end tokens, so that it always reaches its full length.
     fn request(&self, engine: &PreparedEngine) -> Result<Request> {
         let (text, usual_len) = match &self.prompt_file {
-            Some(path) => (TextInput::open(path)?.text()?, None),
+            Some(path) => (TextInput::open(path)?.prose()?, None),
             None => (PROMPT.trim_end().to_owned(), Some(PROMPT_TOKENS)),
         };
         let tokens = engine.tokenizer().encode(&text)?;

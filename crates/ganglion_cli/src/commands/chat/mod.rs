@@ -14,7 +14,7 @@ use clap::Args;
 use crate::{
     failure::Result,
     loading::{self, DEFAULT_MODEL, Loading},
-    options::{Generating, Replying, note_missing_template},
+    options::{GenerationOptions, ReplyOptions, note_missing_template},
     output::note,
 };
 use input::{Input, Line};
@@ -27,9 +27,9 @@ pub struct Chat {
     #[arg(default_value = DEFAULT_MODEL)]
     model: PathBuf,
     #[command(flatten)]
-    reply: Replying,
+    reply: ReplyOptions,
     #[command(flatten)]
-    engine: Generating,
+    engine: GenerationOptions,
 }
 
 impl Chat {
@@ -51,7 +51,7 @@ impl Chat {
         while let Some(line) = input.next()? {
             match line {
                 Line::Turn(text) => session.say(text)?,
-                Line::Command(command) if session.obey(&command)?.is_break() => break,
+                Line::Command(command) if session.run_command(&command)?.is_break() => break,
                 Line::Command(_) => {}
             }
         }

@@ -44,7 +44,7 @@ impl<'a> Session<'a> {
     }
 
     /// Runs a slash command, given without its slash, and returns whether the chat continues.
-    pub fn obey(&mut self, command: &str) -> Result<ControlFlow<()>> {
+    pub fn run_command(&mut self, command: &str) -> Result<ControlFlow<()>> {
         let (name, rest) = command.split_once(char::is_whitespace).unwrap_or((command, ""));
         let leading =
             self.conversation.messages().iter().take_while(|it| it.role == "system").count();

@@ -12,7 +12,7 @@ use crate::{
     corpus::Corpus,
     failure::{Failure, Result},
     loading::Loading,
-    options::Running,
+    options::EngineOptions,
     output::{self, note},
     process,
 };
@@ -34,7 +34,7 @@ pub struct Perplexity {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: Running,
+    engine: EngineOptions,
 }
 
 impl Perplexity {

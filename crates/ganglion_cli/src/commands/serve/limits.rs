@@ -224,20 +224,20 @@ impl Drop for Lease {
 }
 
 /// Why a lease could not grow.
-enum Short {
+enum LeaseError {
     /// Other leases hold too much.
-    ForNow,
+    Busy,
     /// It would be too large even alone.
-    ForGood,
+    TooLarge,
 }
 
-impl Short {
+impl LeaseError {
     fn of(self, what: &str, flag: &str) -> ApiError {
         match self {
-            Self::ForNow => ApiError::busy(format!(
+            Self::Busy => ApiError::busy(format!(
                 "other requests are using the server's {what}: try again shortly, or raise {flag}"
             )),
-            Self::ForGood => ApiError::too_large(format!(
+            Self::TooLarge => ApiError::too_large(format!(
                 "the request needs more {what} than the server has: ask for less, or raise {flag}"
             )),
         }
@@ -246,10 +246,10 @@ impl Short {
 
 /// Adds `more` to a lease's `own` count and to the shared `used` count, which may not exceed
 /// `most`.
-fn take(used: &AtomicUsize, own: &mut usize, more: usize, most: usize) -> Result<(), Short> {
+fn take(used: &AtomicUsize, own: &mut usize, more: usize, most: usize) -> Result<(), LeaseError> {
     let add = |count: usize| count.checked_add(more).filter(|&sum| sum <= most);
-    let grown = add(*own).ok_or(Short::ForGood)?;
-    used.fetch_update(Relaxed, Relaxed, add).map_err(|_| Short::ForNow)?;
+    let grown = add(*own).ok_or(LeaseError::TooLarge)?;
+    used.fetch_update(Relaxed, Relaxed, add).map_err(|_| LeaseError::Busy)?;
     *own = grown;
     Ok(())
 }

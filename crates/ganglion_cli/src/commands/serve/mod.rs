@@ -19,7 +19,7 @@ use clap::Args;
 use crate::{
     failure::{Failure, Result},
     loading::{self, DEFAULT_MODEL, Loading},
-    options::{Generating, note_missing_template},
+    options::{GenerationOptions, note_missing_template},
     output::note,
     process::{self, GRAMMAR_CODE, SERVER_CODE},
 };
@@ -50,7 +50,7 @@ pub struct Serve {
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
-    engine: Generating,
+    engine: GenerationOptions,
 }
 
 /// The state that all requests share.

@@ -127,7 +127,8 @@ impl Job {
         let tokens = input::most_tokens(&command.text, command.tokens);
         let layers = self.shapes.iter().map(|&shape| memory_needed(shape, tokens, &self.options));
         let training = self.host.0.saturating_add(CONVERSION_BYTES + layers.max().unwrap_or(0));
-        let judging = running.0.saturating_add(self.predictor_bytes() + self.machinery(manifest));
+        let judging =
+            running.0.saturating_add(self.predictor_bytes() + self.predictor_overhead(manifest));
         let least = Bytes::mib(training.max(judging).div_ceil(1 << 20));
         if self.budget >= least {
             return Ok(());
@@ -140,7 +141,7 @@ impl Job {
     }
 
     /// The memory that an engine needs to use predictors, besides their weights.
-    fn machinery(&self, mut manifest: Manifest) -> u64 {
+    fn predictor_overhead(&self, mut manifest: Manifest) -> u64 {
         let least = |manifest: &Manifest| {
             let footprint = Footprint::of_manifest(manifest, KvFormat::F16);
             let mut workload = Workload::new(manifest, footprint, BUFFERS);

@@ -20,7 +20,7 @@ use crate::{
     output::note,
 };
 
-pub struct Judgement {
+pub struct Evaluation {
     /// For each layer, what the engine computed against what fired in the exact model.
     pub layers: Vec<Quality>,
     /// The KL divergence from the exact model, in nats per token.
@@ -43,7 +43,7 @@ impl Watcher for Comparison {
     }
 }
 
-pub fn judge(collected: Collected, job: &Job, tokens: &[u32]) -> Result<Judgement> {
+pub fn judge(collected: Collected, job: &Job, tokens: &[u32]) -> Result<Evaluation> {
     let Collected { held_out, logits: mut file, .. } = collected;
     let watch = Watch::new();
     let builder = job.apply(loading::builder(&job.output)).trained_predictor(true);
@@ -61,7 +61,7 @@ pub fn judge(collected: Collected, job: &Job, tokens: &[u32]) -> Result<Judgemen
         same += usize::from(likeliest(&exact) == likeliest(logits.values()));
         Ok(())
     })?;
-    Ok(Judgement {
+    Ok(Evaluation {
         layers: layers.iter().map(|layer| layer.tally.quality()).collect(),
         kl_divergence: divergence / tokens.len() as f64,
         same_top_token: same as f64 / tokens.len() as f64,

@@ -17,7 +17,7 @@ use std::{num::NonZero, path::PathBuf};
 
 use bevy_ganglion::Bytes;
 use clap::{Args, builder::RangedU64ValueParser};
-use ganglion_train::LEAST_SAMPLES;
+use ganglion_train::MIN_SAMPLES;
 
 use crate::{
     failure::Result,
@@ -49,7 +49,7 @@ pub struct TrainPredictor {
     recall: f64,
     /// Maximum number of tokens to train on, from the start of the text
     #[arg(long, value_name = "N", default_value_t = 100_000)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(LEAST_SAMPLES as u64..))]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(MIN_SAMPLES as u64..))]
     tokens: usize,
     /// Text file to evaluate the predictors on [default: a part of --text that is held out of
     /// training]

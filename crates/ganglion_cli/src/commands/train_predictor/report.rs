@@ -4,7 +4,7 @@ use bevy_ganglion::Bytes;
 use ganglion_train::Quality;
 use serde_json::json;
 
-use super::{job::Job, judge::Judgement, texts::Texts};
+use super::{job::Job, judge::Evaluation, texts::Texts};
 use crate::{failure::Result, output, process};
 
 pub struct Report<'a> {
@@ -13,7 +13,7 @@ pub struct Report<'a> {
     pub size: Bytes,
     /// Each predictor before it is quantized, on the exact model's inputs.
     pub alone: Vec<Quality>,
-    pub judgement: Judgement,
+    pub judgement: Evaluation,
 }
 
 impl Report<'_> {

@@ -1,7 +1,7 @@
 //! The training tokens and the held-out tokens.
 
 use bevy_ganglion::Tokenizer;
-use ganglion_train::LEAST_SAMPLES;
+use ganglion_train::MIN_SAMPLES;
 
 use super::TrainPredictor;
 use crate::{
@@ -10,9 +10,9 @@ use crate::{
     process,
 };
 
-const LEAST_HELD_OUT: usize = 128;
+const MIN_HELD_OUT: usize = 128;
 /// Each held-out token takes a full row of logits on disk.
-const MOST_HELD_OUT: usize = 4096;
+const MAX_HELD_OUT: usize = 4096;
 /// If the text is too short for both maximums, one token in this many is held out.
 const HELD_OUT_PARTS: usize = 10;
 
@@ -33,7 +33,7 @@ impl Texts {
     }
 
     pub fn memory(command: &TrainPredictor) -> u64 {
-        input::token_memory(&command.text, command.tokens.saturating_add(MOST_HELD_OUT))
+        input::token_memory(&command.text, command.tokens.saturating_add(MAX_HELD_OUT))
     }
 }
 
@@ -51,12 +51,12 @@ impl Inputs {
             Ok(tokens)
         };
         let texts = if let Some(held_out) = self.held_out {
-            let held_out = read(held_out, LEAST_HELD_OUT, MOST_HELD_OUT)?;
-            Texts { training: read(self.text, LEAST_SAMPLES, most)?, held_out }
+            let held_out = read(held_out, MIN_HELD_OUT, MAX_HELD_OUT)?;
+            Texts { training: read(self.text, MIN_SAMPLES, most)?, held_out }
         } else {
-            let least = LEAST_SAMPLES + LEAST_HELD_OUT;
-            let mut training = read(self.text, least, most.saturating_add(MOST_HELD_OUT))?;
-            let held = (training.len() / HELD_OUT_PARTS).clamp(LEAST_HELD_OUT, MOST_HELD_OUT);
+            let least = MIN_SAMPLES + MIN_HELD_OUT;
+            let mut training = read(self.text, least, most.saturating_add(MAX_HELD_OUT))?;
+            let held = (training.len() / HELD_OUT_PARTS).clamp(MIN_HELD_OUT, MAX_HELD_OUT);
             let held_out = training.split_off(most.min(training.len() - held));
             Texts { training, held_out }
         };

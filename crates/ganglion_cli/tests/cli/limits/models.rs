@@ -123,7 +123,7 @@ fn no_file_is_parsed_past_the_budget() {
             let least = refusal.stderr.rsplit(' ').next().unwrap().trim();
             let reply = sandbox.json(&format!("run {model} -p Hi -n 1 --memory {least}"));
             let least: bevy_ganglion::Bytes = least.parse().unwrap();
-            assert!(reply["peak_rss_bytes"].as_u64().is_none_or(|peak| peak <= least.0));
+            crate::support::assert_peak_within(&reply, least.0);
             if file == "config.json" {
                 break;
             }

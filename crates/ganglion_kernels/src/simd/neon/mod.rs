@@ -55,7 +55,7 @@ impl<P: Products> Simd for Neon<P> {
     const WHOLE_LINE_QUERIES: usize = 2;
     const DOT: Dot = P::DOT;
     const STAGED_DOT: Dot = if matches!(P::DOT, Dot::Narrow) { Dot::Narrow } else { Dot::Signed };
-    const WEAVES: bool = P::WEAVES;
+    const PAIRS_TOKENS: bool = P::PAIRS_TOKENS;
     const SPLITS: bool = !matches!(P::DOT, Dot::Narrow);
 
     #[inline(always)]
@@ -292,13 +292,13 @@ impl<P: Products> Simd for Neon<P> {
     }
 
     #[inline(always)]
-    fn weave<V: bytemuck::Pod>(self, two: [V; 2]) -> [V; 2] {
-        cast(P::weave(cast(two)))
+    fn zip_tokens<V: bytemuck::Pod>(self, two: [V; 2]) -> [V; 2] {
+        cast(P::zip_tokens(cast(two)))
     }
 
     #[inline(always)]
-    fn unweave(self, two: [Self::Floats; 2]) -> [Self::Floats; 2] {
-        cast(P::unweave(cast(two)))
+    fn unzip_tokens(self, two: [Self::Floats; 2]) -> [Self::Floats; 2] {
+        cast(P::unzip_tokens(cast(two)))
     }
 
     #[inline(always)]
@@ -314,7 +314,7 @@ impl<P: Products> Simd for Neon<P> {
     }
 
     #[inline(always)]
-    fn settle(self, totals: &mut [Self::Floats]) {
+    fn register_barrier(self, totals: &mut [Self::Floats]) {
         for total in totals.as_flattened_mut() {
             // SAFETY: the assembly is only a comment.
             unsafe {

@@ -16,7 +16,7 @@ pub(crate) trait Products: Copy {
     const DOT: Dot;
     const BATCH_FROM: usize;
     const BATCH_TOKENS: usize = 2;
-    const WEAVES: bool = false;
+    const PAIRS_TOKENS: bool = false;
 
     fn detect() -> Option<Self>;
     fn run<K: Kernel>(self, kernel: K) -> K::Output;
@@ -24,12 +24,12 @@ pub(crate) trait Products: Copy {
     fn dot_lanes(self, sum: Ints, codes: Ints, x: Ints) -> Ints;
 
     #[inline(always)]
-    fn weave(two: [Ints; 2]) -> [Ints; 2] {
+    fn zip_tokens(two: [Ints; 2]) -> [Ints; 2] {
         two
     }
 
     #[inline(always)]
-    fn unweave(two: [Ints; 2]) -> [Ints; 2] {
+    fn unzip_tokens(two: [Ints; 2]) -> [Ints; 2] {
         two
     }
 
@@ -201,7 +201,7 @@ impl Products for I8mm {
     const TOKENS: usize = 3;
     const DOT: Dot = Dot::Unsigned;
     const BATCH_FROM: usize = 8;
-    const WEAVES: bool = true;
+    const PAIRS_TOKENS: bool = true;
 
     fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("i8mm").then_some(Self(()))
@@ -231,13 +231,13 @@ impl Products for I8mm {
     }
 
     #[inline(always)]
-    fn weave([a, b]: [Ints; 2]) -> [Ints; 2] {
+    fn zip_tokens([a, b]: [Ints; 2]) -> [Ints; 2] {
         // Without `opaque`, these would be merged with their stores into `st2`, which is slower.
         [each!(i => opaque(vzip1q_s32(a[i], b[i]))), each!(i => opaque(vzip2q_s32(a[i], b[i])))]
     }
 
     #[inline(always)]
-    fn unweave([a, b]: [Ints; 2]) -> [Ints; 2] {
+    fn unzip_tokens([a, b]: [Ints; 2]) -> [Ints; 2] {
         [each!(i => vuzp1q_s32(a[i], b[i])), each!(i => vuzp2q_s32(a[i], b[i]))]
     }
 

@@ -12,7 +12,7 @@ use crate::{
     hub::{
         HubName,
         saved::Commit,
-        tags::{self, Upload},
+        tags::{self, GgufVariant},
     },
     source::{
         safetensors::{INDEX, WEIGHTS},
@@ -29,7 +29,7 @@ pub(super) struct RepositoryCopy {
     commit: Option<Commit>,
     has_safetensors: bool,
     /// The models that have all their parts.
-    uploads: Vec<Upload>,
+    uploads: Vec<GgufVariant>,
     paths: BTreeMap<String, PathBuf>,
 }
 
@@ -57,16 +57,16 @@ impl RepositoryCopy {
             && self.commit.as_ref().map_or(revision.is_none(), |commit| commit.is_at(revision))
     }
 
-    fn files(&self, upload: &Upload) -> Vec<PathBuf> {
+    fn files(&self, upload: &GgufVariant) -> Vec<PathBuf> {
         upload.parts.iter().map(|part| self.paths[part].clone()).collect()
     }
 
-    fn found(&self, upload: &Upload, model: String) -> FoundModel {
+    fn found(&self, upload: &GgufVariant, model: String) -> FoundModel {
         FoundModel { model, tool: self.tool, files: self.files(upload), unused: Vec::new() }
     }
 
     /// The names that may mean `upload`, shortest first.
-    fn names(&self, upload: &Upload) -> impl Iterator<Item = HubName> {
+    fn names(&self, upload: &GgufVariant) -> impl Iterator<Item = HubName> {
         let revisions = self.commit.iter().flat_map(|it| it.refs.iter().chain([&it.hash]));
         let at_revisions = revisions.map(|revision| format!("{}@{revision}", self.id));
         let ids = [self.id.clone()].into_iter().chain(at_revisions);
@@ -90,7 +90,7 @@ pub(super) fn find(copies: &[RepositoryCopy], name: &HubName) -> Option<FoundMod
 
 /// Every model in `copies`, under a name by which [`find`] gives its very files.
 pub(super) fn list(copies: &[RepositoryCopy]) -> Vec<FoundModel> {
-    let named = |copy: &RepositoryCopy, upload: &Upload| {
+    let named = |copy: &RepositoryCopy, upload: &GgufVariant| {
         let files = copy.files(upload);
         let is_its_own = |name: &HubName| find(copies, name).is_some_and(|it| it.files == files);
         let name = copy.names(upload).find(is_its_own).map(|name| name.as_str().to_owned());

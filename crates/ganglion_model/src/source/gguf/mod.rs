@@ -90,7 +90,7 @@ pub(crate) fn read(files: Vec<Arc<dyn Blob>>, allowance: &Allowance) -> Result<C
         let mut checkpoint = Checkpoint { down_by_neuron: is_powerinfer, ..empty };
         divisors.iter().try_for_each(|entry| divide_frequencies(&mut checkpoint, entry))?;
         let model = &checkpoint.architecture;
-        let skipped = family.skipped_blocks(model, settings.further_layers()?);
+        let skipped = family.skipped_blocks(model, settings.mtp_layers()?);
         let is_run =
             |it: &&Entry| split_layer(&it.name).is_none_or(|(it, _)| !skipped.contains(&it));
         // In PowerInfer's files, its rows would be taken for neurons.

@@ -14,7 +14,7 @@ const NEIGHBOURS: usize = 24;
 /// How many of a step's rows are looked up, which bounds the cost of a large batch.
 const QUERIES: usize = 8;
 /// The weight given to "no recent token is similar". It equals that of a neighbour with a similarity of one third.
-const DOUBT: f32 = 0.1;
+const NO_MATCH_WEIGHT: f32 = 0.1;
 
 /// The rows that chose experts in one layer.
 #[derive(Default)]
@@ -110,7 +110,8 @@ impl Query {
             likeness * likeness
         };
         let floor = weigh(runner_up);
-        let scale = 1.0 / (DOUBT + best.iter().map(|&key| weigh(key) - floor).sum::<f32>());
+        let scale =
+            1.0 / (NO_MATCH_WEIGHT + best.iter().map(|&key| weigh(key) - floor).sum::<f32>());
         self.neighbours = std::array::from_fn(|rank| {
             (best[rank] as usize % TOKENS, (weigh(best[rank]) - floor) * scale)
         });

@@ -25,7 +25,7 @@ use crate::{
 /// A cluster takes a resident one's place once it has been needed twice as often, and this much more.
 const PROMOTION_MARGIN: u32 = 4;
 /// The counts of uses are halved when one reaches this.
-const MOST_USES: u32 = 512;
+const MAX_USES: u32 = 512;
 
 #[derive(Default)]
 pub(crate) struct ClusterWork {
@@ -100,7 +100,7 @@ pub(super) fn divide(
         .iter()
         .zip(&mut *uses)
         .for_each(|(shape, uses)| *uses += routes.of(shape.expert).len() as u32);
-    while uses.iter().any(|&uses| uses >= MOST_USES) {
+    while uses.iter().any(|&uses| uses >= MAX_USES) {
         uses.iter_mut().for_each(|uses| *uses /= 2);
     }
     for index in residents.clusters[layer].iter().map(|slot| slot.cluster) {

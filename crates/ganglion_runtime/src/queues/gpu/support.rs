@@ -47,7 +47,7 @@ impl Support {
 
         let ffn = layer.spec.ffn;
         let has_clusters = Function::Neuron(ffn.activation).has_shader()
-            && ffn.experts() <= Sort::MOST_EXPERTS
+            && ffn.experts() <= Sort::MAX_EXPERTS
             && are_alike(&clusters, ffn.experts());
         let merge = mixer
             && (has_clusters || ffn.is_absent())

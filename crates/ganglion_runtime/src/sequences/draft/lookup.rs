@@ -2,7 +2,7 @@
 
 use bevy_ecs::prelude::*;
 
-use super::{Drafting, pace::Grade};
+use super::{Drafting, pace::ConfidenceBucket};
 use crate::{
     kv::KvCache,
     request::Draft,
@@ -43,7 +43,7 @@ pub(crate) fn look_up_drafts(
             generator.may_draft(&pool.ids.text, sequence.drafts(), token)
         }) && matched >= least
         {
-            let grade = Grade::new((matched - 1) as f32 / (SURE_MATCH - 1) as f32);
+            let grade = ConfidenceBucket::new((matched - 1) as f32 / (SURE_MATCH - 1) as f32);
             chance *= drafting.pace.chance(grade);
             if rows == 0 || !drafting.wants(chance, &sequence, limit) {
                 drafting.declined = Some((token, grade));

@@ -14,7 +14,7 @@ use ganglion_plan::{MAX_DRAFT, Plan};
 use ganglion_text::{TextModel, token_probability};
 use head::HeadTurn;
 pub(super) use pace::PassTime;
-use pace::{Costs, Grade, Pace};
+use pace::{ConfidenceBucket, Costs, Pace};
 
 use super::{Generator, Reply, Sequence, SharedSampler};
 use crate::{kv::KvCache, request::Draft, step::FinalState, weights::Model};
@@ -32,9 +32,9 @@ pub(crate) struct Drafting {
     most: usize,
     pace: Pace,
     /// The drafts for the coming pass.
-    grades: Vec<Grade>,
+    grades: Vec<ConfidenceBucket>,
     /// The token that would have been drafted after those. It costs nothing to learn if it was right.
-    declined: Option<(u32, Grade)>,
+    declined: Option<(u32, ConfidenceBucket)>,
     /// Once drafting has begun for that pass, how many replies share it.
     company: Option<usize>,
     passes_without: usize,
@@ -106,12 +106,12 @@ impl Drafting {
         let sampler = sampler.0.with(generator.sampling);
         let token = sampler.sample(generator.adjustments(text), logits, &sequence.tokens).ok();
         let token = token.filter(|&it| generator.may_draft(text, sequence.drafts(), it))?;
-        let grade = Grade::new(token_probability(logits, token));
+        let grade = ConfidenceBucket::new(token_probability(logits, token));
         self.push(sequence, token, grade);
         Some((token, self.pace.chance(grade)))
     }
 
-    fn push(&mut self, sequence: &mut Sequence, token: u32, grade: Grade) {
+    fn push(&mut self, sequence: &mut Sequence, token: u32, grade: ConfidenceBucket) {
         self.grades.push(grade);
         sequence.tokens.push(token);
         sequence.drafted += 1;

@@ -15,9 +15,9 @@ const GRADES: usize = 5;
 
 /// The draft source's confidence in a token, quantized to a few levels.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Grade(usize);
+pub(super) struct ConfidenceBucket(usize);
 
-impl Grade {
+impl ConfidenceBucket {
     pub fn new(confidence: f32) -> Self {
         Self(((confidence * GRADES as f32) as usize).min(GRADES - 1))
     }
@@ -90,7 +90,7 @@ impl Pace {
     }
 
     /// The chance that a draft token of this grade is right, given that those before it are.
-    pub fn chance(&self, Grade(grade): Grade) -> f32 {
+    pub fn chance(&self, ConfidenceBucket(grade): ConfidenceBucket) -> f32 {
         let prior = 0.2 + 0.7 * grade as f32 / (GRADES - 1) as f32;
         let (right, checked) = self.record[grade];
         (right + PRIOR_WEIGHT * prior) / (checked + PRIOR_WEIGHT)
@@ -124,7 +124,7 @@ impl Pace {
     }
 
     /// Takes in whether a token of this grade was right.
-    pub fn record(&mut self, Grade(grade): Grade, is_right: bool) {
+    pub fn record(&mut self, ConfidenceBucket(grade): ConfidenceBucket, is_right: bool) {
         let (right, checked) = &mut self.record[grade];
         (*right, *checked) = (*right * MEMORY + f32::from(is_right), *checked * MEMORY + 1.0);
     }
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_grade_that_keeps_failing_loses_its_credit() {
-        let (mut pace, sure) = (Pace::default(), Grade::new(1.0));
+        let (mut pace, sure) = (Pace::default(), ConfidenceBucket::new(1.0));
         assert!(pace.chance(sure) > 0.8);
         (0..50).for_each(|_| pace.record(sure, false));
         assert!(pace.chance(sure) < 0.2);

@@ -33,7 +33,7 @@ pub(crate) struct Hot {
     /// All the clusters that it has, in no order. Each knows its [place here](Residency::member).
     pub members: Vec<Entity>,
     /// Eviction candidates: the clusters outside the ring, with some stale entries. It never reallocates.
-    pub spare: BinaryHeap<Claim>,
+    pub spare: BinaryHeap<EvictionKey>,
     pub ranking: Ranking,
 }
 
@@ -56,7 +56,7 @@ impl Hot {
     }
 
     /// Adds a cluster's new claim to the ranking, if that is being kept and has room.
-    pub fn rerank(&mut self, claim: Claim) {
+    pub fn rerank(&mut self, claim: EvictionKey) {
         if self.ranking != Ranking::Stale && self.spare.len() < self.spare.capacity() {
             self.spare.push(claim);
         } else {
@@ -87,7 +87,7 @@ impl HotIndex<'_, '_, '_> {
     /// Changes a cluster's place. The caller has taken it off any list of the ring's.
     pub fn put(&mut self, cluster: Entity, to: Place) -> Result {
         if to == Place::Hot {
-            self.hot.rerank(Claim::new(self.clusters.get(cluster)?));
+            self.hot.rerank(EvictionKey::new(self.clusters.get(cluster)?));
         }
         let (_, shape, mut residency, _) = self.clusters.get_mut(cluster)?;
         let (from, Hot { used, prefetched, members, .. }) =
@@ -146,7 +146,9 @@ impl HotIndex<'_, '_, '_> {
         let coldest = self.coldest_spare();
         let oldest = self.hot.used.0.pop_front_if(|_| is_full || coldest.is_none());
         let victim = match (oldest, coldest) {
-            (Some(oldest), Some(coldest)) if Claim::new(self.clusters.get(oldest)?) < coldest => {
+            (Some(oldest), Some(coldest))
+                if EvictionKey::new(self.clusters.get(oldest)?) < coldest =>
+            {
                 self.put(oldest, Place::Hot)?;
                 Some(coldest.cluster)
             }
@@ -163,7 +165,7 @@ impl HotIndex<'_, '_, '_> {
     }
 
     /// The coldest cluster outside the ring that the current layer does not need.
-    fn coldest_spare(&mut self) -> Option<Claim> {
+    fn coldest_spare(&mut self) -> Option<EvictionKey> {
         let Hot { spare, ranking, members, .. } = self.hot;
         if *ranking == Ranking::Stale {
             *ranking = Ranking::ThisLayer;
@@ -173,7 +175,9 @@ impl HotIndex<'_, '_, '_> {
         loop {
             let mut top = spare.peek_mut()?;
             let item = self.clusters.get(top.cluster).ok();
-            match item.filter(|(_, _, it, _)| it.place == Place::Hot && !it.needed).map(Claim::new)
+            match item
+                .filter(|(_, _, it, _)| it.place == Place::Hot && !it.needed)
+                .map(EvictionKey::new)
             {
                 Some(claim) if claim == *top => return Some(claim),
                 // Its heat has been written since it was ranked.
@@ -185,20 +189,23 @@ impl HotIndex<'_, '_, '_> {
 }
 
 /// The claims of those of a segment's `members` that are outside the ring.
-fn claims<'a>(clusters: &'a Clusters, members: &'a [Entity]) -> impl Iterator<Item = Claim> + 'a {
+fn claims<'a>(
+    clusters: &'a Clusters,
+    members: &'a [Entity],
+) -> impl Iterator<Item = EvictionKey> + 'a {
     let members = members.iter().filter_map(|&member| clusters.get(member).ok());
-    members.filter(|(_, _, it, _)| it.place == Place::Hot).map(Claim::new)
+    members.filter(|(_, _, it, _)| it.place == Place::Hot).map(EvictionKey::new)
 }
 
 /// A cluster's eviction priority. Ordered so that a heap pops the coldest first.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim {
+pub(crate) struct EvictionKey {
     cluster: Entity,
     heat: f64,
     precedence: u32,
 }
 
-impl Claim {
+impl EvictionKey {
     pub fn new(
         (entity, cluster, residency, heat): (Entity, &NeuronCluster, &Residency, &Heat),
     ) -> Self {
@@ -207,22 +214,22 @@ impl Claim {
     }
 }
 
-impl Ord for Claim {
+impl Ord for EvictionKey {
     fn cmp(&self, other: &Self) -> Ordering {
         other.heat.total_cmp(&self.heat).then(self.precedence.cmp(&other.precedence))
     }
 }
 
-impl PartialOrd for Claim {
+impl PartialOrd for EvictionKey {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Claim {
+impl PartialEq for EvictionKey {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Claim {}
+impl Eq for EvictionKey {}

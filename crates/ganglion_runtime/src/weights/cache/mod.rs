@@ -14,7 +14,7 @@ use std::mem;
 use bevy_ecs::{prelude::*, system::SystemParam};
 use ganglion_plan::Tuning;
 use ganglion_trace::ClusterUse;
-use hot::{Claim, Hot, HotIndex, Ranking};
+use hot::{EvictionKey, Hot, HotIndex, Ranking};
 pub use proposals::{Guesses, Misses};
 pub(crate) use spawn::{index_bytes, spawn_cache};
 
@@ -129,7 +129,7 @@ pub(crate) fn rank_ahead(
     }
     for item @ (_, cluster, residency, _) in &changed {
         if residency.place == Place::Hot {
-            segments.get_mut(cache.segments[cluster.shape.class])?.rerank(Claim::new(item));
+            segments.get_mut(cache.segments[cluster.shape.class])?.rerank(EvictionKey::new(item));
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use bevy_ecs::prelude::*;
 use ganglion_plan::{Tuning, tie_break};
 use ganglion_trace::recording::{ClusterShape, Geometry};
 
-use super::{ClusterCache, Guesses, Hot, Misses, hot::Claim};
+use super::{ClusterCache, Guesses, Hot, Misses, hot::EvictionKey};
 use crate::{
     usage::Counters,
     weights::{
@@ -22,7 +22,7 @@ const SPARSE_PREFILL_RING: u64 = 64 << 20;
 /// The size of the lists that have an entry for each of this many `clusters`.
 pub(crate) fn index_bytes(clusters: usize) -> usize {
     // The ring's two lists, the members, the prefetches and the map.
-    clusters * (5 * size_of::<Entity>() + size_of::<Claim>() + size_of::<Transfer>())
+    clusters * (5 * size_of::<Entity>() + size_of::<EvictionKey>() + size_of::<Transfer>())
 }
 
 /// Spawns the segments and clusters of `model`, each cluster with the `extra` for its index. The first

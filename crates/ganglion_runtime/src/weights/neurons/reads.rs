@@ -24,7 +24,7 @@ use crate::{
 const ROWS: [BundleRow; 3] = [BundleRow::Gate, BundleRow::Up, BundleRow::Down];
 
 /// The most neurons in one read.
-const MOST_MERGED: usize = 16;
+const MAX_MERGED: usize = 16;
 
 pub(crate) struct Miss {
     pub neuron: Neuron,
@@ -92,7 +92,7 @@ impl NeuronReads {
             misses: alloc.list(footprint.widest_layer),
             started: 0,
             follow_ups: alloc.list(2 * STAGING_SLOTS).into(),
-            pieces: alloc.list(MOST_MERGED * STAGING_SLOTS),
+            pieces: alloc.list(MAX_MERGED * STAGING_SLOTS),
             ready: alloc.list(footprint.widest_layer),
             finished: 0,
             free_transit: alloc.list(ColdSlots::TRANSIT.len()),
@@ -159,7 +159,7 @@ impl NeuronReads {
         let first = self.started;
         let &Miss { offset: start, neuron: Neuron { reading, .. }, .. } = self.misses.get(first)?;
         let mut end = start;
-        for miss in self.misses[first..].iter_mut().take(MOST_MERGED) {
+        for miss in self.misses[first..].iter_mut().take(MAX_MERGED) {
             let joins = reading == Reading::Bundles
                 && miss.neuron.reading == reading
                 && miss.offset - end <= gap as u64

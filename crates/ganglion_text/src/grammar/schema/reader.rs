@@ -234,7 +234,10 @@ fn constant_bytes(value: &Value) -> usize {
 fn types(value: &Value) -> Result<Value, Fault> {
     let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     if let Some(name) = names.iter().find(|&name| TYPES.iter().all(|known| name != known)) {
-        return Err(Fault::Malformed(format!("is {name}, but must be one of {}", TYPES.join(", "))));
+        return Err(Fault::Malformed(format!(
+            "is {name}, but must be one of {}",
+            TYPES.join(", ")
+        )));
     }
     Ok(TYPES.into_iter().filter(|known| names.iter().any(|name| name == known)).collect())
 }

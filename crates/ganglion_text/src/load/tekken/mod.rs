@@ -13,8 +13,8 @@ use super::json::Object;
 use super::{Files, Parts, TEKKEN, sampling};
 use crate::TextError;
 use crate::tokenizer::{
-    AddedSet, AddedToken, Bpe, Census, Fallback, Kind, Matches, Merges, Normalizer, Spelling, Step,
-    Tokenizer, Vocabulary, byte_to_char,
+    AddedSet, AddedToken, Bpe, Fallback, Kind, Matches, Merges, Normalizer, Spelling, Step,
+    Tokenizer, Vocabulary, VocabularySize, byte_to_char,
 };
 
 /// Unnamed special tokens take memory that the file's size does not account for. Real files have
@@ -128,7 +128,7 @@ fn read_vocabulary(
     config: &Config,
     special: &[AddedToken],
 ) -> Result<Vocabulary, TextError> {
-    let mut census = Census::default();
+    let mut census = VocabularySize::default();
     special.iter().for_each(|token| census.count(token.id, &token.content));
     each_ranked_token(file, config, |id, text| {
         census.count(id, text);

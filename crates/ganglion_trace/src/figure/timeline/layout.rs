@@ -12,7 +12,7 @@ use crate::sites::Kind;
 const ROW: f64 = 20.0;
 const GAP: f64 = 4.0;
 /// However many reads are in flight at once, they share this height.
-const MOST_FLASH_HEIGHT: f64 = 96.0;
+const MAX_FLASH_HEIGHT: f64 = 96.0;
 
 /// In order from the top.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +47,7 @@ impl<'a> Run<'a> {
 
         let mut rows = BTreeMap::from([(Row::Flash, 0.0..0.0)]);
         rows.extend(spans.iter().map(|span| (row(span), 0.0..0.0)));
-        let flash = (10.0 * flash_lanes.len() as f64).clamp(ROW, MOST_FLASH_HEIGHT);
+        let flash = (10.0 * flash_lanes.len() as f64).clamp(ROW, MAX_FLASH_HEIGHT);
         let mut top = 0.0;
         for (&row, place) in &mut rows {
             // Arrows need room to be seen.

@@ -18,7 +18,7 @@ use crate::sites::Kind;
 const LANES: Range<f64> = 140.0..WIDTH - 24.0;
 const HEADING: f64 = 30.0;
 /// More arrows than this in a run would be unreadable, so none are drawn.
-const MOST_ARROWS: usize = 40;
+const MAX_ARROWS: usize = 40;
 
 /// Each class of [`class`], with its name in the legend.
 const LEGEND: [(&str, &str); 9] = [
@@ -58,7 +58,7 @@ pub(crate) fn draw(out: &mut dyn Write, setting: Setting, runs: &[Run]) -> fmt::
         top += heading(run);
         if !run.title.is_empty() {
             svg.text("heading", (12.0, top - 14.0), fitted(run.title, 680.0))?;
-            svg.text("soft end", (LANES.end, top - 14.0), verdict(run))?;
+            svg.text("soft end", (LANES.end, top - 14.0), stall_summary(run))?;
         }
         let start = run.bounds.start as f64;
         let time = Scale { values: start..start + longest, places: LANES };
@@ -78,7 +78,7 @@ pub(crate) fn draw(out: &mut dyn Write, setting: Setting, runs: &[Run]) -> fmt::
     svg.close()
 }
 
-fn verdict(run: &Run) -> String {
+fn stall_summary(run: &Run) -> String {
     if run.spans.is_empty() {
         return "nothing was recorded here".into();
     }
@@ -167,7 +167,7 @@ fn draw_arrows(svg: &mut Svg, run: &Run, time: &Scale, top: f64) -> fmt::Result 
             (read.record.end > run.bounds.start).then_some((tail, head))
         })
     };
-    if arrows().count() > MOST_ARROWS {
+    if arrows().count() > MAX_ARROWS {
         return Ok(());
     }
     let below_work = top + run.rows[&Row::Flash].start;

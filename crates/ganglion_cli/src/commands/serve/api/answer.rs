@@ -26,7 +26,7 @@ use crate::commands::serve::{
 /// The longest that a stream is silent, as in a long prefill. Clients and proxies time silence out.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
 /// How many keep-alive comments are sent for each keep-alive event.
-const SILENCES: usize = 15;
+const COMMENTS_PER_PING: usize = 15;
 /// How many events a client may be behind before they need a lease of their own.
 const USUAL_LAG: usize = 8;
 /// The memory for each byte of a reply in the library's copy, including its tokens.
@@ -155,7 +155,7 @@ impl<W: Writer> Answer<W> {
             let Ok(news) = news.await else {
                 out.send(": keep-alive\n\n");
                 silences += 1;
-                if silences % SILENCES == 0 {
+                if silences % COMMENTS_PER_PING == 0 {
                     writer.keep_alive(out)?;
                 }
                 continue;

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Ask, Asked, Endpoint,
+    Endpoint, ParsedRequest, RequestContext,
     choices::{Choices, Shape},
     history::read_chat,
     logprobs,
@@ -32,7 +32,7 @@ struct Choice<L> {
 }
 
 impl Endpoint for Choices<Chat> {
-    fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
+    fn read(RequestContext { server, fields, .. }: &RequestContext) -> Result<ParsedRequest<Self>> {
         let settings = Settings::read(fields, &Names::COMPLETIONS)?;
         for (name, neutral) in
             [("add_special_tokens", "false"), ("best_of", "1"), ("echo", "false")]
@@ -51,7 +51,7 @@ impl Endpoint for Choices<Chat> {
             0 => {}
             _ => return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true")),
         }
-        Ok(Ask {
+        Ok(ParsedRequest {
             writer: Self::new(Chat { has_logprobs }, fields)?,
             settings,
             prompts: vec![request],

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::{Asked, read_request, sender};
+use super::{RequestContext, read_request, sender};
 use crate::commands::serve::{
     Server,
     error::{ApiError, Result},
@@ -76,7 +76,10 @@ pub async fn embed(
 }
 
 impl Job {
-    fn read(Asked { server, fields, client }: &Asked, lease: Lease) -> Result<Self> {
+    fn read(
+        RequestContext { server, fields, client }: &RequestContext,
+        lease: Lease,
+    ) -> Result<Self> {
         let inside = fields.raw(INPUT).and_then(|json| json.strip_prefix('[')).map(str::trim_start);
         if inside.is_some_and(|json| json.starts_with(|it: char| it == '[' || it.is_ascii_digit()))
         {

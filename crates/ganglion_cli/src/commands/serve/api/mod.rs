@@ -64,14 +64,14 @@ const PROMPT_COPIES: usize = 3;
 const MAX_SALT_BYTES: usize = 1024;
 
 /// A request's body, and the client that sent it.
-pub struct Asked<'a> {
+pub struct RequestContext<'a> {
     server: &'a Arc<Server>,
     fields: Fields<'a>,
     client: Arc<str>,
 }
 
 /// A parsed generation request, independent of its API.
-pub struct Ask<W> {
+pub struct ParsedRequest<W> {
     writer: W,
     settings: Settings,
     prompts: Vec<Request>,
@@ -82,7 +82,7 @@ pub trait Endpoint: Writer + Sized {
     /// The `object` field of this API's token count response, if it has one.
     const COUNT_OBJECT: Option<&str> = None;
 
-    fn read(asked: &Asked) -> Result<Ask<Self>>;
+    fn read(asked: &RequestContext) -> Result<ParsedRequest<Self>>;
 }
 
 pub async fn complete<E: Endpoint>(
@@ -123,7 +123,7 @@ async fn read_request<T: Send + 'static>(
     server: &Arc<Server>,
     sender: String,
     body: Body,
-    read: fn(&Asked, Lease) -> Result<T>,
+    read: fn(&RequestContext, Lease) -> Result<T>,
 ) -> Result<T> {
     let outcome = async {
         let (limits, mut lease) = (server.capacity.limits, server.capacity.lease());
@@ -145,7 +145,7 @@ async fn read_request<T: Send + 'static>(
                     format!("it may have at most {MAX_SALT_BYTES} bytes"),
                 ));
             }
-            read(&Asked { server: &server, fields, client: client(&sender, &salt) }, lease)
+            read(&RequestContext { server: &server, fields, client: client(&sender, &salt) }, lease)
         });
         outcome.await.map_err(ApiError::internal)?
     };
@@ -169,9 +169,9 @@ fn unreadable(cause: impl std::fmt::Display) -> ApiError {
 
 /// Submits all the requested replies to the engine, or none of them. Also returns whether to stream
 /// them.
-fn start<E: Endpoint>(asked: &Asked, mut lease: Lease) -> Result<(Answer<E>, bool)> {
-    let Asked { server, client, .. } = asked;
-    let Ask { writer, settings, prompts } = E::read(asked)?;
+fn start<E: Endpoint>(asked: &RequestContext, mut lease: Lease) -> Result<(Answer<E>, bool)> {
+    let RequestContext { server, client, .. } = asked;
+    let ParsedRequest { writer, settings, prompts } = E::read(asked)?;
     let (count, most) = (prompts.len().saturating_mul(settings.n), server.capacity.limits.queue());
     if count > most {
         let problem = format!("{count} replies were requested, but --max-queue is {most}");

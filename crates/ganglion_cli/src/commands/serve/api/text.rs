@@ -4,7 +4,7 @@ use bevy_ganglion::{FinishReason, Request, Tokenizer};
 use serde::Serialize;
 
 use super::{
-    Ask, Asked, Endpoint,
+    Endpoint, ParsedRequest, RequestContext,
     choices::{Choices, Shape},
     fields::{Fields, within},
     logprobs,
@@ -38,7 +38,7 @@ enum Prompt {
 }
 
 impl Endpoint for Choices<Text> {
-    fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
+    fn read(RequestContext { server, fields, .. }: &RequestContext) -> Result<ParsedRequest<Self>> {
         let (settings, tokenizer) =
             (Settings::read(fields, &Names::COMPLETIONS)?, server.engine.tokenizer());
         fields.refuse("suffix", "fill-in-the-middle is not supported")?;
@@ -62,7 +62,7 @@ impl Endpoint for Choices<Text> {
             best_of.into_iter().fold(request, Request::best_of).max_tokens(DEFAULT_TOKENS)
         });
         let prompts = requests.collect();
-        Ok(Ask {
+        Ok(ParsedRequest {
             writer: Self::new(Text { echoes, has_logprobs: top.is_some() }, fields)?,
             settings,
             prompts,

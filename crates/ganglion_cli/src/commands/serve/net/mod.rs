@@ -27,7 +27,7 @@ use tokio::{
 use super::limits::Limits;
 use crate::failure::{Failure, Result};
 pub use guard::{Guard, check_key, check_sender};
-use patience::Patient;
+use patience::WriteTimeout;
 
 /// How many connections the system holds until they are accepted.
 pub const BACKLOG: u32 = 1024;
@@ -99,17 +99,17 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) {
     // Each connection holds a receiver.
-    let (last_call, _) = watch::channel(());
-    stop.or(accept(listener, router, limits, &last_call)).await;
-    last_call.send_replace(());
-    _ = timeout(LINGER, last_call.closed()).await;
+    let (shutdown, _) = watch::channel(());
+    stop.or(accept(listener, router, limits, &shutdown)).await;
+    shutdown.send_replace(());
+    _ = timeout(LINGER, shutdown.closed()).await;
 }
 
 async fn accept(
     listener: TcpListener,
     router: Router,
     limits: Limits,
-    last_call: &watch::Sender<()>,
+    shutdown: &watch::Sender<()>,
 ) {
     let open = Arc::new(Semaphore::new(limits.connections()));
     while let Ok(permit) = Arc::clone(&open).acquire_owned().await {
@@ -120,9 +120,9 @@ async fn accept(
         // The last few serve one request each, so that idle ones cannot keep newcomers waiting.
         let keep_alive = open.available_permits() >= limits.connections() / 4;
         let router = router.clone().layer(Extension(peer.ip().to_canonical()));
-        let last_call = last_call.subscribe();
+        let shutdown = shutdown.subscribe();
         tokio::spawn(async move {
-            converse(stream, router, (keep_alive, limits.timeout()), last_call).await;
+            converse(stream, router, (keep_alive, limits.timeout()), shutdown).await;
             drop(permit);
         });
     }
@@ -134,10 +134,10 @@ async fn converse(
     mut stream: TcpStream,
     router: Router,
     (keep_alive, patience): (bool, Duration),
-    mut last_call: watch::Receiver<()>,
+    mut shutdown: watch::Receiver<()>,
 ) {
     _ = stream.set_nodelay(true);
-    let io = TokioIo::new(Patient::new(&mut stream, patience));
+    let io = TokioIo::new(WriteTimeout::new(&mut stream, patience));
     let mut served = Box::pin(
         http1::Builder::new()
             .timer(TokioTimer::new())
@@ -148,7 +148,7 @@ async fn converse(
     );
     let lingers = tokio::select! {
         outcome = &mut served => outcome.is_ok(),
-        _ = last_call.changed() => {
+        _ = shutdown.changed() => {
             served.as_mut().graceful_shutdown();
             _ = served.as_mut().await;
             false

@@ -14,14 +14,14 @@ use tokio::{
 };
 
 /// A stream on which a write fails once it has waited for too long.
-pub struct Patient<'a> {
+pub struct WriteTimeout<'a> {
     stream: Pin<&'a mut TcpStream>,
     patience: Duration,
     /// Set while a write is waiting.
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl<'a> Patient<'a> {
+impl<'a> WriteTimeout<'a> {
     pub fn new(stream: &'a mut TcpStream, patience: Duration) -> Self {
         Self { stream: Pin::new(stream), patience, deadline: None }
     }
@@ -37,7 +37,7 @@ impl<'a> Patient<'a> {
     }
 }
 
-impl AsyncRead for Patient<'_> {
+impl AsyncRead for WriteTimeout<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -47,7 +47,7 @@ impl AsyncRead for Patient<'_> {
     }
 }
 
-impl AsyncWrite for Patient<'_> {
+impl AsyncWrite for WriteTimeout<'_> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[io::IoSlice::new(bytes)])
     }

@@ -6,7 +6,7 @@ use bevy_ganglion::{Chat, Request};
 use serde_json::{Value, json};
 
 use super::{
-    Ask, Asked, Endpoint,
+    Endpoint, ParsedRequest, RequestContext,
     fields::Fields,
     settings::{Names, Settings},
     tools::Tools,
@@ -24,7 +24,7 @@ const NAMES: Names = Names {
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 impl Endpoint for Messages {
-    fn read(Asked { server, fields, .. }: &Asked) -> Result<Ask<Self>> {
+    fn read(RequestContext { server, fields, .. }: &RequestContext) -> Result<ParsedRequest<Self>> {
         let settings = Settings::read(fields, &NAMES)?.for_one_reply()?;
         let choice = fields.get::<Value>("tool_choice")?.unwrap_or_default();
         // Any other type is one that Anthropic hosts or defines.
@@ -45,7 +45,7 @@ impl Endpoint for Messages {
         let config = fields.get::<Value>("output_config")?.unwrap_or_default();
         let effort = config["effort"].as_str().filter(|_| thinks);
         let request = effort.into_iter().fold(request.thinking(thinks), Request::reasoning_effort);
-        Ok(Ask { writer: Self::new(thinks), settings, prompts: vec![request] })
+        Ok(ParsedRequest { writer: Self::new(thinks), settings, prompts: vec![request] })
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{functions::qualified, store::Stored};
 use crate::commands::serve::{
     api::{
-        Asked,
+        RequestContext,
         turns::{Turns, result_of, string, text_of},
     },
     error::{ApiError, Result},
@@ -16,7 +16,7 @@ use crate::commands::serve::{
 const PREVIOUS: &str = "previous_response_id";
 
 /// The whole history, without the instructions.
-pub fn read(asked: &Asked) -> Result<Vec<Message>> {
+pub fn read(asked: &RequestContext) -> Result<Vec<Message>> {
     let (fields, mut turns) = (&asked.fields, Turns::default());
     let mut reader = Reader { asked, bytes: fields.len() };
     if let Some(id) = fields.get::<String>(PREVIOUS)? {
@@ -77,7 +77,7 @@ fn add(item: &Value, turns: &mut Turns) -> Result<(), String> {
 
 /// Reads stored responses, and counts their size against the limit on the request's body.
 struct Reader<'a> {
-    asked: &'a Asked<'a>,
+    asked: &'a RequestContext<'a>,
     bytes: usize,
 }
 

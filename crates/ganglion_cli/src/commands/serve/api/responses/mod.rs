@@ -10,7 +10,7 @@ use bevy_ganglion::{Chat, Message, Request};
 use serde_json::Value;
 
 use super::{
-    Ask, Asked, Endpoint,
+    Endpoint, ParsedRequest, RequestContext,
     settings::{Names, Settings},
     tools::Tools,
     unsupported,
@@ -26,8 +26,8 @@ const NAMES: Names = Names { max_tokens: &["max_output_tokens"], stop: "stop", f
 impl Endpoint for Responses {
     const COUNT_OBJECT: Option<&str> = Some("response.input_tokens");
 
-    fn read(asked: &Asked) -> Result<Ask<Self>> {
-        let Asked { server, fields, .. } = asked;
+    fn read(asked: &RequestContext) -> Result<ParsedRequest<Self>> {
+        let RequestContext { server, fields, .. } = asked;
         fields.refuse("conversation", "it is not supported: send `previous_response_id`")?;
         fields.refuse("prompt", "stored prompts are not supported: send `instructions`")?;
         for (name, neutral) in [("background", "false"), ("top_logprobs", "0")] {
@@ -64,6 +64,6 @@ impl Endpoint for Responses {
             tools.request(chat, (fields, settings.has_grammar()), server.engine.tokenizer())?;
         let request =
             reasoning["effort"].as_str().into_iter().fold(request, Request::reasoning_effort);
-        Ok(Ask { writer, settings, prompts: vec![request] })
+        Ok(ParsedRequest { writer, settings, prompts: vec![request] })
     }
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::commands::serve::{
     api::{
-        Asked,
+        RequestContext,
         answer::{Out, Writer},
         blocks::Blocks,
         random_id,
@@ -52,12 +52,12 @@ pub struct Responses {
 
 impl Responses {
     pub fn new(
-        asked: &Asked,
+        asked: &RequestContext,
         history: &[Message],
         tools: Vec<Value>,
         style: Style,
     ) -> Result<Self> {
-        let Asked { server, fields, client } = asked;
+        let RequestContext { server, fields, client } = asked;
         let history = fields.get("store")?.unwrap_or(true).then(|| serde_json::to_string(history));
         let history = history.transpose().map_err(ApiError::internal)?;
         let mut this = Self {

@@ -1,6 +1,6 @@
 //! A span of a [batch](super::batch), where an instruction multiplies two tokens at once.
 //!
-//! Its operands and results are interleaved by [`Simd::weave`]: the codes two quads at a time, and
+//! Its operands and results are interleaved by [`Simd::zip_tokens`]: the codes two quads at a time, and
 //! the totals two tokens at a time.
 
 use bytemuck::cast;
@@ -10,7 +10,7 @@ use crate::{InputBlock, simd::Simd};
 
 /// As [`Span::add`](super::quantized::Span::add), for `stages` and an even number of tokens.
 #[inline(always)]
-pub(super) fn add_woven<S: Simd, F: Spans, const P: usize, const T: usize>(
+pub(super) fn add_paired<S: Simd, F: Spans, const P: usize, const T: usize>(
     simd: S,
     stages: [&Stage; P],
     x: [&InputBlock; T],
@@ -39,7 +39,7 @@ fn add_pair<S: Simd, F: Spans>(
             simd.dot_two(sums, codes, [&x[0].quads, &x[1].quads], 2 * octet)
         }
     };
-    let input_scales = simd.weave([simd.splat(x[0].scale), simd.splat(x[1].scale)]);
+    let input_scales = simd.zip_tokens([simd.splat(x[0].scale), simd.splat(x[1].scale)]);
     let mut add_group = {
         #[inline(always)]
         |group: usize| {
@@ -52,7 +52,7 @@ fn add_pair<S: Simd, F: Spans>(
                 totals[t] = simd.mul_add(simd.convert(sums[t]), scale, totals[t]);
             }
             if const { F::GROUPS == 2 } {
-                simd.settle(totals);
+                simd.register_barrier(totals);
             }
         }
     };
@@ -63,7 +63,7 @@ fn add_pair<S: Simd, F: Spans>(
     }
     for group in 0..if F::MINIMA { F::GROUPS } else { 0 } {
         let sum = |t: usize| simd.splat(x[t].negated_sum_of(group, F::GROUPS));
-        let sums = simd.weave([sum(0), sum(1)]);
+        let sums = simd.zip_tokens([sum(0), sum(1)]);
         for t in 0..2 {
             totals[t] = simd.mul_add(cast(stage.minima[group][t]), sums[t], totals[t]);
         }
