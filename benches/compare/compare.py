@@ -4,7 +4,7 @@
   compare.py smol1.7b-Q4_0 --prefill 512 --rounds 3
   compare.py smol1.7b-Q4_0 --llama-bench 'ik=/path/to/llama-bench -fa 1 -rtr 1'
 
-Run `setup` first. Prints a line a run, then one JSON line with the medians. The ratio is to the fastest peer.
+Run `setup` first. Prints one line per run, then one JSON line with the medians. The ratio is to the fastest peer.
 """
 
 import argparse
@@ -31,11 +31,15 @@ TURN = {
 Figures = dict[str, float]
 
 
-def execute(command: list[Any]) -> str:
+class Failed(SystemExit):
+    """A command ended with an error. Unless this is caught, so does the script."""
+
+
+def execute(command: list[Any], folder: Path | None = None) -> str:
     words = [str(word) for word in command]
-    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False, cwd=folder)
     if done.returncode:
-        sys.exit(f"{shlex.join(words)}\nexit {done.returncode}: {done.stderr.strip()[-600:]}")
+        raise Failed(f"{shlex.join(words)}\nexit {done.returncode}: {done.stderr.strip()[-600:]}")
     return done.stdout
 
 
@@ -101,14 +105,20 @@ def compare(args: argparse.Namespace, scratch: Path) -> Figures:
         run = {"llama.cpp": theirs[metric]}
         for label, command in (peer.split("=", 1) for peer in args.llama_bench):
             reply = count if metric == "decode_tok_s" else 0
-            run[label] = llama_bench(command, gguf, args, len(mine["prompt_tokens"]), reply)
+            command = command.replace("{prompt}", shlex.quote(str(prompt))).replace("{memory}", str(args.memory))
+            try:
+                run[label] = llama_bench(command, gguf, args, len(mine["prompt_tokens"]), reply)
+            except Failed as failure:
+                print(f"{label} is left out: {failure}", file=sys.stderr)
         run |= {"ganglion": mine[metric], "ratio": mine[metric] / max(run.values())}
         if args.memory:
-            run |= {"mib_a_token": mine["decode_flash_bytes"] / (count - 1) / 2**20, "flash_gb_s": flash_gb_s(pack)}
-            run["hit_rate"] = mine["cache_hit_rate"]
+            read = mine["decode_flash_bytes"] / (count - 1)
+            run |= {"mib_per_token": read / 2**20, "read_gb_s": read * mine["decode_tok_s"] / 1e9}
+            run |= {"flash_gb_s": flash_gb_s(pack), "hit_rate": mine["cache_hit_rate"]}
         runs.append(run)
         print(f"{name:10}", *(f"{key} {value:.2f} " for key, value in run.items()), flush=True)
-    return {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]}
+    keys = dict.fromkeys(key for run in runs for key in run)
+    return {key: round(statistics.median(run[key] for run in runs if key in run), 2) for key in keys}
 
 
 def measure(args: argparse.Namespace) -> Figures:
@@ -124,7 +134,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("model", help="NAME of NAME.gguf in --dir. A NAME.pack beside it is used as it is")
     flags.add_argument("--ganglion", type=Path, default=ROOT / "target/release/ganglion")
     flags.add_argument("--flags", default="", help="more flags for `ganglion run`, as --flags='--draft ...'")
-    another = "another peer: its name, then the path and the flags of its llama-bench"
+    another = "another peer: its name, then a command that works like llama-bench and may use {prompt} and {memory}"
     flags.add_argument("--llama-bench", action="append", default=[], metavar="NAME=COMMAND", help=another)
     flags.add_argument("--memory", type=int, metavar="MIB", help="start cold, under this kernel limit")
     flags.add_argument("--prefill", type=int, metavar="TOKENS", help="time a prompt of about this length instead")

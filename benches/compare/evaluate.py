@@ -20,7 +20,7 @@ from compare import HERE, ROOT, execute, result_of
 SYSTEMS = {"default": "Ganglion", "llm-in-a-flash": "LLM in a Flash", "mmap": "mmap"}
 # Each step adds one of the paper's techniques to the step before.
 ABLATION = {
-    "Three reads a neuron": "no-cache+unbundled+blocking+sparse-only",
+    "Three reads per neuron": "no-cache+unbundled+blocking+sparse-only",
     "+ bundles": "no-cache+blocking+sparse-only",
     "+ cache": "blocking+sparse-only",
     "+ pipeline": "sparse-only",
@@ -28,6 +28,8 @@ ABLATION = {
 }
 # Without a cache a token takes seconds, and each takes as long as the last.
 UNCACHED_TOKENS = 6
+# With `mmap` from flash a token takes about a second.
+MMAP_TOKENS = 8
 WARM_UP = {"name": "warm-up", "prompt": "Describe a day in a fishing village, and then explain how tides work."}
 
 Table = Iterator[list[str]]
@@ -61,14 +63,16 @@ class Evaluation:
 
     def settings(self) -> Iterator[tuple[float, str, list[str]]]:
         for on_flash in self.args.on_flash:
-            for system in self.args.systems:
+            # With nothing on flash, the baselines run the default's code.
+            for system in self.args.systems if on_flash else self.args.systems[:1]:
                 yield on_flash, system, [f"{on_flash:.0%}", SYSTEMS[system]]
 
     def decode(self) -> Table:
         """Decode, tokens/s"""
-        yield ["On flash", "System", *(case["name"] for case in self.cases), "Mean", "Misses", "MiB a token"]
+        yield ["On flash", "System", *(case["name"] for case in self.cases), "Mean", "Misses", "MiB per token"]
         for on_flash, system, label in self.settings():
-            runs = self.converse(system, on_flash, [WARM_UP, *self.cases], self.args.n)[1:]
+            tokens = min(self.args.n, MMAP_TOKENS) if system == "mmap" and on_flash else self.args.n
+            runs = self.converse(system, on_flash, [WARM_UP, *self.cases], tokens)[1:]
             yield [*label, *(f"{run['decode_tok_s']['mean']:.2f}" for run in runs), *summary(runs)]
 
     def prefill(self) -> Table:
@@ -89,7 +93,7 @@ class Evaluation:
 
     def ablation(self) -> Table:
         """Ablation, with half on flash"""
-        yield ["Step", "`--policy`", "Tokens/s", "Misses", "MiB a token"]
+        yield ["Step", "`--policy`", "Tokens/s", "Misses", "MiB per token"]
         for step, policy in ABLATION.items():
             if "no-cache" in policy:
                 runs = self.converse(policy, 0.5, [{"name": "short", "prompt": "Hello"}], UNCACHED_TOKENS)

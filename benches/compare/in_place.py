@@ -3,7 +3,7 @@
   in_place.py granite1b-Q4_K_M --memory 420
   in_place.py smol1.7b-Q4_K_M --prefill 512 --rounds 3
 
-It takes the flags of compare.py. Prints a line a run, then one JSON line with the medians.
+It takes the flags of compare.py. Prints one line per run, then one JSON line with the medians.
 """
 
 import json

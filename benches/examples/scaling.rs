@@ -11,7 +11,7 @@
 use std::time::{Duration, Instant};
 
 use bevy_ganglion::prelude::*;
-use ganglion_benches::{Dice, Outcome, argument, builder, mib, peak, reset_peak, resident};
+use ganglion_benches::{Dice, Outcome, argument, builder, peak, reset_peak, resident};
 use ganglion_model::{Architecture, LayerSpec, Pack};
 
 const USAGE: &str = "scaling MODEL [BUDGET] [TINY_REQUESTS]";
@@ -35,27 +35,26 @@ fn main() -> Outcome {
     let context = model.context.min(CONTEXT);
     let usual = context / (FACTOR + 1);
     let cases: [(&str, &dyn Fn(usize) -> Load); 4] = [
-        ("prompt", &|times| Load { requests: 1, prompt: usual * times, reply: 1 }),
-        ("reply", &|times| Load { requests: 1, prompt: 1, reply: usual / 2 * times }),
-        ("queue", &|times| Load { requests: 16 * times, prompt: 32, reply: 16 }),
-        ("tiny queue", &|times| Load { requests: tiny * times, prompt: 1, reply: 1 }),
+        ("Prompt", &|times| Load { requests: 1, prompt: usual * times, reply: 1 }),
+        ("Reply", &|times| Load { requests: 1, prompt: 1, reply: usual / 2 * times }),
+        ("Queue", &|times| Load { requests: 16 * times, prompt: 32, reply: 16 }),
+        ("Queue of tiny requests", &|times| Load { requests: tiny * times, prompt: 1, reply: 1 }),
     ];
 
-    println!("Requests x (prompt + reply), time, peak memory over the loaded engine's");
+    println!("| Ten times the | From: requests × (prompt + reply) | Work | Time | Memory |");
+    println!("|---|---|---|---|---|");
     for (name, load) in cases {
         let mut figures = Vec::new();
         for load in [load(1), load(FACTOR)] {
             let engine = builder(USAGE, budget)?.context(context).build()?;
             let (time, memory) = load.run(&engine, model.vocab)?;
-            let Load { requests, prompt, reply } = load;
-            println!(
-                "{name:>10} {requests:5} x ({prompt:4} + {reply:4}) {time:9.2?} {:>10}",
-                mib(memory)
-            );
             figures.push([load.work(model), time.as_secs_f64(), memory.0 as f64]);
         }
         let [work, time, memory] = [0, 1, 2].map(|figure| figures[1][figure] / figures[0][figure]);
-        println!("{:10} work {work:.1}x, time {time:.1}x, memory {memory:.1}x", "");
+        let Load { requests, prompt, reply } = load(1);
+        println!(
+            "| {name} | {requests} × ({prompt} + {reply}) | {work:.1}× | {time:.1}× | {memory:.1}× |"
+        );
     }
     Ok(())
 }

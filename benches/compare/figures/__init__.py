@@ -1,0 +1,1 @@
+"""The tables and plots of docs/performance.md, docs/evaluation.md and the README."""
