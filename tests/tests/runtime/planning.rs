@@ -133,7 +133,7 @@ fn slow_cores_get_no_thread_and_a_faster_accelerator_gets_more_of_a_larger_batch
             "(count: {count}, matrix_gb_per_s: {gb}, bundle_gb_per_s: {gb}, giga_macs_per_s: {macs}),"
         )
     };
-    let phone = [class(1, 1e-3, 100), class(3, 8e-4, 30), class(4, 1e-6, 1)].concat();
+    let phone = [class(1, 0.003, 100), class(3, 0.002, 30), class(4, 0.001, 1)].concat();
     assert_eq!(planner(&model, &plan, None, device(1.0, &phone, "")).threads(&plan), 4);
 
     // The CPU is bound by its arithmetic, and the accelerator takes 32 rows as quickly as one.

@@ -21,6 +21,10 @@ struct Terminal {
 
 impl Terminal {
     fn start(sandbox: &Sandbox, arguments: &str) -> Self {
+        Self::start_with_output(sandbox, arguments, None)
+    }
+
+    fn start_with_output(sandbox: &Sandbox, arguments: &str, output: Option<File>) -> Self {
         let master =
             openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
@@ -28,7 +32,8 @@ impl Terminal {
             (ptsname(&master, []).unwrap(), OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC);
         let end = || rustix::fs::open(&name, flags, Mode::empty()).unwrap();
         let mut command = sandbox.command(arguments);
-        let child = command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end()).spawn();
+        let output = output.map_or_else(end, Into::into);
+        let child = command.env("TERM", "xterm").stdin(end()).stdout(output).stderr(end()).spawn();
         Self { master: master.into(), child: child.unwrap(), shown: Vec::new() }
     }
 
@@ -75,4 +80,15 @@ fn a_models_control_characters_are_spelt_out_on_a_terminal_and_kept_in_a_pipe() 
     sandbox.edit("llama/config.json", "\"llama\"", r#""\u001b[2J""#);
     let shown = Terminal::start(&sandbox, "inspect llama").read_until("not supported");
     assert!(shown.contains(r"`\u001b[2J`"), "{shown:?}");
+}
+
+#[test]
+fn a_chat_that_is_redirected_to_a_file_keeps_the_typing_out_of_it() {
+    let sandbox = Sandbox::new();
+    let (chat, path) = ("chat granite.gguf -n 4 --temp 0", sandbox.path("replies.txt"));
+    let mut terminal = Terminal::start_with_output(&sandbox, chat, File::create(&path).ok());
+    terminal.master.write_all(b"Typed words\n/bye\n").unwrap();
+    assert!(terminal.child.wait().unwrap().success());
+    let replies = std::fs::read_to_string(path).unwrap();
+    assert!(!replies.is_empty() && !replies.contains("Typed words"), "{replies}");
 }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::windows::fs::FileExt;
 use std::os::windows::io::{AsRawHandle, FromRawHandle};
 
+use same_file::Handle;
 use windows_sys::Win32::Foundation::{GENERIC_READ, INVALID_HANDLE_VALUE};
 use windows_sys::Win32::Storage::FileSystem::{
     FILE_FLAG_NO_BUFFERING, FILE_SHARE_DELETE, FILE_SHARE_READ, FILE_SHARE_WRITE, ReOpenFile,
@@ -33,7 +34,13 @@ fn duplicate(file: &File, direct: bool) -> io::Result<File> {
         return Err(io::Error::last_os_error());
     }
     // SAFETY: The handle is open, and nothing else owns it.
-    Ok(unsafe { File::from_raw_handle(handle) })
+    let reopened = unsafe { File::from_raw_handle(handle) };
+    // Wine reopens by name, which finds another file if this one has been replaced.
+    let identity = |file: &File| Handle::from_file(file.try_clone()?);
+    if identity(&reopened)? != identity(file)? {
+        return Err(io::Error::other("the file has been replaced since it was opened"));
+    }
+    Ok(reopened)
 }
 
 pub fn read_at(file: &File, offset: u64, memory: &mut [u8]) -> io::Result<usize> {

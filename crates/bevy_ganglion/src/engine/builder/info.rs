@@ -19,7 +19,8 @@ pub struct ModelInfo {
     pub architecture: String,
     /// The number of weights in its matrices.
     pub parameters: u64,
-    /// The number of layers.
+    /// The number of layers. A mixer and the feed-forward network after it are one layer, even in a model
+    /// that counts them as two, such as Nemotron-H.
     pub layers: usize,
     /// The width of the residual stream.
     pub hidden: usize,

@@ -1,6 +1,6 @@
 //! Reading the user's turns, from a terminal or a pipe.
 
-use std::io::{self, BufRead, IsTerminal, Read};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 
 use bevy_ganglion::Bytes;
 use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers, error::ReadlineError};
@@ -77,8 +77,12 @@ impl Input {
 
     fn read_line(&mut self, prompt: &str) -> rustyline::Result<String> {
         if io::stdin().is_terminal() {
-            let line = self.editor.readline(prompt)?;
-            return self.editor.add_history_entry(&line).map(|_| line);
+            // The editor echoes to standard output, so it would write the typing into a file of replies.
+            if io::stdout().is_terminal() {
+                let line = self.editor.readline(prompt)?;
+                return self.editor.add_history_entry(&line).map(|_| line);
+            }
+            io::stderr().write_all(prompt.as_bytes())?;
         }
         // The editor would read a line from a pipe to its end, however far off that is.
         let mut line = Vec::new();
