@@ -105,14 +105,14 @@ def check(machine: Machine) -> None:
     require(machine.profiles() == profiles, "the second run measured the machine again")
     plan = machine.plan(GRANITE, 384)
     require(machine.run(GRANITE, 384, *QUESTION, "--plan", plan) == first, "a plan changed the answer")
-    require(machine.least(GRANITE) == least, "converting changed the least budget")
+    require(machine.least(GRANITE) == least, "converting changed the minimum budget")
     machine.run(GRANITE, least, *FILLING)
     require(machine.run(GRANITE, least, *QUESTION) == first, "streaming the fixed weights changed the answer")
 
     plain = machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48")
     require(machine.run(SMOL_LARGE, 768, *QUESTION, "-n", "48", "--draft", SMOL) == plain, "drafting changed the text")
     start = machine.run(SMOL_LARGE, machine.least(SMOL_LARGE), *QUESTION, "-n", "12")
-    require(plain.startswith(start), "the least budget changed the text")
+    require(plain.startswith(start), "the minimum budget changed the text")
 
     # Less address space than the model has bytes.
     command = [machine.ganglion, "run", SMOL_LARGE, "--memory", "400MiB", "--json", *QUESTION, "-n", "12"]
@@ -134,7 +134,7 @@ def check_large_shapes(machine: Machine, shared: Path) -> None:
 
     packs = set(machine.home.rglob("*.pack"))
     machine.run(str(machine.home / "qwen3.5-397b-a17b.gguf"), 2048, "--raw", "-p", "Hello", "-n", "1")
-    # In place at the least budget, until the context is full and the windows have moved on.
+    # In place at the minimum budget, until the context is full and the windows have moved on.
     gemma = str(ASSETS / "families/gemma4.gguf")
     machine.run(gemma, machine.least(gemma), "--raw", "-p", "Hello", "--ignore-eos")
     require(set(machine.home.rglob("*.pack")) == packs, "a GGUF file was converted")

@@ -53,7 +53,7 @@ fn main() -> Outcome {
     Ok(())
 }
 
-/// Each way's tokens a second, after the first.
+/// Each way's tokens/s, after the first.
 fn decode(model: &Model, budget: Bytes, tokens: usize, round: usize) -> Outcome<[f64; WAYS.len()]> {
     let (prompt, mut generation) = (model.text.encode_raw("Once")?, greedy(tokens));
     generation.sampling = Sampling::default().with_seed(round as u64);

@@ -21,7 +21,7 @@ fn main() -> Outcome {
         let builder = builder(USAGE, budget)?;
         Ok(device.clone().into_iter().fold(builder, EngineBuilder::simulate).build()?)
     };
-    println!("In turn, then together: tokens a second with prefill; decoding; MiB read a token");
+    println!("In turn, then together: tokens/s with prefill; decoding; MiB read per token");
     for round in 1..=argument(4, 3)? {
         let alone = in_turn(engine()?, tokens)?;
         let batched = together(engine()?, tokens)?;
