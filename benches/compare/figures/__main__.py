@@ -15,7 +15,7 @@ from . import evaluation, headline, performance
 from .run import Run
 
 # A block of a page is between `<!-- NAME -->` and `<!-- end -->`, and the function NAME makes it.
-BLOCK = re.compile(r"(?<=<!-- )(\w+)( -->\n)(.*?)(?=<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(?<=<!-- )(?!end )(\w+)( -->\n)(.*?)(?=<!-- end -->)", re.DOTALL)
 PAGES = {"docs/performance.md": performance, "docs/evaluation.md": evaluation, "README.md": headline}
 
 

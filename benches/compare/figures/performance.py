@@ -53,21 +53,28 @@ def cpu(run: Run) -> str:
     return str(run.once("cpu", describe))
 
 
-def limits(run: Run) -> dict[str, Any]:
-    bench = run.ganglion("bench", SMOL, None, "--threads", 2, "--prefill", 32, "-n", 16)
-    flash = max(bench["flash_limit_before_gb_s"], bench["flash_limit_after_gb_s"])
-    return {**bench, "flash": flash, "giga_macs": json.loads(run.example("peak_macs"))}
+def giga_macs(run: Run) -> float | None:
+    peak: float | None = json.loads(run.example("peak_macs"))
+    return peak
 
 
 def machine(run: Run) -> str:
-    found, commit = limits(run), run.once("commit", lambda: execute(["git", "rev-parse", "--short", "HEAD"], ROOT))
-    macs = f"{found['giga_macs']:,.0f} billion per second" if found["giga_macs"] else "Not measured on this CPU"
+    # On a shared host the limits vary too, so they are measured several times.
+    benches = [run.ganglion("bench", SMOL, None, "--threads", 2, "--prefill", 32, "-n", n) for n in range(8, 14)]
+
+    def spread(key: str) -> str:
+        rates = [bench[key] for bench in benches]
+        return f"{number(min(rates))} to {number(max(rates))} GB/s"
+
+    date = run.once("date", lambda: str(datetime.date.today()))
+    commit = run.once("commit", lambda: execute(["git", "rev-parse", "--short", "HEAD"], ROOT).strip())
+    macs = giga_macs(run)
     rows = [
-        ["Date and commit", f"{run.once('date', lambda: str(datetime.date.today()))}, {commit.strip()}"],
-        ["CPU", f"{cpu(run)}, with the `{found['kernels']}` kernels on {found['threads']} threads"],
-        ["Memory bandwidth", f"{found['dram_limit_gb_s']:.0f} GB/s"],
-        ["Flash bandwidth, random reads of 1 MiB", f"{found['flash']:.1f} GB/s"],
-        ["8-bit multiply-adds", macs],
+        ["Date and commit", f"{date}, {commit}"],
+        ["CPU", f"{cpu(run)}, with the `{benches[0]['kernels']}` kernels on two threads"],
+        ["Memory bandwidth", spread("dram_limit_gb_s")],
+        ["Flash bandwidth, random reads of 1 MiB", spread("flash_limit_before_gb_s")],
+        ["8-bit multiply-adds", f"{macs:,.0f} billion per second" if macs else "Not measured on this CPU"],
     ]
     return table(["This run", ""], rows)
 
@@ -134,7 +141,7 @@ def mixers(run: Run) -> str:
 
 
 def weight_types(run: Run) -> str:
-    rows, peak = [], limits(run)["giga_macs"]
+    rows, peak = [], giga_macs(run)
     for name in WEIGHT_TYPES:
         model = f"smol1.7b-{name}"
         decode, prefill = run.compare(model, "-n 32", "math"), run.compare(model, "--prefill 512")
