@@ -87,7 +87,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> Figures:
         execute([args.ganglion, "pack", gguf, "-o", pack])
     count = args.n or (2 if args.prefill else 96)
     metric = "prefill_tok_s" if args.prefill and not args.n else "decode_tok_s"
-    context = max(512, 2 * ((args.prefill or 0) + (args.n or 0)))
+    context = max(1024 if args.prefill else 512, 2 * ((args.prefill or 0) + (args.n or 0)))
     common = ["--prompt-file", prompt, "-n", count, "--ctx", context, "--threads", args.threads]
     peer = [args.dir / "venv/bin/python", HERE / "peer.py", "run", gguf, *common]
     peer += ["--no-repack"] if args.memory else ["--warm"]

@@ -46,7 +46,7 @@ fn main() -> Outcome {
     for (name, load) in cases {
         let mut figures = Vec::new();
         for load in [load(1), load(FACTOR)] {
-            let engine = builder(USAGE, budget)?.context(context).build()?;
+            let engine = builder(USAGE, budget)?.context(context).preload().build()?;
             let (time, memory) = load.run(&engine, model.vocab)?;
             figures.push([load.work(model), time.as_secs_f64(), memory.0 as f64]);
         }

@@ -4,6 +4,7 @@ import datetime
 import inspect
 import json
 import re
+import statistics
 import sys
 import textwrap
 from functools import partial
@@ -24,10 +25,7 @@ FROM_FLASH = {
     "SmolLM2-1.7B Q4_0 in 768 MiB": (SMOL, "--memory 768 -n 16", "code dialogue math"),
     "Synthetic 35B in 4 GiB": (MOE, "--in-place --memory 4096 -n 24", "code dialogue"),
 }
-PREFILL_FROM_FLASH = {
-    "Granite Q4_0 in 384 MiB": (GRANITE, "--memory 384 --prefill 512 --rounds 3"),
-    "Synthetic 35B in 4 GiB": (MOE, "--in-place --memory 4096 --prefill 256"),
-}
+PREFILL_FROM_FLASH = {"Granite Q4_0 in 384 MiB": (GRANITE, "--memory 384 --prefill 512 --rounds 3")}
 IN_MEMORY = {
     "SmolLM2-135M Q4_0": "smol135m-Q4_0",
     "Granite Q4_0": GRANITE,
@@ -135,7 +133,7 @@ def mixers(run: Run) -> str:
     rows = [
         [name, phase, *speeds(run, run.compare(model, flags, "math"))]
         for name, model in MIXERS.items()
-        for phase, flags in (("Decode", "-n 48"), ("Prefill", "--prefill 256"))
+        for phase, flags in (("Decode", "-n 48"), ("Prefill", "--prefill 240"))
     ]
     return table(["Synthetic shape", "Phase", *engines(run, False)], rows)
 
@@ -163,10 +161,14 @@ def speculative(run: Run) -> str:
     }
     rows = []
     for name, prompt in prompts.items():
-        results = (
-            run.ganglion("run", SMOL, 768, "-p", prompt, "-n", 96, *GREEDY, "--draft", it) for it in drafts.values()
-        )
-        rows.append([name, *(number(result["decode_tok_s"]) for result in results)])
+        flags = ("-p", prompt, "-n", 64, *GREEDY, "--preload")
+        # Greedy decoding ignores the seed, which only tells the rounds apart.
+        rounds = [
+            [run.ganglion("run", SMOL, 768, *flags, "--seed", seed, "--draft", draft) for draft in drafts.values()]
+            for seed in range(3)
+        ]
+        medians = (statistics.median(it["decode_tok_s"] for it in column) for column in zip(*rounds, strict=True))
+        rows.append([name, *map(number, medians)])
     return table([f"{NAMES[SMOL]} in 768 MiB", *drafts], rows)
 
 
