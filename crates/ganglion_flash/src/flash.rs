@@ -197,7 +197,7 @@ impl Flash {
         self.sources.iter().map(Source::stamp)
     }
 
-    /// How many times [`check_unchanged`](Self::look_for_writes) has found that a file changed.
+    /// How many times [`check_unchanged`](Self::check_unchanged) has found that a file changed.
     pub fn generation(&self) -> u64 {
         self.generation
     }
