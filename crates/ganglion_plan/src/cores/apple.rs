@@ -35,7 +35,7 @@ pub fn seat(class: Option<&CoreClass>, has_yielded: bool) {
     }
 }
 
-/// Stays within the default QoS class, since the next one down has its reads throttled.
+/// Stays within the default quality-of-service class, since the next one down has its reads throttled.
 pub fn lower_priority() {
     set_quality(QOS_CLASS_DEFAULT, YIELDED);
 }
