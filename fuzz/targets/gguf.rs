@@ -22,10 +22,17 @@ fn run(header: &[u8]) -> Outcome {
     let path = write("input.gguf", &file);
     let source = Source::open(&path)?;
     let manifest = source.manifest(None)?;
-    tokenize(&builder(&path).prepare()?)?;
+    // An assistant only drafts for another model, so it can be converted but not run.
+    let runs_alone = !manifest.architecture.is_assistant();
+    if runs_alone {
+        tokenize(&builder(&path).prepare()?)?;
+    }
     if is_new(manifest) {
         let pack = scratch("output.pack");
         source.convert(&pack, Conversion { threads: 1, ..Conversion::default() })?;
+        if !runs_alone {
+            return Ok(());
+        }
         // Such weights overflow in some models, which is no reason to refuse a seed.
         let [of_pack, in_place] = [pack, path].map(|model| builder(model).build());
         let (of_pack, in_place) = (generate(&of_pack?).ok(), generate(&in_place?).ok());
